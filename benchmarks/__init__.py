@@ -1,0 +1,1 @@
+"""Speed and memory, beside peers in the same run. Not shipped. Run from the checkout: python -m benchmarks.NAME"""

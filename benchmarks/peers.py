@@ -1,0 +1,133 @@
+"""Each loader under test, as a function that sets it up and returns `epoch()`, which counts the images that it made.
+
+All get one worker thread. Each imports its library only when called, in a process of its own.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+Epoch = Callable[[], int]
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Files:
+    def __init__(self, folder: str | Path, transform: Callable[[Image.Image], Any]) -> None:
+        self.paths, self.transform = sorted(Path(folder).iterdir()), transform
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.transform(Image.open(self.paths[index]).convert("RGB")), 0
+
+
+def views(sizes: tuple[int, int]) -> list[tuple[int, tuple[float, float], float, float]]:
+    """Size, area range, and the probabilities of blur and solarising."""
+    return [(sizes[0], (0.32, 1), 1, 0), (sizes[0], (0.32, 1), 0.1, 0.2), *[(sizes[1], (0.05, 0.32), 0.5, 0)] * 8]
+
+
+def fastload(beton: Path, batch: int, sizes: tuple[int, int] | None) -> Epoch:
+    """Multi-crop in float32, or with no sizes a random crop and flip in uint8."""
+    import torch
+
+    from fastload import Loader, MultiCrop, Supervised
+
+    recipe = MultiCrop(global_size=sizes[0], local_size=sizes[1]) if sizes else Supervised()
+    loader = Loader(
+        beton, recipe=recipe, batch_size=batch, num_workers=1, dtype=torch.float32 if sizes else torch.uint8
+    )
+    return lambda: sum(len(labels) for _, labels in loader)
+
+
+def official(folder: Path, batch: int, sizes: tuple[int, int], workers: int = 0) -> Epoch:
+    """DINOv2's Pillow and torchvision pipeline. With no worker process it is spared the cost of passing batches."""
+    import torchvision.transforms as T
+    from torch.utils.data import DataLoader
+
+    chains = [
+        T.Compose([
+            T.RandomResizedCrop(size, scale, interpolation=T.InterpolationMode.BICUBIC),
+            T.RandomHorizontalFlip(),
+            T.RandomApply([T.ColorJitter(0.4, 0.4, 0.2, 0.1)], 0.8),
+            T.RandomGrayscale(0.2),
+            T.RandomApply([T.GaussianBlur(9, (0.1, 2))], blur),
+            *([T.RandomSolarize(128, solarize)] if solarize else []),
+            T.ToTensor(),
+            T.Normalize(MEAN, STD),
+        ])
+        for size, scale, blur, solarize in views(sizes)
+    ]  # fmt: skip
+    files: Any = Files(folder, lambda image: [chain(image) for chain in chains])
+    processes = (
+        {"num_workers": workers, "persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
+    )
+    loader = DataLoader(files, batch, shuffle=True, drop_last=True, **processes)
+    return lambda: sum(len(labels) for _, labels in loader)
+
+
+def dali(folder: Path, batch: int, sizes: tuple[int, int], gpu: bool = False, threads: int = 1) -> Epoch:
+    """DALI's own operators. Its colour twist is one linear map, which is less work than jitter with a true hue."""
+    from nvidia.dali import fn, pipeline_def, types
+
+    files = [str(path) for path in sorted(folder.iterdir())]
+
+    def chance(probability: float) -> Any:
+        return fn.random.coin_flip(probability=probability, dtype=types.BOOL)
+
+    def around(centre: float, reach: float) -> Any:
+        return fn.random.uniform(range=(centre - reach, centre + reach))
+
+    def view(image: Any, size: int, scale: tuple[float, float], blur: float, solarize: float) -> Any:
+        crop = fn.random_resized_crop(
+            image, size=size, random_area=scale, interp_type=types.INTERP_CUBIC, antialias=True
+        )
+        if chance(0.8):
+            crop = fn.color_twist(
+                crop, brightness=around(1, 0.4), contrast=around(1, 0.4), saturation=around(1, 0.2), hue=around(0, 36)
+            )
+        if chance(0.2):
+            crop = fn.saturation(crop, saturation=0)
+        if chance(blur):
+            crop = fn.gaussian_blur(crop, window_size=9, sigma=around(1.05, 0.95))
+        if solarize:  # noqa: SIM102 (the outer test is Python's, the inner one DALI's)
+            if chance(solarize):
+                folded = [min(level, 255 - level) for level in range(256)]
+                crop = fn.lookup_table(crop, keys=list(range(256)), values=folded, dtype=types.UINT8)
+        mean, std = ([255 * value for value in values] for values in (MEAN, STD))
+        return fn.crop_mirror_normalize(crop, mirror=fn.random.coin_flip(), mean=mean, std=std)
+
+    @pipeline_def(batch_size=batch, num_threads=threads, device_id=0 if gpu else None, enable_conditionals=True)
+    def graph() -> Any:
+        jpegs, _ = fn.readers.file(files=files, random_shuffle=True, initial_fill=len(files))
+        image = fn.decoders.image(jpegs, device="mixed" if gpu else "cpu")
+        return tuple(view(image, *settings) for settings in views(sizes))
+
+    pipeline = graph()
+    pipeline.build()
+    return lambda: sum(len(pipeline.run()[0]) for _ in range(len(files) // batch))
+
+
+def ffcv(beton: Path, batch: int) -> Epoch:
+    """Its resize is an area filter, which is less work than antialiased bicubic."""
+    from ffcv import Loader
+    from ffcv.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
+    from ffcv.loader import OrderOption
+    from ffcv.transforms import RandomHorizontalFlip, ToTensor, ToTorchImage
+
+    pipelines = {
+        "image": [RandomResizedCropRGBImageDecoder((224, 224)), RandomHorizontalFlip(), ToTensor(), ToTorchImage()],
+        "label": [IntDecoder(), ToTensor()],
+    }
+    loader = Loader(str(beton), batch, num_workers=1, os_cache=True, order=OrderOption.RANDOM, pipelines=pipelines)
+    return lambda: sum(len(labels) for _, labels in loader)
+
+
+def decoding_alone(folder: Path) -> Epoch:
+    import simplejpeg
+
+    jpegs = [path.read_bytes() for path in sorted(folder.iterdir())]
+    buffer = bytearray(max(3 * height * width for height, width, *_ in map(simplejpeg.decode_jpeg_header, jpegs)))
+    return lambda: len([simplejpeg.decode_jpeg(jpeg, buffer=buffer, strict=False).shape for jpeg in jpegs])

@@ -1,0 +1,1 @@
+"""Presets: YAML files that hold only differences from the default settings."""

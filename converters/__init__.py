@@ -1,0 +1,1 @@
+"""From the data that users have to beton files. No torch."""

@@ -1,0 +1,204 @@
+"""One image, in any format, to bytes that FFCV, DALI and fastload all decode to what a viewer shows."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from fastload.beton import layout
+from fastload.beton.writer import ImageInfo
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000")
+_DEFAULT_QUALITY = 95
+_RAW_UP_TO_PIXELS = 64 * 64  # a JPEG this small is mostly header, and its artefacts are as large as the details
+_JPEG_MAX_SIDE = 65_500
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class BadImageError(Exception):
+    """The message is the reason, for the list of skipped files."""
+
+
+@dataclass(frozen=True)
+class Encoding:
+    max_side: int | None = None
+    quality: int | None = None
+    format: str | None = None  # None: JPEG, but raw for tiny images that would have to be encoded
+
+    def fitted(self, width: int, height: int) -> tuple[int, int]:
+        scale = min((self.max_side or layout.MAX_SIDE) / max(width, height), 1) if self.max_side else 1
+        return max(round(width * scale), 1), max(round(height * scale), 1)
+
+
+class Prepared(NamedTuple):
+    stored: bytes
+    info: ImageInfo
+    copied: bool
+
+
+@contextmanager
+def pillow_settings() -> Iterator[None]:
+    """Our own pixel limit replaces Pillow's lower one, and odd metadata is not worth a warning per file."""
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="PIL")
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = limit
+
+
+def prepare(content: bytes | Image.Image, encoding: Encoding) -> Prepared:
+    """Decodes the image once, to prove it. Raises BadImageError."""
+    try:
+        if isinstance(content, bytes):
+            if size := _plain_jpeg_size(content):
+                _check_size(*size, encoding)
+                if prepared := _prepare_plain_jpeg(content, size, encoding):
+                    return prepared
+            content = _open(content)
+        _check_size(*content.size, encoding)
+        return _encode(_as_viewed(content, encoding), encoding)
+    except (BadImageError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's parsers raise many types on damaged input
+        raise BadImageError(str(error) or type(error).__name__) from error
+
+
+def _check_size(width: int, height: int, encoding: Encoding) -> None:
+    if width * height > layout.MAX_PIXELS:
+        raise BadImageError(f"{width}×{height} is above the limit of {layout.MAX_PIXELS // 10**6} megapixels")
+    if max(encoding.fitted(width, height)) > _JPEG_MAX_SIDE:
+        raise BadImageError(f"{width}×{height} has a side above the limit of {_JPEG_MAX_SIDE:,}; use --max-side")
+
+
+def _plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
+    """Of an upright 8-bit Huffman-coded JPEG, grey or YCbCr: the kind that every decoder reads alike."""
+    if not content.startswith(b"\xff\xd8\xff"):
+        return None
+    position, frame, has_metadata = 2, b"", False
+    while content[position : position + 1] == b"\xff" and content[position + 1 : position + 2] not in (b"\xda", b""):
+        marker, length = content[position + 1], int.from_bytes(content[position + 2 : position + 4], "big")
+        if marker in (0xC0, 0xC1, 0xC2):
+            frame = content[position + 4 : position + 2 + length]
+        has_metadata |= marker == 0xE1
+        position += 1 if marker == 0xFF else 2 + length
+    samplings = frame[7::3]
+    usual_sampling = samplings in (b"\x11", b"\x22") or (
+        samplings[1:] == b"\x11\x11" and samplings[0] in b"\x11\x21\x22\x12\x41"
+    )
+    if not usual_sampling or frame[0] != 8:
+        return None
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
+    except (ValueError, KeyError):
+        return None
+    if colours not in ("YCbCr", "Gray") or (has_metadata and _turn(_open(content)) is not None):
+        return None
+    return width, height
+
+
+def _prepare_plain_jpeg(content: bytes, size: tuple[int, int], encoding: Encoding) -> Prepared | None:
+    """None if libjpeg-turbo so much as warns; Pillow then decides whether there is a whole picture."""
+    width, height = fitted = encoding.fitted(*size)
+    try:
+        if fitted == size and encoding.quality is None and encoding.format != "raw":
+            # Every coefficient is parsed, which is all that can fail; only the cheapest picture is made of them.
+            simplejpeg.decode_jpeg(content, "GRAY", min_height=1, min_width=1)
+            return Prepared(content, ImageInfo.of(content, layout.JPEG, *size), copied=True)
+        shrink = _shrink(size, fitted)
+        smallest = {"min_width": -(-size[0] // shrink), "min_height": -(-size[1] // shrink)} if shrink > 1 else {}
+        pixels = simplejpeg.decode_jpeg(content, **smallest)
+    except ValueError:
+        return None
+    if pixels.shape[:2] != (height, width):
+        box = (0, 0, size[0] / shrink, size[1] / shrink)
+        pixels = np.asarray(Image.fromarray(pixels).resize(fitted, Image.Resampling.BICUBIC, box))
+    return _encode(pixels, encoding)
+
+
+def _shrink(size: tuple[int, int], fitted: tuple[int, int]) -> int:
+    """The decoder's own reduction, leaving at least a factor of 2 to bicubic."""
+    return next(n for n in (8, 4, 2, 1) if n == 1 or (size[0] >= 2 * n * fitted[0] and size[1] >= 2 * n * fitted[1]))
+
+
+def _open(content: bytes) -> Image.Image:
+    if not content:
+        raise BadImageError("the file is empty")
+    Image.init()
+    try:
+        return Image.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in Image.OPEN])
+    except UnidentifiedImageError:
+        raise BadImageError(_why_unidentified(content)) from None
+
+
+def _why_unidentified(content: bytes) -> str:
+    if content.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+        return "a TIFF that is damaged, or has more bands than RGB and alpha, or an unsupported sample type"
+    if content.startswith(b"\xff\xd8"):
+        return "a JPEG that is damaged or of an unsupported kind, such as 12-bit"
+    if content[1:4] == b"PNG":
+        return "a damaged PNG"
+    if content[4:8] == b"ftyp":
+        return "a HEIC image or a video; save it as JPEG first"
+    return "not an image in a known format"
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers ignore metadata that they cannot parse
+        return None
+
+
+def _as_viewed(image: Image.Image, encoding: Encoding) -> NDArray[np.uint8]:
+    image.load()
+    turn = _turn(image)  # after loading: Pillow turns TIFFs itself, and then drops the tag
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
+    if (fitted := encoding.fitted(*image.size)) != image.size:
+        image = image.resize(fitted, Image.Resampling.BICUBIC, reducing_gap=3.0)
+    return np.asarray(image if turn is None else image.transpose(turn))
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """The type's full range maps to 0–255: 0–65,535 for integers and 0–1 for floats. Pillow would clip instead."""
+    values = np.nan_to_num(np.asarray(image, np.float32))
+    full = 1.0 if image.mode == "F" else 65_535.0
+    low, high = min(values.min(), 0.0), max(values.max(), full)
+    if low < 0 or high > full:  # signed or unbounded data has no such range, so its own extremes serve
+        high = max(values.max(), low + 1e-30)
+    grey = Image.fromarray(np.rint((values - low) * (255 / (high - low))).astype(np.uint8))
+    if isinstance(transparent := image.info.get("transparency"), int):
+        grey.putalpha(Image.fromarray(np.where(values == transparent, 0, 255).astype(np.uint8)))
+    return grey
+
+
+def _encode(pixels: NDArray[np.uint8], encoding: Encoding) -> Prepared:
+    height, width, _ = pixels.shape
+    tiny = encoding.format is None and encoding.quality is None and width * height <= _RAW_UP_TO_PIXELS
+    if encoding.format == "raw" or tiny:
+        mode, stored = layout.RAW, pixels.tobytes()
+    else:
+        quality = encoding.quality or _DEFAULT_QUALITY
+        chroma = "444" if quality > 90 else "420"
+        mode, stored = layout.JPEG, simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, "RGB", chroma, False)
+    return Prepared(stored, ImageInfo.of(stored, mode, width, height), copied=False)

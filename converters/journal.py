@@ -1,0 +1,57 @@
+"""What became of each item so far, so that an interrupted conversion continues where it stopped.
+
+Nothing is flushed to disk on the way: on resuming, every image is checked against its checksum instead.
+"""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from fastload.beton.writer import ImageInfo
+
+Outcome = tuple[ImageInfo, bool] | str  # the image and whether it was copied, or why it was skipped
+
+
+class Journal:
+    def __init__(self, path: Path, job: str) -> None:
+        self.path = path
+        self._header = f"{job}\n".encode()
+        self._buffer = bytearray()
+
+    def is_resumable(self) -> bool:
+        if not self.path.exists():
+            return False
+        with self.path.open("rb") as file:
+            return file.read(len(self._header)) == self._header
+
+    def replay(self) -> Iterator[Outcome]:
+        if not self.is_resumable():
+            return
+        with self.path.open("rb") as file:
+            file.readline()
+            for line in file:
+                try:
+                    entry = json.loads(line if line.endswith(b"\n") else b"")
+                    outcome = entry if isinstance(entry, str) else (ImageInfo(*entry[0]), entry[1])
+                except (ValueError, TypeError, LookupError):  # cut off in the middle of a line
+                    return
+                yield outcome
+
+    def start_appending(self, after: int) -> None:
+        """Forgets all but the first `after` outcomes."""
+        if not after:
+            self.path.write_bytes(self._header)
+            return
+        with self.path.open("r+b") as file:
+            file.truncate(sum(map(len, islice(file, 1 + after))))
+
+    def append(self, outcome: Outcome) -> None:
+        self._buffer += f"{json.dumps(outcome)}\n".encode()
+        if len(self._buffer) > 2048:
+            self.flush()
+
+    def flush(self) -> None:
+        lines, self._buffer = self._buffer, bytearray()
+        with self.path.open("ab") as file:
+            file.write(lines)

@@ -1,0 +1,59 @@
+"""What every source of images boils down to: named splits of items that can be read in any order."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+_SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+_JUNK = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
+# Files that commonly lie beside images. Any other file is tried as an image, whatever its name.
+_COMPANIONS = {
+    *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".cls", ".html", ".pdf", ".xmp"),
+    *(".py", ".sh", ".ipynb", ".log", ".mat", ".npy", ".beton", ".partial", ".journal", ".zip", ".tar", ".gz"),
+    *(".mp4", ".mov", ".avi", ".mkv", ".aae", ".tgz", ".parquet", ".pt", ".pth", ".pkl", ".npz", ".h5", ".db"),
+}
+HEAD_BYTES = 32
+MAX_FILE_BYTES = 4 << 30
+
+
+class Item(NamedTuple):
+    name: str  # the path within what is converted, with forward slashes
+    label: str | int | None  # the class's name, or its number where the source numbers them
+    size: int  # bytes, 0 if unknown
+    key: Any = None  # what the source needs to find it
+
+
+@dataclass
+class Source:
+    splits: dict[str, list[Item]]
+    read: Callable[[Item], bytes | Image.Image]  # called from several threads
+    classes: list[str] | None = None  # where the source has its own list; integer labels index it
+    notes: list[str] = field(default_factory=list)  # what the user should know about how it was understood
+    stamp: str = ""  # changes when the content does; a conversion resumes only under the same one
+
+
+def split_named(name: str) -> str | None:
+    return _SPLIT_NAMES.get(name.lower())
+
+
+def is_junk(name: str) -> bool:
+    """Hidden files and folders, and what operating systems leave behind."""
+    return name.startswith(".") or name.lower() in _JUNK
+
+
+def may_be_image(name: str, head: Callable[[], bytes]) -> bool:
+    """A companion's name excludes a file only if its first bytes agree."""
+    if os.path.splitext(name)[1].lower() not in _COMPANIONS and name.upper() not in ("LICENSE", "README"):  # noqa: PTH122
+        return True
+    start = head()
+    signatures = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
+    bitmap = start.startswith(b"BM") and start[6:10] == bytes(4)
+    return start.startswith(signatures) or bitmap or start[8:12] in (b"WEBP", b"avif")
+
+
+def examples(names: Iterable[object], shown: int = 3) -> str:
+    names = list(names)
+    return ", ".join(map(str, names[:shown])) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")

@@ -1,0 +1,99 @@
+"""Converting one split into an unpublished beton, resuming where an earlier run stopped."""
+
+import hashlib
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from fastload import __version__
+from fastload.beton.writer import BetonWriter
+from fastload.converters.images import Encoding
+from fastload.converters.journal import Journal, Outcome
+from fastload.converters.parallel import prepare_all
+from fastload.converters.source import Item, Source
+from fastload.errors import FastloadError
+from fastload.terminal import format_duration, progress
+
+_HOPELESS_AFTER = 500  # items, of which nine in ten were skipped; they come shuffled, so the rest are alike
+
+
+@dataclass
+class SplitWriter:
+    path: Path
+    items: list[Item]
+    source: Source
+    classes: list[str]
+    encoding: Encoding
+    kept: int = 0
+    copied: int = 0
+    resumed: int = 0
+    skipped: list[tuple[str, str]] = field(default_factory=list)  # name, reason
+
+    def __post_init__(self) -> None:
+        job = hashlib.sha256(repr((__version__, self.source.stamp, self.classes, self.encoding)).encode())
+        for item in self.items:
+            job.update(repr(item[:3]).encode())
+        self.journal = Journal(self.path.with_name(f"{self.path.name}.journal"), job.hexdigest())
+        self.partial_path = BetonWriter.partial_path_of(self.path)
+        self._numbers = {name: number for number, name in enumerate(self.classes)}
+
+    def write(self, workers: int, stop_on_error: bool, visible: bool) -> None:
+        with BetonWriter(self.path, len(self.items), self.classes) as writer:
+            # Skipped items are tried again if they must not be skipped.
+            for item, outcome in zip(self.items, self.journal.replay(), strict=False):
+                if (
+                    stop_on_error
+                    if isinstance(outcome, str)
+                    else not writer.adopt(outcome[0], self._label(item), item.name)
+                ):
+                    break
+                self._count(item, outcome)
+                self.resumed += 1
+            self.journal.start_appending(self.resumed)
+            try:
+                with progress(len(self.items), visible=visible) as update:
+                    self._write_rest(writer, workers, stop_on_error, update)
+            finally:
+                self.journal.flush()
+            writer.finish()
+
+    def discard(self) -> None:
+        self.partial_path.unlink(missing_ok=True)
+        self.journal.path.unlink(missing_ok=True)
+
+    def _write_rest(
+        self, writer: BetonWriter, workers: int, stop_on_error: bool, update: Callable[[int, str], None]
+    ) -> None:
+        started = shown = time.monotonic()
+        total = len(self.items)
+        with closing(
+            prepare_all(self.source, islice(self.items, self.resumed, None), self.encoding, workers)
+        ) as results:
+            for done, result in enumerate(results, self.resumed + 1):
+                item = self.items[done - 1]
+                if not isinstance(result, str):
+                    writer.add(result.stored, result.info, self._label(item), item.name)
+                elif stop_on_error:
+                    raise FastloadError(f"{item.name}: {result}. Mend or remove it, or pass --on-error skip.")
+                outcome: Outcome = result if isinstance(result, str) else (result.info, result.copied)
+                self.journal.append(outcome)
+                self._count(item, outcome)
+                if done >= _HOPELESS_AFTER and self.kept < 0.1 * done:
+                    return
+                if (now := time.monotonic()) - shown > 0.1 or done == total:
+                    shown, rate = now, (done - self.resumed) / (now - started)
+                    left = format_duration((total - done) / rate)
+                    update(done, f"{self.path.stem}: {done:,}/{total:,} images, {rate:,.0f}/s, {left} left")
+
+    def _label(self, item: Item) -> int:
+        return -1 if item.label is None else item.label if isinstance(item.label, int) else self._numbers[item.label]
+
+    def _count(self, item: Item, outcome: Outcome) -> None:
+        if isinstance(outcome, str):
+            self.skipped.append((item.name, outcome))
+        else:
+            self.kept += 1
+            self.copied += outcome[1]

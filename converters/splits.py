@@ -1,0 +1,40 @@
+"""Numbering the classes, holding out a validation split, and shuffling. All depend only on names."""
+
+import hashlib
+
+import numpy as np
+
+from fastload.converters.source import Item, Source
+from fastload.errors import UsageError
+
+
+def class_names(source: Source) -> list[str]:
+    if source.classes is not None:
+        return source.classes
+    return sorted({item.label for items in source.splits.values() for item in items if isinstance(item.label, str)})
+
+
+def shuffled(items: list[Item]) -> list[Item]:
+    """By a hash of the name: the same on every machine, whatever order its file system lists files in."""
+    hashes = (hashlib.blake2b(item.name.encode(errors="surrogateescape"), digest_size=8).digest() for item in items)
+    keys = np.fromiter(map(int.from_bytes, hashes), np.uint64, len(items))
+    return [items[index] for index in np.argsort(keys, kind="stable")]
+
+
+def hold_out(splits: dict[str, list[Item]], fraction: float) -> None:
+    """Moves that share of every class from a shuffled train split to val."""
+    if "val" in splits or "train" not in splits:
+        raise UsageError(
+            f"--val-fraction splits a train split, but this source has: {', '.join(splits)}. Leave it out."
+        )
+    items = splits["train"]
+    by_class = sorted(range(len(items)), key=lambda index: str(items[index].label))
+    held = {
+        index for place, index in enumerate(by_class) if int((place + 1) * fraction + 0.5) > int(place * fraction + 0.5)
+    }
+    if not 0 < len(held) < len(items):
+        raise UsageError(
+            f"--val-fraction {fraction} of {len(items)} images leaves a split empty. Choose another share."
+        )
+    splits["train"] = [item for index, item in enumerate(items) if index not in held]
+    splits["val"] = [items[index] for index in sorted(held)]

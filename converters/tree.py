@@ -1,0 +1,88 @@
+"""Reading splits and classes from relative paths, whether they lie in a folder or in an archive."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Collection
+
+from fastload.converters.source import Item, examples, split_named
+from fastload.errors import FastloadError
+
+
+def arrange(
+    files: list[Item], folders: Collection[str], notes: list[str], *, unwrap: bool = False
+) -> tuple[dict[str, list[Item]], list[str]]:
+    """Splits of items labelled by their top folder, and the classes as ImageFolder numbers them.
+
+    `folders` includes empty ones, since those count in ImageFolder too. With `unwrap`, a single folder around
+    everything is never taken for a class.
+    """
+    prefix = ""
+    groups = _by_top_folder(files, prefix)
+    wrapper, inner = prefix, groups
+    while len(inner) == 1 and "" not in inner and not _split_folders(inner, wrapper):
+        wrapper += f"{next(iter(inner))}/"
+        inner = _by_top_folder(files, wrapper)
+    if unwrap or _split_folders(inner, wrapper):
+        prefix, groups = wrapper, inner
+
+    split_folders = _split_folders(groups, prefix)
+    if left_out := [
+        item.name for name, items in groups.items() if split_folders and name not in split_folders for item in items
+    ]:
+        notes.append(f"Left out, as they are in no split's folder: {examples(left_out)}.")
+    roots = {split: f"{prefix}{name}/" for name, split in split_folders.items()} or {"train": prefix}
+    members = {split: groups[name] for name, split in split_folders.items()} or {"train": files}
+    splits: dict[str, list[Item]] = {}
+    classes: list[str] = []
+    for split in sorted(roots, key=("train", "val", "test").index):
+        root = roots[split]
+        by_class = _by_top_folder(members[split], root)
+        loose = by_class.pop("", [])
+        if classes and len(by_class) == 1 and not by_class.keys() & set(classes):  # such as val/images/
+            loose, by_class = members[split], {}
+        if loose and (by_class or classes):
+            notes.append(f"In no class folder, so stored with the label -1: {examples(item.name for item in loose)}.")
+        if by_class:
+            children = (name[len(root) :] for name in folders if name.startswith(root))
+            found = by_class.keys() | {name for name in children if "/" not in name and not classes}
+            classes += _new_classes(split, found, classes, notes)
+            if empty := sorted(found - by_class.keys()):
+                notes.append(f"Classes without an image, which keep their numbers: {examples(empty)}.")
+        splits[split] = loose + [
+            Item(n, name, size, key) for name, items in by_class.items() for n, _, size, key in items
+        ]
+    return splits, classes
+
+
+def _new_classes(split: str, found: set[str], known: list[str], notes: list[str]) -> list[str]:
+    new = sorted(found - set(known))
+    if known and len(new) == len(found):
+        raise FastloadError(
+            f"The class folders of {split} ({examples(new)}) match none of the training classes ({examples(known)}). "
+            "Rename them, give the labels with --labels FILE, or convert without labels: --labels none."
+        )
+    if known and new:
+        notes.append(f"Classes of {split} that train lacks, numbered after all of train's: {examples(new)}.")
+    return new
+
+
+def _by_top_folder(files: list[Item], prefix: str) -> dict[str, list[Item]]:
+    """Files directly under `prefix` come under ""."""
+    groups = defaultdict(list)
+    for item in files:
+        end = item.name.find("/", len(prefix))
+        groups[sys.intern(item.name[len(prefix) : end]) if end >= 0 else ""].append(item)
+    return dict(groups)
+
+
+def _split_folders(groups: dict[str, list[Item]], prefix: str) -> dict[str, str]:
+    """Folder → split. A lone "train" among other folders is a class, as in vehicles, unless only it has classes."""
+    named = {name: split for name in groups if (split := split_named(name))}
+    others = groups.keys() - named.keys() - {""}
+    if len(named) == 1 and (others or "" in groups):
+        nested = {name for name, items in groups.items() if any("/" in i.name[len(prefix + name) + 1 :] for i in items)}
+        if (others and nested != named.keys()) or (not others and "train" not in named.values()):
+            return {}
+    if len(set(named.values())) < len(named):
+        raise FastloadError(f"The folders {examples(sorted(named), 5)} name one split twice. Merge or rename them.")
+    return named

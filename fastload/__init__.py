@@ -1,0 +1,52 @@
+"""Fast image loading and multi-node DINOv2 training. The names below are public; all submodules are internal."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fastload.errors import FastloadError
+
+if TYPE_CHECKING:
+    from fastload.beton.reader import Beton
+    from fastload.cluster.launcher import launch
+    from fastload.converters.conversion import convert
+    from fastload.loader.batch import Batch
+    from fastload.loader.loader import Loader
+    from fastload.loader.recipes import CenterCrop, MultiCrop, Supervised
+    from fastload.loader.sampler import RankAwareSampler
+
+__version__ = "0.1.0"
+__all__ = [
+    "Batch",
+    "Beton",
+    "CenterCrop",
+    "FastloadError",
+    "Loader",
+    "MultiCrop",
+    "RankAwareSampler",
+    "Supervised",
+    "convert",
+    "launch",
+]
+
+# Imported on first use, so that `fastload --help` and converting never wait for torch.
+_MODULES = {
+    "Batch": "loader.batch",
+    "Beton": "beton.reader",
+    "CenterCrop": "loader.recipes",
+    "Loader": "loader.loader",
+    "MultiCrop": "loader.recipes",
+    "RankAwareSampler": "loader.sampler",
+    "Supervised": "loader.recipes",
+    "convert": "converters.conversion",
+    "launch": "cluster.launcher",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'fastload' has no attribute {name!r}")
+    return getattr(import_module(f"fastload.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""FFCV's beton file format: layout, reader and writer. No torch."""

@@ -1,0 +1,89 @@
+"""fastload's own block, just before the allocation table, where FFCV never looks.
+
+    checksums u32[N] | source ends u64[N] | source bytes | head (JSON) | footer
+
+Opening reads only the footer and the head. The per-sample sections are checked when they are first used.
+"""
+
+import json
+import struct
+import zlib
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+VERSION = 1
+MAGIC = b"FASTLOAD"  # ends the footer, and also starts the image field's arguments, so that a lost footer is noticed
+_SIZES = struct.Struct("<QQI")  # bytes of sections, bytes of head, version
+_FOOTER_BYTES = _SIZES.size + 4 + len(MAGIC)
+
+
+class NewerCatalogError(ValueError):
+    pass
+
+
+def encode(
+    classes: Sequence[str],
+    fingerprint: str,
+    preamble_crc: int,
+    checksums: NDArray[np.uint32],
+    source_ends: NDArray[np.uint64],
+    sources: bytes | bytearray,
+) -> list[bytes | bytearray]:
+    sections: list[bytes | bytearray] = [
+        checksums.astype("<u4").tobytes(),
+        source_ends.astype("<u8").tobytes(),
+        sources,
+    ]
+    sections_crc = 0
+    for section in sections:
+        sections_crc = zlib.crc32(section, sections_crc)
+    facts = {"classes": list(classes), "fingerprint": fingerprint, "preamble": preamble_crc, "sections": sections_crc}
+    head = json.dumps(facts).encode()
+    head += _SIZES.pack(sum(map(len, sections)), len(head), VERSION)
+    return [*sections, head + zlib.crc32(head).to_bytes(4, "little") + MAGIC]
+
+
+def preamble_crc(preamble: bytes) -> int:
+    """Of the header and the descriptors, less the table pointer, which depends on the catalog's own length."""
+    return zlib.crc32(preamble[:16] + preamble[24:])
+
+
+class Catalog:
+    """Parses the end of `region`, the bytes between the rows and the table. Raises ValueError if it is damaged."""
+
+    def __init__(self, region: NDArray[np.uint8], samples: int) -> None:
+        if len(region) < _FOOTER_BYTES or region[-len(MAGIC) :].tobytes() != MAGIC:
+            raise ValueError("its catalog of classes and checksums is missing")
+        footer = region[-_FOOTER_BYTES:].tobytes()
+        sections_bytes, head_bytes, version = _SIZES.unpack_from(footer)
+        self.size = sections_bytes + head_bytes + _FOOTER_BYTES
+        if self.size > len(region) or sections_bytes < 12 * samples:
+            raise ValueError("its catalog has an impossible length")
+        head = region[-_FOOTER_BYTES - head_bytes : -_FOOTER_BYTES].tobytes()
+        if zlib.crc32(head + footer[: _SIZES.size]) != int.from_bytes(footer[_SIZES.size :][:4], "little"):
+            raise ValueError("its catalog fails its checksum")
+        if version > VERSION:
+            raise NewerCatalogError(f"its catalog has version {version}, and this fastload reads up to {VERSION}")
+        facts = json.loads(head)
+        self.classes: list[str] = facts["classes"]
+        self.fingerprint: str = facts["fingerprint"]
+        self.preamble_crc: int = facts["preamble"]
+        self._sections_crc: int = facts["sections"]
+        self._sections = region[-self.size :][:sections_bytes]
+        self._samples = samples
+
+    @cached_property
+    def sections_intact(self) -> bool:
+        return zlib.crc32(self._sections.data) == self._sections_crc
+
+    @property
+    def checksums(self) -> NDArray[np.uint32]:
+        """Per sample, the CRC-32 of its image bytes followed by its row."""
+        return self._sections[: 4 * self._samples].view("<u4")
+
+    def source(self, index: int) -> bytes:
+        ends = self._sections[4 * self._samples : 12 * self._samples].view("<u8")
+        return self._sections[12 * self._samples :][ends[index - 1] if index else 0 : ends[index]].tobytes()

@@ -1,0 +1,88 @@
+"""The bytes of a version 2 beton, declared once as NumPy records. docs/formats.md describes them."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+VERSION = 2
+DEFAULT_PAGE_BYTES = 8 << 20
+MAX_PAGE_BYTES = 2 << 30
+MAX_SIDE = 65_535
+MAX_PIXELS = 500_000_000  # of one image; as raw RGB it still fits in the largest page
+JPEG, RAW = 0, 1  # image modes
+
+HEADER = np.dtype(
+    [("version", "<u2"), ("field_count", "<u2"), ("page_bytes", "<u4"), ("samples", "<u8"), ("table", "<u8")]
+)
+DESCRIPTOR = np.dtype([("kind", "u1"), ("name", "S16"), ("arguments", "V1024")])
+ARRAY_ARGUMENTS = np.dtype([("shape", "<u8", 32), ("type_length", "<u8"), ("type", "S760")])
+TABLE_ENTRY = np.dtype([("sample", "<u8"), ("pointer", "<u8"), ("length", "<u8")])
+
+
+class Kind(IntEnum):
+    FLOAT = 0
+    INT = 1
+    IMAGE = 2
+    BYTES = 3
+    ARRAY = 4
+    JSON = 5
+    TENSOR = 6
+
+
+_SPAN = np.dtype([("pointer", "<u8"), ("length", "<u8")])
+_POINTER = np.dtype([("pointer", "<u8")], align=True)
+_SLOTS: dict[Kind, np.dtype[Any]] = {
+    Kind.FLOAT: np.dtype("<f8"),
+    Kind.INT: np.dtype("<i8"),
+    Kind.IMAGE: np.dtype([("mode", "u1"), ("width", "<u2"), ("height", "<u2"), ("pointer", "<u8")]),
+    Kind.BYTES: _SPAN,
+    Kind.ARRAY: _POINTER,
+    Kind.JSON: _SPAN,
+    Kind.TENSOR: _POINTER,
+}
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    kind: Kind
+    array: tuple[tuple[int, ...], np.dtype[Any]] | None = None  # shape and element type, of arrays and tensors
+
+    @property
+    def has_blob(self) -> bool:
+        return self.kind not in (Kind.FLOAT, Kind.INT)
+
+
+def parse_field(descriptor: np.void) -> Field:
+    """Raises ValueError with what is wrong."""
+    name = bytes(descriptor["name"]).decode("latin-1")
+    if descriptor["kind"] not in list(Kind):
+        raise ValueError(
+            f"field {name!r} has the custom or unknown type {descriptor['kind']}, whose size is not stored"
+        )
+    kind = Kind(descriptor["kind"])
+    if kind not in (Kind.ARRAY, Kind.TENSOR):
+        return Field(name, kind)
+    arguments = np.frombuffer(descriptor["arguments"].tobytes(), ARRAY_ARGUMENTS)[0]
+    try:
+        [[_, type_text]] = json.loads(arguments["type"][: int(arguments["type_length"])])
+        element = np.dtype(str(type_text))
+    except (ValueError, TypeError, SyntaxError):
+        element = np.dtype(object)
+    if element.kind not in "biufcSU" or not element.itemsize:
+        raise ValueError(f"array field {name!r} has no plain element type")
+    shape = tuple(int(side) for side in np.trim_zeros(arguments["shape"], "b"))
+    return Field(name, kind, (shape, element))
+
+
+def row_type(fields: Sequence[Field]) -> np.dtype[np.void]:
+    """Scalars and array pointers are aligned to 8 bytes; image, bytes and JSON slots are not aligned at all."""
+    return np.dtype([(field.name, _SLOTS[field.kind]) for field in fields], align=True)
+
+
+def rows_offset(field_count: int) -> int:
+    return HEADER.itemsize + field_count * DESCRIPTOR.itemsize

@@ -1,0 +1,116 @@
+"""Parsing a mapped beton and proving that every pointer in it is safe to follow."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastload.beton import catalog, layout
+from fastload.beton.layout import Field, Kind
+
+_CHUNK = 1 << 16  # entries checked at a time: temporaries stay in cache, whatever the file's size
+
+
+@dataclass(frozen=True)
+class Structure:
+    page_bytes: int
+    fields: dict[str, Field]
+    rows: NDArray[np.void]  # a view of the file
+    image_lengths: dict[str, NDArray[np.uint32]]  # per image field; only the table has them
+    blobs: range  # the file offsets between the rows and the catalog or table
+    catalog: catalog.Catalog | None
+
+
+def parse(file: NDArray[np.uint8]) -> Structure:
+    """Raises ValueError with what is wrong."""
+    header = file[: layout.HEADER.itemsize].view(layout.HEADER)[0]
+    version, field_count, page_bytes, samples, table_start = header.tolist()
+    if version != layout.VERSION:
+        raise ValueError(f"its format version is {version}, not {layout.VERSION}")
+    if page_bytes.bit_count() != 1:
+        raise ValueError(f"its page size, {page_bytes}, is not a power of two")
+    if table_start == 0:
+        raise ValueError("its writer never finished")
+    rows_start = layout.rows_offset(field_count)
+    if field_count == 0 or max(rows_start, table_start) > len(file):
+        raise ValueError("it is truncated" if field_count else "it has no fields")
+
+    descriptors = file[layout.HEADER.itemsize : rows_start].view(layout.DESCRIPTOR)
+    fields = {field.name: field for field in map(layout.parse_field, descriptors)}
+    if len(fields) < field_count or "" in fields:
+        raise ValueError("two fields have the same name, or one has none (FFCV cuts names to 16 characters)")
+    row_type = layout.row_type(list(fields.values()))
+    rows_end = rows_start + samples * row_type.itemsize
+    if rows_end > table_start:
+        raise ValueError(f"its {samples} rows do not fit before the allocation table")
+    blob_fields = [field for field in fields.values() if field.has_blob]
+    expected = samples * len(blob_fields) * layout.TABLE_ENTRY.itemsize
+    if len(file) - table_start != expected:
+        state = "truncated" if len(file) - table_start < expected else "too long"
+        raise ValueError(f"it is {state}: its allocation table has {len(file) - table_start} bytes, not {expected}")
+
+    own = None
+    if descriptors[0]["arguments"].tobytes().startswith(catalog.MAGIC) or _ends_with_magic(file[rows_end:table_start]):
+        own = catalog.Catalog(file[rows_end:table_start], samples)
+        if own.preamble_crc != catalog.preamble_crc(file[:rows_start].tobytes()):
+            raise ValueError("its header fails its checksum")
+    rows = file[rows_start:rows_end].view(row_type)
+    blobs = range(rows_end, table_start - (own.size if own else 0))
+    table = file[table_start:].view(layout.TABLE_ENTRY)
+    image_lengths = {}
+    for field in blob_fields:
+        lengths = _lengths_from_table(field, rows[field.name], table, blobs)
+        if field.kind == Kind.IMAGE:
+            image_lengths[field.name] = lengths
+    return Structure(page_bytes, fields, rows, image_lengths, blobs, own)
+
+
+def _ends_with_magic(region: NDArray[np.uint8]) -> bool:
+    """In FFCV's files these bytes are page content, so only a whole valid catalog counts."""
+    try:
+        catalog.Catalog(region, 0)
+    except ValueError:
+        return False
+    return True
+
+
+def _lengths_from_table(
+    field: Field, slots: NDArray[np.void], table: NDArray[np.void], blobs: range
+) -> NDArray[np.uint32]:
+    """Matches each entry with the slot of the sample that it names: linear time, no sorting."""
+    lengths = np.zeros(len(slots), np.uint32)
+    for start in range(0, len(table), _CHUNK):
+        entries = table[start : start + _CHUNK]
+        if entries["sample"].max() >= len(slots):
+            raise ValueError(f"table entry {start + entries['sample'].argmax()} names a sample that does not exist")
+        sample, pointer, length = (entries[name].astype(np.uint64) for name in ("sample", "pointer", "length"))
+        sample = sample.view(np.int64)
+        ours = (slots["pointer"][sample] == pointer) & (length > 0)
+        sample, pointer, length = sample[ours], pointer[ours], length[ours]
+        outside = (pointer < blobs.start) | (pointer > blobs.stop) | (length > layout.MAX_PAGE_BYTES)
+        outside |= pointer + length > blobs.stop
+        if outside.any():
+            raise ValueError(f"field {field.name!r} of sample {sample[outside][0]} lies outside the data")
+        lengths[sample] = length
+    for start in range(0, len(slots), _CHUNK):
+        wrong = _wrong_lengths(field, slots[start : start + _CHUNK], lengths[start : start + _CHUNK])
+        if wrong.any():
+            index = start + int(wrong.argmax())
+            problem = "does not match its shape or length" if lengths[index] else "has no entry in the allocation table"
+            raise ValueError(f"field {field.name!r} of sample {index} {problem}")
+    return lengths
+
+
+def _wrong_lengths(field: Field, slots: NDArray[np.void], lengths: NDArray[np.uint32]) -> NDArray[np.bool_]:
+    wrong: NDArray[np.bool_]
+    if field.array:
+        shape, element = field.array
+        wrong = lengths != min(math.prod(shape) * element.itemsize, 2**32 - 1)
+    elif field.kind == Kind.IMAGE:
+        raw_bytes = slots["width"].astype(np.int64) * slots["height"] * 3
+        wrong = (lengths == 0) | (raw_bytes == 0) | (slots["mode"] > layout.RAW)
+        wrong |= (slots["mode"] == layout.RAW) & (lengths != raw_bytes)
+    else:  # FFCV gives an empty blob its neighbour's pointer, so there the slot is trusted
+        wrong = (slots["length"] != lengths) & (slots["length"] > 0)
+    return wrong

@@ -1,0 +1,41 @@
+"""The `fastload` command. Each command imports what it needs only when it runs, so `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from fastload import __version__
+from fastload.cli import bench, convert, demo, train
+from fastload.errors import FastloadError, UsageError
+from fastload.terminal import say
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (convert.convert, bench.bench, train.train, demo.demo):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fastload {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Convert images once, load them fast, and train DINOv2 on any number of nodes."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="fastload")
+    except FastloadError as error:
+        say(f"Error: {error}")
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        say(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}.")
+        sys.exit(1)

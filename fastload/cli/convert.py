@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+def convert(
+    source: Annotated[Path, Argument(help="A folder of images.")],
+    out: Annotated[Path | None, Option(metavar="DIR", help="Default: betons/<source name>.")] = None,
+    max_side: Annotated[int | None, Option(metavar="N", help="Shrink larger images to this longest side.")] = None,
+    quality: Annotated[int | None, Option(metavar="Q", help="Re-encode every image at this JPEG quality.")] = None,
+    format: Annotated[
+        str | None, Option(metavar="jpeg|raw", help="Default: JPEG, but raw for images of up to 64×64 that are not.")
+    ] = None,
+    workers: Annotated[int | None, Option(metavar="N", help="Default: all usable cores.")] = None,
+    on_error: Annotated[str, Option(metavar="skip|fail", help="What an unusable image does.")] = "skip",
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace an earlier output, once the new one is whole.")
+    ] = False,
+) -> None:
+    """Write a data set as beton files, one per split."""
+    from fastload.converters import conversion
+
+    conversion.convert(
+        source,
+        out=out,
+        max_side=max_side,
+        quality=quality,
+        format=format,
+        workers=workers,
+        on_error=on_error,
+        overwrite=overwrite,
+    )

@@ -1,0 +1,30 @@
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fastload.terminal import say
+
+
+def demo(
+    out: Annotated[Path | None, Option(metavar="DIR", help="Keep the images, betons and run here.")] = None,
+) -> None:
+    """Draw a small data set, convert it, and train on two CPU ranks."""
+    from fastload.cluster.launcher import Launch
+    from fastload.converters.conversion import convert
+    from fastload.converters.patterns import KINDS, write_patterns
+    from fastload.runs import metrics
+    from fastload.training.start import train
+
+    with tempfile.TemporaryDirectory(prefix="fastload-demo-") as scratch:
+        folder = out or Path(scratch)
+        say(f"1. Drawing {len(KINDS)} kinds of pattern: {', '.join(KINDS)}")
+        write_patterns(Path(scratch, "images"), {"train": 320, "val": 80})
+        say("2. Converting them")
+        convert(Path(scratch, "images"), out=folder / "betons", overwrite=True)
+        say("3. Training DINOv2 without the labels, on two ranks")
+        launch = Launch(procs_per_node=2, use_gpus=False)
+        run = train(launch, folder / "betons", config="tiny", changes={"epochs": 15}, out=folder / "run")
+        accuracies = [line["knn_top1"] for line in metrics.read(run) if "knn_top1" in line]
+    print(f"k-NN accuracy went from {accuracies[0]:.1%} to {accuracies[-1]:.1%} (chance is {1 / len(KINDS):.1%}).")

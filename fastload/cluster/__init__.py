@@ -1,0 +1,1 @@
+"""Starting one process per GPU on every node, and watching them. It knows nothing of DINOv2."""

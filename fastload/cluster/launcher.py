@@ -1,0 +1,160 @@
+"""`launch`: one process per GPU on every node, with no scheduler."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.spawn import spawn
+
+from fastload import __version__
+from fastload.cluster import links, rank, rendezvous
+from fastload.cluster.watchdog import JobFault, Watchdog
+from fastload.errors import UsageError, require_integer
+from fastload.terminal import warn
+
+JOIN_TIMEOUT_S = 900
+
+
+def launch(
+    function: Callable[..., object],
+    *,
+    args: tuple[Any, ...] = (),
+    nodes: int = 1,
+    addr: str | None = None,
+    node_rank: int | None = None,
+    procs_per_node: int | None = None,
+    max_restarts: int = 0,
+    join_timeout_s: float = JOIN_TIMEOUT_S,
+) -> None:
+    """Runs `function(*args)` once per GPU, with the process group ready and the GPU current.
+
+    Call it under `if __name__ == "__main__":`, with the same arguments on every node. Under torchrun it joins that
+    launcher's ranks instead of spawning. It raises FastloadError on every node if any rank fails.
+
+    Args:
+        addr: HOST or HOST:PORT of one of the nodes, which becomes node 0.
+        node_rank: by default numbers follow the nodes' names and addresses.
+        procs_per_node: by default the number of GPUs, or 1 without any.
+        max_restarts: how often the nodes meet again and rerun `function` after a fault.
+    """
+    Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout_s).run(function, tuple(args))
+
+
+class Launch:
+    def __init__(
+        self,
+        nodes: int = 1,
+        addr: str | None = None,
+        node_rank: int | None = None,
+        procs_per_node: int | None = None,
+        max_restarts: int = 0,
+        join_timeout_s: float = JOIN_TIMEOUT_S,
+        use_gpus: bool = True,
+    ) -> None:
+        self.nodes = require_integer("--nodes", nodes, 1, 512)
+        self._node_rank = None if node_rank is None else require_integer("--node-rank", node_rank, 0, nodes - 1)
+        self._max_restarts = require_integer("--max-restarts", max_restarts, 0)
+        self._join_timeout_s = join_timeout_s
+        gpus = torch.cuda.device_count() if use_gpus and torch.cuda.is_available() else 0
+        self.use_gpus = gpus > 0
+        self._already_a_rank = dist.is_initialized() or {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys()
+        wanted = max(gpus, 1) if procs_per_node is None else procs_per_node
+        self.ranks_per_node = require_integer("--procs-per-node", wanted, 1, 256)
+        self.world_size = self.nodes * self.ranks_per_node
+        if self._already_a_rank:
+            self.world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
+        elif 0 < gpus < self.ranks_per_node:
+            raise UsageError(
+                f"--procs-per-node is {procs_per_node}, but there are {gpus} GPUs, and ranks cannot share one. "
+                'Leave it out, or run on the CPU with CUDA_VISIBLE_DEVICES="".'
+            )
+        elif nodes > 1 and addr is None:
+            raise UsageError(f"--nodes {nodes} needs --addr HOST: the address of one of the nodes, the same on all.")
+        self._address = links.resolve(addr) if addr is not None and nodes > 1 and not self._already_a_rank else None
+
+    def run(
+        self,
+        function: Callable[..., object],
+        args: tuple[Any, ...],
+        facts: Mapping[str, Any] | None = None,
+        stops_gracefully: bool = False,
+    ) -> None:
+        """`facts` must be equal on all nodes. A function that `stops_gracefully` polls `rank.stop_requested`."""
+        if dist.is_initialized():
+            function(*args)
+            return
+        if self._already_a_rank:
+            with _handling_interrupts(rank.stop_requested.set if stops_gracefully else None):
+                rank.run_in_group(function, args, int(os.environ["LOCAL_RANK"]) if self.use_gpus else None)
+            return
+        shared = {
+            "fastload version": __version__,
+            "torch version": ".".join(torch.__version__.split(".")[:2]),
+            "function": getattr(function, "__qualname__", type(function).__name__),
+            "processes per node": self.ranks_per_node,
+            "uses GPUs": self.use_gpus,
+            **(facts or {}),
+        }
+        for restart in range(self._max_restarts + 1):
+            try:
+                with closing(self._meet(shared)) as meeting:
+                    return self._run_ranks(meeting, function, args, stops_gracefully)
+            except JobFault as fault:
+                if restart == self._max_restarts:
+                    raise
+                warn(f"{fault}\nRestart {restart + 1} of {self._max_restarts}.")
+
+    def _meet(self, facts: dict[str, Any]) -> rendezvous.Meeting:
+        if self._address is None:
+            return rendezvous.alone()
+        return rendezvous.meet(self._address, self.nodes, self._node_rank, facts, self._join_timeout_s)
+
+    def _run_ranks(
+        self, meeting: rendezvous.Meeting, function: Callable[..., object], args: tuple[Any, ...], graceful: bool
+    ) -> None:
+        context = multiprocessing.get_context("spawn")
+        job = rank.Assignment(
+            function=function,
+            args=args,
+            nodes=self.nodes,
+            node=meeting.node,
+            ranks_per_node=self.ranks_per_node,
+            use_gpus=self.use_gpus,
+            place_on_machine=meeting.place_on_machine,
+            store_address=meeting.store_address,
+            interface=links.interface_of(meeting.local_ip),
+            stops_gracefully=graceful,
+            launcher_pid=os.getpid(),
+            beats=context.RawArray("q", self.ranks_per_node + 1),
+            failures=context.SimpleQueue(),
+        )
+        processes: list[Any] = []
+        watchdog = Watchdog(meeting, job, processes)
+        with _handling_interrupts(watchdog.interrupt):
+            try:
+                processes += spawn(rank.run_spawned, (job,), self.ranks_per_node, join=False).processes
+                watchdog.watch()
+            finally:
+                for process in processes:
+                    process.kill()
+                for process in processes:
+                    process.join(10)
+
+
+@contextmanager
+def _handling_interrupts(handler: Callable[[], None] | None) -> Iterator[None]:
+    if handler is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = {number: signal.signal(number, lambda *_: handler()) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, action in earlier.items():
+            signal.signal(number, action)

@@ -1,0 +1,105 @@
+"""Life inside one rank's process: its device, its cores, its process group and its heartbeat."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fastload.cluster.links import Address
+from fastload.errors import FastloadError, UsageError
+from fastload.hardware import budget
+
+# Only a backstop for ranks that are alive but disagree. Dead and frozen ones are caught by the watchdog.
+COLLECTIVE_TIMEOUT = timedelta(minutes=60)
+
+stop_requested = threading.Event()  # set in a rank when its job should save and end
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What a launcher gives each of its ranks."""
+
+    function: Callable[..., object]
+    args: tuple[Any, ...]
+    nodes: int
+    node: int
+    ranks_per_node: int
+    use_gpus: bool
+    place_on_machine: tuple[int, int]
+    store_address: Address
+    interface: str | None
+    stops_gracefully: bool
+    launcher_pid: int
+    beats: Any  # shared memory: a counter per rank, then the stop flag
+    failures: Any  # a queue of (local rank, exit status or 0 if unexpected, text)
+
+
+def current_device() -> torch.device:
+    on_gpu = dist.is_initialized() and "nccl" in dist.get_backend_config()
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def run_spawned(local_rank: int, job: Assignment) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which decides
+    if job.stops_gracefully:
+        signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
+    threading.Thread(target=_beat, args=(local_rank, job), name="fastload-heartbeat", daemon=True).start()
+    rank, world_size = job.node * job.ranks_per_node + local_rank, job.nodes * job.ranks_per_node
+    place = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": job.ranks_per_node}
+    os.environ.update({name: str(value) for name, value in place.items()})
+    if job.interface:  # otherwise gloo advertises the host name's address, and NCCL guesses
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", job.interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={job.interface}")
+    try:
+        if job.use_gpus:
+            _pin_near_gpu(local_rank, job.ranks_per_node)
+        if "OMP_NUM_THREADS" not in os.environ:
+            cores = budget.rank_cores(job.ranks_per_node * job.place_on_machine[1])
+            torch.set_num_threads(1 if job.use_gpus else max(int(cores), 1))
+        store = dist.TCPStore(*job.store_address, timeout=COLLECTIVE_TIMEOUT)
+        run_in_group(
+            job.function, job.args, local_rank if job.use_gpus else None, store=store, rank=rank, world_size=world_size
+        )
+    except BaseException as error:
+        if isinstance(error, SystemExit) and not error.code:
+            return
+        status = 2 if isinstance(error, UsageError) else 1 if isinstance(error, FastloadError) else 0
+        job.failures.put((local_rank, status, (str(error) if status else traceback.format_exc())[-8000:]))
+        sys.stdout.flush()
+        os._exit(1)  # a normal exit would wait for collectives that will never finish
+
+
+def run_in_group(function: Callable[..., object], args: tuple[Any, ...], gpu: int | None, **group: Any) -> None:
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
+    dist.init_process_group("gloo" if gpu is None else "cpu:gloo,cuda:nccl", timeout=COLLECTIVE_TIMEOUT, **group)
+    function(*args)
+    if dist.is_initialized():
+        dist.all_reduce(torch.zeros(1, device="cpu"))  # no rank closes its sockets while another still reads
+        dist.destroy_process_group()
+
+
+def _beat(local_rank: int, job: Assignment) -> None:
+    while os.getppid() == job.launcher_pid:
+        job.beats[local_rank] += 1
+        if job.beats[-1]:
+            stop_requested.set()
+        time.sleep(0.25)
+    os._exit(1)
+
+
+def _pin_near_gpu(local_rank: int, ranks: int) -> None:
+    """Before the communicators and the loader start their threads, which inherit the mask."""
+    gpus: list[Any] = [torch.cuda.get_device_properties(gpu) for gpu in range(ranks)]
+    near = [budget.cpus_near(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0") for gpu in gpus]
+    if ranks > 1:
+        os.sched_setaffinity(0, budget.split_cpus(budget.allowed_cpus(), near)[local_rank])

@@ -1,0 +1,150 @@
+"""A launcher's watch over its own ranks and over the other launchers. Any failure ends the job on every node."""
+
+import select
+import signal
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import psutil
+
+from fastload.cluster.links import Link
+from fastload.cluster.rank import Assignment
+from fastload.cluster.rendezvous import Meeting
+from fastload.errors import FastloadError, UsageError
+from fastload.terminal import say
+
+SILENCE_S = 25.0
+_TICK_S, _BEAT_S = 0.1, 1.0
+_GRACE_S = 1.5  # how long an error that may be only a consequence waits for its cause to show
+
+
+class JobFault(FastloadError):
+    """A failure that a restart may overcome."""
+
+
+class Failure(NamedTuple):
+    reason: str
+    is_cause: bool = True  # false for an unexpected exception, which is what a dead peer causes in a collective
+    status: int = 0  # the exit status of a user's mistake; 0 for a fault
+
+    def error(self) -> FastloadError:
+        return (JobFault, FastloadError, UsageError)[self.status](self.reason)
+
+
+class Watchdog:
+    def __init__(self, meeting: Meeting, job: Assignment, processes: Sequence[Any]) -> None:
+        self._meeting, self._job, self._processes = meeting, job, processes
+        self._failures: list[Failure] = []
+        self._failed_ranks: set[int] = set()
+        self._failed_links: set[Link] = set()
+        self._finished: set[Link] = set()
+        self._signs_of_life: dict[int, tuple[int, float]] = {}
+        self._silence_s: dict[Link | int, float] = defaultdict(float)
+        self._interrupts = 0
+
+    def interrupt(self) -> None:
+        self._interrupts += 1
+
+    def watch(self) -> None:
+        """Returns when every rank of every node has ended well."""
+        links, hosting = self._meeting.links, self._meeting.node == 0
+        last_tick = last_beat = time.monotonic()
+        give_up_at, reported = float("inf"), False
+        while True:
+            select.select([link for link in links if not link.closed], [], [], _TICK_S)
+            now = time.monotonic()
+            # Time in which this process itself was suspended is nobody's silence.
+            elapsed_s, last_tick = min(now - last_tick, _BEAT_S), now
+            self._check_ranks(elapsed_s)
+            self._check_links(elapsed_s)
+            self._check_interrupts()
+            self._meeting.turn_away_latecomers()
+            if self._failures:
+                give_up_at = min(give_up_at, now + _GRACE_S)
+                failure = max(self._failures, key=lambda failure: failure.is_cause)
+                if failure.is_cause or now > give_up_at:
+                    self._tell_all("failed", **failure._asdict())
+                    raise failure.error()
+            elif all(process.exitcode == 0 for process in self._processes):
+                everyone = len(self._finished) == len(links)
+                if not reported and (everyone or not hosting):
+                    self._tell_all("finished")
+                    reported = True
+                if everyone:
+                    return
+            if now - last_beat > _BEAT_S:
+                last_beat = now
+                self._tell_all("beat")
+
+    def _tell_all(self, kind: str, **content: Any) -> None:
+        for link in self._meeting.links:
+            link.send(kind, **content)
+
+    def _stop(self) -> None:
+        if not self._job.beats[-1]:
+            self._job.beats[-1] = 1
+            say("Stopping: saving first. Press Ctrl-C again to end at once.")
+            self._tell_all("stop")
+
+    def _check_interrupts(self) -> None:
+        if self._interrupts > self._job.stops_gracefully:
+            self._failures.append(Failure(f"Interrupted on node {self._meeting.node}.", status=1))
+        elif self._interrupts:
+            self._stop()
+
+    def _check_links(self, elapsed_s: float) -> None:
+        for link in set(self._meeting.links) - self._finished:
+            self._silence_s[link] += elapsed_s
+            for message in link.receive():
+                self._silence_s[link], kind = 0, message.pop("fastload")
+                if kind == "failed":
+                    self._failures.append(Failure(**message))
+                    self._failed_links.add(link)
+                elif kind == "stop":
+                    self._stop()
+                elif kind == "finished":
+                    self._finished.add(link)
+            if link.closed and link not in self._failed_links:
+                self._failures.append(Failure(f"Lost {link.name}: its launcher ended."))
+            elif self._silence_s[link] > SILENCE_S:
+                self._failures.append(
+                    Failure(f"Lost {link.name}: silent for {SILENCE_S:.0f} s. It or its link is down.")
+                )
+
+    def _check_ranks(self, elapsed_s: float) -> None:
+        exit_codes = [process.exitcode for process in self._processes]  # first: a rank reports before it exits
+        while not self._job.failures.empty():
+            local_rank, status, text = self._job.failures.get()
+            self._failed_ranks.add(local_rank)
+            self._report(Failure(text if status else f"{self._name(local_rank)} failed:\n{text}", bool(status), status))
+        for local_rank, code in enumerate(exit_codes):
+            if code is None and self._is_frozen(local_rank, elapsed_s):
+                self._report(Failure(f"{self._name(local_rank)} is frozen: no sign of life for {SILENCE_S:.0f} s."))
+            elif code and local_rank not in self._failed_ranks:
+                self._failed_ranks.add(local_rank)
+                how = f"was killed by {signal.Signals(-code).name}" if -32 < code < 0 else f"ended with status {code}"
+                hint = " If nobody sent that, the machine ran out of memory." * (code == -signal.SIGKILL)
+                self._report(Failure(f"{self._name(local_rank)} {how}.{hint}", is_cause=code != -signal.SIGABRT))
+
+    def _report(self, failure: Failure) -> None:
+        self._failures.append(failure)
+        self._tell_all("failed", **failure._asdict())
+
+    def _is_frozen(self, local_rank: int, elapsed_s: float) -> bool:
+        """Slow work is not silence: a thread beats while the rank waits, and CPU time grows while it holds the GIL."""
+        cpu_s = 0.0
+        with suppress(psutil.Error):
+            cpu_s = sum(psutil.Process(self._processes[local_rank].pid).cpu_times()[:2])
+        sign = self._job.beats[local_rank], cpu_s
+        silent = self._signs_of_life.get(local_rank) == sign
+        self._signs_of_life[local_rank] = sign
+        self._silence_s[local_rank] = self._silence_s[local_rank] + elapsed_s if silent else 0
+        return self._silence_s[local_rank] > SILENCE_S
+
+    def _name(self, local_rank: int) -> str:
+        node = self._meeting.node
+        return f"Rank {node * self._job.ranks_per_node + local_rank} on node {node} ({socket.gethostname()})"

@@ -1,0 +1,1 @@
+"""The DINOv2 method. It knows nothing of loaders or FSDP."""

@@ -1,0 +1,49 @@
+"""The projection head. It stops short of the logits, which the losses compute a few rows at a time."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from fastload.settings import Settings
+
+
+class HeadSettings(Settings):
+    layers: PositiveInt = 3
+    hidden: PositiveInt = 2048
+    bottleneck: PositiveInt = 256
+    prototypes: PositiveInt = 65_536
+
+
+class Projection(NamedTuple):
+    """logits = features @ prototypes.T"""
+
+    features: Tensor  # (rows, bottleneck), of unit length
+    prototypes: Tensor  # (prototypes, bottleneck)
+
+
+class Prototypes(nn.Module):
+    def __init__(self, count: int, width: int) -> None:
+        super().__init__()
+        self.weight_g = nn.Parameter(torch.empty(count, 1))
+        self.weight_v = nn.Parameter(torch.empty(count, width))
+
+    def forward(self) -> Tensor:
+        lengths = torch.linalg.vector_norm(self.weight_v, dim=1, keepdim=True, dtype=torch.float32)
+        return self.weight_v * (self.weight_g / lengths).to(self.weight_v.dtype)
+
+
+class Head(nn.Module):
+    def __init__(self, width: int, settings: HeadSettings) -> None:
+        super().__init__()
+        widths = [width, *[settings.hidden] * (settings.layers - 1), settings.bottleneck]
+        layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.GELU())]
+        self.mlp = nn.Sequential(*layers[:-1])
+        self.last_layer = Prototypes(settings.prototypes, settings.bottleneck)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The fields of a Projection."""
+        return F.normalize(self.mlp(x).float(), eps=1e-6 if x.dtype == torch.float16 else 1e-12), self.last_layer()

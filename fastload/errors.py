@@ -1,0 +1,42 @@
+"""Errors whose message names the cause and the fix. The command line prints them without a traceback."""
+
+import difflib
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+
+class FastloadError(Exception):
+    """Something that the user can mend: a path, a file, a setting, a peer."""
+
+
+class UsageError(FastloadError, ValueError):
+    """A wrong argument, flag or setting."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or else all of them."""
+    known = list(known)
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(known)}."
+
+
+def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise UsageError(f"{name} cannot be {value!r}. {suggestion(str(value), choices)}")
+
+
+def require_integer(name: str, value: Any, lowest: int, highest: int = 2**63 - 1) -> int:
+    try:
+        if not isinstance(value, bool) and lowest <= operator.index(value) <= highest:
+            return operator.index(value)
+    except TypeError:
+        pass
+    limits = f"of at least {lowest}" if highest == 2**63 - 1 else f"from {lowest} to {highest}"
+    raise UsageError(f"{name} must be a whole number {limits}, not {value!r}.")
+
+
+def missing_extra(purpose: str, extra: str) -> FastloadError:
+    return FastloadError(
+        f"{purpose} needs the '{extra}' extra. Install it from your fastload checkout: pip install \".[{extra}]\""
+    )

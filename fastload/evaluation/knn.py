@@ -1,0 +1,71 @@
+"""DINOv2's weighted k-NN, with the bank left spread over the ranks, and the features' effective rank."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastload.evaluation.features import Features, rank_and_world_size
+
+_TEMPERATURE = 0.07
+_QUERY_ROWS, _BANK_ROWS = 1024, 16_384  # 64 MB of similarities at a time, whatever the data's size
+
+
+def _joined(own: Tensor, dim: int = 0) -> Tensor:
+    """Every rank's tensor, concatenated. They may differ in that dimension."""
+    _, world_size = rank_and_world_size()
+    if world_size == 1:
+        return own
+    own = own.movedim(dim, 0)
+    lengths = list(torch.zeros(world_size, 1, dtype=torch.int64, device=own.device))
+    dist.all_gather(lengths, torch.tensor([len(own)], device=own.device))
+    padded = own.new_zeros(max(int(max(lengths)), 1), *own.shape[1:])
+    padded[: len(own)] = own
+    parts = [torch.empty_like(padded) for _ in lengths]
+    dist.all_gather(parts, padded)
+    return torch.cat([part[: int(length)] for part, length in zip(parts, lengths, strict=True)]).movedim(0, dim)
+
+
+def _nearest(similarities: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    best, places = similarities.topk(min(k, similarities.shape[1]), dim=1)
+    return best, labels.expand_as(similarities).gather(1, places)
+
+
+@torch.no_grad()
+def knn_accuracy(bank: Features, queries: Features, ks: Sequence[int]) -> dict[int, tuple[float, float]]:
+    """Top-1 and top-5 for each k, over the labelled queries. A collective. Empty if either side has no label."""
+    if (bank.labels < 0).any():
+        bank = Features(*(column[bank.labels >= 0] for column in bank))
+    vectors, truths = (_joined(column[queries.labels >= 0]) for column in queries)
+    classes = _joined(bank.labels.unique()).unique()
+    if not len(truths) or not len(classes):
+        return {}
+    correct = torch.zeros(len(ks), 2, device=truths.device)
+    for chunk, truth in zip(vectors.split(_QUERY_ROWS), truths.split(_QUERY_ROWS), strict=True):
+        best, votes = chunk.new_zeros(len(chunk), 0, dtype=torch.float32), truth.new_zeros(len(chunk), 0)
+        for part, labels in zip(*(column.split(_BANK_ROWS) for column in bank), strict=True):
+            more, more_votes = _nearest(chunk.float() @ part.float().T, labels, max(ks))
+            best, votes = _nearest(torch.cat([best, more], 1), torch.cat([votes, more_votes], 1), max(ks))
+        best, votes = _nearest(_joined(best, 1), _joined(votes, 1), max(ks))
+        weights, columns = (best / _TEMPERATURE).exp(), torch.searchsorted(classes, votes)
+        for row, k in enumerate(ks):
+            scores = best.new_zeros(len(chunk), len(classes)).scatter_add_(1, columns[:, :k], weights[:, :k])
+            top_scores, top = scores.topk(min(5, len(classes)), dim=1)
+            hits = (classes[top] == truth[:, None]) & (top_scores > 0)
+            correct[row] += torch.stack([hits[:, 0].sum(), hits.sum()])
+    return {k: (top1 / len(truths), top5 / len(truths)) for k, (top1, top5) in zip(ks, correct.tolist(), strict=True)}
+
+
+@torch.no_grad()
+def effective_rank(vectors: Tensor) -> float:
+    """exp of the entropy of the normalised singular values: 1 for collapsed features, at most their width."""
+    gram = vectors.new_zeros(vectors.shape[1], vectors.shape[1], dtype=torch.float64)
+    for part in vectors.split(_BANK_ROWS):
+        gram.addmm_(part.double().T, part.double())
+    if rank_and_world_size()[1] > 1:
+        dist.all_reduce(gram)
+    if not gram.isfinite().all():
+        return float("nan")
+    singular = torch.linalg.eigvalsh(gram.cpu()).clamp(min=0).sqrt()
+    return float(torch.special.entr(singular / singular.sum()).sum().exp())

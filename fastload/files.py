@@ -1,0 +1,62 @@
+"""Writing files so that a crash never leaves half of one, and locking folders against a second writer."""
+
+import errno
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fastload.errors import FastloadError
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some file systems cannot flush a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def publish(finished: Path, path: Path) -> None:
+    """Gives a finished file or folder its final name, durably."""
+    flush_to_disk(finished)
+    finished.replace(path)
+    flush_to_disk(path.parent)
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        publish(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def make_output_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    except OSError as error:
+        raise FastloadError(f"Cannot write to {folder}: {error.strerror}. Name another folder with --out.") from None
+
+
+@contextmanager
+def exclusive_use(folder: Path, user: str) -> Iterator[None]:
+    """Holds the folder's lock. The system frees it when the process ends, however it ends."""
+    with (folder / ".lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FastloadError(
+                f"Another {user} is writing to {folder}. Wait for it to end, or name another folder with --out."
+            ) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # mounted without locks
+                raise
+        yield

@@ -1,0 +1,1 @@
+"""Order → plan → read → decode → render."""

@@ -1,0 +1,46 @@
+"""What to tell the user when the loader cannot keep up."""
+
+import math
+
+import numpy as np
+
+from fastload.beton.layout import JPEG
+from fastload.loader.autotune import Window
+from fastload.loader.engine import Work
+from fastload.loader.image_set import ImageSet
+
+
+def starvation_advice(
+    starved: Window, total: Work, images: ImageSet, crop_size: int, cores: float, workers: int
+) -> str:
+    """Gains are of the loader's own speed, estimated from where its time went."""
+    remedies = []
+    storage_bound = starved.stall_s > 0.3 * starved.work_s
+    if storage_bound:
+        remedies.append(
+            f'move the file to a local SSD, or read it with order="paged" (up to {starved.work_s / starved.cpu_s:.1f}×)'
+        )
+    side = 2 * crop_size
+    slots = images.slots[:: len(images) // 1000 + 1]
+    widths, heights = slots["width"].astype(float), slots["height"].astype(float)
+    kept = (widths * heights * np.minimum(side / np.maximum(widths, heights), 1) ** 2).sum() / (widths * heights).sum()
+    per_pixel_share = (total.read_s + total.decode_s) / (total.read_s + total.decode_s + total.render_s)
+    gain = 1 / (1 - per_pixel_share * (1 - kept))
+    if gain >= 1.1:
+        remedies.append(f"convert with --max-side {side} (about {gain:.1f}×)")
+    if not storage_bound:
+        if workers < int(cores):
+            remedies.append(
+                f'use num_workers="auto", or free cores from torch\'s threads (up to {cores / workers:.1f}×)'
+            )
+        if (slots["mode"] == JPEG).any():
+            remedies.append(
+                f'decode on a GPU with device="cuda" (takes over {per_pixel_share:.0%} of the work or more)'
+            )
+        needed = math.ceil(starved.cpu_s / max(starved.consumer_s, 1e-9))
+        enough = f"about {needed} would end the wait" if needed <= 256 else "twice as many give about 2×"
+        remedies.append(f"give this rank more than its {cores:.3g} cores ({enough})")
+    return (
+        f"The loader cannot keep up: {starved.wait_s / starved.elapsed_s:.0%} of the time is spent waiting for "
+        f"{workers} worker{'s' * (workers > 1)}. To speed it up, {'; or '.join(remedies)}."
+    )

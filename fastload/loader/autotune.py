@@ -1,0 +1,147 @@
+"""Choosing the number of workers and the prefetch depth by measurement. Pure arithmetic: no clocks, no threads.
+
+All workers share each batch, so thread-seconds per batch ÷ workers is the time that the pool needs for a batch,
+whether or not the consumer is waiting. Measured counts bound that time for unmeasured ones: more workers never take
+longer, and never do less work in total. The tuner goes to the smallest count that might be fast enough, and measuring
+it either confirms it or tightens the bounds.
+"""
+
+import math
+from dataclasses import dataclass
+
+MOST_WORKERS = 1024
+_MOST_STALLED_WORKERS = 64
+_MOST_PREFETCH, _PREFETCH_BYTES = 16, 1 << 30
+_WINDOW_BATCHES, _WINDOW_S = 4, 0.2
+_NEAR_BEST = 1.03
+
+
+@dataclass
+class Window:
+    """Seconds, summed over consecutive batches."""
+
+    batches: int = 0
+    work_s: float = 0.0  # in workers
+    cpu_s: float = 0.0  # the part of it on a core
+    read_s: float = 0.0
+    consumer_s: float = 0.0  # between receiving a batch and asking for the next
+    wait_s: float = 0.0
+    other_cpu_s: float = 0.0  # all other threads of the process: the consumer, torch's and OpenMP's
+
+    def add(self, other: "Window") -> None:
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + value)
+
+    @property
+    def elapsed_s(self) -> float:
+        return self.consumer_s + self.wait_s
+
+    @property
+    def stall_s(self) -> float:
+        return max(min(self.read_s, self.work_s - self.cpu_s), 0.0)
+
+
+class Tuner:
+    def __init__(self, cores: float, fixed_workers: int | None, batch_size: int, batch_bytes: int) -> None:
+        self.cores = cores
+        self.workers = fixed_workers or max(int(cores + 0.25), 1)
+        self.reason = "fixed by num_workers" if fixed_workers else f"this rank's share of the cores is {cores:.3g}"
+        self.starved: Window | None = None  # the recent windows in which the best setting did not keep up
+        self._fixed, self._batch_size = fixed_workers is not None, batch_size
+        self._most_prefetch = min(max(_PREFETCH_BYTES // max(batch_bytes, 1), 2), _MOST_PREFETCH)
+        self._depth = 2
+        self._batch_s: dict[int, float] = {}  # by worker count
+        self._consumer_s = 0.0
+        self._window = Window()
+        self._to_skip = self._votes = self._calm_windows = self._windows_since_change = 0
+
+    @property
+    def prefetch(self) -> int:
+        """Batches in flight. There are always enough samples in them to occupy every worker."""
+        return max(self._depth, 1 + math.ceil(self.workers / self._batch_size))
+
+    def restart(self) -> None:
+        """The pipeline starts empty, or holds batches of an earlier setting: their times say nothing."""
+        self._to_skip = self.prefetch
+
+    def observe(self, batch: Window) -> None:
+        if self._to_skip:
+            self._to_skip -= 1
+            return
+        self._window.add(batch)
+        if self._window.batches >= _WINDOW_BATCHES and self._window.elapsed_s >= _WINDOW_S and self._window.cpu_s > 0:
+            window, self._window = self._window, Window()
+            self._learn(window)
+            self._tune_prefetch(window)
+            self._tune_workers(window)
+
+    def _learn(self, window: Window) -> None:
+        batch_s, consumer_s = window.work_s / window.batches / self.workers, window.consumer_s / window.batches
+        known = self._batch_s.get(self.workers, batch_s)
+        self._windows_since_change += 1
+        # What other counts achieved goes stale when conditions change, and storage may recover unnoticed.
+        if not 0.7 < batch_s / known < 1.4 or (self.starved and self._windows_since_change % 1000 == 0):
+            self._batch_s.clear()
+        self._batch_s[self.workers] = _smoothed(known, batch_s)
+        self._consumer_s = _smoothed(self._consumer_s, consumer_s)
+
+    def _tune_prefetch(self, window: Window) -> None:
+        batch_s = self._batch_s[self.workers]
+        # Waking the consumer takes time too, so the queue holds at least 10 ms of work.
+        least = min(max(math.ceil(0.01 / max(batch_s, self._consumer_s)), 2), self._most_prefetch)
+        uneven = window.wait_s > 0.02 * window.elapsed_s and batch_s < 0.95 * self._consumer_s
+        self._calm_windows = 0 if uneven else self._calm_windows + 1
+        change = 1 if uneven else -1 if self._calm_windows % 500 == 0 else 0
+        self._depth = min(max(self._depth + change, least), self._most_prefetch)
+
+    def _tune_workers(self, window: Window) -> None:
+        wanted = self.workers if self._fixed else self._best_count(window)
+        waiting = window.wait_s > 0.1 * window.elapsed_s and self._batch_s[self.workers] > self._consumer_s
+        if waiting and wanted <= self.workers:
+            self.starved = self.starved or Window()
+            self.starved.add(window)
+        else:
+            self.starved = None
+        # Growing for a waiting consumer is urgent; any other change must be asked for three times in a row.
+        direction = (wanted > self.workers) - (wanted < self.workers)
+        self._votes = self._votes + direction if self._votes * direction > 0 else direction
+        if abs(self._votes) >= 3 or (direction > 0 and waiting):
+            self.restart()
+            self.workers, self._votes, self._windows_since_change = wanted, 0, 0
+
+    def _best_count(self, window: Window) -> int:
+        # A worker that waits for storage leaves its core to another.
+        free_cores = max(self.cores - window.other_cpu_s / window.elapsed_s, min(self.cores, 1.0))
+        on_cores = max(int(free_cores + 0.75) if self.cores >= 2 else 1, 1)
+        on_cores = min(on_cores, max(int(self.cores + 0.25), 1))
+        stalled = round(2 * on_cores * window.stall_s / window.cpu_s)
+        limit = max(min(on_cores + stalled, _MOST_STALLED_WORKERS), on_cores)
+        cpu_s = window.cpu_s / window.batches
+        bounds = {count: self._least_batch_s(count, cpu_s / min(count, on_cores)) for count in range(1, limit + 1)}
+        best_s = min(bounds.values())
+        goal_s = max(self._consumer_s, _NEAR_BEST * best_s)
+        fewest = next(count for count, batch_s in bounds.items() if batch_s <= goal_s)
+        if self._consumer_s >= best_s:
+            self.reason = "the fewest that keep the consumer from waiting"
+        elif stalled:
+            self.reason = "reads wait for storage, and more workers would not make them faster"
+        else:
+            self.reason = f"all that this rank's {self.cores:.3g} cores allow, beside its other threads"
+        if self.workers <= min(fewest + 1, limit) and bounds[self.workers] <= 1.01 * goal_s:
+            return self.workers
+        spare = int(bounds[fewest] > 0.95 * self._consumer_s > best_s)
+        return min(fewest + spare, limit, 4 * self.workers)
+
+    def _least_batch_s(self, count: int, on_cores_s: float) -> float:
+        known = self._batch_s
+        if count in known:
+            return known[count]
+        bounds = [batch_s if other > count else batch_s * other / count for other, batch_s in known.items()]
+        # Where half as many again gained nothing, something else is the limit for every count.
+        bounds += [known[b] for a in known for b in known if b >= 1.5 * a and known[b] > 0.9 * known[a] and count >= b]
+        return max(on_cores_s, *bounds)
+
+
+def _smoothed(old: float, new: float) -> float:
+    """Follows a real change at once, and noise slowly."""
+    return old + 0.25 * (new - old) if 0.7 * old < new < 1.4 * old else new

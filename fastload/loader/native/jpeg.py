@@ -1,0 +1,120 @@
+"""JPEG decoding from compiled code, through the TurboJPEG 3 C API. Without that library, simplejpeg is called back."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import simplejpeg
+
+from fastload.jit import kernel
+from fastload.loader.native.memory import call
+
+_FUNCTIONS = ("tj3DecompressHeader", "tj3Get", "tj3SetScalingFactor", "tj3SetCroppingRegion", "tj3Decompress8")
+DECODER = np.dtype([(name, "i8") for name in ("handle", "fallback", *_FUNCTIONS)])
+# From turbojpeg.h.
+_DECOMPRESS, _RGB = 1, 0
+_STOP_ON_WARNING, _SUBSAMPLING, _WIDTH, _HEIGHT, _SCAN_LIMIT = 0, 4, 5, 6, 13
+_444, _422, _420, _GREY = range(4)
+
+
+@functools.cache
+def turbojpeg() -> ctypes.CDLL | None:
+    if os.environ.get("FASTLOAD_JPEG") == "simplejpeg":
+        return None
+    wheel = importlib.util.find_spec("turbojpeg")
+    bundled = Path(wheel.origin).parent.glob("turbojpeg.libs/libturbojpeg*") if wheel and wheel.origin else ()
+    for name in (*map(str, bundled), "libturbojpeg.so.0", "libturbojpeg.0.dylib"):
+        try:
+            library = ctypes.CDLL(name)
+            library.tj3Init.restype = ctypes.c_void_p
+        except (OSError, AttributeError):  # absent, or older than version 3
+            continue
+        return library
+    return None
+
+
+def function_address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _bytes_at(address: int, count: int) -> Any:
+    return (ctypes.c_uint8 * count).from_address(address)
+
+
+@ctypes.CFUNCTYPE(*[ctypes.c_int64] * 7)  # type: ignore[untyped-decorator]
+def _decode_with_simplejpeg(stored: int, length: int, width: int, height: int, shrink: int, pixels: int) -> int:
+    try:
+        jpeg = _bytes_at(stored, length)
+        if simplejpeg.decode_jpeg_header(jpeg)[:2] != (height, width):
+            return 0
+        height, width = -(-height // shrink), -(-width // shrink)
+        wanted = {"min_height": height, "min_width": width} if shrink > 1 else {}
+        decoded = simplejpeg.decode_jpeg(jpeg, buffer=_bytes_at(pixels, 3 * width * height), **wanted)
+        return int(decoded.shape == (height, width, 3))
+    except Exception:  # nothing may propagate into compiled code
+        return 0
+
+
+@contextmanager
+def open_decoder(decoder: Any) -> Iterator[None]:
+    """Fills a DECODER record for one thread."""
+    library = turbojpeg()
+    if library is None:
+        decoder["fallback"] = function_address(_decode_with_simplejpeg)
+        yield
+        return
+    handle = ctypes.c_void_p(library.tj3Init(_DECOMPRESS))
+    if not handle:
+        raise MemoryError("TurboJPEG could not start")
+    try:
+        library.tj3Set(handle, _STOP_ON_WARNING, 1)
+        library.tj3Set(handle, _SCAN_LIMIT, 500)
+        decoder["handle"] = handle.value
+        for name in _FUNCTIONS:
+            decoder[name] = function_address(getattr(library, name))
+        yield
+    finally:
+        library.tj3Destroy(handle)
+
+
+@kernel
+def decode(decoder: Any, stored: int, length: int, width: int, height: int, shrink: int, box: Any, pixels: int) -> bool:
+    """Decodes at 1/shrink scale into the full-sized picture at `pixels`, but only as much as covers `box`.
+
+    `box` is (left, top, right, bottom) after shrinking. False if the JPEG is damaged or not width × height.
+    """
+    if decoder["fallback"]:
+        return bool(call(decoder["fallback"], (stored, length, width, height, shrink, pixels)))
+    handle = decoder["handle"]
+    if (
+        np.int32(call(decoder["tj3DecompressHeader"], (handle, stored, length)))
+        or np.int32(call(decoder["tj3Get"], (handle, _WIDTH))) != width
+        or np.int32(call(decoder["tj3Get"], (handle, _HEIGHT))) != height
+    ):
+        return False
+    width = (width + shrink - 1) // shrink
+    left, top, right, bottom = box
+    subsampling = np.int32(call(decoder["tj3Get"], (handle, _SUBSAMPLING)))
+    if _444 <= subsampling <= _GREY and shrink == 1:
+        # A region starts on a block boundary. The margin gives its edge pixels their true chroma neighbours.
+        margin, block = (4, 16) if _422 <= subsampling <= _420 else (0, 8)
+        left = (left - margin) // block * block if left > margin else 0
+        right = right + margin if right + margin < width else width
+        corner, extent = left | top << 32, (right - left) | (bottom - top) << 32  # C structs of two ints
+    else:
+        left = top = corner = extent = 0
+    return not (
+        np.int32(call(decoder["tj3SetScalingFactor"], (handle, 1 | shrink << 32)))
+        or np.int32(call(decoder["tj3SetCroppingRegion"], (handle, corner, extent)))
+        or np.int32(
+            call(
+                decoder["tj3Decompress8"], (handle, stored, length, pixels + 3 * (top * width + left), 3 * width, _RGB)
+            )
+        )
+    )

@@ -1,0 +1,119 @@
+"""The Python side of the workers: starting them, posting jobs and waiting for results."""
+
+import ctypes
+import os
+import select
+import struct
+import threading
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastload.errors import FastloadError
+from fastload.loader.native import jpeg, worker
+
+_TICKET = struct.Struct("q")
+_LIBC = {name: jpeg.function_address(getattr(ctypes.CDLL(None), name)) for name in worker.LIBC}
+
+
+class ScratchSizes(NamedTuple):
+    """Bytes that each worker reserves. Only the pages that it touches take memory."""
+
+    stored: int
+    pixels: int
+    scratch: int
+
+
+def address_of(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def aligned_bytes(count: int) -> NDArray[np.uint8]:
+    block = np.empty(count + 64, np.uint8)
+    return block[-address_of(block) % 64 :][:count]
+
+
+class Job:
+    """One batch's work. It keeps alive every array that the workers are given the address of."""
+
+    def __init__(self, last_stage: int, samples: NDArray[np.void], plan: NDArray[np.void], **arrays: NDArray[Any]):
+        self.samples, self.plan, self._arrays = samples, plan, arrays
+        self.memory: object = None  # what the targets point into
+        self.record = np.zeros((), worker.JOB)
+        self.record["last_stage"] = last_stage
+        self.record["count"], self.record["views"] = plan.shape
+        for name, array in {"samples": samples, "plan": plan, **arrays}.items():
+            self.record[name] = address_of(array)
+        self.address = address_of(self.record)
+
+
+class WorkerPool:
+    """One thread at a time may use it."""
+
+    def __init__(self, file: int, sizes: ScratchSizes) -> None:
+        worker.serve(0)
+        self.size = 0
+        self._file, self._sizes = file, sizes
+        self._tickets, self._post_ticket = os.pipe()
+        self._reports, self._post_report = os.pipe()
+        self._poller = select.poll()
+        self._poller.register(self._reports, select.POLLIN)
+        self._threads: list[threading.Thread] = []
+        self._running: dict[int, Job] = {}
+        self._failure: BaseException | None = None
+        self._owner: int | None = os.getpid()
+
+    def resize(self, size: int) -> None:
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        while self.size < size:
+            thread = threading.Thread(target=self._work, name="fastload-worker", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+            self.size += 1
+        if self.size > size:
+            os.write(self._post_ticket, _TICKET.pack(0) * (self.size - size))
+            self.size = size
+
+    def submit(self, job: Job) -> None:
+        tickets = min(self.size, len(job.samples))
+        if tickets:
+            job.record["tickets_left"] = tickets
+            self._running[job.address] = job
+            os.write(self._post_ticket, _TICKET.pack(job.address) * tickets)
+
+    def wait(self, job: Job) -> None:
+        while job.address in self._running:
+            if self._owner != os.getpid():
+                raise FastloadError("This loop's workers are gone: it was closed or forked. Start a new loop.")
+            if self._failure:
+                raise FastloadError(f"A loader worker died: {self._failure!r}") from self._failure
+            if self._poller.poll(200):
+                for (address,) in _TICKET.iter_unpack(os.read(self._reports, 4096)):
+                    del self._running[address]
+
+    def close(self) -> None:
+        """Each worker finishes at most the sample that it holds."""
+        if self._owner != os.getpid():
+            return
+        self._owner = None
+        for job in self._running.values():
+            job.record["count"] = 0
+        self.resize(0)
+        for thread in self._threads:
+            thread.join()
+        for descriptor in (self._tickets, self._post_ticket, self._reports, self._post_report):
+            os.close(descriptor)
+
+    def _work(self) -> None:
+        try:
+            decoder = np.zeros((), jpeg.DECODER)
+            arrays = {name: aligned_bytes(size) for name, size in self._sizes._asdict().items()} | {"decoder": decoder}
+            values = {"tickets": self._tickets, "reports": self._post_report, "file": self._file, **_LIBC}
+            state = np.zeros((), worker.WORKER)
+            for name, value in (values | {name: address_of(array) for name, array in arrays.items()}).items():
+                state[name] = value
+            with jpeg.open_decoder(decoder):
+                worker.serve(address_of(state))
+        except BaseException as error:
+            self._failure = error

@@ -1,0 +1,133 @@
+"""Pillow's antialiased bicubic resize, in 14-bit fixed point.
+
+Mixing whole rows vectorises perfectly and mixing columns does not. So each band of 32 output rows is filtered
+vertically, transposed, filtered "vertically" again and transposed back, all within the first-level cache or near it.
+The second transpose also separates the channels:
+
+    (rows, width, 3) → (32, width, 3) → (width, 3, 32) → (size, 3, 32) → (3, 32, size)
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastload.jit import inlined, kernel
+from fastload.loader.native import simd
+from fastload.loader.native.memory import pointer
+
+BAND = 32
+WEIGHT_BITS = 14
+_COLUMN = 3 * BAND  # bytes of one transposed pixel column
+
+
+@inlined
+def round_up(value: int, multiple: int) -> int:
+    return (value + multiple - 1) // multiple * multiple
+
+
+def scratch_bytes(longest_side: int, size: int) -> int:
+    """Enough for `resize`, with the tiles' overhang."""
+    weights = 2 * (4 * longest_side + 16 * size) + 32 * 8 * (longest_side // size + 8)
+    return 2 * (weights + 8 * size + 1024) + 2 * _COLUMN * (longest_side + 64) + _COLUMN * (size + BAND) + 1024
+
+
+@inlined
+def filter_row(
+    target: int, source: int, tap_pitch: int, weights: int, weight_pitch: int, pairs: int, length: int
+) -> None:
+    """target[x] = Σ weight[tap] × source[tap × tap_pitch + x], for `length` bytes rounded up to 32."""
+    x = 0
+    while x < length:
+        sums = simd.filled_sums(1 << WEIGHT_BITS - 1)
+        taps, weight, end = source + x, weights, weights + pairs * weight_pitch
+        while weight != end:
+            sums = sums + simd.weighted_pair(simd.load(taps), simd.load(taps + tap_pitch), pointer(weight, np.int32)[0])
+            taps += 2 * tap_pitch
+            weight += weight_pitch
+        simd.store(target + x, simd.narrow(sums >> WEIGHT_BITS))
+        x += 32
+
+
+@inlined
+def _cubic(distance: Any) -> Any:
+    x = simd.magnitude(distance)
+    outer = simd.where(x < 2, ((2.5 - x * 0.5) * x - 4) * x + 2, 0)
+    return simd.where(x < 1, (x * 1.5 - 2.5) * x * x + 1, outer)
+
+
+@kernel
+def _axis_filter(table: int, start: float, length: float, resized: int, offset: int, size: int) -> tuple[int, int]:
+    """Fills int32 rows of `size` rounded up to 8: first taps, pair counts, then the weights pair by pair.
+
+    Taps stay inside [start, start + length). Returns the table's row pitch and its end.
+    """
+    scale = length / resized
+    stretch = scale if scale > 1 else 1.0
+    most_pairs = (math.ceil(4 * stretch + 0.05) + 1) // 2  # the margin covers float32 rounding of the centres
+    pitch = 4 * round_up(size, 8)
+    for output in range(0, size, 8):
+        centres = simd.to_floats(simd.lane_numbers()) * scale + (start + (offset + output + 0.5) * scale)
+        firsts = simd.maximum(simd.to_ints(centres + (0.5 - 2 * stretch)), math.floor(start))
+        firsts = simd.minimum(firsts, math.ceil(start + length) - 1)
+        ends = simd.minimum(simd.to_ints(centres + (0.5 + 2 * stretch)), math.ceil(start + length))
+        counts = simd.minimum(simd.maximum(ends - firsts, 1), 2 * most_pairs)
+        simd.store(table + 4 * output, firsts)
+        simd.store(table + pitch + 4 * output, (counts + 1) >> 1)
+        distances = (simd.to_floats(firsts) + 0.5 - centres) / stretch
+        total = distances * 0
+        for tap in range(2 * most_pairs):
+            total = total + simd.where(tap < counts, _cubic(distances + tap / stretch), 0)
+        # Rounding the running sum keeps the total exact, however many small weights there are.
+        unit = (1 << WEIGHT_BITS) / total
+        running, given, earlier = distances * 0, counts * 0, counts * 0
+        for tap in range(2 * most_pairs):
+            running = running + simd.where(tap < counts, _cubic(distances + tap / stretch), 0)
+            weight = simd.to_ints(running * unit + 8192.5) - 8192 - given
+            given = given + weight
+            if tap & 1:
+                simd.store(table + (2 + tap // 2) * pitch + 4 * output, (earlier & 0xFFFF) | (weight << 16))
+            earlier = weight
+    return pitch, table + round_up((2 + most_pairs) * pitch, 64)
+
+
+@kernel
+def resize(planes: int, plane_pitch: int, pixels: int, pitch: int, shrink: int, crop: Any, scratch: int) -> None:
+    """Writes three dense size × size planes, and up to 32 rows and 32 bytes of junk after each.
+
+    `pixels` is where (0, 0) of the RGB image, reduced by `shrink`, is or would be. Only the crop's box is needed,
+    though one more row and 32 more bytes may be read.
+    """
+    size = crop["size"]
+    rows = scratch
+    table_pitch, columns = _axis_filter(
+        rows, crop["top"] / shrink, crop["height"] / shrink, crop["resized_height"], crop["offset_y"], size
+    )
+    _, band = _axis_filter(
+        columns, crop["left"] / shrink, crop["width"] / shrink, crop["resized_width"], crop["offset_x"], size
+    )
+    first_rows, row_pairs = pointer(rows, np.int32), pointer(rows + table_pitch, np.int32)
+    first_columns, column_pairs = pointer(columns, np.int32), pointer(columns + table_pitch, np.int32)
+    left = first_columns[0]
+    row_bytes = 3 * (first_columns[size - 1] + 2 * column_pairs[size - 1] + 1 - left)
+    band_pitch = round_up(row_bytes, 32) | 32  # an odd multiple, so that rows fall in different cache sets
+    transposed = band + BAND * band_pitch
+    filtered = transposed + BAND * band_pitch
+
+    for top in range(0, size, BAND):
+        for y in range(top, top + BAND if top + BAND < size else size):
+            source = pixels + first_rows[y] * pitch + 3 * left
+            weights = rows + 2 * table_pitch + 4 * y
+            filter_row(band + (y - top) * band_pitch, source, pitch, weights, table_pitch, row_pairs[y], row_bytes)
+        for x in range(0, row_bytes, 16):
+            simd.transpose_tile(transposed + x * BAND, BAND, band + x, band_pitch)
+        for x in range(size):
+            target = filtered + (size - 1 - x if crop["flip"] else x) * _COLUMN
+            source = transposed + (first_columns[x] - left) * _COLUMN
+            weights = columns + 2 * table_pitch + 4 * x
+            filter_row(target, source, _COLUMN, weights, table_pitch, column_pairs[x], _COLUMN)
+        # Right to left: the last tile's overhang lands on the next row's start, which is written after it.
+        for x in range(round_up(size, 32) - 32, -1, -32):
+            for part in range(6):
+                target = planes + part // 2 * plane_pitch + (top + part % 2 * 16) * size + x
+                simd.transpose_tile(target, size, filtered + x * _COLUMN + 16 * part, _COLUMN)

@@ -1,0 +1,132 @@
+"""A worker thread's whole life, in compiled code.
+
+Workers block on a pipe of tickets. A ticket is a job's address, or 0 to leave. All holders of a job's tickets claim
+its samples one by one, so the oldest batch always has every worker. Whoever returns the last ticket reports the job
+on a second pipe; after that no worker touches it.
+"""
+
+import time
+from typing import Any
+
+import numba
+import numpy as np
+
+from fastload.beton.layout import JPEG
+from fastload.jit import entry_point, inlined, kernel
+from fastload.loader.native import jpeg
+from fastload.loader.native.memory import atomic_add, call, copy_bytes, pointer, record
+from fastload.loader.native.render import OUTPUT, render
+from fastload.loader.plan import CROP
+
+READ, DECODE, RENDER = range(3)  # a job's last stage
+IN_MEMORY = 2  # an image mode beside JPEG and RAW: `pointer` is the address of RGB pixels
+UNREADABLE, UNDECODABLE = 1, 2  # a sample's status
+
+# `target` receives the stored bytes of a READ job, or the pixels of a DECODE job.
+SAMPLE = np.dtype(
+    [(name, "i8") for name in ("pointer", "length", "mode", "width", "height", "shrink", "target", "status")]
+)
+COUNTERS = ("claimed", "tickets_left", "read_ns", "decode_ns", "render_ns", "cpu_ns")  # changed atomically
+# `view_targets` points to the address of each view's (samples, 3, size, size) block.
+JOB = np.dtype(
+    [(name, "i8") for name in (*COUNTERS, "last_stage", "count", "samples", "views", "plan", "view_targets", "output")]
+)
+LIBC = ("read", "write", "pread", "clock_gettime")
+WORKER = np.dtype(
+    [(name, "i8") for name in ("ticket", "seconds", "nanoseconds", "tickets", "reports", "file", *LIBC)]
+    + [(name, "i8") for name in ("stored", "pixels", "scratch", "decoder")]
+)
+_CLAIMED, _TICKETS_LEFT, _READ_NS, _DECODE_NS, _RENDER_NS, _CPU_NS = range(0, 8 * len(COUNTERS), 8)
+_WALL, _CPU = time.CLOCK_MONOTONIC, time.CLOCK_THREAD_CPUTIME_ID
+
+
+@entry_point((numba.int64,))
+def serve(address: int) -> None:
+    """Returns on ticket 0. Address 0 only compiles."""
+    while address:
+        worker = record(address, 0, WORKER)
+        received = call(worker["read"], (worker["tickets"], address, 8))
+        if received < 0:  # a signal
+            continue
+        ticket = worker["ticket"]
+        if received == 0 or ticket == 0:
+            return
+        job = record(ticket, 0, JOB)
+        cpu_started = _now(address, _CPU)
+        row = atomic_add(ticket + _CLAIMED, 1)
+        while row < job["count"]:
+            record(job["samples"], row, SAMPLE)["status"] = _process(address, ticket, row)
+            row = atomic_add(ticket + _CLAIMED, 1)
+        atomic_add(ticket + _CPU_NS, _now(address, _CPU) - cpu_started)
+        if atomic_add(ticket + _TICKETS_LEFT, -1) == 1:
+            while call(worker["write"], (worker["reports"], address, 8)) < 0:
+                pass
+
+
+@inlined
+def _now(address: int, clock: int) -> Any:
+    worker = record(address, 0, WORKER)
+    call(worker["clock_gettime"], (clock, address + 8))
+    return worker["seconds"] * 1_000_000_000 + worker["nanoseconds"]
+
+
+@kernel
+def _read(worker: Any, target: int, offset: int, length: int) -> bool:
+    failures = 0
+    while length > 0 and failures < 3:  # a signal may interrupt a network file system
+        received = call(worker["pread"], (worker["file"], target, length, offset))
+        if received > 0:
+            target, offset, length = target + received, offset + received, length - received
+        else:
+            failures += 1
+    return length == 0
+
+
+@kernel
+def _needed_box(job: Any, row: int, shrink: int) -> tuple[int, int, int, int]:
+    left = top = 1 << 30
+    right = bottom = 0
+    for view in range(job["views"]):
+        crop = record(job["plan"], row * job["views"] + view, CROP)
+        left = crop["left"] if crop["left"] < left else left
+        top = crop["top"] if crop["top"] < top else top
+        right = crop["left"] + crop["width"] if crop["left"] + crop["width"] > right else right
+        bottom = crop["top"] + crop["height"] if crop["top"] + crop["height"] > bottom else bottom
+    return left // shrink, top // shrink, (right + shrink - 1) // shrink, (bottom + shrink - 1) // shrink
+
+
+@kernel
+def _process(address: int, ticket: int, row: int) -> int:
+    worker, job = record(address, 0, WORKER), record(ticket, 0, JOB)
+    sample = record(job["samples"], row, SAMPLE)
+    started = _now(address, _WALL)
+    pixels = worker["pixels"] if job["last_stage"] == RENDER else sample["target"]
+    stored = worker["stored"] if sample["mode"] == JPEG and job["last_stage"] != READ else pixels
+    if sample["mode"] == IN_MEMORY:  # copied, since the renderer reads a little beyond an image
+        copy_bytes(pixels, sample["pointer"], sample["length"])
+    elif not _read(worker, stored, sample["pointer"], sample["length"]):
+        return UNREADABLE
+    read = _now(address, _WALL)
+    atomic_add(ticket + _READ_NS, read - started)
+    if job["last_stage"] == READ:
+        return 0
+
+    shrink, width = sample["shrink"], sample["width"]
+    if sample["mode"] == JPEG:
+        decoder, box = record(worker["decoder"], 0, jpeg.DECODER), _needed_box(job, row, shrink)
+        if not jpeg.decode(decoder, stored, sample["length"], width, sample["height"], shrink, box, pixels):
+            return UNDECODABLE
+    decoded = _now(address, _WALL)
+    atomic_add(ticket + _DECODE_NS, decoded - read)
+    if job["last_stage"] == DECODE:
+        return 0
+
+    output, pitch = record(job["output"], 0, OUTPUT), 3 * ((width + shrink - 1) // shrink)
+    for view in range(job["views"]):
+        crop = record(job["plan"], row * job["views"] + view, CROP)
+        target = (
+            pointer(job["view_targets"], np.int64)[view] + row * 3 * crop["size"] * crop["size"] * output["itemsize"]
+        )
+        render(target, output, pixels, pitch, shrink, crop, worker["scratch"])
+    atomic_add(ticket + _RENDER_NS, _now(address, _WALL) - decoded)
+    return 0

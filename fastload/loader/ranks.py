@@ -1,0 +1,48 @@
+"""Who this process is among the ranks, and which part of each global batch it takes."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from fastload.errors import UsageError, require_integer
+from fastload.hardware import budget
+
+
+def _in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if _in_process_group():
+        if world_size is None:
+            world_size = dist.get_world_size()
+        if rank is None and world_size != 1:
+            rank = dist.get_rank()
+    elif rank is None and world_size is None and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        # Under torchrun before init_process_group; otherwise every rank would silently load the same batches.
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    world_size = require_integer("world_size", 1 if world_size is None else world_size, 1)
+    if rank is None and world_size > 1:
+        raise UsageError(f"world_size is {world_size}, but the rank is unknown. Pass rank= too.")
+    return require_integer("rank", rank or 0, 0, world_size - 1), world_size
+
+
+def cores_for_this_rank() -> float:
+    ranks = budget.ranks_on_this_node()
+    if ranks is None:  # started by hand or by torch.multiprocessing.spawn
+        world_size = dist.get_world_size() if _in_process_group() else 1
+        ranks = min(world_size, torch.cuda.device_count() or world_size) if world_size > 1 else 1
+    return budget.rank_cores(ranks)
+
+
+def steps_in(count: int, global_batch: int, drop_last: bool) -> int:
+    return count // global_batch if drop_last else -(-count // global_batch)
+
+
+def require_one_batch(count: int, batch_size: int, world_size: int) -> None:
+    if count < batch_size * world_size:
+        raise UsageError(
+            f"There are {count} samples, fewer than one global batch of {batch_size} × {world_size} ranks. "
+            "Lower batch_size, or pass drop_last=False."
+        )

@@ -1,0 +1,137 @@
+"""What the pipeline is asked to load, and reading it ahead for the paged order."""
+
+import os
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastload.errors import FastloadError
+from fastload.loader.image_set import ImageSet
+from fastload.loader.order import Order, PagedOrder
+
+_READ_BYTES = 4 << 20
+_HINTED_RUNS = 8  # kept in flight beside the one being read, for storage that needs a queue to reach its speed
+
+
+class Request(NamedTuple):
+    epoch: int
+    indices: NDArray[np.int64]
+    window: tuple[int, int] | None = None  # of the paged order
+
+    @classmethod
+    def at(cls, order: Order, epoch: int, start: int, stop: int) -> "Request":
+        window = (epoch, order.window(start)) if isinstance(order, PagedOrder) else None
+        return cls(epoch, order.samples(epoch, start, stop), window)
+
+
+def advise(descriptor: int, offset: int, length: int, advice: str) -> None:
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, offset, length, getattr(os, f"POSIX_FADV_{advice}"))
+
+
+class Requests:
+    """Hands requests on as they come."""
+
+    read_s = 0.0
+
+    def __init__(self, requests: Iterator[Request]) -> None:
+        self._requests = requests
+
+    def next(self, block: bool) -> Request | None:
+        """None at the end, or if `block` is false and none is ready."""
+        return next(self._requests, None)
+
+    def done(self) -> None:
+        """The oldest request that was handed on needs its bytes no more."""
+
+    def close(self) -> None:
+        pass
+
+
+class ReadAhead(Requests):
+    """Hands a window's requests on once its runs are in the page cache, and evicts them when they are done.
+
+    Two windows are held at most: the one in use and the one being read.
+    """
+
+    def __init__(self, requests: Iterator[Request], images: ImageSet) -> None:
+        super().__init__(requests)
+        self._images, self._file = images, images.beton.descriptor
+        self._room = threading.Semaphore(2)
+        self._ready: queue.SimpleQueue[Request | Exception | None] = queue.SimpleQueue()
+        self._to_evict: deque[list[tuple[int, int]] | None] = deque()  # per request; runs with a window's last one
+        self._spent: deque[list[tuple[int, int]]] = deque()
+        self._closed = self._ended = False
+        self._thread = threading.Thread(target=self._read_windows, name="fastload-read-ahead", daemon=True)
+        self._thread.start()
+
+    def next(self, block: bool) -> Request | None:
+        if self._ended or (not block and self._ready.empty()):
+            return None
+        request = self._ready.get()  # the thread's last act is always to put None or an error
+        self._ended = not isinstance(request, Request)
+        if isinstance(request, Exception):
+            raise FastloadError(f"Cannot read {self._images.beton.path}: {request}. Check its storage.") from request
+        return request
+
+    def done(self) -> None:
+        if (runs := self._to_evict.popleft()) is not None:
+            self._spent.append(runs)
+            self._room.release()
+
+    def close(self) -> None:
+        self._closed = True
+        self._room.release()
+        self._thread.join()
+        self._evict()
+
+    def _evict(self) -> None:
+        while self._spent:
+            for start, stop in self._spent.popleft():
+                advise(self._file, start, stop - start, "DONTNEED")
+
+    def _read_windows(self) -> None:
+        buffer = memoryview(bytearray(_READ_BYTES))
+        try:
+            for _, group in groupby(self._requests, key=lambda request: request.window):
+                requests = list(group)
+                runs = self._runs(np.concatenate([request.indices for request in requests]))
+                self._room.acquire()
+                self._evict()
+                self._read(runs, buffer)
+                if self._closed:
+                    break
+                self._to_evict.extend([*[None] * (len(requests) - 1), runs])
+                for request in requests:
+                    self._ready.put(request)
+            self._ready.put(None)
+        except Exception as error:
+            self._ready.put(error)
+
+    def _read(self, runs: list[tuple[int, int]], buffer: memoryview) -> None:
+        for number, (start, stop) in enumerate(runs):
+            started = time.perf_counter()
+            for later_start, later_stop in runs[number + _HINTED_RUNS : number + _HINTED_RUNS + 1]:
+                advise(self._file, later_start, later_stop - later_start, "WILLNEED")
+            for offset in range(start, stop, _READ_BYTES):
+                if self._closed:
+                    return
+                os.preadv(self._file, [buffer[: stop - offset]], offset)
+            self.read_s += time.perf_counter() - started
+
+    def _runs(self, indices: NDArray[np.int64]) -> list[tuple[int, int]]:
+        """Byte ranges in file order, joined where they nearly touch."""
+        if not len(indices):
+            return []
+        starts = self._images.slots["pointer"][indices].astype(np.int64)
+        stops = np.sort(starts + self._images.lengths[indices])
+        starts.sort()
+        apart = starts[1:] > stops[:-1] + 4096
+        return list(zip(starts[np.r_[True, apart]].tolist(), stops[np.r_[apart, True]].tolist(), strict=True))

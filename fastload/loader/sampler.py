@@ -1,0 +1,72 @@
+"""The Loader's order for a plain DataLoader."""
+
+from collections.abc import Iterator, Sized
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import Sampler
+
+from fastload.errors import require_integer
+from fastload.loader.order import Order, RandomOrder, SequentialOrder
+from fastload.loader.ranks import require_one_batch, resolve_rank, steps_in
+
+
+class RankAwareSampler(Sampler[int]):
+    """In place of DistributedSampler. Give the DataLoader the same `batch_size`.
+
+    The ranks' batches, joined in rank order, do not depend on the number of ranks. Each loop is the next epoch;
+    `set_epoch` chooses one. With `drop_last=False`, a rank whose last batch would be shorter than the first rank's
+    is padded with samples from the epoch's start, and `padding` marks them.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        *,
+        batch_size: int = 64,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        self.batch_size = require_integer("batch_size", batch_size, 1)
+        self.rank, self.world_size = resolve_rank(rank, world_size)
+        self._count = len(dataset)
+        if drop_last:
+            require_one_batch(self._count, self.batch_size, self.world_size)
+        seed = require_integer("seed", seed, -(2**63), 2**64)
+        self._order: Order = RandomOrder(self._count, seed) if shuffle else SequentialOrder()
+        global_batch = self.batch_size * self.world_size
+        end = min(steps_in(self._count, global_batch, drop_last) * global_batch, self._count)
+        self._first_rank_starts = range(0, end, global_batch)
+        self._epoch = 0
+
+    def __len__(self) -> int:
+        starts = self._first_rank_starts
+        return (len(starts) - 1) * self.batch_size + len(self._positions(starts[-1])) if starts else 0
+
+    def __iter__(self) -> Iterator[int]:
+        # A generator: DataLoader with workers calls iter() twice for each loop, but reads only one of the two.
+        epoch = self._epoch
+        self._epoch += 1
+        for positions in map(self._positions, self._first_rank_starts):
+            yield from self._order.samples(epoch, positions.start, min(positions.stop, self._count)).tolist()
+            for position in range(max(positions.start, self._count), positions.stop):
+                yield int(self._order.samples(epoch, position % self._count, position % self._count + 1)[0])
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = require_integer("epoch", epoch, 0)
+
+    @property
+    def padding(self) -> NDArray[np.bool_]:
+        """For each of this rank's positions, whether it is padding. The same in every epoch."""
+        flags = np.zeros(len(self), np.bool_)
+        if len(flags):
+            last = self._positions(self._first_rank_starts[-1])
+            flags[-len(last) :] = np.array(last) >= self._count
+        return flags
+
+    def _positions(self, step_start: int) -> range:
+        start = step_start + self.rank * self.batch_size
+        return range(start, start + min(self.batch_size, self._count - step_start))

@@ -1,0 +1,40 @@
+"""Measuring a loader on the user's own file, with a consumer that does nothing."""
+
+import time
+from contextlib import closing
+from itertools import count
+from typing import Any
+
+import torch
+
+from fastload.loader.image_set import ImageSet
+from fastload.loader.order import RandomOrder
+from fastload.loader.pipeline import Pipeline
+from fastload.loader.recipes import Recipe
+from fastload.loader.requests import Request
+
+
+def measure(images: ImageSet, recipe: Recipe, seconds: float, batch_size: int = 64, **options: Any) -> dict[str, Any]:
+    """Pipeline.stats(), with images per second and milliseconds per image in each stage. `options` are a Pipeline's."""
+    batch_size, order = min(batch_size, len(images)), RandomOrder(len(images), time.time_ns())  # not what is cached
+    pipeline = Pipeline(images, recipe, batch_size=batch_size, order="random", **options)
+    starts = range(0, len(images) - batch_size + 1, batch_size)
+    requests = (Request.at(order, epoch, start, start + batch_size) for epoch in count() for start in starts)
+    with closing(pipeline.batches(requests)) as batches:
+
+        def run_for(duration_s: float) -> tuple[dict[str, Any], float]:
+            started = time.perf_counter()
+            while True:
+                next(batches), next(batches)
+                if pipeline.device.type == "cuda":
+                    torch.cuda.current_stream(pipeline.device).synchronize()
+                if time.perf_counter() - started >= duration_s:
+                    return pipeline.stats(), time.perf_counter() - started
+
+        run_for(0)  # compiles
+        before, _ = run_for(seconds * (0.6 if options.get("num_workers", "auto") == "auto" else 0.1))
+        after, elapsed_s = run_for(seconds)
+    made = after["images"] - before["images"]
+    stages = {stage: 1000 * (after[f"{stage}_s"] - before[f"{stage}_s"]) / made for stage in ("read", "decode", "render")}
+    chosen = {key: value for key, value in after.items() if not key.endswith("_s") and key not in ("images", "batches")}
+    return {"images_per_s": made / elapsed_s, "ms_per_image": stages, **chosen}

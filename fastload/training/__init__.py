@@ -1,0 +1,1 @@
+"""The training run: settings, sharding, the step and the loop."""

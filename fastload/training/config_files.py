@@ -1,0 +1,98 @@
+"""Settings from a preset or a YAML file, `--set` and flags, in that order."""
+
+import re
+from collections.abc import Iterable
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fastload.errors import UsageError, suggestion
+
+_LARGEST_FILE = 1 << 20
+_PRESETS = resources.files("fastload.configs")
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for place, (key, _) in enumerate(node.value):
+            if key.value in keys[:place]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 takes 1e-4 for text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
+
+
+def preset_names() -> list[str]:
+    return sorted(file.name.removesuffix(".yaml") for file in _PRESETS.iterdir() if file.name.endswith(".yaml"))
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """A preset's or a file's values. A `preset` key names the preset that they change."""
+    if name in preset_names():
+        content = _PRESETS.joinpath(f"{name}.yaml").read_bytes()
+    elif Path(name).is_file():
+        with Path(name).open("rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+    else:
+        raise UsageError(f"--config {name} is neither a file nor a preset. {suggestion(name, preset_names())}")
+    if len(content) > _LARGEST_FILE:
+        raise UsageError(f"{name} is above 1 MiB, so it is no settings file. Name a YAML file or a preset.")
+    values = _parse(_text_of(content), name)
+    if not isinstance(values, dict | None):
+        raise UsageError(f"{name} must hold settings as `key: value` lines.")
+    values = nested((values or {}).items())
+    if "preset" not in values:
+        return values
+    if (base := values.pop("preset")) not in preset_names():
+        raise UsageError(f"{name} builds on the unknown preset {base!r}. {suggestion(str(base), preset_names())}")
+    return merged(read_config(base), values)
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    pairs = [assignment.partition("=") for assignment in assignments]
+    if wrong := [key + equals for key, equals, _ in pairs if not (key and equals)]:
+        raise UsageError(f"--set takes KEY=VALUE, as in --set optim.base_lr=1e-3, not {wrong[0]!r}.")
+    return nested((key.strip(), _parse(value, f"--set {key}")) for key, _, value in pairs)
+
+
+def nested(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    """Dotted keys become sections."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        for part in reversed(str(key).split(".")):
+            value = {part: value}
+        values = merged(values, value)
+    return values
+
+
+def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    def combined(old: Any, new: Any) -> Any:
+        if isinstance(new, dict):
+            return merged(old if isinstance(old, dict) else {}, new)
+        return old if isinstance(old, dict) and new is None else new  # a section heading with nothing under it
+
+    return base | {str(key): combined(base.get(key), value) for key, value in changes.items()}
+
+
+def _text_of(content: bytes) -> str:
+    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return content.decode("utf-16", "replace")
+    return content.decode("utf-8-sig", "replace").replace("\xa0", " ")
+
+
+def _parse(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Indent with spaces, not tabs." * ("\\t" in str(error.problem))
+        raise UsageError(f"{origin}{line} is not valid YAML: {error.problem}.{hint}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None

@@ -1,0 +1,81 @@
+"""Running the command line as users do."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+from safetensors.torch import load_file
+
+FASTLOAD = [sys.executable, "-m", "fastload"]
+ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+SMALL = ["--config", "tiny", "--batch-size", "12", "--set", "model.width=32", "--set", "log_every=1"]
+
+
+def settings(**values):
+    return [word for key, value in values.items() for word in ("--set", f"{key.replace('__', '.')}={value}")]
+
+
+@contextmanager
+def started(*commands, cwd=None, env=None):
+    """Running processes. On leaving, they and their children are ended."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": cwd}
+    processes = [
+        subprocess.Popen(list(map(str, c)), env=os.environ | ON_CPU | (env or {}), **options) for c in commands
+    ]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            if process.poll() is None:
+                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+                process.communicate()
+
+
+def finished(processes, status=0, timeout=240):
+    """Each process's (stdout, stderr)."""
+    outputs = [process.communicate(timeout=timeout) for process in processes]
+    assert [process.returncode for process in processes] == [status] * len(processes), outputs
+    return outputs
+
+
+def fastload(*arguments, status=0, **options):
+    with started([*FASTLOAD, *arguments], **options) as processes:
+        return finished(processes, status)[0]
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def node_commands(arguments, folders):
+    address = free_address()
+    return [[*FASTLOAD, *arguments, "--nodes", len(folders), "--addr", address, "--out", folder] for folder in folders]
+
+
+def on_nodes(arguments, folders, status=0):
+    with started(*node_commands(arguments, folders)) as processes:
+        return finished(processes, status)
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+def metric_lines(run):
+    path = run / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def final_state(run):
+    return load_file(max(run.glob("checkpoints/*.safetensors")))

@@ -1,0 +1,44 @@
+import gzip
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.pictures import encoded, picture, write_beton
+
+DATA = Path(__file__).parent / "data"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """53 images of mixed sizes: every chroma subsampling, grey, progressive and raw."""
+    kinds = [
+        lambda image: encoded(image, quality=90, subsampling=0),
+        lambda image: encoded(image, quality=90, subsampling=1),
+        lambda image: encoded(image, quality=90, subsampling=2),
+        lambda image: encoded(image, quality=90, progressive=True),
+        lambda image: encoded(image.convert("L")),
+        lambda image: image,
+    ]
+    images = [kinds[seed % 6](picture(seed)) for seed in range(53)]
+    return write_beton(tmp_path_factory.mktemp("photos") / "train.beton", images, classes=list("abcdefg"))
+
+
+@pytest.fixture(scope="session")
+def ffcv_files(tmp_path_factory):
+    """A folder with the three files that FFCV 1.0.2 wrote."""
+    folder = tmp_path_factory.mktemp("ffcv")
+    for packed in (DATA / "betons").glob("*.gz"):
+        (folder / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
+    return folder

@@ -1,0 +1,212 @@
+import ctypes
+import json
+import select
+import struct
+import os
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from fastload import Beton, CenterCrop, FastloadError, Loader, MultiCrop, Supervised
+from fastload.loader.native import jpeg
+from fastload.loader.engine import NativeEngine
+from fastload.loader.image_set import ImageSet
+from tests.loader.reference import crops_of, plan_of
+from tests.pictures import encoded, picture, write_beton
+
+SMALL = MultiCrop(global_size=24, local_size=12, local_crops=3)
+
+
+def small(path, **options):
+    return Loader(path, **{"recipe": SMALL, "batch_size": 12, **options})
+
+
+def joined(loaders):
+    """Per step, the ranks' tensors joined in rank order."""
+    tensors = [[[batch.indices, batch.labels, *crops_of(batch)] for batch in loader] for loader in loaders]
+    return [[torch.cat(parts) for parts in zip(*step, strict=True)] for step in zip(*tensors, strict=True)]
+
+
+def ranks(path, count, **options):
+    return [small(path, batch_size=12 // count, rank=rank, world_size=count, **options) for rank in range(count)]
+
+
+def same(ours, theirs):
+    return len(ours) == len(theirs) and all(all(map(torch.equal, a, b)) for a, b in zip(ours, theirs, strict=True))
+
+
+def test_shapes_and_labels(photos):
+    batch = next(iter(Loader(photos, batch_size=4)))
+    (global_crops, local_crops), labels = batch
+    assert (global_crops.shape, local_crops.shape) == ((2, 4, 3, 224, 224), (8, 4, 3, 96, 96))
+    assert torch.equal(labels, batch.indices % 7)
+    assert next(iter(Loader(photos, recipe=Supervised(size=32), batch_size=4))).images.shape == (4, 3, 32, 32)
+
+
+@pytest.mark.parametrize("order", ["random", "paged", "sequential"])
+@pytest.mark.parametrize("drop_last", [True, False])
+def test_batches_depend_on_neither_workers_nor_ranks(photos, order, drop_last):
+    options = {"order": order, "drop_last": drop_last}
+    alone = joined([small(photos, num_workers=1, **options)])
+    indices = torch.cat([step[0] for step in alone]).tolist()
+    assert len(indices) == len(set(indices)) == (48 if drop_last else 53)
+    assert len(alone) == len(small(photos, **options))
+    for count, workers in ((1, 5), (2, "auto"), (3, 0), (12, 2)):
+        assert same(joined(ranks(photos, count, num_workers=workers, **options)), alone)
+
+
+def test_evaluation_counts_each_sample_once(photos):
+    loaders = ranks(photos, 4, recipe=CenterCrop(size=8))
+    assert torch.cat([step[0] for step in joined(loaders)]).tolist() == list(range(53))
+    assert [list(loader)[-1].images.shape[0] for loader in loaders] == [3, 2, 0, 0]
+
+
+def test_each_loop_is_the_next_epoch_even_after_break(photos):
+    loader, other = small(photos), small(photos)
+    epochs = [joined([loader]) for _ in range(3)]
+    assert not same(epochs[0], epochs[1])
+    assert not same(epochs[0], joined([small(photos, seed=1)]))
+    next(iter(other))
+    assert same(joined([other]), epochs[1])
+    other.set_epoch(0)
+    assert same(joined([other]), epochs[0])
+
+
+@pytest.mark.parametrize("order", ["random", "paged"])
+@pytest.mark.parametrize("taken", [0, 1, 4])
+def test_state_resumes_on_another_rank_count_without_replaying(photos, order, taken):
+    unbroken, broken = small(photos, order=order), ranks(photos, 2, order=order)[1]
+    for loader in (unbroken, broken):
+        loader.set_epoch(2)
+    loop = iter(broken)
+    for _ in range(taken):
+        next(loop)
+    resumed = ranks(photos, 3, order=order)
+    for loader in resumed:
+        loader.load_state_dict(json.loads(json.dumps(broken.state_dict())))
+        loader.set_epoch(2)
+    assert same(joined(resumed), joined([unbroken])[taken:])
+    assert resumed[0].stats()["images"] == 4 * (4 - taken)
+    assert same(joined(resumed), joined([unbroken]))
+
+
+@pytest.mark.parametrize("order", ["random", "paged"])
+def test_state_resumes_with_another_global_batch(photos, order):
+    first, second = (small(photos, order=order, batch_size=size, drop_last=False) for size in (12, 5))
+    seen = next(iter(first)).indices.tolist()
+    second.load_state_dict(first.state_dict())
+    assert sorted(seen + [index for batch in second for index in batch.indices.tolist()]) == list(range(53))
+
+
+def test_a_foreign_state_is_refused(photos):
+    loader = small(photos)
+    for change, message in (({"seed": 1}, "seed 1"), ({"data": "x"}, "data 'x'"), ({"version": 9}, "Upgrade")):
+        with pytest.raises(FastloadError, match=message):
+            loader.load_state_dict(loader.state_dict() | change)
+    with pytest.raises(FastloadError, match="not a loader state"):
+        loader.load_state_dict({})
+
+
+def test_any_view_of_a_batch_stays_valid(photos):
+    loader = small(photos, batch_size=4)
+    kept = [(batch.images[0][1, 2], batch.images[1].numpy(), batch.images[0][1, 2].clone(), batch.images[1].clone())
+            for number, batch in enumerate(loader) if number % 3 == 0]  # fmt: skip
+    for _ in loader:
+        pass
+    assert all(torch.equal(view, a) and (array == b.numpy()).all() for view, array, a, b in kept)
+
+
+@pytest.mark.parametrize("order", ["random", "paged"])
+def test_leaving_a_loop_leaks_no_thread_or_file(photos, order):
+    loader = small(photos, num_workers=3, order=order)
+    threads, files = threading.active_count(), len(os.listdir("/dev/fd"))  # noqa: PTH208
+    for _ in loader:
+        assert threading.active_count() >= threads + 3
+        break
+    assert threading.active_count() == threads
+    loop = iter(loader)
+    next(loop)
+    loader.close()
+    assert threading.active_count() == threads
+    assert len(os.listdir("/dev/fd")) <= files  # noqa: PTH208
+
+
+def test_a_damaged_sample_is_named(tmp_path):
+    images = [encoded(picture(seed)) for seed in range(20)]
+    images[13] = images[13][:-300]
+    loader, threads = small(write_beton(tmp_path / "a.beton", images), drop_last=False), threading.active_count()
+    with pytest.raises(FastloadError, match=r"Sample 13 \(folder/13.jpg\) of .*a.beton is damaged"):
+        list(loader)
+    assert threading.active_count() == threads
+
+
+def test_a_dead_worker_is_noticed(photos, monkeypatch):
+    monkeypatch.setattr(jpeg, "open_decoder", lambda _: 1 / 0)
+    with pytest.raises(FastloadError, match="worker died: ZeroDivisionError"):
+        list(small(photos))
+
+
+def test_transform_gets_each_batch(photos):
+    loader = small(photos, transform=lambda batch: (batch.images[0].shape, batch.labels + 1))
+    shape, labels = next(iter(loader))
+    assert (shape, labels.tolist()) == ((2, 12, 3, 24, 24), (next(iter(small(photos))).labels + 1).tolist())
+
+
+def test_ffcv_files_with_other_fields(ffcv_files):
+    path = ffcv_files / "other_fields.beton"
+    for field, name in ((None, "sixteen_chars_xx"), ("score", "score"), ("tensor", "tensor")):
+        batch = next(iter(Loader(path, recipe=CenterCrop(size=2, resize=2), dtype=torch.uint8, label_field=field)))
+        assert batch.labels.tolist() == [
+            torch.as_tensor(s[name], dtype=batch.labels.dtype).tolist() for s in Beton(path)
+        ]
+    assert batch.images[3].permute(1, 2, 0).tolist() == Beton(path)[3]["thumb"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 54}, "53 samples, fewer than one global batch"),
+        ({"batch_size": 0}, "batch_size must be"),
+        ({"order": "randon"}, "Did you mean 'random'"),
+        ({"num_workers": "many"}, "num_workers must be"),
+        ({"dtype": torch.int64}, "dtype cannot be"),
+        ({"rank": 2, "world_size": 2}, "rank must be"),
+        ({"world_size": 2}, "Pass rank"),
+        ({"recipe": MultiCrop}, "recipe must be"),
+        ({"image_field": "imag"}, "Did you mean 'image'"),
+    ],
+)
+def test_wrong_arguments_are_named(photos, options, message):
+    with pytest.raises(FastloadError, match=message):
+        small(photos, **options)
+
+
+@pytest.mark.skipif(not jpeg.turbojpeg(), reason="simplejpeg takes the GIL for each image")
+def test_workers_need_no_gil(photos):
+    engine = NativeEngine(images := ImageSet(Beton(photos)), SMALL, torch.uint8)
+    engine.set_workers(2)
+    try:
+        indices, pool = np.arange(53), engine._pool
+        work = images.samples(indices), plan_of(images.beton, SMALL, indices)
+        engine.submit(*work)()
+        poll = ctypes.PyDLL(None).poll  # keeps the GIL while it waits
+        pending = engine.submit(*work)
+        assert poll(struct.pack("ihh", pool._reports, select.POLLIN, 0), 1, 60_000) == 1
+        assert pending()[1].decode_s > 0
+    finally:
+        engine.stop()
+
+
+def test_a_loader_that_cannot_keep_up_says_so_once(photos, caplog, monkeypatch):
+    monkeypatch.setattr("fastload.loader.pipeline._STARVED_FOR_S", 0)
+    monkeypatch.setattr("fastload.loader.autotune._WINDOW_S", 0)
+    loader = Loader(photos, batch_size=4, num_workers=1)
+    for _ in range(3):
+        list(loader)
+    stats = loader.stats()
+    assert caplog.messages == [stats["advice"]]
+    assert "cannot keep up" in stats["advice"]
+    assert "cores" in stats["advice"]
+    assert all(stats[f"{stage}_s"] > 0 for stage in ("read", "decode", "render", "wait"))

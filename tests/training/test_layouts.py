@@ -1,0 +1,78 @@
+"""However a global batch is spread over ranks, nodes and micro-batches, the same model comes out."""
+
+import pytest
+import torch
+
+from tests.commands import SMALL, fastload, final_state, metric_lines, on_nodes, settings
+
+EXACT = [*SMALL, *settings(steps=5, loss__koleo_weight=0, compute__wire="fp32", model__registers=1)]
+METHODS = {
+    "centring": settings(loss__centering="centering"),
+    "sinkhorn": settings(separate_ibot_head=True, ibot_head__prototypes=101),
+}
+
+
+@pytest.fixture(scope="module")
+def alone(photos, tmp_path_factory):
+    runs = {}
+
+    def run(method):
+        if method not in runs:
+            runs[method] = tmp_path_factory.mktemp(method)
+            fastload("train", photos, *EXACT, *METHODS[method], "--out", runs[method])
+        return runs[method]
+
+    return run
+
+
+def assert_same_run(ours, theirs, tolerance=2e-4):
+    expected, found = final_state(theirs), final_state(ours)
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        difference = found[name] - tensor
+        if name.endswith("qkv.bias"):
+            difference.view(3, -1)[1] = 0  # the keys' gradient is rounding noise
+        assert difference.norm() <= tolerance * tensor.norm(), name
+    losses = [[line["loss"] for line in metric_lines(run)[1:]] for run in (ours, theirs)]
+    assert losses[0] == pytest.approx(losses[1], rel=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("method", "nodes", "options"),
+    [
+        ("sinkhorn", 1, ["--procs-per-node", 2]),
+        ("sinkhorn", 2, ["--procs-per-node", 2]),
+        ("centring", 2, ["--procs-per-node", 2, *settings(compute__micro_batch=2)]),
+        ("centring", 1, ["--procs-per-node", 5, "--sharding", "none", *settings(compute__micro_batch=2)]),
+        ("centring", 2, ["--sharding", "full", *settings(compute__activation_checkpointing=True)]),
+    ],
+)
+def test_layout_does_not_change_the_weights(photos, alone, tmp_path, method, nodes, options):
+    folders = [tmp_path / str(node) for node in range(nodes)]
+    on_nodes(["train", photos, *EXACT, *METHODS[method], *options], folders)
+    for folder in folders:
+        assert_same_run(folder, alone(method))
+
+
+def test_resumes_on_other_layouts_with_an_empty_node_and_a_shared_folder(photos, alone, tmp_path):
+    command = ["train", photos, *EXACT, *METHODS["centring"]]
+    fastload(*command, "--procs-per-node", 3, "--stop-after", 2, "--out", tmp_path / "old")
+    on_nodes(command, [tmp_path / "new", tmp_path / "old", tmp_path / "new"])
+    for folder in ("old", "new"):
+        assert_same_run(tmp_path / folder, alone("centring"))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_follows_fp32(photos, alone, tmp_path, precision):
+    half = settings(compute__precision=precision, compute__wire="bf16")
+    on_nodes(
+        ["train", photos, *EXACT, *METHODS["centring"], *half, "--procs-per-node", 1 + (precision == "bf16")],
+        [tmp_path] * 2,
+    )
+    ours, theirs = (metric_lines(run)[1] for run in (tmp_path, alone("centring")))
+    assert ours["loss"] == pytest.approx(theirs["loss"], rel=0.01)
+    assert ours["skipped"] or ours["grad_norm_backbone"] == pytest.approx(theirs["grad_norm_backbone"], rel=0.05)
+    state, skipped = final_state(tmp_path), sum(line.get("skipped", 0) for line in metric_lines(tmp_path))
+    assert all(torch.isfinite(tensor).all() for tensor in state.values())
+    assert state["optimizer.updates"] == 5 - skipped > 0
+    assert state["optimizer.loss_scale"] == (65_536 / 2**skipped if precision == "fp16" else 1)

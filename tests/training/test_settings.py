@@ -1,0 +1,59 @@
+import pytest
+
+from fastload import FastloadError
+from fastload.training import config_files
+from fastload.training.settings import TrainSettings
+
+CLEAN = "preset: tiny\nseed: 3\noptim:\n  base_lr: 1e-4  # café\nmodel:\n"
+
+
+def from_set(*assignments):
+    return TrainSettings(
+        **config_files.merged(config_files.read_config("tiny"), config_files.parse_assignments(assignments))
+    )
+
+
+@pytest.mark.parametrize("name", config_files.preset_names())
+def test_presets_are_valid_and_survive_saving(name):
+    settings = TrainSettings(**config_files.read_config(name))
+    assert TrainSettings(**settings.model_dump(mode="json")) == settings
+
+
+def test_set_changes_one_key_and_keeps_its_neighbours():
+    settings = from_set("model.depth=5", "crops.global_scale=[0.5, 1]", "head.hidden=7", "ibot_head.prototypes=9")
+    assert (settings.model.depth, settings.model.width, settings.crops.global_scale) == (5, 64, (0.5, 1.0))
+    assert (settings.ibot_head.hidden, settings.ibot_head.prototypes) == (7, 9)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_yaml_as_people_save_it(tmp_path, encoding):
+    (tmp_path / "a.yaml").write_bytes(CLEAN.replace("\n", "\r\n").encode(encoding))
+    values = config_files.read_config(str(tmp_path / "a.yaml"))
+    assert values["optim"]["base_lr"] == 0.0001
+    assert TrainSettings(**values) == from_set("seed=3", "optim.base_lr=0.0001")
+
+
+@pytest.mark.parametrize(
+    ("assignment", "message"),
+    [
+        ("model.dept=3", "'model.dept'.*Did you mean 'depth'"),
+        ("epocs=3", "Did you mean 'epochs'"),
+        ("drop_path=0.1", "Did you mean 'model.drop_path'"),
+        ("model.depth=deep", "'model.depth': got 'deep'"),
+        ("compute.micro_batch=0", "'auto' or greater than 0"),
+        ("model=3", "this is a section"),
+        ("model.heads=7", "multiple of heads"),
+        ("model.patch_size=14", "multiple of model.patch_size"),
+        ("seed", "KEY=VALUE"),
+        ("seed=[", "not valid YAML"),
+    ],
+)
+def test_mistakes_are_named(assignment, message):
+    with pytest.raises(FastloadError, match=message):
+        from_set(assignment)
+
+
+def test_a_key_given_twice_is_refused(tmp_path):
+    (tmp_path / "a.yaml").write_text(CLEAN + "seed: 4\n")
+    with pytest.raises(FastloadError, match=r"line 6.*'seed' is given twice"):
+        config_files.read_config(str(tmp_path / "a.yaml"))
