@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Test files run side by side. Most of them start several ranks, so more than a few gains nothing.
 JOBS ?= 2
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/fastload demo
@@ -16,6 +16,16 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# IMAGES is any folder of JPEG photographs. Results go to results/.
+bench: .venv/.dev
+	@test -d "$(IMAGES)" || { echo 'Name a folder of photographs: make bench IMAGES=FOLDER' >&2; exit 2; }
+	$(BIN)/python -m benchmarks.loaders "$(IMAGES)"
+	$(BIN)/python -m benchmarks.workers "$(IMAGES)"
+	$(BIN)/python -m benchmarks.scale "$(IMAGES)"
+
+gpu-check: .venv/.dev
+	$(BIN)/python benchmarks/gpu_check.py $(if $(IMAGES),--images "$(IMAGES)") $(if $(DEVICE),--device $(DEVICE))
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fastload needs Python 3.11 or later: make PYTHON=python3.12 ...")'

@@ -95,7 +95,8 @@ def _races(images: Path, scratch: Path) -> dict[str, Contenders]:
     if _installed("nvidia.dali"):
         races["multi-crop"]["DALI, CPU"] = partial(peers.dali, photos, batch, (224, 96))
     if _installed("ffcv"):
-        datasets.write_with_ffcv(photos, beton := scratch / "ffcv.beton")
+        # FFCV allocates its buffers anew in each epoch, so a short epoch would be unfair to it.
+        datasets.write_with_ffcv(datasets.linked(paths * 8, scratch / "repeated"), beton := scratch / "ffcv.beton")
         races["one crop"] = {
             "fastload": partial(peers.fastload, beton, batch, None),
             "FFCV": partial(peers.ffcv, beton, batch),

@@ -19,7 +19,7 @@ from benchmarks import datasets, reporting
 from fastload import Loader, Supervised, convert
 from fastload.loader.native import jpeg, pool
 
-_TURN_S = 2.0
+_TURN_S = 1.5
 logging.getLogger("fastload").disabled = True
 torch.set_num_threads(1)
 
@@ -78,7 +78,7 @@ def threads_against_processes(beton: Path, rounds: int) -> dict[str, Any]:
                 "two workers ÷ two processes": two_threads["images_per_s"] / sum(p["images_per_s"] for p in two_processes),
                 "worker beside a consumer ÷ apart": together["images_per_s"] / worker["images_per_s"],
                 "consumer beside a worker ÷ apart": together["operations_per_s"] / consumer["operations_per_s"],
-                "the loader's Python, % of worker time": 100 * worker["python_share"],
+                "loader's work in the consumer's thread, %": 100 * worker["python_share"],
             }
             for name, value in measured.items():
                 ratios.setdefault(name, []).append(value)
@@ -127,7 +127,7 @@ def tuner_against_fixed(make: Callable[..., Loader], consumer_s: float, counts: 
     return {"auto ÷ best fixed": rates["auto"] / best, "chosen": chosen, "suffices": enough, "images_per_s": rates}
 
 
-def main(images: Path, rounds: int = 5) -> None:
+def main(images: Path, rounds: int = 9) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         photos = datasets.linked(datasets.jpegs_in(images, 250), Path(scratch, "photos"))
         beton = datasets.repeated(convert(photos, out=scratch, quiet=True)["train"], Path(scratch, "long.beton"), 5000)

@@ -1,7 +1,10 @@
 import gzip
+import importlib
+import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.pictures import encoded, picture, write_beton
@@ -12,12 +15,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+
+def require(module):
+    """An optional package. CI installs them all, so there a missing one is a failure."""
+    return importlib.import_module(module) if os.environ.get("CI") else pytest.importorskip(module)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastload.dinov2.vit import upload
+from fastload.transfer import upload
 from fastload.jit import entry_point, kernel
 from fastload.randomness import below, branch, derive_key, permuted, uniform
 from fastload.settings import Settings, Share, ShareRange

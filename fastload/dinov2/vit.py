@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fastload.dinov2.blocks import Block, Groups, Subset
 from fastload.settings import Settings
+from fastload.transfer import upload
 
 
 class ViTSettings(Settings):
@@ -54,11 +55,6 @@ def resize_positions(table: Tensor, rows: int, columns: int, settings: ViTSettin
     cells = _resize_matrix(rows, *how) @ table[0, 1:].float().view(grid, -1)
     cells = _resize_matrix(columns, *how) @ cells.view(rows, grid, -1)
     return torch.cat([table[:, :1], cells.view(1, rows * columns, -1).to(table.dtype)], 1)
-
-
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without making the host wait for the device."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 class PatchEmbedding(nn.Module):

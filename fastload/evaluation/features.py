@@ -28,7 +28,7 @@ def rank_and_world_size() -> tuple[int, int]:
 
 
 @torch.no_grad()
-def extract(model: ViT, images: ImageSet, view: CenterCrop, most: int | None = None) -> Features:
+def extract(model: ViT, images: ImageSet, view: CenterCrop, most: int | None = None, decoder: str = "auto") -> Features:
     """CLS features of this rank's share of at most `most` images. Which images they are depends only on the data."""
     rank, world_size = rank_and_world_size()
     count = min(most or len(images), len(images))
@@ -38,7 +38,7 @@ def extract(model: ViT, images: ImageSet, view: CenterCrop, most: int | None = N
     own.sort()
     batch_size = min(max(_TOKENS_PER_BATCH // (view.size // model.settings.patch_size) ** 2, 1), 512)
     like = model.cls_token
-    pipeline = Pipeline(images, view, batch_size=batch_size, device=like.device, dtype=like.dtype, decoder="cpu")
+    pipeline = Pipeline(images, view, batch_size=batch_size, device=like.device, dtype=like.dtype, decoder=decoder)
     vectors, labels = like.new_empty(len(own), model.settings.width), torch.from_numpy(images.labels(own))
     starts = range(0, len(own), batch_size)
     with closing(pipeline.batches(Request(0, own[start : start + batch_size]) for start in starts)) as batches:

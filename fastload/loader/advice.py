@@ -4,16 +4,15 @@ import math
 
 import numpy as np
 
-from fastload.beton.layout import JPEG
-from fastload.loader.autotune import Window
+from fastload.loader.autotune import Tuner
 from fastload.loader.engine import Work
 from fastload.loader.image_set import ImageSet
 
 
-def starvation_advice(
-    starved: Window, total: Work, images: ImageSet, crop_size: int, cores: float, workers: int
-) -> str:
+def starvation_advice(tuner: Tuner, total: Work, images: ImageSet, crop_size: int, faster_decoding: str | None) -> str:
     """Gains are of the loader's own speed, estimated from where its time went."""
+    starved, cores, workers = tuner.starved, tuner.cores, tuner.workers
+    assert starved is not None
     remedies = []
     storage_bound = starved.stall_s > 0.3 * starved.work_s
     if storage_bound:
@@ -33,10 +32,8 @@ def starvation_advice(
             remedies.append(
                 f'use num_workers="auto", or free cores from torch\'s threads (up to {cores / workers:.1f}×)'
             )
-        if (slots["mode"] == JPEG).any():
-            remedies.append(
-                f'decode on a GPU with device="cuda" (takes over {per_pixel_share:.0%} of the work or more)'
-            )
+        if faster_decoding:
+            remedies.append(f"{faster_decoding} (frees the cores of {total.decode_s / total.worker_s:.0%} of their work or more)")
         needed = math.ceil(starved.cpu_s / max(starved.consumer_s, 1e-9))
         enough = f"about {needed} would end the wait" if needed <= 256 else "twice as many give about 2×"
         remedies.append(f"give this rank more than its {cores:.3g} cores ({enough})")

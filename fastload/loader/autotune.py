@@ -12,8 +12,8 @@ from dataclasses import dataclass
 MOST_WORKERS = 1024
 _MOST_STALLED_WORKERS = 64
 _MOST_PREFETCH, _PREFETCH_BYTES = 16, 1 << 30
-_WINDOW_BATCHES, _WINDOW_S = 4, 0.2
-_NEAR_BEST = 1.03
+_WINDOW_BATCHES, _WINDOW_S = 6, 0.2
+_NEAR_BEST, _NOISE = 1.02, 1.1
 
 
 @dataclass
@@ -51,7 +51,8 @@ class Tuner:
         self._most_prefetch = min(max(_PREFETCH_BYTES // max(batch_bytes, 1), 2), _MOST_PREFETCH)
         self._depth = 2
         self._batch_s: dict[int, float] = {}  # by worker count
-        self._consumer_s = 0.0
+        self._consumer_s = self._first_batch_s = 0.0
+        self._stalled = 0
         self._window = Window()
         self._to_skip = self._votes = self._calm_windows = self._windows_since_change = 0
 
@@ -77,12 +78,15 @@ class Tuner:
 
     def _learn(self, window: Window) -> None:
         batch_s, consumer_s = window.work_s / window.batches / self.workers, window.consumer_s / window.batches
-        known = self._batch_s.get(self.workers, batch_s)
+        batch_s = _smoothed(self._batch_s.get(self.workers, batch_s), batch_s)
+        if not self._windows_since_change:
+            self._first_batch_s = self._batch_s.get(self.workers, batch_s)
         self._windows_since_change += 1
         # What other counts achieved goes stale when conditions change, and storage may recover unnoticed.
-        if not 0.7 < batch_s / known < 1.4 or (self.starved and self._windows_since_change % 1000 == 0):
+        if not 0.85 < batch_s / self._first_batch_s < 1.18 or (self.starved and self._windows_since_change % 1000 == 0):
             self._batch_s.clear()
-        self._batch_s[self.workers] = _smoothed(known, batch_s)
+            self._first_batch_s = batch_s
+        self._batch_s[self.workers] = batch_s
         self._consumer_s = _smoothed(self._consumer_s, consumer_s)
 
     def _tune_prefetch(self, window: Window) -> None:
@@ -110,16 +114,15 @@ class Tuner:
             self.workers, self._votes, self._windows_since_change = wanted, 0, 0
 
     def _best_count(self, window: Window) -> int:
+        free_cores = self.cores - window.other_cpu_s / window.elapsed_s
+        on_cores = max(min(int(free_cores + 0.75), int(self.cores + 0.25)), 1)
         # A worker that waits for storage leaves its core to another.
-        free_cores = max(self.cores - window.other_cpu_s / window.elapsed_s, min(self.cores, 1.0))
-        on_cores = max(int(free_cores + 0.75) if self.cores >= 2 else 1, 1)
-        on_cores = min(on_cores, max(int(self.cores + 0.25), 1))
-        stalled = round(2 * on_cores * window.stall_s / window.cpu_s)
+        self._stalled = stalled = round(2 * on_cores * window.stall_s / window.cpu_s)
         limit = max(min(on_cores + stalled, _MOST_STALLED_WORKERS), on_cores)
         cpu_s = window.cpu_s / window.batches
         bounds = {count: self._least_batch_s(count, cpu_s / min(count, on_cores)) for count in range(1, limit + 1)}
         best_s = min(bounds.values())
-        goal_s = max(self._consumer_s, _NEAR_BEST * best_s)
+        goal_s = _NEAR_BEST * max(self._consumer_s, best_s)
         fewest = next(count for count, batch_s in bounds.items() if batch_s <= goal_s)
         if self._consumer_s >= best_s:
             self.reason = "the fewest that keep the consumer from waiting"
@@ -127,19 +130,26 @@ class Tuner:
             self.reason = "reads wait for storage, and more workers would not make them faster"
         else:
             self.reason = f"all that this rank's {self.cores:.3g} cores allow, beside its other threads"
-        if self.workers <= min(fewest + 1, limit) and bounds[self.workers] <= 1.01 * goal_s:
+        # One spare worker is kept unless it is clearly needless, so that noise cannot flip the count.
+        tolerated = fewest + (bounds[fewest] > 0.85 * self._consumer_s)
+        if self.workers <= min(tolerated, limit) and bounds[self.workers] <= 1.01 * goal_s:
             return self.workers
         spare = int(bounds[fewest] > 0.95 * self._consumer_s > best_s)
         return min(fewest + spare, limit, 4 * self.workers)
 
     def _least_batch_s(self, count: int, on_cores_s: float) -> float:
         known = self._batch_s
-        if count in known:
-            return known[count]
-        bounds = [batch_s if other > count else batch_s * other / count for other, batch_s in known.items()]
-        # Where half as many again gained nothing, something else is the limit for every count.
-        bounds += [known[b] for a in known for b in known if b >= 1.5 * a and known[b] > 0.9 * known[a] and count >= b]
-        return max(on_cores_s, *bounds)
+        # Where half as many again gained nothing, something else limits every count, and all near it are equal.
+        level = [batch_s for batch_s in known.values() if batch_s < _NOISE * min(known.values())]
+        has_floor = any(b >= 1.5 * a and _NOISE * known[b] > known[a] for a in known for b in known)
+        floor_s = sum(level) / len(level) if has_floor else 0.0
+        # The present count is measured best, so it stands for all that did the same work.
+        present_work_s, least_work_s = known[self.workers] * self.workers, min(s * n for n, s in known.items())
+        ideal_s = max((present_work_s if present_work_s < _NOISE * least_work_s else least_work_s) / count, floor_s)
+        if count < min(known) and self._stalled:  # fewer readers may each wait less
+            ideal_s = floor_s or known[min(known)]
+        bounds = [batch_s if other >= count else batch_s * other / count for other, batch_s in known.items()]
+        return max(on_cores_s, ideal_s, *(bound for bound in bounds if bound > _NOISE * ideal_s))
 
 
 def _smoothed(old: float, new: float) -> float:

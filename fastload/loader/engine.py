@@ -12,6 +12,7 @@ from fastload.loader.buffers import BufferPool
 from fastload.loader.image_set import ImageSet
 from fastload.loader.native import render, worker
 from fastload.loader.native.pool import Job, ScratchSizes, WorkerPool
+from fastload.loader.plan import CROP
 from fastload.loader.recipes import Recipe
 
 # Decoding at 1/2, 1/4 or 1/8 scale is a rougher filter than bicubic. It goes unseen while bicubic still reduces by 2.5,
@@ -26,11 +27,13 @@ class Work(NamedTuple):
     read_s: float = 0.0
     decode_s: float = 0.0
     render_s: float = 0.0
-    cpu_s: float = 0.0
+    worker_s: float = 0.0  # the part of those three that was the workers'
+    cpu_s: float = 0.0  # the part of that on a core
 
     @classmethod
     def of(cls, job: Job) -> "Work":
-        return cls(*(int(job.record[name]) / 1e9 for name in ("read_ns", "decode_ns", "render_ns", "cpu_ns")))
+        read_s, decode_s, render_s, cpu_s = (int(job.record[f"{n}_ns"]) / 1e9 for n in ("read", "decode", "render", "cpu"))
+        return cls(read_s, decode_s, render_s, read_s + decode_s + render_s, cpu_s)
 
     def plus(self, other: "Work") -> "Work":
         return Work(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
@@ -53,13 +56,7 @@ class Engine(Protocol):
         """Drops unfinished work and ends every thread."""
 
 
-def choose_shrink(samples: NDArray[np.void], plan: NDArray[np.void]) -> None:
-    reductions = np.minimum(plan["width"] / plan["resized_width"], plan["height"] / plan["resized_height"])
-    room = reductions.min(axis=1) / _REDUCTION_AFTER_SHRINKING
-    samples["shrink"] = np.where(samples["mode"] == JPEG, 1 << np.digitize(room, (2, 4, 8)), 1)
-
-
-def may_shrink(images: ImageSet, recipe: Recipe) -> bool:
+def _may_shrink(images: ImageSet, recipe: Recipe) -> bool:
     sizes = recipe.views()["size"]
     large_enough = images.longest_side >= 2 * _REDUCTION_AFTER_SHRINKING * sizes.max()
     return bool(large_enough and sizes.min() >= _SMALLEST_SHRUNK_CROP)
@@ -73,7 +70,8 @@ def normalisation(recipe: Recipe) -> tuple[NDArray[np.float32], NDArray[np.float
 
 class NativeEngine:
     def __init__(self, images: ImageSet, recipe: Recipe, dtype: torch.dtype) -> None:
-        self._images, self._groups, self._dtype = images, recipe.view_groups(), dtype
+        self.recipe, self.dtype = recipe, dtype
+        self._images, self._groups = images, recipe.view_groups()
         self._buffers = [BufferPool(spare=4) for _ in self._groups]
         self._pool: WorkerPool | None = None
         self._sizes = ScratchSizes(
@@ -81,7 +79,7 @@ class NativeEngine:
             pixels=3 * (images.most_pixels + 2 * images.longest_side) + 256,
             scratch=render.scratch_bytes(images.longest_side, [size for _, size in self._groups]),
         )
-        self._may_shrink = may_shrink(images, recipe)
+        self._may_shrink = _may_shrink(images, recipe)
         self._output = np.zeros((), render.OUTPUT)
         self._output["itemsize"] = dtype.itemsize
         self._output["scale"], self._output["bias"] = scale, bias = normalisation(recipe)
@@ -96,10 +94,9 @@ class NativeEngine:
     def submit(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:
         pool = self._pool
         assert pool is not None
-        if self._may_shrink:
-            choose_shrink(samples, plan)
+        self.choose_shrink(samples, plan)
         crops = [
-            buffers.tensor((views, len(samples), 3, size, size), self._dtype)
+            buffers.tensor((views, len(samples), 3, size, size), self.dtype)
             for buffers, (views, size) in zip(self._buffers, self._groups, strict=True)
         ]
         targets = [t.data_ptr() + view * t.stride(0) * t.itemsize for t in crops for view in range(len(t))]
@@ -112,6 +109,20 @@ class NativeEngine:
             return crops, Work.of(job)
 
         return result
+
+    def run(self, last_stage: int, samples: NDArray[np.void], plan: NDArray[np.void] | None) -> Work:
+        """Reads or decodes into each sample's `target`, and waits."""
+        assert self._pool is not None
+        job = Job(last_stage, samples, np.zeros((len(samples), 0), CROP) if plan is None else plan)
+        self._pool.submit(job)
+        self._pool.wait(job)
+        return Work.of(job)
+
+    def choose_shrink(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> None:
+        if self._may_shrink:
+            reductions = np.minimum(plan["width"] / plan["resized_width"], plan["height"] / plan["resized_height"])
+            room = reductions.min(axis=1) / _REDUCTION_AFTER_SHRINKING
+            samples["shrink"] = np.where(samples["mode"] == JPEG, 1 << np.digitize(room, (2, 4, 8)), 1)
 
     def stop(self) -> None:
         pool, self._pool = self._pool, None

@@ -36,7 +36,8 @@ def class_mixing(images: ImageSet, order: PagedOrder) -> float:
     steps = min(50, len(images) // order.lanes)
 
     def distinct(other: Order) -> list[float]:
-        epochs = np.stack([images.labels(other.samples(epoch, 0, steps * order.lanes)) for epoch in range(4)])
+        starts = np.linspace(0, len(images) // order.lanes - steps, 8).astype(int) * order.lanes
+        epochs = np.stack([images.labels(other.samples(0, start, start + steps * order.lanes)) for start in starts])
         spans = (np.sort(epochs.reshape(-1, span)) for span in (order.lanes, steps * order.lanes))
         return [1 + np.count_nonzero(np.diff(labels)) / len(labels) for labels in spans]
 

@@ -21,6 +21,7 @@ from fastload.loader.ranks import cores_for_this_rank
 from fastload.loader.recipes import MultiCrop, Recipe
 from fastload.loader.requests import ReadAhead, Request, Requests, advise
 from fastload.loader.selection import select_engine
+from fastload.transfer import upload
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
 _STARVED_FOR_S = 2.0
@@ -49,10 +50,11 @@ class Pipeline:
         fixed = None if num_workers == "auto" else require_integer("num_workers", num_workers, 0, MOST_WORKERS) or 1
         self._images, self._recipe, self._views, self._seed = images, recipe, recipe.views(), seed
         self._order, self._on_advice = order, on_advice
-        self._selection = select_engine(images, recipe, device, decoder, dtype)
+        cores = cores_for_this_rank()
+        self._selection = select_engine(images, recipe, device, decoder, dtype, cores, fixed)
         self._engine, self.device = self._selection.engine, self._selection.device
         batch_bytes = batch_size * 3 * int((self._views["size"] ** 2).sum()) * dtype.itemsize
-        self._tuner = Tuner(cores_for_this_rank(), fixed, batch_size, batch_bytes)
+        self._tuner = Tuner(cores, fixed, batch_size, batch_bytes)
         self._work, self._batches, self._samples = Work(), 0, 0
         self.wait_s = 0.0
         self.advice: str | None = None
@@ -112,9 +114,7 @@ class Pipeline:
     def _finish(self, request: Request, samples: NDArray[np.void], pending: Pending) -> tuple[Batch, Work]:
         crops, work = pending()
         self._images.raise_first_failure(request.indices, samples["status"])
-        labels = torch.from_numpy(self._images.labels(request.indices))
-        if self.device.type == "cuda":
-            labels = labels.pin_memory().to(self.device, non_blocking=True)
+        labels = upload(torch.from_numpy(self._images.labels(request.indices)), self.device)
         images = tuple(crops) if isinstance(self._recipe, MultiCrop) else crops[0][0]
         return Batch(images, labels, torch.from_numpy(request.indices)), work
 
@@ -124,10 +124,9 @@ class Pipeline:
         self._samples += samples
         self.wait_s += wait_s
         tuner = self._tuner
-        work_s = work.read_s + work.decode_s + work.render_s
-        tuner.observe(Window(1, work_s, work.cpu_s, work.read_s, consumer_s, wait_s, process_cpu_s - work.cpu_s))
+        tuner.observe(Window(1, work.worker_s, work.cpu_s, work.read_s, consumer_s, wait_s, process_cpu_s - work.cpu_s))
         if self.advice is None and tuner.starved and tuner.starved.elapsed_s >= _STARVED_FOR_S:
             size = int(self._views["size"].max())
-            self.advice = starvation_advice(tuner.starved, self._work, self._images, size, tuner.cores, tuner.workers)
+            self.advice = starvation_advice(tuner, self._work, self._images, size, self._selection.faster_decoding)
             if self._on_advice:
                 self._on_advice(self.advice)

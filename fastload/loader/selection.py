@@ -1,31 +1,167 @@
-"""Choosing the engine for a device and a decoder."""
+"""Choosing the engine for a device and a decoder, and proving it against the CPU before it is trusted."""
 
-from dataclasses import dataclass
+import functools
+import importlib
+import importlib.util
+import logging
+import os
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
-from fastload.errors import UsageError, require_choice
-from fastload.loader.engine import Engine, NativeEngine
+from fastload.beton.layout import JPEG
+from fastload.errors import FastloadError, UsageError, missing_extra, require_choice
+from fastload.loader.decoders import DecoderOptions, tuning
+from fastload.loader.engine import Engine, NativeEngine, normalisation
 from fastload.loader.image_set import ImageSet
+from fastload.loader.plan import draw_plan
 from fastload.loader.recipes import Recipe
+from fastload.loader.staged import CHUNK_BYTES, LANES, StagedEngine
 
-DECODERS = ("auto", "cpu")
+DECODERS = ("auto", "dali", "nvimgcodec", "cpu")  # after "auto", best first
+# Mean grey levels. nvJPEG's arithmetic is not libjpeg-turbo's, but a wrong picture is off by tens.
+_TOLERANCE = 4.0
+
+_tuned: dict[tuple[Any, ...], DecoderOptions] = {}
 
 
 @dataclass(frozen=True)
 class Selection:
     engine: Engine
     device: torch.device
+    decoder: str = "cpu"
+    renderer: str = "numba"
+    details: dict[str, Any] = field(default_factory=dict)
 
     def stats(self) -> dict[str, Any]:
-        return {"device": str(self.device), "decoder": "cpu", "renderer": "numba"}
+        fallbacks = self.engine.fallbacks if isinstance(self.engine, StagedEngine) else 0
+        names = {"device": str(self.device), "decoder": self.decoder, "renderer": self.renderer}
+        return {**names, "decoder_fallbacks": fallbacks, **self.details}
+
+    @property
+    def faster_decoding(self) -> str | None:
+        """What the user could do to take decoding off the cores."""
+        if self.device.type != "cuda":
+            return 'decode and render on a GPU with device="cuda"'
+        return "decode on the GPU with the dali or the nvimgcodec extra" if self.decoder == "cpu" else None
+
+
+def is_installed(decoder: str) -> bool:
+    return decoder == "cpu" or bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec(f"nvidia.{decoder}"))
+
+
+def require_installed(decoder: str) -> None:
+    if decoder != "auto" and not is_installed(decoder):
+        raise missing_extra(f"The {decoder} decoder", decoder + "-cu12" * (torch.version.cuda or "").startswith("12"))
 
 
 def select_engine(
-    images: ImageSet, recipe: Recipe, device: str | int | torch.device, decoder: str, dtype: torch.dtype
+    images: ImageSet,
+    recipe: Recipe,
+    device: str | int | torch.device,
+    decoder: str,
+    dtype: torch.dtype,
+    cores: float,
+    fixed_workers: int | None,
 ) -> Selection:
     require_choice("decoder", decoder, DECODERS)
-    if torch.device(device).type != "cpu":
-        raise UsageError('The loader renders on the CPU only. Pass device="cpu" and move the batches.')
-    return Selection(NativeEngine(images, recipe, dtype), torch.device(device))
+    require_installed(decoder)
+    device = _resolve_device(device)
+    # With TRITON_INTERPRET=1 and this setting, the whole GPU path runs on a CPU.
+    on_gpu = device.type == "cuda" or os.environ.get("FASTLOAD_RENDERER") == "triton"
+    if not on_gpu and decoder in ("auto", "cpu"):
+        return Selection(NativeEngine(images, recipe, dtype), device)
+    rejected = []
+    for name in filter(is_installed, DECODERS[1:]) if decoder == "auto" else [decoder]:
+        try:
+            selection = _build(images, recipe, device, name, on_gpu, dtype, fixed_workers or max(round(cores), 1), not fixed_workers)
+            _prove(selection, images, recipe, dtype)
+            break
+        except Exception as error:  # drivers, compilers and three libraries, each with errors of its own
+            reason = " ".join(str(error).split())[-400:] or type(error).__name__
+            rejected.append(f"the {name} decoder with the {'Triton' if on_gpu else 'numba'} renderer failed its check: {reason}")
+            if decoder != "auto":
+                raise FastloadError(f'On {device}, {rejected[0]}. Use decoder="auto" to fall back.') from error
+    else:
+        selection = Selection(StagedEngine(NativeEngine(images, recipe, dtype), device, None, False), device)
+    if rejected:
+        _warn_once(f"On {device}, {'; '.join(rejected)}. Using the {selection.decoder} decoder and the {selection.renderer} renderer.")
+    return selection
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    logging.getLogger("fastload").warning(text)
+
+
+def _resolve_device(given: str | int | torch.device) -> torch.device:
+    try:
+        device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
+    except (RuntimeError, TypeError):
+        device = torch.device("meta")
+    if device.type not in ("cpu", "cuda"):
+        raise UsageError(f'device cannot be {given!r}. Use "cpu", "cuda" or "cuda:N".')
+    if device.type == "cpu":
+        return torch.device("cpu")
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if (device.index or 0) >= gpus:
+        raise FastloadError(f'device is {given!r}, but torch sees {gpus} CUDA GPUs. Check nvidia-smi, or use "cpu".')
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def _build(
+    images: ImageSet, recipe: Recipe, device: torch.device, name: str, use_triton: bool, dtype: torch.dtype, threads: int, tune_threads: bool
+) -> Selection:
+    make_decoder, details = None, {}
+    if name != "cpu":
+        kind = importlib.import_module(f"fastload.loader.decoders.{name}").Decoder
+        options = DecoderOptions(-(-threads // LANES))
+        if use_triton and (jpegs := _tuning_sample(images)):
+            key = name, device, options, tune_threads
+            if key not in _tuned:
+                rate_of = functools.partial(tuning.decoding_rate, kind, device, jpegs)
+                _tuned[key] = tuning.search(rate_of, options.threads, tune_threads)
+            options = _tuned[key]
+        make_decoder = functools.partial(kind, device, options)
+        details = {"decoder_threads": LANES * options.threads, "hw_decoder_load": options.hardware_load if use_triton else None}
+    engine = StagedEngine(NativeEngine(images, recipe, dtype), device, make_decoder, use_triton)
+    return Selection(engine, device, name, "triton" if use_triton else "numba", details)
+
+
+def _tuning_sample(images: ImageSet) -> list[Any]:
+    slots = images.slots[:128]
+    fitting = np.cumsum(3 * slots["width"].astype(np.int64) * slots["height"]) <= CHUNK_BYTES
+    indices = np.flatnonzero(fitting & (slots["mode"] == JPEG))
+    return [images.beton.image_bytes(images.image_field, int(index)).copy() for index in indices]
+
+
+def _prove(selection: Selection, images: ImageSet, recipe: Recipe, dtype: torch.dtype) -> None:
+    """Renders a few real samples both ways. Damaged ones are left out: the loop reports them when it meets them."""
+    indices = np.arange(min(len(images), 4))
+    sizes = images.slots["width"][indices], images.slots["height"][indices]
+
+    def render(engine: Engine, indices: Any) -> tuple[torch.Tensor, Any]:
+        engine.set_workers(1)
+        try:
+            samples = images.samples(indices)
+            crops, _ = engine.submit(samples, plan[indices])()
+            return torch.cat([group.cpu().float().movedim(0, 2).flatten(2) for group in crops], 2), samples
+        finally:
+            engine.stop()
+
+    plan = draw_plan(recipe.views(), 0, 0, indices, *sizes)
+    expected, samples = render(NativeEngine(images, recipe, dtype), indices)
+    sound = np.flatnonzero(samples["status"] == 0)
+    if not len(sound):
+        return
+    found, samples = render(selection.engine, sound)
+    if 0 < np.count_nonzero(samples["mode"] == JPEG) == selection.stats()["decoder_fallbacks"]:
+        raise FastloadError("it refused every image")
+    level = torch.ones(3) if dtype == torch.uint8 else torch.from_numpy(normalisation(recipe)[0])
+    error = float(((found - expected[sound]).abs() / level[:, None]).mean())
+    if not error <= _TOLERANCE:
+        raise FastloadError(f"its crops differ from the CPU's by {error:.1f} grey levels")
+    assert isinstance(selection.engine, StagedEngine)
+    selection.engine.fallbacks = 0

@@ -66,7 +66,7 @@ def memory_needs(settings: TrainSettings, shards: int, itemsize: int) -> tuple[f
     """Bytes on a rank: whatever the batch, and for each image of a micro-batch."""
     model, crops = settings.model, settings.crops
     parameters = sum(parameter.numel() for parameter in build_network(settings).parameters())
-    prototypes = max(settings.head.prototypes, settings.ibot_head.prototypes * settings.separate_ibot_head)
+    prototypes = max(settings.head.prototypes, settings.patch_head.prototypes)
     # Student, teacher, gradient and two moments in fp32 shards; gathered student and evaluation copy; logit chunks.
     fixed = parameters * (22 / shards + 2 * itemsize) + 16 * min(4096 * prototypes, 1 << 26)
     fixed += 16 * prototypes * settings.head.bottleneck * (1 + settings.separate_ibot_head)
@@ -79,7 +79,7 @@ def memory_needs(settings: TrainSettings, shards: int, itemsize: int) -> tuple[f
         model.depth if settings.compute.activation_checkpointing else model.depth * (block + 1) * (1 - model.drop_path)
     )
     activations = tokens * model.width * itemsize * (kept + 2 * block)
-    masked = 2 * settings.grid**2 * settings.masks.probability * sum(settings.masks.ratio) / 2
+    masked = settings.masked_patches
     targets = 4 * prototypes * (8 + masked * (settings.loss.centering == "sinkhorn_knopp"))
     pixels = 3 * patches * model.patch_size**2 * itemsize * 6  # with the batches in flight
     return fixed, activations + targets + pixels + masked * 4 * settings.head.hidden * itemsize

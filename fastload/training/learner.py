@@ -40,8 +40,7 @@ class Learner:
         self.optimizer = Optimizer(
             self.student_parameters, settings.optim, settings.model.depth, topology, self.precision == "fp16"
         )
-        patch_head = settings.ibot_head if settings.separate_ibot_head else settings.head
-        prototypes = settings.head.prototypes, patch_head.prototypes
+        prototypes = settings.head.prototypes, settings.patch_head.prototypes
         self.objective = Objective(settings.loss, prototypes, device, topology.sum_over_ranks)
         self._sync = None
         if topology.replica_group is not None:

@@ -135,6 +135,7 @@ class Run:
                 if not (saving or evaluating or done % settings.log_every == 0 or step == steps[0]):
                     continue
                 line = monitor.line(done, values, self._feed.pipeline.wait_s, learner.communication_s)
+                line["tflops"] = line["images_per_s"] * settings.flops_per_image / 1e12
                 show(done, monitor.describe(line))
                 with _timed(monitor):
                     self._log(line | (self._evaluate(done) if evaluating else {}))
@@ -152,14 +153,14 @@ class Run:
 
     def _evaluate(self, step: int) -> dict[str, Any]:
         settings, model = self._settings, self._learner.teacher_backbone()
-        crops = settings.crops
+        crops, decoder = settings.crops, settings.data.decoder
         view = CenterCrop(size=crops.global_size, resize=settings.eval.resize, mean=crops.mean, std=crops.std)
         if self._job.eval_files is None:
-            return {"effective_rank": effective_rank(extract(model, self._images, view, 2048).vectors)}
+            return {"effective_rank": effective_rank(extract(model, self._images, view, 2048, decoder).vectors)}
         sets = (
             ImageSet(Beton(file), settings.data.image_field, settings.data.label_field) for file in self._job.eval_files
         )
-        bank, queries = map(extract, [model] * 2, sets, [view] * 2, (settings.eval.bank, settings.eval.queries))
+        bank, queries = (extract(model, next(sets), view, most, decoder) for most in (settings.eval.bank, settings.eval.queries))
         results = {"effective_rank": effective_rank(queries.vectors)}
         for top1, top5 in knn_accuracy(bank, queries, [settings.eval.k]).values():
             results |= {"knn_top1": top1, "knn_top5": top5}

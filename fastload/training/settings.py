@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from fastload.dinov2.cost import flops_per_image
 from fastload.dinov2.head import HeadSettings
 from fastload.dinov2.masking import MaskSettings
 from fastload.dinov2.objective import LossSettings
@@ -88,6 +89,19 @@ class TrainSettings(Settings):
     @property
     def backbone(self) -> ViTSettings:
         return self.model.model_copy(update={"position_grid": self.model.position_grid or self.grid})
+
+    @property
+    def patch_head(self) -> HeadSettings:
+        return self.ibot_head if self.separate_ibot_head else self.head
+
+    @property
+    def masked_patches(self) -> float:
+        """Per image, on average."""
+        return self.grid**2 * self.masks.probability * sum(self.masks.ratio)
+
+    @property
+    def flops_per_image(self) -> float:
+        return flops_per_image(self.model, (self.head, self.patch_head), self.crops.view_groups(), self.masked_patches)
 
     def total_steps(self, images: int) -> int:
         return self.steps or max(round(self.epochs * (images // self.batch_size)), 1)

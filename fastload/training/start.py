@@ -8,6 +8,7 @@ from fastload.cluster.launcher import Launch
 from fastload.errors import UsageError
 from fastload.files import make_output_folder
 from fastload.loader.image_set import ImageSet
+from fastload.loader.selection import require_installed
 from fastload.runs import checkpoints
 from fastload.terminal import say
 from fastload.training import config_files, data_files
@@ -32,6 +33,7 @@ def train(
         config = str(out / "config.yaml") if checkpoints.saved_steps(out) and (out / "config.yaml").exists() else "tiny"
         say(f"No --config was given, so using {config}.")
     settings = TrainSettings(**config_files.merged(config_files.read_config(config), changes or {}))
+    require_installed(settings.data.decoder)
     images = ImageSet(beton, settings.data.image_field, settings.data.label_field)
     if not launch.world_size <= settings.batch_size <= len(images):
         raise UsageError(

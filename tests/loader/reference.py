@@ -6,6 +6,7 @@ import torchvision.transforms.functional as F
 from PIL import Image
 
 from fastload.loader import plan as plans
+from tests.loader.views import crops_of
 
 
 def render(image, crop):
@@ -37,11 +38,6 @@ def render(image, crop):
 def plan_of(beton, recipe, indices, seed=0, epoch=0):
     slots = beton.structure.rows["image"][np.asarray(indices)]
     return plans.draw_plan(recipe.views(), seed, epoch, np.asarray(indices), slots["width"], slots["height"])
-
-
-def crops_of(batch):
-    """One (batch, 3, size, size) tensor per view."""
-    return [*batch.images[0], *batch.images[1]] if isinstance(batch.images, tuple) else [batch.images]
 
 
 def errors(loader, seed=0):

@@ -13,7 +13,8 @@ from fastload import Beton, CenterCrop, FastloadError, Loader, MultiCrop, Superv
 from fastload.loader.native import jpeg
 from fastload.loader.engine import NativeEngine
 from fastload.loader.image_set import ImageSet
-from tests.loader.reference import crops_of, plan_of
+from tests.loader.reference import plan_of
+from tests.loader.views import crops_of
 from tests.pictures import encoded, picture, write_beton
 
 SMALL = MultiCrop(global_size=24, local_size=12, local_crops=3)

@@ -50,7 +50,8 @@ def distinct_classes(path, **options):
     return np.array([np.mean([len(set(row)) for row in labels.reshape(-1, 24 * span)]) for span in (1, 50)])
 
 
-def test_a_sorted_file_gets_a_warning_with_a_window_that_works(sorted_file, caplog):
+def test_a_sorted_file_gets_a_warning_with_a_window_that_works(sorted_file, caplog, monkeypatch):
+    monkeypatch.setattr(paging, "_RUN_BYTES", (60_000, 4 << 20))  # in proportion to these small images
     full = distinct_classes(sorted_file)
     assert min(distinct_classes(sorted_file, order="paged", shuffle_window_mb=2) / full) < 0.9
     [needed] = re.findall(r"Raise shuffle_window_mb to ([\d.]+\d)", caplog.text)

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fastload import Beton, CenterCrop, Loader, MultiCrop, Supervised
-from tests.loader.reference import crops_of, errors
+from tests.loader.reference import errors
+from tests.loader.views import crops_of
 from tests.pictures import encoded, picture, write_beton
 
 PLAIN = {

@@ -49,7 +49,7 @@ class Job:
 
 
 class WorkerPool:
-    """One thread at a time may use it."""
+    """Any thread may submit and wait; only one resizes and closes."""
 
     def __init__(self, file: int, sizes: ScratchSizes) -> None:
         worker.serve(0)
@@ -59,6 +59,7 @@ class WorkerPool:
         self._reports, self._post_report = os.pipe()
         self._poller = select.poll()
         self._poller.register(self._reports, select.POLLIN)
+        self._reading = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._running: dict[int, Job] = {}
         self._failure: BaseException | None = None
@@ -72,8 +73,8 @@ class WorkerPool:
             self._threads.append(thread)
             self.size += 1
         if self.size > size:
-            os.write(self._post_ticket, _TICKET.pack(0) * (self.size - size))
-            self.size = size
+            leaving, self.size = self.size - size, size
+            os.write(self._post_ticket, _TICKET.pack(0) * leaving)
 
     def submit(self, job: Job) -> None:
         tickets = min(self.size, len(job.samples))
@@ -87,23 +88,28 @@ class WorkerPool:
             if self._owner != os.getpid():
                 raise FastloadError("This loop's workers are gone: it was closed or forked. Start a new loop.")
             if self._failure:
+                self._abandon()  # the others may still write into memory that the caller is about to free
                 raise FastloadError(f"A loader worker died: {self._failure!r}") from self._failure
-            if self._poller.poll(200):
-                for (address,) in _TICKET.iter_unpack(os.read(self._reports, 4096)):
-                    del self._running[address]
+            with self._reading:
+                if job.address in self._running and self._poller.poll(200):
+                    for (address,) in _TICKET.iter_unpack(os.read(self._reports, 4096)):
+                        del self._running[address]
 
     def close(self) -> None:
         """Each worker finishes at most the sample that it holds."""
         if self._owner != os.getpid():
             return
         self._owner = None
-        for job in self._running.values():
-            job.record["count"] = 0
-        self.resize(0)
-        for thread in self._threads:
-            thread.join()
+        self._abandon()
         for descriptor in (self._tickets, self._post_ticket, self._reports, self._post_report):
             os.close(descriptor)
+
+    def _abandon(self) -> None:
+        for job in list(self._running.values()):
+            job.record["count"] = 0
+        os.write(self._post_ticket, _TICKET.pack(0) * len(self._threads))
+        for thread in self._threads:
+            thread.join()
 
     def _work(self) -> None:
         try:

@@ -1,0 +1,3 @@
+# With four registers, and positions resized as in the released models that have them.
+preset: vitb14
+model: {registers: 4, position_offset: 0.0, position_antialias: true}

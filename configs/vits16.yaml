@@ -1,0 +1,3 @@
+# ViT-S/16 with the ImageNet-1k recipe. There is no official recipe for this size.
+batch_size: 1024
+model: {width: 384, depth: 12, heads: 6, drop_path: 0.1}

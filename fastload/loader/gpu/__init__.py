@@ -1,0 +1,1 @@
+"""Rendering a plan with Triton."""

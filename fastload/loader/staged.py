@@ -1,0 +1,196 @@
+"""The engine for GPUs and for outside decoders: the workers read, and two lanes decode and render.
+
+A lane is a thread with its own decoder and CUDA stream, so one batch decodes while another renders and the training
+step runs. Only lanes ever wait for the device; the consumer's stream waits for an event.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fastload.beton.layout import JPEG
+from fastload.loader.decoders import MOST_IMAGES, Decoder
+from fastload.loader.engine import NativeEngine, Pending, Work
+from fastload.loader.native import worker
+from fastload.transfer import upload
+
+LANES = 2
+# Decoded pixels at a time; a lane holds two such chunks at most. A larger image is rendered by the workers.
+CHUNK_BYTES = 256 << 20
+
+Rows = NDArray[np.intp]
+
+
+class StagedEngine:
+    def __init__(
+        self, native: NativeEngine, device: torch.device, make_decoder: Callable[[], Decoder] | None, use_triton: bool
+    ) -> None:
+        """Without `make_decoder` the workers decode; without `use_triton` they render."""
+        self.native, self.device, self.make_decoder, self.use_triton = native, device, make_decoder, use_triton
+        self._lanes = [_Lane(self) for _ in range(LANES)]  # their decoders and streams outlive a loop
+        self._threads: list[ThreadPoolExecutor] = []
+        self._submitted = 0
+        self.fallbacks = 0  # JPEGs that the workers decoded because the decoder refused them, or their chunk
+        self.lock = threading.Lock()  # also for launches: Triton compiles on first use, which is not thread-safe
+
+    def set_workers(self, count: int) -> None:
+        self.native.set_workers(count)
+        self._threads = self._threads or [ThreadPoolExecutor(1, "fastload-lane") for _ in self._lanes]
+
+    def submit(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:
+        turn = self._submitted % LANES
+        self._submitted += 1
+        future = self._threads[turn].submit(self._lanes[turn].make_batch, samples, plan)
+
+        def result() -> tuple[list[torch.Tensor], Work]:
+            crops, ready, work = future.result()
+            if ready is not None:
+                consumer = torch.cuda.current_stream(self.device)
+                consumer.wait_event(ready)
+                for tensor in crops:  # allocated on the lane's stream, which must not reuse it under the consumer
+                    tensor.record_stream(consumer)
+            return crops, work
+
+        return result
+
+    def stop(self) -> None:
+        threads, self._threads = self._threads, []
+        for thread in threads:
+            thread.shutdown(wait=False, cancel_futures=True)
+        for thread, lane in zip(threads, self._lanes, strict=False):
+            thread.shutdown()
+            lane.release(keep=0)
+        self.native.stop()
+
+
+class _Lane:
+    def __init__(self, engine: StagedEngine) -> None:
+        self._engine, self._native, self._device = engine, engine.native, engine.device
+        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        self._decoder: Decoder | None = None
+        self._in_use: deque[tuple[Any, object]] = deque()  # an event, and memory that kernels before it read
+        self._work = Work()
+
+    def make_batch(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> tuple[list[torch.Tensor], Any, Work]:
+        self._work = Work()
+        if self._stream:
+            torch.cuda.set_device(self._device)
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            crops = (self._with_triton if self._engine.use_triton else self._with_numba)(samples, plan)
+            return crops, self._event(), self._work
+
+    def release(self, keep: int) -> None:
+        while len(self._in_use) > keep:
+            if event := self._in_use[0][0]:
+                event.synchronize()
+            self._in_use.popleft()
+
+    def _with_numba(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> list[torch.Tensor]:
+        parts = []
+        for rows in list(_chunks(np.arange(len(samples)), _pixel_bytes(samples))) or [np.arange(0)]:
+            chunk = samples[rows]
+            addresses, memory = self._decode_outside(chunk)
+            decoded = addresses != 0
+            chunk["length"][decoded] = _pixel_bytes(chunk[decoded])
+            chunk["pointer"][decoded], chunk["mode"][decoded] = addresses[decoded], worker.IN_MEMORY
+            parts.append(self._render_in_workers(chunk, plan[rows]))
+            samples["status"][rows] = chunk["status"]
+            del memory
+        return [torch.cat(group, 1) if len(group) > 1 else group[0] for group in zip(*parts, strict=True)]
+
+    def _with_triton(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> list[torch.Tensor]:
+        from fastload.loader.gpu.canvas import Canvas
+
+        canvas = Canvas(plan, self._native.recipe, self._native.dtype, self._device)
+        if self._engine.make_decoder is None:
+            self._native.choose_shrink(samples, plan)
+        sizes = _pixel_bytes(samples)
+        for rows in _chunks(np.flatnonzero(sizes <= CHUNK_BYTES), sizes):
+            self.release(keep=1)
+            chunk = samples[rows]
+            addresses, memory = self._decode_outside(chunk)
+            uploaded = None
+            if (left := addresses == 0).any():
+                rest = chunk[left]
+                addresses[left], uploaded = self._decode_in_workers(rest, plan[rows[left]])
+                samples["status"][rows[left]] = rest["status"]
+            pitches = 3 * -(-chunk["width"] // chunk["shrink"])
+            self._launch(canvas.add, np.stack([addresses, pitches, chunk["shrink"], rows], 1))
+            self._in_use.append((self._event(), (memory, uploaded)))
+            del memory, uploaded
+        crops: list[torch.Tensor] = self._launch(canvas.finish)
+        if len(rows := np.flatnonzero(sizes > CHUNK_BYTES)):
+            huge, places = samples[rows], upload(torch.from_numpy(rows), self._device)
+            for group, rendered in zip(crops, self._render_in_workers(huge, plan[rows]), strict=True):
+                group.index_copy_(1, places, rendered)
+            samples["status"][rows] = huge["status"]
+        return crops
+
+    def _decode_outside(self, chunk: NDArray[np.void]) -> tuple[NDArray[np.int64], object]:
+        """Addresses of pixels, 0 where the workers must decode after all, and the memory's owner."""
+        addresses = np.zeros(len(chunk), np.int64)
+        rows = np.flatnonzero((chunk["mode"] == JPEG) & (_pixel_bytes(chunk) <= CHUNK_BYTES))
+        if self._engine.make_decoder is None or not len(rows):
+            return addresses, None
+        jpegs, ends = chunk[rows], np.cumsum(chunk["length"][rows])
+        stored = np.empty(ends[-1], np.uint8)
+        jpegs["target"] = stored.ctypes.data + ends - jpegs["length"]
+        self._count(self._native.run(worker.READ, jpegs, None))
+        if jpegs["status"].any():
+            return addresses, None
+        started = time.perf_counter()
+        self._decoder = self._decoder or self._engine.make_decoder()
+        decoded = self._decoder.decode(np.split(stored, ends[:-1]), self._stream.cuda_stream if self._stream else None)
+        self._count(Work(decode_s=time.perf_counter() - started))
+        # The plan's boxes lie inside the size that the row states; kernels must not meet a smaller picture.
+        accepted = (decoded.pictures[:, 1] == jpegs["height"]) & (decoded.pictures[:, 2] == jpegs["width"])
+        addresses[rows[accepted]] = decoded.pictures[accepted, 0]
+        with self._engine.lock:
+            self._engine.fallbacks += int(np.count_nonzero(~accepted))
+        return addresses, decoded.memory
+
+    def _decode_in_workers(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> tuple[NDArray[np.int64], object]:
+        sizes = _pixel_bytes(samples)
+        starts = np.cumsum(sizes) - sizes
+        pinned = torch.empty(int(sizes.sum()), dtype=torch.uint8, device="cpu", pin_memory=self._stream is not None)
+        samples["target"] = pinned.data_ptr() + starts
+        self._count(self._native.run(worker.DECODE, samples, plan))
+        pixels = pinned.to(self._device, non_blocking=True)
+        return pixels.data_ptr() + starts, pixels
+
+    def _render_in_workers(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> list[torch.Tensor]:
+        crops, work = self._native.submit(samples, plan)()
+        self._count(work)
+        return [upload(group, self._device) for group in crops]
+
+    def _launch(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self._engine.lock:
+            started = time.perf_counter()
+            result = function(*arguments)
+        self._count(Work(render_s=time.perf_counter() - started))
+        return result
+
+    def _count(self, work: Work) -> None:
+        self._work = self._work.plus(work)
+
+    def _event(self) -> Any:
+        return self._stream and self._stream.record_event(torch.cuda.Event(blocking=True))
+
+
+def _pixel_bytes(samples: NDArray[np.void]) -> NDArray[np.int64]:
+    return 3 * -(-samples["width"] // samples["shrink"]) * -(-samples["height"] // samples["shrink"])
+
+
+def _chunks(rows: Rows, sizes: NDArray[np.int64]) -> Iterator[Rows]:
+    while len(rows):
+        fitting = np.searchsorted(np.cumsum(sizes[rows[:MOST_IMAGES]]), CHUNK_BYTES, "right")
+        chunk, rows = np.split(rows, [max(int(fitting), 1)])
+        yield chunk

@@ -1,0 +1,59 @@
+"""What only a real device can show. Plain functions, so that benchmarks/gpu_check.py runs them without pytest."""
+
+import psutil
+import torch
+
+from fastload import Loader, MultiCrop
+from tests.loader.views import crops_of, worst_error
+
+
+def _loader(path, recipe, **options):
+    return Loader(path, **{"recipe": recipe, "batch_size": 4, "drop_last": False, "dtype": torch.uint8, **options})
+
+
+def parity(path, recipe, device, decoder):
+    """Every crop against the numba renderer's. nvJPEG's arithmetic differs a little from libjpeg-turbo's."""
+    for dtype, level in ((torch.uint8, 1), (torch.bfloat16, 1 / 58)):
+        loader = _loader(path, recipe, device=device, decoder=decoder, dtype=dtype)
+        assert worst_error(loader, _loader(path, recipe, dtype=dtype)) < level * (1 if decoder == "cpu" else 6)
+        assert loader.stats()["renderer"] == "triton"
+
+
+def no_stream_races(path, recipe, device, decoder, epochs=20):
+    """A consumer whose stream lags far behind the host, and that drops each batch at once, still sees every pixel."""
+
+    def sums(lagging):
+        loader, totals = _loader(path, recipe, device=device, decoder=decoder), []
+        load = torch.ones((4096, 4096) if device == "cuda" else (8, 8), device=device)
+        for _ in range(epochs):
+            for batch in loader:
+                for _ in range(4 * lagging):
+                    load @ load
+                totals.append(torch.stack([view.sum(dtype=torch.int64) for view in crops_of(batch)]))
+                if not lagging:
+                    totals[-1] = totals[-1].cpu()
+        return torch.stack(totals).cpu()
+
+    expected = sums(lagging=False)
+    assert torch.equal(sums(lagging=True), expected)
+    if device == "cuda":
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert torch.equal(sums(lagging=True), expected)
+
+
+def flat_memory(path, recipe, device, decoder, epochs=20):
+    def used_after_epochs():
+        for _ in range(epochs):
+            for _ in loader:
+                pass
+        free, total = torch.cuda.mem_get_info() if device == "cuda" else (0, 0)
+        return total - free + psutil.Process().memory_info().rss
+
+    loader = _loader(path, recipe, device=device, decoder=decoder, dtype=torch.float32)
+    early = used_after_epochs()
+    used_after_epochs()
+    assert used_after_epochs() - early < 64 << 20
+
+
+CHECKS = (parity, no_stream_races, flat_memory)
+RECIPE = MultiCrop(local_size=98)

@@ -1,0 +1,109 @@
+"""The GPU path on a CPU: its kernels in Triton's interpreter, and compiled for real GPUs."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fastload import CenterCrop, FastloadError, MultiCrop, Supervised
+from fastload.loader import selection, staged
+from tests.conftest import require
+from tests.loader.test_decoders import small
+from tests.loader.views import worst_error
+from tests.pictures import encoded, picture, write_beton
+
+pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="tests/gpu runs the real kernels")
+TINY = Supervised(size=8)
+
+
+@pytest.fixture(scope="module")
+def few(tmp_path_factory):
+    images = [encoded(picture(0, 90, 70)), picture(1, 33, 61), encoded(picture(2, 12, 9).convert("L"))]
+    images += [encoded(picture(3, 70, 100), progressive=True), encoded(picture(4, 40, 40))]
+    return write_beton(tmp_path_factory.mktemp("few") / "a.beton", images)
+
+
+@pytest.fixture
+def on_triton(monkeypatch):
+    require("triton")
+    monkeypatch.setattr(selection, "_tuned", {})
+    selection._warn_once.cache_clear()
+
+    def make(path, **options):
+        with monkeypatch.context() as patch:
+            patch.setenv("FASTLOAD_RENDERER", "triton")
+            return small(path, **{"decoder": "cpu", **options})
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        MultiCrop(global_size=35, local_size=14, local_crops=5, solarize_probabilities=(0, 0.5, 0.3)),
+        MultiCrop(global_size=6, local_crops=0),
+        CenterCrop(size=33),
+    ],
+)
+def test_kernels_agree_with_the_numba_renderer(few, on_triton, recipe):
+    assert worst_error(on_triton(few, recipe=recipe), small(few, recipe=recipe)) < 0.6
+
+
+def test_an_image_decoded_at_reduced_scale(tmp_path, on_triton):
+    path, recipe = write_beton(tmp_path / "a.beton", [encoded(picture(0, 451, 443))]), Supervised(size=64, scale=(0.9, 1))
+    assert worst_error(on_triton(path, recipe=recipe), small(path, recipe=recipe)) < 0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_normalised_outputs(few, on_triton, dtype):
+    assert worst_error(on_triton(few, recipe=TINY, dtype=dtype), small(few, recipe=TINY, dtype=dtype)) < 1 / 58
+
+
+@pytest.mark.parametrize("decoder", ["cpu", "dali", "nvimgcodec"])
+def test_each_decoder_in_chunks_with_an_oversized_image_and_an_empty_batch(few, on_triton, decoder, monkeypatch):
+    require("fastload" if decoder == "cpu" else f"nvidia.{decoder}")
+    monkeypatch.setattr(staged, "CHUNK_BYTES", 20_000)
+    loader = on_triton(few, recipe=TINY, decoder=decoder)
+    assert worst_error(loader, small(few, recipe=TINY)) < 0.5
+    assert [loader.stats()[key] for key in ("decoder", "renderer", "decoder_fallbacks")] == [decoder, "triton", 0]
+    assert next(iter(on_triton(few, recipe=TINY, decoder=decoder, rank=1, world_size=2))).images.shape == (0, 3, 8, 8)
+
+
+def test_a_decoder_that_fails_is_passed_over_with_a_warning(few, on_triton, monkeypatch, caplog):
+    monkeypatch.setattr(require("fastload.loader.decoders.dali"), "define_pipeline", lambda *_: 1 / 0)
+    assert on_triton(few, recipe=TINY, decoder="auto").stats()["decoder"] == "nvimgcodec"
+    assert "the dali decoder with the Triton renderer failed its check: division by zero" in caplog.text
+
+
+def test_wrong_kernels_are_caught_at_start_up(few, on_triton, monkeypatch, caplog):
+    canvas = require("fastload.loader.gpu.canvas").Canvas
+    finish = canvas.finish
+    monkeypatch.setattr(canvas, "finish", lambda self: [group.flip(2) for group in finish(self)])
+    with pytest.raises(FastloadError, match="differ from the CPU's by"):
+        on_triton(few, recipe=TINY)
+    loader = on_triton(few, recipe=TINY, decoder="auto")
+    assert "Using the cpu decoder and the numba renderer" in caplog.text
+    assert worst_error(loader, small(few, recipe=TINY)) == 0
+
+
+COMPILE = """
+import sys, triton
+from triton.backends.compiler import GPUTarget
+from fastload.loader.gpu import kernels
+types = {"staged": "*u8", "grey_sums": "*i64", "crops": "*i32", "pictures": "*i64", "normalisation": "*fp32", "size": "constexpr"}
+for kernel, output in [(kernels.resize, ""), (kernels.recolour, ""), *((kernels.finish, t) for t in ("bf16", "fp16", "fp32", "u8"))]:
+    signature = {name: (types | {"output": "*" + output}).get(name, "i32") for name in kernel.arg_names}
+    source = triton.compiler.ASTSource(kernel, signature, {"size": 98})
+    compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32))
+    assert compiled.asm["cubin"] and compiled.metadata.shared <= 48 << 10
+    assert ("mma" in compiled.asm["ptx"]) == (kernel is not kernels.recolour)
+"""
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_kernels_compile(architecture, tmp_path):
+    require("triton")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", COMPILE, str(architecture)], env=environment, check=True)
