@@ -45,7 +45,18 @@ def _peer_rate(set_up: Callable[[], peers.Epoch], seconds: float) -> float:
 
 def _train(beton: Path, out: Path, options: list[str]) -> dict[str, Any]:
     """One rank on four cores."""
-    command = [sys.executable, "-m", "fastload", "train", str(beton), "--procs-per-node", "1", "--out", str(out), *options]
+    command = [
+        sys.executable,
+        "-m",
+        "fastload",
+        "train",
+        str(beton),
+        "--procs-per-node",
+        "1",
+        "--out",
+        str(out),
+        *options,
+    ]
     cpus = allowed_cpus()
     os.sched_setaffinity(0, sorted(cpus)[:4])
     try:
@@ -64,7 +75,10 @@ def main(images: Path | None = None, device: str = "cuda") -> None:
         sys.exit("torch sees no GPU. To rehearse on the CPU, pass --device cpu (make gpu-check DEVICE=cpu).")
     if not real:
         os.environ.update(TRITON_INTERPRET="1", FASTLOAD_RENDERER="triton")
-    results: dict[str, Any] = {"gpu": torch.cuda.get_device_name() if real else None, "images": str(images or "synthetic")}
+    results: dict[str, Any] = {
+        "gpu": torch.cuda.get_device_name() if real else None,
+        "images": str(images or "synthetic"),
+    }
     failed, started = [], time.monotonic()
 
     def step(name: str, run: Callable[[], Any]) -> None:
@@ -88,8 +102,15 @@ def main(images: Path | None = None, device: str = "cuda") -> None:
         folder = datasets.linked((paths * count)[:count], scratch / "photos")
         beton = convert(folder, out=scratch, quiet=True)["train"]
         side = None if real else 24
-        kinds = [encoded, partial(encoded, progressive=True), lambda image: encoded(image.convert("L")), lambda image: image]
-        mixed = write_beton(scratch / "mixed.beton", [kinds[n % 4](picture(n, side, side)) for n in range(50 if real else 4)])
+        kinds = [
+            encoded,
+            partial(encoded, progressive=True),
+            lambda image: encoded(image.convert("L")),
+            lambda image: image,
+        ]
+        mixed = write_beton(
+            scratch / "mixed.beton", [kinds[n % 4](picture(n, side, side)) for n in range(50 if real else 4)]
+        )
 
         for decoder in decoders:
             for check in checks.CHECKS:
@@ -97,16 +118,27 @@ def main(images: Path | None = None, device: str = "cuda") -> None:
                 step(f"{check.__name__}, {decoder}", partial(check, mixed, recipe, device, decoder, **shorter))
             crops = MultiCrop() if real else recipe
             options = {"device": device, "decoder": decoder, "dtype": torch.bfloat16}
-            step(f"fastload, {decoder}", partial(throughput.measure, ImageSet(Beton(beton)), crops, seconds, batch, **options))
+            step(
+                f"fastload, {decoder}",
+                partial(throughput.measure, ImageSet(Beton(beton)), crops, seconds, batch, **options),
+            )
         cores = round(usable_cores())
         if "dali" in decoders:
-            step("all-DALI, images/s", partial(_peer_rate, partial(peers.dali, folder, batch, sizes, real, cores), seconds))
+            step(
+                "all-DALI, images/s",
+                partial(_peer_rate, partial(peers.dali, folder, batch, sizes, real, cores), seconds),
+            )
         if importlib.util.find_spec("torchvision"):
-            step("official, images/s", partial(_peer_rate, partial(peers.official, folder, min(batch, 32), sizes, cores), seconds))
+            step(
+                "official, images/s",
+                partial(_peer_rate, partial(peers.official, folder, min(batch, 32), sizes, cores), seconds),
+            )
         model = ["--config", "vits16", "--batch-size", "256", "--set", "steps=150"]
         rehearsal = ["--config", "tiny", "--batch-size", "2", "--set", "steps=2", "--set", "crops.local_crops=0"]
         step("ViT-S training", partial(_train, beton, scratch / "run", model if real else rehearsal))
-    reporting.save("gpu" if real else "gpu-rehearsal", results | {"failed": failed, "seconds": time.monotonic() - started})
+    reporting.save(
+        "gpu" if real else "gpu-rehearsal", results | {"failed": failed, "seconds": time.monotonic() - started}
+    )
     sys.exit(f"Failed: {'; '.join(failed)}" if failed else 0)
 
 

@@ -23,7 +23,8 @@ _EPOCH = """
 import json, sys, time, psutil, torch
 from fastload import Loader, Supervised
 path, order, nodes, limit_s = sys.argv[1], sys.argv[2], int(sys.argv[3]), 20
-loader = Loader(path, recipe=Supervised(size=64), dtype=torch.uint8, batch_size=96 // nodes, order=order, rank=0, world_size=nodes)
+node = {"batch_size": 96 // nodes, "rank": 0, "world_size": nodes}
+loader = Loader(path, recipe=Supervised(size=64), dtype=torch.uint8, order=order, **node)
 before, started, images = psutil.Process().io_counters().read_bytes, time.perf_counter(), 0
 for batch in loader:
     images += len(batch.labels)
@@ -31,7 +32,8 @@ for batch in loader:
         break
 elapsed_s, read = time.perf_counter() - started, psutil.Process().io_counters().read_bytes - before
 epoch_share = images / (len(loader) * loader.batch_size)
-print(json.dumps({"images_per_s": images / elapsed_s, "file_share_per_epoch": read / epoch_share / loader.beton.file.size}))
+file_share = read / epoch_share / loader.beton.file.size
+print(json.dumps({"images_per_s": images / elapsed_s, "file_share_per_epoch": file_share}))
 """
 
 
@@ -60,7 +62,9 @@ def _run(path: Path, order: str, nodes: int, memory_mb: int, reads_per_s: int | 
             groups.append(stack.enter_context(_group("blkio", "blkio.throttle.read_iops_device", limit)))
         command = [sys.executable, "-c", _EPOCH, str(path), order, str(nodes)]
         joining = lambda: [group.write_text(str(os.getpid())) for group in groups]  # noqa: E731
-        return json.loads(subprocess.run(command, check=True, capture_output=True, preexec_fn=joining, timeout=900).stdout)
+        return json.loads(
+            subprocess.run(command, check=True, capture_output=True, preexec_fn=joining, timeout=900).stdout
+        )
 
 
 def main(images: Path, file_mb: int = 2400, memory_mb: int = 1000, reads_per_s: int = 200) -> None:
@@ -77,7 +81,9 @@ def main(images: Path, file_mb: int = 2400, memory_mb: int = 1000, reads_per_s: 
                 results[name] = _run(path, order, nodes, memory_mb, throttle)
                 print(name, results[name], flush=True)
         big = ImageSet(Beton(path))
-        results["class mixing"] = paging.class_mixing(big, paging.paged_order(big, 0, 96, paging.default_window_mb(big)))
+        results["class mixing"] = paging.class_mixing(
+            big, paging.paged_order(big, 0, 96, paging.default_window_mb(big))
+        )
         print("class mixing", results["class mixing"])
     reporting.save("paged", results)
 

@@ -25,7 +25,8 @@ loader = Loader(sys.argv[1], recipe=Supervised(size=8), batch_size=4096, order=s
 opened_s = time.perf_counter() - started
 for _ in zip(range(200), loader):
     pass
-print(json.dumps({"open_s": opened_s, "bytes_per_sample": (psutil.Process().memory_info().rss - memory) / len(loader.beton)}))
+grown = psutil.Process().memory_info().rss - memory
+print(json.dumps({"open_s": opened_s, "bytes_per_sample": grown / len(loader.beton)}))
 """
 _EPOCHS = """
 import json, sys, psutil
@@ -72,7 +73,9 @@ def main(images: Path, largest: int = 13_000_000) -> None:
         for ranks in (1, 4):
             cache = str(scratch / f"cache{ranks}")
             report(f"cold start of {ranks} rank(s), s", _seconds(_FIRST_BATCH, beton, ranks, NUMBA_CACHE_DIR=cache))
-        extra = [_seconds(_FIRST_BATCH, beton, NUMBA_CACHE_DIR=cache) - _seconds("import torch", beton) for _ in range(5)]
+        extra = [
+            _seconds(_FIRST_BATCH, beton, NUMBA_CACHE_DIR=cache) - _seconds("import torch", beton) for _ in range(5)
+        ]
         report("warm start beyond importing torch, s", reporting.summary(extra))
         report("50 epochs", _measure(_EPOCHS, beton))
 

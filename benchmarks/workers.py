@@ -75,7 +75,8 @@ def threads_against_processes(beton: Path, rounds: int) -> dict[str, Any]:
             two_threads, two_processes = _run(beton, 2, False), apart((1, False), (1, False))
             together, (worker, consumer) = _run(beton, 1, True), apart((1, False), (0, True))
             measured = {
-                "two workers ÷ two processes": two_threads["images_per_s"] / sum(p["images_per_s"] for p in two_processes),
+                "two workers ÷ two processes": two_threads["images_per_s"]
+                / sum(p["images_per_s"] for p in two_processes),
                 "worker beside a consumer ÷ apart": together["images_per_s"] / worker["images_per_s"],
                 "consumer beside a worker ÷ apart": together["operations_per_s"] / consumer["operations_per_s"],
                 "loader's work in the consumer's thread, %": 100 * worker["python_share"],

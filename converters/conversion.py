@@ -3,26 +3,30 @@
 import errno
 import os
 from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from fastload.beton.layout import MAX_SIDE
-from fastload.converters import splits
+from fastload.converters import archives, forecast, splits
 from fastload.converters.images import Encoding, pillow_settings
+from fastload.converters.indexed import open_dataset
 from fastload.converters.recognition import open_source
-from fastload.converters.source import examples
+from fastload.converters.source import SPLITS, Source, examples
 from fastload.converters.split_writer import SplitWriter
-from fastload.errors import FastloadError, require_choice, require_integer
+from fastload.errors import FastloadError, UsageError, require_choice, require_integer
 from fastload.files import exclusive_use, make_output_folder, publish, write_atomically
 from fastload.hardware.budget import usable_cores
 from fastload.terminal import format_bytes, printable, say
 
-_SPLITS = ("train", "val", "test")
-
 
 def convert(
-    source: str | os.PathLike[str],
+    source: str | os.PathLike[str] | Any,
     *,
     out: str | os.PathLike[str] | None = None,
+    labels: str | os.PathLike[str] | None = None,
+    val_fraction: float | None = None,
     max_side: int | None = None,
     quality: int | None = None,
     format: str | None = None,
@@ -31,7 +35,13 @@ def convert(
     overwrite: bool = False,
     quiet: bool = False,
 ) -> dict[str, Path]:
-    """Writes `out/train.beton` and one file per other split, and returns their paths by split."""
+    """Writes `out/train.beton` and one file per other split, and returns their paths by split.
+
+    `source` is a path, or an indexed data set of images or of (image, label) pairs. The options are those of
+    `fastload convert`; `quiet` hides notes and progress. After an interruption, the same call on a path resumes.
+    """
+    if val_fraction is not None and not (isinstance(val_fraction, float) and 0 < val_fraction < 1):
+        raise UsageError(f"--val-fraction must lie between 0 and 1, as in 0.1, not {val_fraction!r}.")
     if format is not None:
         require_choice("format", format, ("jpeg", "raw"))
     require_choice("on_error", on_error, ("skip", "fail"))
@@ -41,36 +51,61 @@ def convert(
         format,
     )
     workers = max(round(usable_cores()), 1) if workers is None else require_integer("workers", workers, 1, 1024)
-    folder = Path("betons", Path(source).resolve().name) if out is None else Path(out)
-    tell = (lambda _: None) if quiet else say
-    found = open_source(Path(source), folder)
-    for note in found.notes:
-        tell(note)
-    found.splits = {name: splits.shuffled(items) for name, items in found.splits.items()}
-    classes = splits.class_names(found)
-    writers = [SplitWriter(folder / f"{n}.beton", items, found, classes, encoding) for n, items in found.splits.items()]
-    make_output_folder(folder)
-    with exclusive_use(folder, "conversion"), pillow_settings():
-        _refuse_to_replace(folder, writers, overwrite)
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    name = archives.stem(path.resolve().name).removesuffix(".parquet") if path else type(source).__name__
+    folder = Path("betons", name) if out is None else Path(out)
+    table = labels is None if labels is None or str(labels).lower() == "none" else Path(labels)
+    tell: Callable[[str], None] = (lambda _: None) if quiet else say
+    if path is None and isinstance(table, Path):
+        raise UsageError("A labels file goes with a path. A data set gives its own labels.")
+    if not overwrite and not any(folder.glob("*.beton.journal")):  # at once: listing a source can take minutes
+        _refuse_to_replace(folder, [])
+
+    with ExitStack() as cleanup:
         try:
+            found = open_source(path, table, folder, cleanup, tell) if path else open_dataset(source)
+            writers = _writers(found, folder, encoding, val_fraction, keeps_labels=bool(table))
+            for note in found.notes:
+                tell(note)
+            make_output_folder(folder)
+            cleanup.enter_context(exclusive_use(folder, "conversion"))
+            cleanup.enter_context(pillow_settings())
+            if not overwrite:
+                _refuse_to_replace(folder, writers)
+            forecast.check_space(folder, writers, workers, tell)
             for writer in writers:
                 writer.write(workers, on_error == "fail", not quiet)
             _publish(folder, writers)
         except OSError as error:
-            fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that"
+            fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
             raise FastloadError(
-                f"Cannot write to {folder}: {error.strerror}. {fix}; the same command resumes."
+                f"{error.filename or folder}: {error.strerror}. {fix}; the same command resumes."
             ) from None
     for writer in writers:
         tell(_summary(writer))
     return {writer.path.stem: writer.path for writer in writers if writer.kept}
 
 
-def _refuse_to_replace(folder: Path, writers: list[SplitWriter], overwrite: bool) -> None:
+def _writers(
+    source: Source, folder: Path, encoding: Encoding, val_fraction: float | None, keeps_labels: bool
+) -> list[SplitWriter]:
+    if not any(source.splits.values()):
+        raise FastloadError("Found no image: the source is empty.")
+    source.splits = {name: splits.shuffled(items) for name, items in source.splits.items()}
+    source.classes = source.classes if keeps_labels else []
+    if val_fraction:
+        splits.hold_out(source.splits, val_fraction)
+    return [
+        SplitWriter(folder / f"{name}.beton", items, source, encoding, not keeps_labels)
+        for name, items in source.splits.items()
+    ]
+
+
+def _refuse_to_replace(folder: Path, writers: list[SplitWriter]) -> None:
     # A split that has its journal but no partial file was published by a run that died just before its end.
     ours = {w.path for w in writers if w.journal.is_resumable() and not w.partial_path.exists()}
-    existing = [path for name in _SPLITS if (path := folder / f"{name}.beton").exists() and path not in ours]
-    if existing and not overwrite:
+    existing = [path for name in SPLITS if (path := folder / f"{name}.beton").exists() and path not in ours]
+    if existing:
         raise FastloadError(f"{existing[0]} already exists. Pass --overwrite to replace it, or name another --out.")
 
 
@@ -93,7 +128,7 @@ def _publish(folder: Path, writers: list[SplitWriter]) -> None:
             f"Found: {examples(reasons)}. {listing} lists the files; mend them or move them away."
         )
     written = {writer.path: writer for writer in writers if writer.kept}
-    for path in (folder / f"{name}.beton" for name in _SPLITS):
+    for path in (folder / f"{name}.beton" for name in SPLITS):
         if path in written:
             publish(written[path].partial_path, path)
         else:  # of the conversion that is being overwritten
@@ -106,7 +141,7 @@ def _summary(writer: SplitWriter) -> str:
     skipped = f"; {len(writer.skipped):,} skipped, see {writer.path.with_name('skipped.txt')}" * bool(writer.skipped)
     if not writer.kept:
         return f"{writer.path} was not written{skipped}"
-    classes = f"{len(writer.classes):,} classes" if writer.classes else "no class names"
+    classes = f"{len(writer.source.classes):,} classes" if writer.source.classes else "no class names"
     resumed = f"; resumed after {writer.resumed:,}" * bool(writer.resumed)
     return (
         f"{writer.path}: {writer.kept:,} images ({writer.copied:,} copied, {writer.kept - writer.copied:,} "

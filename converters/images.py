@@ -49,6 +49,7 @@ class Prepared(NamedTuple):
     stored: bytes
     info: ImageInfo
     copied: bool
+    label: int | None = None  # where reading gave one
 
 
 @contextmanager
@@ -167,6 +168,7 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _as_viewed(image: Image.Image, encoding: Encoding) -> NDArray[np.uint8]:
+    _rescale_transparent_colour(image)
     image.load()
     turn = _turn(image)  # after loading: Pillow turns TIFFs itself, and then drops the tag
     if image.mode.startswith(("I", "F")):
@@ -177,6 +179,16 @@ def _as_viewed(image: Image.Image, encoding: Encoding) -> NDArray[np.uint8]:
     if (fitted := encoding.fitted(*image.size)) != image.size:
         image = image.resize(fitted, Image.Resampling.BICUBIC, reducing_gap=3.0)
     return np.asarray(image if turn is None else image.transpose(turn))
+
+
+def _rescale_transparent_colour(image: Image.Image) -> None:
+    """Pillow brings a PNG's pixels to 8 bits, but not the colour that it marks as transparent."""
+    colour, tiles = image.info.get("transparency"), getattr(image, "tile", None)
+    if image.format == "PNG" and colour is not None and tiles:
+        if factor := {"L;2": 85, "L;4": 17}.get(tiles[0][3]):
+            image.info["transparency"] = colour * factor if colour * factor < 256 else colour
+        elif tiles[0][3] == "RGB;16B":
+            image.info["transparency"] = tuple(channel >> 8 for channel in colour)
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

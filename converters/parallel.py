@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from fastload.converters.images import BadImageError, Encoding, Prepared, prepare
-from fastload.converters.source import Item, Source
+from fastload.converters.source import Item, Labelled, Source
 
 _CHUNK_BYTES, _CHUNK_ITEMS, _UNKNOWN_BYTES = 1 << 20, 64, 1 << 16
 
@@ -17,7 +17,10 @@ _CHUNK_BYTES, _CHUNK_ITEMS, _UNKNOWN_BYTES = 1 << 20, 64, 1 << 16
 def prepare_item(source: Source, item: Item, encoding: Encoding) -> Prepared | str:
     """The image, or why it cannot be kept."""
     try:
-        return prepare(source.read(item), encoding)
+        content = source.read(item)
+        if isinstance(content, Labelled):
+            return prepare(content.content, encoding)._replace(label=content.label)
+        return prepare(content, encoding)
     except BadImageError as error:
         return str(error)
     except OSError as error:

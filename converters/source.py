@@ -1,12 +1,14 @@
 """What every source of images boils down to: named splits of items that can be read in any order."""
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from PIL import Image
 
+SPLITS = ("train", "val", "test")
 _SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _JUNK = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
 # Files that commonly lie beside images. Any other file is tried as an image, whatever its name.
@@ -26,17 +28,33 @@ class Item(NamedTuple):
     key: Any = None  # what the source needs to find it
 
 
+class Labelled(NamedTuple):
+    """From a source that learns an item's label only by reading it."""
+
+    content: bytes | Image.Image
+    label: int
+
+
 @dataclass
 class Source:
     splits: dict[str, list[Item]]
-    read: Callable[[Item], bytes | Image.Image]  # called from several threads
-    classes: list[str] | None = None  # where the source has its own list; integer labels index it
+    read: Callable[[Item], bytes | Image.Image | Labelled]  # called from several threads; may raise BadImageError
+    classes: list[str] = field(default_factory=list)  # by number
     notes: list[str] = field(default_factory=list)  # what the user should know about how it was understood
     stamp: str = ""  # changes when the content does; a conversion resumes only under the same one
 
 
 def split_named(name: str) -> str | None:
     return _SPLIT_NAMES.get(name.lower())
+
+
+def split_in(name: str) -> str | None:
+    """The split that a file's path mentions last, as in "imagenet-train-0001.tar"."""
+    return next(filter(None, map(split_named, reversed(re.findall("[A-Za-z]+", name)))), None)
+
+
+def in_split_order(splits: dict[str, list[Item]]) -> dict[str, list[Item]]:
+    return {name: splits[name] for name in SPLITS if splits.get(name)}
 
 
 def is_junk(name: str) -> bool:

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from fastload import __version__
 from fastload.beton.writer import BetonWriter
-from fastload.converters.images import Encoding
+from fastload.converters.images import Encoding, Prepared
 from fastload.converters.journal import Journal, Outcome
 from fastload.converters.parallel import prepare_all
 from fastload.converters.source import Item, Source
@@ -25,23 +25,24 @@ class SplitWriter:
     path: Path
     items: list[Item]
     source: Source
-    classes: list[str]
     encoding: Encoding
+    drops_labels: bool = False
+    prepared: list[Prepared | str] = field(default_factory=list)  # the first items, if they are done already
     kept: int = 0
     copied: int = 0
     resumed: int = 0
     skipped: list[tuple[str, str]] = field(default_factory=list)  # name, reason
 
     def __post_init__(self) -> None:
-        job = hashlib.sha256(repr((__version__, self.source.stamp, self.classes, self.encoding)).encode())
+        job = hashlib.sha256(repr((__version__, self.source.stamp, self.source.classes, self.encoding)).encode())
         for item in self.items:
             job.update(repr(item[:3]).encode())
         self.journal = Journal(self.path.with_name(f"{self.path.name}.journal"), job.hexdigest())
         self.partial_path = BetonWriter.partial_path_of(self.path)
-        self._numbers = {name: number for number, name in enumerate(self.classes)}
+        self._numbers = {name: number for number, name in enumerate(self.source.classes)}
 
     def write(self, workers: int, stop_on_error: bool, visible: bool) -> None:
-        with BetonWriter(self.path, len(self.items), self.classes) as writer:
+        with BetonWriter(self.path, len(self.items), self.source.classes) as writer:
             # Skipped items are tried again if they must not be skipped.
             for item, outcome in zip(self.items, self.journal.replay(), strict=False):
                 if (
@@ -69,13 +70,13 @@ class SplitWriter:
     ) -> None:
         started = shown = time.monotonic()
         total = len(self.items)
-        with closing(
-            prepare_all(self.source, islice(self.items, self.resumed, None), self.encoding, workers)
-        ) as results:
-            for done, result in enumerate(results, self.resumed + 1):
+        rest = islice(self.items, max(self.resumed, len(self.prepared)), None)
+        with closing(prepare_all(self.source, rest, self.encoding, workers)) as results:
+            for done, result in enumerate(chain(self.prepared[self.resumed :], results), self.resumed + 1):
                 item = self.items[done - 1]
                 if not isinstance(result, str):
-                    writer.add(result.stored, result.info, self._label(item), item.name)
+                    label = self._label(item) if result.label is None or self.drops_labels else result.label
+                    writer.add(result.stored, result.info, label, item.name)
                 elif stop_on_error:
                     raise FastloadError(f"{item.name}: {result}. Mend or remove it, or pass --on-error skip.")
                 outcome: Outcome = result if isinstance(result, str) else (result.info, result.copied)

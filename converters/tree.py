@@ -4,17 +4,17 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection
 
-from fastload.converters.source import Item, examples, split_named
+from fastload.converters.source import SPLITS, Item, examples, split_named
 from fastload.errors import FastloadError
 
 
 def arrange(
-    files: list[Item], folders: Collection[str], notes: list[str], *, unwrap: bool = False
+    files: list[Item], folders: Collection[str], notes: list[str], *, unwrap: bool = False, labelled: bool = True
 ) -> tuple[dict[str, list[Item]], list[str]]:
     """Splits of items labelled by their top folder, and the classes as ImageFolder numbers them.
 
     `folders` includes empty ones, since those count in ImageFolder too. With `unwrap`, a single folder around
-    everything is never taken for a class.
+    everything is never taken for a class. Unless `labelled`, only splits are read from the folders.
     """
     prefix = ""
     groups = _by_top_folder(files, prefix)
@@ -34,8 +34,11 @@ def arrange(
     members = {split: groups[name] for name, split in split_folders.items()} or {"train": files}
     splits: dict[str, list[Item]] = {}
     classes: list[str] = []
-    for split in sorted(roots, key=("train", "val", "test").index):
+    for split in sorted(roots, key=SPLITS.index):
         root = roots[split]
+        if not labelled:
+            splits[split] = members[split]
+            continue
         by_class = _by_top_folder(members[split], root)
         loose = by_class.pop("", [])
         if classes and len(by_class) == 1 and not by_class.keys() & set(classes):  # such as val/images/

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fastload.cluster.launcher import launch
     from fastload.converters.conversion import convert
     from fastload.loader.batch import Batch
+    from fastload.loader.ffcv import ffcv_order
     from fastload.loader.loader import Loader
     from fastload.loader.recipes import CenterCrop, MultiCrop, Supervised
     from fastload.loader.sampler import RankAwareSampler
@@ -25,6 +26,7 @@ __all__ = [
     "RankAwareSampler",
     "Supervised",
     "convert",
+    "ffcv_order",
     "launch",
 ]
 
@@ -38,6 +40,7 @@ _MODULES = {
     "RankAwareSampler": "loader.sampler",
     "Supervised": "loader.recipes",
     "convert": "converters.conversion",
+    "ffcv_order": "loader.ffcv",
     "launch": "cluster.launcher",
 }
 

@@ -1,6 +1,6 @@
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -24,17 +24,20 @@ def bench(
     from fastload.beton.reader import Beton
     from fastload.loader import recipes, throughput
     from fastload.loader.image_set import ImageSet
-    from fastload.training.data_files import find_train_file
+    from fastload.runs.data_files import find_train_file
 
     images = ImageSet(Beton(find_train_file(file)))
     crops = {"multicrop": recipes.MultiCrop, "supervised": recipes.Supervised, "center": recipes.CenterCrop}[recipe]()
-    options = {"device": device, "decoder": decoder}
+    options: dict[str, Any] = {"device": device, "decoder": decoder}
     workers = "auto" if num_workers == "auto" else int(num_workers)
     result = throughput.measure(images, crops, seconds, num_workers=workers, **options)
     cores = max(round(result["cores"]), 1)
     counts = sorted({cores, 2 * cores, *(1 << n for n in range(cores.bit_length()))}) if workers == "auto" else []
     result["sweep"] = [
-        {"num_workers": n, "images_per_s": throughput.measure(images, crops, seconds, num_workers=n, **options)["images_per_s"]}
+        {
+            "num_workers": n,
+            "images_per_s": throughput.measure(images, crops, seconds, num_workers=n, **options)["images_per_s"],
+        }
         for n in counts
     ]
     if as_json:
@@ -42,7 +45,10 @@ def bench(
         return
     stages = ", ".join(f"{stage} {ms:.2f}" for stage, ms in result["ms_per_image"].items())
     print(printable(f"{images.beton.path}: {recipe} on {result['device']}"))
-    print(f"{result['images_per_s']:,.0f} images/s with the {result['decoder']} decoder and the {result['renderer']} renderer")
+    print(
+        f"{result['images_per_s']:,.0f} images/s with the {result['decoder']} decoder and the {result['renderer']} "
+        "renderer"
+    )
     print(f"ms per image: {stages}")
     print(f"{result['num_workers']} worker(s), {result['prefetch']} batches ahead: {result['reason']}")
     if counts:

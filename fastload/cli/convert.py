@@ -5,8 +5,14 @@ from typer import Argument, Option
 
 
 def convert(
-    source: Annotated[Path, Argument(help="A folder of images.")],
+    source: Annotated[Path, Argument(help="A folder, a tar or zip archive, or WebDataset, Parquet or IDX files.")],
     out: Annotated[Path | None, Option(metavar="DIR", help="Default: betons/<source name>.")] = None,
+    labels: Annotated[
+        str | None, Option(metavar="FILE|none", help="A table of paths and labels, or none to ignore folders.")
+    ] = None,
+    val_fraction: Annotated[
+        float | None, Option(metavar="F", help="Hold out this share of each class as val.beton.")
+    ] = None,
     max_side: Annotated[int | None, Option(metavar="N", help="Shrink larger images to this longest side.")] = None,
     quality: Annotated[int | None, Option(metavar="Q", help="Re-encode every image at this JPEG quality.")] = None,
     format: Annotated[
@@ -24,6 +30,8 @@ def convert(
     conversion.convert(
         source,
         out=out,
+        labels=labels,
+        val_fraction=val_fraction,
         max_side=max_side,
         quality=quality,
         format=format,

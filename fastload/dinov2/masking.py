@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastload.transfer import upload
 from fastload.jit import entry_point, kernel
 from fastload.randomness import below, branch, derive_key, permuted, uniform
 from fastload.settings import Settings, Share, ShareRange
+from fastload.transfer import upload
 
 
 class MaskSettings(Settings):

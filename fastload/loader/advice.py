@@ -33,7 +33,9 @@ def starvation_advice(tuner: Tuner, total: Work, images: ImageSet, crop_size: in
                 f'use num_workers="auto", or free cores from torch\'s threads (up to {cores / workers:.1f}×)'
             )
         if faster_decoding:
-            remedies.append(f"{faster_decoding} (frees the cores of {total.decode_s / total.worker_s:.0%} of their work or more)")
+            remedies.append(
+                f"{faster_decoding} (frees the cores of {total.decode_s / total.worker_s:.0%} of their work or more)"
+            )
         needed = math.ceil(starved.cpu_s / max(starved.consumer_s, 1e-9))
         enough = f"about {needed} would end the wait" if needed <= 256 else "twice as many give about 2×"
         remedies.append(f"give this rank more than its {cores:.3g} cores ({enough})")

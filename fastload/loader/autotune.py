@@ -52,7 +52,6 @@ class Tuner:
         self._depth = 2
         self._batch_s: dict[int, float] = {}  # by worker count
         self._consumer_s = self._first_batch_s = 0.0
-        self._stalled = 0
         self._window = Window()
         self._to_skip = self._votes = self._calm_windows = self._windows_since_change = 0
 
@@ -72,22 +71,25 @@ class Tuner:
         self._window.add(batch)
         if self._window.batches >= _WINDOW_BATCHES and self._window.elapsed_s >= _WINDOW_S and self._window.cpu_s > 0:
             window, self._window = self._window, Window()
-            self._learn(window)
-            self._tune_prefetch(window)
-            self._tune_workers(window)
+            if self._learn(window):
+                self._tune_prefetch(window)
+                self._tune_workers(window)
 
-    def _learn(self, window: Window) -> None:
-        batch_s, consumer_s = window.work_s / window.batches / self.workers, window.consumer_s / window.batches
-        batch_s = _smoothed(self._batch_s.get(self.workers, batch_s), batch_s)
-        if not self._windows_since_change:
-            self._first_batch_s = self._batch_s.get(self.workers, batch_s)
+    def _learn(self, window: Window) -> bool:
+        """False if conditions changed during the window, which then describes neither the old nor the new."""
+        measured_s = window.work_s / window.batches / self.workers
+        self._consumer_s = _smoothed(self._consumer_s, window.consumer_s / window.batches)
+        batch_s = _smoothed(self._batch_s.get(self.workers, measured_s), measured_s)
+        if self.workers not in self._batch_s:
+            self._first_batch_s = batch_s
+        elif not self._windows_since_change:
+            self._first_batch_s = self._batch_s[self.workers]
         self._windows_since_change += 1
-        # What other counts achieved goes stale when conditions change, and storage may recover unnoticed.
+        self._batch_s[self.workers] = batch_s
+        # Storage may also recover with no sign at the present count, so a starved loader looks again now and then.
         if not 0.85 < batch_s / self._first_batch_s < 1.18 or (self.starved and self._windows_since_change % 1000 == 0):
             self._batch_s.clear()
-            self._first_batch_s = batch_s
-        self._batch_s[self.workers] = batch_s
-        self._consumer_s = _smoothed(self._consumer_s, consumer_s)
+        return bool(self._batch_s)
 
     def _tune_prefetch(self, window: Window) -> None:
         batch_s = self._batch_s[self.workers]
@@ -117,10 +119,15 @@ class Tuner:
         free_cores = self.cores - window.other_cpu_s / window.elapsed_s
         on_cores = max(min(int(free_cores + 0.75), int(self.cores + 0.25)), 1)
         # A worker that waits for storage leaves its core to another.
-        self._stalled = stalled = round(2 * on_cores * window.stall_s / window.cpu_s)
+        stalled = round(2 * on_cores * window.stall_s / window.cpu_s)
         limit = max(min(on_cores + stalled, _MOST_STALLED_WORKERS), on_cores)
         cpu_s = window.cpu_s / window.batches
-        bounds = {count: self._least_batch_s(count, cpu_s / min(count, on_cores)) for count in range(1, limit + 1)}
+        if stalled:
+            bounds = {n: max(self._least_batch_s(n), cpu_s / min(n, on_cores)) for n in range(1, limit + 1)}
+        else:  # work divides evenly among cores, so other counts need no measuring
+            self._batch_s = {self.workers: self._batch_s[self.workers]}
+            work_s = self._batch_s[self.workers] * self.workers if self.workers <= on_cores else cpu_s
+            bounds = {n: work_s / n for n in range(1, limit + 1)}
         best_s = min(bounds.values())
         goal_s = _NEAR_BEST * max(self._consumer_s, best_s)
         fewest = next(count for count, batch_s in bounds.items() if batch_s <= goal_s)
@@ -137,19 +144,23 @@ class Tuner:
         spare = int(bounds[fewest] > 0.95 * self._consumer_s > best_s)
         return min(fewest + spare, limit, 4 * self.workers)
 
-    def _least_batch_s(self, count: int, on_cores_s: float) -> float:
+    def _least_batch_s(self, count: int) -> float:
         known = self._batch_s
-        # Where half as many again gained nothing, something else limits every count, and all near it are equal.
+        # Where half as many again gained nothing, the storage limits every count, and all near that floor are equal.
         level = [batch_s for batch_s in known.values() if batch_s < _NOISE * min(known.values())]
         has_floor = any(b >= 1.5 * a and _NOISE * known[b] > known[a] for a in known for b in known)
         floor_s = sum(level) / len(level) if has_floor else 0.0
         # The present count is measured best, so it stands for all that did the same work.
         present_work_s, least_work_s = known[self.workers] * self.workers, min(s * n for n, s in known.items())
         ideal_s = max((present_work_s if present_work_s < _NOISE * least_work_s else least_work_s) / count, floor_s)
-        if count < min(known) and self._stalled:  # fewer readers may each wait less
+        if count < min(known):  # fewer readers may each wait less
             ideal_s = floor_s or known[min(known)]
-        bounds = [batch_s if other >= count else batch_s * other / count for other, batch_s in known.items()]
-        return max(on_cores_s, ideal_s, *(bound for bound in bounds if bound > _NOISE * ideal_s))
+        above, below = (
+            min((n for n in known if n >= count), default=0),
+            max((n for n in known if n <= count), default=0),
+        )
+        bound_s = max(known.get(above, 0), known.get(below, 0) * below / count)
+        return bound_s if bound_s > _NOISE * ideal_s else ideal_s
 
 
 def _smoothed(old: float, new: float) -> float:

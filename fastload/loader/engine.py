@@ -32,7 +32,9 @@ class Work(NamedTuple):
 
     @classmethod
     def of(cls, job: Job) -> "Work":
-        read_s, decode_s, render_s, cpu_s = (int(job.record[f"{n}_ns"]) / 1e9 for n in ("read", "decode", "render", "cpu"))
+        read_s, decode_s, render_s, cpu_s = (
+            int(job.record[f"{n}_ns"]) / 1e9 for n in ("read", "decode", "render", "cpu")
+        )
         return cls(read_s, decode_s, render_s, read_s + decode_s + render_s, cpu_s)
 
     def plus(self, other: "Work") -> "Work":

@@ -168,11 +168,7 @@ class Loader:
     def _make_order(self, window_mb: float | None) -> Order:
         if self._order_name != "paged":
             return RandomOrder(len(self._images), self._seed) if self._order_name == "random" else SequentialOrder()
-        window_mb = window_mb or paging.default_window_mb(self._images)
-        order = paging.paged_order(self._images, self._seed, self._global_batch, window_mb)
-        if self.rank == 0:
-            paging.warn_of_poor_mixing(self._images, order, window_mb)
-        return order
+        return paging.checked_order(self._images, self._seed, self._global_batch, window_mb, warn=self.rank == 0)
 
     def _identity(self) -> dict[str, Any]:
         return {"data": self.beton.fingerprint, "seed": self._seed, "order": self._order_name}

@@ -21,7 +21,9 @@ def paged_order(images: ImageSet, seed: int, global_batch: int, window_mb: float
     """A window is what all ranks together shuffle at a time. It holds at least one global batch."""
     sample_bytes = images.stored_bytes / len(images)
     window_steps = max(int(window_mb * 1e6 / sample_bytes / global_batch), 1)
-    run_bytes = np.clip(window_mb * 1e6 / _RUNS_PER_WINDOW, *_RUN_BYTES)
+    # Our own files are stored shuffled. In others, neighbours may be alike, and shorter runs mix better.
+    shuffled = images.beton.structure.catalog is not None
+    run_bytes = _RUN_BYTES[1] if shuffled else np.clip(window_mb * 1e6 / _RUNS_PER_WINDOW, *_RUN_BYTES)
     runs_per_lane = max(int(window_steps * sample_bytes / run_bytes), 1)
     run_samples = max(window_steps // runs_per_lane, 1)
     pointers = images.slots["pointer"]
@@ -31,12 +33,23 @@ def paged_order(images: ImageSet, seed: int, global_batch: int, window_mb: float
     )
 
 
+def checked_order(images: ImageSet, seed: int, global_batch: int, window_mb: float | None, warn: bool) -> PagedOrder:
+    window_mb = window_mb or default_window_mb(images)
+    order = paged_order(images, seed, global_batch, window_mb)
+    if warn:
+        _warn_of_poor_mixing(images, order, window_mb)
+    return order
+
+
 def class_mixing(images: ImageSet, order: PagedOrder) -> float:
     """Distinct classes per batch or per 50 batches, whichever is worse, as a share of a full shuffle's."""
     steps = min(50, len(images) // order.lanes)
 
     def distinct(other: Order) -> list[float]:
-        starts = np.linspace(0, len(images) // order.lanes - steps, 8).astype(int) * order.lanes
+        starts = (
+            np.linspace(0, len(images) // order.lanes - steps, min(1 + 1000 // order.lanes, 8)).astype(int)
+            * order.lanes
+        )
         epochs = np.stack([images.labels(other.samples(0, start, start + steps * order.lanes)) for start in starts])
         spans = (np.sort(epochs.reshape(-1, span)) for span in (order.lanes, steps * order.lanes))
         return [1 + np.count_nonzero(np.diff(labels)) / len(labels) for labels in spans]
@@ -47,7 +60,7 @@ def class_mixing(images: ImageSet, order: PagedOrder) -> float:
     return float(np.min(np.divide(distinct(order), distinct(RandomOrder(len(images), order.seed)))))
 
 
-def warn_of_poor_mixing(images: ImageSet, order: PagedOrder, window_mb: float) -> None:
+def _warn_of_poor_mixing(images: ImageSet, order: PagedOrder, window_mb: float) -> None:
     mixing = class_mixing(images, order)
     if mixing >= 0.9:
         return

@@ -49,7 +49,9 @@ class Selection:
 
 
 def is_installed(decoder: str) -> bool:
-    return decoder == "cpu" or bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec(f"nvidia.{decoder}"))
+    return decoder == "cpu" or bool(
+        importlib.util.find_spec("nvidia") and importlib.util.find_spec(f"nvidia.{decoder}")
+    )
 
 
 def require_installed(decoder: str) -> None:
@@ -76,18 +78,25 @@ def select_engine(
     rejected = []
     for name in filter(is_installed, DECODERS[1:]) if decoder == "auto" else [decoder]:
         try:
-            selection = _build(images, recipe, device, name, on_gpu, dtype, fixed_workers or max(round(cores), 1), not fixed_workers)
+            selection = _build(
+                images, recipe, device, name, on_gpu, dtype, fixed_workers or max(round(cores), 1), not fixed_workers
+            )
             _prove(selection, images, recipe, dtype)
             break
         except Exception as error:  # drivers, compilers and three libraries, each with errors of its own
             reason = " ".join(str(error).split())[-400:] or type(error).__name__
-            rejected.append(f"the {name} decoder with the {'Triton' if on_gpu else 'numba'} renderer failed its check: {reason}")
+            rejected.append(
+                f"the {name} decoder with the {'Triton' if on_gpu else 'numba'} renderer failed its check: {reason}"
+            )
             if decoder != "auto":
                 raise FastloadError(f'On {device}, {rejected[0]}. Use decoder="auto" to fall back.') from error
     else:
         selection = Selection(StagedEngine(NativeEngine(images, recipe, dtype), device, None, False), device)
     if rejected:
-        _warn_once(f"On {device}, {'; '.join(rejected)}. Using the {selection.decoder} decoder and the {selection.renderer} renderer.")
+        _warn_once(
+            f"On {device}, {'; '.join(rejected)}. Using the {selection.decoder} decoder and the "
+            f"{selection.renderer} renderer."
+        )
     return selection
 
 
@@ -112,7 +121,14 @@ def _resolve_device(given: str | int | torch.device) -> torch.device:
 
 
 def _build(
-    images: ImageSet, recipe: Recipe, device: torch.device, name: str, use_triton: bool, dtype: torch.dtype, threads: int, tune_threads: bool
+    images: ImageSet,
+    recipe: Recipe,
+    device: torch.device,
+    name: str,
+    use_triton: bool,
+    dtype: torch.dtype,
+    threads: int,
+    tune_threads: bool,
 ) -> Selection:
     make_decoder, details = None, {}
     if name != "cpu":
@@ -125,7 +141,10 @@ def _build(
                 _tuned[key] = tuning.search(rate_of, options.threads, tune_threads)
             options = _tuned[key]
         make_decoder = functools.partial(kind, device, options)
-        details = {"decoder_threads": LANES * options.threads, "hw_decoder_load": options.hardware_load if use_triton else None}
+        details = {
+            "decoder_threads": LANES * options.threads,
+            "hw_decoder_load": options.hardware_load if use_triton else None,
+        }
     engine = StagedEngine(NativeEngine(images, recipe, dtype), device, make_decoder, use_triton)
     return Selection(engine, device, name, "triton" if use_triton else "numba", details)
 

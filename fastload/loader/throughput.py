@@ -35,6 +35,8 @@ def measure(images: ImageSet, recipe: Recipe, seconds: float, batch_size: int = 
         before, _ = run_for(seconds * (0.6 if options.get("num_workers", "auto") == "auto" else 0.1))
         after, elapsed_s = run_for(seconds)
     made = after["images"] - before["images"]
-    stages = {stage: 1000 * (after[f"{stage}_s"] - before[f"{stage}_s"]) / made for stage in ("read", "decode", "render")}
+    stages = {
+        stage: 1000 * (after[f"{stage}_s"] - before[f"{stage}_s"]) / made for stage in ("read", "decode", "render")
+    }
     chosen = {key: value for key, value in after.items() if not key.endswith("_s") and key not in ("images", "batches")}
     return {"images_per_s": made / elapsed_s, "ms_per_image": stages, **chosen}

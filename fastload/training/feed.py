@@ -32,10 +32,9 @@ class Feed:
         data = settings.data
         self._order: Order = RandomOrder(len(images), settings.seed)
         if data.order == "paged":
-            assert data.shuffle_window_mb is not None
-            self._order = paging.paged_order(images, settings.seed, settings.batch_size, data.shuffle_window_mb)
-            if on_advice:
-                paging.warn_of_poor_mixing(images, self._order, data.shuffle_window_mb)
+            self._order = paging.checked_order(
+                images, settings.seed, settings.batch_size, data.shuffle_window_mb, warn=bool(on_advice)
+            )
         self.pipeline = Pipeline(
             images,
             settings.crops,

@@ -160,7 +160,9 @@ class Run:
         sets = (
             ImageSet(Beton(file), settings.data.image_field, settings.data.label_field) for file in self._job.eval_files
         )
-        bank, queries = (extract(model, next(sets), view, most, decoder) for most in (settings.eval.bank, settings.eval.queries))
+        bank, queries = (
+            extract(model, next(sets), view, most, decoder) for most in (settings.eval.bank, settings.eval.queries)
+        )
         results = {"effective_rank": effective_rank(queries.vectors)}
         for top1, top5 in knn_accuracy(bank, queries, [settings.eval.k]).values():
             results |= {"knn_top1": top1, "knn_top5": top5}

@@ -9,9 +9,9 @@ from fastload.errors import UsageError
 from fastload.files import make_output_folder
 from fastload.loader.image_set import ImageSet
 from fastload.loader.selection import require_installed
-from fastload.runs import checkpoints
+from fastload.runs import checkpoints, data_files
 from fastload.terminal import say
-from fastload.training import config_files, data_files
+from fastload.training import config_files
 from fastload.training.loop import Job, run_rank
 from fastload.training.settings import TrainSettings
 

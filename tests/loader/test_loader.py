@@ -1,8 +1,8 @@
 import ctypes
 import json
+import os
 import select
 import struct
-import os
 import threading
 
 import numpy as np
@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from fastload import Beton, CenterCrop, FastloadError, Loader, MultiCrop, Supervised
-from fastload.loader.native import jpeg
 from fastload.loader.engine import NativeEngine
 from fastload.loader.image_set import ImageSet
+from fastload.loader.native import jpeg
 from tests.loader.reference import plan_of
 from tests.loader.views import crops_of
 from tests.pictures import encoded, picture, write_beton

@@ -38,7 +38,9 @@ def test_a_node_reads_its_share_in_long_runs_and_holds_two_windows(sorted_file, 
     monkeypatch.setattr(os, "preadv", preadv)
     monkeypatch.setattr(os, "posix_fadvise", advise)
     options = {"batch_size": 24 // nodes, "rank": 1, "world_size": nodes, "shuffle_window_mb": 8}
-    assert sum(len(labels) for _, labels in Loader(sorted_file, recipe=TINY, order="paged", **options)) == 24_000 // nodes
+    assert (
+        sum(len(labels) for _, labels in Loader(sorted_file, recipe=TINY, order="paged", **options)) == 24_000 // nodes
+    )
     assert 1 <= sum(reads) / (24_000 * 3072 / nodes) <= 1.02
     assert np.mean(reads) > 100_000
     assert held[0] == 0
@@ -51,7 +53,7 @@ def distinct_classes(path, **options):
 
 
 def test_a_sorted_file_gets_a_warning_with_a_window_that_works(sorted_file, caplog, monkeypatch):
-    monkeypatch.setattr(paging, "_RUN_BYTES", (60_000, 4 << 20))  # in proportion to these small images
+    monkeypatch.setattr(paging, "_RUN_BYTES", (60_000, 60_000))  # in proportion to these small images
     full = distinct_classes(sorted_file)
     assert min(distinct_classes(sorted_file, order="paged", shuffle_window_mb=2) / full) < 0.9
     [needed] = re.findall(r"Raise shuffle_window_mb to ([\d.]+\d)", caplog.text)

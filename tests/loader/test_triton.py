@@ -52,7 +52,10 @@ def test_kernels_agree_with_the_numba_renderer(few, on_triton, recipe):
 
 
 def test_an_image_decoded_at_reduced_scale(tmp_path, on_triton):
-    path, recipe = write_beton(tmp_path / "a.beton", [encoded(picture(0, 451, 443))]), Supervised(size=64, scale=(0.9, 1))
+    path, recipe = (
+        write_beton(tmp_path / "a.beton", [encoded(picture(0, 451, 443))]),
+        Supervised(size=64, scale=(0.9, 1)),
+    )
     assert worst_error(on_triton(path, recipe=recipe), small(path, recipe=recipe)) < 0.5
 
 
@@ -92,9 +95,10 @@ COMPILE = """
 import sys, triton
 from triton.backends.compiler import GPUTarget
 from fastload.loader.gpu import kernels
-types = {"staged": "*u8", "grey_sums": "*i64", "crops": "*i32", "pictures": "*i64", "normalisation": "*fp32", "size": "constexpr"}
-for kernel, output in [(kernels.resize, ""), (kernels.recolour, ""), *((kernels.finish, t) for t in ("bf16", "fp16", "fp32", "u8"))]:
-    signature = {name: (types | {"output": "*" + output}).get(name, "i32") for name in kernel.arg_names}
+types = {"staged": "*u8", "grey_sums": "*i64", "crops": "*i32", "pictures": "*i64", "normalisation": "*fp32"}
+finishes = [(kernels.finish, output) for output in ("bf16", "fp16", "fp32", "u8")]
+for kernel, output in [(kernels.resize, ""), (kernels.recolour, ""), *finishes]:
+    signature = {name: (types | {"output": "*" + output, "size": "constexpr"}).get(name, "i32") for name in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, {"size": 98})
     compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32))
     assert compiled.asm["cubin"] and compiled.metadata.shared <= 48 << 10

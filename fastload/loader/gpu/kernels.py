@@ -24,7 +24,9 @@ def _column(name: str) -> tl.constexpr:
 _START, _LENGTH, _RESIZED, _OFFSET = map(_column, ("left", "width", "resized_width", "offset_x"))
 _FLIP, _JITTER, _FACTORS, _HUE_SHIFT = map(_column, ("flip", "jitter", "brightness", "hue_shift"))
 _GREY, _SIGMA, _SOLARIZE = map(_column, ("grey", "sigma", "solarize"))
-_BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = map(tl.constexpr, (plan.BRIGHTNESS, plan.CONTRAST, plan.SATURATION, plan.HUE))
+_BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = map(
+    tl.constexpr, (plan.BRIGHTNESS, plan.CONTRAST, plan.SATURATION, plan.HUE)
+)
 
 
 @triton.jit
@@ -72,7 +74,9 @@ def _jitter(
                 red, green, blue = _shift_hue(red, green, blue, tl.load(crop + _HUE_SHIFT))
             else:
                 factor = tl.load(crop + _FACTORS + operation - _BRIGHTNESS).to(tl.float32, bitcast=True)
-                other = tl.where(operation == _SATURATION, _grey(red, green, blue), tl.where(operation == _CONTRAST, mean, 0.0))
+                other = tl.where(
+                    operation == _SATURATION, _grey(red, green, blue), tl.where(operation == _CONTRAST, mean, 0.0)
+                )
                 red, green, blue = _blend(red, other, factor), _blend(green, other, factor), _blend(blue, other, factor)
     return red, green, blue
 
@@ -125,7 +129,11 @@ def resize(
     x_centres, x_stretch, left, right = _axis(crop, unflipped, shrink)
     y_centres, y_stretch, top, bottom = _axis(crop + 1, tl.minimum(ys, size - 1), shrink)
 
-    red, green, blue = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE, TILE), tl.float32)
+    red, green, blue = (
+        tl.zeros((TILE, TILE), tl.float32),
+        tl.zeros((TILE, TILE), tl.float32),
+        tl.zeros((TILE, TILE), tl.float32),
+    )
     x_sums = tl.zeros((TILE,), tl.float32)
     for x in range(left, right, TILE):
         columns = x + lanes
@@ -161,7 +169,13 @@ def resize(
 
 @triton.jit(do_not_specialize=["batch", "first_view", "views"])
 def recolour(
-    staged: tl.tensor, grey_sums: tl.tensor, crops: tl.tensor, batch: int, first_view: int, views: int, size: tl.constexpr
+    staged: tl.tensor,
+    grey_sums: tl.tensor,
+    crops: tl.tensor,
+    batch: int,
+    first_view: int,
+    views: int,
+    size: tl.constexpr,
 ) -> None:
     """In place. Grid: (crops, blocks of pixels)."""
     number = tl.program_id(0).to(tl.int64)
@@ -212,7 +226,9 @@ def finish(
     sigma = tl.load(crop + _SIGMA).to(tl.float32, bitcast=True)
     if sigma > 0:
         around = tl.arange(0, 2 * TILE) - 4
-        source = staged + plane + _reflected(top + around, size)[:, None] * size + _reflected(left + around, size)[None, :]
+        source = (
+            staged + plane + _reflected(top + around, size)[:, None] * size + _reflected(left + around, size)[None, :]
+        )
         tile = tl.load(source, (around[:, None] < TILE + 4) & (around[None, :] < TILE + 4), 0).to(tl.float16)
         total = tl.sum(_gaussian(around, sigma).to(tl.float32))
         rows = tl.dot(_gaussian(around[None, :] - lanes[:, None], sigma), tile) / total

@@ -1,0 +1,165 @@
+"""tar and zip archives, read in place. Compressed tars go through scratch space. Nothing is ever unpacked by name."""
+
+import io
+import lzma
+import posixpath
+import re
+import tarfile
+import threading
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+from fastload.converters.images import BadImageError
+from fastload.converters.scratch import Scratch, Span
+from fastload.converters.source import HEAD_BYTES, MAX_FILE_BYTES, Item, is_junk, may_be_image, split_in, split_named
+from fastload.errors import FastloadError
+
+_SUFFIX = re.compile(r"\.(tar|tgz|zip|tar\.(gz|bz2|xz))$", re.IGNORECASE)
+_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
+
+
+def is_archive_name(name: str) -> bool:
+    return bool(_SUFFIX.search(name))
+
+
+def stem(name: str) -> str:
+    return _SUFFIX.sub("", name)
+
+
+def is_archive(path: Path) -> bool:
+    return is_archive_name(path.name) or tarfile.is_tarfile(path) or zipfile.is_zipfile(path)
+
+
+class Archives:
+    def __init__(self, scratch: Scratch, cleanup: ExitStack, tell: Callable[[str], None]) -> None:
+        self._scratch, self._cleanup, self._tell = scratch, cleanup, tell
+        self._opening = threading.Lock()
+        self.others: list[str] = []  # members that are not images
+
+    def announce(self, paths: list[Path]) -> None:
+        if compressed := [path for path in paths if Span(str(path), 0, 6).read().startswith(_COMPRESSED)]:
+            size = int(1.1 * sum(path.stat().st_size for path in compressed))  # images hardly compress
+            self._tell(self._scratch.reserve(size, f"{len(compressed)} compressed archive(s)"))
+
+    def members(self, path: Path) -> tuple[list[Item], dict[str, Item]]:
+        """The images, and WebDataset's label members by name. A tar inside a tar counts as a folder, as in ImageNet."""
+        images, sidecars = [], {}
+        try:
+            with path.open("rb") as file:
+                is_zip = file.read(2) == b"PK" and zipfile.is_zipfile(file)
+                file.seek(0)
+                for item in self._zip_members(path) if is_zip else self._tar_members(file, str(path), 0, ""):
+                    if item.name.endswith((".cls", ".json")) and item.size <= 1 << 20:
+                        sidecars[item.name] = item
+                    elif may_be_image(item.name, lambda item=item: self._head(item)):  # type: ignore[misc]
+                        images.append(item)
+                    else:
+                        self.others.append(item.name)
+        except (*_DAMAGE, OSError) as error:
+            if getattr(error, "errno", None):
+                raise
+            reason = str(error).splitlines()[0].rstrip(":")
+            raise FastloadError(f"{path} is truncated or damaged ({reason}). Download or copy it again.") from None
+        return images, sidecars
+
+    def read(self, item: Item, most: int | None = None) -> bytes:
+        if item.size > MAX_FILE_BYTES:
+            raise BadImageError(f"the file is above the limit of {MAX_FILE_BYTES >> 30} GiB")
+        if isinstance(item.key, Span):
+            return self._scratch.read(item.key, most)
+        archive, info = item.key
+        try:
+            with self._opening:  # ZipFile counts its open members without a lock
+                member = archive.open(info)
+            try:
+                return member.read(most)
+            finally:
+                with self._opening:
+                    member.close()
+        except (*_DAMAGE, RuntimeError) as error:  # also an encrypted member, or an unknown compression
+            raise BadImageError(f"cannot be unpacked: {str(error).replace(repr(info), 'it')}") from None
+
+    def _head(self, item: Item) -> bytes:
+        try:
+            return self.read(item, HEAD_BYTES)
+        except BadImageError:
+            return b""
+
+    def _zip_members(self, path: Path) -> Iterator[Item]:
+        archive = self._cleanup.enter_context(zipfile.ZipFile(path))
+        for info in archive.infolist():
+            if not info.is_dir() and (name := _clean(_zip_name(info))):
+                yield Item(name, None, info.file_size, (archive, info))
+
+    def _tar_members(self, file: IO[bytes], path: str, offset: int, prefix: str) -> Iterator[Item]:
+        """`path` and `offset` say where `file` lies on disk; the path is empty if it does not."""
+        in_place = bool(path) and not file.read(6).startswith(_COMPRESSED)
+        file.seek(0)
+        seen: dict[str, Item] = {}
+        with tarfile.open(fileobj=file, mode="r:" if in_place else "r:*") as archive:
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
+                name = _clean(member.name)
+                if name and (member.islnk() or member.issym()):
+                    target = posixpath.join(posixpath.dirname(member.name) if member.issym() else "", member.linkname)
+                    if linked := seen.get(posixpath.normpath(target)):
+                        yield linked._replace(name=prefix + name)
+                    else:
+                        self.others.append(prefix + name)
+                if not (name and member.isfile()):
+                    continue
+                content: Any = archive.extractfile(member)
+                if is_archive_name(name) and not name.lower().endswith(".zip") and prefix.count("/") < 8:
+                    inner = content if in_place else io.BytesIO(content.read()) if member.size < 1 << 30 else content
+                    yield from self._tar_members(
+                        inner, path * in_place, offset + member.offset_data, f"{prefix}{stem(name)}/"
+                    )
+                    continue
+                if (in_place and not member.issparse()) or member.size > MAX_FILE_BYTES:
+                    span = Span(path, offset + member.offset_data, member.size)
+                else:
+                    span = self._scratch.keep(content.read())
+                seen[posixpath.normpath(member.name)] = item = Item(prefix + name, None, member.size, span)
+                yield item
+            _require_end(archive)
+
+
+def _require_end(archive: tarfile.TarFile) -> None:
+    """tarfile takes a cut or damaged header for the archive's end. Reading on also makes gzip check its sum."""
+    stream: Any = archive.fileobj
+    stream.seek(archive.offset)
+    if stream.read(512) != bytes(512):
+        raise tarfile.ReadError("it has no end marker")
+    while rest := stream.read(1 << 20):
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError("it goes on after its end marker, as if several were joined")
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    """Many tools write UTF-8 without setting its flag."""
+    try:
+        return info.filename if info.flag_bits & 0x800 else info.filename.encode("cp437").decode()
+    except UnicodeError:
+        return info.filename
+
+
+def _clean(name: str) -> str:
+    """Empty for junk."""
+    parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+    return "" if any(map(is_junk, parts)) else "/".join(parts)
+
+
+def place_in_tree(archive_name: str, images: list[Item]) -> list[Item]:
+    """Among several archives, one that holds a split or a class becomes its folder."""
+    folder, base = posixpath.split(stem(archive_name))
+    tops = {item.name.partition("/")[0] if "/" in item.name else "" for item in images}
+    if all(map(split_named, tops)) or split_named(folder.partition("/")[0]):
+        base = base if "" in tops and not split_in(base) else ""
+    else:
+        base = split_in(base) or (base if "" in tops else "")
+    return [item._replace(name=posixpath.join(folder, base, item.name)) for item in images]

@@ -1,0 +1,57 @@
+"""Before writing: whether the output will fit, and what --max-side would save."""
+
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import simplejpeg
+
+from fastload.beton import layout
+from fastload.converters.images import Prepared, prepare
+from fastload.converters.parallel import prepare_all
+from fastload.converters.split_writer import SplitWriter
+from fastload.errors import FastloadError
+from fastload.terminal import format_bytes
+
+_SAMPLED = 16
+_LARGE_PIXELS, _ADVISED_SIDE = 2_000_000, 512
+
+
+def check_space(folder: Path, writers: list[SplitWriter], workers: int, tell: Callable[[str], None]) -> None:
+    """From the first few items, which are a random sample. They are handed on, so none is decoded twice."""
+    first = writers[0]
+    first.prepared = list(prepare_all(first.source, first.items[:_SAMPLED], first.encoding, workers))
+    sample = [(item, r) for item, r in zip(first.items, first.prepared, strict=False) if isinstance(r, Prepared)]
+    if not sample:
+        return
+    count = sum(len(writer.items) for writer in writers)
+    stored, read = sum(r.info.length for _, r in sample), sum(item.size for item, _ in sample)
+    if read and first.encoding.max_side is None:  # then a file's output follows its size
+        size = stored / read * sum(item.size for writer in writers for item in writer.items)
+    else:
+        size = stored / len(sample) * count
+    needed = 1.03 * size + 100 * count
+    written = sum(writer.partial_path.stat().st_blocks * 512 for writer in writers if writer.partial_path.exists())
+    if needed > (free := shutil.disk_usage(folder).free + written):
+        raise FastloadError(
+            f"The output needs about {format_bytes(needed)}, but {folder} has {format_bytes(free)} free. "
+            "Free some space, name another disk with --out, or shrink the images with --max-side."
+        )
+    tell(f"{count:,} files to convert; the output will be about {format_bytes(needed)}.")
+    large = [r for _, r in sample if r.info.mode == layout.JPEG and r.info.width * r.info.height > _LARGE_PIXELS]
+    if len(large) > len(sample) / 2 and first.encoding.max_side is None:
+        small = prepare(large[0].stored, replace(first.encoding, max_side=_ADVISED_SIDE))
+        tell(
+            f"These are large photographs. With --max-side {_ADVISED_SIDE}, which is enough for 224 px crops, the "
+            "output "
+            f"would be about {format_bytes(small.info.length * count)}, and the loader would decode an image in "
+            f"{_decoding_ms(small.stored):.1f} ms instead of {_decoding_ms(large[0].stored):.0f} ms."
+        )
+
+
+def _decoding_ms(jpeg: bytes) -> float:
+    started = time.thread_time()
+    simplejpeg.decode_jpeg(jpeg)
+    return 1000 * (time.thread_time() - started)

@@ -1,0 +1,180 @@
+"""A table of paths and labels, however it was saved: CSV, TSV, JSON Lines or a plain list."""
+
+import csv
+import io
+import json
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastload.errors import FastloadError
+
+MOST_BYTES = 2 << 30
+_LABEL_HEADINGS = ("label", "labels", "class", "classname", "classid", "category", "target", "synset", "wnid")
+_KAGGLE_HEADING = "predictionstring"  # "n01440764 5 8 120 90 ...": a class, then boxes
+_PROBED_ROWS = 200
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+class Entry(NamedTuple):
+    line: int
+    path: str
+    label: str  # "" if there is none
+
+
+def read_entries(file: Path, names_an_image: Callable[[str], bool]) -> list[Entry]:
+    """The column of paths is the one whose cells name images, so separators and headings are tested, not guessed.
+
+    A file with one column that names no image gives entries with an empty path.
+    """
+    text = _read_text(file)
+    first = text.lstrip()[:1]
+    try:
+        candidates = [list(_json_rows(text))] if first == "{" else _splittings(text)
+        ranked = [(*_path_column(rows[:_PROBED_ROWS], names_an_image), rows) for rows in candidates]
+        # Most images named; then the most regular, since a label may hold another separator.
+        hits, column, rows = max(ranked, key=lambda entry: (entry[0], _regularity(entry[2][:_PROBED_ROWS])))
+        if not hits:
+            return _bare_labels(text)
+        return _entries(rows, column, names_an_image)
+    except (ValueError, csv.Error, RecursionError) as error:
+        raise FastloadError(f"Cannot use the labels in {file}: {error}") from None
+
+
+def _read_text(file: Path) -> str:
+    if not file.is_file():
+        raise FastloadError(f"--labels {file} is not a file. Name a table of paths and labels, or pass --labels none.")
+    if file.stat().st_size > MOST_BYTES:
+        raise FastloadError(
+            f"{file} is above the limit of {MOST_BYTES >> 30} GiB for labels. Keep only the two columns."
+        )
+    content = file.read_bytes()
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise FastloadError(f"{file} is a spreadsheet or an archive. Save the table as CSV.")
+    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
+        text = content.decode("utf-16", "replace")
+    elif b"\0" in content[:2]:
+        text = content.decode("utf-16-le" if content[0] else "utf-16-be", "replace")
+    else:
+        try:
+            text = content.decode("utf-8")
+        except UnicodeDecodeError:
+            text = content.decode("cp1252", "replace")  # what Excel writes in the West
+    return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a\0"))
+
+
+def _json_rows(text: str) -> Iterator[Row]:
+    """The first object's keys make a heading row."""
+    keys: list[str] = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            record: dict[str, Any] = {_heading(key): value for key, value in json.loads(line).items()}
+        except (ValueError, AttributeError):
+            raise ValueError(f"line {number} is not a JSON object. JSON Lines has one object on each line.") from None
+        if not keys:
+            keys = list(record)
+            yield Row(0, keys)
+        yield Row(number, ["" if record.get(key) is None else str(record[key]).strip() for key in keys])
+
+
+def _splittings(text: str) -> list[list[Row]]:
+    def by_separator(separator: str) -> Iterator[Row]:
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield Row(reader.line_num, cells)
+
+    def by_space() -> Iterator[Row]:
+        """The path ends at its extension if it has one, else at the first space."""
+        for number, line in enumerate(text.split("\n"), 1):
+            if parts := re.fullmatch(r"(.+?\.[A-Za-z]\w{1,3})\s+(.*)", line.strip()):
+                yield Row(number, list(parts.groups()))
+            elif line.strip():
+                yield Row(number, line.strip().split(None, 1))
+
+    sample = text[: 1 << 16]
+    separated = [
+        list(by_separator(separator))
+        for separator in "\t,;|"
+        if sample.count(separator) * 3 >= sample.strip().count("\n") + 1
+    ]
+    return separated if separated and len(text) > len(sample) else [*separated, list(by_space())]
+
+
+def _path_column(rows: list[Row], names_an_image: Callable[[str], bool]) -> tuple[int, int]:
+    """How many distinct images its cells name, and its number."""
+    named = {
+        (column, cell)
+        for _, cells in rows
+        if len(cells) > 1
+        for column, cell in enumerate(cells)
+        if names_an_image(cell)
+    }
+    counts = Counter(column for column, _ in named)
+    return max(
+        ((count, column) for column, count in counts.items()), key=lambda pair: (pair[0], -pair[1]), default=(0, 0)
+    )
+
+
+def _regularity(rows: list[Row]) -> int:
+    return max(Counter(len(cells) for _, cells in rows if len(cells) > 1).values(), default=0)
+
+
+def _heading(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell).casefold()
+
+
+def _entries(rows: list[Row], path_column: int, names_an_image: Callable[[str], bool]) -> list[Entry]:
+    def cell(row: Row, column: int) -> str:
+        return row.cells[column] if column < len(row.cells) else ""
+
+    start = next(number for number, row in enumerate(rows) if names_an_image(cell(row, path_column)))
+    body = [row for row in rows[start:] if names_an_image(cell(row, path_column))]
+    filled = sorted({column for row in body for column, text in enumerate(row.cells) if text} - {path_column})
+    above = [row for row in rows[:start] if cell(row, path_column) and any(cell(row, column) for column in filled)]
+    known = (*_LABEL_HEADINGS, _KAGGLE_HEADING)
+    heading = next(
+        (row for row in above if any(_heading(text) in known for text in row.cells)), above[-1] if above else None
+    )
+    names = {column: _heading(cell(heading, column)) if heading else "" for column in filled}
+    if heading and (spilled := next((row for row in body if any(row.cells[len(heading.cells) :])), None)):
+        raise ValueError(
+            f"line {spilled.line} has more cells than the heading. Put quotes around a label that holds the separator."
+        )
+    choices = [c for c in filled if names[c] == "label"] or [c for c in filled if names[c] in known] or filled
+    if len(choices) != 1:
+        shown = ", ".join(repr(cell(heading or body[0], column)) for column in choices[:8])
+        raise ValueError(
+            f"any of the columns {shown} could hold the labels. Head the right one 'label'."
+            if choices
+            else "it has no labels."
+        )
+    [column] = choices
+    entries = []
+    for row in rows[rows.index(heading) + 1 if heading else start :]:
+        label = unicodedata.normalize("NFC", cell(row, column))
+        if "\n" in label:
+            raise ValueError(f"the label that ends on line {row.line} spans several lines. Close its quotes.")
+        if names[column] == _KAGGLE_HEADING:
+            label = label.partition(" ")[0]
+        entries.append(Entry(row.line, cell(row, path_column), label))
+    return entries
+
+
+def _bare_labels(text: str) -> list[Entry]:
+    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if not lines or not all(re.fullmatch(r"n?\d+", line) for _, line in lines):
+        example = f", such as {lines[len(lines) // 2][1][:80]!r}" if lines else ""
+        raise ValueError(
+            f"none of its lines{example} has an image's path and a label. Give paths relative to the source."
+        )
+    return [Entry(number, "", line) for number, line in lines]

@@ -1,0 +1,72 @@
+import json
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from fastload.errors import FastloadError
+from fastload.terminal import format_bytes, printable, progress
+
+_MOST_PROBLEMS = 100
+
+
+def inspect(
+    file: Annotated[Path, Argument(help="A beton, or a converted folder.")],
+    verify: Annotated[bool, Option("--verify", help="Check every byte, and name damaged samples.")] = False,
+    preview: Annotated[Path | None, Option(metavar="OUT.png", help="Draw images beside their augmented crops.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Describe a beton, check it, or show its augmented crops."""
+    from fastload.beton import inspection
+    from fastload.beton.reader import Beton
+    from fastload.runs.data_files import find_train_file
+
+    beton = Beton(find_train_file(file))
+    facts = inspection.describe(beton)
+    if verify:
+        with progress(len(beton)) as update:
+
+            def on_progress(done: int) -> None:
+                if done % 256 == 0 or done == len(beton):
+                    update(done, f"checked {done:,}/{len(beton):,} samples")
+
+            facts["problems"] = list(islice(inspection.find_damage(beton, on_progress), _MOST_PROBLEMS))
+    print(json.dumps(facts) if as_json else "\n".join(printable(line).replace("\n", "\\n") for line in _lines(facts)))
+    if facts.get("problems"):
+        raise FastloadError("\n".join(facts["problems"]))
+    if preview:
+        from fastload.loader.image_set import ImageSet
+        from fastload.loader.recipes import MultiCrop
+        from fastload.runs.preview import contact_sheet
+
+        first_field = next(iter(facts["images"]), None)
+        contact_sheet(ImageSet(beton, first_field, next(iter(facts["labels"]), None)), MultiCrop()).save(preview, "PNG")
+
+
+def _lines(facts: dict[str, Any]) -> list[str]:
+    def span(values: dict[str, int]) -> str:
+        return f"{values['min']:,} to {values['max']:,}, median {values['median']:,}"
+
+    classes = facts["classes"]
+    lines = [
+        f"{facts['file']}: {facts['samples']:,} samples, {format_bytes(facts['bytes'])}, written by "
+        f"{facts['written_by']}",
+        f"fingerprint  {facts['fingerprint']}",
+        "fields       " + ", ".join(f"{name} ({kind})" for name, kind in facts["fields"].items()),
+        f"classes      {len(classes):,}"
+        + (f": {', '.join(classes[:6])}{', …' * (len(classes) > 6)}" if classes else " named"),
+    ]
+    for name, labels in facts["labels"].items():
+        per_class = f"; images per class {span(labels['per_class'])}" if labels["distinct"] else ""
+        lines.append(f"{name:12} {labels['distinct']:,} distinct, {labels['unlabelled']:,} unlabelled{per_class}")
+    for name, images in facts["images"].items():
+        lines.append(f"{name:12} {images['jpeg']:,} JPEG, {images['raw']:,} raw")
+        lines += [f"  {key:10} {span(images[key])}" for key in ("width", "height", "bytes")]
+    if facts.get("problems") == []:
+        lines.append(
+            "Every byte is intact."
+            if facts["written_by"] == "fastload"
+            else "Every sample decodes. FFCV stores no checksums."
+        )
+    return lines

@@ -1,0 +1,161 @@
+import shutil
+import signal
+import sys
+
+import pytest
+
+from fastload import Beton, FastloadError, convert
+from fastload.converters import parallel
+from fastload.files import exclusive_use
+from tests.commands import finished, started
+from tests.pictures import picture, write_tree
+
+# Runs the command line, and meets a mishap at a chosen call.
+MISHAP = """
+import os, resource, signal, sys
+from fastload import cli
+from fastload.beton.writer import BetonWriter
+from fastload.converters import conversion
+name, count, action = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+owner = {"add": BetonWriter, "publish": conversion}[name]
+original, calls = getattr(owner, name), []
+def wrapped(*arguments):
+    calls.append(0)
+    if len(calls) == count and action == "full":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+    elif len(calls) == count:
+        os.kill(os.getpid(), getattr(signal, action))
+    return original(*arguments)
+setattr(owner, name, wrapped)
+del sys.argv[1:4]
+cli.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    root = write_tree(tmp_path_factory.mktemp("images"), [f"{name}/{n}.jpg" for name in "ab" for n in range(100)])
+    (root / "a/empty.jpg").touch()
+    picture(0).save(root / "b/other.png")
+    return root
+
+
+@pytest.fixture(scope="module")
+def expected(images, tmp_path_factory):
+    out = tmp_path_factory.mktemp("expected")
+    convert(images, out=out, val_fraction=0.1, workers=1)
+    return files_in(out)
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_bytes_depend_on_neither_workers_nor_place(images, expected, tmp_path):
+    convert(shutil.copytree(images, tmp_path / "moved"), out=tmp_path / "out", val_fraction=0.1, workers=5)
+    assert files_in(tmp_path / "out") == expected
+    assert expected["skipped.txt"] == b"a/empty.jpg: the file is empty\n"
+
+
+@pytest.mark.parametrize(
+    ("mishap", "status"),
+    [(["add", 150, "SIGKILL"], -signal.SIGKILL), (["add", 190, "SIGINT"], 130), (["add", 150, "full"], 1)],
+)
+def test_an_interruption_keeps_the_old_output_and_resumes(images, expected, tmp_path, mishap, status, capsys):
+    old = convert(images, out=tmp_path, labels="none")["train"].read_bytes()
+    with started(
+        [
+            sys.executable,
+            "-c",
+            MISHAP,
+            *mishap,
+            "convert",
+            images,
+            "--out",
+            tmp_path,
+            "--val-fraction",
+            0.1,
+            "--overwrite",
+        ]
+    ) as run:
+        assert "Traceback" not in finished(run, status)[0][1]
+    assert [path.read_bytes() for path in tmp_path.glob("*.beton")] == [old]
+    with (tmp_path / "train.beton.partial").open("r+b") as file:  # as if the power had failed too
+        file.seek((8 << 20) + 300_000)
+        file.write(bytes(64))
+    convert(images, out=tmp_path, val_fraction=0.1, overwrite=True)
+    assert "resumed after" in capsys.readouterr().err
+    assert files_in(tmp_path) == expected
+
+
+def test_a_kill_between_two_splits_resumes_without_overwrite(images, expected, tmp_path):
+    with started(
+        [
+            sys.executable,
+            "-c",
+            MISHAP,
+            "publish",
+            2,
+            "SIGKILL",
+            "convert",
+            images,
+            "--out",
+            tmp_path,
+            "--val-fraction",
+            0.1,
+        ]
+    ) as run:
+        finished(run, -signal.SIGKILL)
+    convert(images, out=tmp_path, val_fraction=0.1)
+    assert files_in(tmp_path) == expected
+
+
+def test_a_changed_source_is_not_resumed(tmp_path):
+    root = write_tree(tmp_path / "in", [f"{n}.jpg" for n in range(30)])
+    (root / "bad.jpg").touch()
+    with pytest.raises(FastloadError, match=r"bad\.jpg"):
+        convert(root, out=tmp_path / "out", on_error="fail")
+    write_tree(root, [f"{n}.jpg" for n in reversed(range(30))])
+    assert (
+        Beton(convert(root, out=tmp_path / "out")["train"]).fingerprint
+        == Beton(convert(root, out=tmp_path / "new")["train"]).fingerprint
+    )
+
+
+def test_an_existing_output_needs_overwrite_and_one_writer(images, tmp_path):
+    convert(images, out=tmp_path, val_fraction=0.1)
+    with pytest.raises(FastloadError, match="Pass --overwrite"):
+        convert(images, out=tmp_path)
+    with exclusive_use(tmp_path, "test"), pytest.raises(FastloadError, match="Another conversion"):
+        convert(images, out=tmp_path, overwrite=True)
+    convert(images, out=tmp_path, overwrite=True)
+    assert [path.name for path in tmp_path.glob("*.beton")] == ["train.beton"]
+
+
+def test_too_little_space_is_refused_before_writing(images, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: type("Usage", (), {"free": 500_000}))
+    with pytest.raises(FastloadError, match=r"needs about [\d.]+ [kM]B, but .* has 500 kB free"):
+        convert(images, out=tmp_path)
+    assert not list(tmp_path.glob("train*"))
+
+
+def test_each_image_is_prepared_once_and_large_ones_get_advice(tmp_path, monkeypatch, capsys):
+    (tmp_path / "in").mkdir()
+    picture(0, 2000, 1500).save(tmp_path / "in/a.jpg")
+    calls, prepare = [], parallel.prepare
+    monkeypatch.setattr(parallel, "prepare", lambda *arguments: calls.append(0) or prepare(*arguments))
+    convert(tmp_path / "in", out=tmp_path / "out")
+    assert (len(calls), "With --max-side 512" in capsys.readouterr().err) == (1, True)
+
+
+def test_finding_nothing_or_losing_most_says_what_was_found(tmp_path):
+    root = write_tree(tmp_path / "in", ["good.jpg"])
+    for name in ("a.jpg", "b.jpg", "c.mp4"):
+        (root / name).write_text("no picture")
+    with pytest.raises(FastloadError, match=r"Only 1 of 3 .* not an image in a known format \(2\)"):
+        convert(root, out=tmp_path / "out")
+    assert not list((tmp_path / "out").glob("train*"))
+    for path in root.glob("*.jpg"):
+        path.unlink()
+    with pytest.raises(FastloadError, match=r"Found no image .* 1 \.mp4"):
+        convert(root, out=tmp_path / "out")

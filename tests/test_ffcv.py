@@ -1,0 +1,72 @@
+"""Exchanging files and orders with real FFCV. CI installs it, and there these tests do not skip."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from fastload import Beton, Loader, RankAwareSampler, Supervised, convert
+from tests.commands import SMALL, fastload, finished, metric_lines, settings, started
+from tests.pictures import mean_error, picture, write_beton
+
+pytestmark = pytest.mark.skipif(not (os.environ.get("CI") or importlib.util.find_spec("ffcv")), reason="needs FFCV")
+
+
+def with_ffcv(*arguments):
+    with started([sys.executable, "-m", "tests.ffcv_scripts", *arguments], cwd=Path(__file__).parent.parent) as run:
+        finished(run, timeout=380)
+
+
+def test_ffcv_reads_our_files_in_every_order_and_cache_mode(tmp_path):
+    for number in range(23):
+        (folder := tmp_path / f"in/{number:02}").mkdir(parents=True)
+        mode, format = [("RGB", "JPEG"), ("L", "JPEG"), ("CMYK", "JPEG"), ("P", "PNG")][number % 4]
+        picture(number, 48, 48).convert(mode).save(folder / "image", format)
+    paths = [str(convert(tmp_path / "in", out=tmp_path / "jpeg", format="jpeg")["train"])]
+    # Raw, over several pages that grow on the way.
+    raw = [picture(number, 48, 48) for number in range(23)]
+    raw[11] = raw[11].resize((192, 192), 0)
+    paths.append(str(write_beton(tmp_path / "raw.beton", raw, range(23), page_bytes=1 << 14)))
+    with_ffcv("read", tmp_path / "read.pt", *paths)
+    results = torch.load(tmp_path / "read.pt")
+    assert len(results) == 12
+    for (path, _, _), (images, labels) in results.items():
+        ours = {sample["label"]: sample["image"] for sample in Beton(path)}
+        assert sorted(labels.tolist()) == list(range(23))
+        for image, label in zip(images, labels.tolist(), strict=True):
+            step = len(ours[label]) // 48
+            assert mean_error(image.numpy(), ours[label][::step, ::step]) <= (0 if "raw" in path else 2.5)
+
+
+def test_we_read_and_train_from_ffcvs_files(tmp_path):
+    with_ffcv("write", path := tmp_path / "theirs.beton")
+    for index, sample in enumerate(Beton(path)):
+        assert mean_error(sample.pop("photo"), picture(index)) < 12
+        assert mean_error(sample.pop("thumb"), picture(index, 4, 4)) == 0
+        assert (sample.pop("array").tolist(), sample.pop("tensor").tolist()) == ([[index] * 3] * 2, [index] * 2)
+        assert sample == {
+            "weight": index / 4,
+            "category": index % 3,
+            "blob": bytes([index] * (index % 4)),
+            "doc": {"n": index},
+        }
+    assert "Choose with image_field" in fastload("train", path, *SMALL, status=2, cwd=tmp_path)[1]
+    fastload("train", path, *SMALL, *settings(steps=2, data__image_field="photo", data__order="paged"), cwd=tmp_path)
+    assert metric_lines(tmp_path / "runs/theirs")[-1]["step"] == 2
+
+
+def test_a_stock_ffcv_loader_takes_our_orders_on_two_ranks(tmp_path):
+    path = write_beton(tmp_path / "a.beton", [picture(0, 8, 8)] * 43, range(43), page_bytes=1024)
+    with_ffcv("orders", tmp_path / "rank", path)
+    for rank in range(2):
+        theirs, options = (
+            torch.load(tmp_path / f"rank{rank}"),
+            {"batch_size": 4, "seed": 3, "rank": rank, "world_size": 2},
+        )
+        sampler = RankAwareSampler(range(43), drop_last=False, **options)
+        loader = Loader(path, recipe=Supervised(size=4), order="paged", **options)
+        assert theirs["random"] == [list(sampler) for _ in range(2)]
+        assert theirs["paged"] == [torch.cat([labels for _, labels in loader]).tolist() for _ in range(2)]
