@@ -65,7 +65,11 @@ def _train(beton: Path, out: Path, options: list[str]) -> dict[str, Any]:
         os.sched_setaffinity(0, cpus)
     lines = [line for line in metrics.read(out) if "loss" in line]
     late = lines[len(lines) // 2 :]
-    medians = {key: statistics.median(line[key] for line in late) for key in ("images_per_s", "data_wait", "tflops")}
+    medians = {
+        key: statistics.median(line[key] for line in late)
+        for key in ("images_per_s", "data_wait", "tflops", "share_of_peak")
+        if key in late[0]
+    }
     return {**medians, "first_loss": lines[0]["loss"], "last_loss": lines[-1]["loss"]}
 
 

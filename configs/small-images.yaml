@@ -14,4 +14,5 @@ crops:
 loss: {centering: sinkhorn_knopp}
 optim: {peak_lr: 0.002, layerwise_decay: 1.0, patch_embed_lr_multiplier: 1.0, weight_decay: [0.04, 0.1]}
 teacher: {momentum: [0.97, 1.0], temperature: [0.04, 0.04]}
+compute: {sharding: none}  # half a million weights are not worth gathering
 eval: {bank: 10000, queries: 10000, resize: 28}

@@ -2,7 +2,9 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +17,9 @@ _AMBIGUOUS = -1
 
 
 def _parts(path: str) -> list[str]:
+    if not path.isascii():  # in an ASCII locale, a file's UTF-8 name arrives as escaped bytes
+        with suppress(UnicodeError):
+            path = path.encode(errors="surrogateescape").decode()
     return [part for part in unicodedata.normalize("NFC", path).replace("\\", "/").split("/") if part not in ("", ".")]
 
 
@@ -76,6 +81,7 @@ def apply_labels(source: Source, file: Path) -> None:
             f"{len(unmatched):,} rows of {file} name no image: "
             f"{examples(f'line {e.line} ({e.path})' for e in unmatched)}."
         )
+    _check_spelling(entries, source.notes, file)
     start, relabelled = 0, []
     for name, split in source.splits.items():
         own = [labels.get(index) for index in range(start, start + len(split))]
@@ -109,6 +115,30 @@ def _match(entries: list[Entry], finder: _Finder, items: list[Item], file: Path)
     return labels, unmatched
 
 
+def _class_number(label: str) -> int | None:
+    """Also as spreadsheets write it: 3.0 or 3E+00. Not 1.000, which may be a thousand."""
+    match = re.fullmatch(r"-1(\.0)?|\d{1,6}([.,]0{1,2})?|\d([.,]\d+)?[eE]\+0?[0-5]", label)
+    number = float(label.replace(",", ".")) if match else 0.5
+    return int(number) if number.is_integer() else None
+
+
+def _check_spelling(entries: list[Entry], notes: list[str], file: Path) -> None:
+    lines = {entry.label: entry.line for entry in reversed(entries) if entry.label}
+    words = [label for label in lines if _class_number(label) is None]
+    if 0 < len(words) < len(lines) / 2 and len(words) <= 3:
+        raise FastloadError(
+            f"{file}, line {lines[words[-1]]}: {words[-1]!r} is not a class number like the other labels. "
+            "Write it as plain digits, leave it empty, or use names throughout."
+        )
+    alike = defaultdict(list)
+    for label in words:
+        alike[" ".join(label.casefold().rstrip(".").split())].append(f"{label!r} (line {lines[label]})")
+    if doubles := [" and ".join(group) for group in alike.values() if len(group) > 1]:
+        notes.append(
+            f"Warning: these labels in {file} look alike, but are kept as different classes: {examples(doubles)}."
+        )
+
+
 def _settle_classes(source: Source, relabelled: list[str], file: Path) -> None:
     def labels_in(splits: list[str]) -> set[str]:
         return {item.label for split in splits for item in source.splits[split] if isinstance(item.label, str)}
@@ -119,8 +149,8 @@ def _settle_classes(source: Source, relabelled: list[str], file: Path) -> None:
             source.splits[split] = [item._replace(label=None) for item in source.splits[split]]
     given = labels_in(relabelled)
     known = source.classes if first not in relabelled and source.classes else sorted(labels_in([first]))
-    # Whole numbers are class numbers, also as a spreadsheet writes them ("3.0"), unless they are the folders' names.
-    numbers = {label: int(match[1]) for label in given if (match := re.fullmatch(r"(-1|\d{1,6})([.,]0+)?", label))}
+    # Whole numbers are class numbers, unless they are the folders' names.
+    numbers = {label: number for label in given if (number := _class_number(label)) is not None}
     if len(numbers) == len(given) and (first in relabelled or not given <= set(known)):
         if first in relabelled or not known:
             known = [str(number) for number in range(max(numbers.values(), default=-1) + 1)]

@@ -35,9 +35,9 @@ def read_entries(file: Path, names_an_image: Callable[[str], bool]) -> list[Entr
     A file with one column that names no image gives entries with an empty path.
     """
     text = _read_text(file)
-    first = text.lstrip()[:1]
+    is_json = re.search(r'^[\s\[]*\{\s*"', text[:1000], re.MULTILINE)
     try:
-        candidates = [list(_json_rows(text))] if first == "{" else _splittings(text)
+        candidates = [list(_json_rows(text))] if is_json else _splittings(text)
         ranked = [(*_path_column(rows[:_PROBED_ROWS], names_an_image), rows) for rows in candidates]
         # Most images named; then the most regular, since a label may hold another separator.
         hits, column, rows = max(ranked, key=lambda entry: (entry[0], _regularity(entry[2][:_PROBED_ROWS])))
@@ -71,18 +71,18 @@ def _read_text(file: Path) -> str:
 
 
 def _json_rows(text: str) -> Iterator[Row]:
-    """The first object's keys make a heading row."""
-    keys: list[str] = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
+    """JSON Lines, or one array of objects. The keys make a heading row."""
+    is_array, records = text.lstrip().startswith("["), []
+    for number, line in enumerate(json.loads(text) if is_array else text.split("\n"), 1):
         try:
-            record: dict[str, Any] = {_heading(key): value for key, value in json.loads(line).items()}
+            if is_array or line.strip():
+                record: Any = line if is_array else json.loads(line)
+                records.append((number, {_heading(key): value for key, value in record.items()}))
         except (ValueError, AttributeError):
             raise ValueError(f"line {number} is not a JSON object. JSON Lines has one object on each line.") from None
-        if not keys:
-            keys = list(record)
-            yield Row(0, keys)
+    keys = list(dict.fromkeys(key for _, record in records for key in record))
+    yield Row(0, keys)
+    for number, record in records:
         yield Row(number, ["" if record.get(key) is None else str(record[key]).strip() for key in keys])
 
 
@@ -161,7 +161,7 @@ def _entries(rows: list[Row], path_column: int, names_an_image: Callable[[str], 
     [column] = choices
     entries = []
     for row in rows[rows.index(heading) + 1 if heading else start :]:
-        label = unicodedata.normalize("NFC", cell(row, column))
+        label = unicodedata.normalize("NFKC", cell(row, column)).strip("\0 ")
         if "\n" in label:
             raise ValueError(f"the label that ends on line {row.line} spans several lines. Close its quotes.")
         if names[column] == _KAGGLE_HEADING:
@@ -173,7 +173,7 @@ def _entries(rows: list[Row], path_column: int, names_an_image: Callable[[str], 
 def _bare_labels(text: str) -> list[Entry]:
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines or not all(re.fullmatch(r"n?\d+", line) for _, line in lines):
-        example = f", such as {lines[len(lines) // 2][1][:80]!r}" if lines else ""
+        example = f", such as {lines[len(lines) // 2][1][:80]!r}," if lines else ""
         raise ValueError(
             f"none of its lines{example} has an image's path and a label. Give paths relative to the source."
         )

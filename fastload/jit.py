@@ -29,6 +29,11 @@ def inlined(function: Function) -> Function:
     return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
 
 
+def stage(function: Function) -> Function:
+    """A `kernel` that mostly calls others. Merging it before LLVM runs saves optimising all of those once more."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, inline="always", **_OPTIONS)(function))
+
+
 def intrinsic(typer: Callable[..., Any]) -> Callable[..., Any]:
     """numba's decorator for functions written in LLVM IR. Callers leave out the first argument."""
     return cast(Callable[..., Any], numba.extending.intrinsic(typer))

@@ -6,13 +6,21 @@ from typing import Annotated
 import typer
 
 from fastload import __version__
-from fastload.cli import bench, convert, demo, inspect, train
+from fastload.cli import bench, convert, demo, evaluate, export, inspect, train
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (convert.convert, inspect.inspect, bench.bench, train.train, demo.demo):
-    app.command()(command)
+for command in (
+    convert.convert,
+    inspect.inspect,
+    bench.bench,
+    train.train,
+    evaluate.evaluate,
+    export.export,
+    demo.demo,
+):
+    app.command("eval" if command is evaluate.evaluate else None)(command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -16,7 +16,7 @@ from fastload import __version__
 from fastload.cluster import links, rank, rendezvous
 from fastload.cluster.watchdog import JobFault, Watchdog
 from fastload.errors import UsageError, require_integer
-from fastload.terminal import warn
+from fastload.terminal import say, warn
 
 JOIN_TIMEOUT_S = 900
 
@@ -78,14 +78,23 @@ class Launch:
             raise UsageError(f"--nodes {nodes} needs --addr HOST: the address of one of the nodes, the same on all.")
         self._address = links.resolve(addr) if addr is not None and nodes > 1 and not self._already_a_rank else None
 
+    def say(self, text: str) -> None:
+        """Once on each node, also where another launcher runs this command for every rank."""
+        if not (self._already_a_rank and int(os.environ.get("LOCAL_RANK", 0))):
+            say(text)
+
     def run(
         self,
         function: Callable[..., object],
         args: tuple[Any, ...],
         facts: Mapping[str, Any] | None = None,
+        optional_facts: Mapping[str, Any] | None = None,
         stops_gracefully: bool = False,
     ) -> None:
-        """`facts` must be equal on all nodes. A function that `stops_gracefully` polls `rank.stop_requested`."""
+        """`facts` must be equal on all nodes, and `optional_facts` on those that have them.
+
+        A function that `stops_gracefully` polls `rank.stop_requested`.
+        """
         if dist.is_initialized():
             function(*args)
             return
@@ -100,6 +109,7 @@ class Launch:
             "processes per node": self.ranks_per_node,
             "uses GPUs": self.use_gpus,
             **(facts or {}),
+            **{f"{key}?": value for key, value in (optional_facts or {}).items()},
         }
         for restart in range(self._max_restarts + 1):
             try:

@@ -21,6 +21,7 @@ class OptimSettings(Settings):
     freeze_last_layer: Share = 0.01
     freeze_last_layer_steps: NonNegativeInt | None = None
     freeze_backbone: Share = 0.0
+    backbone_lr_multiplier: NonNegativeFloat = 1.0
     weight_decay: tuple[NonNegativeFloat, NonNegativeFloat] = (0.04, 0.4)
     layerwise_decay: Share = 0.9
     patch_embed_lr_multiplier: NonNegativeFloat = 0.2
@@ -52,9 +53,10 @@ def values_at(step: int, total: int, global_batch: int, optim: OptimSettings, te
     warmup = length(optim.warmup_steps, optim.warmup)
     lr = _ramp(0, peak, step, warmup) if step < warmup else _cosine(peak, optim.final_lr, step - warmup, total - warmup)
     frozen = length(None, optim.freeze_backbone)
+    thawed = _ramp(0, 1, step - frozen, warmup) * (step >= frozen) if frozen else 1.0  # with a warm-up of its own
     return StepValues(
         lr=lr,
-        backbone_lr=lr * _ramp(0, 1, max(step - frozen, 0), warmup) if frozen else lr,  # its own warm-up, once thawed
+        backbone_lr=lr * thawed * optim.backbone_lr_multiplier,
         last_layer_lr=lr * (step >= length(optim.freeze_last_layer_steps, optim.freeze_last_layer)),
         weight_decay=_cosine(*optim.weight_decay, step, total),
         teacher_momentum=_cosine(*teacher.momentum, step, total),

@@ -14,6 +14,7 @@ from fastload.loader.order import RandomOrder, SequentialOrder
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.recipes import CenterCrop
 from fastload.loader.requests import Request
+from fastload.terminal import progress
 
 _TOKENS_PER_BATCH = 16_384
 
@@ -28,7 +29,14 @@ def rank_and_world_size() -> tuple[int, int]:
 
 
 @torch.no_grad()
-def extract(model: ViT, images: ImageSet, view: CenterCrop, most: int | None = None, decoder: str = "auto") -> Features:
+def extract(
+    model: ViT,
+    images: ImageSet,
+    view: CenterCrop,
+    most: int | None = None,
+    decoder: str = "auto",
+    visible: bool = False,
+) -> Features:
     """CLS features of this rank's share of at most `most` images. Which images they are depends only on the data."""
     rank, world_size = rank_and_world_size()
     count = min(most or len(images), len(images))
@@ -41,7 +49,10 @@ def extract(model: ViT, images: ImageSet, view: CenterCrop, most: int | None = N
     pipeline = Pipeline(images, view, batch_size=batch_size, device=like.device, dtype=like.dtype, decoder=decoder)
     vectors, labels = like.new_empty(len(own), model.settings.width), torch.from_numpy(images.labels(own))
     starts = range(0, len(own), batch_size)
-    with closing(pipeline.batches(Request(0, own[start : start + batch_size]) for start in starts)) as batches:
+    requests = (Request(0, own[start : start + batch_size]) for start in starts)
+    with closing(pipeline.batches(requests)) as batches, progress(len(own), visible=visible) as update:
         for start, batch in zip(starts, batches, strict=True):
             vectors[start : start + batch_size] = F.normalize(model([batch.images]).float(), dim=1)
+            done = start + len(batch.indices)
+            update(done, f"{images.beton.path.name}: features of {done:,}/{len(own):,} images")
     return Features(vectors, labels.to(like.device))

@@ -26,8 +26,9 @@ class DamagedCheckpointError(FastloadError):
         super().__init__(f"The checkpoint {path} is damaged ({problem}).")
 
 
-def path_of(run: Path, step: int) -> Path:
-    return run / "checkpoints" / f"step-{step:08}.safetensors"
+def path_of(run: Path, step: int, node: int | None = None) -> Path:
+    """With `node`, the file of that node's own optimiser state, where nodes that take local steps share a folder."""
+    return run / "checkpoints" / f"step-{step:08}.{'safetensors' if node is None else f'node{node}'}"
 
 
 def saved_steps(run: Path) -> list[int]:
@@ -36,7 +37,9 @@ def saved_steps(run: Path) -> list[int]:
     return sorted((int(name[1]) for name in names if name), reverse=True)
 
 
-def save(run: Path, step: int, tensors: Mapping[str, NDArray[np.float32]], facts: dict[str, Any]) -> None:
+def save(
+    run: Path, step: int, tensors: Mapping[str, NDArray[np.float32]], facts: dict[str, Any], node: int | None = None
+) -> None:
     """Written here, not by the safetensors library, so that a background save leaves the GIL to the training."""
     entries: dict[str, Any] = {}
     end = data_crc = 0
@@ -48,9 +51,9 @@ def save(run: Path, step: int, tensors: Mapping[str, NDArray[np.float32]], facts
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     header = _with_checksum(header, zlib.crc32(header, data_crc))
-    path = path_of(run, step)
+    path = path_of(run, step, node)
     path.parent.mkdir(exist_ok=True)
-    partial = partial_path(run)
+    partial = partial_path(run, node)
     try:
         with partial.open("wb") as file:
             file.write(len(header).to_bytes(8, "little") + header)
@@ -60,11 +63,12 @@ def save(run: Path, step: int, tensors: Mapping[str, NDArray[np.float32]], facts
     finally:
         partial.unlink(missing_ok=True)
     for old in [saved for saved in saved_steps(run) if saved <= step][KEPT:]:
-        path_of(run, old).unlink()
+        for outdated in path.parent.glob(f"{path_of(run, old).stem}.*"):
+            outdated.unlink(missing_ok=True)
 
 
-def partial_path(run: Path) -> Path:
-    return run / "checkpoints" / "unfinished.partial"
+def partial_path(run: Path, node: int | None = None) -> Path:
+    return run / "checkpoints" / f"unfinished{node or ''}.partial"
 
 
 def _with_checksum(header: bytes, crc: int) -> bytes:

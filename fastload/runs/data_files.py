@@ -31,5 +31,16 @@ def validation_file(train_file: Path) -> Path | None:
     return next((path for path in beside if path.exists()), None)
 
 
+def evaluation_files(data: Path) -> tuple[Path, Path]:
+    """The k-NN's bank and its queries."""
+    train_file = find_train_file(data.parent if data.name in ("val.beton", "test.beton") else data)
+    queries = data if data.name in ("val.beton", "test.beton") else validation_file(train_file)
+    if queries is None and train_file.exists():
+        raise FastloadError(
+            f"{data} has no val.beton or test.beton. Convert it with a val/ folder, or with --val-fraction 0.1."
+        )
+    return train_file, queries or train_file
+
+
 def data_name(train_file: Path) -> str:
     return train_file.absolute().parent.name if train_file.stem == "train" else train_file.stem

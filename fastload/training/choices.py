@@ -16,20 +16,18 @@ from fastload.training.topology import Topology
 _CACHEABLE_SHARE = 0.6  # of memory; the model, the batches and a checkpoint's copy need the rest
 
 
-def continued(settings: TrainSettings, saved: TrainSettings, run: object) -> TrainSettings:
-    """`settings` with the saved run's automatic choices. Raises if they would compute something else."""
+def continued(settings: TrainSettings, saved: TrainSettings, run: object) -> tuple[TrainSettings, list[str]]:
+    """`settings` with the saved run's automatic choices, and the harmless changes. Raises if there are others."""
     choices: dict[str, Any] = {"order": saved.data.order} if settings.data.order == "auto" else {}
     if settings.data.shuffle_window_mb is None:
         choices["shuffle_window_mb"] = saved.data.shuffle_window_mb
     settings = settings.model_copy(update={"data": settings.data.model_copy(update=choices)})
     before, now = saved.flat(), settings.flat()
-    changed = [
-        f"  {k}: was {before[k]}, is now {now[k]}" for k in now if now[k] != before[k] and not may_change_on_resume(k)
-    ]
-    if changed:
+    changed = {key: f"  {key}: was {before[key]}, is now {now[key]}" for key in now if now[key] != before[key]}
+    if refused := [text for key, text in changed.items() if not may_change_on_resume(key)]:
         advice = "Restore them to resume, or start a new run with --out."
-        raise UsageError("\n".join([f"{run} holds a run with other settings:", *changed[:20], advice]))
-    return settings
+        raise UsageError("\n".join([f"{run} holds a run with other settings:", *refused[:20], advice]))
+    return settings, ["Resuming with these changes:", *changed.values()] if changed else []
 
 
 def with_order(settings: TrainSettings, images: ImageSet, topology: Topology) -> tuple[TrainSettings, str]:

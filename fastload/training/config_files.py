@@ -34,7 +34,11 @@ def preset_names() -> list[str]:
 
 
 def read_config(name: str) -> dict[str, Any]:
-    """A preset's or a file's values. A `preset` key names the preset that they change."""
+    return merged(*read_layers(name))
+
+
+def read_layers(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What comes from presets, and what from the user's own file. A `preset` key names the preset to change."""
     if name in preset_names():
         content = _PRESETS.joinpath(f"{name}.yaml").read_bytes()
     elif Path(name).is_file():
@@ -48,11 +52,11 @@ def read_config(name: str) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise UsageError(f"{name} must hold settings as `key: value` lines.")
     values = nested((values or {}).items())
-    if "preset" not in values:
-        return values
-    if (base := values.pop("preset")) not in preset_names():
+    base = values.pop("preset", None)
+    if base is not None and base not in preset_names():
         raise UsageError(f"{name} builds on the unknown preset {base!r}. {suggestion(str(base), preset_names())}")
-    return merged(read_config(base), values)
+    preset = read_config(base) if base else {}
+    return (merged(preset, values), {}) if name in preset_names() else (preset, values)
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Student, teacher and optimiser, and one optimiser step over them."""
 
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,9 +14,11 @@ from fastload.dinov2.schedule import StepValues
 from fastload.dinov2.vit import ViT
 from fastload.training import sharding
 from fastload.training.gradient_sync import GradientSync
+from fastload.training.merging import Merger
 from fastload.training.optimizer import Optimizer
 from fastload.training.settings import TrainSettings
 from fastload.training.sharding import local
+from fastload.training.stopwatch import Stopwatch
 from fastload.training.topology import Topology
 
 
@@ -33,6 +34,11 @@ class Learner:
         compute, device = settings.compute, topology.device
         self.precision = sharding.precision_for(device) if compute.precision == "auto" else compute.precision
         self.dtype = sharding.DTYPES[self.precision]
+        self.communication = Stopwatch(device)
+        self.sync_every = settings.sync_every if topology.nodes > 1 else 1
+        self.is_local = self.sync_every > 1  # then a step involves this node's ranks only
+        self._step_group = topology.shard_group if self.is_local else None
+        self._step_ranks = topology.shards if self.is_local else topology.world_size
         self.student, self.teacher = self._sharded(trains=True), self._sharded(trains=False)
         # The shards. A module's own attributes are swapped for gathered weights during a step.
         self.student_parameters = dict(self.student.named_parameters())
@@ -41,14 +47,16 @@ class Learner:
             self.student_parameters, settings.optim, settings.model.depth, topology, self.precision == "fp16"
         )
         prototypes = settings.head.prototypes, settings.patch_head.prototypes
-        self.objective = Objective(settings.loss, prototypes, device, topology.sum_over_ranks)
-        self._sync = None
-        if topology.replica_group is not None:
+        self.objective = Objective(settings.loss, prototypes, device, self._sum_over_ranks)
+        self._sync, self._merger = None, None
+        wire = sharding.DTYPES[compute.wire if topology.nodes > 1 else "fp32"]
+        if self.is_local:
+            self._merger = Merger(self.student_parameters, topology.replica_group, wire, settings.outer_momentum)
+        elif topology.replica_group is not None:
             ready_first = dict.fromkeys(p for unit in sharding.units(self.student) for p in unit.parameters())
-            wire = sharding.DTYPES[compute.wire if topology.nodes > 1 else "fp32"]
             self._sync = GradientSync(list(ready_first), topology.replica_group, wire)
         self.measures = [*MEASURES, *(f"grad_norm_{part}" for part in self.optimizer.parts), "skipped"]
-        self.communication_s = 0.0  # in which the host waited for other replicas
+        self._teacher_momentum = 1.0  # the product over the steps since the teacher last moved
 
     @torch.no_grad()
     def initialise(self, given: Callable[[str], Tensor | None] = lambda _: None) -> None:
@@ -60,39 +68,47 @@ class Learner:
             local(parameter).copy_(value[sharding.own_rows(len(value), self._topology)])
             local(self.teacher_parameters[name]).copy_(local(parameter))
 
-    def step(self, batches: Iterator[MicroBatch], count: int, values: StepValues) -> Tensor:
+    def step(self, batches: Iterator[MicroBatch], count: int, values: StepValues, merge: bool = True) -> Tensor:
         """Takes `count` micro-batches. Returns the step's `measures`, still on the device."""
         statistics = self.accumulate_gradients(batches, count, values.teacher_temperature)
-        return self.update(statistics, values)
+        return self.update(statistics, values, merge)
 
     def accumulate_gradients(self, batches: Iterator[MicroBatch], count: int, teacher_temperature: float) -> Tensor:
         total: Any = 0
         summing = None
         for number in range(1, count + 1):
-            loss, statistics = self.objective.loss(self.student, self.teacher, next(batches), teacher_temperature)
+            batch = next(batches)
+            batch = batch._replace(share=batch.share * self._topology.world_size / self._step_ranks)
+            loss, statistics = self.objective.loss(self.student, self.teacher, batch, teacher_temperature)
             total = total + statistics
-            if number == count and self._topology.world_size > 1:
-                summing = dist.all_reduce(total, async_op=True)  # losses and centres at once, behind the backward pass
+            if number == count and self._step_ranks > 1:
+                # Losses and centres at once, behind the backward pass.
+                summing = dist.all_reduce(total, group=self._step_group, async_op=True)
                 if self._sync:
                     self._sync.arm()
             # The loss is weighted to be summed over ranks, and FSDP averages over the shards.
             (loss * (self.optimizer.loss_scale * self._topology.shards)).backward()
-        started = time.perf_counter()
         if summing:
-            summing.wait()
-        if self._sync:
-            self._sync.finish()
-        self.communication_s += time.perf_counter() - started
+            with self.communication.running():
+                summing.wait()
+                if self._sync:
+                    self._sync.finish()
         return total
 
     @torch.no_grad()
-    def update(self, statistics: Tensor, values: StepValues) -> Tensor:
+    def update(self, statistics: Tensor, values: StepValues, merge: bool = True) -> Tensor:
+        if self._merger:
+            self._merger.before_step()
         norms, skipped = self.optimizer.step(values)
         self.objective.move_centres(statistics)
-        teacher, student = (
-            [local(p) for p in side.values()] for side in (self.teacher_parameters, self.student_parameters)
-        )
-        get_ema_multi_avg_fn(values.teacher_momentum)(teacher, student, None)
+        self._teacher_momentum *= values.teacher_momentum
+        if merge:
+            if self._merger:
+                with self.communication.running():
+                    self._merger.merge(self.objective.centres)
+            sides = [[local(p) for p in side.values()] for side in (self.teacher_parameters, self.student_parameters)]
+            get_ema_multi_avg_fn(self._teacher_momentum)(*sides, None)
+            self._teacher_momentum = 1.0
         return torch.cat([statistics[: len(MEASURES)], norms, skipped[None]])
 
     @torch.no_grad()
@@ -102,12 +118,13 @@ class Learner:
             yield name, rows if shape is None else sharding.whole(rows, shape, self._topology)
 
     @torch.no_grad()
-    def load_state(self, read: Callable[[str, slice | None], Tensor]) -> None:
+    def load_state(self, read: Callable[[str, slice | None], Tensor | None]) -> None:
         """`read(name, rows)` gives those rows of a saved tensor, or all of it."""
         scale = self.optimizer.loss_scale.clone()
         for name, (rows, shape) in self._state().items():
-            if rows.numel():
-                rows.copy_(read(name, None if shape is None else sharding.own_rows(shape[0], self._topology)))
+            own_rows = None if shape is None else sharding.own_rows(shape[0], self._topology)
+            if rows.numel() and (saved := read(name, own_rows)) is not None:
+                rows.copy_(saved)
         if self.precision != "fp16" or self.optimizer.loss_scale == 1:  # saved under another precision
             self.optimizer.loss_scale.copy_(scale)
 
@@ -131,9 +148,16 @@ class Learner:
             tensors = local(parameter), local(self.teacher_parameters[name]), *self.optimizer.moments[name]
             for role, tensor in zip(("student", "teacher", "adam_mean", "adam_square"), tensors, strict=True):
                 state[f"{role}.{name}"] = tensor, parameter.shape
+        for name, velocity in self._merger.velocity.items() if self._merger else ():
+            state[f"outer_velocity.{name}"] = velocity, self.student_parameters[name].shape
         shared = dict(zip(("centre.cls", "centre.patches"), self.objective.centres, strict=True))
         shared |= {f"optimizer.{n}": getattr(self.optimizer, n) for n in ("updates", "loss_scale", "good_streak")}
         return state | {name: (tensor, None) for name, tensor in shared.items()}
+
+    def _sum_over_ranks(self, tensor: Tensor) -> None:
+        if self._step_ranks > 1:
+            with self.communication.running():
+                dist.all_reduce(tensor, group=self._step_group)
 
     def _sharded(self, trains: bool) -> Network:
         network = build_network(self._settings).requires_grad_(trains)
@@ -141,6 +165,6 @@ class Learner:
         if self._settings.compute.compile:
             for block in network.backbone.blocks:
                 block.compile(dynamic=False)
-        sharding.shard(network, self._topology, self.dtype, trains=trains)
+        sharding.shard(network, self._topology, self.dtype, self.communication, trains=trains)
         nn.Module.to_empty(network, device=self._topology.device)
         return network

@@ -1,37 +1,36 @@
 """One rank's training run: set up or resume, then step, log, evaluate and save."""
 
 import secrets
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
-import yaml
 
 from fastload.beton.reader import Beton
-from fastload.cluster.rank import stop_requested
 from fastload.dinov2.schedule import values_at
 from fastload.errors import FastloadError, UsageError
 from fastload.evaluation.features import extract
 from fastload.evaluation.knn import effective_rank, knn_accuracy
-from fastload.files import write_atomically
 from fastload.loader.image_set import ImageSet
 from fastload.loader.recipes import CenterCrop
-from fastload.runs import metrics
-from fastload.terminal import progress, say
+from fastload.runs import models
+from fastload.runs.checkpoints import Checkpoint
+from fastload.terminal import progress
 from fastload.training import choices
 from fastload.training.feed import Feed
 from fastload.training.learner import Learner
 from fastload.training.monitor import Monitor
 from fastload.training.persistence import RunFolder
+from fastload.training.recorder import Recorder
 from fastload.training.settings import TrainSettings
 from fastload.training.topology import Topology
+from fastload.training.votes import Votes
 
 _MOST_SKIPPED_IN_A_ROW = 20  # above the 16 halvings that a loss scale may need
+_UNLABELLED_SAMPLE = 2048
 
 
 @dataclass(frozen=True)
@@ -41,202 +40,190 @@ class Job:
     eval_files: tuple[Path, Path] | None  # the bank and the queries of the k-NN
     out: Path
     stop_after: int | None = None
+    profile: bool = False
 
 
 def run_rank(job: Job) -> None:
-    with ExitStack() as cleanup:
-        try:
-            Run(job, Topology.join(job.settings.compute.sharding), cleanup).train()
-        except torch.OutOfMemoryError:
-            raise FastloadError(
-                "The GPU ran out of memory. Lower compute.micro_batch (the start-up plan shows it), or pass "
-                "--set compute.activation_checkpointing=true. The run resumes from its last checkpoint."
-            ) from None
-        except OSError as error:
-            raise FastloadError(
-                f"{error.filename or job.out}: {error.strerror}. Mend that; the same command resumes."
-            ) from None
+    try:
+        with ExitStack() as cleanup:
+            Run(job, Topology.join(job.settings.sharding), cleanup).train()
+    except torch.OutOfMemoryError:
+        raise FastloadError(
+            "The GPU ran out of memory. Lower compute.micro_batch (the start-up plan shows it), or pass "
+            "--set compute.activation_checkpointing=true. The run resumes from its last checkpoint."
+        ) from None
+    except OSError as error:
+        raise FastloadError(
+            f"{error.filename or job.out}: {error.strerror}. Mend that; the same command resumes."
+        ) from None
 
 
 class Run:
     def __init__(self, job: Job, topology: Topology, cleanup: ExitStack) -> None:
-        self._job, self._topology = job, topology
+        self._job, self._topology, self._cleanup = job, topology, cleanup
         self._folder = RunFolder(job.out, topology, cleanup)
-        self._images = ImageSet(Beton(job.train_file), job.settings.data.image_field, job.settings.data.label_field)
-        checkpoint, settings = self._folder.find_checkpoint(), job.settings
-        if checkpoint:
-            if checkpoint.facts["data"] != self._images.beton.fingerprint:
-                raise UsageError(
-                    f"{job.out} holds a run on other data than {job.train_file}. Start a new run with --out."
-                )
-            settings = choices.continued(settings, TrainSettings(**checkpoint.facts["settings"]), job.out)
-        self._settings, self._order_text = choices.with_order(settings, self._images, topology)
+        self._images = self._open(job.train_file)
+        checkpoint = self._folder.find_checkpoint()
         self._first_step = checkpoint.step if checkpoint else 0
+        settings, self._changes = self._continued(checkpoint) if checkpoint else (job.settings, [])
+        self._settings, self._order_text = choices.with_order(settings, self._images, topology)
         self._total_steps = settings.total_steps(len(self._images))
         self._facts = {
             "run": checkpoint.facts["run"] if checkpoint else topology.gather(secrets.token_hex(8))[0],
             "data": self._images.beton.fingerprint,
             "settings": self._settings.model_dump(mode="json"),
         }
-        self._learner = Learner(self._settings, topology)
+        self._recorder = Recorder(self._folder, topology, self._settings, self._images)
+        self._learner = learner = Learner(self._settings, topology)
         if checkpoint:
-            self._learner.load_state(checkpoint.read)
+            learner.load_state(self._folder.reader(checkpoint, learner.is_local))
+        elif settings.init:
+            tensors = models.read_weights(models.locate(settings.init), heads=settings.model.heads).tensors
+            learner.initialise(lambda name: tensors.get(name.removeprefix("backbone.")))
         else:
-            self._learner.initialise()
-        largest = choices.largest_micro_batch(self._settings, topology, self._learner.dtype.itemsize)
-        slots = topology.micro_batches(settings.batch_size, largest)
-        self._feed = Feed(
-            self._images,
-            self._settings,
-            slots,
-            topology.device,
-            self._learner.dtype,
-            self._advise if topology.leads_node else None,
+            learner.initialise()
+        slots = topology.micro_batches(
+            settings.batch_size, choices.largest_micro_batch(settings, topology, learner.dtype.itemsize)
         )
-        # A node with a new or stale folder takes the history of a peer.
-        own = (
-            [line for line in metrics.read(job.out) if line["step"] <= self._first_step]
-            if checkpoint and self._folder.is_writer
-            else []
-        )
-        self._history: list[metrics.Line] = max(topology.gather(own), key=len)
-        if self._folder.is_writer:
-            write_atomically(
-                job.out / "config.yaml",
-                yaml.safe_dump(self._facts["settings"], sort_keys=False, default_flow_style=None),
-            )
-            metrics.replace(job.out, self._history)
+        advise = self._recorder.advise if topology.leads_node else None
+        self._feed = Feed(self._images, self._settings, slots, topology.device, learner.dtype, advise)
 
     def train(self) -> None:
-        settings, learner, total = self._settings, self._learner, self._total_steps
-        last_step = min(self._job.stop_after or total, total)
+        say, total, rounds = self._recorder.say, self._total_steps, self._learner.sync_every
+        last_step = min(-(-(self._job.stop_after or total) // rounds) * rounds, total)  # saves fall on merges
         if self._first_step >= last_step:
-            self._say(f"{self._job.out} is already at step {self._first_step:,} of {total:,}. Nothing to do.")
+            self._recorder.start(self._first_step, self._plan(), self._facts, self._cleanup)
+            self._recorder.write_report()
+            say(f"{self._job.out} is already at step {self._first_step:,} of {total:,}. Nothing to do.")
             return
-        self._say(self._plan())
+        say("\n".join([self._plan(), *self._changes]))
+        self._recorder.start(self._first_step, self._plan(), self._facts, self._cleanup)
         if self._first_step == 0:
-            self._log({"step": 0, **self._evaluate(0)})
-        steps_per_epoch = len(self._images) // settings.batch_size
-        monitor = Monitor(learner.measures, self._topology, settings.batch_size, steps_per_epoch, total)
-        votes = _Votes(self._topology, 60 * settings.checkpoint_minutes)
-        eval_every = settings.eval.every or max(-(-total // 10), 50)
-        steps = range(self._first_step, last_step)
-        with (
-            closing(self._feed.micro_batches(steps)) as batches,
-            progress(total, visible=self._topology.leads_node) as show,
-        ):
-            for step in steps:
-                values = values_at(step, total, settings.batch_size, settings.optim, settings.teacher)
-                monitor.record(learner.step(batches, len(self._feed.slots), values))
-                done = step + 1
-                stopping, save_due = votes.exchange()
-                saving = stopping or save_due or done == last_step or done % (settings.checkpoint_every or total) == 0
-                evaluating = (done % eval_every == 0 and not stopping) or done == total
-                if not (saving or evaluating or done % settings.log_every == 0 or step == steps[0]):
+            self._recorder.log({"step": 0, **self._evaluate(0)})
+        with progress(total, visible=self._topology.leads_node) as show, self._profiling() as on_step:
+            done = self._take_steps(range(self._first_step, last_step), show, on_step)
+        self._recorder.write_report()
+        self._folder.finish_saving()
+        self._topology.gather(None)  # nobody claims success before every folder has its checkpoint
+        ending = "Finished" if done == total else f"Stopped at step {done:,} of {total:,}; the same command resumes"
+        say(f"{ending}. See {self._job.out / 'report.html'}")
+
+    def _take_steps(self, steps: range, show: Callable[[int, str], None], on_step: Callable[[], object]) -> int:
+        settings, learner, total = self._settings, self._learner, self._total_steps
+        monitor = Monitor(learner.measures, self._topology, settings, len(self._images), learner.dtype)
+        votes = Votes(self._topology, 60 * settings.checkpoint_minutes)
+
+        def is_due(done: int, interval: int) -> bool:
+            """At the first merge at or after each multiple of `interval`; without merging, at each multiple."""
+            return done == total or (done % learner.sync_every == 0 and done % interval < learner.sync_every)
+
+        with closing(self._feed.micro_batches(steps)) as batches:
+            for done in range(steps.start + 1, steps.stop + 1):
+                values = values_at(done - 1, total, settings.batch_size, settings.optim, settings.teacher)
+                monitor.record(learner.step(batches, len(self._feed.slots), values, merge=is_due(done, 1)))
+                on_step()
+                votes.exchange()
+                stopping = done == steps.stop or (votes.stop and is_due(done, 1))
+                saving = stopping or is_due(done, 1 if votes.save else settings.checkpoint_every or total)
+                evaluating = done == total or (
+                    is_due(done, settings.eval.every or max(-(-total // 10), 50)) and not votes.stop
+                )
+                if not (saving or evaluating or done % settings.log_every == 0 or done == steps.start + 1):
                     continue
-                line = monitor.line(done, values, self._feed.pipeline.wait_s, learner.communication_s)
-                line["tflops"] = line["images_per_s"] * settings.flops_per_image / 1e12
+                line = monitor.line(done, values, self._feed.pipeline.wait_s, learner.communication.total_s())
                 show(done, monitor.describe(line))
-                with _timed(monitor):
-                    self._log(line | (self._evaluate(done) if evaluating else {}))
-                    self._require_finite(monitor, done)
+                with monitor.paused():
+                    self._recorder.log(line | (self._evaluate(done) if evaluating else {}))
+                    _require_finite(monitor, done)
                     self._folder.finish_saving(wait=False)
                     if saving:
                         self._folder.save(learner, done, self._facts)
-                        votes.restart_clock()
+                        votes.saved()
                 if stopping:
                     break
         votes.finish()
-        self._folder.finish_saving()
-        ending = "Finished" if done == total else f"Stopped at step {done:,} of {total:,}; the same command resumes"
-        self._say(f"{ending}. The run is in {self._job.out}")
+        return done
+
+    def _open(self, file: Path) -> ImageSet:
+        return open_images(file, self._job.settings)
+
+    def _continued(self, checkpoint: Checkpoint) -> tuple[TrainSettings, list[str]]:
+        job = self._job
+        if checkpoint.facts["data"] != self._images.beton.fingerprint:
+            raise UsageError(f"{job.out} holds a run on other data than {job.train_file}. Start a new run with --out.")
+        return choices.continued(job.settings, TrainSettings(**checkpoint.facts["settings"]), job.out)
 
     def _evaluate(self, step: int) -> dict[str, Any]:
         settings, model = self._settings, self._learner.teacher_backbone()
         crops, decoder = settings.crops, settings.data.decoder
         view = CenterCrop(size=crops.global_size, resize=settings.eval.resize, mean=crops.mean, std=crops.std)
-        if self._job.eval_files is None:
-            return {"effective_rank": effective_rank(extract(model, self._images, view, 2048, decoder).vectors)}
-        sets = (
-            ImageSet(Beton(file), settings.data.image_field, settings.data.label_field) for file in self._job.eval_files
-        )
-        bank, queries = (
-            extract(model, next(sets), view, most, decoder) for most in (settings.eval.bank, settings.eval.queries)
-        )
+        bank_file, query_file = self._job.eval_files or (None, self._job.train_file)
+        most = settings.eval.queries if bank_file else min(settings.eval.queries, _UNLABELLED_SAMPLE)
+        queries = extract(model, self._open(query_file), view, most, decoder)
         results = {"effective_rank": effective_rank(queries.vectors)}
-        for top1, top5 in knn_accuracy(bank, queries, [settings.eval.k]).values():
-            results |= {"knn_top1": top1, "knn_top5": top5}
-            self._say(f"step {step:,}: k-NN accuracy {top1:.1%}")
+        text = f"effective rank {results['effective_rank']:.1f} of {settings.model.width}"
+        if bank_file:
+            bank = extract(model, self._open(bank_file), view, settings.eval.bank, decoder)
+            for top1, top5 in knn_accuracy(bank, queries, [settings.eval.k]).values():
+                results |= {"knn_top1": top1, "knn_top5": top5}
+                text = f"k-NN accuracy {top1:.1%}, {text}"
+        self._recorder.say(f"step {step:,}: {text}")
         return results
 
-    def _require_finite(self, monitor: Monitor, step: int) -> None:
-        if monitor.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
-            raise FastloadError(
-                f"Stopped at step {step:,}: the gradients of {monitor.skipped_in_a_row} steps in a row were not "
-                "finite. "
-                "Start a new run with a lower optim.base_lr or a longer optim.warmup, or, in fp16, resume in fp32."
-            )
+    @contextmanager
+    def _profiling(self) -> Iterator[Callable[[], object]]:
+        """Steps 4 to 6 after the start, on each node's first rank."""
+        if not (self._job.profile and self._topology.leads_node):
+            yield lambda: None
+            return
+        path = self._job.out / f"profile-rank{self._topology.rank}.json"
+        skipped = min(3, min(self._job.stop_after or self._total_steps, self._total_steps) - self._first_step - 1)
+        with ExitStack() as tracing:
+            profiler, steps = torch.profiler.profile(acc_events=True), iter(range(1, 2**62))
+
+            def advance(done: int) -> None:
+                if done == skipped:
+                    tracing.callback(
+                        self._recorder.say, f"Wrote the profile {path}; Perfetto or chrome://tracing opens it."
+                    )
+                    tracing.callback(profiler.export_chrome_trace, str(path))
+                    tracing.enter_context(profiler)
+                elif done == skipped + 3:
+                    tracing.close()
+
+            advance(0)
+            yield lambda: advance(next(steps))
 
     def _plan(self) -> str:
         settings, topology, slots = self._settings, self._topology, self._feed.slots
         model, loader = settings.model, self._feed.pipeline.stats()
         parameters = sum(parameter.numel() for parameter in self._learner.student_parameters.values())
+        origin = f", from {settings.init}" * bool(settings.init)
+        merging = f", merging every {self._learner.sync_every} steps" * self._learner.is_local
         resumed = f", resuming after step {self._first_step:,}" * bool(self._first_step)
-        return "\n".join([
-            f"data     {self._job.train_file}: {len(self._images):,} images, {self._order_text}",
-            f"model    ViT of width {model.width}, depth {model.depth} and patch {model.patch_size}; "
+        plan = {
+            "data": f"{self._job.train_file}: {len(self._images):,} images, {self._order_text}",
+            "model": f"ViT of width {model.width}, depth {model.depth} and patch {model.patch_size}{origin}; "
             f"{parameters / 1e6:,.1f} M parameters with heads",
-            f"ranks    {topology.world_size} = {topology.nodes} node(s) × {topology.ranks_per_node} on "
-            f"{topology.device.type}, "
-            f"{self._learner.precision}, {settings.compute.sharding} sharding",
-            f"loader   {loader['decoder']} decoder, {loader['renderer']} renderer, starting with "
+            "ranks": f"{topology.world_size} = {topology.nodes} node(s) × {topology.ranks_per_node} on "
+            f"{topology.device.type}, {self._learner.precision}, {settings.sharding} sharding{merging}",
+            "loader": f"{loader['decoder']} decoder, {loader['renderer']} renderer, starting with "
             f"{loader['num_workers']} worker(s) a rank",
-            f"work     global batch {settings.batch_size:,} in {len(slots)} micro-batch(es) of {len(slots[-1])} a "
-            "rank; "
+            "work": f"global batch {settings.batch_size:,} in {len(slots)} micro-batch(es) of {len(slots[-1])} a rank; "
             f"{self._total_steps:,} steps{resumed}",
-        ])  # fmt: skip
-
-    def _log(self, line: metrics.Line) -> None:
-        self._history.append(line)
-        if self._folder.is_writer:
-            metrics.append(self._job.out, line)
-
-    def _advise(self, text: str) -> None:
-        self._say(f"Advice: {text}")
-
-    def _say(self, text: str) -> None:
-        if self._topology.leads_node:
-            say(text)
+        }
+        return "\n".join(f"{name:8} {text}" for name, text in plan.items())
 
 
-@contextmanager
-def _timed(monitor: Monitor) -> Iterator[None]:
-    started = time.perf_counter()
-    yield
-    monitor.leave_out(time.perf_counter() - started)
+def open_images(file: Path, settings: TrainSettings) -> ImageSet:
+    """The field settings are for FFCV's files; ours, such as --eval-data beside them, have their own names."""
+    beton, data = Beton(file), settings.data
+    return ImageSet(beton) if beton.structure.catalog else ImageSet(beton, data.image_field, data.label_field)
 
 
-class _Votes:
-    """Whether any rank was told to stop, or has a save due by its clock. Counted a step late, so that nobody waits."""
-
-    def __init__(self, topology: Topology, save_interval_s: float) -> None:
-        self._topology, self._save_interval_s = topology, save_interval_s
-        self._votes = torch.zeros(2)
-        self._counting: Any = None
-        self._saved_at = time.monotonic()
-
-    def exchange(self) -> tuple[bool, bool]:
-        self.finish()
-        stop, save = self._votes.tolist()
-        save_due = not save and time.monotonic() - self._saved_at > self._save_interval_s
-        self._votes = torch.tensor([stop_requested.is_set(), save_due], dtype=torch.float32)
-        if self._topology.world_size > 1:
-            self._counting = dist.all_reduce(self._votes, group=self._topology.control_group, async_op=True)
-        return stop > 0, save > 0
-
-    def restart_clock(self) -> None:
-        self._saved_at = time.monotonic()
-
-    def finish(self) -> None:
-        if self._counting:
-            self._counting.wait()
+def _require_finite(monitor: Monitor, step: int) -> None:
+    if monitor.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+        raise FastloadError(
+            f"Stopped at step {step:,}: the gradients of {monitor.skipped_in_a_row} steps in a row were not finite. "
+            "Start a new run with a lower optim.base_lr or a longer optim.warmup, or, in fp16, resume in fp32."
+        )

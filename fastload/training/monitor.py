@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -9,8 +11,10 @@ from torch import Tensor
 
 from fastload.dinov2.objective import TERMS
 from fastload.dinov2.schedule import StepValues
+from fastload.hardware.gpus import peak_tflops
 from fastload.runs.metrics import Line
 from fastload.terminal import format_duration
+from fastload.training.settings import TrainSettings
 from fastload.training.topology import Topology
 
 
@@ -26,9 +30,14 @@ class Clock(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, names: list[str], topology: Topology, global_batch: int, steps_per_epoch: int, total_steps: int):
-        self._names, self._topology = names, topology
-        self._global_batch, self._steps_per_epoch, self._total_steps = global_batch, steps_per_epoch, total_steps
+    def __init__(
+        self, names: list[str], topology: Topology, settings: TrainSettings, images: int, dtype: torch.dtype
+    ) -> None:
+        self._names, self._topology, self._global_batch = names, topology, settings.batch_size
+        self._steps_per_epoch, self._total_steps = images // settings.batch_size, settings.total_steps(images)
+        self._flops_per_image = settings.flops_per_image
+        on_tensor_cores = topology.device.type == "cuda" and dtype != torch.float32
+        self._peak_tflops = peak_tflops(torch.cuda.get_device_name()) if on_tensor_cores else None
         self._pending: list[Tensor] = []
         self._mark = Clock(time.perf_counter(), 0.0, 0.0)
         self._step_s = 0.0
@@ -37,9 +46,13 @@ class Monitor:
     def record(self, measures: Tensor) -> None:
         self._pending.append(measures)
 
-    def leave_out(self, seconds: float) -> None:
+    @contextmanager
+    def paused(self) -> Iterator[None]:
         """Evaluating and saving are not training time."""
-        self._mark = self._mark._replace(wall_s=self._mark.wall_s + seconds)
+        started = time.perf_counter()
+        yield
+        self._topology.gather(None)  # nor is waiting for the rank that writes
+        self._mark = self._mark._replace(wall_s=self._mark.wall_s + time.perf_counter() - started)
 
     def line(self, step: int, values: StepValues, data_wait_s: float, communication_s: float) -> Line:
         """Losses are those of `step`; times cover the steps since the last line. A collective."""
@@ -47,11 +60,14 @@ class Monitor:
         for *_, skipped in rows:
             self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
         now = Clock(time.perf_counter(), data_wait_s, communication_s)
-        ranks: list[Clock] = self._topology.gather(now.since(self._mark))
+        ranks, last_rows = zip(*self._topology.gather((now.since(self._mark), rows[-1])), strict=True)
         self._mark = now
         step_s = ranks[0].wall_s / len(rows)
         self._step_s = 0.5 * (self._step_s + step_s) if step_s < self._step_s * 2 < step_s * 4 else step_s
-        measures = dict(zip(self._names, rows[-1], strict=True))
+        # Ranks agree, except between nodes that take local steps.
+        measures = {name: sum(column) / len(column) for name, *column in zip(self._names, *last_rows, strict=True)}
+        tflops = self._global_batch / step_s * self._flops_per_image / 1e12
+        peak = {"share_of_peak": tflops / len(ranks) / self._peak_tflops} if self._peak_tflops else {}
         return {
             "step": step,
             "epoch": step / self._steps_per_epoch,
@@ -63,15 +79,19 @@ class Monitor:
             **measures,
             "skipped": int(sum(row[-1] for row in rows)),
             "lr": values.lr,
+            "tflops": tflops,
+            **peak,
             "data_wait": max(rank.data_wait_s / rank.wall_s for rank in ranks),
+            "rank_compute": [round(max(1 - (r.data_wait_s + r.communication_s) / r.wall_s, 0), 4) for r in ranks],
             "rank_data_wait": [round(rank.data_wait_s / rank.wall_s, 4) for rank in ranks],
             "rank_communication": [round(rank.communication_s / rank.wall_s, 4) for rank in ranks],
         }
 
     def describe(self, line: Line) -> str:
+        peak = f" ({line['share_of_peak']:.0%} of peak FLOP/s)" if "share_of_peak" in line else ""
         left = format_duration((self._total_steps - line["step"]) * self._step_s)
         return (
             f"step {line['step']:,}/{self._total_steps:,}  loss {line['loss']:.3f}  global batch "
             f"{self._global_batch:,}  "
-            f"{line['images_per_s']:,.0f} images/s  data wait {line['data_wait']:.0%}  {left} left"
+            f"{line['images_per_s']:,.0f} images/s{peak}  data wait {line['data_wait']:.0%}  {left} left"
         )

@@ -1,8 +1,9 @@
 """Saving and resuming across nodes that may or may not share a disk. Every folder gets whole checkpoints."""
 
 import secrets
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,15 +53,31 @@ class RunFolder:
             self._copy(source, step, size, receives=self.is_writer and offer != found[source])
         return Checkpoint(checkpoints.path_of(self.path, step))
 
+    def reader(self, checkpoint: Checkpoint, is_local: bool) -> Callable[[str, slice | None], torch.Tensor | None]:
+        """For Learner.load_state. A node without optimiser state of its own takes the checkpoint's."""
+        files, own = [checkpoint], checkpoints.path_of(self.path, checkpoint.step, self._topology.node)
+        if is_local and own.exists():
+            with suppress(checkpoints.DamagedCheckpointError):
+                (file := Checkpoint(own)).verify()
+                files.append(file)
+        holders = {name: file for file in files for name in file.names()}
+        # A run that was saved on one node has no outer momentum.
+        return lambda name, rows: (
+            None if name.startswith("outer") and name not in holders else holders[name].read(name, rows)
+        )
+
     def save(self, learner: Learner, step: int, facts: dict[str, Any]) -> None:
         """Returns once the state is copied; the file is written in the background."""
         self.finish_saving()
-        tensors = {}
-        for name, tensor in learner.whole_state():
-            if self.is_writer:
-                tensors[name] = tensor.detach().to("cpu", copy=True).numpy()
-        if self.is_writer:
-            self._saving = self._background.submit(checkpoints.save, self.path, step, tensors, facts)
+        own_only = learner.is_local and self._topology.leads_node and not self.is_writer
+        tensors = {
+            name: tensor.detach().to("cpu", copy=True).numpy()
+            for name, tensor in learner.whole_state()
+            if self.is_writer or (own_only and name.startswith(("adam", "optimizer")))
+        }
+        if tensors:
+            node = self._topology.node if own_only else None
+            self._saving = self._background.submit(checkpoints.save, self.path, step, tensors, facts, node)
 
     def finish_saving(self, wait: bool = True) -> None:
         """Not a collective. Raises if the save in the background failed."""

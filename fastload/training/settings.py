@@ -48,6 +48,9 @@ class TrainSettings(Settings):
     epochs: PositiveFloat = 200.0
     steps: PositiveInt | None = None  # the run's length, in place of epochs
     batch_size: PositiveInt = 2048  # over all ranks
+    init: str | None = None  # weights for the backbone
+    sync_every: PositiveInt = 1  # local steps between merges of the nodes
+    outer_momentum: float = Field(default=0.0, ge=0, lt=1)  # of those merges
     model: ViTSettings = Field(default_factory=ViTSettings)
     head: HeadSettings = Field(default_factory=HeadSettings)
     separate_ibot_head: bool = False
@@ -60,6 +63,7 @@ class TrainSettings(Settings):
     data: DataSettings = Field(default_factory=DataSettings)
     compute: ComputeSettings = Field(default_factory=ComputeSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     log_every: PositiveInt = 10  # steps
     checkpoint_minutes: PositiveFloat = 10.0
     checkpoint_every: PositiveInt | None = None  # steps, as well
@@ -80,6 +84,17 @@ class TrainSettings(Settings):
                     f"{-(-size // patch) * patch}"
                 )
         return self
+
+    @model_validator(mode="after")
+    def _merging_needs_whole_nodes(self) -> Self:
+        if self.sync_every > 1 and self.compute.sharding == "full":
+            raise ValueError("--sync-every needs a whole model on each node; leave out --sharding full")
+        return self
+
+    @property
+    def sharding(self) -> str:
+        """Between merges, it is sharding that keeps a node's ranks together."""
+        return "hybrid" if self.sync_every > 1 else self.compute.sharding
 
     @property
     def grid(self) -> int:
@@ -115,4 +130,7 @@ class TrainSettings(Settings):
 
 def may_change_on_resume(key: str) -> bool:
     """How a run is computed and watched, as opposed to what it computes."""
-    return key.startswith(("compute.", "eval.", "log_", "checkpoint_")) or key in ("data.num_workers", "data.decoder")
+    return key.startswith(("compute.", "eval.", "trackers", "log_", "checkpoint_")) or key in (
+        "data.num_workers",
+        "data.decoder",
+    )

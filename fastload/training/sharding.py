@@ -8,6 +8,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from fastload.dinov2.network import Network
+from fastload.training.stopwatch import Stopwatch
 from fastload.training.topology import Topology
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -25,7 +26,7 @@ def units(network: Network) -> list[nn.Module]:
     return [*heads, *reversed(network.backbone.blocks), network]
 
 
-def shard(network: Network, topology: Topology, dtype: torch.dtype, *, trains: bool) -> None:
+def shard(network: Network, topology: Topology, dtype: torch.dtype, waiting: Stopwatch, *, trains: bool) -> None:
     """Shards over `topology.shard_group` only. GradientSync joins the replicas."""
     if topology.shards == 1 and dtype == torch.float32:  # nothing to gather and nothing to cast
         return
@@ -34,6 +35,8 @@ def shard(network: Network, topology: Topology, dtype: torch.dtype, *, trains: b
     for unit in units(network):
         # The student keeps its weights for the backward pass. A teacher left gathered would miss its next update.
         fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=not trains)
+        unit.register_forward_pre_hook(waiting.mark, prepend=True)  # on either side of FSDP's own, which gathers
+        unit.register_forward_pre_hook(waiting.mark)
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -50,10 +50,6 @@ class Topology:
     def leads_node(self) -> bool:
         return self.rank % self.ranks_per_node == 0
 
-    def sum_over_ranks(self, tensor: torch.Tensor) -> None:
-        if self.world_size > 1:
-            dist.all_reduce(tensor)
-
     def gather(self, value: Any) -> list[Any]:
         """Every rank's small Python value."""
         values = [value] * self.world_size

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -28,6 +30,8 @@ VARIANTS = {
     "windows paths": CLEAN.replace("\n20", "\nC:\\Users\\me\\20").replace("/", "\\"),
     "bare names": "id,label\nA,tabby cat\nmy b,dog\ncafe\u0301,e\u0301te\u0301\n",
     "other columns": ',label,path,note\n0,tabby cat,./2023/a.jpg,"x,y"\n1,dog,2023/my b.jpg,\n2,été,2024/café.JPG,z\n',
+    "odd spaces and letters": CLEAN.replace("tabby cat", "tabby\xa0cat\0").replace("dog", "\uff44og"),
+    "json array": json.dumps([{"path": name, "label": label} for name, label in EXPECTED.items()], indent=1),
     "json lines": "\n".join(f'{{"file_name": "{name}", "Label": "{label}"}}' for name, label in EXPECTED.items()),
 }
 
@@ -39,8 +43,12 @@ def test_every_form_equals_the_clean_file(tmp_path, name):
 
 
 def test_numbers_stay_class_numbers(tmp_path):
-    labels, source = labelled(tmp_path, "a.jpg,10\nmy b.jpg,2.0\ncafé.JPG,-1\n")
+    labels, source = labelled(tmp_path, "a.jpg,1.0E+01\nmy b.jpg,2.0\ncafé.JPG,-1\n")
     assert [label and source.classes.index(label) for label in labels.values()] == [10, 2, None]
+
+
+def test_labels_that_look_alike_are_named(tmp_path):
+    assert "'Dog.' (line 4) and 'dog' (line 3)" in labelled(tmp_path, CLEAN.replace("été", "Dog."))[1].notes[0]
 
 
 def test_rows_and_images_without_a_partner_are_reported(tmp_path):
@@ -58,6 +66,7 @@ def test_rows_and_images_without_a_partner_are_reported(tmp_path):
         ("a.jpg,cat\n", "line 1: 'a.jpg' fits several images"),
         (CLEAN.replace("tabby cat", "cat, tabby"), "line 2 has more cells"),
         (CLEAN.replace("dog", '"dog'), "Close its quotes"),
+        ("2023/a.jpg;1\nmy b.jpg;1.000\ncafé.JPG;2\n", "line 2: '1.000' is not a class number"),
         ("x.jpg,cat\n", "has an image's path"),
         ('{"path": "2023/a.jpg", "label": 1}\n{"path"\n', "line 2 is not a JSON object"),
         (b"PK\x03\x04", "Save the table as CSV"),

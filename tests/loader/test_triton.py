@@ -98,7 +98,8 @@ from fastload.loader.gpu import kernels
 types = {"staged": "*u8", "grey_sums": "*i64", "crops": "*i32", "pictures": "*i64", "normalisation": "*fp32"}
 finishes = [(kernels.finish, output) for output in ("bf16", "fp16", "fp32", "u8")]
 for kernel, output in [(kernels.resize, ""), (kernels.recolour, ""), *finishes]:
-    signature = {name: (types | {"output": "*" + output, "size": "constexpr"}).get(name, "i32") for name in kernel.arg_names}
+    types |= {"output": "*" + output, "size": "constexpr"}
+    signature = {name: types.get(name, "i32") for name in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, {"size": 98})
     compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32))
     assert compiled.asm["cubin"] and compiled.metadata.shared <= 48 << 10

@@ -18,7 +18,11 @@ def define_pipeline(device: torch.device, options: DecoderOptions) -> Any:
     pipeline = Pipeline(MOST_IMAGES, options.threads, device.index if on_gpu else None, prefetch_queue_depth=1)
     with pipeline:
         jpegs = fn.external_source(name="jpegs", dtype=types.UINT8, ndim=1, no_copy=True)
-        gpu: Any = {"device": "mixed", "hw_decoder_load": options.hardware_load, "jpeg_fancy_upsampling": True} if on_gpu else {}
+        gpu: Any = (
+            {"device": "mixed", "hw_decoder_load": options.hardware_load, "jpeg_fancy_upsampling": True}
+            if on_gpu
+            else {}
+        )
         images = fn.decoders.image(jpegs, output_type=types.RGB, adjust_orientation=False, **gpu)
         pipeline.set_outputs(images)
     return pipeline

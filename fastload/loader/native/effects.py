@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fastload.jit import inlined, kernel
+from fastload.jit import inlined, kernel, stage
 from fastload.loader import plan
 from fastload.loader.native import simd
 from fastload.loader.native.memory import copy_bytes, pointer
@@ -22,7 +22,7 @@ def scratch_bytes(size: int) -> int:
     return size * (size + 96) + 256
 
 
-@kernel
+@stage
 def apply_effects(planes: int, plane_pitch: int, crop: Any, scratch: int) -> None:
     size = crop["size"]
     count = size * size

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastload.jit import kernel
+from fastload.jit import kernel, stage
 from fastload.loader.native import effects, resize, simd
 from fastload.loader.native.memory import copy_bytes, pointer
 from fastload.loader.native.resize import round_up
@@ -22,7 +22,7 @@ def scratch_bytes(longest_side: int, sizes: list[int]) -> int:
     )
 
 
-@kernel
+@stage
 def render(target: int, output: Any, pixels: int, pitch: int, shrink: int, crop: Any, scratch: int) -> None:
     """Writes exactly 3 × size × size outputs at `target`."""
     size = crop["size"]

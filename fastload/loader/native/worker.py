@@ -12,7 +12,7 @@ import numba
 import numpy as np
 
 from fastload.beton.layout import JPEG
-from fastload.jit import entry_point, inlined, kernel
+from fastload.jit import entry_point, inlined, kernel, stage
 from fastload.loader.native import jpeg
 from fastload.loader.native.memory import atomic_add, call, copy_bytes, pointer, record
 from fastload.loader.native.render import OUTPUT, render
@@ -95,7 +95,7 @@ def _needed_box(job: Any, row: int, shrink: int) -> tuple[int, int, int, int]:
     return left // shrink, top // shrink, (right + shrink - 1) // shrink, (bottom + shrink - 1) // shrink
 
 
-@kernel
+@stage
 def _process(address: int, ticket: int, row: int) -> int:
     worker, job = record(address, 0, WORKER), record(ticket, 0, JOB)
     sample = record(job["samples"], row, SAMPLE)

@@ -1,0 +1,85 @@
+"""Does it learn? Fashion-MNIST from scratch on two CPU ranks; and what --sync-every costs in accuracy.
+
+The data set is Zalando Research's (MIT licence), as Debian's dataset-fashion-mnist installs it.
+"""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from benchmarks import reporting
+from fastload import Beton, convert
+from fastload.runs import metrics
+
+app = typer.Typer()
+DEBIAN = Path("/usr/share/datasets/fashion-mnist")
+
+
+def prepare(source: Path, scratch: Path) -> list[str]:
+    """Arguments to train on all 60,000 images, with the first 10,000 as the bank and the test set as queries."""
+    paths = convert(source, out=scratch / "data", quiet=True)
+    train = Beton(paths["train"])
+    first = [train[index] for index in range(len(train)) if int(str(train.source(index)).rpartition("/")[2]) < 10_000]
+    convert(first, out=scratch / "eval", quiet=True)
+    (scratch / "eval/val.beton").symlink_to(paths["test"])
+    return [str(scratch / "data"), "--eval-data", str(scratch / "eval"), "--config", "small-images"]
+
+
+def train(arguments: list[str], out: Path, nodes: int = 1) -> dict[int, float]:
+    """k-NN accuracy by step."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        cluster = ["--nodes", str(nodes), "--addr", f"127.0.0.1:{probe.getsockname()[1]}"]
+    command = [sys.executable, "-m", "fastload", "train", *arguments, *cluster, "--out", str(out)]
+    for process in [subprocess.Popen(command, stderr=subprocess.DEVNULL if node else None) for node in range(nodes)]:
+        assert process.wait() == 0
+    return {line["step"]: line["knn_top1"] for line in metrics.read(out) if "knn_top1" in line}
+
+
+@app.command()
+def learn(source: Path = DEBIAN) -> None:
+    from matplotlib.figure import Figure
+
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments, started = prepare(source, Path(scratch)), time.monotonic()
+        curve = train([*arguments, "--procs-per-node", "2"], Path(scratch, "run"))
+        minutes = (time.monotonic() - started) / 60
+        path = reporting.save("fashion-mnist", {"minutes": minutes, "knn_top1": curve})
+        path.with_suffix(".html").write_bytes(Path(scratch, "run/report.html").read_bytes())
+    figure = Figure((6, 3), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(list(curve), [100 * accuracy for accuracy in curve.values()], "o-", color="#d9480f")
+    axes.set(
+        xlabel="step",
+        ylabel="k-NN accuracy, %",
+        title=f"Fashion-MNIST from scratch, {minutes:.0f} minutes on two cores",
+    )
+    axes.grid(alpha=0.3)
+    figure.savefig(path.with_suffix(".png"), dpi=110)
+
+
+@app.command()
+def sync(source: Path = DEBIAN, steps: int = 800, seeds: int = 3) -> None:
+    modes = {
+        "exact": [],
+        "local AdamW": ["--sync-every", "8"],
+        "DiLoCo": ["--sync-every", "8", "--set", "outer_momentum=0.5"],
+    }
+    results: dict[str, Any] = {name: [] for name in modes}
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = [*prepare(source, Path(scratch)), "--set", f"steps={steps}", "--set", f"eval.every={steps}"]
+        for seed in range(seeds):
+            for name, options in modes.items():
+                curve = train([*arguments, *options, "--set", f"seed={seed}"], Path(scratch, f"{name}{seed}"), nodes=2)
+                results[name].append(curve[steps])
+                print(results, flush=True)
+    reporting.save("sync-every", {"steps": steps, "knn_top1": results})
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,29 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+def evaluate(
+    model: Annotated[str, Argument(help="A run's folder, a weights file or folder, or a Hugging Face name.")],
+    data: Annotated[Path, Argument(help="A converted folder with a labelled val or test split.")],
+    linear: Annotated[bool, Option("--linear", help="Train the linear probe too.")] = False,
+    linear_steps: Annotated[
+        int | None, Option(metavar="N", min=1, help="Default: ten passes, at most 12,500 steps.")
+    ] = None,
+    bank: Annotated[int | None, Option(metavar="N", min=1, help="Training images that vote. Default: all.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Measure a frozen backbone by k-NN and a linear probe."""
+    from fastload.evaluation import protocol
+
+    results = protocol.evaluate(model, data, linear=linear or bool(linear_steps), linear_steps=linear_steps, bank=bank)
+    if as_json:
+        print(json.dumps(results))
+        return
+    print(f"{results['queries']:,} queries, {results['bank']:,} images in the bank, {results['image_size']} px")
+    for k, accuracy in results["knn"].items():
+        print(f"k-NN, k = {k:3}  top-1 {accuracy['top1']:6.1%}  top-5 {accuracy['top5']:6.1%}")
+    if "linear" in results:
+        print(f"linear probe   top-1 {results['linear_top1']:6.1%}  after {results['linear']['steps']:,} steps")

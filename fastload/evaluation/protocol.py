@@ -1,0 +1,43 @@
+"""`fastload eval`: the official protocols on one device."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastload.beton.reader import Beton
+from fastload.errors import FastloadError
+from fastload.evaluation.features import extract
+from fastload.evaluation.knn import effective_rank, knn_accuracy
+from fastload.evaluation.linear import linear_probe
+from fastload.loader.image_set import ImageSet
+from fastload.loader.recipes import CenterCrop
+from fastload.runs import data_files, models
+
+
+def evaluate(name: str, data: Path, *, linear: bool, linear_steps: int | None, bank: int | None) -> dict[str, Any]:
+    train, validation = (ImageSet(Beton(file)) for file in data_files.evaluation_files(data))
+    for images in (train, validation):
+        labels = images.labels(np.arange(len(images)))
+        if labels.ndim != 1 or labels.dtype.kind != "i" or labels.max() < 0:
+            raise FastloadError(
+                f"{images.beton.path} has no class labels. Convert class folders, or pass --labels to convert."
+            )
+    weights = models.read_weights(models.locate(name))
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")
+    model = weights.build(device)
+    view = CenterCrop(size=weights.image_size, resize=weights.resize, mean=weights.mean, std=weights.std)
+    voters, queries = extract(model, train, view, bank, visible=True), extract(model, validation, view, visible=True)
+    accuracies = knn_accuracy(voters, queries, (10, 20, 100, 200))
+    results = {
+        "knn_top1": accuracies[20][0],
+        "knn_top5": accuracies[20][1],
+        "knn": {str(k): {"top1": top1, "top5": top5} for k, (top1, top5) in accuracies.items()},
+        "effective_rank": effective_rank(queries.vectors),
+        "bank": len(voters.labels),
+        "queries": len(queries.labels),
+        "image_size": view.size,
+    }
+    return results | (linear_probe(model, train, validation, view, linear_steps) if linear else {})

@@ -1,0 +1,59 @@
+"""Copies of the metrics for TensorBoard and for Weights & Biases."""
+
+import importlib.util
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from fastload.errors import FastloadError, missing_extra
+from fastload.runs.metrics import Line
+
+Tracker = Callable[[int, dict[str, float]], object]
+
+
+def require_installed(names: Iterable[str]) -> None:
+    for name in names:
+        if not importlib.util.find_spec(name):
+            raise missing_extra(f"Logging to {name}", name)
+
+
+def open_trackers(
+    names: Iterable[str], run: Path, first_step: int, facts: dict[str, Any], cleanup: ExitStack
+) -> Callable[[Line], None]:
+    trackers = [{"tensorboard": _tensorboard, "wandb": _wandb}[name](run, first_step, facts, cleanup) for name in names]
+
+    def log(line: Line) -> None:
+        numbers = {key: value for key, value in line.items() if isinstance(value, int | float) and key != "step"}
+        for tracker in trackers:
+            tracker(line["step"], numbers)
+
+    return log
+
+
+def _tensorboard(run: Path, first_step: int, _: dict[str, Any], cleanup: ExitStack) -> Tracker:
+    from torch.utils.tensorboard import SummaryWriter
+
+    writer = cleanup.enter_context(SummaryWriter(run / "tensorboard", purge_step=first_step + bool(first_step)))
+    return lambda step, numbers: [writer.add_scalar(key, value, step) for key, value in numbers.items()]
+
+
+def _wandb(run: Path, _: int, facts: dict[str, Any], cleanup: ExitStack) -> Tracker:
+    import wandb
+
+    try:
+        options = wandb.Settings(quiet=True, console="off")
+        session = wandb.init(
+            dir=run,
+            id=facts["run"],
+            name=run.absolute().name,
+            config=facts["settings"],
+            resume="allow",
+            settings=options,
+        )
+    except wandb.Error as error:
+        raise FastloadError(
+            f"Weights & Biases did not start: {error} Run `wandb login`, or set WANDB_MODE=offline."
+        ) from None
+    cleanup.callback(session.finish)
+    return lambda step, numbers: session.log(numbers, step=step)

@@ -1,0 +1,84 @@
+"""Warnings from the metric lines: collapse, a starved loader, a slow link, a straggler. Each is given once."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+
+from fastload.runs.metrics import Line
+from fastload.training.settings import TrainSettings
+
+_PATIENCE = 5  # lines in a row
+
+
+class Health:
+    def __init__(self, settings: TrainSettings, total_steps: int, ranks_per_node: int) -> None:
+        self._settings, self._total_steps, self._ranks_per_node = settings, total_steps, ranks_per_node
+        self._streaks: Counter[str] = Counter()
+        self._given: set[str] = set()
+
+    def new_warnings(self, line: Line) -> list[str]:
+        present = dict([*self._collapse(line), *self._slowness(line)])
+        self._streaks = Counter({kind: self._streaks[kind] + 1 for kind in present})
+        due = [kind for kind in present if self._streaks[kind] >= _PATIENCE and kind not in self._given]
+        self._given.update(due)
+        return [present[kind] for kind in due]
+
+    def _collapse(self, line: Line) -> Iterator[tuple[str, str]]:
+        if line["step"] < 0.2 * self._total_steps:  # a new teacher is close to uniform
+            return
+        prototypes = self._settings.head.prototypes
+        if line["teacher_entropy"] > 0.98 * math.log(prototypes):
+            yield (
+                "uniform",
+                (
+                    "The teacher's output is uniform, so the student has nothing to learn. Lower "
+                    "teacher.temperature, or "
+                    "set loss.centering=sinkhorn_knopp."
+                ),
+            )
+        elif line["prototypes_used"] < 2 <= self._settings.batch_size / line["world_size"] / 4:
+            yield (
+                "one prototype",
+                (
+                    "The teacher gives all images the same prototype. Raise teacher.temperature, lower the "
+                    "learning rate, "
+                    "or set loss.centering=sinkhorn_knopp."
+                ),
+            )
+
+    def _slowness(self, line: Line) -> Iterator[tuple[str, str]]:
+        waits, communication = line["rank_data_wait"], line["rank_communication"]
+        worst = max(range(len(waits)), key=waits.__getitem__)
+        if waits[worst] > 0.15:
+            yield (
+                "starved",
+                (
+                    f"Rank {worst} waits for data {waits[worst]:.0%} of the time. Convert with --max-side 512, "
+                    "install the "
+                    "dali extra on GPUs, or give it more cores; `fastload bench` shows where the time goes."
+                ),
+            )
+        # The slowest rank waits for nobody, so its share is the link's own.
+        slowest = min(range(len(waits)), key=communication.__getitem__)
+        if communication[slowest] > 0.25 and len(waits) > self._ranks_per_node:
+            sharding = "--sharding hybrid, " * (self._settings.compute.sharding == "full")
+            yield (
+                "link",
+                (
+                    f"Waiting for the other nodes takes {communication[slowest]:.0%} of each step. Use {sharding}a "
+                    "faster "
+                    "link, a larger --batch-size or --sync-every 8; `fastload doctor` predicts what each would give."
+                ),
+            )
+        others = [share for rank, share in enumerate(communication) if rank != slowest]
+        if others and statistics.median(others) - communication[slowest] > 0.2 and waits[slowest] < 0.1:
+            yield (
+                "straggler",
+                (
+                    f"Rank {slowest} on node {slowest // self._ranks_per_node} is a straggler: the others wait for it "
+                    f"{statistics.median(others) - communication[slowest]:.0%} of the time. Look there for other "
+                    "programs, "
+                    "a CPU quota, or a throttled or older GPU."
+                ),
+            )

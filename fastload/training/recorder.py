@@ -1,0 +1,71 @@
+"""Where a run's news goes: the terminal of each node, metrics.jsonl, report.html and the trackers."""
+
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import yaml
+
+from fastload.files import write_atomically
+from fastload.loader.image_set import ImageSet
+from fastload.runs import metrics, report
+from fastload.runs.preview import contact_sheet
+from fastload.runs.trackers import open_trackers
+from fastload.terminal import say
+from fastload.training.health import Health
+from fastload.training.persistence import RunFolder
+from fastload.training.settings import TrainSettings
+from fastload.training.topology import Topology
+
+_REPORT_INTERVAL_S = 30.0
+
+
+class Recorder:
+    def __init__(self, folder: RunFolder, topology: Topology, settings: TrainSettings, images: ImageSet) -> None:
+        self._folder, self._topology, self._settings, self._images = folder, topology, settings, images
+        self._total_steps = settings.total_steps(len(images))
+        self._health = Health(settings, self._total_steps, topology.ranks_per_node)
+        self._advice: list[str] = []
+        self._history: list[metrics.Line] = []
+        self._plan = self._crops = ""
+        self._reported_at = -float("inf")
+
+    def start(self, first_step: int, plan: str, facts: dict[str, Any], cleanup: ExitStack) -> None:
+        """A collective. Lines after the checkpoint are dropped; a new or stale folder takes a peer's history."""
+        run, self._plan = self._folder.path, plan
+        own = metrics.read(run) if first_step and self._folder.is_writer else []
+        self._history = max(self._topology.gather([line for line in own if line["step"] <= first_step]), key=len)
+        self._track = open_trackers(
+            self._settings.trackers * (self._topology.rank == 0), run, first_step, facts, cleanup
+        )
+        if self._folder.is_writer:
+            write_atomically(
+                run / "config.yaml", yaml.safe_dump(facts["settings"], sort_keys=False, default_flow_style=None)
+            )
+            metrics.replace(run, self._history)
+            self._crops = report.encode_picture(contact_sheet(self._images, self._settings.crops, rows=4))
+
+    def log(self, line: metrics.Line) -> None:
+        for warning in self._health.new_warnings(line) if "loss" in line else ():
+            self.advise(warning)
+        if self._advice:
+            line, self._advice = line | {"advice": self._advice}, []
+        self._track(line)
+        if self._folder.is_writer:
+            self._history.append(line)
+            metrics.append(self._folder.path, line)
+            if time.monotonic() - self._reported_at > _REPORT_INTERVAL_S:
+                self.write_report()
+
+    def write_report(self) -> None:
+        if self._folder.is_writer:
+            report.write_report(self._folder.path, self._history, self._total_steps, self._plan, self._crops)
+            self._reported_at = time.monotonic()
+
+    def advise(self, text: str) -> None:
+        self._advice.append(text)
+        self.say(f"Warning: {text}")
+
+    def say(self, text: str) -> None:
+        if self._topology.leads_node:
+            say(text)
