@@ -33,3 +33,9 @@ def write_patterns(root: Path, images_per_kind: dict[str, int]) -> None:
             (root / split / kind).mkdir(parents=True, exist_ok=True)
             for number in range(count):
                 Image.fromarray(_draw(kind, random)).save(root / split / kind / f"{number}.jpg", quality=92)
+
+
+def stand_in_images() -> list[Image.Image]:
+    """The size of ImageNet's, for measuring where there is no data yet."""
+    random = np.random.default_rng(0)
+    return [Image.fromarray(np.tile(_draw(kind, random), (8, 10, 1))) for kind in KINDS * 22]

@@ -11,8 +11,10 @@ from contextlib import contextmanager, suppress
 import psutil
 from safetensors.torch import load_file
 
+from tests.hosts import ADDRESS
+
 FASTLOAD = [sys.executable, "-m", "fastload"]
-ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 SMALL = ["--config", "tiny", "--batch-size", "12", "--set", "model.width=32", "--set", "log_every=1"]
 
 
@@ -58,6 +60,15 @@ def free_address():
 def node_commands(arguments, folders):
     address = free_address()
     return [[*FASTLOAD, *arguments, "--nodes", len(folders), "--addr", address, "--out", folder] for folder in folders]
+
+
+def host_commands(hosts, arguments, folders):
+    """The same line on both hosts, but for the folder."""
+    cluster = ["--nodes", 2, "--addr", ADDRESS]
+    return [
+        hosts.on(host, [*FASTLOAD, *arguments, *cluster, *["--out", folder] * bool(folder)])
+        for host, folder in enumerate(folders)
+    ]
 
 
 def on_nodes(arguments, folders, status=0):

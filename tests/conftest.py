@@ -1,12 +1,15 @@
 import gzip
 import importlib
 import os
+import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tests.hosts import two_hosts
 from tests.pictures import encoded, picture, write_beton
 
 DATA = Path(__file__).parent / "data"
@@ -27,6 +30,18 @@ def require(module):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def hosts():
+    with ExitStack() as cleanup:
+        try:
+            made = cleanup.enter_context(two_hosts())
+        except (OSError, subprocess.CalledProcessError) as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(f"network namespaces need root and iproute2: {error}")
+        yield made
 
 
 @pytest.fixture(scope="session")

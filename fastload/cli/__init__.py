@@ -1,12 +1,13 @@
 """The `fastload` command. Each command imports what it needs only when it runs, so `--help` is quick."""
 
+import re
 import sys
 from typing import Annotated
 
 import typer
 
 from fastload import __version__
-from fastload.cli import bench, convert, demo, evaluate, export, inspect, train
+from fastload.cli import bench, convert, demo, doctor, evaluate, export, inspect, train
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import say
 
@@ -16,6 +17,7 @@ for command in (
     inspect.inspect,
     bench.bench,
     train.train,
+    doctor.doctor,
     evaluate.evaluate,
     export.export,
     demo.demo,
@@ -40,7 +42,8 @@ def _root(
 
 def main() -> None:
     try:
-        app(prog_name="fastload")
+        # torch.distributed.launch puts this flag first, and the same number in the environment.
+        app([word for word in sys.argv[1:] if not re.fullmatch(r"--local[-_]rank=\d+", word)], prog_name="fastload")
     except FastloadError as error:
         say(f"Error: {error}")
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -2,9 +2,11 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
+import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -13,7 +15,7 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 
 from fastload import __version__
-from fastload.cluster import links, rank, rendezvous
+from fastload.cluster import links, outside, rank, rendezvous
 from fastload.cluster.watchdog import JobFault, Watchdog
 from fastload.errors import UsageError, require_integer
 from fastload.terminal import say, warn
@@ -34,8 +36,8 @@ def launch(
 ) -> None:
     """Runs `function(*args)` once per GPU, with the process group ready and the GPU current.
 
-    Call it under `if __name__ == "__main__":`, with the same arguments on every node. Under torchrun it joins that
-    launcher's ranks instead of spawning. It raises FastloadError on every node if any rank fails.
+    Call it under `if __name__ == "__main__":`, with the same arguments on every node. Under torchrun, srun or mpirun it
+    joins their ranks instead of spawning. It raises FastloadError on every node if any rank fails.
 
     Args:
         addr: HOST or HOST:PORT of one of the nodes, which becomes node 0.
@@ -63,24 +65,45 @@ class Launch:
         self._join_timeout_s = join_timeout_s
         gpus = torch.cuda.device_count() if use_gpus and torch.cuda.is_available() else 0
         self.use_gpus = gpus > 0
-        self._already_a_rank = dist.is_initialized() or {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys()
-        wanted = max(gpus, 1) if procs_per_node is None else procs_per_node
-        self.ranks_per_node = require_integer("--procs-per-node", wanted, 1, 256)
-        self.world_size = self.nodes * self.ranks_per_node
-        if self._already_a_rank:
-            self.world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
-        elif 0 < gpus < self.ranks_per_node:
+        self.ranks_per_node = require_integer(
+            "--procs-per-node", max(gpus, 1) if procs_per_node is None else procs_per_node, 1, 256
+        )
+        task = None if dist.is_initialized() else outside.find_task()
+        if task and task.size == 1 and (task.launcher != "torchrun" or nodes > 1):  # a shell inside a scheduler's job
+            task = None
+        if task and nodes not in (1, task.size // task.local_size):
+            raise UsageError(
+                f"--nodes is {nodes}, but {task.launcher} started {task.size // task.local_size}. Leave it out."
+            )
+        # With one task per node and more than one rank to run there, that task becomes the node's launcher.
+        self._task = task if task and (task.local_size > 1 or self.ranks_per_node == 1) else None
+        if task:
+            self.nodes, self._node_rank = task.size // task.local_size, task.rank
+            self.ranks_per_node = task.local_size if self._task else self.ranks_per_node
+            meets = task.size > 1 and not (self._task and task.launcher == "torchrun")
+            addr = task.meeting_place(addr) if meets else None
+            if self._task and gpus > task.local_size:
+                self.say(
+                    f"Warning: {gpus - task.local_size} of {gpus} GPUs stay idle. Have {task.launcher} start {gpus} "
+                    "tasks on each node, or one."
+                )
+        elif nodes > 1 and addr is None:
+            raise UsageError(f"--nodes {nodes} needs --addr HOST: the address of one of the nodes, the same on all.")
+        if not self._task and 0 < gpus < self.ranks_per_node:
             raise UsageError(
                 f"--procs-per-node is {procs_per_node}, but there are {gpus} GPUs, and ranks cannot share one. "
                 'Leave it out, or run on the CPU with CUDA_VISIBLE_DEVICES="".'
             )
-        elif nodes > 1 and addr is None:
-            raise UsageError(f"--nodes {nodes} needs --addr HOST: the address of one of the nodes, the same on all.")
-        self._address = links.resolve(addr) if addr is not None and nodes > 1 and not self._already_a_rank else None
+        self.world_size = dist.get_world_size() if dist.is_initialized() else self.nodes * self.ranks_per_node
+        self._address = links.resolve(addr) if addr and (task or nodes > 1) and not dist.is_initialized() else None
+
+    @property
+    def speaks(self) -> bool:
+        """True once on each node, also where another launcher runs this command for every rank."""
+        return not (self._task and self._task.local_rank)
 
     def say(self, text: str) -> None:
-        """Once on each node, also where another launcher runs this command for every rank."""
-        if not (self._already_a_rank and int(os.environ.get("LOCAL_RANK", 0))):
+        if self.speaks:
             say(text)
 
     def run(
@@ -98,10 +121,6 @@ class Launch:
         if dist.is_initialized():
             function(*args)
             return
-        if self._already_a_rank:
-            with _handling_interrupts(rank.stop_requested.set if stops_gracefully else None):
-                rank.run_in_group(function, args, int(os.environ["LOCAL_RANK"]) if self.use_gpus else None)
-            return
         shared = {
             "fastload version": __version__,
             "torch version": ".".join(torch.__version__.split(".")[:2]),
@@ -111,19 +130,54 @@ class Launch:
             **(facts or {}),
             **{f"{key}?": value for key, value in (optional_facts or {}).items()},
         }
+        if self._task:
+            with _handling_interrupts(rank.stop_requested.set if stops_gracefully else None):
+                return self._run_as_rank(self._task, function, args, shared)
+        try:
+            pickle.dumps(function)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            raise UsageError(
+                f"New processes cannot import {function!r}. Define it at the top level of a file."
+            ) from None
         for restart in range(self._max_restarts + 1):
             try:
-                with closing(self._meet(shared)) as meeting:
+                with closing(self._meet(self.nodes, shared, again=restart > 0)) as meeting:
+                    self._node_rank = meeting.node
                     return self._run_ranks(meeting, function, args, stops_gracefully)
             except JobFault as fault:
                 if restart == self._max_restarts:
                     raise
                 warn(f"{fault}\nRestart {restart + 1} of {self._max_restarts}.")
 
-    def _meet(self, facts: dict[str, Any]) -> rendezvous.Meeting:
+    def _meet(self, members: int, facts: dict[str, Any], again: bool = False) -> rendezvous.Meeting:
         if self._address is None:
             return rendezvous.alone()
-        return rendezvous.meet(self._address, self.nodes, self._node_rank, facts, self._join_timeout_s)
+        return rendezvous.meet(self._address, members, self._node_rank, facts, self._join_timeout_s, again)
+
+    def _run_as_rank(
+        self, task: outside.Task, function: Callable[..., object], args: tuple[Any, ...], facts: dict[str, Any]
+    ) -> None:
+        """This process is one of another launcher's ranks, and that launcher watches it."""
+
+        def compare_then_run() -> None:
+            hellos: list[Any] = [None] * task.size
+            dist.all_gather_object(hellos, {"facts": facts, "name": socket.gethostname()})
+            rendezvous.require_equal_facts(hellos[:: task.local_size])
+            function(*args)
+
+        gpus = torch.cuda.device_count() * self.use_gpus  # one, where the scheduler gives each task its own
+        gpu = task.local_rank % gpus if gpus else None
+        if task.launcher == "torchrun":
+            rank.take_place(
+                task.rank, task.size, task.local_rank, task.local_size, links.interface_towards(task.address)
+            )
+            return rank.run_in_group(compare_then_run, (), gpu)
+        with closing(self._meet(task.size, {})) as meeting:
+            rank.take_place(
+                task.rank, task.size, task.local_rank, task.local_size, links.interface_of(meeting.local_ip)
+            )
+            store = dist.TCPStore(*meeting.store_address, timeout=rank.COLLECTIVE_TIMEOUT)
+            rank.run_in_group(compare_then_run, (), gpu, store=store, rank=task.rank, world_size=task.size)
 
     def _run_ranks(
         self, meeting: rendezvous.Meeting, function: Callable[..., object], args: tuple[Any, ...], graceful: bool
@@ -148,7 +202,8 @@ class Launch:
         watchdog = Watchdog(meeting, job, processes)
         with _handling_interrupts(watchdog.interrupt):
             try:
-                processes += spawn(rank.run_spawned, (job,), self.ranks_per_node, join=False).processes
+                with _handling_interrupts(signal.SIG_IGN, [signal.SIGINT]):  # inherited, so Ctrl-C cannot hit an import
+                    processes += spawn(rank.run_spawned, (job,), self.ranks_per_node, join=False).processes
                 watchdog.watch()
             finally:
                 for process in processes:
@@ -158,11 +213,13 @@ class Launch:
 
 
 @contextmanager
-def _handling_interrupts(handler: Callable[[], None] | None) -> Iterator[None]:
+def _handling_interrupts(handler: Any, numbers: Sequence[int] = (signal.SIGINT, signal.SIGTERM)) -> Iterator[None]:
     if handler is None or threading.current_thread() is not threading.main_thread():
         yield
         return
-    earlier = {number: signal.signal(number, lambda *_: handler()) for number in (signal.SIGINT, signal.SIGTERM)}
+    earlier = {
+        number: signal.signal(number, (lambda *_: handler()) if callable(handler) else handler) for number in numbers
+    }
     try:
         yield
     finally:

@@ -57,6 +57,17 @@ def interface_of(ip: str) -> str | None:
     return next(found, None)
 
 
+def interface_towards(text: str | None) -> str | None:
+    """The interface of the route to HOST:PORT, or None if that cannot be told. Connecting a UDP socket sends nothing."""
+    try:
+        address = resolve(text or "")
+        with socket.socket(socket.AF_INET6 if ":" in address.ip else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)
+            return interface_of(probe.getsockname()[0])
+    except (OSError, FastloadError):
+        return None
+
+
 class Link:
     """Never raises and never blocks for long: a broken connection only sets `closed`."""
 

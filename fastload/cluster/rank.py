@@ -17,6 +17,7 @@ import torch.distributed as dist
 from fastload.cluster.links import Address
 from fastload.errors import FastloadError, UsageError
 from fastload.hardware import budget
+from fastload.hardware.network import nccl_settings
 
 # Only a backstop for ranks that are alive but disagree. Dead and frozen ones are caught by the watchdog.
 COLLECTIVE_TIMEOUT = timedelta(minutes=60)
@@ -48,17 +49,22 @@ def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
+def take_place(rank: int, world_size: int, local_rank: int, ranks_per_node: int, interface: str | None) -> None:
+    place = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": ranks_per_node}
+    os.environ.update({name: str(value) for name, value in place.items()})
+    if interface:  # otherwise gloo advertises the host name's address, and NCCL guesses
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if "NCCL_SOCKET_IFNAME" not in nccl_settings():
+            os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"
+
+
 def run_spawned(local_rank: int, job: Assignment) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which decides
     if job.stops_gracefully:
         signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
     threading.Thread(target=_beat, args=(local_rank, job), name="fastload-heartbeat", daemon=True).start()
     rank, world_size = job.node * job.ranks_per_node + local_rank, job.nodes * job.ranks_per_node
-    place = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": job.ranks_per_node}
-    os.environ.update({name: str(value) for name, value in place.items()})
-    if job.interface:  # otherwise gloo advertises the host name's address, and NCCL guesses
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", job.interface)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={job.interface}")
+    take_place(rank, world_size, local_rank, job.ranks_per_node, job.interface)
     try:
         if job.use_gpus:
             _pin_near_gpu(local_rank, job.ranks_per_node)
@@ -99,7 +105,6 @@ def _beat(local_rank: int, job: Assignment) -> None:
 
 def _pin_near_gpu(local_rank: int, ranks: int) -> None:
     """Before the communicators and the loader start their threads, which inherit the mask."""
-    gpus: list[Any] = [torch.cuda.get_device_properties(gpu) for gpu in range(ranks)]
-    near = [budget.cpus_near(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0") for gpu in gpus]
+    near = [budget.cpus_near(budget.pci_address(torch.cuda.get_device_properties(gpu))) for gpu in range(ranks)]
     if ranks > 1:
         os.sched_setaffinity(0, budget.split_cpus(budget.allowed_cpus(), near)[local_rank])

@@ -15,7 +15,11 @@ from fastload.errors import FastloadError
 from fastload.hardware import budget, cgroups
 from fastload.terminal import format_duration, say, warn
 
-_ANSWER_S = 15.0
+_ANSWER_S = 10.0
+
+
+class _NotAdmittedError(FastloadError):
+    pass
 
 
 @dataclass
@@ -49,8 +53,10 @@ def alone() -> Meeting:
     return _open_store("127.0.0.1")
 
 
-def meet(address: Address, nodes: int, node_rank: int | None, facts: dict[str, Any], timeout_s: float) -> Meeting:
-    """Returns when all have joined with equal `facts`."""
+def meet(
+    address: Address, nodes: int, node_rank: int | None, facts: dict[str, Any], timeout_s: float, again: bool
+) -> Meeting:
+    """Returns when all have joined with equal `facts`. When meeting `again`, node 0 may not have seen the fault yet."""
     machine = [cgroups.read_text(Path("/proc/sys/kernel/random/boot_id")), sorted(budget.allowed_cpus())]
     hello = {"nodes": nodes, "node": node_rank, "facts": facts, "host": socket.gethostname(), "machine": machine}
     if not node_rank:
@@ -65,7 +71,14 @@ def meet(address: Address, nodes: int, node_rank: int | None, facts: dict[str, A
                 raise FastloadError(f"Node 0 cannot listen on {address}: {error.strerror}. Check --addr.") from None
         else:
             return _Host(listener, address, hello).gather(timeout_s)
-    return _join(address, hello, timeout_s)
+    deadline = time.monotonic() + (timeout_s if again else 0)
+    while True:
+        try:
+            return _join(address, hello, timeout_s)
+        except _NotAdmittedError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(1)
 
 
 def _open_store(ip: str) -> Meeting:
@@ -91,7 +104,7 @@ class _Host:
             numbers = {link: self._joined[link]["node"] or next(free) for link in links}
             links.sort(key=numbers.__getitem__)
             hellos = [self._hello, *(self._joined[link] for link in links)]
-            _require_equal_facts(hellos)
+            require_equal_facts(hellos)
         except BaseException as error:
             for link in self._connected:
                 link.send("failed", reason=str(error) or "Node 0 was interrupted.")
@@ -167,7 +180,7 @@ class _Host:
         return f"{len(hellos)} of {nodes} nodes have joined ({'; '.join(h['name'] for h in hellos)}). Missing: {who}."
 
 
-def _require_equal_facts(hellos: list[Message]) -> None:
+def require_equal_facts(hellos: list[Message]) -> None:
     ours = hellos[0]["facts"]
     differences = [
         f"  {key.rstrip('?')}: {ours.get(key)!r} on node 0, {hello['facts'].get(key)!r} on node {node} "
@@ -193,7 +206,7 @@ def _join(address: Address, hello: Message, timeout_s: float) -> Meeting:
                 if kind == "waiting":
                     say(message["status"])
                 elif kind == "refused":
-                    raise FastloadError(f"Turned away by {address}: {message['reason']}")
+                    raise _NotAdmittedError(f"Turned away by {address}: {message['reason']}")
                 elif kind == "failed":
                     raise FastloadError(message["reason"])
                 elif kind == "start":
@@ -202,7 +215,7 @@ def _join(address: Address, hello: Message, timeout_s: float) -> Meeting:
                     return Meeting(message["node"], store, local_ip, tuple(message["place"]), [link])
         if answered:
             raise FastloadError(f"Lost node 0 ({address}) while waiting for the other nodes. Start it again.")
-        raise FastloadError(
+        raise _NotAdmittedError(
             f"{address} is in use by another program. Choose another port on all nodes: --addr HOST:PORT."
         )
     except BaseException:

@@ -17,7 +17,7 @@ from fastload.cluster.rendezvous import Meeting
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import say
 
-SILENCE_S = 25.0
+SILENCE_S = 20.0
 _TICK_S, _BEAT_S = 0.1, 1.0
 _GRACE_S = 1.5  # how long an error that may be only a consequence waits for its cause to show
 

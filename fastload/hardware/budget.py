@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -48,6 +49,11 @@ def parse_cpu_list(text: str) -> set[int]:
     """The kernel's "0-3,8" form."""
     spans = (part.split("-") for part in text.split(",") if part)
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def pci_address(gpu: Any) -> str:
+    """Of torch.cuda.get_device_properties()."""
+    return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
 
 
 def cpus_near(pci_address: str, root: Path = cgroups.ROOT) -> set[int]:

@@ -20,3 +20,22 @@ _PEAK_TFLOPS = {
 
 def peak_tflops(gpu_name: str) -> float | None:
     return next((peak for model, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{model}\b", gpu_name)), None)
+
+
+def parse_gpu_matrix(text: str) -> dict[tuple[int, int], str]:
+    """What `nvidia-smi topo -m` or `topo -p2p p` says of each pair of GPUs."""
+    rows = re.findall(r"^\s*GPU(\d+)\s+(?!GPU)(.*)$", re.sub(r"\x1b\[\d*m", "", text), re.MULTILINE)
+    return {
+        (int(first), second): cell
+        for first, cells in rows
+        for second, cell in enumerate(cells.split()[: len(rows)])
+        if int(first) < second
+    }
+
+
+def has_kernels_for(capability: tuple[int, int], architectures: list[str]) -> bool:
+    """Binaries run on later GPUs of the same major version; PTX ("compute_") runs on all later ones."""
+    builds = [
+        (kind, divmod(int(number), 10)) for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(architectures))
+    ]
+    return any(built <= capability and (kind == "compute" or built[0] == capability[0]) for kind, built in builds)

@@ -5,10 +5,14 @@ from pathlib import Path
 from fastload.errors import FastloadError, UsageError
 
 
+def converted_sets() -> list[Path]:
+    return sorted([*(path.parent for path in Path().glob("betons/*/train.beton")), *Path().glob("betons/*.beton")])
+
+
 def find_train_file(data: Path | None) -> Path:
     """`data` is a converted folder or a beton; None means the only data set under betons/."""
     if data is None:
-        found = sorted([*(path.parent for path in Path().glob("betons/*/train.beton")), *Path().glob("betons/*.beton")])
+        found = converted_sets()
         if not found:
             raise UsageError(
                 "There is no data set under betons/. Run `fastload convert FOLDER` first, or name a beton."

@@ -37,7 +37,7 @@ class Learner:
         self.communication = Stopwatch(device)
         self.sync_every = settings.sync_every if topology.nodes > 1 else 1
         self.is_local = self.sync_every > 1  # then a step involves this node's ranks only
-        self._step_group = topology.shard_group if self.is_local else None
+        self._step_group = topology.shard_group if self.is_local else topology.step_group
         self._step_ranks = topology.shards if self.is_local else topology.world_size
         self.student, self.teacher = self._sharded(trains=True), self._sharded(trains=False)
         # The shards. A module's own attributes are swapped for gathered weights during a step.

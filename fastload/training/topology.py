@@ -21,6 +21,7 @@ class Topology:
     shards: int = 1
     shard_group: Any = None  # exists even with one member, for FSDP's mixed precision
     replica_group: Any = None  # the ranks that hold this rank's shard
+    step_group: Any = None  # the ranks that take a step together, if not all
     control_group: Any = None  # all ranks, on the CPU, for everything that is not part of a step
 
     @classmethod
@@ -36,7 +37,9 @@ class Topology:
         shard_group = own_group(grid)
         replica_group = own_group(grid.T) if len(grid) > 1 else None
         control_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
-        return cls(current_device(), rank, world_size, per_node, shards, shard_group, replica_group, control_group)
+        return cls(
+            current_device(), rank, world_size, per_node, shards, shard_group, replica_group, None, control_group
+        )
 
     @property
     def nodes(self) -> int:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import yaml
 
+from fastload.runs import checkpoints
 from tests.commands import SMALL, fastload, final_state, metric_lines, settings
 from tests.pictures import picture, write_beton
 
@@ -58,3 +59,15 @@ def test_changed_settings_and_data_are_named(photos, unbroken, tmp_path):
     other = write_beton(tmp_path / "other.beton", [picture(seed) for seed in range(12)])
     assert "on other data" in fastload("train", other, *COMMAND, "--out", run, status=2)[1]
     assert metric_lines(run) == metric_lines(unbroken[0])
+
+
+def test_a_full_disk_during_a_save_leaves_the_one_before(photos, tmp_path):
+    fastload("train", photos, *COMMAND, "--out", tmp_path, "--stop-after", 1)
+    (tmp_path / "checkpoints/unfinished.partial").symlink_to("/dev/full")
+    assert "No space left on device" in fastload("train", photos, *COMMAND, "--out", tmp_path, status=1)[1]
+    assert checkpoints.newest_intact(tmp_path).step == 1
+
+
+def test_repeated_non_finite_steps_stop_the_run(photos, tmp_path):
+    _, log = fastload("train", photos, *SMALL, *settings(steps=40, optim__peak_lr=1e30), "--out", tmp_path, status=1)
+    assert "20 steps in a row were not finite" in log

@@ -1,0 +1,68 @@
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from fastload.cli import options
+from fastload.terminal import printable
+
+
+def doctor(
+    data: Annotated[
+        Path | None, Argument(help="A converted folder or a beton. Default: the one in betons/, if any.")
+    ] = None,
+    config: options.Config = None,
+    assignments: options.Assignments = None,
+    batch_size: options.BatchSize = None,
+    nodes: options.Nodes = 1,
+    addr: options.Addr = None,
+    node_rank: options.NodeRank = None,
+    procs_per_node: options.ProcsPerNode = None,
+    sharding: options.Sharding = None,
+    join_timeout: options.JoinTimeout = 900,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say what will limit scaling, and the fix. Run it on every node, as you would train."""
+    from fastload.cluster.launcher import Launch
+    from fastload.doctor.examination import examine
+
+    changes = options.changes(assignments, {"batch_size": batch_size, "compute.sharding": sharding})
+    report = examine(Launch(nodes, addr, node_rank, procs_per_node, 0, join_timeout), data, config, changes)
+    if report is not None:
+        print(json.dumps(report) if as_json else printable("\n".join(_lines(report))))
+
+
+def _lines(report: dict[str, Any]) -> list[str]:
+    found = [f"- Node {finding['node']}: {finding['problem']} {finding['fix']}" for finding in report["findings"]]
+    if "predictions" not in report:
+        return found
+    lines = [
+        f"{report['nodes']} node(s) × {report['ranks_per_node']} on {report['device']}, global batch "
+        f"{report['global_batch']:,}, {report['parameters'] / 1e6:,.1f} M parameters"
+    ]
+    for name, link in report["links"].items():
+        if link:
+            lines.append(
+                f"{name + ' nodes':13} {link['gbit_per_s']:.3g} Gbit/s, {link['latency_ms']:.2f} ms; sums verified"
+            )
+    storage, loader, step = report["storage"], report["loader"], report["step"]
+    lines += [
+        f"storage       {storage['sequential_mb_per_s']:,.0f} MB/s in sequence, "
+        f"{storage['random_images_per_s']:,.0f} images/s at random",
+        f"loader        {loader['images_per_s']:,.0f} images/s a rank, {loader['decoder']} decoder",
+        f"step          {step['fixed_ms']:.0f} ms + {step['ms_per_image']:.2f} ms an image",
+        "",
+        "Predicted images/s" + ("" if report["links"]["across"] else ", if the link between nodes cost nothing"),
+    ]
+    table: dict[int, dict[str, float]] = {}
+    for row in report["predictions"]:
+        table.setdefault(row["nodes"], {})[row["choice"]] = row["images_per_s"]
+    lines.append("nodes" + "".join(f"{choice:>14}" for choice in table[max(table)]))
+    lines += [f"{nodes:5}" + "".join(f"{rate:14,.1f}" for rate in rates.values()) for nodes, rates in table.items()]
+    return [
+        *lines,
+        "",
+        f"Bottleneck: {report['bottleneck']}. {report['advice']}",
+        *(found or ["No other problem was found."]),
+    ]

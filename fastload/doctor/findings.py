@@ -1,0 +1,169 @@
+"""From a node's facts to problems and their fixes."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fastload.doctor.machine import Machine
+from fastload.hardware.gpus import has_kernels_for, parse_gpu_matrix
+from fastload.hardware.network import nccl_selects
+from fastload.terminal import format_bytes
+
+
+class Finding(NamedTuple):
+    kind: str
+    problem: str
+    fix: str
+
+
+def findings(machine: Machine, nodes: int) -> list[Finding]:
+    between_nodes = [*_rdma(machine), *_interfaces(machine)] if nodes > 1 else []
+    return [*_gpus(machine), *_peer_to_peer(machine), *between_nodes, *_limits(machine)]
+
+
+def _gpus(m: Machine) -> Iterator[Finding]:
+    visible = len(m.capabilities)
+    if m.installed_gpus and not visible:
+        yield Finding(
+            "no-cuda",
+            f"torch sees none of the {m.installed_gpus} GPUs.",
+            "Install a CUDA build of torch that the driver supports, and check CUDA_VISIBLE_DEVICES.",
+        )
+    elif m.installed_gpus > m.ranks:
+        fix = (
+            "Check CUDA_VISIBLE_DEVICES."
+            if visible <= m.ranks
+            else "Leave out --procs-per-node, or start one task per GPU."
+        )
+        yield Finding("idle-gpus", f"{m.installed_gpus - m.ranks} of {m.installed_gpus} GPUs stay idle.", fix)
+    for major, minor in sorted(set(m.capabilities)):
+        if not has_kernels_for((major, minor), m.torch_architectures):
+            yield Finding(
+                "torch-build",
+                f"This torch has no kernels for sm_{major}{minor}, only for {', '.join(m.torch_architectures)}.",
+                "Install a torch build that has; for a V100, one for CUDA 12.6.",
+            )
+    if m.cpus_off_gpu_node:
+        yield Finding(
+            "numa",
+            f"No allowed core is on the NUMA node of GPU {', '.join(map(str, m.cpus_off_gpu_node))}.",
+            "Allow cores of every socket: check taskset, the container's cpuset or the scheduler's binding.",
+        )
+
+
+def _peer_to_peer(m: Machine) -> Iterator[Finding]:
+    if m.ranks < 2 or not m.capabilities:
+        return
+    paths = parse_gpu_matrix(m.topology)
+    over_pcie = {pair for pair, path in paths.items() if not path.startswith("NV")}
+    if m.nccl.get("NCCL_P2P_DISABLE") == "1" or m.nccl.get("NCCL_P2P_LEVEL") in ("LOC", "0"):
+        yield Finding(
+            "p2p-off",
+            "NCCL's peer-to-peer transport is switched off.",
+            "Unset NCCL_P2P_DISABLE and NCCL_P2P_LEVEL, also in /etc/nccl.conf, unless it is known to be broken here.",
+        )
+    elif refused := [
+        pair for pair, state in parse_gpu_matrix(m.peer_access).items() if state != "OK" and pair in over_pcie
+    ]:
+        yield Finding(
+            "p2p-unsupported",
+            f"GPUs {refused[0][0]} and {refused[0][1]} have no peer-to-peer access, so their traffic goes through "
+            "host memory.",
+            "If the model fits, --sharding none sends the least.",
+        )
+    if far := [pair for pair, path in paths.items() if path in ("SYS", "NODE", "PHB")]:
+        yield Finding(
+            "topology",
+            f"GPUs {far[0][0]} and {far[0][1]} are joined only through the CPU ({paths[far[0]]}).",
+            "If the model fits, use --sharding none; or choose neighbouring GPUs with CUDA_VISIBLE_DEVICES.",
+        )
+    if "SrcValid+" in m.pci_details and not m.is_virtual:
+        yield Finding(
+            "acs",
+            "PCI access control (ACS) is on, which can slow or hang peer-to-peer traffic.",
+            "Switch off ACS, or VT-d or the IOMMU, in the BIOS.",
+        )
+
+
+def _rdma(m: Machine) -> Iterator[Finding]:
+    active = [port for port in m.rdma_ports if port.active]
+    if not m.capabilities or not m.rdma_ports:
+        return
+    if not active:
+        yield Finding(
+            "infiniband-down",
+            f"No InfiniBand port is active ({', '.join(p.name for p in m.rdma_ports)}).",
+            "If it is cabled, check the subnet manager with ibstat.",
+        )
+        return
+    causes = {
+        "Unset NCCL_IB_DISABLE, also in /etc/nccl.conf.": m.nccl.get("NCCL_IB_DISABLE") == "1",
+        "Unset NCCL_NET.": m.nccl.get("NCCL_NET", "").lower() == "socket",
+        "Install libibverbs (Debian: libibverbs1 and ibverbs-providers).": not m.has_libibverbs,
+        "Give the container or the user access to /dev/infiniband.": not m.can_open_rdma,
+    }
+    if any(causes.values()) or "Using network Socket" in m.nccl_log:
+        fix = (
+            " ".join(fix for fix, applies in causes.items() if applies)
+            or "Check NCCL_IB_HCA, and read NCCL_DEBUG=INFO."
+        )
+        yield Finding(
+            "infiniband-unused",
+            f"InfiniBand ({active[0].name}, {active[0].gbit_per_s:g} Gbit/s) is present, but NCCL uses sockets.",
+            fix,
+        )
+    elif "via NET/IB" in m.nccl_log and "GDRDMA" not in m.nccl_log:
+        yield Finding(
+            "gpudirect",
+            "InfiniBand traffic passes through host memory.",
+            "Load nvidia-peermem, or use a kernel and driver with DMA-BUF.",
+        )
+    if m.memlock_bytes is not None:
+        yield Finding(
+            "memlock",
+            f"Locked memory is limited to {format_bytes(m.memlock_bytes)}, and RDMA needs more.",
+            "Set ulimit -l unlimited, or start the container with --ulimit memlock=-1.",
+        )
+
+
+def _interfaces(m: Machine) -> Iterator[Finding]:
+    chosen = m.nccl.get("NCCL_SOCKET_IFNAME")
+    if chosen and m.interface and m.capabilities and not nccl_selects(chosen, m.interface):
+        yield Finding(
+            "wrong-interface",
+            f"NCCL_SOCKET_IFNAME is {chosen}, but the route to --addr leaves by {m.interface}.",
+            "Unset it, also in /etc/nccl.conf, or give --addr an address on that interface.",
+        )
+    if m.capabilities and any(port.active for port in m.rdma_ports):  # then sockets carry only the handshake
+        return
+    speed, fastest = (
+        m.interface_speeds.get(m.interface, 0),
+        max(m.interface_speeds, key=m.interface_speeds.__getitem__, default=""),
+    )
+    if 0 < 2 * speed <= m.interface_speeds.get(fastest, 0):
+        yield Finding(
+            "slow-interface",
+            f"Traffic leaves by {m.interface} at {speed:g} Gbit/s, while {fastest} has "
+            f"{m.interface_speeds[fastest]:g}.",
+            f"Give --addr the first node's address on {fastest}.",
+        )
+    if speed >= 25 and m.capabilities and "NCCL_SOCKET_NTHREADS" not in m.nccl:
+        yield Finding(
+            "socket-threads",
+            f"One socket rarely fills {speed:g} Gbit/s.",
+            "Try NCCL_SOCKET_NTHREADS=4 NCCL_NSOCKS_PERTHREAD=4.",
+        )
+
+
+def _limits(m: Machine) -> Iterator[Finding]:
+    if m.cpu_quota and m.cpu_quota < m.cpus:
+        yield Finding(
+            "cpu-quota",
+            f"A quota allows {m.cpu_quota:g} of the {m.cpus} visible cores: {m.cpu_quota / m.ranks:.3g} for each rank.",
+            "fastload keeps within it. If the loader is the bottleneck, raise the container's CPU limit.",
+        )
+    if m.capabilities and m.ranks > 1 and m.shm_bytes is not None and m.shm_bytes < 10**9:
+        yield Finding(
+            "shm",
+            f"/dev/shm has {format_bytes(m.shm_bytes)}, and NCCL may need 1 GB.",
+            "Start the container with --shm-size=1g.",
+        )

@@ -1,0 +1,113 @@
+"""Hardware that is absent here, from files and outputs in their documented formats."""
+
+from dataclasses import replace
+
+import pytest
+
+from fastload.doctor.examination import conclude
+from fastload.doctor.findings import findings
+from fastload.doctor.machine import probe
+from fastload.doctor.scaling import Link, ScalingModel, Step
+from fastload.hardware import network
+from fastload.hardware.gpus import peak_tflops
+from tests.commands import fastload
+from tests.hardware.test_budget import machine as lay_out
+from tests.training.test_settings import from_set
+
+PORT = "sys/class/infiniband/mlx5_0/ports/1"
+FILES = {
+    f"{PORT}/state": "4: ACTIVE",
+    f"{PORT}/rate": "200 Gb/sec (4X HDR)",
+    f"{PORT}/counters/port_xmit_data": 10,
+    "dev/infiniband/uverbs0": "",
+    "proc/self/status": "CapEff:\t0000000000004000",
+    **{
+        f"sys/class/net/{name}/{key}": value
+        for name, speed in (("eno1", 1000), ("ens2", 100_000))
+        for key, value in (("operstate", "up"), ("speed", speed), ("device", ""))
+    },
+}
+TOPOLOGY = (
+    "\t\x1b[4mGPU0\tGPU1\tNIC0\tCPU Affinity\x1b[0m\nGPU0\t X \t{0}\tSYS\t0-31\nGPU1\t{0}\t X "
+    "\tPIX\t32-63\nNIC0\tSYS\tPIX\t X \n\nLegend:\n"
+)
+PEERS = " \tGPU0\tGPU1\t\n GPU0\tX\t{0}\t\n GPU1\t{0}\tX\t\n"
+
+
+@pytest.fixture
+def healthy(tmp_path):
+    return replace(
+        probe(2, lay_out(tmp_path, FILES)),
+        interface="eno1",
+        has_libibverbs=True,
+        nccl={},
+        installed_gpus=2,
+        capabilities=[(8, 6)] * 2,
+        torch_architectures=["sm_75", "sm_80", "sm_90"],
+        topology=TOPOLOGY.format("NV12"),
+        peer_access=PEERS.format("OK"),
+        nccl_log="NCCL INFO Using network IB\nNCCL INFO Channel 00/0 : 0[0] -> 2[0] [send] via NET/IB/0/GDRDMA",
+        cpus_off_gpu_node=[],
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "kinds"),
+    [
+        ({}, ""),
+        ({"nccl_log": "NCCL INFO NET/Socket : Using [0]ib0\nNCCL INFO Using network Socket"}, "infiniband-unused"),
+        ({"nccl": {"NCCL_IB_DISABLE": "1"}}, "infiniband-unused"),
+        ({"has_libibverbs": False}, "infiniband-unused"),
+        ({"can_open_rdma": False}, "infiniband-unused"),
+        ({"nccl_log": "[send] via NET/IB/0"}, "gpudirect"),
+        ({"rdma_ports": [network.RdmaPort("mlx5_0:1", False, 10, 0)]}, "infiniband-down slow-interface"),
+        ({"rdma_ports": [], "interface": "ens2"}, "socket-threads"),
+        ({"nccl": {"NCCL_SOCKET_IFNAME": "en"}}, ""),
+        ({"nccl": {"NCCL_SOCKET_IFNAME": "=en"}}, "wrong-interface"),
+        ({"nccl": {"NCCL_SOCKET_IFNAME": "^lo,eno"}}, "wrong-interface"),
+        ({"nccl": {"NCCL_P2P_DISABLE": "1"}}, "p2p-off"),
+        ({"topology": TOPOLOGY.format("PIX"), "peer_access": PEERS.format("CNS")}, "p2p-unsupported"),
+        ({"topology": TOPOLOGY.format("SYS")}, "topology"),
+        ({"pci_details": "ACSCtl:\tSrcValid+ TransBlk-"}, "acs"),
+        ({"pci_details": "ACSCtl:\tSrcValid+ TransBlk-", "is_virtual": True}, ""),
+        ({"ranks": 1}, "idle-gpus"),
+        ({"capabilities": [], "interface": "ens2"}, "no-cuda"),
+        ({"capabilities": [(7, 0)] * 2}, "torch-build"),
+        ({"capabilities": [(12, 0)] * 2, "torch_architectures": ["sm_90", "compute_90"]}, ""),
+        ({"cpus_off_gpu_node": [1]}, "numa"),
+        ({"cpus": 64, "cpu_quota": 4.0}, "cpu-quota"),
+        ({"memlock_bytes": 65_536}, "memlock"),
+        ({"shm_bytes": 64 << 20}, "shm"),
+    ],
+)
+def test_each_problem_is_found_alone(healthy, change, kinds):
+    assert [finding.kind for finding in findings(replace(healthy, **change), nodes=2)] == kinds.split()
+
+
+def test_kernel_files_and_nccl_conf_are_read(tmp_path):
+    root = lay_out(tmp_path, FILES | {"etc/nccl.conf": "NCCL_IB_DISABLE=1\n#NCCL_NET=Socket\nNCCL_DEBUG=WARN"})
+    assert network.rdma_ports(root) == [("mlx5_0:1", True, 200, 40)]
+    assert network.nccl_settings(root, {"NCCL_DEBUG": "INFO"}) == {"NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "INFO"}
+    assert [peak_tflops(f"NVIDIA {name}") for name in ("A100-SXM4-80GB", "H100 PCIe", "RTX A4000")] == [312, 756, None]
+
+
+@pytest.mark.parametrize(
+    ("fixed_s", "gbit", "loader", "storage", "bottleneck"),
+    [
+        (0.01, 100, 5000, None, "compute"),
+        (0.01, 1, 5000, None, "link"),
+        (0.01, 100, 200, None, "loader"),
+        (0.01, 100, 5000, 300, "storage"),
+        (1, 100, 5000, None, "small batch"),
+    ],
+)
+def test_the_bottleneck_is_named(fixed_s, gbit, loader, storage, bottleneck):
+    model = ScalingModel(
+        from_set("batch_size=2048"), 8, True, Step(fixed_s, 0.004, 128, 330_000_000, 2), Link(1e-4, gbit * 1e9 / 8)
+    )
+    assert conclude(model, 2, loader, storage)["bottleneck"] == bottleneck
+
+
+def test_doctor_runs_without_data(tmp_path):
+    output, _ = fastload("doctor", "--procs-per-node", 2, cwd=tmp_path)
+    assert all(text in output for text in ("inside nodes", "sums verified", "Predicted images/s", "Bottleneck: "))

@@ -1,0 +1,104 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fastload.dinov2 import masking
+from fastload.dinov2.objective import MicroBatch
+from fastload.dinov2.schedule import values_at
+from fastload.training import choices
+from fastload.training.health import Health
+from fastload.training.learner import Learner
+from fastload.training.topology import Topology
+from tests.test_traces import CPU, TRACES, replay
+from tests.training.test_settings import from_set
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.seen.append((str(operation), [arg.shape for arg in args if isinstance(arg, torch.Tensor)]))
+        return operation(*args, **kwargs or {})
+
+
+def take_step(learner, settings, step, poison=0.0):
+    cells = masking.draw_masks(settings.masks, 4, 0, step, 8, range(2, 6))
+    masks = masking.Masks.pack(cells, masking.capacity(settings.masks, 4, 8, 4), CPU)
+    batch = MicroBatch(torch.randn(2, 4, 3, 32, 32) + poison, torch.randn(4, 4, 3, 16, 16), masks, 1.0, step)
+    with Operations() as operations:
+        measures = learner.step(iter([batch]), 1, values_at(step, 10, 8, settings.optim, settings.teacher))
+    return operations.seen, dict(zip(learner.measures, measures.tolist(), strict=True))
+
+
+@pytest.mark.parametrize("centering", ["centering", "sinkhorn_knopp"])
+def test_a_step_reads_nothing_back_and_keeps_its_shapes(centering):
+    settings = from_set(f"loss.centering={centering}", "model.drop_path=0.3")
+    learner = Learner(settings, Topology(CPU))
+    learner.initialise()
+    _, *steps = (take_step(learner, settings, step)[0] for step in range(5))
+    assert all(step == steps[0] for step in steps)
+    assert any("fused_adamw" in name for name, _ in steps[0])
+    assert not [
+        name
+        for name, _ in steps[0]
+        if any(word in name for word in ("local_scalar", "nonzero", "masked_select", "unique", "equal"))
+    ]
+
+
+def test_a_non_finite_step_changes_neither_student_nor_centres():
+    settings = from_set("loss.centering=centering")
+    learner = Learner(settings, Topology(CPU))
+    learner.initialise()
+    assert take_step(learner, settings, 3)[1]["skipped"] == 0
+    before = {name: tensor.clone() for name, tensor in learner.whole_state()}
+    assert take_step(learner, settings, 4, poison=torch.nan)[1]["skipped"] == 1
+    assert all(
+        torch.equal(t, before[name]) or (name.startswith("teacher") and t.isfinite().all())
+        for name, t in learner.whole_state()
+    )
+
+
+def test_compiled_blocks_reproduce_a_trace():
+    replay(TRACES[0], compile=True)
+
+
+def test_micro_batches_fit_memory_and_cover_the_global_batch(monkeypatch):
+    settings = from_set("crops.global_size=224", "model.width=1024")
+    sizes = []
+    for gigabytes in (8, 32):
+        monkeypatch.setattr(choices, "usable_memory", lambda gigabytes=gigabytes: gigabytes << 30)
+        sizes.append(choices.largest_micro_batch(settings, Topology(CPU), 4))
+    assert 2 < sizes[0] < sizes[1] / 3
+    parts = [Topology(CPU, rank, 3).micro_batches(2048, 100) for rank in range(3)]
+    assert [slot for own in parts for part in own for slot in part] == list(range(2048))
+    assert ({len(own) for own in parts}, {len(part) for own in parts for part in own}) == ({7}, {97, 98})
+
+
+HEALTHY = {
+    "step": 50,
+    "world_size": 2,
+    "teacher_entropy": 2.0,
+    "prototypes_used": 90.0,
+    "rank_data_wait": [0, 0],
+    "rank_communication": [0.1, 0.1],
+}
+
+
+@pytest.mark.parametrize(
+    ("symptom", "warning"),
+    [
+        ({}, None),
+        ({"teacher_entropy": 5.54, "step": 3}, None),
+        ({"teacher_entropy": 5.54}, "uniform"),
+        ({"teacher_entropy": 0.01, "prototypes_used": 1.1}, "same prototype"),
+        ({"rank_data_wait": [0, 0.4], "rank_communication": [0.45, 0.05]}, "Rank 1 waits for data 40%"),
+        ({"rank_communication": [0.5, 0.55]}, "--sync-every"),
+        ({"rank_communication": [0.5, 0.05]}, "Rank 1 on node 1 is a straggler"),
+    ],
+)
+def test_each_warning_is_given_once(symptom, warning):
+    health = Health(from_set(), 100, ranks_per_node=1)
+    given = [text for _ in range(20) for text in health.new_warnings(HEALTHY | symptom)]
+    assert [warning in text for text in given] == [True] * bool(warning)
