@@ -64,7 +64,18 @@ def learn(source: Path = DEBIAN) -> None:
 
 
 @app.command()
-def sync(source: Path = DEBIAN, steps: int = 800, seeds: int = 3) -> None:
+def continuing(source: Path = DEBIAN, steps: int = 60) -> None:
+    """--init's defaults from the released ViT-S, at a size that two cores can train: 112 px, and small heads."""
+    smaller = ["crops.global_size=112", "crops.local_size=42", "crops.local_crops=4", "head.prototypes=4096"]
+    smaller += [f"steps={steps}", f"eval.every={steps}", "eval.bank=1000", "eval.queries=500", "eval.resize=112"]
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = [*prepare(source, Path(scratch))[:3], "--init", "facebook/dinov2-small"]
+        curve = train([*arguments, *(word for text in smaller for word in ("--set", text))], Path(scratch, "run"))
+    reporting.save("continuing", {"knn_top1": curve})
+
+
+@app.command()
+def sync(source: Path = DEBIAN, steps: int = 480, seeds: int = 3) -> None:
     modes = {
         "exact": [],
         "local AdamW": ["--sync-every", "8"],

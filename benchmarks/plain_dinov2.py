@@ -1,4 +1,4 @@
-"""The recipe, followed literally with stock PyTorch modules: the peer of benchmarks/step.py. Centring, a shared head."""
+"""The recipe followed literally, with centring and a shared head: the peer of benchmarks/step.py."""
 
 import copy
 

@@ -68,6 +68,8 @@ def main(steps: int = 3, drop_path: float = 0.1, checkpointing: bool = False) ->
         for name, pipe in pipes.items():
             pipe.send(step)
             turns[name].append(pipe.recv())
+    for pipe in pipes.values():
+        pipe.send(None)
     results = {}
     for name, own in turns.items():
         speeds = [theirs["seconds"] / ours["seconds"] for ours, theirs in zip(own[1:], turns["plain"][1:], strict=True)]

@@ -83,7 +83,7 @@ def convert(
             ) from None
     for writer in writers:
         tell(_summary(writer))
-    return {writer.path.stem: writer.path for writer in writers if writer.kept}
+    return {writer.path.stem: writer.path for writer in writers}
 
 
 def _writers(
@@ -118,16 +118,16 @@ def _publish(folder: Path, writers: list[SplitWriter]) -> None:
         write_atomically(listing, "".join(lines))
     else:
         listing.unlink(missing_ok=True)
-    kept = sum(writer.kept for writer in writers)
-    if len(skipped) > kept or len(writers[0].skipped) > writers[0].kept:
-        for writer in writers:
+    if losing := [writer for writer in writers if len(writer.skipped) > writer.kept]:
+        kept, skipped = losing[0].kept, losing[0].skipped
+        for writer in losing:
             writer.discard()
         reasons = (f"{reason} ({count:,})" for reason, count in Counter(r for _, r in skipped).most_common())
         raise FastloadError(
-            f"Only {kept:,} of {kept + len(skipped):,} files tried are usable images, so nothing was written. "
+            f"Only {kept:,} of {kept + len(skipped):,} files tried for {losing[0].path.stem} are usable images, so nothing was written. "
             f"Found: {examples(reasons)}. {listing} lists the files; mend them or move them away."
         )
-    written = {writer.path: writer for writer in writers if writer.kept}
+    written = {writer.path: writer for writer in writers}
     for path in (folder / f"{name}.beton" for name in SPLITS):
         if path in written:
             publish(written[path].partial_path, path)
@@ -139,8 +139,6 @@ def _publish(folder: Path, writers: list[SplitWriter]) -> None:
 
 def _summary(writer: SplitWriter) -> str:
     skipped = f"; {len(writer.skipped):,} skipped, see {writer.path.with_name('skipped.txt')}" * bool(writer.skipped)
-    if not writer.kept:
-        return f"{writer.path} was not written{skipped}"
     classes = f"{len(writer.source.classes):,} classes" if writer.source.classes else "no class names"
     resumed = f"; resumed after {writer.resumed:,}" * bool(writer.resumed)
     return (

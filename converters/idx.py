@@ -25,12 +25,15 @@ def is_images_file(name: str) -> bool:
 
 def open_files(root: Path, names: list[str]) -> Source:
     splits: dict[str, list[Item]] = {}
+    notes: list[str] = []
     arrays: list[NDArray[np.uint8]] = []
     for name in names:
         if f"{name}.gz" in names:  # torchvision keeps both
             continue
         images = _read(root / name, 3)
-        labels_path = root / _IMAGES.sub(r"labels\1idx1", name)
+        plain = root / _IMAGES.sub(r"labels\1idx1", name).removesuffix(".gz")
+        labels_path = plain if plain.exists() else plain.with_name(f"{plain.name}.gz")
+        notes += [f"There is no {plain.name}, so {name} has no labels."] * (not labels_path.exists())
         labels = list(map(str, _read(labels_path, 1))) if labels_path.exists() else [None] * len(images)
         if len(labels) != len(images):
             raise FastloadError(
@@ -40,7 +43,7 @@ def open_files(root: Path, names: list[str]) -> Source:
         items = (Item(f"{name}/{row}", label, images[row].size, (len(arrays), row)) for row, label in enumerate(labels))
         splits.setdefault(split, []).extend(items)
         arrays.append(images)
-    source = Source(in_split_order(splits), lambda item: Image.fromarray(arrays[item.key[0]][item.key[1]]))
+    source = Source(in_split_order(splits), lambda item: Image.fromarray(arrays[item.key[0]][item.key[1]]), notes=notes)
     number_classes(source, [])
     return source
 

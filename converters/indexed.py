@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from fastload.converters.images import BadImageError
-from fastload.converters.source import Item, Labelled, Source
+from fastload.converters.source import LABEL_KEYS, Item, Labelled, Source
 from fastload.errors import FastloadError, UsageError
 
 
@@ -36,7 +36,7 @@ def open_dataset(dataset: Any) -> Source:
         except Exception as error:
             raise BadImageError(f"the data set raised {error!r}") from error
         if isinstance(sample, Mapping):
-            sample = sample.get("image", sample.get("img")), sample.get("label")
+            sample = sample.get("image", sample.get("img")), next((sample[key] for key in LABEL_KEYS if key in sample), None)
         image, label, *_ = (*sample, None) if isinstance(sample, tuple | list) else (sample, None)
         return Labelled(_as_image(image), _as_label(label, item.key))
 

@@ -144,9 +144,6 @@ def _settle_classes(source: Source, relabelled: list[str], file: Path) -> None:
         return {item.label for split in splits for item in source.splits[split] if isinstance(item.label, str)}
 
     first, *others = source.splits
-    if first in relabelled:  # numbers from the source itself would now mean other classes
-        for split in set(others) - set(relabelled):
-            source.splits[split] = [item._replace(label=None) for item in source.splits[split]]
     given = labels_in(relabelled)
     known = source.classes if first not in relabelled and source.classes else sorted(labels_in([first]))
     # Whole numbers are class numbers, unless they are the folders' names.
@@ -160,6 +157,12 @@ def _settle_classes(source: Source, relabelled: list[str], file: Path) -> None:
         }
         for split in relabelled:
             source.splits[split] = [item._replace(label=names.get(str(item.label))) for item in source.splits[split]]
+    for split in set(others) - set(relabelled):
+        # Its own labels stand only if they are names of the same classes; its numbers would now mean other classes.
+        own = {item.label for item in source.splits[split]} - {None}
+        if own - set(known) and (first in relabelled or labels_in([split])):
+            source.splits[split] = [item._replace(label=None) for item in source.splits[split]]
+            source.notes.append(f"The labels of {split} ({examples(sorted(map(str, own)))}) are not the training classes, so it gets -1.")
     if known and (strangers := sorted(labels_in(others) - set(known))):
         raise FastloadError(
             f"With {file}, the labels {examples(strangers)} are not among the training classes ({examples(known)}). "

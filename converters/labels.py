@@ -5,7 +5,7 @@ import io
 import json
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -111,18 +111,17 @@ def _splittings(text: str) -> list[list[Row]]:
 
 
 def _path_column(rows: list[Row], names_an_image: Callable[[str], bool]) -> tuple[int, int]:
-    """How many distinct images its cells name, and its number."""
-    named = {
-        (column, cell)
-        for _, cells in rows
-        if len(cells) > 1
-        for column, cell in enumerate(cells)
-        if names_an_image(cell)
-    }
-    counts = Counter(column for column, _ in named)
-    return max(
-        ((count, column) for column, count in counts.items()), key=lambda pair: (pair[0], -pair[1]), default=(0, 0)
-    )
+    """How many distinct images its cells name, and its number. A row number may name 7.jpg too, so file names win."""
+    named: dict[int, list[str]] = defaultdict(list)
+    for _, cells in rows:
+        for column, cell in enumerate(cells if len(cells) > 1 else ()):
+            named[column] += [cell] * names_an_image(cell)
+    ranks = {column: (any("." in cell[:-2] for cell in cells), len(set(cells))) for column, cells in named.items()}
+    best = max(ranks, key=ranks.__getitem__, default=0)
+    for other, rank in ranks.items():
+        if rank == ranks[best] and rank[1] > 1 and named[other] != named[best] and "".join(named[other]).isdecimal():
+            raise ValueError(f"columns {best + 1} and {other + 1} could both name the images. Give the names their extensions.")
+    return len(set(named[best])), best
 
 
 def _regularity(rows: list[Row]) -> int:

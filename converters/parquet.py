@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fastload.converters.scratch import Scratch
-from fastload.converters.source import Item, Source, examples, in_split_order, split_in
+from fastload.converters.source import LABEL_KEYS, Item, Source, examples, in_split_order, split_among
 from fastload.converters.splits import number_classes
 from fastload.errors import FastloadError, missing_extra
 
-_LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 
 
 def open_shards(root: Path, names: list[str], scratch: Scratch, tell: Callable[[str], None]) -> Source:
@@ -28,7 +27,7 @@ def open_shards(root: Path, names: list[str], scratch: Scratch, tell: Callable[[
             with pyarrow.parquet.ParquetFile(root / name) as file:
                 image, label, classes = _columns(file.schema_arrow, name)
                 class_lists.add(classes)
-                splits[split_in(name) or "train"] += _items(file, name, image, label, scratch)
+                splits[split_among(name, names)] += _items(file, name, image, label, scratch)
         except (pyarrow.ArrowException, OSError) as error:
             if getattr(error, "errno", None):
                 raise
@@ -54,7 +53,7 @@ def _columns(schema: Any, name: str) -> tuple[str, str | None, tuple[str, ...]]:
             f"{name} needs one column of encoded images, or one called 'image', but has: {examples(schema.names, 8)}."
         )
     labels = [
-        column for column in _LABEL_COLUMNS if column in schema.names and not schema.field(column).type.num_fields
+        column for column in LABEL_KEYS if column in schema.names and not schema.field(column).type.num_fields
     ] or list(named)
     label = labels[0] if labels else None
     return "image" if "image" in images else images[0], label, tuple(named.get(label, ()))

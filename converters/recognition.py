@@ -9,7 +9,7 @@ from fastload.converters import archives, idx, imagenet, parquet, tree, webdatas
 from fastload.converters.folders import Folder
 from fastload.converters.labelling import apply_labels
 from fastload.converters.scratch import Scratch
-from fastload.converters.source import Item, Source, examples, in_split_order, split_in
+from fastload.converters.source import Item, Source, examples, in_split_order, split_among
 from fastload.converters.splits import number_classes
 from fastload.errors import FastloadError
 
@@ -36,7 +36,7 @@ def open_source(path: Path, labels: Path | bool, output: Path, cleanup: ExitStac
         return bool(names) and few
 
     shards = [name for name in packed if name.endswith(".parquet")]
-    bundles = [name for name in packed if archives.is_archive_name(name)] if path.is_dir() else []
+    bundles = [name for name in packed if archives.is_archive_name(name) and "devkit" not in name] if path.is_dir() else []
     if names := [name for name in packed if idx.is_images_file(name)]:
         source = idx.open_files(root, names)
     elif outweigh_loose_files(shards):
@@ -59,6 +59,8 @@ def open_source(path: Path, labels: Path | bool, output: Path, cleanup: ExitStac
     if labels is True and unlabelled_val and path.is_dir() and (found := imagenet.labels_file(path)):
         source.notes.append(f"Validation labels are from {found}.")
         labels = found
+    elif labels is True and unlabelled_val and "ILSVRC2012_val_" in source.splits["val"][0].name:
+        source.notes.append("The validation images have no labels. Unpack the devkit beside them, or pass --labels.")
     if isinstance(labels, Path):
         apply_labels(source, labels)
     elif not labels:
@@ -79,12 +81,15 @@ def _arrange(
 ) -> tuple[dict[str, list[Item]], list[str]]:
     if labels is True:
         return tree.arrange(files, folders, notes, unwrap=unwrap)
-    # A table may label only the validation split, and leave the training split to its folders.
+    # A table may label only some splits, and leave the others to their folders.
     splits, _ = tree.arrange(files, folders, notes, unwrap=unwrap, labelled=False)
-    if labels and "train" in splits and len(splits) > 1:
-        own, classes = tree.arrange(splits["train"], folders, [], unwrap=unwrap)
-        return splits | own, classes
-    return splits, []
+    classes: list[str] = []
+    for name, items in list(splits.items()) if labels and len(splits) > 1 else ():
+        own, names = tree.arrange(items, folders, [], unwrap=unwrap)
+        classes = names if name == "train" else classes
+        if len(names) > 1 or set(names) <= set(classes):  # not val/images/
+            splits[name] = own.get(name, items)
+    return splits, classes
 
 
 def _open_archives(root: Path, names: list[str], reader: archives.Archives, labels: Path | bool) -> Source:
@@ -93,8 +98,8 @@ def _open_archives(root: Path, names: list[str], reader: archives.Archives, labe
     sharded: dict[str, list[Item]] = defaultdict(list)
     for name in names:
         images, sidecars = reader.members(root / name)
-        if webdataset.is_shard(name, images, sidecars):
-            sharded[split_in(name) or "train"] += webdataset.labelled(name, images, sidecars, reader.read)
+        if webdataset.is_shard(name, images, sidecars, reader.read):
+            sharded[split_among(name, names)] += webdataset.labelled(name, images, sidecars, reader.read)
         else:
             files += images if len(names) == 1 else archives.place_in_tree(name, images)
     if not files and not any(sharded.values()):
@@ -103,7 +108,7 @@ def _open_archives(root: Path, names: list[str], reader: archives.Archives, labe
         )
     source = Source(in_split_order(sharded), reader.read)
     if not source.splits:
-        source.splits, source.classes = _arrange(files, [], source.notes, labels, unwrap=len(names) == 1)
+        source.splits, source.classes = _arrange(files, [], source.notes, labels, unwrap=True)
         return source
     if files:
         source.notes.append(

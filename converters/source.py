@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from fastload.errors import FastloadError
+
+LABEL_KEYS = ("label", "labels", "fine_label", "cls", "class", "target")  # in tables and records
 SPLITS = ("train", "val", "test")
 _SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _JUNK = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
@@ -51,6 +54,13 @@ def split_named(name: str) -> str | None:
 def split_in(name: str) -> str | None:
     """The split that a file's path mentions last, as in "imagenet-train-0001.tar"."""
     return next(filter(None, map(split_named, reversed(re.findall("[A-Za-z]+", name)))), None)
+
+
+def split_among(name: str, all_names: list[str]) -> str:
+    """A shard's split. One without a split's name beside others that have one may be held-out data."""
+    if split_in(name) is None and any(map(split_in, all_names)):
+        raise FastloadError(f"Other files name their split, but {name} does not. Put train, val or test in its name, or move it away.")
+    return split_in(name) or "train"
 
 
 def in_split_order(splits: dict[str, list[Item]]) -> dict[str, list[Item]]:

@@ -1,5 +1,6 @@
 """Reading splits and classes from relative paths, whether they lie in a folder or in an archive."""
 
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Collection
@@ -26,6 +27,8 @@ def arrange(
         prefix, groups = wrapper, inner
 
     split_folders = _split_folders(groups, prefix)
+    if labelled and not split_folders:
+        _refuse_splits_as_classes(groups, prefix)
     if left_out := [
         item.name for name, items in groups.items() if split_folders and name not in split_folders for item in items
     ]:
@@ -40,6 +43,11 @@ def arrange(
             splits[split] = members[split]
             continue
         by_class = _by_top_folder(members[split], root)
+        while split_folders and len(by_class) == 1 and not by_class.keys() & {"", *classes}:
+            inside = _by_top_folder(members[split], deeper := f"{root}{next(iter(by_class))}/")
+            if "" in inside:
+                break
+            root, by_class = deeper, inside  # a wrapper, as in train/train/cat/
         loose = by_class.pop("", [])
         if classes and len(by_class) == 1 and not by_class.keys() & set(classes):  # such as val/images/
             loose, by_class = members[split], {}
@@ -54,6 +62,8 @@ def arrange(
         splits[split] = loose + [
             Item(n, name, size, key) for name, items in by_class.items() for n, _, size, key in items
         ]
+    if len(classes) == 1:
+        notes.append(f"There is only one class, {classes[0]}. If its folders are the classes, name that folder as the source.")
     return splits, classes
 
 
@@ -67,6 +77,17 @@ def _new_classes(split: str, found: set[str], known: list[str], notes: list[str]
     if known and new:
         notes.append(f"Classes of {split} that train lacks, numbered after all of train's: {examples(new)}.")
     return new
+
+
+def _refuse_splits_as_classes(groups: dict[str, list[Item]], prefix: str) -> None:
+    """train/ and eval/ that hold the same folders are splits under a name that we do not know, not two classes."""
+    if 2 <= len(groups) <= 3 and any(re.search("train|test|val", name, re.IGNORECASE) for name in groups):
+        inside = [_by_top_folder(items, f"{prefix}{name}/").keys() - {""} for name, items in groups.items() if name]
+        if len(inside) > 1 and set.intersection(*inside):
+            raise FastloadError(
+                f"The folders {examples(sorted(groups))} look like splits. Name them train, val and test; or, if they "
+                "are classes, say so with --labels FILE."
+            )
 
 
 def _by_top_folder(files: list[Item], prefix: str) -> dict[str, list[Item]]:

@@ -1,4 +1,5 @@
 import json
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,13 +26,9 @@ def inspect(
     beton = Beton(find_train_file(file))
     facts = inspection.describe(beton)
     if verify:
-        with progress(len(beton)) as update:
-
-            def on_progress(done: int) -> None:
-                if done % 256 == 0 or done == len(beton):
-                    update(done, f"checked {done:,}/{len(beton):,} samples")
-
-            facts["problems"] = list(islice(inspection.find_damage(beton, on_progress), _MOST_PROBLEMS))
+        betons = [Beton(path) for path in sorted(file.glob("*.beton"))] or [beton]
+        problems = (problem for each in betons for problem in _damage_in(each))
+        facts |= {"verified": [str(each.path) for each in betons], "problems": list(islice(problems, _MOST_PROBLEMS))}
     print(json.dumps(facts) if as_json else "\n".join(printable(line).replace("\n", "\\n") for line in _lines(facts)))
     if facts.get("problems"):
         raise FastloadError("\n".join(facts["problems"]))
@@ -42,6 +39,18 @@ def inspect(
 
         first_field = next(iter(facts["images"]), None)
         contact_sheet(ImageSet(beton, first_field, next(iter(facts["labels"]), None)), MultiCrop()).save(preview, "PNG")
+
+
+def _damage_in(beton: Any) -> Iterator[str]:
+    from fastload.beton.inspection import find_damage
+
+    with progress(len(beton)) as update:
+
+        def on_progress(done: int) -> None:
+            if done % 256 == 0 or done == len(beton):
+                update(done, f"{beton.path.name}: checked {done:,}/{len(beton):,} samples")
+
+        yield from find_damage(beton, on_progress)
 
 
 def _lines(facts: dict[str, Any]) -> list[str]:
@@ -65,7 +74,7 @@ def _lines(facts: dict[str, Any]) -> list[str]:
         lines += [f"  {key:10} {span(images[key])}" for key in ("width", "height", "bytes")]
     if facts.get("problems") == []:
         lines.append(
-            "Every byte is intact."
+            f"Every byte of {', '.join(facts['verified'])} is intact."
             if facts["written_by"] == "fastload"
             else "Every sample decodes. FFCV stores no checksums."
         )

@@ -89,10 +89,11 @@ class Launch:
                 )
         elif nodes > 1 and addr is None:
             raise UsageError(f"--nodes {nodes} needs --addr HOST: the address of one of the nodes, the same on all.")
-        if not self._task and 0 < gpus < self.ranks_per_node:
+        # A scheduler may show each task only its own GPU.
+        if (not self._task or self._task.launcher == "torchrun") and 0 < gpus < self.ranks_per_node:
             raise UsageError(
-                f"--procs-per-node is {procs_per_node}, but there are {gpus} GPUs, and ranks cannot share one. "
-                'Leave it out, or run on the CPU with CUDA_VISIBLE_DEVICES="".'
+                f"There are {self.ranks_per_node} ranks on this node, but {gpus} GPUs, and ranks cannot share one. "
+                'Start fewer, or run on the CPU with CUDA_VISIBLE_DEVICES="".'
             )
         self.world_size = dist.get_world_size() if dist.is_initialized() else self.nodes * self.ranks_per_node
         self._address = links.resolve(addr) if addr and (task or nodes > 1) and not dist.is_initialized() else None

@@ -58,7 +58,7 @@ def interface_of(ip: str) -> str | None:
 
 
 def interface_towards(text: str | None) -> str | None:
-    """The interface of the route to HOST:PORT, or None if that cannot be told. Connecting a UDP socket sends nothing."""
+    """The interface of the route to HOST:PORT, or None if unknown. Connecting a UDP socket sends nothing."""
     try:
         address = resolve(text or "")
         with socket.socket(socket.AF_INET6 if ":" in address.ip else socket.AF_INET, socket.SOCK_DGRAM) as probe:

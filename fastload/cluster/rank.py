@@ -52,6 +52,8 @@ def current_device() -> torch.device:
 def take_place(rank: int, world_size: int, local_rank: int, ranks_per_node: int, interface: str | None) -> None:
     place = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": ranks_per_node}
     os.environ.update({name: str(value) for name, value in place.items()})
+    # The shards' and the replicas' communicators work at the same time.
+    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if interface:  # otherwise gloo advertises the host name's address, and NCCL guesses
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if "NCCL_SOCKET_IFNAME" not in nccl_settings():

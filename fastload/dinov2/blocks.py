@@ -1,10 +1,14 @@
 """The transformer block, on packed tokens: crops of all sizes share each matrix product."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+# On a CPU, tensors of a few MB stay in cache and in the allocator; large ones cost a page fault for every page.
+_CPU_ROWS = 1024
 
 Groups = tuple[tuple[int, int], ...]  # (crops, tokens per crop) of each run of rows in a packed (rows, width) tensor
 
@@ -17,49 +21,43 @@ class Subset(NamedTuple):
     groups: Groups
 
 
-class Attention(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.qkv = nn.Linear(width, 3 * width)
-        self.proj = nn.Linear(width, width)
+class _LinearAfter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, cheap: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        ctx.cheap = cheap
+        ctx.save_for_backward(weight, *inputs)
+        return F.linear(x, weight, bias)
 
-    def forward(self, x: Tensor, groups: Groups) -> Tensor:
-        mixed = []
-        for qkv, (crops, tokens) in zip(self.qkv(x).split([n * t for n, t in groups]), groups, strict=True):
-            q, k, v = (part.transpose(1, 2) for part in qkv.view(crops, tokens, 3, self.heads, -1).unbind(2))
-            mixed.append(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(crops * tokens, -1))
-        return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
-
-
-class Mlp(nn.Module):
-    def __init__(self, width: int, hidden: int) -> None:
-        super().__init__()
-        self.fc1 = nn.Linear(width, hidden)
-        self.fc2 = nn.Linear(hidden, width)
-
-    @property
-    def last(self) -> nn.Linear:
-        return self.fc2
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.gelu(self.fc1(x))
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *inputs = ctx.saved_tensors
+        weight_grad = grad.T @ ctx.cheap(*inputs)
+        return grad @ weight, weight_grad, grad.sum(0), None, *[None] * len(inputs)
 
 
-class SwiGlu(nn.Module):
-    def __init__(self, width: int, hidden: int) -> None:
-        super().__init__()
-        hidden = (int(hidden * 2 / 3) + 7) // 8 * 8
-        self.w12 = nn.Linear(width, 2 * hidden)
-        self.w3 = nn.Linear(hidden, width)
+def linear_after(cheap: Callable[..., Tensor], inputs: list[Tensor], weight: Tensor, bias: Tensor) -> Tensor:
+    """linear(cheap(*inputs)) without keeping cheap's result, as a fused kernel would do it.
 
-    @property
-    def last(self) -> nn.Linear:
-        return self.w3
+    A norm, an activation or a concatenation has its inputs saved anyway. Redoing it for the weight's gradient costs
+    one pass over memory and no matrix product, and leaves a block with 10 saved widths per token instead of 17.
+    """
+    x = cheap(*inputs)
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():  # the compiler makes this choice itself
+        return F.linear(x, weight, bias)
+    return _LinearAfter.apply(x, weight, bias, cheap, *(tensor.detach() for tensor in inputs))
 
-    def forward(self, x: Tensor) -> Tensor:
-        gate, value = self.w12(x).chunk(2, -1)
-        return F.silu(gate) * value
+
+def _normed(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.layer_norm(x, weight.shape, weight, bias, eps=1e-6)
+
+
+def _joined(*groups: Tensor) -> Tensor:
+    return torch.cat(groups) if len(groups) > 1 else groups[0]
+
+
+def _gated(hidden: Tensor) -> Tensor:
+    gate, value = hidden.chunk(2, -1)
+    return F.silu(gate) * value
 
 
 class LayerScale(nn.Module):
@@ -67,23 +65,27 @@ class LayerScale(nn.Module):
         super().__init__()
         self.gamma = nn.Parameter(torch.empty(width))
 
-    def forward(self, hidden: Tensor, layer: nn.Linear) -> Tensor:
-        """gamma × layer(hidden). Scaling the weights instead saves a pass over the tokens and a saved activation."""
-        if hidden.dtype == torch.float16:  # gamma starts at 1e-5, and the product would underflow
-            return F.linear(hidden, layer.weight, layer.bias) * self.gamma
-        return F.linear(hidden, layer.weight * self.gamma[:, None], layer.bias * self.gamma)
+    def after(self, layer: Any) -> Callable[[Callable[..., Tensor], list[Tensor]], Tensor]:
+        """gamma × layer(cheap(*inputs)). Scaling the weights saves a pass over the tokens and a saved activation."""
+        if self.gamma.dtype == torch.float16:  # gamma starts at 1e-5, and the product would underflow
+            return lambda cheap, inputs: linear_after(cheap, inputs, layer.weight, layer.bias) * self.gamma
+        weight, bias = layer.weight * self.gamma[:, None], layer.bias * self.gamma
+        return lambda cheap, inputs: linear_after(cheap, inputs, weight, bias)
 
 
 class Block(nn.Module):
-    """`attn` and `mlp` stop before their last linear layer, which the LayerScale applies."""
-
     def __init__(self, width: int, heads: int, hidden: int, ffn: str) -> None:
         super().__init__()
-        self.norm1 = nn.LayerNorm(width, eps=1e-6)
-        self.attn = Attention(width, heads)
+        self.heads, self.activation = heads, _gated if ffn == "swiglu" else F.gelu
+        self.norm1 = nn.LayerNorm(width)
+        self.attn = nn.ModuleDict({"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)})
         self.ls1 = LayerScale(width)
-        self.norm2 = nn.LayerNorm(width, eps=1e-6)
-        self.mlp = SwiGlu(width, hidden) if ffn == "swiglu" else Mlp(width, hidden)
+        self.norm2 = nn.LayerNorm(width)
+        if ffn == "swiglu":
+            hidden = (int(hidden * 2 / 3) + 7) // 8 * 8
+            self.mlp = nn.ModuleDict({"w12": nn.Linear(width, 2 * hidden), "w3": nn.Linear(hidden, width)})
+        else:
+            self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, hidden), "fc2": nn.Linear(hidden, width)})
         self.ls2 = LayerScale(width)
 
     def forward(
@@ -95,17 +97,39 @@ class Block(nn.Module):
             x = x if wanted is None else x.index_select(0, wanted)
             return x + self._feed(x)
         first, second = subsets
-        x = x.index_add(0, first.rows, self._attend(x.index_select(0, first.rows), first.groups) * first.scale)
+        x = _AddRows.apply(x, self._attend(x.index_select(0, first.rows), first.groups), first.rows, first.scale)
         if wanted is None:
-            return x.index_add(0, second.rows, self._feed(x.index_select(0, second.rows)) * second.scale)
+            return _AddRows.apply(x, self._feed(x.index_select(0, second.rows)), second.rows, second.scale)
         scale = x.new_zeros(len(x), 1).index_copy(0, second.rows, second.scale).index_select(0, wanted)
         x = x.index_select(0, wanted)
         return x + self._feed(x) * scale
 
     def _attend(self, x: Tensor, groups: Groups) -> Tensor:
-        branch: Tensor = self.ls1(self.attn(self.norm1(x), groups), self.attn.proj)
-        return branch
+        first: Any = self.attn["qkv"]
+        packed = linear_after(_normed, [x, self.norm1.weight, self.norm1.bias], first.weight, first.bias)
+        mixed = []
+        for qkv, (crops, tokens) in zip(packed.split([n * t for n, t in groups]), groups, strict=True):
+            q, k, v = (part.transpose(1, 2) for part in qkv.view(crops, tokens, 3, self.heads, -1).unbind(2))
+            mixed.append(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(crops * tokens, -1))
+        return self.ls1.after(self.attn["proj"])(_joined, mixed)
 
     def _feed(self, x: Tensor) -> Tensor:
-        branch: Tensor = self.ls2(self.mlp(self.norm2(x)), self.mlp.last)
-        return branch
+        layers: list[Any] = list(self.mlp.values())
+        norm, second = [self.norm2.weight, self.norm2.bias], self.ls2.after(layers[1])
+        parts = x.split(_CPU_ROWS) if x.is_cpu and not torch.compiler.is_compiling() else [x]
+        hidden = (linear_after(_normed, [part, *norm], layers[0].weight, layers[0].bias) for part in parts)
+        return _joined(*(second(self.activation, [part]) for part in hidden))
+
+
+class _AddRows(torch.autograd.Function):
+    """x.index_add(0, rows, branch × scale). torch's own would keep `branch` for the backward pass, just for its shape."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, branch: Tensor, rows: Tensor, scale: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, scale)
+        return x.index_add(0, rows, branch * scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, scale = ctx.saved_tensors
+        return grad, grad.index_select(0, rows).mul_(scale), None, None

@@ -11,13 +11,16 @@ from fastload.dinov2.head import Projection
 
 
 def chunk_rows(prototypes: Tensor) -> int:
-    """Rows of logits at a time: enough for an efficient product, at 64 MB or less of fp32 on a CPU."""
-    elements = 1 << (26 if prototypes.is_cuda else 24)
+    """Rows of logits at a time: enough for an efficient product, and on a CPU few enough for the allocator to reuse."""
+    elements = 1 << 26 if prototypes.is_cuda else 6 << 20
     return min(max(elements // len(prototypes), 16), 512 if prototypes.dtype == torch.float16 else 4096)
 
 
 def logits_of(features: Tensor, prototypes: Tensor) -> Tensor:
-    return (features.to(prototypes.dtype) @ prototypes.T).float()
+    features = features.to(prototypes.dtype)
+    if features.is_cuda and features.dtype != torch.float32:  # in bf16, logits near 25 would come in steps of 1/8
+        return torch.mm(features, prototypes.T, out_dtype=torch.float32)
+    return (features @ prototypes.T).float()
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -21,7 +21,7 @@ from fastload.runs import data_files
 from fastload.training import choices, sharding
 from fastload.training.loop import open_images
 from fastload.training.resolution import resolve
-from fastload.training.settings import TrainSettings
+from fastload.training.settings import PER_NODE, TrainSettings
 from fastload.training.start import require_runnable
 from fastload.training.topology import Topology
 
@@ -49,7 +49,7 @@ def examine(launch: Launch, data: Path | None, config: str | None, changes: dict
             require_runnable(settings, file, launch)
         if launch.use_gpus:
             os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(scratch / "nccl-%p.log"))
-        facts = {key: value for key, value in settings.flat().items() if key not in ("init", "data.num_workers")}
+        facts = {key: value for key, value in settings.flat().items() if key not in PER_NODE}
         launch.say("Measuring links, storage, the loader and the step.")
         launch.run(
             _measure,

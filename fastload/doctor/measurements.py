@@ -39,7 +39,7 @@ def _timed(topology: Topology, action: Callable[[], object]) -> tuple[float, flo
 
 
 def measure_link(topology: Topology, group: Any, parallel: int) -> Link:
-    """All-reduces, in `parallel` groups that share the link. Sums are checked: broken peer-to-peer can claim success."""
+    """All-reduces, in `parallel` groups that share the link. Sums are checked, since peer-to-peer can be broken."""
     size, place = group.size(), dist.get_group_rank(group, topology.rank)
 
     def all_reduce(elements: int, repeats: int = 1) -> tuple[float, float]:
@@ -57,7 +57,8 @@ def measure_link(topology: Topology, group: Any, parallel: int) -> Link:
     all_reduce(8)
     latency_s = min(all_reduce(8, 10)[0] for _ in range(3)) / 10
     elements = 1 << 15
-    while elements < _MOST_ELEMENTS and all_reduce(elements)[0] < _LONG_ENOUGH_S / 2:
+    # Twice, since NCCL connects an algorithm when a size first needs it.
+    while elements < _MOST_ELEMENTS and min(all_reduce(elements)[0] for _ in range(2)) < _LONG_ENOUGH_S / 2:
         elements *= 2
     seconds, cpu_s = sorted(all_reduce(elements) for _ in range(3))[1]
     sent = parallel * 4 * elements * 2 * (size - 1) / size

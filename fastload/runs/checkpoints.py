@@ -110,12 +110,17 @@ class Checkpoint:
         return tensor
 
 
-def newest_intact(run: Path) -> Checkpoint | None:
+def newest_intact(run: Path, set_aside: bool = False) -> Checkpoint | None:
+    """With `set_aside`, newer damaged files are renamed, so that they do not count among those that are kept."""
+    damaged: list[Path] = []
     for step in saved_steps(run):
         try:
             checkpoint = Checkpoint(path_of(run, step))
             checkpoint.verify()
+            for path in damaged * set_aside:
+                path.replace(path.with_name(f"damaged-{path.stem}"))
             return checkpoint
         except DamagedCheckpointError as error:
+            damaged.append(path_of(run, step))
             warn(f"{error} Trying the one before.")
     return None

@@ -23,7 +23,7 @@ def continued(settings: TrainSettings, saved: TrainSettings, run: object) -> tup
         choices["shuffle_window_mb"] = saved.data.shuffle_window_mb
     settings = settings.model_copy(update={"data": settings.data.model_copy(update=choices)})
     before, now = saved.flat(), settings.flat()
-    changed = {key: f"  {key}: was {before[key]}, is now {now[key]}" for key in now if now[key] != before[key]}
+    changed = {key: f"  {key}: was {before[key]}, is now {now[key]}" for key in now if now[key] != before[key] and key != "init"}
     if refused := [text for key, text in changed.items() if not may_change_on_resume(key)]:
         advice = "Restore them to resume, or start a new run with --out."
         raise UsageError("\n".join([f"{run} holds a run with other settings:", *refused[:20], advice]))
@@ -45,6 +45,8 @@ def with_order(settings: TrainSettings, images: ImageSet, topology: Topology) ->
         window_mb = data.shuffle_window_mb or min(paging.default_window_mb(images), memory * topology.nodes / 8e6)
         data = data.model_copy(update={"shuffle_window_mb": window_mb})
         reason = f" in windows of {window_mb:,.0f} MB{reason}"
+    if len(orders := set(topology.gather((data.order, data.shuffle_window_mb)))) > 1:
+        raise UsageError(f"The nodes differ in data.order or data.shuffle_window_mb: {orders}. Make them the same.")
     return settings.model_copy(update={"data": data}), f"{data.order} order{reason}"
 
 

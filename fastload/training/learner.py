@@ -75,24 +75,19 @@ class Learner:
 
     def accumulate_gradients(self, batches: Iterator[MicroBatch], count: int, teacher_temperature: float) -> Tensor:
         total: Any = 0
-        summing = None
         for number in range(1, count + 1):
             batch = next(batches)
             batch = batch._replace(share=batch.share * self._topology.world_size / self._step_ranks)
             loss, statistics = self.objective.loss(self.student, self.teacher, batch, teacher_temperature)
             total = total + statistics
-            if number == count and self._step_ranks > 1:
-                # Losses and centres at once, behind the backward pass.
-                summing = dist.all_reduce(total, group=self._step_group, async_op=True)
-                if self._sync:
-                    self._sync.arm()
+            if number == count and self._sync:
+                self._sync.arm()
             # The loss is weighted to be summed over ranks, and FSDP averages over the shards.
             (loss * (self.optimizer.loss_scale * self._topology.shards)).backward()
-        if summing:
+        if self._sync:
             with self.communication.running():
-                summing.wait()
-                if self._sync:
-                    self._sync.finish()
+                self._sync.finish()
+        self._sum_over_ranks(total)  # losses and centres at once
         return total
 
     @torch.no_grad()

@@ -133,12 +133,12 @@ class Run:
                 line = monitor.line(done, values, self._feed.pipeline.wait_s, learner.communication.total_s())
                 show(done, monitor.describe(line))
                 with monitor.paused():
-                    self._recorder.log(line | (self._evaluate(done) if evaluating else {}))
-                    _require_finite(monitor, done)
                     self._folder.finish_saving(wait=False)
-                    if saving:
+                    if saving and monitor.skipped_in_a_row < _MOST_SKIPPED_IN_A_ROW:  # first: evaluating may fail
                         self._folder.save(learner, done, self._facts)
                         votes.saved()
+                    self._recorder.log(line | (self._evaluate(done) if evaluating else {}))
+                    _require_finite(monitor, done)
                 if stopping:
                     break
         votes.finish()
@@ -154,6 +154,7 @@ class Run:
         return choices.continued(job.settings, TrainSettings(**checkpoint.facts["settings"]), job.out)
 
     def _evaluate(self, step: int) -> dict[str, Any]:
+        torch.cuda.empty_cache()  # GPU decoders allocate outside torch, and cannot take from its cache
         settings, model = self._settings, self._learner.teacher_backbone()
         crops, decoder = settings.crops, settings.data.decoder
         view = CenterCrop(size=crops.global_size, resize=settings.eval.resize, mean=crops.mean, std=crops.std)

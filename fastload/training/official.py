@@ -96,7 +96,7 @@ def is_official(values: dict[str, Any]) -> bool:
     return bool(values.keys() & _SECTIONS) or any(key in _KNOWN and key not in shared for key, _ in _flattened(values))
 
 
-def translate(values: dict[str, Any], world_size: int, origin: str) -> tuple[dict[str, Any], list[str]]:
+def translate(values: dict[str, Any], world_size: int, origin: str, length_changed: bool) -> tuple[dict[str, Any], list[str]]:
     """Our settings by dotted key, and notes for the user."""
     given = dict(_flattened(values))
     for key, value in given.items():
@@ -134,8 +134,13 @@ def translate(values: dict[str, Any], world_size: int, origin: str) -> tuple[dic
         "checkpoint_every": ours["checkpoint_every"] or None,
         "init": given.get("student.pretrained_weights") or given.get("MODEL.WEIGHTS") or None,
     }
+    length = f"{ours['steps']:,} steps"
+    if length_changed and ours["steps"]:  # the warm-ups keep their share of the run
+        length = "the length that you gave"
+        for key in ("optim.warmup", "optim.freeze_last_layer", "teacher.temperature_warmup"):
+            ours[key] = min(ours.pop(f"{key}_steps") / ours["steps"], 1)
     notes = [
-        f"{origin} is in the official format: {ours['steps']:,} steps, and a global batch of {ours['batch_size']:,} "
+        f"{origin} is in the official format: {length}, and a global batch of {ours['batch_size']:,} "
         "for "
         f"{world_size} rank(s). With it, more ranks enlarge the batch; pass --batch-size to shorten the run instead."
     ]

@@ -33,7 +33,7 @@ class RunFolder:
 
     def find_checkpoint(self) -> Checkpoint | None:
         """The newest intact one on any node, copied to the folders that lack it."""
-        own = checkpoints.newest_intact(self.path) if self.is_writer else None
+        own = checkpoints.newest_intact(self.path, set_aside=True) if self.is_writer else None
         offer = (own.step, own.facts["run"], own.path.stat().st_size) if own else None
         offers = self._topology.gather(
             (offer, self.is_writer, self.is_writer and bool(checkpoints.saved_steps(self.path)))

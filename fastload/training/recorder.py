@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from itertools import count
 from typing import Any
 
 import yaml
@@ -17,6 +18,7 @@ from fastload.training.persistence import RunFolder
 from fastload.training.settings import TrainSettings
 from fastload.training.topology import Topology
 
+_HEADING = "# Every setting of this run. fastload rewrites this file at each start.\n"
 _REPORT_INTERVAL_S = 30.0
 
 
@@ -39,8 +41,9 @@ class Recorder:
             self._settings.trackers * (self._topology.rank == 0), run, first_step, facts, cleanup
         )
         if self._folder.is_writer:
+            self._keep_foreign_config()
             write_atomically(
-                run / "config.yaml", yaml.safe_dump(facts["settings"], sort_keys=False, default_flow_style=None)
+                run / "config.yaml", _HEADING + yaml.safe_dump(facts["settings"], sort_keys=False, default_flow_style=None)
             )
             metrics.replace(run, self._history)
             self._crops = report.encode_picture(contact_sheet(self._images, self._settings.crops, rows=4))
@@ -61,6 +64,14 @@ class Recorder:
         if self._folder.is_writer:
             report.write_report(self._folder.path, self._history, self._total_steps, self._plan, self._crops)
             self._reported_at = time.monotonic()
+
+    def _keep_foreign_config(self) -> None:
+        """The user's own file, or the official trainer's, may have the name that we are about to write."""
+        path = self._folder.path / "config.yaml"
+        if path.exists() and not path.read_bytes().startswith(_HEADING.encode()):
+            kept = next(p for n in count(1) if not (p := path.with_name(f"config.before-{n}.yaml")).exists())
+            path.rename(kept)
+            self.say(f"{path} now holds the run's full settings. The file that was there is {kept}.")
 
     def advise(self, text: str) -> None:
         self._advice.append(text)

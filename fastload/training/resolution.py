@@ -57,8 +57,8 @@ def resolve(
         return TrainSettings(**merged(values, changes)), None
 
     preset, own = config_files.read_layers(config) if config else ({}, {})
-    if config and official.is_official(own):
-        translated, notes = official.translate(own, launch.world_size, config)
+    if config and not preset and official.is_official(own):
+        translated, notes = official.translate(own, launch.world_size, config, "steps" in changes)
         own = config_files.nested(translated.items())
         tell("\n".join(notes))
     own = merged(own, changes)

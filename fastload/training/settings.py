@@ -13,7 +13,8 @@ from fastload.dinov2.vit import ViTSettings
 from fastload.loader.recipes import MultiCrop
 from fastload.settings import Settings
 
-VERSION = 1
+# Not compared when nodes meet. Only some of them may know a resumed run's order; `with_order` compares that.
+PER_NODE = ("init", "data.num_workers", "data.order", "data.shuffle_window_mb")
 
 
 class DataSettings(Settings):

@@ -15,7 +15,7 @@ from fastload.loader import selection
 from fastload.runs import data_files, trackers
 from fastload.training.loop import Job, open_images, run_rank
 from fastload.training.resolution import resolve
-from fastload.training.settings import TrainSettings
+from fastload.training.settings import PER_NODE, TrainSettings
 
 
 def train(
@@ -44,7 +44,7 @@ def train(
         "data fingerprint": beton.fingerprint,
         "evaluation data": [Beton(file).fingerprint for file in eval_files or ()],
         "--stop-after": stop_after,
-        **{key: value for key, value in settings.flat().items() if key not in ("data.num_workers", "init")},
+        **{key: value for key, value in settings.flat().items() if key not in PER_NODE},
     }
     # A node that resumes from its own config.yaml has not read the weights, and needs none.
     optional = {"initial weights": sum(initial)} if initial else {}

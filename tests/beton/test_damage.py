@@ -87,5 +87,6 @@ def test_inspect(small, tmp_path):
     assert (facts["samples"], facts["classes"], facts["problems"]) == (3, ["a", "b", "c"], [])
     assert facts["images"]["image"]["height"] == {"min": 5, "median": 9, "max": 30}
     assert np.asarray(Image.open(tmp_path / "sheet.png"))[:144, 148:292].std() > 5
+    (tmp_path / "train.beton").write_bytes(small.read_bytes())
     for _ in flipped(small, [3072 + 100]):
-        assert "Sample 0 (folder/0.jpg)" in fastload("inspect", small, "--verify", status=1)[1]
+        assert "Sample 0 (folder/0.jpg)" in fastload("inspect", tmp_path, "--verify", status=1)[1]

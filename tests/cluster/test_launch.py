@@ -22,7 +22,8 @@ def report(failing):
             sum(range(10**7))
         raise KeyError("mine")
     dist.barrier()
-    os.write(1, f"rank {dist.get_rank()}/{dist.get_world_size()} {'spawned' if __name__ != '__main__' else 'joined'}\\n".encode())
+    how = "joined" if __name__ == "__main__" else "spawned"
+    os.write(1, f"rank {dist.get_rank()}/{dist.get_world_size()} {how}\\n".encode())
 if __name__ == "__main__":
     fastload.launch(report, args=("fail" in sys.argv,), procs_per_node=2)
 """

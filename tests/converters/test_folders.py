@@ -57,6 +57,22 @@ def test_validation_classes_must_match(tmp_path):
         converted(tmp_path, ["train/a/1.jpg", "train/b/1.jpg", "val/0/1.jpg", "val/1/1.jpg"])
 
 
+def test_splits_under_unknown_names_are_not_taken_for_classes(tmp_path):
+    with pytest.raises(FastloadError, match="look like splits"):
+        converted(tmp_path, ["train/a/1.jpg", "train/b/1.jpg", "eval/a/1.jpg"])
+
+
+def test_a_wrapper_inside_a_split_is_no_class(tmp_path):
+    found = converted(tmp_path, ["train/train/a/1.jpg", "train/train/b/1.jpg", "val/x/b/1.jpg"])
+    assert found == {"train": {"train/train/a/1.jpg": 0, "train/train/b/1.jpg": 1}, "val": {"val/x/b/1.jpg": 1}}
+
+
+def test_a_table_for_train_leaves_val_its_folders(tmp_path):
+    (table := tmp_path / "train.csv").write_text("x.jpg,b\ny.jpg,a\n")
+    found = converted(tmp_path, ["train/x.jpg", "train/y.jpg", "val/a/1.jpg", "val/b/1.jpg"], labels=table)
+    assert found == {"train": {"train/x.jpg": 1, "train/y.jpg": 0}, "val": {"val/a/1.jpg": 0, "val/b/1.jpg": 1}}
+
+
 def test_junk_is_neither_sample_nor_class(tmp_path):
     junk = [".DS_Store", "a/._1.jpg", "a/Thumbs.db", "__MACOSX/a/1.jpg", ".ipynb_checkpoints/1.jpg"]
     assert converted(tmp_path, ["a/1.jpg", "b/1.jpg", *junk]) == {"train": {"a/1.jpg": 0, "b/1.jpg": 1}}

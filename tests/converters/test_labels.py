@@ -51,6 +51,13 @@ def test_labels_that_look_alike_are_named(tmp_path):
     assert "'Dog.' (line 4) and 'dog' (line 3)" in labelled(tmp_path, CLEAN.replace("été", "Dog."))[1].notes[0]
 
 
+def test_row_numbers_are_not_taken_for_numbered_files(tmp_path):
+    names = ["0.jpg", "1.jpg"]
+    assert labelled(tmp_path, ",file,label\n0,1.jpg,cat\n1,0.jpg,dog\n", names)[0] == {"0.jpg": "dog", "1.jpg": "cat"}
+    with pytest.raises(FastloadError, match="could both name the images"):
+        labelled(tmp_path, ",id,label\n0,1,cat\n1,0,dog\n", names)
+
+
 def test_rows_and_images_without_a_partner_are_reported(tmp_path):
     labels, source = labelled(tmp_path, CLEAN.replace("2023/a.jpg", "2025/a.jpg"))
     assert labels == EXPECTED | {"2023/a.jpg": None}

@@ -148,6 +148,14 @@ def test_each_image_is_prepared_once_and_large_ones_get_advice(tmp_path, monkeyp
     assert (len(calls), "With --max-side 512" in capsys.readouterr().err) == (1, True)
 
 
+def test_a_split_that_loses_most_is_not_published(tmp_path):
+    root = write_tree(tmp_path / "in", ["train/1.jpg", "train/2.jpg", "val/1.jpg"])
+    (root / "val/2.jpg").touch(), (root / "val/3.jpg").touch()
+    with pytest.raises(FastloadError, match="Only 1 of 3 files tried for val"):
+        convert(root, out=tmp_path / "out")
+    assert not list((tmp_path / "out").glob("*.beton"))
+
+
 def test_finding_nothing_or_losing_most_says_what_was_found(tmp_path):
     root = write_tree(tmp_path / "in", ["good.jpg"])
     for name in ("a.jpg", "b.jpg", "c.mp4"):

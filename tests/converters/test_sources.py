@@ -130,10 +130,17 @@ def test_webdataset_shards(tmp_path):
     shards = {
         "set-train-0000.tar": tar({"a.jpg": JPEGS[0], "a.cls": b"10", "b.input.jpg": JPEGS[1], "b.cls": b"2\n"}),
         "set-train-0001.tar.gz": tar({"a.jpg": JPEGS[2], "a.txt": b"a caption"}, "gz"),
-        "set-validation-0000.tar": tar({"a.jpg": JPEGS[3], "a.json": b'{"label": 2}'}),
+        "set-validation-0000.tar": tar({"images/a.jpg": JPEGS[3], "images/a.json": b'{"label": 2}'}),
     }
     assert contents(folder(tmp_path, shards), tmp_path) == {"train": {0: "10", 1: "2", 2: None}, "val": {3: "2"}}
     assert Beton(tmp_path / "out/val.beton")[0]["label"] == 2
+    with pytest.raises(FastloadError, match=r"set-dev-0000\.tar does not"):
+        contents(folder(tmp_path, {"set-dev-0000.tar": shards["set-train-0000.tar"]}), tmp_path)
+
+
+def test_one_folder_in_several_archives(tmp_path):
+    parts = {"pets-001.zip": zipped({"pets/a/1.jpg": JPEGS[0]}), "pets-002.zip": zipped({"pets/b/1.jpg": JPEGS[1]})}
+    assert contents(folder(tmp_path, parts), tmp_path) == {"train": {0: "a", 1: "b"}}
 
 
 def test_parquet_shards(tmp_path, monkeypatch):
@@ -163,7 +170,7 @@ def test_idx_files(tmp_path):
         struct.pack(">2I", 0x801, 3) + bytes(labels),
     )
     files = {"train-images-idx3-ubyte.gz": gzip.compress(images), "train-labels-idx1-ubyte.gz": gzip.compress(classes)}
-    root = folder(tmp_path, files | {"t10k-images-idx3-ubyte": images, "t10k-labels-idx1-ubyte": classes})
+    root = folder(tmp_path, files | {"t10k-images-idx3-ubyte": images, "t10k-labels-idx1-ubyte.gz": gzip.compress(classes)})
     paths = convert(root, out=tmp_path / "out")
     assert list(paths) == ["train", "test"]
     for sample in (*Beton(paths["train"]), *Beton(paths["test"])):
@@ -179,7 +186,7 @@ def test_indexed_data_sets(tmp_path):
     tensors = [
         (torch.from_numpy(array).permute(2, 0, 1) / 255, torch.tensor(fake[n][1])) for n, array in enumerate(arrays)
     ]
-    for dataset in (fake, tensors, [{"image": array, "label": fake[n][1]} for n, array in enumerate(arrays)]):
+    for dataset in (fake, tensors, [{"image": array, "fine_label": fake[n][1]} for n, array in enumerate(arrays)]):
         beton = Beton(convert(dataset, out=tmp_path, overwrite=True)["train"])
         for index in range(5):
             original = int(beton.source(index))

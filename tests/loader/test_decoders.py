@@ -105,3 +105,4 @@ def test_tuning_balances_hardware_and_threads(hardware, expected):
 
     assert tuning.search(rate, 8, tune_threads=True) == expected
     assert tuning.search(rate, 8, tune_threads=False).threads == 8
+    assert tuning.search(lambda _: 0.0, 8, tune_threads=True) == DecoderOptions(8)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.commands import SMALL, fastload, final_state, metric_lines, on_nodes, settings
+from tests.commands import FASTLOAD, SMALL, finished, node_commands, started, fastload, final_state, metric_lines, on_nodes, settings
 
 EXACT = [*SMALL, *settings(steps=5, loss__koleo_weight=0, compute__wire="fp32", model__registers=1)]
 METHODS = {
@@ -57,7 +57,10 @@ def test_layout_does_not_change_the_weights(photos, alone, tmp_path, method, nod
 def test_resumes_on_other_layouts_with_an_empty_node_and_a_shared_folder(photos, alone, tmp_path):
     command = ["train", photos, *EXACT, *METHODS["centring"]]
     fastload(*command, "--procs-per-node", 3, "--stop-after", 2, "--out", tmp_path / "old")
-    on_nodes(command, [tmp_path / "new", tmp_path / "old", tmp_path / "new"])
+    commands = node_commands(command, [tmp_path / "new", tmp_path / "old", tmp_path / "new"])
+    commands[1] = [*FASTLOAD, "train", photos, *commands[1][-6:]]  # this node's settings come from its folder
+    with started(*commands) as nodes:
+        finished(nodes)
     for folder in ("old", "new"):
         assert_same_run(tmp_path / folder, alone("centring"))
 

@@ -18,11 +18,11 @@ crops: {local_crops_size: 98}
 """
 
 
-def resolved(tmp_path, photos, text, gpus=96):
+def resolved(tmp_path, photos, text, gpus=96, **changes):
     config, notes = tmp_path / "official.yaml", []
     config.write_bytes((text or "").replace("\n", "\r\n").encode("utf-8-sig"))
     launch = SimpleNamespace(world_size=gpus, use_gpus=True)
-    return resolve(text and str(config), {}, Beton(photos), tmp_path, launch, notes.append)[0], "\n".join(notes)
+    return resolve(text and str(config), changes, Beton(photos), tmp_path, launch, notes.append)[0], "\n".join(notes)
 
 
 def test_the_long_recipe_translates_to_our_preset(tmp_path, photos):
@@ -47,6 +47,7 @@ def test_the_long_recipe_translates_to_our_preset(tmp_path, photos):
     [
         ("student: {qkv_bias: false}", "student.qkv_bias = False cannot be honoured"),
         ("student: {pach_size: 14}", "Did you mean 'student.patch_size'"),
+        ("preset: tiny\noptim: {lr: 0.001}", "'optim.lr': there is no such setting"),
         ("student: {arch: vit_huge}", "student.arch cannot be"),
         ("optim: {epochs: many}", "optim.epochs must be a number"),
     ],
@@ -54,6 +55,11 @@ def test_the_long_recipe_translates_to_our_preset(tmp_path, photos):
 def test_keys_that_cannot_be_honoured_are_named(tmp_path, photos, text, message):
     with pytest.raises(FastloadError, match=message):
         resolved(tmp_path, photos, text)
+
+
+def test_warm_ups_follow_a_changed_length(tmp_path, photos):
+    optim = resolved(tmp_path, photos, LONG_RECIPE, epochs=10, steps=None)[0].optim
+    assert (optim.warmup, optim.warmup_steps, optim.freeze_last_layer) == (0.16, None, 0.002)
 
 
 def test_without_a_config_gpus_get_a_preset_whose_batch_fits_the_data(tmp_path, photos):

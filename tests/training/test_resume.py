@@ -37,6 +37,7 @@ def test_run_folder_and_output(unbroken):
 
 
 def test_resuming_past_a_damaged_checkpoint_is_bit_identical(photos, unbroken, tmp_path):
+    (tmp_path / "config.yaml").write_text("# mine")
     fastload("train", photos, *COMMAND, "--out", tmp_path, "--stop-after", 3)
     assert metric_lines(tmp_path)[-1]["step"] == 3
     newest = tmp_path / "checkpoints/step-00000003.safetensors"
@@ -45,6 +46,8 @@ def test_resuming_past_a_damaged_checkpoint_is_bit_identical(photos, unbroken, t
     newest.write_bytes(content)
     _, log = fastload("train", photos, "--procs-per-node", 2, "--out", tmp_path)  # settings from the folder
     assert "is damaged" in log
+    assert (tmp_path / "checkpoints/damaged-step-00000003").exists()
+    assert (tmp_path / "config.before-1.yaml").read_text() == "# mine"
     assert "resuming after step 2" in log
     expected = final_state(unbroken[0])
     assert all(torch.equal(tensor, expected[name]) for name, tensor in final_state(tmp_path).items())

@@ -1,0 +1,76 @@
+"""What was released keeps working: the public interface, and what users have stored."""
+
+import gzip
+import inspect
+import json
+import shutil
+
+import pytest
+import torch
+import typer.main
+
+import fastload
+from fastload import Beton, Loader, MultiCrop, cli
+from fastload.beton.inspection import find_damage
+from fastload.runs.models import read_weights
+from fastload.settings import Settings
+from fastload.training import config_files
+from fastload.training.settings import TrainSettings
+from tests import commands
+from tests.conftest import DATA
+
+STORED = DATA / "stored"
+RECIPE = MultiCrop(global_size=8, local_size=4, local_crops=1)
+
+
+def public_interface():
+    """One line for each thing that a user's program may rely on."""
+    for name in fastload.__all__:
+        member = getattr(fastload, name)
+        yield name
+        if inspect.isclass(member) and issubclass(member, Settings):
+            yield from (f"{name}({key}={field.default!r})" for key, field in member.model_fields.items())
+        elif member is not fastload.FastloadError:
+            for place, parameter in enumerate(inspect.signature(member).parameters.values()):
+                position = "" if parameter.kind == parameter.KEYWORD_ONLY else f"{place}: "
+                yield f"{name}({position}{parameter.replace(annotation=parameter.empty)})"
+    methods = {"Beton": "classes source", "Loader": "close load_state_dict set_epoch state_dict stats", "RankAwareSampler": "padding set_epoch"}
+    yield from (f"{owner}.{name}" for owner, names in methods.items() for name in names.split() if hasattr(getattr(fastload, owner), name))
+    for name, command in typer.main.get_command(cli.app).commands.items():
+        yield from (f"fastload {name} {flag}" for parameter in command.params for flag in parameter.opts)
+    yield from (f"setting {key} = {value}" for key, value in TrainSettings().flat().items())
+    yield from (f"preset {name}" for name in config_files.preset_names())
+
+
+def test_the_public_interface_is_the_pinned_one():
+    """Lines may be added to the file, but never changed or removed."""
+    assert sorted(public_interface()) == (DATA / "public_interface.txt").read_text().splitlines()
+
+
+@pytest.fixture
+def beton(tmp_path):
+    (tmp_path / "train.beton").write_bytes(gzip.decompress((STORED / "catalog-1.beton.gz").read_bytes()))
+    return tmp_path / "train.beton"
+
+
+def test_catalog_version_1(beton):
+    opened = Beton(beton)
+    assert (len(opened), opened.classes, list(find_damage(opened, int))) == (12, ["cat", "猫"], [])
+    assert all(opened.source(index).startswith(opened.classes[opened[index]["label"]]) for index in range(12))
+
+
+@pytest.mark.parametrize("order", ["random", "paged"])
+def test_loader_state_version_1_continues_with_the_same_batches(beton, order):
+    saved = json.loads((STORED / "loader-state-1.json").read_text())[order]
+    loader = Loader(beton, recipe=RECIPE, batch_size=4, order=order, dtype=torch.uint8)
+    loader.load_state_dict(saved["state"])
+    batch = next(iter(loader))
+    assert batch.indices.tolist() == saved["next_indices"]
+    assert batch.images[0].float().mean((2, 3, 4)).flatten().tolist() == pytest.approx(saved["next_means"], abs=1)
+
+
+def test_checkpoint_and_config_version_1_resume(beton, tmp_path):
+    run = shutil.copytree(STORED / "run-1", tmp_path / "run")
+    assert read_weights(run).model.width == 8
+    commands.fastload("train", beton, "--out", run)
+    assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(json.loads((STORED / "run-1.json").read_text())["last_loss"], rel=1e-3)
