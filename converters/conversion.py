@@ -124,7 +124,8 @@ def _publish(folder: Path, writers: list[SplitWriter]) -> None:
             writer.discard()
         reasons = (f"{reason} ({count:,})" for reason, count in Counter(r for _, r in skipped).most_common())
         raise FastloadError(
-            f"Only {kept:,} of {kept + len(skipped):,} files tried for {losing[0].path.stem} are usable images, so nothing was written. "
+            f"Only {kept:,} of {kept + len(skipped):,} files tried for {losing[0].path.stem} are usable images, so "
+            "nothing was written. "
             f"Found: {examples(reasons)}. {listing} lists the files; mend them or move them away."
         )
     written = {writer.path: writer for writer in writers}

@@ -36,7 +36,10 @@ def open_dataset(dataset: Any) -> Source:
         except Exception as error:
             raise BadImageError(f"the data set raised {error!r}") from error
         if isinstance(sample, Mapping):
-            sample = sample.get("image", sample.get("img")), next((sample[key] for key in LABEL_KEYS if key in sample), None)
+            sample = (
+                sample.get("image", sample.get("img")),
+                next((sample[key] for key in LABEL_KEYS if key in sample), None),
+            )
         image, label, *_ = (*sample, None) if isinstance(sample, tuple | list) else (sample, None)
         return Labelled(_as_image(image), _as_label(label, item.key))
 

@@ -162,7 +162,10 @@ def _settle_classes(source: Source, relabelled: list[str], file: Path) -> None:
         own = {item.label for item in source.splits[split]} - {None}
         if own - set(known) and (first in relabelled or labels_in([split])):
             source.splits[split] = [item._replace(label=None) for item in source.splits[split]]
-            source.notes.append(f"The labels of {split} ({examples(sorted(map(str, own)))}) are not the training classes, so it gets -1.")
+            source.notes.append(
+                f"The labels of {split} ({examples(sorted(map(str, own)))}) are not the training classes, so it "
+                "gets -1."
+            )
     if known and (strangers := sorted(labels_in(others) - set(known))):
         raise FastloadError(
             f"With {file}, the labels {examples(strangers)} are not among the training classes ({examples(known)}). "

@@ -120,7 +120,9 @@ def _path_column(rows: list[Row], names_an_image: Callable[[str], bool]) -> tupl
     best = max(ranks, key=ranks.__getitem__, default=0)
     for other, rank in ranks.items():
         if rank == ranks[best] and rank[1] > 1 and named[other] != named[best] and "".join(named[other]).isdecimal():
-            raise ValueError(f"columns {best + 1} and {other + 1} could both name the images. Give the names their extensions.")
+            raise ValueError(
+                f"columns {best + 1} and {other + 1} could both name the images. Give the names their extensions."
+            )
     return len(set(named[best])), best
 
 

@@ -12,7 +12,6 @@ from fastload.converters.splits import number_classes
 from fastload.errors import FastloadError, missing_extra
 
 
-
 def open_shards(root: Path, names: list[str], scratch: Scratch, tell: Callable[[str], None]) -> Source:
     try:
         import pyarrow

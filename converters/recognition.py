@@ -36,7 +36,9 @@ def open_source(path: Path, labels: Path | bool, output: Path, cleanup: ExitStac
         return bool(names) and few
 
     shards = [name for name in packed if name.endswith(".parquet")]
-    bundles = [name for name in packed if archives.is_archive_name(name) and "devkit" not in name] if path.is_dir() else []
+    bundles = (
+        [name for name in packed if archives.is_archive_name(name) and "devkit" not in name] if path.is_dir() else []
+    )
     if names := [name for name in packed if idx.is_images_file(name)]:
         source = idx.open_files(root, names)
     elif outweigh_loose_files(shards):

@@ -59,7 +59,9 @@ def split_in(name: str) -> str | None:
 def split_among(name: str, all_names: list[str]) -> str:
     """A shard's split. One without a split's name beside others that have one may be held-out data."""
     if split_in(name) is None and any(map(split_in, all_names)):
-        raise FastloadError(f"Other files name their split, but {name} does not. Put train, val or test in its name, or move it away.")
+        raise FastloadError(
+            f"Other files name their split, but {name} does not. Put train, val or test in its name, or move it away."
+        )
     return split_in(name) or "train"
 
 

@@ -63,7 +63,9 @@ def arrange(
             Item(n, name, size, key) for name, items in by_class.items() for n, _, size, key in items
         ]
     if len(classes) == 1:
-        notes.append(f"There is only one class, {classes[0]}. If its folders are the classes, name that folder as the source.")
+        notes.append(
+            f"There is only one class, {classes[0]}. If its folders are the classes, name that folder as the source."
+        )
     return splits, classes
 
 

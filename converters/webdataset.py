@@ -19,7 +19,9 @@ def _key(name: str) -> str:
 def is_shard(name: str, images: list[Item], sidecars: dict[str, Item], read: Read) -> bool:
     """Numbered archives of loose files are shards even without labels. ImageNet's n01440764.tar is a class."""
     loose = all("/" not in item.name for item in images)
-    return any(_label_of(item, sidecars, read) for item in images[:100]) or (loose and bool(sidecars or _SHARD_NAME.search(name)))
+    return any(_label_of(item, sidecars, read) for item in images[:100]) or (
+        loose and bool(sidecars or _SHARD_NAME.search(name))
+    )
 
 
 def labelled(shard: str, images: list[Item], sidecars: dict[str, Item], read: Read) -> list[Item]:

@@ -34,7 +34,12 @@ def test_python_examples_run(code, photos, tmp_path):
 
 
 def test_commands_parse():
-    lines = [shlex.split(line, comments=True) for code in blocks("sh") for line in code.splitlines() if line.startswith("fastload ")]
+    lines = [
+        shlex.split(line, comments=True)
+        for code in blocks("sh")
+        for line in code.splitlines()
+        if line.startswith("fastload ")
+    ]
     assert len(lines) > 10
     for _, name, *arguments in lines:
         parsed = typer.main.get_command(cli.app).commands[name].make_context(name, arguments).params
@@ -58,4 +63,7 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            assert anchor in [re.sub(r"[^\w ]", "", h).lower().replace(" ", "-") for h in re.findall(r"^#+ (.*)", target.read_text(), re.M)]
+            assert anchor in [
+                re.sub(r"[^\w ]", "", h).lower().replace(" ", "-")
+                for h in re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            ]

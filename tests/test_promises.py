@@ -34,8 +34,17 @@ def public_interface():
             for place, parameter in enumerate(inspect.signature(member).parameters.values()):
                 position = "" if parameter.kind == parameter.KEYWORD_ONLY else f"{place}: "
                 yield f"{name}({position}{parameter.replace(annotation=parameter.empty)})"
-    methods = {"Beton": "classes source", "Loader": "close load_state_dict set_epoch state_dict stats", "RankAwareSampler": "padding set_epoch"}
-    yield from (f"{owner}.{name}" for owner, names in methods.items() for name in names.split() if hasattr(getattr(fastload, owner), name))
+    methods = {
+        "Beton": "classes source",
+        "Loader": "close load_state_dict set_epoch state_dict stats",
+        "RankAwareSampler": "padding set_epoch",
+    }
+    yield from (
+        f"{owner}.{name}"
+        for owner, names in methods.items()
+        for name in names.split()
+        if hasattr(getattr(fastload, owner), name)
+    )
     for name, command in typer.main.get_command(cli.app).commands.items():
         yield from (f"fastload {name} {flag}" for parameter in command.params for flag in parameter.opts)
     yield from (f"setting {key} = {value}" for key, value in TrainSettings().flat().items())
@@ -73,4 +82,6 @@ def test_checkpoint_and_config_version_1_resume(beton, tmp_path):
     run = shutil.copytree(STORED / "run-1", tmp_path / "run")
     assert read_weights(run).model.width == 8
     commands.fastload("train", beton, "--out", run)
-    assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(json.loads((STORED / "run-1.json").read_text())["last_loss"], rel=1e-3)
+    assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(
+        json.loads((STORED / "run-1.json").read_text())["last_loss"], rel=1e-3
+    )

@@ -8,7 +8,7 @@ from fastload.terminal import say
 
 
 def demo(
-    out: Annotated[Path | None, Option(metavar="DIR", help="Keep the images, betons and run here.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Keep the betons and the run here.")] = None,
 ) -> None:
     """Draw a small data set, convert it, and train on two CPU ranks."""
     from fastload.cluster.launcher import Launch
@@ -27,4 +27,6 @@ def demo(
         launch = Launch(procs_per_node=2, use_gpus=False)
         run = train(launch, folder / "betons", config="tiny", changes={"epochs": 15}, out=folder / "run")
         accuracies = [line["knn_top1"] for line in metrics.read(run) if "knn_top1" in line]
+    if out is None:
+        say("That folder was temporary. `fastload demo --out DIR` keeps the run and its report.")
     print(f"k-NN accuracy went from {accuracies[0]:.1%} to {accuracies[-1]:.1%} (chance is {1 / len(KINDS):.1%}).")

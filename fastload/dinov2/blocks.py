@@ -23,7 +23,9 @@ class Subset(NamedTuple):
 
 class _LinearAfter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, cheap: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, cheap: Callable[..., Tensor], *inputs: Tensor
+    ) -> Tensor:
         ctx.cheap = cheap
         ctx.save_for_backward(weight, *inputs)
         return F.linear(x, weight, bias)
@@ -122,7 +124,7 @@ class Block(nn.Module):
 
 
 class _AddRows(torch.autograd.Function):
-    """x.index_add(0, rows, branch × scale). torch's own would keep `branch` for the backward pass, just for its shape."""
+    """x.index_add(0, rows, branch × scale). torch's own keeps `branch` for the backward pass, for its shape."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, branch: Tensor, rows: Tensor, scale: Tensor) -> Tensor:

@@ -23,7 +23,11 @@ def continued(settings: TrainSettings, saved: TrainSettings, run: object) -> tup
         choices["shuffle_window_mb"] = saved.data.shuffle_window_mb
     settings = settings.model_copy(update={"data": settings.data.model_copy(update=choices)})
     before, now = saved.flat(), settings.flat()
-    changed = {key: f"  {key}: was {before[key]}, is now {now[key]}" for key in now if now[key] != before[key] and key != "init"}
+    changed = {
+        key: f"  {key}: was {before[key]}, is now {now[key]}"
+        for key in now
+        if now[key] != before[key] and key != "init"
+    }
     if refused := [text for key, text in changed.items() if not may_change_on_resume(key)]:
         advice = "Restore them to resume, or start a new run with --out."
         raise UsageError("\n".join([f"{run} holds a run with other settings:", *refused[:20], advice]))

@@ -49,11 +49,11 @@ def read_layers(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     if len(content) > _LARGEST_FILE:
         raise UsageError(f"{name} is above 1 MiB, so it is no settings file. Name a YAML file or a preset.")
     values = _parse(_text_of(content), name)
-    if not isinstance(values, dict | None):
+    if not isinstance(values, dict):
         raise UsageError(f"{name} must hold settings as `key: value` lines.")
-    values = nested((values or {}).items())
-    base = values.pop("preset", None)
-    if base is not None and base not in preset_names():
+    values = nested(values.items())
+    has_base, base = "preset" in values, values.pop("preset", None)
+    if has_base and base not in preset_names():
         raise UsageError(f"{name} builds on the unknown preset {base!r}. {suggestion(str(base), preset_names())}")
     preset = read_config(base) if base else {}
     return (merged(preset, values), {}) if name in preset_names() else (preset, values)

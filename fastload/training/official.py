@@ -96,7 +96,9 @@ def is_official(values: dict[str, Any]) -> bool:
     return bool(values.keys() & _SECTIONS) or any(key in _KNOWN and key not in shared for key, _ in _flattened(values))
 
 
-def translate(values: dict[str, Any], world_size: int, origin: str, length_changed: bool) -> tuple[dict[str, Any], list[str]]:
+def translate(
+    values: dict[str, Any], world_size: int, origin: str, length_changed: bool
+) -> tuple[dict[str, Any], list[str]]:
     """Our settings by dotted key, and notes for the user."""
     given = dict(_flattened(values))
     for key, value in given.items():

@@ -43,7 +43,8 @@ class Recorder:
         if self._folder.is_writer:
             self._keep_foreign_config()
             write_atomically(
-                run / "config.yaml", _HEADING + yaml.safe_dump(facts["settings"], sort_keys=False, default_flow_style=None)
+                run / "config.yaml",
+                _HEADING + yaml.safe_dump(facts["settings"], sort_keys=False, default_flow_style=None),
             )
             metrics.replace(run, self._history)
             self._crops = report.encode_picture(contact_sheet(self._images, self._settings.crops, rows=4))

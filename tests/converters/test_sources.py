@@ -170,7 +170,9 @@ def test_idx_files(tmp_path):
         struct.pack(">2I", 0x801, 3) + bytes(labels),
     )
     files = {"train-images-idx3-ubyte.gz": gzip.compress(images), "train-labels-idx1-ubyte.gz": gzip.compress(classes)}
-    root = folder(tmp_path, files | {"t10k-images-idx3-ubyte": images, "t10k-labels-idx1-ubyte.gz": gzip.compress(classes)})
+    root = folder(
+        tmp_path, files | {"t10k-images-idx3-ubyte": images, "t10k-labels-idx1-ubyte.gz": gzip.compress(classes)}
+    )
     paths = convert(root, out=tmp_path / "out")
     assert list(paths) == ["train", "test"]
     for sample in (*Beton(paths["train"]), *Beton(paths["test"])):

@@ -3,7 +3,18 @@
 import pytest
 import torch
 
-from tests.commands import FASTLOAD, SMALL, finished, node_commands, started, fastload, final_state, metric_lines, on_nodes, settings
+from tests.commands import (
+    FASTLOAD,
+    SMALL,
+    fastload,
+    final_state,
+    finished,
+    metric_lines,
+    node_commands,
+    on_nodes,
+    settings,
+    started,
+)
 
 EXACT = [*SMALL, *settings(steps=5, loss__koleo_weight=0, compute__wire="fp32", model__registers=1)]
 METHODS = {

@@ -53,7 +53,11 @@ def test_mistakes_are_named(assignment, message):
         from_set(assignment)
 
 
-def test_a_key_given_twice_is_refused(tmp_path):
-    (tmp_path / "a.yaml").write_text(CLEAN + "seed: 4\n")
-    with pytest.raises(FastloadError, match=r"line 6.*'seed' is given twice"):
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(CLEAN + "seed: 4\n", "line 6.*'seed' is given twice"), ("", "must hold settings"), ("preset:", "unknown preset")],
+)
+def test_doubled_and_missing_values_are_refused(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(FastloadError, match=message):
         config_files.read_config(str(tmp_path / "a.yaml"))
