@@ -56,7 +56,7 @@ def _serve(name: str, drop_path: float, pipe: Connection) -> None:
         )
 
 
-def main(steps: int = 3, drop_path: float = 0.1, checkpointing: bool = False) -> None:
+def main(steps: int = 5, drop_path: float = 0.1, checkpointing: bool = False) -> None:
     """With --drop-path 0 the losses are equal too; otherwise the two draw different subsets."""
     context, pipes = multiprocessing.get_context("spawn"), {}
     for name in ("plain", "fastload", *["fastload with checkpointing"] * checkpointing):
@@ -70,13 +70,15 @@ def main(steps: int = 3, drop_path: float = 0.1, checkpointing: bool = False) ->
             turns[name].append(pipe.recv())
     for pipe in pipes.values():
         pipe.send(None)
-    results = {}
+    results, plain = {}, turns["plain"][-1]
     for name, own in turns.items():
         speeds = [theirs["seconds"] / ours["seconds"] for ours, theirs in zip(own[1:], turns["plain"][1:], strict=True)]
         results[name] = own[-1] | {
             "seconds": reporting.summary([turn["seconds"] for turn in own[1:]]),
             "speed ÷ plain": reporting.summary(speeds),
-            "memory ÷ plain": own[-1]["peak_mb"] / turns["plain"][-1]["peak_mb"],
+            "memory ÷ plain": own[-1]["peak_mb"] / plain["peak_mb"],
+            "memory beyond the imports ÷ plain": (own[-1]["peak_mb"] - own[-1]["idle_mb"])
+            / (plain["peak_mb"] - plain["idle_mb"]),
         }
         print(name, results[name])
     reporting.save("step", results)

@@ -89,4 +89,5 @@ def test_step_reproduces_the_trace(name):
 def test_in_small_chunks_with_activation_checkpointing(name, monkeypatch):
     for module in ("losses", "targets"):
         monkeypatch.setattr(f"fastload.dinov2.{module}.chunk_rows", lambda _: 7)
+    monkeypatch.setattr("fastload.dinov2.blocks._most_rows", lambda _: 29)
     replay(name, activation_checkpointing=True)

@@ -1,6 +1,6 @@
 """The transformer block, on packed tokens: crops of all sizes share each matrix product."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # On a CPU, tensors of a few MB stay in cache and in the allocator; large ones cost a page fault for every page.
-_CPU_ROWS = 1024
+_CPU_ELEMENTS = 1 << 19
 
 Groups = tuple[tuple[int, int], ...]  # (crops, tokens per crop) of each run of rows in a packed (rows, width) tensor
 
@@ -19,6 +19,22 @@ class Subset(NamedTuple):
     rows: Tensor
     scale: Tensor  # (rows, 1): all crops ÷ kept crops, of each row's group
     groups: Groups
+
+
+def _most_rows(x: Tensor) -> int:
+    """How many rows go through a branch at a time."""
+    return max(_CPU_ELEMENTS // x.shape[1], 1024) if x.is_cpu and not torch.compiler.is_compiling() else len(x)
+
+
+def _pieces(groups: Groups, most_rows: int) -> list[Groups]:
+    """Consecutive runs of whole crops."""
+    if sum(crops * tokens for crops, tokens in groups) <= most_rows:
+        return [groups]
+    pieces: list[Groups] = []
+    for crops, tokens in groups:
+        count = min(-(-crops * tokens // most_rows), crops)
+        pieces += [(((crops + number) // count, tokens),) for number in range(count)]
+    return pieces
 
 
 class _LinearAfter(torch.autograd.Function):
@@ -34,7 +50,7 @@ class _LinearAfter(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, *inputs = ctx.saved_tensors
         weight_grad = grad.T @ ctx.cheap(*inputs)
-        return grad @ weight, weight_grad, grad.sum(0), None, *[None] * len(inputs)
+        return grad @ weight if ctx.needs_input_grad[0] else None, weight_grad, grad.sum(0), None, *[None] * len(inputs)
 
 
 def linear_after(cheap: Callable[..., Tensor], inputs: list[Tensor], weight: Tensor, bias: Tensor) -> Tensor:
@@ -55,6 +71,10 @@ def _normed(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 def _joined(*groups: Tensor) -> Tensor:
     return torch.cat(groups) if len(groups) > 1 else groups[0]
+
+
+def _split(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    return x.split(sizes) if len(sizes) > 1 else [x]  # even a split into one part copies its gradient
 
 
 def _gated(hidden: Tensor) -> Tensor:
@@ -108,18 +128,23 @@ class Block(nn.Module):
 
     def _attend(self, x: Tensor, groups: Groups) -> Tensor:
         first: Any = self.attn["qkv"]
-        packed = linear_after(_normed, [x, self.norm1.weight, self.norm1.bias], first.weight, first.bias)
-        mixed = []
-        for qkv, (crops, tokens) in zip(packed.split([n * t for n, t in groups]), groups, strict=True):
-            q, k, v = (part.transpose(1, 2) for part in qkv.view(crops, tokens, 3, self.heads, -1).unbind(2))
-            mixed.append(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(crops * tokens, -1))
-        return self.ls1.after(self.attn["proj"])(_joined, mixed)
+        second, pieces = self.ls1.after(self.attn["proj"]), _pieces(groups, _most_rows(x))
+        outputs = []
+        for part, piece in zip(_split(x, [sum(n * t for n, t in piece) for piece in pieces]), pieces, strict=True):
+            packed = linear_after(_normed, [part, self.norm1.weight, self.norm1.bias], first.weight, first.bias)
+            mixed = []
+            for qkv, (crops, tokens) in zip(_split(packed, [n * t for n, t in piece]), piece, strict=True):
+                q, k, v = (part.transpose(1, 2) for part in qkv.view(crops, tokens, 3, self.heads, -1).unbind(2))
+                mixed.append(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(crops * tokens, -1))
+            outputs.append(second(_joined, mixed))
+        return _joined(*outputs)
 
     def _feed(self, x: Tensor) -> Tensor:
         layers: list[Any] = list(self.mlp.values())
         norm, second = [self.norm2.weight, self.norm2.bias], self.ls2.after(layers[1])
-        parts = x.split(_CPU_ROWS) if x.is_cpu and not torch.compiler.is_compiling() else [x]
-        hidden = (linear_after(_normed, [part, *norm], layers[0].weight, layers[0].bias) for part in parts)
+        parts = _split(x, [rows for ((rows, _),) in _pieces(((len(x), 1),), _most_rows(x))])
+        # All that is saved first: a temporary freed between two saved tensors leaves a hole in the heap.
+        hidden = [linear_after(_normed, [part, *norm], layers[0].weight, layers[0].bias) for part in parts]
         return _joined(*(second(self.activation, [part]) for part in hidden))
 
 

@@ -1,7 +1,7 @@
 """The projection head. It stops short of the logits, which the losses compute a few rows at a time."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,24 @@ class Projection(NamedTuple):
     prototypes: Tensor  # (prototypes, bottleneck)
 
 
+class _WeightNorm(torch.autograd.Function):
+    """Rows of `v` scaled to the lengths `g`. Autograd's own backward pass would make four temporaries of v's size."""
+
+    @staticmethod
+    def forward(ctx: Any, g: Tensor, v: Tensor) -> Tensor:
+        lengths = torch.linalg.vector_norm(v, dim=1, keepdim=True, dtype=torch.float32)
+        ctx.save_for_backward(g, v, lengths)
+        return v * (g / lengths).to(v.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        g, v, lengths = ctx.saved_tensors
+        v_grad = grad * v
+        g_grad = v_grad.sum(1, keepdim=True, dtype=torch.float32) / lengths
+        torch.addcmul(grad, v, g_grad / lengths, value=-1, out=v_grad)
+        return g_grad.to(g.dtype), v_grad.mul_(g / lengths)
+
+
 class Prototypes(nn.Module):
     def __init__(self, count: int, width: int) -> None:
         super().__init__()
@@ -32,8 +50,7 @@ class Prototypes(nn.Module):
         self.weight_v = nn.Parameter(torch.empty(count, width))
 
     def forward(self) -> Tensor:
-        lengths = torch.linalg.vector_norm(self.weight_v, dim=1, keepdim=True, dtype=torch.float32)
-        return self.weight_v * (self.weight_g / lengths).to(self.weight_v.dtype)
+        return _WeightNorm.apply(self.weight_g, self.weight_v)
 
 
 class Head(nn.Module):

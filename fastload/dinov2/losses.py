@@ -60,7 +60,7 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         feature_grads, prototype_grads, factor = ctx.saved_tensors
-        return feature_grads * grad, (prototype_grads * (factor * grad)).to(ctx.dtype), None, None, None
+        return feature_grads * grad, prototype_grads.mul_(factor * grad).to(ctx.dtype), None, None, None
 
 
 def cross_entropy(

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Literal, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fastload.dinov2.blocks import Block, Groups, Subset
+from fastload.dinov2.blocks import Block, Groups, Subset, linear_after
 from fastload.settings import Settings
 from fastload.transfer import upload
 
@@ -66,7 +66,9 @@ class PatchEmbedding(nn.Module):
         """(crops, rows, columns, width). One matrix product is faster than the convolution that it equals."""
         size = self.proj.kernel_size[0]
         patches = images.unfold(2, size, size).unfold(3, size, size).permute(0, 2, 3, 1, 4, 5)
-        return F.linear(patches.flatten(3), self.proj.weight.flatten(1), self.proj.bias)
+        weight, bias = self.proj.weight.flatten(1), cast(Tensor, self.proj.bias)
+        rows = linear_after(lambda view: view.reshape(-1, weight.shape[1]), [patches], weight, bias)
+        return rows.view(*patches.shape[:3], -1)
 
 
 class ViT(nn.Module):

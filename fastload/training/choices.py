@@ -76,12 +76,10 @@ def memory_needs(settings: TrainSettings, shards: int, itemsize: int) -> tuple[f
     fixed += 16 * prototypes * settings.head.bottleneck * (1 + settings.separate_ibot_head)
     patches = 2 * settings.grid**2 + crops.local_crops * (crops.local_size // model.patch_size) ** 2
     tokens = patches + (2 + crops.local_crops) * (1 + model.registers)
-    # Saved for the backward pass, per token and block, in widths: norms 4, attention 5, feed-forward 2 or 3 × its
-    # ratio.
+    # In widths per token. A block makes `block` and saves `saved`; under torch.compile it may save them all.
     block = 9 + model.mlp_ratio * (2 if model.ffn == "mlp" else 8 / 3)
-    kept = (
-        model.depth if settings.compute.activation_checkpointing else model.depth * (block + 1) * (1 - model.drop_path)
-    )
+    saved = block if settings.compute.compile else 6 + model.mlp_ratio * (1 if model.ffn == "mlp" else 4 / 3)
+    kept = model.depth * (1 if settings.compute.activation_checkpointing else (saved + 2) * (1 - model.drop_path))
     activations = tokens * model.width * itemsize * (kept + 2 * block)
     masked = settings.masked_patches
     targets = 4 * prototypes * (8 + masked * (settings.loss.centering == "sinkhorn_knopp"))
