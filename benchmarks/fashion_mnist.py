@@ -75,12 +75,8 @@ def continuing(source: Path = DEBIAN, steps: int = 60) -> None:
 
 
 @app.command()
-def sync(source: Path = DEBIAN, steps: int = 480, seeds: int = 3) -> None:
-    modes = {
-        "exact": [],
-        "local AdamW": ["--sync-every", "8"],
-        "DiLoCo": ["--sync-every", "8", "--set", "outer_momentum=0.5"],
-    }
+def sync(source: Path = DEBIAN, steps: int = 800, seeds: int = 3) -> None:
+    modes = {"exact": [], "--sync-every 8": ["--sync-every", "8"]}
     results: dict[str, Any] = {name: [] for name in modes}
     with tempfile.TemporaryDirectory() as scratch:
         arguments = [*prepare(source, Path(scratch)), "--set", f"steps={steps}", "--set", f"eval.every={steps}"]

@@ -1,6 +1,7 @@
 """The bytes of a version 2 beton, declared once as NumPy records. docs/formats.md describes them."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -70,8 +71,8 @@ def parse_field(descriptor: np.void) -> Field:
     arguments = np.frombuffer(descriptor["arguments"].tobytes(), ARRAY_ARGUMENTS)[0]
     try:
         [[_, type_text]] = json.loads(arguments["type"][: int(arguments["type_length"])])
-        element = np.dtype(str(type_text))
-    except (ValueError, TypeError, SyntaxError):
+        element = np.dtype(type_text if re.fullmatch(r"[<>|=][biufcSU]\d+", type_text) else object)
+    except (ValueError, TypeError):
         element = np.dtype(object)
     if element.kind not in "biufcSU" or not element.itemsize:
         raise ValueError(f"array field {name!r} has no plain element type")

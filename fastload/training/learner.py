@@ -51,7 +51,7 @@ class Learner:
         self._sync, self._merger = None, None
         wire = sharding.DTYPES[compute.wire if topology.nodes > 1 else "fp32"]
         if self.is_local:
-            self._merger = Merger(self.student_parameters, topology.replica_group, wire, settings.outer_momentum)
+            self._merger = Merger(self.student_parameters, topology.replica_group, wire)
         elif topology.replica_group is not None:
             ready_first = dict.fromkeys(p for unit in sharding.units(self.student) for p in unit.parameters())
             self._sync = GradientSync(list(ready_first), topology.replica_group, wire)
@@ -113,13 +113,13 @@ class Learner:
             yield name, rows if shape is None else sharding.whole(rows, shape, self._topology)
 
     @torch.no_grad()
-    def load_state(self, read: Callable[[str, slice | None], Tensor | None]) -> None:
+    def load_state(self, read: Callable[[str, slice | None], Tensor]) -> None:
         """`read(name, rows)` gives those rows of a saved tensor, or all of it."""
         scale = self.optimizer.loss_scale.clone()
         for name, (rows, shape) in self._state().items():
             own_rows = None if shape is None else sharding.own_rows(shape[0], self._topology)
-            if rows.numel() and (saved := read(name, own_rows)) is not None:
-                rows.copy_(saved)
+            if rows.numel():
+                rows.copy_(read(name, own_rows))
         if self.precision != "fp16" or self.optimizer.loss_scale == 1:  # saved under another precision
             self.optimizer.loss_scale.copy_(scale)
 
@@ -143,8 +143,6 @@ class Learner:
             tensors = local(parameter), local(self.teacher_parameters[name]), *self.optimizer.moments[name]
             for role, tensor in zip(("student", "teacher", "adam_mean", "adam_square"), tensors, strict=True):
                 state[f"{role}.{name}"] = tensor, parameter.shape
-        for name, velocity in self._merger.velocity.items() if self._merger else ():
-            state[f"outer_velocity.{name}"] = velocity, self.student_parameters[name].shape
         shared = dict(zip(("centre.cls", "centre.patches"), self.objective.centres, strict=True))
         shared |= {f"optimizer.{n}": getattr(self.optimizer, n) for n in ("updates", "loss_scale", "good_streak")}
         return state | {name: (tensor, None) for name, tensor in shared.items()}

@@ -53,7 +53,7 @@ class RunFolder:
             self._copy(source, step, size, receives=self.is_writer and offer != found[source])
         return Checkpoint(checkpoints.path_of(self.path, step))
 
-    def reader(self, checkpoint: Checkpoint, is_local: bool) -> Callable[[str, slice | None], torch.Tensor | None]:
+    def reader(self, checkpoint: Checkpoint, is_local: bool) -> Callable[[str, slice | None], torch.Tensor]:
         """For Learner.load_state. A node without optimiser state of its own takes the checkpoint's."""
         files, own = [checkpoint], checkpoints.path_of(self.path, checkpoint.step, self._topology.node)
         if is_local and own.exists():
@@ -61,10 +61,7 @@ class RunFolder:
                 (file := Checkpoint(own)).verify()
                 files.append(file)
         holders = {name: file for file in files for name in file.names()}
-        # A run that was saved on one node has no outer momentum.
-        return lambda name, rows: (
-            None if name.startswith("outer") and name not in holders else holders[name].read(name, rows)
-        )
+        return lambda name, rows: holders[name].read(name, rows)
 
     def save(self, learner: Learner, step: int, facts: dict[str, Any]) -> None:
         """Returns once the state is copied; the file is written in the background."""

@@ -51,7 +51,6 @@ class TrainSettings(Settings):
     batch_size: PositiveInt = 2048  # over all ranks
     init: str | None = None  # weights for the backbone
     sync_every: PositiveInt = 1  # local steps between merges of the nodes
-    outer_momentum: float = Field(default=0.0, ge=0, lt=1)  # of those merges
     model: ViTSettings = Field(default_factory=ViTSettings)
     head: HeadSettings = Field(default_factory=HeadSettings)
     separate_ibot_head: bool = False
