@@ -32,7 +32,7 @@ def check_space(folder: Path, writers: list[SplitWriter], workers: int, tell: Ca
         size = stored / read * sum(item.size for writer in writers for item in writer.items)
     else:
         size = stored / len(sample) * count
-    needed = 1.03 * size + 100 * count
+    needed = 1.03 * size + 100 * count + len(writers) * layout.DEFAULT_PAGE_BYTES  # samples start on the second page
     written = sum(writer.partial_path.stat().st_blocks * 512 for writer in writers if writer.partial_path.exists())
     if needed > (free := shutil.disk_usage(folder).free + written):
         raise FastloadError(
@@ -45,8 +45,7 @@ def check_space(folder: Path, writers: list[SplitWriter], workers: int, tell: Ca
         small = prepare(large[0].stored, replace(first.encoding, max_side=_ADVISED_SIDE))
         tell(
             f"These are large photographs. With --max-side {_ADVISED_SIDE}, which is enough for 224 px crops, the "
-            "output "
-            f"would be about {format_bytes(small.info.length * count)}, and the loader would decode an image in "
+            f"output would be about {format_bytes(small.info.length * count)}, and the loader would decode an image in "
             f"{_decoding_ms(small.stored):.1f} ms instead of {_decoding_ms(large[0].stored):.0f} ms."
         )
 

@@ -48,5 +48,9 @@ def main() -> None:
         say(f"Error: {error}")
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except OSError as error:
-        say(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}.")
+        say(
+            f"Error: {error.filename}: {error.strerror}. Check that path, or name another."
+            if error.filename
+            else f"Error: {error}."
+        )
         sys.exit(1)

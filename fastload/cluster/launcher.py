@@ -16,6 +16,7 @@ from torch.multiprocessing.spawn import spawn
 
 from fastload import __version__
 from fastload.cluster import links, outside, rank, rendezvous
+from fastload.cluster.store import open_store
 from fastload.cluster.watchdog import JobFault, Watchdog
 from fastload.errors import UsageError, require_integer
 from fastload.terminal import say, warn
@@ -177,7 +178,7 @@ class Launch:
             rank.take_place(
                 task.rank, task.size, task.local_rank, task.local_size, links.interface_of(meeting.local_ip)
             )
-            store = dist.TCPStore(*meeting.store_address, timeout=rank.COLLECTIVE_TIMEOUT)
+            store = open_store(meeting.store_address, timeout=rank.COLLECTIVE_TIMEOUT)
             rank.run_in_group(compare_then_run, (), gpu, store=store, rank=task.rank, world_size=task.size)
 
     def _run_ranks(

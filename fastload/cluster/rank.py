@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from fastload.cluster.links import Address
+from fastload.cluster.store import open_store
 from fastload.errors import FastloadError, UsageError
 from fastload.hardware import budget
 from fastload.hardware.network import nccl_settings
@@ -73,7 +74,7 @@ def run_spawned(local_rank: int, job: Assignment) -> None:
         if "OMP_NUM_THREADS" not in os.environ:
             cores = budget.rank_cores(job.ranks_per_node * job.place_on_machine[1])
             torch.set_num_threads(1 if job.use_gpus else max(int(cores), 1))
-        store = dist.TCPStore(*job.store_address, timeout=COLLECTIVE_TIMEOUT)
+        store = open_store(job.store_address, timeout=COLLECTIVE_TIMEOUT)
         run_in_group(
             job.function, job.args, local_rank if job.use_gpus else None, store=store, rank=rank, world_size=world_size
         )

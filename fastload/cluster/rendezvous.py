@@ -11,6 +11,7 @@ from typing import Any
 from torch.distributed import TCPStore
 
 from fastload.cluster.links import Address, Link, Message
+from fastload.cluster.store import open_store
 from fastload.errors import FastloadError
 from fastload.hardware import budget, cgroups
 from fastload.terminal import format_duration, say, warn
@@ -50,7 +51,7 @@ class Meeting:
 
 
 def alone() -> Meeting:
-    return _open_store("127.0.0.1")
+    return _host_store("127.0.0.1")
 
 
 def meet(
@@ -81,10 +82,10 @@ def meet(
             time.sleep(1)
 
 
-def _open_store(ip: str) -> Meeting:
+def _host_store(ip: str) -> Meeting:
     listener = Address(ip, 0).listen()  # left to itself, the store would listen on every interface
     address = Address(ip, listener.getsockname()[1])
-    store = TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    store = open_store(address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     return Meeting(0, address, ip, store=store)
 
 
@@ -113,7 +114,7 @@ class _Host:
             raise
         machines = [hello["machine"] for hello in hellos]
         places = [(machines[:node].count(machine), machines.count(machine)) for node, machine in enumerate(machines)]
-        meeting = _open_store(self._address.ip)
+        meeting = _host_store(self._address.ip)
         meeting.links, meeting.listener, meeting.place_on_machine = links, self._listener, places[0]
         for node, link in enumerate(links, 1):
             link.name = f"node {node} ({hellos[node]['name']})"

@@ -90,8 +90,8 @@ class Monitor:
     def describe(self, line: Line) -> str:
         peak = f" ({line['share_of_peak']:.0%} of peak FLOP/s)" if "share_of_peak" in line else ""
         left = format_duration((self._total_steps - line["step"]) * self._step_s)
+        rate = f"{line['images_per_s']:,.{1 if line['images_per_s'] < 10 else 0}f}"
         return (
-            f"step {line['step']:,}/{self._total_steps:,}  loss {line['loss']:.3f}  global batch "
-            f"{self._global_batch:,}  "
-            f"{line['images_per_s']:,.0f} images/s{peak}  data wait {line['data_wait']:.0%}  {left} left"
+            f"step {line['step']:,}/{self._total_steps:,}  loss {line['loss']:.3f}  global batch {self._global_batch:,}"
+            f"  {rate} images/s{peak}  data wait {line['data_wait']:.0%}  {left} left"
         )

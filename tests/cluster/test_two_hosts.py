@@ -41,7 +41,8 @@ def test_bytes_on_the_link(hosts, photos, tmp_path, options, least, most):
     """Start-up and evaluation are counted too."""
     arguments = ["train", photos, *SMALL, *settings(steps=16, head__hidden=1024, loss__centering="centering"), *options]
     with started(*reversed(host_commands(hosts, arguments, [tmp_path / "a", tmp_path / "b"]))) as nodes:
-        finished(nodes)
+        for _, log in finished(nodes):  # no library's warning, no escape code, and one plan however many ranks
+            assert (re.findall(r"^\[.*|.*\wWarning.*|\x1b", log, re.M), log.count("\nmodel ")) == ([], 1), log
     first, second = final_state(tmp_path / "a"), final_state(tmp_path / "b")
     assert all(torch.equal(first[name], second[name]) for name in first if not name.startswith("adam"))
     student_bytes = sum(tensor.nbytes for name, tensor in first.items() if name.startswith("student"))
