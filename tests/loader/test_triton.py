@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -27,7 +28,8 @@ def few(tmp_path_factory):
 
 @pytest.fixture
 def on_triton(monkeypatch):
-    require("triton")
+    if require("triton").__version__.startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.skip("the interpreter of Triton 3.6, which torch 2.11 brings, needs NumPy below 2.4")
     monkeypatch.setattr(selection, "_tuned", {})
     selection._warn_once.cache_clear()
 
