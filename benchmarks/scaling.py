@@ -1,35 +1,64 @@
 """Two nodes against one over links of several speeds, and doctor's predictions. Needs root, iproute2 and two cores.
 
 Each node is a network namespace with one core. The global batch is the same throughout, in one micro-batch.
+All runs stay alive and take turns, suspended in between, so that drift of the machine hits all alike.
 """
 
 import json
 import os
+import signal
 import statistics
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import psutil
 import typer
 
 from benchmarks import datasets, reporting
 from fastload import convert
-from tests.commands import FASTLOAD, finished, host_commands, metric_lines, settings, started
-from tests.hosts import two_hosts
+from tests.commands import FASTLOAD, finished, host_commands, metric_lines, settings, started, wait_until
+from tests.hosts import ADDRESS, Hosts, two_hosts
 
 MODEL = {"model__width": 192, "model__depth": 4, "model__heads": 3, "crops__global_size": 64, "crops__local_size": 32}
 SETTINGS = ["--config", "tiny", "--batch-size", "32", *settings(**MODEL, loss__centering="centering")]
 CHOICES = {"hybrid": [], "full": ["--sharding", "full"], "sync-every 8": ["--sync-every", "8"]}
 
 
-def _run(commands: list[list[Any]]) -> str:
+def _pinned(commands: list[list[Any]]) -> list[list[Any]]:
     cores = sorted(os.sched_getaffinity(0))
-    with started(*(["taskset", "-c", core, *command] for core, command in zip(cores, commands, strict=False))) as nodes:
-        return finished(nodes, timeout=900)[0][0]
+    return [["taskset", "-c", core, *command] for core, command in zip(cores, commands, strict=False)]
 
 
-def _rate(run: Path, warm_up: int) -> float:
-    return statistics.harmonic_mean(line["images_per_s"] for line in metric_lines(run) if line["step"] > warm_up)
+class Contender:
+    def __init__(self, commands: list[list[Any]], out: Path, steps: int, hosts: Hosts, cleanup: ExitStack) -> None:
+        self._out, self._steps, self._hosts = out, steps, hosts
+        nodes = cleanup.enter_context(started(*_pinned([[*command, "--out", out] for command in commands])))
+        wait_until(lambda: len(metric_lines(out)) > 3, 300)
+        self._processes = [psutil.Process(node.pid) for node in nodes]
+        self._processes += [child for process in self._processes for child in process.children(recursive=True)]
+        self._signal(signal.SIGSTOP)
+
+    def turn(self) -> tuple[float, float]:
+        """Images per second, and bytes sent per step. The step that spans the pause is left out."""
+        first = len(metric_lines(self._out)) + 1
+        self._signal(signal.SIGCONT)
+        wait_until(lambda: len(metric_lines(self._out)) >= first)
+        sent = self._hosts.sent_bytes()[0]
+        wait_until(lambda: len(metric_lines(self._out)) >= first + self._steps)
+        self._signal(signal.SIGSTOP)
+        rates = [line["images_per_s"] for line in metric_lines(self._out)[first : first + self._steps]]
+        return statistics.harmonic_mean(rates), (self._hosts.sent_bytes()[0] - sent) / self._steps
+
+    def _signal(self, number: int) -> None:
+        for process in self._processes:
+            process.send_signal(number)
+
+
+def _doctor(hosts: Hosts, beton: Path) -> dict[str, Any]:
+    with started(*_pinned(host_commands(hosts, ["doctor", beton, *SETTINGS, "--json"], [None] * 2))) as nodes:
+        return json.loads(finished(nodes, timeout=900)[0][0])
 
 
 def chart(results: dict[int, Any], path: Path) -> None:
@@ -38,8 +67,12 @@ def chart(results: dict[int, Any], path: Path) -> None:
     figure = Figure((6, 3.4), layout="constrained")
     axes = figure.subplots()
     for choice in CHOICES:
-        [line] = axes.plot(list(results), [row[choice]["speed_up"] for row in results.values()], "o-", label=choice)
-        predicted = [row[choice]["predicted"] / row["one node"] for row in results.values()]
+        [line] = axes.plot(
+            list(results), [row[choice]["speed_up"]["median"] for row in results.values()], "o-", label=choice
+        )
+        predicted = [
+            row[choice]["speed_up"]["median"] * row[choice]["predicted ÷ measured"] for row in results.values()
+        ]
         axes.plot(list(results), predicted, "x", color=line.get_color())
     axes.axhline(1, color="grey", linestyle=":")
     axes.set(
@@ -55,36 +88,39 @@ def chart(results: dict[int, Any], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main(images: Path, speeds: str = "100,250,1000", steps: int = 8) -> None:
+def main(images: Path, speeds: str = "100,250,1000", rounds: int = 5) -> None:
     results: dict[int, Any] = {}
-    with tempfile.TemporaryDirectory() as name, two_hosts() as hosts:
+    with tempfile.TemporaryDirectory() as name, two_hosts() as hosts, ExitStack() as cleanup:
         scratch = Path(name)
-        beton = convert(datasets.linked(datasets.jpegs_in(images, 250), scratch / "photos"), out=scratch, quiet=True)[
-            "train"
-        ]
-        train = ["train", beton, *SETTINGS, *settings(log_every=1, eval__queries=2)]
+        photos = datasets.linked(datasets.jpegs_in(images, 250), scratch / "photos")
+        beton = convert(photos, out=scratch, quiet=True)["train"]
+        train = [*FASTLOAD, "train", beton, *SETTINGS, *settings(steps=100_000, log_every=1, eval__queries=2)]
+        alone, contenders = Contender([train], scratch / "alone", 3, hosts, cleanup), {}
+        for port, (choice, options) in enumerate(CHOICES.items(), 29_500):
+            commands = [hosts.on(n, [*train, *options, "--nodes", 2, "--addr", f"{ADDRESS}:{port}"]) for n in range(2)]
+            steps = 8 if "sync" in choice else 3  # any eight steps hold one merge
+            contenders[choice] = Contender(commands, scratch / choice, steps, hosts, cleanup)
         for speed in map(int, speeds.split(",")):
             hosts.limit(speed)
-            _run([[*FASTLOAD, *train, *settings(steps=2 + steps), "--out", scratch / f"alone{speed}"]])
-            row: dict[str, Any] = {"one node": _rate(scratch / f"alone{speed}", 2)}
-            doctor = json.loads(_run(host_commands(hosts, ["doctor", beton, *SETTINGS, "--json"], [None] * 2)))
-            predicted = {
-                entry["choice"]: entry["images_per_s"] for entry in doctor["predictions"] if entry["nodes"] == 2
-            }
-            for choice, options in CHOICES.items():
-                # With local steps, the timed steps hold as many merges as any other run of that length.
-                out, before = scratch / f"{choice}{speed}", hosts.sent_bytes()[0]
-                warm_up = 8 if "sync" in choice else 2
-                _run(host_commands(hosts, [*train, *options, *settings(steps=warm_up + steps)], [out] * 2))
-                rate, sent = _rate(out, warm_up), (hosts.sent_bytes()[0] - before) / (warm_up + steps)
-                row[choice] = {
-                    "images_per_s": rate,
-                    "speed_up": rate / row["one node"],
-                    "predicted": predicted[choice],
-                    "sent_per_step_in_P": sent / (4 * doctor["parameters"]),
+            turns: dict[str, list[tuple[float, float, float]]] = {choice: [] for choice in CHOICES}
+            for number in range(rounds):
+                if number == rounds // 2:
+                    doctor = _doctor(hosts, beton)
+                one_node, _ = alone.turn()
+                for choice, contender in contenders.items():
+                    rate, sent = contender.turn()
+                    turns[choice].append((rate, rate / one_node, sent))
+            predicted = {row["choice"]: row["images_per_s"] for row in doctor["predictions"] if row["nodes"] == 2}
+            results[speed] = {}
+            for choice in CHOICES:
+                rates, speed_ups, sent_bytes = zip(*turns[choice], strict=True)
+                results[speed][choice] = row = {
+                    "images_per_s": reporting.summary(rates),
+                    "speed_up": reporting.summary(speed_ups),
+                    "predicted ÷ measured": predicted[choice] / statistics.median(rates),
+                    "sent_per_step_in_P": statistics.median(sent_bytes) / (4 * doctor["parameters"]),
                 }
-            results[speed] = row
-            print(speed, row, flush=True)
+                print(speed, choice, row, flush=True)
     chart(results, reporting.save("scaling", results).with_suffix(".png"))
 
 
