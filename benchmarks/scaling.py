@@ -9,6 +9,7 @@ import os
 import signal
 import statistics
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ from tests.commands import FASTLOAD, finished, host_commands, metric_lines, sett
 from tests.hosts import ADDRESS, Hosts, two_hosts
 
 MODEL = {"model__width": 192, "model__depth": 4, "model__heads": 3, "crops__global_size": 64, "crops__local_size": 32}
-SETTINGS = ["--config", "tiny", "--batch-size", "32", *settings(**MODEL, loss__centering="centering")]
+BATCH = 32
+SETTINGS = ["--config", "tiny", "--batch-size", BATCH, *settings(**MODEL, loss__centering="centering")]
 CHOICES = {"hybrid": [], "full": ["--sharding", "full"], "sync-every 8": ["--sync-every", "8"]}
 
 
@@ -32,24 +34,25 @@ def _pinned(commands: list[list[Any]]) -> list[list[Any]]:
 
 
 class Contender:
+    """A turn lasts from one line of metrics to the next."""
+
     def __init__(self, commands: list[list[Any]], out: Path, steps: int, hosts: Hosts, cleanup: ExitStack) -> None:
-        self._out, self._steps, self._hosts = out, steps, hosts
-        nodes = cleanup.enter_context(started(*_pinned([[*command, "--out", out] for command in commands])))
-        wait_until(lambda: len(metric_lines(out)) > 3, 300)
+        self._log, self._steps, self._hosts = out / "metrics.jsonl", steps, hosts
+        options = ["--out", out, *settings(log_every=steps)]
+        nodes = cleanup.enter_context(started(*_pinned([[*command, *options] for command in commands])))
+        wait_until(lambda: any(line["step"] > 1 for line in metric_lines(out)), 300)
         self._processes = [psutil.Process(node.pid) for node in nodes]
         self._processes += [child for process in self._processes for child in process.children(recursive=True)]
         self._signal(signal.SIGSTOP)
 
     def turn(self) -> tuple[float, float]:
-        """Images per second, and bytes sent per step. The step that spans the pause is left out."""
-        first = len(metric_lines(self._out)) + 1
+        """Images per second, and bytes sent per step."""
+        size, sent, began = self._log.stat().st_size, self._hosts.sent_bytes()[0], time.perf_counter()
         self._signal(signal.SIGCONT)
-        wait_until(lambda: len(metric_lines(self._out)) >= first)
-        sent = self._hosts.sent_bytes()[0]
-        wait_until(lambda: len(metric_lines(self._out)) >= first + self._steps)
+        wait_until(lambda: self._log.stat().st_size > size)  # cheap, since both cores are taken
         self._signal(signal.SIGSTOP)
-        rates = [line["images_per_s"] for line in metric_lines(self._out)[first : first + self._steps]]
-        return statistics.harmonic_mean(rates), (self._hosts.sent_bytes()[0] - sent) / self._steps
+        rate = BATCH * self._steps / (time.perf_counter() - began)
+        return rate, (self._hosts.sent_bytes()[0] - sent) / self._steps
 
     def _signal(self, number: int) -> None:
         for process in self._processes:
@@ -88,17 +91,17 @@ def chart(results: dict[int, Any], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main(images: Path, speeds: str = "100,250,1000", rounds: int = 5) -> None:
+def main(images: Path, speeds: str = "100,300,1000", rounds: int = 7) -> None:
     results: dict[int, Any] = {}
     with tempfile.TemporaryDirectory() as name, two_hosts() as hosts, ExitStack() as cleanup:
         scratch = Path(name)
         photos = datasets.linked(datasets.jpegs_in(images, 250), scratch / "photos")
         beton = convert(photos, out=scratch, quiet=True)["train"]
-        train = [*FASTLOAD, "train", beton, *SETTINGS, *settings(steps=100_000, log_every=1, eval__queries=2)]
-        alone, contenders = Contender([train], scratch / "alone", 3, hosts, cleanup), {}
+        train = [*FASTLOAD, "train", beton, *SETTINGS, *settings(steps=100_000, eval__queries=2)]
+        alone, contenders = Contender([train], scratch / "alone", 4, hosts, cleanup), {}
         for port, (choice, options) in enumerate(CHOICES.items(), 29_500):
             commands = [hosts.on(n, [*train, *options, "--nodes", 2, "--addr", f"{ADDRESS}:{port}"]) for n in range(2)]
-            steps = 8 if "sync" in choice else 3  # any eight steps hold one merge
+            steps = 8 if "sync" in choice else 4
             contenders[choice] = Contender(commands, scratch / choice, steps, hosts, cleanup)
         for speed in map(int, speeds.split(",")):
             hosts.limit(speed)
