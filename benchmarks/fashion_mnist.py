@@ -1,4 +1,4 @@
-"""Does it learn? Fashion-MNIST from scratch on two CPU ranks; and what --sync-every costs in accuracy.
+"""Does it learn? Fashion-MNIST from scratch on two CPU ranks; --init; and what --sync-every costs.
 
 The data set is Zalando Research's (MIT licence), as Debian's dataset-fashion-mnist installs it.
 """

@@ -27,58 +27,36 @@ class Health:
     def _collapse(self, line: Line) -> Iterator[tuple[str, str]]:
         if line["step"] < 0.2 * self._total_steps:  # a new teacher is close to uniform
             return
-        prototypes = self._settings.head.prototypes
-        if line["teacher_entropy"] > 0.98 * math.log(prototypes):
-            yield (
-                "uniform",
-                (
-                    "The teacher's output is uniform, so the student has nothing to learn. Lower "
-                    "teacher.temperature, or "
-                    "set loss.centering=sinkhorn_knopp."
-                ),
-            )
+        balancing = ", or set loss.centering=sinkhorn_knopp" * (self._settings.loss.centering == "centering")
+        if line["teacher_entropy"] > 0.98 * math.log(self._settings.head.prototypes):
+            fix = f"Lower teacher.temperature or, in a short run, teacher.momentum{balancing}."
+            yield "uniform", f"The teacher's output is uniform, so the student has nothing to learn. {fix}"
         elif line["prototypes_used"] < 2 <= self._settings.batch_size / line["world_size"] / 4:
-            yield (
-                "one prototype",
-                (
-                    "The teacher gives all images the same prototype. Raise teacher.temperature, lower the "
-                    "learning rate, "
-                    "or set loss.centering=sinkhorn_knopp."
-                ),
-            )
+            fix = f"Raise teacher.temperature or lower the learning rate{balancing}."
+            yield "one prototype", f"The teacher gives all images the same prototype. {fix}"
 
     def _slowness(self, line: Line) -> Iterator[tuple[str, str]]:
         waits, communication = line["rank_data_wait"], line["rank_communication"]
         worst = max(range(len(waits)), key=waits.__getitem__)
         if waits[worst] > 0.15:
-            yield (
-                "starved",
-                (
-                    f"Rank {worst} waits for data {waits[worst]:.0%} of the time. Convert with --max-side 512, "
-                    "install the "
-                    "dali extra on GPUs, or give it more cores; `fastload bench` shows where the time goes."
-                ),
+            text = (
+                f"Rank {worst} waits for data {waits[worst]:.0%} of the time. Convert with --max-side 512, install "
+                "the dali extra on GPUs, or give it more cores; `fastload bench` shows where the time goes."
             )
+            yield "starved", text
         # The slowest rank waits for nobody, so its share is the link's own.
         slowest = min(range(len(waits)), key=communication.__getitem__)
         if communication[slowest] > 0.25 and len(waits) > self._ranks_per_node:
             sharding = "--sharding hybrid, " * (self._settings.compute.sharding == "full")
-            yield (
-                "link",
-                (
-                    f"Waiting for the other nodes takes {communication[slowest]:.0%} of each step. Use {sharding}a "
-                    "faster "
-                    "link, a larger --batch-size or --sync-every 8; `fastload doctor` predicts what each would give."
-                ),
+            text = (
+                f"Waiting for the other nodes takes {communication[slowest]:.0%} of each step. Use {sharding}a faster "
+                "link, a larger --batch-size or --sync-every 8; `fastload doctor` predicts what each would give."
             )
+            yield "link", text
         others = [share for rank, share in enumerate(communication) if rank != slowest]
-        if others and statistics.median(others) - communication[slowest] > 0.2 and waits[slowest] < 0.1:
-            yield (
-                "straggler",
-                (
-                    f"Rank {slowest} on node {slowest // self._ranks_per_node} is a straggler: the others wait for it "
-                    f"{statistics.median(others) - communication[slowest]:.0%} of the time. Look there for other "
-                    "programs, "
-                    "a CPU quota, or a throttled or older GPU."
-                ),
+        if others and (lost := statistics.median(others) - communication[slowest]) > 0.2 and waits[slowest] < 0.1:
+            text = (
+                f"Rank {slowest} on node {slowest // self._ranks_per_node} is a straggler: the others wait for it "
+                f"{lost:.0%} of the time. Look there for other programs, a CPU quota, or a throttled or older GPU."
             )
+            yield "straggler", text

@@ -27,7 +27,7 @@ _CONTINUING = {
         "patch_embed_lr_multiplier": 0.2,
         "weight_decay": [0.04, 0.04],
     },
-    "teacher": {"momentum": [0.994, 1.0]},
+    "teacher": {"temperature": [0.04, 0.04]},  # any warmer, and the new heads' outputs are nearly uniform
 }
 _ARCHITECTURE = {
     "width",
@@ -71,6 +71,9 @@ def resolve(
         tell(f"No --config was given, so using {name}.")
     if weights:
         preset = _continuing(preset, weights, takes_crop_sizes=config is None)
+        # The teacher averages over a tenth of a short run. At the usual 0.994 it would hardly move in one.
+        steps = TrainSettings(**merged(preset, own)).total_steps(len(beton))
+        preset = merged(preset, {"teacher": {"momentum": [min(max(1 - 10 / steps, 0.9), 0.994), 1.0]}})
     settings = TrainSettings(**merged(preset, own))
     if weights:
         weights.require_fit(settings.backbone, own["init"])
