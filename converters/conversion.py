@@ -125,8 +125,7 @@ def _publish(folder: Path, writers: list[SplitWriter]) -> None:
         reasons = (f"{reason} ({count:,})" for reason, count in Counter(r for _, r in skipped).most_common())
         raise FastloadError(
             f"Only {kept:,} of {kept + len(skipped):,} files tried for {losing[0].path.stem} are usable images, so "
-            "nothing was written. "
-            f"Found: {examples(reasons)}. {listing} lists the files; mend them or move them away."
+            f"nothing was written. Found: {examples(reasons)}. {listing} lists the files; mend them or move them away."
         )
     written = {writer.path: writer for writer in writers}
     for path in (folder / f"{name}.beton" for name in SPLITS):
@@ -144,6 +143,5 @@ def _summary(writer: SplitWriter) -> str:
     resumed = f"; resumed after {writer.resumed:,}" * bool(writer.resumed)
     return (
         f"{writer.path}: {writer.kept:,} images ({writer.copied:,} copied, {writer.kept - writer.copied:,} "
-        "transcoded), "
-        f"{classes}, {format_bytes(writer.path.stat().st_size)}{resumed}{skipped}"
+        f"transcoded), {classes}, {format_bytes(writer.path.stat().st_size)}{resumed}{skipped}"
     )

@@ -49,8 +49,7 @@ def measure_link(topology: Topology, group: Any, parallel: int) -> Link:
         if not torch.equal(tensors[-1], pattern * size + size * (size - 1) / 2):
             raise FastloadError(
                 f"Rank {topology.rank} got wrong sums from an all-reduce, so training would be silently wrong. "
-                "Peer-to-peer "
-                "is the usual cause: set NCCL_P2P_DISABLE=1, then look at ACS, the IOMMU and the driver."
+                "Peer-to-peer is the usual cause: set NCCL_P2P_DISABLE=1, then look at ACS, the IOMMU and the driver."
             )
         return times
 

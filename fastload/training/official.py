@@ -142,8 +142,7 @@ def translate(
         for key in ("optim.warmup", "optim.freeze_last_layer", "teacher.temperature_warmup"):
             ours[key] = min(ours.pop(f"{key}_steps") / ours["steps"], 1)
     notes = [
-        f"{origin} is in the official format: {length}, and a global batch of {ours['batch_size']:,} "
-        "for "
+        f"{origin} is in the official format: {length}, and a global batch of {ours['batch_size']:,} for "
         f"{world_size} rank(s). With it, more ranks enlarge the batch; pass --batch-size to shorten the run instead."
     ]
     if replaced := [f"{key} ({reason})" for key, reason in _REPLACED.items() if key in given]:

@@ -72,8 +72,8 @@ def resolve(
     if weights:
         preset = _continuing(preset, weights, takes_crop_sizes=config is None)
         # The teacher averages over a tenth of a short run. At the usual 0.994 it would hardly move in one.
-        steps = TrainSettings(**merged(preset, own)).total_steps(len(beton))
-        preset = merged(preset, {"teacher": {"momentum": [min(max(1 - 10 / steps, 0.9), 0.994), 1.0]}})
+        length = TrainSettings(**merged(preset, own)).total_steps(len(beton))
+        preset = merged(preset, {"teacher": {"momentum": [min(max(1 - 10 / length, 0.9), 0.994), 1.0]}})
     settings = TrainSettings(**merged(preset, own))
     if weights:
         weights.require_fit(settings.backbone, own["init"])

@@ -6,6 +6,7 @@ from fastload import Beton, FastloadError
 from fastload.training import config_files
 from fastload.training.resolution import resolve
 from fastload.training.settings import TrainSettings
+from tests.conftest import DATA
 
 LONG_RECIPE = """
 dino: {head_n_prototypes: 131072, head_bottleneck_dim: 384}
@@ -65,3 +66,17 @@ def test_warm_ups_follow_a_changed_length(tmp_path, photos):
 def test_without_a_config_gpus_get_a_preset_whose_batch_fits_the_data(tmp_path, photos):
     settings, notes = resolved(tmp_path, photos, None, gpus=2)
     assert (settings.model.width, settings.batch_size, "preset vits16" in notes) == (384, 8, True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "momentum"),
+    [
+        ({"steps": 20}, 0.9),
+        ({"steps": 500}, 0.98),
+        ({"steps": 10**5}, 0.994),
+        ({"teacher": {"momentum": [0.5, 1]}}, 0.5),
+    ],
+)
+def test_a_teacher_from_weights_can_follow_within_the_run(tmp_path, photos, changes, momentum):
+    settings, _ = resolved(tmp_path, photos, None, gpus=1, init=str(DATA / "stored/run-1"), **changes)
+    assert settings.teacher.momentum == pytest.approx((momentum, 1))
