@@ -16,7 +16,7 @@ from fastload.training.settings import TrainSettings
 
 # New heads learn on a frozen backbone first. The backbone then warms up to a rate far below that of training anew.
 _CONTINUING = {
-    "model": {"drop_path": 0.1},
+    "model": {"drop_path": 0.0},  # even 0.1 scatters the released ViT-S's features, and the heads turn uniform
     "loss": {"centering": "sinkhorn_knopp"},
     "optim": {
         "peak_lr": None,

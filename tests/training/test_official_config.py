@@ -80,3 +80,4 @@ def test_without_a_config_gpus_get_a_preset_whose_batch_fits_the_data(tmp_path, 
 def test_a_teacher_from_weights_can_follow_within_the_run(tmp_path, photos, changes, momentum):
     settings, _ = resolved(tmp_path, photos, None, gpus=1, init=str(DATA / "stored/run-1"), **changes)
     assert settings.teacher.momentum == pytest.approx((momentum, 1))
+    assert settings.model.drop_path == 0
