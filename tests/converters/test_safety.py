@@ -16,6 +16,7 @@ import os, resource, signal, sys
 from fastload import cli
 from fastload.beton.writer import BetonWriter
 from fastload.converters import conversion
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 name, count, action = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 owner = {"add": BetonWriter, "publish": conversion}[name]
 original, calls = getattr(owner, name), []
@@ -63,21 +64,8 @@ def test_bytes_depend_on_neither_workers_nor_place(images, expected, tmp_path):
 )
 def test_an_interruption_keeps_the_old_output_and_resumes(images, expected, tmp_path, mishap, status, capsys):
     old = convert(images, out=tmp_path, labels="none")["train"].read_bytes()
-    with started(
-        [
-            sys.executable,
-            "-c",
-            MISHAP,
-            *mishap,
-            "convert",
-            images,
-            "--out",
-            tmp_path,
-            "--val-fraction",
-            0.1,
-            "--overwrite",
-        ]
-    ) as run:
+    arguments = ["convert", images, "--out", tmp_path, "--val-fraction", 0.1, "--overwrite"]
+    with started([sys.executable, "-c", MISHAP, *mishap, *arguments]) as run:
         assert "Traceback" not in finished(run, status)[0][1]
     assert [path.read_bytes() for path in tmp_path.glob("*.beton")] == [old]
     with (tmp_path / "train.beton.partial").open("r+b") as file:  # as if the power had failed too
