@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 # On a CPU, tensors of a few MB stay in cache and in the allocator; large ones cost a page fault for every page.
 _CPU_ELEMENTS = 1 << 19
+_NORM_EPS = 1e-6
 
 Groups = tuple[tuple[int, int], ...]  # (crops, tokens per crop) of each run of rows in a packed (rows, width) tensor
 
@@ -66,7 +67,7 @@ def linear_after(cheap: Callable[..., Tensor], inputs: list[Tensor], weight: Ten
 
 
 def _normed(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return F.layer_norm(x, weight.shape, weight, bias, eps=1e-6)
+    return F.layer_norm(x, weight.shape, weight, bias, eps=_NORM_EPS)
 
 
 def _joined(*groups: Tensor) -> Tensor:
@@ -99,10 +100,10 @@ class Block(nn.Module):
     def __init__(self, width: int, heads: int, hidden: int, ffn: str) -> None:
         super().__init__()
         self.heads, self.activation = heads, _gated if ffn == "swiglu" else F.gelu
-        self.norm1 = nn.LayerNorm(width)
+        self.norm1 = nn.LayerNorm(width, eps=_NORM_EPS)
         self.attn = nn.ModuleDict({"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)})
         self.ls1 = LayerScale(width)
-        self.norm2 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width, eps=_NORM_EPS)
         if ffn == "swiglu":
             hidden = (int(hidden * 2 / 3) + 7) // 8 * 8
             self.mlp = nn.ModuleDict({"w12": nn.Linear(width, 2 * hidden), "w3": nn.Linear(hidden, width)})

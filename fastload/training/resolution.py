@@ -27,7 +27,7 @@ _CONTINUING = {
         "patch_embed_lr_multiplier": 0.2,
         "weight_decay": [0.04, 0.04],
     },
-    "teacher": {"temperature": [0.04, 0.04]},  # any warmer, and the new heads' outputs are nearly uniform
+    "teacher": {"temperature": [0.04, 0.04]},  # kept sharp, since new heads start close to uniform
 }
 _ARCHITECTURE = {
     "width",
