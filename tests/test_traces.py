@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from fastload.dinov2.masking import Masks
 from fastload.dinov2.objective import TERMS, MicroBatch
 from fastload.dinov2.schedule import values_at
-from fastload.training.learner import Learner
+from fastload.training.learner import Execution, Learner
 from fastload.training.settings import TrainSettings
 from fastload.training.topology import Topology
 
@@ -52,10 +52,10 @@ def assert_close(ours, theirs, prefix):
         assert difference.norm() <= 1e-4 * tensor.norm(), prefix + name
 
 
-def replay(name, **compute):
+def replay(name, execution=Execution(), **compute):
     trace, tensors = json.loads((FOLDER / f"{name}.json").read_text()), load_file(FOLDER / f"{name}.safetensors")
     settings = settings_of(trace["settings"], **compute)
-    learner = Learner(settings, Topology(CPU))
+    learner = Learner(settings, Topology(CPU), execution)
     learner.initialise(lambda name: tensors[f"initial.{name}"])
     capacity = max(int(tensor.sum()) for name, tensor in tensors.items() if name.endswith(".masks")) + 3
     for step, expected in enumerate(trace["steps"]):
@@ -64,16 +64,16 @@ def replay(name, **compute):
             assert getattr(values, key) == pytest.approx(expected[key], rel=1e-9)
         crops = (tensors[f"step{step}.{kind}_crops"].float() for kind in ("global", "local"))
         batch = MicroBatch(*crops, Masks.pack(tensors[f"step{step}.masks"], capacity, CPU), 1.0, 0)
-        statistics = learner.accumulate_gradients(iter([batch]), 1, values.teacher_temperature)
+        gradient, statistics = learner.accumulate_gradients(iter([batch]), 1, values.teacher_temperature)
         if step == 0:
-            assert_close({name: p.grad for name, p in learner.student_parameters.items()}, tensors, "step0.grad.")
-        measures = dict(zip(learner.measures, learner.update(statistics, values).tolist(), strict=True))
+            assert_close(learner.student.layout.views(gradient), tensors, "step0.grad.")
+        measures = dict(zip(learner.measures, learner.update(gradient, statistics, values).tolist(), strict=True))
         assert sum(measures[term] for term in TERMS) == pytest.approx(expected["loss"], rel=1e-4)
         assert {term: measures[term] for term in TERMS} == pytest.approx(expected["terms"], rel=1e-4, abs=1e-6)
         for part, norm in expected["grad_norm_before_clipping"].items():
             assert measures[f"grad_norm_{part}"] == pytest.approx(norm, rel=1e-4)
-    assert_close(learner.student_parameters, tensors, "final.student.")
-    assert_close(learner.teacher_parameters, tensors, "final.teacher.")
+    assert_close(learner.student.layout.views(learner.student.master), tensors, "final.student.")
+    assert_close(learner.teacher.layout.views(learner.teacher.master), tensors, "final.teacher.")
 
 
 def test_there_are_traces():
@@ -87,7 +87,5 @@ def test_step_reproduces_the_trace(name):
 
 @pytest.mark.parametrize("name", TRACES)
 def test_in_small_chunks_with_activation_checkpointing(name, monkeypatch):
-    for module in ("losses", "targets"):
-        monkeypatch.setattr(f"fastload.dinov2.{module}.chunk_rows", lambda _: 7)
-    monkeypatch.setattr("fastload.dinov2.blocks._most_rows", lambda _: 29)
+    monkeypatch.setattr("fastload.dinov2.losses.chunks", lambda rows, _: [slice(n, n + 7) for n in range(0, rows, 7)])
     replay(name, activation_checkpointing=True)

@@ -37,10 +37,9 @@ class _WeightNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         g, v, lengths = ctx.saved_tensors
-        v_grad = grad * v
-        g_grad = v_grad.sum(1, keepdim=True, dtype=torch.float32) / lengths
-        torch.addcmul(grad, v, g_grad / lengths, value=-1, out=v_grad)
-        return g_grad.to(g.dtype), v_grad.mul_(g / lengths)
+        g_grad = (grad * v).sum(1, keepdim=True, dtype=torch.float32) / lengths
+        v_grad = torch.addcmul(grad, v, g_grad / lengths, value=-1).mul_(g / lengths)
+        return g_grad.to(g.dtype), v_grad.to(v.dtype)
 
 
 class Prototypes(nn.Module):

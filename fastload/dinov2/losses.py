@@ -1,6 +1,7 @@
 """Cross-entropy over many prototypes, and KoLeo. Both are computed in fp32."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,78 +10,85 @@ from torch import Tensor
 
 from fastload.dinov2.head import Projection
 
-
-def chunk_rows(prototypes: Tensor) -> int:
-    """Rows of logits at a time: enough for an efficient product, and on a CPU few enough for the allocator to reuse."""
-    elements = 1 << 26 if prototypes.is_cuda else 6 << 20
-    return min(max(elements // len(prototypes), 16), 512 if prototypes.dtype == torch.float16 else 4096)
+# The gradient of a logit lies between -1 and 1, and is often near 1e-6. Times this, it fits the range of fp16.
+_BOOST = 2.0**14
+_MOST_COMPILED_CHUNKS = 4
 
 
-def logits_of(features: Tensor, prototypes: Tensor) -> Tensor:
-    features = features.to(prototypes.dtype)
-    if features.is_cuda and features.dtype != torch.float32:  # in bf16, logits near 25 would come in steps of 1/8
-        return torch.mm(features, prototypes.T, out_dtype=torch.float32)
-    return (features @ prototypes.T).float()
+def chunks(rows: int, prototypes: Tensor) -> list[slice]:
+    """The rows of logits that exist at a time: enough for an efficient product, and few enough to need little memory."""
+    size = max((1 << 26 if prototypes.is_cuda else 6 << 20) // len(prototypes), 16)
+    count = math.ceil(rows / size)
+    if torch.compiler.is_compiling():  # the compiler unrolls the loop over them
+        count = min(count, _MOST_COMPILED_CHUNKS)
+    size = 8 * math.ceil(rows / count / 8)  # tensor cores want multiples of 8
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
-class _CrossEntropy(torch.autograd.Function):
-    """The gradient of each chunk's logits, softmax − target, is used up at once, so that none is kept."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, features: Tensor, prototypes: Tensor, weights: Tensor, targets: Iterable[Tensor], temperature: float
-    ) -> tuple[Tensor, Tensor]:
-        losses, feature_grads, start = torch.empty_like(weights), torch.empty_like(features), 0
-        prototype_grads = torch.zeros_like(prototypes, dtype=torch.float32)
-        # Factors are kept near 1 so that fp16 neither underflows nor, over 512 rows, overflows.
-        boost = 64.0 if prototypes.dtype == torch.float16 else 1.0
-        largest = weights.max().clamp(min=1e-30)
-        weighted = (features * (weights / largest)[:, None]).to(prototypes.dtype)
-        for target in targets:
-            rows = slice(start, start + len(target))
-            log_probabilities = logits_of(features[rows] / temperature, prototypes).log_softmax(1)
-            losses[rows] = -torch.linalg.vecdot(target, log_probabilities)
-            grads = log_probabilities.exp_().sub_(target)
-            if prototypes.dtype == torch.float32:
-                prototype_grads.addmm_(grads.T, weighted[rows])
-            else:
-                grads = (grads if boost == 1 else grads.mul_(boost)).to(prototypes.dtype)
-                prototype_grads += grads.T @ weighted[rows]
-            feature_grads[rows] = grads @ prototypes
-            start = rows.stop
-            del target, log_probabilities, grads
-        assert start == len(features)
-        feature_grads *= (weights / (boost * temperature))[:, None]
-        ctx.save_for_backward(feature_grads, prototype_grads, largest / (boost * temperature))
-        ctx.dtype = prototypes.dtype
-        losses *= weights
-        ctx.mark_non_differentiable(losses)
-        return losses.sum(), losses
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        feature_grads, prototype_grads, factor = ctx.saved_tensors
-        return feature_grads * grad, prototype_grads.mul_(factor * grad).to(ctx.dtype), None, None, None
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """In the precision of `right`, but with a result in fp32: in bf16, logits near 25 would come in steps of 1/8."""
+    left = left.to(right.dtype)
+    if right.is_cuda and right.dtype != torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
 
 
 def cross_entropy(
-    student: Projection, weights: Tensor, targets: Iterable[Tensor], temperature: float
+    student: Projection,
+    weights: Tensor,
+    targets_of: Callable[[slice], Tensor],
+    temperature: float,
+    prototype_grads: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Σ weight × H(target, softmax(logits / temperature)), and each row's part of it, without gradient.
+    """weight × H(target, softmax(logits / temperature)) of each row, and their sum's gradient for the features.
 
-    `targets` yields the rows' distributions in consecutive chunks.
+    The gradient for the prototypes is added to `prototype_grads`. Both follow from softmax − target, a chunk of rows
+    at a time, so no logits are kept for a backward pass. `targets_of` gives the distributions of those rows.
     """
-    total, parts = _CrossEntropy.apply(*student, weights, targets, temperature)
-    return total, parts
+    features, prototypes = student
+    largest = weights.max().clamp(min=1e-30)
+    losses, feature_grads = [], []
+    for rows in chunks(len(features), prototypes):
+        target = targets_of(rows)
+        log_probabilities = product(features[rows] / temperature, prototypes.T).log_softmax(1)
+        losses.append(-torch.linalg.vecdot(target, log_probabilities))
+        grads = log_probabilities.exp_().sub_(target)
+        if prototypes.dtype == torch.float32:
+            prototype_grads.addmm_(grads.T, features[rows] * (weights[rows, None] / temperature))
+            feature_grads.append(grads @ prototypes)
+        else:
+            grads = grads.mul_(_BOOST).to(prototypes.dtype)
+            weighted = (features[rows] * (weights[rows, None] / largest)).to(prototypes.dtype)
+            prototype_grads.addcmul_(product(grads.T, weighted), largest / (_BOOST * temperature))
+            feature_grads.append(product(grads, prototypes) / _BOOST)
+        del target, log_probabilities, grads  # before the next chunk's are made
+    return torch.cat(losses) * weights, torch.cat(feature_grads) * (weights[:, None] / temperature)
 
 
-def koleo(features: Tensor) -> Tensor:
-    """Spreads each of the (views, batch, width) features from its nearest neighbour in the view; summed over views."""
-    x = F.normalize(features.float(), dim=-1, eps=1e-8)
-    if x.shape[1] < 2:
-        return x.sum() * 0
+def with_gradients(value: Tensor, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor:
+    """Makes `value` a function of `inputs` for autograd, given gradients that are already known. It uses those up."""
+    return _KnownGradients.apply(value, grads, *inputs)
+
+
+class _KnownGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, grads: Sequence[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*grads)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(known.mul_(grad) for known in ctx.saved_tensors)
+
+
+def koleo(features: Tensor, weights: Tensor) -> Tensor:
+    """Spreads each of the (views × images, width) features from its nearest neighbour in the same view.
+
+    The result is summed with each image's weight. Images of weight 0 are padding, and nobody's neighbour.
+    """
+    x = F.normalize(features.float().unflatten(0, (-1, len(weights))), dim=-1, eps=1e-8)
     with torch.no_grad():
-        similarities = x @ x.mT
-        similarities.diagonal(dim1=1, dim2=2).fill_(-torch.inf)
-        nearest = similarities.argmax(-1, keepdim=True).expand_as(x)
-    return -(F.pairwise_distance(x, x.gather(1, nearest), eps=1e-8) + 1e-8).log().mean(1).sum()
+        is_candidate = (weights > 0) & ~torch.eye(len(weights), dtype=torch.bool, device=x.device)
+        nearest = (x @ x.mT).masked_fill(~is_candidate, -torch.inf).argmax(-1, keepdim=True).expand_as(x)
+    distances = F.pairwise_distance(x, x.gather(1, nearest), eps=1e-8)
+    return -((distances + 1e-8).log() * (weights * is_candidate.any(1))).sum()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,18 +20,18 @@ class Network(nn.Module):
         self.ibot_head = Head(model.width, ibot_head) if ibot_head else None
 
     def forward(
-        self, crops: Sequence[Tensor], patches: Tensor, masks: Tensor | None = None, drop_path_seed: int | None = None
-    ) -> tuple[Tensor, tuple[Tensor, Tensor], tuple[Tensor, Tensor] | None]:
-        """The backbone's CLS rows, the DINO head's projection and the iBOT head's.
+        self, crops: Sequence[Tensor], patches: Tensor, **backbone_options: Any
+    ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """The backbone's CLS rows of the first batch of crops, and each head's projection.
 
-        A shared head projects the CLS rows and then the patches, and the last result is None.
+        A shared head projects the CLS rows of all crops and then the patches; separate heads take one part each.
         """
-        rows = self.backbone(crops, masks=masks, patches=patches, drop_path_seed=drop_path_seed)
-        cls, patch_rows = rows.split([len(rows) - len(patches), len(patches)])
-        cls = cls.clone()  # FSDP2 warns of views among a module's results
+        rows = self.backbone(crops, patches=patches, **backbone_options)
+        cls = rows[: len(crops[0])].clone()  # FSDP2 warns of views among a module's results
         if self.ibot_head is None:
-            return cls, self.dino_head(rows), None
-        return cls, self.dino_head(cls), self.ibot_head(patch_rows)
+            return cls, [self.dino_head(rows)]
+        cls_rows, patch_rows = rows.split([len(rows) - len(patches), len(patches)])
+        return cls, [self.dino_head(cls_rows), self.ibot_head(patch_rows)]
 
 
 def initial_value(name: str, shape: torch.Size, model: ViTSettings, seed: int) -> Tensor:

@@ -1,9 +1,10 @@
 """DINO + iBOT + KoLeo for one micro-batch, and the centres, which move once per optimiser step."""
 
-from collections.abc import Callable, Iterator
-from itertools import chain
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
@@ -13,6 +14,7 @@ from fastload.dinov2.head import Projection
 from fastload.dinov2.masking import Masks
 from fastload.dinov2.network import Network
 from fastload.settings import Settings, Share
+from fastload.transfer import upload
 
 # A micro-batch's statistics start with these, weighted so that they add up over micro-batches and ranks.
 MEASURES = ("dino_global", "dino_local", "ibot", "koleo", "teacher_entropy", "batch_entropy")
@@ -34,6 +36,7 @@ class MicroBatch(NamedTuple):
     masks: Masks
     share: float  # of the global batch
     drop_path_seed: int
+    padding: int = 0  # the last images of each view are blank and count for nothing; they only keep shapes fixed
 
 
 class Objective:
@@ -47,65 +50,126 @@ class Objective:
         self.settings, self._sum_over_ranks = settings, sum_over_ranks
         self.centres = [torch.zeros(count, device=device) for count in prototypes]  # of CLS, of patches
         self._teacher_prototypes: list[Tensor] = []
+        # These are attributes so that they can be compiled from outside.
+        self.cross_entropies, self.koleo, self.follow_teacher = _cross_entropies, losses.koleo, _follow_teacher
 
     def loss(self, student: Network, teacher: Network, batch: MicroBatch, temperature: float) -> tuple[Tensor, Tensor]:
         """The micro-batch's part of the global loss, and its statistics."""
-        settings, masks = self.settings, batch.masks
-        local_views, size = batch.local_crops.shape[:2]
+        settings, masks, device = self.settings, batch.masks, batch.global_crops.device
+        size = batch.global_crops.shape[1]
         crops = [views.flatten(0, 1) for views in (batch.global_crops, batch.local_crops) if len(views)]
-        with torch.no_grad():
-            cls_targets, patch_targets, feature_sums = self._teach(teacher, crops[0], masks, temperature)
-        cls, dino, ibot = student(crops, masks.patches, masks.cells, batch.drop_path_seed)
+        is_real = np.arange(size) < size - batch.padding
+        # Values that move during a run travel as tensors, since compiled code would take numbers for constants.
+        shares = upload(torch.from_numpy(np.float32(is_real * batch.share / is_real.sum())), device)
+        teacher_temperature = torch.full((), temperature, device=device)
 
-        # Cross-entropy is linear in the target, so a local crop meets the mean of both teachers, at twice the weight.
-        first, second = cls_targets.chunk(2)
-        table = torch.cat([second, first, (first + second) / 2])
-        rows = torch.arange(len(cls), device=cls.device)
-        chunks = torch.where(rows < 2 * size, rows, 2 * size + rows % size).split(losses.chunk_rows(dino[1]))
-        dino_targets = (table.index_select(0, chunk) for chunk in chunks)
-        pair_weight = settings.dino_weight * batch.share / size / (2 + max(2 * local_views, 1))
-        dino_weights = (1.0 + (rows >= 2 * size)) * pair_weight
-        ibot_weights = masks.weights * (settings.ibot_weight * batch.share / (2 * size))
-        if ibot is None:
-            heads = [(dino, torch.cat([dino_weights, ibot_weights]), chain(dino_targets, patch_targets))]
-        else:
-            heads = [(dino, dino_weights, chain(dino_targets)), (ibot, ibot_weights, chain(patch_targets))]
-        totals, parts = zip(
-            *(losses.cross_entropy(Projection(*head), w, t, settings.student_temperature) for head, w, t in heads),
-            strict=True,
+        with torch.no_grad():
+            teachers, centres = self._teach(teacher, crops[0], masks, shares, teacher_temperature)
+        cls, heads = student(
+            crops, masks.patches, masks=masks.cells, drop_path_seed=batch.drop_path_seed, is_real=is_real
         )
-        koleo = losses.koleo(cls[: 2 * size].view(2, size, -1)) * (settings.koleo_weight * batch.share)
-
         with torch.no_grad():
-            terms = [part.sum() for part in torch.cat(parts).tensor_split([2 * size, len(cls)])]
-            entropies = [torch.special.entr(p).sum(-1).mean() * batch.share for p in (cls_targets, cls_targets.mean(0))]
-            statistics = torch.cat([torch.stack([*terms, koleo, *entropies]), *feature_sums])
-        return sum(totals, koleo), statistics
+            total, grads, terms, others = self.cross_entropies(
+                heads, teachers, centres, shares, masks.weights, teacher_temperature, settings
+            )
+        total = losses.with_gradients(total, [tensor for head in heads for tensor in head], grads)
+        koleo = self.koleo(cls, shares) * settings.koleo_weight
+        return total + koleo, torch.cat([terms, koleo.detach()[None], others])
 
     @torch.no_grad()
     def move_centres(self, statistics: Tensor) -> None:
-        """From the statistics summed over the global batch. Logits are linear, so mean features give mean logits."""
+        """From the statistics summed over the global batch."""
         prototypes, self._teacher_prototypes = self._teacher_prototypes, []
-        if not prototypes:  # Sinkhorn-Knopp keeps no state
-            return
-        sums = statistics[len(MEASURES) :].split([1 + weights.shape[1] for weights in prototypes])
-        for centre, weights, total in zip(self.centres, prototypes, sums, strict=True):
-            mean = weights.float() @ (total[1:] / total[0])
-            centre.lerp_(torch.where(mean.isfinite(), mean, centre), 1 - self.settings.center_momentum)
+        if prototypes:  # Sinkhorn-Knopp keeps no state
+            self.follow_teacher(self.centres, prototypes, statistics, self.settings.center_momentum)
 
     def _teach(
-        self, teacher: Network, crops: Tensor, masks: Masks, temperature: float
-    ) -> tuple[Tensor, Iterator[Tensor], list[Tensor]]:
-        _, (features, prototypes), ibot = teacher([crops], masks.patches)
-        patches = Projection(*ibot) if ibot else Projection(features[len(crops) :], prototypes)
-        projections = Projection(features[: len(crops)], prototypes), patches
-        counted = features.new_ones(len(crops)), (masks.weights > 0).float()
-        sums = []
+        self, teacher: Network, crops: Tensor, masks: Masks, shares: Tensor, temperature: Tensor
+    ) -> tuple[list[tuple[Tensor, Tensor]], list[Tensor]]:
+        """The projections of the teacher's heads, and the centres of its CLS and of its patch logits."""
+        _, heads = teacher([crops], masks.patches)
+        projections = _cls_and_patches(heads, len(crops))
         if self.settings.centering == "sinkhorn_knopp":
-            cls_chunks, patch_chunks = targets.sinkhorn_knopp(projections, counted, temperature, self._sum_over_ranks)
-        else:
-            cls_chunks, patch_chunks = map(targets.centred, projections, self.centres, [temperature] * 2)
-            self._teacher_prototypes = [projection.prototypes for projection in projections]
-            for projection, flags in zip(projections, counted, strict=True):
-                sums += [flags.sum(0, keepdim=True), flags @ projection.features]
-        return torch.cat(list(cls_chunks)), patch_chunks, sums
+            counted = _counted_rows(shares, masks.weights)
+            return heads, targets.sinkhorn_knopp_centres(projections, counted, temperature, self._sum_over_ranks)
+        self._teacher_prototypes = [projection.prototypes for projection in projections]
+        return heads, self.centres
+
+
+def _cls_and_patches(heads: Sequence[tuple[Tensor, Tensor]], cls_rows: int) -> tuple[Projection, Projection]:
+    if len(heads) == 2:
+        return Projection(*heads[0]), Projection(*heads[1])
+    features, prototypes = heads[0]
+    return Projection(features[:cls_rows], prototypes), Projection(features[cls_rows:], prototypes)
+
+
+def _counted_rows(shares: Tensor, mask_weights: Tensor) -> tuple[Tensor, Tensor]:
+    """1 for each of the teacher's CLS rows and patch rows that is real, and 0 for padding."""
+    return (shares.repeat(2) > 0).float(), (mask_weights > 0).float()
+
+
+def _cross_entropies(
+    students: Sequence[tuple[Tensor, Tensor]],
+    teachers: Sequence[tuple[Tensor, Tensor]],
+    centres: Sequence[Tensor],
+    shares: Tensor,
+    mask_weights: Tensor,
+    temperature: Tensor,
+    settings: LossSettings,
+) -> tuple[Tensor, list[Tensor], Tensor, Tensor]:
+    """DINO + iBOT, its gradient for each tensor of `students`, its three terms, and the statistics after the terms.
+
+    `shares` holds each image's share of the global batch.
+    """
+    size = len(shares)
+    cls_rows = sum(len(features) for features, _ in students) - len(mask_weights)
+    student_cls, student_patches = _cls_and_patches(students, cls_rows)
+    teacher_cls, teacher_patches = _cls_and_patches(teachers, 2 * size)
+    prototype_grads = [torch.zeros_like(prototypes, dtype=torch.float32) for _, prototypes in students]
+
+    # Cross-entropy is linear in the target, so a local crop meets the mean of both teachers, at twice the weight.
+    cls_targets = targets.distributions(teacher_cls, centres[0], temperature, slice(None))
+    first, second = cls_targets.chunk(2)
+    table = torch.cat([second, first, (first + second) / 2])
+    rows = torch.arange(cls_rows, device=shares.device)
+    is_local, local_views = rows >= 2 * size, cls_rows // size - 2
+    table_rows = torch.where(is_local, 2 * size + rows % size, rows)
+    pairs = 2 + max(2 * local_views, 1)
+    dino, cls_grads = losses.cross_entropy(
+        student_cls,
+        (1.0 + is_local) * shares.repeat(2 + local_views) * (settings.dino_weight / pairs),
+        lambda chunk: table.index_select(0, table_rows[chunk]),
+        settings.student_temperature,
+        prototype_grads[0],
+    )
+    ibot, patch_grads = losses.cross_entropy(
+        student_patches,
+        mask_weights * (shares[0] * settings.ibot_weight / 2),
+        partial(targets.distributions, teacher_patches, centres[1], temperature),
+        settings.student_temperature,
+        prototype_grads[-1],
+    )
+    if len(students) == 2:
+        grads = [cls_grads, prototype_grads[0], patch_grads, prototype_grads[1]]
+    else:
+        grads = [torch.cat([cls_grads, patch_grads]), prototype_grads[0]]
+    terms = torch.stack([dino[: 2 * size].sum(), dino[2 * size :].sum(), ibot.sum()])
+
+    row_shares = shares.repeat(2) / 2
+    teacher_entropy = (torch.special.entr(cls_targets).sum(1) * row_shares).sum()
+    batch_entropy = torch.special.entr(row_shares @ cls_targets / shares.sum()).sum() * shares.sum()
+    others = [torch.stack([teacher_entropy, batch_entropy])]
+    if settings.centering == "centering":  # the count and the sum of the teacher's features, of CLS and of patches
+        for teacher, counted in zip((teacher_cls, teacher_patches), _counted_rows(shares, mask_weights), strict=True):
+            others += [counted.sum(0, keepdim=True), counted @ teacher.features]
+    return terms.sum(), grads, terms, torch.cat(others)
+
+
+def _follow_teacher(
+    centres: Sequence[Tensor], prototypes: Sequence[Tensor], statistics: Tensor, momentum: float
+) -> None:
+    """Moves each centre towards the teacher's mean logits. Logits are linear, so the mean features give them."""
+    sums = statistics[len(MEASURES) :].split([1 + weights.shape[1] for weights in prototypes])
+    for centre, weights, total in zip(centres, prototypes, sums, strict=True):
+        mean = weights.float() @ (total[1:] / total[0])
+        centre.lerp_(torch.where(mean.isfinite(), mean, centre), 1 - momentum)

@@ -1,15 +1,12 @@
-"""What "auto" comes to. Choices that affect results are agreed by all ranks, saved, and reused on resume."""
+"""What `data.*` comes to where it says "auto". All ranks agree on the order; it is saved, and reused on resume."""
 
 from typing import Any
-
-import torch
 
 from fastload.errors import UsageError
 from fastload.hardware.budget import usable_memory
 from fastload.loader import paging
 from fastload.loader.image_set import ImageSet
 from fastload.terminal import format_bytes
-from fastload.training.learner import build_network
 from fastload.training.settings import TrainSettings, may_change_on_resume
 from fastload.training.topology import Topology
 
@@ -52,36 +49,3 @@ def with_order(settings: TrainSettings, images: ImageSet, topology: Topology) ->
     if len(orders := set(topology.gather((data.order, data.shuffle_window_mb)))) > 1:
         raise UsageError(f"The nodes differ in data.order or data.shuffle_window_mb: {orders}. Make them the same.")
     return settings.model_copy(update={"data": data}), f"{data.order} order{reason}"
-
-
-def largest_micro_batch(settings: TrainSettings, topology: Topology, itemsize: int) -> int:
-    """From an estimate of the memory that a step needs, and the smallest memory of any rank. A collective."""
-    if settings.compute.micro_batch != "auto":
-        return settings.compute.micro_batch
-    if topology.device.type == "cuda":
-        memory = torch.cuda.get_device_properties(topology.device).total_memory - (3 << 30)  # CUDA, NCCL, decoding
-    else:
-        memory = usable_memory() // 2 // topology.ranks_per_node
-    fixed, per_image = memory_needs(settings, topology.shards, itemsize)
-    return max(int((0.85 * min(topology.gather(memory)) - fixed) / per_image), 2)
-
-
-def memory_needs(settings: TrainSettings, shards: int, itemsize: int) -> tuple[float, float]:
-    """Bytes on a rank: whatever the batch, and for each image of a micro-batch."""
-    model, crops = settings.model, settings.crops
-    parameters = sum(parameter.numel() for parameter in build_network(settings).parameters())
-    prototypes = max(settings.head.prototypes, settings.patch_head.prototypes)
-    # Student, teacher, gradient and two moments in fp32 shards; gathered student and evaluation copy; logit chunks.
-    fixed = parameters * (22 / shards + 2 * itemsize) + 16 * min(4096 * prototypes, 1 << 26)
-    fixed += 16 * prototypes * settings.head.bottleneck * (1 + settings.separate_ibot_head)
-    patches = 2 * settings.grid**2 + crops.local_crops * (crops.local_size // model.patch_size) ** 2
-    tokens = patches + (2 + crops.local_crops) * (1 + model.registers)
-    # In widths per token. A block makes `block` and saves `saved`; under torch.compile it may save them all.
-    block = 9 + model.mlp_ratio * (2 if model.ffn == "mlp" else 8 / 3)
-    saved = block if settings.compute.compile else 6 + model.mlp_ratio * (1 if model.ffn == "mlp" else 4 / 3)
-    kept = model.depth * (1 if settings.compute.activation_checkpointing else (saved + 2) * (1 - model.drop_path))
-    activations = tokens * model.width * itemsize * (kept + 2 * block)
-    masked = settings.masked_patches
-    targets = 4 * prototypes * (8 + masked * (settings.loss.centering == "sinkhorn_knopp"))
-    pixels = 3 * patches * model.patch_size**2 * itemsize * 6  # with the batches in flight
-    return fixed, activations + targets + pixels + masked * 4 * settings.head.hidden * itemsize

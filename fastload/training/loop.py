@@ -19,7 +19,7 @@ from fastload.loader.recipes import CenterCrop
 from fastload.runs import models
 from fastload.runs.checkpoints import Checkpoint
 from fastload.terminal import progress
-from fastload.training import choices
+from fastload.training import choices, execution
 from fastload.training.feed import Feed
 from fastload.training.learner import Learner
 from fastload.training.monitor import Monitor
@@ -74,7 +74,8 @@ class Run:
             "settings": self._settings.model_dump(mode="json"),
         }
         self._recorder = Recorder(self._folder, topology, self._settings, self._images)
-        self._learner = learner = Learner(self._settings, topology)
+        chosen, slots = execution.choose(self._settings, topology, self._recorder.say)
+        self._learner = learner = Learner(self._settings, topology, chosen)
         if checkpoint:
             learner.load_state(self._folder.reader(checkpoint, learner.is_local))
         elif settings.init:
@@ -82,11 +83,8 @@ class Run:
             learner.initialise(lambda name: tensors.get(name.removeprefix("backbone.")))
         else:
             learner.initialise()
-        slots = topology.micro_batches(
-            settings.batch_size, choices.largest_micro_batch(settings, topology, learner.dtype.itemsize)
-        )
         advise = self._recorder.advise if topology.leads_node else None
-        self._feed = Feed(self._images, self._settings, slots, topology.device, learner.dtype, advise)
+        self._feed = Feed(self._images, self._settings, slots, topology.device, chosen, advise)
 
     def train(self) -> None:
         say, total, rounds = self._recorder.say, self._total_steps, self._learner.sync_every
@@ -110,7 +108,7 @@ class Run:
 
     def _take_steps(self, steps: range, show: Callable[[int, str], None], on_step: Callable[[], object]) -> int:
         settings, learner, total = self._settings, self._learner, self._total_steps
-        monitor = Monitor(learner.measures, self._topology, settings, len(self._images), learner.dtype)
+        monitor = Monitor(learner.measures, self._topology, settings, len(self._images), learner.execution.dtype)
         votes = Votes(self._topology, 60 * settings.checkpoint_minutes)
 
         def is_due(done: int, interval: int) -> bool:
@@ -198,7 +196,8 @@ class Run:
     def _plan(self) -> str:
         settings, topology, slots = self._settings, self._topology, self._feed.slots
         model, loader = settings.model, self._feed.pipeline.stats()
-        parameters = sum(parameter.numel() for parameter in self._learner.student_parameters.values())
+        parameters, chosen = self._learner.parameter_count, self._learner.execution
+        compiled = "compiled" if chosen.compiled else "eager"
         origin = f", from {settings.init}" * bool(settings.init)
         merging = f", merging every {self._learner.sync_every} steps" * self._learner.is_local
         resumed = f", resuming after step {self._first_step:,}" * bool(self._first_step)
@@ -207,7 +206,7 @@ class Run:
             "model": f"ViT of width {model.width}, depth {model.depth} and patch {model.patch_size}{origin}; "
             f"{parameters / 1e6:,.1f} M parameters with heads",
             "ranks": f"{topology.world_size} = {topology.nodes} node(s) × {topology.ranks_per_node} on "
-            f"{topology.device.type}, {self._learner.precision}, {settings.sharding} sharding{merging}",
+            f"{topology.device.type}, {chosen.precision}, {compiled}, {settings.sharding} sharding{merging}",
             "loader": f"{loader['decoder']} decoder, {loader['renderer']} renderer, starting with "
             f"{loader['num_workers']} worker(s) a rank",
             "work": f"global batch {settings.batch_size:,} in {len(slots)} micro-batch(es) of {len(slots[-1])} a rank; "

@@ -1,13 +1,10 @@
 """--sync-every: nodes take local AdamW steps, and now and then average what they have learnt."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-
-from fastload.training.sharding import local
+from torch import Tensor
 
 
 class Merger:
@@ -16,30 +13,24 @@ class Merger:
     The teacher is not sent: it stands still between merges and then follows the merged student, alike on all nodes.
     """
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], group: Any, wire: torch.dtype) -> None:
-        self._parameters, self._group, self._wire = parameters, group, wire
+    def __init__(self, weights: Tensor, group: Any, wire: torch.dtype) -> None:
+        self._weights, self._group, self._wire = weights, group, wire
         self._anchor: Tensor | None = None
 
     @torch.no_grad()
     def before_step(self) -> None:
         if self._anchor is None:
-            self._anchor = self._flat()
+            self._anchor = self._weights.clone()
 
     @torch.no_grad()
     def merge(self, centres: list[Tensor]) -> None:
         assert self._anchor is not None
-        change = self._flat().sub_(self._anchor).to(self._wire)
+        change = (self._weights - self._anchor).to(self._wire)
         flat_centres, nodes = torch.cat(centres), self._group.size()
         summing = [dist.all_reduce(tensor, group=self._group, async_op=True) for tensor in (change, flat_centres)]
         for work in filter(None, summing):
             work.wait()
         for centre, total in zip(centres, flat_centres.split(list(map(len, centres))), strict=True):
             centre.copy_(total / nodes)
-        shards = [local(parameter) for parameter in self._parameters.values()]
-        merged = self._anchor.add_(change, alpha=1 / nodes).split([shard.numel() for shard in shards])
-        for shard, values in zip(shards, merged, strict=True):
-            shard.copy_(values.view_as(shard))
+        torch.add(self._anchor, change, alpha=1 / nodes, out=self._weights)
         self._anchor = None
-
-    def _flat(self) -> Tensor:
-        return torch.cat([local(parameter).flatten() for parameter in self._parameters.values()])

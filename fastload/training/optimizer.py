@@ -1,97 +1,101 @@
-"""Unscaling, clipping and AdamW in one fused pass over this rank's shards, with no host synchronisation."""
+"""Unscaling, clipping and AdamW on this rank's flat weights, with no host synchronisation.
 
-from collections import defaultdict
+torch's own AdamW makes three launches for each group of parameters, and layer-wise decay makes about thirty groups.
+Here each row of the flat vector looks up its group's rate, so that one pass serves all groups.
+"""
 
+from collections.abc import Callable, Sequence
+
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.optim.adamw import adamw
+from torch import Tensor
 
 from fastload.dinov2.network import Treatment, treatment
 from fastload.dinov2.schedule import OptimSettings, StepValues
-from fastload.training.sharding import local
+from fastload.training.flat import ROW, FlatLayout
 from fastload.training.topology import Topology
+from fastload.transfer import upload
 
 _FIRST_LOSS_SCALE, _LOSS_SCALE_PATIENCE = 65_536.0, 2000
+_EPSILON = 1e-8
 
 
 class Optimizer:
     def __init__(
         self,
-        parameters: dict[str, nn.Parameter],
+        weights: Tensor,
+        layout: FlatLayout,
         settings: OptimSettings,
         depth: int,
         topology: Topology,
         scales_loss: bool,
     ) -> None:
-        self._parameters, self._settings, self._topology, self._scales_loss = (
-            parameters,
-            settings,
-            topology,
-            scales_loss,
-        )
-        self.parts = list(dict.fromkeys(name.split(".")[0] for name in parameters))
-        self._groups: dict[Treatment, list[str]] = defaultdict(list)
-        with torch.no_grad():
-            self.moments = {n: (torch.zeros_like(local(p)), torch.zeros_like(local(p))) for n, p in parameters.items()}
-        for name in parameters:
-            if self.moments[name][0].numel():
-                self._groups[
-                    treatment(name, depth, settings.layerwise_decay, settings.patch_embed_lr_multiplier)
-                ].append(name)
+        self._weights, self._settings, self._topology, self._scales_loss = weights, settings, topology, scales_loss
+        self.mean, self.square = torch.zeros_like(weights), torch.zeros_like(weights)  # Adam's moments
         # Every rank sees the same gradient norms, so these stay equal on all of them.
         self.updates = torch.zeros((), device=topology.device)  # steps that were not skipped
         self.loss_scale = torch.full_like(self.updates, _FIRST_LOSS_SCALE if scales_loss else 1.0)
         self.good_streak = torch.zeros_like(self.updates)
 
+        decays = settings.layerwise_decay, settings.patch_embed_lr_multiplier
+        treatments = [treatment(name, depth, *decays) for name in layout.spans]
+        row_counts = [(span.stop - span.start) // ROW for span in layout.spans.values()]
+        self._groups = list(dict.fromkeys(treatments))
+        self.parts = sorted({group.part for group in self._groups})
+
+        def for_each_row(number_of: Callable[[Treatment], int]) -> Tensor:
+            numbers = np.repeat(np.int32([number_of(group) for group in treatments]), row_counts)
+            return upload(torch.from_numpy(numbers), topology.device)
+
+        self._group_of_row = for_each_row(self._groups.index)
+        self._part_of_row = for_each_row(lambda group: self.parts.index(group.part))
+
     @torch.no_grad()
-    def step(self, values: StepValues) -> tuple[Tensor, Tensor]:
-        """Returns each part's gradient norm, and 1 if the step was skipped because one was not finite."""
-        grads = {name: local(p.grad) for name, p in self._parameters.items() if p.grad is not None}
-        squares = (
-            torch.stack([self._norm([g for n, g in grads.items() if n.startswith(part)]) for part in self.parts]) ** 2
-        )
+    def step(self, gradient: Tensor, values: StepValues) -> Tensor:
+        """Uses up `gradient`. Returns each part's norm, then 1 if the step was skipped since one was not finite."""
+        squares = self.squared_norms(gradient)
         if self._topology.shards > 1:
             dist.all_reduce(squares, group=self._topology.shard_group)
-        norms = squares.sqrt() / self.loss_scale
-        skipped = 1 - norms.isfinite().all().float()
-        clip = self._settings.clip_grad or torch.inf
-        divisors = dict(zip(self.parts, self.loss_scale * ((norms + 1e-6) / clip).clamp(min=1), strict=True))
-        for group, names in self._groups.items():
-            lr = (
-                values.last_layer_lr
-                if group.is_last_layer
-                else values.backbone_lr
-                if group.part == "backbone"
-                else values.lr
-            )
-            adamw(
-                [local(self._parameters[name]) for name in names],
-                [grads[name] for name in names],
-                [self.moments[name][0] for name in names],
-                [self.moments[name][1] for name in names],
-                [],
-                list(self.updates.repeat(len(names))),  # copies, since each is incremented in place
-                fused=True,
-                grad_scale=divisors[group.part],
-                found_inf=skipped,
-                amsgrad=False,
-                beta1=self._settings.betas[0],
-                beta2=self._settings.betas[1],
-                lr=lr * group.lr_multiplier,
-                weight_decay=values.weight_decay * group.decays,
-                eps=1e-8,
-                maximize=False,
-            )
-        for parameter in self._parameters.values():
-            parameter.grad = None
-        self.updates += 1 - skipped
-        if self._scales_loss:
-            self.good_streak.add_(1).mul_(1 - skipped)
-            grow = self.good_streak % _LOSS_SCALE_PATIENCE == 0
-            self.loss_scale.mul_(torch.where(skipped > 0, 0.5, 1.0 + grow)).clamp_(min=1)
-        return norms, skipped
+        rates = np.float32([_rates(group, values) for group in self._groups])
+        return self.descend(gradient, squares, upload(torch.from_numpy(rates), gradient.device))
 
-    def _norm(self, grads: list[Tensor]) -> Tensor:
-        filled = [grad for grad in grads if grad.numel()]
-        return nn.utils.get_total_norm(filled) if filled else torch.zeros_like(self.updates)
+    def squared_norms(self, gradient: Tensor) -> Tensor:
+        of_rows = torch.linalg.vector_norm(gradient.view(-1, ROW), dim=1).square()
+        parts = torch.arange(len(self.parts), device=gradient.device)
+        return torch.where(self._part_of_row == parts[:, None], of_rows, 0).sum(1)
+
+    def descend(self, gradient: Tensor, squares: Tensor, rates: Tensor) -> Tensor:
+        """AdamW (Loshchilov and Hutter, 2019). `rates` holds each group's learning rate and weight decay.
+
+        A skipped step is one in which all rates are 0. The gradient's memory holds the intermediate results.
+        """
+        weights, mean, square, work = (flat.view(-1, ROW) for flat in (self._weights, self.mean, self.square, gradient))
+        first_beta, second_beta = self._settings.betas
+        norms = squares.sqrt() / self.loss_scale
+        taken = norms.isfinite().all().float()
+        divisors = self.loss_scale * ((norms + 1e-6) / (self._settings.clip_grad or torch.inf)).clamp(min=1)
+        learning_rate, decay = (rates * taken).index_select(0, self._group_of_row).chunk(2, 1)
+        count = self.updates.double() + 1  # fp32 would round the bias corrections in their fifth digit
+
+        work.div_(divisors.index_select(0, self._part_of_row)[:, None]).nan_to_num_(0, 0, 0)
+        mean.lerp_(work, taken * (1 - first_beta))
+        square.lerp_(work.mul_(taken).square_(), taken * (1 - second_beta))
+        work.copy_(square).div_((1 - second_beta**count).float()).sqrt_().add_(_EPSILON)
+        work.reciprocal_().mul_(mean)
+        weights.mul_(1 - learning_rate * decay).addcmul_(work, learning_rate / (first_beta**count - 1).float())
+
+        self.updates += taken
+        if self._scales_loss:
+            self.good_streak.add_(1).mul_(taken)
+            grows = self.good_streak % _LOSS_SCALE_PATIENCE == 0
+            self.loss_scale.mul_(torch.where(taken > 0, 1.0 + grows, 0.5)).clamp_(min=1)
+        return torch.cat([norms, 1 - taken[None]])
+
+
+def _rates(group: Treatment, values: StepValues) -> Sequence[float]:
+    if group.is_last_layer:
+        learning_rate = values.last_layer_lr
+    else:
+        learning_rate = values.backbone_lr if group.part == "backbone" else values.lr
+    return learning_rate * group.lr_multiplier, values.weight_decay if group.decays else 0.0

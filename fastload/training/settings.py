@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, Self
 
+import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from fastload.dinov2.cost import flops_per_image
@@ -12,6 +13,8 @@ from fastload.dinov2.schedule import OptimSettings, TeacherSettings
 from fastload.dinov2.vit import ViTSettings
 from fastload.loader.recipes import MultiCrop
 from fastload.settings import Settings
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Not compared when nodes meet. Only some of them may know a resumed run's order; `with_order` compares that.
 PER_NODE = ("init", "data.num_workers", "data.order", "data.shuffle_window_mb")
@@ -32,7 +35,7 @@ class ComputeSettings(Settings):
     sharding: Literal["hybrid", "full", "none"] = "hybrid"
     wire: Literal["bf16", "fp32"] = "bf16"  # of gradients between nodes
     activation_checkpointing: bool = False
-    compile: bool = False
+    compile: Literal["auto"] | bool = "auto"  # "auto" compiles on GPUs
 
 
 class EvalSettings(Settings):

@@ -16,7 +16,6 @@ class Stopwatch:
         self._marks: list[Any] = []
         self._total_s = 0.0
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # it is also a hook of compiled blocks
     def mark(self, *_: object) -> None:
         """Starts, or stops if it is running."""
         self._marks.append(
