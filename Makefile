@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Test files run side by side. Most of them start several ranks, so more than a few gains nothing.
 JOBS ?= 2
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint bench gpu-check gpu-kit
 
 demo: .venv/.base
 	$(BIN)/fastload demo
@@ -26,6 +26,10 @@ bench: .venv/.dev
 
 gpu-check: .venv/.dev
 	$(BIN)/python benchmarks/gpu_check.py $(if $(IMAGES),--images "$(IMAGES)") $(if $(DEVICE),--device $(DEVICE))
+
+# Gathers in gpu-kit/ what a GPU machine without a network lacks for gpu-check.
+gpu-kit:
+	$(PYTHON) -m benchmarks.gpu_kit gather
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fastload needs Python 3.11 or later: make PYTHON=python3.12 ...")'

@@ -1,10 +1,14 @@
-"""The recipe followed literally, with centring and a shared head: the peer of benchmarks/step.py."""
+"""The recipe followed literally, with centring and a shared head: the peer of benchmarks/step.py.
+
+On a GPU it runs under bf16 autocast, with torch's fused AdamW.
+"""
 
 import copy
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from fastload.dinov2.network import treatment
 from fastload.dinov2.schedule import StepValues
@@ -109,9 +113,12 @@ class Trainer:
                 name, settings.model.depth, settings.optim.layerwise_decay, settings.optim.patch_embed_lr_multiplier
             )
             groups.setdefault(kind, []).append(parameter)
-        self.optimizer = torch.optim.AdamW([{"params": group, "kind": kind} for kind, group in groups.items()])
+        self.on_gpu = student.backbone.cls_token.is_cuda
+        self.optimizer = torch.optim.AdamW(
+            [{"params": group, "kind": kind} for kind, group in groups.items()], fused=self.on_gpu or None
+        )
 
-    def step(self, global_crops: Tensor, local_crops: Tensor, masks: Tensor, values: StepValues) -> Tensor:
+    def loss(self, global_crops: Tensor, local_crops: Tensor, masks: Tensor, values: StepValues) -> Tensor:
         views, drop_path = len(local_crops), self.settings.model.drop_path
         with torch.no_grad():
             tokens = self.teacher.tokens(global_crops.flatten(0, 1))
@@ -133,7 +140,11 @@ class Trainer:
         ) / (2 + 2 * views)
         weights = (1 / masks.sum(1, keepdim=True).clamp(min=1)).expand_as(masks)[masks]
         ibot = (_cross_entropy(patch_targets, patch_logits) * weights).sum() / len(masks)
-        loss = dino + ibot + 0.1 * sum(map(_koleo, tokens[:, 0].chunk(2)))
+        return dino + ibot + 0.1 * sum(map(_koleo, tokens[:, 0].chunk(2)))
+
+    def step(self, global_crops: Tensor, local_crops: Tensor, masks: Tensor, values: StepValues) -> Tensor:
+        with torch.autocast(global_crops.device.type, torch.bfloat16, enabled=self.on_gpu):
+            loss = self.loss(global_crops, local_crops, masks, values)
         loss.backward()
 
         for part in (self.student.backbone, self.student.dino_head):
@@ -145,7 +156,6 @@ class Trainer:
             group["weight_decay"] = values.weight_decay * group["kind"].decays
         self.optimizer.step()
         self.optimizer.zero_grad()
-        with torch.no_grad():
-            for teacher, student in zip(self.teacher.parameters(), self.student.parameters(), strict=True):
-                teacher.lerp_(student, 1 - values.teacher_momentum)
+        sides = (list(network.parameters()) for network in (self.teacher, self.student))
+        get_ema_multi_avg_fn(values.teacher_momentum)(*sides, None)
         return loss.detach()

@@ -1,88 +1,158 @@
-"""A training step's time and peak memory beside a plain version: ViT-S/16, 16 images, 65,536 prototypes, fp32."""
+"""A training step beside a plain version and beside the first release: python -m benchmarks.step [cpu|gpu|host]
 
-import multiprocessing
-import resource
-import time
-from multiprocessing.connection import Connection
-from typing import Any
+`cpu` and `gpu` measure time and peak memory. `host` rehearses the GPU step on the tests' stand-in, which computes
+nothing, and so counts launches and measures the host's part alone. Contenders take turns, each in its own process.
+"""
 
-import psutil
-import torch
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
 import typer
 
-from benchmarks import plain_dinov2, reporting
-from fastload.dinov2 import masking
-from fastload.dinov2.network import initial_value
-from fastload.dinov2.objective import TERMS, MicroBatch
-from fastload.dinov2.schedule import values_at
-from fastload.training import config_files
-from fastload.training.learner import Learner
-from fastload.training.settings import TrainSettings
-from fastload.training.topology import Topology
+from benchmarks import gpu_kit, reporting
 
-CPU, BATCH = torch.device("cpu"), 16
+app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 
-def _serve(name: str, drop_path: float, pipe: Connection) -> None:
-    changes = {
-        "batch_size": BATCH,
-        "model": {"drop_path": drop_path},
-        "compute": {"activation_checkpointing": "checkpointing" in name},
-    }
-    settings = TrainSettings(**config_files.merged(config_files.read_config("vits16"), changes))
-    idle_mb = psutil.Process().memory_info().rss / 1e6
-    if name == "plain":
-        student = plain_dinov2.Network(settings)
-        student.load_state_dict(
-            {n: initial_value(n, p.shape, settings.model, 0) for n, p in student.named_parameters()}
+class Contender(NamedTuple):
+    machine: str  # "cpu", "gpu" or "stand-in"
+    preset: str
+    images: int  # of one rank
+    is_plain: bool = False
+    tree: str | None = None  # of the first release, if that is to run
+    shards: int = 1
+    changes: Mapping[str, Any] = {}
+
+
+class Worker:
+    def __init__(self, contender: Contender, cleanup: ExitStack, environment: Mapping[str, str] = {}) -> None:
+        self.contender = contender
+        command = [sys.executable, str(Path(__file__).with_name("step_worker.py")), json.dumps(contender._asdict())]
+        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._process: Any = cleanup.enter_context(
+            subprocess.Popen(command, env={**os.environ, **environment}, **pipes)
         )
-        plain = plain_dinov2.Trainer(settings, student)
-    else:
-        learner = Learner(settings, Topology(CPU))
-        learner.initialise()
-    while (step := pipe.recv()) is not None:
-        torch.manual_seed(step)
-        crops = torch.randn(2, BATCH, 3, 224, 224), torch.randn(8, BATCH, 3, 96, 96)
-        cells = masking.draw_masks(settings.masks, 14, 0, step, BATCH, range(BATCH))
-        values, started = values_at(step, 100, BATCH, settings.optim, settings.teacher), time.perf_counter()
-        if name == "plain":
-            loss = plain.step(*crops, cells.flatten(0, 1), values)
-        else:
-            masks = masking.Masks.pack(cells, masking.capacity(settings.masks, 14, BATCH, BATCH), CPU)
-            loss = learner.step(iter([MicroBatch(*crops, masks, 1.0, step)]), 1, values)[: len(TERMS)].sum()
-        peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-        pipe.send(
-            {"seconds": time.perf_counter() - started, "loss": float(loss), "peak_mb": peak_mb, "idle_mb": idle_mb}
-        )
+        cleanup.callback(self._process.kill)
+
+    def start_turn(self, steps: int, profile: Path | None = None) -> None:
+        print(json.dumps({"steps": steps, "profile": profile and str(profile)}), file=self._process.stdin, flush=True)
+
+    def finish_turn(self) -> dict[str, float]:
+        if not (answer := self._process.stdout.readline()):
+            raise RuntimeError(f"{self.contender} failed; its error is above.")
+        return json.loads(answer)
+
+    def turn(self, steps: int, profile: Path | None = None) -> dict[str, float]:
+        self.start_turn(steps, profile)
+        return self.finish_turn()
 
 
-def main(steps: int = 5, drop_path: float = 0.1, checkpointing: bool = False) -> None:
-    """With --drop-path 0 the losses are equal too; otherwise the two draw different subsets."""
-    context, pipes = multiprocessing.get_context("spawn"), {}
-    for name in ("plain", "fastload", *["fastload with checkpointing"] * checkpointing):
-        pipes[name], theirs = context.Pipe()
-        context.Process(target=_serve, args=(name, drop_path, theirs), daemon=True).start()
-        theirs.close()
-    turns: dict[str, list[Any]] = {name: [] for name in pipes}
-    for step in range(1 + steps):  # the first warms up
-        for name, pipe in pipes.items():
-            pipe.send(step)
-            turns[name].append(pipe.recv())
-    for pipe in pipes.values():
-        pipe.send(None)
-    results, plain = {}, turns["plain"][-1]
+def compare(workers: Mapping[str, Worker], rounds: int, steps: int) -> dict[str, Any]:
+    """Each contender's figures, with its speed and memory as multiples of the first one's."""
+    turns: dict[str, list[dict[str, float]]] = {name: [] for name in workers}
+    for warming_up in [True] + [False] * rounds:
+        for name, worker in workers.items():
+            figures = worker.turn(1 if warming_up else steps)
+            turns[name] += [] if warming_up else [figures]
+    (peer_name, peer), results = next(iter(turns.items())), {}
     for name, own in turns.items():
-        speeds = [theirs["seconds"] / ours["seconds"] for ours, theirs in zip(own[1:], turns["plain"][1:], strict=True)]
+        speeds = [theirs["seconds"] / ours["seconds"] for ours, theirs in zip(own, peer, strict=True)]
         results[name] = own[-1] | {
-            "seconds": reporting.summary([turn["seconds"] for turn in own[1:]]),
-            "speed ÷ plain": reporting.summary(speeds),
-            "memory ÷ plain": own[-1]["peak_mb"] / plain["peak_mb"],
-            "memory beyond the imports ÷ plain": (own[-1]["peak_mb"] - own[-1]["idle_mb"])
-            / (plain["peak_mb"] - plain["idle_mb"]),
+            "seconds": reporting.summary([turn["seconds"] for turn in own]),
+            f"speed ÷ {peer_name}": reporting.summary(speeds),
+            f"memory ÷ {peer_name}": own[-1]["peak_gb"] / peer[-1]["peak_gb"],
         }
-        print(name, results[name])
-    reporting.save("step", results)
+    return results
+
+
+@contextmanager
+def first_release() -> Iterator[str | None]:
+    """A folder with its code, from the GPU kit or the git history. None in a copy that has neither."""
+    archive = gpu_kit.FIRST_RELEASE_ARCHIVE
+    try:
+        packed = archive.read_bytes() if archive.exists() else gpu_kit.pack_first_release()
+    except (OSError, subprocess.CalledProcessError):
+        yield None
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["tar", "-xz", "-C", folder], input=packed, check=True)
+        yield folder
+
+
+def _as_first_release(ours: Contender, tree: str | None) -> dict[str, Contender]:
+    return {gpu_kit.FIRST_RELEASE: ours._replace(tree=tree)} if tree else {}
+
+
+def gpu_workers(preset: str, images: int, tree: str | None, cleanup: ExitStack) -> dict[str, Worker]:
+    ours = Contender("gpu", preset, images)
+    contenders = {
+        "plain": ours._replace(is_plain=True),
+        **_as_first_release(ours, tree),
+        "fastload, eager": ours._replace(changes={"compute": {"compile": False}}),
+        "fastload": ours,
+    }
+    return {name: Worker(contender, cleanup) for name, contender in contenders.items()}
+
+
+def compare_on_gpu(workers: Mapping[str, Worker], rounds: int = 3) -> dict[str, Any]:
+    import torch
+
+    from fastload.hardware.gpus import peak_tflops
+
+    results, peak = compare(workers, rounds, steps=5), peak_tflops(torch.cuda.get_device_name())
+    for name, figures in results.items():
+        figures["images_per_s"] = workers[name].contender.images / figures["seconds"]["median"]
+        figures["mfu"] = peak and figures["images_per_s"] * figures["flops_per_image"] / 1e12 / peak
+    return results
+
+
+def _publish(name: str, results: Mapping[str, Any]) -> None:
+    print(json.dumps(results, indent=1, ensure_ascii=False))
+    reporting.save(name, results)
+
+
+@app.command()
+def cpu(rounds: int = 5, checkpointing: bool = False) -> None:
+    """ViT-S/16 with 16 images, in fp32."""
+    ours = Contender("cpu", "vits16", 16)
+    with first_release() as tree, ExitStack() as cleanup:
+        contenders = {"plain": ours._replace(is_plain=True), **_as_first_release(ours, tree), "fastload": ours}
+        if checkpointing:
+            contenders["with checkpointing"] = ours._replace(changes={"compute": {"activation_checkpointing": True}})
+        workers = {name: Worker(contender, cleanup) for name, contender in contenders.items()}
+        _publish("step-cpu", compare(workers, rounds, steps=1))
+
+
+@app.command()
+def gpu(preset: str = "vitb16", images: int = 128, rounds: int = 3) -> None:
+    """In bf16 on one GPU. A table of its kernels goes to results/ too."""
+    with first_release() as tree, ExitStack() as cleanup:
+        workers = gpu_workers(preset, images, tree, cleanup)
+        _publish("step-gpu", compare_on_gpu(workers, rounds))
+        workers["fastload"].turn(1, reporting.RESULTS / "step-gpu-kernels.txt")
+
+
+@app.command()
+def host(rounds: int = 9) -> None:
+    """ViT-S/14 with 64 images a rank, on one shard and on eight."""
+    from tests.rehearsal import stand_in
+
+    results = {}
+    for shards in (1, 8):
+        ours = Contender("stand-in", "vits14", 64, shards=shards)
+        with first_release() as tree, ExitStack() as cleanup:
+            contenders = {**_as_first_release(ours, tree), "fastload": ours}
+            workers = {name: Worker(one, cleanup, stand_in.environment()) for name, one in contenders.items()}
+            results[f"{shards} shard(s)"] = compare(workers, rounds, steps=5)
+    _publish("step-host", results)
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    app(sys.argv[1:] or ["cpu"])

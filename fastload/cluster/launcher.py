@@ -19,6 +19,7 @@ from fastload.cluster import links, outside, rank, rendezvous
 from fastload.cluster.store import open_store
 from fastload.cluster.watchdog import JobFault, Watchdog
 from fastload.errors import UsageError, require_integer
+from fastload.hardware.torch_build import usable_gpus
 from fastload.terminal import say, warn
 
 JOIN_TIMEOUT_S = 900
@@ -46,7 +47,9 @@ def launch(
         procs_per_node: by default the number of GPUs, or 1 without any.
         max_restarts: how often the nodes meet again and rerun `function` after a fault.
     """
-    Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout_s).run(function, tuple(args))
+    job = Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout_s)
+    job.warn_of_unused_gpus()
+    job.run(function, tuple(args))
 
 
 class Launch:
@@ -64,7 +67,8 @@ class Launch:
         self._node_rank = None if node_rank is None else require_integer("--node-rank", node_rank, 0, nodes - 1)
         self._max_restarts = require_integer("--max-restarts", max_restarts, 0)
         self._join_timeout_s = join_timeout_s
-        gpus = torch.cuda.device_count() if use_gpus and torch.cuda.is_available() else 0
+        # `gpu_problem` says why there are GPUs that torch cannot use.
+        gpus, self.gpu_problem = usable_gpus() if use_gpus else (0, None)
         self.use_gpus = gpus > 0
         self.ranks_per_node = require_integer(
             "--procs-per-node", max(gpus, 1) if procs_per_node is None else procs_per_node, 1, 256
@@ -107,6 +111,10 @@ class Launch:
     def say(self, text: str) -> None:
         if self.speaks:
             say(text)
+
+    def warn_of_unused_gpus(self) -> None:
+        if self.gpu_problem:
+            self.say(f"Warning: running on the CPU. {self.gpu_problem}")
 
     def run(
         self,
@@ -163,8 +171,8 @@ class Launch:
 
         def compare_then_run() -> None:
             hellos: list[Any] = [None] * task.size
-            dist.all_gather_object(hellos, {"facts": facts, "name": socket.gethostname()})
-            rendezvous.require_equal_facts(hellos[:: task.local_size])
+            dist.all_gather_object(hellos, {"facts": facts, "name": socket.gethostname(), "local": task.local_rank})
+            rendezvous.require_equal_facts([hello for hello in hellos if hello["local"] == 0] or hellos)
             function(*args)
 
         gpus = torch.cuda.device_count() * self.use_gpus  # one, where the scheduler gives each task its own
@@ -198,6 +206,7 @@ class Launch:
             stops_gracefully=graceful,
             launcher_pid=os.getpid(),
             beats=context.RawArray("q", self.ranks_per_node + 1),
+            time_limits=context.RawArray("d", self.ranks_per_node),
             failures=context.SimpleQueue(),
         )
         processes: list[Any] = []

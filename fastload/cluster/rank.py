@@ -1,5 +1,6 @@
 """Life inside one rank's process: its device, its cores, its process group and its heartbeat."""
 
+import faulthandler
 import os
 import signal
 import sys
@@ -9,7 +10,8 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -19,11 +21,14 @@ from fastload.cluster.store import open_store
 from fastload.errors import FastloadError, UsageError
 from fastload.hardware import budget
 from fastload.hardware.network import nccl_settings
+from fastload.terminal import say
 
-# Only a backstop for ranks that are alive but disagree. Dead and frozen ones are caught by the watchdog.
+# Only a backstop. Dead and frozen ranks are caught by the watchdog, and those stuck in a step by a HangWatch.
 COLLECTIVE_TIMEOUT = timedelta(minutes=60)
 
 stop_requested = threading.Event()  # set in a rank when its job should save and end
+time_limit = SimpleNamespace(seconds=None)  # of what the rank is doing, if it has one; the launcher is told
+_launcher = SimpleNamespace(report=None)  # takes a fault's text, in a rank that our launcher spawned
 
 
 @dataclass(frozen=True)
@@ -42,12 +47,25 @@ class Assignment:
     stops_gracefully: bool
     launcher_pid: int
     beats: Any  # shared memory: a counter per rank, then the stop flag
-    failures: Any  # a queue of (local rank, exit status or 0 if unexpected, text)
+    time_limits: Any  # shared memory: each rank's, in seconds; 0 for none
+    failures: Any  # a queue of (local rank, exit status, text); the status is 0 for a fault and None for an exception
 
 
 def current_device() -> torch.device:
     on_gpu = dist.is_initialized() and "nccl" in dist.get_backend_config()
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def abort(reason: str) -> NoReturn:
+    """Ends this rank at once, and with it the job, as a fault that a restart may overcome. Any thread may call it."""
+    if _launcher.report:
+        _launcher.report(reason)
+    elif os.environ.get("LOCAL_RANK", "0") == "0":
+        say(f"Error: {reason}")
+    else:  # the node's first rank gets time to speak for it, before the outside launcher ends them all
+        time.sleep(5)
+        say(f"Error: {reason}")
+    os._exit(1)
 
 
 def take_place(rank: int, world_size: int, local_rank: int, ranks_per_node: int, interface: str | None) -> None:
@@ -65,6 +83,8 @@ def run_spawned(local_rank: int, job: Assignment) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which decides
     if job.stops_gracefully:
         signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
+    _launcher.report = lambda reason: job.failures.put((local_rank, 0, reason))
+    faulthandler.register(signal.SIGUSR2, all_threads=True)  # the launcher asks a stuck rank for its stack
     threading.Thread(target=_beat, args=(local_rank, job), name="fastload-heartbeat", daemon=True).start()
     rank, world_size = job.node * job.ranks_per_node + local_rank, job.nodes * job.ranks_per_node
     take_place(rank, world_size, local_rank, job.ranks_per_node, job.interface)
@@ -81,7 +101,7 @@ def run_spawned(local_rank: int, job: Assignment) -> None:
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
             return
-        status = 2 if isinstance(error, UsageError) else 1 if isinstance(error, FastloadError) else 0
+        status = 2 if isinstance(error, UsageError) else 1 if isinstance(error, FastloadError) else None
         job.failures.put((local_rank, status, (str(error) if status else traceback.format_exc())[-8000:]))
         sys.stdout.flush()
         os._exit(1)  # a normal exit would wait for collectives that will never finish
@@ -100,6 +120,7 @@ def run_in_group(function: Callable[..., object], args: tuple[Any, ...], gpu: in
 def _beat(local_rank: int, job: Assignment) -> None:
     while os.getppid() == job.launcher_pid:
         job.beats[local_rank] += 1
+        job.time_limits[local_rank] = time_limit.seconds or 0
         if job.beats[-1]:
             stop_requested.set()
         time.sleep(0.25)

@@ -3,6 +3,8 @@
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch.distributed import TCPStore
@@ -14,12 +16,18 @@ _HARMLESS = b"hostname of the client socket cannot be retrieved"
 
 
 def open_store(address: Address, **options: Any) -> TCPStore:
-    """torch's C++ writes straight to descriptor 2, so that is held back for the call. Other lines are passed on."""
+    with without_name_lookup_warning():
+        return TCPStore(*address, **options)
+
+
+@contextmanager
+def without_name_lookup_warning() -> Iterator[None]:
+    """torch's C++ writes straight to descriptor 2, so that is held back meanwhile. Other lines are passed on."""
     sys.stderr.flush()
     with os.fdopen(os.dup(2), "wb") as stderr, tempfile.TemporaryFile() as held:
         os.dup2(held.fileno(), 2)
         try:
-            return TCPStore(*address, **options)
+            yield
         finally:
             os.dup2(stderr.fileno(), 2)
             held.seek(0)

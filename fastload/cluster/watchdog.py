@@ -1,5 +1,6 @@
 """A launcher's watch over its own ranks and over the other launchers. Any failure ends the job on every node."""
 
+import os
 import select
 import signal
 import socket
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from fastload.cluster.hangs import NCCL_ADVICE
 from fastload.cluster.links import Link
 from fastload.cluster.rank import Assignment
 from fastload.cluster.rendezvous import Meeting
@@ -44,6 +46,7 @@ class Watchdog:
         self._finished: set[Link] = set()
         self._signs_of_life: dict[int, tuple[int, float]] = {}
         self._silence_s: dict[Link | int, float] = defaultdict(float)
+        self._last_beats: dict[int, tuple[int, float]] = {}  # each rank's count, and for how long it has stood
         self._interrupts = 0
 
     def interrupt(self) -> None:
@@ -120,10 +123,18 @@ class Watchdog:
         while not self._job.failures.empty():
             local_rank, status, text = self._job.failures.get()
             self._failed_ranks.add(local_rank)
-            self._report(Failure(text if status else f"{self._name(local_rank)} failed:\n{text}", bool(status), status))
+            if status is None:
+                self._report(Failure(f"{self._name(local_rank)} failed:\n{text}", is_cause=False))
+            else:
+                self._report(Failure(text, status=status))
         for local_rank, code in enumerate(exit_codes):
             if code is None and self._is_frozen(local_rank, elapsed_s):
                 self._report(Failure(f"{self._name(local_rank)} is frozen: no sign of life for {SILENCE_S:.0f} s."))
+            elif code is None and self._is_stuck_in_a_call(local_rank, elapsed_s):
+                os.kill(self._processes[local_rank].pid, signal.SIGUSR2)
+                time.sleep(_TICK_S)
+                how = "has been inside one call for longer than its whole step may take; its stack is printed there"
+                self._report(Failure(f"The job hangs: {self._name(local_rank)} {how}. {NCCL_ADVICE}"))
             elif code and local_rank not in self._failed_ranks:
                 self._failed_ranks.add(local_rank)
                 how = f"was killed by {signal.Signals(-code).name}" if -32 < code < 0 else f"ended with status {code}"
@@ -135,7 +146,7 @@ class Watchdog:
         self._tell_all("failed", **failure._asdict())
 
     def _is_frozen(self, local_rank: int, elapsed_s: float) -> bool:
-        """Slow work is not silence: a thread beats while the rank waits, and CPU time grows while it holds the GIL."""
+        """A rank counts as alive while it sends heartbeats or uses CPU time, so slow work is not silence."""
         cpu_s = 0.0
         with suppress(psutil.Error):
             cpu_s = sum(psutil.Process(self._processes[local_rank].pid).cpu_times()[:2])
@@ -144,6 +155,13 @@ class Watchdog:
         self._signs_of_life[local_rank] = sign
         self._silence_s[local_rank] = self._silence_s[local_rank] + elapsed_s if silent else 0
         return self._silence_s[local_rank] > SILENCE_S
+
+    def _is_stuck_in_a_call(self, local_rank: int, elapsed_s: float) -> bool:
+        """A launch into a hung GPU's full queue can spin with the GIL held, so the rank's own HangWatch never runs."""
+        beats, (earlier, standing_s) = self._job.beats[local_rank], self._last_beats.get(local_rank, (0, 0.0))
+        standing_s = standing_s + elapsed_s if beats == earlier else 0.0
+        self._last_beats[local_rank] = beats, standing_s
+        return bool(0 < self._job.time_limits[local_rank] < standing_s)
 
     def _name(self, local_rank: int) -> str:
         node = self._meeting.node

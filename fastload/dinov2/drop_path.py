@@ -121,5 +121,5 @@ def _layout(groups: Groups, device: torch.device) -> _Layout:
 
 @functools.lru_cache(maxsize=8)
 def _row_scales(groups: Groups, scales: tuple[float, ...], device: torch.device) -> Tensor:
-    column = np.repeat(np.float32(scales), [crops * tokens for crops, tokens in groups])
+    column = np.repeat(np.array(scales, np.float32), [crops * tokens for crops, tokens in groups])
     return upload(torch.from_numpy(column[:, None]), device)

@@ -16,7 +16,7 @@ _MOST_COMPILED_CHUNKS = 4
 
 
 def chunks(rows: int, prototypes: Tensor) -> list[slice]:
-    """The rows of logits that exist at a time: enough for an efficient product, and few enough to need little memory."""
+    """The rows of logits that exist at a time: enough for an efficient product, but only a little memory."""
     size = max((1 << 26 if prototypes.is_cuda else 6 << 20) // len(prototypes), 16)
     count = math.ceil(rows / size)
     if torch.compiler.is_compiling():  # the compiler unrolls the loop over them

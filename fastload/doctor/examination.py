@@ -3,25 +3,29 @@
 import json
 import os
 import tempfile
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fastload.beton.reader import Beton
+from fastload.cluster.hangs import HangWatch
 from fastload.cluster.launcher import Launch
 from fastload.converters.conversion import convert
 from fastload.converters.patterns import stand_in_images
 from fastload.doctor import measurements
-from fastload.doctor.findings import findings
+from fastload.doctor.findings import Finding, findings
 from fastload.doctor.machine import Machine, probe
 from fastload.doctor.scaling import CHOICES, Prediction, ScalingModel
 from fastload.hardware import cgroups
 from fastload.loader import throughput
 from fastload.runs import data_files
-from fastload.training import choices, sharding
+from fastload.terminal import say
+from fastload.training import choices, execution
 from fastload.training.loop import open_images
 from fastload.training.resolution import resolve
-from fastload.training.settings import PER_NODE, TrainSettings
+from fastload.training.settings import DTYPES, PER_NODE, TrainSettings
 from fastload.training.start import require_runnable
 from fastload.training.topology import Topology
 
@@ -34,6 +38,7 @@ def examine(launch: Launch, data: Path | None, config: str | None, changes: dict
     early = findings(machine, launch.nodes)
     if any(finding.kind == "torch-build" for finding in early):  # nothing can be measured
         return {"findings": [{"node": machine.host, **finding._asdict()} for finding in early]}
+    _say_findings(launch.say, early)  # first, since they explain a measurement that hangs
     with tempfile.TemporaryDirectory(prefix="fastload-doctor-") as name:
         scratch = Path(name)
         has_data = data is not None or bool(data_files.converted_sets())
@@ -53,20 +58,38 @@ def examine(launch: Launch, data: Path | None, config: str | None, changes: dict
         launch.say("Measuring links, storage, the loader and the step.")
         launch.run(
             _measure,
-            (settings, file, machine, scratch),
+            (settings, file, machine, launch.nodes, scratch),
             facts | {"data fingerprint": has_data and Beton(file).fingerprint},
         )
         return json.loads((scratch / "report.json").read_text()) if launch.speaks else None
 
 
-def _measure(settings: TrainSettings, file: Path, machine: Machine, scratch: Path) -> None:
-    topology, images = Topology.join("hybrid"), open_images(file, settings)
+def _say_findings(say: Callable[[str], None], found: list[Finding]) -> None:
+    for finding in found:
+        say(f"Found: {finding.problem} {finding.fix}")
+
+
+def _measure(settings: TrainSettings, file: Path, machine: Machine, nodes: int, scratch: Path) -> None:
+    # Only a rank knows the interface that leads to the other nodes.
+    routed = replace(machine, interface=os.environ.get("GLOO_SOCKET_IFNAME", ""))
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        _say_findings(say, [finding for finding in findings(routed, nodes) if finding not in findings(machine, nodes)])
+    with closing(HangWatch()) as watch:
+        _measure_and_report(settings, file, routed, Topology.join("hybrid", watch), watch, scratch)
+
+
+def _measure_and_report(
+    settings: TrainSettings, file: Path, machine: Machine, topology: Topology, watch: HangWatch, scratch: Path
+) -> None:
+    images = open_images(file, settings)
     per_node, device = topology.ranks_per_node, topology.device
-    inside = measurements.measure_link(topology, topology.shard_group, 1) if per_node > 1 else None
-    across = measurements.measure_link(topology, topology.replica_group, per_node) if topology.nodes > 1 else None
+    inside = measurements.measure_link(topology, topology.shard_group, 1, watch) if per_node > 1 else None
+    across = (
+        measurements.measure_link(topology, topology.replica_group, per_node, watch) if topology.nodes > 1 else None
+    )
     storage = measurements.measure_storage(images) if topology.leads_node else None
     topology.gather(None)
-    dtype = sharding.DTYPES[sharding.precision_for(device)]
+    dtype = DTYPES[execution.agree_on_precision(settings, topology)]
     loader = throughput.measure(images, settings.crops, 1.0, device=device, dtype=dtype, decoder=settings.data.decoder)
     settings, _ = choices.with_order(settings, images, topology)
     measured = settings.model_copy(
@@ -75,7 +98,7 @@ def _measure(settings: TrainSettings, file: Path, machine: Machine, scratch: Pat
     step = measurements.measure_step(measured, images, topology)
 
     log = "\n".join(cgroups.read_text(path) for path in scratch.glob("nccl-*.log"))
-    machine = replace(machine, interface=os.environ.get("GLOO_SOCKET_IFNAME", ""), nccl_log=log)
+    machine = replace(machine, nccl_log=log)
     own = [
         {"node": f"{topology.node} ({machine.host})", **finding._asdict()}
         for finding in findings(machine, topology.nodes)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fastload.doctor.machine import Machine
-from fastload.hardware.gpus import has_kernels_for, parse_gpu_matrix
+from fastload.hardware.gpus import parse_gpu_matrix
 from fastload.hardware.network import nccl_selects
 from fastload.terminal import format_bytes
 
@@ -22,11 +22,14 @@ def findings(machine: Machine, nodes: int) -> list[Finding]:
 
 def _gpus(m: Machine) -> Iterator[Finding]:
     visible = len(m.capabilities)
-    if m.installed_gpus and not visible:
+    if m.torch_problem:
+        problem, _, fix = m.torch_problem.partition(". ")
+        yield Finding("torch-build", f"{problem}.", fix)
+    elif m.installed_gpus and not visible:
         yield Finding(
             "no-cuda",
             f"torch sees none of the {m.installed_gpus} GPUs.",
-            "Install a CUDA build of torch that the driver supports, and check CUDA_VISIBLE_DEVICES.",
+            "Check CUDA_VISIBLE_DEVICES.",
         )
     elif m.installed_gpus > m.ranks:
         fix = (
@@ -35,13 +38,8 @@ def _gpus(m: Machine) -> Iterator[Finding]:
             else "Leave out --procs-per-node, or start one task per GPU."
         )
         yield Finding("idle-gpus", f"{m.installed_gpus - m.ranks} of {m.installed_gpus} GPUs stay idle.", fix)
-    for major, minor in sorted(set(m.capabilities)):
-        if not has_kernels_for((major, minor), m.torch_architectures):
-            yield Finding(
-                "torch-build",
-                f"This torch has no kernels for sm_{major}{minor}, only for {', '.join(m.torch_architectures)}.",
-                "Install a torch build that has; for a V100, one for CUDA 12.6.",
-            )
+    if m.triton_problem:
+        yield Finding("triton", "Images cannot be decoded on the GPU, nor the step compiled.", f"{m.triton_problem}.")
     if m.cpus_off_gpu_node:
         yield Finding(
             "numa",

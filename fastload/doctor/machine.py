@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 
 from fastload.hardware import budget, cgroups, network
+from fastload.hardware.compilers import missing_for_triton
+from fastload.hardware.torch_build import usable_gpus
 
 _CAP_IPC_LOCK = 14
 
@@ -33,7 +35,8 @@ class Machine:
     nccl_log: str = ""
     installed_gpus: int = 0  # by nvidia-smi
     capabilities: list[tuple[int, int]] = field(default_factory=list)  # of those that torch sees
-    torch_architectures: list[str] = field(default_factory=list)
+    torch_problem: str | None = None  # why torch can use none of the GPUs, and the fix
+    triton_problem: str | None = None
     topology: str = ""  # nvidia-smi topo -m
     peer_access: str = ""  # nvidia-smi topo -p2p p
     pci_details: str = ""  # lspci -vvv, which shows ACS to root only
@@ -46,7 +49,8 @@ def probe(ranks: int, root: Path = cgroups.ROOT) -> Machine:
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     may_lock = memlock == resource.RLIM_INFINITY or int(status.get("CapEff", "0"), 16) >> _CAP_IPC_LOCK & 1
     installed = sum(line.startswith("GPU ") for line in _output("nvidia-smi", "-L").splitlines())
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    usable, torch_problem = usable_gpus()
+    gpus = range(usable)
     near = [budget.cpus_near(budget.pci_address(torch.cuda.get_device_properties(gpu)), root) for gpu in gpus]
     return Machine(
         host=socket.gethostname(),
@@ -62,7 +66,8 @@ def probe(ranks: int, root: Path = cgroups.ROOT) -> Machine:
         nccl=network.nccl_settings(root),
         installed_gpus=installed,
         capabilities=[torch.cuda.get_device_capability(gpu) for gpu in gpus],
-        torch_architectures=torch.cuda.get_arch_list(),
+        torch_problem=torch_problem,
+        triton_problem=missing_for_triton() if usable else None,
         topology=_output("nvidia-smi", "topo", "-m") if installed > 1 else "",
         peer_access=_output("nvidia-smi", "topo", "-p2p", "p") if installed > 1 else "",
         pci_details="\n".join(line for line in _output("lspci", "-vvv").splitlines() if "ACSCtl" in line)

@@ -13,12 +13,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from fastload.cluster import proof
+from fastload.cluster.hangs import HangWatch
 from fastload.dinov2.schedule import values_at
 from fastload.doctor.scaling import Link, Step
-from fastload.errors import FastloadError
 from fastload.loader.image_set import ImageSet
 from fastload.loader.requests import advise
-from fastload.training import choices
+from fastload.terminal import format_bytes, say
+from fastload.training import execution, memory
 from fastload.training.feed import Feed
 from fastload.training.learner import Learner
 from fastload.training.settings import TrainSettings
@@ -38,19 +40,17 @@ def _timed(topology: Topology, action: Callable[[], object]) -> tuple[float, flo
     return max(topology.gather(elapsed_s)), cpu_s
 
 
-def measure_link(topology: Topology, group: Any, parallel: int) -> Link:
+def measure_link(topology: Topology, group: Any, parallel: int, watch: HangWatch) -> Link:
     """All-reduces, in `parallel` groups that share the link. Sums are checked, since peer-to-peer can be broken."""
-    size, place = group.size(), dist.get_group_rank(group, topology.rank)
+    size, device = group.size(), topology.device
 
     def all_reduce(elements: int, repeats: int = 1) -> tuple[float, float]:
-        pattern = torch.arange(elements, device=topology.device).remainder_(251).float()
-        tensors = [pattern + place for _ in range(repeats)]
-        times = _timed(topology, lambda: [dist.all_reduce(tensor, group=group) for tensor in tensors])
-        if not torch.equal(tensors[-1], pattern * size + size * (size - 1) / 2):
-            raise FastloadError(
-                f"Rank {topology.rank} got wrong sums from an all-reduce, so training would be silently wrong. "
-                "Peer-to-peer is the usual cause: set NCCL_P2P_DISABLE=1, then look at ACS, the IOMMU and the driver."
-            )
+        with watch.doing(
+            f"an all-reduce of {format_bytes(4 * elements)}", proof.deadline_s(), proof.advice_for(device)
+        ):
+            tensors = [proof.own_values(elements, group, device) for _ in range(repeats)]
+            times = _timed(topology, lambda: [dist.all_reduce(tensor, group=group) for tensor in tensors])
+            proof.require_right_sums(tensors[-1], group)
         return times
 
     all_reduce(8)
@@ -96,20 +96,22 @@ def measure_step(settings: TrainSettings, images: ImageSet, topology: Topology) 
     """The real step with the real loader, but inside each node, so that no link between nodes is in it."""
     node = replace(
         topology,
-        rank=topology.rank % topology.ranks_per_node,
+        rank=topology.position % topology.ranks_per_node,
         world_size=topology.ranks_per_node,
         replica_group=None,
         step_group=topology.shard_group,
+        by_node=(),
     )
-    learner = Learner(settings, node)
+    chosen, slots = execution.choose(settings, topology, say if topology.leads_node else lambda _: None)
+    largest = execution.largest_micro_batch(settings, memory.needs(settings, topology, chosen), memory.budget(topology))
+    learner = Learner(settings, node, chosen)
     learner.initialise()
-    largest = choices.largest_micro_batch(settings, topology, learner.dtype.itemsize)
-    own = min(max(topology.gather(len(topology.micro_batches(settings.batch_size, largest)[-1]))), len(images))
+    own = min(max(topology.gather(max(map(len, slots)))), len(images))
     sizes = own, max(own // 4, 1)
     values, times = values_at(1, 100, settings.batch_size, settings.optim, settings.teacher), []
     for size in sizes:
         one_part = settings.model_copy(update={"batch_size": size})
-        feed = Feed(images, one_part, [range(size)], topology.device, learner.dtype, None)
+        feed = Feed(images, one_part, [range(size)], topology.device, chosen, None)
         with closing(feed.micro_batches(range(topology.rank * 1000, (topology.rank + 1) * 1000))) as batches:
             turns: list[float] = []
             while len(turns) < 4 or (sum(turns[1:]) < 2 and len(turns) < 50):
@@ -117,5 +119,4 @@ def measure_step(settings: TrainSettings, images: ImageSet, topology: Topology) 
             times.append(statistics.median(turns[1:]))
     per_image_s = max((times[0] - times[1]) / max(sizes[0] - sizes[1], 1), 0.1 * times[0] / sizes[0])
     per_image_s = min(per_image_s, times[0] / sizes[0])
-    parameters = sum(parameter.numel() for parameter in learner.student_parameters.values())
-    return Step(times[0] - per_image_s * sizes[0], per_image_s, largest, parameters, learner.dtype.itemsize)
+    return Step(times[0] - per_image_s * sizes[0], per_image_s, largest, learner.parameter_count, chosen.dtype.itemsize)

@@ -21,7 +21,7 @@ _TOKENS_PER_BATCH = 16_384
 
 class Features(NamedTuple):
     vectors: Tensor  # (images, width) of unit length, in the model's precision
-    labels: Tensor
+    labels: Tensor  # on the CPU, so that choosing by them never waits for the device
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -55,4 +55,4 @@ def extract(
             vectors[start : start + batch_size] = F.normalize(model([batch.images]).float(), dim=1)
             done = start + len(batch.indices)
             update(done, f"{images.beton.path.name}: features of {done:,}/{len(own):,} images")
-    return Features(vectors, labels.to(like.device))
+    return Features(vectors, labels)

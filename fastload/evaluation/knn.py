@@ -18,8 +18,8 @@ def _joined(own: Tensor, dim: int = 0) -> Tensor:
     if world_size == 1:
         return own
     own = own.movedim(dim, 0)
-    lengths = list(torch.zeros(world_size, 1, dtype=torch.int64, device=own.device))
-    dist.all_gather(lengths, torch.tensor([len(own)], device=own.device))
+    lengths = list(torch.zeros(world_size, 1, dtype=torch.int64, device="cpu"))
+    dist.all_gather(lengths, torch.tensor([len(own)], device="cpu"))
     padded = own.new_zeros(max(int(max(lengths)), 1), *own.shape[1:])
     padded[: len(own)] = own
     parts = [torch.empty_like(padded) for _ in lengths]
@@ -41,10 +41,11 @@ def knn_accuracy(bank: Features, queries: Features, ks: Sequence[int]) -> dict[i
     classes = _joined(bank.labels.unique()).unique()
     if not len(truths) or not len(classes):
         return {}
+    truths, classes, bank_labels = (labels.to(vectors.device) for labels in (truths, classes, bank.labels))
     correct = torch.zeros(len(ks), 2, device=truths.device)
     for chunk, truth in zip(vectors.split(_QUERY_ROWS), truths.split(_QUERY_ROWS), strict=True):
         best, votes = chunk.new_zeros(len(chunk), 0, dtype=torch.float32), truth.new_zeros(len(chunk), 0)
-        for part, labels in zip(*(column.split(_BANK_ROWS) for column in bank), strict=True):
+        for part, labels in zip(*(column.split(_BANK_ROWS) for column in (bank.vectors, bank_labels)), strict=True):
             more, more_votes = _nearest(chunk.float() @ part.float().T, labels, max(ks))
             best, votes = _nearest(torch.cat([best, more], 1), torch.cat([votes, more_votes], 1), max(ks))
         best, votes = _nearest(_joined(best, 1), _joined(votes, 1), max(ks))
@@ -65,7 +66,8 @@ def effective_rank(vectors: Tensor) -> float:
         gram.addmm_(part.double().T, part.double())
     if rank_and_world_size()[1] > 1:
         dist.all_reduce(gram)
+    gram = gram.cpu()
     if not gram.isfinite().all():
         return float("nan")
-    singular = torch.linalg.eigvalsh(gram.cpu()).clamp(min=0).sqrt()
+    singular = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
     return float(torch.special.entr(singular / singular.sum()).sum().exp())

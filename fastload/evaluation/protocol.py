@@ -11,9 +11,11 @@ from fastload.errors import FastloadError
 from fastload.evaluation.features import extract
 from fastload.evaluation.knn import effective_rank, knn_accuracy
 from fastload.evaluation.linear import linear_probe
+from fastload.hardware.torch_build import usable_gpus
 from fastload.loader.image_set import ImageSet
 from fastload.loader.recipes import CenterCrop
 from fastload.runs import data_files, models
+from fastload.terminal import warn
 
 
 def evaluate(name: str, data: Path, *, linear: bool, linear_steps: int | None, bank: int | None) -> dict[str, Any]:
@@ -25,7 +27,10 @@ def evaluate(name: str, data: Path, *, linear: bool, linear_steps: int | None, b
                 f"{images.beton.path} has no class labels. Convert class folders, or pass --labels to convert."
             )
     weights = models.read_weights(models.locate(name))
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    gpus, gpu_problem = usable_gpus()
+    if gpu_problem:
+        warn(f"running on the CPU. {gpu_problem}")
+    device = torch.device("cuda" if gpus else "cpu")
     torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")
     model = weights.build(device)
     view = CenterCrop(size=weights.image_size, resize=weights.resize, mean=weights.mean, std=weights.std)

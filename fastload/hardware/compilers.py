@@ -1,32 +1,36 @@
-"""Whether this machine has what Triton needs. It builds a small C module for each kernel that it launches."""
+"""Whether this machine has what Triton needs. It builds small C modules to load and launch its kernels."""
 
 import functools
 import importlib.util
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
-from pathlib import Path
 
 
 @functools.cache
 def missing_for_triton() -> str | None:
     """What is missing and how to get it, or None."""
     if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed. Reinstall torch from its Linux CUDA wheels, which bring it"
-    chosen = os.environ.get("CC")
-    if chosen and not shutil.which(chosen):
-        return f"Triton needs a C compiler, and CC names {chosen}, which is not one. Unset CC, or install that"
-    has_compiler = chosen or shutil.which("gcc") or shutil.which("clang")
-    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
-    if has_compiler and has_headers:
-        return None
-    version = f"{sys.version_info.major}.{sys.version_info.minor}"
-    needs = [] if has_compiler else [("a C compiler", "gcc", "gcc")]
-    if not has_headers:
-        needs.append(("Python.h", f"python{version}-dev", f"python{version}-devel"))
-    names, debian, fedora = zip(*needs, strict=True)
-    return (
-        f"Triton needs {' and '.join(names)}. Run `apt install {' '.join(debian)}` on Debian or Ubuntu, or "
-        f"`dnf install {' '.join(fedora)}` on Fedora or RHEL"
+        return "Triton is not installed. Reinstall torch from its CUDA wheels for Linux, which bring it"
+    python = f"python{sys.version_info.major}.{sys.version_info.minor}"
+    fix = (
+        f"Run `apt install gcc libc6-dev {python}-dev` on Debian or Ubuntu, or `dnf install gcc {python}-devel` on "
+        "Fedora or RHEL"
     )
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")  # in Triton's own order
+    if not compiler or not _finds(compiler, "stdlib.h"):
+        named = f" (CC names {compiler})" if os.environ.get("CC") else ""
+        return f"Triton needs a C compiler, and there is none that works{named}. {fix}"
+    return None if _finds(compiler, "Python.h") else f"Triton needs Python.h, which is not installed. {fix}"
+
+
+def _finds(compiler: str, header: str) -> bool:
+    folders = sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY")
+    command = [compiler, "-E", *(f"-I{folder}" for folder in folders), "-x", "c", "-"]
+    try:
+        subprocess.run(command, input=f"#include <{header}>\n", text=True, capture_output=True, check=True, timeout=60)
+    except (OSError, subprocess.SubprocessError):
+        return False
+    return True

@@ -13,6 +13,8 @@ import torch
 
 from fastload.beton.layout import JPEG
 from fastload.errors import FastloadError, UsageError, missing_extra, require_choice
+from fastload.hardware.compilers import missing_for_triton
+from fastload.hardware.torch_build import usable_gpus
 from fastload.loader.decoders import DecoderOptions, tuning
 from fastload.loader.engine import Engine, NativeEngine, normalisation
 from fastload.loader.image_set import ImageSet
@@ -23,8 +25,11 @@ from fastload.loader.staged import CHUNK_BYTES, LANES, StagedEngine
 DECODERS = ("auto", "dali", "nvimgcodec", "cpu")  # after "auto", best first
 # Mean grey levels. nvJPEG's arithmetic is not libjpeg-turbo's, but a wrong picture is off by tens.
 _TOLERANCE = 4.0
+_COST_OF_NO_TRITON = "images are decoded and cropped on the CPU and nothing is compiled, which is slower"
 
 _tuned: dict[tuple[Any, ...], DecoderOptions] = {}
+# Devices on which Triton has failed. It would fail again for every later loader, such as each evaluation's.
+_without_triton: set[torch.device] = set()
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,9 @@ def select_engine(
     if not on_gpu and decoder in ("auto", "cpu"):
         return Selection(NativeEngine(images, recipe, dtype), device)
     rejected = []
+    fallback = functools.partial(_rendered_by_workers, images, recipe, dtype, device)
+    if decoder == "auto" and device in _without_triton:
+        return fallback()
     for name in filter(is_installed, DECODERS[1:]) if decoder == "auto" else [decoder]:
         try:
             selection = _build(
@@ -84,6 +92,13 @@ def select_engine(
             _prove(selection, images, recipe, dtype)
             break
         except Exception as error:  # drivers, compilers and three libraries, each with errors of its own
+            if device.type == "cuda" and (missing := missing_for_triton()):
+                if decoder != "auto":
+                    raise FastloadError(f'{missing}. Or use decoder="auto" to fall back to the CPU.') from error
+                _without_triton.add(device)
+                if os.environ.get("LOCAL_RANK", "0") == "0":  # it concerns the whole node
+                    _warn_once(f"Warning: {missing}. Until then, {_COST_OF_NO_TRITON}.")
+                return fallback()
             reason = " ".join(str(error).split())[-400:] or type(error).__name__
             rejected.append(
                 f"the {name} decoder with the {'Triton' if on_gpu else 'numba'} renderer failed its check: {reason}"
@@ -91,13 +106,19 @@ def select_engine(
             if decoder != "auto":
                 raise FastloadError(f'On {device}, {rejected[0]}. Use decoder="auto" to fall back.') from error
     else:
-        selection = Selection(StagedEngine(NativeEngine(images, recipe, dtype), device, None, False), device)
+        selection = fallback()
+        if device.type == "cuda":
+            _without_triton.add(device)
     if rejected:
         _warn_once(
             f"On {device}, {'; '.join(rejected)}. Using the {selection.decoder} decoder and the "
             f"{selection.renderer} renderer."
         )
     return selection
+
+
+def _rendered_by_workers(images: ImageSet, recipe: Recipe, dtype: torch.dtype, device: torch.device) -> Selection:
+    return Selection(StagedEngine(NativeEngine(images, recipe, dtype), device, None, False), device)
 
 
 @functools.cache
@@ -115,6 +136,8 @@ def _resolve_device(given: str | int | torch.device) -> torch.device:
     if device.type == "cpu":
         return torch.device("cpu")
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not gpus and (problem := usable_gpus()[1]):
+        raise FastloadError(f"device is {given!r}. {problem}")
     if (device.index or 0) >= gpus:
         raise FastloadError(f'device is {given!r}, but torch sees {gpus} CUDA GPUs. Check nvidia-smi, or use "cpu".')
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
@@ -166,7 +189,9 @@ def _prove(selection: Selection, images: ImageSet, recipe: Recipe, dtype: torch.
         try:
             samples = images.samples(indices)
             crops, _ = engine.submit(samples, plan[indices])()
-            return torch.cat([group.cpu().float().movedim(0, 2).flatten(2) for group in crops], 2), samples
+            return torch.cat(
+                [group.to(selection.device).float().movedim(0, 2).flatten(2) for group in crops], 2
+            ), samples
         finally:
             engine.stop()
 
@@ -179,7 +204,7 @@ def _prove(selection: Selection, images: ImageSet, recipe: Recipe, dtype: torch.
     if 0 < np.count_nonzero(samples["mode"] == JPEG) == selection.stats()["decoder_fallbacks"]:
         raise FastloadError("it refused every image")
     level = torch.ones(3) if dtype == torch.uint8 else torch.from_numpy(normalisation(recipe)[0])
-    error = float(((found - expected[sound]).abs() / level[:, None]).mean())
+    error = float(((found - expected[sound]).abs() / level.to(found.device)[:, None]).mean())
     if not error <= _TOLERANCE:
         raise FastloadError(f"its crops differ from the CPU's by {error:.1f} grey levels")
     assert isinstance(selection.engine, StagedEngine)

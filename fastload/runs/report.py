@@ -17,6 +17,7 @@ _CHARTS = {
     "Loss": ("loss", "dino_global", "dino_local", "ibot", "koleo"),
     "k-NN accuracy": ("knn_top1", "knn_top5"),
     "Images per second, all ranks": ("images_per_s",),
+    "MFU: the share of the GPUs' peak arithmetic": ("mfu",),
     "Effective rank of the features": ("effective_rank",),
     "Teacher entropy, nats": ("teacher_entropy",),
     "Prototypes in use, per micro-batch": ("prototypes_used",),
@@ -80,7 +81,10 @@ def _chart(title: str, keys: Sequence[str], lines: Sequence[Line]) -> str:
     if not series:
         return ""
     values = [value for points in series.values() for _, value in points]
-    xs, ys = _ticks(0, max(lines[-1]["step"], 4)), _ticks(min(values) * (keys[0] != "images_per_s"), max(values))
+    xs, ys = (
+        _ticks(0, max(lines[-1]["step"], 4)),
+        _ticks(min(values) * (keys[0] not in ("images_per_s", "mfu")), max(values)),
+    )
 
     def place(step: float, value: float) -> tuple[float, float]:
         x = _LEFT + (_WIDTH - _LEFT - 24) * step / xs[-1]
@@ -89,7 +93,7 @@ def _chart(title: str, keys: Sequence[str], lines: Sequence[Line]) -> str:
     def label(value: float) -> str:
         return (
             f"{100 * value:.4g}%"
-            if keys[0].startswith("knn")
+            if keys[0].startswith(("knn", "mfu"))
             else f"{value:,.0f}"
             if abs(value) >= 1000
             else f"{value:.4g}"

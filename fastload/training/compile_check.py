@@ -54,7 +54,10 @@ def largest_error(
     eager = _take_step(stand_in, device, execution._replace(compiled=False), images, None)
     compiled = _take_step(stand_in, device, execution, images, eager.gradient)
     errors = torch.stack(
-        [(compiled.results[name] - value).norm() / value.norm().clamp(min=1e-12) for name, value in eager.results.items()]
+        [
+            (compiled.results[name] - value).norm() / value.norm().clamp(min=1e-12)
+            for name, value in eager.results.items()
+        ]
     ).tolist()
     return max(zip(errors, eager.results, strict=True), key=lambda pair: torch.inf if pair[0] != pair[0] else pair[0])
 

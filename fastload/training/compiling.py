@@ -6,6 +6,7 @@ stay between the regions, and each region is one graph with fixed shapes.
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.compiler.config
@@ -14,7 +15,7 @@ from fastload.dinov2.network import Network
 from fastload.dinov2.objective import Objective
 from fastload.training.optimizer import Optimizer
 
-_OPTIONS: dict[str, str | int | bool] = {
+_OPTIONS: dict[str, Any] = {
     # Every index comes from our own tables, and guards have already checked every shape.
     "assert_indirect_indexing": False,
     "size_asserts": False,

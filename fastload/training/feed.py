@@ -52,6 +52,19 @@ class Feed:
             on_advice=on_advice,
         )
 
+    @property
+    def decoder(self) -> str:
+        return str(self.pipeline.stats()["decoder"])
+
+    @property
+    def decoder_to_reuse(self) -> str:
+        """For the run's other loaders, so that they do not try again the decoders that this one passed over."""
+        return (
+            "cpu"
+            if self.decoder == "cpu" and self.pipeline.stats()["renderer"] == "triton"
+            else self._settings.data.decoder
+        )
+
     def micro_batches(self, steps: range) -> Generator[MicroBatch, None, None]:
         settings, total = self._settings, self._settings.batch_size
         requests = (self._request(step, slots) for step in steps for slots in self.slots)

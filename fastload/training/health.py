@@ -7,13 +7,14 @@ from collections.abc import Iterator
 
 from fastload.runs.metrics import Line
 from fastload.training.settings import TrainSettings
+from fastload.training.topology import Topology
 
 _PATIENCE = 5  # lines in a row
 
 
 class Health:
-    def __init__(self, settings: TrainSettings, total_steps: int, ranks_per_node: int) -> None:
-        self._settings, self._total_steps, self._ranks_per_node = settings, total_steps, ranks_per_node
+    def __init__(self, settings: TrainSettings, total_steps: int, topology: Topology) -> None:
+        self._settings, self._total_steps, self._topology = settings, total_steps, topology
         self._streaks: Counter[str] = Counter()
         self._given: set[str] = set()
 
@@ -46,7 +47,7 @@ class Health:
             yield "starved", text
         # The slowest rank waits for nobody, so its share is the link's own.
         slowest = min(range(len(waits)), key=communication.__getitem__)
-        if communication[slowest] > 0.25 and len(waits) > self._ranks_per_node:
+        if communication[slowest] > 0.25 and self._topology.nodes > 1:
             sharding = "--sharding hybrid, " * (self._settings.compute.sharding == "full")
             text = (
                 f"Waiting for the other nodes takes {communication[slowest]:.0%} of each step. Use {sharding}a faster "
@@ -56,7 +57,7 @@ class Health:
         others = [share for rank, share in enumerate(communication) if rank != slowest]
         if others and (lost := statistics.median(others) - communication[slowest]) > 0.2 and waits[slowest] < 0.1:
             text = (
-                f"Rank {slowest} on node {slowest // self._ranks_per_node} is a straggler: the others wait for it "
+                f"Rank {slowest} on node {self._topology.node_of(slowest)} is a straggler: the others wait for it "
                 f"{lost:.0%} of the time. Look there for other programs, a CPU quota, or a throttled or older GPU."
             )
             yield "straggler", text

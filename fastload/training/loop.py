@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fastload.beton.reader import Beton
+from fastload.cluster.hangs import HangWatch, name_ranks
 from fastload.dinov2.schedule import values_at
 from fastload.errors import FastloadError, UsageError
 from fastload.evaluation.features import extract
@@ -23,6 +24,7 @@ from fastload.training import choices, execution
 from fastload.training.feed import Feed
 from fastload.training.learner import Learner
 from fastload.training.monitor import Monitor
+from fastload.training.pace import Pace
 from fastload.training.persistence import RunFolder
 from fastload.training.recorder import Recorder
 from fastload.training.settings import TrainSettings
@@ -46,7 +48,8 @@ class Job:
 def run_rank(job: Job) -> None:
     try:
         with ExitStack() as cleanup:
-            Run(job, Topology.join(job.settings.sharding), cleanup).train()
+            watch = cleanup.enter_context(closing(HangWatch()))
+            Run(job, Topology.join(job.settings.sharding, watch), watch, cleanup).train()
     except torch.OutOfMemoryError:
         raise FastloadError(
             "The GPU ran out of memory. Lower compute.micro_batch (the start-up plan shows it), or pass "
@@ -59,8 +62,8 @@ def run_rank(job: Job) -> None:
 
 
 class Run:
-    def __init__(self, job: Job, topology: Topology, cleanup: ExitStack) -> None:
-        self._job, self._topology, self._cleanup = job, topology, cleanup
+    def __init__(self, job: Job, topology: Topology, watch: HangWatch, cleanup: ExitStack) -> None:
+        self._job, self._topology, self._watch, self._cleanup = job, topology, watch, cleanup
         self._folder = RunFolder(job.out, topology, cleanup)
         self._images = self._open(job.train_file)
         checkpoint = self._folder.find_checkpoint()
@@ -83,8 +86,7 @@ class Run:
             learner.initialise(lambda name: tensors.get(name.removeprefix("backbone.")))
         else:
             learner.initialise()
-        advise = self._recorder.advise if topology.leads_node else None
-        self._feed = Feed(self._images, self._settings, slots, topology.device, chosen, advise)
+        self._feed = self._open_feed(slots)
 
     def train(self) -> None:
         say, total, rounds = self._recorder.say, self._total_steps, self._learner.sync_every
@@ -115,22 +117,26 @@ class Run:
             """At the first merge at or after each multiple of `interval`; without merging, at each multiple."""
             return done == total or (done % learner.sync_every == 0 and done % interval < learner.sync_every)
 
+        pace = Pace(self._watch, self._topology.device, settings.compute.hang_seconds)
         with closing(self._feed.micro_batches(steps)) as batches:
             for done in range(steps.start + 1, steps.stop + 1):
                 values = values_at(done - 1, total, settings.batch_size, settings.optim, settings.teacher)
-                monitor.record(learner.step(batches, len(self._feed.slots), values, merge=is_due(done, 1)))
+                with pace.step(done):
+                    monitor.record(learner.step(batches, len(self._feed.slots), values, merge=is_due(done, 1)))
+                    votes.exchange()
+                    stopping = done == steps.stop or (votes.stop and is_due(done, 1))
+                    saving = stopping or is_due(done, 1 if votes.save else settings.checkpoint_every or total)
+                    evaluating = done == total or (
+                        is_due(done, settings.eval.every or max(-(-total // 10), 50)) and not votes.stop
+                    )
+                    logging = saving or evaluating or done % settings.log_every == 0 or done == steps.start + 1
+                    if logging:  # this waits for the device, so it is where a hung GPU shows
+                        line = monitor.line(done, values, self._feed.pipeline.wait_s, learner.communication.total_s())
                 on_step()
-                votes.exchange()
-                stopping = done == steps.stop or (votes.stop and is_due(done, 1))
-                saving = stopping or is_due(done, 1 if votes.save else settings.checkpoint_every or total)
-                evaluating = done == total or (
-                    is_due(done, settings.eval.every or max(-(-total // 10), 50)) and not votes.stop
-                )
-                if not (saving or evaluating or done % settings.log_every == 0 or done == steps.start + 1):
+                if not logging:
                     continue
-                line = monitor.line(done, values, self._feed.pipeline.wait_s, learner.communication.total_s())
                 show(done, monitor.describe(line))
-                with monitor.paused():
+                with self._watch.doing("saving or evaluating"), monitor.paused():
                     self._folder.finish_saving(wait=False)
                     if saving and monitor.skipped_in_a_row < _MOST_SKIPPED_IN_A_ROW:  # first: evaluating may fail
                         self._folder.save(learner, done, self._facts)
@@ -141,6 +147,24 @@ class Run:
                     break
         votes.finish()
         return done
+
+    def _open_feed(self, slots: list[range]) -> Feed:
+        """GPU decoders round differently from the CPU's, so either all ranks use one, or none does. A collective."""
+        topology, settings = self._topology, self._settings
+        options = (
+            slots,
+            topology.device,
+            self._learner.execution,
+            self._recorder.advise if topology.leads_node else None,
+        )
+        feed = Feed(self._images, settings, *options)
+        on_cpu = [rank for rank, name in enumerate(topology.gather(feed.decoder)) if name == "cpu"]
+        if 0 < len(on_cpu) < topology.world_size:
+            self._recorder.say(f"Warning: all ranks decode on the CPU, since {name_ranks(on_cpu)} cannot on the GPU.")
+        if on_cpu and feed.decoder != "cpu":
+            data = settings.data.model_copy(update={"decoder": "cpu"})
+            feed = Feed(self._images, settings.model_copy(update={"data": data}), *options)
+        return feed
 
     def _open(self, file: Path) -> ImageSet:
         return open_images(file, self._job.settings)
@@ -154,7 +178,7 @@ class Run:
     def _evaluate(self, step: int) -> dict[str, Any]:
         torch.cuda.empty_cache()  # GPU decoders allocate outside torch, and cannot take from its cache
         settings, model = self._settings, self._learner.teacher_backbone()
-        crops, decoder = settings.crops, settings.data.decoder
+        crops, decoder = settings.crops, self._feed.decoder_to_reuse
         view = CenterCrop(size=crops.global_size, resize=settings.eval.resize, mean=crops.mean, std=crops.std)
         bank_file, query_file = self._job.eval_files or (None, self._job.train_file)
         most = settings.eval.queries if bank_file else min(settings.eval.queries, _UNLABELLED_SAMPLE)

@@ -80,7 +80,9 @@ def require_fit(settings: TrainSettings, topology: Topology, execution: Executio
     """Raises if the step cannot run even on the fewest images. Each piece of advice is checked by the same estimate."""
     own = needs(settings, topology, execution)
     # The budget is cautious, so a model is refused only where it exceeds the memory itself.
-    limit = budget / _USABLE_SHARE + _OUTSIDE_TORCH / 2 if topology.device.type == "cuda" else budget / _USABLE_SHARE * 2
+    limit = (
+        budget / _USABLE_SHARE + _OUTSIDE_TORCH / 2 if topology.device.type == "cuda" else budget / _USABLE_SHARE * 2
+    )
     if own.images_within(limit) >= _FEWEST_IMAGES:
         return
 

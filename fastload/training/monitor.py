@@ -37,7 +37,8 @@ class Monitor:
         self._steps_per_epoch, self._total_steps = images // settings.batch_size, settings.total_steps(images)
         self._flops_per_image = settings.flops_per_image
         on_tensor_cores = topology.device.type == "cuda" and dtype != torch.float32
-        self._peak_tflops = peak_tflops(torch.cuda.get_device_name()) if on_tensor_cores else None
+        peaks = topology.gather(peak_tflops(torch.cuda.get_device_name()) if on_tensor_cores else None)
+        self._peak_tflops = sum(peaks) if all(peaks) else None  # of all GPUs together
         self._pending: list[Tensor] = []
         self._mark = Clock(time.perf_counter(), 0.0, 0.0)
         self._step_s = 0.0
@@ -67,7 +68,8 @@ class Monitor:
         # Ranks agree, except between nodes that take local steps.
         measures = {name: sum(column) / len(column) for name, *column in zip(self._names, *last_rows, strict=True)}
         tflops = self._global_batch / step_s * self._flops_per_image / 1e12
-        peak = {"share_of_peak": tflops / len(ranks) / self._peak_tflops} if self._peak_tflops else {}
+        # The second is the same figure under the name that it was first released with.
+        peak = dict.fromkeys(("mfu", "share_of_peak"), tflops / self._peak_tflops) if self._peak_tflops else {}
         return {
             "step": step,
             "epoch": step / self._steps_per_epoch,
@@ -88,7 +90,7 @@ class Monitor:
         }
 
     def describe(self, line: Line) -> str:
-        peak = f" ({line['share_of_peak']:.0%} of peak FLOP/s)" if "share_of_peak" in line else ""
+        peak = f"  MFU {line['mfu']:.0%}" if "mfu" in line else ""
         left = format_duration((self._total_steps - line["step"]) * self._step_s)
         rate = f"{line['images_per_s']:,.{1 if line['images_per_s'] < 10 else 0}f}"
         return (

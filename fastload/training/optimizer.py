@@ -4,7 +4,7 @@ torch's own AdamW makes three launches for each group of parameters, and layer-w
 Here each row of the flat vector looks up its group's rate, so that one pass serves all groups.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -45,7 +45,7 @@ class Optimizer:
         self.parts = sorted({group.part for group in self._groups})
 
         def for_each_row(number_of: Callable[[Treatment], int]) -> Tensor:
-            numbers = np.repeat(np.int32([number_of(group) for group in treatments]), row_counts)
+            numbers = np.repeat(np.array([number_of(group) for group in treatments], np.int32), row_counts)
             return upload(torch.from_numpy(numbers), topology.device)
 
         self._group_of_row = for_each_row(self._groups.index)
@@ -57,7 +57,7 @@ class Optimizer:
         squares = self.squared_norms(gradient)
         if self._topology.shards > 1:
             dist.all_reduce(squares, group=self._topology.shard_group)
-        rates = np.float32([_rates(group, values) for group in self._groups])
+        rates = np.array([_rates(group, values) for group in self._groups], np.float32)
         return self.descend(gradient, squares, upload(torch.from_numpy(rates), gradient.device))
 
     def squared_norms(self, gradient: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ class Optimizer:
         return torch.cat([norms, 1 - taken[None]])
 
 
-def _rates(group: Treatment, values: StepValues) -> Sequence[float]:
+def _rates(group: Treatment, values: StepValues) -> tuple[float, float]:
     if group.is_last_layer:
         learning_rate = values.last_layer_lr
     else:

@@ -3,11 +3,10 @@
 from functools import partial
 
 import torch
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 from fastload.dinov2.vit import ViT
 from fastload.training.settings import TrainSettings
-
 
 _PRODUCTS = [torch.ops.aten.addmm.default, torch.ops.aten.mm.default]
 _WORTHWHILE_WIDTH = 256

@@ -26,7 +26,7 @@ class Recorder:
     def __init__(self, folder: RunFolder, topology: Topology, settings: TrainSettings, images: ImageSet) -> None:
         self._folder, self._topology, self._settings, self._images = folder, topology, settings, images
         self._total_steps = settings.total_steps(len(images))
-        self._health = Health(settings, self._total_steps, topology.ranks_per_node)
+        self._health = Health(settings, self._total_steps, topology)
         self._advice: list[str] = []
         self._history: list[metrics.Line] = []
         self._plan = self._crops = ""

@@ -9,6 +9,7 @@ import numpy as np
 from fastload.beton.reader import Beton
 from fastload.cluster.launcher import Launch
 from fastload.dinov2.weights import Weights
+from fastload.errors import FastloadError
 from fastload.runs import checkpoints, models
 from fastload.training import config_files, official
 from fastload.training.config_files import merged
@@ -66,6 +67,10 @@ def resolve(
     if own.get("init"):
         heads = own["model"].get("heads") if isinstance(own.get("model"), dict) else None
         weights = models.read_weights(models.locate(str(own["init"])), heads=heads)
+    if config is None and launch.gpu_problem:  # the default for a CPU would quietly be another model
+        raise FastloadError(
+            f'{launch.gpu_problem}\nTo train on the CPU instead, pass --config, or set CUDA_VISIBLE_DEVICES="".'
+        )
     if config is None:
         name, preset = _default_preset(beton, launch, weights)
         tell(f"No --config was given, so using {name}.")

@@ -36,6 +36,7 @@ class ComputeSettings(Settings):
     wire: Literal["bf16", "fp32"] = "bf16"  # of gradients between nodes
     activation_checkpointing: bool = False
     compile: Literal["auto"] | bool = "auto"  # "auto" compiles on GPUs
+    hang_seconds: PositiveFloat = 60.0  # a step hangs if it takes this long, and twenty times as long as usual
 
 
 class EvalSettings(Settings):

@@ -86,7 +86,7 @@ def local(tensor: Tensor) -> Tensor:
 
 def own_rows(length: int, topology: Topology) -> slice:
     """FSDP2 splits the first dimension as torch.chunk does, so the last shards may be short or empty."""
-    rows, shard_number = math.ceil(length / topology.shards), topology.rank % topology.shards
+    rows, shard_number = math.ceil(length / topology.shards), topology.shard_number
     return slice(min(shard_number * rows, length), min((shard_number + 1) * rows, length))
 
 

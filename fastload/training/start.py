@@ -34,6 +34,7 @@ def train(
     beton = Beton(train_file)
     out = out or Path("runs", data_files.data_name(train_file))
     settings, weights = resolve(config, changes or {}, beton, out, launch, launch.say)
+    launch.warn_of_unused_gpus()
     require_runnable(settings, train_file, launch)
     eval_files = _evaluation_files(train_file, eval_data, settings)
     make_output_folder(out)

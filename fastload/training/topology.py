@@ -1,12 +1,18 @@
 """Which ranks share a model's shards, which hold replicas, and how a global batch is split among them."""
 
+import math
 import os
+import socket
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 
+from fastload.cluster import proof
+from fastload.cluster.hangs import GLOO_ADVICE, HangWatch
 from fastload.cluster.rank import COLLECTIVE_TIMEOUT, current_device
 
 
@@ -19,39 +25,59 @@ class Topology:
     world_size: int = 1
     ranks_per_node: int = 1
     shards: int = 1
-    shard_group: Any = None  # exists even with one member, for FSDP's mixed precision
+    shard_group: Any = None  # exists even with one member
     replica_group: Any = None  # the ranks that hold this rank's shard
     step_group: Any = None  # the ranks that take a step together, if not all
     control_group: Any = None  # all ranks, on the CPU, for everything that is not part of a step
+    by_node: tuple[int, ...] = ()  # the ranks, node after node; empty if that is their own order
 
     @classmethod
-    def join(cls, sharding: str) -> Self:
-        rank, world_size = dist.get_rank(), dist.get_world_size()
+    def join(cls, sharding: str, watch: HangWatch) -> Self:
+        """Makes the groups and proves each. A collective."""
+        rank, world_size, device = dist.get_rank(), dist.get_world_size(), current_device()
         per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
         shards = {"hybrid": per_node, "full": world_size, "none": 1}[sharding]
-        grid = torch.arange(world_size).view(-1, shards)
 
         def own_group(members: torch.Tensor) -> Any:
             return dist.new_subgroups_by_enumeration(members.tolist(), timeout=COLLECTIVE_TIMEOUT)[0]
 
-        shard_group = own_group(grid)
-        replica_group = own_group(grid.T) if len(grid) > 1 else None
-        control_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
-        return cls(
-            current_device(), rank, world_size, per_node, shards, shard_group, replica_group, None, control_group
-        )
+        with watch.doing("connecting the ranks", proof.deadline_s(), GLOO_ADVICE):
+            control_group: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+            seats: list[Any] = [None] * world_size
+            dist.all_gather_object(seats, (socket.gethostname(), os.environ.get("LOCAL_RANK")), control_group)
+            by_node = ranks_by_node(seats, per_node)
+            grid = torch.tensor(by_node).view(-1, shards)
+            shard_group = own_group(grid)
+            replica_group = own_group(grid.T) if len(grid) > 1 else None
+        for group in (shard_group, replica_group, dist.group.WORLD):
+            if group is not None:
+                proof.prove(group, device, watch)
+        return cls(device, rank, world_size, per_node, shards, shard_group, replica_group, None, control_group, by_node)
 
     @property
     def nodes(self) -> int:
         return self.world_size // self.ranks_per_node
 
     @property
+    def position(self) -> int:
+        """This rank's number if ranks were counted node after node."""
+        return self._position_of(self.rank)
+
+    @property
     def node(self) -> int:
-        return self.rank // self.ranks_per_node
+        return self.node_of(self.rank)
+
+    def node_of(self, rank: int) -> int:
+        return self._position_of(rank) // self.ranks_per_node
 
     @property
     def leads_node(self) -> bool:
-        return self.rank % self.ranks_per_node == 0
+        return self.position % self.ranks_per_node == 0
+
+    @property
+    def shard_number(self) -> int:
+        """A group numbers its members in the order of their ranks."""
+        return self.rank if self.shards == self.world_size else self.position % self.shards
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's small Python value."""
@@ -62,9 +88,28 @@ class Topology:
 
     def micro_batches(self, global_batch: int, largest: int) -> list[range]:
         """This rank's slots of the global batch. Shares may differ by one; every rank gets equally many parts."""
-        most = -(-global_batch // self.world_size)
-        count = min(-(-most // largest), global_batch // self.world_size)
-        return [part(part(range(global_batch), self.rank, self.world_size), n, count) for n in range(count)]
+        most = math.ceil(global_batch / self.world_size)
+        count = min(math.ceil(most / largest), global_batch // self.world_size)
+        return [part(part(range(global_batch), self.position, self.world_size), n, count) for n in range(count)]
+
+    def _position_of(self, rank: int) -> int:
+        return self.by_node.index(rank) if self.by_node else rank
+
+
+def ranks_by_node(seats: Sequence[tuple[str, str | None]], per_node: int) -> tuple[int, ...]:
+    """From each rank's host and local rank. A launcher may deal ranks to the hosts in any order.
+
+    Several nodes can share a host name. Each local rank occurs once on a node, so its second occurrence is on the
+    second of those nodes. Where that gives no nodes of equal size, the ranks stay in their own order.
+    """
+    nodes: dict[tuple[str, int], list[int]] = defaultdict(list)
+    occurrences: Counter[tuple[str, str | None]] = Counter()
+    for rank, (host, local_rank) in enumerate(seats):
+        nodes[host, occurrences[host, local_rank]].append(rank)
+        occurrences[host, local_rank] += 1
+    if any(len(ranks) != per_node for ranks in nodes.values()):
+        return tuple(range(len(seats)))
+    return tuple(rank for ranks in nodes.values() for rank in ranks)
 
 
 def part(whole: range, number: int, parts: int) -> range:
