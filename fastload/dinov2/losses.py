@@ -1,6 +1,5 @@
 """Cross-entropy over many prototypes, and KoLeo. Both are computed in fp32."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,16 +11,13 @@ from fastload.dinov2.head import Projection
 
 # The gradient of a logit lies between -1 and 1, and is often near 1e-6. Times this, it fits the range of fp16.
 _BOOST = 2.0**14
-_MOST_COMPILED_CHUNKS = 4
 
 
 def chunks(rows: int, prototypes: Tensor) -> list[slice]:
     """The rows of logits that exist at a time: enough for an efficient product, but only a little memory."""
+    if torch.compiler.is_compiling():  # the compiler would fuse the chunks into one kernel, and keep them all anyway
+        return [slice(0, rows)]
     size = max((1 << 26 if prototypes.is_cuda else 6 << 20) // len(prototypes), 16)
-    count = math.ceil(rows / size)
-    if torch.compiler.is_compiling():  # the compiler unrolls the loop over them
-        count = min(count, _MOST_COMPILED_CHUNKS)
-    size = 8 * math.ceil(rows / count / 8)  # tensor cores want multiples of 8
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 

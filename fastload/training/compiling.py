@@ -19,6 +19,7 @@ _OPTIONS: dict[str, Any] = {
     # Every index comes from our own tables, and guards have already checked every shape.
     "assert_indirect_indexing": False,
     "size_asserts": False,
+    "combo_kernels": True,  # a block's many small reductions, of its biases' and norms' gradients, share launches
 }
 
 

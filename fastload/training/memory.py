@@ -10,6 +10,7 @@ from fastload.terminal import format_bytes
 from fastload.training import config_files, recomputing
 from fastload.training.learner import Execution, build_network
 from fastload.training.settings import TrainSettings
+from fastload.training.sharding import units
 from fastload.training.topology import Topology
 
 _OUTSIDE_TORCH = 3 << 30  # CUDA's context, NCCL's buffers and decoding
@@ -48,11 +49,12 @@ def needs(settings: TrainSettings, topology: Topology, execution: Execution, sha
         sharded_bytes += 6 if settings.sync_every > 1 else 2
     fixed = parameters * sharded_bytes / shards
     if shards > 1:  # the student stays gathered, and the largest unit passes through buffers on its way in and out
-        units = network.dino_head, network.backbone.blocks[0]
-        fixed += parameters * itemsize + 12 * max(sum(p.numel() for p in unit.parameters()) for unit in units)
+        largest = max(sum(p.numel() for module in unit for p in module.parameters()) for unit in units(network)[:-1])
+        fixed += parameters * itemsize + 12 * largest
     heads = [settings.head, settings.ibot_head] if settings.separate_ibot_head else [settings.head]
     fixed += sum((3 * itemsize + 12) * head.prototypes * head.bottleneck for head in heads)  # normed, and gradients
-    fixed += 16 * min(4096 * max(head.prototypes for head in heads), 1 << 26)  # a chunk of logits
+    if not execution.compiled:  # the loss works on a chunk of logits at a time
+        fixed += 16 * min(4096 * max(head.prototypes for head in heads), 1 << 26)
     holding = parameters * (4 + itemsize) if shards > 1 else 0
     return Needs(fixed, _bytes_per_image(settings, topology.device, execution), holding)
 
@@ -70,8 +72,12 @@ def _bytes_per_image(settings: TrainSettings, device: torch.device, execution: E
         saved = 1 + (6 + model.mlp_ratio * (1 if model.ffn == "mlp" else 4 / 3)) * (1 - model.drop_path)
     activations = tokens * model.width * itemsize * (model.depth * saved + made)
     masked = settings.masked_patches
-    # A compiled loss takes a quarter of the patches at a time. Sinkhorn-Knopp holds all their logits, but earlier.
-    logits = 4 * settings.head.prototypes * 40 + 4 * settings.patch_head.prototypes * masked
+    patch_logits = masked * settings.patch_head.prototypes
+    logits: float = 4 * settings.head.prototypes * 8  # the targets of CLS
+    if execution.compiled:  # both networks' logits and their gradient, all at once
+        logits += (8 + itemsize) * ((2 + crops.local_crops) * settings.head.prototypes + patch_logits)
+    elif settings.loss.centering == "sinkhorn_knopp":
+        logits += 4 * patch_logits
     pixels = 3 * patches * model.patch_size**2 * itemsize * 6  # with the batches in flight
     return activations + logits + pixels + masked * 4 * settings.patch_head.hidden * itemsize
 

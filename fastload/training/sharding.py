@@ -14,6 +14,9 @@ from fastload.training.flat import FlatLayout
 from fastload.training.stopwatch import Stopwatch
 from fastload.training.topology import Topology
 
+# Each unit costs the host a few milliseconds a step, and small messages use a link badly, so small blocks share one.
+_ENOUGH_PARAMETERS, _FEWEST_UNITS_OF_BLOCKS = 10_000_000, 2
+
 
 class ShardedNetwork:
     """The optimiser works on `master`, a flat fp32 vector. The network computes with a copy in its own precision.
@@ -28,7 +31,7 @@ class ShardedNetwork:
         self._trains = any(parameter.requires_grad for parameter in network.parameters())
         self.whole_shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
         names = {parameter: name for name, parameter in network.named_parameters()}
-        ready_first = dict.fromkeys(names[parameter] for unit in _units(network) for parameter in unit.parameters())
+        ready_first = dict.fromkeys(names[parameter] for module in _ready_first(network) for parameter in module.parameters())
         self.layout = FlatLayout({name: _own_shape(self.whole_shapes[name], topology) for name in ready_first})
         self.master = torch.zeros(self.layout.size, device=topology.device)
         self._working: Tensor | None = None
@@ -61,16 +64,25 @@ class ShardedNetwork:
     def _shard(self, topology: Topology, waiting: Stopwatch) -> None:
         mesh = DeviceMesh.from_group(topology.shard_group, topology.device.type)
         policy = MixedPrecisionPolicy(param_dtype=self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for unit in _units(self.network):
+        for unit in units(self.network):
             # The student keeps its weights for the backward pass. A teacher left gathered would miss its next update.
-            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=not self._trains)
-            unit.register_forward_pre_hook(waiting.mark, prepend=True)  # on either side of FSDP's own, which gathers
-            unit.register_forward_pre_hook(waiting.mark)
+            fully_shard(unit if len(unit) > 1 else unit[0], mesh=mesh, mp_policy=policy, reshard_after_forward=not self._trains)
+            unit[0].register_forward_pre_hook(waiting.mark, prepend=True)  # on either side of FSDP's own, which gathers
+            unit[0].register_forward_pre_hook(waiting.mark)
         self.network.to_empty(device=topology.device)
 
 
-def _units(network: Network) -> list[nn.Module]:
-    """What is gathered at once, in the order in which gradients become ready. The root holds the rest."""
+def units(network: Network) -> list[list[nn.Module]]:
+    """The modules whose weights are gathered at once. The root comes last, and holds the rest."""
+    blocks = list(network.backbone.blocks)
+    enough = math.ceil(_ENOUGH_PARAMETERS / sum(parameter.numel() for parameter in blocks[0].parameters()))
+    size = min(enough, math.ceil(len(blocks) / _FEWEST_UNITS_OF_BLOCKS))
+    runs = [blocks[start : start + size] for start in range(0, len(blocks), size)]
+    return [*runs, *([head] for head in (network.dino_head, network.ibot_head) if head), [network]]
+
+
+def _ready_first(network: Network) -> list[nn.Module]:
+    """In the order in which their gradients become ready."""
     heads = [head for head in (network.ibot_head, network.dino_head) if head]
     return [*heads, *reversed(network.backbone.blocks), network]
 

@@ -12,14 +12,14 @@ class Stopwatch:
     """On a GPU the host runs ahead, so it marks the stream with events and reads them only when asked."""
 
     def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type == "cuda"
+        self._device, self._on_gpu = device, device.type == "cuda"
         self._marks: list[Any] = []
         self._total_s = 0.0
 
     def mark(self, *_: object) -> None:
         """Starts, or stops if it is running."""
         self._marks.append(
-            torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+            torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
             if self._on_gpu
             else time.perf_counter()
         )
