@@ -18,7 +18,6 @@ from fastload.cluster.hangs import HangWatch
 from fastload.dinov2.masking import Masks
 from fastload.dinov2.objective import TERMS, MicroBatch
 from fastload.dinov2.schedule import values_at
-from fastload.training import sharding
 from fastload.training.learner import Execution, Learner
 from fastload.training.settings import TrainSettings
 from fastload.training.topology import Topology
@@ -56,12 +55,12 @@ def settings_of(trace, **compute):
     )
 
 
-def tensor_errors(learner, topology, flat, recorded, prefix):
+def tensor_errors(learner, flat, recorded, prefix):
     expected = {name.removeprefix(prefix): tensor for name, tensor in recorded.items() if name.startswith(prefix)}
     shards = learner.student.layout.views(flat)
     assert shards.keys() == expected.keys()
     for name, tensor in expected.items():
-        difference = sharding.whole(shards[name], tensor.shape, topology).cpu() - tensor
+        difference = learner.student.whole(name, shards[name]).cpu() - tensor
         if name.endswith("attn.qkv.bias") and prefix.startswith("final"):
             difference.view(3, -1)[1] = 0  # the keys' true gradient is 0, and Adam makes steps of its noise
         yield float(difference.norm() / tensor.norm().clamp(min=1e-30))
@@ -91,7 +90,7 @@ def replay(name, topology, execution, **compute):
             gradient, statistics = learner.accumulate_gradients(iter([batch]), 1, values.teacher_temperature)
             if step == 0:
                 unscaled = gradient / learner.optimizer.loss_scale
-                errors["gradients"] += tensor_errors(learner, topology, unscaled, tensors, "step0.grad.")
+                errors["gradients"] += tensor_errors(learner, unscaled, tensors, "step0.grad.")
             measures = dict(zip(learner.measures, learner.update(gradient, statistics, values).tolist(), strict=True))
         measures["loss"] = sum(measures[term] for term in TERMS)
         for term, value in (expected["terms"] | {"loss": expected["loss"]}).items():
@@ -99,7 +98,7 @@ def replay(name, topology, execution, **compute):
         for part, norm in expected["grad_norm_before_clipping"].items():
             errors["norms"].append(abs(measures[f"grad_norm_{part}"] - norm) / norm)
     for role, side in (("student", learner.student), ("teacher", learner.teacher)):
-        errors["weights"] += tensor_errors(learner, topology, side.master, tensors, f"final.{role}.")
+        errors["weights"] += tensor_errors(learner, side.master, tensors, f"final.{role}.")
     largest = {kind: float(torch.tensor(found).max()) for kind, found in errors.items()}  # torch's max keeps a NaN
     assert all(largest[kind] <= limit for kind, limit in TOLERANCES[execution.precision].items()), largest
     return largest

@@ -91,7 +91,9 @@ def draw_subsets(
     is_dropped = places < 0
     tables = rows[:, : kept.rows], places.clamp_(min=0)[:, : everything.rows], is_dropped[:, : everything.rows]
     scale = _row_scales(kept_groups, tuple(scales), device)
-    return [Subset(rows, places, is_dropped, scale, kept_groups) for rows, places, is_dropped in zip(*tables, strict=True)]
+    return [
+        Subset(rows, places, is_dropped, scale, kept_groups) for rows, places, is_dropped in zip(*tables, strict=True)
+    ]
 
 
 def _kept_count(crops: int, rate: float) -> int:

@@ -36,7 +36,7 @@ class Gradients:
         enough = min(max(student.layout.size // _BUCKETS, _FEWEST_ELEMENTS), _MOST_ELEMENTS)
         self._buckets: list[_Bucket] = []
         for name, span in student.layout.spans.items():
-            if not self._buckets or (span.stop > span.start and span.start - self._buckets[-1].start >= enough):
+            if not self._buckets or (span.stop > span.start and self._starts_bucket(span.start, enough)):
                 self._buckets.append(_Bucket(span.start, span.stop))
             bucket, parameter = self._buckets[-1], student.parameters[name]
             bucket.stop, bucket.parameters[name] = span.stop, parameter
@@ -56,6 +56,11 @@ class Gradients:
         for bucket in self._buckets:
             if bucket.waiting_for:  # one of its parameters took no part in the loss
                 self._collect(bucket)
+        if self._student.first_whole:  # FSDP has averaged the shards' gradients, but not those of the whole tensors
+            of_whole = self._part(self._buckets[-1])
+            dist.all_reduce(of_whole, group=self._student.topology.shard_group)
+            of_whole /= self._student.topology.shards
+            self._send_complete(self._buckets)
         for bucket, (values, transfer) in zip(self._buckets, self._transfers, strict=False):
             transfer.wait()
             self._part(bucket).copy_(values)
@@ -64,6 +69,12 @@ class Gradients:
         flat, self._flat, self._transfers = self._flat, None, []
         assert flat is not None
         return flat
+
+    def _starts_bucket(self, start: int, enough: int) -> bool:
+        """Beside shards, the tensors that are whole on every rank form the last bucket."""
+        if 0 < self._student.first_whole <= start:
+            return start == self._student.first_whole
+        return start - self._buckets[-1].start >= enough
 
     def _on_gradient(self, bucket: _Bucket, _: Tensor) -> None:
         bucket.waiting_for -= 1
@@ -84,13 +95,13 @@ class Gradients:
         else:  # a cat that converts would launch a kernel for each piece
             part.copy_(torch.cat(pieces))
         bucket.has_values, bucket.waiting_for = True, 0
-        if self._is_last_pass and self._replicas is not None:
-            self._send_complete_buckets()
+        if self._is_last_pass:
+            self._send_complete(self._buckets[:-1] if self._student.first_whole else self._buckets)
 
-    def _send_complete_buckets(self) -> None:
+    def _send_complete(self, buckets: list[_Bucket]) -> None:
         """Always in the same order, since collectives are matched by their order."""
-        for bucket in self._buckets[len(self._transfers) :]:
-            if bucket.waiting_for:
+        for bucket in buckets[len(self._transfers) :]:
+            if bucket.waiting_for or self._replicas is None:
                 return
             values = self._part(bucket).to(self._wire)
             self._transfers.append((values, dist.all_reduce(values, group=self._replicas, async_op=True)))

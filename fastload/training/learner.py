@@ -49,15 +49,12 @@ class Learner:
 
         self.student, self.teacher = self._sharded(trains=True), self._sharded(trains=False)
         self.parameter_count = sum(shape.numel() for shape in self.student.whole_shapes.values())
-        weights, scales_loss = self.student.master, execution.precision == "fp16"
-        self.optimizer = Optimizer(
-            weights, self.student.layout, settings.optim, settings.model.depth, topology, scales_loss
-        )
+        self.optimizer = Optimizer(self.student, settings.optim, settings.model.depth, execution.precision == "fp16")
         prototypes = settings.head.prototypes, settings.patch_head.prototypes
         self.objective = Objective(settings.loss, prototypes, topology.device, self._sum_over_ranks)
         wire = DTYPES[settings.compute.wire if topology.nodes > 1 else "fp32"]
         self._gradients = Gradients(self.student, None if self.is_local else topology.replica_group, wire)
-        self._merger = Merger(weights, topology.replica_group, wire) if self.is_local else None
+        self._merger = Merger(self.student.master, topology.replica_group, wire) if self.is_local else None
         self.measures = [*MEASURES, *(f"grad_norm_{part}" for part in self.optimizer.parts), "skipped"]
         self._teacher_momentum = 1.0  # the product over the steps since the teacher last moved
 
@@ -72,7 +69,7 @@ class Learner:
             value = given(name)
             if value is None:
                 value = initial_value(name, self.student.whole_shapes[name], self._settings.model, self._settings.seed)
-            rows.copy_(value[sharding.own_rows(len(value), self._topology)])
+            rows.copy_(value[self.student.own_rows(name)])
         self.teacher.master.copy_(self.student.master)
         self.student.refresh()
         self.teacher.refresh()
@@ -123,17 +120,16 @@ class Learner:
     @torch.no_grad()
     def whole_state(self) -> Iterator[tuple[str, Tensor]]:
         """One gathered tensor at a time, on the device. A collective."""
-        for name, (rows, shape) in self._state().items():
-            yield name, rows if shape is None else sharding.whole(rows, shape, self._topology)
+        for name, (rows, parameter) in self._state().items():
+            yield name, self.student.whole(parameter, rows) if parameter else rows
 
     @torch.no_grad()
     def load_state(self, read: Callable[[str, slice | None], Tensor]) -> None:
         """`read(name, rows)` gives those rows of a saved tensor, or all of it."""
         scale = self.optimizer.loss_scale.clone()
-        for name, (rows, shape) in self._state().items():
-            own_rows = None if shape is None else sharding.own_rows(shape[0], self._topology)
+        for name, (rows, parameter) in self._state().items():
             if rows.numel():
-                rows.copy_(read(name, own_rows))
+                rows.copy_(read(name, self.student.own_rows(parameter) if parameter else None))
         if self.execution.precision != "fp16" or self.optimizer.loss_scale == 1:  # saved under another precision
             self.optimizer.loss_scale.copy_(scale)
         self.student.refresh()
@@ -144,25 +140,24 @@ class Learner:
         """A whole copy, so that evaluation needs no collective for each batch. A collective."""
         with torch.device("meta"):
             backbone = ViT(self._settings.backbone)
-        shards, shapes = self.teacher.layout.views(self.teacher.master), self.teacher.whole_shapes
         weights = {
-            name.removeprefix("backbone."): sharding.whole(rows.to(self.execution.dtype), shapes[name], self._topology)
-            for name, rows in shards.items()
+            name.removeprefix("backbone."): self.teacher.whole(name, rows.to(self.execution.dtype))
+            for name, rows in self.teacher.layout.views(self.teacher.master).items()
             if name.startswith("backbone.")
         }
         backbone.load_state_dict(weights, assign=True)
         return backbone
 
-    def _state(self) -> dict[str, tuple[Tensor, torch.Size | None]]:
-        """This rank's part of everything that a checkpoint holds, with the whole shape of what is sharded."""
+    def _state(self) -> dict[str, tuple[Tensor, str | None]]:
+        """This rank's part of everything that a checkpoint holds, with the parameter that it belongs to."""
         vectors = {
             "student": self.student.master,
             "teacher": self.teacher.master,
             "adam_mean": self.optimizer.mean,
             "adam_square": self.optimizer.square,
         }
-        state: dict[str, tuple[Tensor, torch.Size | None]] = {
-            f"{role}.{name}": (rows, self.student.whole_shapes[name])
+        state: dict[str, tuple[Tensor, str | None]] = {
+            f"{role}.{name}": (rows, name)
             for role, flat in vectors.items()
             for name, rows in self.student.layout.views(flat).items()
         }

@@ -1,5 +1,6 @@
 """One rank's training run: set up or resume, then step, log, evaluate and save."""
 
+import gc
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -117,6 +118,7 @@ class Run:
             """At the first merge at or after each multiple of `interval`; without merging, at each multiple."""
             return done == total or (done % learner.sync_every == 0 and done % interval < learner.sync_every)
 
+        gc.freeze()  # otherwise each full collection walks through all of torch's objects, and every rank waits
         pace = Pace(self._watch, self._topology.device, settings.compute.hang_seconds)
         with closing(self._feed.micro_batches(steps)) as batches:
             for done in range(steps.start + 1, steps.stop + 1):

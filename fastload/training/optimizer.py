@@ -13,8 +13,8 @@ from torch import Tensor
 
 from fastload.dinov2.network import Treatment, treatment
 from fastload.dinov2.schedule import OptimSettings, StepValues
-from fastload.training.flat import ROW, FlatLayout
-from fastload.training.topology import Topology
+from fastload.training.flat import ROW
+from fastload.training.sharding import ShardedNetwork
 from fastload.transfer import upload
 
 _FIRST_LOSS_SCALE, _LOSS_SCALE_PATIENCE = 65_536.0, 2000
@@ -22,16 +22,10 @@ _EPSILON = 1e-8
 
 
 class Optimizer:
-    def __init__(
-        self,
-        weights: Tensor,
-        layout: FlatLayout,
-        settings: OptimSettings,
-        depth: int,
-        topology: Topology,
-        scales_loss: bool,
-    ) -> None:
+    def __init__(self, student: ShardedNetwork, settings: OptimSettings, depth: int, scales_loss: bool) -> None:
+        weights, layout, topology = student.master, student.layout, student.topology
         self._weights, self._settings, self._topology, self._scales_loss = weights, settings, topology, scales_loss
+        self._first_whole_row = student.first_whole // ROW
         self.mean, self.square = torch.zeros_like(weights), torch.zeros_like(weights)  # Adam's moments
         # Every rank sees the same gradient norms, so these stay equal on all of them.
         self.updates = torch.zeros((), device=topology.device)  # steps that were not skipped
@@ -62,6 +56,7 @@ class Optimizer:
 
     def squared_norms(self, gradient: Tensor) -> Tensor:
         of_rows = torch.linalg.vector_norm(gradient.view(-1, ROW), dim=1).square()
+        of_rows[self._first_whole_row :] /= self._topology.shards  # every shard holds these, and all are summed
         parts = torch.arange(len(self.parts), device=gradient.device)
         return torch.where(self._part_of_row == parts[:, None], of_rows, 0).sum(1)
 

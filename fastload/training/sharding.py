@@ -1,6 +1,7 @@
 """A Network split among ranks by FSDP2, and this rank's part of its weights in fp32."""
 
 import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,36 +22,61 @@ _ENOUGH_PARAMETERS, _FEWEST_UNITS_OF_BLOCKS = 10_000_000, 2
 class ShardedNetwork:
     """The optimiser works on `master`, a flat fp32 vector. The network computes with a copy in its own precision.
 
-    It is sharded over `topology.shard_group` only; Gradients joins the replicas. With one shard there is nothing to
-    gather, so FSDP is left out, and the network's parameters are views of one vector.
+    Matrices are sharded over `topology.shard_group`, and lie first in the vector. Biases, norms and tokens follow,
+    whole on every rank: they are most of the tensors, each of which costs FSDP time on the host, but almost none of
+    the weights. With one shard everything is whole, and FSDP is left out.
     """
 
     def __init__(self, network: Network, topology: Topology, dtype: torch.dtype, waiting: Stopwatch) -> None:
         """`network` is on the meta device. The time spent waiting for gathered weights goes to `waiting`."""
-        self.network, self._dtype = network.to(dtype), dtype
+        self.network, self.topology, self._dtype = network.to(dtype), topology, dtype
         self._trains = any(parameter.requires_grad for parameter in network.parameters())
         self.whole_shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
         names = {parameter: name for name, parameter in network.named_parameters()}
-        ready_first = dict.fromkeys(names[parameter] for module in _ready_first(network) for parameter in module.parameters())
-        self.layout = FlatLayout({name: _own_shape(self.whole_shapes[name], topology) for name in ready_first})
+        ready_first = dict.fromkeys(names[p] for module in _ready_first(network) for p in module.parameters())
+        sharded = [name for name in ready_first if self._is_sharded(name)]
+        whole = [name for name in ready_first if not self._is_sharded(name)]
+        self.layout = FlatLayout({name: self._own_shape(name) for name in sharded + whole})
+        self.first_whole = self.layout.spans[whole[0]].start
         self.master = torch.zeros(self.layout.size, device=topology.device)
-        self._working: Tensor | None = None
-        if topology.shards == 1:
-            self._working = self.master.to(dtype)  # in fp32, this is the master itself
-            network.load_state_dict(self.layout.views(self._working), assign=True)
-        else:
-            self._shard(topology, waiting)
+
+        if sharded:
+            self._shard({network.get_parameter(name) for name in whole}, waiting)
+        self._whole_copy = self.master[self.first_whole :].to(dtype)  # in fp32, this is the master itself
+        views = FlatLayout({name: self.whole_shapes[name] for name in whole}).views(self._whole_copy)
+        network.load_state_dict(views, strict=False, assign=True)
         # During a step FSDP swaps a module's own attributes for gathered weights, so the shards are noted here.
-        self.parameters = {name: network.get_parameter(name) for name in ready_first}
+        self.parameters = {name: network.get_parameter(name) for name in self.layout.spans}
+        with torch.no_grad():
+            self._shard_copies = self.layout.pieces({name: local(self.parameters[name]) for name in sharded})
 
     @torch.no_grad()
     def refresh(self) -> None:
         """Gives the network the master's values."""
-        if self._working is None:
-            pieces = self.layout.pieces({name: local(parameter) for name, parameter in self.parameters.items()})
-            torch.split_with_sizes_copy(self.master.to(self._dtype), [piece.numel() for piece in pieces], out=pieces)
-        elif self._working is not self.master:
-            self._working.copy_(self.master)
+        if self._shard_copies:
+            sizes = [piece.numel() for piece in self._shard_copies]
+            torch.split_with_sizes_copy(self.master[: self.first_whole].to(self._dtype), sizes, out=self._shard_copies)
+        if self._dtype != self.master.dtype:
+            self._whole_copy.copy_(self.master[self.first_whole :])
+
+    def own_rows(self, name: str) -> slice:
+        """FSDP2 splits the first dimension as torch.chunk does, so the last shards may be short or empty."""
+        length = self.whole_shapes[name][0]
+        if not self._is_sharded(name):
+            return slice(0, length)
+        rows, number = math.ceil(length / self.topology.shards), self.topology.shard_number
+        return slice(min(number * rows, length), min((number + 1) * rows, length))
+
+    def whole(self, name: str, rows: Tensor) -> Tensor:
+        """From this rank's rows of that parameter, or of anything shaped like it. A collective over the shard group."""
+        if not self._is_sharded(name):
+            return rows
+        shape, shards = self.whole_shapes[name], self.topology.shards
+        pieces = rows.new_zeros(shards, math.ceil(shape[0] / shards), *shape[1:])
+        own = torch.zeros_like(pieces[0])
+        own[: len(rows)] = rows
+        dist.all_gather(list(pieces), own, self.topology.shard_group)
+        return pieces.flatten(0, 1)[: shape[0]]
 
     def hold(self, more_micro_batches: bool) -> None:
         """While more micro-batches follow, weights stay gathered and gradients stay unreduced."""
@@ -61,15 +87,27 @@ class ShardedNetwork:
         elif isinstance(network, FSDPModule):
             network.set_reshard_after_forward(not more_micro_batches)
 
-    def _shard(self, topology: Topology, waiting: Stopwatch) -> None:
-        mesh = DeviceMesh.from_group(topology.shard_group, topology.device.type)
-        policy = MixedPrecisionPolicy(param_dtype=self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for unit in units(self.network):
+    def _is_sharded(self, name: str) -> bool:
+        shape = self.whole_shapes[name]
+        return self.topology.shards > 1 and len(shape) > 1 and shape[0] > 1
+
+    def _own_shape(self, name: str) -> tuple[int, ...]:
+        rows = self.own_rows(name)
+        return rows.stop - rows.start, *self.whole_shapes[name][1:]
+
+    def _shard(self, left_whole: set[nn.Parameter], waiting: Stopwatch) -> None:
+        options: dict[str, Any] = {
+            "mesh": DeviceMesh.from_group(self.topology.shard_group, self.topology.device.type),
+            "mp_policy": MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            "ignored_params": left_whole,
             # The student keeps its weights for the backward pass. A teacher left gathered would miss its next update.
-            fully_shard(unit if len(unit) > 1 else unit[0], mesh=mesh, mp_policy=policy, reshard_after_forward=not self._trains)
+            "reshard_after_forward": not self._trains,
+        }
+        for unit in units(self.network):
+            fully_shard(unit if len(unit) > 1 else unit[0], **options)
             unit[0].register_forward_pre_hook(waiting.mark, prepend=True)  # on either side of FSDP's own, which gathers
             unit[0].register_forward_pre_hook(waiting.mark)
-        self.network.to_empty(device=topology.device)
+        self.network.to_empty(device=self.topology.device)
 
 
 def units(network: Network) -> list[list[nn.Module]]:
@@ -87,27 +125,5 @@ def _ready_first(network: Network) -> list[nn.Module]:
     return [*heads, *reversed(network.backbone.blocks), network]
 
 
-def _own_shape(shape: torch.Size, topology: Topology) -> tuple[int, ...]:
-    rows = own_rows(shape[0], topology)
-    return rows.stop - rows.start, *shape[1:]
-
-
 def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def own_rows(length: int, topology: Topology) -> slice:
-    """FSDP2 splits the first dimension as torch.chunk does, so the last shards may be short or empty."""
-    rows, shard_number = math.ceil(length / topology.shards), topology.shard_number
-    return slice(min(shard_number * rows, length), min((shard_number + 1) * rows, length))
-
-
-def whole(rows: Tensor, shape: torch.Size, topology: Topology) -> Tensor:
-    """A collective over the shard group."""
-    if topology.shards == 1:
-        return rows
-    pieces = rows.new_zeros(topology.shards, math.ceil(shape[0] / topology.shards), *shape[1:])
-    own = torch.zeros_like(pieces[0])
-    own[: len(rows)] = rows
-    dist.all_gather(list(pieces), own, topology.shard_group)
-    return pieces.flatten(0, 1)[: shape[0]]
