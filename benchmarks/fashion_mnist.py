@@ -1,13 +1,15 @@
-"""Does it learn? Fashion-MNIST from scratch on two CPU ranks; --init; and what --sync-every costs.
+"""Does it learn? Fashion-MNIST from scratch on two CPU ranks; --init; what --sync-every and bf16 cost.
 
 The data set is Zalando Research's (MIT licence), as Debian's dataset-fashion-mnist installs it.
 """
 
+import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +88,26 @@ def sync(source: Path = DEBIAN, steps: int = 800, seeds: int = 3) -> None:
                 results[name].append(curve[steps])
                 print(results, flush=True)
     reporting.save("sync-every", {"steps": steps, "knn_top1": results})
+
+
+@app.command()
+def precision(source: Path = DEBIAN, steps: int = 1500, seeds: int = 1) -> None:
+    """fp32 and bf16 side by side, one rank each, at the large presets' layer scale."""
+    results: dict[str, list[dict[int, float]]] = {"fp32": [], "bf16": []}
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(results)) as pool:
+        arguments = [*prepare(source, Path(scratch)), "--procs-per-node", "1"]
+
+        def run(name: str, seed: int) -> dict[int, float]:
+            changes = [f"steps={steps}", f"eval.every={steps // 2}", f"seed={seed}", f"compute.precision={name}"]
+            options = [word for text in [*changes, "model.layerscale=1e-5"] for word in ("--set", text)]
+            return train([*arguments, *options], Path(scratch, f"{name}{seed}"))
+
+        os.environ["OMP_NUM_THREADS"] = "1"
+        runs = [(name, pool.submit(run, name, seed)) for seed in range(seeds) for name in results]
+        for name, curve in runs:
+            results[name].append(curve.result())
+            print(results, flush=True)
+    reporting.save("precision", {"steps": steps, "knn_top1": results})
 
 
 if __name__ == "__main__":

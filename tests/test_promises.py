@@ -52,7 +52,7 @@ def public_interface():
 
 
 def test_the_public_interface_is_the_pinned_one():
-    """Lines may be added to the file, but never changed or removed."""
+    """Lines may be added to the file, but never removed, nor changed except for a default that changes only speed."""
     assert sorted(public_interface()) == (DATA / "public_interface.txt").read_text().splitlines()
 
 

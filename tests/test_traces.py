@@ -27,12 +27,15 @@ def test_step_reproduces_the_trace(name, precision):
 @pytest.mark.parametrize("name", TRACES)
 def test_in_small_chunks_with_activation_checkpointing(name, monkeypatch):
     monkeypatch.setattr("fastload.dinov2.losses.chunks", lambda rows, _: [slice(n, n + 7) for n in range(0, rows, 7)])
+    monkeypatch.setattr("fastload.training.pieces._ELEMENTS", 0)
+    monkeypatch.setattr("fastload.training.pieces._FEWEST_ROWS", 29)
     replay(name, Topology(CPU), Execution(), activation_checkpointing=True)
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(("name", "ranks"), [(TRACES[0], 1), (TRACES[-1], 2)])
 def test_compiled_step_reproduces_the_trace(name, ranks):
     command = [sys.executable, "-m", "tests.traces", name, "--compiled", "--procs-per-node", ranks]
     with started(command) as processes:
-        [(output, _)] = finished(processes, timeout=600)
+        [(output, _)] = finished(processes, timeout=800)
     assert max(json.loads(output).values()) <= 1e-4

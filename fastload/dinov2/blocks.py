@@ -22,7 +22,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, groups: Groups) -> Tensor:
         """`x` is (rows, width). A token attends to the tokens of its own crop."""
-        parts = self.qkv(x).split([crops * tokens for crops, tokens in groups])
+        qkv, rows = self.qkv(x), [crops * tokens for crops, tokens in groups]
+        parts = qkv.split(rows) if len(rows) > 1 else [qkv]  # even a split into one part copies its gradient
         mixed = []
         for part, (crops, tokens) in zip(parts, groups, strict=True):
             q, k, v = (third.transpose(1, 2) for third in part.view(crops, tokens, 3, self.heads, -1).unbind(2))
@@ -41,17 +42,23 @@ class Mlp(nn.Module):
         return self.fc2(self.act(self.fc1(x)))
 
 
+class Gate(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        gate, value = x.chunk(2, -1)
+        return F.silu(gate) * value
+
+
 class SwiGLU(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         # Three matrices of two thirds the size hold as many weights as an Mlp. DINOv2 rounds up to a multiple of 8.
         hidden = (int(hidden * 2 / 3) + 7) // 8 * 8
         self.w12 = nn.Linear(width, 2 * hidden)
+        self.act = Gate()
         self.w3 = nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, value = self.w12(x).chunk(2, -1)
-        return self.w3(F.silu(gate) * value)
+        return self.w3(self.act(self.w12(x)))
 
 
 class LayerScale(nn.Module):
@@ -81,18 +88,18 @@ class Block(nn.Module):
         With `wanted`, only those rows are returned, and the others skip the feed-forward branch.
         """
         if subsets is None:
-            x = x + self._attend(x, groups)
+            x = x + self.attend(x, groups)
             x = x if wanted is None else x.index_select(0, wanted)
-            return x + self._feed(x)
+            return x + self.feed(x)
         first, second = subsets
-        x = x + first.spread(self._attend(first.take(x), first.groups))
+        x = x + first.spread(self.attend(first.take(x), first.groups))
         if wanted is None:
-            return x + second.spread(self._feed(second.take(x)))
+            return x + second.spread(self.feed(second.take(x)))
         x = x.index_select(0, wanted)
-        return x + (self._feed(x) * second.scale_of(wanted)).to(x.dtype)
+        return x + (self.feed(x) * second.scale_of(wanted)).to(x.dtype)
 
-    def _attend(self, x: Tensor, groups: Groups) -> Tensor:
+    def attend(self, x: Tensor, groups: Groups) -> Tensor:
         return self.ls1(self.attn(self.norm1(x), groups))
 
-    def _feed(self, x: Tensor) -> Tensor:
+    def feed(self, x: Tensor) -> Tensor:
         return self.ls2(self.mlp(self.norm2(x)))

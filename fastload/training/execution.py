@@ -1,5 +1,6 @@
 """What `compute.*` comes to where it says "auto". All ranks agree on each choice, so these are collectives."""
 
+import math
 import socket
 from collections.abc import Callable
 
@@ -19,6 +20,10 @@ def choose(settings: TrainSettings, topology: Topology, say: Callable[[str], Non
     """How the step is computed, and this rank's micro-batches as slots of the global batch."""
     execution = Execution(agree_on_precision(settings, topology), _wants_compiling(settings, topology))
     budget = memory.budget(topology)
+    if execution.compiled and settings.compute.compile == "auto" and not _fits(settings, topology, execution, budget):
+        execution = execution._replace(compiled=False)
+        if _fits(settings, topology, execution, budget):
+            say("The step runs uncompiled, since only then does a micro-batch fit in memory.")
     memory.require_fit(settings, topology, execution, budget)
     execution, slots = _split(settings, topology, execution, budget)
     if not execution.compiled:
@@ -50,6 +55,12 @@ def _wants_compiling(settings: TrainSettings, topology: Topology) -> bool:
         return False
     # A missing compiler has been reported by the loader, which needs it too.
     return all(topology.gather(not missing_for_triton() and torch.cuda.get_device_capability() >= _OLDEST_COMPILED_GPU))
+
+
+def _fits(settings: TrainSettings, topology: Topology, execution: Execution, budget: float) -> bool:
+    needs = memory.needs(settings, topology, execution)
+    images = min(largest_micro_batch(settings, needs, budget), math.ceil(settings.batch_size / topology.world_size))
+    return needs.images_within(budget) >= images
 
 
 def largest_micro_batch(settings: TrainSettings, needs: memory.Needs, budget: float) -> int:

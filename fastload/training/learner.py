@@ -11,7 +11,7 @@ from fastload.dinov2.network import Network, initial_value
 from fastload.dinov2.objective import MEASURES, MicroBatch, Objective
 from fastload.dinov2.schedule import StepValues
 from fastload.dinov2.vit import ViT
-from fastload.training import compiling, recomputing, sharding
+from fastload.training import compiling, pieces, recomputing, sharding
 from fastload.training.gradients import Gradients
 from fastload.training.merging import Merger
 from fastload.training.optimizer import Optimizer
@@ -58,9 +58,7 @@ class Learner:
         self.measures = [*MEASURES, *(f"grad_norm_{part}" for part in self.optimizer.parts), "skipped"]
         self._teacher_momentum = 1.0  # the product over the steps since the teacher last moved
 
-        if execution.compiled:
-            compiling.compile_step([self.student.network, self.teacher.network], self.objective, self.optimizer)
-        recomputing.apply(self.student.network.backbone, settings, topology.device, execution.compiled)
+        self._tune_modules()
 
     @torch.no_grad()
     def initialise(self, given: Callable[[str], Tensor | None] = lambda _: None) -> None:
@@ -169,6 +167,19 @@ class Learner:
         if self._step_ranks > 1:
             with self.communication.running():
                 dist.all_reduce(tensor, group=self._step_group)
+
+    def _tune_modules(self) -> None:
+        """The networks are plain modules. Whatever makes them faster or smaller is applied here."""
+        student, teacher = self.student.network, self.teacher.network
+        if self.execution.compiled:
+            compiling.compile_step([student, teacher], self.objective, self.optimizer)
+        else:
+            recomputing.slim_blocks(student.backbone)
+            if self._topology.device.type == "cpu":
+                pieces.apply(student.backbone)
+                pieces.apply(teacher.backbone)
+        if self._settings.compute.activation_checkpointing:
+            recomputing.checkpoint_blocks(student.backbone)
 
     def _sharded(self, trains: bool) -> sharding.ShardedNetwork:
         network = build_network(self._settings).requires_grad_(trains)

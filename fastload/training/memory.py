@@ -7,7 +7,7 @@ import torch
 from fastload.errors import UsageError
 from fastload.hardware.budget import usable_memory
 from fastload.terminal import format_bytes
-from fastload.training import config_files, recomputing
+from fastload.training import config_files
 from fastload.training.learner import Execution, build_network
 from fastload.training.settings import TrainSettings
 from fastload.training.sharding import units
@@ -56,10 +56,10 @@ def needs(settings: TrainSettings, topology: Topology, execution: Execution, sha
     if not execution.compiled:  # the loss works on a chunk of logits at a time
         fixed += 16 * min(4096 * max(head.prototypes for head in heads), 1 << 26)
     holding = parameters * (4 + itemsize) if shards > 1 else 0
-    return Needs(fixed, _bytes_per_image(settings, topology.device, execution), holding)
+    return Needs(fixed, _bytes_per_image(settings, execution), holding)
 
 
-def _bytes_per_image(settings: TrainSettings, device: torch.device, execution: Execution) -> float:
+def _bytes_per_image(settings: TrainSettings, execution: Execution) -> float:
     model, crops, itemsize = settings.model, settings.crops, execution.dtype.itemsize
     patches = 2 * settings.grid**2 + crops.local_crops * (crops.local_size // model.patch_size) ** 2
     tokens = patches + (2 + crops.local_crops) * (1 + model.registers)
@@ -68,8 +68,9 @@ def _bytes_per_image(settings: TrainSettings, device: torch.device, execution: E
     saved = made * (1 - model.drop_path)
     if settings.compute.activation_checkpointing:
         saved = 1
-    elif recomputing.redoes_cheap_operations(settings, device, execution.compiled):
-        saved = 1 + (6 + model.mlp_ratio * (1 if model.ffn == "mlp" else 4 / 3)) * (1 - model.drop_path)
+    elif not execution.compiled:  # see recomputing.slim_blocks
+        hidden = model.mlp_ratio * (1 if model.ffn == "mlp" else 4 / 3)
+        saved = (hidden + (9 if execution.precision == "fp16" else 7)) * (1 - model.drop_path)
     activations = tokens * model.width * itemsize * (model.depth * saved + made)
     masked = settings.masked_patches
     patch_logits = masked * settings.patch_head.prototypes

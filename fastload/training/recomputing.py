@@ -1,22 +1,95 @@
-"""Trading arithmetic for memory, from outside: a block's backward pass redoes some of its forward pass."""
+"""Two ways to keep less for the backward pass, both applied to the blocks from outside."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from fastload.dinov2.blocks import Gate, LayerScale
 from fastload.dinov2.vit import ViT
-from fastload.training.settings import TrainSettings
-
-_PRODUCTS = [torch.ops.aten.addmm.default, torch.ops.aten.mm.default]
-_WORTHWHILE_WIDTH = 256
 
 
-def redoes_cheap_operations(settings: TrainSettings, device: torch.device, compiled: bool) -> bool:
-    return device.type == "cpu" and not compiled and settings.model.width >= _WORTHWHILE_WIDTH
+def checkpoint_blocks(backbone: ViT) -> None:
+    """Each block keeps only its input, and runs again in the backward pass."""
+    for block in backbone.blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
 
 
-def apply(backbone: ViT, settings: TrainSettings, device: torch.device, compiled: bool) -> None:
-    if settings.compute.activation_checkpointing:
-        for block in backbone.blocks:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+def slim_blocks(backbone: ViT) -> None:
+    """An eager block keeps 10 or 11 widths per token instead of 19, and repeats no matrix product for it.
+
+    A linear layer does not keep an input that a norm or an activation can make again, and a layer scale does not keep
+    the output of the linear layer before it. Each layer leaves a note on its result for the next, so every module is
+    still called. A tensor from a hook or from a swapped layer has no note, and is kept as usual.
+    """
+    for module in backbone.blocks.modules():
+        if type(module) in (nn.LayerNorm, nn.GELU, Gate):
+            module.forward = partial(_cheap_forward, module.forward)
+        elif type(module) is nn.Linear:
+            module.forward = partial(_linear_forward, module)  # type: ignore[method-assign]
+        elif type(module) is LayerScale:
+            module.forward = partial(_scale_forward, module)  # type: ignore[method-assign]
+
+
+class _Redo(NamedTuple):
+    """The note on a tensor that equals function(argument)."""
+
+    function: Callable[[Tensor], Tensor]
+    argument: Tensor
+
+
+class _Product(NamedTuple):
+    """The note on a tensor that equals linear(x, weight, bias)."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor
+    redo_x: _Redo
+
+
+def _noted(result: Any, note: _Redo | _Product) -> Tensor:
+    result.fastload_note = note
+    return result
+
+
+def _cheap_forward(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return _noted(function(x), _Redo(function, x))
+
+
+def _linear_forward(layer: nn.Linear, x: Tensor) -> Tensor:
+    note = getattr(x, "fastload_note", None)
+    product = _Product(x, layer.weight, layer.bias, note if isinstance(note, _Redo) else _Redo(torch.detach, x))
+    return _noted(_ScaledLinear.apply(None, None, *product), product)
+
+
+def _scale_forward(layer: LayerScale, y: Tensor) -> Tensor:
+    note = getattr(y, "fastload_note", None)
+    if not isinstance(note, _Product) or y.dtype == torch.float16:  # in fp16, gamma × weight would underflow
+        return y * layer.gamma
+    return _ScaledLinear.apply(y.detach(), layer.gamma, *note)
+
+
+class _ScaledLinear(torch.autograd.Function):
+    """linear(x, weight, bias) or, given that as `y`, gamma × y. The second takes the first's place in the graph."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, y: Tensor | None, gamma: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor, redo_x: _Redo
+    ) -> Tensor:
+        ctx.redo = redo_x.function
+        ctx.save_for_backward(gamma, weight, bias, redo_x.argument.detach())
+        return F.linear(x, weight, bias) if y is None or gamma is None else y * gamma
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gamma, weight, bias, argument = ctx.saved_tensors
+        weight_grad, bias_grad = grad.T @ ctx.redo(argument), grad.sum(0)
+        if gamma is None:
+            return None, None, grad @ weight, weight_grad, bias_grad, None
+        # This is Σ grad × y over the rows, with y written out as x @ weight.T + bias.
+        gamma_grad = (weight_grad * weight).sum(1) + bias_grad * bias
+        return None, gamma_grad, grad @ (weight * gamma[:, None]), weight_grad * gamma[:, None], bias_grad * gamma, None

@@ -3,12 +3,14 @@
 import pytest
 import torch
 
+from fastload.training.topology import ranks_by_node
 from tests.commands import (
     FASTLOAD,
     SMALL,
     fastload,
     final_state,
     finished,
+    free_address,
     metric_lines,
     node_commands,
     on_nodes,
@@ -63,6 +65,30 @@ def test_layout_does_not_change_the_weights(photos, alone, tmp_path, method, nod
     on_nodes(["train", photos, *EXACT, *METHODS[method], *options], folders)
     for folder in folders:
         assert_same_run(folder, alone(method))
+
+
+@pytest.mark.parametrize("sharding", ["hybrid", "full"])
+def test_ranks_dealt_round_robin_are_grouped_by_host(photos, alone, tmp_path, sharding):
+    """Ranks 0 and 2 are one node, and only that node's first rank speaks and writes its folder."""
+    port = free_address().split(":")[1]
+    task = "SLURM_NTASKS=4 SLURM_STEP_ID=0 SLURM_STEP_TASKS_PER_NODE=2(x2) MASTER_ADDR=127.0.0.1"
+    train = [*FASTLOAD, "train", photos, *EXACT, *METHODS["centring"], "--sharding", sharding]
+    places = [(rank, f"SLURM_PROCID={rank} SLURM_LOCALID={rank // 2} MASTER_PORT={port}") for rank in range(4)]
+    commands = (
+        ["env", *f"{task} {place}".split(), *train, "--out", tmp_path / str(rank % 2)] for rank, place in places
+    )
+    with started(*commands) as tasks:
+        assert ["Finished" in log for _, log in finished(tasks)] == [True, True, False, False]
+    for node in "01":
+        assert_same_run(tmp_path / node, alone("centring"))
+
+
+@pytest.mark.parametrize(
+    ("hosts", "local_ranks", "expected"),
+    [("aabb", "0101", "0123"), ("abab", "0011", "0213"), ("abba", "0011", "0312"), ("abcd", "0101", "0123")],
+)
+def test_ranks_are_listed_node_after_node(hosts, local_ranks, expected):
+    assert ranks_by_node(list(zip(hosts, local_ranks, strict=True)), 2) == tuple(map(int, expected))
 
 
 def test_resumes_on_other_layouts_with_an_empty_node_and_a_shared_folder(photos, alone, tmp_path):

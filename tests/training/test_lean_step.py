@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -5,12 +7,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fastload.dinov2 import masking
 from fastload.dinov2.objective import MicroBatch
 from fastload.dinov2.schedule import values_at
-from fastload.training import choices
+from fastload.training import recomputing
 from fastload.training.health import Health
-from fastload.training.learner import Learner
+from fastload.training.learner import Execution, Learner
 from fastload.training.topology import Topology
-from tests.test_traces import CPU, TRACES, replay
+from tests.dinov2.test_vit import small_model
 from tests.training.test_settings import from_set
+
+CPU = torch.device("cpu")
 
 
 class Operations(TorchDispatchMode):
@@ -35,11 +39,11 @@ def take_step(learner, settings, step, poison=0.0):
 @pytest.mark.parametrize("centering", ["centering", "sinkhorn_knopp"])
 def test_a_step_reads_nothing_back_and_keeps_its_shapes(centering):
     settings = from_set(f"loss.centering={centering}", "model.drop_path=0.3")
-    learner = Learner(settings, Topology(CPU))
+    learner = Learner(settings, Topology(CPU), Execution())
     learner.initialise()
     _, *steps = (take_step(learner, settings, step)[0] for step in range(5))
     assert all(step == steps[0] for step in steps)
-    assert any("fused_adamw" in name for name, _ in steps[0])
+    assert any("addmm" in name for name, _ in steps[0])
     assert not [
         name
         for name, _ in steps[0]
@@ -49,7 +53,7 @@ def test_a_step_reads_nothing_back_and_keeps_its_shapes(centering):
 
 def test_a_non_finite_step_changes_neither_student_nor_centres():
     settings = from_set("loss.centering=centering")
-    learner = Learner(settings, Topology(CPU))
+    learner = Learner(settings, Topology(CPU), Execution())
     learner.initialise()
     assert take_step(learner, settings, 3)[1]["skipped"] == 0
     before = {name: tensor.clone() for name, tensor in learner.whole_state()}
@@ -58,22 +62,6 @@ def test_a_non_finite_step_changes_neither_student_nor_centres():
         torch.equal(t, before[name]) or (name.startswith("teacher") and t.isfinite().all())
         for name, t in learner.whole_state()
     )
-
-
-def test_compiled_blocks_reproduce_a_trace():
-    replay(TRACES[0], compile=True)
-
-
-def test_micro_batches_fit_memory_and_cover_the_global_batch(monkeypatch):
-    settings = from_set("crops.global_size=224", "model.width=1024")
-    sizes = []
-    for gigabytes in (8, 32):
-        monkeypatch.setattr(choices, "usable_memory", lambda gigabytes=gigabytes: gigabytes << 30)
-        sizes.append(choices.largest_micro_batch(settings, Topology(CPU), 4))
-    assert 2 < sizes[0] < sizes[1] / 3
-    parts = [Topology(CPU, rank, 3).micro_batches(2048, 100) for rank in range(3)]
-    assert [slot for own in parts for part in own for slot in part] == list(range(2048))
-    assert ({len(own) for own in parts}, {len(part) for own in parts for part in own}) == ({7}, {97, 98})
 
 
 HEALTHY = {
@@ -99,6 +87,31 @@ HEALTHY = {
     ],
 )
 def test_each_warning_is_given_once(symptom, warning):
-    health = Health(from_set(), 100, ranks_per_node=1)
+    health = Health(from_set(), 100, Topology(CPU, world_size=2))
     given = [text for _ in range(20) for text in health.new_warnings(HEALTHY | symptom)]
     assert [warning in text for text in given] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize("ffn", ["mlp", "swiglu"])
+def test_slim_blocks_keep_less_and_honour_hooks_and_swapped_layers(ffn):
+    def run(model):
+        torch.manual_seed(0)
+        model.blocks[0].attn.proj = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Tanh())
+        model.blocks[1].norm2.register_forward_hook(lambda module, inputs, output: 2 * output)
+        seen, crops = [], [torch.randn(200, 3, 8, 8)]
+
+        def keep(tensor):
+            seen.append(weakref.ref(saved := tensor.detach()))
+            return saved
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            features = model(crops, masks=torch.eye(200, 4, dtype=torch.bool), patches=torch.arange(800))
+        storages = [tensor.untyped_storage() for reference in seen if (tensor := reference()) is not None]
+        kept_bytes = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+        return torch.autograd.grad(features, list(model.parameters()), torch.randn_like(features)), kept_bytes
+
+    plain, slim = small_model(ffn=ffn), small_model(ffn=ffn)
+    recomputing.slim_blocks(slim)
+    (expected, plain_bytes), (found, slim_bytes) = run(plain), run(slim)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+    assert slim_bytes < 0.7 * plain_bytes

@@ -1,23 +1,36 @@
 import torch
 
-from fastload.dinov2.schedule import OptimSettings, StepValues
-from fastload.training.optimizer import Optimizer
+from fastload.dinov2.network import treatment
+from fastload.dinov2.schedule import StepValues
+from fastload.training.learner import Execution, Learner
 from fastload.training.topology import Topology
+from tests.training.test_settings import from_set
 
-VALUES = StepValues(0.1, 0.1, 0.1, 0.5, 0.9, 0.04)
+VALUES = StepValues(0.1, 0.05, 0.02, 0.5, 0.9, 0.04)
 
 
 def test_loss_scaling_skips_an_overflow_and_otherwise_is_torchs_adamw():
-    ours, theirs = torch.nn.Parameter(torch.ones(3)), torch.nn.Parameter(torch.ones(3))
-    optimizer = Optimizer({"dino_head.mlp.0.weight": ours}, OptimSettings(), 1, Topology(torch.device("cpu")), True)
-    oracle = torch.optim.AdamW([theirs], lr=0.1, weight_decay=0.5)
-    for gradient in torch.tensor([[1, 2, 30], [torch.inf, 0, 0], [0.1, -1, 0]]):
-        ours.grad = gradient * optimizer.loss_scale
-        _, skipped = optimizer.step(VALUES)
-        assert skipped == gradient.isinf().any()
+    settings = from_set("optim.layerwise_decay=0.7", "optim.patch_embed_lr_multiplier=0.2")
+    learner = Learner(settings, Topology(torch.device("cpu")), Execution("fp16"))
+    learner.initialise()
+    layout, optimizer = learner.student.layout, learner.optimizer
+    ours = layout.views(learner.student.master)
+    theirs, groups = {name: torch.nn.Parameter(tensor.clone()) for name, tensor in ours.items()}, []
+    for name, parameter in theirs.items():
+        kind = treatment(name, 2, 0.7, 0.2)
+        rate = 0.02 if kind.is_last_layer else 0.05 if kind.part == "backbone" else 0.1
+        groups.append({"params": [parameter], "lr": rate * kind.lr_multiplier, "weight_decay": 0.5 * kind.decays})
+    oracle = torch.optim.AdamW(groups)
+    torch.manual_seed(0)
+    for size in (1.0, torch.inf, 1e-3, 1e25):  # clipped; not finite; not clipped; finite, but not its square
+        flat = torch.zeros(layout.size)
+        for name, part in layout.views(flat).items():
+            theirs[name].grad = part.normal_().mul_(size).clone()
+        *_, skipped = optimizer.step(flat * optimizer.loss_scale, VALUES)
+        assert skipped == (size > 1)
         if not skipped:
-            theirs.grad = gradient.clone()
-            torch.nn.utils.clip_grad_norm_([theirs], 3.0)
+            for part in ("backbone", "dino_head"):
+                torch.nn.utils.clip_grad_norm_([p for name, p in theirs.items() if name.startswith(part)], 3.0)
             oracle.step()
-        torch.testing.assert_close(ours, theirs)
-    assert optimizer.loss_scale == 32_768
+        torch.testing.assert_close(ours, {name: parameter.detach() for name, parameter in theirs.items()})
+    assert optimizer.loss_scale == 16_384

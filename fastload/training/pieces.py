@@ -1,0 +1,42 @@
+"""Running a block's branches a few crops at a time on a CPU, applied from outside.
+
+Tensors of a few MB stay in the cache and in the allocator, while each large one costs a page fault for every page.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastload.dinov2.drop_path import Groups
+from fastload.dinov2.vit import ViT
+
+_ELEMENTS, _FEWEST_ROWS = 1 << 19, 1024
+
+
+def apply(backbone: ViT) -> None:
+    most_rows = max(_ELEMENTS // backbone.settings.width, _FEWEST_ROWS)
+    block: Any
+    for block in backbone.blocks:
+        block.attend = partial(_attend, block.attend, most_rows)
+        block.feed = partial(_feed, block.feed, most_rows)
+
+
+def _attend(attend: Callable[[Tensor, Groups], Tensor], most_rows: int, x: Tensor, groups: Groups) -> Tensor:
+    if len(x) <= most_rows:
+        return attend(x, groups)
+    pieces = []  # each is some whole crops of one group, as (crops, tokens)
+    for crops, tokens in groups:
+        count = min(math.ceil(crops * tokens / most_rows), crops)
+        pieces += [((crops + number) // count, tokens) for number in range(count)]
+    parts = x.split([crops * tokens for crops, tokens in pieces])
+    return torch.cat([attend(part, (piece,)) for part, piece in zip(parts, pieces, strict=True)])
+
+
+def _feed(feed: Callable[[Tensor], Tensor], most_rows: int, x: Tensor) -> Tensor:
+    if len(x) <= most_rows:
+        return feed(x)
+    return torch.cat([feed(part) for part in x.chunk(math.ceil(len(x) / most_rows))])

@@ -1,0 +1,65 @@
+"""The commands, rehearsed on the stand-in GPU. All that it computes reads back as 0."""
+
+import json
+
+import pytest
+
+from tests.commands import (
+    FASTLOAD,
+    SMALL,
+    fastload,
+    final_state,
+    finished,
+    host_commands,
+    metric_lines,
+    settings,
+    started,
+)
+from tests.rehearsal.stand_in import environment
+
+EAGER = [*SMALL, *settings(steps=4, compute__compile=False, data__decoder="cpu")]
+
+
+@pytest.mark.parametrize(
+    ("machine", "precision", "peak_tflops"),
+    [({"name": "NVIDIA H100 80GB HBM3"}, "bf16", 989), ({"gpus": 2, "sm": 75, "name": "Tesla T4"}, "fp16", 2 * 65)],
+    ids=["one GPU", "two GPUs"],
+)
+def test_train_stops_resumes_and_evaluates(labelled, tmp_path, machine, precision, peak_tflops):
+    train = ["train", labelled, *EAGER, *settings(compute__micro_batch=4, model__drop_path=0.2), "--out", tmp_path]
+    fastload(*train, "--stop-after", 2, env=environment(**machine))
+    _, log = fastload(*train, env=environment(**machine))
+    assert f"on cuda, {precision}, eager" in log
+    assert "triton renderer" in log
+    assert "resuming after step 2" in log
+    last = metric_lines(tmp_path)[-1]
+    assert (last["step"], last["world_size"], last["knn_top1"]) == (4, machine.get("gpus", 1), 0)
+    assert last["mfu"] == pytest.approx(last["tflops"] / peak_tflops)
+    assert "MFU" in log
+    assert "MFU" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.timeout(900)
+def test_two_hosts_with_unlike_gpus_train_compiled_in_one_precision(hosts, labelled, tmp_path):
+    """Seven images a rank make micro-batches of three and four."""
+    train = ["train", labelled, *SMALL, "--batch-size", 14, *settings(steps=3, compute__micro_batch=4)]
+    commands = host_commands(hosts, [*train, *settings(model__drop_path=0.2)], [tmp_path / "0", tmp_path / "1"])
+    with started(commands[0], env=environment(sm=90)) as first, started(commands[1], env=environment(sm=75)) as second:
+        for _, log in finished([*first, *second], timeout=800):
+            assert "2 node(s) × 1 on cuda, fp16, compiled" in log
+            assert "Finished" in log
+    assert final_state(tmp_path / "0").keys() == final_state(tmp_path / "1").keys()
+
+
+def test_eval_with_the_linear_probe(labelled, tmp_path):
+    fastload("train", labelled, *SMALL, *settings(steps=1), "--out", tmp_path)
+    output, _ = fastload("eval", tmp_path, labelled, "--linear-steps", 2, "--json", env=environment())
+    results = json.loads(output)
+    assert (results["queries"], results["linear"]["steps"], results["linear_top1"]) == (14, 2, 0)
+
+
+def test_doctor_on_two_gpus(labelled):
+    with started([*FASTLOAD, "doctor", labelled, *EAGER, "--json"], env=environment(gpus=2)) as processes:
+        report = json.loads(finished(processes)[0][0])
+    assert (report["device"], report["ranks_per_node"], report["loader"]["renderer"]) == ("cuda", 2, "triton")
+    assert report["links"]["inside"]["gbit_per_s"] > 0

@@ -1,0 +1,89 @@
+"""What surrounds the compiler. These use Dynamo without Inductor; tests/test_traces.py compiles for real."""
+
+from contextlib import closing
+
+import pytest
+import torch
+
+from fastload import Beton, FastloadError
+from fastload.dinov2.schedule import values_at
+from fastload.loader.image_set import ImageSet
+from fastload.training import execution
+from fastload.training.feed import Feed
+from fastload.training.learner import Execution, Learner
+from fastload.training.topology import Topology
+from tests.training.test_settings import from_set
+
+ALONE = Topology(torch.device("cpu"))
+
+
+@pytest.fixture
+def compile_with(monkeypatch):
+    real = torch.compile
+
+    def use(backend):
+        monkeypatch.setattr(torch, "compile", lambda function, options, **how: real(function, backend=backend, **how))
+
+    torch.compiler.reset()
+    yield use
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(
+    "assignments", [["loss.centering=centering", "batch_size=11"], ["separate_ibot_head=true", "batch_size=3"]]
+)
+def test_uneven_micro_batches_are_padded_without_recompiling_or_changing_the_step(photos, compile_with, assignments):
+    compile_with("eager")
+    settings = from_set("model.drop_path=0.3", "data.order=random", *assignments)
+    slots = ALONE.micro_batches(settings.batch_size, 4 if settings.batch_size > 4 else 2)
+    assert len(set(map(len, slots))) == 2
+
+    def train(how):
+        learner, feed = (
+            Learner(settings, ALONE, how),
+            Feed(ImageSet(Beton(photos)), settings, slots, ALONE.device, how, None),
+        )
+        learner.initialise()
+        with closing(feed.micro_batches(range(3))) as batches:
+            for step in range(3):
+                values = values_at(step, 3, settings.batch_size, settings.optim, settings.teacher)
+                with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+                    # The first step is one micro-batch, so that the other size comes after compiling has ended.
+                    sums = learner.accumulate_gradients(batches, len(slots) if step else 1, values.teacher_temperature)
+                    yield sums[0].clone(), learner.update(*sums, values)
+
+    for (gradient, measures), (expected, expected_measures) in zip(
+        list(train(Execution(compiled=True))), list(train(Execution())), strict=True
+    ):
+        assert (gradient - expected).norm() <= 1e-3 * expected.norm()
+        torch.testing.assert_close(measures, expected_measures, rtol=1e-3, atol=1e-5)
+
+
+def failing(graph, inputs):
+    raise RuntimeError("no kernel for this")
+
+
+def miscompiling(graph, inputs):
+    for node in graph.graph.nodes:
+        if node.target is torch.nn.functional.gelu:
+            node.target = torch.nn.functional.relu
+    graph.recompile()
+    return graph.forward
+
+
+@pytest.mark.parametrize(
+    ("backend", "warning"), [("eager", None), (failing, "no kernel for this"), (miscompiling, "differs from the eager")]
+)
+def test_auto_falls_back_where_the_compiled_step_fails_its_check(compile_with, monkeypatch, backend, warning):
+    compile_with(backend)
+    monkeypatch.setattr(execution, "_wants_compiling", lambda *_: True)  # as on a GPU
+    said = []
+    chosen, _ = execution.choose(from_set("batch_size=4", "model.layerscale=1e-5"), ALONE, said.append)
+    assert chosen.compiled == (warning is None)
+    assert [warning in text for text in said if text.startswith("Warning")] == [True] * bool(warning)
+
+
+def test_an_explicit_choice_fails_instead(compile_with):
+    compile_with(failing)
+    with pytest.raises(FastloadError, match=r"no kernel for this.*compute\.compile=false"):
+        execution.choose(from_set("batch_size=4", "compute.compile=true"), ALONE, print)
