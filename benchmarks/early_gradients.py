@@ -1,7 +1,7 @@
 """Why bf16's first gradients differ from fp32's, and for how long: python -m benchmarks.early_gradients BETON
 
 `small-images` trains in fp32 from a layer scale of 1e-5. At some steps, the same weights and batch also go through
-bf16: as it is, without KoLeo, and with the residual stream in fp32. The figures are cosines of the backbone's gradients.
+bf16: as it is, without KoLeo, and with the residual stream in fp32. Each figure is a cosine of backbone gradients.
 """
 
 from contextlib import closing

@@ -33,9 +33,10 @@ def test_in_small_chunks_with_activation_checkpointing(name, monkeypatch):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(("name", "ranks"), [(TRACES[0], 1), (TRACES[-1], 2)])
-def test_compiled_step_reproduces_the_trace(name, ranks):
-    command = [sys.executable, "-m", "tests.traces", name, "--compiled", "--procs-per-node", ranks]
-    with started(command) as processes:
-        [(output, _)] = finished(processes, timeout=800)
-    assert max(json.loads(output).values()) <= 1e-4
+def test_compiled_step_reproduces_a_trace_on_one_rank_and_on_two():
+    """In one test, so that the second run finds the kernels that the first has built."""
+    for ranks in (1, 2):
+        command = [sys.executable, "-m", "tests.traces", TRACES[0], "--compiled", "--procs-per-node", ranks]
+        with started(command) as processes:
+            [(output, _)] = finished(processes, timeout=800)
+        assert max(json.loads(output).values()) <= 1e-4

@@ -198,7 +198,7 @@ class Run:
     @contextmanager
     def _profiling(self) -> Iterator[Callable[[], object]]:
         """Steps 4 to 6 after the start, on each node's first rank."""
-        if not (self._job.profile and self._topology.leads_node):
+        if not self._job.profile:
             yield lambda: None
             return
         path = self._job.out / f"profile-rank{self._topology.rank}.json"
@@ -207,7 +207,7 @@ class Run:
             profiler, steps = torch.profiler.profile(acc_events=True), iter(range(1, 2**62))
 
             def advance(done: int) -> None:
-                if done == skipped:
+                if done == skipped and self._topology.leads_node:
                     tracing.callback(
                         self._recorder.say, f"Wrote the profile {path}; Perfetto or chrome://tracing opens it."
                     )
@@ -215,6 +215,7 @@ class Run:
                     tracing.enter_context(profiler)
                 elif done == skipped + 3:
                     tracing.close()
+                    self._topology.gather(None)  # inside a step, waiting for a large trace would look like a hang
 
             advance(0)
             yield lambda: advance(next(steps))

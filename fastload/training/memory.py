@@ -48,6 +48,7 @@ def needs(settings: TrainSettings, topology: Topology, execution: Execution, sha
     if topology.world_size > shards:  # a merge keeps an anchor and a change; a sum keeps what is on the wire
         sharded_bytes += 6 if settings.sync_every > 1 else 2
     fixed = parameters * sharded_bytes / shards
+    fixed += parameters * itemsize / 4 / shards  # a bucket of gradients, before it joins the flat vector
     if shards > 1:  # the student stays gathered, and the largest unit passes through buffers on its way in and out
         largest = max(sum(p.numel() for module in unit for p in module.parameters()) for unit in units(network)[:-1])
         fixed += parameters * itemsize + 12 * largest

@@ -26,13 +26,14 @@ def slim_blocks(backbone: ViT) -> None:
     the output of the linear layer before it. Each layer leaves a note on its result for the next, so every module is
     still called. A tensor from a hook or from a swapped layer has no note, and is kept as usual.
     """
+    slim = _SlimLayers()
     for module in backbone.blocks.modules():
         if type(module) in (nn.LayerNorm, nn.GELU, Gate):
-            module.forward = partial(_cheap_forward, module.forward)
+            module.forward = partial(slim.cheap, module.forward)
         elif type(module) is nn.Linear:
-            module.forward = partial(_linear_forward, module)  # type: ignore[method-assign]
+            module.forward = partial(slim.linear, module)  # type: ignore[method-assign]
         elif type(module) is LayerScale:
-            module.forward = partial(_scale_forward, module)  # type: ignore[method-assign]
+            module.forward = partial(slim.scale, module)  # type: ignore[method-assign]
 
 
 class _Redo(NamedTuple):
@@ -51,26 +52,31 @@ class _Product(NamedTuple):
     redo_x: _Redo
 
 
-def _noted(result: Any, note: _Redo | _Product) -> Tensor:
-    result.fastload_note = note
-    return result
+class _SlimLayers:
+    """The layers' new forward passes. Only the latest note is held, since a note keeps its tensors alive."""
 
+    def __init__(self) -> None:
+        self._latest: tuple[Tensor, _Redo | _Product] | None = None
 
-def _cheap_forward(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    return _noted(function(x), _Redo(function, x))
+    def cheap(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        self._latest = function(x), _Redo(function, x)
+        return self._latest[0]
 
+    def linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
+        note = self._take_note(x)
+        product = _Product(x, layer.weight, layer.bias, note if isinstance(note, _Redo) else _Redo(torch.detach, x))
+        self._latest = _ScaledLinear.apply(None, None, *product), product
+        return self._latest[0]
 
-def _linear_forward(layer: nn.Linear, x: Tensor) -> Tensor:
-    note = getattr(x, "fastload_note", None)
-    product = _Product(x, layer.weight, layer.bias, note if isinstance(note, _Redo) else _Redo(torch.detach, x))
-    return _noted(_ScaledLinear.apply(None, None, *product), product)
+    def scale(self, layer: LayerScale, y: Tensor) -> Tensor:
+        note = self._take_note(y)
+        if not isinstance(note, _Product) or y.dtype == torch.float16:  # in fp16, gamma × weight would underflow
+            return y * layer.gamma
+        return _ScaledLinear.apply(y.detach(), layer.gamma, *note)
 
-
-def _scale_forward(layer: LayerScale, y: Tensor) -> Tensor:
-    note = getattr(y, "fastload_note", None)
-    if not isinstance(note, _Product) or y.dtype == torch.float16:  # in fp16, gamma × weight would underflow
-        return y * layer.gamma
-    return _ScaledLinear.apply(y.detach(), layer.gamma, *note)
+    def _take_note(self, tensor: Tensor) -> _Redo | _Product | None:
+        latest, self._latest = self._latest, None
+        return latest[1] if latest and latest[0] is tensor else None
 
 
 class _ScaledLinear(torch.autograd.Function):

@@ -65,7 +65,10 @@ def loader(beton: str):
     for batch_size in (4, 20):
         loader = Loader(beton, recipe=MultiCrop(), batch_size=batch_size, device=GPU, decoder="cpu", dtype=torch.half)
         with closing(loader):
-            results.append(count(partial(list, loader)) | {"batches": len(loader), **loader.stats()})
+            epoch = count(partial(list, loader))
+            batches = iter(loader)
+            waits = count(partial(next, batches))["waits"]  # the end of a loop does wait, before it frees its pixels
+            results.append(epoch | {"waits": waits, "batches": len(loader), "renderer": loader.stats()["renderer"]})
     print(json.dumps(results))
 
 

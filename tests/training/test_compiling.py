@@ -66,7 +66,7 @@ def failing(graph, inputs):
 def miscompiling(graph, inputs):
     for node in graph.graph.nodes:
         if node.target is torch.nn.functional.gelu:
-            node.target = torch.nn.functional.relu
+            node.target, node.kwargs = torch.nn.functional.relu, {}
     graph.recompile()
     return graph.forward
 
