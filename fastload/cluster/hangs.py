@@ -38,6 +38,7 @@ class _Activity:
     limit_s: float | None = None
     advice: str = ""
     elapsed_s: float = 0.0  # counted in ticks, so time in which the process was suspended is left out
+    excused_until_s: float = 0.0
 
 
 class HangWatch:
@@ -88,9 +89,11 @@ class HangWatch:
         if stack[-1] is not ours[-1]:
             place = f"{stack[-1].name}, called from {place}"
         loading = any(Path(frame.filename).is_relative_to(_PACKAGE / "loader") for frame in stack)
+        if loading and activity.elapsed_s < _STORAGE_PATIENCE_S:  # once it has its data, it still needs a step's time
+            activity.excused_until_s = activity.elapsed_s + (activity.limit_s or 0)
         return {
             "place": f"{activity.name}, {'waiting for data ' if loading else ''}in {place}",
-            "excused": loading and activity.elapsed_s < _STORAGE_PATIENCE_S,
+            "excused": activity.elapsed_s < activity.excused_until_s,
         }
 
     def _judge(self, activity: _Activity) -> None:
@@ -98,8 +101,6 @@ class HangWatch:
         for number in range(self._world_size):
             post = json.loads(self._store.get(_key(number))) if self._store.check([_key(number)]) else {}
             if post.get("excused"):
-                # The others get time to catch up once that rank goes on.
-                activity.limit_s = rank.time_limit.seconds = activity.elapsed_s + 30
                 return
             ranks_at[post.get("place", "no answer")].append(number)
         if self._activity is activity:

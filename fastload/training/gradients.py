@@ -3,6 +3,7 @@
 FSDP's own replication cannot keep fp32 inside the node while it sends bf16 between nodes.
 """
 
+import weakref
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -40,8 +41,10 @@ class Gradients:
                 self._buckets.append(_Bucket(span.start, span.stop))
             bucket, parameter = self._buckets[-1], student.parameters[name]
             bucket.stop, bucket.parameters[name] = span.stop, parameter
-            # FSDP2 calls this hook when the parameter's shard has been reduced inside the node.
-            parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, bucket))
+            # FSDP2 calls this hook when the parameter's shard has been reduced inside the node. It refers back weakly,
+            # since a cycle through a tensor's hooks is never collected, and would keep the whole model in memory.
+            hook = partial(Gradients._on_gradient, weakref.proxy(self), len(self._buckets) - 1)
+            parameter.register_post_accumulate_grad_hook(hook)
 
     def expect_backward(self, is_last: bool) -> None:
         if self._flat is None:
@@ -76,7 +79,8 @@ class Gradients:
             return start == self._student.first_whole
         return start - self._buckets[-1].start >= enough
 
-    def _on_gradient(self, bucket: _Bucket, _: Tensor) -> None:
+    def _on_gradient(self, bucket_number: int, _: Tensor) -> None:
+        bucket = self._buckets[bucket_number]
         bucket.waiting_for -= 1
         if bucket.waiting_for == 0:
             self._collect(bucket)

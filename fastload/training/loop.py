@@ -119,7 +119,7 @@ class Run:
             return done == total or (done % learner.sync_every == 0 and done % interval < learner.sync_every)
 
         gc.freeze()  # otherwise each full collection walks through all of torch's objects, and every rank waits
-        pace = Pace(self._watch, self._topology.device, settings.compute.hang_seconds)
+        pace = Pace(self._watch, self._topology.device, settings.compute.hang_seconds, learner.sync_every)
         with closing(self._feed.micro_batches(steps)) as batches:
             for done in range(steps.start + 1, steps.stop + 1):
                 values = values_at(done - 1, total, settings.batch_size, settings.optim, settings.teacher)

@@ -70,7 +70,7 @@ def _bytes_per_image(settings: TrainSettings, execution: Execution) -> float:
     if settings.compute.activation_checkpointing:
         saved = 1
     elif not execution.compiled:  # see recomputing.slim_blocks
-        hidden = model.mlp_ratio * (1 if model.ffn == "mlp" else 4 / 3)
+        hidden = model.mlp_ratio * (1 if model.ffn == "mlp" else 2)
         saved = (hidden + (9 if execution.precision == "fp16" else 7)) * (1 - model.drop_path)
     activations = tokens * model.width * itemsize * (model.depth * saved + made)
     masked = settings.masked_patches

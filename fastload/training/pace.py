@@ -11,31 +11,29 @@ from fastload.cluster.hangs import HangWatch
 from fastload.cluster.proof import advice_for
 
 _TIMES_THE_USUAL = 20
-_FIRST_STEP_ON_GPUS_S = 1200.0  # it may still compile; on a CPU it can take hours and has no limit
+_FIRST_STEPS_ON_GPUS_S = 1200.0  # they may still compile; on a CPU they can take hours, and have no limit
 _STEPS_REMEMBERED = 50
 
 
 class Pace:
-    def __init__(self, watch: HangWatch, device: torch.device, least_s: float) -> None:
-        self._watch, self._least_s = watch, least_s
-        self._first_limit_s = max(_FIRST_STEP_ON_GPUS_S, least_s) if device.type == "cuda" else None
+    def __init__(self, watch: HangWatch, device: torch.device, least_s: float, sync_every: int) -> None:
+        self._watch, self._least_s, self._sync_every = watch, least_s, sync_every
+        self._first_limit_s = max(_FIRST_STEPS_ON_GPUS_S, least_s) if device.type == "cuda" else None
         self._advice = f"{advice_for(device)} If steps may really take this long, raise compute.hang_seconds."
-        self._first_s: float | None = None
-        self._recent_s: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
+        self._has_started = False
+        self._recent_s: deque[float] = deque(maxlen=_STEPS_REMEMBERED + sync_every)
 
     @contextmanager
     def step(self, number: int) -> Iterator[None]:
         started = time.monotonic()
         with self._watch.doing(f"step {number:,}", self._limit_s(), self._advice):
             yield
-        if self._first_s is None:  # compiling makes it unlike the others, so it only stands in for the second
-            self._first_s = time.monotonic() - started
-        else:
+        if self._has_started:  # compiling makes the first step unlike the others
             self._recent_s.append(time.monotonic() - started)
+        self._has_started = True
 
     def _limit_s(self) -> float | None:
-        if self._first_s is None:
+        if len(self._recent_s) < self._sync_every:  # the usual length is known only once a merge has been seen
             return self._first_limit_s
-        # The longest, since a host that runs ahead of its GPU, or a merge, puts several steps' waiting into one.
-        usual_s = max(self._recent_s, default=self._first_s)
-        return max(self._least_s, _TIMES_THE_USUAL * usual_s)
+        # The longest counts, since a merge, or a host that runs ahead of its GPU, puts several steps' wait into one.
+        return max(self._least_s, _TIMES_THE_USUAL * max(self._recent_s))

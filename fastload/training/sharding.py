@@ -116,7 +116,8 @@ def units(network: Network) -> list[list[nn.Module]]:
     enough = math.ceil(_ENOUGH_PARAMETERS / sum(parameter.numel() for parameter in blocks[0].parameters()))
     size = min(enough, math.ceil(len(blocks) / _FEWEST_UNITS_OF_BLOCKS))
     runs = [blocks[start : start + size] for start in range(0, len(blocks), size)]
-    return [*runs, *([head] for head in (network.dino_head, network.ibot_head) if head), [network]]
+    alone: list[nn.Module | None] = [network.dino_head, network.ibot_head, network]
+    return runs + [[module] for module in alone if module is not None]
 
 
 def _ready_first(network: Network) -> list[nn.Module]:

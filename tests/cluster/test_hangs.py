@@ -6,10 +6,11 @@ import sys
 from fastload.cluster.hangs import name_ranks
 from tests.commands import SMALL, finished, metric_lines, settings, started
 
-# The ranks import this file too. Rank 1 saves and evaluates slowly, and then gets stuck in its 12th step.
+# The ranks import this file too. Rank 1 evaluates slowly, waits long for data, and then gets stuck in its 12th step.
 STUCK = """
 import ctypes, itertools, os, time
 from fastload import cli
+from fastload.loader import pipeline
 from fastload.training import learner, loop, pace
 
 def slowed(function, calls, hold_up):
@@ -26,6 +27,7 @@ def get_stuck():
 
 pace._TIMES_THE_USUAL = 2
 loop.Run._evaluate = slowed(loop.Run._evaluate, [2], lambda: time.sleep(7))
+pipeline.Pipeline._finish = slowed(pipeline.Pipeline._finish, [10], lambda: time.sleep(7))
 learner.Learner.step = slowed(learner.Learner.step, [12], get_stuck)
 if __name__ == "__main__":
     cli.main()

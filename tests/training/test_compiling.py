@@ -1,5 +1,6 @@
 """What surrounds the compiler. These use Dynamo without Inductor; tests/test_traces.py compiles for real."""
 
+import weakref
 from contextlib import closing
 
 import pytest
@@ -59,6 +60,14 @@ def test_uneven_micro_batches_are_padded_without_recompiling_or_changing_the_ste
         torch.testing.assert_close(measures, expected_measures, rtol=1e-3, atol=1e-5)
 
 
+def noting(method, references):
+    def wrapper(learner):
+        references.append(weakref.ref(learner.student.master))
+        method(learner)
+
+    return wrapper
+
+
 def failing(graph, inputs):
     raise RuntimeError("no kernel for this")
 
@@ -77,10 +86,12 @@ def miscompiling(graph, inputs):
 def test_auto_falls_back_where_the_compiled_step_fails_its_check(compile_with, monkeypatch, backend, warning):
     compile_with(backend)
     monkeypatch.setattr(execution, "_wants_compiling", lambda *_: True)  # as on a GPU
-    said = []
+    said, learners = [], []
+    monkeypatch.setattr(Learner, "_tune_modules", noting(Learner._tune_modules, learners))
     chosen, _ = execution.choose(from_set("batch_size=4", "model.layerscale=1e-5"), ALONE, said.append)
     assert chosen.compiled == (warning is None)
     assert [warning in text for text in said if text.startswith("Warning")] == [True] * bool(warning)
+    assert [weights() for weights in learners] == [None, None]  # the check leaves its memory to the run
 
 
 def test_an_explicit_choice_fails_instead(compile_with):

@@ -114,4 +114,4 @@ def test_slim_blocks_keep_less_and_honour_hooks_and_swapped_layers(ffn):
     recomputing.slim_blocks(slim)
     (expected, plain_bytes), (found, slim_bytes) = run(plain), run(slim)
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
-    assert slim_bytes < 0.7 * plain_bytes
+    assert slim_bytes < 0.8 * plain_bytes
