@@ -43,22 +43,23 @@ def cross_entropy(
     """
     features, prototypes = student
     largest = weights.max().clamp(min=1e-30)
-    losses, feature_grads = [], []
+    # These are made first, since small tensors made between the large ones would break up a CPU's heap.
+    losses, feature_grads = torch.empty_like(weights), torch.empty_like(features)
     for rows in chunks(len(features), prototypes):
         target = targets_of(rows)
         log_probabilities = product(features[rows] / temperature, prototypes.T).log_softmax(1)
-        losses.append(-torch.linalg.vecdot(target, log_probabilities))
+        losses[rows] = -torch.linalg.vecdot(target, log_probabilities)
         grads = log_probabilities.exp_().sub_(target)
         if prototypes.dtype == torch.float32:
             prototype_grads.addmm_(grads.T, features[rows] * (weights[rows, None] / temperature))
-            feature_grads.append(grads @ prototypes)
+            feature_grads[rows] = grads @ prototypes
         else:
             grads = grads.mul_(_BOOST).to(prototypes.dtype)
             weighted = (features[rows] * (weights[rows, None] / largest)).to(prototypes.dtype)
             prototype_grads.addcmul_(product(grads.T, weighted), largest / (_BOOST * temperature))
-            feature_grads.append(product(grads, prototypes) / _BOOST)
+            feature_grads[rows] = product(grads, prototypes) / _BOOST
         del target, log_probabilities, grads  # before the next chunk's are made
-    return torch.cat(losses) * weights, torch.cat(feature_grads) * (weights[:, None] / temperature)
+    return losses * weights, feature_grads * (weights[:, None] / temperature)
 
 
 def with_gradients(value: Tensor, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor:
