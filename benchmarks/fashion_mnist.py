@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
 import typer
 
 from benchmarks import reporting
@@ -33,11 +34,11 @@ def prepare(source: Path, scratch: Path) -> list[str]:
     return [str(scratch / "data"), "--eval-data", str(scratch / "eval"), "--config", "small-images"]
 
 
-def train(arguments: list[str], out: Path, nodes: int = 1) -> dict[int, float]:
+def train(arguments: list[str], out: Path, nodes: int = 1, module: str = "fastload") -> dict[int, float]:
     """k-NN accuracy by step."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         cluster = ["--nodes", str(nodes), "--addr", f"127.0.0.1:{probe.getsockname()[1]}"]
-    command = [sys.executable, "-m", "fastload", "train", *arguments, *cluster, "--out", str(out)]
+    command = [sys.executable, "-m", module, "train", *arguments, *cluster, "--out", str(out)]
     for process in [subprocess.Popen(command, stderr=subprocess.DEVNULL if node else None) for node in range(nodes)]:
         assert process.wait() == 0
     return {line["step"]: line["knn_top1"] for line in metrics.read(out) if "knn_top1" in line}
@@ -100,7 +101,8 @@ def precision(source: Path = DEBIAN, steps: int = 1500, seeds: int = 1) -> None:
         def run(name: str, seed: int) -> dict[int, float]:
             changes = [f"steps={steps}", f"eval.every={steps // 2}", f"seed={seed}", f"compute.precision={name}"]
             options = [word for text in [*changes, "model.layerscale=1e-5"] for word in ("--set", text)]
-            return train([*arguments, *options], Path(scratch, f"{name}{seed}"))
+            module = "benchmarks.bf16_products" if name == "bf16" and not torch.cuda.is_available() else "fastload"
+            return train([*arguments, *options], Path(scratch, f"{name}{seed}"), module=module)
 
         os.environ["OMP_NUM_THREADS"] = "1"
         runs = [(name, pool.submit(run, name, seed)) for seed in range(seeds) for name in results]
