@@ -16,7 +16,9 @@ from fastload.training.topology import Topology
 _OLDEST_COMPILED_GPU = (7, 0)  # Triton has no code for older ones
 
 
-def choose(settings: TrainSettings, topology: Topology, say: Callable[[str], None]) -> tuple[Execution, list[range]]:
+def choose(
+    settings: TrainSettings, topology: Topology, say: Callable[[str], None], will_step: bool = True
+) -> tuple[Execution, list[range]]:
     """How the step is computed, and this rank's micro-batches as slots of the global batch."""
     execution = Execution(agree_on_precision(settings, topology), _wants_compiling(settings, topology))
     budget = memory.budget(topology)
@@ -26,7 +28,7 @@ def choose(settings: TrainSettings, topology: Topology, say: Callable[[str], Non
             say("The step runs uncompiled, since only then does a micro-batch fit in memory.")
     memory.require_fit(settings, topology, execution, budget)
     execution, slots = _split(settings, topology, execution, budget)
-    if not execution.compiled:
+    if not (execution.compiled and will_step):
         return execution, slots
     say("Compiling the step and checking it against the eager one. This can take a few minutes the first time.")
     problem = compile_check.find_problem(settings, topology.device, execution, max(map(len, slots)))

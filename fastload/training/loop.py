@@ -78,7 +78,8 @@ class Run:
             "settings": self._settings.model_dump(mode="json"),
         }
         self._recorder = Recorder(self._folder, topology, self._settings, self._images)
-        chosen, slots = execution.choose(self._settings, topology, self._recorder.say)
+        will_step = self._first_step < min(job.stop_after or self._total_steps, self._total_steps)
+        chosen, slots = execution.choose(self._settings, topology, self._recorder.say, will_step)
         self._learner = learner = Learner(self._settings, topology, chosen)
         if checkpoint:
             learner.load_state(self._folder.reader(checkpoint, learner.is_local))
