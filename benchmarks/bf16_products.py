@@ -1,6 +1,6 @@
 """The fastload command, with bf16 products done as a GPU does them: summed in fp32, and rounded once.
 
-A CPU without bf16 instructions does its own ten times slower. The ranks import this file too, which gives them the same.
+A CPU without bf16 instructions does its own ten times slower. The ranks import this file too, so it holds for them.
 """
 
 from typing import Any
