@@ -36,7 +36,7 @@ def doctor(
 def _lines(report: dict[str, Any]) -> list[str]:
     found = [f"- Node {finding['node']}: {finding['problem']} {finding['fix']}" for finding in report["findings"]]
     if "predictions" not in report:
-        return found
+        return [*found, "Nothing was measured. Mend that, and run doctor again."]
     lines = [
         f"{report['nodes']} node(s) × {report['ranks_per_node']} on {report['device']}, global batch "
         f"{report['global_batch']:,}, {report['parameters'] / 1e6:,.1f} M parameters"

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -91,6 +92,8 @@ def run_spawned(local_rank: int, job: Assignment) -> None:
     try:
         if job.use_gpus:
             _pin_near_gpu(local_rank, job.ranks_per_node)
+        else:  # if there are GPUs that torch cannot use, the launcher has said why
+            warnings.filterwarnings("ignore", "CUDA initialization")
         if "OMP_NUM_THREADS" not in os.environ:
             cores = budget.rank_cores(job.ranks_per_node * job.place_on_machine[1])
             torch.set_num_threads(1 if job.use_gpus else max(int(cores), 1))

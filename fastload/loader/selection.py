@@ -110,10 +110,8 @@ def select_engine(
         if device.type == "cuda":
             _without_triton.add(device)
     if rejected:
-        _warn_once(
-            f"On {device}, {'; '.join(rejected)}. Using the {selection.decoder} decoder and the "
-            f"{selection.renderer} renderer."
-        )
+        outcome = f"Using the {selection.decoder} decoder and the {selection.renderer} renderer on {device}, since"
+        _warn_once("\n  ".join([outcome, *rejected]))
     return selection
 
 

@@ -30,7 +30,8 @@ def choose(
     execution, slots = _split(settings, topology, execution, budget)
     if not (execution.compiled and will_step):
         return execution, slots
-    say("Compiling the step and checking it against the eager one. This can take a few minutes the first time.")
+    where = f"{topology.world_size} rank(s) on {topology.device.type}, {execution.precision}"
+    say(f"{where}: compiling the step and checking it against the eager one. At first this takes a few minutes.")
     problem = compile_check.find_problem(settings, topology.device, execution, max(map(len, slots)))
     problems = topology.gather(problem and f"on rank {topology.rank} ({socket.gethostname()}), {problem}")
     if not (first := next(filter(None, problems), None)):

@@ -105,14 +105,15 @@ def require_fit(settings: TrainSettings, topology: Topology, execution: Executio
         remedies.append("pass --sharding hybrid")
     elif fits(settings, topology.world_size):
         remedies.append("pass --sharding full" + (" without --sync-every" if settings.sync_every > 1 else ""))
-    elif enough := next((count for count in (2, 4, 8, 16, 32, 64) if fits(settings, count)), None):
+    elif enough := next((count for count in (2, 3, 4, 6, 8, 16, 32, 64) if fits(settings, count)), None):
         remedies.append(f"use {enough} such {kind}s, in one node or in several with --sharding full")
     for preset in ("vitl14", "vitb14", "vits14", "tiny"):
         if fits(TrainSettings(**config_files.read_config(preset)), topology.shards):
             remedies.append(f"train a smaller model, such as --config {preset}")
             break
     raise UsageError(
-        f"The model does not fit: split over {topology.shards} {kind}(s), its weights, gradients and optimiser state "
-        f"take {format_bytes(own.fixed)} on each, and an image {format_bytes(own.per_image)} more. The smallest {kind} "
-        f"has {format_bytes(limit)} for them. To make it fit, {'; or '.join(remedies or ['use more memory'])}."
+        f"The model does not fit. With {topology.shards} {kind}(s) sharing it, each needs {format_bytes(own.fixed)} "
+        f"for weights, gradients, optimiser state and buffers, and {format_bytes(_FEWEST_IMAGES * own.per_image)} for "
+        f"the smallest micro-batch, but the smallest has {format_bytes(limit)}. To make it fit, "
+        f"{'; or '.join(remedies or ['use more memory'])}."
     )

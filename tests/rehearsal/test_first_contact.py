@@ -29,6 +29,7 @@ def test_gpus_that_torch_cannot_use_never_change_the_preset_quietly(labelled, tm
     for text, opening in ((refusal, "Error"), (log, "Warning: running on the CPU")):
         assert re.match(rf"{opening}.*{cause}.*\n  pip install torch==[\d.]+\+cu126 --index-url \S+/cu126\n", text)
     assert "on cpu, fp32" in log
+    assert "UserWarning" not in log
 
 
 def test_a_missing_compiler_is_named_once(labelled, tmp_path):
@@ -43,7 +44,7 @@ def test_a_missing_compiler_is_named_once(labelled, tmp_path):
 def test_a_model_that_cannot_fit_is_refused(labelled, tmp_path):
     train = ["train", labelled, "--config", "vitg14", "--batch-size", 8, "--out", tmp_path]
     _, message = fastload(*train, env=environment(gb=22), status=2)
-    assert re.fullmatch(r"Error: The model does not fit.*use 4 such GPUs.*--config vitl14\.\n", message)
+    assert re.fullmatch(r"Error: The model does not fit.*use 3 such GPUs.*--config vitl14\.\n", message)
 
 
 def test_wrong_sums_stop_the_start(labelled, tmp_path):
