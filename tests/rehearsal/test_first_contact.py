@@ -44,7 +44,7 @@ def test_a_missing_compiler_is_named_once(labelled, tmp_path):
 def test_a_model_that_cannot_fit_is_refused(labelled, tmp_path):
     train = ["train", labelled, "--config", "vitg14", "--batch-size", 8, "--out", tmp_path]
     _, message = fastload(*train, env=environment(gb=22), status=2)
-    assert re.fullmatch(r"Error: The model does not fit.*use 3 such GPUs.*--config vitl14\.\n", message)
+    assert re.fullmatch(r"Error: The model does not fit.*use 4 such GPUs.*--config vitl14\.\n", message)
 
 
 def test_wrong_sums_stop_the_start(labelled, tmp_path):
