@@ -134,11 +134,11 @@ def main(images: Path | None = None, device: str = "cuda") -> None:
             workers["fastload"].start_turn(1)
         folder, beton = _photographs(images, scratch, real)
         running = _start_checks_of_training(beton, scratch, real, cleanup.enter_context(ThreadPoolExecutor(4)))
+        _check_loader(results, scratch, device, checks.RECIPE if real else small)
         for name, run in running.items():
             results.take(name, run.result)
         for preset, workers in models.items():
             results.take(f"compiling {preset}", workers["fastload"].finish_turn)
-        _check_loader(results, scratch, device, checks.RECIPE if real else small)
 
         for preset, workers in models.items():
             results.take(f"step of {preset}, {batch} images", partial(step.compare_on_gpu, workers))
