@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastload.dinov2.head import Projection
+from fastload.hardware import products
 
 # The gradient of a logit lies between -1 and 1, and is often near 1e-6. Times this, it fits the range of fp16.
 _BOOST = 2.0**14
@@ -26,6 +27,8 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     left = left.to(right.dtype)
     if right.is_cuda and right.dtype != torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32)
+    if right.T.is_contiguous():
+        return products.linear(left.float(), right.T.float())
     return left.float() @ right.float()
 
 

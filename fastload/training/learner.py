@@ -178,6 +178,7 @@ class Learner:
             if self._topology.device.type == "cpu":
                 pieces.apply(student.backbone)
                 pieces.apply(teacher.backbone)
+                pieces.use_fastest_products(teacher.backbone)
         if self._settings.compute.activation_checkpointing:
             recomputing.checkpoint_blocks(student.backbone)
 

@@ -1,4 +1,4 @@
-"""Running a block's branches a few crops at a time on a CPU, applied from outside.
+"""Speeding up eager blocks on a CPU, from outside. Their branches run a few crops at a time.
 
 Tensors of a few MB stay in the cache and in the allocator, while each large one costs a page fault for every page.
 """
@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastload.dinov2.drop_path import Groups
 from fastload.dinov2.vit import ViT
+from fastload.hardware import products
 
 _ELEMENTS, _FEWEST_ROWS = 1 << 19, 1024
 
@@ -23,6 +24,17 @@ def apply(backbone: ViT) -> None:
     for block in backbone.blocks:
         block.attend = partial(_attend, block.attend, most_rows)
         block.feed = partial(_feed, block.feed, most_rows)
+
+
+def use_fastest_products(backbone: ViT) -> None:
+    """For a backbone that needs no gradients. The student's layers get the same from `recomputing.slim_blocks`."""
+    for module in backbone.blocks.modules():
+        if type(module) is nn.Linear:
+            module.forward = partial(_linear, module)  # type: ignore[method-assign]
+
+
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return products.linear(x, layer.weight, layer.bias)
 
 
 def _attend(attend: Callable[[Tensor, Groups], Tensor], most_rows: int, x: Tensor, groups: Groups) -> Tensor:

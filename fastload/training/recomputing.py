@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fastload.dinov2.blocks import Gate, LayerScale
 from fastload.dinov2.vit import ViT
+from fastload.hardware import products
 
 
 def checkpoint_blocks(backbone: ViT) -> None:
@@ -88,14 +88,15 @@ class _ScaledLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.redo = redo_x.function
         ctx.save_for_backward(gamma, weight, bias, redo_x.argument.detach())
-        return F.linear(x, weight, bias) if y is None or gamma is None else y * gamma
+        return products.linear(x, weight, bias) if y is None or gamma is None else y * gamma
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gamma, weight, bias, argument = ctx.saved_tensors
-        weight_grad, bias_grad = grad.T @ ctx.redo(argument), grad.sum(0)
+        weight_grad, bias_grad = products.weight_gradient(grad, ctx.redo(argument)), grad.sum(0)
         if gamma is None:
-            return None, None, grad @ weight, weight_grad, bias_grad, None
+            return None, None, products.input_gradient(grad, weight), weight_grad, bias_grad, None
         # This is Σ grad × y over the rows, with y written out as x @ weight.T + bias.
         gamma_grad = (weight_grad * weight).sum(1) + bias_grad * bias
-        return None, gamma_grad, grad @ (weight * gamma[:, None]), weight_grad * gamma[:, None], bias_grad * gamma, None
+        x_grad = products.input_gradient(grad, weight * gamma[:, None])
+        return None, gamma_grad, x_grad, weight_grad * gamma[:, None], bias_grad * gamma, None
