@@ -10,12 +10,22 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from fastload.converters.images import BadImageError
+from fastload.converters.retrying import retrying
 from fastload.converters.scratch import Scratch, Span
-from fastload.converters.source import HEAD_BYTES, MAX_FILE_BYTES, Item, is_junk, may_be_image, split_in, split_named
+from fastload.converters.source import (
+    HEAD_BYTES,
+    MAX_FILE_BYTES,
+    BadImageError,
+    Item,
+    is_junk,
+    may_be_image,
+    split_in,
+    split_named,
+)
 from fastload.errors import FastloadError
 
 _SUFFIX = re.compile(r"\.(tar|tgz|zip|tar\.(gz|bz2|xz))$", re.IGNORECASE)
@@ -36,42 +46,49 @@ def is_archive(path: Path) -> bool:
 
 
 class Archives:
-    def __init__(self, scratch: Scratch, cleanup: ExitStack, tell: Callable[[str], None]) -> None:
-        self._scratch, self._cleanup, self._tell = scratch, cleanup, tell
+    def __init__(
+        self, scratch: Scratch, cleanup: ExitStack, tell: Callable[[str], None], count_one: Callable[[], None]
+    ) -> None:
+        self._scratch, self._cleanup, self._tell, self._count_one = scratch, cleanup, tell, count_one
         self._opening = threading.Lock()
-        self.others: list[str] = []  # members that are not images
 
     def announce(self, paths: list[Path]) -> None:
         if compressed := [path for path in paths if Span(str(path), 0, 6).read().startswith(_COMPRESSED)]:
             size = int(1.1 * sum(path.stat().st_size for path in compressed))  # images hardly compress
             self._tell(self._scratch.reserve(size, f"{len(compressed)} compressed archive(s)"))
 
-    def members(self, path: Path) -> tuple[list[Item], dict[str, Item]]:
-        """The images, and WebDataset's label members by name. A tar inside a tar counts as a folder, as in ImageNet."""
-        images, sidecars = [], {}
+    def members(self, path: Path) -> tuple[list[Item], list[Item]]:
+        """What may be images, and the rest. A tar inside a tar counts as a folder, as in ImageNet."""
+        return retrying(lambda: self._members(path), path)
+
+    def _members(self, path: Path) -> tuple[list[Item], list[Item]]:
+        images: list[Item] = []
+        others: list[Item] = []
         try:
             with path.open("rb") as file:
                 is_zip = file.read(2) == b"PK" and zipfile.is_zipfile(file)
                 file.seek(0)
                 for item in self._zip_members(path) if is_zip else self._tar_members(file, str(path), 0, ""):
-                    if item.name.endswith((".cls", ".json")) and item.size <= 1 << 20:
-                        sidecars[item.name] = item
-                    elif may_be_image(item.name, lambda item=item: self._head(item)):  # type: ignore[misc]
-                        images.append(item)
-                    else:
-                        self.others.append(item.name)
+                    self._count_one()
+                    is_label = item.name.endswith(
+                        (".cls", ".json")
+                    )  # These are many, so their bytes are not looked at.
+                    is_image = item.key and not is_label and may_be_image(item.name, partial(self.head, item))
+                    (images if is_image else others).append(item)
         except (*_DAMAGE, OSError) as error:
             if getattr(error, "errno", None):
                 raise
             reason = str(error).splitlines()[0].rstrip(":")
             raise FastloadError(f"{path} is truncated or damaged ({reason}). Download or copy it again.") from None
-        return images, sidecars
+        return images, others
 
     def read(self, item: Item, most: int | None = None) -> bytes:
         if item.size > MAX_FILE_BYTES:
             raise BadImageError(f"the file is above the limit of {MAX_FILE_BYTES >> 30} GiB")
         if isinstance(item.key, Span):
             return self._scratch.read(item.key, most)
+        if item.key is None:
+            raise BadImageError("it is a link to nothing")
         archive, info = item.key
         try:
             with self._opening:  # ZipFile counts its open members without a lock
@@ -84,7 +101,7 @@ class Archives:
         except (*_DAMAGE, RuntimeError) as error:  # also an encrypted member, or an unknown compression
             raise BadImageError(f"cannot be unpacked: {str(error).replace(repr(info), 'it')}") from None
 
-    def _head(self, item: Item) -> bytes:
+    def head(self, item: Item) -> bytes:
         try:
             return self.read(item, HEAD_BYTES)
         except BadImageError:
@@ -110,7 +127,7 @@ class Archives:
                     if linked := seen.get(posixpath.normpath(target)):
                         yield linked._replace(name=prefix + name)
                     else:
-                        self.others.append(prefix + name)
+                        yield Item(prefix + name, None, 0)  # a link to nothing
                 if not (name and member.isfile()):
                     continue
                 content: Any = archive.extractfile(member)
@@ -154,7 +171,7 @@ def _clean(name: str) -> str:
     return "" if any(map(is_junk, parts)) else "/".join(parts)
 
 
-def place_in_tree(archive_name: str, images: list[Item]) -> list[Item]:
+def folder_in_tree(archive_name: str, images: list[Item]) -> str:
     """Among several archives, one that holds a split or a class becomes its folder."""
     folder, base = posixpath.split(stem(archive_name))
     tops = {item.name.partition("/")[0] if "/" in item.name else "" for item in images}
@@ -162,4 +179,4 @@ def place_in_tree(archive_name: str, images: list[Item]) -> list[Item]:
         base = base if "" in tops and not split_in(base) else ""
     else:
         base = split_in(base) or (base if "" in tops else "")
-    return [item._replace(name=posixpath.join(folder, base, item.name)) for item in images]
+    return posixpath.join(folder, base)

@@ -10,9 +10,11 @@ from typing import Any
 
 from fastload.beton.layout import MAX_SIDE
 from fastload.converters import archives, forecast, splits
+from fastload.converters.description import describe
 from fastload.converters.images import Encoding, pillow_settings
 from fastload.converters.indexed import open_dataset
-from fastload.converters.recognition import open_source
+from fastload.converters.recognition import Reading, open_source
+from fastload.converters.retrying import UnreadableError
 from fastload.converters.source import SPLITS, Source, examples
 from fastload.converters.split_writer import SplitWriter
 from fastload.errors import FastloadError, UsageError, require_choice, require_integer
@@ -34,6 +36,7 @@ def convert(
     on_error: str = "skip",
     overwrite: bool = False,
     quiet: bool = False,
+    labels_encoding: str | None = None,
 ) -> dict[str, Path]:
     """Writes `out/train.beton` and one file per other split, and returns their paths by split.
 
@@ -44,7 +47,13 @@ def convert(
         raise UsageError(f"--val-fraction must lie between 0 and 1, as in 0.1, not {val_fraction!r}.")
     if format is not None:
         require_choice("format", format, ("jpeg", "raw"))
-    require_choice("on_error", on_error, ("skip", "fail"))
+    require_choice("on_error", on_error, ("skip", "fail", "skip-unreadable"))
+    try:
+        b"a".decode(labels_encoding or "utf-8", "ignore")
+    except LookupError:
+        raise UsageError(
+            f"There is no text encoding {labels_encoding!r}. Name one such as cp1251, gbk or utf-16."
+        ) from None
     encoding = Encoding(
         None if max_side is None else require_integer("max_side", max_side, 1, MAX_SIDE),
         None if quality is None else require_integer("quality", quality, 1, 100),
@@ -61,11 +70,13 @@ def convert(
     if not overwrite and not any(folder.glob("*.beton.journal")):  # at once: listing a source can take minutes
         _refuse_to_replace(folder, [])
 
+    reading = Reading(table, labels_encoding, folder, on_error == "skip-unreadable", quiet)
     with ExitStack() as cleanup:
         try:
-            found = open_source(path, table, folder, cleanup, tell) if path else open_dataset(source)
-            writers = _writers(found, folder, encoding, val_fraction, keeps_labels=bool(table))
-            for note in found.notes:
+            found = open_source(path, reading, cleanup) if path else open_dataset(source)
+            description = describe(found, path or "the source", bool(table))
+            writers = _writers(found, folder, encoding, val_fraction, bool(table), on_error)
+            for note in [*description, *found.notes]:
                 tell(note)
             make_output_folder(folder)
             cleanup.enter_context(exclusive_use(folder, "conversion"))
@@ -74,8 +85,13 @@ def convert(
                 _refuse_to_replace(folder, writers)
             forecast.check_space(folder, writers, workers, tell)
             for writer in writers:
-                writer.write(workers, on_error == "fail", not quiet)
+                writer.write(workers, not quiet)
             _publish(folder, writers)
+        except UnreadableError as error:
+            raise FastloadError(
+                f"Cannot read {error.filename}: {error.strerror}. Once it can be read, the same command resumes. "
+                "To go on without what cannot be read, pass --on-error skip-unreadable."
+            ) from None
         except OSError as error:
             fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
             raise FastloadError(
@@ -87,7 +103,7 @@ def convert(
 
 
 def _writers(
-    source: Source, folder: Path, encoding: Encoding, val_fraction: float | None, keeps_labels: bool
+    source: Source, folder: Path, encoding: Encoding, val_fraction: float | None, keeps_labels: bool, on_error: str
 ) -> list[SplitWriter]:
     if not any(source.splits.values()):
         raise FastloadError("Found no image: the source is empty.")
@@ -96,7 +112,7 @@ def _writers(
     if val_fraction:
         splits.hold_out(source.splits, val_fraction)
     return [
-        SplitWriter(folder / f"{name}.beton", items, source, encoding, not keeps_labels)
+        SplitWriter(folder / f"{name}.beton", items, source, encoding, not keeps_labels, on_error)
         for name, items in source.splits.items()
     ]
 
@@ -114,7 +130,7 @@ def _publish(folder: Path, writers: list[SplitWriter]) -> None:
     skipped = [entry for writer in writers for entry in writer.skipped]
     listing = folder / "skipped.txt"
     if skipped:
-        lines = (printable(f"{name}: {reason}").replace("\n", "\\n") + "\n" for name, reason in sorted(skipped))
+        lines = (printable(f"{name}: {reason}") + "\n" for name, reason in sorted(skipped))
         write_atomically(listing, "".join(lines))
     else:
         listing.unlink(missing_ok=True)

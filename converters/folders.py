@@ -1,21 +1,24 @@
 """A folder of image files."""
 
+import errno
 import os
 import zlib
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from fastload.converters.images import BadImageError
-from fastload.converters.source import HEAD_BYTES, MAX_FILE_BYTES, Item, examples, is_junk, may_be_image
+from fastload.converters.retrying import UNREADABLE, Result, retrying
+from fastload.converters.source import HEAD_BYTES, MAX_FILE_BYTES, BadImageError, Item, examples, is_junk, may_be_image
 
 
 class Folder:
     """Lists the tree once. Symbolic links are followed, except to a folder that is already part of it."""
 
-    def __init__(self, root: Path, output: Path) -> None:
-        self.root = root
-        self.files: list[Item] = []  # what may be images
-        self.others: list[str] = []
+    def __init__(self, root: Path, output: Path, count_one: Callable[[], None], skips_unreadable: bool) -> None:
+        self.root, self._count_one, self._skips_unreadable = root, count_one, skips_unreadable
+        self.files: list[Item] = []  # what may be images; a `key` is the reason why one cannot be read
+        self.others: list[Item] = []
         self.folders: list[str] = []
         self.notes: list[str] = []
         self._changes = 0
@@ -23,12 +26,16 @@ class Folder:
         # The output's own folders may lie inside the tree, and must not become classes on a second run.
         ours = {os.path.relpath(folder, root.resolve()) for folder in (output.resolve(), *output.resolve().parents)}
         self.folders = [name for name in self.folders if name not in ours]
+        inside_output = f"{os.path.relpath(output.resolve(), root.resolve())}/"
+        self.others = [item for item in self.others if not item.name.startswith(inside_output)]
 
     @property
     def stamp(self) -> str:
         return str(self._changes)
 
     def read(self, item: Item) -> bytes:
+        if item.key:
+            raise BadImageError(item.key)
         if item.size > MAX_FILE_BYTES:
             raise BadImageError(f"the file is above the limit of {MAX_FILE_BYTES >> 30} GiB")
         with open(f"{self.root}/{item.name}", "rb", buffering=0) as file:  # noqa: PTH123 (a Path per file is slow)
@@ -42,7 +49,7 @@ class Folder:
         while pending or links:
             is_link = not pending
             name = (links if is_link else pending).popleft()
-            identity = _identity(self.root / name)
+            identity = retrying(partial(_identity, self.root / name), name)
             top_level_link = is_link and "/" not in name  # such as train -> raw/train
             if name and identity in (enclosing if top_level_link else seen if is_link else ()):
                 repeats.append(name)
@@ -55,30 +62,43 @@ class Folder:
             self.notes.append(f"Not followed, as they link to folders that are already included: {examples(repeats)}.")
 
     def _list(self, folder: str, pending: deque[str], links: deque[str]) -> None:
+        for entry in self._patiently(partial(_entries, self.root / folder), f"{folder}/") or ():
+            if not is_junk(entry.name):
+                self._count_one()
+                name = f"{folder}/{entry.name}" if folder else entry.name
+                self._patiently(partial(self._add, entry, name, pending, links), name)
+
+    def _add(self, entry: os.DirEntry[str], name: str, pending: deque[str], links: deque[str]) -> None:
         try:
-            entries = sorted(os.scandir(self.root / folder), key=lambda entry: entry.name)
-        except OSError:
-            if not folder:
+            status = entry.stat()
+        except OSError as error:
+            if not entry.is_symlink() or error.errno not in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR):
                 raise
-            self.files.append(Item(f"{folder}/", None, 0))  # reading it reports why
+            self.files.append(Item(name, None, 0, "it is a link to nothing"))
             return
-        for entry in entries:
-            if is_junk(entry.name):
-                continue
-            name = f"{folder}/{entry.name}" if folder else entry.name
-            try:
-                if entry.is_dir():
-                    (links if entry.is_symlink() else pending).append(name)
-                    continue
-                status = entry.stat()
-                # Opening a pipe or a device could block for ever.
-                if entry.is_file() and may_be_image(entry.name, lambda path=entry.path: _head(path)):  # type: ignore[misc]
-                    self.files.append(Item(name, None, status.st_size))
-                    self._changes = zlib.crc32(status.st_mtime_ns.to_bytes(16, signed=True), self._changes)
-                else:
-                    self.others.append(name)
-            except OSError:  # a broken link; reading it reports why
-                self.files.append(Item(name, None, 0))
+        if entry.is_dir():
+            (links if entry.is_symlink() else pending).append(name)
+        elif not entry.is_file():  # Opening a pipe or a device could block for ever.
+            self.others.append(Item(name, None, 0, "it is not a plain file"))
+        elif may_be_image(entry.name, partial(_head, entry.path)):
+            self.files.append(Item(name, None, status.st_size))
+            self._changes = zlib.crc32(status.st_mtime_ns.to_bytes(16, signed=True), self._changes)
+        else:
+            self.others.append(Item(name, None, status.st_size))
+
+    def _patiently(self, action: Callable[[], Result], name: str) -> Result | None:
+        if not self._skips_unreadable or name == "/":
+            return retrying(action, f"{self.root}/{name}")
+        try:
+            return action()
+        except OSError as error:
+            self.files.append(Item(name, None, 0, f"{UNREADABLE}: {error.strerror}"))
+            return None
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        return sorted(entries, key=lambda entry: entry.name)
 
 
 def _identity(folder: Path) -> tuple[int, int]:
@@ -87,5 +107,9 @@ def _identity(folder: Path) -> tuple[int, int]:
 
 
 def _head(path: str) -> bytes:
-    with Path(path).open("rb", buffering=0) as file:
-        return file.read(HEAD_BYTES)
+    """Of a file whose name says that it is no image. If it cannot be read, the name is believed."""
+    try:
+        with Path(path).open("rb", buffering=0) as file:
+            return file.read(HEAD_BYTES)
+    except OSError:
+        return b""

@@ -9,29 +9,26 @@ from pathlib import Path
 import simplejpeg
 
 from fastload.beton import layout
-from fastload.converters.images import Prepared, prepare
-from fastload.converters.parallel import prepare_all
+from fastload.converters.images import Encoding, Prepared, prepare
+from fastload.converters.source import Item
 from fastload.converters.split_writer import SplitWriter
 from fastload.errors import FastloadError
 from fastload.terminal import format_bytes
 
 _SAMPLED = 16
+_LARGEST_LIKELY = 4  # times the largest image of the sample
 _LARGE_PIXELS, _ADVISED_SIDE = 2_000_000, 512
 
 
 def check_space(folder: Path, writers: list[SplitWriter], workers: int, tell: Callable[[str], None]) -> None:
     """From the first few items, which are a random sample. They are handed on, so none is decoded twice."""
     first = writers[0]
-    first.prepared = list(prepare_all(first.source, first.items[:_SAMPLED], first.encoding, workers))
+    first.prepared = list(first.prepare(first.items[:_SAMPLED], workers))
     sample = [(item, r) for item, r in zip(first.items, first.prepared, strict=False) if isinstance(r, Prepared)]
     if not sample:
         return
     count = sum(len(writer.items) for writer in writers)
-    stored, read = sum(r.info.length for _, r in sample), sum(item.size for item, _ in sample)
-    if read and first.encoding.max_side is None:  # then a file's output follows its size
-        size = stored / read * sum(item.size for writer in writers for item in writer.items)
-    else:
-        size = stored / len(sample) * count
+    size = _output_bytes([item for writer in writers for item in writer.items], first.prepared, first.encoding)
     needed = 1.03 * size + 100 * count + len(writers) * layout.DEFAULT_PAGE_BYTES  # samples start on the second page
     written = sum(writer.partial_path.stat().st_blocks * 512 for writer in writers if writer.partial_path.exists())
     if needed > (free := shutil.disk_usage(folder).free + written):
@@ -48,6 +45,20 @@ def check_space(folder: Path, writers: list[SplitWriter], workers: int, tell: Ca
             f"output would be about {format_bytes(small.info.length * count)}, and the loader would decode an image in "
             f"{_decoding_ms(small.stored):.1f} ms instead of {_decoding_ms(large[0].stored):.0f} ms."
         )
+
+
+def _output_bytes(items: list[Item], outcomes: list[Prepared | str], encoding: Encoding) -> float:
+    """`outcomes` are those of the first items. Files that will be refused take no space.
+
+    Those in the sample stand for their like. A file far larger than the sample's images may be no image at all, so it
+    counts only as a large one. Too low a figure does no harm, since a full disk leaves a conversion resumable.
+    """
+    stored = sum(outcome.info.length for outcome in outcomes if isinstance(outcome, Prepared))
+    kept = [item.size for item, outcome in zip(items, outcomes, strict=False) if isinstance(outcome, Prepared)]
+    if not any(kept) or encoding.max_side:  # Then a file's output does not follow its size.
+        return stored / len(outcomes) * len(items)
+    sizes = [min(item.size, _LARGEST_LIKELY * max(kept)) for item in items]
+    return stored / sum(sizes[: len(outcomes)]) * sum(sizes)
 
 
 def _decoding_ms(jpeg: bytes) -> float:

@@ -23,6 +23,10 @@ def is_images_file(name: str) -> bool:
     return bool(_IMAGES.search(name))
 
 
+def is_idx_file(name: str) -> bool:
+    return bool(re.search(r"idx[13]-ubyte(\.gz)?$", name))
+
+
 def open_files(root: Path, names: list[str]) -> Source:
     splits: dict[str, list[Item]] = {}
     notes: list[str] = []
@@ -43,7 +47,13 @@ def open_files(root: Path, names: list[str]) -> Source:
         items = (Item(f"{name}/{row}", label, images[row].size, (len(arrays), row)) for row, label in enumerate(labels))
         splits.setdefault(split, []).extend(items)
         arrays.append(images)
-    source = Source(in_split_order(splits), lambda item: Image.fromarray(arrays[item.key[0]][item.key[1]]), notes=notes)
+    source = Source(
+        in_split_order(splits),
+        lambda item: Image.fromarray(arrays[item.key[0]][item.key[1]]),
+        notes=notes,
+        layout="IDX files",
+    )
+    source.label_origins = dict.fromkeys(splits, "the labels files")
     number_classes(source, [])
     return source
 

@@ -14,6 +14,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from fastload.beton import layout
 from fastload.beton.writer import ImageInfo
+from fastload.converters import jpegs
+from fastload.converters.source import BadImageError
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000")
 _DEFAULT_QUALITY = 95
@@ -28,10 +30,6 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-
-
-class BadImageError(Exception):
-    """The message is the reason, for the list of skipped files."""
 
 
 @dataclass(frozen=True)
@@ -67,17 +65,22 @@ def pillow_settings() -> Iterator[None]:
 def prepare(content: bytes | Image.Image, encoding: Encoding) -> Prepared:
     """Decodes the image once, to prove it. Raises BadImageError."""
     try:
-        if isinstance(content, bytes):
-            if size := _plain_jpeg_size(content):
-                _check_size(*size, encoding)
-                if prepared := _prepare_plain_jpeg(content, size, encoding):
-                    return prepared
-            content = _open(content)
-        _check_size(*content.size, encoding)
-        return _encode(_as_viewed(content, encoding), encoding)
+        if isinstance(content, bytes) and (prepared := _prepare_plain_jpeg(content, encoding)):
+            return prepared
+        image = _open(content) if isinstance(content, bytes) else content
+        _check_size(*image.size, encoding)
+        if (
+            isinstance(content, bytes)
+            and image.format in ("JPEG", "MPO")
+            and (whole := jpegs.whole(content)) != content
+        ):
+            return _prepare_plain_jpeg(whole, encoding) or _encode(_as_viewed(_open(whole), encoding), encoding)
+        return _encode(_as_viewed(image, encoding), encoding)
     except (BadImageError, MemoryError):
         raise
     except Exception as error:  # Pillow's parsers raise many types on damaged input
+        if isinstance(error, OSError) and error.errno and not isinstance(content, bytes):
+            raise  # Pillow reads a data set's image only now, so this is its storage failing.
         raise BadImageError(str(error) or type(error).__name__) from error
 
 
@@ -114,13 +117,16 @@ def _plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
     return width, height
 
 
-def _prepare_plain_jpeg(content: bytes, size: tuple[int, int], encoding: Encoding) -> Prepared | None:
-    """None if libjpeg-turbo so much as warns; Pillow then decides whether there is a whole picture."""
+def _prepare_plain_jpeg(content: bytes, encoding: Encoding) -> Prepared | None:
+    """None for any other kind of image, and if libjpeg-turbo so much as warns."""
+    if (size := _plain_jpeg_size(content)) is None:
+        return None
+    _check_size(*size, encoding)
     width, height = fitted = encoding.fitted(*size)
     try:
         if fitted == size and encoding.quality is None and encoding.format != "raw":
-            # Every coefficient is parsed, which is all that can fail; only the cheapest picture is made of them.
-            simplejpeg.decode_jpeg(content, "GRAY", min_height=1, min_width=1)
+            if jpegs.first_warning(content):
+                return None
             return Prepared(content, ImageInfo.of(content, layout.JPEG, *size), copied=True)
         shrink = _shrink(size, fitted)
         smallest = {"min_width": -(-size[0] // shrink), "min_height": -(-size[1] // shrink)} if shrink > 1 else {}

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fastload.converters.images import BadImageError
-from fastload.converters.source import LABEL_KEYS, Item, Labelled, Source
+from fastload.converters.source import LABEL_KEYS, BadImageError, Item, Labelled, Source
 from fastload.errors import FastloadError, UsageError
 
 
@@ -31,9 +30,10 @@ def open_dataset(dataset: Any) -> Source:
         try:
             with lock:
                 sample = dataset[item.key]
-        except OSError:
-            raise
         except Exception as error:
+            # Pillow reports a damaged image as an OSError too, but without an error number.
+            if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno):
+                raise
             raise BadImageError(f"the data set raised {error!r}") from error
         if isinstance(sample, Mapping):
             sample = (

@@ -1,109 +1,96 @@
 """Giving a source's images the labels of a table."""
 
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cached_property
-from pathlib import Path
+from typing import NamedTuple
 
 from fastload.converters import imagenet
-from fastload.converters.labels import Entry, read_entries
+from fastload.converters.finding import AMBIGUOUS, Find, Finder, seen_from
+from fastload.converters.labels import read_labels
 from fastload.converters.source import Item, Source, examples
+from fastload.converters.tables import Entry, Table
 from fastload.errors import FastloadError
 
-_AMBIGUOUS = -1
+
+class Matched(NamedTuple):
+    """What one table says of a source's images."""
+
+    table: Table
+    labels: dict[Item, str]  # "" where a row has no label
+    classes: list[str]
+    notes: list[str]
 
 
-def _parts(path: str) -> list[str]:
-    if not path.isascii():  # in an ASCII locale, a file's UTF-8 name arrives as escaped bytes
-        with suppress(UnicodeError):
-            path = path.encode(errors="surrogateescape").decode()
-    return [part for part in unicodedata.normalize("NFC", path).replace("\\", "/").split("/") if part not in ("", ".")]
+class Matcher:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._items = [item for split in source.splits.values() for item in split]
+        self._anywhere = Finder(self._items)
 
-
-def _without_extension(path: str) -> str:
-    return re.sub(r"\.\w{1,4}$", "", path).casefold()
-
-
-class _Finder:
-    """Finds an image by any end of its path, or a longer path that ends in it; else without extension or case."""
-
-    def __init__(self, items: list[Item]) -> None:
-        self._items = items
-        self._tables: dict[tuple[int, bool], dict[str, int]] = {}
-
-    def find(self, path: str) -> int | None:
-        parts = _parts(path)
-        for loose in (False, True):
-            for depth in range(min(len(parts), self._deepest), 0, -1):
-                key = "/".join(parts[-depth:])
-                table = self._table(depth, loose)
-                index = table.get(key.casefold(), table.get(_without_extension(key))) if loose else table.get(key)
-                # Leading folders may be dropped only where the image's own path has none left to disagree with them.
-                if index is not None and (
-                    depth == len(parts) or (index >= 0 and len(_parts(self._items[index].name)) == depth)
-                ):
-                    return index
-        return None
-
-    @cached_property
-    def _deepest(self) -> int:
-        return max(item.name.count("/") for item in self._items) + 1
-
-    def _table(self, depth: int, loose: bool) -> dict[str, int]:
-        if (depth, loose) not in self._tables:
-            table = self._tables[depth, loose] = {}
-            simplify: Callable[[str], str] = _without_extension if loose else str
-            whole = set()
-            for index, item in enumerate(self._items):
-                if (
-                    len(parts := _parts(item.name)) >= depth
-                    and (key := simplify("/".join(parts[-depth:]))) not in whole
-                ):
-                    is_whole = len(parts) == depth and not loose  # an exact path beats the end of a longer one
-                    table[key] = _AMBIGUOUS if key in table and not is_whole else index
-                    whole.update([key] * is_whole)
-        return self._tables[depth, loose]
-
-
-def apply_labels(source: Source, file: Path) -> None:
-    """The table's labels replace the folders' in every split that it speaks of."""
-    items = [item for split in source.splits.values() for item in split]
-    finder = _Finder(items)
-    entries = read_entries(file, lambda cell: finder.find(cell) is not None)
-    if entries and not any(entry.path for entry in entries):
-        entries = imagenet.pair_bare_labels(source, entries, file)
-    labels, unmatched = _match(entries, finder, items, file)
-    if unmatched:
-        source.notes.append(
-            f"{len(unmatched):,} rows of {file} name no image: "
-            f"{examples(f'line {e.line} ({e.path})' for e in unmatched)}."
+    def match(self, table: Table, needs_heading: bool = False) -> Matched:
+        """With `needs_heading`, a column is taken for the labels only if its heading says so."""
+        ways = [find for find in (seen_from(table.folder, self._items, self._anywhere), self._anywhere.find) if find]
+        entries, classes, notes = read_labels(
+            table, lambda cell: any(find(cell) is not None for find in ways), needs_heading
         )
-    _check_spelling(entries, source.notes, file)
-    start, relabelled = 0, []
-    for name, split in source.splits.items():
-        own = [labels.get(index) for index in range(start, start + len(split))]
-        start += len(split)
-        if any(label is not None for label in own):
-            relabelled.append(name)
-            source.splits[name] = [item._replace(label=label or None) for item, label in zip(split, own, strict=True)]
-            if missing := [item.name for item in source.splits[name] if item.label is None]:
-                source.notes.append(
-                    f"{len(missing):,} images have no label in {file}, and get -1: {examples(missing)}."
-                )
-    _settle_classes(source, relabelled, file)
+        if entries and not any(entry.path for entry in entries):
+            entries = imagenet.pair_bare_labels(self._source, entries, table)
+        labels, unmatched = _match(entries, _best_way(ways, entries), self._items, table)
+        if not labels:
+            raise FastloadError(
+                f"None of the paths in {table}, such as {examples(e.path for e in entries[:1])}, names an image."
+            )
+        if unmatched:
+            shown = examples(f"line {entry.line} ({entry.path})" for entry in unmatched)
+            notes.append(f"{len(unmatched):,} rows of {table} name no image: {shown}.")
+        if not classes:
+            _check_spelling(entries, notes, table)
+        return Matched(table, {self._items[index]: label for index, label in labels.items()}, classes, notes)
 
 
-def _match(entries: list[Entry], finder: _Finder, items: list[Item], file: Path) -> tuple[dict[int, str], list[Entry]]:
+def apply_labels(source: Source, table: Table) -> None:
+    relabel(source, [Matcher(source).match(table)])
+
+
+def relabel(source: Source, tables: list[Matched], adds_classes: bool = False) -> None:
+    """The tables' labels replace the folders' in every split that they label.
+
+    With `adds_classes`, a label that train lacks becomes a class of its own, and otherwise it is an error.
+    """
+    labels = {item: label for matched in tables for item, label in matched.labels.items()}
+    origin = examples(matched.table for matched in tables)
+    source.notes += [note for matched in tables for note in matched.notes]
+    relabelled = [name for name, split in source.splits.items() if any(map(labels.get, split))]
+    for name in relabelled:
+        source.splits[name] = [item._replace(label=labels.get(item) or None) for item in source.splits[name]]
+        source.label_origins[name] = examples(
+            m.table for m in tables if m.labels and _speaks_of(m, source.splits[name])
+        )
+    if relabelled:
+        ordered = list(dict.fromkeys(name for matched in tables for name in matched.classes))
+        _settle_classes(source, relabelled, origin, ordered, adds_classes)
+
+
+def _speaks_of(matched: Matched, split: list[Item]) -> bool:
+    names = {item.name for item in matched.labels}
+    return any(item.name in names for item in split)
+
+
+def _best_way(ways: list[Find], entries: list[Entry]) -> Find:
+    """The table's own folder comes first, so it wins unless the whole source gives clearly more rows an image."""
+    probed = entries[:: len(entries) // 1000 + 1]
+    hits = [sum(find(entry.path) not in (None, AMBIGUOUS) for entry in probed) for find in ways]
+    return ways[0] if hits[0] and hits[0] >= 0.8 * hits[-1] else ways[-1]
+
+
+def _match(entries: list[Entry], find: Find, items: list[Item], file: Table) -> tuple[dict[int, str], list[Entry]]:
     labels: dict[int, str] = {}
     unmatched = []
     for entry in entries:
-        index = finder.find(entry.path)
+        index = find(entry.path)
         if index is None:
             unmatched.append(entry)
-        elif index == _AMBIGUOUS:
+        elif index == AMBIGUOUS:
             raise FastloadError(
                 f"{file}, line {entry.line}: {entry.path!r} fits several images. Give its whole path in the source."
             )
@@ -122,7 +109,7 @@ def _class_number(label: str) -> int | None:
     return int(number) if number.is_integer() else None
 
 
-def _check_spelling(entries: list[Entry], notes: list[str], file: Path) -> None:
+def _check_spelling(entries: list[Entry], notes: list[str], file: Table) -> None:
     lines = {entry.label: entry.line for entry in reversed(entries) if entry.label}
     words = [label for label in lines if _class_number(label) is None]
     if 0 < len(words) < len(lines) / 2 and len(words) <= 3:
@@ -139,16 +126,20 @@ def _check_spelling(entries: list[Entry], notes: list[str], file: Path) -> None:
         )
 
 
-def _settle_classes(source: Source, relabelled: list[str], file: Path) -> None:
+def _settle_classes(source: Source, relabelled: list[str], origin: str, ordered: list[str], adds_classes: bool) -> None:
+    """`ordered` are the classes in the tables' own order, if they have one."""
+
     def labels_in(splits: list[str]) -> set[str]:
         return {item.label for split in splits for item in source.splits[split] if isinstance(item.label, str)}
 
     first, *others = source.splits
     given = labels_in(relabelled)
     known = source.classes if first not in relabelled and source.classes else sorted(labels_in([first]))
+    if ordered and (first in relabelled or not known):
+        known = list(dict.fromkeys([*ordered, *known]))
     # Whole numbers are class numbers, unless they are the folders' names.
     numbers = {label: number for label in given if (number := _class_number(label)) is not None}
-    if len(numbers) == len(given) and (first in relabelled or not given <= set(known)):
+    if not ordered and len(numbers) == len(given) and (first in relabelled or not given <= set(known)):
         if first in relabelled or not known:
             known = [str(number) for number in range(max(numbers.values(), default=-1) + 1)]
         names = {
@@ -162,13 +153,17 @@ def _settle_classes(source: Source, relabelled: list[str], file: Path) -> None:
         own = {item.label for item in source.splits[split]} - {None}
         if own - set(known) and (first in relabelled or labels_in([split])):
             source.splits[split] = [item._replace(label=None) for item in source.splits[split]]
+            source.label_origins.pop(split, None)
             source.notes.append(
                 f"The labels of {split} ({examples(sorted(map(str, own)))}) are not the training classes, so it "
                 "gets -1."
             )
-    if known and (strangers := sorted(labels_in(others) - set(known))):
+    strangers = sorted(labels_in(others) - set(known))
+    if known and strangers and adds_classes:
+        source.notes.append(f"Classes that train lacks, numbered after all of train's: {examples(strangers)}.")
+    elif known and strangers:
         raise FastloadError(
-            f"With {file}, the labels {examples(strangers)} are not among the training classes ({examples(known)}). "
+            f"With {origin}, the labels {examples(strangers)} are not among the training classes ({examples(known)}). "
             "Use the same names in every split, or class numbers from 0."
         )
-    source.classes = known or sorted(labels_in(others))
+    source.classes = known + strangers

@@ -7,12 +7,13 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from fastload.converters import coco, parquet
+from fastload.converters.tables import Entry, Labels, Table
 from fastload.errors import FastloadError
+from fastload.files import decode_text
 
-MOST_BYTES = 2 << 30
 _LABEL_HEADINGS = ("label", "labels", "class", "classname", "classid", "category", "target", "synset", "wnid")
 _KAGGLE_HEADING = "predictionstring"  # "n01440764 5 8 120 90 ...": a class, then boxes
 _PROBED_ROWS = 200
@@ -23,51 +24,41 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-class Entry(NamedTuple):
-    line: int
-    path: str
-    label: str  # "" if there is none
-
-
-def read_entries(file: Path, names_an_image: Callable[[str], bool]) -> list[Entry]:
+def read_labels(table: Table, names_an_image: Callable[[str], bool], needs_heading: bool = False) -> Labels:
     """The column of paths is the one whose cells name images, so separators and headings are tested, not guessed.
 
     A file with one column that names no image gives entries with an empty path.
     """
-    text = _read_text(file)
-    is_json = re.search(r'^[\s\[]*\{\s*"', text[:1000], re.MULTILINE)
     try:
+        text, notes = _read_text(table)
+        if coco.is_coco(text):
+            found = coco.read(text, table.name)
+            return found._replace(notes=notes + found.notes)
+        is_json = re.search(r'^[\s\[]*\{\s*"', text[:1000], re.MULTILINE)
         candidates = [list(_json_rows(text))] if is_json else _splittings(text)
         ranked = [(*_path_column(rows[:_PROBED_ROWS], names_an_image), rows) for rows in candidates]
         # Most images named; then the most regular, since a label may hold another separator.
         hits, column, rows = max(ranked, key=lambda entry: (entry[0], _regularity(entry[2][:_PROBED_ROWS])))
-        if not hits:
-            return _bare_labels(text)
-        return _entries(rows, column, names_an_image)
+        return Labels(_entries(rows, column, names_an_image, needs_heading) if hits else _bare_labels(text), [], notes)
     except (ValueError, csv.Error, RecursionError) as error:
-        raise FastloadError(f"Cannot use the labels in {file}: {error}") from None
+        raise FastloadError(f"Cannot use the labels in {table}: {error}") from None
 
 
-def _read_text(file: Path) -> str:
-    if not file.is_file():
-        raise FastloadError(f"--labels {file} is not a file. Name a table of paths and labels, or pass --labels none.")
-    if file.stat().st_size > MOST_BYTES:
-        raise FastloadError(
-            f"{file} is above the limit of {MOST_BYTES >> 30} GiB for labels. Keep only the two columns."
-        )
-    content = file.read_bytes()
+def _read_text(table: Table) -> tuple[str, list[str]]:
+    """The text, and a note if its encoding had to be assumed."""
+    content, notes = table.read(), list[str]()
+    if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
+        return parquet.as_json_lines(content), notes
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise FastloadError(f"{file} is a spreadsheet or an archive. Save the table as CSV.")
-    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        text = content.decode("utf-16", "replace")
-    elif b"\0" in content[:2]:
-        text = content.decode("utf-16-le" if content[0] else "utf-16-be", "replace")
-    else:
-        try:
-            text = content.decode("utf-8")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", "replace")  # what Excel writes in the West
-    return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a\0"))
+        raise FastloadError(f"{table} is a spreadsheet or an archive. Save the table as CSV.")
+    text, assumed = (content.decode(table.encoding), None) if table.encoding else decode_text(content)
+    if assumed:
+        example = re.search(r"\w*[^\0-\x7f]+\w*", text)
+        notes.append(
+            f"Warning: {table} is not Unicode, so it was read as {assumed}, which gives "
+            f"{example and example[0][:40]!r}. If that is wrong, pass --labels-encoding, such as cp1251 or shift_jis."
+        )
+    return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a\0")), notes
 
 
 def _json_rows(text: str) -> Iterator[Row]:
@@ -134,7 +125,9 @@ def _heading(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell).casefold()
 
 
-def _entries(rows: list[Row], path_column: int, names_an_image: Callable[[str], bool]) -> list[Entry]:
+def _entries(
+    rows: list[Row], path_column: int, names_an_image: Callable[[str], bool], needs_heading: bool
+) -> list[Entry]:
     def cell(row: Row, column: int) -> str:
         return row.cells[column] if column < len(row.cells) else ""
 
@@ -151,7 +144,13 @@ def _entries(rows: list[Row], path_column: int, names_an_image: Callable[[str], 
         raise ValueError(
             f"line {spilled.line} has more cells than the heading. Put quotes around a label that holds the separator."
         )
-    choices = [c for c in filled if names[c] == "label"] or [c for c in filled if names[c] in known] or filled
+    choices = [c for c in filled if names[c] == "label"] or [c for c in filled if names[c] in known]
+    if needs_heading and not choices:
+        raise ValueError("it has no column headed 'label' or 'class'.")
+    is_class_and_box = (
+        not heading and len(filled) == 5 and all(cell(r, c).isdecimal() for r in body for c in filled[1:])
+    )
+    choices = choices or (filled[:1] if is_class_and_box and not cell(body[0], filled[0]).isdecimal() else filled)
     if len(choices) != 1:
         shown = ", ".join(repr(cell(heading or body[0], column)) for column in choices[:8])
         raise ValueError(
@@ -165,6 +164,8 @@ def _entries(rows: list[Row], path_column: int, names_an_image: Callable[[str], 
         label = unicodedata.normalize("NFKC", cell(row, column)).strip("\0 ")
         if "\n" in label:
             raise ValueError(f"the label that ends on line {row.line} spans several lines. Close its quotes.")
+        if needs_heading and label.startswith(("[", "{")):
+            raise ValueError(f"line {row.line} has a list of labels, and an image can have only one.")
         if names[column] == _KAGGLE_HEADING:
             label = label.partition(" ")[0]
         entries.append(Entry(row.line, cell(row, path_column), label))

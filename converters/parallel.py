@@ -8,30 +8,43 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from fastload.converters.images import BadImageError, Encoding, Prepared, prepare
-from fastload.converters.source import Item, Labelled, Source
+from fastload.converters.images import Encoding, Prepared, prepare
+from fastload.converters.retrying import UNREADABLE, UnreadableError, retrying
+from fastload.converters.source import BadImageError, Item, Labelled, Source
+from fastload.errors import FastloadError
 
 _CHUNK_BYTES, _CHUNK_ITEMS, _UNKNOWN_BYTES = 1 << 20, 64, 1 << 16
 
 
-def prepare_item(source: Source, item: Item, encoding: Encoding) -> Prepared | str:
+def prepare_item(source: Source, item: Item, encoding: Encoding, skips_unreadable: bool) -> Prepared | str:
     """The image, or why it cannot be kept."""
-    try:
+
+    def attempt() -> Prepared:
         content = source.read(item)
         if isinstance(content, Labelled):
             return prepare(content.content, encoding)._replace(label=content.label)
         return prepare(content, encoding)
+
+    try:
+        return attempt() if skips_unreadable else retrying(attempt, item.name)
     except BadImageError as error:
         return str(error)
+    except UnreadableError:
+        raise
     except OSError as error:
-        return f"cannot be read: {error.strerror or error}"
+        return f"{UNREADABLE}: {error.strerror or error}"
+    except MemoryError:
+        raise FastloadError(
+            f"There is not enough memory to convert {item.name}. Pass --workers 1 or free some memory, and the same "
+            "command resumes; or move that image away."
+        ) from None
 
 
 def prepare_all(
-    source: Source, items: Iterable[Item], encoding: Encoding, workers: int
+    source: Source, items: Iterable[Item], encoding: Encoding, workers: int, skips_unreadable: bool
 ) -> Generator[Prepared | str, None, None]:
     def prepare_chunk(chunk: list[Item]) -> list[Prepared | str]:
-        return [prepare_item(source, item, encoding) for item in chunk]
+        return [prepare_item(source, item, encoding, skips_unreadable) for item in chunk]
 
     pool = ThreadPoolExecutor(workers, "fastload-convert")
     in_flight: deque[Future[list[Prepared | str]]] = deque()

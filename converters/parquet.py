@@ -1,41 +1,73 @@
 """Hugging Face's Parquet shards: a column of encoded images, and perhaps one of labels."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fastload.converters.scratch import Scratch
-from fastload.converters.source import LABEL_KEYS, Item, Source, examples, in_split_order, split_among
+from fastload.converters.scratch import Scratch, Span
+from fastload.converters.source import (
+    LABEL_KEYS,
+    MAX_FILE_BYTES,
+    BadImageError,
+    Item,
+    Source,
+    examples,
+    in_split_order,
+    split_among,
+)
 from fastload.converters.splits import number_classes
 from fastload.errors import FastloadError, missing_extra
 
 
 def open_shards(root: Path, names: list[str], scratch: Scratch, tell: Callable[[str], None]) -> Source:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise missing_extra("Reading Parquet", "parquet") from None
+    pyarrow = _import_pyarrow()
     tell(scratch.reserve(sum((root / name).stat().st_size for name in names), f"{len(names)} Parquet file(s)"))
     splits: dict[str, list[Item]] = defaultdict(list)
-    class_lists = set()
+    class_lists, origins, unused = set(), {}, Counter[str]()
     for name in names:
         try:
-            with pyarrow.parquet.ParquetFile(root / name) as file:
+            with (root / name).open("rb") as opened, pyarrow.parquet.ParquetFile(opened) as file:
                 image, label, classes = _columns(file.schema_arrow, name)
                 class_lists.add(classes)
-                splits[split_among(name, names)] += _items(file, name, image, label, scratch)
+                split = split_among(name, names)
+                splits[split] += _items(file, root, name, (image, label), scratch)
+                origins[split] = f"the column {label!r}"
+                unused.update(dict.fromkeys(set(file.schema_arrow.names) - {image, label}, file.metadata.num_rows))
         except (pyarrow.ArrowException, OSError) as error:
             if getattr(error, "errno", None):
                 raise
             raise FastloadError(f"{root / name} is not a whole Parquet file ({error}). Download it again.") from None
     if len(class_lists - {()}) > 1:
         raise FastloadError(f"The Parquet files in {root} have different class lists. Convert one data set at a time.")
-    source = Source(in_split_order(splits), lambda item: scratch.read(item.key))
+
+    def read(item: Item) -> bytes:
+        if isinstance(item.key, Span):
+            return scratch.read(item.key)
+        if isinstance(item.key, Path):
+            return item.key.read_bytes()
+        raise BadImageError(item.key)
+
+    source = Source(in_split_order(splits), read, layout="Parquet files", label_origins=origins, unused_fields=unused)
     number_classes(source, list(max(class_lists)))
     return source
+
+
+def as_json_lines(content: bytes) -> str:
+    """A table of labels. Raises ValueError."""
+    pyarrow = _import_pyarrow()
+    rows = pyarrow.parquet.read_table(pyarrow.BufferReader(content)).to_pylist()
+    return "\n".join(json.dumps(row, default=str) for row in rows)
+
+
+def _import_pyarrow() -> Any:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise missing_extra("Reading Parquet", "parquet") from None
+    return pyarrow
 
 
 def _columns(schema: Any, name: str) -> tuple[str, str | None, tuple[str, ...]]:
@@ -58,12 +90,26 @@ def _columns(schema: Any, name: str) -> tuple[str, str | None, tuple[str, ...]]:
     return "image" if "image" in images else images[0], label, tuple(named.get(label, ()))
 
 
-def _items(file: Any, name: str, image: str, label: str | None, scratch: Scratch) -> Iterator[Item]:
+def _items(file: Any, root: Path, name: str, columns: tuple[str, str | None], scratch: Scratch) -> Iterator[Item]:
+    image, label = columns
     rows = (
         row for batch in file.iter_batches(64, columns=[image, *filter(None, [label])]) for row in batch.to_pylist()
     )
     for number, row in enumerate(rows):
         cell = row[image] if isinstance(row[image], dict) else {"bytes": row[image]}
-        span = scratch.keep(cell.get("bytes") or b"")
+        if content := cell.get("bytes"):
+            size, key = len(content), scratch.keep(content)
+        else:
+            size, key = _file_named(cell.get("path"), [(root / name).parent, root])
         original = f"/{cell['path']}" if cell.get("path") else ""
-        yield Item(f"{name}/{number}{original}", None if row.get(label) is None else str(row[label]), span.size, span)
+        yield Item(f"{name}/{number}{original}", None if row.get(label) is None else str(row[label]), size, key)
+
+
+def _file_named(path: str | None, folders: list[Path]) -> tuple[int, Any]:
+    """For a row without bytes: the size and the path of its file, or 0 and why there is none."""
+    if not path:
+        return 0, "its row has neither bytes nor a path"
+    for file in (folder / path for folder in folders):
+        if file.is_file() and (size := file.stat().st_size) <= MAX_FILE_BYTES:
+            return size, file
+    return 0, "its row has a path in place of the image's bytes, and no such file is here"

@@ -1,130 +1,221 @@
 """Finding out what kind of source a path is."""
 
-from collections import Counter, defaultdict
+import itertools
+import posixpath
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from fastload.converters import archives, idx, imagenet, parquet, tree, webdataset
+from fastload.converters import archives, idx, imagenet, parquet, shipped, tree, webdataset
+from fastload.converters.description import kinds
 from fastload.converters.folders import Folder
 from fastload.converters.labelling import apply_labels
+from fastload.converters.retrying import retrying
 from fastload.converters.scratch import Scratch
-from fastload.converters.source import Item, Source, examples, in_split_order, split_among
+from fastload.converters.source import (
+    BadImageError,
+    Item,
+    Source,
+    examples,
+    has_image_signature,
+    in_split_order,
+    split_among,
+)
 from fastload.converters.splits import number_classes
+from fastload.converters.tables import Table
 from fastload.errors import FastloadError
+from fastload.terminal import progress, say
 
-Tell = Callable[[str], None]
+
+class Reading(NamedTuple):
+    """The options that decide how a source is read."""
+
+    labels: Path | bool  # a table, or whether to take the source's own
+    labels_encoding: str | None
+    output: Path
+    skips_unreadable: bool
+    quiet: bool
+
+    def tell(self, text: str) -> None:
+        if not self.quiet:
+            say(text)
 
 
-def open_source(path: Path, labels: Path | bool, output: Path, cleanup: ExitStack, tell: Tell) -> Source:
-    """`labels` is a table, or whether to take the source's own."""
+class Listed(NamedTuple):
+    source: Source
+    tree: list[Item] | None = None  # images whose splits and classes are still to be read from their paths
+    folders: tuple[str, ...] = ()
+    is_wrapped: bool = False  # whether one folder around everything is no class, as in an archive
+
+
+def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Source:
     if not path.exists():
         raise FastloadError(f"{path} does not exist. Name a folder of images, an archive, or Parquet or IDX files.")
-    scratch = Scratch(output, cleanup)
-    if path.is_dir():
-        folder = Folder(imagenet.images_folder(path), output)
-        root, files, others, notes = folder.root, folder.files, folder.others, folder.notes
-        packed = [*others, *(item.name for item in files if idx.is_images_file(item.name))]
-    else:
-        root, files, others, notes, packed = path.parent, [], [path.name], [], [path.name]
+    root = imagenet.images_folder(path) if path.is_dir() else path.parent
+    with progress(None, visible=not reading.quiet, passing=True) as show:
+        counter = itertools.count(1)
 
-    def outweigh_loose_files(names: list[str]) -> bool:
-        """A preview image beside shards does not make an image folder, nor a backup beside images an archive."""
-        few = len(files) <= 10 and sum((root / name).stat().st_size for name in names) > sum(
-            item.size for item in files
+        def count_one() -> None:
+            if (count := next(counter)) % 256 == 0:
+                show(0, f"Listing {path}: {count:,} files so far")
+
+        listed = _list(path, root, reading, cleanup, count_one)
+    source = listed.source
+    if not listed.tree and not any(source.splits.values()):
+        found = f", only other files: {examples(kinds(source.others), 5)}" if source.others else ""
+        raise FastloadError(
+            f"Found no image in {path}{found or ': it has none'}. Name a folder or an archive of images."
         )
-        return bool(names) and few
 
-    shards = [name for name in packed if name.endswith(".parquet")]
-    bundles = (
-        [name for name in packed if archives.is_archive_name(name) and "devkit" not in name] if path.is_dir() else []
-    )
-    if names := [name for name in packed if idx.is_images_file(name)]:
-        source = idx.open_files(root, names)
-    elif outweigh_loose_files(shards):
-        source = parquet.open_shards(root, names := shards, scratch, tell)
-    elif outweigh_loose_files(bundles) or (path.is_file() and archives.is_archive(path)):
-        source = _open_archives(root, names := bundles or packed, archives.Archives(scratch, cleanup, tell), labels)
-    elif files:
-        source = _open_folder(folder, labels)
+    tables = shipped.find_tables(source, reading.labels_encoding) if reading.labels is True else []
+    if listed.tree:
+        _arrange(listed, reading.labels, has_tables=bool(tables))
+    if isinstance(reading.labels, Path):
+        apply_labels(source, _named_table(reading.labels, source, root, reading.labels_encoding))
+    elif reading.labels:
+        shipped.apply_tables(source, tables)
+        shipped.apply_imagenets_list(source, [Table.on_disk(file, root) for file in imagenet.labels_above(root)])
     else:
-        raise FastloadError(f"Found no image in {path}{_found_instead(others)}. Name a folder or an archive of images.")
-    if names:
-        source.stamp = str([((root / name).stat().st_size, (root / name).stat().st_mtime_ns) for name in names])
-        if left_out := [item.name for item in files if "idx" not in item.name]:
-            notes.append(f"Left out, as they lie beside the packed data: {examples(left_out)}.")
-    source.notes[:0] = notes
-    if not any(source.splits.values()):
-        raise FastloadError(f"Found no image in {path}: it is empty.")
-
-    unlabelled_val = "val" in source.splits and all(item.label is None for item in source.splits["val"])
-    if labels is True and unlabelled_val and path.is_dir() and (found := imagenet.labels_file(path)):
-        source.notes.append(f"Validation labels are from {found}.")
-        labels = found
-    elif labels is True and unlabelled_val and "ILSVRC2012_val_" in source.splits["val"][0].name:
-        source.notes.append("The validation images have no labels. Unpack the devkit beside them, or pass --labels.")
-    if isinstance(labels, Path):
-        apply_labels(source, labels)
-    elif not labels:
         source.splits = {name: [item._replace(label=None) for item in items] for name, items in source.splits.items()}
         source.classes = []
     return source
 
 
-def _open_folder(folder: Folder, labels: Path | bool) -> Source:
-    splits, classes = _arrange(folder.files, folder.folders, folder.notes, labels, unwrap=False)
-    if len(folder.others) > 10 or any(map(archives.is_archive_name, folder.others)):
-        folder.notes.append(f"Passed over {len(folder.others):,} files that are not images: {_kinds(folder.others)}.")
-    return Source(splits, folder.read, classes, stamp=folder.stamp)
+def _list(path: Path, root: Path, reading: Reading, cleanup: ExitStack, count_one: Callable[[], None]) -> Listed:
+    scratch = Scratch(reading.output, cleanup)
+    reader = archives.Archives(scratch, cleanup, reading.tell, count_one)
+    folder = Folder(root, reading.output, count_one, reading.skips_unreadable) if path.is_dir() else None
+    files, others = (folder.files, folder.others) if folder else ([], [Item(path.name, None, path.stat().st_size)])
+
+    def outweighing_loose_files(packed: list[Item]) -> list[str]:
+        """A preview image beside shards does not make an image folder, nor a backup beside images an archive."""
+        outweighs = len(files) <= 10 and sum(item.size for item in packed) > sum(item.size for item in files)
+        return [item.name for item in packed] if outweighs else []
+
+    def read_other(item: Item) -> bytes:
+        read = reader.read if isinstance(item.key, tuple) or not folder else folder.read
+        try:
+            return retrying(partial(read, item), item.name)
+        except BadImageError as error:
+            raise FastloadError(f"Cannot use {item.name}: {error}. Mend it, or move it away.") from None
+
+    bundles = [item for item in others if archives.is_archive_name(item.name)] if folder else []
+    # img2dataset writes a Parquet file of metadata beside each tar.
+    not_shards = {"metadata.parquet", *(f"{archives.stem(item.name)}.parquet" for item in bundles)}
+    shards = [
+        item for item in others if item.name.endswith(".parquet") and not {item.name, Path(item.name).name} & not_shards
+    ]
+    if names := [item.name for item in (*files, *others) if idx.is_images_file(item.name)]:
+        listed = Listed(idx.open_files(root, names))
+    elif names := outweighing_loose_files(shards):
+        listed = Listed(parquet.open_shards(root, names, scratch, reading.tell))
+    elif names := outweighing_loose_files(bundles) or (
+        [path.name] if path.is_file() and archives.is_archive(path) else []
+    ):
+        listed = _list_archives(root, names, reader, read_other)
+    elif folder:
+        listed = Listed(Source({}, folder.read, stamp=folder.stamp, layout="a folder"), files, tuple(folder.folders))
+    else:
+        listed = Listed(Source({}, reader.read))
+
+    source, opened = listed.source, set(names)
+    source.read_other = read_other
+    source.notes[:0] = folder.notes if folder else []
+    # Beside packed data, loose images are not converted.
+    beside = [*files, *others] if names else others
+    source.others += [item for item in beside if item.name not in opened and not idx.is_idx_file(item.name)]
+    if names:
+        source.stamp = str([((root / name).stat().st_size, (root / name).stat().st_mtime_ns) for name in names])
+    else:
+        for devkit in (item.name for item in bundles if "devkit" in item.name):
+            source.others += reader.members(root / devkit)[1]
+    return listed
 
 
-def _arrange(
-    files: list[Item], folders: list[str], notes: list[str], labels: Path | bool, unwrap: bool
-) -> tuple[dict[str, list[Item]], list[str]]:
-    if labels is True:
-        return tree.arrange(files, folders, notes, unwrap=unwrap)
-    # A table may label only some splits, and leave the others to their folders.
-    splits, _ = tree.arrange(files, folders, notes, unwrap=unwrap, labelled=False)
-    classes: list[str] = []
-    for name, items in list(splits.items()) if labels and len(splits) > 1 else ():
-        own, names = tree.arrange(items, folders, [], unwrap=unwrap)
-        classes = names if name == "train" else classes
-        if len(names) > 1 or set(names) <= set(classes):  # not val/images/
-            splits[name] = own.get(name, items)
-    return splits, classes
-
-
-def _open_archives(root: Path, names: list[str], reader: archives.Archives, labels: Path | bool) -> Source:
+def _list_archives(root: Path, names: list[str], reader: archives.Archives, read: webdataset.Read) -> Listed:
     reader.announce([root / name for name in names])
-    files: list[Item] = []
+    source, files = Source({}, reader.read), list[Item]()
     sharded: dict[str, list[Item]] = defaultdict(list)
+    label_fields: set[str] = set()
+    with_images = [name for name in names if "devkit" not in name]
     for name in names:
-        images, sidecars = reader.members(root / name)
-        if webdataset.is_shard(name, images, sidecars, reader.read):
-            sharded[split_among(name, names)] += webdataset.labelled(name, images, sidecars, reader.read)
+        images, others = reader.members(root / name)
+        if name not in with_images:
+            source.others += [*images, *others]
+            continue
+        may_be_shard = others or all("/" not in item.name for item in images)
+        samples = may_be_shard and webdataset.group(
+            images, others, read, lambda item: has_image_signature(reader.head(item))
+        )
+        if samples and webdataset.is_shard(name, images, others, samples):
+            sharded[split_among(name, with_images)] += _inside(name, samples.images)
+            label_fields |= samples.used_fields
+            source.unused_fields += samples.unused_fields
         else:
-            files += images if len(names) == 1 else archives.place_in_tree(name, images)
-    if not files and not any(sharded.values()):
-        raise FastloadError(
-            f"Found no image in {examples(root / name for name in names)}{_found_instead(reader.others)}."
-        )
-    source = Source(in_split_order(sharded), reader.read)
-    if not source.splits:
-        source.splits, source.classes = _arrange(files, [], source.notes, labels, unwrap=True)
-        return source
-    if files:
-        source.notes.append(
-            f"Left out, as they are not in WebDataset shards like the rest: {examples(i.name for i in files)}."
-        )
+            place = archives.folder_in_tree(name, images) if len(with_images) > 1 else ""
+            files += _inside(place, images)
+            source.others += _inside(place, others)
+    if not any(sharded.values()):
+        source.layout = "an archive" if len(with_images) == 1 else f"{len(with_images):,} archives"
+        return Listed(source, files, is_wrapped=True)
+    source.splits, source.layout = in_split_order(sharded), "WebDataset shards"
+    source.others += files
+    _number_sample_labels(source, label_fields)
+    return Listed(source)
+
+
+def _inside(folder: str, items: list[Item]) -> list[Item]:
+    return [item._replace(name=posixpath.join(folder, item.name)) for item in items] if folder else items
+
+
+def _number_sample_labels(source: Source, fields: set[str]) -> None:
+    source.label_origins = dict.fromkeys(source.splits, f"the field {examples(map(repr, sorted(fields)))}")
     number_classes(source, [])
-    return source
 
 
-def _kinds(names: list[str]) -> str:
-    return examples(
-        (f"{count:,} {suffix}" for suffix, count in Counter(Path(n).suffix or n for n in names).most_common()), 5
-    )
+def _arrange(listed: Listed, labels: Path | bool, has_tables: bool) -> None:
+    """Gives the source its splits and, from the folders, its labels."""
+    source, files = listed.source, listed.tree or []
+    masks = [item for item in files if "/annotations/" in f"/{item.name.lower()}"]
+    if 0 < len(masks) < len(files):
+        source.others += masks
+        files = [item for item in files if "/annotations/" not in f"/{item.name.lower()}"]
+    arrange = partial(tree.arrange, folders=listed.folders, unwrap=listed.is_wrapped)
+    if webdataset.is_img2dataset_folder(files):
+        samples = webdataset.group(files, source.others, source.read_other, lambda _: True)
+        source.splits, _ = arrange(samples.images, notes=source.notes, labelled=False)
+        source.layout = "img2dataset's numbered folders"
+        source.others = [
+            item for item in source.others if posixpath.splitext(item.name)[1][1:] not in samples.used_fields
+        ]
+        _number_sample_labels(source, samples.used_fields)
+        return
+    if labels is True:
+        try:
+            source.splits, source.classes = arrange(files, notes=source.notes)
+        except FastloadError:
+            if not has_tables:
+                raise
+    if not source.splits:  # A table may label only some splits, and leave the others to their folders.
+        source.splits, _ = arrange(files, notes=source.notes, labelled=False)
+        for name, items in list(source.splits.items()) if labels and len(source.splits) > 1 else ():
+            own, names = arrange(items, notes=[])
+            source.classes = names if name == "train" else source.classes
+            if len(names) > 1 or set(names) <= set(source.classes):  # not val/images/
+                source.splits[name] = own.get(name, items)
+    source.label_origins = dict.fromkeys(source.splits, "the folders")
 
 
-def _found_instead(others: list[str]) -> str:
-    return f", only other files: {_kinds(others)}" if others else ": it is empty"
+def _named_table(file: Path, source: Source, root: Path, encoding: str | None) -> Table:
+    """A file on disk, or else a member of the source's archives."""
+    if file.is_file():
+        table = Table.on_disk(file, root, encoding)
+    elif len(members := [item for item in source.others if f"/{item.name}".endswith(f"/{file.as_posix()}")]) == 1:
+        table = Table.within(source, members[0], encoding)
+    else:
+        raise FastloadError(f"--labels {file} is not a file. Name a table of paths and labels, or pass --labels none.")
+    source.others = [item for item in source.others if item.name != posixpath.join(table.folder, table.file_name)]
+    return table

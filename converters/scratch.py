@@ -1,5 +1,6 @@
 """Disk space for sources that can only be read from start to end, while shuffling needs them in any order."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -21,7 +22,10 @@ class Span(NamedTuple):
         # Opened for each read, since there may be more shards than a process may hold open.
         with open(self.path, "rb") as file:  # noqa: PTH123
             file.seek(self.offset)
-            return file.read(self.size if most is None else min(most, self.size))
+            wanted = self.size if most is None else min(most, self.size)
+            if len(content := file.read(wanted)) < wanted:
+                raise OSError(errno.EIO, "it has been cut short", self.path)
+            return content
 
 
 class Scratch:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,15 +14,20 @@ from fastload.errors import FastloadError
 LABEL_KEYS = ("label", "labels", "fine_label", "cls", "class", "target")  # in tables and records
 SPLITS = ("train", "val", "test")
 _SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-_JUNK = {"thumbs.db", "desktop.ini", "__macosx", "@eadir"}
+_JUNK = {"thumbs.db", "desktop.ini", "__macosx", "lost+found", "@eadir"}
 # Files that commonly lie beside images. Any other file is tried as an image, whatever its name.
 _COMPANIONS = {
     *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".cls", ".html", ".pdf", ".xmp"),
     *(".py", ".sh", ".ipynb", ".log", ".mat", ".npy", ".beton", ".partial", ".journal", ".zip", ".tar", ".gz"),
     *(".mp4", ".mov", ".avi", ".mkv", ".aae", ".tgz", ".parquet", ".pt", ".pth", ".pkl", ".npz", ".h5", ".db"),
 }
+_IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jfif|png|webp|tiff?|bmp|gif|avif|p[pgb]m|jp2)$", re.IGNORECASE)
 HEAD_BYTES = 32
 MAX_FILE_BYTES = 4 << 30
+
+
+class BadImageError(Exception):
+    """The message is the reason, for the list of skipped files."""
 
 
 class Item(NamedTuple):
@@ -45,10 +51,16 @@ class Source:
     classes: list[str] = field(default_factory=list)  # by number
     notes: list[str] = field(default_factory=list)  # what the user should know about how it was understood
     stamp: str = ""  # changes when the content does; a conversion resumes only under the same one
+    layout: str = "a Python data set"  # what it was recognised as
+    label_origins: dict[str, str] = field(default_factory=dict)  # by split, where its labels came from
+    others: list[Item] = field(default_factory=list)  # the files that are not samples, and have not been used
+    read_other: Callable[[Item], bytes] = lambda _: b""
+    unused_fields: Counter[str] = field(default_factory=Counter)  # of samples that have several
 
 
 def split_named(name: str) -> str | None:
-    return _SPLIT_NAMES.get(name.lower())
+    """Also with a year, as in COCO's train2017."""
+    return _SPLIT_NAMES.get(re.sub(r"[-_]?(19|20)\d\d$", "", name.lower()))
 
 
 def split_in(name: str) -> str | None:
@@ -78,7 +90,14 @@ def may_be_image(name: str, head: Callable[[], bytes]) -> bool:
     """A companion's name excludes a file only if its first bytes agree."""
     if os.path.splitext(name)[1].lower() not in _COMPANIONS and name.upper() not in ("LICENSE", "README"):  # noqa: PTH122
         return True
-    start = head()
+    return has_image_signature(head())
+
+
+def is_image_name(name: str) -> bool:
+    return bool(_IMAGE_SUFFIX.search(name))
+
+
+def has_image_signature(start: bytes) -> bool:
     signatures = (b"\xff\xd8\xff", b"\x89PNG", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
     bitmap = start.startswith(b"BM") and start[6:10] == bytes(4)
     return start.startswith(signatures) or bitmap or start[8:12] in (b"WEBP", b"avif")

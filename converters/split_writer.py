@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -13,6 +13,7 @@ from fastload.beton.writer import BetonWriter
 from fastload.converters.images import Encoding, Prepared
 from fastload.converters.journal import Journal, Outcome
 from fastload.converters.parallel import prepare_all
+from fastload.converters.retrying import UNREADABLE
 from fastload.converters.source import Item, Source
 from fastload.errors import FastloadError
 from fastload.terminal import format_duration, progress
@@ -27,6 +28,7 @@ class SplitWriter:
     source: Source
     encoding: Encoding
     drops_labels: bool = False
+    on_error: str = "skip"
     prepared: list[Prepared | str] = field(default_factory=list)  # the first items, if they are done already
     kept: int = 0
     copied: int = 0
@@ -41,43 +43,44 @@ class SplitWriter:
         self.partial_path = BetonWriter.partial_path_of(self.path)
         self._numbers = {name: number for number, name in enumerate(self.source.classes)}
 
-    def write(self, workers: int, stop_on_error: bool, visible: bool) -> None:
+    def write(self, workers: int, visible: bool) -> None:
         with BetonWriter(self.path, len(self.items), self.source.classes) as writer:
             # Skipped items are tried again if they must not be skipped.
             for item, outcome in zip(self.items, self.journal.replay(), strict=False):
-                if (
-                    stop_on_error
-                    if isinstance(outcome, str)
-                    else not writer.adopt(outcome[0], self._label(item), item.name)
-                ):
+                if isinstance(outcome, str):
+                    stands = self._may_skip(outcome)
+                else:
+                    stands = writer.adopt(outcome[0], self._label(item), item.name)
+                if not stands:
                     break
                 self._count(item, outcome)
                 self.resumed += 1
             self.journal.start_appending(self.resumed)
             try:
                 with progress(len(self.items), visible=visible) as update:
-                    self._write_rest(writer, workers, stop_on_error, update)
+                    self._write_rest(writer, workers, update)
             finally:
                 self.journal.flush()
             writer.finish()
+
+    def prepare(self, items: Iterable[Item], workers: int) -> Generator[Prepared | str, None, None]:
+        return prepare_all(self.source, items, self.encoding, workers, self.on_error == "skip-unreadable")
 
     def discard(self) -> None:
         self.partial_path.unlink(missing_ok=True)
         self.journal.path.unlink(missing_ok=True)
 
-    def _write_rest(
-        self, writer: BetonWriter, workers: int, stop_on_error: bool, update: Callable[[int, str], None]
-    ) -> None:
+    def _write_rest(self, writer: BetonWriter, workers: int, update: Callable[[int, str], None]) -> None:
         started = shown = time.monotonic()
         total = len(self.items)
         rest = islice(self.items, max(self.resumed, len(self.prepared)), None)
-        with closing(prepare_all(self.source, rest, self.encoding, workers)) as results:
+        with closing(self.prepare(rest, workers)) as results:
             for done, result in enumerate(chain(self.prepared[self.resumed :], results), self.resumed + 1):
                 item = self.items[done - 1]
                 if not isinstance(result, str):
                     label = self._label(item) if result.label is None or self.drops_labels else result.label
                     writer.add(result.stored, result.info, label, item.name)
-                elif stop_on_error:
+                elif self.on_error == "fail":
                     raise FastloadError(f"{item.name}: {result}. Mend or remove it, or pass --on-error skip.")
                 outcome: Outcome = result if isinstance(result, str) else (result.info, result.copied)
                 self.journal.append(outcome)
@@ -88,6 +91,9 @@ class SplitWriter:
                     shown, rate = now, (done - self.resumed) / (now - started)
                     left = format_duration((total - done) / rate)
                     update(done, f"{self.path.stem}: {done:,}/{total:,} images, {rate:,.0f}/s, {left} left")
+
+    def _may_skip(self, reason: str) -> bool:
+        return self.on_error == "skip-unreadable" or (self.on_error == "skip" and not reason.startswith(UNREADABLE))
 
     def _label(self, item: Item) -> int:
         return -1 if item.label is None else item.label if isinstance(item.label, int) else self._numbers[item.label]

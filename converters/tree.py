@@ -8,6 +8,9 @@ from collections.abc import Collection
 from fastload.converters.source import SPLITS, Item, examples, split_named
 from fastload.errors import FastloadError
 
+NEVER_CLASSES = ("annotations", "labels", "metadata")  # unless they hold images
+_SPLIT_WITH_AFFIXES = re.compile(r"(.*[-_ ]|)(train|val|valid|validation|test)(?:ing)?([-_ ].*|)", re.IGNORECASE)
+
 
 def arrange(
     files: list[Item], folders: Collection[str], notes: list[str], *, unwrap: bool = False, labelled: bool = True
@@ -51,21 +54,14 @@ def arrange(
         loose = by_class.pop("", [])
         if classes and len(by_class) == 1 and not by_class.keys() & set(classes):  # such as val/images/
             loose, by_class = members[split], {}
-        if loose and (by_class or classes):
-            notes.append(f"In no class folder, so stored with the label -1: {examples(item.name for item in loose)}.")
         if by_class:
             children = (name[len(root) :] for name in folders if name.startswith(root))
-            found = by_class.keys() | {name for name in children if "/" not in name and not classes}
+            empty = {name for name in children if "/" not in name and name.lower() not in NEVER_CLASSES}
+            found = by_class.keys() | (set() if classes else empty)
             classes += _new_classes(split, found, classes, notes)
-            if empty := sorted(found - by_class.keys()):
-                notes.append(f"Classes without an image, which keep their numbers: {examples(empty)}.")
         splits[split] = loose + [
             Item(n, name, size, key) for name, items in by_class.items() for n, _, size, key in items
         ]
-    if len(classes) == 1:
-        notes.append(
-            f"There is only one class, {classes[0]}. If its folders are the classes, name that folder as the source."
-        )
     return splits, classes
 
 
@@ -101,9 +97,22 @@ def _by_top_folder(files: list[Item], prefix: str) -> dict[str, list[Item]]:
     return dict(groups)
 
 
+def _named_alike(folders: Collection[str]) -> dict[str, str]:
+    """Folder → split, for names that differ only in the split's word, such as seg_train and seg_test."""
+    families: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for parts in filter(None, map(_SPLIT_WITH_AFFIXES.fullmatch, folders)):
+        families[parts[1].lower(), parts[3].lower()][parts[0]] = split_named(parts[2]) or ""
+    found = {affixes: family for affixes, family in families.items() if len(set(family.values())) > 1}
+    if len(found) > 1:  # such as train_images beside train_masks
+        found = {affixes: family for affixes, family in found.items() if re.search("image|img", "".join(affixes))}
+    return next(iter(found.values())) if len(found) == 1 else {}
+
+
 def _split_folders(groups: dict[str, list[Item]], prefix: str) -> dict[str, str]:
     """Folder → split. A lone "train" among other folders is a class, as in vehicles, unless only it has classes."""
     named = {name: split for name in groups if (split := split_named(name))}
+    if len(named) < 2:
+        named = _named_alike(groups) or named
     others = groups.keys() - named.keys() - {""}
     if len(named) == 1 and (others or "" in groups):
         nested = {name for name, items in groups.items() if any("/" in i.name[len(prefix + name) + 1 :] for i in items)}

@@ -7,7 +7,15 @@ from typing import Any
 
 
 class FastloadError(Exception):
-    """Something that the user can mend: a path, a file, a setting, a peer."""
+    """Something that the user can mend: a path, a file, a setting, a peer. Each argument is a line."""
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
+
+    @property
+    def lines(self) -> list[str]:
+        """A line break inside an argument comes from a user's name for something, so it is spelt out."""
+        return [str(line).replace("\n", "\\n") for line in self.args]
 
 
 class UsageError(FastloadError, ValueError):

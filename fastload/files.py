@@ -2,10 +2,12 @@
 
 import errno
 import fcntl
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from fastload.errors import FastloadError
 
@@ -60,3 +62,27 @@ def exclusive_use(folder: Path, user: str) -> Iterator[None]:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # mounted without locks
                 raise
         yield
+
+
+@contextmanager
+def plain_path(path: Path) -> Iterator[Path]:
+    """Another name for an existing file or folder, for libraries that refuse a path that is not UTF-8."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield Path(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
+
+
+class Text(NamedTuple):
+    content: str
+    assumed_encoding: str | None  # where the bytes were not Unicode
+
+
+def decode_text(content: bytes) -> Text:
+    """UTF-8 or UTF-16, or else Windows-1252, which Excel and Notepad write in the West."""
+    from bs4.dammit import UnicodeDammit
+
+    found = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "windows-1252", "iso-8859-1"])
+    encoding = found.original_encoding or "utf-8"
+    return Text(found.unicode_markup or "", None if encoding.startswith("utf") else encoding)

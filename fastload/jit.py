@@ -2,6 +2,7 @@
 
 import fcntl
 import functools
+import pickle
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +16,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PACKAGE = Path(__file__).parent
 # Every file whose code or constants end up in compiled kernels.
-_KERNEL_SOURCES = ("jit.py", "randomness.py", "dinov2/masking.py", "loader/plan.py", "loader/native/*.py")
+_KERNEL_SOURCES = (
+    "jit.py",
+    "randomness.py",
+    "beton/layout.py",
+    "dinov2/masking.py",
+    "loader/plan.py",
+    "loader/native/*.py",
+)
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
@@ -53,7 +61,7 @@ def entry_point(signature: Any) -> Callable[[Function], Function]:
                 with suppress(OSError):  # ranks that start together wait for the first, then load its result
                     fcntl.flock(lock, fcntl.LOCK_EX)
                 try:
-                    return numba.njit(signature, cache=True, **_OPTIONS)(function)
+                    return _compile_with_cache(function, signature)
                 except (RuntimeError, OSError):  # no folder can hold the cache
                     return numba.njit(signature, **_OPTIONS)(function)
 
@@ -64,6 +72,17 @@ def entry_point(signature: Any) -> Callable[[Function], Function]:
         return cast(Function, call)
 
     return decorate
+
+
+def _compile_with_cache(function: Callable[..., Any], signature: Any) -> Any:
+    dispatcher: Any = numba.njit(cache=True, **_OPTIONS)(function)
+    try:
+        dispatcher.compile(signature)
+    except (EOFError, pickle.UnpicklingError, ValueError):  # A crash or a full disk has cut a cache file short.
+        dispatcher.recompile()  # This empties the function's cache.
+        dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    return dispatcher
 
 
 @functools.cache

@@ -24,8 +24,8 @@ ShareRange = Annotated[tuple[Share, Share], AfterValidator(_ascending)]
 class SettingsError(UsageError):
     """Keeps each problem apart from its key, so that enclosing settings can put their own key in front."""
 
-    def __init__(self, message: str, problems: tuple[tuple[str, str], ...] = ()) -> None:
-        super().__init__(message)
+    def __init__(self, *lines: str, problems: tuple[tuple[str, str], ...] = ()) -> None:
+        super().__init__(*lines)
         self.problems = problems
 
 
@@ -38,7 +38,7 @@ class Settings(BaseModel):
         except ValidationError as error:
             problems = tuple(dict(_problems(type(self), error)).items())
             lines = (f"Setting '{key}': {text}" if key else text for key, text in problems)
-            raise SettingsError("\n".join(lines), problems) from None
+            raise SettingsError(*lines, problems=problems) from None
 
     @classmethod
     def dotted_keys(cls) -> Iterator[str]:

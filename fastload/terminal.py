@@ -1,9 +1,11 @@
 """Messages and progress on standard error: one live line on a terminal, plain lines in a log."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -11,20 +13,51 @@ from rich.table import Column
 
 LOG_INTERVAL_S = 10.0
 
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+class _StandardError:
+    """sys.stderr, except that a closed pipe or terminal swallows the text, so that the program can go on and save."""
+
+    @property
+    def _stream(self) -> Any:
+        return getattr(sys.stderr, "rich_proxied_file", sys.stderr)  # rich puts a proxy there while a bar is live
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            # What is left in the stream's buffer would fail again at exit, and change the exit status.
+            with suppress(OSError), open(os.devnull, "w") as nothing:  # noqa: PTH123
+                os.dup2(nothing.fileno(), self._stream.fileno())
+
+    def flush(self) -> None:
+        self.write("")
+
+
+_stderr: Any = _StandardError()
+_console = Console(file=_stderr, markup=False, highlight=False, emoji=False)
+_bars = Progress(
+    BarColumn(12),
+    TextColumn("{task.description}", markup=False, table_column=Column()),
+    console=_console,
+    refresh_per_second=4,
+)
 
 
 def printable(text: object) -> str:
-    """The text with control characters and undecodable bytes spelt out, so that a file name cannot steer a terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in str(text))
+    """One line, with control characters and undecodable bytes spelt out, so that a name cannot steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
 
 
-def say(text: object) -> None:
-    _console.print(printable(text), soft_wrap=True)
+def say(*lines: object) -> None:
+    _console.print("\n".join(map(printable, lines)), soft_wrap=True)
 
 
-def warn(text: object) -> None:
-    say(f"Warning: {text}")
+def warn(first: object, *more: object) -> None:
+    say(f"Warning: {first}", *more)
 
 
 def format_bytes(count: float) -> str:
@@ -44,19 +77,24 @@ def format_duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress(total: int, *, visible: bool = True) -> Iterator[Callable[[int, str], None]]:
-    """Yields `update(done, text)`."""
+def progress(total: int | None, *, visible: bool = True, passing: bool = False) -> Iterator[Callable[[int, str], None]]:
+    """Yields `update(done, text)`. One that is `passing` leaves no last line behind. They may be nested."""
     if visible and sys.stderr.isatty():
-        columns = BarColumn(12), TextColumn("{task.description}", markup=False, table_column=Column())
-        with Progress(*columns, console=_console, refresh_per_second=4) as bar:
-            task = bar.add_task("", total=total)
-            yield lambda done, text: bar.update(task, completed=done, description=printable(text))
+        with ExitStack() as cleanup:
+            task = _bars.add_task("", total=total)
+            if not passing:
+                cleanup.callback(_bars.remove_task, task)  # after the display has stopped, so that its last line stays
+            if not _bars.live.is_started:
+                cleanup.enter_context(_bars)
+            if passing:
+                cleanup.callback(_bars.remove_task, task)
+            yield lambda done, text: _bars.update(task, completed=done, description=printable(text))
         return
     logged_at = time.monotonic()
 
     def log(done: int, text: str) -> None:
         nonlocal logged_at
-        if visible and (done == total or time.monotonic() - logged_at >= LOG_INTERVAL_S):
+        if visible and ((done == total and not passing) or time.monotonic() - logged_at >= LOG_INTERVAL_S):
             logged_at = time.monotonic()
             say(text)
 

@@ -36,7 +36,7 @@ def public_interface():
                 yield f"{name}({position}{parameter.replace(annotation=parameter.empty)})"
     methods = {
         "Beton": "classes source",
-        "Loader": "close load_state_dict set_epoch state_dict stats",
+        "Loader": "close load_state_dict sampler set_epoch state_dict stats",
         "RankAwareSampler": "padding set_epoch",
     }
     yield from (

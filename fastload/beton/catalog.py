@@ -2,7 +2,7 @@
 
     checksums u32[N] | source ends u64[N] | source bytes | head (JSON) | footer
 
-Opening reads only the footer and the head. The per-sample sections are checked when they are first used.
+Opening reads the footer, the head and the checksums. The source paths are read and checked when they are first used.
 """
 
 import json
@@ -14,10 +14,13 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from fastload.beton.file import OpenFile
+
 VERSION = 1
 MAGIC = b"FASTLOAD"  # ends the footer, and also starts the image field's arguments, so that a lost footer is noticed
 _SIZES = struct.Struct("<QQI")  # bytes of sections, bytes of head, version
 _FOOTER_BYTES = _SIZES.size + 4 + len(MAGIC)
+_PIECE_BYTES = 16 << 20
 
 
 class NewerCatalogError(ValueError):
@@ -52,17 +55,18 @@ def preamble_crc(preamble: bytes) -> int:
 
 
 class Catalog:
-    """Parses the end of `region`, the bytes between the rows and the table. Raises ValueError if it is damaged."""
+    """Parses the end of `region`, the offsets between the rows and the table. Raises ValueError if it is damaged."""
 
-    def __init__(self, region: NDArray[np.uint8], samples: int) -> None:
-        if len(region) < _FOOTER_BYTES or region[-len(MAGIC) :].tobytes() != MAGIC:
+    def __init__(self, file: OpenFile, region: range, samples: int) -> None:
+        head_end = max(region.stop - _FOOTER_BYTES, region.start)
+        footer = file.read(head_end, region.stop).tobytes()
+        if len(footer) < _FOOTER_BYTES or not footer.endswith(MAGIC):
             raise ValueError("its catalog of classes and checksums is missing")
-        footer = region[-_FOOTER_BYTES:].tobytes()
         sections_bytes, head_bytes, version = _SIZES.unpack_from(footer)
         self.size = sections_bytes + head_bytes + _FOOTER_BYTES
         if self.size > len(region) or sections_bytes < 12 * samples:
             raise ValueError("its catalog has an impossible length")
-        head = region[-_FOOTER_BYTES - head_bytes : -_FOOTER_BYTES].tobytes()
+        head = file.read(head_end - head_bytes, head_end).tobytes()
         if zlib.crc32(head + footer[: _SIZES.size]) != int.from_bytes(footer[_SIZES.size :][:4], "little"):
             raise ValueError("its catalog fails its checksum")
         if version > VERSION:
@@ -72,18 +76,19 @@ class Catalog:
         self.fingerprint: str = facts["fingerprint"]
         self.preamble_crc: int = facts["preamble"]
         self._sections_crc: int = facts["sections"]
+        self._file, self._samples = file, samples
         self._sections = region[-self.size :][:sections_bytes]
-        self._samples = samples
+        # Per sample, the CRC-32 of its image bytes followed by its row.
+        self.checksums = file.read(self._sections.start, self._sections.start + 4 * samples).view("<u4")
 
     @cached_property
     def sections_intact(self) -> bool:
-        return zlib.crc32(self._sections.data) == self._sections_crc
-
-    @property
-    def checksums(self) -> NDArray[np.uint32]:
-        """Per sample, the CRC-32 of its image bytes followed by its row."""
-        return self._sections[: 4 * self._samples].view("<u4")
+        crc = 0
+        for start in self._sections[::_PIECE_BYTES]:
+            crc = zlib.crc32(self._file.read(start, min(start + _PIECE_BYTES, self._sections.stop)).data, crc)
+        return crc == self._sections_crc
 
     def source(self, index: int) -> bytes:
-        ends = self._sections[4 * self._samples : 12 * self._samples].view("<u8")
-        return self._sections[12 * self._samples :][ends[index - 1] if index else 0 : ends[index]].tobytes()
+        ends, paths = (self._sections.start + size * self._samples for size in (4, 12))
+        bounds = [0, *self._file.read(ends + 8 * max(index - 1, 0), ends + 8 * (index + 1)).view("<u8").tolist()]
+        return self._file.read(paths + bounds[-2], min(paths + bounds[-1], self._sections.stop)).tobytes()

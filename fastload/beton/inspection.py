@@ -1,6 +1,5 @@
 """Describing a beton, and checking every byte of it."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,7 +18,7 @@ def describe(beton: Beton) -> dict[str, Any]:
         "file": str(beton.path),
         "written_by": "fastload" if beton.structure.catalog else "FFCV",
         "samples": len(beton),
-        "bytes": len(beton.file),
+        "bytes": beton.file.size,
         "page_bytes": beton.structure.page_bytes,
         "fingerprint": beton.fingerprint,
         "fields": {name: field.kind.name.lower() for name, field in fields.items()},
@@ -72,7 +71,7 @@ def find_damage(beton: Beton, on_progress: Callable[[int], None]) -> Iterator[st
                 yield str(error)
             continue
         stored, pointer = beton.image_bytes("image", index), int(rows["image"]["pointer"][index])
-        if zlib.crc32(rows[index : index + 1].view(np.uint8).data, zlib.crc32(stored.data)) != catalog.checksums[index]:
+        if not beton.passes_checksum(index, stored):
             yield str(beton.sample_error(index, "it fails its checksum"))
             end = -1  # its length may be what is wrong
             continue
@@ -82,4 +81,4 @@ def find_damage(beton: Beton, on_progress: Callable[[int], None]) -> Iterator[st
 
 
 def _any_set(beton: Beton, start: int, stop: int) -> bool:
-    return any(beton.file[at : min(at + _PIECE_BYTES, stop)].any() for at in range(start, stop, _PIECE_BYTES))
+    return any(beton.file.read(at, min(at + _PIECE_BYTES, stop)).any() for at in range(start, stop, _PIECE_BYTES))

@@ -2,29 +2,26 @@
 
 import hashlib
 import json
-import mmap
+import math
 import operator
 import os
-import stat
-import weakref
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
+from zlib_ng import zlib_ng
 
 from fastload.beton import layout, structure
 from fastload.beton.catalog import NewerCatalogError
+from fastload.beton.file import REMEDY, OpenFile
 from fastload.beton.layout import Kind
 from fastload.errors import FastloadError
 
-REMEDY = "Copy or convert the file again."
-
 
 class Beton:
-    """A mapped beton file, checked on opening.
+    """A beton file. Its structure is checked on opening, and each sample as it is read.
 
     `beton[i]` is a dict of every field. Images are (height, width, 3) uint8 arrays. Files from `convert` have "image"
     and "label", which is -1 where there is none. Attributes without a docstring are internal.
@@ -32,18 +29,15 @@ class Beton:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self.descriptor = _open(self.path)
-        weakref.finalize(self, os.close, self.descriptor)
-        self._absolute_path = self.path.absolute()
-        mapping = mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ)
-        self.file = np.frombuffer(mapping, np.uint8)
+        self.file = OpenFile(self.path)
+        self._absolute_path, self._checked_status = self.path.absolute(), self.file.status()
         try:
             self.structure = structure.parse(self.file)
         except NewerCatalogError as error:
             raise FastloadError(f"Cannot read {path}: {error}. Upgrade fastload.") from None
         except ValueError as error:
             raise FastloadError(f"{path} is not a usable beton file: {error}. {REMEDY}") from None
-        mapping.madvise(mmap.MADV_DONTNEED)  # the table is not needed again
+        self._fingerprint = _fingerprint(self.file, self.structure)
 
     def __len__(self) -> int:
         return len(self.structure.rows)
@@ -53,7 +47,7 @@ class Beton:
         return {name: self.value(name, index) for name in self.structure.fields}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Beton, (self._absolute_path,)
+        return _reopen, (self._absolute_path, self.fingerprint)
 
     def __repr__(self) -> str:
         return f"Beton({str(self.path)!r}, {len(self)} samples)"
@@ -66,39 +60,49 @@ class Beton:
     def source(self, index: int) -> str | None:
         """The sample's path within what was converted. None for FFCV's files."""
         catalog = self.structure.catalog
+        self.require_unchanged()
         if catalog and not catalog.sections_intact:
             raise FastloadError(f"The source paths and checksums in {self.path} are damaged. {REMEDY}")
         position = self._position(index)
         return catalog.source(position).decode(errors="surrogateescape") if catalog else None
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
         """Equal for files that hold the same samples in the same order.
 
         FFCV's files have no checksums, so theirs covers every label, size and length, and 64 of the images.
         """
-        if self.structure.catalog:
-            return self.structure.catalog.fingerprint
-        digest = hashlib.sha256()
-        for name, field in self.structure.fields.items():
-            slots = self.structure.rows[name]
-            if not field.has_blob:
-                digest.update(slots.tobytes())
-            elif field.kind == Kind.IMAGE:
-                for column in (slots["width"], slots["height"], self.structure.image_lengths[name]):
-                    digest.update(column.tobytes())
-                for index in range(0, len(self), len(self) // 64 + 1):
-                    digest.update(self.image_bytes(name, index).data)
-        return digest.hexdigest()[:32]
+        return self._fingerprint
 
     def image_bytes(self, field: str, index: int) -> NDArray[np.uint8]:
-        pointer = int(self.structure.rows[field][index]["pointer"])
-        return self.file[pointer : pointer + int(self.structure.image_lengths[field][index])]
+        """As they are in the file, unchecked."""
+        return _image_bytes(self.file, self.structure, field, index)
+
+    def passes_checksum(self, index: int, stored: NDArray[np.uint8]) -> bool:
+        catalog, row = self.structure.catalog, self.structure.rows[index : index + 1].view(np.uint8)
+        return catalog is None or zlib_ng.crc32(row.data, zlib_ng.crc32(stored.data)) == catalog.checksums[index]
+
+    def require_unchanged(self) -> None:
+        """Call it after reading what has no checksum. A file that was only touched passes."""
+        if (status := self.file.status()) == self._checked_status:
+            return
+        try:
+            is_same = status.size == self.file.size and self._holds_the_same(structure.parse(self.file))
+        except ValueError:
+            is_same = False
+        if not is_same:
+            raise self.file.changed_error()
+        self._checked_status = status
 
     def sample_error(self, index: int, problem: object) -> FastloadError:
+        self.require_unchanged()
         catalog = self.structure.catalog
         source = f" ({self.source(index)})" if catalog and catalog.sections_intact else ""
         return FastloadError(f"Sample {index}{source} of {self.path} is damaged: {problem}. {REMEDY}")
+
+    def _holds_the_same(self, now: structure.Structure) -> bool:
+        same_rows = np.array_equal(now.rows.view(np.uint8), self.structure.rows.view(np.uint8))
+        return same_rows and _fingerprint(self.file, now) == self.fingerprint
 
     def _position(self, index: int) -> int:
         if not -len(self) <= operator.index(index) < len(self):
@@ -111,37 +115,68 @@ class Beton:
             return slot.item()
         try:
             if field.kind == Kind.IMAGE:
-                return _decode(self.image_bytes(field.name, index), *slot.tolist()[:3])
-            blob = self.file[min(int(slot["pointer"]), len(self.file)) :]
+                return self._image(name, index)
+            start = int(slot["pointer"])
+            length = math.prod(field.array[0]) * field.array[1].itemsize if field.array else int(slot["length"])
+            blob = self.file.read(start, start + length)
+            self.require_unchanged()
             if field.array:
-                return np.ndarray(*field.array, buffer=blob).copy()
-            content = blob[: int(slot["length"])].tobytes()
-            return json.loads(content.rstrip(b"\0")) if field.kind == Kind.JSON else content
+                return np.ndarray(*field.array, buffer=blob)
+            return json.loads(blob.tobytes().rstrip(b"\0")) if field.kind == Kind.JSON else blob.tobytes()
         except ValueError as error:
             raise self.sample_error(index, error) from None
+        except MemoryError:
+            raise self.memory_error(index) from None
+
+    def memory_error(self, index: int) -> FastloadError:
+        source = f" ({self.source(index)})" if self.structure.catalog else ""
+        return FastloadError(
+            f"There is not enough memory for sample {index}{source} of {self.path}. "
+            "Use fewer workers, or convert the data again with a smaller longest side."
+        )
+
+    def _image(self, name: str, index: int) -> NDArray[np.uint8]:
+        stored = self.image_bytes(name, index)
+        if self.structure.catalog is None:
+            self.require_unchanged()
+        elif not self.passes_checksum(index, stored):
+            raise ValueError("it fails its checksum")
+        return _decode(stored, *self.structure.rows[name][index].tolist()[:3])
+
+
+def _reopen(path: Path, fingerprint: str) -> Beton:
+    beton = Beton(path)
+    if beton.fingerprint != fingerprint:
+        raise FastloadError(f"{path} has been replaced by other data since it was opened. Open it again.")
+    return beton
+
+
+def _image_bytes(file: OpenFile, parsed: structure.Structure, field: str, index: int) -> NDArray[np.uint8]:
+    pointer = int(parsed.rows[field][index]["pointer"])
+    return file.read(pointer, pointer + int(parsed.image_lengths[field][index]))
+
+
+def _fingerprint(file: OpenFile, parsed: structure.Structure) -> str:
+    if parsed.catalog:
+        return parsed.catalog.fingerprint
+    digest = hashlib.sha256()
+    for name, field in parsed.fields.items():
+        slots = parsed.rows[name]
+        if not field.has_blob:
+            digest.update(slots.tobytes())
+        elif field.kind == Kind.IMAGE:
+            for column in (slots["width"], slots["height"], parsed.image_lengths[name]):
+                digest.update(column.tobytes())
+            for index in range(0, len(slots), len(slots) // 64 + 1):
+                digest.update(_image_bytes(file, parsed, name, index).data)
+    return digest.hexdigest()[:32]
 
 
 def _decode(stored: NDArray[np.uint8], mode: int, width: int, height: int) -> NDArray[np.uint8]:
     if mode == layout.RAW:
-        return stored.reshape(height, width, 3).copy()
+        return stored.reshape(height, width, 3)
     if simplejpeg.decode_jpeg_header(stored)[:2] != (height, width):
         raise ValueError(f"its JPEG is not the {width}×{height} that its row says")
     if width * height > layout.MAX_PIXELS:
         raise ValueError(f"{width}×{height} is above the limit of {layout.MAX_PIXELS:,} pixels")
     return np.asarray(simplejpeg.decode_jpeg(stored))
-
-
-def _open(path: Path) -> int:
-    try:
-        status = path.stat()
-        if stat.S_ISDIR(status.st_mode):
-            inside = sorted(path.glob("*.beton"))
-            fix = f"Name a file in it, such as {inside[0]}" if inside else f"Convert it first: fastload convert {path}"
-            raise FastloadError(f"{path} is a folder, not a beton file. {fix}")
-        if not stat.S_ISREG(status.st_mode) or status.st_size < layout.HEADER.itemsize:
-            raise FastloadError(f"{path} is not a usable beton file: it is empty or truncated. {REMEDY}")
-        return os.open(path, os.O_RDONLY)
-    except OSError as error:
-        raise FastloadError(
-            f"Cannot open {path}: {error.strerror}. Check the path; `fastload convert` makes beton files."
-        ) from None

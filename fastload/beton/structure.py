@@ -1,12 +1,17 @@
-"""Parsing a mapped beton and proving that every pointer in it is safe to follow."""
+"""Parsing a beton and proving that every pointer in it is safe to follow.
+
+All that is checked here is a private copy, so it still holds if the file changes afterwards.
+"""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastload.beton import catalog, layout
+from fastload.beton.file import OpenFile
 from fastload.beton.layout import Field, Kind
 
 _CHUNK = 1 << 16  # entries checked at a time: temporaries stay in cache, whatever the file's size
@@ -16,15 +21,15 @@ _CHUNK = 1 << 16  # entries checked at a time: temporaries stay in cache, whatev
 class Structure:
     page_bytes: int
     fields: dict[str, Field]
-    rows: NDArray[np.void]  # a view of the file
+    rows: NDArray[np.void]
     image_lengths: dict[str, NDArray[np.uint32]]  # per image field; only the table has them
     blobs: range  # the file offsets between the rows and the catalog or table
     catalog: catalog.Catalog | None
 
 
-def parse(file: NDArray[np.uint8]) -> Structure:
+def parse(file: OpenFile) -> Structure:
     """Raises ValueError with what is wrong."""
-    header = file[: layout.HEADER.itemsize].view(layout.HEADER)[0]
+    header = file.read(0, layout.HEADER.itemsize).view(layout.HEADER)[0]
     version, field_count, page_bytes, samples, table_start = header.tolist()
     if version != layout.VERSION:
         raise ValueError(f"its format version is {version}, not {layout.VERSION}")
@@ -33,10 +38,11 @@ def parse(file: NDArray[np.uint8]) -> Structure:
     if table_start == 0:
         raise ValueError("its writer never finished")
     rows_start = layout.rows_offset(field_count)
-    if field_count == 0 or max(rows_start, table_start) > len(file):
+    if field_count == 0 or max(rows_start, table_start) > file.size:
         raise ValueError("it is truncated" if field_count else "it has no fields")
 
-    descriptors = file[layout.HEADER.itemsize : rows_start].view(layout.DESCRIPTOR)
+    preamble = file.read(0, rows_start)
+    descriptors = preamble[layout.HEADER.itemsize :].view(layout.DESCRIPTOR)
     fields = {field.name: field for field in map(layout.parse_field, descriptors)}
     if len(fields) < field_count or "" in fields:
         raise ValueError("two fields have the same name, or one has none (FFCV cuts names to 16 characters)")
@@ -46,44 +52,49 @@ def parse(file: NDArray[np.uint8]) -> Structure:
         raise ValueError(f"its {samples} rows do not fit before the allocation table")
     blob_fields = [field for field in fields.values() if field.has_blob]
     expected = samples * len(blob_fields) * layout.TABLE_ENTRY.itemsize
-    if len(file) - table_start != expected:
-        state = "truncated" if len(file) - table_start < expected else "too long"
-        raise ValueError(f"it is {state}: its allocation table has {len(file) - table_start} bytes, not {expected}")
+    if (table_bytes := file.size - table_start) != expected:
+        state = "truncated" if table_bytes < expected else "too long"
+        raise ValueError(f"it is {state}: its allocation table has {table_bytes} bytes, not {expected}")
 
-    own = None
-    if descriptors[0]["arguments"].tobytes().startswith(catalog.MAGIC) or _ends_with_magic(file[rows_end:table_start]):
-        own = catalog.Catalog(file[rows_end:table_start], samples)
-        if own.preamble_crc != catalog.preamble_crc(file[:rows_start].tobytes()):
+    own, region = None, range(rows_end, table_start)
+    if descriptors[0]["arguments"].tobytes().startswith(catalog.MAGIC) or _ends_with_catalog(file, region):
+        own = catalog.Catalog(file, region, samples)
+        if own.preamble_crc != catalog.preamble_crc(preamble.tobytes()):
             raise ValueError("its header fails its checksum")
-    rows = file[rows_start:rows_end].view(row_type)
+    rows = file.read(rows_start, rows_end).view(row_type)
     blobs = range(rows_end, table_start - (own.size if own else 0))
-    table = file[table_start:].view(layout.TABLE_ENTRY)
     image_lengths = {}
     for field in blob_fields:
-        lengths = _lengths_from_table(field, rows[field.name], table, blobs)
+        lengths = _lengths_from_table(field, rows[field.name], _table_chunks(file, table_start), blobs)
         if field.kind == Kind.IMAGE:
             image_lengths[field.name] = lengths
     return Structure(page_bytes, fields, rows, image_lengths, blobs, own)
 
 
-def _ends_with_magic(region: NDArray[np.uint8]) -> bool:
+def _ends_with_catalog(file: OpenFile, region: range) -> bool:
     """In FFCV's files these bytes are page content, so only a whole valid catalog counts."""
     try:
-        catalog.Catalog(region, 0)
+        catalog.Catalog(file, region, 0)
     except ValueError:
         return False
     return True
 
 
+def _table_chunks(file: OpenFile, table_start: int) -> Iterator[NDArray[np.void]]:
+    chunk_bytes = _CHUNK * layout.TABLE_ENTRY.itemsize
+    for start in range(table_start, file.size, chunk_bytes):
+        yield file.read(start, start + chunk_bytes).view(layout.TABLE_ENTRY)
+
+
 def _lengths_from_table(
-    field: Field, slots: NDArray[np.void], table: NDArray[np.void], blobs: range
+    field: Field, slots: NDArray[np.void], table: Iterator[NDArray[np.void]], blobs: range
 ) -> NDArray[np.uint32]:
     """Matches each entry with the slot of the sample that it names: linear time, no sorting."""
     lengths = np.zeros(len(slots), np.uint32)
-    for start in range(0, len(table), _CHUNK):
-        entries = table[start : start + _CHUNK]
+    for number, entries in enumerate(table):
         if entries["sample"].max() >= len(slots):
-            raise ValueError(f"table entry {start + entries['sample'].argmax()} names a sample that does not exist")
+            entry = number * _CHUNK + entries["sample"].argmax()
+            raise ValueError(f"table entry {entry} names a sample that does not exist")
         sample, pointer, length = (entries[name].astype(np.uint64) for name in ("sample", "pointer", "length"))
         sample = sample.view(np.int64)
         ours = (slots["pointer"][sample] == pointer) & (length > 0)

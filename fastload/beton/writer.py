@@ -3,13 +3,13 @@
 import hashlib
 import json
 import os
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple, Self
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from fastload.beton import catalog, layout
 from fastload.beton.layout import Field, Kind
@@ -29,7 +29,7 @@ class ImageInfo(NamedTuple):
 
     @classmethod
     def of(cls, stored: bytes, mode: int, width: int, height: int) -> Self:
-        return cls(mode, width, height, len(stored), zlib.crc32(stored))
+        return cls(mode, width, height, len(stored), zlib_ng.crc32(stored))
 
 
 class BetonWriter:
@@ -74,7 +74,7 @@ class BetonWriter:
     def adopt(self, image: ImageInfo, label: int, source: str) -> bool:
         """Like `add`, for an image that an interrupted run already wrote. False if it did not reach the disk."""
         present = os.pread(self._descriptor, image.length, self._place(image.length)[0])
-        if len(present) != image.length or zlib.crc32(present) != image.crc:
+        if len(present) != image.length or zlib_ng.crc32(present) != image.crc:
             return False
         self._record(image, label, source)
         return True
@@ -123,7 +123,7 @@ class BetonWriter:
         index = self.count
         self._rows[index] = (image.mode, image.width, image.height, pointer), label
         self._lengths[index] = image.length
-        self._checksums[index] = zlib.crc32(self._rows[index : index + 1].view(np.uint8).data, image.crc)
+        self._checksums[index] = zlib_ng.crc32(self._rows[index : index + 1].view(np.uint8).data, image.crc)
         self._sources += source.encode(errors="surrogateescape")
         self._source_ends[index] = len(self._sources)
         self.count += 1

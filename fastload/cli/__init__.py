@@ -45,7 +45,7 @@ def main() -> None:
         # torch.distributed.launch puts this flag first, and the same number in the environment.
         app([word for word in sys.argv[1:] if not re.fullmatch(r"--local[-_]rank=\d+", word)], prog_name="fastload")
     except FastloadError as error:
-        say(f"Error: {error}")
+        say(*f"Error: {error}".split("\n"))
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except OSError as error:
         say(

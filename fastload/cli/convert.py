@@ -10,6 +10,9 @@ def convert(
     labels: Annotated[
         str | None, Option(metavar="FILE|none", help="A table of paths and labels, or none to ignore folders.")
     ] = None,
+    labels_encoding: Annotated[
+        str | None, Option(metavar="NAME", help="Of a table that is not Unicode. Default: windows-1252.")
+    ] = None,
     val_fraction: Annotated[
         float | None, Option(metavar="F", help="Hold out this share of each class as val.beton.")
     ] = None,
@@ -19,7 +22,7 @@ def convert(
         str | None, Option(metavar="jpeg|raw", help="Default: JPEG, but raw for images of up to 64×64 that are not.")
     ] = None,
     workers: Annotated[int | None, Option(metavar="N", help="Default: all usable cores.")] = None,
-    on_error: Annotated[str, Option(metavar="skip|fail", help="What an unusable image does.")] = "skip",
+    on_error: Annotated[str, Option(metavar="skip|fail|skip-unreadable", help="What an unusable image does.")] = "skip",
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace an earlier output, once the new one is whole.")
     ] = False,
@@ -31,6 +34,7 @@ def convert(
         source,
         out=out,
         labels=labels,
+        labels_encoding=labels_encoding,
         val_fraction=val_fraction,
         max_side=max_side,
         quality=quality,

@@ -30,7 +30,7 @@ def doctor(
     changes = options.changes(assignments, {"batch_size": batch_size, "compute.sharding": sharding})
     report = examine(Launch(nodes, addr, node_rank, procs_per_node, 0, join_timeout), data, config, changes)
     if report is not None:
-        print(json.dumps(report) if as_json else printable("\n".join(_lines(report))))
+        print(json.dumps(report) if as_json else "\n".join(map(printable, _lines(report))))
 
 
 def _lines(report: dict[str, Any]) -> list[str]:

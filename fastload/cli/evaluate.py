@@ -13,12 +13,15 @@ def evaluate(
         int | None, Option(metavar="N", min=1, help="Default: ten passes, at most 12,500 steps.")
     ] = None,
     bank: Annotated[int | None, Option(metavar="N", min=1, help="Training images that vote. Default: all.")] = None,
+    heads: Annotated[int | None, Option(metavar="N", min=1, help="Attention heads, if the file does not say.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure a frozen backbone by k-NN and a linear probe."""
     from fastload.evaluation import protocol
 
-    results = protocol.evaluate(model, data, linear=linear or bool(linear_steps), linear_steps=linear_steps, bank=bank)
+    results = protocol.evaluate(
+        model, data, linear=linear or bool(linear_steps), linear_steps=linear_steps, bank=bank, heads=heads
+    )
     if as_json:
         print(json.dumps(results))
         return

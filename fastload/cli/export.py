@@ -20,4 +20,4 @@ def export(
     from fastload.runs import export, models
 
     notes = export.export(models.read_weights(run, student=student), format, out)
-    say("\n".join([f"Wrote the {'student' if student else 'teacher'} to {out}.", *notes]))
+    say(f"Wrote the {'student' if student else 'teacher'} to {out}.", *notes)

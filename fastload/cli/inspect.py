@@ -29,9 +29,9 @@ def inspect(
         betons = [Beton(path) for path in sorted(file.glob("*.beton"))] or [beton]
         problems = (problem for each in betons for problem in _damage_in(each))
         facts |= {"verified": [str(each.path) for each in betons], "problems": list(islice(problems, _MOST_PROBLEMS))}
-    print(json.dumps(facts) if as_json else "\n".join(printable(line).replace("\n", "\\n") for line in _lines(facts)))
+    print(json.dumps(facts) if as_json else "\n".join(map(printable, _lines(facts))))
     if facts.get("problems"):
-        raise FastloadError("\n".join(facts["problems"]))
+        raise FastloadError(*facts["problems"])
     if preview:
         from fastload.loader.image_set import ImageSet
         from fastload.loader.recipes import MultiCrop

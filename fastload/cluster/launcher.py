@@ -108,9 +108,9 @@ class Launch:
         """True once on each node, also where another launcher runs this command for every rank."""
         return not (self._task and self._task.local_rank)
 
-    def say(self, text: str) -> None:
+    def say(self, *lines: str) -> None:
         if self.speaks:
-            say(text)
+            say(*lines)
 
     def warn_of_unused_gpus(self) -> None:
         if self.gpu_problem:
@@ -141,7 +141,7 @@ class Launch:
             **{f"{key}?": value for key, value in (optional_facts or {}).items()},
         }
         if self._task:
-            with _handling_interrupts(rank.stop_requested.set if stops_gracefully else None):
+            with _handling_interrupts((lambda _: rank.stop_requested.set()) if stops_gracefully else None):
                 return self._run_as_rank(self._task, function, args, shared)
         try:
             pickle.dumps(function)
@@ -157,7 +157,7 @@ class Launch:
             except JobFault as fault:
                 if restart == self._max_restarts:
                     raise
-                warn(f"{fault}\nRestart {restart + 1} of {self._max_restarts}.")
+                warn(*fault.lines, f"Restart {restart + 1} of {self._max_restarts}.")
 
     def _meet(self, members: int, facts: dict[str, Any], again: bool = False) -> rendezvous.Meeting:
         if self._address is None:
@@ -193,6 +193,8 @@ class Launch:
         self, meeting: rendezvous.Meeting, function: Callable[..., object], args: tuple[Any, ...], graceful: bool
     ) -> None:
         context = multiprocessing.get_context("spawn")
+        with _handling_interrupts(signal.SIG_IGN, [signal.SIGHUP]):  # This starts multiprocessing's resource tracker.
+            failures = context.SimpleQueue()
         job = rank.Assignment(
             function=function,
             args=args,
@@ -207,13 +209,14 @@ class Launch:
             launcher_pid=os.getpid(),
             beats=context.RawArray("q", self.ranks_per_node + 1),
             time_limits=context.RawArray("d", self.ranks_per_node),
-            failures=context.SimpleQueue(),
+            failures=failures,
         )
         processes: list[Any] = []
         watchdog = Watchdog(meeting, job, processes)
         with _handling_interrupts(watchdog.interrupt):
             try:
-                with _handling_interrupts(signal.SIG_IGN, [signal.SIGINT]):  # inherited, so Ctrl-C cannot hit an import
+                # The ranks inherit this, so that no signal hits them during their imports.
+                with _handling_interrupts(signal.SIG_IGN, rank.TERMINAL_SIGNALS):
                     processes += spawn(rank.run_spawned, (job,), self.ranks_per_node, join=False).processes
                 watchdog.watch()
             finally:
@@ -224,13 +227,17 @@ class Launch:
 
 
 @contextmanager
-def _handling_interrupts(handler: Any, numbers: Sequence[int] = (signal.SIGINT, signal.SIGTERM)) -> Iterator[None]:
+def _handling_interrupts(
+    handler: Any, numbers: Sequence[int] = (*rank.TERMINAL_SIGNALS, signal.SIGTERM)
+) -> Iterator[None]:
+    """A function for `handler` gets the signal's number."""
     if handler is None or threading.current_thread() is not threading.main_thread():
         yield
         return
-    earlier = {
-        number: signal.signal(number, (lambda *_: handler()) if callable(handler) else handler) for number in numbers
-    }
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # Under nohup, a run is meant to outlive its terminal.
+        numbers = [number for number in numbers if number != signal.SIGHUP]
+    action = (lambda number, _: handler(number)) if callable(handler) else handler
+    earlier = {number: signal.signal(number, action) for number in numbers}
     try:
         yield
     finally:

@@ -9,6 +9,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from types import SimpleNamespace
@@ -26,6 +27,8 @@ from fastload.terminal import say
 
 # Only a backstop. Dead and frozen ranks are caught by the watchdog, and those stuck in a step by a HangWatch.
 COLLECTIVE_TIMEOUT = timedelta(minutes=60)
+# Ctrl-C and a closed terminal reach every process of a job. Ranks ignore them, and their launcher decides.
+TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)
 
 stop_requested = threading.Event()  # set in a rank when its job should save and end
 time_limit = SimpleNamespace(seconds=None)  # of what the rank is doing, if it has one; the launcher is told
@@ -62,10 +65,10 @@ def abort(reason: str) -> NoReturn:
     if _launcher.report:
         _launcher.report(reason)
     elif os.environ.get("LOCAL_RANK", "0") == "0":
-        say(f"Error: {reason}")
+        say(*f"Error: {reason}".split("\n"))
     else:  # the node's first rank gets time to speak for it, before the outside launcher ends them all
         time.sleep(5)
-        say(f"Error: {reason}")
+        say(*f"Error: {reason}".split("\n"))
     os._exit(1)
 
 
@@ -81,7 +84,8 @@ def take_place(rank: int, world_size: int, local_rank: int, ranks_per_node: int,
 
 
 def run_spawned(local_rank: int, job: Assignment) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which decides
+    for number in TERMINAL_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     if job.stops_gracefully:
         signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
     _launcher.report = lambda reason: job.failures.put((local_rank, 0, reason))
@@ -106,7 +110,8 @@ def run_spawned(local_rank: int, job: Assignment) -> None:
             return
         status = 2 if isinstance(error, UsageError) else 1 if isinstance(error, FastloadError) else None
         job.failures.put((local_rank, status, (str(error) if status else traceback.format_exc())[-8000:]))
-        sys.stdout.flush()
+        with suppress(OSError):
+            sys.stdout.flush()
         os._exit(1)  # a normal exit would wait for collectives that will never finish
 
 

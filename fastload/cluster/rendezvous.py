@@ -193,7 +193,7 @@ def require_equal_facts(hellos: list[Message]) -> None:
     ]
     if differences:
         advice = "Make them the same; or, if that node belongs to another job, give each job its own port."
-        raise FastloadError("\n".join(["The nodes differ:", *differences[:20], advice]))
+        raise FastloadError("The nodes differ:", *differences[:20], advice)
 
 
 def _join(address: Address, hello: Message, timeout_s: float) -> Meeting:
@@ -209,7 +209,7 @@ def _join(address: Address, hello: Message, timeout_s: float) -> Meeting:
                 elif kind == "refused":
                     raise _NotAdmittedError(f"Turned away by {address}: {message['reason']}")
                 elif kind == "failed":
-                    raise FastloadError(message["reason"])
+                    raise FastloadError(*message["reason"].split("\n"))
                 elif kind == "start":
                     link.name, local_ip = f"node 0 ({message['host']})", link.connection.getsockname()[0]
                     store = Address(address.ip, message["port"])

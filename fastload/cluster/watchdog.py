@@ -21,6 +21,7 @@ from fastload.terminal import say
 
 SILENCE_S = 20.0
 _TICK_S, _BEAT_S = 0.1, 1.0
+_SAME_INTERRUPT_S = 0.1
 _GRACE_S = 1.5  # how long an error that may be only a consequence waits for its cause to show
 
 
@@ -34,7 +35,7 @@ class Failure(NamedTuple):
     status: int = 0  # the exit status of a user's mistake; 0 for a fault
 
     def error(self) -> FastloadError:
-        return (JobFault, FastloadError, UsageError)[self.status](self.reason)
+        return (JobFault, FastloadError, UsageError)[self.status](*self.reason.split("\n"))
 
 
 class Watchdog:
@@ -47,10 +48,13 @@ class Watchdog:
         self._signs_of_life: dict[int, tuple[int, float]] = {}
         self._silence_s: dict[Link | int, float] = defaultdict(float)
         self._last_beats: dict[int, tuple[int, float]] = {}  # each rank's count, and for how long it has stood
-        self._interrupts = 0
+        self._interrupts, self._interrupted_at = 0, 0.0
 
-    def interrupt(self) -> None:
-        self._interrupts += 1
+    def interrupt(self, number: int) -> None:
+        """A second interrupt ends the job at once. But `timeout` and a closed terminal each send two at a time."""
+        now = time.monotonic()
+        if not self._interrupts or (number != signal.SIGHUP and now - self._interrupted_at > _SAME_INTERRUPT_S):
+            self._interrupts, self._interrupted_at = self._interrupts + 1, now
 
     def watch(self) -> None:
         """Returns when every rank of every node has ended well."""

@@ -1,36 +1,17 @@
-"""A backbone's weights under the official names, and their translation to and from other libraries' names."""
+"""A backbone's weights under the official names, with what is needed to use them."""
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
-from torch import Tensor
 
+from fastload.dinov2.namings import SUPPORTED, Tensors
 from fastload.dinov2.vit import ViT, ViTSettings, resize_positions
 from fastload.errors import FastloadError
 
-Tensors = dict[str, Tensor]
-
 _OFFICIAL_WIDTHS = (384, 768, 1024, 1536)  # all with heads 64 wide
-_HUGGING_FACE = {
-    "cls_token": "embeddings.cls_token",
-    "mask_token": "embeddings.mask_token",
-    "register_tokens": "embeddings.register_tokens",
-    "pos_embed": "embeddings.position_embeddings",
-    "patch_embed.proj": "embeddings.patch_embeddings.projection",
-    "norm.": "layernorm.",
-    "blocks.": "encoder.layer.",
-}
-_HUGGING_FACE_IN_BLOCK = {
-    ".attn.proj.": ".attention.output.dense.",
-    ".ls1.gamma": ".layer_scale1.lambda1",
-    ".ls2.gamma": ".layer_scale2.lambda1",
-    ".mlp.w12.": ".mlp.weights_in.",
-    ".mlp.w3.": ".mlp.weights_out.",
-}
-_THIRDS = [f".attention.attention.{third}." for third in ("query", "key", "value")]
 
 
 @dataclass(frozen=True)
@@ -41,6 +22,16 @@ class Weights:
     resize: int | None = None  # the evaluation view's short side, where it is not the usual one
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    run_settings: dict[str, Any] | None = None  # These two are known only where the weights come from a run.
+    head_tensors: Tensors = field(default_factory=dict)
+
+    @property
+    def short_side(self) -> int:
+        return self.resize or round(self.image_size * 256 / 224)
+
+    @property
+    def has_usual_resize(self) -> bool:
+        return self.short_side == round(self.image_size * 256 / 224)
 
     @classmethod
     def inferred(cls, tensors: Tensors, origin: object, image_size: int | None = None, **known: Any) -> Self:
@@ -52,11 +43,13 @@ class Weights:
             ratio = tensors[f"blocks.0.mlp.{'w3' if swiglu else 'fc2'}.weight"].shape[1] / width
             grid = math.isqrt(tensors["pos_embed"].shape[1] - 1)
         except (KeyError, ValueError, IndexError) as error:
-            raise FastloadError(f"{origin} does not hold a DINOv2 backbone: {error} is missing or misshapen.") from None
+            raise FastloadError(
+                f"The ViT in {origin} lacks a tensor, or has it in another shape: {error}. {SUPPORTED}"
+            ) from None
         if "heads" not in known and width not in _OFFICIAL_WIDTHS:
             raise FastloadError(
-                f"{origin} does not say how many heads its width of {width} has. Use a run or a Hugging Face "
-                "folder, or train with --set model.heads=N."
+                f"{origin} does not say how many heads its width of {width} has. Name its whole folder, if it has "
+                "one. Otherwise pass --heads N to eval, or --set model.heads=N to train."
             )
         shape: dict[str, Any] = {
             "width": width,
@@ -86,7 +79,7 @@ class Weights:
         ]
         if problems:
             raise FastloadError(
-                "\n".join([f"{len(problems)} tensors of {origin} do not match the model:", *problems[:8]])
+                f"{len(problems)} tensors of {origin} do not match the model:", *problems[:8], SUPPORTED
             )
 
     def build(self, device: torch.device) -> ViT:
@@ -99,52 +92,3 @@ class Weights:
         """With the position table as the model sees it at `image_size`, so that no library needs to resize it."""
         grid = self.image_size // self.model.patch_size
         return self.tensors | {"pos_embed": resize_positions(self.tensors["pos_embed"], grid, grid, self.model)}
-
-
-def from_official(state: Any) -> Tensors:
-    """A released backbone, or the teacher of the official trainer's export, whose heads are left out."""
-    for wrapper in ("teacher", "model", "state_dict"):
-        state = state[wrapper] if isinstance(state, dict) and isinstance(state.get(wrapper), dict) else state
-    if not isinstance(state, dict):
-        return {}
-    return {
-        re.sub(r"^blocks\.\d+\.(\d+\.)", r"blocks.\1", str(name).removeprefix("backbone.")): torch.as_tensor(tensor)
-        for name, tensor in state.items()
-        if isinstance(tensor, Tensor) and not str(name).startswith(("dino_head.", "ibot_head."))
-    }
-
-
-def _renamed(name: str, starts: dict[str, str], parts: dict[str, str]) -> str:
-    name = next((new + name[len(old) :] for old, new in starts.items() if name.startswith(old)), name)
-    return next((name.replace(old, new) for old, new in parts.items() if old in name), name)
-
-
-def from_hugging_face(tensors: Tensors) -> Tensors:
-    backwards = [{new: old for old, new in table.items()} for table in (_HUGGING_FACE, _HUGGING_FACE_IN_BLOCK)]
-    result = {_renamed(re.sub(r"^dinov2\w*\.", "", name), *backwards): tensor for name, tensor in tensors.items()}
-    for name in [name for name in result if _THIRDS[0] in name]:
-        thirds = [name.replace(_THIRDS[0], third) for third in _THIRDS]
-        if all(third in result for third in thirds):
-            result[name.replace(_THIRDS[0], ".attn.qkv.")] = torch.cat([result.pop(third) for third in thirds])
-    return result
-
-
-def to_hugging_face(tensors: Tensors) -> Tensors:
-    result = {_renamed(name, _HUGGING_FACE, _HUGGING_FACE_IN_BLOCK): tensor for name, tensor in tensors.items()}
-    for name in [name for name in result if ".attn.qkv." in name]:
-        for third, rows in zip(_THIRDS, result.pop(name).chunk(3), strict=True):
-            result[name.replace(".attn.qkv.", third)] = rows
-    return result
-
-
-def to_timm(tensors: Tensors) -> Tensors:
-    result = {
-        _renamed(name, {}, {".w12.": ".fc1.", ".w3.": ".fc2."}): t
-        for name, t in tensors.items()
-        if name != "mask_token"
-    }
-    if "register_tokens" in result:  # timm then gives CLS no position
-        result["reg_token"] = result.pop("register_tokens")
-        result["cls_token"] = result["cls_token"] + result["pos_embed"][:, :1]
-        result["pos_embed"] = result["pos_embed"][:, 1:]
-    return result

@@ -23,7 +23,7 @@ from fastload.loader import throughput
 from fastload.runs import data_files
 from fastload.terminal import say
 from fastload.training import choices, execution
-from fastload.training.loop import open_images
+from fastload.training.evaluator import open_images
 from fastload.training.resolution import resolve
 from fastload.training.settings import DTYPES, PER_NODE, TrainSettings
 from fastload.training.start import require_runnable

@@ -70,7 +70,7 @@ def measure_link(topology: Topology, group: Any, parallel: int, watch: HangWatch
 
 def measure_storage(images: ImageSet) -> dict[str, float]:
     """One reader. Only what is about to be read is evicted from the page cache first."""
-    file, random = images.beton.descriptor, np.random.default_rng()
+    file, random = images.beton.file.descriptor, np.random.default_rng()
 
     def read_for(seconds: float, spans: Any) -> tuple[int, int, float]:
         count = size = 0
@@ -87,7 +87,7 @@ def measure_storage(images: ImageSet) -> dict[str, float]:
     advise(file, 0, 0, "RANDOM")
     samples = images.samples(random.integers(len(images), size=300))
     count, _, random_s = read_for(0.5, zip(samples["pointer"].tolist(), samples["length"].tolist(), strict=True))
-    starts = range(int(images.slots["pointer"].min()), len(images.beton.file), 4 << 20)
+    starts = range(int(images.slots["pointer"].min()), images.beton.file.size, 4 << 20)
     _, size, sequential_s = read_for(0.5, ((start, 4 << 20) for start in starts[:64]))
     return {"random_images_per_s": count / random_s, "sequential_mb_per_s": size / sequential_s / 1e6}
 

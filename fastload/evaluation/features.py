@@ -1,5 +1,7 @@
 """Features of a data set in the evaluation view, each rank taking its own part."""
 
+import math
+from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
@@ -14,9 +16,12 @@ from fastload.loader.order import RandomOrder, SequentialOrder
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.recipes import CenterCrop
 from fastload.loader.requests import Request
-from fastload.terminal import progress
 
-_TOKENS_PER_BATCH = 16_384
+# A CPU gains nothing from larger batches, and a stop waits for the batch in hand.
+_TOKENS_PER_BATCH = {"cuda": 16_384, "cpu": 2048}
+
+# It is told the share done, and the same in words. Every rank calls it equally often, so it may be a collective.
+Watcher = Callable[[float, str], None]
 
 
 class Features(NamedTuple):
@@ -35,7 +40,7 @@ def extract(
     view: CenterCrop,
     most: int | None = None,
     decoder: str = "auto",
-    visible: bool = False,
+    watch: Watcher = lambda *_: None,
 ) -> Features:
     """CLS features of this rank's share of at most `most` images. Which images they are depends only on the data."""
     rank, world_size = rank_and_world_size()
@@ -44,15 +49,16 @@ def extract(
     order = SequentialOrder() if count == len(images) or images.beton.structure.catalog else RandomOrder(len(images), 0)
     own = order.samples(0, rank * count // world_size, (rank + 1) * count // world_size)
     own.sort()
-    batch_size = min(max(_TOKENS_PER_BATCH // (view.size // model.settings.patch_size) ** 2, 1), 512)
-    like = model.cls_token
+    like, tokens = model.cls_token, (view.size // model.settings.patch_size) ** 2
+    batch_size = min(max(_TOKENS_PER_BATCH[like.device.type] // tokens, 1), 512)
     pipeline = Pipeline(images, view, batch_size=batch_size, device=like.device, dtype=like.dtype, decoder=decoder)
     vectors, labels = like.new_empty(len(own), model.settings.width), torch.from_numpy(images.labels(own))
-    starts = range(0, len(own), batch_size)
+    starts = range(0, math.ceil(count / world_size), batch_size)  # The last may lie beyond this rank's share.
     requests = (Request(0, own[start : start + batch_size]) for start in starts)
-    with closing(pipeline.batches(requests)) as batches, progress(len(own), visible=visible) as update:
+    with closing(pipeline.batches(requests)) as batches:
         for start, batch in zip(starts, batches, strict=True):
-            vectors[start : start + batch_size] = F.normalize(model([batch.images]).float(), dim=1)
-            done = start + len(batch.indices)
-            update(done, f"{images.beton.path.name}: features of {done:,}/{len(own):,} images")
+            if len(batch.indices):
+                vectors[start : start + batch_size] = F.normalize(model([batch.images]).float(), dim=1)
+            done = min((start + batch_size) * world_size, count)
+            watch(done / count, f"features of {done:,}/{count:,} images in {images.beton.path.name}")
     return Features(vectors, labels)

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastload.evaluation.features import Features, rank_and_world_size
+from fastload.evaluation.features import Features, Watcher, rank_and_world_size
 
 _TEMPERATURE = 0.07
 _QUERY_ROWS, _BANK_ROWS = 1024, 16_384  # 64 MB of similarities at a time, whatever the data's size
@@ -33,7 +33,9 @@ def _nearest(similarities: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tens
 
 
 @torch.no_grad()
-def knn_accuracy(bank: Features, queries: Features, ks: Sequence[int]) -> dict[int, tuple[float, float]]:
+def knn_accuracy(
+    bank: Features, queries: Features, ks: Sequence[int], watch: Watcher = lambda *_: None
+) -> dict[int, tuple[float, float]]:
     """Top-1 and top-5 for each k, over the labelled queries. A collective. Empty if either side has no label."""
     if (bank.labels < 0).any():
         bank = Features(*(column[bank.labels >= 0] for column in bank))
@@ -43,7 +45,9 @@ def knn_accuracy(bank: Features, queries: Features, ks: Sequence[int]) -> dict[i
         return {}
     truths, classes, bank_labels = (labels.to(vectors.device) for labels in (truths, classes, bank.labels))
     correct = torch.zeros(len(ks), 2, device=truths.device)
-    for chunk, truth in zip(vectors.split(_QUERY_ROWS), truths.split(_QUERY_ROWS), strict=True):
+    for start in range(0, len(truths), _QUERY_ROWS):
+        watch(start / len(truths), f"neighbours of {start:,}/{len(truths):,} queries")
+        chunk, truth = vectors[start : start + _QUERY_ROWS], truths[start : start + _QUERY_ROWS]
         best, votes = chunk.new_zeros(len(chunk), 0, dtype=torch.float32), truth.new_zeros(len(chunk), 0)
         for part, labels in zip(*(column.split(_BANK_ROWS) for column in (bank.vectors, bank_labels)), strict=True):
             more, more_votes = _nearest(chunk.float() @ part.float().T, labels, max(ks))
@@ -70,4 +74,4 @@ def effective_rank(vectors: Tensor) -> float:
     if not gram.isfinite().all():
         return float("nan")
     singular = torch.linalg.eigvalsh(gram).clamp(min=0).sqrt()
-    return float(torch.special.entr(singular / singular.sum()).sum().exp())
+    return float(torch.special.entr(singular / singular.sum().clamp(min=1e-300)).sum().exp())

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from fastload.beton.reader import Beton
@@ -15,18 +14,19 @@ from fastload.hardware.torch_build import usable_gpus
 from fastload.loader.image_set import ImageSet
 from fastload.loader.recipes import CenterCrop
 from fastload.runs import data_files, models
-from fastload.terminal import warn
+from fastload.terminal import progress, warn
 
 
-def evaluate(name: str, data: Path, *, linear: bool, linear_steps: int | None, bank: int | None) -> dict[str, Any]:
+def evaluate(
+    name: str, data: Path, *, linear: bool, linear_steps: int | None, bank: int | None, heads: int | None = None
+) -> dict[str, Any]:
     train, validation = (ImageSet(Beton(file)) for file in data_files.evaluation_files(data))
     for images in (train, validation):
-        labels = images.labels(np.arange(len(images)))
-        if labels.ndim != 1 or labels.dtype.kind != "i" or labels.max() < 0:
+        if not images.has_class_labels():
             raise FastloadError(
                 f"{images.beton.path} has no class labels. Convert class folders, or pass --labels to convert."
             )
-    weights = models.read_weights(models.locate(name))
+    weights = models.read_weights(models.locate(name), heads=heads)
     gpus, gpu_problem = usable_gpus()
     if gpu_problem:
         warn(f"running on the CPU. {gpu_problem}")
@@ -34,8 +34,13 @@ def evaluate(name: str, data: Path, *, linear: bool, linear_steps: int | None, b
     torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")
     model = weights.build(device)
     view = CenterCrop(size=weights.image_size, resize=weights.resize, mean=weights.mean, std=weights.std)
-    voters, queries = extract(model, train, view, bank, visible=True), extract(model, validation, view, visible=True)
-    accuracies = knn_accuracy(voters, queries, (10, 20, 100, 200))
+    with progress(100, passing=True) as show:
+
+        def watch(share: float, text: str) -> None:
+            show(round(100 * share), text)
+
+        voters, queries = extract(model, train, view, bank, watch=watch), extract(model, validation, view, watch=watch)
+        accuracies = knn_accuracy(voters, queries, (10, 20, 100, 200), watch)
     results = {
         "knn_top1": accuracies[20][0],
         "knn_top5": accuracies[20][1],

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 # Below this many multiplications, the call costs more than oneDNN saves.
 _FEWEST_MULTIPLICATIONS = 1 << 24
@@ -45,7 +46,7 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     if not _gains(x, grad.shape[1]):
         return grad.T @ x
     shape = [grad.shape[1], x.shape[1], 1, 1]
-    return torch.nn.grad.conv2d_weight(_as_image(x), shape, _as_image(grad), dilation=_DILATION).flatten(1)
+    return conv2d_weight(_as_image(x), shape, _as_image(grad), dilation=_DILATION).flatten(1)
 
 
 def _gains(x: Tensor, outputs: int) -> bool:

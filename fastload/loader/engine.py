@@ -90,7 +90,7 @@ class NativeEngine:
             self._output["table"] = torch.from_numpy(levels).to(dtype).view(torch.uint16).numpy()
 
     def set_workers(self, count: int) -> None:
-        self._pool = self._pool or WorkerPool(self._images.beton.descriptor, self._sizes)
+        self._pool = self._pool or WorkerPool(self._images.beton.file.descriptor, self._sizes)
         self._pool.resize(count)
 
     def submit(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:

@@ -11,6 +11,7 @@ from fastload.beton.layout import Kind
 from fastload.beton.reader import Beton
 from fastload.errors import FastloadError, UsageError, suggestion
 from fastload.loader.native import worker
+from fastload.loader.native.pool import address_of
 
 _LABEL_KINDS = (Kind.INT, Kind.FLOAT, Kind.ARRAY, Kind.TENSOR)
 _CHUNK = 1 << 18
@@ -51,31 +52,41 @@ class ImageSet:
             samples[name] = slots[name]
         samples["length"] = self.lengths[indices]
         samples["shrink"] = 1
+        if catalog := self.beton.structure.catalog:
+            rows = self.beton.structure.rows
+            samples["checksum"] = catalog.checksums[indices]
+            samples["row"], samples["row_bytes"] = address_of(rows) + indices * rows.itemsize, rows.itemsize
         return samples
 
     def labels(self, indices: NDArray[np.int64]) -> NDArray[Any]:
         if self.label_field is None:
             return np.full(len(indices), -1, np.int64)
         array = self.beton.structure.fields[self.label_field].array
-        slots = self.beton.structure.rows[self.label_field][indices]
         if array is None:
-            return np.array(slots)
+            return np.array(self.beton.structure.rows[self.label_field][indices])
         shape, element = array
-        spans = slots["pointer"].astype(np.int64)[:, None] + np.arange(int(np.prod(shape)) * element.itemsize)
-        return self.beton.file[spans].view(element).reshape(-1, *shape).astype(element.newbyteorder("="))
+        arrays = [self.beton.value(self.label_field, index) for index in indices.tolist()]
+        return np.array(arrays, element.newbyteorder("=")).reshape(-1, *shape)
+
+    def has_class_labels(self) -> bool:
+        if self.label_field is None or self.beton.structure.fields[self.label_field].kind != Kind.INT:
+            return False
+        return bool(self.beton.structure.rows[self.label_field].max() >= 0)
 
     def raise_first_failure(self, indices: NDArray[np.int64], statuses: NDArray[np.int64]) -> None:
+        if self.beton.structure.catalog is None:
+            self.beton.require_unchanged()
         if not statuses.any():
             return
         row = int(statuses.nonzero()[0][0])
         index = int(indices[row])
-        if statuses[row] == worker.UNREADABLE:  # the mapping may be gone too, so it is not touched
-            raise FastloadError(
-                f"Cannot read sample {index} of {self.beton.path}: the file shrank, or its storage failed. "
-                "Check it with `fastload inspect --verify`."
-            )
-        self.beton.value(self.image_field, index)  # decodes again, to raise with the decoder's own words
-        raise self.beton.sample_error(index, "its JPEG does not decode to RGB")
+        self.beton.value(self.image_field, index)  # This reads it again, to raise with the cause in words.
+        problems = {worker.UNREADABLE: "its storage failed", worker.FAILS_CHECKSUM: "it fails its checksum"}
+        raise self.beton.sample_error(index, problems.get(statuses[row], "its JPEG does not decode to RGB"))
+
+    def memory_error(self) -> FastloadError:
+        """Each worker reserves room for the largest image, so that is the one to name."""
+        return self.beton.memory_error(int((self.slots["width"].astype(np.int64) * self.slots["height"]).argmax()))
 
 
 def _choose_field(

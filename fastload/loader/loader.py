@@ -2,11 +2,11 @@
 
 import logging
 import os
-import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Literal, Self
+from weakref import WeakSet
 
 import torch
 
@@ -15,9 +15,10 @@ from fastload.errors import FastloadError, UsageError, require_choice, require_i
 from fastload.loader import paging
 from fastload.loader.batch import Batch
 from fastload.loader.image_set import ImageSet
+from fastload.loader.loops import Loops, Place
 from fastload.loader.order import ORDERS, Order, PagedOrder, RandomOrder, SequentialOrder
 from fastload.loader.pipeline import Pipeline
-from fastload.loader.ranks import require_one_batch, resolve_rank, steps_in
+from fastload.loader.ranks import in_process_group, require_one_batch, resolve_rank, steps_in
 from fastload.loader.recipes import CenterCrop, MultiCrop, Recipe
 from fastload.loader.requests import Request
 
@@ -25,7 +26,7 @@ STATE_VERSION = 1
 
 
 class Loader:
-    """Batches of augmented crops from a beton file. Each loop over it is one epoch.
+    """Batches of augmented crops from a beton file. Each loop over it is one epoch; several may run at once.
 
     At each step the ranks' batches, joined in rank order, are the batch that one rank would get with
     `batch_size × world_size`. Workers, ranks and timing never change a batch.
@@ -75,44 +76,44 @@ class Loader:
         if shuffle_window_mb is not None and not (order == "paged" and 0 < shuffle_window_mb < float("inf")):
             raise UsageError('shuffle_window_mb must be a positive number, and goes with order="paged".')
         self.batch_size = require_integer("batch_size", batch_size, 1)
-        self.rank, self.world_size = resolve_rank(rank, world_size)
+        self._given_ranks = rank, world_size
         self.beton = path if isinstance(path, Beton) else Beton(path)
-        self._images = ImageSet(self.beton, image_field, label_field)
+        self._fields = image_field, label_field
         self._drop_last = not evaluating if drop_last is None else drop_last
-        if self._drop_last:
-            require_one_batch(len(self._images), self.batch_size, self.world_size)
         self._seed = require_integer("seed", seed, -(2**63), 2**64)
-        self._global_batch = self.batch_size * self.world_size
-        self._order = self._make_order(shuffle_window_mb)
-        self._transform = transform
-        self._pipeline = Pipeline(
-            self._images,
-            self.recipe,
-            batch_size=self.batch_size,
-            seed=self._seed,
-            order=self._order_name,
-            num_workers=num_workers,
-            device=device,
-            decoder=decoder,
-            dtype=dtype,
-            on_advice=logging.getLogger("fastload").warning if self.rank == 0 else None,
-        )
-        # `_position` counts the samples of `_epoch` that all ranks together have handed out, in `_epoch_order`.
-        self._epoch, self._position, self._epoch_order = 0, 0, self._order
-        self._epoch_begun = False
-        self._loop: Callable[[], Generator[Any, None, None] | None] = lambda: None
+        self._window_mb, self._transform = shuffle_window_mb, transform
+        self._pipeline_options: dict[str, Any] = {
+            "num_workers": num_workers,
+            "device": device,
+            "decoder": decoder,
+            "dtype": dtype,
+        }
+        self._loops = Loops()
+        self._open()
+        # Whatever is wrong with the arguments shows now, not in the first loop.
+        self._order()
+        self._idle_pipelines.append(self._new_pipeline())
+
+    @property
+    def rank(self) -> int:
+        return self._ranks()[0]
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks()[1]
+
+    @property
+    def sampler(self) -> Self:
+        """The loader itself, for trainers such as Lightning that call `loader.sampler.set_epoch`."""
+        return self
 
     def __len__(self) -> int:
         """Steps in a whole epoch; the same on every rank."""
-        return steps_in(len(self._images), self._global_batch, self._drop_last)
+        return self._steps_from(0)
 
     def __iter__(self) -> Iterator[Any]:
-        self.close()
-        if self._epoch_begun:
-            self._go_to(self._epoch + 1)
-        self._epoch_begun = True
         loop = self._run_epoch()
-        self._loop = weakref.ref(loop)  # weak, so that `break` drops the loop and ends its threads
+        self._generators.add(loop)
         return loop
 
     def __enter__(self) -> Self:
@@ -121,19 +122,31 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The copy continues from `state_dict()`. Threads, devices and the file's index are opened anew."""
+        local = ("_loops", "_images", "_orders", "_pipelines", "_idle_pipelines", "_generators", "_last_ranks")
+        return {name: value for name, value in vars(self).items() if name not in local} | {"state": self.state_dict()}
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        state = values.pop("state")
+        vars(self).update(values, _loops=Loops())
+        self._open()
+        self.load_state_dict(state)
+
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next loop's epoch. A position that was just loaded for this very epoch is kept."""
-        epoch = require_integer("epoch", epoch, 0)
-        self.close()
-        if epoch != self._epoch or self._epoch_begun:
-            self._go_to(epoch)
+        epoch, chosen = require_integer("epoch", epoch, 0), self._loops.chosen
+        if chosen is None or chosen.epoch != epoch:
+            self._loops.choose(Place(epoch))
+        self._epoch_was_named = True
 
     def state_dict(self) -> dict[str, Any]:
         """A few plain values, the same on every rank: the place after the last batch handed out."""
-        order = self._epoch_order
+        place = self._loops.current
+        order = place.order or self._order()
         paged = [order.lanes, order.window_steps, order.run_samples] if isinstance(order, PagedOrder) else None
-        place = {"epoch": self._epoch, "position": self._position, "paged": paged}
-        return {"version": STATE_VERSION, **self._identity(), **place}
+        where = {"epoch": place.epoch, "position": place.position, "paged": paged}
+        return {"version": STATE_VERSION, **self._identity(), **where}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next loop continues from `state`. The number of ranks and the batch size may differ."""
@@ -147,44 +160,96 @@ class Loader:
                     f"This state was saved with {name} {state[name]!r}, and this loader has {ours!r}. "
                     f"Use the same {name}, or start at an epoch with set_epoch()."
                 )
-        epoch = require_integer("The state's epoch", state["epoch"], 0)
-        position = require_integer("The state's position", state["position"], 0, len(self._images))
-        self.close()
-        self._go_to(epoch)
-        self._position = position
-        if position and isinstance(self._order, PagedOrder):  # an epoch ends in the layout in which it began
+        place = Place(
+            require_integer("The state's epoch", state["epoch"], 0),
+            require_integer("The state's position", state["position"], 0, len(self._images)),
+        )
+        order = self._order()
+        if place.position and isinstance(order, PagedOrder):  # An epoch ends in the layout in which it began.
             lanes, steps, run = (require_integer("The state's layout", value, 1) for value in state["paged"])
-            self._epoch_order = replace(self._order, lanes=lanes, window_steps=steps, run_samples=run)
+            place.order = replace(order, lanes=lanes, window_steps=steps, run_samples=run)
+        self._loops.choose(place)
+        self._epoch_was_named = False
 
     def stats(self) -> dict[str, Any]:
         """Seconds so far in read, decode and render (summed over workers) and wait; what was chosen, and why."""
-        return self._pipeline.stats()
+        if not self._pipelines:
+            self._idle_pipelines.append(self._new_pipeline())
+        return max((pipeline.stats() for pipeline in self._pipelines), key=lambda stats: stats["images"])
 
     def close(self) -> None:
-        """Ends the running loop, if any, and its threads. A later loop starts them again."""
-        if loop := self._loop():
+        """Ends the running loops, if any, and their threads. A later loop starts them again."""
+        for loop in list(self._generators):
             loop.close()
 
-    def _make_order(self, window_mb: float | None) -> Order:
+    def _open(self) -> None:
+        self._images = ImageSet(self.beton, *self._fields)
+        self._orders: dict[int, Order] = {}  # by the number of ranks
+        self._pipelines: list[Pipeline] = []  # one for each loop that has run at the same time as others
+        self._idle_pipelines: list[Pipeline] = []
+        self._generators: WeakSet[Generator[Any, None, None]] = WeakSet()  # weak, so that `break` ends a loop's threads
+        self._last_ranks = resolve_rank(*self._given_ranks)
+        self._epoch_was_named = False
+
+    def _ranks(self) -> tuple[int, int]:
+        """A loader may be made before its process group, as under Lightning, or be sent to a rank by pickling."""
+        if in_process_group():
+            self._last_ranks = resolve_rank(*self._given_ranks)
+        return self._last_ranks
+
+    def _order(self) -> Order:
+        world_size, count = self.world_size, len(self._images)
+        if self._drop_last:
+            require_one_batch(count, self.batch_size, world_size)
         if self._order_name != "paged":
-            return RandomOrder(len(self._images), self._seed) if self._order_name == "random" else SequentialOrder()
-        return paging.checked_order(self._images, self._seed, self._global_batch, window_mb, warn=self.rank == 0)
+            return RandomOrder(count, self._seed) if self._order_name == "random" else SequentialOrder()
+        if world_size not in self._orders:
+            self._orders[world_size] = paging.checked_order(
+                self._images, self._seed, self.batch_size * world_size, self._window_mb, warn=self.rank == 0
+            )
+        return self._orders[world_size]
+
+    def _new_pipeline(self) -> Pipeline:
+        pipeline = Pipeline(
+            self._images,
+            self.recipe,
+            batch_size=self.batch_size,
+            seed=self._seed,
+            order=self._order_name,
+            on_advice=logging.getLogger("fastload").warning if self.rank == 0 else None,
+            **self._pipeline_options,
+        )
+        self._pipelines.append(pipeline)
+        return pipeline
 
     def _identity(self) -> dict[str, Any]:
         return {"data": self.beton.fingerprint, "seed": self._seed, "order": self._order_name}
 
-    def _go_to(self, epoch: int) -> None:
-        self._epoch, self._position, self._epoch_order, self._epoch_begun = epoch, 0, self._order, False
+    def _steps_from(self, position: int) -> int:
+        return steps_in(len(self._images) - position, self.batch_size * self.world_size, self._drop_last)
 
     def _run_epoch(self) -> Generator[Any, None, None]:
-        count, epoch, order = len(self._images), self._epoch, self._epoch_order
-        steps = steps_in(count - self._position, self._global_batch, self._drop_last)
-        first = self._position + self.rank * self.batch_size
-        starts = range(first, first + steps * self._global_batch, self._global_batch)
-        requests = (Request.at(order, epoch, start, min(start + self.batch_size, count)) for start in starts)
-        with closing(self._pipeline.batches(requests)) as batches:
-            for batch in batches:
-                self._position = min(self._position + self._global_batch, count)
-                changed = self._transform(batch) if self._transform else None
-                yield batch if changed is None else changed
-        self._go_to(epoch + 1)
+        """A generator does nothing before its first batch is asked for, so an unused `iter()` takes no epoch."""
+        chosen = self._loops.chosen
+        # A caller who names the saved epoch counts epochs too, and gets what is left of it, even if that is nothing.
+        if chosen and not self._steps_from(chosen.position) and not self._epoch_was_named:
+            self._loops.choose(Place(chosen.epoch + 1))
+        pipeline = self._idle_pipelines.pop() if self._idle_pipelines else self._new_pipeline()
+        place, exhausted = self._loops.begin(), False
+        count, global_batch = len(self._images), self.batch_size * self.world_size
+        try:
+            with closing(pipeline.batches(self._requests(place))) as batches:
+                for batch in batches:
+                    self._loops.advance(place, min(place.position + global_batch, count))
+                    changed = self._transform(batch) if self._transform else None
+                    yield batch if changed is None else changed
+            exhausted = True
+        finally:
+            self._loops.end(place, exhausted)
+            self._idle_pipelines.append(pipeline)
+
+    def _requests(self, place: Place) -> Iterator[Request]:
+        count, global_batch = len(self._images), self.batch_size * self.world_size
+        order, first = place.order or self._order(), place.position + self.rank * self.batch_size
+        starts = range(first, first + self._steps_from(place.position) * global_batch, global_batch)
+        return (Request.at(order, place.epoch, start, min(start + self.batch_size, count)) for start in starts)

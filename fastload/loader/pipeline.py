@@ -61,7 +61,7 @@ class Pipeline:
         weakref.finalize(self, self._engine.stop)  # also at exit, before the workers' memory is freed
 
     def batches(self, requests: Iterator[Request]) -> Generator[Batch, None, None]:
-        advise(self._images.beton.descriptor, 0, 0, "NORMAL" if self._order == "sequential" else "RANDOM")
+        advise(self._images.beton.file.descriptor, 0, 0, "NORMAL" if self._order == "sequential" else "RANDOM")
         source = ReadAhead(requests, self._images) if self._order == "paged" else Requests(requests)
         in_flight: deque[tuple[Request, NDArray[np.void], Pending]] = deque()
         asked = handed = time.perf_counter()
@@ -112,7 +112,10 @@ class Pipeline:
             in_flight.append((request, samples, self._engine.submit(samples, plan)))
 
     def _finish(self, request: Request, samples: NDArray[np.void], pending: Pending) -> tuple[Batch, Work]:
-        crops, work = pending()
+        try:
+            crops, work = pending()
+        except MemoryError:
+            raise self._images.memory_error() from None
         self._images.raise_first_failure(request.indices, samples["status"])
         labels = upload(torch.from_numpy(self._images.labels(request.indices)), self.device)
         images = tuple(crops) if isinstance(self._recipe, MultiCrop) else crops[0][0]

@@ -9,12 +9,12 @@ from fastload.errors import UsageError, require_integer
 from fastload.hardware import budget
 
 
-def _in_process_group() -> bool:
+def in_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
 def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if _in_process_group():
+    if in_process_group():
         if world_size is None:
             world_size = dist.get_world_size()
         if rank is None and world_size != 1:
@@ -31,7 +31,7 @@ def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
 def cores_for_this_rank() -> float:
     ranks = budget.ranks_on_this_node()
     if ranks is None:  # started by hand or by torch.multiprocessing.spawn
-        world_size = dist.get_world_size() if _in_process_group() else 1
+        world_size = dist.get_world_size() if in_process_group() else 1
         ranks = min(world_size, torch.cuda.device_count() or world_size) if world_size > 1 else 1
     return budget.rank_cores(ranks)
 

@@ -63,7 +63,7 @@ class ReadAhead(Requests):
 
     def __init__(self, requests: Iterator[Request], images: ImageSet) -> None:
         super().__init__(requests)
-        self._images, self._file = images, images.beton.descriptor
+        self._images, self._file = images, images.beton.file.descriptor
         self._room = threading.Semaphore(2)
         self._ready: queue.SimpleQueue[Request | Exception | None] = queue.SimpleQueue()
         self._to_evict: deque[list[tuple[int, int]] | None] = deque()  # per request; runs with a window's last one

@@ -2,18 +2,18 @@
 
 import json
 import re
-import zlib
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from zlib_ng import zlib_ng
 
 from fastload.errors import FastloadError
-from fastload.files import publish
+from fastload.files import plain_path, publish
+from fastload.runs.tensor_files import write_safetensors
 from fastload.terminal import warn
 
 VERSION = 1
@@ -37,56 +37,52 @@ def saved_steps(run: Path) -> list[int]:
     return sorted((int(name[1]) for name in names if name), reverse=True)
 
 
-def save(
-    run: Path, step: int, tensors: Mapping[str, NDArray[np.float32]], facts: dict[str, Any], node: int | None = None
-) -> None:
-    """Written here, not by the safetensors library, so that a background save leaves the GIL to the training."""
-    entries: dict[str, Any] = {}
-    end = data_crc = 0
-    for name, array in tensors.items():
-        entries[name] = {"dtype": "F32", "shape": array.shape, "data_offsets": [end, end + array.nbytes]}
-        end, data_crc = end + array.nbytes, zlib.crc32(array.data, data_crc)
-    metadata = {"fastload": json.dumps({"version": VERSION, "step": step, **facts})}
-    entries["__metadata__"] = metadata | {"crc32": "0" * 8}
-    header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % 8)
-    header = _with_checksum(header, zlib.crc32(header, data_crc))
-    path = path_of(run, step, node)
-    path.parent.mkdir(exist_ok=True)
-    partial = partial_path(run, node)
+def save(run: Path, step: int, tensors: Mapping[str, Tensor], facts: dict[str, Any], node: int | None = None) -> None:
+    metadata = {"fastload": json.dumps({"version": VERSION, "step": step, **facts}), "crc32": "0" * 8}
+    path, partial = path_of(run, step, node), partial_path(run, node)
+    # The library writes through a temporary file of its own, which a kill would leave behind for good.
+    shutil.rmtree(partial.parent, ignore_errors=True)
+    partial.parent.mkdir(parents=True)
     try:
-        with partial.open("wb") as file:
-            file.write(len(header).to_bytes(8, "little") + header)
-            for array in tensors.values():
-                file.write(array.data)
+        write_safetensors(tensors, partial, metadata)
+        with partial.open("r+b") as file:
+            digits_at, crc = _checksum(file)
+            file.seek(digits_at)
+            file.write(b"%08x" % crc)
         publish(partial, path)
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(partial.parent, ignore_errors=True)
     for old in [saved for saved in saved_steps(run) if saved <= step][KEPT:]:
         for outdated in path.parent.glob(f"{path_of(run, old).stem}.*"):
             outdated.unlink(missing_ok=True)
 
 
 def partial_path(run: Path, node: int | None = None) -> Path:
-    return run / "checkpoints" / f"unfinished{node or ''}.partial"
+    return run / "checkpoints" / f"unfinished{node or ''}" / "checkpoint.partial"
 
 
-def _with_checksum(header: bytes, crc: int) -> bytes:
-    start = header.rindex(b'"crc32": "') + 10
-    return header[:start] + b"%08x" % crc + header[start + 8 :]
+def _checksum(file: BinaryIO) -> tuple[int, int]:
+    """Where the checksum's digits lie, and the CRC-32 of the tensors and then the header with zeros there."""
+    header, crc = file.read(int.from_bytes(file.read(8), "little")), 0
+    while chunk := file.read(_CHUNK_BYTES):
+        crc = zlib_ng.crc32(chunk, crc)
+    digits = re.search(rb'"crc32": ?"(\w{8})"', header)
+    start, stop = digits.span(1) if digits else (0, 0)
+    return 8 + start, zlib_ng.crc32(header[:start] + b"0" * 8 + header[stop:], crc)
 
 
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self._file = safe_open(path, "pt")
+            with plain_path(path) as name:
+                self._file = safe_open(name, "pt")
             metadata = self._file.metadata() or {}
             self.facts: dict[str, Any] = json.loads(metadata["fastload"])
             self._crc = int(metadata["crc32"], 16)
             self.step: int = self.facts["step"]
             newer = self.facts["version"] > VERSION
-        except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+        except (SafetensorError, ValueError, KeyError, TypeError) as error:  # An OSError says nothing of the file.
             raise DamagedCheckpointError(path, error) from None
         if newer:
             self.verify()
@@ -96,11 +92,8 @@ class Checkpoint:
 
     def verify(self) -> None:
         with self.path.open("rb") as file:
-            header, crc = file.read(int.from_bytes(file.read(8), "little")), 0
-            while chunk := file.read(_CHUNK_BYTES):
-                crc = zlib.crc32(chunk, crc)
-        if b'"crc32": "' not in header or zlib.crc32(_with_checksum(header, 0), crc) != self._crc:
-            raise DamagedCheckpointError(self.path, "it fails its checksum")
+            if _checksum(file)[1] != self._crc:
+                raise DamagedCheckpointError(self.path, "it fails its checksum")
 
     def names(self) -> list[str]:
         return list(self._file.keys())

@@ -4,16 +4,19 @@ import json
 import math
 import os
 import shutil
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 
-from fastload.dinov2 import weights as formats
-from fastload.dinov2.weights import Tensors, Weights
+from fastload.dinov2 import namings
+from fastload.dinov2.namings import Tensors
+from fastload.dinov2.weights import Weights
 from fastload.errors import FastloadError
 from fastload.files import make_output_folder, publish
+from fastload.runs import models
+from fastload.runs.tensor_files import write_safetensors
 
 
 def export(weights: Weights, format: str, out: Path) -> list[str]:
@@ -21,7 +24,7 @@ def export(weights: Weights, format: str, out: Path) -> list[str]:
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise FastloadError(f"{out} already exists. Remove it, or name another --out.")
     make_output_folder(out.parent)
-    partial = out.absolute().with_name(f".partial-{os.getpid()}-{out.absolute().name}")
+    partial = out.absolute().with_name(f".partial-{os.getpid()}{out.suffix if out.suffix.isascii() else ''}")
     try:
         notes = {"huggingface": _hugging_face, "dinov2": _official, "timm": _timm}[format](weights, partial, out)
         publish(partial, out)
@@ -30,15 +33,16 @@ def export(weights: Weights, format: str, out: Path) -> list[str]:
     return notes
 
 
-def _save(tensors: Tensors, path: Path) -> None:
-    tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+def _save(tensors: Tensors, path: Path, description: str | None = None) -> None:
+    """Other libraries ignore the `description`."""
+    state = OrderedDict((name, tensor.clone(memory_format=torch.contiguous_format)) for name, tensor in tensors.items())
+    notes = {models.DESCRIPTION_KEY: description} if description else {}
     if path.suffix == ".safetensors":
-        path.touch()
-        mode = path.stat().st_mode  # the library makes its files private, whatever the umask
-        save_file(tensors, path, {"format": "pt"})
-        path.chmod(mode)
-    else:
-        torch.save(tensors, path)
+        write_safetensors(state, path, {"format": "pt", **notes})
+        return
+    vars(state).update(notes)
+    with path.open("wb") as file:
+        torch.save(state, file)
 
 
 def _save_folder(folder: Path, tensors: Tensors, **documents: dict[str, Any]) -> None:
@@ -53,10 +57,6 @@ def _resize_note(weights: Weights, library: str) -> str:
         f"{library} resizes positions in its own way, so the table is stored at the training size: features agree at "
         f"{weights.image_size} px, and differ slightly at other sizes."
     )
-
-
-def _short_side(weights: Weights) -> int:
-    return weights.resize or round(weights.image_size * 256 / 224)
 
 
 def _hugging_face(weights: Weights, partial: Path, out: Path) -> list[str]:
@@ -80,21 +80,21 @@ def _hugging_face(weights: Weights, partial: Path, out: Path) -> list[str]:
     processor = {
         "image_processor_type": "BitImageProcessor",
         **{f"do_{step}": True for step in ("convert_rgb", "resize", "center_crop", "rescale", "normalize")},
-        "size": {"shortest_edge": _short_side(weights)},
+        "size": {"shortest_edge": weights.short_side},
         "resample": 3,  # bicubic
         "crop_size": {"height": weights.image_size, "width": weights.image_size},
         "rescale_factor": 1 / 255,
         "image_mean": weights.mean,
         "image_std": weights.std,
     }
-    _save_folder(partial, formats.to_hugging_face(tensors), config=config, preprocessor_config=processor)
+    _save_folder(partial, namings.to_hugging_face(tensors), config=config, preprocessor_config=processor)
     loading = f"Load it with transformers.AutoModel.from_pretrained({str(out)!r})."
     return [loading] if resizes_alike else [loading, _resize_note(weights, "transformers")]
 
 
 def _official(weights: Weights, partial: Path, out: Path) -> list[str]:
     model = weights.model
-    _save(weights.tensors, partial)
+    _save(weights.tensors, partial, models.describe(weights))
     return [
         f"Build the official model with img_size={(model.position_grid or 0) * model.patch_size}, "
         f"patch_size={model.patch_size}, embed_dim={model.width}, depth={model.depth}, num_heads={model.heads}, "
@@ -105,7 +105,7 @@ def _official(weights: Weights, partial: Path, out: Path) -> list[str]:
 
 
 def _timm(weights: Weights, partial: Path, out: Path) -> list[str]:
-    model, tensors = weights.model, formats.to_timm(weights.at_training_size())
+    model, tensors = weights.model, namings.to_timm(weights.at_training_size())
     # Of timm's DINOv2 models only the giant has SwiGLU; the arguments give either any other shape.
     name = f"vit_{'giant' if model.ffn == 'swiglu' else 'small'}_patch14{'_reg4' * bool(model.registers)}_dinov2"
     arguments = {
@@ -118,7 +118,7 @@ def _timm(weights: Weights, partial: Path, out: Path) -> list[str]:
         "reg_tokens": model.registers,
     }
     if out.suffix in (".pth", ".pt", ".bin", ".safetensors"):
-        _save(tensors, partial)
+        _save(tensors, partial, models.describe(weights))
         keywords = ", ".join(f"{key}={value}" for key, value in arguments.items())
         loading = f"timm.create_model({name!r}, checkpoint_path={str(out)!r}, {keywords})"
     else:
@@ -126,7 +126,7 @@ def _timm(weights: Weights, partial: Path, out: Path) -> list[str]:
             "input_size": [3, weights.image_size, weights.image_size],
             "fixed_input_size": True,
             "interpolation": "bicubic",
-            "crop_pct": weights.image_size / _short_side(weights),
+            "crop_pct": weights.image_size / weights.short_side,
             "mean": weights.mean,
             "std": weights.std,
             "num_classes": 0,

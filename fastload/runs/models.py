@@ -1,22 +1,29 @@
-"""Reading a backbone back: from a run, a Hugging Face name or folder, or an official weights file."""
+"""Reading a backbone back: from a run, a Hugging Face name, a folder of transformers or timm, or a weights file."""
 
+import argparse
 import json
 import logging
 import pickle
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from fastload.dinov2 import weights as formats
+from fastload.dinov2 import namings
+from fastload.dinov2.namings import Tensors
 from fastload.dinov2.vit import ViTSettings
-from fastload.dinov2.weights import Tensors, Weights
+from fastload.dinov2.weights import Weights
 from fastload.errors import FastloadError
+from fastload.files import plain_path
 from fastload.runs import checkpoints
 
+DESCRIPTION_KEY = "fastload_export"
+_FOLDER_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_RESIZED_BY_TRANSFORMERS: dict[str, Any] = {"position_offset": 0.0}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors")
 
@@ -52,53 +59,100 @@ def locate(name: str) -> Path:
 def read_weights(path: Path, *, student: bool = False, heads: int | None = None) -> Weights:
     """`heads` is for files that do not record it."""
     if (path / "config.json").exists():
-        return _from_hugging_face(path)
+        files = next(filter(None, (sorted(path.glob(pattern)) for pattern in _FOLDER_WEIGHTS)), [])
+        return _from_library(path, files)
     if path.is_dir():
         checkpoint = checkpoints.newest_intact(path)
         if checkpoint is None:
             raise FastloadError(
-                f"{path} holds neither an intact checkpoint nor a Hugging Face model. Name a run's folder."
+                f"{path} holds neither an intact checkpoint nor the config.json of a transformers or timm model. "
+                "Name a run's folder, or a weights file."
             )
         return _from_checkpoint(checkpoint, student)
-    tensors = _read_file(path)
-    if "optimizer.updates" in tensors:
+    if any(map(path.match, _FOLDER_WEIGHTS)) and _is_for_a_library(_read_json(path.with_name("config.json"))):
+        is_shard = "-of-" in path.name
+        return read_weights(path.parent) if is_shard else _from_library(path.parent, [path])
+    state, description = _read_file(path)
+    if isinstance(state, dict) and "optimizer.updates" in state:
         checkpoint = checkpoints.Checkpoint(path)
         checkpoint.verify()
         return _from_checkpoint(checkpoint, student)
-    if any("embeddings." in name for name in tensors) and path.with_name("config.json").exists():
-        return _from_hugging_face(path.parent)
-    return Weights.inferred(tensors, path, **({"heads": heads} if heads else {}))
+    backbone = namings.find_backbone(state, path)
+    if description:
+        view = json.loads(description)
+        found = Weights.inferred(backbone.tensors, path, view["image_size"], **view["model"])
+        return replace(found, resize=view["resize"], mean=tuple(view["mean"]), std=tuple(view["std"]))
+    known: dict[str, Any] = {"heads": heads} if heads else {}
+    return Weights.inferred(
+        backbone.tensors, path, **known, **_RESIZED_BY_TRANSFORMERS if backbone.is_hugging_face else {}
+    )
+
+
+def describe(weights: Weights) -> str:
+    """What a file of bare tensors would not tell `read_weights`."""
+    model = weights.model.model_dump(include={"heads", "position_offset", "position_antialias"})
+    view = {name: getattr(weights, name) for name in ("image_size", "resize", "mean", "std")}
+    return json.dumps({"version": 1, "model": model, **view})
 
 
 def _from_checkpoint(checkpoint: checkpoints.Checkpoint, student: bool) -> Weights:
-    prefix, settings = f"{'student' if student else 'teacher'}.backbone.", checkpoint.facts["settings"]
-    tensors = {
-        name.removeprefix(prefix): checkpoint.read(name) for name in checkpoint.names() if name.startswith(prefix)
-    }
+    role, settings = "student" if student else "teacher", checkpoint.facts["settings"]
+    tensors, head_tensors = {}, {}
+    for name in checkpoint.names():
+        if name.startswith(f"{role}.backbone."):
+            tensors[name.removeprefix(f"{role}.backbone.")] = checkpoint.read(name)
+        elif name.startswith(f"{role}."):
+            head_tensors[name.removeprefix(f"{role}.")] = checkpoint.read(name)
     model, crops = settings["model"], settings["crops"]
     grid = model["position_grid"] or crops["global_size"] // model["patch_size"]
     view = crops["global_size"], settings["eval"]["resize"], tuple(crops["mean"]), tuple(crops["std"])
-    return Weights(ViTSettings(**model | {"position_grid": grid}), tensors, *view)
+    return Weights(ViTSettings(**model | {"position_grid": grid}), tensors, *view, settings, head_tensors)
 
 
-def _from_hugging_face(folder: Path) -> Weights:
-    config, processor = (_read_json(folder / name) for name in ("config.json", "preprocessor_config.json"))
-    usual = config.get("hidden_act", "gelu") == "gelu" and config.get("layer_norm_eps", 1e-6) == 1e-6
-    if config.get("model_type") not in ("dinov2", "dinov2_with_registers") or not usual:
-        raise FastloadError(f"{folder} is not a standard DINOv2 model (its type is {config.get('model_type')!r}).")
-    files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
-    tensors = formats.from_hugging_face({name: t for file in files for name, t in _read_file(file).items()})
-    crop = processor.get("crop_size")
-    known = {
-        "heads": config.get("num_attention_heads", 12),
-        "position_offset": 0.0,
-        "mlp_ratio": config.get("mlp_ratio", 4),
-    }
-    found = Weights.inferred(tensors, folder, crop.get("height") if isinstance(crop, dict) else crop, **known)
-    size = processor.get("size")
-    resize = size.get("shortest_edge") if isinstance(size, dict) else None
+def _is_for_a_library(config: dict[str, Any]) -> bool:
+    return "model_type" in config or "architecture" in config
+
+
+def _from_library(folder: Path, files: list[Path]) -> Weights:
+    """A folder as transformers or timm save it."""
+    config = _read_json(folder / "config.json")
+    if isinstance(config.get("backbone_config"), dict):  # of a model for depth or segmentation
+        config = config["backbone_config"]
+    kind = str(config.get("architecture") or config.get("model_type"))
+    if "dinov2" not in kind:
+        raise FastloadError(f"{folder} holds a model of the type {kind!r}. {namings.SUPPORTED}")
+    if not files:
+        raise FastloadError(f"{folder} has a config.json, but no {' or '.join(_FOLDER_WEIGHTS)}. Download it again.")
+    state = {name: tensor for file in files for name, tensor in _read_file(file)[0].items()}
+    tensors = namings.find_backbone(state, folder).tensors
+    return (_from_timm if "architecture" in config else _from_hugging_face)(folder, config, tensors)
+
+
+def _from_timm(folder: Path, config: dict[str, Any], tensors: Tensors) -> Weights:
+    heads, view = config.get("model_args", {}).get("num_heads"), config.get("pretrained_cfg", {})
+    found = Weights.inferred(
+        tensors, folder, position_offset=0.0, position_antialias=True, **{"heads": heads} if heads else {}
+    )
+    # timm describes the released models at 518 px, where `inferred` has chosen the official protocol's 224.
+    is_that_view = view.get("crop_pct") and view.get("input_size", [0])[-1] == found.image_size
+    resize = round(found.image_size / view["crop_pct"]) if is_that_view else None
+    return replace(
+        found, resize=resize, mean=tuple(view.get("mean", found.mean)), std=tuple(view.get("std", found.std))
+    )
+
+
+def _from_hugging_face(folder: Path, config: dict[str, Any], tensors: Tensors) -> Weights:
+    for key, usual in {"hidden_act": "gelu", "layer_norm_eps": 1e-6}.items():
+        if config.get(key, usual) != usual:
+            raise FastloadError(f"{folder} has the {key} {config[key]!r}. fastload computes only DINOv2's, {usual!r}.")
+    processor = _read_json(folder / "preprocessor_config.json")
+    crop, size = processor.get("crop_size"), processor.get("size")
+    known = {"heads": config.get("num_attention_heads", 12), "mlp_ratio": config.get("mlp_ratio", 4)}
+    image_size = crop.get("height") if isinstance(crop, dict) else crop
+    found = Weights.inferred(tensors, folder, image_size, **known, **_RESIZED_BY_TRANSFORMERS)
+    resize = size.get("shortest_edge") if isinstance(size, dict) and image_size else None
     mean, std = tuple(processor.get("image_mean", found.mean)), tuple(processor.get("image_std", found.std))
-    return Weights(found.model, tensors, found.image_size, resize, mean, std)
+    return replace(found, resize=resize and max(resize, found.image_size), mean=mean, std=std)
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -108,15 +162,21 @@ def _read_json(path: Path) -> dict[str, Any]:
         raise FastloadError(f"{path} is not a JSON object ({error}). Download or export the model again.") from None
 
 
-def _read_file(path: Path) -> Tensors:
-    with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
+def _read_file(path: Path) -> tuple[Any, str | None]:
+    """What it holds, and the description that `export` gave it."""
     try:
-        return formats.from_official(load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True))
+        with path.open("rb") as file:
+            if file.read(9)[8:] == b"{":
+                with plain_path(path) as name, safe_open(name, "pt") as opened:
+                    return load_file(name), (opened.metadata() or {}).get(DESCRIPTION_KEY)
+            file.seek(0)
+            with torch.serialization.safe_globals([argparse.Namespace]):  # Trainers often save their arguments too.
+                state = torch.load(file, "cpu", weights_only=True)
+        return state, getattr(state, DESCRIPTION_KEY, None)
     except pickle.UnpicklingError:
         raise FastloadError(
             f"{path} is not a plain weights file: it is damaged, or loading it would run code. Save only the state "
-            "dict."
+            "dict, or use the official trainer's eval/*/teacher_checkpoint.pth."
         ) from None
     except (SafetensorError, RuntimeError, EOFError, ValueError, LookupError) as error:
         raise FastloadError(f"{path} is not a whole weights file ({str(error)[:100]}). Download it again.") from None

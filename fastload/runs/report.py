@@ -3,14 +3,17 @@
 import base64
 import io
 import math
+import re
 from collections.abc import Sequence
-from html import escape
+from html import escape, unescape
 from pathlib import Path
 
 from PIL import Image
 
 from fastload.files import write_atomically
+from fastload.runs import metrics
 from fastload.runs.metrics import Line
+from fastload.terminal import printable
 
 _COLOURS = ("#1971c2", "#e8590c", "#2f9e44", "#9c36b5", "#868e96")
 _CHARTS = {
@@ -28,7 +31,7 @@ body{font:15px/1.45 system-ui,sans-serif;max-width:1280px;margin:24px auto;paddi
 h1{font-size:22px;margin-bottom:0;overflow-wrap:anywhere}h2{font-size:15px;margin:20px 0 4px}
 pre{background:#f1f3f5;padding:10px;white-space:pre-wrap;overflow-wrap:anywhere;font-size:13px}img{max-width:100%}
 .charts{display:grid;grid-template-columns:repeat(auto-fill,minmax(330px,1fr));gap:0 24px}
-svg text{font-size:11px;fill:#495057}small{margin-right:10px;white-space:nowrap}li{color:#9a3412}
+svg text{font-size:11px;fill:#495057}small{margin-right:10px;white-space:nowrap}li,.failure{color:#9a3412}
 td,th{padding:2px 16px 2px 0;text-align:right}.bar{display:flex;width:min(360px,30vw);height:12px}
 """
 
@@ -39,24 +42,33 @@ def encode_picture(image: Image.Image) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def write_report(run: Path, lines: Sequence[Line], total_steps: int, plan: str, crops: str) -> None:
+def write_report(run: Path, lines: Sequence[Line], total_steps: int, plan: str, crops: str, failure: str = "") -> None:
     """`crops` is from `encode_picture`."""
     step = lines[-1]["step"] if lines else 0
     advice = "".join(
         f"<li>Step {line['step']:,}: {escape(text)}</li>" for line in lines for text in line.get("advice", ())
     )
     charts = "".join(_chart(title, keys, lines) for title, keys in _CHARTS.items())
-    refresh = '<meta http-equiv="refresh" content="60">' * (step < total_steps)
+    refresh = '<meta http-equiv="refresh" content="60">' if step < total_steps and not failure else ""
+    failed = f"<h2>The run failed</h2><pre class=failure>{escape(failure)}</pre>" if failure else ""
     write_atomically(
         run / "report.html",
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" '
         f'content="width=device-width">{refresh}'
-        f"<title>{escape(run.absolute().name)}</title><style>{_STYLE}</style><h1>{escape(str(run))}</h1>"
+        f"<title>{escape(printable(run.absolute().name))}</title><style>{_STYLE}</style><h1>{escape(printable(run))}</h1>{failed}"
         f"<p>Step {step:,} of {total_steps:,}</p><pre>{escape(plan)}</pre>"
         f"<h2>Advice</h2>{f'<ul>{advice}</ul>' if advice else '<p>None.</p>'}<div class=charts>{charts}</div>"
         f'{_time_split(lines)}<h2>Images and their crops</h2><img alt="Images beside their crops" '
         f'src="{crops}"></html>',
     )
+
+
+def record_failure(run: Path, lines: Sequence[str]) -> None:
+    """Rewrites the report with the reason and the last metrics. The ranks are gone, so the old page gives the rest."""
+    page = (run / "report.html").read_text(encoding="utf-8")
+    if found := re.search(r'<p>Step [\d,]+ of ([\d,]+)</p><pre>(.*?)</pre>.*src="(.*?)"', page, re.DOTALL):
+        total_steps, failure = int(found[1].replace(",", "")), "\n".join(map(printable, lines))
+        write_report(run, metrics.read(run), total_steps, unescape(found[2]), found[3], failure)
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastload.errors import FastloadError, missing_extra
+from fastload.files import plain_path
 from fastload.runs.metrics import Line
 
 Tracker = Callable[[int, dict[str, float]], object]
@@ -34,7 +35,9 @@ def open_trackers(
 def _tensorboard(run: Path, first_step: int, _: dict[str, Any], cleanup: ExitStack) -> Tracker:
     from torch.utils.tensorboard import SummaryWriter
 
-    writer = cleanup.enter_context(SummaryWriter(run / "tensorboard", purge_step=first_step + bool(first_step)))
+    writer = cleanup.enter_context(
+        SummaryWriter(cleanup.enter_context(plain_path(run)) / "tensorboard", purge_step=first_step + bool(first_step))
+    )
     return lambda step, numbers: [writer.add_scalar(key, value, step) for key, value in numbers.items()]
 
 

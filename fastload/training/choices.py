@@ -27,7 +27,7 @@ def continued(settings: TrainSettings, saved: TrainSettings, run: object) -> tup
     }
     if refused := [text for key, text in changed.items() if not may_change_on_resume(key)]:
         advice = "Restore them to resume, or start a new run with --out."
-        raise UsageError("\n".join([f"{run} holds a run with other settings:", *refused[:20], advice]))
+        raise UsageError(f"{run} holds a run with other settings:", *refused[:20], advice)
     return settings, ["Resuming with these changes:", *changed.values()] if changed else []
 
 

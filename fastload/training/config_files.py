@@ -1,5 +1,6 @@
 """Settings from a preset or a YAML file, `--set` and flags, in that order."""
 
+import copy
 import re
 from collections.abc import Iterable
 from importlib import resources
@@ -7,11 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from deepmerge import Merger
 
 from fastload.errors import UsageError, suggestion
+from fastload.files import decode_text
 
 _LARGEST_FILE = 1 << 20
 _PRESETS = resources.files("fastload.configs")
+
+
+def _on_other_type(_merger: Merger, _path: list[Any], old: Any, new: Any) -> Any:
+    """A section's heading with nothing under it reads as None, and changes nothing."""
+    return old if isinstance(old, dict) and new is None else new
+
+
+_MERGER = Merger([(dict, ["merge"])], ["override"], [_on_other_type])
 
 
 class _Loader(yaml.SafeLoader):
@@ -20,7 +31,7 @@ class _Loader(yaml.SafeLoader):
         for place, (key, _) in enumerate(node.value):
             if key.value in keys[:place]:
                 raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
 
 # YAML 1.1 takes 1e-4 for text.
@@ -48,7 +59,7 @@ def read_layers(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
         raise UsageError(f"--config {name} is neither a file nor a preset. {suggestion(name, preset_names())}")
     if len(content) > _LARGEST_FILE:
         raise UsageError(f"{name} is above 1 MiB, so it is no settings file. Name a YAML file or a preset.")
-    values = _parse(_text_of(content), name)
+    values = _parse(decode_text(content).content.replace("\xa0", " "), name)
     if not isinstance(values, dict):
         raise UsageError(f"{name} must hold settings as `key: value` lines.")
     values = nested(values.items())
@@ -77,18 +88,7 @@ def nested(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
 
 
 def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    def combined(old: Any, new: Any) -> Any:
-        if isinstance(new, dict):
-            return merged(old if isinstance(old, dict) else {}, new)
-        return old if isinstance(old, dict) and new is None else new  # a section heading with nothing under it
-
-    return base | {str(key): combined(base.get(key), value) for key, value in changes.items()}
-
-
-def _text_of(content: bytes) -> str:
-    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return content.decode("utf-16", "replace")
-    return content.decode("utf-8-sig", "replace").replace("\xa0", " ")
+    return _MERGER.merge(copy.deepcopy(base), copy.deepcopy(changes))
 
 
 def _parse(text: str, origin: str) -> Any:

@@ -5,11 +5,30 @@ import statistics
 from collections import Counter
 from collections.abc import Iterator
 
+from fastload.errors import FastloadError
 from fastload.runs.metrics import Line
 from fastload.training.settings import TrainSettings
 from fastload.training.topology import Topology
 
 _PATIENCE = 5  # lines in a row
+_MOST_SKIPPED_IN_A_ROW = 20  # above the 16 halvings that a loss scale may need
+
+
+def signs_of_divergence(line: Line, skipped_in_a_row: int, total_steps: int) -> str | None:
+    """A few bad steps are skipped and do no harm, but a run must not end in them and look finished."""
+    is_last = line["step"] == total_steps
+    if skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW or (is_last and skipped_in_a_row > total_steps / 2):
+        return f"the gradients of {skipped_in_a_row} steps in a row were not finite"
+    if is_last and not math.isfinite(line["loss"]):
+        return "the loss is not finite"
+    return None
+
+
+def divergence(step: int, problem: str) -> FastloadError:
+    return FastloadError(
+        f"Stopped at step {step:,}: {problem}. "
+        "Start a new run with a lower optim.base_lr or a longer optim.warmup, or, in fp16, resume in fp32."
+    )
 
 
 class Health:

@@ -1,28 +1,27 @@
 """One rank's training run: set up or resume, then step, log, evaluate and save."""
 
 import gc
+import math
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from fastload.beton.reader import Beton
 from fastload.cluster.hangs import HangWatch, name_ranks
 from fastload.dinov2.schedule import values_at
 from fastload.errors import FastloadError, UsageError
-from fastload.evaluation.features import extract
-from fastload.evaluation.knn import effective_rank, knn_accuracy
-from fastload.loader.image_set import ImageSet
-from fastload.loader.recipes import CenterCrop
-from fastload.runs import models
+from fastload.files import plain_path
 from fastload.runs.checkpoints import Checkpoint
+from fastload.runs.metrics import Line
 from fastload.terminal import progress
 from fastload.training import choices, execution
+from fastload.training.continuing import initial_tensors
+from fastload.training.evaluator import Evaluator, open_images
 from fastload.training.feed import Feed
+from fastload.training.health import divergence, signs_of_divergence
 from fastload.training.learner import Learner
 from fastload.training.monitor import Monitor
 from fastload.training.pace import Pace
@@ -31,9 +30,6 @@ from fastload.training.recorder import Recorder
 from fastload.training.settings import TrainSettings
 from fastload.training.topology import Topology
 from fastload.training.votes import Votes
-
-_MOST_SKIPPED_IN_A_ROW = 20  # above the 16 halvings that a loss scale may need
-_UNLABELLED_SAMPLE = 2048
 
 
 @dataclass(frozen=True)
@@ -66,7 +62,7 @@ class Run:
     def __init__(self, job: Job, topology: Topology, watch: HangWatch, cleanup: ExitStack) -> None:
         self._job, self._topology, self._watch, self._cleanup = job, topology, watch, cleanup
         self._folder = RunFolder(job.out, topology, cleanup)
-        self._images = self._open(job.train_file)
+        self._images = open_images(job.train_file, job.settings)
         checkpoint = self._folder.find_checkpoint()
         self._first_step = checkpoint.step if checkpoint else 0
         settings, self._changes = self._continued(checkpoint) if checkpoint else (job.settings, [])
@@ -78,14 +74,14 @@ class Run:
             "settings": self._settings.model_dump(mode="json"),
         }
         self._recorder = Recorder(self._folder, topology, self._settings, self._images)
+        self._evaluator = Evaluator(self._settings, topology, self._images, job.eval_files)
         will_step = self._first_step < min(job.stop_after or self._total_steps, self._total_steps)
         chosen, slots = execution.choose(self._settings, topology, self._recorder.say, will_step)
         self._learner = learner = Learner(self._settings, topology, chosen)
         if checkpoint:
             learner.load_state(self._folder.reader(checkpoint, learner.is_local))
         elif settings.init:
-            tensors = models.read_weights(models.locate(settings.init), heads=settings.model.heads).tensors
-            learner.initialise(lambda name: tensors.get(name.removeprefix("backbone.")))
+            learner.initialise(initial_tensors(settings).get)
         else:
             learner.initialise()
         self._feed = self._open_feed(slots)
@@ -93,32 +89,34 @@ class Run:
     def train(self) -> None:
         say, total, rounds = self._recorder.say, self._total_steps, self._learner.sync_every
         last_step = min(-(-(self._job.stop_after or total) // rounds) * rounds, total)  # saves fall on merges
-        if self._first_step >= last_step:
-            self._recorder.start(self._first_step, self._plan(), self._facts, self._cleanup)
-            self._recorder.write_report()
-            say(f"{self._job.out} is already at step {self._first_step:,} of {total:,}. Nothing to do.")
+        done, plan = self._first_step, self._plan()
+        if done < last_step:
+            say(*plan, *self._changes)
+        self._recorder.start(done, plan, self._facts, self._cleanup)
+        owes_evaluation = self._should_evaluate(done) and not self._recorder.has_evaluated(done)
+        if done >= last_step and not owes_evaluation:
+            say(f"{self._job.out} is already at step {done:,} of {total:,}. Nothing to do.")
             return
-        say("\n".join([self._plan(), *self._changes]))
-        self._recorder.start(self._first_step, self._plan(), self._facts, self._cleanup)
-        if self._first_step == 0:
-            self._recorder.log({"step": 0, **self._evaluate(0)})
-        with progress(total, visible=self._topology.leads_node) as show, self._profiling() as on_step:
-            done = self._take_steps(range(self._first_step, last_step), show, on_step)
+        was_cut_short = owes_evaluation and not self._evaluate(done, {})
+        if done < last_step and not was_cut_short:
+            with progress(total, visible=self._topology.leads_node) as show, self._profiling() as on_step:
+                done, was_cut_short = self._take_steps(range(done, last_step), show, on_step)
         self._recorder.write_report()
-        self._folder.finish_saving()
-        self._topology.gather(None)  # nobody claims success before every folder has its checkpoint
-        ending = "Finished" if done == total else f"Stopped at step {done:,} of {total:,}; the same command resumes"
+        self._finish_saving()
+        if done == total and not was_cut_short:
+            ending = "Finished"
+        else:
+            ending = f"Stopped at step {done:,} of {total:,}; the same command resumes"
         say(f"{ending}. See {self._job.out / 'report.html'}")
 
-    def _take_steps(self, steps: range, show: Callable[[int, str], None], on_step: Callable[[], object]) -> int:
-        settings, learner, total = self._settings, self._learner, self._total_steps
+    def _take_steps(
+        self, steps: range, show: Callable[[int, str], None], on_step: Callable[[], object]
+    ) -> tuple[int, bool]:
+        """The step reached, and whether a stop cut its evaluation short."""
+        settings, learner, total, is_due = self._settings, self._learner, self._total_steps, self._is_due
         monitor = Monitor(learner.measures, self._topology, settings, len(self._images), learner.execution.dtype)
         votes = Votes(self._topology, 60 * settings.checkpoint_minutes)
-
-        def is_due(done: int, interval: int) -> bool:
-            """At the first merge at or after each multiple of `interval`; without merging, at each multiple."""
-            return done == total or (done % learner.sync_every == 0 and done % interval < learner.sync_every)
-
+        was_cut_short = False
         gc.freeze()  # otherwise each full collection walks through all of torch's objects, and every rank waits
         pace = Pace(self._watch, self._topology.device, settings.compute.hang_seconds, learner.sync_every)
         with closing(self._feed.micro_batches(steps)) as batches:
@@ -128,11 +126,11 @@ class Run:
                     monitor.record(learner.step(batches, len(self._feed.slots), values, merge=is_due(done, 1)))
                     votes.exchange()
                     stopping = done == steps.stop or (votes.stop and is_due(done, 1))
-                    saving = stopping or is_due(done, 1 if votes.save else settings.checkpoint_every or total)
-                    evaluating = done == total or (
-                        is_due(done, settings.eval.every or max(-(-total // 10), 50)) and not votes.stop
+                    evaluating = self._should_evaluate(done)
+                    saving = (
+                        stopping or evaluating or is_due(done, 1 if votes.save else settings.checkpoint_every or total)
                     )
-                    logging = saving or evaluating or done % settings.log_every == 0 or done == steps.start + 1
+                    logging = saving or done % settings.log_every == 0 or done == steps.start + 1
                     if logging:  # this waits for the device, so it is where a hung GPU shows
                         line = monitor.line(done, values, self._feed.pipeline.wait_s, learner.communication.total_s())
                 on_step()
@@ -141,15 +139,32 @@ class Run:
                 show(done, monitor.describe(line))
                 with self._watch.doing("saving or evaluating"), monitor.paused():
                     self._folder.finish_saving(wait=False)
-                    if saving and monitor.skipped_in_a_row < _MOST_SKIPPED_IN_A_ROW:  # first: evaluating may fail
+                    self._require_learning(line, monitor.skipped_in_a_row)
+                    if saving:
                         self._folder.save(learner, done, self._facts)
                         votes.saved()
-                    self._recorder.log(line | (self._evaluate(done) if evaluating else {}))
-                    _require_finite(monitor, done)
-                if stopping:
+                    if evaluating:
+                        self._finish_saving()  # An evaluation that fails ends every rank at once.
+                        was_cut_short = not self._evaluate(done, line)
+                    else:
+                        self._recorder.log(line)
+                if stopping or was_cut_short:
                     break
         votes.finish()
-        return done
+        return done, was_cut_short
+
+    def _finish_saving(self) -> None:
+        """Returns once every folder has its checkpoint. A collective."""
+        self._folder.finish_saving()
+        self._topology.gather(None)
+
+    def _require_learning(self, line: Line, skipped_in_a_row: int) -> None:
+        """A run that has diverged is not saved, since that would push out its good checkpoints."""
+        problem = signs_of_divergence(line, skipped_in_a_row, self._total_steps)
+        if problem := next(filter(None, self._topology.gather(problem)), None):
+            self._recorder.log(line)
+            self._finish_saving()
+            raise divergence(line["step"], problem)
 
     def _open_feed(self, slots: list[range]) -> Feed:
         """GPU decoders round differently from the CPU's, so either all ranks use one, or none does. A collective."""
@@ -169,32 +184,34 @@ class Run:
             feed = Feed(self._images, settings.model_copy(update={"data": data}), *options)
         return feed
 
-    def _open(self, file: Path) -> ImageSet:
-        return open_images(file, self._job.settings)
-
     def _continued(self, checkpoint: Checkpoint) -> tuple[TrainSettings, list[str]]:
         job = self._job
         if checkpoint.facts["data"] != self._images.beton.fingerprint:
             raise UsageError(f"{job.out} holds a run on other data than {job.train_file}. Start a new run with --out.")
         return choices.continued(job.settings, TrainSettings(**checkpoint.facts["settings"]), job.out)
 
-    def _evaluate(self, step: int) -> dict[str, Any]:
-        torch.cuda.empty_cache()  # GPU decoders allocate outside torch, and cannot take from its cache
-        settings, model = self._settings, self._learner.teacher_backbone()
-        crops, decoder = settings.crops, self._feed.decoder_to_reuse
-        view = CenterCrop(size=crops.global_size, resize=settings.eval.resize, mean=crops.mean, std=crops.std)
-        bank_file, query_file = self._job.eval_files or (None, self._job.train_file)
-        most = settings.eval.queries if bank_file else min(settings.eval.queries, _UNLABELLED_SAMPLE)
-        queries = extract(model, self._open(query_file), view, most, decoder)
-        results = {"effective_rank": effective_rank(queries.vectors)}
-        text = f"effective rank {results['effective_rank']:.1f} of {settings.model.width}"
-        if bank_file:
-            bank = extract(model, self._open(bank_file), view, settings.eval.bank, decoder)
-            for top1, top5 in knn_accuracy(bank, queries, [settings.eval.k]).values():
-                results |= {"knn_top1": top1, "knn_top5": top5}
-                text = f"k-NN accuracy {top1:.1%}, {text}"
-        self._recorder.say(f"step {step:,}: {text}")
-        return results
+    def _evaluate(self, step: int, line: Line) -> bool:
+        """Logs the line with the results. False if a stop cut the evaluation short."""
+        results = None
+        try:
+            results = self._evaluator.evaluate(self._learner.teacher_backbone(), self._feed.decoder_to_reuse)
+        finally:
+            if line or results:
+                self._recorder.log({"step": step, **line, **(results or {})})
+        if results is None:
+            return False
+        self._recorder.say(f"step {step:,}: {self._evaluator.describe(results)}")
+        if not math.isfinite(results["effective_rank"]):
+            raise divergence(step, "the teacher's features are not finite")
+        return True
+
+    def _is_due(self, done: int, interval: int) -> bool:
+        """At the first merge at or after each multiple of `interval`; without merging, at each multiple."""
+        rounds = self._learner.sync_every
+        return done == self._total_steps or (done % rounds == 0 and done % interval < rounds)
+
+    def _should_evaluate(self, done: int) -> bool:
+        return self._is_due(done, self._settings.eval.every or max(math.ceil(self._total_steps / 10), 50))
 
     @contextmanager
     def _profiling(self) -> Iterator[Callable[[], object]]:
@@ -212,7 +229,8 @@ class Run:
                     tracing.callback(
                         self._recorder.say, f"Wrote the profile {path}; Perfetto or chrome://tracing opens it."
                     )
-                    tracing.callback(profiler.export_chrome_trace, str(path))
+                    folder = tracing.enter_context(plain_path(path.parent))
+                    tracing.callback(profiler.export_chrome_trace, str(folder / path.name))
                     tracing.enter_context(profiler)
                 elif done == skipped + 3:
                     tracing.close()
@@ -221,7 +239,7 @@ class Run:
             advance(0)
             yield lambda: advance(next(steps))
 
-    def _plan(self) -> str:
+    def _plan(self) -> list[str]:
         settings, topology, slots = self._settings, self._topology, self._feed.slots
         model, loader = settings.model, self._feed.pipeline.stats()
         parameters, chosen = self._learner.parameter_count, self._learner.execution
@@ -240,18 +258,4 @@ class Run:
             "work": f"global batch {settings.batch_size:,} in {len(slots)} micro-batch(es) of {len(slots[-1])} a rank; "
             f"{self._total_steps:,} steps{resumed}",
         }
-        return "\n".join(f"{name:8} {text}" for name, text in plan.items())
-
-
-def open_images(file: Path, settings: TrainSettings) -> ImageSet:
-    """The field settings are for FFCV's files; ours, such as --eval-data beside them, have their own names."""
-    beton, data = Beton(file), settings.data
-    return ImageSet(beton) if beton.structure.catalog else ImageSet(beton, data.image_field, data.label_field)
-
-
-def _require_finite(monitor: Monitor, step: int) -> None:
-    if monitor.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
-        raise FastloadError(
-            f"Stopped at step {step:,}: the gradients of {monitor.skipped_in_a_row} steps in a row were not finite. "
-            "Start a new run with a lower optim.base_lr or a longer optim.warmup, or, in fp16, resume in fp32."
-        )
+        return [f"{name:8} {text}" for name, text in plan.items()]

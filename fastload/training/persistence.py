@@ -1,6 +1,7 @@
 """Saving and resuming across nodes that may or may not share a disk. Every folder gets whole checkpoints."""
 
 import secrets
+import shutil
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -68,7 +69,7 @@ class RunFolder:
         self.finish_saving()
         own_only = learner.is_local and self._topology.leads_node and not self.is_writer
         tensors = {
-            name: tensor.detach().to("cpu", copy=True).numpy()
+            name: tensor.detach().to("cpu", copy=True)
             for name, tensor in learner.whole_state()
             if self.is_writer or (own_only and name.startswith(("adam", "optimizer")))
         }
@@ -107,7 +108,7 @@ class RunFolder:
         sends = self._topology.rank == source
         receivers = [rank for rank, flag in enumerate(self._topology.gather(receives)) if flag]
         if sends or receives:
-            path.parent.mkdir(exist_ok=True)
+            (partial if receives else path).parent.mkdir(parents=True, exist_ok=True)
             with path.open("rb") if sends else partial.open("wb") as file:
                 for start in range(0, size, _TRANSFER_BYTES):
                     chunk = torch.empty(min(_TRANSFER_BYTES, size - start), dtype=torch.uint8)
@@ -121,4 +122,5 @@ class RunFolder:
         if receives:
             Checkpoint(partial).verify()
             publish(partial, path)
+            shutil.rmtree(partial.parent)
         self._topology.gather(None)

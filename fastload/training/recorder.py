@@ -12,7 +12,7 @@ from fastload.loader.image_set import ImageSet
 from fastload.runs import metrics, report
 from fastload.runs.preview import contact_sheet
 from fastload.runs.trackers import open_trackers
-from fastload.terminal import say
+from fastload.terminal import printable, say
 from fastload.training.health import Health
 from fastload.training.persistence import RunFolder
 from fastload.training.settings import TrainSettings
@@ -32,9 +32,9 @@ class Recorder:
         self._plan = self._crops = ""
         self._reported_at = -float("inf")
 
-    def start(self, first_step: int, plan: str, facts: dict[str, Any], cleanup: ExitStack) -> None:
+    def start(self, first_step: int, plan: list[str], facts: dict[str, Any], cleanup: ExitStack) -> None:
         """A collective. Lines after the checkpoint are dropped; a new or stale folder takes a peer's history."""
-        run, self._plan = self._folder.path, plan
+        run, self._plan = self._folder.path, "\n".join(map(printable, plan))
         own = metrics.read(run) if first_step and self._folder.is_writer else []
         self._history = max(self._topology.gather([line for line in own if line["step"] <= first_step]), key=len)
         self._track = open_trackers(
@@ -48,6 +48,11 @@ class Recorder:
             )
             metrics.replace(run, self._history)
             self._crops = report.encode_picture(contact_sheet(self._images, self._settings.crops, rows=4))
+            self.write_report()
+
+    def has_evaluated(self, step: int) -> bool:
+        """Alike on all ranks after `start`, and until the first `log`."""
+        return any(line["step"] == step and line.get("effective_rank") is not None for line in self._history)
 
     def log(self, line: metrics.Line) -> None:
         for warning in self._health.new_warnings(line) if "loss" in line else ():
@@ -78,6 +83,6 @@ class Recorder:
         self._advice.append(text)
         self.say(f"Warning: {text}")
 
-    def say(self, text: str) -> None:
+    def say(self, *lines: str) -> None:
         if self._topology.leads_node:
-            say(text)
+            say(*lines)

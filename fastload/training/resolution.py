@@ -11,78 +11,63 @@ from fastload.cluster.launcher import Launch
 from fastload.dinov2.weights import Weights
 from fastload.errors import FastloadError
 from fastload.runs import checkpoints, models
-from fastload.training import config_files, official
+from fastload.training import config_files, continuing, official
 from fastload.training.config_files import merged
 from fastload.training.settings import TrainSettings
 
-# New heads learn on a frozen backbone first. The backbone then warms up to a rate far below that of training anew.
-_CONTINUING = {
-    "model": {"drop_path": 0.0},  # even 0.1 scatters the released ViT-S's features, and the heads turn uniform
-    "loss": {"centering": "sinkhorn_knopp"},
-    "optim": {
-        "peak_lr": None,
-        "base_lr": 4e-3,
-        "backbone_lr_multiplier": 0.025,
-        "freeze_backbone": 0.2,
-        "layerwise_decay": 0.8,
-        "patch_embed_lr_multiplier": 0.2,
-        "weight_decay": [0.04, 0.04],
-    },
-    "teacher": {"temperature": [0.04, 0.04]},  # kept sharp, since new heads start close to uniform
-}
-_ARCHITECTURE = {
-    "width",
-    "depth",
-    "heads",
-    "patch_size",
-    "registers",
-    "ffn",
-    "mlp_ratio",
-    "position_grid",
-    "position_offset",
-    "position_antialias",
-}
-
 
 def resolve(
-    config: str | None, changes: dict[str, Any], beton: Beton, out: Path, launch: Launch, tell: Callable[[str], None]
+    config: str | None, changes: dict[str, Any], beton: Beton, out: Path, launch: Launch, tell: Callable[..., None]
 ) -> tuple[TrainSettings, Weights | None]:
-    if config is None and (steps := checkpoints.saved_steps(out)):
-        saved = out / "config.yaml"
+    steps = checkpoints.saved_steps(out)
+    if config is None and steps:
         tell(f"No --config was given, so continuing with the settings of {out}.")
-        values = (
-            config_files.read_config(str(saved))
-            if saved.exists()
-            else checkpoints.Checkpoint(checkpoints.path_of(out, steps[-1])).facts["settings"]
-        )
-        return TrainSettings(**merged(values, changes)), None
+        return TrainSettings(**merged(_saved_values(out, steps), changes)), None
 
     preset, own = config_files.read_layers(config) if config else ({}, {})
     if config and not preset and official.is_official(own):
         translated, notes = official.translate(own, launch.world_size, config, "steps" in changes)
         own = config_files.nested(translated.items())
-        tell("\n".join(notes))
-    own = merged(own, changes)
+        tell(*notes)
+    own, is_named = _changed(own, changes), bool(preset)
     weights = None
     if own.get("init"):
         heads = own["model"].get("heads") if isinstance(own.get("model"), dict) else None
         weights = models.read_weights(models.locate(str(own["init"])), heads=heads)
     if config is None and launch.gpu_problem:  # the default for a CPU would quietly be another model
         raise FastloadError(
-            f'{launch.gpu_problem}\nTo train on the CPU instead, pass --config, or set CUDA_VISIBLE_DEVICES="".'
+            launch.gpu_problem, 'To train on the CPU instead, pass --config, or set CUDA_VISIBLE_DEVICES="".'
         )
     if config is None:
         name, preset = _default_preset(beton, launch, weights)
         tell(f"No --config was given, so using {name}.")
     if weights:
-        preset = _continuing(preset, weights, takes_crop_sizes=config is None)
+        preset = continuing.defaults(preset, weights, own, is_named)
+        if steps and not is_named:  # The run keeps what it began with, even where these defaults have changed since.
+            began_with = _saved_values(out, steps)
+            preset = merged(preset, {key: began_with[key] for key in continuing.KEPT_FROM_A_RUN if key in began_with})
         # The teacher averages over a tenth of a short run. At the usual 0.994 it would hardly move in one.
         length = TrainSettings(**merged(preset, own)).total_steps(len(beton))
         preset = merged(preset, {"teacher": {"momentum": [min(max(1 - 10 / length, 0.9), 0.994), 1.0]}})
-    settings = TrainSettings(**merged(preset, own))
+    settings = TrainSettings(**_changed(preset, own))
     if weights:
         weights.require_fit(settings.backbone, own["init"])
     return settings, weights
+
+
+def _saved_values(run: Path, steps: list[int]) -> dict[str, Any]:
+    if (run / "config.yaml").exists():
+        return config_files.read_config(str(run / "config.yaml"))
+    return checkpoints.Checkpoint(checkpoints.path_of(run, steps[-1])).facts["settings"]
+
+
+def _changed(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """`eval.resize` belongs to the crop size that it was given with, so it follows a later change of that size."""
+    before, after = continuing.given_global_size(values), continuing.given_global_size(changes)
+    resize = values["eval"].get("resize") if isinstance(values.get("eval"), dict) else None
+    if before and after and isinstance(resize, int):
+        values = merged(values, {"eval": {"resize": round(resize * after / before)}})
+    return merged(values, changes)
 
 
 def _default_preset(beton: Beton, launch: Launch, weights: Weights | None) -> tuple[str, dict[str, Any]]:
@@ -105,19 +90,3 @@ def _default_preset(beton: Beton, launch: Launch, weights: Weights | None) -> tu
         )
     fitting = max(1 << max((len(beton) // 4).bit_length() - 1, 1), launch.world_size)  # at least four steps an epoch
     return name, values | {"batch_size": min(TrainSettings(**values).batch_size, fitting)}
-
-
-def _continuing(preset: dict[str, Any], weights: Weights, takes_crop_sizes: bool) -> dict[str, Any]:
-    crops, patch = TrainSettings(**preset).crops, weights.model.patch_size
-    sizes = (
-        (weights.image_size, weights.image_size * 96 / 224)
-        if takes_crop_sizes
-        else (crops.global_size, crops.local_size)
-    )
-    global_size, local_size = (max(round(size / patch), 1) * patch for size in sizes)
-    from_weights = {
-        "model": weights.model.model_dump(include=_ARCHITECTURE),
-        "crops": {"global_size": global_size, "local_size": local_size, "mean": weights.mean, "std": weights.std},
-        "eval": {"resize": weights.resize if global_size == weights.image_size else None},
-    }
-    return merged(merged(preset, _CONTINUING), from_weights)

@@ -90,6 +90,14 @@ class TrainSettings(Settings):
         return self
 
     @model_validator(mode="after")
+    def _evaluation_crop_fits(self) -> Self:
+        if self.eval.resize and self.eval.resize < self.crops.global_size:
+            raise ValueError(
+                f"eval.resize ({self.eval.resize}) must be at least crops.global_size ({self.crops.global_size})"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _merging_needs_whole_nodes(self) -> Self:
         if self.sync_every > 1 and self.compute.sharding == "full":
             raise ValueError("--sync-every needs a whole model on each node; leave out --sharding full")

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -71,12 +70,12 @@ class ShardedNetwork:
         """From this rank's rows of that parameter, or of anything shaped like it. A collective over the shard group."""
         if not self._is_sharded(name):
             return rows
-        shape, shards = self.whole_shapes[name], self.topology.shards
-        pieces = rows.new_zeros(shards, math.ceil(shape[0] / shards), *shape[1:])
-        own = torch.zeros_like(pieces[0])
-        own[: len(rows)] = rows
-        dist.all_gather(list(pieces), own, self.topology.shard_group)
-        return pieces.flatten(0, 1)[: shape[0]]
+        sharded = self.parameters[name]
+        assert isinstance(sharded, DTensor)
+        spread = DTensor.from_local(
+            rows, sharded.device_mesh, sharded.placements, shape=sharded.shape, stride=sharded.stride()
+        )
+        return spread.full_tensor()
 
     def hold(self, more_micro_batches: bool) -> None:
         """While more micro-batches follow, weights stay gathered and gradients stay unreduced."""

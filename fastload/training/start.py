@@ -1,19 +1,21 @@
 """From a command's arguments to a launched job. Whatever can be refused is refused here, before any rank starts."""
 
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from fastload.beton.reader import Beton
 from fastload.cluster.launcher import Launch
-from fastload.errors import UsageError
-from fastload.files import make_output_folder
+from fastload.errors import FastloadError, UsageError
+from fastload.files import exclusive_use, make_output_folder
 from fastload.loader import selection
-from fastload.runs import data_files, trackers
-from fastload.training.loop import Job, open_images, run_rank
+from fastload.runs import data_files, report, trackers
+from fastload.training.evaluator import open_images
+from fastload.training.loop import Job, run_rank
 from fastload.training.resolution import resolve
 from fastload.training.settings import PER_NODE, TrainSettings
 
@@ -50,14 +52,24 @@ def train(
     # A node that resumes from its own config.yaml has not read the weights, and needs none.
     optional = {"initial weights": sum(initial)} if initial else {}
     del weights
-    launch.run(
-        run_rank,
-        (Job(settings, train_file, eval_files, out, stop_after, profile),),
-        facts,
-        optional,
-        stops_gracefully=True,
-    )
+    job = Job(settings, train_file, eval_files, out, stop_after, profile)
+    with _reporting_failure(out):
+        launch.run(run_rank, (job,), facts, optional, stops_gracefully=True)
     return out
+
+
+@contextmanager
+def _reporting_failure(run: Path) -> Iterator[None]:
+    """Only a report that this job wrote is changed, not that of a run which it was refused to resume or to join."""
+    page = run / "report.html"
+    written_before = page.stat().st_mtime_ns if page.exists() else None
+    try:
+        yield
+    except FastloadError as error:
+        with suppress(OSError, FastloadError), exclusive_use(run, "training job"):
+            if page.stat().st_mtime_ns != written_before:
+                report.record_failure(run, error.lines)
+        raise
 
 
 def require_runnable(settings: TrainSettings, train_file: Path, launch: Launch) -> None:
@@ -81,9 +93,7 @@ def _evaluation_files(train_file: Path, eval_data: Path | None, settings: TrainS
     else:
         files = data_files.evaluation_files(eval_data)
     for file in files or ():
-        images = open_images(file, settings)
-        labels = images.labels(np.arange(min(len(images), 10_000)))
-        if labels.ndim != 1 or labels.dtype.kind != "i" or labels.max() < 0:
+        if not open_images(file, settings).has_class_labels():
             if eval_data:
                 raise UsageError(
                     f"--eval-data needs class labels, and {file} has none. Name a labelled, converted folder."

@@ -54,6 +54,13 @@ class Topology:
                 proof.prove(group, device, watch)
         return cls(device, rank, world_size, per_node, shards, shard_group, replica_group, None, control_group, by_node)
 
+    def any(self, flag: bool) -> bool:
+        """Whether it is true on some rank. A collective."""
+        count = torch.tensor(int(flag), device="cpu")
+        if self.world_size > 1:
+            dist.all_reduce(count, group=self.control_group)
+        return bool(count)
+
     @property
     def nodes(self) -> int:
         return self.world_size // self.ranks_per_node

@@ -60,9 +60,14 @@ def survives(path):
     return True
 
 
-def test_the_loader_survives_any_flipped_byte_of_rows_and_jpegs(small):
-    outcomes = [survives(small) for _ in flipped(small, [*range(2106, 2178), *range(3072, 5200, 3)])]
-    assert 20 < sum(outcomes) < len(outcomes) - 20
+def test_a_flipped_bit_in_any_row_or_image_is_an_error(small):
+    parsed = Beton(small).structure
+    spans = zip(parsed.rows["image"]["pointer"].tolist(), parsed.image_lengths["image"].tolist(), strict=True)
+    offsets = [*range(2106, 2178), *(at for start, length in spans for at in range(start, start + length, 5))]
+    for _ in flipped(small, offsets):
+        for read in (lambda: Loader(small, recipe=RECIPE, batch_size=3, num_workers=1), lambda: Beton(small)):
+            with pytest.raises(FastloadError):
+                list(read())
 
 
 def test_ffcv_files_survive_flips_in_their_structure(ffcv_files, tmp_path):

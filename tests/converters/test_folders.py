@@ -86,7 +86,7 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     (elsewhere / "back").symlink_to(root / "a")
     os.mkfifo(root / "a/pipe.jpg")
     assert converted(tmp_path, []) == {"train": {"a/1.jpg": 0, "a/2.jpg": 0, "b/1.jpg": 1}}
-    assert (tmp_path / "out/skipped.txt").read_text().startswith("a/3.jpg: cannot be read")
+    assert (tmp_path / "out/skipped.txt").read_text().startswith("a/3.jpg: it is a link to nothing")
 
 
 def test_any_file_name_works(tmp_path):

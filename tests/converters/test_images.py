@@ -117,3 +117,36 @@ def test_unusable_files_are_named_with_the_reason(tmp_path, content, reason):
     with pytest.raises(FastloadError, match=f"image.dat: .*{reason}"):
         stored(tmp_path, content)
     assert not (tmp_path / "out/train.beton").exists()
+
+
+def turned():
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    return encoded(PHOTO, exif=exif, quality=95)
+
+
+JPEG_KINDS = {
+    "plain": encoded(PHOTO, quality=95),
+    "optimised": encoded(PHOTO, optimize=True, quality=95),
+    "progressive": encoded(PHOTO, progressive=True, quality=95),
+    "CMYK": encoded(PHOTO.convert("CMYK"), quality=95),
+    "turned": turned(),
+}
+
+
+@pytest.mark.parametrize("kind", JPEG_KINDS)
+@pytest.mark.parametrize("format", [None, "raw"])
+def test_a_jpeg_with_all_its_pixels_is_kept(tmp_path, kind, format):
+    whole = JPEG_KINDS[kind]
+    expected = stored(tmp_path, whole, format=format)[0]
+    for content in (whole[:-2], whole[:-1], whole[:-2] + bytes(999), whole + bytes(999), whole + b"a trailer"):
+        assert (stored(tmp_path, content, format=format)[0] == expected).all()
+
+
+@pytest.mark.parametrize("kind", JPEG_KINDS)
+def test_a_jpeg_that_is_partly_zeros_is_refused(tmp_path, kind):
+    whole = JPEG_KINDS[kind]
+    half, rest = whole[: len(whole) // 2], len(whole) - len(whole) // 2
+    for content in (half + bytes(rest), half + bytes(8 * rest), half + bytes(rest - 2) + whole[-2:]):
+        with pytest.raises(FastloadError, match="truncated"):
+            stored(tmp_path, content)

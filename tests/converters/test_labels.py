@@ -5,18 +5,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastload import FastloadError
+from fastload.converters.description import describe
 from fastload.converters.labelling import apply_labels
 from fastload.converters.source import Item, Source
+from fastload.converters.tables import Table
 
 NAMES = ["2023/a.jpg", "2023/my b.jpg", "2024/café.JPG"]
 EXPECTED = dict(zip(NAMES, ["tabby cat", "dog", "été"], strict=True))
 CLEAN = "path,label\n2023/a.jpg,tabby cat\n2023/my b.jpg,dog\n2024/café.JPG,été\n"
 
 
-def labelled(tmp_path, content, names=NAMES):
+def labelled(tmp_path, content, names=NAMES, encoding=None):
     (tmp_path / "labels").write_bytes(content if isinstance(content, bytes) else content.encode())
     source = Source({"train": [Item(name, None, 0) for name in names]}, None)
-    apply_labels(source, tmp_path / "labels")
+    apply_labels(source, Table.on_disk(tmp_path / "labels", tmp_path, encoding))
     return {item.name: item.label for item in source.splits["train"]}, source
 
 
@@ -24,6 +26,7 @@ VARIANTS = {
     "clean": CLEAN,
     **{f"separator {separator!r}": CLEAN.replace(",", separator) for separator in (";", "\t", "|", " , ", " ")},
     **{encoding: CLEAN.replace("\n", "\r\n").encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")},
+    **{encoding: CLEAN.encode(encoding) for encoding in ("utf-16-le", "utf-16-be")},
     "no heading": CLEAN.partition("\n")[2],
     "title rows": "My labels, 2026\n,\n" + CLEAN.replace("path,label", "File Name,CLASS") + ",\n",
     "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
@@ -39,7 +42,18 @@ VARIANTS = {
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_form_equals_the_clean_file(tmp_path, name):
     labels, source = labelled(tmp_path, VARIANTS[name])
-    assert (labels, source.classes, source.notes) == (EXPECTED, ["dog", "tabby cat", "été"], [])
+    assert (labels, source.classes) == (EXPECTED, ["dog", "tabby cat", "été"])
+    assert ["read as windows-1252, which gives 'café'" in note for note in source.notes] == [True] * (name == "cp1252")
+
+
+@pytest.mark.parametrize(("encoding", "label"), [("cp1251", "кошка"), ("shift_jis", "ねこ")])
+def test_another_encoding_is_announced_and_can_be_named(tmp_path, encoding, label):
+    content = f"a.jpg,{label}\nb.jpg,dog\n".encode(encoding)
+    assert "--labels-encoding" in labelled(tmp_path, content, ["a.jpg", "b.jpg"])[1].notes[0]
+    labels, source = labelled(tmp_path, content, ["a.jpg", "b.jpg"], encoding)
+    assert (labels["a.jpg"], source.notes) == (label, [])
+    with pytest.raises(FastloadError, match="can't decode"):
+        labelled(tmp_path, content, ["a.jpg", "b.jpg"], "utf-8")
 
 
 def test_numbers_stay_class_numbers(tmp_path):
@@ -62,7 +76,7 @@ def test_rows_and_images_without_a_partner_are_reported(tmp_path):
     labels, source = labelled(tmp_path, CLEAN.replace("2023/a.jpg", "2025/a.jpg"))
     assert labels == EXPECTED | {"2023/a.jpg": None}
     assert "line 2 (2025/a.jpg)" in source.notes[0]
-    assert "get -1: 2023/a.jpg" in source.notes[1]
+    assert "get the label -1: 2023/a.jpg" in describe(source, "in", True)[-1]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import errno
+import os
 import shutil
 import signal
 import sys
@@ -5,7 +7,8 @@ import sys
 import pytest
 
 from fastload import Beton, FastloadError, convert
-from fastload.converters import parallel
+from fastload.converters import parallel, retrying
+from fastload.converters.folders import Folder
 from fastload.files import exclusive_use
 from tests.commands import finished, started
 from tests.pictures import picture, write_tree
@@ -153,5 +156,69 @@ def test_finding_nothing_or_losing_most_says_what_was_found(tmp_path):
     assert not list((tmp_path / "out").glob("train*"))
     for path in root.glob("*.jpg"):
         path.unlink()
-    with pytest.raises(FastloadError, match=r"Found no image .* 1 \.mp4"):
+    with pytest.raises(FastloadError, match=r"Found no image .* c\.mp4"):
         convert(root, out=tmp_path / "out")
+
+
+def failing(monkeypatch, owner, name, part, times):
+    """The first calls that mention `part` meet an error of the storage."""
+    original, left = getattr(owner, name), [times]
+
+    def call(*arguments):
+        if part in str(arguments[-1]) and left[0]:
+            left[0] -= 1
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return original(*arguments)
+
+    monkeypatch.setattr(retrying, "WAITS_S", (0, 0, 0))
+    monkeypatch.setattr(owner, name, call)
+
+
+OUTAGES = [(Folder, "read", "b/77.jpg"), (os, "scandir", "/b")]
+
+
+@pytest.mark.parametrize("outage", OUTAGES, ids=["file", "folder"])
+def test_storage_that_fails_briefly_loses_nothing(images, expected, tmp_path, monkeypatch, outage):
+    failing(monkeypatch, *outage, times=3)
+    convert(images, out=tmp_path, val_fraction=0.1)
+    assert files_in(tmp_path) == expected
+
+
+@pytest.mark.parametrize("outage", OUTAGES, ids=["file", "folder"])
+def test_storage_that_keeps_failing_stops_and_resumes(images, expected, tmp_path, monkeypatch, outage):
+    with monkeypatch.context() as patch:
+        failing(patch, *outage, times=99)
+        with pytest.raises(FastloadError, match=r"Cannot read .*b/.*Input/output error.*same command resumes"):
+            convert(images, out=tmp_path / "out", val_fraction=0.1)
+        assert not list(tmp_path.glob("out/*.beton"))
+        convert(images, out=tmp_path / "without", on_error="skip-unreadable")
+        assert "cannot be read: Input/output error" in (tmp_path / "without/skipped.txt").read_text()
+    convert(images, out=tmp_path / "out", val_fraction=0.1)
+    assert files_in(tmp_path / "out") == expected
+
+
+def test_an_image_too_large_for_memory_is_named(images, tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("fastload.converters.images._as_viewed", exhausted)
+    with pytest.raises(FastloadError, match=r"not enough memory to convert b/other\.png"):
+        convert(images, out=tmp_path)
+
+
+@pytest.mark.parametrize("count", [3, 200])
+def test_refused_files_need_no_space(tmp_path, monkeypatch, count):
+    root = write_tree(tmp_path / "in", [f"{n}.jpg" for n in range(count)])
+    with (root / "disk.iso").open("wb") as file:
+        file.truncate(5 << 30)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: type("Usage", (), {"free": 20_000_000}))
+    assert len(Beton(convert(root, out=tmp_path / "out")["train"])) == count
+
+
+def test_a_long_listing_shows_progress(tmp_path, monkeypatch, capsys):
+    root = write_tree(tmp_path / "in", ["a.jpg"])
+    for number in range(300):
+        (root / f"{number}.txt").touch()
+    monkeypatch.setattr("fastload.terminal.LOG_INTERVAL_S", 0)
+    convert(root, out=tmp_path / "out")
+    assert "256 files so far" in capsys.readouterr().err

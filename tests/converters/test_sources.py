@@ -1,10 +1,7 @@
 import gzip
-import io
 import json
 import struct
 import sys
-import tarfile
-import zipfile
 
 import numpy as np
 import pyarrow
@@ -15,47 +12,8 @@ from scipy.io import savemat
 from torchvision.datasets import FakeData, ImageFolder
 
 from fastload import Beton, FastloadError, convert
-from tests.pictures import encoded, picture, write_tree
-
-JPEGS = [encoded(picture(seed)) for seed in range(6)]
-
-
-def contents(source, tmp_path, **options):
-    """Per split, each of JPEGS by number with its class."""
-    found = {}
-    for split, path in convert(source, out=tmp_path / "out", overwrite=True, **options).items():
-        beton = Beton(path)
-        names = [*beton.classes, None]
-        found[split] = {
-            JPEGS.index(beton.image_bytes("image", i).tobytes()): names[beton[i]["label"]] for i in range(len(beton))
-        }
-    return found
-
-
-def tar(members, compression=""):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode=f"w:{compression}") as archive:
-        for name, content in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(content)
-            archive.addfile(info, io.BytesIO(content))
-    return buffer.getvalue()
-
-
-def zipped(members):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in members.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
-
-
-def folder(tmp_path, files):
-    for name, content in files.items():
-        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "in" / name).write_bytes(content)
-    return tmp_path / "in"
-
+from tests.converters.packing import JPEGS, contents, folder, tar, zipped
+from tests.pictures import write_tree
 
 PACKERS = {"a.tar": tar, "a.tar.gz": lambda members: tar(members, "gz"), "a.zip": zipped, "download": zipped}
 TREE = {"./pets/cat/1.jpg": JPEGS[0], "pets/猫/1.jpg": JPEGS[1], "__MACOSX/pets/._1.jpg": b"x", "pets/README.md": b"x"}

@@ -35,12 +35,11 @@ def test_a_node_reads_its_share_in_long_runs_and_holds_two_windows(sorted_file, 
         held[0] -= length * (advice == os.POSIX_FADV_DONTNEED)
         real_advise(file, offset, length, advice)
 
+    beton = Beton(sorted_file)
     monkeypatch.setattr(os, "preadv", preadv)
     monkeypatch.setattr(os, "posix_fadvise", advise)
     options = {"batch_size": 24 // nodes, "rank": 1, "world_size": nodes, "shuffle_window_mb": 8}
-    assert (
-        sum(len(labels) for _, labels in Loader(sorted_file, recipe=TINY, order="paged", **options)) == 24_000 // nodes
-    )
+    assert sum(len(labels) for _, labels in Loader(beton, recipe=TINY, order="paged", **options)) == 24_000 // nodes
     assert 1 <= sum(reads) / (24_000 * 3072 / nodes) <= 1.02
     assert np.mean(reads) > 100_000
     assert held[0] == 0

@@ -8,14 +8,12 @@ import torch
 from PIL import Image
 
 from fastload import Beton, CenterCrop, FastloadError, Loader
-from fastload.dinov2.vit import ViT, ViTSettings
-from fastload.dinov2.weights import Weights
 from fastload.runs.export import export
 from fastload.runs.models import locate, read_weights
 from tests.commands import fastload, final_state, metric_lines, settings
 from tests.conftest import require
+from tests.runs.backbones import random_weights, tokens
 
-CPU = torch.device("cpu")
 SHAPES = {
     "plain": {},
     "registers and SwiGLU": {"registers": 4, "ffn": "swiglu", "position_offset": 0, "position_antialias": True},
@@ -27,16 +25,6 @@ SHAPES = {
         "position_antialias": True,
     },
 }
-
-
-def random_weights(**shape):
-    model = ViTSettings(**{"width": 48, "depth": 2, "heads": 3, "patch_size": 7, "position_grid": 4, **shape})
-    torch.manual_seed(0)
-    return Weights(model, {name: 0.2 * torch.randn(p.shape) for name, p in ViT(model).named_parameters()}, 28)
-
-
-def tokens(weights, images):
-    return weights.build(CPU).last_layers(images)[0]
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -54,8 +42,11 @@ def test_exports_give_our_features_in_transformers_and_timm(tmp_path, name):
             eval(call, {"timm": timm}).eval().forward_features(images), expected, atol=1e-4, rtol=0
         )
     export(weights, "dinov2", tmp_path / "official.pth")
-    for path in (tmp_path / "hf", tmp_path / "official.pth"):
-        torch.testing.assert_close(tokens(read_weights(path, heads=3), images), expected, atol=1e-5, rtol=0)
+    export(weights, "timm", tmp_path / "timm.safetensors")
+    for path in tmp_path.iterdir():
+        read = read_weights(path)
+        torch.testing.assert_close(tokens(read, images), expected, atol=1e-5, rtol=0)
+        assert (read.image_size, read.short_side) == (28, 32)
     with pytest.raises(FastloadError, match="already exists"):
         export(weights, "huggingface", tmp_path / "hf")
 

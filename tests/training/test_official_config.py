@@ -22,8 +22,10 @@ crops: {local_crops_size: 98}
 def resolved(tmp_path, photos, text, gpus=96, **changes):
     config, notes = tmp_path / "official.yaml", []
     config.write_bytes((text or "").replace("\n", "\r\n").encode("utf-8-sig"))
-    launch = SimpleNamespace(world_size=gpus, use_gpus=True)
-    return resolve(text and str(config), changes, Beton(photos), tmp_path, launch, notes.append)[0], "\n".join(notes)
+    launch = SimpleNamespace(gpu_problem=None, world_size=gpus, use_gpus=True)
+    return resolve(text and str(config), changes, Beton(photos), tmp_path, launch, lambda *lines: notes.extend(lines))[
+        0
+    ], "\n".join(notes)
 
 
 def test_the_long_recipe_translates_to_our_preset(tmp_path, photos):

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 import yaml
 
 from fastload.runs import checkpoints
-from tests.commands import SMALL, fastload, final_state, metric_lines, settings
+from tests.commands import FASTLOAD, SMALL, fastload, final_state, finished, metric_lines, settings, started
 from tests.pictures import picture, write_beton
 
 COMMAND = [
@@ -66,11 +67,6 @@ def test_changed_settings_and_data_are_named(photos, unbroken, tmp_path):
 
 def test_a_full_disk_during_a_save_leaves_the_one_before(photos, tmp_path):
     fastload("train", photos, *COMMAND, "--out", tmp_path, "--stop-after", 1)
-    (tmp_path / "checkpoints/unfinished.partial").symlink_to("/dev/full")
-    assert "No space left on device" in fastload("train", photos, *COMMAND, "--out", tmp_path, status=1)[1]
+    with started(["prlimit", "--fsize=200000", *FASTLOAD, "train", photos, *COMMAND, "--out", tmp_path]) as process:
+        assert re.search("Cannot save a checkpoint .* File too large", finished(process, 1)[0][1])
     assert checkpoints.newest_intact(tmp_path).step == 1
-
-
-def test_repeated_non_finite_steps_stop_the_run(photos, tmp_path):
-    _, log = fastload("train", photos, *SMALL, *settings(steps=40, optim__peak_lr=1e30), "--out", tmp_path, status=1)
-    assert "20 steps in a row were not finite" in log

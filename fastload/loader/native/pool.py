@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastload.errors import FastloadError
-from fastload.loader.native import jpeg, worker
+from fastload.loader.native import checksum, jpeg, worker
 
 _TICKET = struct.Struct("q")
-_LIBC = {name: jpeg.function_address(getattr(ctypes.CDLL(None), name)) for name in worker.LIBC}
+_FUNCTIONS = {name: jpeg.function_address(getattr(ctypes.CDLL(None), name)) for name in worker.LIBC}
+_FUNCTIONS["crc32"] = jpeg.function_address(checksum.crc32_function())
 
 
 class ScratchSizes(NamedTuple):
@@ -89,6 +90,8 @@ class WorkerPool:
                 raise FastloadError("This loop's workers are gone: it was closed or forked. Start a new loop.")
             if self._failure:
                 self._abandon()  # the others may still write into memory that the caller is about to free
+                if isinstance(self._failure, MemoryError):
+                    raise self._failure
                 raise FastloadError(f"A loader worker died: {self._failure!r}") from self._failure
             with self._reading:
                 if job.address in self._running and self._poller.poll(200):
@@ -115,7 +118,7 @@ class WorkerPool:
         try:
             decoder = np.zeros((), jpeg.DECODER)
             arrays = {name: aligned_bytes(size) for name, size in self._sizes._asdict().items()} | {"decoder": decoder}
-            values = {"tickets": self._tickets, "reports": self._post_report, "file": self._file, **_LIBC}
+            values = {"tickets": self._tickets, "reports": self._post_report, "file": self._file, **_FUNCTIONS}
             state = np.zeros((), worker.WORKER)
             for name, value in (values | {name: address_of(array) for name, array in arrays.items()}).items():
                 state[name] = value

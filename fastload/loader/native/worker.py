@@ -20,11 +20,13 @@ from fastload.loader.plan import CROP
 
 READ, DECODE, RENDER = range(3)  # a job's last stage
 IN_MEMORY = 2  # an image mode beside JPEG and RAW: `pointer` is the address of RGB pixels
-UNREADABLE, UNDECODABLE = 1, 2  # a sample's status
+UNREADABLE, UNDECODABLE, FAILS_CHECKSUM = 1, 2, 3  # a sample's status
 
 # `target` receives the stored bytes of a READ job, or the pixels of a DECODE job.
+# `checksum` covers the stored bytes and then the `row_bytes` at the address `row`. That is 0 for FFCV's files.
 SAMPLE = np.dtype(
     [(name, "i8") for name in ("pointer", "length", "mode", "width", "height", "shrink", "target", "status")]
+    + [(name, "i8") for name in ("checksum", "row", "row_bytes")]
 )
 COUNTERS = ("claimed", "tickets_left", "read_ns", "decode_ns", "render_ns", "cpu_ns")  # changed atomically
 # `view_targets` points to the address of each view's (samples, 3, size, size) block.
@@ -34,7 +36,7 @@ JOB = np.dtype(
 LIBC = ("read", "write", "pread", "clock_gettime")
 WORKER = np.dtype(
     [(name, "i8") for name in ("ticket", "seconds", "nanoseconds", "tickets", "reports", "file", *LIBC)]
-    + [(name, "i8") for name in ("stored", "pixels", "scratch", "decoder")]
+    + [(name, "i8") for name in ("stored", "pixels", "scratch", "decoder", "crc32")]
 )
 _CLAIMED, _TICKETS_LEFT, _READ_NS, _DECODE_NS, _RENDER_NS, _CPU_NS = range(0, 8 * len(COUNTERS), 8)
 _WALL, _CPU = time.CLOCK_MONOTONIC, time.CLOCK_THREAD_CPUTIME_ID
@@ -83,6 +85,12 @@ def _read(worker: Any, target: int, offset: int, length: int) -> bool:
 
 
 @kernel
+def _checksum(worker: Any, stored: int, sample: Any) -> Any:
+    of_image = call(worker["crc32"], (0, stored, sample["length"])) & 0xFFFFFFFF
+    return call(worker["crc32"], (of_image, sample["row"], sample["row_bytes"])) & 0xFFFFFFFF
+
+
+@kernel
 def _needed_box(job: Any, row: int, shrink: int) -> tuple[int, int, int, int]:
     left = top = 1 << 30
     right = bottom = 0
@@ -106,6 +114,8 @@ def _process(address: int, ticket: int, row: int) -> int:
         copy_bytes(pixels, sample["pointer"], sample["length"])
     elif not _read(worker, stored, sample["pointer"], sample["length"]):
         return UNREADABLE
+    elif sample["row"] and _checksum(worker, stored, sample) != sample["checksum"]:
+        return FAILS_CHECKSUM
     read = _now(address, _WALL)
     atomic_add(ticket + _READ_NS, read - started)
     if job["last_stage"] == READ:

@@ -1,0 +1,73 @@
+"""A file's bytes, read by position. Nothing is mapped: touching a mapping of a file that has shrunk is fatal."""
+
+import os
+import stat
+import weakref
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastload.beton import layout
+from fastload.errors import FastloadError
+
+REMEDY = "Copy or convert the file again."
+
+
+class Status(NamedTuple):
+    size: int
+    modified_ns: int
+
+
+class OpenFile:
+    """It stays the same file if its path is deleted or renamed over. Only writing into it changes what is read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.descriptor = _open(path)
+        weakref.finalize(self, os.close, self.descriptor)
+        self.size = self.status().size
+
+    def read(self, start: int, stop: int) -> NDArray[np.uint8]:
+        """A copy of those bytes, or of those that lay before the file's end when it was opened."""
+        content = np.empty(max(min(stop, self.size) - start, 0), np.uint8)
+        filled = 0
+        while filled < len(content):
+            try:
+                received = os.preadv(self.descriptor, [content[filled:].data], start + filled)
+            except OSError as error:
+                raise FastloadError(f"Cannot read {self.path}: {error.strerror}. Check its storage.") from None
+            if not received:
+                raise self.changed_error()
+            filled += received
+        return content
+
+    def changed_error(self) -> FastloadError:
+        return FastloadError(
+            f"{self.path} was overwritten or cut short while it was in use. Let the copy finish, and start again. "
+            "To replace a file that is in use, copy it under another name and then rename it."
+        )
+
+    def status(self) -> Status:
+        try:
+            status = os.fstat(self.descriptor)
+        except OSError as error:
+            raise FastloadError(f"Cannot read {self.path}: {error.strerror}. Check its storage.") from None
+        return Status(status.st_size, status.st_mtime_ns)
+
+
+def _open(path: Path) -> int:
+    try:
+        status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            inside = sorted(path.glob("*.beton"))
+            fix = f"Name a file in it, such as {inside[0]}" if inside else f"Convert it first: fastload convert {path}"
+            raise FastloadError(f"{path} is a folder, not a beton file. {fix}")
+        if not stat.S_ISREG(status.st_mode) or status.st_size < layout.HEADER.itemsize:
+            raise FastloadError(f"{path} is not a usable beton file: it is empty or truncated. {REMEDY}")
+        return os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise FastloadError(
+            f"Cannot open {path}: {error.strerror}. Check the path; `fastload convert` makes beton files."
+        ) from None

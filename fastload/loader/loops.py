@@ -1,0 +1,53 @@
+"""Where a Loader stands while any number of loops run over it.
+
+Each loop has a place of its own. One of them leads: its place is the Loader's state, and the next epoch follows its
+epoch. So a peek inside a loop changes nothing, also where only one rank peeks.
+"""
+
+from dataclasses import dataclass
+
+from fastload.loader.order import Order
+
+
+@dataclass(eq=False)
+class Place:
+    epoch: int
+    position: int = 0  # the samples of this epoch that all ranks together have handed out
+    order: Order | None = None  # the paged layout in which a resumed epoch began
+    is_taken: bool = False  # by a loop
+
+
+class Loops:
+    def __init__(self) -> None:
+        self.current = Place(0)  # the Loader's state
+        self.chosen: Place | None = None  # where the next loop starts, if that has been said
+        self._running: list[Place] = []  # the oldest first
+        self._last_to_advance: Place | None = None
+
+    def choose(self, place: Place) -> None:
+        self.current = self.chosen = place
+
+    def begin(self) -> Place:
+        place = self.chosen or self.current
+        if place.is_taken:
+            place = Place(1 + max(other.epoch for other in [self.current, *self._running]))
+        place.is_taken, self.chosen = True, None
+        self._running.append(place)
+        return place
+
+    def advance(self, place: Place, position: int) -> None:
+        """The oldest loop leads. A younger one takes over with two batches in a row, since then the older is idle."""
+        place.position = position
+        if self._leads(place) or self._last_to_advance is place:
+            self.current = place
+        self._last_to_advance = place
+
+    def end(self, place: Place, exhausted: bool) -> None:
+        if exhausted and self.chosen is None and self._leads(place):
+            self.current = Place(place.epoch + 1)
+        self._running.remove(place)
+
+    def _leads(self, place: Place) -> bool:
+        if self.current not in self._running:
+            return True
+        return self._running.index(place) <= self._running.index(self.current)
