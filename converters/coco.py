@@ -43,7 +43,7 @@ def read(text: str, name: str) -> Labels:
 def _category_names(categories: list[dict[str, Any]]) -> dict[Any, str]:
     """In the order of their ids. Two categories with one name stay two classes."""
     ordered = sorted(categories, key=lambda category: category["id"])
-    names = {category["id"]: str(category.get("name", category["id"])) for category in ordered}
+    names = {category["id"]: str(category.get("name") or category["id"]).strip() for category in ordered}
     counts = Counter(names.values())
     return {number: name if counts[name] == 1 else f"{name} ({number})" for number, name in names.items()}
 
