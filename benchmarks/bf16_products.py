@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastload import cli
-from fastload.training.loop import Run
+from fastload.training import loop
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
@@ -21,12 +21,12 @@ class _InFp32(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def _train(run: Run, train: Any = Run.train) -> None:
+def _train(*arguments: Any, train: Any = loop.train) -> None:
     with _InFp32():
-        train(run)
+        train(*arguments)
 
 
-Run.train = _train  # type: ignore[method-assign]
+loop.train = _train
 
 if __name__ == "__main__":
     cli.main()

@@ -15,14 +15,15 @@ from torch import Tensor
 
 from benchmarks import reporting
 from fastload import Beton
-from fastload.dinov2.network import Network
-from fastload.dinov2.objective import MicroBatch
-from fastload.dinov2.schedule import values_at
 from fastload.loader.image_set import ImageSet
+from fastload.methods.dinov2.method import Dinov2
+from fastload.methods.dinov2.network import Network
+from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.training import config_files
-from fastload.training.feed import Feed
-from fastload.training.learner import Execution, Learner
-from fastload.training.settings import TrainSettings
+from fastload.training.feed import Feed, Phase
+from fastload.training.learner import Learner, MicroBatch
+from fastload.training.method import Cost
+from fastload.training.settings import Execution
 from fastload.training.topology import Topology
 
 ALONE = Topology(torch.device("cpu"))
@@ -40,29 +41,34 @@ def _keep_stream_in_fp32(network: Network) -> None:
     norm.forward = lambda x: F.layer_norm(x, norm.normalized_shape, norm.weight.float(), norm.bias.float(), norm.eps)
 
 
-def _gradient(settings: TrainSettings, run: Learner, batch: MicroBatch, precision: str, fp32_stream: bool) -> Tensor:
-    learner, state = Learner(settings, ALONE, Execution(precision)), dict(run.whole_state())
-    learner.load_state(lambda name, _: state[name])
+def _gradient(settings: Dinov2Settings, run: Learner, batch: MicroBatch, precision: str, fp32_stream: bool) -> Tensor:
+    learner = Learner(run.method.with_settings(settings), ALONE, Execution(precision))
+    learner.trained.moving.master.copy_(run.trained.moving.master)
+    learner.averaged.moving.master.copy_(run.averaged.moving.master)  # Sinkhorn-Knopp has no other state.
+    learner.use_new_weights()
     if fp32_stream:
-        _keep_stream_in_fp32(learner.student.network)
-    flat, _ = learner.accumulate_gradients(iter([batch]), 1, settings.teacher.temperature[0])
-    parts = learner.student.layout.views(flat)
+        _keep_stream_in_fp32(learner.trained.module)
+    flat, _ = learner.accumulate_gradients(iter([batch]), 1)
+    parts = learner.trained.moving.layout.views(flat)
     return torch.cat([part.flatten() for name, part in parts.items() if name.startswith("backbone.")])
 
 
 def main(beton: Path) -> None:
     changes = {"model": {"layerscale": 1e-5}, "data": {"order": "random"}}
-    settings = TrainSettings(**config_files.merged(config_files.read_config("small-images"), changes))
+    settings = Dinov2Settings(**config_files.merged(config_files.read_config("small-images"), changes))
     without_koleo = settings.model_copy(update={"loss": settings.loss.model_copy(update={"koleo_weight": 0.0})})
     variants = {"bf16": (settings, False), "without KoLeo": (without_koleo, False), "fp32 stream": (settings, True)}
-    images, run = ImageSet(Beton(beton)), Learner(settings, ALONE, Execution())
+    images = ImageSet(Beton(beton))
+    run = Learner(Dinov2().bound(settings, settings.total_steps(len(images))), ALONE, Execution())
     run.initialise()
-    feed = Feed(images, settings, [range(settings.batch_size)], ALONE.device, run.execution, None)
+    feed = Feed(
+        images, run.method, [Phase(range(STEPS[-1] + 1), settings.crops, [range(settings.batch_size)], Cost(0, 0))]
+    )
     results: dict[int, Any] = {}
     with closing(feed.micro_batches(range(STEPS[-1] + 1))) as batches:
         for step, batch in enumerate(batches):
             if step in STEPS:
-                scales = [p.detach() for name, p in run.student.parameters.items() if name.endswith("gamma")]
+                scales = [p.detach() for name, p in run.trained.moving.parameters.items() if name.endswith("gamma")]
                 results[step] = {"layer scale": float(torch.cat(scales).abs().mean())}
                 for name, (variant, fp32_stream) in variants.items():
                     pair = (
@@ -71,8 +77,7 @@ def main(beton: Path) -> None:
                     )
                     results[step][name] = float(F.cosine_similarity(*pair, dim=0))
                 print(step, results[step], flush=True)
-            total = settings.total_steps(len(images))
-            run.step(iter([batch]), 1, values_at(step, total, settings.batch_size, settings.optim, settings.teacher))
+            run.step(iter([batch]), 1, step)
     reporting.save("early-gradients", results)
 
 

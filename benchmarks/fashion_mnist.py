@@ -1,4 +1,4 @@
-"""Does it learn? Fashion-MNIST from scratch on two CPU ranks; --init; what --sync-every and bf16 cost.
+"""Does it learn? Fashion-MNIST from scratch on two CPU ranks; what --sync-every and bf16 cost.
 
 The data set is Zalando Research's (MIT licence), as Debian's dataset-fashion-mnist installs it.
 """
@@ -24,14 +24,27 @@ app = typer.Typer()
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 
 
+def converted(folder: Path, source: Path = DEBIAN) -> tuple[Path, Path]:
+    """All 60,000 images to train on, and for k-NN the first 10,000 as the bank and the test set as queries."""
+    data, evaluation = folder / "data", folder / "eval"
+    if not (evaluation / "val.beton").exists():
+        paths = convert(source, out=data, quiet=True)
+        train = Beton(paths["train"])
+        first = [train[n] for n in range(len(train)) if int(str(train.source(n)).rpartition("/")[2]) < 10_000]
+        convert(first, out=evaluation, quiet=True)
+        (evaluation / "val.beton").symlink_to(paths["test"].absolute())
+    return data, evaluation
+
+
 def prepare(source: Path, scratch: Path) -> list[str]:
-    """Arguments to train on all 60,000 images, with the first 10,000 as the bank and the test set as queries."""
-    paths = convert(source, out=scratch / "data", quiet=True)
-    train = Beton(paths["train"])
-    first = [train[index] for index in range(len(train)) if int(str(train.source(index)).rpartition("/")[2]) < 10_000]
-    convert(first, out=scratch / "eval", quiet=True)
-    (scratch / "eval/val.beton").symlink_to(paths["test"])
-    return [str(scratch / "data"), "--eval-data", str(scratch / "eval"), "--config", "small-images"]
+    """The arguments to train `small-images`."""
+    data, evaluation = converted(scratch, source)
+    return [str(data), "--eval-data", str(evaluation), "--config", "small-images"]
+
+
+def curve(run: Path) -> dict[int, float]:
+    """k-NN accuracy by step."""
+    return {line["step"]: line["knn_top1"] for line in metrics.read(run) if "knn_top1" in line}
 
 
 def train(arguments: list[str], out: Path, nodes: int = 1, module: str = "fastload") -> dict[int, float]:
@@ -41,7 +54,7 @@ def train(arguments: list[str], out: Path, nodes: int = 1, module: str = "fastlo
     command = [sys.executable, "-m", module, "train", *arguments, *cluster, "--out", str(out)]
     for process in [subprocess.Popen(command, stderr=subprocess.DEVNULL if node else None) for node in range(nodes)]:
         assert process.wait() == 0
-    return {line["step"]: line["knn_top1"] for line in metrics.read(out) if "knn_top1" in line}
+    return curve(out)
 
 
 @app.command()
@@ -50,13 +63,13 @@ def learn(source: Path = DEBIAN) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         arguments, started = prepare(source, Path(scratch)), time.monotonic()
-        curve = train([*arguments, "--procs-per-node", "2"], Path(scratch, "run"))
+        accuracies = train([*arguments, "--procs-per-node", "2"], Path(scratch, "run"))
         minutes = (time.monotonic() - started) / 60
-        path = reporting.save("fashion-mnist", {"minutes": minutes, "knn_top1": curve})
+        path = reporting.save("fashion-mnist", {"minutes": minutes, "knn_top1": accuracies})
         path.with_suffix(".html").write_bytes(Path(scratch, "run/report.html").read_bytes())
     figure = Figure((6, 3), layout="constrained")
     axes = figure.subplots()
-    axes.plot(list(curve), [100 * accuracy for accuracy in curve.values()], "o-", color="#d9480f")
+    axes.plot(list(accuracies), [100 * accuracy for accuracy in accuracies.values()], "o-", color="#d9480f")
     axes.set(
         xlabel="step",
         ylabel="k-NN accuracy, %",
@@ -67,17 +80,6 @@ def learn(source: Path = DEBIAN) -> None:
 
 
 @app.command()
-def continuing(source: Path = DEBIAN, steps: int = 60) -> None:
-    """--init's defaults from the released ViT-S, at a size that two cores can train: 112 px, and small heads."""
-    smaller = ["crops.global_size=112", "crops.local_size=42", "crops.local_crops=4", "head.prototypes=4096"]
-    smaller += [f"steps={steps}", f"eval.every={steps}", "eval.bank=1000", "eval.queries=500", "eval.resize=112"]
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments = [*prepare(source, Path(scratch))[:3], "--init", "facebook/dinov2-small"]
-        curve = train([*arguments, *(word for text in smaller for word in ("--set", text))], Path(scratch, "run"))
-    reporting.save("continuing", {"knn_top1": curve})
-
-
-@app.command()
 def sync(source: Path = DEBIAN, steps: int = 800, seeds: int = 3) -> None:
     modes = {"exact": [], "--sync-every 8": ["--sync-every", "8"]}
     results: dict[str, Any] = {name: [] for name in modes}
@@ -85,8 +87,10 @@ def sync(source: Path = DEBIAN, steps: int = 800, seeds: int = 3) -> None:
         arguments = [*prepare(source, Path(scratch)), "--set", f"steps={steps}", "--set", f"eval.every={steps}"]
         for seed in range(seeds):
             for name, options in modes.items():
-                curve = train([*arguments, *options, "--set", f"seed={seed}"], Path(scratch, f"{name}{seed}"), nodes=2)
-                results[name].append(curve[steps])
+                accuracies = train(
+                    [*arguments, *options, "--set", f"seed={seed}"], Path(scratch, f"{name}{seed}"), nodes=2
+                )
+                results[name].append(accuracies[steps])
                 print(results, flush=True)
     reporting.save("sync-every", {"steps": steps, "knn_top1": results})
 
@@ -106,8 +110,8 @@ def precision(source: Path = DEBIAN, steps: int = 1500, seeds: int = 1) -> None:
 
         os.environ["OMP_NUM_THREADS"] = "1"
         runs = [(name, pool.submit(run, name, seed)) for seed in range(seeds) for name in results]
-        for name, curve in runs:
-            results[name].append(curve.result())
+        for name, accuracies in runs:
+            results[name].append(accuracies.result())
             print(results, flush=True)
     reporting.save("precision", {"steps": steps, "knn_top1": results})
 

@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from fastload.dinov2.network import treatment
-from fastload.dinov2.schedule import StepValues
-from fastload.training.settings import TrainSettings
+from fastload.methods.dinov2.network import group_of
+from fastload.methods.dinov2.settings import Dinov2Settings
 
 
 def _holder(**members: nn.Module | Tensor) -> nn.Module:
@@ -49,7 +48,7 @@ class Block(nn.Module):
 
 
 class Network(nn.Module):
-    def __init__(self, settings: TrainSettings) -> None:
+    def __init__(self, settings: Dinov2Settings) -> None:
         super().__init__()
         model, head, width = settings.model, settings.head, settings.model.width
         self.grid = settings.grid
@@ -104,12 +103,12 @@ def _koleo(x: Tensor) -> Tensor:
 
 
 class Trainer:
-    def __init__(self, settings: TrainSettings, student: Network) -> None:
+    def __init__(self, settings: Dinov2Settings, student: Network) -> None:
         self.settings, self.student, self.teacher = settings, student, copy.deepcopy(student).requires_grad_(False)
         self.centres = [student.backbone.cls_token.new_zeros(settings.head.prototypes) for _ in range(2)]
         groups: dict[object, list[nn.Parameter]] = {}
         for name, parameter in student.named_parameters():
-            kind = treatment(
+            kind = group_of(
                 name, settings.model.depth, settings.optim.layerwise_decay, settings.optim.patch_embed_lr_multiplier
             )
             groups.setdefault(kind, []).append(parameter)
@@ -118,13 +117,13 @@ class Trainer:
             [{"params": group, "kind": kind} for kind, group in groups.items()], fused=self.on_gpu or None
         )
 
-    def loss(self, global_crops: Tensor, local_crops: Tensor, masks: Tensor, values: StepValues) -> Tensor:
+    def loss(self, global_crops: Tensor, local_crops: Tensor, masks: Tensor, values: dict[str, float]) -> Tensor:
         views, drop_path = len(local_crops), self.settings.model.drop_path
         with torch.no_grad():
             tokens = self.teacher.tokens(global_crops.flatten(0, 1))
             logits = self.teacher.logits(tokens[:, 0], tokens[:, 1:][masks])
             cls_targets, patch_targets = (
-                F.softmax((z - centre) / values.teacher_temperature, -1)
+                F.softmax((z - centre) / values["teacher_temperature"], -1)
                 for z, centre in zip(logits, self.centres, strict=True)
             )
             self.centres = [0.9 * centre + 0.1 * z.mean(0) for z, centre in zip(logits, self.centres, strict=True)]
@@ -142,7 +141,7 @@ class Trainer:
         ibot = (_cross_entropy(patch_targets, patch_logits) * weights).sum() / len(masks)
         return dino + ibot + 0.1 * sum(map(_koleo, tokens[:, 0].chunk(2)))
 
-    def step(self, global_crops: Tensor, local_crops: Tensor, masks: Tensor, values: StepValues) -> Tensor:
+    def step(self, global_crops: Tensor, local_crops: Tensor, masks: Tensor, values: dict[str, float]) -> Tensor:
         with torch.autocast(global_crops.device.type, torch.bfloat16, enabled=self.on_gpu):
             loss = self.loss(global_crops, local_crops, masks, values)
         loss.backward()
@@ -150,12 +149,10 @@ class Trainer:
         for part in (self.student.backbone, self.student.dino_head):
             nn.utils.clip_grad_norm_(part.parameters(), self.settings.optim.clip_grad)
         for group in self.optimizer.param_groups:
-            group["lr"] = (values.last_layer_lr if group["kind"].is_last_layer else values.lr) * group[
-                "kind"
-            ].lr_multiplier
-            group["weight_decay"] = values.weight_decay * group["kind"].decays
+            group["lr"] = values[group["kind"].rate] * group["kind"].lr_multiplier
+            group["weight_decay"] = values["weight_decay"] if group["kind"].decays else 0.0
         self.optimizer.step()
         self.optimizer.zero_grad()
         sides = (list(network.parameters()) for network in (self.teacher, self.student))
-        get_ema_multi_avg_fn(values.teacher_momentum)(*sides, None)
+        get_ema_multi_avg_fn(values["momentum"])(*sides, None)
         return loss.detach()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fastload.errors import FastloadError
 
 if TYPE_CHECKING:
+    from fastload.api import evaluate, export, load_model, train
     from fastload.beton.reader import Beton
     from fastload.cluster.launcher import launch
     from fastload.converters.conversion import convert
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from fastload.loader.loader import Loader
     from fastload.loader.recipes import CenterCrop, MultiCrop, Supervised
     from fastload.loader.sampler import RankAwareSampler
+    from fastload.training.method import Method
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,12 +24,17 @@ __all__ = [
     "CenterCrop",
     "FastloadError",
     "Loader",
+    "Method",
     "MultiCrop",
     "RankAwareSampler",
     "Supervised",
     "convert",
+    "evaluate",
+    "export",
     "ffcv_order",
     "launch",
+    "load_model",
+    "train",
 ]
 
 # Imported on first use, so that `fastload --help` and converting never wait for torch.
@@ -36,12 +43,17 @@ _MODULES = {
     "Beton": "beton.reader",
     "CenterCrop": "loader.recipes",
     "Loader": "loader.loader",
+    "Method": "training.method",
     "MultiCrop": "loader.recipes",
     "RankAwareSampler": "loader.sampler",
     "Supervised": "loader.recipes",
     "convert": "converters.conversion",
+    "evaluate": "api",
+    "export": "api",
     "ffcv_order": "loader.ffcv",
     "launch": "cluster.launcher",
+    "load_model": "api",
+    "train": "api",
 }
 
 

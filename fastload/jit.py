@@ -20,7 +20,7 @@ _KERNEL_SOURCES = (
     "jit.py",
     "randomness.py",
     "beton/layout.py",
-    "dinov2/masking.py",
+    "methods/dinov2/masking.py",
     "loader/plan.py",
     "loader/native/*.py",
 )

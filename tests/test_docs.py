@@ -11,8 +11,8 @@ import typer.main
 import yaml
 
 from fastload import cli
+from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.training import config_files
-from fastload.training.settings import TrainSettings
 from tests.commands import finished, started
 
 ROOT = Path(__file__).parent.parent
@@ -43,18 +43,18 @@ def test_commands_parse():
     assert len(lines) > 10
     for _, name, *arguments in lines:
         parsed = typer.main.get_command(cli.app).commands[name].make_context(name, arguments).params
-        TrainSettings(**config_files.parse_assignments(parsed.get("assignments") or ()))
+        Dinov2Settings(**config_files.parse_assignments(parsed.get("assignments") or ()))
 
 
 def test_settings_files_are_valid(tmp_path):
     [code] = blocks("yaml")
     (tmp_path / "a.yaml").write_text(code)
-    assert TrainSettings(**config_files.read_config(str(tmp_path / "a.yaml"))).epochs == yaml.safe_load(code)["epochs"]
+    assert Dinov2Settings(**config_files.read_config(str(tmp_path / "a.yaml"))).epochs == yaml.safe_load(code)["epochs"]
 
 
 def test_every_setting_and_preset_is_documented():
     words = set(re.findall(r"[\w-]+", (ROOT / "docs/training.md").read_text()))
-    assert {key.rpartition(".")[2] for key in TrainSettings.dotted_keys()} | set(config_files.preset_names()) <= words
+    assert {key.rpartition(".")[2] for key in Dinov2Settings.dotted_keys()} | set(config_files.preset_names()) <= words
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

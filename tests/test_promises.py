@@ -12,10 +12,11 @@ import typer.main
 import fastload
 from fastload import Beton, Loader, MultiCrop, cli
 from fastload.beton.inspection import find_damage
+from fastload.methods.dinov2.settings import Dinov2Settings
+from fastload.methods.distill.settings import DistillSettings
 from fastload.runs.models import read_weights
 from fastload.settings import Settings
 from fastload.training import config_files
-from fastload.training.settings import TrainSettings
 from tests import commands
 from tests.conftest import DATA
 
@@ -47,7 +48,12 @@ def public_interface():
     )
     for name, command in typer.main.get_command(cli.app).commands.items():
         yield from (f"fastload {name} {flag}" for parameter in command.params for flag in parameter.opts)
-    yield from (f"setting {key} = {value}" for key, value in TrainSettings().flat().items())
+    yield from (f"setting {key} = {value}" for key, value in Dinov2Settings().flat().items())
+    yield from (f"distill setting {key} = {value}" for key, value in DistillSettings().flat().items())
+    yield from (f"own method's setting {key} = {value}" for key, value in fastload.Method.Settings().flat().items())
+    for name, member in vars(fastload.Method).items():
+        if inspect.isfunction(member):
+            yield f"Method.{name}({', '.join(inspect.signature(member).parameters)})"
     yield from (f"preset {name}" for name in config_files.preset_names())
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from fastload.training.learner import Execution
+from fastload.training.settings import Execution
 from fastload.training.topology import Topology
 from tests.commands import finished, started
 from tests.traces import FOLDER, TRACES, replay
@@ -26,9 +26,11 @@ def test_step_reproduces_the_trace(name, precision):
 
 @pytest.mark.parametrize("name", TRACES)
 def test_in_small_chunks_with_activation_checkpointing(name, monkeypatch):
-    monkeypatch.setattr("fastload.dinov2.losses.chunks", lambda rows, _: [slice(n, n + 7) for n in range(0, rows, 7)])
-    monkeypatch.setattr("fastload.training.pieces._ELEMENTS", 0)
-    monkeypatch.setattr("fastload.training.pieces._FEWEST_ROWS", 29)
+    monkeypatch.setattr(
+        "fastload.methods.dinov2.losses.chunks", lambda rows, _: [slice(n, n + 7) for n in range(0, rows, 7)]
+    )
+    monkeypatch.setattr("fastload.models.pieces._ELEMENTS", 0)
+    monkeypatch.setattr("fastload.models.pieces._FEWEST_ROWS", 29)
     replay(name, Topology(CPU), Execution(), activation_checkpointing=True)
 
 

@@ -15,11 +15,13 @@ from safetensors.torch import load_file
 
 import fastload
 from fastload.cluster.hangs import HangWatch
-from fastload.dinov2.masking import Masks
-from fastload.dinov2.objective import TERMS, MicroBatch
-from fastload.dinov2.schedule import values_at
-from fastload.training.learner import Execution, Learner
-from fastload.training.settings import TrainSettings
+from fastload.methods.dinov2.masking import Masks
+from fastload.methods.dinov2.method import Dinov2
+from fastload.methods.dinov2.objective import TERMS, Crops
+from fastload.methods.dinov2.settings import Dinov2Settings
+from fastload.training.learner import Learner, MicroBatch
+from fastload.training.method import MicroStep
+from fastload.training.settings import Execution
 from fastload.training.topology import Topology
 
 FOLDER = Path(os.environ.get("FASTLOAD_TRACES", Path(__file__).parent / "data" / "traces"))
@@ -38,7 +40,7 @@ def settings_of(trace, **compute):
         return {name: trace[name] for name in names}
 
     assert trace["adamw_eps"] == 1e-8
-    return TrainSettings(
+    return Dinov2Settings(
         steps=trace["total_steps"],
         batch_size=trace["batch_size"],
         separate_ibot_head=trace["separate_ibot_head"],
@@ -57,10 +59,10 @@ def settings_of(trace, **compute):
 
 def tensor_errors(learner, flat, recorded, prefix):
     expected = {name.removeprefix(prefix): tensor for name, tensor in recorded.items() if name.startswith(prefix)}
-    shards = learner.student.layout.views(flat)
+    shards = learner.trained.moving.layout.views(flat)
     assert shards.keys() == expected.keys()
     for name, tensor in expected.items():
-        difference = learner.student.whole(name, shards[name]).cpu() - tensor
+        difference = learner.trained.moving.whole(name, shards[name]).cpu() - tensor
         if name.endswith("attn.qkv.bias") and prefix.startswith("final"):
             difference.view(3, -1)[1] = 0  # the keys' true gradient is 0, and Adam makes steps of its noise
         yield float(difference.norm() / tensor.norm().clamp(min=1e-30))
@@ -73,32 +75,36 @@ def replay(name, topology, execution, **compute):
     """
     trace, tensors = json.loads((FOLDER / f"{name}.json").read_text()), load_file(FOLDER / f"{name}.safetensors")
     settings, device = settings_of(trace["settings"], **compute), topology.device
-    learner = Learner(settings, topology, execution)
+    learner = Learner(Dinov2().bound(settings, settings.steps), topology, execution)
     learner.initialise(lambda name: tensors[f"initial.{name}"])
     learner.optimizer.loss_scale.clamp_(max=256)  # the first scale of fp16 overflows, and the trace skips no step
     capacity = max(int(tensor.sum()) for name, tensor in tensors.items() if name.endswith(".masks")) + 3
+    size = settings.batch_size
     errors = {kind: [] for kind in TOLERANCES["fp32"]}
     for step, expected in enumerate(trace["steps"]):
-        values = values_at(step, settings.steps, settings.batch_size, settings.optim, settings.teacher)
+        values = learner.method.schedule(step)
+        values["teacher_momentum"] = values["momentum"]
         for key in ("lr", "last_layer_lr", "weight_decay", "teacher_momentum", "teacher_temperature"):
-            assert abs(getattr(values, key) - expected[key]) <= 1e-9 * expected[key], key
+            assert abs(values[key] - expected[key]) <= 1e-9 * expected[key], key
         crops = (tensors[f"step{step}.{kind}_crops"].to(device, execution.dtype) for kind in ("global", "local"))
         masks = Masks.pack(tensors[f"step{step}.masks"], capacity, device)
-        batch = MicroBatch(*crops, masks, 1 / topology.world_size, 0)
+        batch = MicroBatch(Crops(*crops, masks, 0), MicroStep(step, range(size), size, 1 / topology.world_size))
         # The schedules move at every step, and nothing may be compiled again for that.
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
-            gradient, statistics = learner.accumulate_gradients(iter([batch]), 1, values.teacher_temperature)
+            gradient, statistics = learner.accumulate_gradients(iter([batch]), 1)
             if step == 0:
                 unscaled = gradient / learner.optimizer.loss_scale
                 errors["gradients"] += tensor_errors(learner, unscaled, tensors, "step0.grad.")
-            measures = dict(zip(learner.measures, learner.update(gradient, statistics, values).tolist(), strict=True))
+            measures = dict(
+                zip(learner.measure_names, learner.update(gradient, statistics, step).tolist(), strict=True)
+            )
         measures["loss"] = sum(measures[term] for term in TERMS)
         for term, value in (expected["terms"] | {"loss": expected["loss"]}).items():
             errors["losses"].append(abs(measures[term] - value) / max(abs(value), 0.01))
         for part, norm in expected["grad_norm_before_clipping"].items():
             errors["norms"].append(abs(measures[f"grad_norm_{part}"] - norm) / norm)
-    for role, side in (("student", learner.student), ("teacher", learner.teacher)):
-        errors["weights"] += tensor_errors(learner, side.master, tensors, f"final.{role}.")
+    for role, side in (("student", learner.trained), ("teacher", learner.averaged)):
+        errors["weights"] += tensor_errors(learner, side.moving.master, tensors, f"final.{role}.")
     largest = {kind: float(torch.tensor(found).max()) for kind, found in errors.items()}  # torch's max keeps a NaN
     assert all(largest[kind] <= limit for kind, limit in TOLERANCES[execution.precision].items()), largest
     return largest

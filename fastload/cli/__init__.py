@@ -37,7 +37,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Convert images once, load them fast, and train DINOv2 on any number of nodes."""
+    """Convert images once, load them fast, and train DINOv2 or your own model on any number of nodes."""
 
 
 def main() -> None:

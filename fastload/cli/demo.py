@@ -15,7 +15,8 @@ def demo(
     from fastload.converters.conversion import convert
     from fastload.converters.patterns import KINDS, write_patterns
     from fastload.runs import metrics
-    from fastload.training.start import train
+    from fastload.starting.resolution import Arguments
+    from fastload.starting.start import train
 
     with tempfile.TemporaryDirectory(prefix="fastload-demo-") as scratch:
         folder = out or Path(scratch)
@@ -25,7 +26,7 @@ def demo(
         convert(Path(scratch, "images"), out=folder / "betons", overwrite=True)
         say("3. Training DINOv2 without the labels, on two ranks")
         launch = Launch(procs_per_node=2, use_gpus=False)
-        run = train(launch, folder / "betons", config="tiny", changes={"epochs": 15}, out=folder / "run")
+        run = train(launch, Arguments(folder / "betons", config="tiny", changes={"epochs": 15}, out=folder / "run"))
         accuracies = [line["knn_top1"] for line in metrics.read(run) if "knn_top1" in line]
     if out is None:
         say("That folder was temporary. `fastload demo --out DIR` keeps the run and its report.")

@@ -1,40 +1,47 @@
 import json
-from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from fastload.cli import options
 from fastload.terminal import printable
 
 
 def doctor(
-    data: Annotated[
-        Path | None, Argument(help="A converted folder or a beton. Default: the one in betons/, if any.")
-    ] = None,
+    data: options.Data = None,
     config: options.Config = None,
     assignments: options.Assignments = None,
     batch_size: options.BatchSize = None,
+    method: options.MethodName = None,
+    init: options.Init = None,
+    adapt: options.Adapt = None,
+    teacher: options.Teacher = None,
+    student: options.Student = None,
     nodes: options.Nodes = 1,
     addr: options.Addr = None,
     node_rank: options.NodeRank = None,
     procs_per_node: options.ProcsPerNode = None,
     sharding: options.Sharding = None,
+    sync_every: options.SyncEvery = None,
     join_timeout: options.JoinTimeout = 900,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say what will limit scaling, and the fix. Run it on every node, as you would train."""
     from fastload.cluster.launcher import Launch
     from fastload.doctor.examination import examine
+    from fastload.starting.resolution import Arguments
 
-    changes = options.changes(assignments, {"batch_size": batch_size, "compute.sharding": sharding})
-    report = examine(Launch(nodes, addr, node_rank, procs_per_node, 0, join_timeout), data, config, changes)
+    flags = {"batch_size": batch_size, "compute.sharding": sharding, "sync_every": sync_every}
+    models = {"init": init, "adapt": adapt, "teacher": teacher, "student": student}
+    arguments = Arguments(data, method, config, options.changes(assignments, flags | models))
+    report = examine(Launch(nodes, addr, node_rank, procs_per_node, 0, join_timeout), arguments)
     if report is not None:
         print(json.dumps(report) if as_json else "\n".join(map(printable, _lines(report))))
 
 
 def _lines(report: dict[str, Any]) -> list[str]:
-    found = [f"- Node {finding['node']}: {finding['problem']} {finding['fix']}" for finding in report["findings"]]
+    texts = [f"- Node {finding['node']}: {finding['problem']} {finding['fix']}" for finding in report["findings"]]
+    found = [line for text in texts for line in text.splitlines()]
     if "predictions" not in report:
         return [*found, "Nothing was measured. Mend that, and run doctor again."]
     lines = [
@@ -46,14 +53,18 @@ def _lines(report: dict[str, Any]) -> list[str]:
             lines.append(
                 f"{name + ' nodes':13} {link['gbit_per_s']:.3g} Gbit/s, {link['latency_ms']:.2f} ms; sums verified"
             )
-    storage, loader, step = report["storage"], report["loader"], report["step"]
+    storage, loader, step, noun = report["storage"], report["loader"], report["step"], report["samples_are"]
+    if storage:
+        lines.append(
+            f"storage       {storage['sequential_mb_per_s']:,.0f} MB/s in sequence, "
+            f"{storage['random_images_per_s']:,.0f} images/s at random"
+        )
+    decoder = f", {loader['decoder']} decoder" if "decoder" in loader else ""
     lines += [
-        f"storage       {storage['sequential_mb_per_s']:,.0f} MB/s in sequence, "
-        f"{storage['random_images_per_s']:,.0f} images/s at random",
-        f"loader        {loader['images_per_s']:,.0f} images/s a rank, {loader['decoder']} decoder",
-        f"step          {step['fixed_ms']:.0f} ms + {step['ms_per_image']:.2f} ms an image",
+        f"loader        {loader['images_per_s']:,.0f} {noun}/s a rank{decoder}",
+        f"step          {step['fixed_ms']:.0f} ms + {step['ms_per_image']:.2f} ms for each of its {noun}",
         "",
-        "Predicted images/s" + ("" if report["links"]["across"] else ", if the link between nodes cost nothing"),
+        f"Predicted {noun}/s" + ("" if report["links"]["across"] else ", if the link between nodes cost nothing"),
     ]
     table: dict[int, dict[str, float]] = {}
     for row in report["predictions"]:

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 
 def evaluate(
-    model: Annotated[str, Argument(help="A run's folder, a weights file or folder, or a Hugging Face name.")],
+    model: Annotated[str, Argument(help="A run's folder, a weights file or folder, or a model's name.")],
     data: Annotated[Path, Argument(help="A converted folder with a labelled val or test split.")],
     linear: Annotated[bool, Option("--linear", help="Train the linear probe too.")] = False,
     linear_steps: Annotated[
@@ -19,9 +19,7 @@ def evaluate(
     """Measure a frozen backbone by k-NN and a linear probe."""
     from fastload.evaluation import protocol
 
-    results = protocol.evaluate(
-        model, data, linear=linear or bool(linear_steps), linear_steps=linear_steps, bank=bank, heads=heads
-    )
+    results = protocol.evaluate(model, data, linear=linear, linear_steps=linear_steps, bank=bank, heads=heads)
     if as_json:
         print(json.dumps(results))
         return

@@ -3,21 +3,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fastload.errors import UsageError, require_choice
-from fastload.terminal import say
+from fastload.errors import require_choice
 
 
 def export(
     run: Annotated[Path, Argument(help="A run's folder, or one of its checkpoints.")],
     format: Annotated[str, Option(metavar="huggingface|dinov2|timm")],
     out: Annotated[Path, Option(metavar="PATH", help="A folder for huggingface, a file for dinov2, either for timm.")],
-    student: Annotated[bool, Option("--student", help="The student instead of the teacher.")] = False,
+    student: Annotated[bool, Option("--student", help="Of DINOv2, the student instead of the teacher.")] = False,
 ) -> None:
     """Write a run's backbone for another library. Needs one CPU."""
-    require_choice("--format", format, ("huggingface", "dinov2", "timm"))
-    if not run.exists():
-        raise UsageError(f"{run} does not exist. Name a run's folder, such as runs/imagenet.")
-    from fastload.runs import export, models
+    from fastload.runs.export import FORMATS, export_run
 
-    notes = export.export(models.read_weights(run, student=student), format, out)
-    say(f"Wrote the {'student' if student else 'teacher'} to {out}.", *notes)
+    require_choice("--format", format, FORMATS)
+    export_run(run, format, out, student)

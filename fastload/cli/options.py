@@ -1,14 +1,22 @@
 """The options that `train` and `doctor` share."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 Config = Annotated[
     str | None, Option("--config", "--config-file", metavar="PRESET|FILE", help="Default: a preset for this hardware.")
 ]
+Data = Annotated[Path | None, Argument(help="A converted folder or a beton. Default: the only one in betons/.")]
+MethodName = Annotated[str | None, Option("--method", metavar="dinov2|distill|module:Class", help="Default: dinov2.")]
+Init = Annotated[str | None, Option(metavar="WEIGHTS", help="A Hugging Face name or folder, a .pth, or a run.")]
+Adapt = Annotated[str | None, Option(metavar="full|lora", help="What --init trains. Default: full.")]
+Teacher = Annotated[str | None, Option(metavar="MODEL", help="To distil from: as for --init, or a timm model.")]
+Student = Annotated[str | None, Option(metavar="NAME", help="To distil into: a ViT preset, a timm model, or weights.")]
+SyncEvery = Annotated[int | None, Option(metavar="STEPS", help="Local steps between merges, for slow links.")]
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting.")]
-BatchSize = Annotated[int | None, Option(metavar="GLOBAL", help="Images per step, over all ranks.")]
+BatchSize = Annotated[int | None, Option(metavar="GLOBAL", help="Samples per step, over all ranks.")]
 Nodes = Annotated[int, Option(metavar="N", help="How many machines run this command.")]
 Addr = Annotated[str | None, Option(metavar="HOST[:PORT]", help="One of the nodes; the same on all.")]
 NodeRank = Annotated[int | None, Option(metavar="R", help="Default: assigned when the nodes meet.")]
@@ -21,6 +29,4 @@ def changes(assignments: list[str] | None, flags: dict[str, Any]) -> dict[str, A
     """Flags, by their settings' dotted keys, win over --set."""
     from fastload.training import config_files
 
-    given = config_files.nested((key, value) for key, value in flags.items() if value is not None)
-    values = config_files.merged(config_files.parse_assignments(assignments or ()), given)
-    return {"steps": None} | values if "epochs" in values else values  # a file's length in steps would silently win
+    return config_files.with_flags(config_files.parse_assignments(assignments or ()), flags)

@@ -2,12 +2,10 @@
 
 import multiprocessing
 import os
-import pickle
 import signal
 import socket
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -15,16 +13,20 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 
 from fastload import __version__
-from fastload.cluster import links, outside, rank, rendezvous
+from fastload.cluster import importable, links, outside, rank, rendezvous
+from fastload.cluster.interrupts import handling_interrupts
+from fastload.cluster.placement import place
 from fastload.cluster.store import open_store
 from fastload.cluster.watchdog import JobFault, Watchdog
 from fastload.errors import UsageError, require_integer
 from fastload.hardware.torch_build import usable_gpus
+from fastload.keywords import naming_keywords
 from fastload.terminal import say, warn
 
 JOIN_TIMEOUT_S = 900
 
 
+@naming_keywords
 def launch(
     function: Callable[..., object],
     *,
@@ -39,7 +41,8 @@ def launch(
     """Runs `function(*args)` once per GPU, with the process group ready and the GPU current.
 
     Call it under `if __name__ == "__main__":`, with the same arguments on every node. Under torchrun, srun or mpirun it
-    joins their ranks instead of spawning. It raises FastloadError on every node if any rank fails.
+    joins their ranks instead of spawning. It raises FastloadError on every node if any rank fails. A function that was
+    defined interactively can run on one rank only.
 
     Args:
         addr: HOST or HOST:PORT of one of the nodes, which becomes node 0.
@@ -62,46 +65,21 @@ class Launch:
         max_restarts: int = 0,
         join_timeout_s: float = JOIN_TIMEOUT_S,
         use_gpus: bool = True,
+        may_share_process: bool = False,
     ) -> None:
-        self.nodes = require_integer("--nodes", nodes, 1, 512)
-        self._node_rank = None if node_rank is None else require_integer("--node-rank", node_rank, 0, nodes - 1)
+        """With `may_share_process`, a job of one rank runs in this process, where nothing watches over it."""
         self._max_restarts = require_integer("--max-restarts", max_restarts, 0)
         self._join_timeout_s = join_timeout_s
-        # `gpu_problem` says why there are GPUs that torch cannot use.
-        gpus, self.gpu_problem = usable_gpus() if use_gpus else (0, None)
+        gpus, self.gpu_problem = usable_gpus() if use_gpus else (0, None)  # It says why torch cannot use some GPUs.
         self.use_gpus = gpus > 0
-        self.ranks_per_node = require_integer(
-            "--procs-per-node", max(gpus, 1) if procs_per_node is None else procs_per_node, 1, 256
+        self.nodes, self._node_rank, self.ranks_per_node, addr, self._task = place(
+            nodes, addr, node_rank, procs_per_node, gpus
         )
-        task = None if dist.is_initialized() else outside.find_task()
-        if task and task.size == 1 and (task.launcher != "torchrun" or nodes > 1):  # a shell inside a scheduler's job
-            task = None
-        if task and nodes not in (1, task.size // task.local_size):
-            raise UsageError(
-                f"--nodes is {nodes}, but {task.launcher} started {task.size // task.local_size}. Leave it out."
-            )
-        # With one task per node and more than one rank to run there, that task becomes the node's launcher.
-        self._task = task if task and (task.local_size > 1 or self.ranks_per_node == 1) else None
-        if task:
-            self.nodes, self._node_rank = task.size // task.local_size, task.rank
-            self.ranks_per_node = task.local_size if self._task else self.ranks_per_node
-            meets = task.size > 1 and not (self._task and task.launcher == "torchrun")
-            addr = task.meeting_place(addr) if meets else None
-            if self._task and gpus > task.local_size:
-                self.say(
-                    f"Warning: {gpus - task.local_size} of {gpus} GPUs stay idle. Have {task.launcher} start {gpus} "
-                    "tasks on each node, or one."
-                )
-        elif nodes > 1 and addr is None:
-            raise UsageError(f"--nodes {nodes} needs --addr HOST: the address of one of the nodes, the same on all.")
-        # A scheduler may show each task only its own GPU.
-        if (not self._task or self._task.launcher == "torchrun") and 0 < gpus < self.ranks_per_node:
-            raise UsageError(
-                f"There are {self.ranks_per_node} ranks on this node, but {gpus} GPUs, and ranks cannot share one. "
-                'Start fewer, or run on the CPU with CUDA_VISIBLE_DEVICES="".'
-            )
         self.world_size = dist.get_world_size() if dist.is_initialized() else self.nodes * self.ranks_per_node
-        self._address = links.resolve(addr) if addr and (task or nodes > 1) and not dist.is_initialized() else None
+        self._address = links.resolve(addr) if addr and not dist.is_initialized() else None
+        self._shares_process = may_share_process and self.world_size == 1 and not max_restarts
+        self._signals: list[int] = []  # These have asked the job to stop.
+        self._warn_of_idle_gpus(gpus)
 
     @property
     def speaks(self) -> bool:
@@ -114,20 +92,21 @@ class Launch:
 
     def warn_of_unused_gpus(self) -> None:
         if self.gpu_problem:
-            self.say(f"Warning: running on the CPU. {self.gpu_problem}")
+            self.say(*f"Warning: running on the CPU. {self.gpu_problem}".splitlines())
+
+    def pass_on_interrupt(self) -> None:
+        """A job that was asked to stop has saved. The program around it must not go on as if it had finished."""
+        if self._signals:
+            signal.raise_signal(self._signals[0])
 
     def run(
         self,
         function: Callable[..., object],
         args: tuple[Any, ...],
         facts: Mapping[str, Any] | None = None,
-        optional_facts: Mapping[str, Any] | None = None,
         stops_gracefully: bool = False,
     ) -> None:
-        """`facts` must be equal on all nodes, and `optional_facts` on those that have them.
-
-        A function that `stops_gracefully` polls `rank.stop_requested`.
-        """
+        """`facts` must be equal on all nodes. A function that `stops_gracefully` polls `rank.stop_requested`."""
         if dist.is_initialized():
             function(*args)
             return
@@ -138,26 +117,47 @@ class Launch:
             "processes per node": self.ranks_per_node,
             "uses GPUs": self.use_gpus,
             **(facts or {}),
-            **{f"{key}?": value for key, value in (optional_facts or {}).items()},
         }
-        if self._task:
-            with _handling_interrupts((lambda _: rank.stop_requested.set()) if stops_gracefully else None):
-                return self._run_as_rank(self._task, function, args, shared)
+        if self._task or self._shares_process:
+            return self._run_in_this_process(function, args, shared, stops_gracefully)
         try:
-            pickle.dumps(function)
-        except (pickle.PicklingError, AttributeError, TypeError):
-            raise UsageError(
-                f"New processes cannot import {function!r}. Define it at the top level of a file."
-            ) from None
+            names = importable.names_from_main(function, args)
+        except UsageError:
+            if self.world_size > 1 or self._max_restarts:
+                raise
+            return self._run_in_this_process(function, args, shared, stops_gracefully)
         for restart in range(self._max_restarts + 1):
             try:
                 with closing(self._meet(self.nodes, shared, again=restart > 0)) as meeting:
                     self._node_rank = meeting.node
-                    return self._run_ranks(meeting, function, args, stops_gracefully)
+                    return self._run_ranks(meeting, function, args, names, stops_gracefully)
             except JobFault as fault:
                 if restart == self._max_restarts:
                     raise
                 warn(*fault.lines, f"Restart {restart + 1} of {self._max_restarts}.")
+
+    def _warn_of_idle_gpus(self, gpus: int) -> None:
+        if self._task and gpus > self._task.local_size:
+            self.say(
+                f"Warning: {gpus - self._task.local_size} of {gpus} GPUs stay idle. Have {self._task.launcher} start "
+                f"{gpus} tasks on each node, or one."
+            )
+
+    def _run_in_this_process(
+        self, function: Callable[..., object], args: tuple[Any, ...], facts: dict[str, Any], graceful: bool
+    ) -> None:
+        def request_stop(number: int) -> None:
+            if self._signals and number == signal.SIGINT and not self._task:
+                raise KeyboardInterrupt
+            self._signals.append(number)
+            rank.stop_requested.set()
+
+        rank.stop_requested.clear()
+        with handling_interrupts(request_stop if graceful else None):
+            if self._task:
+                self._run_as_rank(self._task, function, args, facts)
+            else:
+                rank.run_alone(function, args, torch.cuda.current_device() if self.use_gpus else None)
 
     def _meet(self, members: int, facts: dict[str, Any], again: bool = False) -> rendezvous.Meeting:
         if self._address is None:
@@ -175,7 +175,7 @@ class Launch:
             rendezvous.require_equal_facts([hello for hello in hellos if hello["local"] == 0] or hellos)
             function(*args)
 
-        gpus = torch.cuda.device_count() * self.use_gpus  # one, where the scheduler gives each task its own
+        gpus = torch.cuda.device_count() if self.use_gpus else 0  # A scheduler may show each task only its own.
         gpu = task.local_rank % gpus if gpus else None
         if task.launcher == "torchrun":
             rank.take_place(
@@ -190,12 +190,18 @@ class Launch:
             rank.run_in_group(compare_then_run, (), gpu, store=store, rank=task.rank, world_size=task.size)
 
     def _run_ranks(
-        self, meeting: rendezvous.Meeting, function: Callable[..., object], args: tuple[Any, ...], graceful: bool
+        self,
+        meeting: rendezvous.Meeting,
+        function: Callable[..., object],
+        args: tuple[Any, ...],
+        names_from_main: list[str],
+        graceful: bool,
     ) -> None:
         context = multiprocessing.get_context("spawn")
-        with _handling_interrupts(signal.SIG_IGN, [signal.SIGHUP]):  # This starts multiprocessing's resource tracker.
+        with handling_interrupts(signal.SIG_IGN, [signal.SIGHUP]):  # This starts multiprocessing's resource tracker.
             failures = context.SimpleQueue()
-        job = rank.Assignment(
+        assignment = rank.Assignment(
+            check=importable.CheckedOnArrival(names_from_main, failures),
             function=function,
             args=args,
             nodes=self.nodes,
@@ -212,34 +218,20 @@ class Launch:
             failures=failures,
         )
         processes: list[Any] = []
-        watchdog = Watchdog(meeting, job, processes)
-        with _handling_interrupts(watchdog.interrupt):
+        watchdog = Watchdog(meeting, assignment, processes)
+
+        def interrupt(number: int) -> None:
+            self._signals.append(number)
+            watchdog.interrupt(number)
+
+        with handling_interrupts(interrupt):
             try:
                 # The ranks inherit this, so that no signal hits them during their imports.
-                with _handling_interrupts(signal.SIG_IGN, rank.TERMINAL_SIGNALS):
-                    processes += spawn(rank.run_spawned, (job,), self.ranks_per_node, join=False).processes
+                with handling_interrupts(signal.SIG_IGN, rank.TERMINAL_SIGNALS):
+                    processes += spawn(rank.run_spawned, (assignment,), self.ranks_per_node, join=False).processes
                 watchdog.watch()
             finally:
                 for process in processes:
                     process.kill()
                 for process in processes:
                     process.join(10)
-
-
-@contextmanager
-def _handling_interrupts(
-    handler: Any, numbers: Sequence[int] = (*rank.TERMINAL_SIGNALS, signal.SIGTERM)
-) -> Iterator[None]:
-    """A function for `handler` gets the signal's number."""
-    if handler is None or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # Under nohup, a run is meant to outlive its terminal.
-        numbers = [number for number in numbers if number != signal.SIGHUP]
-    action = (lambda number, _: handler(number)) if callable(handler) else handler
-    earlier = {number: signal.signal(number, action) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, action in earlier.items():
-            signal.signal(number, action)

@@ -26,6 +26,10 @@ class Task(NamedTuple):
     local_size: int
     address: str | None  # where the tasks can meet, if the launcher says
 
+    @property
+    def nodes(self) -> int:
+        return self.size // self.local_size
+
     def meeting_place(self, addr: str | None) -> str:
         if place := addr or self.address:
             return place

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -32,13 +32,15 @@ TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)
 
 stop_requested = threading.Event()  # set in a rank when its job should save and end
 time_limit = SimpleNamespace(seconds=None)  # of what the rank is doing, if it has one; the launcher is told
-_launcher = SimpleNamespace(report=None)  # takes a fault's text, in a rank that our launcher spawned
+# In a rank that our launcher spawned, `report` takes a fault's text.
+_launcher = SimpleNamespace(report=None, is_absent=False)
 
 
 @dataclass(frozen=True)
 class Assignment:
     """What a launcher gives each of its ranks."""
 
+    check: object  # It comes first, so that it is unpickled before anything that it vouches for.
     function: Callable[..., object]
     args: tuple[Any, ...]
     nodes: int
@@ -60,8 +62,11 @@ def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
 
-def abort(reason: str) -> NoReturn:
+def abort(reason: str) -> None:
     """Ends this rank at once, and with it the job, as a fault that a restart may overcome. Any thread may call it."""
+    if _launcher.is_absent:  # Ending the user's own process would lose more than it saves.
+        say(*f"Warning: {reason}".split("\n"))
+        return
     if _launcher.report:
         _launcher.report(reason)
     elif os.environ.get("LOCAL_RANK", "0") == "0":
@@ -83,33 +88,41 @@ def take_place(rank: int, world_size: int, local_rank: int, ranks_per_node: int,
             os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"
 
 
-def run_spawned(local_rank: int, job: Assignment) -> None:
+def run_spawned(local_rank: int, assignment: Assignment) -> None:
     for number in TERMINAL_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    if job.stops_gracefully:
+    if assignment.stops_gracefully:
         signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
-    _launcher.report = lambda reason: job.failures.put((local_rank, 0, reason))
+    _launcher.report = lambda reason: assignment.failures.put((local_rank, 0, reason))
     faulthandler.register(signal.SIGUSR2, all_threads=True)  # the launcher asks a stuck rank for its stack
-    threading.Thread(target=_beat, args=(local_rank, job), name="fastload-heartbeat", daemon=True).start()
-    rank, world_size = job.node * job.ranks_per_node + local_rank, job.nodes * job.ranks_per_node
-    take_place(rank, world_size, local_rank, job.ranks_per_node, job.interface)
+    threading.Thread(target=_beat, args=(local_rank, assignment), name="fastload-heartbeat", daemon=True).start()
+    rank, world_size = (
+        assignment.node * assignment.ranks_per_node + local_rank,
+        assignment.nodes * assignment.ranks_per_node,
+    )
+    take_place(rank, world_size, local_rank, assignment.ranks_per_node, assignment.interface)
     try:
-        if job.use_gpus:
-            _pin_near_gpu(local_rank, job.ranks_per_node)
+        if assignment.use_gpus:
+            _pin_near_gpu(local_rank, assignment.ranks_per_node)
         else:  # if there are GPUs that torch cannot use, the launcher has said why
             warnings.filterwarnings("ignore", "CUDA initialization")
         if "OMP_NUM_THREADS" not in os.environ:
-            cores = budget.rank_cores(job.ranks_per_node * job.place_on_machine[1])
-            torch.set_num_threads(1 if job.use_gpus else max(int(cores), 1))
-        store = open_store(job.store_address, timeout=COLLECTIVE_TIMEOUT)
+            cores = budget.rank_cores(assignment.ranks_per_node * assignment.place_on_machine[1])
+            torch.set_num_threads(1 if assignment.use_gpus else max(int(cores), 1))
+        store = open_store(assignment.store_address, timeout=COLLECTIVE_TIMEOUT)
         run_in_group(
-            job.function, job.args, local_rank if job.use_gpus else None, store=store, rank=rank, world_size=world_size
+            assignment.function,
+            assignment.args,
+            local_rank if assignment.use_gpus else None,
+            store=store,
+            rank=rank,
+            world_size=world_size,
         )
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
             return
         status = 2 if isinstance(error, UsageError) else 1 if isinstance(error, FastloadError) else None
-        job.failures.put((local_rank, status, (str(error) if status else traceback.format_exc())[-8000:]))
+        assignment.failures.put((local_rank, status, (str(error) if status else traceback.format_exc())[-8000:]))
         with suppress(OSError):
             sys.stdout.flush()
         os._exit(1)  # a normal exit would wait for collectives that will never finish
@@ -125,11 +138,26 @@ def run_in_group(function: Callable[..., object], args: tuple[Any, ...], gpu: in
         dist.destroy_process_group()
 
 
-def _beat(local_rank: int, job: Assignment) -> None:
-    while os.getppid() == job.launcher_pid:
-        job.beats[local_rank] += 1
-        job.time_limits[local_rank] = time_limit.seconds or 0
-        if job.beats[-1]:
+def run_alone(function: Callable[..., object], args: tuple[Any, ...], gpu: int | None) -> None:
+    """As the only rank, in the user's own process, which is left as it was."""
+    names_interface = "GLOO_SOCKET_IFNAME" in os.environ
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    _launcher.is_absent, excepthook = True, sys.excepthook
+    try:
+        run_in_group(function, args, gpu, store=dist.HashStore(), rank=0, world_size=1)
+    finally:
+        _launcher.is_absent, sys.excepthook = False, excepthook  # A process group puts its rank before tracebacks.
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        if not names_interface:
+            del os.environ["GLOO_SOCKET_IFNAME"]
+
+
+def _beat(local_rank: int, assignment: Assignment) -> None:
+    while os.getppid() == assignment.launcher_pid:
+        assignment.beats[local_rank] += 1
+        assignment.time_limits[local_rank] = time_limit.seconds or 0
+        if assignment.beats[-1]:
             stop_requested.set()
         time.sleep(0.25)
     os._exit(1)

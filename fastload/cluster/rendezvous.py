@@ -184,12 +184,10 @@ class _Host:
 def require_equal_facts(hellos: list[Message]) -> None:
     ours = hellos[0]["facts"]
     differences = [
-        f"  {key.rstrip('?')}: {ours.get(key)!r} on node 0, {hello['facts'].get(key)!r} on node {node} "
-        f"({hello['name']})"
+        f"  {key}: {ours.get(key)!r} on node 0, {hello['facts'].get(key)!r} on node {node} ({hello['name']})"
         for node, hello in enumerate(hellos)
         for key in ours | hello["facts"]
         if ours.get(key) != hello["facts"].get(key)
-        and not (key.endswith("?") and (key in ours) != (key in hello["facts"]))
     ]
     if differences:
         advice = "Make them the same; or, if that node belongs to another job, give each job its own port."

@@ -39,8 +39,8 @@ class Failure(NamedTuple):
 
 
 class Watchdog:
-    def __init__(self, meeting: Meeting, job: Assignment, processes: Sequence[Any]) -> None:
-        self._meeting, self._job, self._processes = meeting, job, processes
+    def __init__(self, meeting: Meeting, assignment: Assignment, processes: Sequence[Any]) -> None:
+        self._meeting, self._assignment, self._processes = meeting, assignment, processes
         self._failures: list[Failure] = []
         self._failed_ranks: set[int] = set()
         self._failed_links: set[Link] = set()
@@ -92,13 +92,13 @@ class Watchdog:
             link.send(kind, **content)
 
     def _stop(self) -> None:
-        if not self._job.beats[-1]:
-            self._job.beats[-1] = 1
+        if not self._assignment.beats[-1]:
+            self._assignment.beats[-1] = 1
             say("Stopping: saving first. Press Ctrl-C again to end at once.")
             self._tell_all("stop")
 
     def _check_interrupts(self) -> None:
-        if self._interrupts > self._job.stops_gracefully:
+        if self._interrupts > self._assignment.stops_gracefully:
             self._failures.append(Failure(f"Interrupted on node {self._meeting.node}.", status=1))
         elif self._interrupts:
             self._stop()
@@ -124,8 +124,8 @@ class Watchdog:
 
     def _check_ranks(self, elapsed_s: float) -> None:
         exit_codes = [process.exitcode for process in self._processes]  # first: a rank reports before it exits
-        while not self._job.failures.empty():
-            local_rank, status, text = self._job.failures.get()
+        while not self._assignment.failures.empty():
+            local_rank, status, text = self._assignment.failures.get()
             self._failed_ranks.add(local_rank)
             if status is None:
                 self._report(Failure(f"{self._name(local_rank)} failed:\n{text}", is_cause=False))
@@ -142,7 +142,7 @@ class Watchdog:
             elif code and local_rank not in self._failed_ranks:
                 self._failed_ranks.add(local_rank)
                 how = f"was killed by {signal.Signals(-code).name}" if -32 < code < 0 else f"ended with status {code}"
-                hint = " If nobody sent that, the machine ran out of memory." * (code == -signal.SIGKILL)
+                hint = " If nobody sent that, the machine ran out of memory." if code == -signal.SIGKILL else ""
                 self._report(Failure(f"{self._name(local_rank)} {how}.{hint}", is_cause=code != -signal.SIGABRT))
 
     def _report(self, failure: Failure) -> None:
@@ -154,7 +154,7 @@ class Watchdog:
         cpu_s = 0.0
         with suppress(psutil.Error):
             cpu_s = sum(psutil.Process(self._processes[local_rank].pid).cpu_times()[:2])
-        sign = self._job.beats[local_rank], cpu_s
+        sign = self._assignment.beats[local_rank], cpu_s
         silent = self._signs_of_life.get(local_rank) == sign
         self._signs_of_life[local_rank] = sign
         self._silence_s[local_rank] = self._silence_s[local_rank] + elapsed_s if silent else 0
@@ -162,11 +162,11 @@ class Watchdog:
 
     def _is_stuck_in_a_call(self, local_rank: int, elapsed_s: float) -> bool:
         """A launch into a hung GPU's full queue can spin with the GIL held, so the rank's own HangWatch never runs."""
-        beats, (earlier, standing_s) = self._job.beats[local_rank], self._last_beats.get(local_rank, (0, 0.0))
+        beats, (earlier, standing_s) = self._assignment.beats[local_rank], self._last_beats.get(local_rank, (0, 0.0))
         standing_s = standing_s + elapsed_s if beats == earlier else 0.0
         self._last_beats[local_rank] = beats, standing_s
-        return bool(0 < self._job.time_limits[local_rank] < standing_s)
+        return bool(0 < self._assignment.time_limits[local_rank] < standing_s)
 
     def _name(self, local_rank: int) -> str:
         node = self._meeting.node
-        return f"Rank {node * self._job.ranks_per_node + local_rank} on node {node} ({socket.gethostname()})"
+        return f"Rank {node * self._assignment.ranks_per_node + local_rank} on node {node} ({socket.gethostname()})"

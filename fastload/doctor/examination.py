@@ -9,30 +9,34 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fastload.beton.reader import Beton
 from fastload.cluster.hangs import HangWatch
 from fastload.cluster.launcher import Launch
 from fastload.converters.conversion import convert
 from fastload.converters.patterns import stand_in_images
 from fastload.doctor import measurements
+from fastload.doctor.conclusion import conclude
 from fastload.doctor.findings import Finding, findings
 from fastload.doctor.machine import Machine, probe
-from fastload.doctor.scaling import CHOICES, Prediction, ScalingModel
+from fastload.doctor.scaling import CHOICES, ScalingModel
 from fastload.hardware import cgroups
 from fastload.loader import throughput
+from fastload.loader.image_set import ImageSet
 from fastload.runs import data_files
+from fastload.starting.finding import given_method
+from fastload.starting.resolution import Arguments, resolve
+from fastload.starting.start import require_runnable
 from fastload.terminal import say
-from fastload.training import choices, execution
-from fastload.training.evaluator import open_images
-from fastload.training.resolution import resolve
-from fastload.training.settings import DTYPES, PER_NODE, TrainSettings
-from fastload.training.start import require_runnable
+from fastload.training import execution, ordering
+from fastload.training.indexed_data import worker_processes
+from fastload.training.method import Method
+from fastload.training.samples import Samples, noun_for, open_source, samples_of
+from fastload.training.settings import DTYPES
 from fastload.training.topology import Topology
 
 Report = dict[str, Any]
 
 
-def examine(launch: Launch, data: Path | None, config: str | None, changes: dict[str, Any]) -> Report | None:
+def examine(launch: Launch, arguments: Arguments) -> Report | None:
     """None in a process that does not speak for its node."""
     machine = probe(launch.ranks_per_node)
     early = findings(machine, launch.nodes)
@@ -41,61 +45,66 @@ def examine(launch: Launch, data: Path | None, config: str | None, changes: dict
     _say_findings(launch.say, early)  # first, since they explain a measurement that hangs
     with tempfile.TemporaryDirectory(prefix="fastload-doctor-") as name:
         scratch = Path(name)
-        has_data = data is not None or bool(data_files.converted_sets())
+        has_data = _has_data(arguments)
         if not has_data:
             launch.say("No data set was named or found, so the loader is measured on drawn images.")
-        file = (
-            data_files.find_train_file(data)
-            if has_data
-            else convert(stand_in_images(), out=scratch, quiet=True)["train"]
-        )
-        settings, _ = resolve(config, changes, Beton(file), scratch, launch, launch.say)
+            arguments = replace(arguments, data=convert(stand_in_images(), out=scratch, quiet=True)["train"])
+        method, settings, source, _ = resolve(replace(arguments, out=scratch), launch)
         if has_data:
-            require_runnable(settings, file, launch)
+            require_runnable(settings, source, launch)
         if launch.use_gpus:
             os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(scratch / "nccl-%p.log"))
-        facts = {key: value for key, value in settings.flat().items() if key not in PER_NODE}
+        facts = settings.alike_on_all_nodes() | {"data fingerprint": has_data and source.fingerprint}
         launch.say("Measuring links, storage, the loader and the step.")
-        launch.run(
-            _measure,
-            (settings, file, machine, launch.nodes, scratch),
-            facts | {"data fingerprint": has_data and Beton(file).fingerprint},
-        )
+        method = method.bound(settings, settings.total_steps(len(source)), source.classes)
+        launch.run(_measure, (method, arguments.data, machine, launch.nodes, scratch), facts)
         return json.loads((scratch / "report.json").read_text()) if launch.speaks else None
 
 
-def _say_findings(say: Callable[[str], None], found: list[Finding]) -> None:
+def _has_data(arguments: Arguments) -> bool:
+    if arguments.data is not None or data_files.converted_sets():
+        return True
+    return arguments.method is not None and given_method(arguments.method).dataset(None) is not None
+
+
+def _say_findings(say: Callable[..., None], found: list[Finding]) -> None:
     for finding in found:
-        say(f"Found: {finding.problem} {finding.fix}")
+        say(*f"Found: {finding.problem} {finding.fix}".splitlines())
 
 
-def _measure(settings: TrainSettings, file: Path, machine: Machine, nodes: int, scratch: Path) -> None:
+def _measure(method: Method, data: Path | None, machine: Machine, nodes: int, scratch: Path) -> None:
     # Only a rank knows the interface that leads to the other nodes.
     routed = replace(machine, interface=os.environ.get("GLOO_SOCKET_IFNAME", ""))
     if os.environ.get("LOCAL_RANK", "0") == "0":
         _say_findings(say, [finding for finding in findings(routed, nodes) if finding not in findings(machine, nodes)])
     with closing(HangWatch()) as watch:
-        _measure_and_report(settings, file, routed, Topology.join("hybrid", watch), watch, scratch)
+        samples = samples_of(open_source(method, data), method.settings)
+        _measure_and_report(method, samples, routed, Topology.join("hybrid", watch), watch, scratch)
+
+
+def _measure_loader(method: Method, samples: Samples, topology: Topology) -> dict[str, Any]:
+    settings, device = method.settings, topology.device
+    if not isinstance(samples, ImageSet):
+        return measurements.measure_data_set(samples, worker_processes(settings.data.num_workers, device))
+    dtype = DTYPES[execution.agree_on_precision(settings, topology)]
+    return throughput.measure(samples, method.recipe(), 1.0, device=device, dtype=dtype, decoder=settings.data.decoder)
 
 
 def _measure_and_report(
-    settings: TrainSettings, file: Path, machine: Machine, topology: Topology, watch: HangWatch, scratch: Path
+    method: Method, samples: Samples, machine: Machine, topology: Topology, watch: HangWatch, scratch: Path
 ) -> None:
-    images = open_images(file, settings)
+    settings, _ = ordering.with_order(method.settings, samples, topology)
+    images = samples if isinstance(samples, ImageSet) else None
     per_node, device = topology.ranks_per_node, topology.device
     inside = measurements.measure_link(topology, topology.shard_group, 1, watch) if per_node > 1 else None
     across = (
         measurements.measure_link(topology, topology.replica_group, per_node, watch) if topology.nodes > 1 else None
     )
-    storage = measurements.measure_storage(images) if topology.leads_node else None
+    storage = measurements.measure_storage(images) if images and topology.leads_node else None
     topology.gather(None)
-    dtype = DTYPES[execution.agree_on_precision(settings, topology)]
-    loader = throughput.measure(images, settings.crops, 1.0, device=device, dtype=dtype, decoder=settings.data.decoder)
-    settings, _ = choices.with_order(settings, images, topology)
-    measured = settings.model_copy(
-        update={"sync_every": 1, "batch_size": max(settings.batch_size, topology.world_size)}
-    )
-    step = measurements.measure_step(measured, images, topology)
+    loader = _measure_loader(method, samples, topology)
+    measured = settings.changed({"sync_every": 1, "batch_size": max(settings.batch_size, topology.world_size)})
+    step = measurements.measure_step(method.with_settings(measured), samples, topology)
 
     log = "\n".join(cgroups.read_text(path) for path in scratch.glob("nccl-*.log"))
     machine = replace(machine, nccl_log=log)
@@ -104,7 +113,7 @@ def _measure_and_report(
         for finding in findings(machine, topology.nodes)
     ]
     loaders, storages, found, links = zip(
-        *topology.gather((loader, storage, own * topology.leads_node, (inside, across))), strict=True
+        *topology.gather((loader, storage, own if topology.leads_node else [], (inside, across))), strict=True
     )
     inside, across = links[0]
     model = ScalingModel(settings, per_node, device.type == "cuda", step, across)
@@ -120,78 +129,22 @@ def _measure_and_report(
         "nodes": topology.nodes,
         "ranks_per_node": per_node,
         "device": device.type,
+        "samples_are": noun_for(samples),
         "global_batch": settings.batch_size,
         "parameters": step.parameters,
         "links": {
             name: link and {"latency_ms": 1000 * link.latency_s, "gbit_per_s": 8 * link.bytes_per_s / 1e9}
             for name, link in (("inside", inside), ("across", across))
         },
-        "storage": min(filter(None, storages), key=lambda rates: rates["random_images_per_s"]),
+        "storage": min(filter(None, storages), key=lambda rates: rates["random_images_per_s"], default=None),
         "loader": min(loaders, key=lambda rates: rates["images_per_s"]),
         "step": {"fixed_ms": 1000 * step.fixed_s, "ms_per_image": 1000 * step.per_image_s},
         "predictions": [prediction._asdict() for prediction in predictions],
         "findings": [finding for node in found for finding in node],
     }
-    paged_images_per_s = report["storage"]["sequential_mb_per_s"] * 1e6 / (images.stored_bytes / len(images))
-    report |= conclude(
-        model,
-        topology.nodes,
-        min(rates["images_per_s"] for rates in loaders),
-        paged_images_per_s if settings.data.order == "paged" else None,
-    )
+    from_storage = None
+    if images and settings.data.order == "paged":
+        from_storage = report["storage"]["sequential_mb_per_s"] * 1e6 / (images.stored_bytes / len(images))
+    report |= conclude(model, topology.nodes, report["loader"]["images_per_s"], from_storage, images is not None)
     if topology.leads_node:
         (scratch / "report.json").write_text(json.dumps(report))
-
-
-def conclude(model: ScalingModel, nodes: int, loader_per_rank: float, storage_per_node: float | None) -> dict[str, str]:
-    """Rates are in images per second; the storage's is None where the data stays in memory."""
-    settings = model.settings
-    choice = "sync-every 8" if settings.sync_every > 1 else settings.sharding
-    now = model.predict(nodes, choice)
-
-    def gain(other: Prediction) -> str:
-        return f"{other.images_per_s / now.images_per_s:.2f}×"
-
-    if storage_per_node and storage_per_node * nodes < 1.1 * now.images_per_s:
-        kind, advice = (
-            "storage",
-            "Reading the file limits the run. Move it to a local SSD, or convert with --max-side 512.",
-        )
-    elif loader_per_rank * nodes * model.ranks_per_node < 1.2 * now.images_per_s:
-        kind, advice = (
-            "loader",
-            "The loader limits the run. Convert with --max-side 512, install the dali extra on GPUs, or give each "
-            "rank more cores.",
-        )
-    elif now.link_share > 0.15:
-        options = {
-            "hybrid": "--sharding hybrid gives {}",
-            "sync-every 8": "--sync-every 8 gives {}, but changes the mathematics",
-        }
-        better = [
-            text.format(gain(other))
-            for name, text in options.items()
-            if (other := model.predict(nodes, name)).images_per_s > 1.03 * now.images_per_s
-        ]
-        kind = "link"
-        advice = f"Waiting for the link takes {now.link_share:.0%} of each step. " + "; ".join(
-            [
-                *better,
-                f"a link without limit would give {gain(replace(model, link=None).predict(nodes, choice))}",
-                "a larger --batch-size sends less per image.",
-            ]
-        )
-    elif now.fixed_share > 0.4:
-        kind, advice = (
-            "small batch",
-            f"{now.fixed_share:.0%} of a step does not shrink with a rank's part of the batch, so more ranks add "
-            "little. Raise --batch-size.",
-        )
-    else:
-        caveat = "" if model.link else ", at best: run doctor on two nodes to measure their link"
-        kind, advice = (
-            "compute",
-            "The model's arithmetic limits the run, as it should. Twice the nodes give "
-            f"{gain(model.predict(2 * nodes, choice))}{caveat}.",
-        )
-    return {"bottleneck": kind, "advice": advice}

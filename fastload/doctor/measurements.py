@@ -15,18 +15,20 @@ import torch.distributed as dist
 
 from fastload.cluster import proof
 from fastload.cluster.hangs import HangWatch
-from fastload.dinov2.schedule import values_at
-from fastload.doctor.scaling import Link, Step
+from fastload.doctor.scaling import LinkSpeed, Step
 from fastload.loader.image_set import ImageSet
-from fastload.loader.requests import advise
+from fastload.loader.requests import Request, advise
 from fastload.terminal import format_bytes, say
-from fastload.training import execution, memory
-from fastload.training.feed import Feed
+from fastload.training import execution, memory, modules
+from fastload.training.costs import Costs
+from fastload.training.feed import Feed, Phase
+from fastload.training.indexed_data import IndexedData
 from fastload.training.learner import Learner
-from fastload.training.settings import TrainSettings
+from fastload.training.method import Method
+from fastload.training.samples import Samples
 from fastload.training.topology import Topology
 
-_LONG_ENOUGH_S, _MOST_ELEMENTS = 0.4, 1 << 25
+_LONG_ENOUGH_S, _MOST_ELEMENTS, _MOST_TURNS = 0.4, 1 << 25, 50
 
 
 def _timed(topology: Topology, action: Callable[[], object]) -> tuple[float, float]:
@@ -40,7 +42,7 @@ def _timed(topology: Topology, action: Callable[[], object]) -> tuple[float, flo
     return max(topology.gather(elapsed_s)), cpu_s
 
 
-def measure_link(topology: Topology, group: Any, parallel: int, watch: HangWatch) -> Link:
+def measure_link(topology: Topology, group: Any, parallel: int, watch: HangWatch) -> LinkSpeed:
     """All-reduces, in `parallel` groups that share the link. Sums are checked, since peer-to-peer can be broken."""
     size, device = group.size(), topology.device
 
@@ -61,11 +63,8 @@ def measure_link(topology: Topology, group: Any, parallel: int, watch: HangWatch
         elements *= 2
     seconds, cpu_s = sorted(all_reduce(elements) for _ in range(3))[1]
     sent = parallel * 4 * elements * 2 * (size - 1) / size
-    return Link(
-        latency_s,
-        sent / max(seconds - latency_s, seconds / 2),
-        cpu_s / sent * parallel * (topology.device.type == "cpu"),
-    )
+    cpu_s_per_byte = cpu_s / sent * parallel if device.type == "cpu" else 0.0
+    return LinkSpeed(latency_s, sent / max(seconds - latency_s, seconds / 2), cpu_s_per_byte)
 
 
 def measure_storage(images: ImageSet) -> dict[str, float]:
@@ -92,7 +91,7 @@ def measure_storage(images: ImageSet) -> dict[str, float]:
     return {"random_images_per_s": count / random_s, "sequential_mb_per_s": size / sequential_s / 1e6}
 
 
-def measure_step(settings: TrainSettings, images: ImageSet, topology: Topology) -> Step:
+def measure_step(method: Method, samples: Samples, topology: Topology) -> Step:
     """The real step with the real loader, but inside each node, so that no link between nodes is in it."""
     node = replace(
         topology,
@@ -102,21 +101,46 @@ def measure_step(settings: TrainSettings, images: ImageSet, topology: Topology) 
         step_group=topology.shard_group,
         by_node=(),
     )
-    chosen, slots = execution.choose(settings, topology, say if topology.leads_node else lambda _: None)
-    largest = execution.largest_micro_batch(settings, memory.needs(settings, topology, chosen), memory.budget(topology))
-    learner = Learner(settings, node, chosen)
+    costs = Costs(method, samples, topology.device)
+    chosen, phases = execution.choose(costs, topology, say if topology.leads_node else lambda _: None)
+    phase = max(phases, key=lambda phase: len(phase.steps))
+    needs = memory.needs(costs, phase.recipe, topology, chosen)
+    largest, sizes = execution.largest_micro_batch(method.settings, needs, memory.budget(topology)), costs.sizes
+    del costs
+    learner = Learner(method, node, chosen)
     learner.initialise()
-    own = min(max(topology.gather(max(map(len, slots)))), len(images))
-    sizes = own, max(own // 4, 1)
-    values, times = values_at(1, 100, settings.batch_size, settings.optim, settings.teacher), []
-    for size in sizes:
-        one_part = settings.model_copy(update={"batch_size": size})
-        feed = Feed(images, one_part, [range(size)], topology.device, chosen, None)
-        with closing(feed.micro_batches(range(topology.rank * 1000, (topology.rank + 1) * 1000))) as batches:
-            turns: list[float] = []
-            while len(turns) < 4 or (sum(turns[1:]) < 2 and len(turns) < 50):
-                turns.append(_timed(topology, partial(learner.step, batches, 1, values))[0])
-            times.append(statistics.median(turns[1:]))
-    per_image_s = max((times[0] - times[1]) / max(sizes[0] - sizes[1], 1), 0.1 * times[0] / sizes[0])
-    per_image_s = min(per_image_s, times[0] / sizes[0])
-    return Step(times[0] - per_image_s * sizes[0], per_image_s, largest, learner.parameter_count, chosen.dtype.itemsize)
+    many = min(max(topology.gather(max(map(len, phase.slots)))), len(samples))
+    few = max(many // 4, min(many, 2))  # BatchNorm needs two samples.
+    many_s, few_s = (_time_step(learner, samples, phase, count, topology) for count in (many, few))
+    per_image_s = min(max((many_s - few_s) / max(many - few, 1), 0.1 * many_s / many), many_s / many)
+    return Step(
+        fixed_s=many_s - per_image_s * many,
+        per_image_s=per_image_s,
+        largest_micro_batch=largest,
+        parameters=sizes.moving,
+        itemsize=chosen.dtype.itemsize,
+        units=1 + len(modules.units(method.stacks(learner.trained.module))),
+        gathered_parameters=(sizes.moving + sizes.fixed) * len(learner.sharded_modules),
+        summed_bytes=phase.cost.summed_bytes,
+    )
+
+
+def _time_step(learner: Learner, samples: Samples, phase: Phase, count: int, topology: Topology) -> float:
+    """The median seconds of a step that is one micro-batch of `count` samples."""
+    steps, turns = range(_MOST_TURNS), list[float]()
+    # Each rank has a seed of its own, so that they read different samples.
+    method = learner.method.with_settings(learner.method.settings.changed({"batch_size": count, "seed": topology.rank}))
+    feed = Feed(samples, method, [phase._replace(steps=steps, slots=[range(count)])])
+    with closing(feed.micro_batches(steps)) as batches:
+        while len(turns) < 4 or (sum(turns[1:]) < 2 and len(turns) < _MOST_TURNS):
+            turns.append(_timed(topology, partial(learner.step, batches, 1, 0))[0])
+    return statistics.median(turns[1:])
+
+
+def measure_data_set(data: IndexedData, workers: int) -> dict[str, float]:
+    """The rate of one process, times the workers."""
+    count, started = 0, time.perf_counter()
+    while time.perf_counter() - started < 1.0:
+        data[Request(0, np.arange(count, count + 32) % len(data))]
+        count += 32
+    return {"images_per_s": max(workers, 1) * count / (time.perf_counter() - started)}

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastload.dinov2.vit import ViT
 from fastload.loader.image_set import ImageSet
 from fastload.loader.order import RandomOrder, SequentialOrder
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.recipes import CenterCrop
 from fastload.loader.requests import Request
+from fastload.models import outputs, pieces
+from fastload.models.vit import ViT
 
 # A CPU gains nothing from larger batches, and a stop waits for the batch in hand.
 _TOKENS_PER_BATCH = {"cuda": 16_384, "cpu": 2048}
@@ -33,32 +34,41 @@ def rank_and_world_size() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
+def tuned_for_inference(model: nn.Module) -> nn.Module:
+    """Changes the model itself, which can then no longer learn."""
+    if isinstance(model, ViT) and model.cls_token.is_cpu:
+        pieces.apply_for_inference(model)
+    return model
+
+
 @torch.no_grad()
 def extract(
-    model: ViT,
+    model: nn.Module,
     images: ImageSet,
     view: CenterCrop,
     most: int | None = None,
     decoder: str = "auto",
     watch: Watcher = lambda *_: None,
 ) -> Features:
-    """CLS features of this rank's share of at most `most` images. Which images they are depends only on the data."""
+    """The vectors of this rank's share of at most `most` images. Which images they are depends only on the data."""
     rank, world_size = rank_and_world_size()
     count = min(most or len(images), len(images))
     # Our own files are stored shuffled, so their start is a fair sample, and it reads fast.
     order = SequentialOrder() if count == len(images) or images.beton.structure.catalog else RandomOrder(len(images), 0)
     own = order.samples(0, rank * count // world_size, (rank + 1) * count // world_size)
     own.sort()
-    like, tokens = model.cls_token, (view.size // model.settings.patch_size) ** 2
+    like, patch = next(model.parameters()), model.settings.patch_size if isinstance(model, ViT) else 16
+    tokens = max(view.size // patch, 1) ** 2
+    width = outputs.vectors(model, like.new_zeros(1, 3, view.size, view.size)).shape[1]
     batch_size = min(max(_TOKENS_PER_BATCH[like.device.type] // tokens, 1), 512)
     pipeline = Pipeline(images, view, batch_size=batch_size, device=like.device, dtype=like.dtype, decoder=decoder)
-    vectors, labels = like.new_empty(len(own), model.settings.width), torch.from_numpy(images.labels(own))
+    vectors, labels = like.new_empty(len(own), width), torch.from_numpy(images.labels(own))
     starts = range(0, math.ceil(count / world_size), batch_size)  # The last may lie beyond this rank's share.
     requests = (Request(0, own[start : start + batch_size]) for start in starts)
     with closing(pipeline.batches(requests)) as batches:
         for start, batch in zip(starts, batches, strict=True):
             if len(batch.indices):
-                vectors[start : start + batch_size] = F.normalize(model([batch.images]).float(), dim=1)
+                vectors[start : start + batch_size] = F.normalize(outputs.vectors(model, batch.images).float(), dim=1)
             done = min((start + batch_size) * world_size, count)
             watch(done / count, f"features of {done:,}/{count:,} images in {images.beton.path.name}")
     return Features(vectors, labels)

@@ -1,4 +1,4 @@
-"""DINOv2's weighted k-NN, with the bank left spread over the ranks, and the features' effective rank."""
+"""The weighted k-NN of Wu et al. (2018, arXiv 1805.01978), with the bank spread over the ranks; and effective rank."""
 
 from collections.abc import Sequence
 
@@ -64,7 +64,10 @@ def knn_accuracy(
 
 @torch.no_grad()
 def effective_rank(vectors: Tensor) -> float:
-    """exp of the entropy of the normalised singular values: 1 for collapsed features, at most their width."""
+    """exp of the entropy of the normalised singular values (Garrido et al., 2023, arXiv 2210.02885, eq. 1).
+
+    It is 1 for collapsed features, and at most their width.
+    """
     gram = vectors.new_zeros(vectors.shape[1], vectors.shape[1], dtype=torch.float64)
     for part in vectors.split(_BANK_ROWS):
         gram.addmm_(part.double().T, part.double())

@@ -1,4 +1,7 @@
-"""DINOv2's linear probe: 52 classifiers on a frozen backbone, trained at once. The best on validation is reported."""
+"""DINOv2's linear probe (Oquab et al., 2023, arXiv 2304.07193, appendix B.3).
+
+Up to 52 classifiers on a frozen backbone are trained at once. The best on validation is reported.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,14 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastload.dinov2.vit import ViT
 from fastload.loader.image_set import ImageSet
 from fastload.loader.order import RandomOrder
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.recipes import CenterCrop, Recipe, Supervised
 from fastload.loader.requests import Request
+from fastload.models import outputs
+from fastload.models.vit import ViT
 from fastload.terminal import progress
 
 RATES = (*(digit * 10.0**power for power in range(-5, -1) for digit in (1, 2, 5)), 0.1)  # for a batch of 256
@@ -24,20 +28,26 @@ INPUTS = ((1, False), (1, True), (4, False), (4, True))  # CLS of that many last
 _OFFICIAL_STEPS, _OFFICIAL_BATCH, _FORWARD_IMAGES = 12_500, 1024, 64
 
 
-def _inputs(model: ViT, images: Tensor) -> list[Tensor]:
+def _inputs(model: nn.Module, images: Tensor) -> list[Tensor]:
+    """One for each of INPUTS. Of any other model than our ViT, there is only its vector."""
+    if not isinstance(model, ViT):
+        return [outputs.vectors(model, images).float()]
     layers = model.last_layers(images, 4)
-    patches = layers[-1][:, 1 + model.settings.registers :].mean(1)
-    return [
-        torch.cat([*(layer[:, 0] for layer in layers[-blocks:]), *[patches] * pooled], 1).float()
-        for blocks, pooled in INPUTS
-    ]
+    mean_patch = layers[-1][:, 1 + model.settings.registers :].mean(1)
+    inputs = []
+    for blocks, has_mean_patch in INPUTS:
+        tokens = [layer[:, 0] for layer in layers[-blocks:]]
+        inputs.append(torch.cat([*tokens, mean_patch] if has_mean_patch else tokens, 1).float())
+    return inputs
 
 
 def _features(
-    model: ViT, images: ImageSet, recipe: Recipe, batch_size: int, requests: Iterator[Request], classes: Tensor
+    model: nn.Module, images: ImageSet, recipe: Recipe, batch_size: int, requests: Iterator[Request], classes: Tensor
 ) -> Iterator[tuple[list[Tensor], Tensor]]:
     """Labels come as positions in `classes`, and -1 for any other."""
-    pipeline = Pipeline(images, recipe, batch_size=batch_size, device=classes.device, dtype=model.cls_token.dtype)
+    pipeline = Pipeline(
+        images, recipe, batch_size=batch_size, device=classes.device, dtype=next(model.parameters()).dtype
+    )
     with closing(pipeline.batches(requests)) as batches:
         for crops, labels in batches:
             parts = [_inputs(model, part) for part in crops.split(_FORWARD_IMAGES)]
@@ -50,10 +60,10 @@ def _features(
 
 @torch.no_grad()
 def linear_probe(
-    model: ViT, train: ImageSet, validation: ImageSet, view: CenterCrop, steps: int | None
+    model: nn.Module, train: ImageSet, validation: ImageSet, view: CenterCrop, steps: int | None
 ) -> dict[str, Any]:
     """The official 12,500 steps of 1,024 images are ten passes over ImageNet. Smaller sets get ten passes too."""
-    device, everything = model.cls_token.device, np.arange(len(train))
+    device, everything = next(model.parameters()).device, np.arange(len(train))
     labelled = everything[train.labels(everything) >= 0]
     classes = torch.from_numpy(np.unique(train.labels(labelled))).to(device)
     batch_size = min(_OFFICIAL_BATCH, max(len(labelled) // 50, 32), len(labelled))
@@ -64,9 +74,8 @@ def linear_probe(
 
     # Per input: (rates, width + 1, classes), the last row being the bias.
     generator, weights = torch.Generator().manual_seed(0), []
-    for blocks, pooled in INPUTS:
-        width = (min(blocks, model.settings.depth) + pooled) * model.settings.width
-        start = 0.01 * torch.randn(len(RATES), width, len(classes), generator=generator)
+    for example in _inputs(model, torch.zeros(1, 3, view.size, view.size, device=device)):
+        start = 0.01 * torch.randn(len(RATES), example.shape[1], len(classes), generator=generator)
         weights.append(F.pad(start, (0, 0, 0, 1)).to(device))
     momenta = [torch.zeros_like(weight) for weight in weights]
     recipe = Supervised(size=view.size, mean=view.mean, std=view.std)
@@ -83,7 +92,7 @@ def linear_probe(
     everything = np.arange(len(validation))
     judged = everything[validation.labels(everything) >= 0]
     parts = (Request(0, judged[start : start + 256]) for start in range(0, len(judged), 256))
-    correct = torch.zeros(len(INPUTS), len(RATES), device=device)
+    correct = torch.zeros(len(weights), len(RATES), device=device)
     for inputs, labels in _features(model, validation, view, 256, parts, classes):
         correct += torch.stack(
             [((_with_one(x) @ w).argmax(-1) == labels).sum(1) for x, w in zip(inputs, weights, strict=True)]

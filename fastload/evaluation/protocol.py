@@ -7,13 +7,14 @@ import torch
 
 from fastload.beton.reader import Beton
 from fastload.errors import FastloadError
-from fastload.evaluation.features import extract
+from fastload.evaluation.features import extract, tuned_for_inference
 from fastload.evaluation.knn import effective_rank, knn_accuracy
 from fastload.evaluation.linear import linear_probe
 from fastload.hardware.torch_build import usable_gpus
 from fastload.loader.image_set import ImageSet
 from fastload.loader.recipes import CenterCrop
 from fastload.runs import data_files, models
+from fastload.runs.backbones import AnyWeights
 from fastload.terminal import progress, warn
 
 
@@ -29,10 +30,26 @@ def evaluate(
     weights = models.read_weights(models.locate(name), heads=heads)
     gpus, gpu_problem = usable_gpus()
     if gpu_problem:
-        warn(f"running on the CPU. {gpu_problem}")
+        warn(*f"running on the CPU. {gpu_problem}".splitlines())
     device = torch.device("cuda" if gpus else "cpu")
+    precision_before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")
-    model = weights.build(device)
+    try:
+        return _measure(weights, train, validation, device, bank, linear or bool(linear_steps), linear_steps)
+    finally:
+        torch.set_float32_matmul_precision(precision_before)
+
+
+def _measure(
+    weights: AnyWeights,
+    train: ImageSet,
+    validation: ImageSet,
+    device: torch.device,
+    bank: int | None,
+    linear: bool,
+    linear_steps: int | None,
+) -> dict[str, Any]:
+    model = tuned_for_inference(weights.build(device))
     view = CenterCrop(size=weights.image_size, resize=weights.resize, mean=weights.mean, std=weights.std)
     with progress(100, passing=True) as show:
 
@@ -46,8 +63,8 @@ def evaluate(
         "knn_top5": accuracies[20][1],
         "knn": {str(k): {"top1": top1, "top5": top5} for k, (top1, top5) in accuracies.items()},
         "effective_rank": effective_rank(queries.vectors),
-        "bank": len(voters.labels),
-        "queries": len(queries.labels),
+        "bank": int((voters.labels >= 0).sum()),
+        "queries": int((queries.labels >= 0).sum()),
         "image_size": view.size,
     }
     return results | (linear_probe(model, train, validation, view, linear_steps) if linear else {})

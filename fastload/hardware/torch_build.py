@@ -72,7 +72,7 @@ def explain(gpus: Gpus, build: Build) -> str | None:
 
 def _remedy(gpus: Gpus, build: Build) -> str:
     def install(version: str, tag: str) -> str:
-        return f" pip install torch=={version}+{tag} --index-url https://download.pytorch.org/whl/{tag}"
+        return f"\n  pip install torch=={version}+{tag} --index-url https://download.pytorch.org/whl/{tag}"
 
     def numbers(version: str) -> list[int]:
         return [int(number) for number in re.findall(r"\d+", version)]

@@ -44,7 +44,9 @@ class Loops:
 
     def end(self, place: Place, exhausted: bool) -> None:
         if exhausted and self.chosen is None and self._leads(place):
-            self.current = Place(place.epoch + 1)
+            # A loop that kept pace with this one, as in zip(loader, loader), has used its epoch up too.
+            used_up = [other.epoch for other in self._running if other.position == place.position]
+            self.current = Place(max(used_up) + 1)
         self._running.remove(place)
 
     def _leads(self, place: Place) -> bool:

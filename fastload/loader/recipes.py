@@ -28,6 +28,14 @@ class Recipe(Settings):
         """(views, size) of each tensor in a batch."""
         raise NotImplementedError
 
+    @property
+    def largest_size(self) -> int:
+        return self.view_groups()[0][1]
+
+    def resized(self, size: int, multiple: int) -> Self:
+        """With the largest view at that size. Smaller views keep their proportion, to the nearest `multiple`."""
+        return self.model_copy(update={"size": size})
+
     def views(self) -> NDArray[np.void]:
         """One VIEW per crop, group after group. A setting with the name of a column fills that column."""
         groups = self.view_groups()
@@ -60,6 +68,10 @@ class MultiCrop(Recipe):
 
     def view_groups(self) -> list[tuple[int, int]]:
         return [(2, self.global_size), (self.local_crops, self.local_size)]
+
+    def resized(self, size: int, multiple: int) -> Self:
+        local_size = max(round(self.local_size * size / self.global_size / multiple), 1) * multiple
+        return self.model_copy(update={"global_size": size, "local_size": local_size})
 
     def views(self) -> NDArray[np.void]:
         views = super().views()
@@ -100,5 +112,12 @@ class CenterCrop(Recipe):
 
     def views(self) -> NDArray[np.void]:
         views = super().views()
-        views["short_side"] = self.resize or round(self.size * 256 / 224)
+        views["short_side"] = self.short_side
         return views
+
+    @property
+    def short_side(self) -> int:
+        return self.resize or round(self.size * 256 / 224)
+
+    def resized(self, size: int, multiple: int) -> Self:
+        return self.model_copy(update={"size": size, "resize": round(self.short_side * size / self.size)})

@@ -1,4 +1,4 @@
-"""A checkpoint is one safetensors file of whole fp32 tensors: no pickle, and no trace of the ranks that wrote it."""
+"""A checkpoint is one safetensors file of whole tensors: no pickle, and no trace of the ranks that wrote it."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from fastload.files import plain_path, publish
 from fastload.runs.tensor_files import write_safetensors
 from fastload.terminal import warn
 
-VERSION = 1
+VERSION = 2
 KEPT = 2
 _CHUNK_BYTES = 16 << 20
 
@@ -37,14 +37,16 @@ def saved_steps(run: Path) -> list[int]:
     return sorted((int(name[1]) for name in names if name), reverse=True)
 
 
-def save(run: Path, step: int, tensors: Mapping[str, Tensor], facts: dict[str, Any], node: int | None = None) -> None:
-    metadata = {"fastload": json.dumps({"version": VERSION, "step": step, **facts}), "crc32": "0" * 8}
+def save(
+    run: Path, step: int, tensors: Mapping[str, Tensor], metadata: dict[str, Any], node: int | None = None
+) -> None:
+    header = {"fastload": json.dumps({"version": VERSION, "step": step, **metadata}), "crc32": "0" * 8}
     path, partial = path_of(run, step, node), partial_path(run, node)
     # The library writes through a temporary file of its own, which a kill would leave behind for good.
     shutil.rmtree(partial.parent, ignore_errors=True)
     partial.parent.mkdir(parents=True)
     try:
-        write_safetensors(tensors, partial, metadata)
+        write_safetensors(tensors, partial, header)
         with partial.open("r+b") as file:
             digits_at, crc = _checksum(file)
             file.seek(digits_at)
@@ -77,17 +79,17 @@ class Checkpoint:
         try:
             with plain_path(path) as name:
                 self._file = safe_open(name, "pt")
-            metadata = self._file.metadata() or {}
-            self.facts: dict[str, Any] = json.loads(metadata["fastload"])
-            self._crc = int(metadata["crc32"], 16)
-            self.step: int = self.facts["step"]
-            newer = self.facts["version"] > VERSION
+            header = self._file.metadata() or {}
+            self.metadata: dict[str, Any] = json.loads(header["fastload"])
+            self._crc = int(header["crc32"], 16)
+            self.step: int = self.metadata["step"]
+            newer = self.metadata["version"] > VERSION
         except (SafetensorError, ValueError, KeyError, TypeError) as error:  # An OSError says nothing of the file.
             raise DamagedCheckpointError(path, error) from None
         if newer:
             self.verify()
             raise FastloadError(
-                f"The checkpoint {path} has version {self.facts['version']}. Upgrade fastload to read it."
+                f"The checkpoint {path} has version {self.metadata['version']}. Upgrade fastload to read it."
             )
 
     def verify(self) -> None:
@@ -97,6 +99,13 @@ class Checkpoint:
 
     def names(self) -> list[str]:
         return list(self._file.keys())
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._file.get_slice(name).get_shape())
+
+    def read_all(self, prefix: str) -> dict[str, Tensor]:
+        """The tensors whose names start so, by the rest of their names."""
+        return {name.removeprefix(prefix): self.read(name) for name in self.names() if name.startswith(prefix)}
 
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         tensor: Tensor = self._file.get_tensor(name) if rows is None else self._file.get_slice(name)[rows]
@@ -110,7 +119,7 @@ def newest_intact(run: Path, set_aside: bool = False) -> Checkpoint | None:
         try:
             checkpoint = Checkpoint(path_of(run, step))
             checkpoint.verify()
-            for path in damaged * set_aside:
+            for path in damaged if set_aside else ():
                 path.replace(path.with_name(f"damaged-{path.stem}"))
             return checkpoint
         except DamagedCheckpointError as error:

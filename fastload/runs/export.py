@@ -10,23 +10,43 @@ from typing import Any
 
 import torch
 
-from fastload.dinov2 import namings
-from fastload.dinov2.namings import Tensors
-from fastload.dinov2.weights import Weights
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, UsageError
 from fastload.files import make_output_folder, publish
+from fastload.models import namings
+from fastload.models.namings import Tensors
+from fastload.models.timm_models import TimmArchitecture, TimmWeights
+from fastload.models.weights import ViTWeights
 from fastload.runs import models
+from fastload.runs.backbones import AnyWeights
 from fastload.runs.tensor_files import write_safetensors
+from fastload.terminal import say
+
+FORMATS = ("huggingface", "dinov2", "timm")
+_OUTER_LAYERS_OF_A_VIT = {"first_conv": "patch_embed.proj", "classifier": "head"}
 
 
-def export(weights: Weights, format: str, out: Path) -> list[str]:
+def export_run(run: Path, format: str, out: Path, student: bool) -> None:
+    if not run.exists():
+        raise UsageError(f"{run} does not exist. Name a run's folder, such as runs/imagenet.")
+    weights = models.read_weights(run, student=student)
+    notes = export(weights, format, out)
+    is_dinov2 = (weights.run_settings or {}).get("method", "dinov2") == "dinov2"
+    say(f"Wrote the {weights.role if is_dinov2 else 'backbone'} to {out}.", *notes)
+
+
+def export(weights: AnyWeights, format: str, out: Path) -> list[str]:
     """Returns what the user should know. `out` appears only when it is whole."""
+    if isinstance(weights, TimmWeights) and format != "timm":
+        raise UsageError(f"The model is timm's {weights.model.name}, not a DINOv2 ViT. Pass --format timm.")
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise FastloadError(f"{out} already exists. Remove it, or name another --out.")
     make_output_folder(out.parent)
     partial = out.absolute().with_name(f".partial-{os.getpid()}{out.suffix if out.suffix.isascii() else ''}")
     try:
-        notes = {"huggingface": _hugging_face, "dinov2": _official, "timm": _timm}[format](weights, partial, out)
+        if isinstance(weights, TimmWeights):
+            notes = [_for_timm(weights, weights.model, weights.tensors, partial, out)]
+        else:
+            notes = {"huggingface": _hugging_face, "dinov2": _official, "timm": _timm}[format](weights, partial, out)
         publish(partial, out)
     finally:
         shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
@@ -52,14 +72,14 @@ def _save_folder(folder: Path, tensors: Tensors, **documents: dict[str, Any]) ->
         (folder / f"{name}.json").write_text(json.dumps(document, indent=2) + "\n")
 
 
-def _resize_note(weights: Weights, library: str) -> str:
+def _resize_note(weights: ViTWeights, library: str) -> str:
     return (
         f"{library} resizes positions in its own way, so the table is stored at the training size: features agree at "
         f"{weights.image_size} px, and differ slightly at other sizes."
     )
 
 
-def _hugging_face(weights: Weights, partial: Path, out: Path) -> list[str]:
+def _hugging_face(weights: ViTWeights, partial: Path, out: Path) -> list[str]:
     model = weights.model
     resizes_alike = (model.position_offset, model.position_antialias) == (0, bool(model.registers))
     tensors = weights.tensors if resizes_alike else weights.at_training_size()
@@ -92,7 +112,7 @@ def _hugging_face(weights: Weights, partial: Path, out: Path) -> list[str]:
     return [loading] if resizes_alike else [loading, _resize_note(weights, "transformers")]
 
 
-def _official(weights: Weights, partial: Path, out: Path) -> list[str]:
+def _official(weights: ViTWeights, partial: Path, out: Path) -> list[str]:
     model = weights.model
     _save(weights.tensors, partial, models.describe(weights))
     return [
@@ -104,10 +124,10 @@ def _official(weights: Weights, partial: Path, out: Path) -> list[str]:
     ]
 
 
-def _timm(weights: Weights, partial: Path, out: Path) -> list[str]:
+def _timm(weights: ViTWeights, partial: Path, out: Path) -> list[str]:
     model, tensors = weights.model, namings.to_timm(weights.at_training_size())
     # Of timm's DINOv2 models only the giant has SwiGLU; the arguments give either any other shape.
-    name = f"vit_{'giant' if model.ffn == 'swiglu' else 'small'}_patch14{'_reg4' * bool(model.registers)}_dinov2"
+    name = f"vit_{'giant' if model.ffn == 'swiglu' else 'small'}_patch14{'_reg4' if model.registers else ''}_dinov2"
     arguments = {
         "img_size": weights.image_size,
         "patch_size": model.patch_size,
@@ -116,25 +136,30 @@ def _timm(weights: Weights, partial: Path, out: Path) -> list[str]:
         "num_heads": model.heads,
         "mlp_ratio": math.ceil(1e6 * len(tensors["blocks.0.mlp.fc1.bias"]) / model.width) / 1e6,  # timm rounds down
         "reg_tokens": model.registers,
+        "num_classes": 0,
     }
+    return [_for_timm(weights, TimmArchitecture(name, arguments), tensors, partial, out), _resize_note(weights, "timm")]
+
+
+def _for_timm(weights: AnyWeights, architecture: TimmArchitecture, tensors: Tensors, partial: Path, out: Path) -> str:
+    """Writes a file or a folder, and returns how to load it."""
+    name, arguments = architecture.name, dict(architecture.arguments)
     if out.suffix in (".pth", ".pt", ".bin", ".safetensors"):
         _save(tensors, partial, models.describe(weights))
-        keywords = ", ".join(f"{key}={value}" for key, value in arguments.items())
-        loading = f"timm.create_model({name!r}, checkpoint_path={str(out)!r}, {keywords})"
-    else:
-        view = {
-            "input_size": [3, weights.image_size, weights.image_size],
-            "fixed_input_size": True,
-            "interpolation": "bicubic",
-            "crop_pct": weights.image_size / weights.short_side,
-            "mean": weights.mean,
-            "std": weights.std,
-            "num_classes": 0,
-        }
-        _save_folder(
-            partial,
-            tensors,
-            config={"architecture": name, "num_classes": 0, "model_args": arguments, "pretrained_cfg": view},
-        )
-        loading = f"timm.create_model({f'local-dir:{out}'!r}, pretrained=True)"
-    return [f"Load it with {loading}.", _resize_note(weights, "timm")]
+        keywords = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+        return f"Load it with timm.create_model({name!r}, checkpoint_path={str(out)!r}, {keywords})."
+    classes = arguments.pop("num_classes")
+    view = {
+        "input_size": [3, weights.image_size, weights.image_size],
+        "fixed_input_size": "img_size" in arguments,
+        "interpolation": "bicubic",
+        "crop_pct": weights.image_size / weights.short_side,
+        "mean": weights.mean,
+        "std": weights.std,
+        "num_classes": classes,
+    }
+    # With these, timm can give the model another classifier, or another number of input channels.
+    layers = architecture.outer_layers if isinstance(weights, TimmWeights) else _OUTER_LAYERS_OF_A_VIT
+    config = {"architecture": name, "num_classes": classes, "model_args": arguments, "pretrained_cfg": view | layers}
+    _save_folder(partial, tensors, config=config)
+    return f"Load it with timm.create_model({f'local-dir:{out}'!r}, pretrained=True)."

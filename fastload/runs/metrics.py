@@ -9,6 +9,28 @@ from fastload.files import write_atomically
 
 Line = dict[str, Any]
 
+# What the trainer logs whatever the method. Any other key is a gradient norm, an accuracy, or a method's own measure.
+TRAINER_KEYS = frozenset(
+    {
+        "step",
+        "epoch",
+        "lr",
+        "skipped",
+        "advice",
+        "global_batch",
+        "world_size",
+        "effective_rank",
+        "images_per_s",
+        "tflops",
+        "mfu",
+        "share_of_peak",
+        "data_wait",
+        "rank_compute",
+        "rank_data_wait",
+        "rank_communication",
+    }
+)
+
 
 def read(run: Path) -> list[Line]:
     """Leaves out a line that a crash cut short."""

@@ -13,13 +13,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from fastload.dinov2 import namings
-from fastload.dinov2.namings import Tensors
-from fastload.dinov2.vit import ViTSettings
-from fastload.dinov2.weights import Weights
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, suggestion
 from fastload.files import plain_path
-from fastload.runs import checkpoints
+from fastload.models import namings, timm_models
+from fastload.models.namings import Tensors
+from fastload.models.timm_models import TimmArchitecture, TimmWeights
+from fastload.models.weights import ViTWeights
+from fastload.runs import backbones, checkpoints
+from fastload.runs.backbones import AnyWeights
 
 DESCRIPTION_KEY = "fastload_export"
 _FOLDER_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
@@ -33,13 +34,16 @@ def locate(name: str) -> Path:
     path = Path(name)
     if path.exists():
         return path
+    name = _hub_name_in_timm(name) or name
     if (
         not _HUB_NAME.fullmatch(name)
         or path.parent.exists()
         or name.startswith("runs/")
         or name.endswith(_FILE_SUFFIXES)
     ):
-        raise FastloadError(f"{name} does not exist. Name a run, a weights file or folder, or a Hugging Face model.")
+        raise FastloadError(
+            f"{name} does not exist. Name a run, a weights file or folder, or a model of Hugging Face or timm."
+        )
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -56,81 +60,109 @@ def locate(name: str) -> Path:
         ) from None
 
 
-def read_weights(path: Path, *, student: bool = False, heads: int | None = None) -> Weights:
+def _hub_name_in_timm(name: str) -> str | None:
+    """timm's own names, such as resnet50 or resnet18.a1_in1k, stand for models on Hugging Face."""
+    if "/" in name or name.endswith(_FILE_SUFFIXES) or not timm_models.is_installed():
+        return None
+    timm = timm_models.library(name)
+    if not timm.is_model(name):
+        return None
+    try:
+        pretrained = timm.get_pretrained_cfg(name)
+    except RuntimeError:  # The architecture has no such tag.
+        pretrained = None
+    if not (pretrained and pretrained.hf_hub_id):
+        architecture = name.partition(".")[0]
+        known = timm.list_pretrained(f"{architecture}.*")
+        raise FastloadError(f"timm has no weights for {name}. {suggestion(name, known) if known else 'Name another.'}")
+    return pretrained.hf_hub_id
+
+
+def find_checkpoint(path: Path) -> checkpoints.Checkpoint:
+    """`path` is a run's folder, or one of its checkpoints."""
+    if not path.is_dir():
+        checkpoint = checkpoints.Checkpoint(path)
+        checkpoint.verify()
+        return checkpoint
+    if newest := checkpoints.newest_intact(path):
+        return newest
+    raise FastloadError(
+        f"{path} holds neither an intact checkpoint nor the config.json of a transformers or timm model. "
+        "Name a run's folder, or a weights file."
+    )
+
+
+def read_weights(path: Path, *, student: bool = False, heads: int | None = None) -> AnyWeights:
     """`heads` is for files that do not record it."""
     if (path / "config.json").exists():
         files = next(filter(None, (sorted(path.glob(pattern)) for pattern in _FOLDER_WEIGHTS)), [])
         return _from_library(path, files)
     if path.is_dir():
-        checkpoint = checkpoints.newest_intact(path)
-        if checkpoint is None:
-            raise FastloadError(
-                f"{path} holds neither an intact checkpoint nor the config.json of a transformers or timm model. "
-                "Name a run's folder, or a weights file."
-            )
-        return _from_checkpoint(checkpoint, student)
+        return backbones.read(find_checkpoint(path), student)
     if any(map(path.match, _FOLDER_WEIGHTS)) and _is_for_a_library(_read_json(path.with_name("config.json"))):
         is_shard = "-of-" in path.name
         return read_weights(path.parent) if is_shard else _from_library(path.parent, [path])
     state, description = _read_file(path)
     if isinstance(state, dict) and "optimizer.updates" in state:
-        checkpoint = checkpoints.Checkpoint(path)
-        checkpoint.verify()
-        return _from_checkpoint(checkpoint, student)
+        return backbones.read(find_checkpoint(path), student)
+    if description and "timm" in (view := json.loads(description)):
+        weights = TimmWeights(TimmArchitecture(**view["timm"]), dict(state), view["image_size"], view["resize"])
+        return replace(weights, mean=tuple(view["mean"]), std=tuple(view["std"]))
     backbone = namings.find_backbone(state, path)
     if description:
         view = json.loads(description)
-        found = Weights.inferred(backbone.tensors, path, view["image_size"], **view["model"])
+        found = ViTWeights.inferred(backbone.tensors, path, view["image_size"], **view["model"])
         return replace(found, resize=view["resize"], mean=tuple(view["mean"]), std=tuple(view["std"]))
     known: dict[str, Any] = {"heads": heads} if heads else {}
-    return Weights.inferred(
+    return ViTWeights.inferred(
         backbone.tensors, path, **known, **_RESIZED_BY_TRANSFORMERS if backbone.is_hugging_face else {}
     )
 
 
-def describe(weights: Weights) -> str:
+def describe(weights: AnyWeights) -> str:
     """What a file of bare tensors would not tell `read_weights`."""
-    model = weights.model.model_dump(include={"heads", "position_offset", "position_antialias"})
     view = {name: getattr(weights, name) for name in ("image_size", "resize", "mean", "std")}
+    if isinstance(weights, TimmWeights):
+        return json.dumps({"version": 1, "timm": weights.model._asdict(), **view})
+    model = weights.model.model_dump(include={"heads", "position_offset", "position_antialias"})
     return json.dumps({"version": 1, "model": model, **view})
-
-
-def _from_checkpoint(checkpoint: checkpoints.Checkpoint, student: bool) -> Weights:
-    role, settings = "student" if student else "teacher", checkpoint.facts["settings"]
-    tensors, head_tensors = {}, {}
-    for name in checkpoint.names():
-        if name.startswith(f"{role}.backbone."):
-            tensors[name.removeprefix(f"{role}.backbone.")] = checkpoint.read(name)
-        elif name.startswith(f"{role}."):
-            head_tensors[name.removeprefix(f"{role}.")] = checkpoint.read(name)
-    model, crops = settings["model"], settings["crops"]
-    grid = model["position_grid"] or crops["global_size"] // model["patch_size"]
-    view = crops["global_size"], settings["eval"]["resize"], tuple(crops["mean"]), tuple(crops["std"])
-    return Weights(ViTSettings(**model | {"position_grid": grid}), tensors, *view, settings, head_tensors)
 
 
 def _is_for_a_library(config: dict[str, Any]) -> bool:
     return "model_type" in config or "architecture" in config
 
 
-def _from_library(folder: Path, files: list[Path]) -> Weights:
+def _from_library(folder: Path, files: list[Path]) -> AnyWeights:
     """A folder as transformers or timm save it."""
     config = _read_json(folder / "config.json")
     if isinstance(config.get("backbone_config"), dict):  # of a model for depth or segmentation
         config = config["backbone_config"]
     kind = str(config.get("architecture") or config.get("model_type"))
-    if "dinov2" not in kind:
+    if "dinov2" not in kind and "architecture" not in config:
         raise FastloadError(f"{folder} holds a model of the type {kind!r}. {namings.SUPPORTED}")
     if not files:
         raise FastloadError(f"{folder} has a config.json, but no {' or '.join(_FOLDER_WEIGHTS)}. Download it again.")
     state = {name: tensor for file in files for name, tensor in _read_file(file)[0].items()}
+    if "dinov2" not in kind:
+        return _any_timm_model(config, state)
     tensors = namings.find_backbone(state, folder).tensors
     return (_from_timm if "architecture" in config else _from_hugging_face)(folder, config, tensors)
 
 
-def _from_timm(folder: Path, config: dict[str, Any], tensors: Tensors) -> Weights:
+def _any_timm_model(config: dict[str, Any], tensors: Tensors) -> TimmWeights:
+    view = config.get("pretrained_cfg", {})
+    classes = config.get("num_classes", view.get("num_classes", 0))
+    architecture = TimmArchitecture(config["architecture"], {"num_classes": classes} | config.get("model_args", {}))
+    channels, _, size = view.get("input_size", (3, 224, 224))
+    if channels != 3:
+        raise FastloadError(f"{architecture.name} takes images of {channels} channel(s). Name a model for RGB images.")
+    found = TimmWeights(architecture.at_size(size), tensors, size, max(round(size / view.get("crop_pct", 0.875)), size))
+    return replace(found, mean=tuple(view.get("mean", found.mean)), std=tuple(view.get("std", found.std)))
+
+
+def _from_timm(folder: Path, config: dict[str, Any], tensors: Tensors) -> ViTWeights:
     heads, view = config.get("model_args", {}).get("num_heads"), config.get("pretrained_cfg", {})
-    found = Weights.inferred(
+    found = ViTWeights.inferred(
         tensors, folder, position_offset=0.0, position_antialias=True, **{"heads": heads} if heads else {}
     )
     # timm describes the released models at 518 px, where `inferred` has chosen the official protocol's 224.
@@ -141,7 +173,7 @@ def _from_timm(folder: Path, config: dict[str, Any], tensors: Tensors) -> Weight
     )
 
 
-def _from_hugging_face(folder: Path, config: dict[str, Any], tensors: Tensors) -> Weights:
+def _from_hugging_face(folder: Path, config: dict[str, Any], tensors: Tensors) -> ViTWeights:
     for key, usual in {"hidden_act": "gelu", "layer_norm_eps": 1e-6}.items():
         if config.get(key, usual) != usual:
             raise FastloadError(f"{folder} has the {key} {config[key]!r}. fastload computes only DINOv2's, {usual!r}.")
@@ -149,7 +181,7 @@ def _from_hugging_face(folder: Path, config: dict[str, Any], tensors: Tensors) -
     crop, size = processor.get("crop_size"), processor.get("size")
     known = {"heads": config.get("num_attention_heads", 12), "mlp_ratio": config.get("mlp_ratio", 4)}
     image_size = crop.get("height") if isinstance(crop, dict) else crop
-    found = Weights.inferred(tensors, folder, image_size, **known, **_RESIZED_BY_TRANSFORMERS)
+    found = ViTWeights.inferred(tensors, folder, image_size, **known, **_RESIZED_BY_TRANSFORMERS)
     resize = size.get("shortest_edge") if isinstance(size, dict) and image_size else None
     mean, std = tuple(processor.get("image_mean", found.mean)), tuple(processor.get("image_std", found.std))
     return replace(found, resize=resize and max(resize, found.image_size), mean=mean, std=std)

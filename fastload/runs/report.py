@@ -16,14 +16,12 @@ from fastload.runs.metrics import Line
 from fastload.terminal import printable
 
 _COLOURS = ("#1971c2", "#e8590c", "#2f9e44", "#9c36b5", "#868e96")
-_CHARTS = {
-    "Loss": ("loss", "dino_global", "dino_local", "ibot", "koleo"),
-    "k-NN accuracy": ("knn_top1", "knn_top5"),
-    "Images per second, all ranks": ("images_per_s",),
-    "MFU: the share of the GPUs' peak arithmetic": ("mfu",),
-    "Effective rank of the features": ("effective_rank",),
-    "Teacher entropy, nats": ("teacher_entropy",),
-    "Prototypes in use, per micro-batch": ("prototypes_used",),
+_TITLES = {
+    "images_per_s": "Samples per second, all ranks",
+    "mfu": "MFU: the share of the GPUs' peak arithmetic",
+    "effective_rank": "Effective rank of the features",
+    "teacher_entropy": "Teacher entropy, nats",
+    "prototypes_used": "Prototypes in use, per micro-batch",
 }
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MOST_POINTS = 400, 200, 46, 22, 400
 _STYLE = """
@@ -42,33 +40,44 @@ def encode_picture(image: Image.Image) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def write_report(run: Path, lines: Sequence[Line], total_steps: int, plan: str, crops: str, failure: str = "") -> None:
-    """`crops` is from `encode_picture`."""
+def write_report(
+    run: Path, lines: Sequence[Line], total_steps: int, overview: str, crops: str, failure: str = ""
+) -> None:
+    """`crops` is from `encode_picture`, or empty."""
     step = lines[-1]["step"] if lines else 0
     advice = "".join(
         f"<li>Step {line['step']:,}: {escape(text)}</li>" for line in lines for text in line.get("advice", ())
     )
-    charts = "".join(_chart(title, keys, lines) for title, keys in _CHARTS.items())
+    charts = "".join(_chart(title, keys, lines) for title, keys in _charts(lines).items())
     refresh = '<meta http-equiv="refresh" content="60">' if step < total_steps and not failure else ""
     failed = f"<h2>The run failed</h2><pre class=failure>{escape(failure)}</pre>" if failure else ""
+    sheet = f'<h2>Images and their crops</h2><img alt="Images beside their crops" src="{crops}">' if crops else ""
     write_atomically(
         run / "report.html",
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" '
         f'content="width=device-width">{refresh}'
         f"<title>{escape(printable(run.absolute().name))}</title><style>{_STYLE}</style><h1>{escape(printable(run))}</h1>{failed}"
-        f"<p>Step {step:,} of {total_steps:,}</p><pre>{escape(plan)}</pre>"
+        f"<p>Step {step:,} of {total_steps:,}</p><pre>{escape(overview)}</pre>"
         f"<h2>Advice</h2>{f'<ul>{advice}</ul>' if advice else '<p>None.</p>'}<div class=charts>{charts}</div>"
-        f'{_time_split(lines)}<h2>Images and their crops</h2><img alt="Images beside their crops" '
-        f'src="{crops}"></html>',
+        f"{_time_split(lines)}{sheet}</html>",
     )
 
 
 def record_failure(run: Path, lines: Sequence[str]) -> None:
     """Rewrites the report with the reason and the last metrics. The ranks are gone, so the old page gives the rest."""
     page = (run / "report.html").read_text(encoding="utf-8")
-    if found := re.search(r'<p>Step [\d,]+ of ([\d,]+)</p><pre>(.*?)</pre>.*src="(.*?)"', page, re.DOTALL):
+    if found := re.search(r"<p>Step [\d,]+ of ([\d,]+)</p><pre>(.*?)</pre>", page, re.DOTALL):
+        crops = re.search(r'<img [^>]*src="(.*?)"', page)
         total_steps, failure = int(found[1].replace(",", "")), "\n".join(map(printable, lines))
-        write_report(run, metrics.read(run), total_steps, unescape(found[2]), found[3], failure)
+        write_report(run, metrics.read(run), total_steps, unescape(found[2]), crops[1] if crops else "", failure)
+
+
+def _charts(lines: Sequence[Line]) -> dict[str, list[str]]:
+    """The keys that each chart shows, by its title. Each of a method's own measures gets a chart."""
+    keys = dict.fromkeys(key for line in lines for key in line if not key.startswith("grad_norm_"))
+    accuracies = [key for key in keys if key.startswith("knn_")]
+    others = [key for key in keys if key in _TITLES or key not in {"loss", *accuracies, *metrics.TRAINER_KEYS}]
+    return {"Loss": ["loss"], "k-NN accuracy": accuracies} | {_TITLES.get(key, key): [key] for key in others}
 
 
 def _ticks(low: float, high: float) -> list[float]:
@@ -95,7 +104,7 @@ def _chart(title: str, keys: Sequence[str], lines: Sequence[Line]) -> str:
     values = [value for points in series.values() for _, value in points]
     xs, ys = (
         _ticks(0, max(lines[-1]["step"], 4)),
-        _ticks(min(values) * (keys[0] not in ("images_per_s", "mfu")), max(values)),
+        _ticks(0 if keys[0] in ("images_per_s", "mfu") else min(values), max(values)),
     )
 
     def place(step: float, value: float) -> tuple[float, float]:
@@ -120,10 +129,10 @@ def _chart(title: str, keys: Sequence[str], lines: Sequence[Line]) -> str:
     for colour, (key, points) in zip(_COLOURS, series.items(), strict=False):
         path = " ".join("{} {}".format(*place(*point)) for point in [points[0], *points])
         parts.append(f'<path d="M{path}" fill="none" stroke="{colour}" stroke-width="1.6" stroke-linecap="round"/>')
-        legend += f'<small style="color:{colour}">{key} {label(points[-1][1])}</small> '
+        legend += f'<small style="color:{colour}">{escape(key)} {label(points[-1][1])}</small> '
     return (
-        f'<div><h2>{title}</h2><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
-        f'aria-label="{title}">{"".join(parts)}</svg>{legend}</div>'
+        f'<div><h2>{escape(title)}</h2><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
+        f'aria-label="{escape(title)}">{"".join(parts)}</svg>{legend}</div>'
     )
 
 

@@ -20,9 +20,11 @@ def require_installed(names: Iterable[str]) -> None:
 
 
 def open_trackers(
-    names: Iterable[str], run: Path, first_step: int, facts: dict[str, Any], cleanup: ExitStack
+    names: Iterable[str], run: Path, first_step: int, metadata: dict[str, Any], cleanup: ExitStack
 ) -> Callable[[Line], None]:
-    trackers = [{"tensorboard": _tensorboard, "wandb": _wandb}[name](run, first_step, facts, cleanup) for name in names]
+    trackers = [
+        {"tensorboard": _tensorboard, "wandb": _wandb}[name](run, first_step, metadata, cleanup) for name in names
+    ]
 
     def log(line: Line) -> None:
         numbers = {key: value for key, value in line.items() if isinstance(value, int | float) and key != "step"}
@@ -36,21 +38,23 @@ def _tensorboard(run: Path, first_step: int, _: dict[str, Any], cleanup: ExitSta
     from torch.utils.tensorboard import SummaryWriter
 
     writer = cleanup.enter_context(
-        SummaryWriter(cleanup.enter_context(plain_path(run)) / "tensorboard", purge_step=first_step + bool(first_step))
+        SummaryWriter(
+            cleanup.enter_context(plain_path(run)) / "tensorboard", purge_step=first_step + 1 if first_step else 0
+        )
     )
     return lambda step, numbers: [writer.add_scalar(key, value, step) for key, value in numbers.items()]
 
 
-def _wandb(run: Path, _: int, facts: dict[str, Any], cleanup: ExitStack) -> Tracker:
+def _wandb(run: Path, _: int, metadata: dict[str, Any], cleanup: ExitStack) -> Tracker:
     import wandb
 
     try:
         options = wandb.Settings(quiet=True, console="off")
         session = wandb.init(
             dir=run,
-            id=facts["run"],
+            id=metadata["run"],
             name=run.absolute().name,
-            config=facts["settings"],
+            config=metadata["settings"],
             resume="allow",
             settings=options,
         )

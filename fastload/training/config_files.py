@@ -2,14 +2,16 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import yaml
 from deepmerge import Merger
 
+from fastload.beton.reader import Beton
 from fastload.errors import UsageError, suggestion
 from fastload.files import decode_text
 
@@ -38,6 +40,31 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
+
+
+class Wishes(NamedTuple):
+    """What a user asked for, and the circumstances from which a method chooses the rest."""
+
+    config: str | None  # This is the preset or the file as the user named it.
+    preset: dict[str, Any]
+    file: dict[str, Any]
+    changes: dict[str, Any]  # These come from --set and from flags.
+    saved: dict[str, Any] | None  # These are the settings of the run that the folder already holds.
+    samples: int
+    beton: Beton | None
+    world_size: int
+    use_gpus: bool
+    tell: Callable[..., None]
+
+    @property
+    def has_small_images(self) -> bool:
+        structure = self.beton.structure if self.beton else None
+        field = next(iter(structure.image_lengths), None) if structure else None
+        return bool(structure and field and np.median(structure.rows[field]["width"][:1000]) <= 64)
+
+    def fitting_batch(self, wanted: int) -> int:
+        """At most `wanted`, and a power of two that gives at least four steps an epoch."""
+        return min(wanted, max(1 << max((self.samples // 4).bit_length() - 1, 1), self.world_size))
 
 
 def preset_names() -> list[str]:
@@ -77,6 +104,12 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return nested((key.strip(), _parse(value, f"--set {key}")) for key, _, value in pairs)
 
 
+def with_flags(assigned: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Flags, by their settings' dotted keys, win over --set. One that is None was not given."""
+    values = merged(assigned, nested((key, value) for key, value in flags.items() if value is not None))
+    return {"steps": None} | values if "epochs" in values else values  # A file's length in steps would silently win.
+
+
 def nested(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     """Dotted keys become sections."""
     values: dict[str, Any] = {}
@@ -91,12 +124,35 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return _MERGER.merge(copy.deepcopy(base), copy.deepcopy(changes))
 
 
+def layered(*layers: dict[str, Any]) -> dict[str, Any]:
+    """Merges sources of settings, of which later ones win. A setting that belongs to another follows its change."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        before, after, resize = given_crop_size(values), given_crop_size(layer), _given(values, "eval", "resize")
+        if before and after and resize:
+            values = merged(values, {"eval": {"resize": round(resize * after / before)}})
+        if "epochs" in layer:  # An earlier length in steps would silently win.
+            values = values | {"steps": None}
+        values = merged(values, layer)
+    return values
+
+
+def given_crop_size(values: dict[str, Any]) -> int | None:
+    return _given(values, "crops", "global_size") or _given(values, "crops", "size")
+
+
+def _given(values: dict[str, Any], section: str, key: str) -> int | None:
+    """A positive whole number among values that have not been validated yet."""
+    value = values[section].get(key) if isinstance(values.get(section), dict) else None
+    return value if isinstance(value, int) and value > 0 else None
+
+
 def _parse(text: str, origin: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces, not tabs." * ("\\t" in str(error.problem))
+        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
         raise UsageError(f"{origin}{line} is not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UsageError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None

@@ -1,19 +1,22 @@
-"""Checking the teacher during a run: k-NN accuracy and the features' effective rank."""
+"""Checking the backbone during a run: k-NN accuracy and the features' effective rank."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from fastload.beton.reader import Beton
 from fastload.cluster.rank import stop_requested
-from fastload.dinov2.vit import ViT
-from fastload.evaluation.features import Watcher, extract
+from fastload.evaluation.features import Watcher, extract, tuned_for_inference
 from fastload.evaluation.knn import effective_rank, knn_accuracy
 from fastload.loader.image_set import ImageSet
 from fastload.loader.recipes import CenterCrop
+from fastload.runs.metrics import Line
 from fastload.terminal import progress
-from fastload.training.settings import TrainSettings
+from fastload.training.learner import Learner
+from fastload.training.samples import Samples, images_of
 from fastload.training.topology import Topology
 
 _UNLABELLED_SAMPLE = 2048
@@ -26,17 +29,28 @@ class _Stopped(Exception):
 class Evaluator:
     """Its files are opened once, so deleting or replacing them in mid-run changes nothing."""
 
-    def __init__(
-        self, settings: TrainSettings, topology: Topology, train: ImageSet, files: tuple[Path, Path] | None
-    ) -> None:
-        self._settings, self._topology = settings, topology
-        opened = [train if file == train.beton.path else open_images(file, settings) for file in files or ()]
+    def __init__(self, learner: Learner, topology: Topology, train: Samples, files: tuple[Path, Path] | None) -> None:
+        self._learner, self._topology, self._settings = learner, topology, learner.method.settings
+        own = train if isinstance(train, ImageSet) else None
+        opened = [
+            own if own and file == own.beton.path else images_of(Beton(file), self._settings) for file in files or ()
+        ]
         self._bank = opened[0] if opened else None
-        self._queries = opened[1] if opened else train
+        self._queries = opened[1] if opened else own
+        self.is_possible = learner.backbone is not None and self._queries is not None
+        self._baselines = learner.method.baselines() if self._bank else {}
+        self._baseline_results: dict[str, float | None] = {}  # Baselines never change, so each is measured once.
+        self._width = 0
 
-    def evaluate(self, model: ViT, decoder: str) -> dict[str, Any] | None:
-        """None if a stop cut it short. A collective."""
-        torch.cuda.empty_cache()  # GPU decoders allocate outside torch, and cannot take from its cache
+    def reuse_baselines(self, history: Sequence[Line]) -> None:
+        keys = list(map(_key_of, self._baselines))
+        self._baseline_results = {key: line[key] for line in history for key in keys if key in line}
+
+    def evaluate(self, decoder: str) -> dict[str, Any] | None:
+        """None if a stop cut it short. All ranks must call this."""
+        assert self._learner.backbone is not None
+        backbone = tuned_for_inference(self._learner.backbone.whole_copy())
+        torch.cuda.empty_cache()  # GPU decoders allocate outside torch, and cannot take from its cache.
         with progress(100, visible=self._topology.leads_node, passing=True) as show:
 
             def watch(share: float, text: str) -> None:
@@ -45,20 +59,29 @@ class Evaluator:
                     raise _Stopped
 
             try:
-                return self._measure(model, decoder, watch)
+                for name, (model, view) in self._baselines.items():
+                    if _key_of(name) not in self._baseline_results:
+                        self._baseline_results[_key_of(name)] = self._measure(model, view, decoder, watch).get(
+                            "knn_top1"
+                        )
+                results = self._measure(backbone, self._learner.method.evaluation_view(), decoder, watch)
             except _Stopped:
                 return None
+        return results | self._baseline_results
 
     def describe(self, results: dict[str, Any]) -> str:
-        rank = f"effective rank {results['effective_rank']:.1f} of {self._settings.model.width}"
-        return f"k-NN accuracy {results['knn_top1']:.1%}, {rank}" if "knn_top1" in results else rank
+        rank = f"effective rank {results['effective_rank']:.1f} of {self._width}"
+        if "knn_top1" not in results:
+            return rank
+        beside = "".join(f" ({name} {results[_key_of(name)]:.1%})" for name in self._baselines)
+        return f"k-NN accuracy {results['knn_top1']:.1%}{beside}, {rank}"
 
-    def _measure(self, model: ViT, decoder: str, watch: Watcher) -> dict[str, Any]:
-        crops, limits = self._settings.crops, self._settings.eval
-        view = CenterCrop(size=crops.global_size, resize=limits.resize, mean=crops.mean, std=crops.std)
+    def _measure(self, model: nn.Module, view: CenterCrop, decoder: str, watch: Watcher) -> dict[str, Any]:
+        assert self._queries is not None
+        limits = self._settings.eval
         most = limits.queries if self._bank else min(limits.queries, _UNLABELLED_SAMPLE)
         queries = extract(model, self._queries, view, most, decoder, watch)
-        results = {"effective_rank": effective_rank(queries.vectors)}
+        results, self._width = {"effective_rank": effective_rank(queries.vectors)}, queries.vectors.shape[1]
         if self._bank:
             bank = extract(model, self._bank, view, limits.bank, decoder, watch)
             for top1, top5 in knn_accuracy(bank, queries, [limits.k], watch).values():
@@ -66,7 +89,5 @@ class Evaluator:
         return results
 
 
-def open_images(file: Path, settings: TrainSettings) -> ImageSet:
-    """The field settings are for FFCV's files; ours, such as --eval-data beside them, have their own names."""
-    beton, data = Beton(file), settings.data
-    return ImageSet(beton) if beton.structure.catalog else ImageSet(beton, data.image_field, data.label_field)
+def _key_of(baseline: str) -> str:
+    return f"knn_top1_{baseline}"

@@ -1,4 +1,4 @@
-"""What `compute.*` comes to where it says "auto". All ranks agree on each choice, so these are collectives."""
+"""What `compute.*` comes to where it says "auto". All ranks agree on each choice, so all must call these."""
 
 import math
 import socket
@@ -6,43 +6,47 @@ from collections.abc import Callable
 
 import torch
 
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, UsageError
 from fastload.hardware.compilers import missing_for_triton
+from fastload.loader.recipes import Recipe
 from fastload.training import compile_check, memory
-from fastload.training.learner import Execution
-from fastload.training.settings import TrainSettings
+from fastload.training.costs import Costs
+from fastload.training.feed import Phase, phase_of
+from fastload.training.method import Method
+from fastload.training.settings import Execution, RunSettings
 from fastload.training.topology import Topology
 
-_OLDEST_COMPILED_GPU = (7, 0)  # Triton has no code for older ones
+_OLDEST_COMPILED_GPU = (7, 0)  # Triton has no code for older ones.
 
 
 def choose(
-    settings: TrainSettings, topology: Topology, say: Callable[[str], None], will_step: bool = True
-) -> tuple[Execution, list[range]]:
-    """How the step is computed, and this rank's micro-batches as slots of the global batch."""
-    execution = Execution(agree_on_precision(settings, topology), _wants_compiling(settings, topology))
-    budget = memory.budget(topology)
-    if execution.compiled and settings.compute.compile == "auto" and not _fits(settings, topology, execution, budget):
+    costs: Costs, topology: Topology, say: Callable[[str], None], first_step: int | None = 0
+) -> tuple[Execution, list[Phase]]:
+    """How the step is computed, and the run's phases. `first_step` is None if no step will be taken."""
+    settings, budget = costs.method.settings, memory.budget(topology)
+    execution = Execution(agree_on_precision(settings, topology), _wants_compiling(costs, topology))
+    if execution.compiled and settings.compute.compile == "auto" and not _fits(costs, topology, execution, budget):
         execution = execution._replace(compiled=False)
-        if _fits(settings, topology, execution, budget):
+        if _fits(costs, topology, execution, budget):
             say("The step runs uncompiled, since only then does a micro-batch fit in memory.")
-    memory.require_fit(settings, topology, execution, budget)
-    execution, slots = _split(settings, topology, execution, budget)
-    if not (execution.compiled and will_step):
-        return execution, slots
+    for recipe in _steps_and_recipes(costs.method).values():
+        memory.require_fit(costs, recipe, topology, execution, budget)
+    execution, phases = _split(costs, topology, execution, budget)
+    if not execution.compiled or first_step is None:
+        return execution, phases
     where = f"{topology.world_size} rank(s) on {topology.device.type}, {execution.precision}"
     say(f"{where}: compiling the step and checking it against the eager one. At first this takes a few minutes.")
-    problem = compile_check.find_problem(settings, topology.device, execution, max(map(len, slots)))
+    problem = compile_check.find_problem(costs, topology.device, execution, phase_of(phases, first_step))
     problems = topology.gather(problem and f"on rank {topology.rank} ({socket.gethostname()}), {problem}")
     if not (first := next(filter(None, problems), None)):
-        return execution, slots
+        return execution, phases
     if settings.compute.compile is True:
         raise FastloadError(f"The compiled step cannot be used: {first}. Pass --set compute.compile=false.")
     say(f"Warning: the step runs uncompiled, which is slower: {first}. compute.compile=false skips this attempt.")
-    return _split(settings, topology, execution._replace(compiled=False), budget)
+    return _split(costs, topology, execution._replace(compiled=False), budget)
 
 
-def agree_on_precision(settings: TrainSettings, topology: Topology) -> str:
+def agree_on_precision(settings: RunSettings, topology: Topology) -> str:
     """The best that every rank has. Ranks that differed would sum gradients at different loss scales."""
     if settings.compute.precision != "auto":
         return settings.compute.precision
@@ -51,32 +55,53 @@ def agree_on_precision(settings: TrainSettings, topology: Topology) -> str:
     return "bf16" if all(topology.gather(torch.cuda.is_bf16_supported(including_emulation=False))) else "fp16"
 
 
-def _wants_compiling(settings: TrainSettings, topology: Topology) -> bool:
-    if settings.compute.compile != "auto":
-        return settings.compute.compile
+def largest_micro_batch(settings: RunSettings, needs: memory.Needs, budget: float) -> int:
+    if settings.compute.micro_batch == "auto":
+        return max(needs.samples_within(budget), 2)
+    return settings.compute.micro_batch
+
+
+def _wants_compiling(costs: Costs, topology: Topology) -> bool:
+    wanted = costs.method.settings.compute.compile
+    if wanted is True and not costs.can_compile:
+        raise UsageError(f"{costs.method.describe()} names no regions to compile. Leave compute.compile on auto.")
+    if wanted != "auto":
+        return wanted
+    return costs.can_compile and _compiles_by_default(topology)
+
+
+def _compiles_by_default(topology: Topology) -> bool:
     if topology.device.type != "cuda":
         return False
     # A missing compiler has been reported by the loader, which needs it too.
     return all(topology.gather(not missing_for_triton() and torch.cuda.get_device_capability() >= _OLDEST_COMPILED_GPU))
 
 
-def _fits(settings: TrainSettings, topology: Topology, execution: Execution, budget: float) -> bool:
-    needs = memory.needs(settings, topology, execution)
-    images = min(largest_micro_batch(settings, needs, budget), math.ceil(settings.batch_size / topology.world_size))
-    return needs.images_within(budget) >= images
+def _steps_and_recipes(method: Method) -> dict[range, Recipe]:
+    recipes = {step: recipe for step, recipe in sorted(method.recipes().items()) if step < method.total_steps}
+    if 0 not in recipes:
+        raise FastloadError(f"{type(method).__name__}.recipes must give a recipe for step 0.")
+    ends = [*list(recipes)[1:], method.total_steps]
+    return {range(start, end): recipes[start] for start, end in zip(recipes, ends, strict=True)}
 
 
-def largest_micro_batch(settings: TrainSettings, needs: memory.Needs, budget: float) -> int:
-    if settings.compute.micro_batch == "auto":
-        return max(needs.images_within(budget), 2)
-    return settings.compute.micro_batch
+def _fits(costs: Costs, topology: Topology, execution: Execution, budget: float) -> bool:
+    settings = costs.method.settings
+    own_share = math.ceil(settings.batch_size / topology.world_size)
+    each = (memory.needs(costs, recipe, topology, execution) for recipe in _steps_and_recipes(costs.method).values())
+    return all(
+        needs.samples_within(budget) >= min(largest_micro_batch(settings, needs, budget), own_share) for needs in each
+    )
 
 
-def _split(
-    settings: TrainSettings, topology: Topology, execution: Execution, budget: float
-) -> tuple[Execution, list[range]]:
+def _split(costs: Costs, topology: Topology, execution: Execution, budget: float) -> tuple[Execution, list[Phase]]:
     """Weights are held between micro-batches if memory allows it without making more of them."""
-    needs = memory.needs(settings, topology, execution)
-    slots = topology.micro_batches(settings.batch_size, largest_micro_batch(settings, needs, budget))
-    longest = max(topology.gather(max(map(len, slots))))
-    return execution._replace(holds_weights=needs.images_within(budget - needs.holding) >= longest), slots
+    settings, phases, can_hold = costs.method.settings, [], True
+    for steps, recipe in _steps_and_recipes(costs.method).items():
+        needs = memory.needs(costs, recipe, topology, execution)
+        largest = min(topology.gather(largest_micro_batch(settings, needs, budget)))  # Measured needs may differ.
+        slots = topology.micro_batches(settings.batch_size, largest)
+        has_room = needs.samples_within(budget - needs.holding) >= max(map(len, slots))
+        can_hold = all(topology.gather(can_hold and has_room))
+        phases.append(Phase(steps, recipe, slots, costs.of(recipe, execution)))
+    return execution._replace(holds_weights=can_hold), phases

@@ -1,108 +1,123 @@
-"""This rank's micro-batches from a given step on: crops, masks and drop-path seeds, with no pause between epochs."""
+"""This rank's micro-batches from a given step on, with no pause between epochs."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
-from fastload.dinov2 import masking
-from fastload.dinov2.objective import MicroBatch
+from fastload.cluster.hangs import name_ranks
 from fastload.loader import paging
 from fastload.loader.image_set import ImageSet
 from fastload.loader.order import Order, RandomOrder
 from fastload.loader.pipeline import Pipeline
+from fastload.loader.recipes import Recipe
 from fastload.loader.requests import Request
-from fastload.randomness import derive_key
-from fastload.training.learner import Execution
-from fastload.training.settings import TrainSettings
+from fastload.training.indexed_data import IndexedPipeline, worker_processes
+from fastload.training.learner import MicroBatch
+from fastload.training.method import Cost, Method, MicroStep
+from fastload.training.samples import Samples
+from fastload.training.topology import Topology
+
+
+class Phase(NamedTuple):
+    """Steps that share a recipe, and so the split of their batches."""
+
+    steps: range
+    recipe: Recipe
+    slots: list[range]  # These are this rank's micro-batches, as places in the global batch.
+    cost: Cost
+
+
+def phase_of(phases: Sequence[Phase], step: int) -> Phase:
+    """A step after the run's end counts to the last phase."""
+    return next((phase for phase in phases if step in phase.steps), phases[-1])
 
 
 class Feed:
     def __init__(
         self,
-        images: ImageSet,
-        settings: TrainSettings,
-        slots: list[range],
-        device: torch.device,
-        execution: Execution,
-        on_advice: Callable[[str], None] | None,
+        samples: Samples,
+        method: Method,
+        phases: Sequence[Phase],
+        first_step: int = 0,
+        on_advice: Callable[[str], None] | None = None,
     ) -> None:
-        """`slots` are this rank's parts of the global batch. `settings.data` has no "auto" order left."""
-        self._settings, self.slots, self._device = settings, slots, device
-        self._pads = execution.compiled  # a compiled step has fixed shapes, and micro-batches may differ by an image
-        self._steps_per_epoch = len(images) // settings.batch_size
-        data = settings.data
-        self._order: Order = RandomOrder(len(images), settings.seed)
-        if data.order == "paged":
-            self._order = paging.checked_order(
-                images, settings.seed, settings.batch_size, data.shuffle_window_mb, warn=bool(on_advice)
-            )
-        self.pipeline = Pipeline(
-            images,
-            settings.crops,
-            batch_size=max(map(len, slots)),
-            seed=settings.seed,
-            order=data.order,
-            num_workers=data.num_workers,
-            device=device,
-            decoder=data.decoder,
-            dtype=execution.dtype,
-            on_advice=on_advice,
-        )
+        """`method` is a learner's own, and its settings have no "auto" order left."""
+        self._samples, self._method, self._phases, self._on_advice = samples, method, phases, on_advice
+        self._settings = settings = method.settings
+        # RandomOrder is also the order of RankAwareSampler.
+        self._order: Order = RandomOrder(len(samples), settings.seed)
+        if isinstance(samples, ImageSet) and settings.data.order == "paged":
+            window_mb, warn = settings.data.shuffle_window_mb, on_advice is not None
+            self._order = paging.checked_order(samples, settings.seed, settings.batch_size, window_mb, warn=warn)
+        self._earlier_wait_s = 0.0
+        self._phase = phase_of(phases, first_step)
+        self._pipeline = self._open(settings.data.decoder)
 
     @property
-    def decoder(self) -> str:
-        return str(self.pipeline.stats()["decoder"])
+    def wait_s(self) -> float:
+        return self._earlier_wait_s + self._pipeline.wait_s
 
     @property
     def decoder_to_reuse(self) -> str:
         """For the run's other loaders, so that they do not try again the decoders that this one passed over."""
+        stats = self._pipeline.stats() if isinstance(self._pipeline, Pipeline) else {}
+        is_mixed = (stats.get("decoder"), stats.get("renderer")) == ("cpu", "triton")
+        return "cpu" if is_mixed else self._settings.data.decoder
+
+    def describe(self) -> str:
+        if isinstance(self._pipeline, IndexedPipeline):
+            return f"the method's data set, with {self._pipeline.workers} worker process(es) a rank"
+        stats = self._pipeline.stats()
         return (
-            "cpu"
-            if self.decoder == "cpu" and self.pipeline.stats()["renderer"] == "triton"
-            else self._settings.data.decoder
+            f"{stats['decoder']} decoder, {stats['renderer']} renderer, starting with {stats['num_workers']} "
+            "worker(s) a rank"
         )
 
+    def agree_on_decoder(self, topology: Topology, say: Callable[[str], None]) -> None:
+        """GPU decoders round differently from the CPU's, so either all ranks use one, or none. All must call this."""
+        own = self._pipeline.stats()["decoder"] if isinstance(self._pipeline, Pipeline) else "cpu"
+        on_cpu = [rank for rank, name in enumerate(topology.gather(own)) if name == "cpu"]
+        if 0 < len(on_cpu) < topology.world_size:
+            say(f"Warning: all ranks decode on the CPU, since {name_ranks(on_cpu)} cannot on the GPU.")
+        if on_cpu and own != "cpu":
+            self._pipeline = self._open("cpu")
+
     def micro_batches(self, steps: range) -> Generator[MicroBatch, None, None]:
-        settings, total = self._settings, self._settings.batch_size
-        requests = (self._request(step, slots) for step in steps for slots in self.slots)
-        own = range(self.slots[0].start, self.slots[-1].stop)
-        longest = max(map(len, self.slots))
-        capacity = masking.capacity(settings.masks, settings.grid, total, longest)
-        with closing(self.pipeline.batches(requests)) as batches:
+        for phase in self._phases:
+            own_steps = range(max(phase.steps.start, steps.start), min(phase.steps.stop, steps.stop))
+            if own_steps and phase is not self._phase:
+                self._phase, self._earlier_wait_s = phase, self.wait_s
+                self._pipeline = self._open(self.decoder_to_reuse)
+            if own_steps:
+                yield from self._within_phase(own_steps)
+
+    def _within_phase(self, steps: range) -> Generator[MicroBatch, None, None]:
+        all_slots, longest = self._phase.slots, max(map(len, self._phase.slots))
+        requests = (self._request(step, slots) for step in steps for slots in all_slots)
+        with closing(self._pipeline.batches(requests)) as batches:
             for step in steps:
-                cells = masking.draw_masks(settings.masks, settings.grid, settings.seed, step, total, own)
-                for slots, part in zip(self.slots, cells.split(list(map(len, self.slots)), 1), strict=True):
-                    padding = longest - len(slots) if self._pads else 0
-                    global_crops, local_crops = (_padded(views, padding) for views in next(batches).images)
-                    masks = masking.Masks.pack(_padded(part, padding), capacity, self._device)
-                    seed = derive_key(settings.seed, "drop path", step, slots.start)
-                    yield MicroBatch(global_crops, local_crops, masks, len(slots) / total, seed, padding)
+                for slots in all_slots:
+                    micro_step = MicroStep(step, slots, longest, len(slots) / self._settings.batch_size)
+                    yield MicroBatch(self._method.prepare(next(batches), micro_step), micro_step)
 
     def _request(self, step: int, slots: range) -> Request:
-        epoch, step_in_epoch = divmod(step, self._steps_per_epoch)
+        epoch, step_in_epoch = divmod(step, len(self._samples) // self._settings.batch_size)
         start = step_in_epoch * self._settings.batch_size
         return Request.at(self._order, epoch, start + slots.start, start + slots.stop)
 
-
-def _padded(views: Tensor, images: int) -> Tensor:
-    """(views, batch, ...) with that many images of zeros at the end of each view."""
-    return F.pad(views, (0, 0) * (views.ndim - 2) + (0, images)) if images else views
-
-
-def random_batch(
-    settings: TrainSettings, images: int, device: torch.device, dtype: torch.dtype, step: int = 0
-) -> MicroBatch:
-    """A micro-batch with the shapes of the run's own. Each image is a colour with noise, so that features differ."""
-    generator = torch.Generator(device).manual_seed(step)
-    colours = torch.randn(images, 3, 1, 1, generator=generator, device=device)
-    global_crops, local_crops = (
-        torch.randn(views, images, 3, size, size, generator=generator, device=device).add_(colours).to(dtype)
-        for views, size in settings.crops.view_groups()
-    )
-    shape = settings.masks, settings.grid
-    cells = masking.draw_masks(*shape, settings.seed, step, settings.batch_size, range(images))
-    masks = masking.Masks.pack(cells, masking.capacity(*shape, settings.batch_size, images), device)
-    return MicroBatch(global_crops, local_crops, masks, 1.0, step)
+    def _open(self, decoder: str) -> Pipeline | IndexedPipeline:
+        data, device = self._settings.data, self._method.device
+        if not isinstance(self._samples, ImageSet):
+            return IndexedPipeline(self._samples, worker_processes(data.num_workers, device), device)
+        return Pipeline(
+            self._samples,
+            self._phase.recipe,
+            batch_size=max(map(len, self._phase.slots)),
+            seed=self._settings.seed,
+            order=data.order,
+            num_workers=data.num_workers,
+            device=device,
+            decoder=decoder,
+            dtype=self._method.execution.dtype,
+            on_advice=self._on_advice,
+        )

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastload.training.sharding import ShardedNetwork, local
+from fastload.errors import FastloadError
+from fastload.training.flat_weights import FlatWeights, local
 
 # About eight buckets: few enough for a link's latency, and only the last cannot overlap with the backward pass.
 _BUCKETS, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 8, 1 << 16, 1 << 25
@@ -20,49 +21,53 @@ _BUCKETS, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 8, 1 << 16, 1 << 25
 
 @dataclass
 class _Bucket:
-    start: int  # in the vector
+    """A part of the vector that is sent at once."""
+
+    start: int
     stop: int
     parameters: dict[str, nn.Parameter] = field(default_factory=dict)
-    waiting_for: int = 0  # gradients of the present backward pass
-    has_values: bool = False  # from an earlier micro-batch of this step
+    waiting_for: set[str] = field(default_factory=set)  # These have no gradient yet in the present backward pass.
+    has_values: bool = False  # An earlier micro-batch of this step has left its gradients.
 
 
 class Gradients:
-    def __init__(self, student: ShardedNetwork, replicas: Any, wire: torch.dtype) -> None:
+    def __init__(self, weights: FlatWeights, replicas: Any, wire: torch.dtype) -> None:
         """`replicas` is the group to sum over, or None. The values cross to them in the precision `wire`."""
-        self._student, self._replicas, self._wire = student, replicas, wire
+        self._weights, self._replicas, self._wire = weights, replicas, wire
         self._flat: Tensor | None = None
         self._is_last_pass = False
-        self._transfers: list[tuple[Tensor, Any]] = []  # of the first buckets: the values sent, and the all-reduce
-        enough = min(max(student.layout.size // _BUCKETS, _FEWEST_ELEMENTS), _MOST_ELEMENTS)
+        # Beside shards, the tensors that are whole on every rank form the last bucket.
+        self._has_whole_bucket = weights.topology.shards > 1 and len(weights.sharded) < len(weights.parameters)
+        self._transfers: list[tuple[Tensor, Any]] = []  # Each is a bucket's values on the wire, and their all-reduce.
+        enough = min(max(weights.layout.size // _BUCKETS, _FEWEST_ELEMENTS), _MOST_ELEMENTS)
         self._buckets: list[_Bucket] = []
-        for name, span in student.layout.spans.items():
-            if not self._buckets or (span.stop > span.start and self._starts_bucket(span.start, enough)):
+        for name, span in weights.layout.spans.items():
+            if not self._buckets or self._starts_bucket(name, enough):
                 self._buckets.append(_Bucket(span.start, span.stop))
-            bucket, parameter = self._buckets[-1], student.parameters[name]
+            bucket, parameter = self._buckets[-1], weights.parameters[name]
             bucket.stop, bucket.parameters[name] = span.stop, parameter
             # FSDP2 calls this hook when the parameter's shard has been reduced inside the node. It refers back weakly,
             # since a cycle through a tensor's hooks is never collected, and would keep the whole model in memory.
-            hook = partial(Gradients._on_gradient, weakref.proxy(self), len(self._buckets) - 1)
+            hook = partial(Gradients._on_gradient, weakref.proxy(self), len(self._buckets) - 1, name)
             parameter.register_post_accumulate_grad_hook(hook)
 
     def expect_backward(self, is_last: bool) -> None:
         if self._flat is None:
-            self._flat = torch.empty_like(self._student.master)
+            self._flat = torch.empty_like(self._weights.master)
         self._is_last_pass = is_last
         for bucket in self._buckets:
-            bucket.waiting_for = len(bucket.parameters)
+            bucket.waiting_for = set(bucket.parameters)
 
     @torch.no_grad()
     def finish(self) -> Tensor:
-        """The step's gradient, in the layout of the student's master weights."""
+        """The step's gradient, in the layout of the master weights."""
         for bucket in self._buckets:
-            if bucket.waiting_for:  # one of its parameters took no part in the loss
+            if bucket.waiting_for:  # One of its parameters took no part in the loss.
                 self._collect(bucket)
-        if self._student.first_whole:  # FSDP has averaged the shards' gradients, but not those of the whole tensors
+        if self._has_whole_bucket:  # FSDP has averaged the shards' gradients, but not those of the whole tensors.
             of_whole = self._part(self._buckets[-1])
-            dist.all_reduce(of_whole, group=self._student.topology.shard_group)
-            of_whole /= self._student.topology.shards
+            dist.all_reduce(of_whole, group=self._weights.topology.shard_group)
+            of_whole /= self._weights.topology.shards
             self._send_complete(self._buckets)
         for bucket, (values, transfer) in zip(self._buckets, self._transfers, strict=False):
             transfer.wait()
@@ -73,16 +78,21 @@ class Gradients:
         assert flat is not None
         return flat
 
-    def _starts_bucket(self, start: int, enough: int) -> bool:
-        """Beside shards, the tensors that are whole on every rank form the last bucket."""
-        if 0 < self._student.first_whole <= start:
-            return start == self._student.first_whole
-        return start - self._buckets[-1].start >= enough
+    def _starts_bucket(self, name: str, enough: int) -> bool:
+        span, latest = self._weights.layout.spans[name], self._buckets[-1]
+        if self._has_whole_bucket and self._weights.own_rows(name) is None:
+            return self._weights.own_rows(next(iter(latest.parameters))) is not None
+        return span.stop > span.start and span.start - latest.start >= enough
 
-    def _on_gradient(self, bucket_number: int, _: Tensor) -> None:
+    def _on_gradient(self, bucket_number: int, name: str, _: Tensor) -> None:
         bucket = self._buckets[bucket_number]
-        bucket.waiting_for -= 1
-        if bucket.waiting_for == 0:
+        if not bucket.waiting_for:
+            raise FastloadError(
+                f"A second gradient for {name} came after the first was sent. Do not call backward in the loss, and "
+                "give activation checkpoints use_reentrant=False."
+            )
+        bucket.waiting_for.discard(name)
+        if not bucket.waiting_for:
             self._collect(bucket)
 
     @torch.no_grad()
@@ -91,16 +101,18 @@ class Gradients:
         for name, parameter in bucket.parameters.items():
             grads[name] = torch.zeros_like(local(parameter)) if parameter.grad is None else local(parameter.grad)
             parameter.grad = None
-        pieces, part = self._student.layout.pieces(grads), self._part(bucket)
-        if bucket.has_values:
+        pieces, part = self._weights.layout.pieces(grads), self._part(bucket)
+        if not pieces:  # This rank's shards of these parameters are empty.
+            pass
+        elif bucket.has_values:
             part += torch.cat(pieces)
         elif pieces[0].dtype == part.dtype:
             torch.cat(pieces, out=part)
-        else:  # a cat that converts would launch a kernel for each piece
+        else:  # A cat that converts would launch a kernel for each piece.
             part.copy_(torch.cat(pieces))
-        bucket.has_values, bucket.waiting_for = True, 0
+        bucket.has_values, bucket.waiting_for = True, set()
         if self._is_last_pass:
-            self._send_complete(self._buckets[:-1] if self._student.first_whole else self._buckets)
+            self._send_complete(self._buckets[:-1] if self._has_whole_bucket else self._buckets)
 
     def _send_complete(self, buckets: list[_Bucket]) -> None:
         """Always in the same order, since collectives are matched by their order."""

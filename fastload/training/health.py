@@ -1,4 +1,4 @@
-"""Warnings from the metric lines: collapse, a starved loader, a slow link, a straggler. Each is given once."""
+"""Warnings from the metric lines: the method's own, a starved loader, a slow link, a straggler. Each is given once."""
 
 import math
 import statistics
@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 from fastload.errors import FastloadError
 from fastload.runs.metrics import Line
-from fastload.training.settings import TrainSettings
+from fastload.training.method import Method
+from fastload.training.settings import Execution
 from fastload.training.topology import Topology
 
-_PATIENCE = 5  # lines in a row
-_MOST_SKIPPED_IN_A_ROW = 20  # above the 16 halvings that a loss scale may need
+_PATIENCE = 5  # A problem must show in this many lines in a row.
+_MOST_SKIPPED_IN_A_ROW = 20  # This is above the 16 halvings that a loss scale may need.
 
 
 def signs_of_divergence(line: Line, skipped_in_a_row: int, total_steps: int) -> str | None:
@@ -24,50 +25,45 @@ def signs_of_divergence(line: Line, skipped_in_a_row: int, total_steps: int) -> 
     return None
 
 
-def divergence(step: int, problem: str) -> FastloadError:
+def divergence(step: int, problem: str, execution: Execution) -> FastloadError:
+    in_fp16 = " fp16 has little range, so --set compute.precision=fp32 may do." if execution.precision == "fp16" else ""
     return FastloadError(
         f"Stopped at step {step:,}: {problem}. "
-        "Start a new run with a lower optim.base_lr or a longer optim.warmup, or, in fp16, resume in fp32."
+        f"Start a new run with a lower learning rate or a longer optim.warmup.{in_fp16}"
+    )
+
+
+def faster_loading(loads_images: bool) -> str:
+    if not loads_images:
+        return "Raise data.num_workers, or prepare the samples ahead of the run."
+    return (
+        "Convert with --max-side 512, install the dali extra on GPUs, or give each rank more cores; `fastload bench` "
+        "shows where the time goes."
     )
 
 
 class Health:
-    def __init__(self, settings: TrainSettings, total_steps: int, topology: Topology) -> None:
-        self._settings, self._total_steps, self._topology = settings, total_steps, topology
+    def __init__(self, method: Method, topology: Topology, loads_images: bool = True) -> None:
+        self._method, self._topology, self._faster_loading = method, topology, faster_loading(loads_images)
         self._streaks: Counter[str] = Counter()
         self._given: set[str] = set()
 
     def new_warnings(self, line: Line) -> list[str]:
-        present = dict([*self._collapse(line), *self._slowness(line)])
+        present = self._method.warnings(line) | dict(self._slowness(line))
         self._streaks = Counter({kind: self._streaks[kind] + 1 for kind in present})
         due = [kind for kind in present if self._streaks[kind] >= _PATIENCE and kind not in self._given]
         self._given.update(due)
         return [present[kind] for kind in due]
 
-    def _collapse(self, line: Line) -> Iterator[tuple[str, str]]:
-        if line["step"] < 0.2 * self._total_steps:  # a new teacher is close to uniform
-            return
-        balancing = ", or set loss.centering=sinkhorn_knopp" * (self._settings.loss.centering == "centering")
-        if line["teacher_entropy"] > 0.98 * math.log(self._settings.head.prototypes):
-            fix = f"Lower teacher.temperature or, in a short run, teacher.momentum{balancing}."
-            yield "uniform", f"The teacher's output is uniform, so the student has nothing to learn. {fix}"
-        elif line["prototypes_used"] < 2 <= self._settings.batch_size / line["world_size"] / 4:
-            fix = f"Raise teacher.temperature or lower the learning rate{balancing}."
-            yield "one prototype", f"The teacher gives all images the same prototype. {fix}"
-
     def _slowness(self, line: Line) -> Iterator[tuple[str, str]]:
         waits, communication = line["rank_data_wait"], line["rank_communication"]
         worst = max(range(len(waits)), key=waits.__getitem__)
         if waits[worst] > 0.15:
-            text = (
-                f"Rank {worst} waits for data {waits[worst]:.0%} of the time. Convert with --max-side 512, install "
-                "the dali extra on GPUs, or give it more cores; `fastload bench` shows where the time goes."
-            )
-            yield "starved", text
+            yield "starved", f"Rank {worst} waits for data {waits[worst]:.0%} of the time. {self._faster_loading}"
         # The slowest rank waits for nobody, so its share is the link's own.
         slowest = min(range(len(waits)), key=communication.__getitem__)
         if communication[slowest] > 0.25 and self._topology.nodes > 1:
-            sharding = "--sharding hybrid, " * (self._settings.compute.sharding == "full")
+            sharding = "--sharding hybrid, " if self._method.settings.compute.sharding == "full" else ""
             text = (
                 f"Waiting for the other nodes takes {communication[slowest]:.0%} of each step. Use {sharding}a faster "
                 "link, a larger --batch-size or --sync-every 8; `fastload doctor` predicts what each would give."

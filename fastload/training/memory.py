@@ -6,31 +6,30 @@ import torch
 
 from fastload.errors import UsageError
 from fastload.hardware.budget import usable_memory
+from fastload.loader.recipes import Recipe
 from fastload.terminal import format_bytes
-from fastload.training import config_files
-from fastload.training.learner import Execution, build_network
-from fastload.training.settings import TrainSettings
-from fastload.training.sharding import units
+from fastload.training.costs import Costs
+from fastload.training.settings import Execution
 from fastload.training.topology import Topology
 
-_OUTSIDE_TORCH = 3 << 30  # CUDA's context, NCCL's buffers and decoding
-_USABLE_SHARE = 0.85  # the allocator loses the rest between its blocks
-_FEWEST_IMAGES = 2  # KoLeo needs a neighbour
+_OUTSIDE_TORCH = 3 << 30  # CUDA's context, NCCL's buffers and decoding take this much.
+_USABLE_SHARE = 0.85  # The allocator loses the rest between its blocks.
+_FEWEST_SAMPLES = 2  # BatchNorm, and losses that compare samples, need a second one.
 
 
 class Needs(NamedTuple):
     """Bytes on one rank."""
 
-    fixed: float  # whatever the batch
-    per_image: float  # of a micro-batch
-    holding: float  # more, if weights stay gathered and gradients unreduced between micro-batches
+    fixed: float
+    per_sample: float
+    holding: float  # This much more is needed if weights stay gathered, and gradients unreduced, between micro-batches.
 
-    def images_within(self, budget: float) -> int:
-        return int((budget - self.fixed) // self.per_image)
+    def samples_within(self, budget: float) -> int:
+        return int((budget - self.fixed) // self.per_sample)
 
 
 def budget(topology: Topology) -> float:
-    """The bytes that a step may plan with, on the rank that has the fewest. A collective."""
+    """The bytes that a step may plan with, on the rank that has the fewest. All ranks must call this."""
     if topology.device.type == "cuda":
         memory = torch.cuda.get_device_properties(topology.device).total_memory - _OUTSIDE_TORCH
     else:
@@ -38,82 +37,55 @@ def budget(topology: Topology) -> float:
     return _USABLE_SHARE * min(topology.gather(memory))
 
 
-def needs(settings: TrainSettings, topology: Topology, execution: Execution, shards: int | None = None) -> Needs:
+def needs(costs: Costs, recipe: Recipe, topology: Topology, execution: Execution, shards: int | None = None) -> Needs:
     """For the topology's own number of shards, unless `shards` is given."""
+    method, sizes, cost = costs.method, costs.sizes, costs.of(recipe, execution)
     shards, itemsize = shards or topology.shards, execution.dtype.itemsize
-    network = build_network(settings)
-    parameters = sum(parameter.numel() for parameter in network.parameters())
-    # Student, teacher, gradient and two moments are in fp32, and both networks have a copy to compute with.
-    sharded_bytes = 20 + (2 * itemsize if shards > 1 or itemsize < 4 else 0)
-    if topology.world_size > shards:  # a merge keeps an anchor and a change; a sum keeps what is on the wire
-        sharded_bytes += 6 if settings.sync_every > 1 else 2
-    fixed = parameters * sharded_bytes / shards
-    fixed += parameters * itemsize / 4 / shards  # a bucket of gradients, before it joins the flat vector
-    if shards > 1:  # the student stays gathered, and the largest unit passes through buffers on its way in and out
-        largest = max(sum(p.numel() for module in unit for p in module.parameters()) for unit in units(network)[:-1])
-        fixed += parameters * itemsize + 12 * largest
-    heads = [settings.head, settings.ibot_head] if settings.separate_ibot_head else [settings.head]
-    fixed += sum((3 * itemsize + 12) * head.prototypes * head.bottleneck for head in heads)  # normed, and gradients
-    if not execution.compiled:  # the loss works on a chunk of logits at a time
-        fixed += 16 * min(4096 * max(head.prototypes for head in heads), 1 << 26)
-    holding = parameters * (4 + itemsize) if shards > 1 else 0
-    return Needs(fixed, _bytes_per_image(settings, execution), holding)
+    parameters, copies = sizes.moving + sizes.fixed, 2 if method.keeps_average else 1
+    # Each copy of the model has master weights in fp32, and may have others to compute with.
+    weight_bytes = copies * (4 + (itemsize if shards > 1 or itemsize < 4 else 0))
+    # The gradient and two moments are in fp32. One bucket of gradients exists twice, until it joins the flat vector.
+    learning_bytes = 12 + itemsize / 4
+    if topology.world_size > shards:  # A merge keeps an anchor and a change, and a sum keeps what is on the wire.
+        learning_bytes += 6 if method.settings.sync_every > 1 else 2
+    fixed = (parameters * weight_bytes + sizes.moving * learning_bytes) / shards + sizes.frozen * itemsize
+    if shards > 1:  # The model stays gathered, and the largest unit passes through buffers on its way in and out.
+        fixed += parameters * itemsize + 12 * sizes.largest_unit
+    holding = 4 * sizes.moving + parameters * itemsize if shards > 1 else 0
+    return Needs(fixed + cost.fixed_bytes, cost.bytes_per_sample, holding)
 
 
-def _bytes_per_image(settings: TrainSettings, execution: Execution) -> float:
-    model, crops, itemsize = settings.model, settings.crops, execution.dtype.itemsize
-    patches = 2 * settings.grid**2 + crops.local_crops * (crops.local_size // model.patch_size) ** 2
-    tokens = patches + (2 + crops.local_crops) * (1 + model.registers)
-    # These count a token's values in multiples of the width. A block makes `made` and keeps `saved` for its backward.
-    made = 11 + model.mlp_ratio * (2 if model.ffn == "mlp" else 8 / 3)
-    saved = made * (1 - model.drop_path)
-    if settings.compute.activation_checkpointing:
-        saved = 1
-    elif not execution.compiled:  # see recomputing.slim_blocks
-        hidden = model.mlp_ratio * (1 if model.ffn == "mlp" else 2)
-        saved = (hidden + (9 if execution.precision == "fp16" else 7)) * (1 - model.drop_path)
-    activations = tokens * model.width * itemsize * (model.depth * saved + made)
-    masked = settings.masked_patches
-    patch_logits = masked * settings.patch_head.prototypes
-    logits: float = 4 * settings.head.prototypes * 8  # the targets of CLS
-    if execution.compiled:  # both networks' logits and their gradient, all at once
-        logits += (8 + itemsize) * ((2 + crops.local_crops) * settings.head.prototypes + patch_logits)
-    elif settings.loss.centering == "sinkhorn_knopp":
-        logits += 4 * patch_logits
-    pixels = 3 * patches * model.patch_size**2 * itemsize * 6  # with the batches in flight
-    return activations + logits + pixels + masked * 4 * settings.patch_head.hidden * itemsize
-
-
-def require_fit(settings: TrainSettings, topology: Topology, execution: Execution, budget: float) -> None:
-    """Raises if the step cannot run even on the fewest images. Each piece of advice is checked by the same estimate."""
-    own = needs(settings, topology, execution)
+def require_fit(costs: Costs, recipe: Recipe, topology: Topology, execution: Execution, budget: float) -> None:
+    """Raises if the step cannot run even on the fewest samples. The same estimate checks each piece of advice."""
+    settings, own = costs.method.settings, needs(costs, recipe, topology, execution)
     # The budget is cautious, so a model is refused only where it exceeds the memory itself.
     limit = (
         budget / _USABLE_SHARE + _OUTSIDE_TORCH / 2 if topology.device.type == "cuda" else budget / _USABLE_SHARE * 2
     )
-    if own.images_within(limit) >= _FEWEST_IMAGES:
+    if own.samples_within(limit) >= _FEWEST_SAMPLES:
         return
 
-    def fits(changed: TrainSettings, shards: int) -> bool:
-        return needs(changed, topology, execution, shards).images_within(budget) >= _FEWEST_IMAGES
+    def fits(shards: int, variant: Costs = costs, its_recipe: Recipe = recipe) -> bool:
+        return needs(variant, its_recipe, topology, execution, shards).samples_within(budget) >= _FEWEST_SAMPLES
 
     remedies, kind = [], "GPU" if topology.device.type == "cuda" else "rank"
-    compute = settings.compute.model_copy(update={"activation_checkpointing": True})
-    if fits(settings.model_copy(update={"compute": compute}), topology.shards):
+    if fits(topology.shards, costs.of_variant(settings.changed({"compute.activation_checkpointing": True}))):
         remedies.append("pass --set compute.activation_checkpointing=true")
-    if fits(settings, topology.ranks_per_node):
+    if fits(topology.ranks_per_node):
         remedies.append("pass --sharding hybrid")
-    elif fits(settings, topology.world_size):
+    elif fits(topology.world_size):
         remedies.append("pass --sharding full" + (" without --sync-every" if settings.sync_every > 1 else ""))
-    elif enough := next((count for count in (2, 3, 4, 6, 8, 16, 32, 64) if fits(settings, count)), None):
+    elif enough := next((count for count in (2, 3, 4, 6, 8, 16, 32, 64) if fits(count)), None):
         remedies.append(f"use {enough} such {kind}s, in one node or in several with --sharding full")
-    for preset in ("vitl14", "vitb14", "vits14", "tiny"):
-        if fits(TrainSettings(**config_files.read_config(preset)), topology.shards):
-            remedies.append(f"train a smaller model, such as --config {preset}")
+    for advice, smaller in costs.method.smaller_models():
+        variant = costs.of_variant(smaller)
+        if fits(topology.shards, variant, variant.method.recipe()):
+            remedies.append(f"train a smaller model, such as {advice}")
             break
     raise UsageError(
         f"The model does not fit. With {topology.shards} {kind}(s) sharing it, each needs {format_bytes(own.fixed)} "
-        f"for weights, gradients, optimiser state and buffers, and {format_bytes(_FEWEST_IMAGES * own.per_image)} for "
-        f"the smallest micro-batch, but the smallest has {format_bytes(limit)}. To make it fit, "
+        "for weights, gradients, optimiser state and buffers, and "
+        f"{format_bytes(_FEWEST_SAMPLES * own.per_sample)} for the smallest micro-batch, but the smallest has "
+        f"{format_bytes(limit)}. To make it fit, "
         f"{'; or '.join(remedies or ['use more memory'])}."
     )

@@ -6,11 +6,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastload.training.running_statistics import copy_back, joined
+
 
 class Merger:
-    """Only the student's change since the last merge crosses the link, so bf16 rounds the change and not the weights.
+    """Only the weights' change since the last merge crosses the link, so bf16 rounds the change and not the weights.
 
-    The teacher is not sent: it stands still between merges and then follows the merged student, alike on all nodes.
+    An average is not sent: it stands still between merges and then follows the merged weights, alike on all nodes.
+    This is local SGD (Stich, 2019, arXiv 1805.09767) with AdamW in place of SGD.
     """
 
     def __init__(self, weights: Tensor, group: Any, wire: torch.dtype) -> None:
@@ -23,14 +26,16 @@ class Merger:
             self._anchor = self._weights.clone()
 
     @torch.no_grad()
-    def merge(self, centres: list[Tensor]) -> None:
+    def merge(self, state: list[Tensor]) -> None:
+        """Also averages those tensors of `state` that hold real numbers."""
         assert self._anchor is not None
-        change = (self._weights - self._anchor).to(self._wire)
-        flat_centres, nodes = torch.cat(centres), self._group.size()
-        summing = [dist.all_reduce(tensor, group=self._group, async_op=True) for tensor in (change, flat_centres)]
-        for work in filter(None, summing):
-            work.wait()
-        for centre, total in zip(centres, flat_centres.split(list(map(len, centres))), strict=True):
-            centre.copy_(total / nodes)
+        change, nodes = (self._weights - self._anchor).to(self._wire), self._group.size()
+        summing = dist.all_reduce(change, group=self._group, async_op=True)
+        if state := [tensor for tensor in state if tensor.is_floating_point()]:
+            totals = joined(state)
+            dist.all_reduce(totals, group=self._group)
+            copy_back(totals / nodes, state)
+        assert summing is not None
+        summing.wait()
         torch.add(self._anchor, change, alpha=1 / nodes, out=self._weights)
         self._anchor = None

@@ -1,6 +1,5 @@
 """Turning steps into metric lines and the progress text. Reading the measures here is the loop's only device wait."""
 
-import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastload.dinov2.objective import TERMS
-from fastload.dinov2.schedule import StepValues
+from fastload.errors import FastloadError
 from fastload.hardware.gpus import peak_tflops
-from fastload.runs.metrics import Line
+from fastload.runs.metrics import TRAINER_KEYS, Line
 from fastload.terminal import format_duration
-from fastload.training.settings import TrainSettings
+from fastload.training.feed import Phase
+from fastload.training.learner import Learner
+from fastload.training.samples import Samples, noun_for
 from fastload.training.topology import Topology
 
 
@@ -30,15 +30,13 @@ class Clock(NamedTuple):
 
 
 class Monitor:
-    def __init__(
-        self, names: list[str], topology: Topology, settings: TrainSettings, images: int, dtype: torch.dtype
-    ) -> None:
-        self._names, self._topology, self._global_batch = names, topology, settings.batch_size
-        self._steps_per_epoch, self._total_steps = images // settings.batch_size, settings.total_steps(images)
-        self._flops_per_image = settings.flops_per_image
-        on_tensor_cores = topology.device.type == "cuda" and dtype != torch.float32
+    def __init__(self, learner: Learner, topology: Topology, samples: Samples) -> None:
+        self._learner, self._topology, self._noun = learner, topology, noun_for(samples)
+        self._global_batch, self._total_steps = learner.method.settings.batch_size, learner.method.total_steps
+        self._steps_per_epoch = len(samples) // self._global_batch
+        on_tensor_cores = topology.device.type == "cuda" and learner.execution.dtype != torch.float32
         peaks = topology.gather(peak_tflops(torch.cuda.get_device_name()) if on_tensor_cores else None)
-        self._peak_tflops = sum(peaks) if all(peaks) else None  # of all GPUs together
+        self._peak_tflops = sum(peaks) if all(peaks) else None  # This is of all GPUs together.
         self._pending: list[Tensor] = []
         self._mark = Clock(time.perf_counter(), 0.0, 0.0)
         self._step_s = 0.0
@@ -52,35 +50,34 @@ class Monitor:
         """Evaluating and saving are not training time."""
         started = time.perf_counter()
         yield
-        self._topology.gather(None)  # nor is waiting for the rank that writes
+        self._topology.gather(None)  # Nor is waiting for the rank that writes.
         self._mark = self._mark._replace(wall_s=self._mark.wall_s + time.perf_counter() - started)
 
-    def line(self, step: int, values: StepValues, data_wait_s: float, communication_s: float) -> Line:
-        """Losses are those of `step`; times cover the steps since the last line. A collective."""
+    def line(self, step: int, phase: Phase, data_wait_s: float) -> Line:
+        """Losses are those of `step`; times cover the steps since the last line. All ranks must call this."""
         rows, self._pending = torch.stack(self._pending).tolist(), []
         for *_, skipped in rows:
             self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
-        now = Clock(time.perf_counter(), data_wait_s, communication_s)
+        now = Clock(time.perf_counter(), data_wait_s, self._learner.communication.total_s())
         ranks, last_rows = zip(*self._topology.gather((now.since(self._mark), rows[-1])), strict=True)
         self._mark = now
         step_s = ranks[0].wall_s / len(rows)
-        self._step_s = 0.5 * (self._step_s + step_s) if step_s < self._step_s * 2 < step_s * 4 else step_s
+        is_as_usual = step_s / 2 < self._step_s < 2 * step_s
+        self._step_s = (self._step_s + step_s) / 2 if is_as_usual else step_s
         # Ranks agree, except between nodes that take local steps.
-        measures = {name: sum(column) / len(column) for name, *column in zip(self._names, *last_rows, strict=True)}
-        tflops = self._global_batch / step_s * self._flops_per_image / 1e12
+        measures = self._summarised([sum(column) / len(column) for column in zip(*last_rows, strict=True)])
+        tflops = self._global_batch / step_s * phase.cost.flops_per_sample / 1e12
         # The second is the same figure under the name that it was first released with.
         peak = dict.fromkeys(("mfu", "share_of_peak"), tflops / self._peak_tflops) if self._peak_tflops else {}
         return {
             "step": step,
             "epoch": step / self._steps_per_epoch,
-            "loss": sum(measures[term] for term in TERMS),
+            **measures,
             "images_per_s": self._global_batch / step_s,
             "global_batch": self._global_batch,
             "world_size": self._topology.world_size,
-            "prototypes_used": math.exp(measures.pop("batch_entropy")),
-            **measures,
             "skipped": int(sum(row[-1] for row in rows)),
-            "lr": values.lr,
+            "lr": self._learner.method.schedule(step - 1)["lr"],
             "tflops": tflops,
             **peak,
             "data_wait": max(rank.data_wait_s / rank.wall_s for rank in ranks),
@@ -95,5 +92,12 @@ class Monitor:
         rate = f"{line['images_per_s']:,.{1 if line['images_per_s'] < 10 else 0}f}"
         return (
             f"step {line['step']:,}/{self._total_steps:,}  loss {line['loss']:.3f}  global batch {self._global_batch:,}"
-            f"  {rate} images/s{peak}  data wait {line['data_wait']:.0%}  {left} left"
+            f"  {rate} {self._noun}/s{peak}  data wait {line['data_wait']:.0%}  {left} left"
         )
+
+    def _summarised(self, values: list[float]) -> dict[str, float]:
+        method, measures = self._learner.method, dict(zip(self._learner.measure_names, values, strict=True))
+        own = method.summarise({name: measures.pop(name) for name in method.measure_names})
+        if taken := sorted(own.keys() & TRAINER_KEYS):
+            raise FastloadError(f"The trainer logs {taken[0]!r} itself. Give the method's measure another name.")
+        return own | measures

@@ -4,17 +4,16 @@ torch's own AdamW makes three launches for each group of parameters, and layer-w
 Here each row of the flat vector looks up its group's rate, so that one pass serves all groups.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastload.dinov2.network import Treatment, treatment
-from fastload.dinov2.schedule import OptimSettings, StepValues
 from fastload.training.flat import ROW
-from fastload.training.sharding import ShardedNetwork
+from fastload.training.flat_weights import FlatWeights
+from fastload.training.method import Group, Method
 from fastload.transfer import upload
 
 _FIRST_LOSS_SCALE, _LOSS_SCALE_PATIENCE = 65_536.0, 2000
@@ -22,31 +21,30 @@ _EPSILON = 1e-8
 
 
 class Optimizer:
-    def __init__(self, student: ShardedNetwork, settings: OptimSettings, depth: int, scales_loss: bool) -> None:
-        weights, layout, topology = student.master, student.layout, student.topology
-        self._weights, self._settings, self._topology, self._scales_loss = weights, settings, topology, scales_loss
-        self._first_whole_row = student.first_whole // ROW
-        self.mean, self.square = torch.zeros_like(weights), torch.zeros_like(weights)  # Adam's moments
+    def __init__(self, flat: FlatWeights, method: Method, scales_loss: bool) -> None:
+        weights, layout, topology = flat.master, flat.layout, flat.topology
+        self._weights, self._topology, self._scales_loss = weights, topology, scales_loss
+        self._settings, self._first_whole_row = method.settings.optim, flat.first_whole // ROW
+        self.mean, self.square = torch.zeros_like(weights), torch.zeros_like(weights)  # These are Adam's moments.
         # Every rank sees the same gradient norms, so these stay equal on all of them.
-        self.updates = torch.zeros((), device=topology.device)  # steps that were not skipped
+        self.updates = torch.zeros((), device=topology.device)  # It counts the steps that were not skipped.
         self.loss_scale = torch.full_like(self.updates, _FIRST_LOSS_SCALE if scales_loss else 1.0)
         self.good_streak = torch.zeros_like(self.updates)
 
-        decays = settings.layerwise_decay, settings.patch_embed_lr_multiplier
-        treatments = [treatment(name, depth, *decays) for name in layout.spans]
+        groups = [method.group(name, flat.whole_shapes[name]) for name in layout.spans]
         row_counts = [(span.stop - span.start) // ROW for span in layout.spans.values()]
-        self._groups = list(dict.fromkeys(treatments))
+        self._groups = list(dict.fromkeys(groups))
         self.parts = sorted({group.part for group in self._groups})
 
-        def for_each_row(number_of: Callable[[Treatment], int]) -> Tensor:
-            numbers = np.repeat(np.array([number_of(group) for group in treatments], np.int32), row_counts)
+        def for_each_row(number_of: Callable[[Group], int]) -> Tensor:
+            numbers = np.repeat(np.array([number_of(group) for group in groups], np.int32), row_counts)
             return upload(torch.from_numpy(numbers), topology.device)
 
         self._group_of_row = for_each_row(self._groups.index)
         self._part_of_row = for_each_row(lambda group: self.parts.index(group.part))
 
     @torch.no_grad()
-    def step(self, gradient: Tensor, values: StepValues) -> Tensor:
+    def step(self, gradient: Tensor, values: Mapping[str, float]) -> Tensor:
         """Uses up `gradient`. Returns each part's norm, then 1 if the step was skipped since one was not finite."""
         squares = self.squared_norms(gradient)
         if self._topology.shards > 1:
@@ -56,13 +54,14 @@ class Optimizer:
 
     def squared_norms(self, gradient: Tensor) -> Tensor:
         of_rows = torch.linalg.vector_norm(gradient.view(-1, ROW), dim=1).square()
-        of_rows[self._first_whole_row :] /= self._topology.shards  # every shard holds these, and all are summed
+        of_rows[self._first_whole_row :] /= self._topology.shards  # Every shard holds these.
         parts = torch.arange(len(self.parts), device=gradient.device)
         return torch.where(self._part_of_row == parts[:, None], of_rows, 0).sum(1)
 
     def descend(self, gradient: Tensor, squares: Tensor, rates: Tensor) -> Tensor:
-        """AdamW (Loshchilov and Hutter, 2019). `rates` holds each group's learning rate and weight decay.
+        """AdamW (Loshchilov and Hutter, 2019, arXiv 1711.05101, algorithm 2).
 
+        `rates` holds each group's learning rate and weight decay.
         A skipped step is one in which all rates are 0. The gradient's memory holds the intermediate results.
         """
         weights, mean, square, work = (flat.view(-1, ROW) for flat in (self._weights, self.mean, self.square, gradient))
@@ -71,7 +70,7 @@ class Optimizer:
         taken = norms.isfinite().all().float()
         divisors = self.loss_scale * ((norms + 1e-6) / (self._settings.clip_grad or torch.inf)).clamp(min=1)
         learning_rate, decay = (rates * taken).index_select(0, self._group_of_row).chunk(2, 1)
-        count = self.updates.double() + 1  # fp32 would round the bias corrections in their fifth digit
+        count = self.updates.double() + 1  # fp32 would round the bias corrections in their fifth digit.
 
         work.div_(divisors.index_select(0, self._part_of_row)[:, None]).nan_to_num_(0, 0, 0)
         mean.lerp_(work, taken * (1 - first_beta))
@@ -88,9 +87,5 @@ class Optimizer:
         return torch.cat([norms, 1 - taken[None]])
 
 
-def _rates(group: Treatment, values: StepValues) -> tuple[float, float]:
-    if group.is_last_layer:
-        learning_rate = values.last_layer_lr
-    else:
-        learning_rate = values.backbone_lr if group.part == "backbone" else values.lr
-    return learning_rate * group.lr_multiplier, values.weight_decay if group.decays else 0.0
+def _rates(group: Group, values: Mapping[str, float]) -> tuple[float, float]:
+    return values[group.rate] * group.lr_multiplier, values["weight_decay"] if group.decays else 0.0

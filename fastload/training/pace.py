@@ -11,7 +11,7 @@ from fastload.cluster.hangs import HangWatch
 from fastload.cluster.proof import advice_for
 
 _TIMES_THE_USUAL = 20
-_FIRST_STEPS_ON_GPUS_S = 1200.0  # they may still compile; on a CPU they can take hours, and have no limit
+_FIRST_STEPS_ON_GPUS_S = 1200.0  # They may still compile. On a CPU they can take hours, and have no limit.
 _STEPS_REMEMBERED = 50
 
 
@@ -24,16 +24,19 @@ class Pace:
         self._recent_s: deque[float] = deque(maxlen=_STEPS_REMEMBERED + sync_every)
 
     @contextmanager
-    def step(self, number: int) -> Iterator[None]:
+    def step(self, number: int, has_new_shapes: bool) -> Iterator[None]:
+        if has_new_shapes:  # It may compile again, and the earlier steps say nothing of its length.
+            self._has_started = False
+            self._recent_s.clear()
         started = time.monotonic()
         with self._watch.doing(f"step {number:,}", self._limit_s(), self._advice):
             yield
-        if self._has_started:  # compiling makes the first step unlike the others
+        if self._has_started:  # Compiling makes the first step unlike the others.
             self._recent_s.append(time.monotonic() - started)
         self._has_started = True
 
     def _limit_s(self) -> float | None:
-        if len(self._recent_s) < self._sync_every:  # the usual length is known only once a merge has been seen
+        if len(self._recent_s) < self._sync_every:  # The usual length is known only once a merge has been seen.
             return self._first_limit_s
         # The longest counts, since a merge, or a host that runs ahead of its GPU, puts several steps' wait into one.
         return max(self._least_s, _TIMES_THE_USUAL * max(self._recent_s))

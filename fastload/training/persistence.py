@@ -2,7 +2,6 @@
 
 import secrets
 import shutil
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from fastload.errors import FastloadError
 from fastload.files import exclusive_use, publish
 from fastload.runs import checkpoints
 from fastload.runs.checkpoints import Checkpoint
+from fastload.training import saved_state
 from fastload.training.learner import Learner
 from fastload.training.topology import Topology
 
@@ -22,7 +22,7 @@ _TRANSFER_BYTES = 32 << 20
 
 
 class RunFolder:
-    """All methods are collectives. One rank per distinct folder is its writer."""
+    """All ranks must call its methods together. One rank per distinct folder is its writer."""
 
     def __init__(self, path: Path, topology: Topology, cleanup: ExitStack) -> None:
         self.path, self._topology = path, topology
@@ -35,7 +35,7 @@ class RunFolder:
     def find_checkpoint(self) -> Checkpoint | None:
         """The newest intact one on any node, copied to the folders that lack it."""
         own = checkpoints.newest_intact(self.path, set_aside=True) if self.is_writer else None
-        offer = (own.step, own.facts["run"], own.path.stat().st_size) if own else None
+        offer = (own.step, own.metadata["run"], own.path.stat().st_size) if own else None
         offers = self._topology.gather(
             (offer, self.is_writer, self.is_writer and bool(checkpoints.saved_steps(self.path)))
         )
@@ -54,31 +54,30 @@ class RunFolder:
             self._copy(source, step, size, receives=self.is_writer and offer != found[source])
         return Checkpoint(checkpoints.path_of(self.path, step))
 
-    def reader(self, checkpoint: Checkpoint, is_local: bool) -> Callable[[str, slice | None], torch.Tensor]:
-        """For Learner.load_state. A node without optimiser state of its own takes the checkpoint's."""
+    def files_by_tensor(self, checkpoint: Checkpoint, is_local: bool) -> dict[str, Checkpoint]:
+        """Where to read each tensor. A node without optimiser state of its own takes the checkpoint's."""
         files, own = [checkpoint], checkpoints.path_of(self.path, checkpoint.step, self._topology.node)
         if is_local and own.exists():
             with suppress(checkpoints.DamagedCheckpointError):
                 (file := Checkpoint(own)).verify()
                 files.append(file)
-        holders = {name: file for file in files for name in file.names()}
-        return lambda name, rows: holders[name].read(name, rows)
+        return {name: file for file in files for name in file.names()}
 
-    def save(self, learner: Learner, step: int, facts: dict[str, Any]) -> None:
+    def save(self, learner: Learner, step: int, metadata: dict[str, Any]) -> None:
         """Returns once the state is copied; the file is written in the background."""
         self.finish_saving()
         own_only = learner.is_local and self._topology.leads_node and not self.is_writer
         tensors = {
-            name: tensor.detach().to("cpu", copy=True)
-            for name, tensor in learner.whole_state()
+            name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, tensor in saved_state.whole_tensors(learner)
             if self.is_writer or (own_only and name.startswith(("adam", "optimizer")))
         }
         if tensors:
             node = self._topology.node if own_only else None
-            self._saving = self._background.submit(checkpoints.save, self.path, step, tensors, facts, node)
+            self._saving = self._background.submit(checkpoints.save, self.path, step, tensors, metadata, node)
 
     def finish_saving(self, wait: bool = True) -> None:
-        """Not a collective. Raises if the save in the background failed."""
+        """A rank may call this alone. It raises if the save in the background failed."""
         if self._saving and (wait or self._saving.done()):
             saving, self._saving = self._saving, None
             try:

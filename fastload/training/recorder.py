@@ -14,8 +14,9 @@ from fastload.runs.preview import contact_sheet
 from fastload.runs.trackers import open_trackers
 from fastload.terminal import printable, say
 from fastload.training.health import Health
+from fastload.training.method import Method
 from fastload.training.persistence import RunFolder
-from fastload.training.settings import TrainSettings
+from fastload.training.samples import Samples
 from fastload.training.topology import Topology
 
 _HEADING = "# Every setting of this run. fastload rewrites this file at each start.\n"
@@ -23,36 +24,36 @@ _REPORT_INTERVAL_S = 30.0
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, topology: Topology, settings: TrainSettings, images: ImageSet) -> None:
-        self._folder, self._topology, self._settings, self._images = folder, topology, settings, images
-        self._total_steps = settings.total_steps(len(images))
-        self._health = Health(settings, self._total_steps, topology)
+    def __init__(self, folder: RunFolder, topology: Topology, method: Method, samples: Samples) -> None:
+        self._folder, self._topology, self._method = folder, topology, method
+        self._images = samples if isinstance(samples, ImageSet) else None
+        self._health = Health(method, topology, loads_images=self._images is not None)
         self._advice: list[str] = []
-        self._history: list[metrics.Line] = []
-        self._plan = self._crops = ""
+        self.history: list[metrics.Line] = []
+        self._overview = self._crops = ""
         self._reported_at = -float("inf")
 
-    def start(self, first_step: int, plan: list[str], facts: dict[str, Any], cleanup: ExitStack) -> None:
-        """A collective. Lines after the checkpoint are dropped; a new or stale folder takes a peer's history."""
-        run, self._plan = self._folder.path, "\n".join(map(printable, plan))
+    def start(self, first_step: int, overview: list[str], metadata: dict[str, Any], cleanup: ExitStack) -> None:
+        """Lines after the checkpoint are dropped, and a new or stale folder takes a peer's. All ranks call this."""
+        run, self._overview = self._folder.path, "\n".join(map(printable, overview))
         own = metrics.read(run) if first_step and self._folder.is_writer else []
-        self._history = max(self._topology.gather([line for line in own if line["step"] <= first_step]), key=len)
-        self._track = open_trackers(
-            self._settings.trackers * (self._topology.rank == 0), run, first_step, facts, cleanup
-        )
+        self.history = max(self._topology.gather([line for line in own if line["step"] <= first_step]), key=len)
+        trackers = self._method.settings.trackers if self._topology.rank == 0 else ()
+        self._track = open_trackers(trackers, run, first_step, metadata, cleanup)
         if self._folder.is_writer:
             self._keep_foreign_config()
             write_atomically(
                 run / "config.yaml",
-                _HEADING + yaml.safe_dump(facts["settings"], sort_keys=False, default_flow_style=None),
+                _HEADING + yaml.safe_dump(metadata["settings"], sort_keys=False, default_flow_style=None),
             )
-            metrics.replace(run, self._history)
-            self._crops = report.encode_picture(contact_sheet(self._images, self._settings.crops, rows=4))
+            metrics.replace(run, self.history)
+            if self._images:
+                self._crops = report.encode_picture(contact_sheet(self._images, self._method.recipe(), rows=4))
             self.write_report()
 
     def has_evaluated(self, step: int) -> bool:
         """Alike on all ranks after `start`, and until the first `log`."""
-        return any(line["step"] == step and line.get("effective_rank") is not None for line in self._history)
+        return any(line["step"] == step and line.get("effective_rank") is not None for line in self.history)
 
     def log(self, line: metrics.Line) -> None:
         for warning in self._health.new_warnings(line) if "loss" in line else ():
@@ -61,14 +62,14 @@ class Recorder:
             line, self._advice = line | {"advice": self._advice}, []
         self._track(line)
         if self._folder.is_writer:
-            self._history.append(line)
+            self.history.append(line)
             metrics.append(self._folder.path, line)
             if time.monotonic() - self._reported_at > _REPORT_INTERVAL_S:
                 self.write_report()
 
     def write_report(self) -> None:
         if self._folder.is_writer:
-            report.write_report(self._folder.path, self._history, self._total_steps, self._plan, self._crops)
+            report.write_report(self._folder.path, self.history, self._method.total_steps, self._overview, self._crops)
             self._reported_at = time.monotonic()
 
     def _keep_foreign_config(self) -> None:

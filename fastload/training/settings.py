@@ -1,23 +1,16 @@
-"""Everything that defines a run. The defaults are the official ImageNet-1k recipe for ViT-L/16."""
+"""The settings that every run has, whatever its method."""
 
-from typing import Any, Literal, Self
+from itertools import pairwise
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from fastload.dinov2.cost import flops_per_image
-from fastload.dinov2.head import HeadSettings
-from fastload.dinov2.masking import MaskSettings
-from fastload.dinov2.objective import LossSettings
-from fastload.dinov2.schedule import OptimSettings, TeacherSettings
-from fastload.dinov2.vit import ViTSettings
-from fastload.loader.recipes import MultiCrop
+from fastload.loader.recipes import Size
 from fastload.settings import Settings
+from fastload.training.schedule import OptimSettings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-# Not compared when nodes meet. Only some of them may know a resumed run's order; `with_order` compares that.
-PER_NODE = ("init", "data.num_workers", "data.order", "data.shuffle_window_mb")
 
 
 class DataSettings(Settings):
@@ -30,72 +23,57 @@ class DataSettings(Settings):
 
 
 class ComputeSettings(Settings):
-    micro_batch: Literal["auto"] | PositiveInt = "auto"  # the most images per rank in one forward pass
+    micro_batch: Literal["auto"] | PositiveInt = "auto"  # A rank takes at most this many samples in one pass.
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     sharding: Literal["hybrid", "full", "none"] = "hybrid"
-    wire: Literal["bf16", "fp32"] = "bf16"  # of gradients between nodes
+    wire: Literal["bf16", "fp32"] = "bf16"  # Gradients cross between nodes in this precision.
     activation_checkpointing: bool = False
-    compile: Literal["auto"] | bool = "auto"  # "auto" compiles on GPUs
-    hang_seconds: PositiveFloat = 60.0  # a step hangs if it takes this long, and twenty times as long as usual
+    compile: Literal["auto"] | bool = "auto"  # "auto" compiles on GPUs.
+    hang_seconds: PositiveFloat = 60.0  # A step hangs if it takes this long, and twenty times as long as usual.
+
+
+class Execution(NamedTuple):
+    """How a step is computed: `ComputeSettings` with nothing left on "auto"."""
+
+    precision: str = "fp32"
+    compiled: bool = False
+    holds_weights: bool = False  # If true, a step's micro-batches share one gathering and one reduction.
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
 
 
 class EvalSettings(Settings):
-    every: PositiveInt | None = None  # steps; by default a tenth of the run
-    bank: PositiveInt = 100_000  # the most training images that vote
+    every: PositiveInt | None = None  # In steps. The default is a tenth of the run.
+    bank: PositiveInt = 100_000  # At most this many training images vote.
     queries: PositiveInt = 50_000
     k: PositiveInt = 20
-    resize: PositiveInt | None = None  # the short side before the central crop; by default 256/224 of the crop
+    resize: PositiveInt | None = None  # This is the short side before the central crop, by default 256/224 of the crop.
 
 
-class TrainSettings(Settings):
+class RunSettings(Settings):
+    # These settings name weights to read. The name may differ between nodes and starts; the weights are compared.
+    weight_sources: ClassVar[tuple[str, ...]] = ()
+
     version: Literal[1] = 1
+    method: str = ""
     seed: int = 0
-    epochs: PositiveFloat = 200.0
-    steps: PositiveInt | None = None  # the run's length, in place of epochs
-    batch_size: PositiveInt = 2048  # over all ranks
-    init: str | None = None  # weights for the backbone
-    sync_every: PositiveInt = 1  # local steps between merges of the nodes
-    model: ViTSettings = Field(default_factory=ViTSettings)
-    head: HeadSettings = Field(default_factory=HeadSettings)
-    separate_ibot_head: bool = False
-    ibot_head: HeadSettings = Field(default_factory=HeadSettings)
-    crops: MultiCrop = Field(default_factory=MultiCrop)
-    masks: MaskSettings = Field(default_factory=MaskSettings)
-    loss: LossSettings = Field(default_factory=LossSettings)
+    epochs: PositiveFloat = 10.0
+    steps: PositiveInt | None = None  # If given, this is the run's length in place of `epochs`.
+    extended_from: tuple[PositiveInt, ...] = ()  # The run had finished at these steps, and was then made longer.
+    batch_size: PositiveInt = 64  # This counts the samples of all ranks.
+    sync_every: PositiveInt = 1  # Nodes take this many local steps between merges.
+    # From each of these shares of the run on, the largest view has that size.
+    size_schedule: tuple[tuple[Annotated[float, Field(ge=0, lt=1)], Size], ...] = ()
     optim: OptimSettings = Field(default_factory=OptimSettings)
-    teacher: TeacherSettings = Field(default_factory=TeacherSettings)
     data: DataSettings = Field(default_factory=DataSettings)
     compute: ComputeSettings = Field(default_factory=ComputeSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    log_every: PositiveInt = 10  # steps
+    log_every: PositiveInt = 10
     checkpoint_minutes: PositiveFloat = 10.0
-    checkpoint_every: PositiveInt | None = None  # steps, as well
-
-    @model_validator(mode="before")
-    @classmethod
-    def _ibot_head_follows_head(cls, values: Any) -> Any:
-        head, ibot_head = values.get("head", {}), values.get("ibot_head", {})
-        return values | {"ibot_head": head | ibot_head} if type(head) is type(ibot_head) is dict else values
-
-    @model_validator(mode="after")
-    def _crops_are_whole_patches(self) -> Self:
-        patch = self.model.patch_size
-        for name in ("global_size", "local_size")[: 1 + bool(self.crops.local_crops)]:
-            if (size := getattr(self.crops, name)) % patch:
-                raise ValueError(
-                    f"crops.{name} ({size}) must be a multiple of model.patch_size ({patch}), such as "
-                    f"{-(-size // patch) * patch}"
-                )
-        return self
-
-    @model_validator(mode="after")
-    def _evaluation_crop_fits(self) -> Self:
-        if self.eval.resize and self.eval.resize < self.crops.global_size:
-            raise ValueError(
-                f"eval.resize ({self.eval.resize}) must be at least crops.global_size ({self.crops.global_size})"
-            )
-        return self
+    checkpoint_every: PositiveInt | None = None  # In steps. It applies as well as the minutes.
 
     @model_validator(mode="after")
     def _merging_needs_whole_nodes(self) -> Self:
@@ -103,35 +81,19 @@ class TrainSettings(Settings):
             raise ValueError("--sync-every needs a whole model on each node; leave out --sharding full")
         return self
 
+    @model_validator(mode="after")
+    def _sizes_come_in_order(self) -> Self:
+        if any(earlier[0] >= later[0] for earlier, later in pairwise(self.size_schedule)):
+            raise ValueError("size_schedule needs rising shares of the run, as in [[0, 112], [0.5, 224]]")
+        return self
+
     @property
     def sharding(self) -> str:
         """Between merges, it is sharding that keeps a node's ranks together."""
         return "hybrid" if self.sync_every > 1 else self.compute.sharding
 
-    @property
-    def grid(self) -> int:
-        """Patches along a global crop's side."""
-        return self.crops.global_size // self.model.patch_size
-
-    @property
-    def backbone(self) -> ViTSettings:
-        return self.model.model_copy(update={"position_grid": self.model.position_grid or self.grid})
-
-    @property
-    def patch_head(self) -> HeadSettings:
-        return self.ibot_head if self.separate_ibot_head else self.head
-
-    @property
-    def masked_patches(self) -> float:
-        """Per image, on average."""
-        return self.grid**2 * self.masks.probability * sum(self.masks.ratio)
-
-    @property
-    def flops_per_image(self) -> float:
-        return flops_per_image(self.model, (self.head, self.patch_head), self.crops.view_groups(), self.masked_patches)
-
-    def total_steps(self, images: int) -> int:
-        return self.steps or max(round(self.epochs * (images // self.batch_size)), 1)
+    def total_steps(self, samples: int) -> int:
+        return self.steps or max(round(self.epochs * (samples // self.batch_size)), 1)
 
     def flat(self) -> dict[str, Any]:
         """By dotted key, as plain JSON values."""
@@ -139,10 +101,16 @@ class TrainSettings(Settings):
         sections = {name: values.pop(name) for name in list(values) if isinstance(values[name], dict)}
         return values | {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
 
+    def alike_on_all_nodes(self) -> dict[str, Any]:
+        """Only some nodes may know a resumed run's order and extensions. The ranks agree on those later."""
+        own = (*self.weight_sources, "data.num_workers", "data.order", "data.shuffle_window_mb", "extended_from")
+        return {key: value for key, value in self.flat().items() if key not in own}
 
-def may_change_on_resume(key: str) -> bool:
-    """How a run is computed and watched, as opposed to what it computes."""
-    return key.startswith(("compute.", "eval.", "trackers", "log_", "checkpoint_")) or key in (
-        "data.num_workers",
-        "data.decoder",
-    )
+    def changed(self, changes: dict[str, Any]) -> Self:
+        """A copy with other values, by dotted key. They are not validated."""
+        settings = self
+        for key, value in changes.items():
+            name, _, inner = key.partition(".")
+            new = getattr(settings, name).model_copy(update={inner: value}) if inner else value
+            settings = settings.model_copy(update={name: new})
+        return settings

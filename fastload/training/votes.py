@@ -32,5 +32,6 @@ class Votes:
         self.save, self._saved_at = False, time.monotonic()
 
     def finish(self) -> None:
+        """Waits for the votes that are on their way."""
         if self._counting:
             self._counting.wait()

@@ -11,7 +11,7 @@ STUCK = """
 import ctypes, itertools, os, time
 from fastload import cli
 from fastload.loader import pipeline
-from fastload.training import learner, loop, pace
+from fastload.training import learner, pace, run
 
 def slowed(function, calls, hold_up):
     numbers = itertools.count(1)
@@ -26,9 +26,9 @@ def get_stuck():
     (ctypes.PyDLL if os.environ["HOLDS_GIL"] else ctypes.CDLL)(None).sleep(300)
 
 pace._TIMES_THE_USUAL = 2
-loop.Run._evaluate = slowed(loop.Run._evaluate, [2], lambda: time.sleep(7))
+run.Run.evaluate = slowed(run.Run.evaluate, [2], lambda: time.sleep(7))
 pipeline.Pipeline._finish = slowed(pipeline.Pipeline._finish, [10], lambda: time.sleep(7))
-learner.Learner.step = slowed(learner.Learner.step, [12], get_stuck)
+learner.Learner.accumulate_gradients = slowed(learner.Learner.accumulate_gradients, [12], get_stuck)
 if __name__ == "__main__":
     cli.main()
 """

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from fastload.doctor.examination import conclude
+from fastload.doctor.conclusion import conclude
 from fastload.doctor.findings import findings
 from fastload.doctor.machine import probe
-from fastload.doctor.scaling import Link, ScalingModel, Step
+from fastload.doctor.scaling import LinkSpeed, ScalingModel, Step
 from fastload.hardware import network
 from fastload.hardware.gpus import peak_tflops
 from tests.commands import fastload
 from tests.hardware.test_budget import machine as lay_out
-from tests.training.test_settings import from_set
+from tests.training.learners import from_set
 
 PORT = "sys/class/infiniband/mlx5_0/ports/1"
 FILES = {
@@ -102,7 +102,7 @@ def test_kernel_files_and_nccl_conf_are_read(tmp_path):
 )
 def test_the_bottleneck_is_named(fixed_s, gbit, loader, storage, bottleneck):
     model = ScalingModel(
-        from_set("batch_size=2048"), 8, True, Step(fixed_s, 0.004, 128, 330_000_000, 2), Link(1e-4, gbit * 1e9 / 8)
+        from_set("batch_size=2048"), 8, True, Step(fixed_s, 0.004, 128, 330_000_000, 2), LinkSpeed(1e-4, gbit * 1e9 / 8)
     )
     assert conclude(model, 2, loader, storage)["bottleneck"] == bottleneck
 

@@ -12,39 +12,37 @@ import torch.distributed as dist
 import typer
 
 from fastload import Loader, MultiCrop
-from fastload.dinov2.schedule import values_at
-from fastload.training import config_files, memory
-from fastload.training.feed import random_batch
-from fastload.training.learner import Execution, Learner
-from fastload.training.settings import TrainSettings
+from fastload.training import memory
+from fastload.training.costs import Costs
+from fastload.training.learner import Learner
+from fastload.training.settings import Execution
 from fastload.training.topology import Topology
 from tests.rehearsal.stand_in import count
+from tests.training.learners import dinov2, from_set, random_batch
 
 GPU = torch.device("cuda", 0)
 app = typer.Typer()
 
 
 def count_step(preset, assignments, images, shards, precision, compiled):
-    changes = config_files.parse_assignments([*assignments, f"batch_size={8 * images}"])
-    settings = TrainSettings(**config_files.merged(config_files.read_config(preset), changes))
+    settings = from_set(*assignments, f"batch_size={8 * images}", preset=preset)
     topology = Topology(GPU, 0, shards, shards, shards, dist.group.WORLD)
     execution = Execution(precision, compiled, holds_weights=True)
-    learner = Learner(settings, topology, execution)
-    batches = itertools.repeat(random_batch(settings, images, GPU, execution.dtype))
-    values = partial(values_at, total=100, global_batch=8 * images, optim=settings.optim, teacher=settings.teacher)
-    learner.step(batches, 1, values(0))
+    learner = Learner(dinov2(settings, 100), topology, execution)
+    batches = itertools.repeat(random_batch(learner, range(images)))
+    learner.step(batches, 1, 0)
     torch.cuda.reset_peak_memory_stats()
     with torch.compiler.set_stance("fail_on_recompile"):
         counts = {
-            "step": count(partial(learner.step, batches, 1, values(1))),
+            "step": count(partial(learner.step, batches, 1, 1)),
             "peak": torch.cuda.max_memory_allocated(),
         }
-        counts["two_micro_batches"] = count(partial(learner.step, batches, 2, values(2)))
+        counts["two_micro_batches"] = count(partial(learner.step, batches, 2, 2))
         counts["peak_of_two"] = torch.cuda.max_memory_allocated()
-        counts["update"] = count(partial(learner.update, *learner.accumulate_gradients(batches, 1, 0.05), values(3)))
+        counts["update"] = count(partial(learner.update, *learner.accumulate_gradients(batches, 1), 3))
     counts["reading_a_value"] = count(learner.optimizer.updates.item)
-    needs = memory.needs(settings, topology, execution)
-    return counts | {"estimate": needs.fixed + images * needs.per_image, "holding": needs.holding}
+    needs = memory.needs(Costs(dinov2(settings), None, GPU), settings.crops, topology, execution)
+    return counts | {"estimate": needs.fixed + images * needs.per_sample, "holding": needs.holding}
 
 
 @app.command()

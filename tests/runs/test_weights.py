@@ -1,4 +1,4 @@
-"""Weights in and out, against real transformers and timm."""
+"""ViTWeights in and out, against real transformers and timm."""
 
 import json
 import os

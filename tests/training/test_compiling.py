@@ -7,15 +7,13 @@ import pytest
 import torch
 
 from fastload import Beton, FastloadError
-from fastload.dinov2.schedule import values_at
 from fastload.loader.image_set import ImageSet
 from fastload.training import execution
-from fastload.training.feed import Feed
-from fastload.training.learner import Execution, Learner
-from fastload.training.topology import Topology
-from tests.training.test_settings import from_set
-
-ALONE = Topology(torch.device("cpu"))
+from fastload.training.costs import Costs
+from fastload.training.feed import Feed, Phase
+from fastload.training.learner import Learner
+from fastload.training.settings import Execution
+from tests.training.learners import ALONE, dinov2, from_set, started_learner
 
 
 @pytest.fixture
@@ -40,18 +38,14 @@ def test_uneven_micro_batches_are_padded_without_recompiling_or_changing_the_ste
     assert len(set(map(len, slots))) == 2
 
     def train(how):
-        learner, feed = (
-            Learner(settings, ALONE, how),
-            Feed(ImageSet(Beton(photos)), settings, slots, ALONE.device, how, None),
-        )
-        learner.initialise()
+        learner = started_learner(settings, how, total_steps=3)
+        feed = Feed(ImageSet(Beton(photos)), learner.method, [Phase(range(3), settings.crops, slots, None)])
         with closing(feed.micro_batches(range(3))) as batches:
             for step in range(3):
-                values = values_at(step, 3, settings.batch_size, settings.optim, settings.teacher)
                 with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
                     # The first step is one micro-batch, so that the other size comes after compiling has ended.
-                    sums = learner.accumulate_gradients(batches, len(slots) if step else 1, values.teacher_temperature)
-                    yield sums[0].clone(), learner.update(*sums, values)
+                    sums = learner.accumulate_gradients(batches, len(slots) if step else 1)
+                    yield sums[0].clone(), learner.update(*sums, step)
 
     for (gradient, measures), (expected, expected_measures) in zip(
         list(train(Execution(compiled=True))), list(train(Execution())), strict=True
@@ -60,9 +54,13 @@ def test_uneven_micro_batches_are_padded_without_recompiling_or_changing_the_ste
         torch.testing.assert_close(measures, expected_measures, rtol=1e-3, atol=1e-5)
 
 
+def costs(*assignments):
+    return Costs(dinov2(from_set(*assignments)), None, ALONE.device)
+
+
 def noting(method, references):
     def wrapper(learner):
-        references.append(weakref.ref(learner.student.master))
+        references.append(weakref.ref(learner.trained.moving.master))
         method(learner)
 
     return wrapper
@@ -85,10 +83,10 @@ def miscompiling(graph, inputs):
 )
 def test_auto_falls_back_where_the_compiled_step_fails_its_check(compile_with, monkeypatch, backend, warning):
     compile_with(backend)
-    monkeypatch.setattr(execution, "_wants_compiling", lambda *_: True)  # as on a GPU
+    monkeypatch.setattr(execution, "_compiles_by_default", lambda *_: True)  # as on a GPU
     said, learners = [], []
-    monkeypatch.setattr(Learner, "_tune_modules", noting(Learner._tune_modules, learners))
-    chosen, _ = execution.choose(from_set("batch_size=4", "model.layerscale=1e-5"), ALONE, said.append)
+    monkeypatch.setattr(Learner, "initialise", noting(Learner.initialise, learners))
+    chosen, _ = execution.choose(costs("batch_size=4", "model.layerscale=1e-5"), ALONE, said.append)
     assert chosen.compiled == (warning is None)
     assert [warning in text for text in said if text.startswith("Warning")] == [True] * bool(warning)
     assert [weights() for weights in learners] == [None, None]  # the check leaves its memory to the run
@@ -97,4 +95,4 @@ def test_auto_falls_back_where_the_compiled_step_fails_its_check(compile_with, m
 def test_an_explicit_choice_fails_instead(compile_with):
     compile_with(failing)
     with pytest.raises(FastloadError, match=r"no kernel for this.*compute\.compile=false"):
-        execution.choose(from_set("batch_size=4", "compute.compile=true"), ALONE, print)
+        execution.choose(costs("batch_size=4", "compute.compile=true"), ALONE, print)

@@ -4,15 +4,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastload.dinov2 import masking
-from fastload.dinov2.objective import MicroBatch
-from fastload.dinov2.schedule import values_at
-from fastload.training import recomputing
+from fastload.models import recomputing
 from fastload.training.health import Health
-from fastload.training.learner import Execution, Learner
+from fastload.training.saved_state import whole_tensors
 from fastload.training.topology import Topology
-from tests.dinov2.test_vit import small_model
-from tests.training.test_settings import from_set
+from tests.models.test_vit import small_model
+from tests.training.learners import dinov2, from_set, random_batch, started_learner
 
 CPU = torch.device("cpu")
 
@@ -27,21 +24,19 @@ class Operations(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def take_step(learner, settings, step, poison=0.0):
-    cells = masking.draw_masks(settings.masks, 4, 0, step, 8, range(2, 6))
-    masks = masking.Masks.pack(cells, masking.capacity(settings.masks, 4, 8, 4), CPU)
-    batch = MicroBatch(torch.randn(2, 4, 3, 32, 32) + poison, torch.randn(4, 4, 3, 16, 16), masks, 1.0, step)
+def take_step(learner, step, poison=0.0):
+    batch = random_batch(learner, range(2, 6), step)
+    batch.batch.global_crops.add_(poison)
     with Operations() as operations:
-        measures = learner.step(iter([batch]), 1, values_at(step, 10, 8, settings.optim, settings.teacher))
-    return operations.seen, dict(zip(learner.measures, measures.tolist(), strict=True))
+        measures = learner.step(iter([batch]), 1, step)
+    return operations.seen, dict(zip(learner.measure_names, measures.tolist(), strict=True))
 
 
 @pytest.mark.parametrize("centering", ["centering", "sinkhorn_knopp"])
 def test_a_step_reads_nothing_back_and_keeps_its_shapes(centering):
     settings = from_set(f"loss.centering={centering}", "model.drop_path=0.3")
-    learner = Learner(settings, Topology(CPU), Execution())
-    learner.initialise()
-    _, *steps = (take_step(learner, settings, step)[0] for step in range(5))
+    learner = started_learner(settings)
+    _, *steps = (take_step(learner, step)[0] for step in range(5))
     assert all(step == steps[0] for step in steps)
     assert any("addmm" in name for name, _ in steps[0])
     assert not [
@@ -53,14 +48,13 @@ def test_a_step_reads_nothing_back_and_keeps_its_shapes(centering):
 
 def test_a_non_finite_step_changes_neither_student_nor_centres():
     settings = from_set("loss.centering=centering")
-    learner = Learner(settings, Topology(CPU), Execution())
-    learner.initialise()
-    assert take_step(learner, settings, 3)[1]["skipped"] == 0
-    before = {name: tensor.clone() for name, tensor in learner.whole_state()}
-    assert take_step(learner, settings, 4, poison=torch.nan)[1]["skipped"] == 1
+    learner = started_learner(settings)
+    assert take_step(learner, 3)[1]["skipped"] == 0
+    before = {name: tensor.clone() for name, tensor in whole_tensors(learner)}
+    assert take_step(learner, 4, poison=torch.nan)[1]["skipped"] == 1
     assert all(
         torch.equal(t, before[name]) or (name.startswith("teacher") and t.isfinite().all())
-        for name, t in learner.whole_state()
+        for name, t in whole_tensors(learner)
     )
 
 
@@ -87,7 +81,7 @@ HEALTHY = {
     ],
 )
 def test_each_warning_is_given_once(symptom, warning):
-    health = Health(from_set(), 100, Topology(CPU, world_size=2))
+    health = Health(dinov2(from_set(), 100), Topology(CPU, world_size=2))
     given = [text for _ in range(20) for text in health.new_warnings(HEALTHY | symptom)]
     assert [warning in text for text in given] == [True] * bool(warning)
 

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from fastload import FastloadError
+from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.training import config_files, execution, memory
-from fastload.training.learner import Execution
-from fastload.training.settings import TrainSettings
+from fastload.training.costs import Costs
+from fastload.training.settings import Execution
 from fastload.training.topology import Topology
-from tests.training.test_settings import from_set
+from tests.training.learners import dinov2, from_set
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
@@ -17,7 +18,7 @@ def test_micro_batches_fit_memory_and_cover_the_global_batch(monkeypatch):
     settings, sizes = from_set("crops.global_size=224", "model.width=1024", "batch_size=2048"), []
     for gigabytes in (8, 32):
         monkeypatch.setattr(memory, "usable_memory", lambda gigabytes=gigabytes: gigabytes << 30)
-        sizes.append(len(execution.choose(settings, Topology(CPU), print)[1][-1]))
+        sizes.append(len(execution.choose(Costs(dinov2(settings), None, CPU), Topology(CPU), print)[1][0].slots[-1]))
     assert 2 < sizes[0] < sizes[1] / 3
     parts = [Topology(CPU, rank, 3).micro_batches(2048, 100) for rank in range(3)]
     assert [slot for own in parts for part in own for slot in part] == list(range(2048))
@@ -29,9 +30,10 @@ def test_micro_batches_fit_memory_and_cover_the_global_batch(monkeypatch):
     [(8, 8, "--sharding hybrid", 8), (4, 1, "--sharding full", 4), (1, 1, r"use (\d+) such GPUs", None)],
 )
 def test_the_advice_for_a_model_that_does_not_fit_works(world_size, per_node, advice, shards_after):
-    settings, how, budget = TrainSettings(**config_files.read_config("vitg14")), Execution("bf16"), 0.85 * (19 << 30)
+    settings, how, budget = Dinov2Settings(**config_files.read_config("vitg14")), Execution("bf16"), 0.85 * (19 << 30)
+    costs = Costs(dinov2(settings), None, GPU)
     with pytest.raises(FastloadError, match=advice) as refusal:
-        memory.require_fit(settings, Topology(GPU, 0, world_size, per_node, 1), how, budget)
+        memory.require_fit(costs, settings.crops, Topology(GPU, 0, world_size, per_node, 1), how, budget)
     assert "activation_checkpointing" not in str(refusal.value)  # it cannot shrink the weights
     shards = shards_after or int(re.search(advice, str(refusal.value))[1])
-    memory.require_fit(settings, Topology(GPU, 0, shards, shards, shards), how, budget)
+    memory.require_fit(costs, settings.crops, Topology(GPU, 0, shards, shards, shards), how, budget)

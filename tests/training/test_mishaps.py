@@ -9,10 +9,22 @@ import subprocess
 from contextlib import contextmanager, suppress
 
 import pytest
+import torch
 
-from fastload import Beton
+from fastload import Beton, RankAwareSampler
 from fastload.runs import checkpoints
-from tests.commands import FASTLOAD, ON_CPU, SMALL, fastload, finished, metric_lines, settings, started, wait_until
+from tests.commands import (
+    FASTLOAD,
+    ON_CPU,
+    SMALL,
+    fastload,
+    final_state,
+    finished,
+    metric_lines,
+    settings,
+    started,
+    wait_until,
+)
 from tests.pictures import picture, write_beton
 
 
@@ -105,3 +117,20 @@ def test_a_run_that_diverges_fails(photos, tmp_path, steps, problem):
     assert problem in log
     assert problem in (tmp_path / "report.html").read_text()
     assert ("Finished" in log, checkpoints.saved_steps(tmp_path)) == (False, [])
+
+
+def test_a_damaged_training_image_ends_the_run_with_its_work_saved(data, tmp_path):
+    """Only one of the two ranks meets it. The step in which it does must leave no trace."""
+    command = ["train", data / "train.beton", *SMALL, *settings(steps=4, eval__bank=1), "--procs-per-node", 2]
+    fastload(*command, "--out", tmp_path / "unbroken")
+    whole, beton = (data / "train.beton").read_bytes(), Beton(data / "train.beton")
+    third_batch = list(RankAwareSampler(beton, batch_size=12))[24:36]
+    index = next(index for index in third_batch if index not in (0, 17, 34, 52))  # The report shows those four.
+    at = int(beton.structure.rows["image"]["pointer"][index]) + 99
+    (data / "train.beton").write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+    _, log = fastload(*command, "--out", tmp_path / "run", status=1)
+    assert f"Sample {index} " in log
+    assert "Step 2 is saved" in log
+    (data / "train.beton").write_bytes(whole)
+    fastload(*command, "--out", tmp_path / "run")
+    torch.testing.assert_close(final_state(tmp_path / "run"), final_state(tmp_path / "unbroken"), rtol=0, atol=0)

@@ -1,24 +1,21 @@
 import torch
 
-from fastload.dinov2.network import treatment
-from fastload.dinov2.schedule import StepValues
-from fastload.training.learner import Execution, Learner
-from fastload.training.topology import Topology
-from tests.training.test_settings import from_set
+from fastload.methods.dinov2.network import group_of
+from fastload.training.settings import Execution
+from tests.training.learners import from_set, started_learner
 
-VALUES = StepValues(0.1, 0.05, 0.02, 0.5, 0.9, 0.04)
+VALUES = {"lr": 0.1, "backbone_lr": 0.05, "last_layer_lr": 0.02, "weight_decay": 0.5}
 
 
 def test_loss_scaling_skips_an_overflow_and_otherwise_is_torchs_adamw():
     settings = from_set("optim.layerwise_decay=0.7", "optim.patch_embed_lr_multiplier=0.2")
-    learner = Learner(settings, Topology(torch.device("cpu")), Execution("fp16"))
-    learner.initialise()
-    layout, optimizer = learner.student.layout, learner.optimizer
-    ours = layout.views(learner.student.master)
+    learner = started_learner(settings, Execution("fp16"))
+    layout, optimizer = learner.trained.moving.layout, learner.optimizer
+    ours = layout.views(learner.trained.moving.master)
     theirs, groups = {name: torch.nn.Parameter(tensor.clone()) for name, tensor in ours.items()}, []
     for name, parameter in theirs.items():
-        kind = treatment(name, 2, 0.7, 0.2)
-        rate = 0.02 if kind.is_last_layer else 0.05 if kind.part == "backbone" else 0.1
+        kind = group_of(name, 2, 0.7, 0.2)
+        rate = 0.02 if "last_layer" in name else 0.05 if kind.part == "backbone" else 0.1
         groups.append({"params": [parameter], "lr": rate * kind.lr_multiplier, "weight_decay": 0.5 * kind.decays})
     oracle = torch.optim.AdamW(groups)
     torch.manual_seed(0)

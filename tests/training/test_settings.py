@@ -1,22 +1,19 @@
 import pytest
 
 from fastload import FastloadError
+from fastload.methods.dinov2.settings import Dinov2Settings
+from fastload.starting.finding import BUILT_IN
 from fastload.training import config_files
-from fastload.training.settings import TrainSettings
+from tests.training.learners import from_set
 
 CLEAN = "preset: tiny\nseed: 3\noptim:\n  base_lr: 1e-4  # café\nmodel:\n"
 
 
-def from_set(*assignments):
-    return TrainSettings(
-        **config_files.merged(config_files.read_config("tiny"), config_files.parse_assignments(assignments))
-    )
-
-
 @pytest.mark.parametrize("name", config_files.preset_names())
 def test_presets_are_valid_and_survive_saving(name):
-    settings = TrainSettings(**config_files.read_config(name))
-    assert TrainSettings(**settings.model_dump(mode="json")) == settings
+    values = config_files.read_config(name)
+    settings = BUILT_IN[values.get("method", "dinov2")].Settings(**values)
+    assert type(settings)(**settings.model_dump(mode="json")) == settings
 
 
 def test_set_changes_one_key_and_keeps_its_neighbours():
@@ -30,7 +27,7 @@ def test_yaml_as_people_save_it(tmp_path, encoding):
     (tmp_path / "a.yaml").write_bytes(CLEAN.replace("\n", "\r\n").encode(encoding))
     values = config_files.read_config(str(tmp_path / "a.yaml"))
     assert values["optim"]["base_lr"] == 0.0001
-    assert TrainSettings(**values) == from_set("seed=3", "optim.base_lr=0.0001")
+    assert Dinov2Settings(**values) == from_set("seed=3", "optim.base_lr=0.0001")
 
 
 @pytest.mark.parametrize(
@@ -44,6 +41,9 @@ def test_yaml_as_people_save_it(tmp_path, encoding):
         ("model=3", "this is a section"),
         ("model.heads=7", "multiple of heads"),
         ("model.patch_size=14", "multiple of model.patch_size"),
+        ("size_schedule=[[0.5, 16], [0.2, 32]]", "rising shares"),
+        ("size_schedule=[[0.5, 20]]", "multiple of model.patch_size"),
+        ("adapt=lora", "--init"),
         ("seed", "KEY=VALUE"),
         ("seed=[", "not valid YAML"),
     ],

@@ -1,0 +1,95 @@
+"""The step of this tree and that of the first release, behind one interface for benchmarks/step_worker.py.
+
+Only one of the two can be imported in a process, so each imports what it needs when it is made.
+"""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from fastload.training import config_files
+from fastload.training.learner import Learner
+from fastload.training.topology import Topology
+
+_STEP, _TOTAL_STEPS = 20, 1000
+
+
+def _inputs(settings: Any, masking: Any, images: int, device: torch.device, dtype: torch.dtype) -> tuple[Any, ...]:
+    """The global crops, the local crops and the masks."""
+    torch.manual_seed(0)
+    shape = settings.masks, settings.grid
+    crops = [torch.randn(n, images, 3, size, size, device=device).to(dtype) for n, size in settings.crops.view_groups()]
+    cells = masking.draw_masks(*shape, 0, 0, settings.batch_size, range(images))
+    return *crops, masking.Masks.pack(cells, masking.capacity(*shape, settings.batch_size, images), device)
+
+
+def settings_values(preset: str, changes: dict[str, Any]) -> dict[str, Any]:
+    return config_files.merged(config_files.read_config(preset), changes)
+
+
+class Current:
+    def __init__(self, values: dict[str, Any], images: int, device: torch.device, dtype: torch.dtype) -> None:
+        from fastload.methods.dinov2 import cost, masking
+        from fastload.methods.dinov2.method import Dinov2
+        from fastload.methods.dinov2.objective import Crops
+        from fastload.training.learner import MicroBatch
+        from fastload.training.method import MicroStep
+
+        self._settings = settings = Dinov2.Settings(**values)
+        self._method, self.flops_per_image = Dinov2().bound(settings, _TOTAL_STEPS), cost.flops_per_image(settings)
+        self._crops = Crops(*_inputs(settings, masking, images, device, dtype), 0)
+        micro_step = MicroStep(_STEP, range(images), images, images / settings.batch_size)
+        self._batches = itertools.repeat(MicroBatch(self._crops, micro_step))
+
+    def start(self, topology: Topology) -> None:
+        from fastload.training.settings import Execution
+
+        on_gpu, wanted = topology.device.type == "cuda", self._settings.compute.compile
+        execution = Execution("bf16" if on_gpu else "fp32", on_gpu if wanted == "auto" else wanted, holds_weights=True)
+        self._learner = Learner(self._method, topology, execution)
+        self._learner.initialise()
+
+    def step(self, micro_batches: int = 1) -> None:
+        self._learner.step(self._batches, micro_batches, _STEP)
+
+    def pending_update(self) -> Callable[[], object]:
+        return partial(self._learner.update, *self._learner.accumulate_gradients(self._batches, 1), _STEP)
+
+    def plain_step(self) -> Callable[[], object]:
+        """The same step in plain PyTorch."""
+        from benchmarks import plain_dinov2
+
+        student, crops = plain_dinov2.Network(self._settings), self._crops
+        student.load_state_dict({n: self._method.initial_value(n, p.shape) for n, p in student.named_parameters()})
+        trainer = plain_dinov2.Trainer(self._settings, student.to(crops.global_crops.device))
+        values = self._method.schedule(_STEP)
+        return partial(trainer.step, crops.global_crops, crops.local_crops, crops.masks.cells, values)
+
+
+class FirstRelease:
+    def __init__(self, values: dict[str, Any], images: int, device: torch.device, dtype: torch.dtype) -> None:
+        from fastload.dinov2 import masking
+        from fastload.dinov2.objective import MicroBatch
+        from fastload.dinov2.schedule import values_at
+
+        from fastload.training.settings import TrainSettings
+
+        self._settings = settings = TrainSettings(**values)
+        self.flops_per_image = settings.flops_per_image
+        self._values = values_at(_STEP, _TOTAL_STEPS, settings.batch_size, settings.optim, settings.teacher)
+        batch = MicroBatch(*_inputs(settings, masking, images, device, dtype), images / settings.batch_size, 0)
+        self._batches = itertools.repeat(batch)
+
+    def start(self, topology: Topology) -> None:
+        self._learner = Learner(self._settings, topology)
+        self._learner.initialise()
+
+    def step(self, micro_batches: int = 1) -> None:
+        self._learner.step(self._batches, micro_batches, self._values)
+
+    def pending_update(self) -> Callable[[], object]:
+        sums = self._learner.accumulate_gradients(self._batches, 1, self._values.teacher_temperature)
+        return partial(self._learner.update, sums, self._values)

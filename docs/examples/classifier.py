@@ -1,0 +1,46 @@
+"""A supervised timm ResNet as a method of your own.
+
+fastload train betons/pets --method classifier.py:Classifier --set architecture=resnet34
+python classifier.py betons/pets
+"""
+
+import sys
+from typing import ClassVar
+
+import timm
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import fastload
+
+
+class Classifier(fastload.Method):
+    class Settings(fastload.Method.Settings):
+        """These join the settings of every run: --set changes them, and config.yaml records them."""
+
+        architecture: str = "resnet18"
+        size: int = 64
+        label_smoothing: float = 0.1
+
+    defaults: ClassVar = {"epochs": 5, "batch_size": 32, "optim.base_lr": 8e-3}
+
+    def build(self) -> nn.Module:
+        return timm.create_model(self.settings.architecture, num_classes=len(self.classes))
+
+    def recipe(self) -> fastload.Supervised:
+        return fastload.Supervised(size=self.settings.size, scale=(0.35, 1.0))
+
+    def loss(self, batch: fastload.Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        logits = self.model(batch.images)
+        # An image without a label has -1.
+        loss = F.cross_entropy(logits, batch.labels, ignore_index=-1, label_smoothing=self.settings.label_smoothing)
+        return loss, {"accuracy": (logits.argmax(1) == batch.labels).float().mean()}
+
+    def backbone(self) -> nn.Module:
+        """With this, the run shows k-NN accuracy, and `eval`, `export` and `load_model` can read it."""
+        return self.model
+
+
+if __name__ == "__main__":
+    run = fastload.train(sys.argv[1], method=Classifier())
+    print(fastload.export(run, format="timm", out=run / "timm"))

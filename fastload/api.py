@@ -1,0 +1,145 @@
+"""The commands as Python functions. Flags are keywords, and `set` is a dict."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from fastload.cluster.launcher import JOIN_TIMEOUT_S, Launch
+from fastload.errors import UsageError, require_choice, require_integer
+from fastload.evaluation import protocol
+from fastload.evaluation.encoder import Encoder
+from fastload.keywords import naming_keywords
+from fastload.runs import backbones, models
+from fastload.runs import export as exporting
+from fastload.starting import finding, start
+from fastload.starting.resolution import Arguments
+from fastload.training import building, config_files
+from fastload.training.method import Method
+
+AnyPath = str | PathLike[str]
+
+
+@naming_keywords
+def train(
+    data: AnyPath | None = None,
+    *,
+    method: str | Method | None = None,
+    config: AnyPath | None = None,
+    set: Mapping[str, Any] | None = None,
+    epochs: float | None = None,
+    batch_size: int | None = None,
+    init: AnyPath | None = None,
+    adapt: Literal["full", "lora"] | None = None,
+    teacher: AnyPath | None = None,
+    student: AnyPath | None = None,
+    eval_data: AnyPath | None = None,
+    out: AnyPath | None = None,
+    stop_after: int | None = None,
+    extend: bool = False,
+    profile: bool = False,
+    nodes: int = 1,
+    addr: str | None = None,
+    node_rank: int | None = None,
+    procs_per_node: int | None = None,
+    sharding: Literal["hybrid", "full", "none"] | None = None,
+    sync_every: int | None = None,
+    join_timeout: float = JOIN_TIMEOUT_S,
+    max_restarts: int = 0,
+) -> Path:
+    """Trains or resumes as `fastload train` does, and returns the run's folder.
+
+    One rank runs in this process, so it works in a notebook. For more, call it from a script, under
+    `if __name__ == "__main__":`. After Ctrl-C it saves, and then raises KeyboardInterrupt.
+
+    Args:
+        set: Settings by dotted key, as in {"optim.base_lr": 1e-3}.
+    """
+    if not isinstance(set, Mapping | None):
+        raise UsageError(f'`set` must be a dict, as in set={{"optim.base_lr": 1e-3}}, not {set!r}.')
+    flags = {"epochs": epochs, "batch_size": batch_size, "adapt": adapt, "sync_every": sync_every}
+    names = {"init": _text(init), "teacher": _text(teacher), "student": _text(student), "compute.sharding": sharding}
+    changes = config_files.with_flags(config_files.nested((set or {}).items()), flags | names)
+    launch = Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout, may_share_process=True)
+    folder = start.train(
+        launch,
+        Arguments(_path(data), method, _text(config), changes, _path(out)),
+        eval_data=_path(eval_data),
+        stop_after=None if stop_after is None else require_integer("stop_after", stop_after, 1),
+        extend=extend,
+        profile=profile,
+    )
+    launch.pass_on_interrupt()
+    return folder
+
+
+@naming_keywords
+def evaluate(
+    model: AnyPath,
+    data: AnyPath,
+    *,
+    linear: bool = False,
+    linear_steps: int | None = None,
+    bank: int | None = None,
+    heads: int | None = None,
+) -> dict[str, Any]:
+    """Returns what `fastload eval --json` prints."""
+    for name, value in {"linear_steps": linear_steps, "bank": bank, "heads": heads}.items():
+        if value is not None:
+            require_integer(name, value, 1)
+    return protocol.evaluate(str(model), Path(data), linear=linear, linear_steps=linear_steps, bank=bank, heads=heads)
+
+
+@naming_keywords
+def export(
+    run: AnyPath, *, format: Literal["huggingface", "dinov2", "timm"], out: AnyPath, student: bool = False
+) -> Path:
+    """Writes a run's backbone for another library, and returns `out`."""
+    require_choice("format", format, exporting.FORMATS)
+    exporting.export_run(Path(run), format, Path(out), student)
+    return Path(out)
+
+
+@naming_keywords
+def load_model(
+    model: AnyPath,
+    *,
+    device: str | torch.device = "cpu",
+    student: bool = False,
+    heads: int | None = None,
+    method: str | Method | None = None,
+) -> nn.Module:
+    """A module in eval mode that maps images to one vector each. Its `recipe` is the view that it expects.
+
+    Args:
+        model: Anything that `evaluate` reads.
+        student: Of a run that keeps an average, take the weights that learn instead.
+        method: For a run of your own method: return the whole module that it builds, with the run's weights.
+    """
+    if method is not None:
+        return _load_whole_module(Path(model), finding.given_method(method), student).to(device)
+    return Encoder(models.read_weights(models.locate(str(model)), student=student, heads=heads), torch.device(device))
+
+
+def _load_whole_module(run: Path, method: Method, student: bool) -> nn.Module:
+    checkpoint = models.find_checkpoint(run)
+    settings = method.Settings(**checkpoint.metadata["settings"])
+    with building.keeping_random_state():
+        module = building.build_model(method.bound(settings, checkpoint.step, checkpoint.metadata.get("classes", ())))
+    backbones.load_into(module, checkpoint, "teacher" if method.keeps_average and not student else "student")
+    return module.eval()
+
+
+def _path(name: AnyPath | None) -> Path | None:
+    if not isinstance(name, str | PathLike | None):
+        raise UsageError(
+            f"Expected a path, not a {type(name).__name__}. A data set of your own goes in Method.dataset."
+        )
+    return None if name is None else Path(name)
+
+
+def _text(name: AnyPath | None) -> str | None:
+    return None if name is None else str(name)

@@ -1,1 +1,0 @@
-"""The DINOv2 method. It knows nothing of loaders or FSDP."""

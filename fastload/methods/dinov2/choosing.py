@@ -1,0 +1,63 @@
+"""Putting DINOv2's settings together. Later sources win: preset, defaults for --init, file, --set, flags."""
+
+from typing import Any
+
+from fastload.methods.dinov2 import continuing, official
+from fastload.methods.dinov2.settings import Dinov2Settings
+from fastload.models.weights import ViTWeights
+from fastload.training import config_files
+from fastload.training.config_files import Wishes, layered, merged
+
+
+def choose(wishes: Wishes) -> Dinov2Settings:
+    preset, own = wishes.preset, layered(_in_our_terms(wishes), wishes.changes)
+    weights = None
+    if own.get("init"):
+        heads = own["model"].get("heads") if isinstance(own.get("model"), dict) else None
+        weights = continuing.read_backbone(str(own["init"]), heads)
+    if wishes.config is None:
+        name, preset = _default_preset(wishes, has_weights=weights is not None)
+        wishes.tell(f"No --config was given, so using {name}.")
+    if weights is None:
+        return Dinov2Settings(**layered(preset, own))
+    settings = Dinov2Settings(**layered(_suited_to_weights(preset, weights, own, wishes), own))
+    weights.require_fit(settings.backbone, own["init"])
+    return settings
+
+
+def _in_our_terms(wishes: Wishes) -> dict[str, Any]:
+    if not wishes.config or wishes.preset or not official.is_official(wishes.file):
+        return wishes.file
+    translated, notes = official.translate(wishes.file, wishes.world_size, wishes.config, "steps" in wishes.changes)
+    wishes.tell(*notes)
+    return config_files.nested(translated.items())
+
+
+def _suited_to_weights(
+    preset: dict[str, Any], weights: ViTWeights, own: dict[str, Any], wishes: Wishes
+) -> dict[str, Any]:
+    is_named = bool(wishes.preset)
+    values = continuing.defaults(preset, weights, own, is_named)
+    if saved := wishes.saved:  # The run keeps what it began with, even where these defaults have changed since.
+        kept = {} if is_named else {key: saved[key] for key in continuing.KEPT_FROM_A_RUN if key in saved}
+        values = merged(values, kept)
+        if "momentum" in saved.get("teacher", {}):
+            return merged(values, {"teacher": {"momentum": saved["teacher"]["momentum"]}})
+    # The teacher averages over a tenth of a short run. At the usual 0.994 it would hardly move in one.
+    length = Dinov2Settings(**layered(values, own)).total_steps(wishes.samples)
+    return merged(values, {"teacher": {"momentum": [min(max(1 - 10 / length, 0.9), 0.994), 1.0]}})
+
+
+def _default_preset(wishes: Wishes, has_weights: bool) -> tuple[str, dict[str, Any]]:
+    if has_weights:
+        batch_size = wishes.fitting_batch(256 if wishes.use_gpus else 16)
+        return "the defaults for continuing from weights", {"epochs": 20, "batch_size": batch_size}
+    if not wishes.use_gpus:
+        return "the preset tiny, since there is no GPU", config_files.read_config("tiny")
+    if wishes.has_small_images:
+        preset = "small-images"
+    else:
+        preset = "vitl16" if wishes.world_size >= 16 and wishes.samples >= 10**6 else "vits16"
+    values = config_files.read_config(preset)
+    values["batch_size"] = wishes.fitting_batch(Dinov2Settings(**values).batch_size)
+    return f"the preset {preset}, for these images and {wishes.world_size} GPU(s)", values

@@ -1,0 +1,91 @@
+"""`--init`: the settings and the tensors that a run takes from earlier weights."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastload.errors import UsageError
+from fastload.methods.dinov2.settings import Dinov2Settings
+from fastload.models.weights import ViTWeights
+from fastload.runs import models
+from fastload.training.config_files import given_crop_size, merged
+
+# The heads learn on a frozen backbone first. The backbone then warms up to a rate far below that of training anew.
+_SCHEDULE = {
+    "model": {"drop_path": 0.0},  # Even 0.1 scatters the released ViT-S's features, and the heads turn uniform.
+    "loss": {"centering": "sinkhorn_knopp"},
+    "optim": {
+        "peak_lr": None,
+        "base_lr": 4e-3,
+        "backbone_lr_multiplier": 0.025,
+        "freeze_backbone": 0.2,
+        "layerwise_decay": 0.8,
+        "patch_embed_lr_multiplier": 0.2,
+        "weight_decay": [0.04, 0.04],
+    },
+    "teacher": {"temperature": [0.04, 0.04]},  # It stays sharp, since new heads start close to uniform.
+}
+# Low-rank terms start at zero, and need a higher rate than whole weights do.
+_FOR_LORA = {"optim": {"backbone_lr_multiplier": 0.1, "layerwise_decay": 1.0}}
+_ARCHITECTURE = {
+    "width",
+    "depth",
+    "heads",
+    "patch_size",
+    "registers",
+    "ffn",
+    "mlp_ratio",
+    "position_grid",
+    "position_offset",
+    "position_antialias",
+}
+KEPT_FROM_A_RUN = ("head", "separate_ibot_head", "ibot_head", "crops")
+
+
+def defaults(preset: dict[str, Any], weights: ViTWeights, own: dict[str, Any], is_named: bool) -> dict[str, Any]:
+    """The preset, changed to suit the weights. One that `is_named` by the user keeps its own heads and crops."""
+    values = merged(merged(preset, _SCHEDULE), {"model": weights.model.model_dump(include=_ARCHITECTURE)})
+    if own.get("adapt") == "lora":
+        values = merged(values, _FOR_LORA)
+    if is_named:
+        crops = Dinov2Settings(**preset).crops
+        global_size, local_size = crops.global_size, float(crops.local_size)
+    elif (run := weights.run_settings) and "head" in run:  # The weights come from a run of DINOv2.
+        values = merged(values, {key: run[key] for key in KEPT_FROM_A_RUN})
+        if not run["separate_ibot_head"]:
+            del values["ibot_head"]  # It follows `head` again.
+        global_size, local_size = run["crops"]["global_size"], run["crops"]["local_size"]
+    else:
+        global_size, local_size = weights.image_size, weights.image_size * 96 / 224
+    if not is_named and (wanted := given_crop_size(own)):
+        global_size, local_size = wanted, local_size * wanted / global_size
+
+    patch = weights.model.patch_size
+    global_size, local_size = (max(round(size / patch), 1) * patch for size in (global_size, local_size))
+    resize = None if weights.has_usual_resize else round(weights.short_side * global_size / weights.image_size)
+    crop_values = {"global_size": global_size, "local_size": local_size, "mean": weights.mean, "std": weights.std}
+    return merged(values, {"crops": crop_values, "eval": {"resize": resize}})
+
+
+def read_backbone(name: str, heads: int | None) -> ViTWeights:
+    weights = models.read_weights(models.locate(name), heads=heads)
+    if not isinstance(weights, ViTWeights):
+        raise UsageError(
+            f"{name} is timm's {weights.model.name}, and --init needs a DINOv2 ViT. Other models can be the teacher or "
+            "the student of --method distill."
+        )
+    return weights
+
+
+def initial_tensors(settings: Dinov2Settings, network: nn.Module) -> dict[str, Tensor]:
+    """By the network's names. A run's head is kept if all of it still fits."""
+    assert settings.init is not None
+    weights = read_backbone(settings.init, settings.model.heads)
+    tensors = {f"backbone.{name}": tensor for name, tensor in weights.tensors.items()}
+    shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
+    for head in ("dino_head.", "ibot_head."):
+        saved = {name: tensor for name, tensor in weights.head_tensors.items() if name.startswith(head)}
+        wanted = {name: shape for name, shape in shapes.items() if name.startswith(head)}
+        if wanted == {name: tensor.shape for name, tensor in saved.items()}:
+            tensors |= saved
+    return tensors

@@ -1,0 +1,157 @@
+"""DINOv2 as a Method. The student is `model`, and the teacher is `averaged`."""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastload.loader.recipes import MultiCrop, Recipe
+from fastload.methods.dinov2 import choosing, continuing, cost, masking, network, schedule
+from fastload.methods.dinov2.network import Network
+from fastload.methods.dinov2.objective import MEASURES, TERMS, Crops, Objective
+from fastload.methods.dinov2.settings import Dinov2Settings
+from fastload.models import lora
+from fastload.randomness import derive_key
+from fastload.training import config_files
+from fastload.training.config_files import Wishes
+from fastload.training.method import Cost, Group, Method, MicroStep
+from fastload.training.settings import Execution
+
+
+class Dinov2(Method):
+    Settings = Dinov2Settings
+    settings: Dinov2Settings
+    keeps_average = True
+    uses_autocast = False
+    measure_names = MEASURES
+
+    def build(self) -> Network:
+        settings = self.settings
+        with torch.device("meta"):
+            model = Network(
+                settings.backbone, settings.head, settings.ibot_head if settings.separate_ibot_head else None
+            )
+        if settings.adapt == "lora":
+            lora.apply(model.backbone, settings.lora_rank)
+        return model
+
+    def initial_value(self, name: str, shape: torch.Size) -> Tensor:
+        # Each given tensor is handed over once, so that the memory of --init is free when the run starts.
+        given = self._given_tensors.pop(lora.plain_name(name), None)
+        return network.initial_value(name, shape, self.settings.model, self.settings.seed) if given is None else given
+
+    @cached_property
+    def _given_tensors(self) -> dict[str, Tensor]:
+        return continuing.initial_tensors(self.settings, self.build()) if self.settings.init else {}
+
+    def setup(self) -> None:
+        prototypes = self.settings.head.prototypes, self.settings.patch_head.prototypes
+        self.objective = Objective(self.settings.loss, prototypes, self.device, self.sum_over_ranks)
+
+    def state(self) -> dict[str, Tensor]:
+        return dict(zip(("centre.cls", "centre.patches"), self.objective.centres, strict=True))
+
+    def stacks(self, model: Any) -> list[list[nn.Module]]:
+        return [list(model.backbone.blocks), *([head] for head in model.heads)]
+
+    def recipe(self) -> MultiCrop:
+        return self.settings.crops
+
+    def size_multiple(self) -> int:
+        return self.settings.model.patch_size
+
+    def prepare(self, batch: Any, micro_step: MicroStep) -> Crops:
+        """A compiled step has fixed shapes, and micro-batches may differ by an image, so there it pads them."""
+        settings, (step, slots, longest, _) = self.settings, micro_step
+        padding = longest - len(slots) if self.execution.compiled else 0
+        global_crops, local_crops = (_padded(views, padding) for views in batch.images)
+        grid = global_crops.shape[-1] // settings.model.patch_size
+        cells = masking.draw_masks(settings.masks, grid, settings.seed, step, settings.batch_size, slots)
+        capacity = masking.capacity(settings.masks, grid, settings.batch_size, longest)
+        masks = masking.Masks.pack(_padded(cells, padding), capacity, self.device)
+        return Crops(
+            global_crops, local_crops, masks, derive_key(settings.seed, "drop path", step, slots.start), padding
+        )
+
+    def weighted_loss(self, batch: Crops, micro_step: MicroStep) -> tuple[Tensor, Tensor]:
+        temperature = self.schedule(micro_step.step)["teacher_temperature"]
+        return self.objective.loss(self.model, self.averaged, batch, micro_step.share, temperature)
+
+    def group(self, name: str, shape: torch.Size) -> Group:
+        optim = self.settings.optim
+        return network.group_of(name, self.settings.model.depth, optim.layerwise_decay, optim.patch_embed_lr_multiplier)
+
+    def schedule(self, step: int) -> dict[str, float]:
+        settings = self.settings
+        return schedule.values_at(step, self.lengths, settings.batch_size, settings.optim, settings.teacher)
+
+    def after_step(self, statistics: Tensor) -> None:
+        self.objective.move_centres(statistics)
+
+    def describe(self) -> str:
+        model, init = self.settings.model, self.settings.init
+        origin = f" from {init}" if init else ""
+        return f"ViT of width {model.width}, depth {model.depth} and patch {model.patch_size}{origin}, with heads"
+
+    def summarise(self, measures: dict[str, float]) -> dict[str, float]:
+        prototypes_used = math.exp(measures.pop("batch_entropy"))
+        return {"loss": sum(measures[term] for term in TERMS), **measures, "prototypes_used": prototypes_used}
+
+    def warnings(self, line: Mapping[str, Any]) -> dict[str, str]:
+        """The two ways to collapse (Caron et al., 2021, arXiv 2104.14294, section 5.3)."""
+        if line["step"] < 0.2 * self.total_steps:  # A new teacher is close to uniform.
+            return {}
+        settings = self.settings
+        balancing = ", or set loss.centering=sinkhorn_knopp" if settings.loss.centering == "centering" else ""
+        if line["teacher_entropy"] > 0.98 * math.log(settings.head.prototypes):
+            fix = f"Lower teacher.temperature or, in a short run, teacher.momentum{balancing}."
+            return {"uniform": f"The teacher's output is uniform, so the student has nothing to learn. {fix}"}
+        if line["prototypes_used"] < 2 and settings.batch_size / line["world_size"] >= 8:
+            fix = f"Raise teacher.temperature or lower the learning rate{balancing}."
+            return {"one prototype": f"The teacher gives all images the same prototype. {fix}"}
+        return {}
+
+    def backbone(self) -> nn.Module:
+        return self.averaged.backbone
+
+    def choose_settings(self, wishes: Wishes) -> Dinov2Settings:
+        return choosing.choose(wishes)
+
+    def cost(self, recipe: Recipe, execution: Execution) -> Cost:
+        return cost.estimate(self.settings.changed({"crops": recipe}), execution)
+
+    def regions(self) -> list[tuple[object, str]]:
+        found: list[tuple[object, str]] = [(self.objective, name) for name in self.objective.REGIONS]
+        for side in (self.model, self.averaged):
+            found += [
+                (side.backbone, "embed"),
+                *((module, "forward") for module in (*side.backbone.blocks, *side.heads)),
+            ]
+        return found
+
+    def stand_in(self) -> Dinov2Settings:
+        """The run's own weights would prove little: at first a layer scale of 1e-5 hides what the blocks compute."""
+        changes = {
+            "init": None,
+            "model.depth": min(self.settings.model.depth, 2),
+            "model.layerscale": 0.5,
+            "loss.koleo_weight": 1e-6,  # Its gradient jumps where rounding changes a nearest neighbour.
+            "optim.freeze_backbone": 0.0,
+            "optim.freeze_last_layer_steps": 0,
+            "optim.backbone_lr_multiplier": 1.0,
+            "teacher.temperature": (0.07, 0.07),
+        }
+        return self.settings.changed(changes)
+
+    def smaller_models(self) -> Iterator[tuple[str, Dinov2Settings]]:
+        for preset in ("vitl14", "vitb14", "vits14", "tiny"):
+            yield f"--config {preset}", Dinov2Settings(**config_files.read_config(preset))
+
+
+def _padded(views: Tensor, images: int) -> Tensor:
+    """(views, batch, ...) with that many images of zeros at the end of each view."""
+    return F.pad(views, (0, 0) * (views.ndim - 2) + (0, images)) if images else views

@@ -1,0 +1,81 @@
+"""The settings of DINOv2. The defaults are the official ImageNet-1k recipe for ViT-L/16."""
+
+import math
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from fastload.loader.recipes import MultiCrop
+from fastload.methods.dinov2.head import HeadSettings
+from fastload.methods.dinov2.masking import MaskSettings
+from fastload.methods.dinov2.objective import LossSettings
+from fastload.methods.dinov2.schedule import Dinov2OptimSettings, TeacherSettings
+from fastload.models.vit import ViTSettings
+from fastload.training.settings import RunSettings
+
+
+class Dinov2Settings(RunSettings):
+    weight_sources = ("init",)
+
+    method: str = "dinov2"
+    epochs: PositiveFloat = 200.0
+    batch_size: PositiveInt = 2048
+    init: str | None = None  # The backbone starts from these weights.
+    adapt: Literal["full", "lora"] = "full"
+    lora_rank: PositiveInt = 64
+    model: ViTSettings = Field(default_factory=ViTSettings)
+    head: HeadSettings = Field(default_factory=HeadSettings)
+    separate_ibot_head: bool = False
+    ibot_head: HeadSettings = Field(default_factory=HeadSettings)
+    crops: MultiCrop = Field(default_factory=MultiCrop)
+    masks: MaskSettings = Field(default_factory=MaskSettings)
+    loss: LossSettings = Field(default_factory=LossSettings)
+    optim: Dinov2OptimSettings = Field(default_factory=Dinov2OptimSettings)
+    teacher: TeacherSettings = Field(default_factory=TeacherSettings)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ibot_head_follows_head(cls, values: Any) -> Any:
+        head, ibot_head = values.get("head", {}), values.get("ibot_head", {})
+        return values | {"ibot_head": head | ibot_head} if type(head) is type(ibot_head) is dict else values
+
+    @model_validator(mode="after")
+    def _crops_are_whole_patches(self) -> Self:
+        patch = self.model.patch_size
+        sizes = [("crops.global_size", self.crops.global_size)]
+        if self.crops.local_crops:
+            sizes.append(("crops.local_size", self.crops.local_size))
+        for name, size in sizes + [("each size in size_schedule", size) for _, size in self.size_schedule]:
+            if size % patch:
+                raise ValueError(
+                    f"{name} ({size}) must be a multiple of model.patch_size ({patch}), such as "
+                    f"{math.ceil(size / patch) * patch}"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _evaluation_crop_fits(self) -> Self:
+        if self.eval.resize and self.eval.resize < self.crops.global_size:
+            raise ValueError(
+                f"eval.resize ({self.eval.resize}) must be at least crops.global_size ({self.crops.global_size})"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _adapting_needs_weights(self) -> Self:
+        if self.adapt == "lora" and not self.init:
+            raise ValueError("--adapt lora freezes most of the backbone, so name its weights with --init")
+        return self
+
+    @property
+    def grid(self) -> int:
+        """The patches along a global crop's side."""
+        return self.crops.global_size // self.model.patch_size
+
+    @property
+    def backbone(self) -> ViTSettings:
+        return self.model.model_copy(update={"position_grid": self.model.position_grid or self.grid})
+
+    @property
+    def patch_head(self) -> HeadSettings:
+        return self.ibot_head if self.separate_ibot_head else self.head

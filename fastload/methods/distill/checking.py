@@ -1,0 +1,52 @@
+"""Trying a teacher and a student on a blank image, which gives their widths and refuses what cannot work."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from fastload.errors import UsageError
+from fastload.methods.distill.settings import DistillSettings
+from fastload.methods.distill.teacher import Teacher
+from fastload.models import outputs
+from fastload.models.vit import ViT
+
+Widths = tuple[int, int]  # The student's comes first, and then the teacher's.
+_Features = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+
+
+@torch.no_grad()
+def widths(backbone: nn.Module, teacher: Teacher, settings: DistillSettings) -> tuple[Widths, Widths | None]:
+    """Of the vectors, and of the feature maps if the loss compares those."""
+    sides: dict[str, _Features] = {
+        f"student {settings.student}": partial(outputs.vectors_and_map, backbone.eval()),
+        f"teacher {settings.teacher}": teacher.eval(),
+    }
+    for size in {settings.crops.size, *(size for _, size in settings.size_schedule)}:
+        if isinstance(backbone, ViT) and size % (patch := backbone.settings.patch_size):
+            raise UsageError(
+                f"The student {settings.student} has patches of {patch} px, so it cannot take crops of {size}. Set "
+                f"crops.size, and any size in size_schedule, to a multiple such as {math.ceil(size / patch) * patch}."
+            )
+        students, teachers = (_widths_of(name, run, size, settings) for name, run in sides.items())
+    return (students[0], teachers[0]), (students[1], teachers[1]) if settings.loss.map_weight else None
+
+
+def _widths_of(name: str, run: _Features, size: int, settings: DistillSettings) -> tuple[int, int]:
+    try:
+        vectors, features = run(torch.zeros(1, 3, size, size))
+    except (RuntimeError, AssertionError, ValueError, TypeError) as error:
+        reason = " ".join(str(error).split())[:200] or type(error).__name__
+        raise UsageError(
+            f"The {name} cannot take crops of {size} px ({reason}). Choose another crops.size or teacher_size. A model "
+            "of one fixed size cannot follow a size_schedule."
+        ) from None
+    if not (isinstance(vectors, Tensor) and vectors.ndim == 2):
+        raise UsageError(f"The {name} does not give one vector for each image. Choose another model.")
+    if not vectors.isfinite().all():
+        raise UsageError(f"The {name} gives features that are not finite. Its weights are damaged, or have diverged.")
+    if features is None and settings.loss.map_weight:
+        raise UsageError(f"The {name} has no square map of features. Pass --set loss.map_weight=0 to do without one.")
+    return vectors.shape[1], 0 if features is None else features.shape[-1]

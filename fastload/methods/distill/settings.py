@@ -1,0 +1,57 @@
+"""The settings of distillation."""
+
+from pydantic import Field, NonNegativeFloat, model_validator
+
+from fastload.loader.recipes import Size, Strength, Supervised
+from fastload.settings import PositiveRange, Settings, Share
+from fastload.training.schedule import OptimSettings
+from fastload.training.settings import RunSettings
+
+
+class OneCrop(Supervised):
+    """The one view that teacher and student both see, as Beyer et al. (2022, arXiv 2106.05237) found best."""
+
+    scale: PositiveRange = (0.14, 1.0)
+    jitter_probability: Share = 0.8
+    brightness: Strength = 0.4
+    contrast: Strength = 0.4
+    saturation: Strength = 0.2
+    hue: float = Field(default=0.1, ge=0, le=0.5)
+    grey_probability: Share = 0.2
+
+
+class LossSettings(Settings):
+    vector_weight: NonNegativeFloat = 1.0
+    map_weight: NonNegativeFloat = 1.0
+
+    @model_validator(mode="after")
+    def _something_is_learnt(self) -> "LossSettings":
+        if not self.vector_weight + self.map_weight:
+            raise ValueError("vector_weight and map_weight cannot both be 0")
+        return self
+
+
+class DistillOptimSettings(OptimSettings):
+    base_lr: NonNegativeFloat = 1e-3
+    warmup: Share = 0.05
+    clip_grad: NonNegativeFloat = 1.0
+
+
+class DistillSettings(RunSettings):
+    weight_sources = ("teacher",)
+
+    method: str = "distill"
+    epochs: float = Field(default=100.0, gt=0)
+    batch_size: int = Field(default=1024, gt=0)
+    teacher: str = "facebook/dinov2-small"
+    teacher_size: Size | None = None  # The teacher sees the crop at this size. By default it is the nearest it takes.
+    student: str = "resnet18"
+    crops: OneCrop = Field(default_factory=OneCrop)
+    loss: LossSettings = Field(default_factory=LossSettings)
+    optim: DistillOptimSettings = Field(default_factory=DistillOptimSettings)
+
+    @model_validator(mode="after")
+    def _evaluation_crop_fits(self) -> "DistillSettings":
+        if self.eval.resize and self.eval.resize < self.crops.size:
+            raise ValueError(f"eval.resize ({self.eval.resize}) must be at least crops.size ({self.crops.size})")
+        return self

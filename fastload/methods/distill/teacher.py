@@ -1,0 +1,55 @@
+"""The frozen teacher, with the size and the normalisation that it expects."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastload.errors import UsageError
+from fastload.loader.recipes import CenterCrop
+from fastload.methods.distill.settings import DistillSettings
+from fastload.models import outputs
+from fastload.models.timm_models import TimmWeights
+from fastload.runs import models
+
+
+class Teacher(nn.Module):
+    """It takes images as the student sees them."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, settings: DistillSettings) -> None:
+        super().__init__()
+        weights, crops = models.read_weights(models.locate(settings.teacher)), settings.crops
+        self._crop_size, self._has_fixed_size, self._multiple = crops.size, False, 1
+        if isinstance(weights, TimmWeights):
+            self._has_fixed_size = weights.model.has_fixed_size
+            self.size = settings.teacher_size or (weights.image_size if self._has_fixed_size else crops.size)
+            self.backbone = weights.model.at_size(self.size).build(weights.tensors)
+        else:
+            self._multiple = weights.model.patch_size
+            self.size = self._rounded(settings.teacher_size or crops.size)
+            self.backbone = weights.build(torch.device("cpu"))
+        if settings.teacher_size not in (None, self.size):
+            raise UsageError(
+                f"teacher_size ({settings.teacher_size}) must be a multiple of the teacher's patch size "
+                f"({self._multiple}), such as {self.size}."
+            )
+        self._mean, self._std = weights.mean, weights.std
+        ours, theirs = torch.tensor([crops.mean, crops.std]), torch.tensor([weights.mean, weights.std])
+        self.register_buffer("scale", (ours[1] / theirs[1]).view(3, 1, 1))
+        self.register_buffer("shift", ((ours[0] - theirs[0]) / theirs[1]).view(3, 1, 1))
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Its vectors and its feature map. Its size follows that of the crops, if it can."""
+        size = self.size if self._has_fixed_size else self._rounded(self.size * images.shape[-1] / self._crop_size)
+        if size != images.shape[-1]:
+            images = F.interpolate(images.float(), size, mode="bicubic", antialias=size < images.shape[-1])
+        return outputs.vectors_and_map(self.backbone, (images * self.scale + self.shift).to(self.scale.dtype))
+
+    def view_like(self, students: CenterCrop) -> CenterCrop:
+        """The same part of each image as the student's view shows."""
+        return students.resized(self.size, 1).model_copy(update={"mean": self._mean, "std": self._std})
+
+    def _rounded(self, size: float) -> int:
+        return max(round(size / self._multiple), 1) * self._multiple

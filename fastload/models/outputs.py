@@ -1,0 +1,40 @@
+"""One way to get features from any backbone: our ViT, a timm model, or a module that maps images to vectors."""
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastload.models.timm_models import is_timm_model
+from fastload.models.vit import ViT
+
+
+def vectors(backbone: nn.Module, images: Tensor) -> Tensor:
+    """(images, width). Of a classifier, these are the features that its last layer sees."""
+    model: Any = backbone
+    if isinstance(backbone, ViT):
+        return backbone([images])
+    if is_timm_model(backbone):
+        return model.forward_head(model.forward_features(images), pre_logits=True)
+    return backbone(images)
+
+
+def vectors_and_map(backbone: nn.Module, images: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Of square images, also the features at each place, as (images, rows, columns, width), if the model has them."""
+    model: Any = backbone
+    if isinstance(backbone, ViT):
+        [tokens] = backbone.last_layers(images)
+        return tokens[:, 0], _as_grid(tokens[:, 1 + backbone.settings.registers :])
+    features = model.forward_features(images)
+    pooled = model.forward_head(features, pre_logits=True)
+    if not isinstance(features, Tensor):
+        return pooled, None
+    if features.ndim == 3:
+        return pooled, _as_grid(features[:, getattr(model, "num_prefix_tokens", 0) :])
+    has_channels_last = features.shape[1] != model.num_features or getattr(model, "output_fmt", "") == "NHWC"
+    return pooled, features if has_channels_last else features.permute(0, 2, 3, 1)
+
+
+def _as_grid(patches: Tensor) -> Tensor | None:
+    side = math.isqrt(patches.shape[1])
+    return patches.unflatten(1, (side, side)) if side * side == patches.shape[1] else None

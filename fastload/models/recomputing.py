@@ -1,0 +1,98 @@
+"""Keeping less for the backward pass of eager blocks. It is applied from outside."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastload.hardware import products
+from fastload.models.blocks import Gate, LayerScale
+from fastload.models.vit import ViT
+
+
+def slim_blocks(backbone: ViT) -> None:
+    """An eager block keeps 10 or 11 widths per token instead of 19, and repeats no matrix product for it.
+
+    A linear layer does not keep an input that a norm or an activation can make again, and a layer scale does not keep
+    the output of the linear layer before it. Each layer leaves a note on its result for the next, so every module is
+    still called. A tensor from a hook or from a swapped layer has no note, and is kept as usual.
+    """
+    slim = _SlimLayers()
+    for module in backbone.blocks.modules():
+        if type(module) in (nn.LayerNorm, nn.GELU, Gate):
+            module.forward = partial(slim.cheap, module.forward)
+        elif type(module) is nn.Linear:
+            module.forward = partial(slim.linear, module)  # type: ignore[method-assign]
+        elif type(module) is LayerScale:
+            module.forward = partial(slim.scale, module)  # type: ignore[method-assign]
+
+
+class _Redo(NamedTuple):
+    """The note on a tensor that equals function(argument)."""
+
+    function: Callable[[Tensor], Tensor]
+    argument: Tensor
+
+
+class _Product(NamedTuple):
+    """The note on a tensor that equals linear(x, weight, bias)."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor
+    redo_x: _Redo
+
+
+class _SlimLayers:
+    """The layers' new forward passes. Only the latest note is held, since a note keeps its tensors alive."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[Tensor, _Redo | _Product] | None = None
+
+    def cheap(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        self._latest = function(x), _Redo(function, x)
+        return self._latest[0]
+
+    def linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
+        note = self._take_note(x)
+        product = _Product(x, layer.weight, layer.bias, note if isinstance(note, _Redo) else _Redo(torch.detach, x))
+        self._latest = _ScaledLinear.apply(None, None, *product), product
+        return self._latest[0]
+
+    def scale(self, layer: LayerScale, y: Tensor) -> Tensor:
+        note = self._take_note(y)
+        if not isinstance(note, _Product) or y.dtype == torch.float16:  # in fp16, gamma × weight would underflow
+            return y * layer.gamma
+        return _ScaledLinear.apply(y.detach(), layer.gamma, *note)
+
+    def _take_note(self, tensor: Tensor) -> _Redo | _Product | None:
+        latest, self._latest = self._latest, None
+        return latest[1] if latest and latest[0] is tensor else None
+
+
+class _ScaledLinear(torch.autograd.Function):
+    """linear(x, weight, bias) or, given that as `y`, gamma × y. The second takes the first's place in the graph."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, y: Tensor | None, gamma: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor, redo_x: _Redo
+    ) -> Tensor:
+        ctx.redo = redo_x.function
+        ctx.save_for_backward(gamma, weight, bias, redo_x.argument.detach())
+        return products.linear(x, weight, bias) if y is None or gamma is None else y * gamma
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gamma, weight, bias, argument = ctx.saved_tensors
+        if not any(ctx.needs_input_grad[place] for place in (1, 3, 4)):  # Gamma, the weight and the bias are frozen.
+            scaled = weight if gamma is None else weight * gamma[:, None]
+            return None, None, products.input_gradient(grad, scaled), None, None, None
+        weight_grad, bias_grad = products.weight_gradient(grad, ctx.redo(argument)), grad.sum(0)
+        if gamma is None:
+            return None, None, products.input_gradient(grad, weight), weight_grad, bias_grad, None
+        # This is Σ grad × y over the rows, with y written out as x @ weight.T + bias.
+        gamma_grad = (weight_grad * weight).sum(1) + bias_grad * bias
+        x_grad = products.input_gradient(grad, weight * gamma[:, None])
+        return None, gamma_grad, x_grad, weight_grad * gamma[:, None], bias_grad * gamma, None

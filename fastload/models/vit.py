@@ -1,0 +1,155 @@
+"""DINOv2's vision transformer, with the official parameter names."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor, nn
+
+from fastload.models.blocks import NORM_EPS, Block
+from fastload.models.drop_path import Groups, Subset, draw_subsets
+from fastload.settings import Settings
+
+
+class ViTSettings(Settings):
+    width: PositiveInt = 1024
+    depth: PositiveInt = 24
+    heads: PositiveInt = 16
+    patch_size: PositiveInt = 16
+    registers: int = Field(default=0, ge=0)
+    ffn: Literal["mlp", "swiglu"] = "mlp"
+    mlp_ratio: PositiveFloat = 4.0
+    drop_path: float = Field(default=0.3, ge=0, lt=1)
+    layerscale: PositiveFloat = 1e-5
+    position_grid: PositiveInt | None = None  # the position table's side; by default the global crop's
+    position_offset: float = Field(default=0.1, ge=0, lt=1)
+    position_antialias: bool = False
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
+        return self
+
+
+def _resize_matrix(cells: int, grid: int, offset: float, antialias: bool, device: torch.device) -> Tensor:
+    """(cells, grid): bicubic resizing along one axis. As a product, its gradient is fast and deterministic."""
+    identity = torch.eye(grid, device=device)[None, None]
+    size, scale = (None, ((cells + offset) / grid, 1.0)) if offset else ((cells, grid), None)
+    return F.interpolate(identity, size, scale, "bicubic", antialias=antialias)[0, 0]
+
+
+def resize_positions(table: Tensor, rows: int, columns: int, settings: ViTSettings) -> Tensor:
+    """(1, 1 + grid², width) → (1, 1 + rows × columns, width)."""
+    grid = round(math.sqrt(table.shape[1] - 1))
+    if rows == columns == grid:
+        return table
+    how = grid, settings.position_offset, settings.position_antialias, table.device
+    cells = _resize_matrix(rows, *how) @ table[0, 1:].float().view(grid, -1)
+    cells = _resize_matrix(columns, *how) @ cells.view(rows, grid, -1)
+    return torch.cat([table[:, :1], cells.view(1, rows * columns, -1).to(table.dtype)], 1)
+
+
+class PatchProjection(nn.Conv2d):
+    """A convolution whose stride is its size. One matrix product gives the same, faster."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        size = self.kernel_size[0]
+        rows, columns = input.shape[2] // size, input.shape[3] // size
+        cells = input[..., : rows * size, : columns * size].unflatten(3, (columns, size)).unflatten(2, (rows, size))
+        patches = cells.permute(0, 2, 4, 1, 3, 5).flatten(3)
+        return F.linear(patches, self.weight.flatten(1), self.bias).permute(0, 3, 1, 2)
+
+
+class PatchEmbedding(nn.Module):
+    def __init__(self, patch_size: int, width: int) -> None:
+        super().__init__()
+        self.proj = PatchProjection(3, width, patch_size, patch_size)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """(crops, rows, columns, width)."""
+        return self.proj(images).permute(0, 2, 3, 1)
+
+
+class ViT(nn.Module):
+    """Parameters start unset: fill them from `initial.initial_value` or from saved weights."""
+
+    def __init__(self, settings: ViTSettings) -> None:
+        super().__init__()
+        assert settings.position_grid is not None
+        self.settings, width = settings, settings.width
+        self.cls_token = nn.Parameter(torch.empty(1, 1, width))
+        self.pos_embed = nn.Parameter(torch.empty(1, 1 + settings.position_grid**2, width))
+        self.register_tokens = nn.Parameter(torch.empty(1, settings.registers, width)) if settings.registers else None
+        self.mask_token = nn.Parameter(torch.empty(1, width))
+        self.patch_embed = PatchEmbedding(settings.patch_size, width)
+        hidden = int(width * settings.mlp_ratio)
+        self.blocks = nn.ModuleList(Block(width, settings.heads, hidden, settings.ffn) for _ in range(settings.depth))
+        self.norm = nn.LayerNorm(width, eps=NORM_EPS)
+
+    def forward(
+        self,
+        crops: Sequence[Tensor],
+        *,
+        masks: Tensor | None = None,
+        patches: Tensor | None = None,
+        drop_path_seed: int | None = None,
+        is_real: NDArray[np.bool_] | None = None,
+    ) -> Tensor:
+        """The CLS feature of every crop, then the features of `patches`, as (rows, width).
+
+        crops: batches of (crops, 3, size, size). `masks` (crops, patches) and `patches`, which indexes them flat,
+        belong to the first. Where each batch is whole views of the same images, `is_real` tells those from padding.
+        """
+        groups = self._groups(crops)
+        x, wanted = self.embed(crops, masks, patches)
+        pairs: Sequence[tuple[Subset, Subset] | None] = [None] * len(self.blocks)
+        if drop_path_seed is not None and self.settings.drop_path:
+            flags = [np.resize(True if is_real is None else is_real, len(images)) for images in crops]
+            rate, branches = self.settings.drop_path, 2 * len(self.blocks)
+            subsets = draw_subsets(groups, flags, rate, branches, drop_path_seed, x.device)
+            pairs = list(zip(subsets[::2], subsets[1::2], strict=True))
+        for depth, (block, pair) in enumerate(zip(self.blocks, pairs, strict=True), 1):
+            x = block(x, groups, pair, wanted if depth == len(self.blocks) else None)
+        return self.norm(x)
+
+    def last_layers(self, images: Tensor, count: int = 1) -> list[Tensor]:
+        """All tokens (CLS, registers, patches) of the last `count` blocks, each through the final norm."""
+        tokens = self._tokens(images, None)
+        x, outputs = tokens.flatten(0, 1), []
+        for depth, block in enumerate(self.blocks):
+            x = block(x, self._groups([images]))
+            if depth >= len(self.blocks) - count:
+                outputs.append(self.norm(x).view_as(tokens))
+        return outputs
+
+    def embed(self, crops: Sequence[Tensor], masks: Tensor | None, patches: Tensor | None) -> tuple[Tensor, Tensor]:
+        """All tokens packed as (rows, width), and the rows of the CLS tokens and of `patches`."""
+        tokens = [self._tokens(images, masks if group == 0 else None) for group, images in enumerate(crops)]
+        wanted, start = [], 0
+        for count, length in self._groups(crops):
+            wanted.append(torch.arange(start, start + count * length, length, device=tokens[0].device))
+            start += count * length
+        if patches is not None:
+            prefix = 1 + self.settings.registers
+            wanted.append(patches + (patches // (tokens[0].shape[1] - prefix) + 1) * prefix)
+        return torch.cat([group.flatten(0, 1) for group in tokens]), torch.cat(wanted)
+
+    def _groups(self, crops: Sequence[Tensor]) -> Groups:
+        size, prefix = self.settings.patch_size, 1 + self.settings.registers
+        return tuple((len(images), prefix + (images.shape[2] // size) * (images.shape[3] // size)) for images in crops)
+
+    def _tokens(self, images: Tensor, masks: Tensor | None) -> Tensor:
+        """(crops, tokens, width)."""
+        patches = self.patch_embed(images.to(self.cls_token.dtype))
+        positions = resize_positions(self.pos_embed, patches.shape[1], patches.shape[2], self.settings)
+        patches = patches.flatten(1, 2)
+        if masks is not None:
+            patches = torch.where(masks[..., None], self.mask_token, patches)
+        prefix = [self.cls_token + positions[:, :1], *([] if self.register_tokens is None else [self.register_tokens])]
+        return torch.cat([*(token.expand(len(images), -1, -1) for token in prefix), patches + positions[:, 1:]], 1)

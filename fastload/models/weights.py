@@ -1,0 +1,108 @@
+"""A backbone's weights, with what is needed to use them."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any, Generic, Self, TypeVar
+
+import torch
+from torch import nn
+
+from fastload.errors import FastloadError
+from fastload.models.namings import SUPPORTED, Tensors
+from fastload.models.vit import ViT, ViTSettings, resize_positions
+
+_OFFICIAL_WIDTHS = (384, 768, 1024, 1536)  # all with heads 64 wide
+
+
+Architecture = TypeVar("Architecture")
+
+
+@dataclass(frozen=True)
+class Weights(Generic[Architecture]):
+    model: Architecture
+    tensors: Tensors
+    image_size: int  # of the global crops that it was trained on
+    resize: int | None = None  # the evaluation view's short side, where it is not the usual one
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    run_settings: dict[str, Any] | None = None  # These three are known only where the weights come from a run.
+    head_tensors: Tensors = field(default_factory=dict)
+    role: str = "model"
+
+    @property
+    def short_side(self) -> int:
+        return self.resize or round(self.image_size * 256 / 224)
+
+    @property
+    def has_usual_resize(self) -> bool:
+        return self.short_side == round(self.image_size * 256 / 224)
+
+    def build(self, device: torch.device) -> nn.Module:
+        """In fp32, and ready for inference."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ViTWeights(Weights[ViTSettings]):
+    """Those of a DINOv2 backbone, under the official names."""
+
+    @classmethod
+    def inferred(cls, tensors: Tensors, origin: object, image_size: int | None = None, **known: Any) -> Self:
+        """Reads the architecture off the shapes, and requires every tensor to fit it."""
+        try:
+            width, _, patch, _ = tensors["patch_embed.proj.weight"].shape
+            registers = tensors["register_tokens"].shape[1] if "register_tokens" in tensors else 0
+            swiglu = "blocks.0.mlp.w3.weight" in tensors
+            ratio = tensors[f"blocks.0.mlp.{'w3' if swiglu else 'fc2'}.weight"].shape[1] / width
+            grid = math.isqrt(tensors["pos_embed"].shape[1] - 1)
+        except (KeyError, ValueError, IndexError) as error:
+            raise FastloadError(
+                f"The ViT in {origin} lacks a tensor, or has it in another shape: {error}. {SUPPORTED}"
+            ) from None
+        if "heads" not in known and width not in _OFFICIAL_WIDTHS:
+            raise FastloadError(
+                f"{origin} does not say how many heads its width of {width} has. Name its whole folder, if it has "
+                "one. Otherwise pass --heads N to eval, or --set model.heads=N to train."
+            )
+        shape: dict[str, Any] = {
+            "width": width,
+            "depth": 1 + max(int(name.split(".")[1]) for name in tensors if re.match(r"blocks\.\d+\.", name)),
+            "heads": width // 64,
+            "patch_size": patch,
+            "registers": registers,
+            "ffn": "swiglu" if swiglu else "mlp",
+            "mlp_ratio": (4 if abs(1.5 * ratio - 4) < 12 / width else 1.5 * ratio) if swiglu else ratio,
+            "position_grid": grid,
+            "position_offset": 0.0 if registers else 0.1,
+            "position_antialias": bool(registers),
+        }
+        # Released tables are for 518 px, but the models were trained, and are evaluated, at 224.
+        weights = cls(ViTSettings(**shape | known), tensors, image_size or (224 if grid == 37 else grid * patch))
+        weights.require_fit(weights.model, origin)
+        return weights
+
+    def require_fit(self, model: ViTSettings, origin: object) -> None:
+        with torch.device("meta"):
+            expected = {name: tuple(tensor.shape) for name, tensor in ViT(model).state_dict().items()}
+        found = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+        problems = [
+            f"  {name}: {found.get(name, 'missing')}, where the model has {expected.get(name, 'no such tensor')}"
+            for name in sorted(expected | found)
+            if expected.get(name) != found.get(name)
+        ]
+        if problems:
+            raise FastloadError(
+                f"{len(problems)} tensors of {origin} do not match the model:", *problems[:8], SUPPORTED
+            )
+
+    def build(self, device: torch.device) -> ViT:
+        with torch.device("meta"):
+            model = ViT(self.model)
+        model.load_state_dict({name: t.to(device, torch.float32) for name, t in self.tensors.items()}, assign=True)
+        return model.eval().requires_grad_(False)
+
+    def at_training_size(self) -> Tensors:
+        """With the position table as the model sees it at `image_size`, so that no library needs to resize it."""
+        grid = self.image_size // self.model.patch_size
+        return self.tensors | {"pos_embed": resize_positions(self.tensors["pos_embed"], grid, grid, self.model)}

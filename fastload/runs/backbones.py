@@ -1,0 +1,75 @@
+"""How a checkpoint describes the backbone among its tensors, so that reading it needs none of the method's code."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from fastload.errors import FastloadError, UsageError
+from fastload.loader.recipes import CenterCrop
+from fastload.models import lora, timm_models
+from fastload.models.timm_models import TimmArchitecture, TimmWeights
+from fastload.models.vit import ViT, ViTSettings
+from fastload.models.weights import ViTWeights
+from fastload.runs.checkpoints import Checkpoint
+
+AnyWeights = ViTWeights | TimmWeights
+
+
+def describe(backbone: nn.Module, role: str, prefix: str, view: CenterCrop) -> dict[str, Any] | None:
+    """Its tensors are saved as ROLE.PREFIX…. None for a backbone that only the method's own code can build."""
+    common = {"role": role, "prefix": prefix, "view": view.model_dump(mode="json")}
+    if isinstance(backbone, ViT):
+        return common | {"vit": backbone.settings.model_dump(mode="json")}
+    if timm_models.is_timm_model(backbone) and (architecture := timm_models.architecture_of(backbone, view.size)):
+        return common | {"timm": architecture._asdict()}
+    return None
+
+
+def read(checkpoint: Checkpoint, student: bool = False) -> AnyWeights:
+    """With `student`, the weights that learn are taken, also where the run evaluates their average."""
+    settings = checkpoint.metadata["settings"]
+    description = checkpoint.metadata["backbone"] if checkpoint.metadata["version"] > 1 else _of_version_1(settings)
+    if description is None:
+        raise FastloadError(
+            f"{checkpoint.path} holds a model that only its method, {settings['method']}, can build. Load it in Python "
+            "with fastload.load_model(run, method=...)."
+        )
+    role, prefix = "student" if student else description["role"], description["prefix"]
+    everything = checkpoint.read_all(f"{role}.")
+    tensors = {name.removeprefix(prefix): tensor for name, tensor in everything.items() if name.startswith(prefix)}
+    view = CenterCrop(**description["view"])
+    weights: AnyWeights
+    if "vit" in description:
+        weights = ViTWeights(ViTSettings(**description["vit"]), lora.merged(tensors), view.size)
+    else:
+        weights = TimmWeights(TimmArchitecture(**description["timm"]), tensors, view.size)
+    heads = {name: tensor for name, tensor in everything.items() if not name.startswith(prefix)}
+    return replace(
+        weights, resize=view.resize, mean=view.mean, std=view.std, run_settings=settings, head_tensors=heads, role=role
+    )
+
+
+def load_into(model: nn.Module, checkpoint: Checkpoint, role: str) -> None:
+    """Fills a method's whole module. A tensor that several layers share is saved only under its first name."""
+    saved, own = checkpoint.read_all(f"{role}."), model.state_dict(keep_vars=True)
+    by_identity = {id(own[name]): tensor for name, tensor in saved.items() if name in own}
+    state = saved | {name: by_identity[id(tensor)] for name, tensor in own.items() if id(tensor) in by_identity}
+    try:
+        model.load_state_dict(state, assign=any(parameter.is_meta for parameter in model.parameters()))
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())[:400]
+        raise UsageError(f"The method builds another model than {checkpoint.path} holds: {reason}") from None
+
+
+def _of_version_1(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those checkpoints are all of DINOv2, and have only its settings."""
+    model, crops = settings["model"], settings["crops"]
+    grid = model["position_grid"] or crops["global_size"] // model["patch_size"]
+    view = {
+        "size": crops["global_size"],
+        "resize": settings["eval"]["resize"],
+        "mean": crops["mean"],
+        "std": crops["std"],
+    }
+    return {"role": "teacher", "prefix": "backbone.", "view": view, "vit": model | {"position_grid": grid}}

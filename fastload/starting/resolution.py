@@ -1,0 +1,84 @@
+"""Settling a run's method, data, folder and settings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastload.beton.reader import Beton
+from fastload.cluster.launcher import Launch
+from fastload.errors import FastloadError, UsageError
+from fastload.runs import checkpoints, data_files
+from fastload.starting import finding
+from fastload.training import config_files
+from fastload.training.config_files import Wishes
+from fastload.training.method import Method
+from fastload.training.resuming import require_same_method
+from fastload.training.samples import Source, open_source
+from fastload.training.settings import RunSettings
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """What `train` and `doctor` are told about a run."""
+
+    data: Path | None = None
+    method: object = None
+    config: str | None = None
+    changes: dict[str, Any] | None = None
+    out: Path | None = None
+
+
+class Resolved(NamedTuple):
+    method: Method
+    settings: RunSettings
+    source: Source
+    out: Path
+
+
+def resolve(arguments: Arguments, launch: Launch) -> Resolved:
+    config, changes = arguments.config, arguments.changes or {}
+    preset, file = config_files.read_layers(config) if config else ({}, {})
+    method = _find_method(arguments, config_files.layered(preset, file, changes).get("method"))
+    name = finding.name_of(method)
+    if preset and preset.get("method", "dinov2") != name:
+        raise UsageError(f"{config} is for the method {preset.get('method', 'dinov2')}, not {name}. Leave it out.")
+    source = open_source(method, arguments.data)
+    out = arguments.out or _default_folder(source, name)
+    saved, changes = _saved_settings(out), changes | {"method": name}
+    if saved:
+        require_same_method(saved.get("method", "dinov2"), name, out)
+    if saved and config is None:
+        launch.say(f"No --config was given, so continuing with the settings of {out}.")
+        return Resolved(method, method.Settings(**config_files.layered(saved, changes)), source, out)
+    if config is None and launch.gpu_problem and name in finding.BUILT_IN:  # A CPU's default would be another run.
+        instead = 'To train on the CPU instead, pass --config, or set CUDA_VISIBLE_DEVICES="".'
+        raise FastloadError(*launch.gpu_problem.splitlines(), instead)
+    beton = source if isinstance(source, Beton) else None
+    circumstances = saved, len(source), beton, launch.world_size, launch.use_gpus, launch.say
+    return Resolved(method, method.choose_settings(Wishes(config, preset, file, changes, *circumstances)), source, out)
+
+
+def _find_method(arguments: Arguments, in_settings: object) -> Method:
+    if arguments.method is not None:
+        return finding.given_method(arguments.method)
+    if in_settings:
+        return finding.named_in_settings(in_settings, arguments.config or "--set")
+    if arguments.config is None and arguments.out and (saved := _saved_settings(arguments.out)):
+        return finding.named_in_settings(saved.get("method", "dinov2"), arguments.out)
+    changes = arguments.changes or {}
+    has_distill_flags = "student" in changes or isinstance(changes.get("teacher"), str)
+    return finding.given_method("distill" if has_distill_flags else "dinov2")
+
+
+def _default_folder(source: Source, method: str) -> Path:
+    """Other methods get a folder beside DINOv2's, which may hold their teacher."""
+    data = data_files.data_name(source.path)
+    return Path("runs", data if method == "dinov2" else f"{data}-{method.rpartition(':')[2].lower()}")
+
+
+def _saved_settings(run: Path) -> dict[str, Any] | None:
+    if not (steps := checkpoints.saved_steps(run)):
+        return None
+    if (run / "config.yaml").exists():
+        return config_files.read_config(str(run / "config.yaml"))
+    return checkpoints.Checkpoint(checkpoints.path_of(run, steps[0])).metadata["settings"]

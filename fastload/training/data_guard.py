@@ -1,0 +1,54 @@
+"""Keeping a run's work when its data fails in mid-run.
+
+Saving needs every rank, but the others are already inside the step. So the rank whose data failed goes through the
+step with its last good batch, and all ranks learn of the failure before any weight changes.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fastload.errors import FastloadError
+from fastload.training.learner import MicroBatch
+from fastload.training.topology import Topology
+
+
+class DataGuard:
+    def __init__(self, batches: Iterator[MicroBatch], topology: Topology, can_save: bool) -> None:
+        """Nodes that take local steps can save only at a merge. For them a failure ends the run at once."""
+        self._batches, self._topology, self._can_save = batches, topology, can_save
+        self._last_good: MicroBatch | None = None
+        self._error: FastloadError | None = None
+        self._failures = torch.zeros(1)
+        self._counting: Any = None
+
+    def take(self, count: int) -> Iterator[MicroBatch]:
+        """One step's micro-batches. The ranks count their failures while they compute the last of them."""
+        for left in reversed(range(count)):
+            batch = self._next()
+            if left == 0 and self._can_save:
+                self._failures.fill_(self._error is not None)
+                if self._topology.world_size > 1:
+                    self._counting = dist.all_reduce(self._failures, group=self._topology.control_group, async_op=True)
+            yield batch
+
+    def failure(self) -> FastloadError | None:
+        """That of any rank, in the step just taken. All ranks must call this."""
+        if self._counting:
+            self._counting.wait()
+        if not self._failures[0]:
+            return None
+        return FastloadError(*next(filter(None, self._topology.gather(self._error and self._error.lines))))
+
+    def _next(self) -> MicroBatch:
+        if self._error is None:
+            try:
+                self._last_good = next(self._batches)
+            except FastloadError as error:
+                if self._last_good is None or not self._can_save:
+                    raise
+                self._error = error
+        assert self._last_good is not None
+        return self._last_good

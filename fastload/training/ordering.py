@@ -1,0 +1,32 @@
+"""What `data.order` comes to where it says "auto". All ranks agree on it; it is saved, and reused on resuming."""
+
+from fastload.errors import UsageError
+from fastload.hardware.budget import usable_memory
+from fastload.loader import paging
+from fastload.loader.image_set import ImageSet
+from fastload.terminal import format_bytes
+from fastload.training.samples import Samples
+from fastload.training.settings import RunSettings
+from fastload.training.topology import Topology
+
+_CACHEABLE_SHARE = 0.6  # The model, the batches and a checkpoint's copy need the rest of the memory.
+
+
+def with_order(settings: RunSettings, samples: Samples, topology: Topology) -> tuple[RunSettings, str]:
+    """The settings with a definite order, and the words for it. All ranks must call this."""
+    if not isinstance(samples, ImageSet):
+        if settings.data.order == "paged":
+            raise UsageError("data.order=paged is for betons. Leave it out for a method's own data set.")
+        return settings.changed({"data.order": "random"}), "random order"
+    memory = min(topology.gather(usable_memory()))
+    order, window_mb, words = settings.data.order, settings.data.shuffle_window_mb, ""
+    if order == "auto":
+        fits = samples.stored_bytes <= _CACHEABLE_SHARE * memory
+        order, verb = ("random", "fit") if fits else ("paged", "do not fit")
+        words = f", as {format_bytes(samples.stored_bytes)} {verb} in {format_bytes(memory)} of memory"
+    if order == "paged":
+        window_mb = window_mb or min(paging.default_window_mb(samples), memory * topology.nodes / 8e6)
+        words = f" in windows of {window_mb:,.0f} MB{words}"
+    if len(orders := set(topology.gather((order, window_mb)))) > 1:
+        raise UsageError(f"The nodes differ in data.order or data.shuffle_window_mb: {orders}. Make them the same.")
+    return settings.changed({"data.order": order, "data.shuffle_window_mb": window_mb}), f"{order} order{words}"

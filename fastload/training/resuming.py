@@ -1,0 +1,55 @@
+"""Comparing the settings of a start with those of the run that it resumes."""
+
+from typing import Any
+
+from fastload.errors import UsageError
+from fastload.runs.checkpoints import Checkpoint
+from fastload.training.settings import RunSettings
+
+_LENGTH = ("epochs", "steps", "extended_from")
+# These say how a run is computed and watched, not what it computes.
+_FREE = ("compute.", "eval.", "trackers", "log_", "checkpoint_", "data.num_workers", "data.decoder")
+
+
+def continued(
+    settings: RunSettings, checkpoint: Checkpoint, samples: int, extend: bool
+) -> tuple[RunSettings, dict[str, str]]:
+    """`settings` with the run's automatic choices, and the words for each harmless change. Any other is refused."""
+    run, saved = checkpoint.path.parent.parent, _saved_settings(settings, checkpoint)
+    if settings.data.order == "auto":
+        settings = settings.changed({"data.order": saved.data.order})
+    if settings.data.shuffle_window_mb is None:
+        settings = settings.changed({"data.shuffle_window_mb": saved.data.shuffle_window_mb})
+
+    old_length = saved.total_steps(samples)
+    is_longer = settings.total_steps(samples) > old_length
+    can_extend = is_longer and checkpoint.step == old_length
+    # An extension that stopped before its first checkpoint is known only from config.yaml.
+    extends = can_extend and (extend or old_length in settings.extended_from)
+    settings = settings.changed(
+        {"extended_from": (*saved.extended_from, old_length) if extends else saved.extended_from}
+    )
+
+    before, now = saved.flat(), settings.flat()
+    changed = [key for key in now if now[key] != before[key] and key not in (*settings.weight_sources, "method")]
+    changes = {key: f"  {key}: was {before[key]}, is now {now[key]}" for key in changed}
+    refused = [key for key in changed if not key.startswith(_FREE) and not (extends and key in _LENGTH)]
+    if refused:
+        advice = "Restore them to resume, or start a new run with --out."
+        if is_longer and set(refused) <= set(_LENGTH):
+            finish = "" if can_extend else f"let it reach step {old_length:,} first, and then "
+            advice = f"To make the run longer, {finish}pass --extend."
+        raise UsageError(f"{run} holds a run with other settings:", *(changes[key] for key in refused[:20]), advice)
+    return settings, changes
+
+
+def _saved_settings(settings: RunSettings, checkpoint: Checkpoint) -> RunSettings:
+    values: dict[str, Any] = checkpoint.metadata["settings"]
+    require_same_method(values.get("method", "dinov2"), settings.method, checkpoint.path.parent.parent)
+    return type(settings)(**values)
+
+
+def require_same_method(saved: str, given: str, run: object) -> None:
+    """A user's class may move to another module, as it does when its script is imported."""
+    if saved.rpartition(":")[2] != given.rpartition(":")[2]:
+        raise UsageError(f"{run} holds a run of the method {saved}, not {given}. Start a new run with --out.")

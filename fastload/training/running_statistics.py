@@ -1,0 +1,44 @@
+"""The running means and variances of BatchNorm, which each rank gathers from its own micro-batches."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+
+class RunningStatistics:
+    """They are averaged over the ranks after every step. So all hold the same ones, and any rank can save them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.tensors = [
+            buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))
+        ]
+        self._before: Tensor | None = None
+
+    def before_step(self) -> None:
+        if self.tensors:
+            self._before = joined(self.tensors)
+
+    def after_step(self, sum_over_ranks: Callable[[Tensor], object], ranks: int) -> None:
+        """A value that is not finite would spoil all later ones, so it gives way to the one before."""
+        if self._before is not None:
+            values = joined(self.tensors)
+            sum_over_ranks(values)
+            copy_back(torch.where(values.isfinite(), values / ranks, self._before), self.tensors)
+
+    def restore(self) -> None:
+        if self._before is not None:
+            copy_back(self._before, self.tensors)
+
+
+def joined(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors]).float()
+
+
+def copy_back(values: Tensor, tensors: list[Tensor]) -> None:
+    """Undoes `joined`."""
+    if all(tensor.dtype == values.dtype and tensor.ndim == 1 for tensor in tensors):  # One launch serves them all.
+        torch.split_with_sizes_copy(values, [len(tensor) for tensor in tensors], out=tensors)
+        return
+    for tensor, part in zip(tensors, values.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(part.view_as(tensor))

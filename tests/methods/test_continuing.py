@@ -1,0 +1,46 @@
+import shutil
+
+import pytest
+import torch
+
+from fastload.cluster.launcher import Launch
+from fastload.methods.dinov2.continuing import initial_tensors
+from fastload.runs.export import export
+from fastload.runs.models import read_weights
+from fastload.starting.resolution import Arguments, resolve
+from fastload.training import config_files
+from tests.commands import final_state
+from tests.conftest import DATA
+from tests.runs.backbones import random_weights
+from tests.training.learners import dinov2
+
+
+@pytest.fixture
+def resolved(photos, tmp_path):
+    def run(*assignments, config=None):
+        changes = config_files.parse_assignments(assignments)
+        return resolve(Arguments(photos, None, config, changes, tmp_path / "new"), Launch(use_gpus=False)).settings
+
+    return run
+
+
+def given_tensors(settings):
+    return initial_tensors(settings, dinov2(settings).build())
+
+
+def test_derived_sizes_follow_the_global_crop(resolved, tmp_path):
+    export(random_weights(), "huggingface", tmp_path / "hf")  # 28 px, cut from a short side of 32
+    settings = resolved(f"init={tmp_path / 'hf'}", "crops.global_size=112")
+    assert (settings.eval.resize, settings.crops.local_size) == (None, 49)
+    assert resolved("crops.global_size=56", config="small-images").eval.resize == 56
+    assert resolved("crops.global_size=56", "eval.resize=60", config="small-images").eval.resize == 60
+
+
+def test_starting_from_a_run_keeps_its_heads_and_crops(resolved, tmp_path):
+    run = shutil.copytree(DATA / "stored/run-1", tmp_path / "run")
+    settings, before, state = resolved(f"init={run}"), read_weights(run).run_settings, final_state(run)
+    assert all(settings.model_dump(mode="json")[key] == before[key] for key in ("head", "crops"))
+    tensors = given_tensors(settings)
+    assert {f"teacher.{name}" for name in tensors} == {name for name in state if name.startswith("teacher.")}
+    assert all(torch.equal(tensor, state[f"teacher.{name}"]) for name, tensor in tensors.items())
+    assert all(name.startswith("backbone.") for name in given_tensors(resolved(f"init={run}", "head.prototypes=5")))

@@ -1,0 +1,149 @@
+import json
+import sys
+from itertools import chain, islice
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import fastload
+from fastload import FastloadError, RankAwareSampler
+from tests import commands
+from tests.commands import final_state, finished, free_address, metric_lines, on_nodes, settings, started
+from tests.conftest import require
+from tests.methods.own import Network, Own, Points, loss_of
+
+EXAMPLES = Path(__file__).parents[2] / "docs/examples"
+OWN = f"{Path(__file__).with_name('own.py')}:Own"
+
+
+def plain_loop():
+    """The same run in plain PyTorch."""
+    torch.manual_seed(5)
+    model, data, losses = Network(), Points(), []
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0)
+    loader = DataLoader(data, 12, sampler=RankAwareSampler(data, batch_size=12))
+    for batch in islice(chain(loader, loader), 7):
+        optimizer.zero_grad()
+        losses.append(loss_of(model, *batch)[0])
+        losses[-1].backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+    return model.state_dict(), [loss.item() for loss in losses]
+
+
+def assert_is_the_plain_loop(run):
+    weights, losses = plain_loop()
+    torch.testing.assert_close(fastload.load_model(run, method=Own()).state_dict(), weights, rtol=1e-3, atol=1e-5)
+    assert [line["loss"] for line in metric_lines(run)] == pytest.approx(losses, rel=1e-4)
+
+
+@pytest.mark.parametrize("changes", [{}, {"compute.micro_batch": 5, "compute.activation_checkpointing": True}])
+def test_it_is_a_plain_loop_over_the_rank_aware_sampler(tmp_path, changes):
+    assert_is_the_plain_loop(fastload.train(method=Own(), set=changes, out=tmp_path))
+    assert "&lt;b&gt;right" in (tmp_path / "report.html").read_text()
+    state = final_state(tmp_path)
+    assert (state["student.is_used"].dtype, state["student.offset"].dtype) == (torch.bool, torch.float64)
+
+
+def test_it_resumes_on_sharded_nodes_and_stays_the_plain_loop(tmp_path):
+    fastload.train(method=Own(), stop_after=2, out=tmp_path / "0")
+    command = ["train", "--method", OWN, "--procs-per-node", 2, *settings(compute__micro_batch=2, data__num_workers=1)]
+    on_nodes(command, [tmp_path / "0", tmp_path / "1"])
+    assert_is_the_plain_loop(tmp_path / "1")
+
+
+def test_dropout_resumes_exactly(tmp_path):
+    for name, stops in {"unbroken": [None], "resumed": [3, None]}.items():
+        for stop in stops:
+            fastload.train(method=Own(), set={"dropout": 0.3}, stop_after=stop, out=tmp_path / name)
+    torch.testing.assert_close(final_state(tmp_path / "resumed"), final_state(tmp_path / "unbroken"), rtol=0, atol=0)
+    assert metric_lines(tmp_path / "resumed")[0]["loss"] != pytest.approx(plain_loop()[1][0], rel=1e-3)
+
+
+def variant(**members):
+    return type("Own", (Own,), members)()
+
+
+def test_changed_code_and_data_are_named_on_resuming(tmp_path):
+    fastload.train(method=Own(), stop_after=1, out=tmp_path)
+    wider, other = Network(), Points()
+    wider.unused, other.x = torch.nn.Linear(8, 9), other.x.flip(0)
+    for method, message in [
+        (variant(build=lambda _: wider), r"student.unused.weight: was \(8, 8\), is now \(9, 8\)"),
+        (variant(dataset=lambda *_: other), "on other data"),
+        (None, 'pass method="tests.methods.own:Own"'),
+    ]:
+        with pytest.raises(FastloadError, match=message):
+            fastload.train(method=method, out=tmp_path)
+    with pytest.raises(FastloadError, match="only its method"):
+        fastload.load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        (variant(build=lambda _: None), "must return a torch.nn.Module"),
+        (variant(build=lambda _: Network().double()), "float64 parameter"),
+        (variant(build=lambda _: Network().requires_grad_(False)), "nothing can learn"),
+        (variant(loss=lambda self, batch: self.model(batch[0])), "must return one number"),
+        (variant(loss=lambda self, batch: (self.model(batch[0]).sum(), {"step": 1})), "logs 'step' itself"),
+        (variant(dataset=lambda *_: iter(Points())), "integer indexing"),
+        (variant(backbone=lambda _: Network()), "self.model, self.averaged or a part"),
+        ("distil", "Did you mean 'distill'"),
+        ("no_such_module:Class", "there is no no_such_module"),
+        ("tests.methods.own:Owm", "Did you mean 'Own'"),
+        ("tests.methods.own:Points", "subclass of fastload.Method"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, method, message):
+    with pytest.raises(FastloadError, match=message):
+        fastload.train(method=method, out=tmp_path)
+
+
+def test_the_classifier_example_exports_its_logits(labelled, tmp_path):
+    with started([sys.executable, EXAMPLES / "classifier.py", labelled], cwd=tmp_path) as process:
+        [(output, log)] = finished(process)
+    folder, images = tmp_path / output.strip(), torch.randn(2, 3, 64, 64)
+    assert "k-NN accuracy" in log
+    theirs = require("timm").create_model(f"local-dir:{folder}", pretrained=True).eval()
+    ours = fastload.load_model(folder.parent, method=f"{EXAMPLES / 'classifier.py'}:Classifier")
+    torch.testing.assert_close(ours(images), theirs(images))
+    assert (ours(images).shape, fastload.load_model(folder.parent)(images).shape) == ((2, 7), (2, 512))
+
+
+def test_a_timm_model_that_cannot_be_rebuilt_is_not_exported_as_another(photos, tmp_path):
+    class Odd(fastload.Method):
+        def build(self):
+            return require("timm").create_model("test_resnet", act_layer="gelu")
+
+        def loss(self, batch):
+            return self.model(batch.images).mean()
+
+        def backbone(self):
+            return self.model
+
+    run = fastload.train(photos, method=Odd(), batch_size=4, set={"steps": 1, "eval.queries": 4}, out=tmp_path)
+    with pytest.raises(FastloadError, match="only its method"):
+        fastload.export(run, format="timm", out=tmp_path / "exported")
+
+
+def test_the_bert_example_takes_local_steps_and_sees_the_doctor(tmp_path):
+    require("transformers")
+    (tmp_path / "lines.txt").write_text("".join(f"line {n} of a text that repeats itself\n" for n in range(200)))
+    arguments = [tmp_path / "lines.txt", "--method", f"{EXAMPLES / 'bert.py'}:MaskedBytes", "--sync-every", 4]
+    folders = [tmp_path / "0", tmp_path / "1"]
+    (_, log), _ = on_nodes(["train", *arguments, *settings(optim__peak_lr=3e-3)], folders)
+    assert all(text in log for text in ("merging every 4 steps", "200 samples", "samples/s"))
+    first, *_, last = metric_lines(folders[0])
+    assert last["loss"] < 0.7 * first["loss"]
+    ours, theirs = map(final_state, folders)
+    assert all(torch.equal(tensor, theirs[name]) for name, tensor in ours.items() if name.startswith("student."))
+
+    doctor = [*commands.FASTLOAD, "doctor", *arguments, "--json", "--nodes", 2, "--addr", free_address()]
+    with started(doctor, doctor) as nodes:
+        report = json.loads(finished(nodes)[0][0])
+    assert report["parameters"] == sum(tensor.numel() for name, tensor in ours.items() if name.startswith("student."))
+    assert {row["choice"] for row in report["predictions"]} >= {"hybrid", "sync-every 8"}
+    assert report["links"]["across"]["gbit_per_s"] > 0 < report["loader"]["images_per_s"]

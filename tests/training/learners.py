@@ -1,0 +1,37 @@
+"""DINOv2's learner and batches, without a run around them."""
+
+import torch
+
+from fastload.methods.dinov2.method import Dinov2
+from fastload.methods.dinov2.settings import Dinov2Settings
+from fastload.training import config_files
+from fastload.training.learner import Learner, MicroBatch
+from fastload.training.method import MicroStep
+from fastload.training.samples import random_images
+from fastload.training.settings import Execution
+from fastload.training.topology import Topology
+
+CPU = torch.device("cpu")
+ALONE = Topology(CPU)
+EAGER = Execution()
+
+
+def from_set(*assignments, preset="tiny"):
+    changes = config_files.parse_assignments(assignments)
+    return Dinov2Settings(**config_files.merged(config_files.read_config(preset), changes))
+
+
+def dinov2(settings, total_steps=10):
+    return Dinov2().bound(settings, total_steps)
+
+
+def started_learner(settings, execution=EAGER, total_steps=10):
+    learner = Learner(dinov2(settings, total_steps), ALONE, execution)
+    learner.initialise()
+    return learner
+
+
+def random_batch(learner, slots, step=0):
+    method, micro_step = learner.method, MicroStep(step, slots, len(slots), 1.0)
+    images = random_images(method.recipe(), len(slots), method.device, method.execution.dtype)
+    return MicroBatch(method.prepare(images, micro_step), micro_step)
