@@ -105,7 +105,8 @@ def _measure_loader(results: Results, folder: Path, beton: Path, device: str, re
 
 
 def _start_checks_of_training(beton: Path, scratch: Path, real: bool, pool: ThreadPoolExecutor) -> dict[str, Any]:
-    half, compiled = ("bf16" if not real or torch.cuda.is_bf16_supported(False) else "fp16"), ["--compiled"] * real
+    half = "bf16" if not real or torch.cuda.is_bf16_supported(False) else "fp16"
+    compiled = ["--compiled"] if real else []
     runs = {
         "trace, fp32": partial(gpu_runs.trace, TRACES[0], *compiled),
         f"trace, {half}": partial(gpu_runs.trace, TRACES[-1], "--precision", half, *compiled),
@@ -129,7 +130,8 @@ def main(images: Path | None = None, device: str = "cuda") -> None:
         # The plain step of ViT-B needs about 0.45 GB for each image.
         batch = 8 * min(torch.cuda.get_device_properties().total_memory // (9 << 29), 16) if real else 2
         tree = cleanup.enter_context(step.first_release())
-        models = {preset: step.gpu_workers(preset, batch, tree, cleanup) for preset in ("vitb16", "vits16") * real}
+        presets = ("vitb16", "vits16") if real else ()
+        models = {preset: step.gpu_workers(preset, batch, tree, cleanup) for preset in presets}
         for workers in models.values():
             workers["fastload"].start_turn(1)
         folder, beton = _photographs(images, scratch, real)

@@ -154,9 +154,10 @@ def _publish(folder: Path, writers: list[SplitWriter]) -> None:
 
 
 def _summary(writer: SplitWriter) -> str:
-    skipped = f"; {len(writer.skipped):,} skipped, see {writer.path.with_name('skipped.txt')}" * bool(writer.skipped)
+    listing = writer.path.with_name("skipped.txt")
+    skipped = f"; {len(writer.skipped):,} skipped, see {listing}" if writer.skipped else ""
     classes = f"{len(writer.source.classes):,} classes" if writer.source.classes else "no class names"
-    resumed = f"; resumed after {writer.resumed:,}" * bool(writer.resumed)
+    resumed = f"; resumed after {writer.resumed:,}" if writer.resumed else ""
     return (
         f"{writer.path}: {writer.kept:,} images ({writer.copied:,} copied, {writer.kept - writer.copied:,} "
         f"transcoded), {classes}, {format_bytes(writer.path.stat().st_size)}{resumed}{skipped}"

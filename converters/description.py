@@ -13,7 +13,9 @@ def describe(source: Source, name: object, wants_labels: bool) -> list[str]:
     lines = [f"Read {name} as {source.layout}. {splits}."]
     fields = [f"the field {field!r} of {count:,} samples" for field, count in sorted(source.unused_fields.items())]
     if unused := [*fields, *kinds(source.others)]:
-        has_table = any(item.name.endswith(_TABLE_SUFFIXES) for item in source.others)
+        has_table = any(
+            item.name.endswith(_TABLE_SUFFIXES) and "metadata." not in item.name for item in source.others
+        )  # A metadata file has been tried, and has a note of its own.
         hint = (
             " If a table has the labels, name it with --labels."
             if has_table and wants_labels and not source.classes
@@ -49,7 +51,7 @@ def _on_labels(source: Source) -> list[str]:
     labels, lines = {item.label for item in items}, []
     if source.classes and None in labels:
         unlabelled = [item.name for item in items if item.label is None]
-        lines.append(f"{len(unlabelled):,} images have no class, and get the label -1: {examples(unlabelled)}.")
+        lines.append(f"{len(unlabelled):,} image(s) have no class, and get the label -1: {examples(unlabelled)}.")
     if items and (empty := [name for number, name in enumerate(source.classes) if not {name, number} & labels]):
         lines.append(f"Classes without an image, which keep their numbers: {examples(empty)}.")
     if len(source.classes) == 1 and "the folders" in source.label_origins.values():

@@ -62,7 +62,8 @@ class Finder:
                 ):
                     is_whole = len(parts) == depth and not loose  # an exact path beats the end of a longer one
                     table[key] = AMBIGUOUS if key in table and not is_whole else index
-                    whole.update([key] * is_whole)
+                    if is_whole:
+                        whole.add(key)
         return self._tables[depth, loose]
 
 

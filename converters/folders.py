@@ -23,6 +23,10 @@ class Folder:
         self.notes: list[str] = []
         self._changes = 0
         self._walk()
+        if lost := [item.name for item in self.files if item.key and item.name in self.folders]:
+            self.notes.append(
+                f"Warning: these folders cannot be read, so all their images are missing: {examples(lost)}."
+            )
         # The output's own folders may lie inside the tree, and must not become classes on a second run.
         ours = {os.path.relpath(folder, root.resolve()) for folder in (output.resolve(), *output.resolve().parents)}
         self.folders = [name for name in self.folders if name not in ours]

@@ -37,7 +37,7 @@ def open_files(root: Path, names: list[str]) -> Source:
         images = _read(root / name, 3)
         plain = root / _IMAGES.sub(r"labels\1idx1", name).removesuffix(".gz")
         labels_path = plain if plain.exists() else plain.with_name(f"{plain.name}.gz")
-        notes += [f"There is no {plain.name}, so {name} has no labels."] * (not labels_path.exists())
+        notes += [f"There is no {plain.name}, so {name} has no labels."] if not labels_path.exists() else []
         labels = list(map(str, _read(labels_path, 1))) if labels_path.exists() else [None] * len(images)
         if len(labels) != len(images):
             raise FastloadError(

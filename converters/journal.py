@@ -14,9 +14,9 @@ Outcome = tuple[ImageInfo, bool] | str  # the image and whether it was copied, o
 
 
 class Journal:
-    def __init__(self, path: Path, job: str) -> None:
+    def __init__(self, path: Path, identity: str) -> None:
         self.path = path
-        self._header = f"{job}\n".encode()
+        self._header = f"{identity}\n".encode()
         self._buffer = bytearray()
 
     def is_resumable(self) -> bool:

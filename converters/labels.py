@@ -1,5 +1,6 @@
 """A table of paths and labels, however it was saved: CSV, TSV, JSON Lines or a plain list."""
 
+import codecs
 import csv
 import io
 import json
@@ -51,7 +52,13 @@ def _read_text(table: Table) -> tuple[str, list[str]]:
         return parquet.as_json_lines(content), notes
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise FastloadError(f"{table} is a spreadsheet or an archive. Save the table as CSV.")
-    text, assumed = (content.decode(table.encoding), None) if table.encoding else decode_text(content)
+    text, assumed = decode_text(content)
+    has_mark = content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if table.encoding and not has_mark:  # A byte-order mark says for certain what the encoding is.
+        try:
+            text, assumed = content.decode(table.encoding), None
+        except UnicodeDecodeError as error:
+            raise ValueError(f"byte {error.start:,} is not {table.encoding}. Name another --labels-encoding.") from None
     if assumed:
         example = re.search(r"\w*[^\0-\x7f]+\w*", text)
         notes.append(
@@ -106,7 +113,7 @@ def _path_column(rows: list[Row], names_an_image: Callable[[str], bool]) -> tupl
     named: dict[int, list[str]] = defaultdict(list)
     for _, cells in rows:
         for column, cell in enumerate(cells if len(cells) > 1 else ()):
-            named[column] += [cell] * names_an_image(cell)
+            named[column] += [cell] if names_an_image(cell) else []
     ranks = {column: (any("." in cell[:-2] for cell in cells), len(set(cells))) for column, cells in named.items()}
     best = max(ranks, key=ranks.__getitem__, default=0)
     for other, rank in ranks.items():
@@ -146,7 +153,7 @@ def _entries(
         )
     choices = [c for c in filled if names[c] == "label"] or [c for c in filled if names[c] in known]
     if needs_heading and not choices:
-        raise ValueError("it has no column headed 'label' or 'class'.")
+        raise ValueError("it has no column headed 'label' or 'class'. If one holds the classes, head it 'label'.")
     is_class_and_box = (
         not heading and len(filled) == 5 and all(cell(r, c).isdecimal() for r in body for c in filled[1:])
     )

@@ -64,6 +64,9 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Source:
 
         listed = _list(path, root, reading, cleanup, count_one)
     source = listed.source
+    if path.is_dir() and root != path:
+        source.layout = f"Kaggle's ImageNet, with the images under {root.relative_to(path)}"
+        source.notes.append("Of the files outside that folder, only a list of validation labels is read.")
     if not listed.tree and not any(source.splits.values()):
         found = f", only other files: {examples(kinds(source.others), 5)}" if source.others else ""
         raise FastloadError(
@@ -181,7 +184,10 @@ def _arrange(listed: Listed, labels: Path | bool, has_tables: bool) -> None:
     source, files = listed.source, listed.tree or []
     masks = [item for item in files if "/annotations/" in f"/{item.name.lower()}"]
     if 0 < len(masks) < len(files):
-        source.others += masks
+        source.notes.append(
+            f"{len(masks):,} images in folders named annotations, such as {masks[0].name}, are taken for masks and "
+            "left out. If that folder is a class, rename it."
+        )
         files = [item for item in files if "/annotations/" not in f"/{item.name.lower()}"]
     arrange = partial(tree.arrange, folders=listed.folders, unwrap=listed.is_wrapped)
     if webdataset.is_img2dataset_folder(files):

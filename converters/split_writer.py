@@ -36,10 +36,10 @@ class SplitWriter:
     skipped: list[tuple[str, str]] = field(default_factory=list)  # name, reason
 
     def __post_init__(self) -> None:
-        job = hashlib.sha256(repr((__version__, self.source.stamp, self.source.classes, self.encoding)).encode())
+        identity = hashlib.sha256(repr((__version__, self.source.stamp, self.source.classes, self.encoding)).encode())
         for item in self.items:
-            job.update(repr(item[:3]).encode())
-        self.journal = Journal(self.path.with_name(f"{self.path.name}.journal"), job.hexdigest())
+            identity.update(repr(item[:3]).encode())
+        self.journal = Journal(self.path.with_name(f"{self.path.name}.journal"), identity.hexdigest())
         self.partial_path = BetonWriter.partial_path_of(self.path)
         self._numbers = {name: number for number, name in enumerate(self.source.classes)}
 

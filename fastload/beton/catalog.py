@@ -43,8 +43,8 @@ def encode(
     sections_crc = 0
     for section in sections:
         sections_crc = zlib.crc32(section, sections_crc)
-    facts = {"classes": list(classes), "fingerprint": fingerprint, "preamble": preamble_crc, "sections": sections_crc}
-    head = json.dumps(facts).encode()
+    summary = {"classes": list(classes), "fingerprint": fingerprint, "preamble": preamble_crc, "sections": sections_crc}
+    head = json.dumps(summary).encode()
     head += _SIZES.pack(sum(map(len, sections)), len(head), VERSION)
     return [*sections, head + zlib.crc32(head).to_bytes(4, "little") + MAGIC]
 
@@ -71,11 +71,11 @@ class Catalog:
             raise ValueError("its catalog fails its checksum")
         if version > VERSION:
             raise NewerCatalogError(f"its catalog has version {version}, and this fastload reads up to {VERSION}")
-        facts = json.loads(head)
-        self.classes: list[str] = facts["classes"]
-        self.fingerprint: str = facts["fingerprint"]
-        self.preamble_crc: int = facts["preamble"]
-        self._sections_crc: int = facts["sections"]
+        summary = json.loads(head)
+        self.classes: list[str] = summary["classes"]
+        self.fingerprint: str = summary["fingerprint"]
+        self.preamble_crc: int = summary["preamble"]
+        self._sections_crc: int = summary["sections"]
         self._file, self._samples = file, samples
         self._sections = region[-self.size :][:sections_bytes]
         # Per sample, the CRC-32 of its image bytes followed by its row.

@@ -14,7 +14,7 @@ _PIECE_BYTES = 16 << 20
 
 def describe(beton: Beton) -> dict[str, Any]:
     fields, rows = beton.structure.fields, beton.structure.rows
-    facts: dict[str, Any] = {
+    summary: dict[str, Any] = {
         "file": str(beton.path),
         "written_by": "fastload" if beton.structure.catalog else "FFCV",
         "samples": len(beton),
@@ -34,18 +34,18 @@ def describe(beton: Beton) -> dict[str, Any]:
                 "bytes": beton.structure.image_lengths[name],
             }
             raw = int(np.count_nonzero(rows[name]["mode"]))
-            facts["images"][name] = {"jpeg": len(beton) - raw, "raw": raw} | {
+            summary["images"][name] = {"jpeg": len(beton) - raw, "raw": raw} | {
                 key: _range(c) for key, c in columns.items()
             }
         elif field.kind == Kind.INT:
             labels, counts = np.unique(rows[name], return_counts=True)
-            facts["labels"][name] = {
+            summary["labels"][name] = {
                 "unlabelled": int(counts[labels == -1].sum()),
                 "distinct": int((labels != -1).sum()),
             }
             if (labels != -1).any():
-                facts["labels"][name]["per_class"] = _range(counts[labels != -1])
-    return facts
+                summary["labels"][name]["per_class"] = _range(counts[labels != -1])
+    return summary
 
 
 def _range(values: Any) -> dict[str, int]:

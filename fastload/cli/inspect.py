@@ -24,21 +24,23 @@ def inspect(
     from fastload.runs.data_files import find_train_file
 
     beton = Beton(find_train_file(file))
-    facts = inspection.describe(beton)
+    summary = inspection.describe(beton)
     if verify:
         betons = [Beton(path) for path in sorted(file.glob("*.beton"))] or [beton]
         problems = (problem for each in betons for problem in _damage_in(each))
-        facts |= {"verified": [str(each.path) for each in betons], "problems": list(islice(problems, _MOST_PROBLEMS))}
-    print(json.dumps(facts) if as_json else "\n".join(map(printable, _lines(facts))))
-    if facts.get("problems"):
-        raise FastloadError(*facts["problems"])
+        summary |= {"verified": [str(each.path) for each in betons], "problems": list(islice(problems, _MOST_PROBLEMS))}
+    print(json.dumps(summary) if as_json else "\n".join(map(printable, _lines(summary))))
+    if summary.get("problems"):
+        raise FastloadError(*summary["problems"])
     if preview:
         from fastload.loader.image_set import ImageSet
         from fastload.loader.recipes import MultiCrop
         from fastload.runs.preview import contact_sheet
 
-        first_field = next(iter(facts["images"]), None)
-        contact_sheet(ImageSet(beton, first_field, next(iter(facts["labels"]), None)), MultiCrop()).save(preview, "PNG")
+        first_field = next(iter(summary["images"]), None)
+        contact_sheet(ImageSet(beton, first_field, next(iter(summary["labels"]), None)), MultiCrop()).save(
+            preview, "PNG"
+        )
 
 
 def _damage_in(beton: Any) -> Iterator[str]:
@@ -53,29 +55,29 @@ def _damage_in(beton: Any) -> Iterator[str]:
         yield from find_damage(beton, on_progress)
 
 
-def _lines(facts: dict[str, Any]) -> list[str]:
+def _lines(summary: dict[str, Any]) -> list[str]:
     def span(values: dict[str, int]) -> str:
         return f"{values['min']:,} to {values['max']:,}, median {values['median']:,}"
 
-    classes = facts["classes"]
+    classes = summary["classes"]
     lines = [
-        f"{facts['file']}: {facts['samples']:,} samples, {format_bytes(facts['bytes'])}, written by "
-        f"{facts['written_by']}",
-        f"fingerprint  {facts['fingerprint']}",
-        "fields       " + ", ".join(f"{name} ({kind})" for name, kind in facts["fields"].items()),
+        f"{summary['file']}: {summary['samples']:,} samples, {format_bytes(summary['bytes'])}, written by "
+        f"{summary['written_by']}",
+        f"fingerprint  {summary['fingerprint']}",
+        "fields       " + ", ".join(f"{name} ({kind})" for name, kind in summary["fields"].items()),
         f"classes      {len(classes):,}"
-        + (f": {', '.join(classes[:6])}{', …' * (len(classes) > 6)}" if classes else " named"),
+        + (f": {', '.join(classes[:6])}{', …' if len(classes) > 6 else ''}" if classes else " named"),
     ]
-    for name, labels in facts["labels"].items():
+    for name, labels in summary["labels"].items():
         per_class = f"; images per class {span(labels['per_class'])}" if labels["distinct"] else ""
         lines.append(f"{name:12} {labels['distinct']:,} distinct, {labels['unlabelled']:,} unlabelled{per_class}")
-    for name, images in facts["images"].items():
+    for name, images in summary["images"].items():
         lines.append(f"{name:12} {images['jpeg']:,} JPEG, {images['raw']:,} raw")
         lines += [f"  {key:10} {span(images[key])}" for key in ("width", "height", "bytes")]
-    if facts.get("problems") == []:
+    if summary.get("problems") == []:
         lines.append(
-            f"Every byte of {', '.join(facts['verified'])} is intact."
-            if facts["written_by"] == "fastload"
+            f"Every byte of {', '.join(summary['verified'])} is intact."
+            if summary["written_by"] == "fastload"
             else "Every sample decodes. FFCV stores no checksums."
         )
     return lines

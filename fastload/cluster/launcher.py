@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 
 from fastload import __version__
-from fastload.cluster import importable, links, outside, rank, rendezvous
+from fastload.cluster import importable, outside, rank, rendezvous, sockets
 from fastload.cluster.interrupts import handling_interrupts
 from fastload.cluster.placement import place
 from fastload.cluster.store import open_store
@@ -76,7 +76,7 @@ class Launch:
             nodes, addr, node_rank, procs_per_node, gpus
         )
         self.world_size = dist.get_world_size() if dist.is_initialized() else self.nodes * self.ranks_per_node
-        self._address = links.resolve(addr) if addr and not dist.is_initialized() else None
+        self._address = sockets.resolve(addr) if addr and not dist.is_initialized() else None
         self._shares_process = may_share_process and self.world_size == 1 and not max_restarts
         self._signals: list[int] = []  # These have asked the job to stop.
         self._warn_of_idle_gpus(gpus)
@@ -179,12 +179,12 @@ class Launch:
         gpu = task.local_rank % gpus if gpus else None
         if task.launcher == "torchrun":
             rank.take_place(
-                task.rank, task.size, task.local_rank, task.local_size, links.interface_towards(task.address)
+                task.rank, task.size, task.local_rank, task.local_size, sockets.interface_towards(task.address)
             )
             return rank.run_in_group(compare_then_run, (), gpu)
         with closing(self._meet(task.size, {})) as meeting:
             rank.take_place(
-                task.rank, task.size, task.local_rank, task.local_size, links.interface_of(meeting.local_ip)
+                task.rank, task.size, task.local_rank, task.local_size, sockets.interface_of(meeting.local_ip)
             )
             store = open_store(meeting.store_address, timeout=rank.COLLECTIVE_TIMEOUT)
             rank.run_in_group(compare_then_run, (), gpu, store=store, rank=task.rank, world_size=task.size)
@@ -210,7 +210,7 @@ class Launch:
             use_gpus=self.use_gpus,
             place_on_machine=meeting.place_on_machine,
             store_address=meeting.store_address,
-            interface=links.interface_of(meeting.local_ip),
+            interface=sockets.interface_of(meeting.local_ip),
             stops_gracefully=graceful,
             launcher_pid=os.getpid(),
             beats=context.RawArray("q", self.ranks_per_node + 1),

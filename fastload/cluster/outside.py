@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fastload.cluster.links import DEFAULT_PORT
+from fastload.cluster.sockets import DEFAULT_PORT
 from fastload.errors import UsageError
 
 # Rank, size, local rank, local size. torchrun comes first, since it is often started by srun.

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fastload.cluster.links import Address
+from fastload.cluster.sockets import Address
 from fastload.cluster.store import open_store
 from fastload.errors import FastloadError, UsageError
 from fastload.hardware import budget

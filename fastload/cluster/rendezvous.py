@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.distributed import TCPStore
 
-from fastload.cluster.links import Address, Link, Message
+from fastload.cluster.sockets import Address, Message, Peer
 from fastload.cluster.store import open_store
 from fastload.errors import FastloadError
 from fastload.hardware import budget, cgroups
@@ -29,22 +29,22 @@ class Meeting:
     store_address: Address
     local_ip: str
     place_on_machine: tuple[int, int] = (0, 1)  # among the nodes that share these very cores, as in tests
-    links: list[Link] = field(default_factory=list)  # node 0 has one to every other node, and each of those one to it
+    peers: list[Peer] = field(default_factory=list)  # node 0 has one to every other node, and each of those one to it
     listener: socket.socket | None = None
     store: TCPStore | None = None
 
     def turn_away_latecomers(self) -> None:
         while self.listener and select.select([self.listener], [], [], 0)[0]:
-            link = Link(self.listener.accept()[0], "")
-            select.select([link], [], [], 0.2)
-            link.send(
+            peer = Peer(self.listener.accept()[0], "")
+            select.select([peer], [], [], 0.2)
+            peer.send(
                 "refused", reason="another job already runs there with all its nodes. Use another port: HOST:PORT."
             )
-            link.close()
+            peer.close()
 
     def close(self) -> None:
-        for link in self.links:
-            link.close()
+        for peer in self.peers:
+            peer.close()
         if self.listener:
             self.listener.close()
         self.store = None
@@ -93,34 +93,34 @@ class _Host:
     def __init__(self, listener: socket.socket, address: Address, hello: Message) -> None:
         self._listener, self._address = listener, address
         self._hello: Message = hello | {"node": 0, "name": f"{hello['host']}, {address.ip}"}
-        self._connected: list[Link] = []
-        self._joined: dict[Link, Message] = {}
+        self._connected: list[Peer] = []
+        self._joined: dict[Peer, Message] = {}
 
     def gather(self, timeout_s: float) -> Meeting:
         try:
             self._wait_for_all(timeout_s)
             free = (n for n in range(1, self._hello["nodes"]) if n not in [h["node"] for h in self._joined.values()])
             # By address, not by arrival, so that numbers stay the same after a restart.
-            links = sorted(self._joined, key=lambda link: self._joined[link]["name"])
-            numbers = {link: self._joined[link]["node"] or next(free) for link in links}
-            links.sort(key=numbers.__getitem__)
-            hellos = [self._hello, *(self._joined[link] for link in links)]
+            peers = sorted(self._joined, key=lambda peer: self._joined[peer]["name"])
+            numbers = {peer: self._joined[peer]["node"] or next(free) for peer in peers}
+            peers.sort(key=numbers.__getitem__)
+            hellos = [self._hello, *(self._joined[peer] for peer in peers)]
             require_equal_facts(hellos)
         except BaseException as error:
-            for link in self._connected:
-                link.send("failed", reason=str(error) or "Node 0 was interrupted.")
-                link.close()
+            for peer in self._connected:
+                peer.send("failed", reason=str(error) or "Node 0 was interrupted.")
+                peer.close()
             self._listener.close()
             raise
         machines = [hello["machine"] for hello in hellos]
         places = [(machines[:node].count(machine), machines.count(machine)) for node, machine in enumerate(machines)]
         meeting = _host_store(self._address.ip)
-        meeting.links, meeting.listener, meeting.place_on_machine = links, self._listener, places[0]
-        for node, link in enumerate(links, 1):
-            link.name = f"node {node} ({hellos[node]['name']})"
-            link.send("start", node=node, port=meeting.store_address.port, place=places[node], host=self._hello["name"])
-        for link in set(self._connected) - set(links):
-            link.close()
+        meeting.peers, meeting.listener, meeting.place_on_machine = peers, self._listener, places[0]
+        for node, peer in enumerate(peers, 1):
+            peer.name = f"node {node} ({hellos[node]['name']})"
+            peer.send("start", node=node, port=meeting.store_address.port, place=places[node], host=self._hello["name"])
+        for peer in set(self._connected) - set(peers):
+            peer.close()
         return meeting
 
     def _wait_for_all(self, timeout_s: float) -> None:
@@ -129,8 +129,8 @@ class _Host:
             if (status := self._status()) != shown:
                 shown = status
                 say(f"Waiting on {self._address} for up to {format_duration(deadline - time.monotonic())}. {status}")
-                for link in self._joined:
-                    link.send("waiting", status=status)
+                for peer in self._joined:
+                    peer.send("waiting", status=status)
             if time.monotonic() > deadline:
                 raise FastloadError(
                     f"Gave up after {format_duration(timeout_s)}. {status} Start the same command on every node, "
@@ -140,17 +140,17 @@ class _Host:
             for ready in select.select(readable, [], [], 1)[0]:
                 if ready is self._listener:
                     connection, (ip, *_) = self._listener.accept()
-                    self._connected.append(Link(connection, ip))
+                    self._connected.append(Peer(connection, ip))
                 else:
                     self._hear(ready)
-            for link in self._joined:
-                link.send("beat")
+            for peer in self._joined:
+                peer.send("beat")
 
-    def _hear(self, link: Link) -> None:
-        for hello in link.receive():
+    def _hear(self, peer: Peer) -> None:
+        for hello in peer.receive():
             if hello["fastload"] != "hello" or not hello.keys() >= {"nodes", "node", "facts", "host", "machine"}:
                 continue
-            hello["name"], reason = f"{hello['host']}, {link.name}", None
+            hello["name"], reason = f"{hello['host']}, {peer.name}", None
             if hello["nodes"] != self._hello["nodes"]:
                 reason = (
                     f"that job has --nodes {self._hello['nodes']}, not {hello['nodes']}. Use the same, or another port."
@@ -161,14 +161,14 @@ class _Host:
                 reason = "that job already has all its nodes. Use another port: HOST:PORT."
             if reason:
                 warn(f"Turned away a node ({hello['name']}): {reason}")
-                link.send("refused", reason=reason)
-                link.closed = True
+                peer.send("refused", reason=reason)
+                peer.closed = True
             else:
-                self._joined[link] = hello
-        if link.closed:
-            self._connected.remove(link)
-            self._joined.pop(link, None)
-            link.close()
+                self._joined[peer] = hello
+        if peer.closed:
+            self._connected.remove(peer)
+            self._joined.pop(peer, None)
+            peer.close()
 
     def _status(self) -> str:
         hellos, nodes = [self._hello, *self._joined.values()], self._hello["nodes"]
@@ -195,12 +195,12 @@ def require_equal_facts(hellos: list[Message]) -> None:
 
 
 def _join(address: Address, hello: Message, timeout_s: float) -> Meeting:
-    link = Link(_connect(address, timeout_s), f"node 0 ({address.ip})")
+    peer = Peer(_connect(address, timeout_s), f"node 0 ({address.ip})")
     try:
-        link.send("hello", **hello)
+        peer.send("hello", **hello)
         answered = False
-        while not link.closed and select.select([link], [], [], _ANSWER_S)[0]:
-            for message in link.receive():
+        while not peer.closed and select.select([peer], [], [], _ANSWER_S)[0]:
+            for message in peer.receive():
                 answered, kind = True, message["fastload"]
                 if kind == "waiting":
                     say(message["status"])
@@ -209,16 +209,16 @@ def _join(address: Address, hello: Message, timeout_s: float) -> Meeting:
                 elif kind == "failed":
                     raise FastloadError(*message["reason"].split("\n"))
                 elif kind == "start":
-                    link.name, local_ip = f"node 0 ({message['host']})", link.connection.getsockname()[0]
+                    peer.name, local_ip = f"node 0 ({message['host']})", peer.connection.getsockname()[0]
                     store = Address(address.ip, message["port"])
-                    return Meeting(message["node"], store, local_ip, tuple(message["place"]), [link])
+                    return Meeting(message["node"], store, local_ip, tuple(message["place"]), [peer])
         if answered:
             raise FastloadError(f"Lost node 0 ({address}) while waiting for the other nodes. Start it again.")
         raise _NotAdmittedError(
             f"{address} is in use by another program. Choose another port on all nodes: --addr HOST:PORT."
         )
     except BaseException:
-        link.close()
+        peer.close()
         raise
 
 

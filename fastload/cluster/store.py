@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.distributed import TCPStore
 
-from fastload.cluster.links import Address
+from fastload.cluster.sockets import Address
 
 # Every rank prints this where there is no reverse DNS. The name is only for torch's own logs.
 _HARMLESS = b"hostname of the client socket cannot be retrieved"

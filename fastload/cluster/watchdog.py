@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import psutil
 
 from fastload.cluster.hangs import NCCL_ADVICE
-from fastload.cluster.links import Link
 from fastload.cluster.rank import Assignment
 from fastload.cluster.rendezvous import Meeting
+from fastload.cluster.sockets import Peer
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import say
 
@@ -43,10 +43,10 @@ class Watchdog:
         self._meeting, self._assignment, self._processes = meeting, assignment, processes
         self._failures: list[Failure] = []
         self._failed_ranks: set[int] = set()
-        self._failed_links: set[Link] = set()
-        self._finished: set[Link] = set()
+        self._failed_peers: set[Peer] = set()
+        self._finished: set[Peer] = set()
         self._signs_of_life: dict[int, tuple[int, float]] = {}
-        self._silence_s: dict[Link | int, float] = defaultdict(float)
+        self._silence_s: dict[Peer | int, float] = defaultdict(float)
         self._last_beats: dict[int, tuple[int, float]] = {}  # each rank's count, and for how long it has stood
         self._interrupts, self._interrupted_at = 0, 0.0
 
@@ -58,16 +58,16 @@ class Watchdog:
 
     def watch(self) -> None:
         """Returns when every rank of every node has ended well."""
-        links, hosting = self._meeting.links, self._meeting.node == 0
+        peers, hosting = self._meeting.peers, self._meeting.node == 0
         last_tick = last_beat = time.monotonic()
         give_up_at, reported = float("inf"), False
         while True:
-            select.select([link for link in links if not link.closed], [], [], _TICK_S)
+            select.select([peer for peer in peers if not peer.closed], [], [], _TICK_S)
             now = time.monotonic()
             # Time in which this process itself was suspended is nobody's silence.
             elapsed_s, last_tick = min(now - last_tick, _BEAT_S), now
             self._check_ranks(elapsed_s)
-            self._check_links(elapsed_s)
+            self._check_peers(elapsed_s)
             self._check_interrupts()
             self._meeting.turn_away_latecomers()
             if self._failures:
@@ -77,7 +77,7 @@ class Watchdog:
                     self._tell_all("failed", **failure._asdict())
                     raise failure.error()
             elif all(process.exitcode == 0 for process in self._processes):
-                everyone = len(self._finished) == len(links)
+                everyone = len(self._finished) == len(peers)
                 if not reported and (everyone or not hosting):
                     self._tell_all("finished")
                     reported = True
@@ -88,8 +88,8 @@ class Watchdog:
                 self._tell_all("beat")
 
     def _tell_all(self, kind: str, **content: Any) -> None:
-        for link in self._meeting.links:
-            link.send(kind, **content)
+        for peer in self._meeting.peers:
+            peer.send(kind, **content)
 
     def _stop(self) -> None:
         if not self._assignment.beats[-1]:
@@ -103,23 +103,23 @@ class Watchdog:
         elif self._interrupts:
             self._stop()
 
-    def _check_links(self, elapsed_s: float) -> None:
-        for link in set(self._meeting.links) - self._finished:
-            self._silence_s[link] += elapsed_s
-            for message in link.receive():
-                self._silence_s[link], kind = 0, message.pop("fastload")
+    def _check_peers(self, elapsed_s: float) -> None:
+        for peer in set(self._meeting.peers) - self._finished:
+            self._silence_s[peer] += elapsed_s
+            for message in peer.receive():
+                self._silence_s[peer], kind = 0, message.pop("fastload")
                 if kind == "failed":
                     self._failures.append(Failure(**message))
-                    self._failed_links.add(link)
+                    self._failed_peers.add(peer)
                 elif kind == "stop":
                     self._stop()
                 elif kind == "finished":
-                    self._finished.add(link)
-            if link.closed and link not in self._failed_links:
-                self._failures.append(Failure(f"Lost {link.name}: its launcher ended."))
-            elif self._silence_s[link] > SILENCE_S:
+                    self._finished.add(peer)
+            if peer.closed and peer not in self._failed_peers:
+                self._failures.append(Failure(f"Lost {peer.name}: its launcher ended."))
+            elif self._silence_s[peer] > SILENCE_S:
                 self._failures.append(
-                    Failure(f"Lost {link.name}: silent for {SILENCE_S:.0f} s. It or its link is down.")
+                    Failure(f"Lost {peer.name}: silent for {SILENCE_S:.0f} s. It or its link is down.")
                 )
 
     def _check_ranks(self, elapsed_s: float) -> None:

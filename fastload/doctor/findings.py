@@ -1,4 +1,4 @@
-"""From a node's facts to problems and their fixes."""
+"""From what is known about a node to problems and their fixes."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The facts about one node that the findings are drawn from."""
+"""What is known about one node. The findings are drawn from it."""
 
 import ctypes.util
 import os

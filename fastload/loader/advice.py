@@ -41,5 +41,5 @@ def starvation_advice(tuner: Tuner, total: Work, images: ImageSet, crop_size: in
         remedies.append(f"give this rank more than its {cores:.3g} cores ({enough})")
     return (
         f"The loader cannot keep up: {starved.wait_s / starved.elapsed_s:.0%} of the time is spent waiting for "
-        f"{workers} worker{'s' * (workers > 1)}. To speed it up, {'; or '.join(remedies)}."
+        f"{workers} worker{'s' if workers > 1 else ''}. To speed it up, {'; or '.join(remedies)}."
     )

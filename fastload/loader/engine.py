@@ -11,7 +11,7 @@ from fastload.beton.layout import JPEG
 from fastload.loader.buffers import BufferPool
 from fastload.loader.image_set import ImageSet
 from fastload.loader.native import render, worker
-from fastload.loader.native.pool import Job, ScratchSizes, WorkerPool
+from fastload.loader.native.pool import Parcel, ScratchSizes, WorkerPool
 from fastload.loader.plan import CROP
 from fastload.loader.recipes import Recipe
 
@@ -31,9 +31,9 @@ class Work(NamedTuple):
     cpu_s: float = 0.0  # the part of that on a core
 
     @classmethod
-    def of(cls, job: Job) -> "Work":
+    def of(cls, parcel: Parcel) -> "Work":
         read_s, decode_s, render_s, cpu_s = (
-            int(job.record[f"{n}_ns"]) / 1e9 for n in ("read", "decode", "render", "cpu")
+            int(parcel.record[f"{n}_ns"]) / 1e9 for n in ("read", "decode", "render", "cpu")
         )
         return cls(read_s, decode_s, render_s, read_s + decode_s + render_s, cpu_s)
 
@@ -102,23 +102,23 @@ class NativeEngine:
             for buffers, (views, size) in zip(self._buffers, self._groups, strict=True)
         ]
         targets = [t.data_ptr() + view * t.stride(0) * t.itemsize for t in crops for view in range(len(t))]
-        job = Job(worker.RENDER, samples, plan, view_targets=np.array(targets, np.int64), output=self._output)
-        job.memory = crops
-        pool.submit(job)
+        parcel = Parcel(worker.RENDER, samples, plan, view_targets=np.array(targets, np.int64), output=self._output)
+        parcel.memory = crops
+        pool.submit(parcel)
 
         def result() -> tuple[list[torch.Tensor], Work]:
-            pool.wait(job)
-            return crops, Work.of(job)
+            pool.wait(parcel)
+            return crops, Work.of(parcel)
 
         return result
 
     def run(self, last_stage: int, samples: NDArray[np.void], plan: NDArray[np.void] | None) -> Work:
         """Reads or decodes into each sample's `target`, and waits."""
         assert self._pool is not None
-        job = Job(last_stage, samples, np.zeros((len(samples), 0), CROP) if plan is None else plan)
-        self._pool.submit(job)
-        self._pool.wait(job)
-        return Work.of(job)
+        parcel = Parcel(last_stage, samples, np.zeros((len(samples), 0), CROP) if plan is None else plan)
+        self._pool.submit(parcel)
+        self._pool.wait(parcel)
+        return Work.of(parcel)
 
     def choose_shrink(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> None:
         if self._may_shrink:

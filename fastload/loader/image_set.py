@@ -81,8 +81,12 @@ class ImageSet:
         row = int(statuses.nonzero()[0][0])
         index = int(indices[row])
         self.beton.value(self.image_field, index)  # This reads it again, to raise with the cause in words.
-        problems = {worker.UNREADABLE: "its storage failed", worker.FAILS_CHECKSUM: "it fails its checksum"}
-        raise self.beton.sample_error(index, problems.get(statuses[row], "its JPEG does not decode to RGB"))
+        if statuses[row] in (worker.UNREADABLE, worker.FAILS_CHECKSUM):
+            raise FastloadError(
+                f"Sample {index} of {self.beton.path} was wrong or missing when it was read, and is whole now. Either "
+                "the file was being overwritten, or its storage is unreliable. Start again once that is over."
+            )
+        raise self.beton.sample_error(index, "its JPEG does not decode to RGB")
 
     def memory_error(self) -> FastloadError:
         """Each worker reserves room for the largest image, so that is the one to name."""

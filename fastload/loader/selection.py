@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import logging
+import math
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,7 @@ from fastload.loader.engine import Engine, NativeEngine, normalisation
 from fastload.loader.image_set import ImageSet
 from fastload.loader.plan import draw_plan
 from fastload.loader.recipes import Recipe
-from fastload.loader.staged import CHUNK_BYTES, LANES, StagedEngine
+from fastload.loader.staged import CHUNK_BYTES, CONVEYORS, StagedEngine
 
 DECODERS = ("auto", "dali", "nvimgcodec", "cpu")  # after "auto", best first
 # Mean grey levels. nvJPEG's arithmetic is not libjpeg-turbo's, but a wrong picture is off by tens.
@@ -61,7 +62,9 @@ def is_installed(decoder: str) -> bool:
 
 def require_installed(decoder: str) -> None:
     if decoder != "auto" and not is_installed(decoder):
-        raise missing_extra(f"The {decoder} decoder", decoder + "-cu12" * (torch.version.cuda or "").startswith("12"))
+        raise missing_extra(
+            f"The {decoder} decoder", decoder + ("-cu12" if (torch.version.cuda or "").startswith("12") else "")
+        )
 
 
 def select_engine(
@@ -154,7 +157,7 @@ def _build(
     make_decoder, details = None, {}
     if name != "cpu":
         kind = importlib.import_module(f"fastload.loader.decoders.{name}").Decoder
-        options = DecoderOptions(-(-threads // LANES))
+        options = DecoderOptions(math.ceil(threads / CONVEYORS))
         if use_triton and (jpegs := _tuning_sample(images)):
             key = name, device, options, tune_threads
             if key not in _tuned:
@@ -163,7 +166,7 @@ def _build(
             options = _tuned[key]
         make_decoder = functools.partial(kind, device, options)
         details = {
-            "decoder_threads": LANES * options.threads,
+            "decoder_threads": CONVEYORS * options.threads,
             "hw_decoder_load": options.hardware_load if use_triton else None,
         }
     engine = StagedEngine(NativeEngine(images, recipe, dtype), device, make_decoder, use_triton)

@@ -1,7 +1,7 @@
-"""The engine for GPUs and for outside decoders: the workers read, and two lanes decode and render.
+"""The engine for GPUs and for outside decoders: the workers read, and two conveyors decode and render.
 
-A lane is a thread with its own decoder and CUDA stream, so one batch decodes while another renders and the training
-step runs. Only lanes ever wait for the device; the consumer's stream waits for an event.
+A conveyor is a thread with its own decoder and CUDA stream, so one batch decodes while another renders and the training
+step runs. Only conveyors ever wait for the device; the consumer's stream waits for an event.
 """
 
 import threading
@@ -22,8 +22,8 @@ from fastload.loader.engine import NativeEngine, Pending, Work
 from fastload.loader.native import worker
 from fastload.transfer import upload
 
-LANES = 2
-# Decoded pixels at a time; a lane holds two such chunks at most. A larger image is rendered by the workers.
+CONVEYORS = 2
+# Decoded pixels at a time; a conveyor holds two such chunks at most. A larger image is rendered by the workers.
 CHUNK_BYTES = 256 << 20
 
 Rows = NDArray[np.intp]
@@ -35,7 +35,7 @@ class StagedEngine:
     ) -> None:
         """Without `make_decoder` the workers decode; without `use_triton` they render."""
         self.native, self.device, self.make_decoder, self.use_triton = native, device, make_decoder, use_triton
-        self._lanes = [_Lane(self) for _ in range(LANES)]  # their decoders and streams outlive a loop
+        self._conveyors = [_Conveyor(self) for _ in range(CONVEYORS)]  # their decoders and streams outlive a loop
         self._threads: list[ThreadPoolExecutor] = []
         self._submitted = 0
         self.fallbacks = 0  # JPEGs that the workers decoded because the decoder refused them, or their chunk
@@ -43,19 +43,19 @@ class StagedEngine:
 
     def set_workers(self, count: int) -> None:
         self.native.set_workers(count)
-        self._threads = self._threads or [ThreadPoolExecutor(1, "fastload-lane") for _ in self._lanes]
+        self._threads = self._threads or [ThreadPoolExecutor(1, "fastload-conveyor") for _ in self._conveyors]
 
     def submit(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:
-        turn = self._submitted % LANES
+        turn = self._submitted % CONVEYORS
         self._submitted += 1
-        future = self._threads[turn].submit(self._lanes[turn].make_batch, samples, plan)
+        future = self._threads[turn].submit(self._conveyors[turn].make_batch, samples, plan)
 
         def result() -> tuple[list[torch.Tensor], Work]:
             crops, ready, work = future.result()
             if ready is not None:
                 consumer = torch.cuda.current_stream(self.device)
                 consumer.wait_event(ready)
-                for tensor in crops:  # allocated on the lane's stream, which must not reuse it under the consumer
+                for tensor in crops:  # allocated on the conveyor's stream, which must not reuse it under the consumer
                     tensor.record_stream(consumer)
             return crops, work
 
@@ -65,13 +65,13 @@ class StagedEngine:
         threads, self._threads = self._threads, []
         for thread in threads:
             thread.shutdown(wait=False, cancel_futures=True)
-        for thread, lane in zip(threads, self._lanes, strict=False):
+        for thread, conveyor in zip(threads, self._conveyors, strict=False):
             thread.shutdown()
-            lane.release(keep=0)
+            conveyor.release(keep=0)
         self.native.stop()
 
 
-class _Lane:
+class _Conveyor:
     def __init__(self, engine: StagedEngine) -> None:
         self._engine, self._native, self._device = engine, engine.native, engine.device
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None

@@ -12,8 +12,7 @@ from fastload.loader import selection
 from fastload.runs import data_files, report, trackers
 from fastload.starting.resolution import Arguments, resolve
 from fastload.training.building import keeping_random_state
-from fastload.training.loop import run_rank
-from fastload.training.run import RunRequest
+from fastload.training.request import RunRequest, carry_out
 from fastload.training.samples import Source, images_of, noun_for, samples_of
 from fastload.training.settings import RunSettings
 
@@ -45,7 +44,7 @@ def train(
     del source  # Each rank opens its own.
     request = RunRequest(method, settings, data, eval_files, out, stop_after, extend, profile)
     with _reporting_failure(out):
-        launch.run(run_rank, (request,), facts, stops_gracefully=True)
+        launch.run(carry_out, (request,), facts, stops_gracefully=True)
     return out
 
 

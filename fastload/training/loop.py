@@ -13,7 +13,8 @@ from fastload.training.feed import phase_of
 from fastload.training.monitor import Monitor
 from fastload.training.pace import Pace
 from fastload.training.profiling import profiling
-from fastload.training.run import Run, RunRequest
+from fastload.training.request import RunRequest
+from fastload.training.run import Run
 from fastload.training.topology import Topology
 from fastload.training.votes import Votes
 

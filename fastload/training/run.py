@@ -3,8 +3,6 @@
 import math
 import secrets
 from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
 
 from fastload.errors import FastloadError, UsageError
@@ -17,28 +15,14 @@ from fastload.training.evaluator import Evaluator
 from fastload.training.feed import Feed
 from fastload.training.health import divergence, signs_of_divergence
 from fastload.training.learner import Learner
-from fastload.training.method import Method
 from fastload.training.overview import overview
 from fastload.training.persistence import RunFolder
 from fastload.training.recorder import Recorder
+from fastload.training.request import RunRequest
 from fastload.training.samples import Source, noun_for, open_source, samples_of
 from fastload.training.settings import RunSettings
 from fastload.training.signature import Signature
 from fastload.training.topology import Topology
-
-
-@dataclass(frozen=True)
-class RunRequest:
-    """What each rank is asked to do."""
-
-    method: Method
-    settings: RunSettings
-    data: Path | None
-    eval_files: tuple[Path, Path] | None  # These are the bank and the queries of the k-NN.
-    out: Path
-    stop_after: int | None = None
-    extend: bool = False
-    profile: bool = False
 
 
 class Run:

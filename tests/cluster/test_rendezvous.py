@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fastload import FastloadError
-from fastload.cluster import links, outside, rendezvous
+from fastload.cluster import outside, rendezvous, sockets
 from tests.commands import free_address, wait_until
 
 
 @pytest.fixture
 def meet():
-    address = links.resolve(free_address())
+    address = sockets.resolve(free_address())
     with ThreadPoolExecutor(4) as threads:
 
         def start(nodes=2, rank=None, timeout_s=30, **facts):
@@ -61,7 +61,7 @@ def test_a_port_in_use_is_named(meet, monkeypatch):
 @pytest.mark.parametrize("text", ["127.0.0.1:0", "127.0.0.1:http", ":5", "0.0.0.0"])
 def test_wrong_addresses(text):
     with pytest.raises(FastloadError, match="--addr"):
-        links.resolve(text)
+        sockets.resolve(text)
 
 
 SLURM = {"SLURM_PROCID": "9", "SLURM_NTASKS": "16", "SLURM_LOCALID": "1", "SLURM_NNODES": "2", "SLURM_JOB_ID": "4007"}

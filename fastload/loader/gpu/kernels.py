@@ -123,8 +123,8 @@ def resize(
     pixels, pitch = tl.load(picture).to(tl.pointer_type(tl.uint8)), tl.load(picture + 1)
     shrink, row = tl.load(picture + 2).to(tl.float32), tl.load(picture + 3)
     crop = crops + (row * views + first_view + tl.program_id(1)) * _COLUMNS
-    lanes, tiles = tl.arange(0, TILE), tl.cdiv(size, TILE)
-    ys, xs = tl.program_id(2) // tiles * TILE + lanes, tl.program_id(2) % tiles * TILE + lanes
+    in_tile, tiles = tl.arange(0, TILE), tl.cdiv(size, TILE)
+    ys, xs = tl.program_id(2) // tiles * TILE + in_tile, tl.program_id(2) % tiles * TILE + in_tile
     unflipped = tl.where(tl.load(crop + _FLIP) != 0, size - 1 - tl.minimum(xs, size - 1), tl.minimum(xs, size - 1))
     x_centres, x_stretch, left, right = _axis(crop, unflipped, shrink)
     y_centres, y_stretch, top, bottom = _axis(crop + 1, tl.minimum(ys, size - 1), shrink)
@@ -136,11 +136,11 @@ def resize(
     )
     x_sums = tl.zeros((TILE,), tl.float32)
     for x in range(left, right, TILE):
-        columns = x + lanes
+        columns = x + in_tile
         reds, greens, blues = tl.zeros_like(red), tl.zeros_like(red), tl.zeros_like(red)
         y_sums = tl.zeros((TILE,), tl.float32)
         for y in range(top, bottom, TILE):
-            rows = y + lanes
+            rows = y + in_tile
             y_weights = _cubic(rows[None, :] + 0.5 - y_centres[:, None], y_stretch, rows[None, :] < bottom)
             y_sums += tl.sum(y_weights.to(tl.float32), 1)
             source = pixels + rows[:, None] * pitch + 3 * columns[None, :]
@@ -219,10 +219,10 @@ def finish(
     """Blur, solarise, and byte × scale + bias. Grid: (crops, channels, tiles)."""
     number, channel = tl.program_id(0).to(tl.int64), tl.program_id(1)
     crop = crops + (number % batch * views + first_view + number // batch) * _COLUMNS
-    plane, lanes, tiles = (3 * number + channel) * (size * size), tl.arange(0, TILE), tl.cdiv(size, TILE)
+    plane, in_tile, tiles = (3 * number + channel) * (size * size), tl.arange(0, TILE), tl.cdiv(size, TILE)
     top, left = tl.program_id(2) // tiles * TILE, tl.program_id(2) % tiles * TILE
-    places = plane + (top + lanes[:, None]) * size + left + lanes[None, :]
-    visible = (top + lanes[:, None] < size) & (left + lanes[None, :] < size)
+    places = plane + (top + in_tile[:, None]) * size + left + in_tile[None, :]
+    visible = (top + in_tile[:, None] < size) & (left + in_tile[None, :] < size)
     sigma = tl.load(crop + _SIGMA).to(tl.float32, bitcast=True)
     if sigma > 0:
         around = tl.arange(0, 2 * TILE) - 4
@@ -231,8 +231,10 @@ def finish(
         )
         tile = tl.load(source, (around[:, None] < TILE + 4) & (around[None, :] < TILE + 4), 0).to(tl.float16)
         total = tl.sum(_gaussian(around, sigma).to(tl.float32))
-        rows = tl.dot(_gaussian(around[None, :] - lanes[:, None], sigma), tile) / total
-        levels = tl.floor(tl.dot(rows.to(tl.float16), _gaussian(around[:, None] - lanes[None, :], sigma)) / total + 0.5)
+        rows = tl.dot(_gaussian(around[None, :] - in_tile[:, None], sigma), tile) / total
+        levels = tl.floor(
+            tl.dot(rows.to(tl.float16), _gaussian(around[:, None] - in_tile[None, :], sigma)) / total + 0.5
+        )
     else:
         levels = tl.load(staged + places, visible, 0).to(tl.float32)
     if tl.load(crop + _SOLARIZE) != 0:

@@ -53,20 +53,20 @@ def _grey(red: int, plane_pitch: int) -> Any:
 
 @kernel
 def _mean_grey(planes: int, plane_pitch: int, count: int) -> int:
-    lanes = simd.lane_numbers()
-    totals = lanes * 0
+    elements = simd.element_numbers()
+    totals = elements * 0
     for x in range(0, count, 32):
         grey = _grey(planes + x, plane_pitch)
         if count - x < 32:
             for byte in range(4):
-                grey = simd.where(lanes * 4 + byte < count - x, grey, grey & ~(255 << 8 * byte))
+                grey = simd.where(elements * 4 + byte < count - x, grey, grey & ~(255 << 8 * byte))
         pairs = (grey & 0xFF00FF) + ((grey >> 8) & 0xFF00FF)
         totals = totals + (pairs & 0xFFFF) + (pairs >> 16)
     after_planes = planes + round_up(count, 32)
     simd.store(after_planes, totals)
     total = 0
-    for lane in range(8):
-        total += pointer(after_planes, np.int32)[lane]
+    for element in range(8):
+        total += pointer(after_planes, np.int32)[element]
     return (total + count // 2) // count
 
 
@@ -79,7 +79,7 @@ def _blend(pixels: Any, other: Any, factor: float) -> Any:
 
 @kernel
 def _blend_with_level(planes: int, plane_pitch: int, count: int, factor: float, level: int) -> None:
-    levels = simd.lane_numbers() * 0 + level * 0x01010101
+    levels = simd.element_numbers() * 0 + level * 0x01010101
     for plane in range(planes, planes + 3 * plane_pitch, plane_pitch):
         for x in range(plane, plane + count, 32):
             simd.store(x, _blend(simd.load(x), levels, factor))

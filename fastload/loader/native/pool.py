@@ -1,4 +1,4 @@
-"""The Python side of the workers: starting them, posting jobs and waiting for results."""
+"""The Python side of the workers: starting them, posting parcels and waiting for results."""
 
 import ctypes
 import os
@@ -35,13 +35,13 @@ def aligned_bytes(count: int) -> NDArray[np.uint8]:
     return block[-address_of(block) % 64 :][:count]
 
 
-class Job:
+class Parcel:
     """One batch's work. It keeps alive every array that the workers are given the address of."""
 
     def __init__(self, last_stage: int, samples: NDArray[np.void], plan: NDArray[np.void], **arrays: NDArray[Any]):
         self.samples, self.plan, self._arrays = samples, plan, arrays
         self.memory: object = None  # what the targets point into
-        self.record = np.zeros((), worker.JOB)
+        self.record = np.zeros((), worker.PARCEL)
         self.record["last_stage"] = last_stage
         self.record["count"], self.record["views"] = plan.shape
         for name, array in {"samples": samples, "plan": plan, **arrays}.items():
@@ -62,7 +62,7 @@ class WorkerPool:
         self._poller.register(self._reports, select.POLLIN)
         self._reading = threading.Lock()
         self._threads: list[threading.Thread] = []
-        self._running: dict[int, Job] = {}
+        self._running: dict[int, Parcel] = {}
         self._failure: BaseException | None = None
         self._owner: int | None = os.getpid()
 
@@ -77,15 +77,15 @@ class WorkerPool:
             leaving, self.size = self.size - size, size
             os.write(self._post_ticket, _TICKET.pack(0) * leaving)
 
-    def submit(self, job: Job) -> None:
-        tickets = min(self.size, len(job.samples))
+    def submit(self, parcel: Parcel) -> None:
+        tickets = min(self.size, len(parcel.samples))
         if tickets:
-            job.record["tickets_left"] = tickets
-            self._running[job.address] = job
-            os.write(self._post_ticket, _TICKET.pack(job.address) * tickets)
+            parcel.record["tickets_left"] = tickets
+            self._running[parcel.address] = parcel
+            os.write(self._post_ticket, _TICKET.pack(parcel.address) * tickets)
 
-    def wait(self, job: Job) -> None:
-        while job.address in self._running:
+    def wait(self, parcel: Parcel) -> None:
+        while parcel.address in self._running:
             if self._owner != os.getpid():
                 raise FastloadError("This loop's workers are gone: it was closed or forked. Start a new loop.")
             if self._failure:
@@ -94,7 +94,7 @@ class WorkerPool:
                     raise self._failure
                 raise FastloadError(f"A loader worker died: {self._failure!r}") from self._failure
             with self._reading:
-                if job.address in self._running and self._poller.poll(200):
+                if parcel.address in self._running and self._poller.poll(200):
                     for (address,) in _TICKET.iter_unpack(os.read(self._reports, 4096)):
                         del self._running[address]
 
@@ -108,8 +108,8 @@ class WorkerPool:
             os.close(descriptor)
 
     def _abandon(self) -> None:
-        for job in list(self._running.values()):
-            job.record["count"] = 0
+        for parcel in list(self._running.values()):
+            parcel.record["count"] = 0
         os.write(self._post_ticket, _TICKET.pack(0) * len(self._threads))
         for thread in self._threads:
             thread.join()

@@ -67,7 +67,7 @@ def _axis_filter(table: int, start: float, length: float, resized: int, offset: 
     most_pairs = (math.ceil(4 * stretch + 0.05) + 1) // 2  # the margin covers float32 rounding of the centres
     pitch = 4 * round_up(size, 8)
     for output in range(0, size, 8):
-        centres = simd.to_floats(simd.lane_numbers()) * scale + (start + (offset + output + 0.5) * scale)
+        centres = simd.to_floats(simd.element_numbers()) * scale + (start + (offset + output + 0.5) * scale)
         firsts = simd.maximum(simd.to_ints(centres + (0.5 - 2 * stretch)), math.floor(start))
         firsts = simd.minimum(firsts, math.ceil(start + length) - 1)
         ends = simd.minimum(simd.to_ints(centres + (0.5 + 2 * stretch)), math.ceil(start + length))

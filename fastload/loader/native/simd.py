@@ -4,7 +4,7 @@
     Floats  8 × float32
     Sums    32 × int32, one per byte of an Ints, in an order that only `weighted_pair` and `narrow` know
 
-Operators work lane by lane, and a scalar operand stands for all lanes. Two functions name AVX2 instructions,
+Operators work element by element, and a scalar operand stands for all elements. Two functions name AVX2 instructions,
 because LLVM does not find them by itself; their portable forms give the same bits.
 """
 
@@ -24,8 +24,8 @@ _BYTES, _SHORTS = ir.VectorType(_I8, 32), ir.VectorType(_I16, 16)
 
 
 class Vector(types.Type):  # type: ignore[misc]
-    def __init__(self, name: str, scalar: Any, element: Any, lanes: int) -> None:
-        self.scalar, self.llvm = scalar, ir.VectorType(element, lanes)
+    def __init__(self, name: str, scalar: Any, element: Any, elements: int) -> None:
+        self.scalar, self.llvm = scalar, ir.VectorType(element, elements)
         super().__init__(name)
 
 
@@ -41,13 +41,13 @@ SUMS = Vector("Sums", types.int32, _I32, 32)
 _FLAGS = Vector("Flags", types.boolean, ir.IntType(1), 8)
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(lanes)), list(lanes)))
+def _shuffle(builder: Any, first: Any, second: Any, elements: Sequence[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(elements)), list(elements)))
 
 
-def _splat(builder: Any, scalar: Any, lanes: int) -> Any:
+def _splat(builder: Any, scalar: Any, elements: int) -> Any:
     single = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), None), scalar, _I32(0))
-    return _shuffle(builder, single, single, [0] * lanes)
+    return _shuffle(builder, single, single, [0] * elements)
 
 
 def _operands(context: Any, builder: Any, vector: Vector, kinds: Any, values: Any) -> list[Any]:
@@ -84,11 +84,11 @@ def _choice(symbol: str) -> list[Any]:
 
 
 def minimum(left: Any, right: Any) -> Any:
-    """Lane by lane. Compiled code only."""
+    """Element by element. Compiled code only."""
 
 
 def maximum(left: Any, right: Any) -> Any:
-    """Lane by lane. Compiled code only."""
+    """Element by element. Compiled code only."""
 
 
 _define(operator.add, ir.IRBuilder.add, ir.IRBuilder.fadd)
@@ -128,7 +128,7 @@ def _interleave(builder: Any, first: Any, second: Any, unit_bytes: int) -> list[
     count = 32 // unit_bytes
     first, second = (builder.bitcast(v, ir.VectorType(ir.IntType(8 * unit_bytes), count)) for v in (first, second))
     low = [half + unit + side for half in (0, count // 2) for unit in range(count // 4) for side in (0, count)]
-    return [_shuffle(builder, first, second, [lane + part for lane in low]) for part in (0, count // 4)]
+    return [_shuffle(builder, first, second, [element + part for element in low]) for part in (0, count // 4)]
 
 
 @intrinsic
@@ -138,7 +138,7 @@ def load(_: Any, address: Any) -> Any:
 
 @intrinsic
 def load_widened(_: Any, address: Any) -> Any:
-    """Eight bytes, one to a lane."""
+    """Eight bytes, one to an element."""
     eight = ir.VectorType(_I8, 8)
     return _typed(INTS(types.int64), lambda b, address: b.zext(b.load(_at(b, address, eight), align=1), INTS.llvm))
 
@@ -163,7 +163,7 @@ def stream(_: Any, address: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def lane_numbers(_: Any) -> Any:
+def element_numbers(_: Any) -> Any:
     return _typed(INTS(), lambda _: ir.Constant(INTS.llvm, list(range(8))))
 
 

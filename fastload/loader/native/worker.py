@@ -1,8 +1,8 @@
 """A worker thread's whole life, in compiled code.
 
-Workers block on a pipe of tickets. A ticket is a job's address, or 0 to leave. All holders of a job's tickets claim
-its samples one by one, so the oldest batch always has every worker. Whoever returns the last ticket reports the job
-on a second pipe; after that no worker touches it.
+Workers block on a pipe of tickets. A ticket is the address of a parcel of samples, or 0 to leave. All holders of a
+parcel's tickets claim its samples one by one, so the oldest batch always has every worker. Whoever returns the last
+ticket reports the parcel on a second pipe; after that no worker touches it.
 """
 
 import time
@@ -18,11 +18,11 @@ from fastload.loader.native.memory import atomic_add, call, copy_bytes, pointer,
 from fastload.loader.native.render import OUTPUT, render
 from fastload.loader.plan import CROP
 
-READ, DECODE, RENDER = range(3)  # a job's last stage
+READ, DECODE, RENDER = range(3)  # a parcel's last stage
 IN_MEMORY = 2  # an image mode beside JPEG and RAW: `pointer` is the address of RGB pixels
 UNREADABLE, UNDECODABLE, FAILS_CHECKSUM = 1, 2, 3  # a sample's status
 
-# `target` receives the stored bytes of a READ job, or the pixels of a DECODE job.
+# `target` receives the stored bytes of a READ parcel, or the pixels of a DECODE parcel.
 # `checksum` covers the stored bytes and then the `row_bytes` at the address `row`. That is 0 for FFCV's files.
 SAMPLE = np.dtype(
     [(name, "i8") for name in ("pointer", "length", "mode", "width", "height", "shrink", "target", "status")]
@@ -30,7 +30,7 @@ SAMPLE = np.dtype(
 )
 COUNTERS = ("claimed", "tickets_left", "read_ns", "decode_ns", "render_ns", "cpu_ns")  # changed atomically
 # `view_targets` points to the address of each view's (samples, 3, size, size) block.
-JOB = np.dtype(
+PARCEL = np.dtype(
     [(name, "i8") for name in (*COUNTERS, "last_stage", "count", "samples", "views", "plan", "view_targets", "output")]
 )
 LIBC = ("read", "write", "pread", "clock_gettime")
@@ -53,11 +53,11 @@ def serve(address: int) -> None:
         ticket = worker["ticket"]
         if received == 0 or ticket == 0:
             return
-        job = record(ticket, 0, JOB)
+        parcel = record(ticket, 0, PARCEL)
         cpu_started = _now(address, _CPU)
         row = atomic_add(ticket + _CLAIMED, 1)
-        while row < job["count"]:
-            record(job["samples"], row, SAMPLE)["status"] = _process(address, ticket, row)
+        while row < parcel["count"]:
+            record(parcel["samples"], row, SAMPLE)["status"] = _process(address, ticket, row)
             row = atomic_add(ticket + _CLAIMED, 1)
         atomic_add(ticket + _CPU_NS, _now(address, _CPU) - cpu_started)
         if atomic_add(ticket + _TICKETS_LEFT, -1) == 1:
@@ -91,11 +91,11 @@ def _checksum(worker: Any, stored: int, sample: Any) -> Any:
 
 
 @kernel
-def _needed_box(job: Any, row: int, shrink: int) -> tuple[int, int, int, int]:
+def _needed_box(parcel: Any, row: int, shrink: int) -> tuple[int, int, int, int]:
     left = top = 1 << 30
     right = bottom = 0
-    for view in range(job["views"]):
-        crop = record(job["plan"], row * job["views"] + view, CROP)
+    for view in range(parcel["views"]):
+        crop = record(parcel["plan"], row * parcel["views"] + view, CROP)
         left = crop["left"] if crop["left"] < left else left
         top = crop["top"] if crop["top"] < top else top
         right = crop["left"] + crop["width"] if crop["left"] + crop["width"] > right else right
@@ -105,11 +105,11 @@ def _needed_box(job: Any, row: int, shrink: int) -> tuple[int, int, int, int]:
 
 @stage
 def _process(address: int, ticket: int, row: int) -> int:
-    worker, job = record(address, 0, WORKER), record(ticket, 0, JOB)
-    sample = record(job["samples"], row, SAMPLE)
+    worker, parcel = record(address, 0, WORKER), record(ticket, 0, PARCEL)
+    sample = record(parcel["samples"], row, SAMPLE)
     started = _now(address, _WALL)
-    pixels = worker["pixels"] if job["last_stage"] == RENDER else sample["target"]
-    stored = worker["stored"] if sample["mode"] == JPEG and job["last_stage"] != READ else pixels
+    pixels = worker["pixels"] if parcel["last_stage"] == RENDER else sample["target"]
+    stored = worker["stored"] if sample["mode"] == JPEG and parcel["last_stage"] != READ else pixels
     if sample["mode"] == IN_MEMORY:  # copied, since the renderer reads a little beyond an image
         copy_bytes(pixels, sample["pointer"], sample["length"])
     elif not _read(worker, stored, sample["pointer"], sample["length"]):
@@ -118,24 +118,24 @@ def _process(address: int, ticket: int, row: int) -> int:
         return FAILS_CHECKSUM
     read = _now(address, _WALL)
     atomic_add(ticket + _READ_NS, read - started)
-    if job["last_stage"] == READ:
+    if parcel["last_stage"] == READ:
         return 0
 
     shrink, width = sample["shrink"], sample["width"]
     if sample["mode"] == JPEG:
-        decoder, box = record(worker["decoder"], 0, jpeg.DECODER), _needed_box(job, row, shrink)
+        decoder, box = record(worker["decoder"], 0, jpeg.DECODER), _needed_box(parcel, row, shrink)
         if not jpeg.decode(decoder, stored, sample["length"], width, sample["height"], shrink, box, pixels):
             return UNDECODABLE
     decoded = _now(address, _WALL)
     atomic_add(ticket + _DECODE_NS, decoded - read)
-    if job["last_stage"] == DECODE:
+    if parcel["last_stage"] == DECODE:
         return 0
 
-    output, pitch = record(job["output"], 0, OUTPUT), 3 * ((width + shrink - 1) // shrink)
-    for view in range(job["views"]):
-        crop = record(job["plan"], row * job["views"] + view, CROP)
+    output, pitch = record(parcel["output"], 0, OUTPUT), 3 * ((width + shrink - 1) // shrink)
+    for view in range(parcel["views"]):
+        crop = record(parcel["plan"], row * parcel["views"] + view, CROP)
         target = (
-            pointer(job["view_targets"], np.int64)[view] + row * 3 * crop["size"] * crop["size"] * output["itemsize"]
+            pointer(parcel["view_targets"], np.int64)[view] + row * 3 * crop["size"] * crop["size"] * output["itemsize"]
         )
         render(target, output, pixels, pitch, shrink, crop, worker["scratch"])
     atomic_add(ticket + _RENDER_NS, _now(address, _WALL) - decoded)

@@ -1,6 +1,6 @@
 """Addresses, and the JSON-lines connections between the nodes' launchers.
 
-These are plain sockets because a TCPStore call can block far beyond its timeout on a dead link.
+These are plain sockets because a TCPStore call can block far beyond its timeout on a dead peer.
 """
 
 import ipaddress
@@ -68,7 +68,7 @@ def interface_towards(text: str | None) -> str | None:
         return None
 
 
-class Link:
+class Peer:
     """Never raises and never blocks for long: a broken connection only sets `closed`."""
 
     def __init__(self, connection: socket.socket, name: str) -> None:
