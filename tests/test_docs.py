@@ -12,6 +12,7 @@ import yaml
 
 from fastload import cli
 from fastload.methods.dinov2.settings import Dinov2Settings
+from fastload.starting.finding import BUILT_IN
 from fastload.training import config_files
 from tests.commands import finished, started
 
@@ -43,7 +44,11 @@ def test_commands_parse():
     assert len(lines) > 10
     for _, name, *arguments in lines:
         parsed = typer.main.get_command(cli.app).commands[name].make_context(name, arguments).params
-        Dinov2Settings(**config_files.parse_assignments(parsed.get("assignments") or ()))
+        preset = (
+            config_files.read_config(parsed["config"]) if parsed.get("config") in config_files.preset_names() else {}
+        )
+        method = BUILT_IN[parsed.get("method") or "dinov2"]
+        method.Settings(**config_files.merged(preset, config_files.parse_assignments(parsed.get("assignments") or ())))
 
 
 def test_settings_files_are_valid(tmp_path):
@@ -53,8 +58,11 @@ def test_settings_files_are_valid(tmp_path):
 
 
 def test_every_setting_and_preset_is_documented():
-    words = set(re.findall(r"[\w-]+", (ROOT / "docs/training.md").read_text()))
-    assert {key.rpartition(".")[2] for key in Dinov2Settings.dotted_keys()} | set(config_files.preset_names()) <= words
+    words = set(
+        re.findall(r"[\w-]+", "".join((ROOT / f"docs/{page}.md").read_text() for page in ("training", "distilling")))
+    )
+    keys = [key for method in BUILT_IN.values() for key in method.Settings.dotted_keys()]
+    assert {key.rpartition(".")[2] for key in keys} | set(config_files.preset_names()) <= words
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -15,6 +15,14 @@ from fastload.training.learner import MicroBatch
 from fastload.training.topology import Topology
 
 
+class DataFailure(FastloadError):
+    """All ranks raise it together, before they apply `step`."""
+
+    def __init__(self, step: int, *lines: str) -> None:
+        super().__init__(*lines)
+        self.step = step
+
+
 class DataGuard:
     def __init__(self, batches: Iterator[MicroBatch], topology: Topology, can_save: bool) -> None:
         """Nodes that take local steps can save only at a merge. For them a failure ends the run at once."""
@@ -34,13 +42,12 @@ class DataGuard:
                     self._counting = dist.all_reduce(self._failures, group=self._topology.control_group, async_op=True)
             yield batch
 
-    def failure(self) -> FastloadError | None:
-        """That of any rank, in the step just taken. All ranks must call this."""
+    def raise_any_failure(self, step: int) -> None:
+        """Of any rank, in the micro-batches just taken. All ranks must call this."""
         if self._counting:
             self._counting.wait()
-        if not self._failures[0]:
-            return None
-        return FastloadError(*next(filter(None, self._topology.gather(self._error and self._error.lines))))
+        if self._failures[0]:
+            raise DataFailure(step, *next(filter(None, self._topology.gather(self._error and self._error.lines))))
 
     def _next(self) -> MicroBatch:
         if self._error is None:

@@ -8,7 +8,7 @@ import torch
 from fastload.cluster.hangs import HangWatch
 from fastload.errors import FastloadError
 from fastload.terminal import progress
-from fastload.training.data_guard import DataGuard
+from fastload.training.data_guard import DataFailure, DataGuard
 from fastload.training.feed import phase_of
 from fastload.training.monitor import Monitor
 from fastload.training.pace import Pace
@@ -33,16 +33,11 @@ def take_steps(run: Run, watch: HangWatch) -> tuple[int, bool]:
         for step in cadence.steps:
             done, phase = step + 1, phase_of(run.phases, step)
             with pace.step(done, has_new_shapes=step == phase.steps.start):
-                gradient, statistics = learner.accumulate_gradients(guard.take(len(phase.slots)), len(phase.slots))
-                if not (failure := guard.failure()):
-                    monitor.record(learner.update(gradient, statistics, step, cadence.should_merge(done)))
-                    del gradient  # Otherwise the next step would hold two.
-                    votes.exchange()
-                    duties = cadence.duties(done, votes, run.evaluator.is_possible)
-                    # Making a line waits for the device, so it is where a hung GPU shows.
-                    line = monitor.line(done, phase, run.feed.wait_s) if duties.log else None
-            if failure:
-                run.save_and_fail(step, failure)
+                monitor.record(_take_step(run, guard, step, len(phase.slots)))
+                votes.exchange()
+                duties = cadence.duties(done, votes, run.evaluator.is_possible)
+                # Making a line waits for the device, so it is where a hung GPU shows.
+                line = monitor.line(done, phase, run.feed.wait_s) if duties.log else None
             note_steps(done)
             if line is None:
                 continue
@@ -63,6 +58,12 @@ def take_steps(run: Run, watch: HangWatch) -> tuple[int, bool]:
     return done, is_complete
 
 
+def _take_step(run: Run, guard: DataGuard, step: int, micro_batches: int) -> torch.Tensor:
+    gradient, statistics = run.learner.accumulate_gradients(guard.take(micro_batches), micro_batches)
+    guard.raise_any_failure(step)
+    return run.learner.update(gradient, statistics, step, merge=run.cadence.should_merge(step + 1))
+
+
 def train(run: Run, watch: HangWatch) -> None:
     run.begin()
     done, total = run.cadence.steps.start, run.cadence.total_steps
@@ -72,7 +73,10 @@ def train(run: Run, watch: HangWatch) -> None:
         return
     is_complete = run.evaluate(done, {}) if owes_evaluation else True
     if is_complete and run.cadence.steps:
-        done, is_complete = take_steps(run, watch)
+        try:
+            done, is_complete = take_steps(run, watch)
+        except DataFailure as failure:
+            run.save_and_fail(failure.step, failure)
     run.end(done, is_finished=is_complete and done == total)
 
 

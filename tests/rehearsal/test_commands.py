@@ -1,6 +1,7 @@
 """The commands, rehearsed on the stand-in GPU. All that it computes reads back as 0."""
 
 import json
+import sys
 
 import pytest
 
@@ -63,3 +64,11 @@ def test_doctor_on_two_gpus(labelled):
         report = json.loads(finished(processes)[0][0])
     assert (report["device"], report["ranks_per_node"], report["loader"]["renderer"]) == ("cuda", 2, "triton")
     assert report["links"]["inside"]["gbit_per_s"] > 0
+
+
+def test_the_other_methods(labelled, tmp_path):
+    command = [sys.executable, "-m", "tests.rehearsal.other_methods", labelled, tmp_path]
+    with started(command, env=environment(gpus=2)) as processes:
+        [(_, log)] = finished(processes)
+    assert (log.count("on cuda, bf16, eager"), log.count("Finished")) == (3, 3)
+    assert metric_lines(tmp_path / "distilled")[-1]["knn_top1_teacher"] == 0
