@@ -54,7 +54,8 @@ class Archives:
 
     def announce(self, paths: list[Path]) -> None:
         if compressed := [path for path in paths if Span(str(path), 0, 6).read().startswith(_COMPRESSED)]:
-            size = int(1.1 * sum(path.stat().st_size for path in compressed))  # images hardly compress
+            # Images hardly compress, so they unpack to little more than the archives' size.
+            size = int(1.1 * sum(path.stat().st_size for path in compressed))
             self._tell(self._scratch.reserve(size, f"{len(compressed)} compressed archive(s)"))
 
     def members(self, path: Path) -> tuple[list[Item], list[Item]]:
@@ -70,9 +71,8 @@ class Archives:
                 file.seek(0)
                 for item in self._zip_members(path) if is_zip else self._tar_members(file, str(path), 0, ""):
                     self._count_one()
-                    is_label = item.name.endswith(
-                        (".cls", ".json")
-                    )  # These are many, so their bytes are not looked at.
+                    # Label files are numerous, so their bytes are not checked for being an image.
+                    is_label = item.name.endswith((".cls", ".json"))
                     is_image = item.key and not is_label and may_be_image(item.name, partial(self.head, item))
                     (images if is_image else others).append(item)
         except (*_DAMAGE, OSError) as error:
@@ -91,14 +91,14 @@ class Archives:
             raise BadImageError("it is a link to nothing")
         archive, info = item.key
         try:
-            with self._opening:  # ZipFile counts its open members without a lock
+            with self._opening:  # ZipFile counts its open members without a lock of its own.
                 member = archive.open(info)
             try:
                 return member.read(most)
             finally:
                 with self._opening:
                     member.close()
-        except (*_DAMAGE, RuntimeError) as error:  # also an encrypted member, or an unknown compression
+        except (*_DAMAGE, RuntimeError) as error:  # An encrypted member or an unknown compression raises RuntimeError.
             raise BadImageError(f"cannot be unpacked: {str(error).replace(repr(info), 'it')}") from None
 
     def head(self, item: Item) -> bytes:
@@ -120,14 +120,15 @@ class Archives:
         seen: dict[str, Item] = {}
         with tarfile.open(fileobj=file, mode="r:" if in_place else "r:*") as archive:
             while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
+                # Otherwise tarfile would keep every member's header in memory.
+                archive.members.clear()  # type: ignore[attr-defined]
                 name = _clean(member.name)
                 if name and (member.islnk() or member.issym()):
                     target = posixpath.join(posixpath.dirname(member.name) if member.issym() else "", member.linkname)
                     if linked := seen.get(posixpath.normpath(target)):
                         yield linked._replace(name=prefix + name)
                     else:
-                        yield Item(prefix + name, None, 0)  # a link to nothing
+                        yield Item(prefix + name, None, 0)  # An item without a key is a link to nothing.
                 if not (name and member.isfile()):
                     continue
                 content: Any = archive.extractfile(member)

@@ -21,7 +21,8 @@ def read(text: str, name: str) -> Labels:
         # The outlines are most of the file. Dropping them while parsing saves gigabytes.
         document = json.loads(text, object_hook=lambda record: {key: record[key] for key in record.keys() & _KEPT_KEYS})
         categories = _category_names(document["categories"])
-        areas: dict[Any, dict[str, float]] = defaultdict(dict)  # of each image's largest object in each category
+        # For each image and category, this holds the area of the largest object.
+        areas: dict[Any, dict[str, float]] = defaultdict(dict)
         for annotation in document.get("annotations", ()):
             own, category = areas[annotation["image_id"]], categories[annotation["category_id"]]
             own[category] = max(own.get(category, 0.0), float(annotation.get("area") or 0))

@@ -67,7 +67,8 @@ def convert(
     tell: Callable[[str], None] = (lambda _: None) if quiet else say
     if path is None and isinstance(table, Path):
         raise UsageError("A labels file goes with a path. A data set gives its own labels.")
-    if not overwrite and not any(folder.glob("*.beton.journal")):  # at once: listing a source can take minutes
+    # This is checked before the source is listed, because listing can take minutes.
+    if not overwrite and not any(folder.glob("*.beton.journal")):
         _refuse_to_replace(folder, [])
 
     reading = Reading(table, labels_encoding, folder, on_error == "skip-unreadable", quiet)
@@ -147,7 +148,7 @@ def _publish(folder: Path, writers: list[SplitWriter]) -> None:
     for path in (folder / f"{name}.beton" for name in SPLITS):
         if path in written:
             publish(written[path].partial_path, path)
-        else:  # of the conversion that is being overwritten
+        else:  # A file of this name is left from the conversion that is being overwritten.
             path.unlink(missing_ok=True)
     for writer in writers:
         writer.discard()

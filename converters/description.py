@@ -13,9 +13,8 @@ def describe(source: Source, name: object, wants_labels: bool) -> list[str]:
     lines = [f"Read {name} as {source.layout}. {splits}."]
     fields = [f"the field {field!r} of {count:,} samples" for field, count in sorted(source.unused_fields.items())]
     if unused := [*fields, *kinds(source.others)]:
-        has_table = any(
-            item.name.endswith(_TABLE_SUFFIXES) and "metadata." not in item.name for item in source.others
-        )  # A metadata file has been tried, and has a note of its own.
+        # A metadata file needs no hint, because it has already been tried and has a note of its own.
+        has_table = any(item.name.endswith(_TABLE_SUFFIXES) and "metadata." not in item.name for item in source.others)
         hint = (
             " If a table has the labels, name it with --labels."
             if has_table and wants_labels and not source.classes

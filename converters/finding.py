@@ -11,11 +11,11 @@ from fastload.converters.source import Item
 
 AMBIGUOUS = -1
 
-Find = Callable[[str], int | None]  # from a row's path to an index among the items
+Find = Callable[[str], int | None]  # It maps a row's path to an index among the items.
 
 
 def _parts(path: str) -> list[str]:
-    if not path.isascii():  # in an ASCII locale, a file's UTF-8 name arrives as escaped bytes
+    if not path.isascii():  # In an ASCII locale, a file's UTF-8 name arrives as escaped bytes.
         with suppress(UnicodeError):
             path = path.encode(errors="surrogateescape").decode()
     return [part for part in unicodedata.normalize("NFC", path).replace("\\", "/").split("/") if part not in ("", ".")]
@@ -60,7 +60,7 @@ class Finder:
                     len(parts := _parts(item.name)) >= depth
                     and (key := simplify("/".join(parts[-depth:]))) not in whole
                 ):
-                    is_whole = len(parts) == depth and not loose  # an exact path beats the end of a longer one
+                    is_whole = len(parts) == depth and not loose  # An exact path wins over the end of a longer one.
                     table[key] = AMBIGUOUS if key in table and not is_whole else index
                     if is_whole:
                         whole.add(key)

@@ -17,7 +17,8 @@ class Folder:
 
     def __init__(self, root: Path, output: Path, count_one: Callable[[], None], skips_unreadable: bool) -> None:
         self.root, self._count_one, self._skips_unreadable = root, count_one, skips_unreadable
-        self.files: list[Item] = []  # what may be images; a `key` is the reason why one cannot be read
+        # These files may be images. If one has a `key`, that is the reason why it cannot be read.
+        self.files: list[Item] = []
         self.others: list[Item] = []
         self.folders: list[str] = []
         self.notes: list[str] = []
@@ -42,7 +43,8 @@ class Folder:
             raise BadImageError(item.key)
         if item.size > MAX_FILE_BYTES:
             raise BadImageError(f"the file is above the limit of {MAX_FILE_BYTES >> 30} GiB")
-        with open(f"{self.root}/{item.name}", "rb", buffering=0) as file:  # noqa: PTH123 (a Path per file is slow)
+        # Making a Path for each file would be slow.
+        with open(f"{self.root}/{item.name}", "rb", buffering=0) as file:  # noqa: PTH123
             return file.readall()
 
     def _walk(self) -> None:
@@ -54,7 +56,8 @@ class Folder:
             is_link = not pending
             name = (links if is_link else pending).popleft()
             identity = retrying(partial(_identity, self.root / name), name)
-            top_level_link = is_link and "/" not in name  # such as train -> raw/train
+            # A top-level link may name a folder inside the tree, as train -> raw/train does.
+            top_level_link = is_link and "/" not in name
             if name and identity in (enclosing if top_level_link else seen if is_link else ()):
                 repeats.append(name)
                 continue

@@ -16,7 +16,7 @@ from fastload.errors import FastloadError
 from fastload.terminal import format_bytes
 
 _SAMPLED = 16
-_LARGEST_LIKELY = 4  # times the largest image of the sample
+_LARGEST_LIKELY = 4  # No file counts as more than this many times the sample's largest image.
 _LARGE_PIXELS, _ADVISED_SIDE = 2_000_000, 512
 
 
@@ -29,7 +29,8 @@ def check_space(folder: Path, writers: list[SplitWriter], workers: int, tell: Ca
         return
     count = sum(len(writer.items) for writer in writers)
     size = _output_bytes([item for writer in writers for item in writer.items], first.prepared, first.encoding)
-    needed = 1.03 * size + 100 * count + len(writers) * layout.DEFAULT_PAGE_BYTES  # samples start on the second page
+    # Each file needs one page more, because its samples start on the second page.
+    needed = 1.03 * size + 100 * count + len(writers) * layout.DEFAULT_PAGE_BYTES
     written = sum(writer.partial_path.stat().st_blocks * 512 for writer in writers if writer.partial_path.exists())
     if needed > (free := shutil.disk_usage(folder).free + written):
         raise FastloadError(
@@ -55,7 +56,8 @@ def _output_bytes(items: list[Item], outcomes: list[Prepared | str], encoding: E
     """
     stored = sum(outcome.info.length for outcome in outcomes if isinstance(outcome, Prepared))
     kept = [item.size for item, outcome in zip(items, outcomes, strict=False) if isinstance(outcome, Prepared)]
-    if not any(kept) or encoding.max_side:  # Then a file's output does not follow its size.
+    # With unknown sizes or with resizing, a file's size does not predict its output.
+    if not any(kept) or encoding.max_side:
         return stored / len(outcomes) * len(items)
     sizes = [min(item.size, _LARGEST_LIKELY * max(kept)) for item in items]
     return stored / sum(sizes[: len(outcomes)]) * sum(sizes)

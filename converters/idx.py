@@ -32,7 +32,7 @@ def open_files(root: Path, names: list[str]) -> Source:
     notes: list[str] = []
     arrays: list[NDArray[np.uint8]] = []
     for name in names:
-        if f"{name}.gz" in names:  # torchvision keeps both
+        if f"{name}.gz" in names:  # torchvision keeps both the packed and the unpacked file, and one is enough.
             continue
         images = _read(root / name, 3)
         plain = root / _IMAGES.sub(r"labels\1idx1", name).removesuffix(".gz")

@@ -10,7 +10,8 @@ from fastload.errors import FastloadError
 
 _KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
 _DEVKIT_LABELS = "ILSVRC2012_validation_ground_truth.txt"
-LABEL_FILES = ("LOC_val_solution.csv", "imagenet_2012_validation_synset_labels.txt", _DEVKIT_LABELS)  # the best first
+# These are in order of preference.
+LABEL_FILES = ("LOC_val_solution.csv", "imagenet_2012_validation_synset_labels.txt", _DEVKIT_LABELS)
 
 
 def images_folder(root: Path) -> Path:

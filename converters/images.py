@@ -19,7 +19,8 @@ from fastload.converters.source import BadImageError
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000")
 _DEFAULT_QUALITY = 95
-_RAW_UP_TO_PIXELS = 64 * 64  # a JPEG this small is mostly header, and its artefacts are as large as the details
+# Images up to this size are stored raw, because so small a JPEG is mostly header and its artefacts hide the details.
+_RAW_UP_TO_PIXELS = 64 * 64
 _JPEG_MAX_SIDE = 65_500
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -36,7 +37,8 @@ _UPRIGHT = {
 class Encoding:
     max_side: int | None = None
     quality: int | None = None
-    format: str | None = None  # None: JPEG, but raw for tiny images that would have to be encoded
+    # None means JPEG, except that tiny images are stored raw if they would have to be encoded.
+    format: str | None = None
 
     def fitted(self, width: int, height: int) -> tuple[int, int]:
         scale = min((self.max_side or layout.MAX_SIDE) / max(width, height), 1) if self.max_side else 1
@@ -47,7 +49,7 @@ class Prepared(NamedTuple):
     stored: bytes
     info: ImageInfo
     copied: bool
-    label: int | None = None  # where reading gave one
+    label: int | None = None  # It is set if the label came with reading the image.
 
 
 @contextmanager
@@ -78,7 +80,7 @@ def prepare(content: bytes | Image.Image, encoding: Encoding) -> Prepared:
         return _encode(_as_viewed(image, encoding), encoding)
     except (BadImageError, MemoryError):
         raise
-    except Exception as error:  # Pillow's parsers raise many types on damaged input
+    except Exception as error:  # Pillow's parsers raise many types of error on damaged input.
         if isinstance(error, OSError) and error.errno and not isinstance(content, bytes):
             raise  # Pillow reads a data set's image only now, so this is its storage failing.
         raise BadImageError(str(error) or type(error).__name__) from error
@@ -169,14 +171,14 @@ def _why_unidentified(content: bytes) -> str:
 def _turn(image: Image.Image) -> Image.Transpose | None:
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # viewers ignore metadata that they cannot parse
+    except Exception:  # Viewers also ignore metadata that they cannot parse.
         return None
 
 
 def _as_viewed(image: Image.Image, encoding: Encoding) -> NDArray[np.uint8]:
     _rescale_transparent_colour(image)
     image.load()
-    turn = _turn(image)  # after loading: Pillow turns TIFFs itself, and then drops the tag
+    turn = _turn(image)  # This must follow loading, during which Pillow turns a TIFF itself and drops the tag.
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.has_transparency_data:
@@ -202,7 +204,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(image, np.float32))
     full = 1.0 if image.mode == "F" else 65_535.0
     low, high = min(values.min(), 0.0), max(values.max(), full)
-    if low < 0 or high > full:  # signed or unbounded data has no such range, so its own extremes serve
+    if low < 0 or high > full:  # Signed or unbounded data has no full range, so its own extremes are used.
         high = max(values.max(), low + 1e-30)
     grey = Image.fromarray(np.rint((values - low) * (255 / (high - low))).astype(np.uint8))
     if isinstance(transparent := image.info.get("transparency"), int):

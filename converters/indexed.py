@@ -21,10 +21,11 @@ def open_dataset(dataset: Any) -> Source:
             f"Cannot convert a {type(dataset).__name__}. Pass a path, or a data set with len() and indexing."
         )
     classes = [str(name) for name in getattr(dataset, "classes", ())]
-    if _is_plain_image_folder(dataset):  # its files can be copied, which is faster and loses nothing
+    if _is_plain_image_folder(dataset):  # Its files can be copied, which is faster and loses nothing.
         items = [Item(os.path.relpath(path, dataset.root), label, 0, path) for path, label in dataset.samples]
         return Source({"train": items}, lambda item: Path(item.key).read_bytes(), classes, stamp=secrets.token_hex())
-    lock = threading.Lock()  # a data set need not be thread-safe; decoding and encoding still run side by side
+    # A data set need not be thread-safe. Decoding and encoding run outside this lock, and so still in parallel.
+    lock = threading.Lock()
 
     def read(item: Item) -> Labelled:
         try:

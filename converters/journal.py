@@ -10,7 +10,8 @@ from pathlib import Path
 
 from fastload.beton.writer import ImageInfo
 
-Outcome = tuple[ImageInfo, bool] | str  # the image and whether it was copied, or why it was skipped
+# An outcome is either the stored image and whether it was copied, or the reason why it was skipped.
+Outcome = tuple[ImageInfo, bool] | str
 
 
 class Journal:
@@ -34,7 +35,8 @@ class Journal:
                 try:
                     entry = json.loads(line if line.endswith(b"\n") else b"")
                     outcome = entry if isinstance(entry, str) else (ImageInfo(*entry[0]), entry[1])
-                except (ValueError, TypeError, LookupError):  # cut off in the middle of a line
+                except (ValueError, TypeError, LookupError):
+                    # The earlier run was interrupted in the middle of this line.
                     return
                 yield outcome
 

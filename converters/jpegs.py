@@ -20,7 +20,7 @@ def whole(content: bytes) -> bytes:
         return content
     body = content.removesuffix(_END)
     end = min(len(body.rstrip(b"\0")) + _ZEROS_KEPT, len(body))
-    # Zeros are how an unfinished download ends, and they decode as picture. Without them the decoder runs dry.
+    # An unfinished download ends in zeros, which decode as picture. Without them, the decoder reports missing data.
     if end < len(body) or _END not in content[-_ZEROS_KEPT - len(_END) :]:
         mended = body[:end] + _END
         if (warning := first_warning(mended)) is None:

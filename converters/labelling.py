@@ -16,7 +16,7 @@ class Matched(NamedTuple):
     """What one table says of a source's images."""
 
     table: Table
-    labels: dict[Item, str]  # "" where a row has no label
+    labels: dict[Item, str]  # The label is "" where a row has none.
     classes: list[str]
     notes: list[str]
 
@@ -149,7 +149,7 @@ def _settle_classes(source: Source, relabelled: list[str], origin: str, ordered:
         for split in relabelled:
             source.splits[split] = [item._replace(label=names.get(str(item.label))) for item in source.splits[split]]
     for split in set(others) - set(relabelled):
-        # Its own labels stand only if they are names of the same classes; its numbers would now mean other classes.
+        # This split's own labels are kept only if they name the same classes. Its numbers would now mean other classes.
         own = {item.label for item in source.splits[split]} - {None}
         if own - set(known) and (first in relabelled or labels_in([split])):
             source.splits[split] = [item._replace(label=None) for item in source.splits[split]]

@@ -16,7 +16,7 @@ from fastload.errors import FastloadError
 from fastload.files import decode_text
 
 _LABEL_HEADINGS = ("label", "labels", "class", "classname", "classid", "category", "target", "synset", "wnid")
-_KAGGLE_HEADING = "predictionstring"  # "n01440764 5 8 120 90 ...": a class, then boxes
+_KAGGLE_HEADING = "predictionstring"  # This column holds a class and then boxes, as in "n01440764 5 8 120 90 ...".
 _PROBED_ROWS = 200
 
 
@@ -38,7 +38,8 @@ def read_labels(table: Table, names_an_image: Callable[[str], bool], needs_headi
         is_json = re.search(r'^[\s\[]*\{\s*"', text[:1000], re.MULTILINE)
         candidates = [list(_json_rows(text))] if is_json else _splittings(text)
         ranked = [(*_path_column(rows[:_PROBED_ROWS], names_an_image), rows) for rows in candidates]
-        # Most images named; then the most regular, since a label may hold another separator.
+        # The splitting that names the most images wins. A label may hold another separator, so ties go to the most
+        # regular splitting.
         hits, column, rows = max(ranked, key=lambda entry: (entry[0], _regularity(entry[2][:_PROBED_ROWS])))
         return Labels(_entries(rows, column, names_an_image, needs_heading) if hits else _bare_labels(text), [], notes)
     except (ValueError, csv.Error, RecursionError) as error:

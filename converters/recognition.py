@@ -33,7 +33,7 @@ from fastload.terminal import progress, say
 class Reading(NamedTuple):
     """The options that decide how a source is read."""
 
-    labels: Path | bool  # a table, or whether to take the source's own
+    labels: Path | bool  # It is either a table's path, or says whether to take the source's own labels.
     labels_encoding: str | None
     output: Path
     skips_unreadable: bool
@@ -46,9 +46,9 @@ class Reading(NamedTuple):
 
 class Listed(NamedTuple):
     source: Source
-    tree: list[Item] | None = None  # images whose splits and classes are still to be read from their paths
+    tree: list[Item] | None = None  # The splits and classes of these images are still to be read from their paths.
     folders: tuple[str, ...] = ()
-    is_wrapped: bool = False  # whether one folder around everything is no class, as in an archive
+    is_wrapped: bool = False  # If true, a single folder around everything is not a class, as is usual in an archive.
 
 
 def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Source:
@@ -210,7 +210,8 @@ def _arrange(listed: Listed, labels: Path | bool, has_tables: bool) -> None:
         for name, items in list(source.splits.items()) if labels and len(source.splits) > 1 else ():
             own, names = arrange(items, notes=[])
             source.classes = names if name == "train" else source.classes
-            if len(names) > 1 or set(names) <= set(source.classes):  # not val/images/
+            # A lone folder with an unknown name, such as val/images/, is not a class.
+            if len(names) > 1 or set(names) <= set(source.classes):
                 source.splits[name] = own.get(name, items)
     source.label_origins = dict.fromkeys(source.splits, "the folders")
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 Result = TypeVar("Result")
 
 WAITS_S = (0.25, 0.5, 1.0, 2.0, 4.0)
-UNREADABLE = "cannot be read"  # starts the reason of a file that was skipped for an error of its storage
+UNREADABLE = "cannot be read"  # The reason starts with these words if a file was skipped for an error of its storage.
 
 
 class UnreadableError(OSError):

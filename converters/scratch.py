@@ -19,7 +19,7 @@ class Span(NamedTuple):
     size: int
 
     def read(self, most: int | None = None) -> bytes:
-        # Opened for each read, since there may be more shards than a process may hold open.
+        # The file is opened for each read, since there may be more shards than a process may hold open.
         with open(self.path, "rb") as file:  # noqa: PTH123
             file.seek(self.offset)
             wanted = self.size if most is None else min(most, self.size)

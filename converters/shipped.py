@@ -11,9 +11,10 @@ from fastload.errors import FastloadError
 
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _TINY_IMAGENET = "val_annotations.txt"
-# COCO's other files have the same form, but say nothing of an image's class, or something else.
+# These files of COCO have the same form, but their categories are missing or are not the images' classes.
 _NOT_CLASSES = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
-_MOST_JSON_FILES = 32  # More are records of single samples.
+# Where there are more JSON files, most describe single samples, so only those named like annotations are tried.
+_MOST_JSON_FILES = 32
 
 
 def find_tables(source: Source, encoding: str | None) -> list[Table]:

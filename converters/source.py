@@ -11,11 +11,12 @@ from PIL import Image
 
 from fastload.errors import FastloadError
 
-LABEL_KEYS = ("label", "labels", "fine_label", "cls", "class", "target")  # in tables and records
+# Tables and records keep their labels under these names.
+LABEL_KEYS = ("label", "labels", "fine_label", "cls", "class", "target")
 SPLITS = ("train", "val", "test")
 _SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _JUNK = {"thumbs.db", "desktop.ini", "__macosx", "lost+found", "@eadir"}
-# Files that commonly lie beside images. Any other file is tried as an image, whatever its name.
+# Files with these suffixes commonly lie beside images. Any other file is tried as an image, whatever its name.
 _COMPANIONS = {
     *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".cls", ".html", ".pdf", ".xmp"),
     *(".py", ".sh", ".ipynb", ".log", ".mat", ".npy", ".beton", ".partial", ".journal", ".zip", ".tar", ".gz"),
@@ -31,10 +32,10 @@ class BadImageError(Exception):
 
 
 class Item(NamedTuple):
-    name: str  # the path within what is converted, with forward slashes
-    label: str | int | None  # the class's name, or its number where the source numbers them
-    size: int  # bytes, 0 if unknown
-    key: Any = None  # what the source needs to find it
+    name: str  # This is the path within the source, with forward slashes.
+    label: str | int | None  # This is the class's name, or its number if the source numbers its classes.
+    size: int  # The size is in bytes, and 0 if it is unknown.
+    key: Any = None  # This holds whatever the source needs to find the item.
 
 
 class Labelled(NamedTuple):
@@ -47,15 +48,16 @@ class Labelled(NamedTuple):
 @dataclass
 class Source:
     splits: dict[str, list[Item]]
-    read: Callable[[Item], bytes | Image.Image | Labelled]  # called from several threads; may raise BadImageError
-    classes: list[str] = field(default_factory=list)  # by number
-    notes: list[str] = field(default_factory=list)  # what the user should know about how it was understood
-    stamp: str = ""  # changes when the content does; a conversion resumes only under the same one
-    layout: str = "a Python data set"  # what it was recognised as
-    label_origins: dict[str, str] = field(default_factory=dict)  # by split, where its labels came from
-    others: list[Item] = field(default_factory=list)  # the files that are not samples, and have not been used
+    # Several threads call this at once. It may raise BadImageError.
+    read: Callable[[Item], bytes | Image.Image | Labelled]
+    classes: list[str] = field(default_factory=list)  # A name's index is its class number.
+    notes: list[str] = field(default_factory=list)  # These tell the user how the source was understood.
+    stamp: str = ""  # It changes when the content does. A conversion resumes only if it is unchanged.
+    layout: str = "a Python data set"  # This tells the user what the source was recognised as.
+    label_origins: dict[str, str] = field(default_factory=dict)  # This says where each split's labels came from.
+    others: list[Item] = field(default_factory=list)  # These files are not samples, and have not been used.
     read_other: Callable[[Item], bytes] = lambda _: b""
-    unused_fields: Counter[str] = field(default_factory=Counter)  # of samples that have several
+    unused_fields: Counter[str] = field(default_factory=Counter)  # This counts the samples that have each unused field.
 
 
 def split_named(name: str) -> str | None:

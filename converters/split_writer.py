@@ -18,7 +18,8 @@ from fastload.converters.source import Item, Source
 from fastload.errors import FastloadError
 from fastload.terminal import format_duration, progress
 
-_HOPELESS_AFTER = 500  # items, of which nine in ten were skipped; they come shuffled, so the rest are alike
+# A conversion gives up if nine in ten of this many items were skipped. They come shuffled, so the rest are alike.
+_HOPELESS_AFTER = 500
 
 
 @dataclass
@@ -29,11 +30,12 @@ class SplitWriter:
     encoding: Encoding
     drops_labels: bool = False
     on_error: str = "skip"
-    prepared: list[Prepared | str] = field(default_factory=list)  # the first items, if they are done already
+    # These are the results for the first items, if they have been prepared already.
+    prepared: list[Prepared | str] = field(default_factory=list)
     kept: int = 0
     copied: int = 0
     resumed: int = 0
-    skipped: list[tuple[str, str]] = field(default_factory=list)  # name, reason
+    skipped: list[tuple[str, str]] = field(default_factory=list)  # Each pair is a name and a reason.
 
     def __post_init__(self) -> None:
         identity = hashlib.sha256(repr((__version__, self.source.stamp, self.source.classes, self.encoding)).encode())
@@ -45,7 +47,7 @@ class SplitWriter:
 
     def write(self, workers: int, visible: bool) -> None:
         with BetonWriter(self.path, len(self.items), self.source.classes) as writer:
-            # Skipped items are tried again if they must not be skipped.
+            # An item that the earlier run skipped is tried again if this run may not skip it.
             for item, outcome in zip(self.items, self.journal.replay(), strict=False):
                 if isinstance(outcome, str):
                     stands = self._may_skip(outcome)

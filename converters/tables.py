@@ -15,19 +15,19 @@ MOST_BYTES = 2 << 30
 class Entry(NamedTuple):
     line: int
     path: str
-    label: str  # "" if there is none
+    label: str  # It is "" if the row has no label.
 
 
 class Labels(NamedTuple):
     entries: list[Entry]
-    classes: list[str]  # in the file's own order, where it has one
+    classes: list[str]  # They are in the file's own order, if it has one.
     notes: list[str]
 
 
 class Table(NamedTuple):
-    name: str  # as the user knows it
-    folder: str  # relative to the source's images; it starts with ".." if the table lies outside
-    read_beside: Callable[[str], bytes]  # the file of that name in the table's folder; raises OSError
+    name: str  # This is the name by which the user knows the table.
+    folder: str  # It is relative to the source's images, and starts with ".." if the table lies outside them.
+    read_beside: Callable[[str], bytes]  # It reads the named file from the table's folder, and may raise OSError.
     encoding: str | None = None
 
     def __str__(self) -> str:

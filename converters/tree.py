@@ -8,7 +8,8 @@ from collections.abc import Collection
 from fastload.converters.source import SPLITS, Item, examples, split_named
 from fastload.errors import FastloadError
 
-NEVER_CLASSES = ("annotations", "labels", "metadata")  # unless they hold images
+# A folder with one of these names is a class only if it holds images.
+NEVER_CLASSES = ("annotations", "labels", "metadata")
 _SPLIT_WITH_AFFIXES = re.compile(r"(.*[-_ ]|)(train|val|valid|validation|test)(?:ing)?([-_ ].*|)", re.IGNORECASE)
 
 
@@ -50,9 +51,10 @@ def arrange(
             inside = _by_top_folder(members[split], deeper := f"{root}{next(iter(by_class))}/")
             if "" in inside:
                 break
-            root, by_class = deeper, inside  # a wrapper, as in train/train/cat/
+            root, by_class = deeper, inside  # The lone folder only wraps the classes, as in train/train/cat/.
         loose = by_class.pop("", [])
-        if classes and len(by_class) == 1 and not by_class.keys() & set(classes):  # such as val/images/
+        # A lone folder with an unknown name, such as val/images/, is not a class.
+        if classes and len(by_class) == 1 and not by_class.keys() & set(classes):
             loose, by_class = members[split], {}
         if by_class:
             children = (name[len(root) :] for name in folders if name.startswith(root))
@@ -103,7 +105,7 @@ def _named_alike(folders: Collection[str]) -> dict[str, str]:
     for parts in filter(None, map(_SPLIT_WITH_AFFIXES.fullmatch, folders)):
         families[parts[1].lower(), parts[3].lower()][parts[0]] = split_named(parts[2]) or ""
     found = {affixes: family for affixes, family in families.items() if len(set(family.values())) > 1}
-    if len(found) > 1:  # such as train_images beside train_masks
+    if len(found) > 1:  # Where train_images lies beside train_masks, for example, the images are meant.
         found = {affixes: family for affixes, family in found.items() if re.search("image|img", "".join(affixes))}
     return next(iter(found.values())) if len(found) == 1 else {}
 

@@ -22,7 +22,7 @@ _MOST_LABEL_BYTES, _PROBED_SAMPLES = 1 << 20, 100
 
 class Samples(NamedTuple):
     images: list[Item]
-    used_fields: set[str]  # for labels
+    used_fields: set[str]  # The labels were read from these fields.
     unused_fields: Counter[str]
 
 

@@ -37,7 +37,7 @@ __all__ = [
     "train",
 ]
 
-# Imported on first use, so that `fastload --help` and converting never wait for torch.
+# These are imported on first use, so that `fastload --help` and converting never wait for torch.
 _MODULES = {
     "Batch": "loader.batch",
     "Beton": "beton.reader",

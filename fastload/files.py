@@ -17,7 +17,7 @@ def flush_to_disk(path: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # some file systems cannot flush a folder
+        if error.errno != errno.EINVAL:  # Some file systems cannot flush a folder.
             raise
     finally:
         os.close(descriptor)
@@ -59,7 +59,8 @@ def exclusive_use(folder: Path, user: str) -> Iterator[None]:
                 f"Another {user} is writing to {folder}. Wait for it to end, or name another folder with --out."
             ) from None
         except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # mounted without locks
+            # These errors mean a file system without locks, where the work goes on unlocked.
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
         yield
 
@@ -76,7 +77,7 @@ def plain_path(path: Path) -> Iterator[Path]:
 
 class Text(NamedTuple):
     content: str
-    assumed_encoding: str | None  # where the bytes were not Unicode
+    assumed_encoding: str | None  # It is set only if the bytes were not Unicode.
 
 
 def decode_text(content: bytes) -> Text:

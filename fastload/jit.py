@@ -15,7 +15,7 @@ import numba.extending
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PACKAGE = Path(__file__).parent
-# Every file whose code or constants end up in compiled kernels.
+# This must list every file whose code or constants end up in compiled kernels.
 _KERNEL_SOURCES = (
     "jit.py",
     "randomness.py",
@@ -51,18 +51,19 @@ def entry_point(signature: Any) -> Callable[[Function], Function]:
     """A compiled function for Python to call. It is compiled, or loaded from numba's cache, on its first call."""
 
     def decorate(function: Function) -> Function:
-        # numba notices changes to the function's own file only, not to the kernels that it calls.
-        # The name is part of its cache key.
+        # numba notices changes to the function's own file only, not to the kernels that it calls. The name is part of
+        # its cache key, so a digest of all kernel sources is added to the name.
         function.__qualname__ += f"_{_sources_digest():08x}"
 
         @functools.cache
         def compiled() -> Any:
             with Path(__file__).open("rb") as lock:
-                with suppress(OSError):  # ranks that start together wait for the first, then load its result
+                # Ranks that start together wait for the first to compile, and then load its result.
+                with suppress(OSError):
                     fcntl.flock(lock, fcntl.LOCK_EX)
                 try:
                     return _compile_with_cache(function, signature)
-                except (RuntimeError, OSError):  # no folder can hold the cache
+                except (RuntimeError, OSError):  # No folder can hold the cache.
                     return numba.njit(signature, **_OPTIONS)(function)
 
         @functools.wraps(function)

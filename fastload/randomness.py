@@ -41,7 +41,7 @@ def below(key: Any, counter: Any, bound: int) -> Any:
 @inlined
 def permuted(key: Any, position: int, count: int) -> int:
     """Where a random permutation of range(count) sends `position`, with no table: a Feistel network, cycle-walked."""
-    half_bits = 3  # narrower halves have too few round functions to mix well
+    half_bits = 3  # Narrower halves have too few round functions to mix well.
     while 1 << 2 * half_bits < count:
         half_bits += 1
     mask = (1 << half_bits) - 1

@@ -19,7 +19,8 @@ class _StandardError:
 
     @property
     def _stream(self) -> Any:
-        return getattr(sys.stderr, "rich_proxied_file", sys.stderr)  # rich puts a proxy there while a bar is live
+        # While a bar is shown, rich replaces sys.stderr with a proxy.
+        return getattr(sys.stderr, "rich_proxied_file", sys.stderr)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -83,7 +84,9 @@ def progress(total: int | None, *, visible: bool = True, passing: bool = False) 
         with ExitStack() as cleanup:
             task = _bars.add_task("", total=total)
             if not passing:
-                cleanup.callback(_bars.remove_task, task)  # after the display has stopped, so that its last line stays
+                # Callbacks run in reverse, so the task is removed after the display has stopped, and its last line
+                # stays.
+                cleanup.callback(_bars.remove_task, task)
             if not _bars.live.is_started:
                 cleanup.enter_context(_bars)
             if passing:

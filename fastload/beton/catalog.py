@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from fastload.beton.file import OpenFile
 
 VERSION = 1
-MAGIC = b"FASTLOAD"  # ends the footer, and also starts the image field's arguments, so that a lost footer is noticed
-_SIZES = struct.Struct("<QQI")  # bytes of sections, bytes of head, version
+# This ends the footer. It also starts the image field's arguments, so that a lost footer is noticed.
+MAGIC = b"FASTLOAD"
+_SIZES = struct.Struct("<QQI")  # These are the sections' length, the head's length and the version.
 _FOOTER_BYTES = _SIZES.size + 4 + len(MAGIC)
 _PIECE_BYTES = 16 << 20
 
@@ -78,7 +79,7 @@ class Catalog:
         self._sections_crc: int = summary["sections"]
         self._file, self._samples = file, samples
         self._sections = region[-self.size :][:sections_bytes]
-        # Per sample, the CRC-32 of its image bytes followed by its row.
+        # Each sample's checksum is the CRC-32 of its image bytes followed by its row.
         self.checksums = file.read(self._sections.start, self._sections.start + 4 * samples).view("<u4")
 
     @cached_property

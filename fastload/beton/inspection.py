@@ -73,7 +73,7 @@ def find_damage(beton: Beton, on_progress: Callable[[int], None]) -> Iterator[st
         stored, pointer = beton.image_bytes("image", index), int(rows["image"]["pointer"][index])
         if not beton.passes_checksum(index, stored):
             yield str(beton.sample_error(index, "it fails its checksum"))
-            end = -1  # its length may be what is wrong
+            end = -1  # The sample's length may be what is damaged, so its end is unknown.
             continue
         if 0 <= end < pointer and _any_set(beton, end, pointer):
             yield f"The padding before sample {index} of {beton.path} is not zero. No sample is affected."

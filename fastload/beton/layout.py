@@ -13,8 +13,8 @@ VERSION = 2
 DEFAULT_PAGE_BYTES = 8 << 20
 MAX_PAGE_BYTES = 2 << 30
 MAX_SIDE = 65_535
-MAX_PIXELS = 500_000_000  # of one image; as raw RGB it still fits in the largest page
-JPEG, RAW = 0, 1  # image modes
+MAX_PIXELS = 500_000_000  # An image of this size still fits in the largest page as raw RGB.
+JPEG, RAW = 0, 1  # These are the modes in which an image can be stored.
 
 HEADER = np.dtype(
     [("version", "<u2"), ("field_count", "<u2"), ("page_bytes", "<u4"), ("samples", "<u8"), ("table", "<u8")]
@@ -51,7 +51,8 @@ _SLOTS: dict[Kind, np.dtype[Any]] = {
 class Field:
     name: str
     kind: Kind
-    array: tuple[tuple[int, ...], np.dtype[Any]] | None = None  # shape and element type, of arrays and tensors
+    # Array and tensor fields have a shape and an element type.
+    array: tuple[tuple[int, ...], np.dtype[Any]] | None = None
 
     @property
     def has_blob(self) -> bool:

@@ -14,7 +14,7 @@ from fastload.beton import catalog, layout
 from fastload.beton.file import OpenFile
 from fastload.beton.layout import Field, Kind
 
-_CHUNK = 1 << 16  # entries checked at a time: temporaries stay in cache, whatever the file's size
+_CHUNK = 1 << 16  # Checking this many entries at a time keeps temporaries in the cache, whatever the file's size.
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,9 @@ class Structure:
     page_bytes: int
     fields: dict[str, Field]
     rows: NDArray[np.void]
-    image_lengths: dict[str, NDArray[np.uint32]]  # per image field; only the table has them
-    blobs: range  # the file offsets between the rows and the catalog or table
+    # Each image field's lengths are kept here, because only the allocation table has them, not the rows.
+    image_lengths: dict[str, NDArray[np.uint32]]
+    blobs: range  # These are the file offsets between the rows and the catalog or table.
     catalog: catalog.Catalog | None
 
 
@@ -122,6 +123,6 @@ def _wrong_lengths(field: Field, slots: NDArray[np.void], lengths: NDArray[np.ui
         raw_bytes = slots["width"].astype(np.int64) * slots["height"] * 3
         wrong = (lengths == 0) | (raw_bytes == 0) | (slots["mode"] > layout.RAW)
         wrong |= (slots["mode"] == layout.RAW) & (lengths != raw_bytes)
-    else:  # FFCV gives an empty blob its neighbour's pointer, so there the slot is trusted
+    else:  # FFCV gives an empty blob its neighbour's pointer, so a slot that says it is empty is trusted.
         wrong = (slots["length"] != lengths) & (slots["length"] > 0)
     return wrong

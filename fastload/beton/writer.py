@@ -53,7 +53,8 @@ class BetonWriter:
         self._sources = bytearray()
         self._end = -(-(_ROWS_START + self._rows.nbytes) // page_bytes) * page_bytes
         self._descriptor = os.open(self.partial_path, os.O_RDWR | os.O_CREAT, 0o666)
-        self._has_leftovers = True  # of an interrupted run, until the first write cuts them off
+        # The file may hold bytes of an interrupted run, until the first write cuts them off.
+        self._has_leftovers = True
         self._write(bytes(layout.HEADER.itemsize), 0)
 
     @staticmethod
@@ -99,7 +100,7 @@ class BetonWriter:
         table["pointer"] = rows["image"]["pointer"]
         table["length"] = self._lengths[: self.count]
         self._write(table.tobytes(), end)
-        # Viewed as bytes, since a copy of records leaves their padding undefined.
+        # The rows are viewed as bytes, since a copy of records leaves their padding undefined.
         self._write(self._rows.view(np.uint8).tobytes(), _ROWS_START)
         os.fsync(self._descriptor)
         header["table"] = end

@@ -42,7 +42,7 @@ def _root(
 
 def main() -> None:
     try:
-        # torch.distributed.launch puts this flag first, and the same number in the environment.
+        # torch.distributed.launch adds this flag. It can be dropped, because the environment holds the same number.
         app([word for word in sys.argv[1:] if not re.fullmatch(r"--local[-_]rank=\d+", word)], prog_name="fastload")
     except FastloadError as error:
         say(*f"Error: {error}".split("\n"))

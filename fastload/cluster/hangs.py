@@ -28,7 +28,7 @@ NCCL_ADVICE = (
 GLOO_ADVICE = "Check that the firewall allows all TCP between the nodes, and run `fastload doctor` on them."
 
 _TICK_S, _POST_AFTER_S = 0.5, 2.0
-_STORAGE_PATIENCE_S = 600.0  # a rank that waits for its loader may only have slow storage
+_STORAGE_PATIENCE_S = 600.0  # A rank that waits for its loader gets this long, because its storage may only be slow.
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -37,7 +37,7 @@ class _Activity:
     name: str
     limit_s: float | None = None
     advice: str = ""
-    elapsed_s: float = 0.0  # counted in ticks, so time in which the process was suspended is left out
+    elapsed_s: float = 0.0  # It is counted in ticks, which leaves out time in which the process was suspended.
     excused_until_s: float = 0.0
 
 
@@ -47,7 +47,8 @@ class HangWatch:
         self._give_up, self._watched = give_up, threading.get_ident()
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
         assert dist.group.WORLD is not None
-        with without_name_lookup_warning():  # a connection of its own, since the main thread may hang in the other
+        # The watch needs a connection of its own, since the main thread may hang while using the shared one.
+        with without_name_lookup_warning():
             self._store: Any = dist.group.WORLD.get_group_store().clone()
         self._activity = _Activity("starting")
         self._closed = threading.Event()
@@ -73,7 +74,7 @@ class HangWatch:
         while not self._closed.wait(_TICK_S):
             activity = self._activity
             activity.elapsed_s += _TICK_S
-            with suppress(dist.DistError):  # a lost store is a lost node, which the launcher reports
+            with suppress(dist.DistError):  # A lost store means a lost node, which the launcher reports.
                 if activity.elapsed_s >= _POST_AFTER_S:
                     self._store.set(_key(self._rank), json.dumps(self._post(activity)))
                 elif has_post:
@@ -89,7 +90,8 @@ class HangWatch:
         if stack[-1] is not ours[-1]:
             place = f"{stack[-1].name}, called from {place}"
         loading = any(Path(frame.filename).is_relative_to(_PACKAGE / "loader") for frame in stack)
-        if loading and activity.elapsed_s < _STORAGE_PATIENCE_S:  # once it has its data, it still needs a step's time
+        # Once the rank has its data, it still needs the time for a whole step.
+        if loading and activity.elapsed_s < _STORAGE_PATIENCE_S:
             activity.excused_until_s = activity.elapsed_s + (activity.limit_s or 0)
         return {
             "place": f"{activity.name}, {'waiting for data ' if loading else ''}in {place}",

@@ -70,7 +70,8 @@ class Launch:
         """With `may_share_process`, a job of one rank runs in this process, where nothing watches over it."""
         self._max_restarts = require_integer("--max-restarts", max_restarts, 0)
         self._join_timeout_s = join_timeout_s
-        gpus, self.gpu_problem = usable_gpus() if use_gpus else (0, None)  # It says why torch cannot use some GPUs.
+        # `gpu_problem` says why torch cannot use this machine's GPUs, if it cannot.
+        gpus, self.gpu_problem = usable_gpus() if use_gpus else (0, None)
         self.use_gpus = gpus > 0
         self.nodes, self._node_rank, self.ranks_per_node, addr, self._task = place(
             nodes, addr, node_rank, procs_per_node, gpus
@@ -78,7 +79,7 @@ class Launch:
         self.world_size = dist.get_world_size() if dist.is_initialized() else self.nodes * self.ranks_per_node
         self._address = sockets.resolve(addr) if addr and not dist.is_initialized() else None
         self._shares_process = may_share_process and self.world_size == 1 and not max_restarts
-        self._signals: list[int] = []  # These have asked the job to stop.
+        self._signals: list[int] = []  # These signals have asked the job to stop.
         self._warn_of_idle_gpus(gpus)
 
     @property
@@ -198,7 +199,8 @@ class Launch:
         graceful: bool,
     ) -> None:
         context = multiprocessing.get_context("spawn")
-        with handling_interrupts(signal.SIG_IGN, [signal.SIGHUP]):  # This starts multiprocessing's resource tracker.
+        # The queue starts multiprocessing's resource tracker, which must outlive a closed terminal.
+        with handling_interrupts(signal.SIG_IGN, [signal.SIGHUP]):
             failures = context.SimpleQueue()
         assignment = rank.Assignment(
             check=importable.CheckedOnArrival(names_from_main, failures),
@@ -226,7 +228,7 @@ class Launch:
 
         with handling_interrupts(interrupt):
             try:
-                # The ranks inherit this, so that no signal hits them during their imports.
+                # The ranks inherit the ignoring of these signals, so that none interrupts their imports.
                 with handling_interrupts(signal.SIG_IGN, rank.TERMINAL_SIGNALS):
                     processes += spawn(rank.run_spawned, (assignment,), self.ranks_per_node, join=False).processes
                 watchdog.watch()

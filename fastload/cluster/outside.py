@@ -8,14 +8,15 @@ from typing import NamedTuple
 from fastload.cluster.sockets import DEFAULT_PORT
 from fastload.errors import UsageError
 
-# Rank, size, local rank, local size. torchrun comes first, since it is often started by srun.
+# Each launcher's variables hold the rank, the size, the local rank and the local size. torchrun comes first, since it
+# is often started by srun.
 _VARIABLES = {
     "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     "mpirun": tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
     "mpiexec": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     "srun": ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 }
-_FIRST_SPECIAL_STEP = 2**32 - 16  # Slurm's batch and interactive steps
+_FIRST_SPECIAL_STEP = 2**32 - 16  # Slurm numbers its batch and interactive steps from here up.
 
 
 class Task(NamedTuple):
@@ -24,7 +25,7 @@ class Task(NamedTuple):
     size: int
     local_rank: int
     local_size: int
-    address: str | None  # where the tasks can meet, if the launcher says
+    address: str | None  # The tasks can meet here. It is None if the launcher does not say where.
 
     @property
     def nodes(self) -> int:
@@ -55,10 +56,11 @@ def find_task(environment: Mapping[str, str] = os.environ) -> Task | None:
 
 def _address(launcher: str, environment: Mapping[str, str], one_node: bool) -> str | None:
     nodes = environment.get("SLURM_STEP_NODELIST", environment.get("SLURM_JOB_NODELIST", ""))
-    first_node = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # of "gpu[03-05,09],big1"
+    # For example, the first node of "gpu[03-05,09],big1" is "gpu03".
+    first_node = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
     host = "127.0.0.1" if one_node else environment.get("MASTER_ADDR") or first_node
     job = environment.get("SLURM_JOB_ID", "")
     port = int(environment.get("MASTER_PORT") or DEFAULT_PORT + (int(job) % 1000 if job.isdecimal() else 0))
-    if launcher == "torchrun":  # its own store has that port
+    if launcher == "torchrun":  # That port is taken by torchrun's own store.
         port += 1 if port < 65_535 else -1
     return f"{f'[{host}]' if ':' in host else host}:{port}" if host else None

@@ -35,7 +35,8 @@ def _outside_task(nodes: int) -> outside.Task | None:
     task = None if dist.is_initialized() else outside.find_task()
     if task is None:
         return None
-    if task.size == 1 and (task.launcher != "torchrun" or nodes > 1):  # This is a shell inside a scheduler's job.
+    # A lone task is only a shell inside a scheduler's job, not a rank.
+    if task.size == 1 and (task.launcher != "torchrun" or nodes > 1):
         return None
     if nodes not in (1, task.nodes):
         raise UsageError(f"--nodes is {nodes}, but {task.launcher} started {task.nodes}. Leave it out.")

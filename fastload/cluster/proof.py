@@ -10,7 +10,7 @@ from fastload.cluster.hangs import GLOO_ADVICE, NCCL_ADVICE, HangWatch, name_ran
 from fastload.errors import FastloadError
 
 DEADLINE_S = 60.0
-_EXTRA_S_PER_RANK = 1 / 16  # connecting thousands of ranks takes minutes
+_EXTRA_S_PER_RANK = 1 / 16  # Connecting thousands of ranks takes minutes.
 
 
 def deadline_s() -> float:
@@ -22,7 +22,7 @@ def advice_for(device: torch.device) -> str:
 
 
 def prove(group: Any, device: torch.device, watch: HangWatch) -> None:
-    """A checked all-reduce under a deadline. A collective."""
+    """A checked all-reduce under a deadline. All ranks must call this."""
     if group.size() == 1:
         return
     name = f"the first all-reduce on the {device.type.upper()} among {name_ranks(dist.get_process_group_ranks(group))}"

@@ -25,14 +25,15 @@ from fastload.hardware import budget
 from fastload.hardware.network import nccl_settings
 from fastload.terminal import say
 
-# Only a backstop. Dead and frozen ranks are caught by the watchdog, and those stuck in a step by a HangWatch.
+# This is a last resort. The watchdog catches dead and frozen ranks, and a HangWatch catches those stuck in a step.
 COLLECTIVE_TIMEOUT = timedelta(minutes=60)
 # Ctrl-C and a closed terminal reach every process of a job. Ranks ignore them, and their launcher decides.
 TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)
 
-stop_requested = threading.Event()  # set in a rank when its job should save and end
-time_limit = SimpleNamespace(seconds=None)  # of what the rank is doing, if it has one; the launcher is told
-# In a rank that our launcher spawned, `report` takes a fault's text.
+stop_requested = threading.Event()  # It is set in a rank when its job should save and end.
+# This is the time limit of the rank's present activity, if it has one. The heartbeat passes it to the launcher.
+time_limit = SimpleNamespace(seconds=None)
+# In a rank that our launcher spawned, `report` sends a fault's text to that launcher.
 _launcher = SimpleNamespace(report=None, is_absent=False)
 
 
@@ -52,9 +53,11 @@ class Assignment:
     interface: str | None
     stops_gracefully: bool
     launcher_pid: int
-    beats: Any  # shared memory: a counter per rank, then the stop flag
-    time_limits: Any  # shared memory: each rank's, in seconds; 0 for none
-    failures: Any  # a queue of (local rank, exit status, text); the status is 0 for a fault and None for an exception
+    beats: Any  # This shared memory holds a heartbeat counter for each rank, and then the stop flag.
+    time_limits: Any  # This shared memory holds each rank's time limit in seconds, or 0 for none.
+    # This is a queue of (local rank, exit status, text). The status is 0 for a fault and None for an unexpected
+    # exception.
+    failures: Any
 
 
 def current_device() -> torch.device:
@@ -71,7 +74,7 @@ def abort(reason: str) -> None:
         _launcher.report(reason)
     elif os.environ.get("LOCAL_RANK", "0") == "0":
         say(*f"Error: {reason}".split("\n"))
-    else:  # the node's first rank gets time to speak for it, before the outside launcher ends them all
+    else:  # The node's first rank gets time to report, because the outside launcher ends all ranks once one exits.
         time.sleep(5)
         say(*f"Error: {reason}".split("\n"))
     os._exit(1)
@@ -80,9 +83,9 @@ def abort(reason: str) -> None:
 def take_place(rank: int, world_size: int, local_rank: int, ranks_per_node: int, interface: str | None) -> None:
     place = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": ranks_per_node}
     os.environ.update({name: str(value) for name, value in place.items()})
-    # The shards' and the replicas' communicators work at the same time.
+    # The shards' and the replicas' communicators work at the same time, which can deadlock unless NCCL orders them.
     os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
-    if interface:  # otherwise gloo advertises the host name's address, and NCCL guesses
+    if interface:  # Without a named interface, gloo advertises the host name's address and NCCL guesses.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if "NCCL_SOCKET_IFNAME" not in nccl_settings():
             os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"
@@ -94,7 +97,8 @@ def run_spawned(local_rank: int, assignment: Assignment) -> None:
     if assignment.stops_gracefully:
         signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
     _launcher.report = lambda reason: assignment.failures.put((local_rank, 0, reason))
-    faulthandler.register(signal.SIGUSR2, all_threads=True)  # the launcher asks a stuck rank for its stack
+    # The launcher sends this signal to ask a stuck rank for its stack.
+    faulthandler.register(signal.SIGUSR2, all_threads=True)
     threading.Thread(target=_beat, args=(local_rank, assignment), name="fastload-heartbeat", daemon=True).start()
     rank, world_size = (
         assignment.node * assignment.ranks_per_node + local_rank,
@@ -104,7 +108,7 @@ def run_spawned(local_rank: int, assignment: Assignment) -> None:
     try:
         if assignment.use_gpus:
             _pin_near_gpu(local_rank, assignment.ranks_per_node)
-        else:  # if there are GPUs that torch cannot use, the launcher has said why
+        else:  # If there are GPUs that torch cannot use, the launcher has already said why.
             warnings.filterwarnings("ignore", "CUDA initialization")
         if "OMP_NUM_THREADS" not in os.environ:
             cores = budget.rank_cores(assignment.ranks_per_node * assignment.place_on_machine[1])
@@ -125,7 +129,7 @@ def run_spawned(local_rank: int, assignment: Assignment) -> None:
         assignment.failures.put((local_rank, status, (str(error) if status else traceback.format_exc())[-8000:]))
         with suppress(OSError):
             sys.stdout.flush()
-        os._exit(1)  # a normal exit would wait for collectives that will never finish
+        os._exit(1)  # A normal exit would wait for collectives that will never finish.
 
 
 def run_in_group(function: Callable[..., object], args: tuple[Any, ...], gpu: int | None, **group: Any) -> None:
@@ -134,7 +138,8 @@ def run_in_group(function: Callable[..., object], args: tuple[Any, ...], gpu: in
     dist.init_process_group("gloo" if gpu is None else "cpu:gloo,cuda:nccl", timeout=COLLECTIVE_TIMEOUT, **group)
     function(*args)
     if dist.is_initialized():
-        dist.all_reduce(torch.zeros(1, device="cpu"))  # no rank closes its sockets while another still reads
+        # This barrier keeps a rank from closing its sockets while another still reads.
+        dist.all_reduce(torch.zeros(1, device="cpu"))
         dist.destroy_process_group()
 
 
@@ -146,7 +151,8 @@ def run_alone(function: Callable[..., object], args: tuple[Any, ...], gpu: int |
     try:
         run_in_group(function, args, gpu, store=dist.HashStore(), rank=0, world_size=1)
     finally:
-        _launcher.is_absent, sys.excepthook = False, excepthook  # A process group puts its rank before tracebacks.
+        # A process group installs a hook that prefixes tracebacks with the rank, so the earlier hook is restored.
+        _launcher.is_absent, sys.excepthook = False, excepthook
         if dist.is_initialized():
             dist.destroy_process_group()
         if not names_interface:

@@ -28,8 +28,10 @@ class Meeting:
     node: int
     store_address: Address
     local_ip: str
-    place_on_machine: tuple[int, int] = (0, 1)  # among the nodes that share these very cores, as in tests
-    peers: list[Peer] = field(default_factory=list)  # node 0 has one to every other node, and each of those one to it
+    # This is the node's index and the count among the nodes that share the same cores, as they do in tests.
+    place_on_machine: tuple[int, int] = (0, 1)
+    # Node 0 has a connection to every other node, and each of those has only one, to node 0.
+    peers: list[Peer] = field(default_factory=list)
     listener: socket.socket | None = None
     store: TCPStore | None = None
 
@@ -83,7 +85,7 @@ def meet(
 
 
 def _host_store(ip: str) -> Meeting:
-    listener = Address(ip, 0).listen()  # left to itself, the store would listen on every interface
+    listener = Address(ip, 0).listen()  # Without a socket of ours, the store would listen on every interface.
     address = Address(ip, listener.getsockname()[1])
     store = open_store(address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     return Meeting(0, address, ip, store=store)
@@ -100,7 +102,7 @@ class _Host:
         try:
             self._wait_for_all(timeout_s)
             free = (n for n in range(1, self._hello["nodes"]) if n not in [h["node"] for h in self._joined.values()])
-            # By address, not by arrival, so that numbers stay the same after a restart.
+            # Nodes are numbered by name, not by arrival, so that their numbers stay the same after a restart.
             peers = sorted(self._joined, key=lambda peer: self._joined[peer]["name"])
             numbers = {peer: self._joined[peer]["node"] or next(free) for peer in peers}
             peers.sort(key=numbers.__getitem__)
@@ -227,7 +229,7 @@ def _connect(address: Address, timeout_s: float) -> socket.socket:
     while True:
         try:
             connection = socket.create_connection(address, timeout=3)
-            if connection.getsockname()[:2] != address:  # on loopback, a socket can connect to itself
+            if connection.getsockname()[:2] != address:  # On loopback, a socket can connect to itself.
                 return connection
             connection.close()
         except OSError as error:

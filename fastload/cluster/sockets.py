@@ -81,7 +81,7 @@ class Peer:
         return self.connection.fileno()
 
     def send(self, kind: str, **content: Any) -> None:
-        with suppress(OSError):  # the reading side notices, after it has read the peer's last words
+        with suppress(OSError):  # `receive` notices a broken connection, after it has read the peer's last messages.
             self.connection.settimeout(2)
             self.connection.sendall(json.dumps({"fastload": kind, **content}).encode() + b"\n")
 
@@ -105,6 +105,6 @@ class Peer:
         return []
 
     def close(self) -> None:
-        self.receive()  # closing with unread data resets the connection, which may drop what was just sent
+        self.receive()  # Closing with unread data resets the connection, which may drop what was just sent.
         self.closed = True
         self.connection.close()

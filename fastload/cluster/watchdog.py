@@ -22,7 +22,7 @@ from fastload.terminal import say
 SILENCE_S = 20.0
 _TICK_S, _BEAT_S = 0.1, 1.0
 _SAME_INTERRUPT_S = 0.1
-_GRACE_S = 1.5  # how long an error that may be only a consequence waits for its cause to show
+_GRACE_S = 1.5  # An error that may only be a consequence waits this long for its cause to be reported.
 
 
 class JobFault(FastloadError):
@@ -31,8 +31,8 @@ class JobFault(FastloadError):
 
 class Failure(NamedTuple):
     reason: str
-    is_cause: bool = True  # false for an unexpected exception, which is what a dead peer causes in a collective
-    status: int = 0  # the exit status of a user's mistake; 0 for a fault
+    is_cause: bool = True  # It is false for an unexpected exception, because a dead peer causes those in a collective.
+    status: int = 0  # This is the exit status of a user's mistake, or 0 for a fault.
 
     def error(self) -> FastloadError:
         return (JobFault, FastloadError, UsageError)[self.status](*self.reason.split("\n"))
@@ -47,7 +47,8 @@ class Watchdog:
         self._finished: set[Peer] = set()
         self._signs_of_life: dict[int, tuple[int, float]] = {}
         self._silence_s: dict[Peer | int, float] = defaultdict(float)
-        self._last_beats: dict[int, tuple[int, float]] = {}  # each rank's count, and for how long it has stood
+        # This holds each rank's heartbeat count, and the seconds for which it has not changed.
+        self._last_beats: dict[int, tuple[int, float]] = {}
         self._interrupts, self._interrupted_at = 0, 0.0
 
     def interrupt(self, number: int) -> None:
@@ -64,7 +65,7 @@ class Watchdog:
         while True:
             select.select([peer for peer in peers if not peer.closed], [], [], _TICK_S)
             now = time.monotonic()
-            # Time in which this process itself was suspended is nobody's silence.
+            # Time in which this process itself was suspended must not count as the silence of others.
             elapsed_s, last_tick = min(now - last_tick, _BEAT_S), now
             self._check_ranks(elapsed_s)
             self._check_peers(elapsed_s)
@@ -123,7 +124,8 @@ class Watchdog:
                 )
 
     def _check_ranks(self, elapsed_s: float) -> None:
-        exit_codes = [process.exitcode for process in self._processes]  # first: a rank reports before it exits
+        # A rank reports before it exits, so reading the exit codes first ensures that no report is missed.
+        exit_codes = [process.exitcode for process in self._processes]
         while not self._assignment.failures.empty():
             local_rank, status, text = self._assignment.failures.get()
             self._failed_ranks.add(local_rank)

@@ -40,9 +40,10 @@ def examine(launch: Launch, arguments: Arguments) -> Report | None:
     """None in a process that does not speak for its node."""
     machine = probe(launch.ranks_per_node)
     early = findings(machine, launch.nodes)
-    if any(finding.kind == "torch-build" for finding in early):  # nothing can be measured
+    # Nothing can be measured with a torch that cannot use the GPUs.
+    if any(finding.kind == "torch-build" for finding in early):
         return {"findings": [{"node": machine.host, **finding._asdict()} for finding in early]}
-    _say_findings(launch.say, early)  # first, since they explain a measurement that hangs
+    _say_findings(launch.say, early)  # These come first, since they may explain a measurement that hangs.
     with tempfile.TemporaryDirectory(prefix="fastload-doctor-") as name:
         scratch = Path(name)
         has_data = _has_data(arguments)

@@ -131,7 +131,8 @@ def _interfaces(m: Machine) -> Iterator[Finding]:
             f"NCCL_SOCKET_IFNAME is {chosen}, but the route to --addr leaves by {m.interface}.",
             "Unset it, also in /etc/nccl.conf, or give --addr an address on that interface.",
         )
-    if m.capabilities and any(port.active for port in m.rdma_ports):  # then sockets carry only the handshake
+    # With RDMA, sockets carry only the handshake, so their speed does not matter.
+    if m.capabilities and any(port.active for port in m.rdma_ports):
         return
     speed, fastest = (
         m.interface_speeds.get(m.interface, 0),

@@ -25,23 +25,23 @@ class Machine:
     cpus: int = 1
     cpu_quota: float | None = None
     shm_bytes: int | None = None
-    memlock_bytes: int | None = None  # None: no limit
-    interface: str = ""  # of the route to the other nodes
+    memlock_bytes: int | None = None  # None means that there is no limit.
+    interface: str = ""  # The route to the other nodes leaves by this interface.
     interface_speeds: dict[str, float] = field(default_factory=dict)
     rdma_ports: list[network.RdmaPort] = field(default_factory=list)
     has_libibverbs: bool = True
     can_open_rdma: bool = True
     nccl: dict[str, str] = field(default_factory=dict)
     nccl_log: str = ""
-    installed_gpus: int = 0  # by nvidia-smi
-    capabilities: list[tuple[int, int]] = field(default_factory=list)  # of those that torch sees
-    torch_problem: str | None = None  # why torch can use none of the GPUs, and the fix
+    installed_gpus: int = 0  # This is the count that nvidia-smi gives.
+    capabilities: list[tuple[int, int]] = field(default_factory=list)  # These cover only the GPUs that torch sees.
+    torch_problem: str | None = None  # This says why torch can use none of the GPUs, and how to fix that.
     triton_problem: str | None = None
-    topology: str = ""  # nvidia-smi topo -m
-    peer_access: str = ""  # nvidia-smi topo -p2p p
-    pci_details: str = ""  # lspci -vvv, which shows ACS to root only
+    topology: str = ""  # This is the output of `nvidia-smi topo -m`.
+    peer_access: str = ""  # This is the output of `nvidia-smi topo -p2p p`.
+    pci_details: str = ""  # This is the output of `lspci -vvv`, which shows ACS only to root.
     is_virtual: bool = False
-    cpus_off_gpu_node: list[int] = field(default_factory=list)  # local ranks with no core near their GPU
+    cpus_off_gpu_node: list[int] = field(default_factory=list)  # These local ranks have no core near their GPU.
 
 
 def probe(ranks: int, root: Path = cgroups.ROOT) -> Machine:

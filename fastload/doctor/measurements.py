@@ -58,7 +58,7 @@ def measure_link(topology: Topology, group: Any, parallel: int, watch: HangWatch
     all_reduce(8)
     latency_s = min(all_reduce(8, 10)[0] for _ in range(3)) / 10
     elements = 1 << 15
-    # Twice, since NCCL connects an algorithm when a size first needs it.
+    # Each size is timed twice, since NCCL connects an algorithm when a size first needs it.
     while elements < _MOST_ELEMENTS and min(all_reduce(elements)[0] for _ in range(2)) < _LONG_ENOUGH_S / 2:
         elements *= 2
     seconds, cpu_s = sorted(all_reduce(elements) for _ in range(3))[1]

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from fastload.training.settings import RunSettings
 
 CHOICES = ("hybrid", "full", "none", "sync-every 8")
-_BACKWARD_SHARE = 0.5  # of a micro-batch's time, while gradient buckets can be on their way
+_BACKWARD_SHARE = 0.5  # Gradient buckets can be sent during this share of a micro-batch's time.
 _BUCKETS = 8
 
 
 class LinkSpeed(NamedTuple):
-    latency_s: float  # of a tiny all-reduce
-    bytes_per_s: float  # bus bandwidth: what a node sends each way
-    cpu_s_per_byte: float = 0.0  # where sending takes the cores that also compute
+    latency_s: float  # A tiny all-reduce takes this long.
+    bytes_per_s: float  # This is the bus bandwidth, which is what a node sends in each direction.
+    cpu_s_per_byte: float = 0.0  # It is above 0 where sending uses the cores that also compute.
 
 
 class Step(NamedTuple):
@@ -23,19 +23,19 @@ class Step(NamedTuple):
     fixed_s: float
     per_image_s: float
     largest_micro_batch: int
-    parameters: int  # These learn.
+    parameters: int  # This counts only the parameters that are trained.
     itemsize: int
     units: int = 1  # Full sharding gathers the weights in this many parts.
-    gathered_parameters: int = 0  # This counts fixed weights and an average's too.
-    summed_bytes: tuple[int, ...] = ()  # These are the loss's own sums over the ranks.
+    gathered_parameters: int = 0  # This also counts frozen weights and those of a moving average.
+    summed_bytes: tuple[int, ...] = ()  # These are the sizes of the tensors that the loss itself sums over the ranks.
 
 
 class Prediction(NamedTuple):
     nodes: int
     choice: str
     images_per_s: float
-    link_share: float  # of the step, spent waiting for the link
-    fixed_share: float  # spent on work that does not shrink with a rank's part of the batch
+    link_share: float  # This share of the step is spent waiting for the link.
+    fixed_share: float  # This share is spent on work that does not shrink with a rank's part of the batch.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class ScalingModel:
     ranks_per_node: int
     on_gpus: bool
     step: Step
-    link: LinkSpeed | None  # None if it was not measured: then it costs nothing
+    link: LinkSpeed | None  # It is None if the link was not measured, and the link then counts as free.
 
     def predict(self, nodes: int, choice: str) -> Prediction:
         step, batch = self.step, self.settings.batch_size
@@ -57,7 +57,8 @@ class ScalingModel:
 
     def _link_s(self, link: LinkSpeed, nodes: int, choice: str, compute_s: float, micro_batches: int) -> float:
         settings, parameters = self.settings, self.step.parameters
-        gather = (nodes - 1) / nodes  # of the array's bytes cross a link in an all-gather; twice that in an all-reduce
+        # This share of an array's bytes crosses a link in an all-gather, and twice as much in an all-reduce.
+        gather = (nodes - 1) / nodes
         latency_s = link.latency_s * math.log2(nodes)
         summed = 2 * gather * parameters * (2 if settings.compute.wire == "bf16" else 4)
         if choice == "sync-every 8":
@@ -69,7 +70,7 @@ class ScalingModel:
             sent = micro_batches * gather * (self.step.gathered_parameters * self.step.itemsize + scattered)
             wire_s = sent / link.bytes_per_s + 3 * micro_batches * self.step.units * latency_s
             return small_s + (max(wire_s - 0.8 * compute_s, wire_s / _BUCKETS) if self.on_gpus else wire_s)
-        if choice == "none":  # one ring through every rank
+        if choice == "none":  # Without sharding, one ring runs through every rank.
             ranks = nodes * self.ranks_per_node
             summed *= (ranks - 1) / ranks / gather
         wire_s = summed / link.bytes_per_s + _BUCKETS * latency_s

@@ -18,16 +18,17 @@ from fastload.loader.requests import Request
 from fastload.models import outputs, pieces
 from fastload.models.vit import ViT
 
-# A CPU gains nothing from larger batches, and a stop waits for the batch in hand.
+# A CPU gains nothing from larger batches, and a request to stop has to wait for the current batch.
 _TOKENS_PER_BATCH = {"cuda": 16_384, "cpu": 2048}
 
-# It is told the share done, and the same in words. Every rank calls it equally often, so it may be a collective.
+# A watcher gets the share that is done and a text that describes it. Every rank calls it equally often, so it may
+# communicate with the other ranks.
 Watcher = Callable[[float, str], None]
 
 
 class Features(NamedTuple):
-    vectors: Tensor  # (images, width) of unit length, in the model's precision
-    labels: Tensor  # on the CPU, so that choosing by them never waits for the device
+    vectors: Tensor  # The shape is (images, width). Rows have unit length and the model's precision.
+    labels: Tensor  # They stay on the CPU, so that selecting by label never waits for the device.
 
 
 def rank_and_world_size() -> tuple[int, int]:
@@ -63,7 +64,8 @@ def extract(
     batch_size = min(max(_TOKENS_PER_BATCH[like.device.type] // tokens, 1), 512)
     pipeline = Pipeline(images, view, batch_size=batch_size, device=like.device, dtype=like.dtype, decoder=decoder)
     vectors, labels = like.new_empty(len(own), width), torch.from_numpy(images.labels(own))
-    starts = range(0, math.ceil(count / world_size), batch_size)  # The last may lie beyond this rank's share.
+    # The last batch may lie beyond this rank's share, and is then empty.
+    starts = range(0, math.ceil(count / world_size), batch_size)
     requests = (Request(0, own[start : start + batch_size]) for start in starts)
     with closing(pipeline.batches(requests)) as batches:
         for start, batch in zip(starts, batches, strict=True):

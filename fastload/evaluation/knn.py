@@ -9,7 +9,7 @@ from torch import Tensor
 from fastload.evaluation.features import Features, Watcher, rank_and_world_size
 
 _TEMPERATURE = 0.07
-_QUERY_ROWS, _BANK_ROWS = 1024, 16_384  # 64 MB of similarities at a time, whatever the data's size
+_QUERY_ROWS, _BANK_ROWS = 1024, 16_384  # Only 64 MB of similarities exist at a time, whatever the data's size.
 
 
 def _joined(own: Tensor, dim: int = 0) -> Tensor:
@@ -36,7 +36,10 @@ def _nearest(similarities: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tens
 def knn_accuracy(
     bank: Features, queries: Features, ks: Sequence[int], watch: Watcher = lambda *_: None
 ) -> dict[int, tuple[float, float]]:
-    """Top-1 and top-5 for each k, over the labelled queries. A collective. Empty if either side has no label."""
+    """Top-1 and top-5 for each k, over the labelled queries. Empty if either side has no label.
+
+    All ranks must call this.
+    """
     if (bank.labels < 0).any():
         bank = Features(*(column[bank.labels >= 0] for column in bank))
     vectors, truths = (_joined(column[queries.labels >= 0]) for column in queries)

@@ -23,8 +23,10 @@ from fastload.models import outputs
 from fastload.models.vit import ViT
 from fastload.terminal import progress
 
-RATES = (*(digit * 10.0**power for power in range(-5, -1) for digit in (1, 2, 5)), 0.1)  # for a batch of 256
-INPUTS = ((1, False), (1, True), (4, False), (4, True))  # CLS of that many last blocks; with the mean patch or not
+# These learning rates are for a batch of 256.
+RATES = (*(digit * 10.0**power for power in range(-5, -1) for digit in (1, 2, 5)), 0.1)
+# Each input joins the CLS tokens of that many last blocks, with or without the mean of the patch tokens.
+INPUTS = ((1, False), (1, True), (4, False), (4, True))
 _OFFICIAL_STEPS, _OFFICIAL_BATCH, _FORWARD_IMAGES = 12_500, 1024, 64
 
 
@@ -72,7 +74,7 @@ def linear_probe(
     requests = (Request(e, labelled[order.samples(e, start, start + batch_size)]) for e in count() for start in starts)
     rates = torch.tensor(RATES, device=device)[:, None, None] * batch_size / 256
 
-    # Per input: (rates, width + 1, classes), the last row being the bias.
+    # Each input's weights have the shape (rates, width + 1, classes), and their last row is the bias.
     generator, weights = torch.Generator().manual_seed(0), []
     for example in _inputs(model, torch.zeros(1, 3, view.size, view.size, device=device)):
         start = 0.01 * torch.randn(len(RATES), example.shape[1], len(classes), generator=generator)

@@ -19,7 +19,8 @@ def missing_for_triton() -> str | None:
         f"Run `apt install gcc libc6-dev {python}-dev` on Debian or Ubuntu, or `dnf install gcc {python}-devel` on "
         "Fedora or RHEL"
     )
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")  # in Triton's own order
+    # Triton looks for a compiler in this order.
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if not compiler or not _finds(compiler, "stdlib.h"):
         named = f" (CC names {compiler})" if os.environ.get("CC") else ""
         return f"Triton needs a C compiler, and there is none that works{named}. {fix}"

@@ -2,7 +2,7 @@
 
 import re
 
-# NVIDIA's data sheets: dense 16-bit tensor-core TFLOP/s. The first match counts.
+# These are the dense 16-bit tensor-core TFLOP/s from NVIDIA's data sheets. The first match counts.
 _PEAK_TFLOPS = {
     "H100 PCIe": 756,
     "H[12]00 NVL": 835,

@@ -13,30 +13,30 @@ import torch
 
 from fastload.hardware.gpus import has_kernels_for
 
-_FIRST_DRIVER = {12: 525, 13: 580}  # that runs each major version of CUDA
+_FIRST_DRIVER = {12: 525, 13: 580}  # Each major version of CUDA needs at least this driver.
 _LAST_WITH_CUDA_126, _LAST_WITH_CUDA_128 = "2.14.1", "2.11.0"
-_TURING, _BLACKWELL = (7, 5), (10, 0)  # CUDA 13 starts at the first; CUDA 12.6 ends before the second
+_TURING, _BLACKWELL = (7, 5), (10, 0)  # CUDA 13 needs at least Turing, and CUDA 12.6 does not support Blackwell.
 
 
 class Gpus(NamedTuple):
     """What the driver says, whether or not torch can use them."""
 
     capabilities: list[tuple[int, int]]
-    driver_cuda: int  # the newest major version of CUDA that the driver runs; 0 without a driver
+    driver_cuda: int  # This is the newest major version of CUDA that the driver runs, or 0 without a driver.
 
 
 class Build(NamedTuple):
-    version: str  # of torch
-    cuda: int  # the major version; 0 for a build without CUDA
-    architectures: list[str]  # empty if torch sees no GPU
+    version: str  # This is the version of torch.
+    cuda: int  # This is the major version, or 0 for a build without CUDA.
+    architectures: list[str]  # The list is empty if torch sees no GPU.
 
 
 @functools.cache
 def usable_gpus() -> tuple[int, str | None]:
     """How many GPUs torch can compute on. If that is none although there are some, also the cause and the fix."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):  # the user has asked for the CPU
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):  # The user has asked for the CPU.
         return 0, None
-    with warnings.catch_warnings(action="ignore"):  # torch's own remarks name no fix
+    with warnings.catch_warnings(action="ignore"):  # The warnings of torch itself name no fix.
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         cuda = int((torch.version.cuda or "0").partition(".")[0])
         build = Build(torch.__version__.partition("+")[0], cuda, torch.cuda.get_arch_list())
@@ -95,7 +95,7 @@ def _ask_driver() -> Gpus:
         if rows := re.findall(r"^(\d+)\.(\d+), (\d+)", answer, re.MULTILINE):
             cuda = max((cuda for cuda, first in _FIRST_DRIVER.items() if int(rows[0][2]) >= first), default=11)
             return Gpus([(int(major), int(minor)) for major, minor, _ in rows], cuda)
-    version = ctypes.c_int()  # a container may have the driver's library without its tools
+    version = ctypes.c_int()  # A container may have the driver's library without its tools.
     with suppress(OSError):
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     return Gpus([], version.value // 1000)

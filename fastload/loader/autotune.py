@@ -21,12 +21,12 @@ class Window:
     """Seconds, summed over consecutive batches."""
 
     batches: int = 0
-    work_s: float = 0.0  # in workers
-    cpu_s: float = 0.0  # the part of it on a core
+    work_s: float = 0.0  # The workers spent this time on the batches.
+    cpu_s: float = 0.0  # This is the part of `work_s` in which they ran on a core.
     read_s: float = 0.0
-    consumer_s: float = 0.0  # between receiving a batch and asking for the next
+    consumer_s: float = 0.0  # This is the time between receiving a batch and asking for the next.
     wait_s: float = 0.0
-    other_cpu_s: float = 0.0  # all other threads of the process: the consumer, torch's and OpenMP's
+    other_cpu_s: float = 0.0  # This is the CPU time of all other threads: the consumer's, torch's and OpenMP's.
 
     def add(self, other: "Window") -> None:
         for name, value in vars(other).items():
@@ -46,11 +46,12 @@ class Tuner:
         self.cores = cores
         self.workers = fixed_workers or max(int(cores + 0.25), 1)
         self.reason = "fixed by num_workers" if fixed_workers else f"this rank's share of the cores is {cores:.3g}"
-        self.starved: Window | None = None  # the recent windows in which the best setting did not keep up
+        # This sums the recent windows in which even the best setting did not keep up.
+        self.starved: Window | None = None
         self._fixed, self._batch_size = fixed_workers is not None, batch_size
         self._most_prefetch = min(max(_PREFETCH_BYTES // max(batch_bytes, 1), 2), _MOST_PREFETCH)
         self._depth = 2
-        self._batch_s: dict[int, float] = {}  # by worker count
+        self._batch_s: dict[int, float] = {}  # This maps a worker count to its seconds per batch.
         self._consumer_s = self._first_batch_s = 0.0
         self._window = Window()
         self._to_skip = self._votes = self._calm_windows = self._windows_since_change = 0
@@ -118,13 +119,13 @@ class Tuner:
     def _best_count(self, window: Window) -> int:
         free_cores = self.cores - window.other_cpu_s / window.elapsed_s
         on_cores = max(min(int(free_cores + 0.75), int(self.cores + 0.25)), 1)
-        # A worker that waits for storage leaves its core to another.
+        # A worker that waits for storage leaves its core to another, so there may be more workers than cores.
         stalled = round(2 * on_cores * window.stall_s / window.cpu_s)
         limit = max(min(on_cores + stalled, _MOST_STALLED_WORKERS), on_cores)
         cpu_s = window.cpu_s / window.batches
         if stalled:
             bounds = {n: max(self._least_batch_s(n), cpu_s / min(n, on_cores)) for n in range(1, limit + 1)}
-        else:  # work divides evenly among cores, so other counts need no measuring
+        else:  # Work divides evenly among cores, so other counts need no measuring.
             self._batch_s = {self.workers: self._batch_s[self.workers]}
             work_s = self._batch_s[self.workers] * self.workers if self.workers <= on_cores else cpu_s
             bounds = {n: work_s / n for n in range(1, limit + 1)}
@@ -146,14 +147,15 @@ class Tuner:
 
     def _least_batch_s(self, count: int) -> float:
         known = self._batch_s
-        # Where half as many again gained nothing, the storage limits every count, and all near that floor are equal.
+        # If 1.5 times as many workers gained nothing, storage sets a floor for every count, and all counts near that
+        # floor are treated as equal.
         level = [batch_s for batch_s in known.values() if batch_s < _NOISE * min(known.values())]
         has_floor = any(b >= 1.5 * a and _NOISE * known[b] > known[a] for a in known for b in known)
         floor_s = sum(level) / len(level) if has_floor else 0.0
-        # The present count is measured best, so it stands for all that did the same work.
+        # The present count has the best measurement, so it stands for all counts that took about the same total work.
         present_work_s, least_work_s = known[self.workers] * self.workers, min(s * n for n, s in known.items())
         ideal_s = max((present_work_s if present_work_s < _NOISE * least_work_s else least_work_s) / count, floor_s)
-        if count < min(known):  # fewer readers may each wait less
+        if count < min(known):  # With fewer readers, each may wait less for storage.
             ideal_s = floor_s or known[min(known)]
         above, below = (
             min((n for n in known if n >= count), default=0),

@@ -23,6 +23,6 @@ class BufferPool:
         block = self._free.pop() if self._free else None
         if block is None or len(block) < count:
             block = aligned_bytes(count)
-        lease = block[:count]  # torch keeps this array alive for exactly as long as the storage
+        lease = block[:count]  # This view lives exactly as long as the tensor's storage, because torch holds it.
         weakref.finalize(lease, self._free.append, block).atexit = False
         return torch.from_numpy(lease).view(dtype).view(shape)

@@ -15,8 +15,9 @@ from fastload.loader.native.pool import Parcel, ScratchSizes, WorkerPool
 from fastload.loader.plan import CROP
 from fastload.loader.recipes import Recipe
 
-# Decoding at 1/2, 1/4 or 1/8 scale is a rougher filter than bicubic. It goes unseen while bicubic still reduces by 2.5,
-# except at a crop's border, where it mixes in pixels from outside; so crops that are mostly border do without it.
+# Decoding at 1/2, 1/4 or 1/8 scale is a rougher filter than bicubic. That is invisible if bicubic then still reduces by
+# 2.5, except at a crop's border, where pixels from outside mix in. Small crops are mostly border, so they are decoded
+# at full scale.
 _REDUCTION_AFTER_SHRINKING = 2.5
 _SMALLEST_SHRUNK_CROP = 64
 
@@ -27,8 +28,8 @@ class Work(NamedTuple):
     read_s: float = 0.0
     decode_s: float = 0.0
     render_s: float = 0.0
-    worker_s: float = 0.0  # the part of those three that was the workers'
-    cpu_s: float = 0.0  # the part of that on a core
+    worker_s: float = 0.0  # The workers spent this part of the three times above.
+    cpu_s: float = 0.0  # This is the part of `worker_s` in which they ran on a core.
 
     @classmethod
     def of(cls, parcel: Parcel) -> "Work":

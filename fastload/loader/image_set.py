@@ -80,7 +80,7 @@ class ImageSet:
             return
         row = int(statuses.nonzero()[0][0])
         index = int(indices[row])
-        self.beton.value(self.image_field, index)  # This reads it again, to raise with the cause in words.
+        self.beton.value(self.image_field, index)  # Reading the sample again raises an error that names the cause.
         if statuses[row] in (worker.UNREADABLE, worker.FAILS_CHECKSUM):
             raise FastloadError(
                 f"Sample {index} of {self.beton.path} was wrong or missing when it was read, and is whole now. Either "

@@ -90,7 +90,7 @@ class Loader:
         }
         self._loops = Loops()
         self._open()
-        # Whatever is wrong with the arguments shows now, not in the first loop.
+        # Building these here reports bad arguments now, not in the first loop.
         self._order()
         self._idle_pipelines.append(self._new_pipeline())
 
@@ -184,10 +184,11 @@ class Loader:
 
     def _open(self) -> None:
         self._images = ImageSet(self.beton, *self._fields)
-        self._orders: dict[int, Order] = {}  # by the number of ranks
-        self._pipelines: list[Pipeline] = []  # one for each loop that has run at the same time as others
+        self._orders: dict[int, Order] = {}  # There is one order for each number of ranks.
+        self._pipelines: list[Pipeline] = []  # Loops that run at the same time each need a pipeline of their own.
         self._idle_pipelines: list[Pipeline] = []
-        self._generators: WeakSet[Generator[Any, None, None]] = WeakSet()  # weak, so that `break` ends a loop's threads
+        # The references are weak, so that `break` frees a loop's generator and ends its threads.
+        self._generators: WeakSet[Generator[Any, None, None]] = WeakSet()
         self._last_ranks = resolve_rank(*self._given_ranks)
         self._epoch_was_named = False
 
@@ -231,7 +232,8 @@ class Loader:
     def _run_epoch(self) -> Generator[Any, None, None]:
         """A generator does nothing before its first batch is asked for, so an unused `iter()` takes no epoch."""
         chosen = self._loops.chosen
-        # A caller who names the saved epoch counts epochs too, and gets what is left of it, even if that is nothing.
+        # A finished epoch is skipped, unless the caller named it. Such a caller counts epochs itself, and gets what is
+        # left of that epoch, even if that is nothing.
         if chosen and not self._steps_from(chosen.position) and not self._epoch_was_named:
             self._loops.choose(Place(chosen.epoch + 1))
         pipeline = self._idle_pipelines.pop() if self._idle_pipelines else self._new_pipeline()

@@ -12,16 +12,16 @@ from fastload.loader.order import Order
 @dataclass(eq=False)
 class Place:
     epoch: int
-    position: int = 0  # the samples of this epoch that all ranks together have handed out
-    order: Order | None = None  # the paged layout in which a resumed epoch began
-    is_taken: bool = False  # by a loop
+    position: int = 0  # All ranks together have handed out this many samples of the epoch.
+    order: Order | None = None  # A resumed epoch keeps the paged layout in which it began.
+    is_taken: bool = False  # It is true once a loop has started from this place.
 
 
 class Loops:
     def __init__(self) -> None:
-        self.current = Place(0)  # the Loader's state
-        self.chosen: Place | None = None  # where the next loop starts, if that has been said
-        self._running: list[Place] = []  # the oldest first
+        self.current = Place(0)  # The Loader saves this place as its state.
+        self.chosen: Place | None = None  # The next loop starts here, if a place has been chosen.
+        self._running: list[Place] = []  # The oldest loop comes first.
         self._last_to_advance: Place | None = None
 
     def choose(self, place: Place) -> None:

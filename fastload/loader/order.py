@@ -52,7 +52,8 @@ class PagedOrder:
     lanes: int
     window_steps: int
     run_samples: int
-    by_offset: NDArray[np.int64] | None = field(default=None, compare=False)  # None: samples are in file order
+    # None means that the samples already lie in the file in the order of their indices.
+    by_offset: NDArray[np.int64] | None = field(default=None, compare=False)
 
     def samples(self, epoch: int, start: int, stop: int) -> NDArray[np.int64]:
         positions = np.arange(start, stop, dtype=np.int64)
@@ -79,5 +80,5 @@ def _shuffle(positions: Any, key: int, count: int, lanes: int, window_steps: int
         run, runs = position // run_samples, count // run_samples
         if run < runs:
             position += (permuted(branch(key, 0), run, runs) - run) * run_samples
-        # Rotating moves the runs' borders, and the samples that a last short batch holds, in every epoch.
+        # Rotating gives each epoch other borders between runs, and other samples in a last short batch.
         positions[row] = (position + below(key, 1, count)) % count

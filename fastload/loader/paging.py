@@ -8,7 +8,7 @@ from fastload.loader.image_set import ImageSet
 from fastload.loader.order import Order, PagedOrder, RandomOrder
 
 _LARGEST_DEFAULT_WINDOW_MB = 2000.0
-_RUN_BYTES = (256 << 10, 4 << 20)  # long enough to amortise a seek; longer gains nothing
+_RUN_BYTES = (256 << 10, 4 << 20)  # A run of the first length amortises a seek, and one above the second gains nothing.
 _RUNS_PER_WINDOW = 4096
 
 

@@ -58,7 +58,7 @@ class Pipeline:
         self._work, self._batches, self._samples = Work(), 0, 0
         self.wait_s = 0.0
         self.advice: str | None = None
-        weakref.finalize(self, self._engine.stop)  # also at exit, before the workers' memory is freed
+        weakref.finalize(self, self._engine.stop)  # This also runs at exit, before the workers' memory is freed.
 
     def batches(self, requests: Iterator[Request]) -> Generator[Batch, None, None]:
         advise(self._images.beton.file.descriptor, 0, 0, "NORMAL" if self._order == "sequential" else "RANDOM")
@@ -78,7 +78,7 @@ class Pipeline:
                 handed = now
                 yield batch
                 asked = time.perf_counter()
-                del batch  # its memory may serve the next batch
+                del batch  # Dropping the batch lets its memory serve the next one.
                 self._top_up(in_flight, source, block=not in_flight)
         finally:
             self._engine.stop()

@@ -20,9 +20,9 @@ NOTHING, BRIGHTNESS, CONTRAST, SATURATION, HUE = range(5)
 CROP = np.dtype(
     [(name, "i4") for name in ("size", "left", "top", "width", "height")]
     + [(name, "i4") for name in ("resized_width", "resized_height", "offset_x", "offset_y", "flip")]
-    + [("jitter", "i4", 4)]  # the operations above, in the order in which they apply
+    + [("jitter", "i4", 4)]  # These are the operations above, in the order in which they apply.
     + [(name, "i4") for name in ("hue_shift", "grey", "solarize")]
-    + [(name, "f4") for name in ("brightness", "contrast", "saturation", "sigma")]  # sigma 0: no blur
+    + [(name, "f4") for name in ("brightness", "contrast", "saturation", "sigma")]  # A sigma of 0 means no blur.
 )
 
 
@@ -92,7 +92,7 @@ def _random_effects(crop: Any, view: Any, key: int) -> None:
         crop["saturation"] = _factor(key, 8, view["saturation"])
         crop["hue_shift"] = int(255 * uniform(key, 9, -view["hue"], view["hue"]))
         order = crop["jitter"]
-        for place in range(4):  # inside-out Fisher-Yates shuffle
+        for place in range(4):  # This is the inside-out Fisher-Yates shuffle.
             other = below(key, 10 + place, place + 1)
             order[place] = order[other]
             # Even a shift of 0 rounds colours to 8-bit HSV, so hue=0 must skip the operation.

@@ -20,7 +20,7 @@ def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
         if rank is None and world_size != 1:
             rank = dist.get_rank()
     elif rank is None and world_size is None and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        # Under torchrun before init_process_group; otherwise every rank would silently load the same batches.
+        # This is torchrun before init_process_group. Ignoring its variables would give every rank the same batches.
         rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     world_size = require_integer("world_size", 1 if world_size is None else world_size, 1)
     if rank is None and world_size > 1:
@@ -30,7 +30,7 @@ def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 def cores_for_this_rank() -> float:
     ranks = budget.ranks_on_this_node()
-    if ranks is None:  # started by hand or by torch.multiprocessing.spawn
+    if ranks is None:  # The ranks were started by hand or by torch.multiprocessing.spawn.
         world_size = dist.get_world_size() if in_process_group() else 1
         ranks = min(world_size, torch.cuda.device_count() or world_size) if world_size > 1 else 1
     return budget.rank_cores(ranks)

@@ -13,7 +13,8 @@ Strength = Annotated[float, Field(ge=0, le=4)]
 Deviation = Annotated[float, Field(gt=0)]
 
 VIEW = np.dtype(
-    [(name, "i8") for name in ("size", "short_side")]  # short_side > 0: resize and take the centre, drawing nothing
+    # If `short_side` is above 0, the view is resized to it and cropped at the centre, with no random draws.
+    [(name, "i8") for name in ("size", "short_side")]
     + [(name, "f8", 2) for name in ("scale", "ratio", "sigma")]
     + [(name, "f8") for name in ("brightness", "contrast", "saturation", "hue")]
     + [(f"{name}_probability", "f8") for name in ("flip", "jitter", "grey", "blur", "solarize")]
@@ -52,7 +53,7 @@ class MultiCrop(Recipe):
     global_size: Size = 224
     local_size: Size = 96
     local_crops: int = Field(default=8, ge=0, le=256)
-    global_scale: PositiveRange = (0.32, 1.0)  # share of the image's area
+    global_scale: PositiveRange = (0.32, 1.0)  # A scale is a share of the image's area.
     local_scale: PositiveRange = (0.05, 0.32)
     ratio: PositiveRange = (3 / 4, 4 / 3)
     flip_probability: Share = 0.5
@@ -62,7 +63,8 @@ class MultiCrop(Recipe):
     saturation: Strength = 0.2
     hue: float = Field(default=0.1, ge=0, le=0.5)
     grey_probability: Share = 0.2
-    blur_probabilities: tuple[Share, Share, Share] = (1.0, 0.1, 0.5)  # first global, second global, local
+    # The three values are for the first global crop, the second global crop and the local crops.
+    blur_probabilities: tuple[Share, Share, Share] = (1.0, 0.1, 0.5)
     blur_sigma: PositiveRange = (0.1, 2.0)
     solarize_probabilities: tuple[Share, Share, Share] = (0.0, 0.2, 0.0)
 

@@ -17,13 +17,14 @@ from fastload.loader.image_set import ImageSet
 from fastload.loader.order import Order, PagedOrder
 
 _READ_BYTES = 4 << 20
-_HINTED_RUNS = 8  # kept in flight beside the one being read, for storage that needs a queue to reach its speed
+# This many runs are requested ahead of the one being read, because some storage needs a queue to reach its speed.
+_HINTED_RUNS = 8
 
 
 class Request(NamedTuple):
     epoch: int
     indices: NDArray[np.int64]
-    window: tuple[int, int] | None = None  # of the paged order
+    window: tuple[int, int] | None = None  # The paged order sets this to (epoch, window number).
 
     @classmethod
     def at(cls, order: Order, epoch: int, start: int, stop: int) -> "Request":
@@ -66,7 +67,8 @@ class ReadAhead(Requests):
         self._images, self._file = images, images.beton.file.descriptor
         self._room = threading.Semaphore(2)
         self._ready: queue.SimpleQueue[Request | Exception | None] = queue.SimpleQueue()
-        self._to_evict: deque[list[tuple[int, int]] | None] = deque()  # per request; runs with a window's last one
+        # Each request has an entry. It holds the window's runs for a window's last request, and is None for the others.
+        self._to_evict: deque[list[tuple[int, int]] | None] = deque()
         self._spent: deque[list[tuple[int, int]]] = deque()
         self._closed = self._ended = False
         self._thread = threading.Thread(target=self._read_windows, name="fastload-read-ahead", daemon=True)
@@ -75,7 +77,8 @@ class ReadAhead(Requests):
     def next(self, block: bool) -> Request | None:
         if self._ended or (not block and self._ready.empty()):
             return None
-        request = self._ready.get()  # the thread's last act is always to put None or an error
+        # This cannot block for ever, because the thread always ends by putting None or an error.
+        request = self._ready.get()
         self._ended = not isinstance(request, Request)
         if isinstance(request, Exception):
             raise FastloadError(f"Cannot read {self._images.beton.path}: {request}. Check its storage.") from request

@@ -47,7 +47,8 @@ class RankAwareSampler(Sampler[int]):
         return (len(starts) - 1) * self.batch_size + len(self._positions(starts[-1])) if starts else 0
 
     def __iter__(self) -> Iterator[int]:
-        # A generator: DataLoader with workers calls iter() twice for each loop, but reads only one of the two.
+        # This must be a generator, because a DataLoader with workers calls iter() twice for each loop and reads only
+        # one.
         epoch = self._epoch
         self._epoch += 1
         for positions in map(self._positions, self._first_rank_starts):

@@ -23,13 +23,14 @@ from fastload.loader.plan import draw_plan
 from fastload.loader.recipes import Recipe
 from fastload.loader.staged import CHUNK_BYTES, CONVEYORS, StagedEngine
 
-DECODERS = ("auto", "dali", "nvimgcodec", "cpu")  # after "auto", best first
-# Mean grey levels. nvJPEG's arithmetic is not libjpeg-turbo's, but a wrong picture is off by tens.
+DECODERS = ("auto", "dali", "nvimgcodec", "cpu")  # After "auto", these are in order of preference.
+# This is a mean difference in grey levels. nvJPEG and libjpeg-turbo differ a little, but a wrong picture is off by
+# tens.
 _TOLERANCE = 4.0
 _COST_OF_NO_TRITON = "images are decoded and cropped on the CPU and nothing is compiled, which is slower"
 
 _tuned: dict[tuple[Any, ...], DecoderOptions] = {}
-# Devices on which Triton has failed. It would fail again for every later loader, such as each evaluation's.
+# Triton has failed on these devices. It would fail again for every later loader, such as each evaluation's.
 _without_triton: set[torch.device] = set()
 
 
@@ -94,12 +95,13 @@ def select_engine(
             )
             _prove(selection, images, recipe, dtype)
             break
-        except Exception as error:  # drivers, compilers and three libraries, each with errors of its own
+        except Exception as error:  # Drivers, compilers and three libraries each raise errors of their own.
             if device.type == "cuda" and (missing := missing_for_triton()):
                 if decoder != "auto":
                     raise FastloadError(f'{missing}. Or use decoder="auto" to fall back to the CPU.') from error
                 _without_triton.add(device)
-                if os.environ.get("LOCAL_RANK", "0") == "0":  # it concerns the whole node
+                # The problem concerns the whole node, so one rank reports it.
+                if os.environ.get("LOCAL_RANK", "0") == "0":
                     _warn_once(f"Warning: {missing}. Until then, {_COST_OF_NO_TRITON}.")
                 return fallback()
             reason = " ".join(str(error).split())[-400:] or type(error).__name__

@@ -23,7 +23,8 @@ from fastload.loader.native import worker
 from fastload.transfer import upload
 
 CONVEYORS = 2
-# Decoded pixels at a time; a conveyor holds two such chunks at most. A larger image is rendered by the workers.
+# A chunk holds this many bytes of decoded pixels, and a conveyor holds at most two chunks. A larger image is rendered
+# by the workers.
 CHUNK_BYTES = 256 << 20
 
 Rows = NDArray[np.intp]
@@ -35,11 +36,14 @@ class StagedEngine:
     ) -> None:
         """Without `make_decoder` the workers decode; without `use_triton` they render."""
         self.native, self.device, self.make_decoder, self.use_triton = native, device, make_decoder, use_triton
-        self._conveyors = [_Conveyor(self) for _ in range(CONVEYORS)]  # their decoders and streams outlive a loop
+        # The conveyors are kept here, so that their decoders and streams outlive a loop.
+        self._conveyors = [_Conveyor(self) for _ in range(CONVEYORS)]
         self._threads: list[ThreadPoolExecutor] = []
         self._submitted = 0
-        self.fallbacks = 0  # JPEGs that the workers decoded because the decoder refused them, or their chunk
-        self.lock = threading.Lock()  # also for launches: Triton compiles on first use, which is not thread-safe
+        # This counts the JPEGs that the workers decoded because the decoder refused them or their chunk.
+        self.fallbacks = 0
+        # The lock also guards kernel launches, because Triton compiles on first use, which is not thread-safe.
+        self.lock = threading.Lock()
 
     def set_workers(self, count: int) -> None:
         self.native.set_workers(count)
@@ -55,7 +59,8 @@ class StagedEngine:
             if ready is not None:
                 consumer = torch.cuda.current_stream(self.device)
                 consumer.wait_event(ready)
-                for tensor in crops:  # allocated on the conveyor's stream, which must not reuse it under the consumer
+                # The conveyor's stream allocated these, and must not reuse their memory while the consumer reads it.
+                for tensor in crops:
                     tensor.record_stream(consumer)
             return crops, work
 
@@ -76,7 +81,8 @@ class _Conveyor:
         self._engine, self._native, self._device = engine, engine.native, engine.device
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         self._decoder: Decoder | None = None
-        self._in_use: deque[tuple[Any, object]] = deque()  # an event, and memory that kernels before it read
+        # Each pair is an event and the memory that must stay alive until it, because earlier kernels read that memory.
+        self._in_use: deque[tuple[Any, object]] = deque()
         self._work = Work()
 
     def make_batch(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> tuple[list[torch.Tensor], Any, Work]:

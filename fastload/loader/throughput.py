@@ -16,7 +16,8 @@ from fastload.loader.requests import Request
 
 def measure(images: ImageSet, recipe: Recipe, seconds: float, batch_size: int = 64, **options: Any) -> dict[str, Any]:
     """Pipeline.stats(), with images per second and milliseconds per image in each stage. `options` are a Pipeline's."""
-    batch_size, order = min(batch_size, len(images)), RandomOrder(len(images), time.time_ns())  # not what is cached
+    # The clock seeds the order, so that it does not repeat samples that an earlier measurement left in the page cache.
+    batch_size, order = min(batch_size, len(images)), RandomOrder(len(images), time.time_ns())
     pipeline = Pipeline(images, recipe, batch_size=batch_size, order="random", **options)
     starts = range(0, len(images) - batch_size + 1, batch_size)
     requests = (Request.at(order, epoch, start, start + batch_size) for epoch in count() for start in starts)
@@ -31,7 +32,7 @@ def measure(images: ImageSet, recipe: Recipe, seconds: float, batch_size: int = 
                 if time.perf_counter() - started >= duration_s:
                     return pipeline.stats(), time.perf_counter() - started
 
-        run_for(0)  # compiles
+        run_for(0)  # The first batches compile the kernels, so they are not timed.
         before, _ = run_for(seconds * (0.6 if options.get("num_workers", "auto") == "auto" else 0.1))
         after, elapsed_s = run_for(seconds)
     made = after["images"] - before["images"]

@@ -23,7 +23,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, groups: Groups) -> Tensor:
         """`x` is (rows, width). A token attends to the tokens of its own crop."""
         qkv, rows = self.qkv(x), [crops * tokens for crops, tokens in groups]
-        parts = qkv.split(rows) if len(rows) > 1 else [qkv]  # even a split into one part copies its gradient
+        parts = qkv.split(rows) if len(rows) > 1 else [qkv]  # Even a split into one part would copy its gradient.
         mixed = []
         for part, (crops, tokens) in zip(parts, groups, strict=True):
             q, k, v = (third.transpose(1, 2) for third in part.view(crops, tokens, 3, self.heads, -1).unbind(2))

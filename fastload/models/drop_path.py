@@ -11,17 +11,19 @@ from torch import Tensor
 
 from fastload.transfer import upload
 
-Groups = tuple[tuple[int, int], ...]  # (crops, tokens per crop) of each run of rows in a packed (rows, width) tensor
+# Each pair is the (crops, tokens per crop) of one run of rows in a packed (rows, width) tensor.
+Groups = tuple[tuple[int, int], ...]
 
 
 class Subset(NamedTuple):
     """The crops that one residual branch runs on."""
 
-    rows: Tensor  # (kept rows,): where each lies among all rows
-    places: Tensor  # (all rows,): where each lies among the kept rows; 0 if it is dropped
+    rows: Tensor  # The shape is (kept rows,). Each entry is that row's index among all rows.
+    # The shape is (all rows,). Each entry is that row's index among the kept rows, or 0 if it is dropped.
+    places: Tensor
     is_dropped: Tensor  # (all rows,)
-    scale: Tensor  # (kept rows, 1): all crops ÷ kept crops, of each row's group
-    groups: Groups  # of the kept rows
+    scale: Tensor  # The shape is (kept rows, 1). Each entry is all crops ÷ kept crops in that row's group.
+    groups: Groups  # These describe only the kept rows.
 
     def take(self, x: Tensor) -> Tensor:
         return _Take.apply(x, self.rows, self.places, self.is_dropped)
@@ -104,7 +106,7 @@ class _Layout(NamedTuple):
     """Which crop and token each row of a packed tensor holds."""
 
     rows: int
-    first_rows: NDArray[np.int64]  # of each crop
+    first_rows: NDArray[np.int64]  # Each crop starts at this row.
     crop_of_row: Tensor
     token_of_row: Tensor
 

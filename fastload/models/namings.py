@@ -42,7 +42,7 @@ _JOINED = (
 _TIMM_SWIGLU = {".w12.": ".fc1.", ".w3.": ".fc2."}
 _HEADS = ("dino_head.", "ibot_head.", "head.", "linear_head.", "classifier.", "fc.")
 _WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-# A part of a tensor's name, and what a file with it holds. The first that fits is named.
+# Each key is part of a tensor's name, and its value says what a file with that tensor holds. The first match counts.
 _OTHER_MODELS = {
     "flat_param": "one rank's shard of the official trainer's checkpoint; use its eval/*/teacher_checkpoint.pth",
     "lora_": "a LoRA adapter; merge it into its model first",
@@ -57,7 +57,7 @@ _OTHER_MODELS = {
 
 
 class Backbone(NamedTuple):
-    tensors: Tensors  # under the official names
+    tensors: Tensors  # They have the official names.
     is_hugging_face: bool
 
 
@@ -101,7 +101,8 @@ def to_hugging_face(tensors: Tensors) -> Tensors:
 
 def to_timm(tensors: Tensors) -> Tensors:
     result = {_renamed(name, {}, _TIMM_SWIGLU): tensor for name, tensor in tensors.items() if name != "mask_token"}
-    if "register_tokens" in result:  # timm then gives CLS no position
+    # With registers, timm's table has no position for CLS, so that position is added to the token.
+    if "register_tokens" in result:
         result["reg_token"] = result.pop("register_tokens")
         result["cls_token"] = result["cls_token"] + result["pos_embed"][:, :1]
         result["pos_embed"] = result["pos_embed"][:, 1:]
@@ -138,7 +139,8 @@ def _from_timm(tensors: Tensors) -> Tensors:
         tensors = {_renamed(name, {}, _inverted(_TIMM_SWIGLU)): tensor for name, tensor in tensors.items()}
     if "reg_token" in tensors and "pos_embed" in tensors:
         table, tensors["register_tokens"] = tensors["pos_embed"], tensors.pop("reg_token")
-        tensors["pos_embed"] = torch.cat([torch.zeros_like(table[:, :1]), table], 1)  # CLS's position is in its token.
+        # In timm, CLS's position is already added to its token, so its entry here is zero.
+        tensors["pos_embed"] = torch.cat([torch.zeros_like(table[:, :1]), table], 1)
     return tensors
 
 

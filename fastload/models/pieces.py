@@ -41,7 +41,7 @@ def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
 def _attend(attend: Callable[[Tensor, Groups], Tensor], most_rows: int, x: Tensor, groups: Groups) -> Tensor:
     if len(x) <= most_rows:
         return attend(x, groups)
-    pieces = []  # each is some whole crops of one group, as (crops, tokens)
+    pieces = []  # Each piece is some whole crops of one group, given as (crops, tokens).
     for crops, tokens in groups:
         count = min(math.ceil(crops * tokens / most_rows), crops)
         pieces += [((crops + number) // count, tokens) for number in range(count)]

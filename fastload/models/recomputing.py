@@ -63,7 +63,7 @@ class _SlimLayers:
 
     def scale(self, layer: LayerScale, y: Tensor) -> Tensor:
         note = self._take_note(y)
-        if not isinstance(note, _Product) or y.dtype == torch.float16:  # in fp16, gamma × weight would underflow
+        if not isinstance(note, _Product) or y.dtype == torch.float16:  # In fp16, gamma × weight would underflow.
             return y * layer.gamma
         return _ScaledLinear.apply(y.detach(), layer.gamma, *note)
 

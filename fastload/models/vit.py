@@ -26,7 +26,8 @@ class ViTSettings(Settings):
     mlp_ratio: PositiveFloat = 4.0
     drop_path: float = Field(default=0.3, ge=0, lt=1)
     layerscale: PositiveFloat = 1e-5
-    position_grid: PositiveInt | None = None  # the position table's side; by default the global crop's
+    # This is the position table's side, in patches. By default it is that of a global crop.
+    position_grid: PositiveInt | None = None
     position_offset: float = Field(default=0.1, ge=0, lt=1)
     position_antialias: bool = False
 

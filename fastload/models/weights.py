@@ -12,7 +12,7 @@ from fastload.errors import FastloadError
 from fastload.models.namings import SUPPORTED, Tensors
 from fastload.models.vit import ViT, ViTSettings, resize_positions
 
-_OFFICIAL_WIDTHS = (384, 768, 1024, 1536)  # all with heads 64 wide
+_OFFICIAL_WIDTHS = (384, 768, 1024, 1536)  # At all of these widths, each head is 64 wide.
 
 
 Architecture = TypeVar("Architecture")
@@ -22,11 +22,12 @@ Architecture = TypeVar("Architecture")
 class Weights(Generic[Architecture]):
     model: Architecture
     tensors: Tensors
-    image_size: int  # of the global crops that it was trained on
-    resize: int | None = None  # the evaluation view's short side, where it is not the usual one
+    image_size: int  # This is the size of the global crops that the model was trained on.
+    resize: int | None = None  # This is the evaluation view's short side, where it is not the usual one.
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
-    run_settings: dict[str, Any] | None = None  # These three are known only where the weights come from a run.
+    # This field and the next two are known only where the weights come from a run.
+    run_settings: dict[str, Any] | None = None
     head_tensors: Tensors = field(default_factory=dict)
     role: str = "model"
 

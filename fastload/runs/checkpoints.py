@@ -84,7 +84,8 @@ class Checkpoint:
             self._crc = int(header["crc32"], 16)
             self.step: int = self.metadata["step"]
             newer = self.metadata["version"] > VERSION
-        except (SafetensorError, ValueError, KeyError, TypeError) as error:  # An OSError says nothing of the file.
+        except (SafetensorError, ValueError, KeyError, TypeError) as error:
+            # An OSError is not caught, because it does not show that the file is damaged.
             raise DamagedCheckpointError(path, error) from None
         if newer:
             self.verify()

@@ -101,7 +101,7 @@ def _hugging_face(weights: ViTWeights, partial: Path, out: Path) -> list[str]:
         "image_processor_type": "BitImageProcessor",
         **{f"do_{step}": True for step in ("convert_rgb", "resize", "center_crop", "rescale", "normalize")},
         "size": {"shortest_edge": weights.short_side},
-        "resample": 3,  # bicubic
+        "resample": 3,  # This is Pillow's number for bicubic.
         "crop_size": {"height": weights.image_size, "width": weights.image_size},
         "rescale_factor": 1 / 255,
         "image_mean": weights.mean,
@@ -126,7 +126,7 @@ def _official(weights: ViTWeights, partial: Path, out: Path) -> list[str]:
 
 def _timm(weights: ViTWeights, partial: Path, out: Path) -> list[str]:
     model, tensors = weights.model, namings.to_timm(weights.at_training_size())
-    # Of timm's DINOv2 models only the giant has SwiGLU; the arguments give either any other shape.
+    # Of timm's DINOv2 models only the giant has SwiGLU. The arguments below override the rest of the shape.
     name = f"vit_{'giant' if model.ffn == 'swiglu' else 'small'}_patch14{'_reg4' if model.registers else ''}_dinov2"
     arguments = {
         "img_size": weights.image_size,
@@ -134,7 +134,8 @@ def _timm(weights: ViTWeights, partial: Path, out: Path) -> list[str]:
         "embed_dim": model.width,
         "depth": model.depth,
         "num_heads": model.heads,
-        "mlp_ratio": math.ceil(1e6 * len(tensors["blocks.0.mlp.fc1.bias"]) / model.width) / 1e6,  # timm rounds down
+        # The ratio is rounded up, because timm rounds the hidden width down.
+        "mlp_ratio": math.ceil(1e6 * len(tensors["blocks.0.mlp.fc1.bias"]) / model.width) / 1e6,
         "reg_tokens": model.registers,
         "num_classes": 0,
     }

@@ -9,7 +9,7 @@ from fastload.files import write_atomically
 
 Line = dict[str, Any]
 
-# What the trainer logs whatever the method. Any other key is a gradient norm, an accuracy, or a method's own measure.
+# The trainer logs these for every method. Any other key is a gradient norm, an accuracy, or a method's own measure.
 TRAINER_KEYS = frozenset(
     {
         "step",

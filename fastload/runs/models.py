@@ -53,7 +53,7 @@ def locate(name: str) -> Path:
         return Path(
             snapshot_download(name, allow_patterns=["config.json", "preprocessor_config.json", "model*.safetensors"])
         )
-    except Exception as error:  # the hub's errors share no base class with its HTTP library's
+    except Exception as error:  # The hub's errors share no base class with those of its HTTP library.
         raise FastloadError(
             f"{name} is not a path here, and Hugging Face did not give it ({str(error).splitlines()[0]}). Check the "
             "name, or download the model elsewhere and name its folder."
@@ -135,7 +135,8 @@ def _is_for_a_library(config: dict[str, Any]) -> bool:
 def _from_library(folder: Path, files: list[Path]) -> AnyWeights:
     """A folder as transformers or timm save it."""
     config = _read_json(folder / "config.json")
-    if isinstance(config.get("backbone_config"), dict):  # of a model for depth or segmentation
+    # A model for depth or segmentation nests its backbone's configuration.
+    if isinstance(config.get("backbone_config"), dict):
         config = config["backbone_config"]
     kind = str(config.get("architecture") or config.get("model_type"))
     if "dinov2" not in kind and "architecture" not in config:

@@ -36,7 +36,7 @@ class _Loader(yaml.SafeLoader):
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 
 
-# YAML 1.1 takes 1e-4 for text.
+# YAML 1.1 would read 1e-4 as text.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
@@ -107,7 +107,8 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 def with_flags(assigned: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """Flags, by their settings' dotted keys, win over --set. One that is None was not given."""
     values = merged(assigned, nested((key, value) for key, value in flags.items() if value is not None))
-    return {"steps": None} | values if "epochs" in values else values  # A file's length in steps would silently win.
+    # Without the reset, a file's length in steps would silently override the epochs.
+    return {"steps": None} | values if "epochs" in values else values
 
 
 def nested(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
@@ -131,7 +132,7 @@ def layered(*layers: dict[str, Any]) -> dict[str, Any]:
         before, after, resize = given_crop_size(values), given_crop_size(layer), _given(values, "eval", "resize")
         if before and after and resize:
             values = merged(values, {"eval": {"resize": round(resize * after / before)}})
-        if "epochs" in layer:  # An earlier length in steps would silently win.
+        if "epochs" in layer:  # Without the reset, an earlier length in steps would silently override the epochs.
             values = values | {"steps": None}
         values = merged(values, layer)
     return values

@@ -16,7 +16,7 @@ class FlatLayout:
         self._shapes = dict(shapes)
         self._lengths = {name: math.prod(shape) for name, shape in shapes.items()}
         self._gaps = {name: -length % ROW for name, length in self._lengths.items()}
-        self.spans: dict[str, slice] = {}  # of each tensor with the gap of zeros after it
+        self.spans: dict[str, slice] = {}  # Each span covers a tensor and the gap of zeros after it.
         self.size = 0
         for name, length in self._lengths.items():
             self.spans[name] = slice(self.size, self.size + length + self._gaps[name])

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fastload.errors import FastloadError
 from fastload.training.flat_weights import FlatWeights, local
 
-# About eight buckets: few enough for a link's latency, and only the last cannot overlap with the backward pass.
+# About eight buckets are few enough for a link's latency. Only the last cannot overlap with the backward pass.
 _BUCKETS, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 8, 1 << 16, 1 << 25
 
 
@@ -36,7 +36,7 @@ class Gradients:
         self._weights, self._replicas, self._wire = weights, replicas, wire
         self._flat: Tensor | None = None
         self._is_last_pass = False
-        # Beside shards, the tensors that are whole on every rank form the last bucket.
+        # With sharding, the tensors that are whole on every rank form the last bucket.
         self._has_whole_bucket = weights.topology.shards > 1 and len(weights.sharded) < len(weights.parameters)
         self._transfers: list[tuple[Tensor, Any]] = []  # Each is a bucket's values on the wire, and their all-reduce.
         enough = min(max(weights.layout.size // _BUCKETS, _FEWEST_ELEMENTS), _MOST_ELEMENTS)

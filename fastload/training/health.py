@@ -60,7 +60,7 @@ class Health:
         worst = max(range(len(waits)), key=waits.__getitem__)
         if waits[worst] > 0.15:
             yield "starved", f"Rank {worst} waits for data {waits[worst]:.0%} of the time. {self._faster_loading}"
-        # The slowest rank waits for nobody, so its share is the link's own.
+        # The slowest rank waits for no other rank, so its share of communication is due to the link alone.
         slowest = min(range(len(waits)), key=communication.__getitem__)
         if communication[slowest] > 0.25 and self._topology.nodes > 1:
             sharding = "--sharding hybrid, " if self._method.settings.compute.sharding == "full" else ""

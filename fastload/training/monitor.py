@@ -36,7 +36,7 @@ class Monitor:
         self._steps_per_epoch = len(samples) // self._global_batch
         on_tensor_cores = topology.device.type == "cuda" and learner.execution.dtype != torch.float32
         peaks = topology.gather(peak_tflops(torch.cuda.get_device_name()) if on_tensor_cores else None)
-        self._peak_tflops = sum(peaks) if all(peaks) else None  # This is of all GPUs together.
+        self._peak_tflops = sum(peaks) if all(peaks) else None  # This is the peak of all GPUs together.
         self._pending: list[Tensor] = []
         self._mark = Clock(time.perf_counter(), 0.0, 0.0)
         self._step_s = 0.0
@@ -50,7 +50,7 @@ class Monitor:
         """Evaluating and saving are not training time."""
         started = time.perf_counter()
         yield
-        self._topology.gather(None)  # Nor is waiting for the rank that writes.
+        self._topology.gather(None)  # The pause includes the wait for the rank that writes.
         self._mark = self._mark._replace(wall_s=self._mark.wall_s + time.perf_counter() - started)
 
     def line(self, step: int, phase: Phase, data_wait_s: float) -> Line:
@@ -64,10 +64,10 @@ class Monitor:
         step_s = ranks[0].wall_s / len(rows)
         is_as_usual = step_s / 2 < self._step_s < 2 * step_s
         self._step_s = (self._step_s + step_s) / 2 if is_as_usual else step_s
-        # Ranks agree, except between nodes that take local steps.
+        # The measures are averaged over the ranks, because they differ between nodes that take local steps.
         measures = self._summarised([sum(column) / len(column) for column in zip(*last_rows, strict=True)])
         tflops = self._global_batch / step_s * phase.cost.flops_per_sample / 1e12
-        # The second is the same figure under the name that it was first released with.
+        # "share_of_peak" repeats "mfu" under the name that it was first released with.
         peak = dict.fromkeys(("mfu", "share_of_peak"), tflops / self._peak_tflops) if self._peak_tflops else {}
         return {
             "step": step,

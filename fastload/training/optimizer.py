@@ -26,7 +26,7 @@ class Optimizer:
         self._weights, self._topology, self._scales_loss = weights, topology, scales_loss
         self._settings, self._first_whole_row = method.settings.optim, flat.first_whole // ROW
         self.mean, self.square = torch.zeros_like(weights), torch.zeros_like(weights)  # These are Adam's moments.
-        # Every rank sees the same gradient norms, so these stay equal on all of them.
+        # Every rank sees the same gradient norms, so the next three values stay equal on all ranks.
         self.updates = torch.zeros((), device=topology.device)  # It counts the steps that were not skipped.
         self.loss_scale = torch.full_like(self.updates, _FIRST_LOSS_SCALE if scales_loss else 1.0)
         self.good_streak = torch.zeros_like(self.updates)
@@ -54,7 +54,8 @@ class Optimizer:
 
     def squared_norms(self, gradient: Tensor) -> Tensor:
         of_rows = torch.linalg.vector_norm(gradient.view(-1, ROW), dim=1).square()
-        of_rows[self._first_whole_row :] /= self._topology.shards  # Every shard holds these.
+        # Every shard holds these rows, and the sum over shards must count them once.
+        of_rows[self._first_whole_row :] /= self._topology.shards
         parts = torch.arange(len(self.parts), device=gradient.device)
         return torch.where(self._part_of_row == parts[:, None], of_rows, 0).sum(1)
 

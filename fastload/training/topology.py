@@ -25,15 +25,16 @@ class Topology:
     world_size: int = 1
     ranks_per_node: int = 1
     shards: int = 1
-    shard_group: Any = None  # exists even with one member
-    replica_group: Any = None  # the ranks that hold this rank's shard
-    step_group: Any = None  # the ranks that take a step together, if not all
-    control_group: Any = None  # all ranks, on the CPU, for everything that is not part of a step
-    by_node: tuple[int, ...] = ()  # the ranks, node after node; empty if that is their own order
+    shard_group: Any = None  # This group exists even if it has only one member.
+    replica_group: Any = None  # These ranks hold the same shard as this rank.
+    step_group: Any = None  # These ranks take a step together. It is None if all ranks do.
+    control_group: Any = None  # This group joins all ranks on the CPU, for everything that is not part of a step.
+    # This lists the ranks node after node. It is empty if they are already numbered that way.
+    by_node: tuple[int, ...] = ()
 
     @classmethod
     def join(cls, sharding: str, watch: HangWatch) -> Self:
-        """Makes the groups and proves each. A collective."""
+        """Makes the groups and proves each. All ranks must call this."""
         rank, world_size, device = dist.get_rank(), dist.get_world_size(), current_device()
         per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
         shards = {"hybrid": per_node, "full": world_size, "none": 1}[sharding]
@@ -55,7 +56,7 @@ class Topology:
         return cls(device, rank, world_size, per_node, shards, shard_group, replica_group, None, control_group, by_node)
 
     def any(self, flag: bool) -> bool:
-        """Whether it is true on some rank. A collective."""
+        """Whether it is true on some rank. All ranks must call this."""
         count = torch.tensor(int(flag), device="cpu")
         if self.world_size > 1:
             dist.all_reduce(count, group=self.control_group)

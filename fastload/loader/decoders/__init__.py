@@ -7,17 +7,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-MOST_IMAGES = 256  # in one call
+MOST_IMAGES = 256  # A decoder takes at most this many images in one call.
 
 
 class DecoderOptions(NamedTuple):
     threads: int
-    hardware_load: float = 0.65  # the share of each batch for the GPU's fixed-function JPEG engines
+    hardware_load: float = 0.65  # This share of each batch goes to the GPU's fixed-function JPEG engines.
 
 
 class Decoded(NamedTuple):
-    pictures: NDArray[np.int64]  # (images, 3): the address of dense RGB pixels, height and width; zeros if refused
-    memory: Any  # what owns the pixels
+    # The shape is (images, 3). A row holds the address of dense RGB pixels, the height and the width, or zeros if the
+    # decoder refused the image.
+    pictures: NDArray[np.int64]
+    memory: Any  # The pixels stay valid while this object lives.
 
 
 class Decoder(Protocol):

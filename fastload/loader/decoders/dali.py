@@ -14,7 +14,7 @@ from fastload.loader.decoders import MOST_IMAGES, Decoded, DecoderOptions
 def define_pipeline(device: torch.device, options: DecoderOptions) -> Any:
     """The default, dynamic executor gives each batch its own memory, which lives while its output is referenced."""
     on_gpu = device.type == "cuda"
-    # Prefetching is the engine's: it keeps two of these busy.
+    # DALI need not prefetch, because the engine keeps two of these pipelines busy.
     pipeline = Pipeline(MOST_IMAGES, options.threads, device.index if on_gpu else None, prefetch_queue_depth=1)
     with pipeline:
         jpegs = fn.external_source(name="jpegs", dtype=types.UINT8, ndim=1, no_copy=True)
@@ -36,7 +36,8 @@ class Decoder:
     def decode(self, jpegs: Sequence[NDArray[np.uint8]], stream: int | None) -> Decoded:
         try:
             [images] = self._pipeline.run(stream, jpegs=list(jpegs))
-        except (RuntimeError, ValueError):  # one bad image ends the pipeline, and takes the others with it
+        except (RuntimeError, ValueError):
+            # One bad image breaks the pipeline, and the other images of the call are lost with it.
             self._pipeline = self._build()
             return Decoded(np.zeros((len(jpegs), 3), np.int64), None)
         pictures = [(image.data_ptr(), *shape[:2]) for image, shape in zip(images, images.shape(), strict=True)]

@@ -10,7 +10,7 @@ from nvidia import nvimgcodec
 
 from fastload.loader.decoders import Decoded, DecoderOptions
 
-_CPU_ONLY_DEVICE = -99_999  # NVIMGCODEC_DEVICE_CPU_ONLY
+_CPU_ONLY_DEVICE = -99_999  # This is the library's NVIMGCODEC_DEVICE_CPU_ONLY.
 
 
 class Decoder:
@@ -32,7 +32,8 @@ class Decoder:
             images = self._decoder.decode(list(jpegs), params=self._parameters, cuda_stream=stream or 0)
         except (RuntimeError, ValueError):
             images = []
-        if len(images) != len(jpegs):  # without a None in each refused image's place, nothing says which they are
+        # If refused images are left out instead of being None, there is no telling which they are.
+        if len(images) != len(jpegs):
             images = [None] * len(jpegs)
         return Decoded(np.array([self._picture(image) for image in images], np.int64), (images, jpegs, self._decoder))
 

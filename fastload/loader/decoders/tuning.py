@@ -17,7 +17,7 @@ def search(rate_of: Callable[[DecoderOptions], float], most_threads: int, tune_t
     rates = {DecoderOptions(most_threads, load): 0.0 for load in _LOADS}
     rates = {options: rate_of(options) for options in rates}
     best = max(rates, key=rates.__getitem__)
-    if not rates[best]:  # one refused image can take the whole sample with it
+    if not rates[best]:  # One refused image can make the whole sample fail, which leaves nothing to compare.
         return DecoderOptions(most_threads)
     enough = 0.95 * rates[best]
     while tune_threads and best.threads > 1:

@@ -20,7 +20,8 @@ def _column(name: str) -> tl.constexpr:
     return tl.constexpr(plan.CROP.fields[name][1] // 4)
 
 
-# Each of the first four is followed by its vertical twin, and brightness by contrast and saturation.
+# In a crop's record, each of these four columns is followed by its vertical counterpart, and brightness is followed by
+# contrast and saturation.
 _START, _LENGTH, _RESIZED, _OFFSET = map(_column, ("left", "width", "resized_width", "offset_x"))
 _FLIP, _JITTER, _FACTORS, _HUE_SHIFT = map(_column, ("flip", "jitter", "brightness", "hue_shift"))
 _GREY, _SIGMA, _SOLARIZE = map(_column, ("grey", "sigma", "solarize"))
@@ -88,7 +89,7 @@ def _axis(crop: tl.tensor, outputs: tl.tensor, shrink: tl.tensor) -> tl.tuple:
     scale = length / tl.load(crop + _RESIZED)
     centres = start + (outputs + tl.load(crop + _OFFSET) + 0.5) * scale
     stretch = tl.maximum(scale, 1.0)
-    # In integers: this is what keeps every load inside the image.
+    # These bounds keep every load inside the image, so they are computed exactly, in integers.
     whole = shrink.to(tl.int32)
     low, high = tl.load(crop + _START) // whole, tl.cdiv(tl.load(crop + _START) + tl.load(crop + _LENGTH), whole)
     first = tl.maximum((tl.min(centres) - 2 * stretch).to(tl.int32), low)
@@ -159,7 +160,7 @@ def resize(
 
     red, green, blue = _jitter(red, green, blue, crop, 0.0, 0)
     number, visible = tl.program_id(1) * batch + row, (ys[:, None] < size) & (xs[None, :] < size)
-    # Integers, so that the order of the tiles cannot change the sum.
+    # The sum is in integers, so that the order of the tiles cannot change it.
     tl.atomic_add(grey_sums + number, tl.sum(tl.where(visible, _grey(red, green, blue), 0.0)).to(tl.int64))
     target = staged + number * (3 * size * size) + ys[:, None] * size + xs[None, :]
     tl.store(target, red.to(tl.uint8), visible)

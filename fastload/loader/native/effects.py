@@ -15,7 +15,7 @@ from fastload.loader.native.memory import copy_bytes, pointer
 from fastload.loader.native.resize import WEIGHT_BITS, filter_row, round_up
 
 BLUR_RADIUS = 4
-_BLEND_BITS = 12  # factors reach 5
+_BLEND_BITS = 12  # Factors reach 5, so more fractional bits would overflow 16 bits.
 
 
 def scratch_bytes(size: int) -> int:
@@ -110,7 +110,8 @@ def _shift_hue(planes: int, plane_pitch: int, count: int, shift: int) -> None:
             blue = simd.to_floats((blues >> bits) & 255)
             value = simd.maximum(simd.maximum(red, green), blue)
             chroma = value - simd.minimum(simd.minimum(red, green), blue)
-            sixths = simd.where(green == value, blue - red + chroma * 2, red - green + chroma * 4)  # × chroma
+            # This is the hue in sixths of a turn, multiplied by the chroma.
+            sixths = simd.where(green == value, blue - red + chroma * 2, red - green + chroma * 4)
             sixths = simd.where(red == value, green - blue + simd.where(green < blue, chroma * 6, 0), sixths)
             hue = simd.to_floats((simd.to_ints(sixths * 42.5 / simd.maximum(chroma, 1)) + shift) & 255) * (6 / 255)
             saturation = simd.to_floats(simd.to_ints(chroma * 255 / simd.maximum(value, 1)))

@@ -17,7 +17,7 @@ from fastload.loader.native.memory import call
 
 _FUNCTIONS = ("tj3DecompressHeader", "tj3Get", "tj3SetScalingFactor", "tj3SetCroppingRegion", "tj3Decompress8")
 DECODER = np.dtype([(name, "i8") for name in ("handle", "fallback", *_FUNCTIONS)])
-# From turbojpeg.h.
+# These constants come from turbojpeg.h.
 _DECOMPRESS, _RGB = 1, 0
 _STOP_ON_WARNING, _SUBSAMPLING, _WIDTH, _HEIGHT, _SCAN_LIMIT = 0, 4, 5, 6, 13
 _444, _422, _420, _GREY = range(4)
@@ -33,7 +33,7 @@ def turbojpeg() -> ctypes.CDLL | None:
         try:
             library = ctypes.CDLL(name)
             library.tj3Init.restype = ctypes.c_void_p
-        except (OSError, AttributeError):  # absent, or older than version 3
+        except (OSError, AttributeError):  # The library is absent, or older than version 3.
             continue
         return library
     return None
@@ -57,7 +57,7 @@ def _decode_with_simplejpeg(stored: int, length: int, width: int, height: int, s
         wanted = {"min_height": height, "min_width": width} if shrink > 1 else {}
         decoded = simplejpeg.decode_jpeg(jpeg, buffer=_bytes_at(pixels, 3 * width * height), **wanted)
         return int(decoded.shape == (height, width, 3))
-    except Exception:  # nothing may propagate into compiled code
+    except Exception:  # No exception may propagate into compiled code.
         return 0
 
 
@@ -106,7 +106,8 @@ def decode(decoder: Any, stored: int, length: int, width: int, height: int, shri
         margin, block = (4, 16) if _422 <= subsampling <= _420 else (0, 8)
         left = (left - margin) // block * block if left > margin else 0
         right = right + margin if right + margin < width else width
-        corner, extent = left | top << 32, (right - left) | (bottom - top) << 32  # C structs of two ints
+        # Each of these packs a C struct of two ints.
+        corner, extent = left | top << 32, (right - left) | (bottom - top) << 32
     else:
         left = top = corner = extent = 0
     return not (

@@ -40,7 +40,7 @@ class Parcel:
 
     def __init__(self, last_stage: int, samples: NDArray[np.void], plan: NDArray[np.void], **arrays: NDArray[Any]):
         self.samples, self.plan, self._arrays = samples, plan, arrays
-        self.memory: object = None  # what the targets point into
+        self.memory: object = None  # This keeps alive the memory that the targets point into.
         self.record = np.zeros((), worker.PARCEL)
         self.record["last_stage"] = last_stage
         self.record["count"], self.record["views"] = plan.shape
@@ -89,7 +89,7 @@ class WorkerPool:
             if self._owner != os.getpid():
                 raise FastloadError("This loop's workers are gone: it was closed or forked. Start a new loop.")
             if self._failure:
-                self._abandon()  # the others may still write into memory that the caller is about to free
+                self._abandon()  # The other workers may still write into memory that the caller is about to free.
                 if isinstance(self._failure, MemoryError):
                     raise self._failure
                 raise FastloadError(f"A loader worker died: {self._failure!r}") from self._failure

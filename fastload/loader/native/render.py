@@ -9,7 +9,7 @@ from fastload.loader.native import effects, resize, simd
 from fastload.loader.native.memory import copy_bytes, pointer
 from fastload.loader.native.resize import round_up
 
-# How bytes become outputs: float32 as byte × scale + bias; 16-bit floats through a table.
+# A byte becomes a float32 as byte × scale + bias, and a 16-bit float through the table.
 OUTPUT = np.dtype([("itemsize", "i8"), ("scale", "f4", 3), ("bias", "f4", 3), ("table", "u2", (3, 256))])
 _MARGIN_ROWS = resize.BAND + 2 * effects.BLUR_RADIUS
 
@@ -33,7 +33,7 @@ def render(target: int, output: Any, pixels: int, pitch: int, shrink: int, crop:
     resize.resize(planes, plane_pitch, pixels, pitch, shrink, crop, rest)
     effects.apply_effects(planes, plane_pitch, crop, rest)
     for channel in range(3):
-        plane = planes + (0 if crop["grey"] else channel * plane_pitch)  # grey is computed in the first plane only
+        plane = planes + (0 if crop["grey"] else channel * plane_pitch)  # Grey is computed in the first plane only.
         if crop["solarize"]:
             for x in range(plane, plane + count, 32):
                 simd.store(x, simd.fold_bytes(simd.load(x)))

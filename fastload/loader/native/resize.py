@@ -18,7 +18,7 @@ from fastload.loader.native.memory import pointer
 
 BAND = 32
 WEIGHT_BITS = 14
-_COLUMN = 3 * BAND  # bytes of one transposed pixel column
+_COLUMN = 3 * BAND  # One transposed column of pixels takes this many bytes.
 
 
 @inlined
@@ -64,7 +64,7 @@ def _axis_filter(table: int, start: float, length: float, resized: int, offset: 
     """
     scale = length / resized
     stretch = scale if scale > 1 else 1.0
-    most_pairs = (math.ceil(4 * stretch + 0.05) + 1) // 2  # the margin covers float32 rounding of the centres
+    most_pairs = (math.ceil(4 * stretch + 0.05) + 1) // 2  # The 0.05 allows for float32 rounding of the centres.
     pitch = 4 * round_up(size, 8)
     for output in range(0, size, 8):
         centres = simd.to_floats(simd.element_numbers()) * scale + (start + (offset + output + 0.5) * scale)
@@ -110,7 +110,8 @@ def resize(planes: int, plane_pitch: int, pixels: int, pitch: int, shrink: int, 
     first_columns, column_pairs = pointer(columns, np.int32), pointer(columns + table_pitch, np.int32)
     left = first_columns[0]
     row_bytes = 3 * (first_columns[size - 1] + 2 * column_pairs[size - 1] + 1 - left)
-    band_pitch = round_up(row_bytes, 32) | 32  # an odd multiple, so that rows fall in different cache sets
+    # The pitch is an odd multiple of 32, so that rows fall in different cache sets.
+    band_pitch = round_up(row_bytes, 32) | 32
     transposed = band + BAND * band_pitch
     filtered = transposed + BAND * band_pitch
 
@@ -126,7 +127,8 @@ def resize(planes: int, plane_pitch: int, pixels: int, pitch: int, shrink: int, 
             source = transposed + (first_columns[x] - left) * _COLUMN
             weights = columns + 2 * table_pitch + 4 * x
             filter_row(target, source, _COLUMN, weights, table_pitch, column_pairs[x], _COLUMN)
-        # Right to left: the last tile's overhang lands on the next row's start, which is written after it.
+        # Tiles go from right to left, because the rightmost one spills into the next row's start, which must be written
+        # after it.
         for x in range(round_up(size, 32) - 32, -1, -32):
             for part in range(6):
                 target = planes + part // 2 * plane_pitch + (top + part % 2 * 16) * size + x

@@ -18,17 +18,19 @@ from fastload.loader.native.memory import atomic_add, call, copy_bytes, pointer,
 from fastload.loader.native.render import OUTPUT, render
 from fastload.loader.plan import CROP
 
-READ, DECODE, RENDER = range(3)  # a parcel's last stage
-IN_MEMORY = 2  # an image mode beside JPEG and RAW: `pointer` is the address of RGB pixels
-UNREADABLE, UNDECODABLE, FAILS_CHECKSUM = 1, 2, 3  # a sample's status
+READ, DECODE, RENDER = range(3)  # A parcel's work ends after one of these stages.
+IN_MEMORY = 2  # In this image mode, which is neither JPEG nor RAW, `pointer` is the address of RGB pixels.
+UNREADABLE, UNDECODABLE, FAILS_CHECKSUM = 1, 2, 3  # A sample's status is one of these, or 0 for success.
 
 # `target` receives the stored bytes of a READ parcel, or the pixels of a DECODE parcel.
-# `checksum` covers the stored bytes and then the `row_bytes` at the address `row`. That is 0 for FFCV's files.
+# `checksum` covers the stored bytes and then the `row_bytes` at the address `row`. FFCV's files have no checksums, so
+# their `row` is 0.
 SAMPLE = np.dtype(
     [(name, "i8") for name in ("pointer", "length", "mode", "width", "height", "shrink", "target", "status")]
     + [(name, "i8") for name in ("checksum", "row", "row_bytes")]
 )
-COUNTERS = ("claimed", "tickets_left", "read_ns", "decode_ns", "render_ns", "cpu_ns")  # changed atomically
+# Workers change these atomically.
+COUNTERS = ("claimed", "tickets_left", "read_ns", "decode_ns", "render_ns", "cpu_ns")
 # `view_targets` points to the address of each view's (samples, 3, size, size) block.
 PARCEL = np.dtype(
     [(name, "i8") for name in (*COUNTERS, "last_stage", "count", "samples", "views", "plan", "view_targets", "output")]
@@ -48,7 +50,7 @@ def serve(address: int) -> None:
     while address:
         worker = record(address, 0, WORKER)
         received = call(worker["read"], (worker["tickets"], address, 8))
-        if received < 0:  # a signal
+        if received < 0:  # A signal has interrupted the read.
             continue
         ticket = worker["ticket"]
         if received == 0 or ticket == 0:
@@ -75,7 +77,8 @@ def _now(address: int, clock: int) -> Any:
 @kernel
 def _read(worker: Any, target: int, offset: int, length: int) -> bool:
     failures = 0
-    while length > 0 and failures < 3:  # a signal may interrupt a network file system
+    # Reads are retried, because a signal may interrupt one on a network file system.
+    while length > 0 and failures < 3:
         received = call(worker["pread"], (worker["file"], target, length, offset))
         if received > 0:
             target, offset, length = target + received, offset + received, length - received
@@ -110,7 +113,7 @@ def _process(address: int, ticket: int, row: int) -> int:
     started = _now(address, _WALL)
     pixels = worker["pixels"] if parcel["last_stage"] == RENDER else sample["target"]
     stored = worker["stored"] if sample["mode"] == JPEG and parcel["last_stage"] != READ else pixels
-    if sample["mode"] == IN_MEMORY:  # copied, since the renderer reads a little beyond an image
+    if sample["mode"] == IN_MEMORY:  # The pixels are copied, since the renderer reads a little beyond an image.
         copy_bytes(pixels, sample["pointer"], sample["length"])
     elif not _read(worker, stored, sample["pointer"], sample["length"]):
         return UNREADABLE

@@ -21,7 +21,7 @@ class HeadSettings(Settings):
 class Projection(NamedTuple):
     """logits = features @ prototypes.T"""
 
-    features: Tensor  # (rows, bottleneck), of unit length
+    features: Tensor  # The shape is (rows, bottleneck), and each row has unit length.
     prototypes: Tensor  # (prototypes, bottleneck)
 
 

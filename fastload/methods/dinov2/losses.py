@@ -16,7 +16,7 @@ _BOOST = 2.0**14
 
 def chunks(rows: int, prototypes: Tensor) -> list[slice]:
     """The rows of logits that exist at a time: enough for an efficient product, but only a little memory."""
-    if torch.compiler.is_compiling():  # the compiler would fuse the chunks into one kernel, and keep them all anyway
+    if torch.compiler.is_compiling():  # The compiler would fuse the chunks into one kernel, and keep them all anyway.
         return [slice(0, rows)]
     size = max((1 << 26 if prototypes.is_cuda else 6 << 20) // len(prototypes), 16)
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
@@ -61,7 +61,8 @@ def cross_entropy(
             weighted = (features[rows] * (weights[rows, None] / largest)).to(prototypes.dtype)
             prototype_grads.addcmul_(product(grads.T, weighted), largest / (_BOOST * temperature))
             feature_grads[rows] = product(grads, prototypes) / _BOOST
-        del target, log_probabilities, grads  # before the next chunk's are made
+        # These are freed before the next chunk's are made, to lower the peak of memory.
+        del target, log_probabilities, grads
     return losses * weights, feature_grads * (weights[:, None] / temperature)
 
 

@@ -20,14 +20,14 @@ from fastload.transfer import upload
 
 
 class MaskSettings(Settings):
-    probability: Share = 0.5  # of a global crop being masked
-    ratio: ShareRange = (0.1, 0.5)  # of its patches
+    probability: Share = 0.5  # This share of the global crops is masked.
+    ratio: ShareRange = (0.1, 0.5)  # The masked share of a crop's patches lies in this range.
 
 
 class Masks(NamedTuple):
-    cells: Tensor  # (2 × batch, patches) bool, view-major
-    patches: Tensor  # flat indices of the masked cells, padded with 0
-    weights: Tensor  # 1 ÷ the masked cells of each one's crop; 0 for padding
+    cells: Tensor  # These booleans have the shape (2 × batch, patches), with all first views before all second views.
+    patches: Tensor  # These are the flat indices of the masked cells, padded with 0.
+    weights: Tensor  # Each is 1 ÷ the number of masked cells in its crop, or 0 for padding.
 
     @classmethod
     def pack(cls, cells: Tensor, capacity: int, device: torch.device) -> "Masks":
@@ -67,7 +67,8 @@ def _draw_masks(cells: Any, targets: Any, dealt: Any, key: int, count: int, low:
         crop = permuted(branch(key, 1), mask, 2 * pairs)
         targets[crop // 2, crop % 2] = int(grid * grid * ratio)
         total += int(grid * grid * ratio)
-    # A heavy pair while the running sum is behind the average, else a light one. One of that kind is always left.
+    # A slot gets a heavily masked pair while the running sum is behind the average, and a light one otherwise. A pair
+    # of the needed kind is always left.
     heavy = light = running = 0
     for slot in range(len(dealt)):
         if running * pairs <= total * slot:

@@ -52,7 +52,8 @@ class Objective:
         sum_over_ranks: Callable[[Tensor], object],
     ) -> None:
         self.settings, self._sum_over_ranks = settings, sum_over_ranks
-        self.centres = [torch.zeros(count, device=device) for count in prototypes]  # of CLS, of patches
+        # The first is for CLS tokens, and the second for patches.
+        self.centres = [torch.zeros(count, device=device) for count in prototypes]
         self._teacher_prototypes: list[Tensor] = []
         # The REGIONS are attributes so that they can be compiled from outside.
         self.cross_entropies, self.koleo, self.follow_teacher = _cross_entropies, losses.koleo, _follow_teacher
@@ -65,7 +66,7 @@ class Objective:
         size = batch.global_crops.shape[1]
         crops = [views.flatten(0, 1) for views in (batch.global_crops, batch.local_crops) if len(views)]
         is_real = np.arange(size) < size - batch.padding
-        # Values that move during a run travel as tensors, since compiled code would take numbers for constants.
+        # Values that change during a run are passed as tensors, since compiled code would treat numbers as constants.
         shares = upload(torch.from_numpy(np.float32(np.where(is_real, share / is_real.sum(), 0))), device)
         teacher_temperature = torch.full((), temperature, device=device)
 

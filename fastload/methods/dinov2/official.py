@@ -131,13 +131,14 @@ def translate(
     ours |= {
         "model.ffn": ffn.removesuffix("fused"),
         "batch_size": number("train.batch_size_per_gpu", 64) * world_size,
-        "crops.blur_probabilities": [0.0, 0.9, 0.5],  # what the official code really applies
+        # These are the probabilities that the official code really applies.
+        "crops.blur_probabilities": [0.0, 0.9, 0.5],
         "eval.every": number("evaluation.eval_period_iterations", 12_500) or None,
         "checkpoint_every": ours["checkpoint_every"] or None,
         "init": given.get("student.pretrained_weights") or given.get("MODEL.WEIGHTS") or None,
     }
     length = f"{ours['steps']:,} steps"
-    if length_changed and ours["steps"]:  # the warm-ups keep their share of the run
+    if length_changed and ours["steps"]:  # The warm-ups keep their share of the run when its length changes.
         length = "the length that you gave"
         for key in ("optim.warmup", "optim.freeze_last_layer", "teacher.temperature_warmup"):
             ours[key] = min(ours.pop(f"{key}_steps") / ours["steps"], 1)

@@ -39,7 +39,7 @@ def sinkhorn_knopp_centres(
         parts = sums.clamp(min=1e-300).split([len(column) for column in columns])
         columns = [column / part for column, part in zip(columns, parts, strict=True)]
         factors = [column.clamp(max=1e30).float() for column in columns]
-        if iterations_left:  # the last scaling of the rows is the softmax
+        if iterations_left:  # The last scaling of the rows is left to the softmax.
             rows = [flags / (q @ f).clamp(min=1e-30) for q, f, flags in zip(kernels, factors, counted, strict=True)]
     return [(shift - factor.log()) * temperature for shift, factor in zip(shifts, factors, strict=True)]
 
