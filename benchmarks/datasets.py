@@ -1,6 +1,7 @@
 """Benchmark inputs made from a folder of photographs."""
 
 import itertools
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ def jpegs_in(folder: Path, most: int = 1000) -> list[Path]:
     paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
     if not paths:
         sys.exit(f"{folder} holds no JPEG. Name a folder of photographs: make bench IMAGES=FOLDER")
-    return paths[:: -(-len(paths) // most)]
+    return paths[:: math.ceil(len(paths) / most)]
 
 
 def linked(paths: list[Path], folder: Path) -> Path:

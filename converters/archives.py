@@ -135,7 +135,7 @@ class Archives:
                 if is_archive_name(name) and not name.lower().endswith(".zip") and prefix.count("/") < 8:
                     inner = content if in_place else io.BytesIO(content.read()) if member.size < 1 << 30 else content
                     yield from self._tar_members(
-                        inner, path * in_place, offset + member.offset_data, f"{prefix}{stem(name)}/"
+                        inner, path if in_place else "", offset + member.offset_data, f"{prefix}{stem(name)}/"
                     )
                     continue
                 if (in_place and not member.issparse()) or member.size > MAX_FILE_BYTES:

@@ -1,6 +1,7 @@
 """One image, in any format, to bytes that FFCV, DALI and fastload all decode to what a viewer shows."""
 
 import io
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -131,7 +132,8 @@ def _prepare_plain_jpeg(content: bytes, encoding: Encoding) -> Prepared | None:
                 return None
             return Prepared(content, ImageInfo.of(content, layout.JPEG, *size), copied=True)
         shrink = _shrink(size, fitted)
-        smallest = {"min_width": -(-size[0] // shrink), "min_height": -(-size[1] // shrink)} if shrink > 1 else {}
+        least_width, least_height = (math.ceil(side / shrink) for side in size)
+        smallest = {"min_width": least_width, "min_height": least_height} if shrink > 1 else {}
         pixels = simplejpeg.decode_jpeg(content, **smallest)
     except ValueError:
         return None

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,7 +52,7 @@ class BetonWriter:
         self._checksums = np.zeros(capacity, np.uint32)
         self._source_ends = np.zeros(capacity, np.uint64)
         self._sources = bytearray()
-        self._end = -(-(_ROWS_START + self._rows.nbytes) // page_bytes) * page_bytes
+        self._end = math.ceil((_ROWS_START + self._rows.nbytes) / page_bytes) * page_bytes
         self._descriptor = os.open(self.partial_path, os.O_RDWR | os.O_CREAT, 0o666)
         # The file may hold bytes of an interrupted run, until the first write cuts them off.
         self._has_leftovers = True

@@ -1,5 +1,6 @@
 """Who this process is among the ranks, and which part of each global batch it takes."""
 
+import math
 import os
 
 import torch
@@ -37,7 +38,7 @@ def cores_for_this_rank() -> float:
 
 
 def steps_in(count: int, global_batch: int, drop_last: bool) -> int:
-    return count // global_batch if drop_last else -(-count // global_batch)
+    return count // global_batch if drop_last else math.ceil(count / global_batch)
 
 
 def require_one_batch(count: int, batch_size: int, world_size: int) -> None:

@@ -128,7 +128,7 @@ class _Conveyor:
                 rest = chunk[left]
                 addresses[left], uploaded = self._decode_in_workers(rest, plan[rows[left]])
                 samples["status"][rows[left]] = rest["status"]
-            pitches = 3 * -(-chunk["width"] // chunk["shrink"])
+            pitches = 3 * _shrunk(chunk, "width")
             self._launch(canvas.add, np.stack([addresses, pitches, chunk["shrink"], rows], 1))
             self._in_use.append((self._event(), (memory, uploaded)))
             del memory, uploaded
@@ -192,7 +192,12 @@ class _Conveyor:
 
 
 def _pixel_bytes(samples: NDArray[np.void]) -> NDArray[np.int64]:
-    return 3 * -(-samples["width"] // samples["shrink"]) * -(-samples["height"] // samples["shrink"])
+    return 3 * _shrunk(samples, "width") * _shrunk(samples, "height")
+
+
+def _shrunk(samples: NDArray[np.void], side: str) -> NDArray[np.int64]:
+    """That side of each image as it is decoded. A JPEG decoder rounds up."""
+    return (samples[side] + samples["shrink"] - 1) // samples["shrink"]
 
 
 def _chunks(rows: Rows, sizes: NDArray[np.int64]) -> Iterator[Rows]:

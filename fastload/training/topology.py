@@ -18,7 +18,7 @@ from fastload.cluster.rank import COLLECTIVE_TIMEOUT, current_device
 
 @dataclass(frozen=True)
 class Topology:
-    """The default is one process with no process group. A group is None where it would have one member."""
+    """The default is one process with no process group."""
 
     device: torch.device
     rank: int = 0

@@ -1,5 +1,7 @@
 """One batch on its way through the Triton kernels. Everything is queued on the current stream; nothing waits."""
 
+import math
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -37,11 +39,11 @@ class Canvas:
         for staged, grey_sums, shape in self._groups:
             outputs.append(torch.empty_like(staged, dtype=self._dtype))
             if crops := len(grey_sums):
-                blocks = -(-(staged.shape[-1] ** 2) // kernels.COLOUR_BLOCK.value)
+                blocks = math.ceil(staged.shape[-1] ** 2 / kernels.COLOUR_BLOCK.value)
                 kernels.recolour[crops, blocks](staged, grey_sums, self._plan, *shape)
                 kernels.finish[crops, 3, _tiles(staged)](outputs[-1], staged, self._normalisation, self._plan, *shape)
         return outputs
 
 
 def _tiles(staged: torch.Tensor) -> int:
-    return (-(-staged.shape[-1] // kernels.TILE.value)) ** 2
+    return math.ceil(staged.shape[-1] / kernels.TILE.value) ** 2

@@ -53,7 +53,7 @@ def _decode_with_simplejpeg(stored: int, length: int, width: int, height: int, s
         jpeg = _bytes_at(stored, length)
         if simplejpeg.decode_jpeg_header(jpeg)[:2] != (height, width):
             return 0
-        height, width = -(-height // shrink), -(-width // shrink)
+        height, width = (height + shrink - 1) // shrink, (width + shrink - 1) // shrink
         wanted = {"min_height": height, "min_width": width} if shrink > 1 else {}
         decoded = simplejpeg.decode_jpeg(jpeg, buffer=_bytes_at(pixels, 3 * width * height), **wanted)
         return int(decoded.shape == (height, width, 3))
