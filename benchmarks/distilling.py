@@ -48,7 +48,7 @@ def losses(work: Path = WORK, steps: int = 300, precision: str = "auto") -> None
     """The preset, cut short, with each loss."""
     data, evaluation = fashion_mnist.converted(work)
     results, changes = {}, {"steps": steps, "compute.precision": precision}
-    for method in (Distill, other_losses.Global, other_losses.LastTwoBlocks, other_losses.GlobalAndLocal):
+    for method in (Distill, other_losses.Global, other_losses.LastTwoBlocks, other_losses.SquaredErrors):
         run = fastload.train(data, method=method(), set=changes, eval_data=evaluation, out=work / method.__name__)
         results[method.__name__] = fashion_mnist.curve(run)[steps]
     reporting.save("distill-losses", {"steps": steps, "precision": precision, "knn_top1": results})

@@ -1,6 +1,7 @@
 """The distillation losses that fastload's own is compared with, each as a method.
 
-They follow the descriptions of LightlyTrain's three versions. benchmarks/distilling.py runs them.
+They follow the descriptions of Proteus and of LightlyTrain's first two versions; fastload's is close to its third.
+benchmarks/distilling.py runs them.
 """
 
 from typing import Any
@@ -9,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastload.methods.distill.method import Distill, resized_like
+from fastload import Method
+from fastload.methods.distill.losses import resized_like
+from fastload.methods.distill.method import Distill
 from fastload.methods.distill.student import Student
 
 _TEMPERATURE, _QUEUE = 0.07, 8192
@@ -21,10 +24,16 @@ def _divergence(students: Tensor, teachers: Tensor) -> Tensor:
     return (theirs.exp() * (theirs - ours)).sum(-1).mean()
 
 
-class Global(Distill):
-    """Version 1: each image's similarities to a queue of the teacher's vectors."""
+class _Plain(Distill):
+    """Distillation's models, with a `loss` as any method has."""
 
-    compares_patches = False
+    measure_names = ()
+    weighted_loss, summarise = Method.weighted_loss, Method.summarise
+    state, after_step = Method.state, Method.after_step
+
+
+class Global(_Plain):
+    """Version 1: each image's similarities to a queue of the teacher's vectors."""
 
     def setup(self) -> None:
         self._queue = torch.zeros(0, self.frozen.backbone.settings.width, device=self.device)
@@ -32,24 +41,25 @@ class Global(Distill):
     def loss(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
             targets = [F.normalize(part.float(), dim=-1) for part in self.frozen(batch.images)]
-        vectors, features = self.model(batch.images)
+        vectors, _ = self.model(batch.images)
         self._queue = torch.cat([targets[0], self._queue])[:_QUEUE]
         with torch.autocast(self.device.type, enabled=False):
             loss = _divergence(F.normalize(vectors.float(), dim=-1) @ self._queue.T, targets[0] @ self._queue.T)
-            if self.compares_patches:
-                ours = F.normalize(resized_like(features.float(), targets[1]), dim=-1).flatten(1, 2)
-                theirs = targets[1].flatten(1, 2)
-                loss = loss + _divergence(ours @ ours.mT, theirs @ theirs.mT)
         return loss, {}
 
 
-class GlobalAndLocal(Global):
-    """Version 3: also each patch's similarities to the other patches of its image."""
+class SquaredErrors(_Plain):
+    """Proteus without masking: the squared errors of the vector and of the patches, against standardised targets."""
 
-    compares_patches = True
+    def loss(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            targets = [F.layer_norm(part.float(), part.shape[-1:]) for part in self.frozen(batch.images)]
+        vectors, features = self.model(batch.images)
+        features = resized_like(features, targets[1])
+        return F.mse_loss(vectors.float(), targets[0]) + F.mse_loss(features.float(), targets[1]), {}
 
 
-class LastTwoBlocks(Distill):
+class LastTwoBlocks(_Plain):
     """Version 2: the squared error against the patches of the teacher's last two blocks."""
 
     def build(self) -> Student:

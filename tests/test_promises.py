@@ -91,3 +91,12 @@ def test_checkpoint_and_config_version_1_resume(beton, tmp_path):
     assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(
         json.loads((STORED / "run-1.json").read_text())["last_loss"], rel=1e-3
     )
+
+
+def test_checkpoint_version_2_resumes(beton, tmp_path, monkeypatch):
+    """It is of distillation. Its folder also holds an exported file, which is its teacher and its student's start."""
+    monkeypatch.chdir(run := shutil.copytree(STORED / "run-2", tmp_path / "run"))
+    assert fastload.load_model(run)(torch.zeros(1, 3, 8, 8)).shape == (1, 8)
+    fastload.train(beton, out=run)
+    expected = json.loads((STORED / "run-2.json").read_text())["last_loss"]
+    assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(expected, rel=1e-3)

@@ -1,10 +1,13 @@
 import shutil
+from itertools import pairwise
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fastload
 from fastload import FastloadError
+from fastload.methods.distill import losses
 from fastload.methods.distill.settings import DistillSettings
 from fastload.methods.distill.teacher import Teacher
 from fastload.runs.export import export
@@ -26,10 +29,10 @@ def saved_by_timm(name, folder, **view):
 
 @pytest.mark.parametrize("student", ["test_resnet", "test_convnext", "test_vit", "tiny"])
 def test_a_student_learns_and_its_export_computes_the_same_in_timm(labelled, vit, tmp_path, student):
-    longer = SHORT | {"steps": 25, "optim.peak_lr": 5e-3}
+    longer = SHORT | {"steps": 25, "optim.peak_lr": 5e-3, "loss.queue": 24}
     run = fastload.train(labelled, method="distill", teacher=vit, student=student, set=longer, out=tmp_path / "run")
     first, *steps = metric_lines(run)
-    assert steps[-1]["loss"] < 0.7 * steps[0]["loss"]
+    assert steps[-1]["loss"] < 0.8 * max(line["loss"] for line in steps)
     assert steps[-1]["knn_top1_teacher"] == first["knn_top1_teacher"]
     assert "knn_top1_teacher" in (run / "report.html").read_text()
     assert fastload.evaluate(run, labelled, linear_steps=2)["knn_top1"] == pytest.approx(steps[-1]["knn_top1"])
@@ -39,6 +42,19 @@ def test_a_student_learns_and_its_export_computes_the_same_in_timm(labelled, vit
     for path in (run, folder, fastload.export(run, format="timm", out=tmp_path / "a.safetensors")):
         torch.testing.assert_close(fastload.load_model(path)(IMAGES), theirs(IMAGES), rtol=1e-4, atol=1e-4)
     assert require("timm").create_model(f"local-dir:{folder}", pretrained=True, num_classes=3)(IMAGES).shape == (3, 3)
+
+
+@pytest.mark.parametrize(("batch", "cuts"), [(6, [0, 6]), (6, [0, 1, 4, 6]), (25, [0, 7, 8, 20, 25])])
+def test_the_queue_and_its_loss_do_not_depend_on_the_split(batch, cuts):
+    queue, teachers = losses.Queue(10, 5, batch, torch.device("cpu")), F.normalize(torch.randn(batch, 5))
+    queue.take(sum(queue.offer(teachers[a:b], range(a, b)) for a, b in pairwise(cuts)), step=0)
+    queued = teachers[:: 1 if batch <= 10 else 3]
+    assert torch.equal(queue.vectors, F.pad(queued, (0, 0, 0, 10 - len(queued))))
+
+    student, teacher = F.normalize(torch.randn(2, 5)).split(1)
+    candidates = torch.cat([teacher, queued]).T / 0.2
+    expected = F.kl_div((student @ candidates).log_softmax(1), (teacher @ candidates).softmax(1), reduction="sum")
+    torch.testing.assert_close(losses.between_images(student, teacher, queue.vectors / 2, 0.2), expected)
 
 
 def test_a_timm_teacher_sees_images_in_its_own_normalisation(tmp_path):
@@ -104,7 +120,7 @@ def test_resuming_with_another_teacher_is_refused_but_a_moved_one_is_not(photos,
         ({"student": "resnet18.nobody"}, "timm has no weights for resnet18.nobody"),
         ({"student": "vits14"}, "patches of 14 px.*such as 42"),
         ({"student": "inception_v3"}, "cannot take crops of 32 px"),
-        ({"student": "test_vit2", "set": {"size_schedule": [[0.5, 64]]}}, "fixed size cannot follow"),
+        ({"student": "vit_tiny_patch16_224", "set": {"size_schedule": [[0.5, 64]]}}, "fixed size cannot follow"),
         ({"teacher": "runs/missing"}, "does not exist"),
         ({"set": {"teacher_size": 30}}, "multiple of the teacher's patch size"),
         ({"init": "x"}, "name its weights as `student`"),

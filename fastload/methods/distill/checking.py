@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastload.errors import UsageError
 from fastload.methods.distill.settings import DistillSettings
 from fastload.methods.distill.teacher import Teacher
-from fastload.models import outputs
+from fastload.models import outputs, timm_models
 from fastload.models.vit import ViT
 
 Widths = tuple[int, int]  # The student's comes first, and then the teacher's.
@@ -32,6 +32,13 @@ def widths(backbone: nn.Module, teacher: Teacher, settings: DistillSettings) -> 
             )
         students, teachers = (_widths_of(name, run, size, settings) for name, run in sides.items())
     return (students[0], teachers[0]), (students[1], teachers[1]) if settings.loss.map_weight else None
+
+
+def require_exportable(backbone: nn.Module, settings: DistillSettings) -> None:
+    if not isinstance(backbone, ViT) and timm_models.architecture_of(backbone, settings.crops.size) is None:
+        raise UsageError(
+            f"timm does not build {settings.student} alike a second time, so it could not be exported. Choose another."
+        )
 
 
 def _widths_of(name: str, run: _Features, size: int, settings: DistillSettings) -> tuple[int, int]:

@@ -3,24 +3,24 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastload.errors import UsageError
 from fastload.loader.recipes import CenterCrop
-from fastload.methods.distill import checking, student
+from fastload.methods.distill import checking, losses, student
 from fastload.methods.distill.settings import DistillSettings, OneCrop
 from fastload.methods.distill.student import Student
 from fastload.methods.distill.teacher import Teacher
 from fastload.models.vit import ViT
 from fastload.training import config_files
 from fastload.training.config_files import Wishes, layered
-from fastload.training.method import Group, Method
+from fastload.training.method import Group, Method, MicroStep
 
 
 class Distill(Method):
     Settings = DistillSettings
     settings: DistillSettings
+    measure_names = ("vector", "map")
 
     def build(self) -> Student:
         backbone = student.build_backbone(self.settings)
@@ -32,17 +32,32 @@ class Distill(Method):
     def recipe(self) -> OneCrop:
         return self.settings.crops
 
-    def loss(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        """Mean squared errors of the vector and the feature map (Zhang et al., 2025, arXiv 2407.10366, section 2)."""
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):  # The teacher is already in 16 bits.
-            target_vectors, target_map = self.frozen(batch.images)
+    def setup(self) -> None:
+        settings = self.settings
+        self._queue = losses.Queue(settings.loss.queue, self.model.teacher_width, settings.batch_size, self.device)
+
+    def state(self) -> dict[str, Tensor]:
+        return {"queue": self._queue.vectors}
+
+    def weighted_loss(self, batch: Any, micro_step: MicroStep) -> tuple[Tensor, Tensor]:
+        settings, self._step = self.settings.loss, micro_step.step
         vectors, features = self.model(batch.images)
-        terms = {"vector": self.settings.loss.vector_weight * _squared_error(vectors, target_vectors)}
-        if features is not None:
-            terms["map"] = self.settings.loss.map_weight * _squared_error(
-                resized_like(features, target_map), target_map
-            )
-        return torch.stack(list(terms.values())).sum(), terms
+        with torch.autocast(self.device.type, enabled=False):  # The teacher is in 16 bits, and the losses need fp32.
+            with torch.no_grad():
+                target_vectors, target_map = self.frozen(batch.images)
+            ours, theirs = losses.unit(vectors), losses.unit(target_vectors)
+            of_vectors = losses.between_images(ours, theirs, self._queue.vectors, settings.temperature)
+            of_maps = torch.zeros_like(of_vectors)
+            if features is not None:
+                of_maps = losses.between_patches(features, target_map, settings.temperature)
+        terms = torch.stack([settings.vector_weight * of_vectors, settings.map_weight * of_maps]) * micro_step.share
+        return terms.sum(), torch.cat([terms.detach(), self._queue.offer(theirs, micro_step.slots)])
+
+    def after_step(self, statistics: Tensor) -> None:
+        self._queue.take(statistics[len(self.measure_names) :], self._step)
+
+    def summarise(self, measures: dict[str, float]) -> dict[str, float]:
+        return {"loss": sum(measures.values()), **measures}
 
     def group(self, name: str, shape: torch.Size) -> Group:
         return Group(decays=len(shape) > 1 and not name.endswith(("token", "tokens", "pos_embed")))
@@ -72,7 +87,8 @@ class Distill(Method):
         settings = self.Settings(**layered(preset, own))
         if weights := student.pretrained_weights(settings.student):
             settings = self.Settings(**layered(preset, {"crops": {"mean": weights.mean, "std": weights.std}}, own))
-        self.bound(settings, 1).build()  # This refuses a teacher or a student that cannot be used.
+        model = self.bound(settings, 1).build()  # This refuses a teacher or a student that cannot be used.
+        checking.require_exportable(model.backbone, settings)
         return settings
 
 
@@ -84,17 +100,3 @@ def _default_preset(wishes: Wishes) -> dict[str, Any]:
         wishes.tell("No --config was given, so using the defaults for distilling.")
         values = {"batch_size": DistillSettings().batch_size if wishes.use_gpus else 32}
     return values | {"batch_size": wishes.fitting_batch(values["batch_size"])}
-
-
-def resized_like(features: Tensor, target: Tensor) -> Tensor:
-    """Both are (images, rows, columns, width)."""
-    rows, columns = target.shape[1:3]
-    if features.shape[1:3] == (rows, columns):
-        return features
-    as_images = features.float().permute(0, 3, 1, 2)
-    return F.interpolate(as_images, (rows, columns), mode="bilinear").permute(0, 2, 3, 1)
-
-
-def _squared_error(features: Tensor, target: Tensor) -> Tensor:
-    """Targets are standardised, so that one learning rate suits teachers whose features differ in size."""
-    return F.mse_loss(features.float(), F.layer_norm(target.float(), target.shape[-1:]))

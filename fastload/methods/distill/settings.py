@@ -1,6 +1,6 @@
 """The settings of distillation."""
 
-from pydantic import Field, NonNegativeFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from fastload.loader.recipes import Size, Strength, Supervised
 from fastload.settings import PositiveRange, Settings, Share
@@ -23,6 +23,8 @@ class OneCrop(Supervised):
 class LossSettings(Settings):
     vector_weight: NonNegativeFloat = 1.0
     map_weight: NonNegativeFloat = 1.0
+    temperature: PositiveFloat = 0.07
+    queue: PositiveInt = 8192  # An image is compared with this many of the teacher's vectors.
 
     @model_validator(mode="after")
     def _something_is_learnt(self) -> "LossSettings":
@@ -41,8 +43,8 @@ class DistillSettings(RunSettings):
     weight_sources = ("teacher",)
 
     method: str = "distill"
-    epochs: float = Field(default=100.0, gt=0)
-    batch_size: int = Field(default=1024, gt=0)
+    epochs: PositiveFloat = 100.0
+    batch_size: PositiveInt = 1024
     teacher: str = "facebook/dinov2-small"
     teacher_size: Size | None = None  # The teacher sees the crop at this size. By default it is the nearest it takes.
     student: str = "resnet18"

@@ -21,7 +21,7 @@ class Student(nn.Module):
     def __init__(self, backbone: nn.Module, vector_widths: tuple[int, int], map_widths: tuple[int, int] | None) -> None:
         """Each pair of widths is the student's and the teacher's."""
         super().__init__()
-        self.backbone = backbone
+        self.backbone, self.teacher_width = backbone, vector_widths[1]
         self.vector_head = _head(*vector_widths)
         self.map_head = _head(*map_widths) if map_widths else None
 
