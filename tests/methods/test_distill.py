@@ -34,6 +34,8 @@ def test_a_student_learns_and_its_export_computes_the_same_in_timm(labelled, vit
     first, *steps = metric_lines(run)
     assert steps[-1]["loss"] < 0.8 * max(line["loss"] for line in steps)
     assert steps[-1]["knn_top1_teacher"] == first["knn_top1_teacher"]
+    assert first["knn_top1_teacher"] > 0
+    assert "teacher_size: 28" in (run / "config.yaml").read_text()  # The preset has 84, but this teacher knows only 28.
     assert "knn_top1_teacher" in (run / "report.html").read_text()
     assert fastload.evaluate(run, labelled, linear_steps=2)["knn_top1"] == pytest.approx(steps[-1]["knn_top1"])
 

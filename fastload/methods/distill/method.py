@@ -10,8 +10,9 @@ from fastload.loader.recipes import CenterCrop
 from fastload.methods.distill import checking, losses, student
 from fastload.methods.distill.settings import DistillSettings, OneCrop
 from fastload.methods.distill.student import Student
-from fastload.methods.distill.teacher import Teacher
+from fastload.methods.distill.teacher import Teacher, suitable_size
 from fastload.models.vit import ViT
+from fastload.runs import models
 from fastload.training import config_files
 from fastload.training.config_files import Wishes, layered
 from fastload.training.method import Group, Method, MicroStep
@@ -85,11 +86,19 @@ class Distill(Method):
         if wishes.config is None:
             preset = _default_preset(wishes)
         settings = self.Settings(**layered(preset, own))
-        if weights := student.pretrained_weights(settings.student):
-            settings = self.Settings(**layered(preset, {"crops": {"mean": weights.mean, "std": weights.std}}, own))
+        settings = self.Settings(**layered(preset, _suited_to_models(settings), own))
         model = self.bound(settings, 1).build()  # This refuses a teacher or a student that cannot be used.
         checking.require_exportable(model.backbone, settings)
         return settings
+
+
+def _suited_to_models(settings: DistillSettings) -> dict[str, Any]:
+    """A preset's values give way to these, and these to the user's own."""
+    teacher = models.read_weights(models.locate(settings.teacher))
+    values: dict[str, Any] = {"teacher_size": suitable_size(teacher, settings.teacher_size or settings.crops.size)}
+    if weights := student.pretrained_weights(settings.student):
+        values["crops"] = {"mean": weights.mean, "std": weights.std}
+    return values
 
 
 def _default_preset(wishes: Wishes) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class DistillSettings(RunSettings):
     epochs: PositiveFloat = 100.0
     batch_size: PositiveInt = 1024
     teacher: str = "facebook/dinov2-small"
-    teacher_size: Size | None = None  # The teacher sees the crop at this size. By default it is the nearest it takes.
+    teacher_size: Size | None = None  # The teacher sees the crop at this size.
     student: str = "resnet18"
     crops: OneCrop = Field(default_factory=OneCrop)
     loss: LossSettings = Field(default_factory=LossSettings)

@@ -10,6 +10,19 @@ from fastload.methods.distill.settings import DistillSettings
 from fastload.models import outputs
 from fastload.models.timm_models import TimmWeights
 from fastload.runs import models
+from fastload.runs.backbones import AnyWeights
+
+
+def suitable_size(weights: AnyWeights, wanted: int) -> int:
+    """The size nearest to `wanted` that the model takes, but none above that at which it was trained."""
+    if isinstance(weights, TimmWeights) and weights.model.has_fixed_size:
+        return weights.image_size
+    multiple = _size_multiple(weights)
+    return max(round(min(wanted, weights.image_size) / multiple), 1) * multiple
+
+
+def _size_multiple(weights: AnyWeights) -> int:
+    return 1 if isinstance(weights, TimmWeights) else weights.model.patch_size
 
 
 class Teacher(nn.Module):
@@ -21,14 +34,12 @@ class Teacher(nn.Module):
     def __init__(self, settings: DistillSettings) -> None:
         super().__init__()
         weights, crops = models.read_weights(models.locate(settings.teacher)), settings.crops
-        self._crop_size, self._has_fixed_size, self._multiple = crops.size, False, 1
+        self._crop_size, self._multiple = crops.size, _size_multiple(weights)
+        self._has_fixed_size = isinstance(weights, TimmWeights) and weights.model.has_fixed_size
+        self.size = self._rounded(settings.teacher_size or suitable_size(weights, crops.size))
         if isinstance(weights, TimmWeights):
-            self._has_fixed_size = weights.model.has_fixed_size
-            self.size = settings.teacher_size or (weights.image_size if self._has_fixed_size else crops.size)
             self.backbone = weights.model.at_size(self.size).build(weights.tensors)
         else:
-            self._multiple = weights.model.patch_size
-            self.size = self._rounded(settings.teacher_size or crops.size)
             self.backbone = weights.build(torch.device("cpu"))
         if settings.teacher_size not in (None, self.size):
             raise UsageError(
