@@ -1,12 +1,17 @@
 """CPU time to a fixed k-NN accuracy, with crops that grow and without: python -m benchmarks.sizes
 
-Both runs train `small-images` on Fashion-MNIST with patches of 4 px, so that an image of 28 px is 49 tokens.
+All runs train `small-images` on Fashion-MNIST with patches of 4 px, so that an image of 28 px is 49 tokens.
+Each has one thread, and two run at a time.
 """
 
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import typer
 from torch import Tensor
 
@@ -16,7 +21,7 @@ from fastload.methods.dinov2.method import Dinov2
 from fastload.runs import metrics
 from fastload.training import config_files
 
-SCHEDULES = {"fixed": [], "growing": [[0, 16], [0.5, 20], [0.8, 28]]}
+SCHEDULES = {"fixed": [], "from-20": [[0, 20], [0.6, 28]], "from-16": [[0, 16], [0.5, 20], [0.8, 28]]}
 
 
 class Timed(Dinov2):
@@ -36,20 +41,28 @@ class Timed(Dinov2):
         return super().summarise(measures) | {"cpu_s": self.cpu_s}
 
 
-def main(work: Path = Path("results/sizes"), steps: int = 1000, seed: int = 0) -> None:
+def _curve(name: str, work: Path, steps: int, seed: int) -> list[tuple[float, float]]:
+    """The CPU seconds and the k-NN accuracy after each tenth of the run."""
+    torch.set_num_threads(1)
     data, queries = fashion_mnist.converted(work)
-    shared = config_files.read_config("small-images") | {"model.patch_size": 4, "crops.local_size": 12}
-    shared |= {"steps": steps, "seed": seed, "eval.every": steps // 10, "eval.queries": 5000}
-    curves = {}
-    for name, schedule in SCHEDULES.items():
-        changes = shared | {"size_schedule": schedule}
-        run = fastload.train(data, method=Timed(), set=changes, eval_data=queries, out=work / f"{name}-{steps}-{seed}")
-        curves[name] = [(line.get("cpu_s", 0), line["knn_top1"]) for line in metrics.read(run) if "knn_top1" in line]
-    target = min(max(accuracy for _, accuracy in curve) for curve in curves.values())
-    seconds = {name: next(s for s, accuracy in curve if accuracy >= target) for name, curve in curves.items()}
-    reporting.save(
-        "sizes", {"target": target, "cpu_s": seconds, "sooner": seconds["fixed"] / seconds["growing"]} | curves
-    )
+    changes = config_files.read_config("small-images") | {"model.patch_size": 4, "crops.local_size": 12}
+    changes |= {"steps": steps, "seed": seed, "size_schedule": SCHEDULES[name]}
+    changes |= {"eval.every": steps // 10, "eval.queries": 5000}
+    run = fastload.train(data, method=Timed(), set=changes, eval_data=queries, out=work / f"{name}-{time.time():.0f}")
+    return [(line.get("cpu_s", 0), line["knn_top1"]) for line in metrics.read(run) if "knn_top1" in line]
+
+
+def main(work: Path = Path("results/sizes"), steps: int = 1000, seed: int = 0) -> None:
+    fashion_mnist.converted(work)
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        curves = dict(
+            zip(SCHEDULES, pool.map(partial(_curve, work=work, steps=steps, seed=seed), SCHEDULES), strict=True)
+        )
+    seconds = {
+        target: {name: next((s for s, reached in curve if reached >= target), None) for name, curve in curves.items()}
+        for target in (0.60, 0.63, 0.65)
+    }
+    reporting.save("sizes", {"cpu_s_to_reach": seconds, "curves": curves})
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from fastload.cluster.launcher import JOIN_TIMEOUT_S, Launch
-from fastload.errors import UsageError, require_choice, require_integer
+from fastload.errors import FastloadError, UsageError, require_choice, require_integer
 from fastload.evaluation import protocol
 from fastload.evaluation.encoder import Encoder
+from fastload.hardware.torch_build import usable_gpus
 from fastload.keywords import naming_keywords
 from fastload.runs import backbones, models
 from fastload.runs import export as exporting
@@ -90,7 +91,7 @@ def evaluate(
     for name, value in {"linear_steps": linear_steps, "bank": bank, "heads": heads}.items():
         if value is not None:
             require_integer(name, value, 1)
-    return protocol.evaluate(str(model), Path(data), linear=linear, linear_steps=linear_steps, bank=bank, heads=heads)
+    return protocol.evaluate(_name(model), Path(data), linear=linear, linear_steps=linear_steps, bank=bank, heads=heads)
 
 
 @naming_keywords
@@ -119,9 +120,13 @@ def load_model(
         student: Of a run that keeps an average, take the weights that learn instead.
         method: For a run of your own method: return the whole module that it builds, with the run's weights.
     """
+    if torch.device(device).type == "cuda":
+        gpus, problem = usable_gpus()
+        if not gpus:
+            raise FastloadError(*(problem or "torch sees no GPU.").splitlines(), 'To use the CPU, pass device="cpu".')
     if method is not None:
         return _load_whole_module(Path(model), finding.given_method(method), student).to(device)
-    return Encoder(models.read_weights(models.locate(str(model)), student=student, heads=heads), torch.device(device))
+    return Encoder(models.read_weights(models.locate(_name(model)), student=student, heads=heads), torch.device(device))
 
 
 def _load_whole_module(run: Path, method: Method, student: bool) -> nn.Module:
@@ -142,4 +147,10 @@ def _path(name: AnyPath | None) -> Path | None:
 
 
 def _text(name: AnyPath | None) -> str | None:
-    return None if name is None else str(name)
+    return None if name is None else _name(name)
+
+
+def _name(name: AnyPath) -> str:
+    if not isinstance(name, str | PathLike):
+        raise UsageError(f"Expected a name or a path, not a {type(name).__name__}. Save it to a file first.")
+    return str(name)

@@ -37,7 +37,7 @@ class Classifier(fastload.Method):
         return loss, {"accuracy": (logits.argmax(1) == batch.labels).float().mean()}
 
     def backbone(self) -> nn.Module:
-        """With this, the run shows k-NN accuracy, and `eval`, `export` and `load_model` can read it."""
+        """With this, the run shows k-NN accuracy. As it is a timm model, `eval` and `export` can read it too."""
         return self.model
 
 

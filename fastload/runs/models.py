@@ -34,8 +34,9 @@ def locate(name: str) -> Path:
     path = Path(name)
     if path.exists():
         return path
-    name = _hub_name_in_timm(name) or name
-    if (
+    if in_timm := _hub_name_in_timm(name):
+        name = in_timm
+    elif (
         not _HUB_NAME.fullmatch(name)
         or path.parent.exists()
         or name.startswith("runs/")

@@ -29,6 +29,8 @@ def given_method(method: object) -> Method:
             raise UsageError(f"The method cannot be made without arguments ({error}). Give them defaults.") from None
     if not isinstance(method, Method):
         raise UsageError(f"--method must be a subclass of fastload.Method, and {method!r} is not.")
+    if not (isinstance(method.Settings, type) and issubclass(method.Settings, Method.Settings)):
+        raise UsageError(f"Write {type(method).__name__}'s settings as `class Settings(fastload.Method.Settings):`.")
     return method
 
 
@@ -41,8 +43,12 @@ def named_in_settings(name: object, origin: object) -> Method:
 
 def _imported(name: str) -> object:
     module, _, attribute = name.partition(":")
+    if module.endswith(".py") and not attribute:
+        raise UsageError(f"Name the class too, as in {module}:MyMethod.")
     if not (module and attribute):
-        raise UsageError(f"There is no method {name!r}. {suggestion(name, [*BUILT_IN, 'module:Class'])}")
+        raise UsageError(
+            f"There is no method {name!r}. {suggestion(name, [*BUILT_IN, 'module:Class', 'file.py:Class'])}"
+        )
     folder = Path.cwd()
     if module.endswith(".py"):
         folder, module = Path(module).absolute().parent, Path(module).stem

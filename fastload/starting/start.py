@@ -12,6 +12,7 @@ from fastload.loader import selection
 from fastload.runs import data_files, report, trackers
 from fastload.starting.resolution import Arguments, resolve
 from fastload.training.building import keeping_random_state
+from fastload.training.method import Method
 from fastload.training.request import RunRequest, carry_out
 from fastload.training.samples import Source, images_of, noun_for, samples_of
 from fastload.training.settings import RunSettings
@@ -31,6 +32,8 @@ def train(
     method, settings, source, out = resolve(arguments, launch)
     launch.warn_of_unused_gpus()
     require_runnable(settings, source, launch)
+    if eval_data and type(method).backbone is Method.backbone:
+        raise UsageError(f"--eval-data is for k-NN, which needs {type(method).__name__} to have a `backbone`.")
     eval_files = _evaluation_files(source, eval_data, settings)
     make_output_folder(out)
     facts = {

@@ -31,7 +31,7 @@ class BackboneCopier:
             for path, module in owner.module.named_modules() if owner else ():
                 if owner and module is backbone:
                     return cls(method, source, owner, role, path)
-        raise FastloadError(f"{type(method).__name__}.backbone must return self.model, self.averaged or a part of one.")
+        raise FastloadError(f"{type(method).__name__}.backbone must return self.model, self.averaged or a submodule.")
 
     @torch.no_grad()
     def whole_copy(self) -> nn.Module:

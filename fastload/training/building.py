@@ -45,7 +45,8 @@ def build_model(method: Method) -> nn.Module:
             raise FastloadError(f"{name} is a {parameter.dtype} parameter. In {owner}, make it float32 or a buffer.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise FastloadError(f"The module from {owner} has no parameter that requires a gradient, so nothing can learn.")
-    return model
+    # Pretrained models often come wholly in eval mode. In any other, a layer in eval mode is meant to be.
+    return model if model.training else model.train()
 
 
 def build_frozen(method: Method) -> nn.Module | None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastload.loader.recipes import Recipe
-from fastload.training import building, modules, speedups
+from fastload.training import building, habits, modules, speedups
 from fastload.training.method import Cost, Method, MicroStep
 from fastload.training.samples import Samples, example_batch
 from fastload.training.settings import Execution
@@ -40,6 +40,7 @@ class Costs:
     def __init__(self, method: Method, samples: Samples, device: torch.device) -> None:
         self.method, self.samples, self._device = method, samples, device
         self._model, self._frozen = building.build_model(method), building.build_frozen(method)
+        self.called_from_outside: list[str] = []  # A measurement saw the loss call these layers directly.
         self._measured: dict[tuple[Recipe, str], Cost] = {}
 
     def of_variant(self, settings: Any) -> "Costs":
@@ -55,6 +56,8 @@ class Costs:
 
     @property
     def can_compile(self) -> bool:
+        if type(self.method).regions is Method.regions:
+            return False
         probe = copy.copy(self.method)
         probe.model, probe.averaged, probe.frozen = self._model, self._model, self._frozen
         probe.device, probe.execution, probe.sum_over_ranks = torch.device("cpu"), Execution(), lambda _: None
@@ -90,8 +93,12 @@ class Costs:
             outputs.append(output.nbytes if isinstance(output, Tensor) else 0)
 
         with nn.modules.module.register_module_forward_hook(note_output), FlopCounterMode(display=False) as counter:
-            with torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor):
+            with (
+                torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor),
+                habits.noting_calls_from_outside(method.model) as self.called_from_outside,
+            ):
                 loss, _ = building.weighted_loss(method, batch, micro_step)
+            habits.require_only_own_parameters(method, loss)
             loss.backward()
         weights = {parameter.untyped_storage().data_ptr() for parameter in method.model.parameters()}
         kept = sum(size for address, size in saved.items() if address not in weights)
@@ -102,7 +109,7 @@ class Costs:
         method = copy.copy(self.method)
         method.device, method.execution = self._device, execution
         dtype = torch.float32 if method.uses_autocast else execution.dtype
-        method.model = self._on_device(self._model, dtype).train()
+        method.model = self._on_device(self._model, dtype)
         method.averaged = self._on_device(self._model, dtype).eval().requires_grad_(False)
         method.frozen = None if self._frozen is None else self._on_device(self._frozen, execution.dtype)
         if method.frozen is not None:

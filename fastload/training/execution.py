@@ -31,6 +31,11 @@ def choose(
             say("The step runs uncompiled, since only then does a micro-batch fit in memory.")
     for recipe in _steps_and_recipes(costs.method).values():
         memory.require_fit(costs, recipe, topology, execution, budget)
+    if costs.called_from_outside and topology.shards > 1:
+        raise UsageError(
+            f"The loss calls the layer {costs.called_from_outside[0]} directly, but sharded weights exist only inside "
+            "a call of self.model itself. Move that work into its forward, or pass --sharding none."
+        )
     execution, phases = _split(costs, topology, execution, budget)
     if not execution.compiled or first_step is None:
         return execution, phases
@@ -78,9 +83,15 @@ def _compiles_by_default(topology: Topology) -> bool:
 
 
 def _steps_and_recipes(method: Method) -> dict[range, Recipe]:
-    recipes = {step: recipe for step, recipe in sorted(method.recipes().items()) if step < method.total_steps}
-    if 0 not in recipes:
-        raise FastloadError(f"{type(method).__name__}.recipes must give a recipe for step 0.")
+    name = type(method).__name__
+    if not isinstance(method.recipe(), Recipe):
+        raise FastloadError(
+            f"{name}.recipe must return one of fastload's recipes, such as Supervised. For a transform of your own, "
+            "write `dataset`, or change the batch in `loss`."
+        )
+    if not isinstance(given := method.recipes(), dict) or 0 not in given:
+        raise FastloadError(f"{name}.recipes replaces Method.recipes, so it must give recipes by step, from step 0.")
+    recipes = {step: recipe for step, recipe in sorted(given.items()) if step < method.total_steps}
     ends = [*list(recipes)[1:], method.total_steps]
     return {range(start, end): recipes[start] for start, end in zip(recipes, ends, strict=True)}
 

@@ -58,6 +58,14 @@ class FlatWeights:
         if self._whole_copy.dtype != self.master.dtype:
             self._whole_copy.copy_(self.master[self.first_whole :])
 
+    @torch.no_grad()
+    def adopt_changes(self) -> None:
+        """Gives the master those of the module's values that have changed since `refresh`."""
+        copies = [*self._shard_copies, self._whole_copy]
+        if self._shard_copies or self._whole_copy.dtype != self.master.dtype:
+            for values, master in zip(copies, self.master.split([len(values) for values in copies]), strict=True):
+                master.copy_(torch.where(values == master.to(values.dtype), master, values))
+
     def own_rows(self, name: str) -> slice | None:
         """None for a whole tensor. FSDP2 splits as torch.chunk does, so the last shards may be short or empty."""
         if not self._is_sharded(name):

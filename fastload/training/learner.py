@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastload.training import building, modules, speedups
+from fastload.training import building, habits, modules, speedups
 from fastload.training.backbone import BackboneCopier
 from fastload.training.gradients import Gradients
 from fastload.training.merging import Merger
@@ -117,11 +117,11 @@ class Learner:
 
     @torch.no_grad()
     def update(self, gradient: Tensor, statistics: Tensor, step: int, merge: bool = True) -> Tensor:
-        values = self.method.schedule(step)
+        values = self.values_at(step)
         if self._merger:
             self._merger.before_step()
         norms_and_skipped = self.optimizer.step(gradient, values)
-        self.method.after_step(statistics)
+        self._after_step(statistics)
         if self.averaged:
             self._momentum *= values["momentum"]
         if merge and self._merger:
@@ -132,9 +132,25 @@ class Learner:
         self.trained.moving.refresh()
         return torch.cat([statistics[: len(self.method.measure_names)], norms_and_skipped])
 
+    def values_at(self, step: int) -> dict[str, float]:
+        """The method's schedule, with the usual value for any that it leaves out."""
+        return Method.schedule(self.method, step) | self.method.schedule(step)
+
     def abandon_step(self) -> None:
         """In place of `update`. It takes back what the step's forward passes did to the running statistics."""
         self._running_statistics.restore()
+
+    def _after_step(self, statistics: Tensor) -> None:
+        """A method that clamps or renormalises weights changes the module's copy, so the masters must follow."""
+        method, moving, fixed = self.method, self.trained.moving, self.trained.fixed
+        if type(method).after_step is Method.after_step or not method.after_step_changes_weights:
+            method.after_step(statistics)
+            return
+        moving.refresh()
+        method.after_step(statistics)
+        moving.adopt_changes()
+        fixed.adopt_changes()
+        habits.require_same_learners(method, moving, fixed)
 
     def _move_average(self, averaged: ShardedModule) -> None:
         """The mean teacher of Tarvainen and Valpola (2017, arXiv 1703.01780). Buffers are copied, not averaged."""
@@ -153,7 +169,9 @@ class Learner:
         method.averaged = self.averaged.module if self.averaged else None
         method.frozen = None if frozen is None else frozen.to(self._topology.device, self.execution.dtype)
         self._has_buffers = next(method.model.buffers(), None) is not None
-        method.setup()
+        with habits.leaving_weights_alone(method, list(method.model.parameters())):
+            method.setup()
+        habits.require_live_state(method)
         return signature
 
     def _sum_over_ranks(self, tensor: Tensor) -> None:

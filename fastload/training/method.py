@@ -54,6 +54,7 @@ class Method:
     Settings: ClassVar[type[RunSettings]] = RunSettings  # A subclass of it adds settings of the method's own.
     defaults: ClassVar[Mapping[str, Any]] = {}  # These replace the settings' defaults, by dotted key.
     keeps_average = False  # If true, `averaged` follows `model` with the schedule's "momentum".
+    after_step_changes_weights = True  # If false, the trainer saves the work of looking for such changes.
     uses_autocast = True  # If false, all weights are cast to the step's precision, which is faster.
 
     # These are set before `build` is called.
@@ -85,7 +86,7 @@ class Method:
         return None
 
     def setup(self) -> None:
-        """Makes whatever `state` returns, on `self.device`."""
+        """Makes whatever `state` returns, on `self.device`. The weights are not filled yet."""
 
     def state(self) -> dict[str, Tensor]:
         """Other tensors to save, such as centres. They must be alike on all ranks, and change only in place."""

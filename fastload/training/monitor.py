@@ -77,7 +77,7 @@ class Monitor:
             "global_batch": self._global_batch,
             "world_size": self._topology.world_size,
             "skipped": int(sum(row[-1] for row in rows)),
-            "lr": self._learner.method.schedule(step - 1)["lr"],
+            "lr": self._learner.values_at(step - 1)["lr"],
             "tflops": tflops,
             **peak,
             "data_wait": max(rank.data_wait_s / rank.wall_s for rank in ranks),

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastload.errors import FastloadError
 from fastload.training.flat import ROW
 from fastload.training.flat_weights import FlatWeights
 from fastload.training.method import Group, Method
@@ -32,6 +33,9 @@ class Optimizer:
         self.good_streak = torch.zeros_like(self.updates)
 
         groups = [method.group(name, flat.whole_shapes[name]) for name in layout.spans]
+        known = Method.schedule(method, 0) | method.schedule(0)
+        if unknown := next((group.rate for group in groups if group.rate not in known), None):
+            raise FastloadError(f"A group has the rate {unknown!r}, but the method's schedule gives no such value.")
         row_counts = [(span.stop - span.start) // ROW for span in layout.spans.values()]
         self._groups = list(dict.fromkeys(groups))
         self.parts = sorted({group.part for group in self._groups})

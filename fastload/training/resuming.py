@@ -4,6 +4,7 @@ from typing import Any
 
 from fastload.errors import UsageError
 from fastload.runs.checkpoints import Checkpoint
+from fastload.training.method import Method
 from fastload.training.settings import RunSettings
 
 _LENGTH = ("epochs", "steps", "extended_from")
@@ -39,8 +40,26 @@ def continued(
         if is_longer and set(refused) <= set(_LENGTH):
             finish = "" if can_extend else f"let it reach step {old_length:,} first, and then "
             advice = f"To make the run longer, {finish}pass --extend."
+        elif extend and not is_longer:
+            advice = f"The run has {old_length:,} steps, and --extend needs more. {advice}"
         raise UsageError(f"{run} holds a run with other settings:", *(changes[key] for key in refused[:20]), advice)
     return settings, changes
+
+
+def plain_attributes(method: Method) -> dict[str, Any]:
+    """The numbers and words that a user's method holds before it is bound, such as its constructor's arguments."""
+    return {name: repr(value) for name, value in vars(method).items() if isinstance(value, int | float | str)}
+
+
+def require_same_attributes(method: Method, checkpoint: Checkpoint) -> None:
+    before, now = checkpoint.metadata.get("attributes", {}), plain_attributes(method)
+    changed = [name for name in now if name in before and before[name] != now[name]]
+    if changed:
+        raise UsageError(
+            f"{checkpoint.path.parent.parent} holds a run of this method with other values:",
+            *(f"  {name}: was {before[name]}, is now {now[name]}" for name in changed),
+            "Restore them to resume, or start a new run with --out.",
+        )
 
 
 def _saved_settings(settings: RunSettings, checkpoint: Checkpoint) -> RunSettings:

@@ -121,6 +121,7 @@ class Run:
         request = self.request
         if checkpoint.metadata["data"] != source.fingerprint:
             raise UsageError(f"{request.out} holds a run on other data than {source.path}. Start a new run with --out.")
+        resuming.require_same_attributes(request.method, checkpoint)
         return resuming.continued(request.settings, checkpoint, len(source), request.extend)
 
     def _fill_weights(self, checkpoint: Checkpoint | None) -> None:
@@ -147,6 +148,7 @@ class Run:
             "run": checkpoint.metadata["run"] if checkpoint else self.topology.gather(secrets.token_hex(8))[0],
             "data": source.fingerprint,
             "settings": self.settings.model_dump(mode="json"),
+            "attributes": resuming.plain_attributes(self.request.method),
             "classes": self.learner.method.classes,
             "frozen": self.learner.frozen_signature,
             "backbone": backbone.description if backbone else None,

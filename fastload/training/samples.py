@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fastload.beton.reader import Beton
+from fastload.errors import FastloadError, UsageError
 from fastload.loader.batch import Batch
 from fastload.loader.image_set import ImageSet
 from fastload.loader.recipes import MultiCrop, Recipe
@@ -19,13 +20,20 @@ Samples = ImageSet | IndexedData
 
 
 def open_source(method: Method, path: Path | None) -> Source:
-    own = method.dataset(path)
+    try:
+        own = method.dataset(path)
+    except OSError as error:
+        raise FastloadError(
+            f"Cannot read {error.filename or path}: {error.strerror or error}. Check the path."
+        ) from None
     return Beton(data_files.find_train_file(path)) if own is None else IndexedData(own, method.collate, path)
 
 
 def samples_of(source: Source, settings: RunSettings) -> Samples:
     if isinstance(source, Beton):
         return images_of(source, settings)
+    if settings.size_schedule:
+        raise UsageError("size_schedule resizes the crops of betons, and this method has a data set of its own.")
     source.seed = settings.seed
     return source
 

@@ -4,7 +4,15 @@ from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from fastload.loader.recipes import Size
 from fastload.settings import Settings
@@ -16,7 +24,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class DataSettings(Settings):
     order: Literal["auto", "random", "paged"] = "auto"
     shuffle_window_mb: PositiveFloat | None = None
-    num_workers: Literal["auto"] | PositiveInt = "auto"
+    num_workers: Literal["auto"] | NonNegativeInt = "auto"
     decoder: Literal["auto", "cpu", "dali", "nvimgcodec"] = "auto"
     image_field: str | None = None
     label_field: str | None = None
@@ -80,6 +88,15 @@ class RunSettings(Settings):
         if self.sync_every > 1 and self.compute.sharding == "full":
             raise ValueError("--sync-every needs a whole model on each node; leave out --sharding full")
         return self
+
+    @field_validator("size_schedule", mode="wrap")
+    @classmethod
+    def _sizes_are_pairs(cls, value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            example = "[[0, 112], [0.5, 224]]"
+            raise ValueError(f"give pairs of a share of the run, below 1, and a size, as in {example}") from None
 
     @model_validator(mode="after")
     def _sizes_come_in_order(self) -> Self:

@@ -38,9 +38,9 @@ class ShardedModule:
         self._saved_buffer_names = [name for name, _ in source.named_buffers() if name in state]
         tensors = {name: buffer.to(topology.device, copy=True) for name, buffer in source.named_buffers()}
         tensors |= self.moving.tensors_for_module() | self.fixed.tensors_for_module()
-        self.module = modules.with_tensors(source, tensors).train(trains)
+        self.module = modules.with_tensors(source, tensors)
         if not trains:
-            self.module.requires_grad_(False)
+            self.module.eval().requires_grad_(False)
         if self.moving.sharded or self.fixed.sharded:
             self._shard(modules.units(method.stacks(self.module)), waiting)
         self.moving.attach(self.module)

@@ -29,7 +29,7 @@ def epochs(photos):
 def test_two_loops_at_once_are_two_epochs(photos, epochs):
     loader = small(photos)
     first, second = zip(*zip(loader, loader, strict=True), strict=True)
-    assert [indices(first), indices(second)] == epochs[:2]
+    assert [indices(first), indices(second), indices(loader)] == epochs[:3]
 
 
 @pytest.mark.parametrize("peek", [next, list])

@@ -61,6 +61,12 @@ class Own(fastload.Method):
         return loss_of(self.model, *batch)
 
 
+class Clamped(Own):
+    def after_step(self, statistics):
+        for layer in (self.model.first, self.model.blocks[1][0]):
+            layer.weight.clamp_(-0.125, 0.125)
+
+
 def loss_of(model, x, labels):
     """The model runs twice, as it does for two views."""
     logits = model(x)

@@ -1,5 +1,6 @@
 import json
 import sys
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -9,10 +10,14 @@ from torch.utils.data import DataLoader
 
 import fastload
 from fastload import FastloadError, RankAwareSampler
+from fastload.training import execution
+from fastload.training.costs import Costs
+from fastload.training.samples import open_source
 from tests import commands
 from tests.commands import final_state, finished, free_address, metric_lines, on_nodes, settings, started
 from tests.conftest import require
-from tests.methods.own import Network, Own, Points, loss_of
+from tests.methods.own import Clamped, Network, Own, Points, loss_of
+from tests.training.learners import ALONE
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 OWN = f"{Path(__file__).with_name('own.py')}:Own"
@@ -62,17 +67,48 @@ def test_dropout_resumes_exactly(tmp_path):
     assert metric_lines(tmp_path / "resumed")[0]["loss"] != pytest.approx(plain_loop()[1][0], rel=1e-3)
 
 
+def test_weights_that_after_step_changes_stay_changed_when_sharded(tmp_path):
+    commands.fastload(
+        "train", "--method", OWN.replace(":Own", ":Clamped"), "--procs-per-node", 2, "--out", tmp_path / "2"
+    )
+    fastload.train(method=Clamped(), out=tmp_path / "1")
+    sharded, alone = final_state(tmp_path / "2"), final_state(tmp_path / "1")
+    assert sharded["student.first.weight"].abs().max() == sharded["student.blocks.1.0.weight"].abs().max() == 0.125
+    torch.testing.assert_close(sharded, alone, rtol=1e-3, atol=1e-5)
+
+
+def test_calling_a_child_is_refused_only_where_weights_are_sharded():
+    method = variant(loss=lambda self, batch: self.model.first(batch[0]).sum())
+    method = method.bound(Own.Settings(), 1)
+    costs = Costs(method, open_source(method, None), ALONE.device)
+    execution.choose(costs, ALONE, print)
+    with pytest.raises(FastloadError, match="calls the layer first directly"):
+        execution.choose(costs, replace(ALONE, shards=2), print)
+
+
+def test_a_layer_in_eval_mode_stays_so_and_a_schedule_may_be_partial(tmp_path):
+    def build(_):
+        return torch.nn.Sequential(torch.nn.BatchNorm1d(8).eval(), torch.nn.BatchNorm1d(8))
+
+    state = final_state(fastload.train(method=variant(build=build, schedule=lambda *_: {"lr": 0.5}), out=tmp_path))
+    assert [bool(state[f"student.{layer}.running_mean"].any()) for layer in "01"] == [False, True]
+    assert {line["lr"] for line in metric_lines(tmp_path)} == {0.5}
+
+
 def variant(**members):
     return type("Own", (Own,), members)()
 
 
 def test_changed_code_and_data_are_named_on_resuming(tmp_path):
-    fastload.train(method=Own(), stop_after=1, out=tmp_path)
+    first, second = Own(), Own()
+    first.margin, second.margin = 1.0, 50.0
+    fastload.train(method=first, stop_after=1, out=tmp_path)
     wider, other = Network(), Points()
     wider.unused, other.x = torch.nn.Linear(8, 9), other.x.flip(0)
     for method, message in [
         (variant(build=lambda _: wider), r"student.unused.weight: was \(8, 8\), is now \(9, 8\)"),
         (variant(dataset=lambda *_: other), "on other data"),
+        (second, "margin: was 1.0, is now 50.0"),
         (None, 'pass method="tests.methods.own:Own"'),
     ]:
         with pytest.raises(FastloadError, match=message):
@@ -90,7 +126,18 @@ def test_changed_code_and_data_are_named_on_resuming(tmp_path):
         (variant(loss=lambda self, batch: self.model(batch[0])), "must return one number"),
         (variant(loss=lambda self, batch: (self.model(batch[0]).sum(), {"step": 1})), "logs 'step' itself"),
         (variant(dataset=lambda *_: iter(Points())), "integer indexing"),
-        (variant(backbone=lambda _: Network()), "self.model, self.averaged or a part"),
+        (variant(backbone=lambda _: Network()), "self.model, self.averaged or a submodule"),
+        (variant(setup=lambda self: torch.nn.init.zeros_(self.model.first.bias)), "freeze them in `build`"),
+        (variant(setup=lambda self: self.model.first.requires_grad_(False)), "freeze them in `build`"),
+        (variant(after_step=lambda self, _: self.model.requires_grad_(True)), "`build` settles that"),
+        (variant(loss=lambda _, batch: Network()(batch[0]).sum()), "would never learn"),
+        (variant(state=lambda _: {"count": torch.tensor(1)}), "a tensor that the method keeps"),
+        (variant(state=lambda _: {"count": 1}), "a tensor that the method keeps"),
+        (variant(group=lambda *_: fastload.Method.Group(rate="slow")), "gives no such value"),
+        (variant(recipe=lambda _: print), "one of fastload's recipes"),
+        (variant(Settings=dict), "fastload.Method.Settings"),
+        (variant(defaults={"size_schedule": [[0, 8]]}), "data set of its own"),
+        (variant(dataset=lambda *_: Path("missing").read_text()), "Cannot read missing"),
         ("distil", "Did you mean 'distill'"),
         ("no_such_module:Class", "there is no no_such_module"),
         ("tests.methods.own:Owm", "Did you mean 'Own'"),

@@ -27,6 +27,7 @@ class Dinov2(Method):
     settings: Dinov2Settings
     keeps_average = True
     uses_autocast = False
+    after_step_changes_weights = False
     measure_names = MEASURES
 
     def build(self) -> Network:

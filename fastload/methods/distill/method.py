@@ -21,11 +21,12 @@ from fastload.training.method import Group, Method, MicroStep
 class Distill(Method):
     Settings = DistillSettings
     settings: DistillSettings
+    after_step_changes_weights = False
     measure_names = ("vector", "map")
 
     def build(self) -> Student:
         backbone = student.build_backbone(self.settings)
-        return Student(backbone, *checking.widths(backbone, Teacher(self.settings), self.settings))
+        return Student(backbone, *checking.widths(backbone, Teacher(self.settings), self.settings)).train()
 
     def build_frozen(self) -> Teacher:
         return Teacher(self.settings)
