@@ -88,4 +88,4 @@ def test_an_exception_is_reported_with_its_rank(reporter):
 
 def test_a_function_that_cannot_be_imported_is_refused():
     with pytest.raises(FastloadError, match="top level of a file"):
-        launch(lambda: None)
+        launch(lambda: None, procs_per_node=2)

@@ -46,11 +46,9 @@ def test_every_form_equals_the_clean_file(tmp_path, name):
     assert ["read as windows-1252, which gives 'café'" in note for note in source.notes] == [True] * (name == "cp1252")
 
 
-def test_a_named_encoding_gives_way_to_a_byte_order_mark_and_is_refused_where_it_cannot_be(tmp_path):
+def test_a_named_encoding_gives_way_to_a_byte_order_mark(tmp_path):
     text, names = "a.jpg,кошка\nb.jpg,dog\n", ["a.jpg", "b.jpg"]
     assert "кошка" in labelled(tmp_path, text.encode("utf-8-sig"), names, "cp1251")[1].classes
-    with pytest.raises(FastloadError, match="byte 6 is not utf-8"):
-        labelled(tmp_path, text.encode("cp1251"), names, "utf-8")
 
 
 @pytest.mark.parametrize(("encoding", "label"), [("cp1251", "кошка"), ("shift_jis", "ねこ")])
@@ -59,7 +57,7 @@ def test_another_encoding_is_announced_and_can_be_named(tmp_path, encoding, labe
     assert "--labels-encoding" in labelled(tmp_path, content, ["a.jpg", "b.jpg"])[1].notes[0]
     labels, source = labelled(tmp_path, content, ["a.jpg", "b.jpg"], encoding)
     assert (labels["a.jpg"], source.notes) == (label, [])
-    with pytest.raises(FastloadError, match="can't decode"):
+    with pytest.raises(FastloadError, match="byte 6 is not utf-8"):
         labelled(tmp_path, content, ["a.jpg", "b.jpg"], "utf-8")
 
 
