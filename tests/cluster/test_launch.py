@@ -87,5 +87,5 @@ def test_an_exception_is_reported_with_its_rank(reporter):
 
 
 def test_a_function_that_cannot_be_imported_is_refused():
-    with pytest.raises(FastloadError, match="top level of a file"):
+    with pytest.raises(FastloadError, match=r"top level of a \.py file"):
         launch(lambda: None, procs_per_node=2)
