@@ -54,7 +54,8 @@ def environment(**machine):
         "LD_LIBRARY_PATH": str(folder),
         "TRITON_LIBCUDA_PATH": str(folder),
         "TRITON_CACHE_DIR": str(folder / "triton"),
-        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+        # Stand-ins of all generations have one name, so a shared cache would hand one the graphs of another.
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / f"inductor-sm{machine.get('sm', 90)}"),
         "TRITON_INTERPRET": "0",
         "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",  # cuDNN is not imitated, so attention keeps to torch's own kernels
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(machine.get("gpus", 1)))),
