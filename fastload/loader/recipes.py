@@ -47,7 +47,18 @@ class Recipe(Settings):
         return views
 
 
-class MultiCrop(Recipe):
+class ColourChanges(Recipe):
+    """The colour jitter and the greying that self-supervised recipes share."""
+
+    jitter_probability: Share = 0.8
+    brightness: Strength = 0.4
+    contrast: Strength = 0.4
+    saturation: Strength = 0.2
+    hue: float = Field(default=0.1, ge=0, le=0.5)
+    grey_probability: Share = 0.2
+
+
+class MultiCrop(ColourChanges):
     """DINOv2's augmentation: two global crops and several local ones."""
 
     global_size: Size = 224
@@ -57,12 +68,6 @@ class MultiCrop(Recipe):
     local_scale: PositiveRange = (0.05, 0.32)
     ratio: PositiveRange = (3 / 4, 4 / 3)
     flip_probability: Share = 0.5
-    jitter_probability: Share = 0.8
-    brightness: Strength = 0.4
-    contrast: Strength = 0.4
-    saturation: Strength = 0.2
-    hue: float = Field(default=0.1, ge=0, le=0.5)
-    grey_probability: Share = 0.2
     # The three values are for the first global crop, the second global crop and the local crops.
     blur_probabilities: tuple[Share, Share, Share] = (1.0, 0.1, 0.5)
     blur_sigma: PositiveRange = (0.1, 2.0)

@@ -2,22 +2,16 @@
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from fastload.loader.recipes import Size, Strength, Supervised
+from fastload.loader.recipes import ColourChanges, Size, Supervised
 from fastload.settings import PositiveRange, Settings, Share
 from fastload.training.schedule import OptimSettings
 from fastload.training.settings import RunSettings
 
 
-class OneCrop(Supervised):
+class OneCrop(Supervised, ColourChanges):
     """The one view that teacher and student both see, as Beyer et al. (2022, arXiv 2106.05237) found best."""
 
     scale: PositiveRange = (0.14, 1.0)
-    jitter_probability: Share = 0.8
-    brightness: Strength = 0.4
-    contrast: Strength = 0.4
-    saturation: Strength = 0.2
-    hue: float = Field(default=0.1, ge=0, le=0.5)
-    grey_probability: Share = 0.2
 
 
 class LossSettings(Settings):
