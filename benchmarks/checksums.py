@@ -21,7 +21,7 @@ from fastload.loader.recipes import Recipe
 def share(path: Path, recipe: Recipe) -> float:
     beton, checksum_s = Beton(path), 0.0
     for index in range(len(beton)):
-        stored = beton.image_bytes("image", index).data
+        stored = beton.stored_bytes("image", index).data
         started = time.perf_counter()
         zlib_ng.crc32(stored)
         checksum_s += time.perf_counter() - started

@@ -48,7 +48,7 @@ def thumbnails(paths: list[Path], folder: Path) -> Path:
 def repeated(source: Path, path: Path, count: int, classes: int = 1000, by_class: bool = False) -> Path:
     """A beton of `count` samples that cycles through another's images."""
     beton = Beton(source)
-    stored = [beton.image_bytes("image", index).tobytes() for index in range(len(beton))]
+    stored = [beton.stored_bytes("image", index).tobytes() for index in range(len(beton))]
     slots = beton.structure.rows["image"].tolist()
     images = [(content, ImageInfo.of(content, *slot[:3])) for content, slot in zip(stored, slots, strict=True)]
     with BetonWriter(path, count, [str(number) for number in range(classes)]) as writer:

@@ -1,4 +1,4 @@
-"""CPU time per image beside the official pipeline, DALI, FFCV and decoding alone.
+"""CPU time per image beside other loaders, and beside decoding alone.
 
 Every contender lives in its own process, and they take turns, so that drift of the machine hits all alike.
 """
@@ -9,7 +9,7 @@ import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ import psutil
 import typer
 
 from benchmarks import datasets, peers, reporting
-from fastload import convert
+from fastload import Beton, MultiCrop, Supervised, convert
 
 Contenders = dict[str, Callable[[], peers.Epoch]]
 _TURN_S = 1.0
@@ -70,6 +70,7 @@ def race(contenders: Contenders, rounds: int) -> dict[str, Any]:
     }
 
 
+@cache
 def _installed(module: str) -> bool:
     try:
         found = importlib.util.find_spec(module) is not None
@@ -80,27 +81,47 @@ def _installed(module: str) -> bool:
     return found
 
 
+def _if_installed(module: str, name: str, set_up: Callable[[], peers.Epoch]) -> Contenders:
+    return {name: set_up} if _installed(module) else {}
+
+
 def _races(images: Path, scratch: Path) -> dict[str, Contenders]:
-    def multicrop(folder: Path, batch: int, sizes: tuple[int, int]) -> Contenders:
+    @cache
+    def beton_of(folder: Path) -> Path:
+        labelled = folder.with_suffix(".labelled")  # Mixup needs labels, and timm's makes 1,000 columns of them.
         beton = convert(folder, out=folder.with_suffix(".betons"), quiet=True)["train"]
+        return datasets.repeated(beton, labelled, len(Beton(beton)))
+
+    def multicrop(folder: Path, batch: int, sizes: tuple[int, int]) -> Contenders:
+        recipe = MultiCrop(global_size=sizes[0], local_size=sizes[1])
         return {
-            "fastload": partial(peers.fastload, beton, batch, sizes),
+            "fastload": partial(peers.fastload, beton_of(folder), batch, recipe),
+            **_if_installed("albumentations", "Albumentations", partial(peers.albumentations, folder, batch, sizes)),
             "torchvision": partial(peers.official, folder, batch, sizes),
             "decoding alone": partial(peers.decoding_alone, folder),
         }
 
     paths = datasets.jpegs_in(images, 250)
     photos, batch = datasets.linked(paths, scratch / "photos"), min(50, len(paths))
-    races = {"multi-crop": multicrop(photos, batch, (224, 96))}
-    if _installed("nvidia.dali"):
-        races["multi-crop"]["DALI, CPU"] = partial(peers.dali, photos, batch, (224, 96))
+    races = {"ten crops": multicrop(photos, batch, (224, 96))}
+    races["ten crops"] |= _if_installed("nvidia.dali", "DALI, CPU", partial(peers.dali, photos, batch, (224, 96)))
+    races["one crop"] = {
+        "fastload": partial(peers.fastload, beton_of(photos), batch, Supervised()),
+        **_if_installed("turboloader", "TurboLoader", partial(peers.turboloader, photos, batch)),
+        **_if_installed("spdl", "SPDL", partial(peers.spdl, photos, batch)),
+    }
     if _installed("ffcv"):
         # FFCV allocates its buffers anew in each epoch, so a short epoch would be unfair to it.
         datasets.write_with_ffcv(datasets.linked(paths * 8, scratch / "repeated"), beton := scratch / "ffcv.beton")
-        races["one crop"] = {
-            "fastload": partial(peers.fastload, beton, batch, None),
+        races["FFCV's file"] = {
+            "fastload": partial(peers.fastload, beton, batch, Supervised(), "uint8"),
             "FFCV": partial(peers.ffcv, beton, batch),
         }
+    usual = Supervised(randaugment=(2, 9), erase_probability=0.25, mixup=0.8, cutmix=1.0)
+    races["RandAugment"] = {
+        "fastload": partial(peers.fastload, beton_of(photos), batch, usual),
+        "timm": partial(peers.timm, photos, batch),
+    }
     races["12 megapixels"] = multicrop(datasets.mosaics(paths, scratch / "large", 4), 4, (224, 96))
     races["32 px"] = multicrop(datasets.thumbnails(paths, scratch / "small"), batch, (32, 16))
     return races

@@ -3,6 +3,9 @@
 All get one worker thread. Each imports its library only when called, in a process of its own.
 """
 
+import os
+import random
+import tarfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -29,16 +32,12 @@ def views(sizes: tuple[int, int]) -> list[tuple[int, tuple[float, float], float,
     return [(sizes[0], (0.32, 1), 1, 0), (sizes[0], (0.32, 1), 0.1, 0.2), *[(sizes[1], (0.05, 0.32), 0.5, 0)] * 8]
 
 
-def fastload(beton: Path, batch: int, sizes: tuple[int, int] | None) -> Epoch:
-    """Multi-crop in float32, or with no sizes a random crop and flip in uint8."""
+def fastload(beton: Path, batch: int, recipe: Any, dtype: str = "float32") -> Epoch:
     import torch
 
-    from fastload import Loader, MultiCrop, Supervised
+    from fastload import Loader
 
-    recipe = MultiCrop(global_size=sizes[0], local_size=sizes[1]) if sizes else Supervised()
-    loader = Loader(
-        beton, recipe=recipe, batch_size=batch, num_workers=1, dtype=torch.float32 if sizes else torch.uint8
-    )
+    loader = Loader(beton, recipe=recipe, batch_size=batch, num_workers=1, dtype=getattr(torch, dtype))
     return lambda: sum(len(labels) for _, labels in loader)
 
 
@@ -123,6 +122,92 @@ def ffcv(beton: Path, batch: int) -> Epoch:
     }
     loader = Loader(str(beton), batch, num_workers=1, os_cache=True, order=OrderOption.RANDOM, pipelines=pipelines)
     return lambda: sum(len(labels) for _, labels in loader)
+
+
+def albumentations(folder: Path, batch: int, sizes: tuple[int, int]) -> Epoch:
+    """As its guide to speed advises: crop first, bytes until the end, no OpenCV threads, and a fast decoder.
+
+    OpenCV's cubic resize does not antialias, which is less work than fastload's.
+    """
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Otherwise importing it asks the package index for news.
+    import albumentations as A
+    import cv2
+    import simplejpeg
+    from torch.utils.data import DataLoader
+
+    cv2.setNumThreads(0)
+    cv2.ocl.setUseOpenCL(False)
+    chains = [
+        A.Compose([
+            A.RandomResizedCrop((size, size), scale, interpolation=cv2.INTER_CUBIC),
+            A.HorizontalFlip(),
+            A.ColorJitter(0.4, 0.4, 0.2, 0.1, p=0.8),
+            A.ToGray(p=0.2),
+            A.GaussianBlur((9, 9), (0.1, 2), p=blur),
+            *([A.Solarize((0.5, 0.5), p=solarize)] if solarize else []),
+            A.Normalize(MEAN, STD),
+            A.ToTensorV2(),
+        ])
+        for size, scale, blur, solarize in views(sizes)
+    ]  # fmt: skip
+
+    class Crops(Files):
+        def __getitem__(self, index: int) -> tuple[Any, int]:
+            pixels = simplejpeg.decode_jpeg(self.paths[index].read_bytes(), strict=False)
+            return self.transform(pixels), 0
+
+    files: Any = Crops(folder, lambda pixels: [chain(image=pixels)["image"] for chain in chains])
+    loader = DataLoader(files, batch, shuffle=True, drop_last=True)
+    return lambda: sum(len(labels) for _, labels in loader)
+
+
+def turboloader(folder: Path, batch: int) -> Epoch:
+    """The fused path of its README. Its resize is bilinear without antialiasing, which is less work than fastload's."""
+    import turboloader
+
+    with tarfile.open(path := folder.with_suffix(".tar"), "w", dereference=True) as archive:
+        for file in sorted(folder.iterdir()):
+            archive.add(file, file.name)
+    options = {"image_size": 224, "output_format": "pytorch", "shuffle": True, "train_aug": True}
+    loader = turboloader.DataLoader(str(path), batch, 1, transform=turboloader.ImageNetNormalize(), **options)
+    return lambda: sum(len(images) for images, _ in loader)
+
+
+def spdl(folder: Path, batch: int) -> Epoch:
+    """As in its ImageNet example: FFmpeg crops and resizes while it decodes, and the GPU is left to normalise."""
+    import spdl.io
+    import torch
+    from spdl.pipeline import PipelineBuilder
+    from torchvision.transforms import RandomResizedCrop
+
+    def decode(path: Path) -> Any:
+        packets = spdl.io.demux_image(str(path))
+        shape = torch.empty(0, packets.height, packets.width)
+        top, left, height, width = RandomResizedCrop.get_params(shape, (0.08, 1), (3 / 4, 4 / 3))
+        flip = "hflip," if random.random() < 0.5 else ""
+        filters = f"crop={width}:{height}:{left}:{top},{flip}scale=224:224:flags=bicubic,format=pix_fmts=rgb24"
+        return spdl.io.decode_packets(packets, filter_desc=filters)
+
+    def epoch() -> int:
+        builder = PipelineBuilder().add_source(sorted(folder.iterdir())).pipe(decode).aggregate(batch)
+        pipeline = builder.pipe(spdl.io.convert_frames).pipe(spdl.io.to_torch).add_sink(3).build(num_threads=1)
+        with pipeline.auto_stop():
+            return sum(len(images) for images in pipeline)
+
+    return epoch
+
+
+def timm(folder: Path, batch: int) -> Epoch:
+    """Its training transform with RandAugment and random erasing, and then its mixup and CutMix."""
+    from timm.data import Mixup, create_transform
+    from torch.utils.data import DataLoader
+
+    transform = create_transform(
+        224, True, auto_augment="rand-m9-mstd0.5-inc1", interpolation="bicubic", re_prob=0.25, re_mode="pixel"
+    )
+    files: Any = Files(folder, transform)
+    loader, mix = DataLoader(files, batch, shuffle=True, drop_last=True), Mixup(0.8, 1.0, label_smoothing=0)
+    return lambda: sum(len(mix(images, labels)[1]) for images, labels in loader)
 
 
 def decoding_alone(folder: Path) -> Epoch:

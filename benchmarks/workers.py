@@ -17,7 +17,8 @@ import typer
 
 from benchmarks import datasets, reporting
 from fastload import Loader, Supervised, convert
-from fastload.loader.native import jpeg, pool
+from fastload.loader.native import pool
+from fastload.loader.native.c_functions import function_address
 
 _TURN_S = 1.5
 logging.getLogger("fastload").disabled = True
@@ -141,7 +142,7 @@ def main(images: Path, rounds: int = 9) -> None:
             "slow consumer": tuner_against_fixed(multicrop, 0.08, [1, 2]),
         }
         storage = _slow_storage(0.01, 6)
-        with mock.patch.dict(pool._LIBC, pread=jpeg.function_address(storage)):
+        with mock.patch.dict(pool._FUNCTIONS, pread=function_address(storage)):
             one_crop = partial(Loader, beton, batch_size=16, recipe=Supervised())
             tuned["slow storage"] = tuner_against_fixed(one_crop, 0, [2, 6, 7, 8, 16])
         for name, values in tuned.items():

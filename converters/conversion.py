@@ -3,7 +3,7 @@
 import errno
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from fastload.beton.layout import MAX_SIDE
 from fastload.converters import archives, forecast, splits
 from fastload.converters.description import describe
+from fastload.converters.further import OutgrownError, Schema, Wanted
 from fastload.converters.images import Encoding, pillow_settings
 from fastload.converters.indexed import open_dataset
 from fastload.converters.recognition import Reading, open_source
@@ -37,11 +38,15 @@ def convert(
     overwrite: bool = False,
     quiet: bool = False,
     labels_encoding: str | None = None,
+    fields: Sequence[str] | Mapping[str, str] | None = None,
 ) -> dict[str, Path]:
     """Writes `out/train.beton` and one file per other split, and returns their paths by split.
 
-    `source` is a path, or an indexed data set of images or of (image, label) pairs. The options are those of
-    `fastload convert`; `quiet` hides notes and progress. After an interruption, the same call on a path resumes.
+    `source` is a path, or an indexed data set of images, tuples or dicts. The options are those of `fastload convert`;
+    `quiet` hides notes and progress. After an interruption, the same call on a path resumes.
+
+    A sample's other keys are stored as further fields. `fields` lists the keys to keep, or maps some to "picture",
+    "mask", "array" or "skip".
     """
     if val_fraction is not None and not (isinstance(val_fraction, float) and 0 < val_fraction < 1):
         raise UsageError(f"--val-fraction must lie between 0 and 1, as in 0.1, not {val_fraction!r}.")
@@ -67,27 +72,35 @@ def convert(
     tell: Callable[[str], None] = (lambda _: None) if quiet else say
     if path is None and isinstance(table, Path):
         raise UsageError("A labels file goes with a path. A data set gives its own labels.")
+    if path and fields is not None:
+        raise UsageError("fields goes with a Python data set, whose samples have keys. A path gives images and labels.")
+    wanted = Wanted.of(fields)
     # This is checked before the source is listed, because listing can take minutes.
     if not overwrite and not any(folder.glob("*.beton.journal")):
         _refuse_to_replace(folder, [])
 
     reading = Reading(table, labels_encoding, folder, on_error == "skip-unreadable", quiet)
     with ExitStack() as cleanup:
-        try:
-            found = open_source(path, reading, cleanup) if path else open_dataset(source)
+
+        def write(schema: Schema) -> list[SplitWriter]:
+            found = open_source(path, reading, cleanup) if path else open_dataset(source, wanted, bool(table), schema)
             description = describe(found, path or "the source", bool(table))
             writers = _writers(found, folder, encoding, val_fraction, bool(table), on_error)
             for note in [*description, *found.notes]:
                 tell(note)
             make_output_folder(folder)
-            cleanup.enter_context(exclusive_use(folder, "conversion"))
+            with exclusive_use(folder, "conversion"):
+                if not overwrite:
+                    _refuse_to_replace(folder, writers)
+                forecast.check_space(folder, writers, workers, tell)
+                for writer in writers:
+                    writer.write(workers, not quiet)
+                _publish(folder, writers)
+            return writers
+
+        try:
             cleanup.enter_context(pillow_settings())
-            if not overwrite:
-                _refuse_to_replace(folder, writers)
-            forecast.check_space(folder, writers, workers, tell)
-            for writer in writers:
-                writer.write(workers, not quiet)
-            _publish(folder, writers)
+            writers = _until_all_samples_fit(write, tell)
         except UnreadableError as error:
             raise FastloadError(
                 f"Cannot read {error.filename}: {error.strerror}. Once it can be read, the same command resumes. "
@@ -100,7 +113,22 @@ def convert(
             ) from None
     for writer in writers:
         tell(_summary(writer))
+    for loss in writers[0].source.losses:
+        say(loss)
     return {writer.path.stem: writer.path for writer in writers}
+
+
+def _until_all_samples_fit(
+    write: Callable[[Schema], list[SplitWriter]], tell: Callable[[str], None]
+) -> list[SplitWriter]:
+    """Each new attempt stores some key in a wider form, or gives it up, so there are few."""
+    schema = Schema()
+    while True:
+        try:
+            return write(schema)
+        except OutgrownError as error:
+            tell(str(error))
+            schema = error.schema
 
 
 def _writers(

@@ -54,7 +54,7 @@ def _output_bytes(items: list[Item], outcomes: list[Prepared | str], encoding: E
     Those in the sample stand for their like. A file far larger than the sample's images may be no image at all, so it
     counts only as a large one. Too low a figure does no harm, since a full disk leaves a conversion resumable.
     """
-    stored = sum(outcome.info.length for outcome in outcomes if isinstance(outcome, Prepared))
+    stored = sum(outcome.length for outcome in outcomes if isinstance(outcome, Prepared))
     kept = [item.size for item, outcome in zip(items, outcomes, strict=False) if isinstance(outcome, Prepared)]
     # With unknown sizes or with resizing, a file's size does not predict its output.
     if not any(kept) or encoding.max_side:

@@ -3,10 +3,10 @@
 import io
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from fastload.beton import layout
-from fastload.beton.writer import ImageInfo
+from fastload.beton.writer import Blob, ImageInfo
 from fastload.converters import jpegs
 from fastload.converters.source import BadImageError
 
@@ -51,6 +51,12 @@ class Prepared(NamedTuple):
     info: ImageInfo
     copied: bool
     label: int | None = None  # It is set if the label came with reading the image.
+    further: Mapping[str, Blob | float] | None = None
+
+    @property
+    def length(self) -> int:
+        blobs = (value for value in (self.further or {}).values() if isinstance(value, Blob))
+        return self.info.length + sum(len(blob.content) for blob in blobs)
 
 
 @contextmanager
@@ -65,26 +71,51 @@ def pillow_settings() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS = limit
 
 
+@contextmanager
+def reading_errors() -> Iterator[None]:
+    """Pillow's parsers raise many types of error on damaged input. All become a BadImageError."""
+    try:
+        yield
+    except (BadImageError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise  # Pillow reads a data set's image only now, so this is its storage failing.
+        raise BadImageError(str(error) or type(error).__name__) from error
+
+
 def prepare(content: bytes | Image.Image, encoding: Encoding) -> Prepared:
     """Decodes the image once, to prove it. Raises BadImageError."""
     try:
-        if isinstance(content, bytes) and (prepared := _prepare_plain_jpeg(content, encoding)):
-            return prepared
-        image = _open(content) if isinstance(content, bytes) else content
-        _check_size(*image.size, encoding)
-        if (
-            isinstance(content, bytes)
-            and image.format in ("JPEG", "MPO")
-            and (whole := jpegs.whole(content)) != content
-        ):
-            return _prepare_plain_jpeg(whole, encoding) or _encode(_as_viewed(_open(whole), encoding), encoding)
-        return _encode(_as_viewed(image, encoding), encoding)
-    except (BadImageError, MemoryError):
+        with reading_errors():
+            return _prepare(content, encoding)
+    except OSError as error:
+        if isinstance(content, bytes):  # No storage is involved, so a parser has raised this.
+            raise BadImageError(str(error)) from error
         raise
-    except Exception as error:  # Pillow's parsers raise many types of error on damaged input.
-        if isinstance(error, OSError) and error.errno and not isinstance(content, bytes):
-            raise  # Pillow reads a data set's image only now, so this is its storage failing.
-        raise BadImageError(str(error) or type(error).__name__) from error
+
+
+def _prepare(content: bytes | Image.Image, encoding: Encoding) -> Prepared:
+    if isinstance(content, bytes) and (prepared := _prepare_plain_jpeg(content, encoding)):
+        return prepared
+    image = open_image(content) if isinstance(content, bytes) else content
+    _check_size(*image.size, encoding)
+    if isinstance(content, bytes) and image.format in ("JPEG", "MPO") and (whole := jpegs.whole(content)) != content:
+        return _prepare_plain_jpeg(whole, encoding) or _encode(_as_viewed(open_image(whole), encoding), encoding)
+    return _encode(_as_viewed(image, encoding), encoding)
+
+
+def from_array(array: NDArray[Any]) -> Image.Image:
+    """From (height, width) or (height, width, bands). Floats run from 0 to 1."""
+    if array.ndim == 3 and array.shape[2] > 4:
+        raise BadImageError(f"it has {array.shape[2]} bands, and at most RGB and alpha can be kept")
+    full = 1 if array.dtype.kind in "bf" else 65_535 if array.dtype == np.uint16 else 255
+    if not 0 <= array.min() <= array.max() <= full:
+        raise BadImageError(
+            f"its {array.dtype} values lie outside 0 to {full}; convert the data set without normalising"
+        )
+    array = array if array.dtype == np.uint8 else np.rint(array * (255 / full)).astype(np.uint8)
+    return Image.fromarray(array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array)
 
 
 def _check_size(width: int, height: int, encoding: Encoding) -> None:
@@ -115,7 +146,7 @@ def _plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
     except (ValueError, KeyError):
         return None
-    if colours not in ("YCbCr", "Gray") or (has_metadata and _turn(_open(content)) is not None):
+    if colours not in ("YCbCr", "Gray") or (has_metadata and turn_of(open_image(content)) is not None):
         return None
     return width, height
 
@@ -148,7 +179,7 @@ def _shrink(size: tuple[int, int], fitted: tuple[int, int]) -> int:
     return next(n for n in (8, 4, 2, 1) if n == 1 or (size[0] >= 2 * n * fitted[0] and size[1] >= 2 * n * fitted[1]))
 
 
-def _open(content: bytes) -> Image.Image:
+def open_image(content: bytes) -> Image.Image:
     if not content:
         raise BadImageError("the file is empty")
     Image.init()
@@ -170,7 +201,7 @@ def _why_unidentified(content: bytes) -> str:
     return "not an image in a known format"
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def turn_of(image: Image.Image) -> Image.Transpose | None:
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Viewers also ignore metadata that they cannot parse.
@@ -180,7 +211,7 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 def _as_viewed(image: Image.Image, encoding: Encoding) -> NDArray[np.uint8]:
     _rescale_transparent_colour(image)
     image.load()
-    turn = _turn(image)  # This must follow loading, during which Pillow turns a TIFF itself and drops the tag.
+    turn = turn_of(image)  # This must follow loading, during which Pillow turns a TIFF itself and drops the tag.
     if image.mode.startswith(("I", "F")):
         image = _to_8_bits(image)
     if image.has_transparency_data:

@@ -5,17 +5,24 @@ import os
 import secrets
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from fastload.converters import forms, images
+from fastload.converters.further import OutgrownError, Sample, Schema, Wanted
 from fastload.converters.source import LABEL_KEYS, BadImageError, Item, Labelled, Source
-from fastload.errors import FastloadError, UsageError
+from fastload.errors import FastloadError, UsageError, suggestion
+
+_EXAMPLES = 32  # The fields are chosen from this many samples. A later one that does not fit starts the work again.
 
 
-def open_dataset(dataset: Any) -> Source:
+def open_dataset(dataset: Any, wanted: Wanted, keeps_labels: bool, schema: Schema) -> Source:
+    """`schema` is empty, or what an earlier attempt has learnt."""
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise UsageError(
             f"Cannot convert a {type(dataset).__name__}. Pass a path, or a data set with len() and indexing."
@@ -24,29 +31,103 @@ def open_dataset(dataset: Any) -> Source:
     if _is_plain_image_folder(dataset):  # Its files can be copied, which is faster and loses nothing.
         items = [Item(os.path.relpath(path, dataset.root), label, 0, path) for path, label in dataset.samples]
         return Source({"train": items}, lambda item: Path(item.key).read_bytes(), classes, stamp=secrets.token_hex())
-    # A data set need not be thread-safe. Decoding and encoding run outside this lock, and so still in parallel.
-    lock = threading.Lock()
+    reader = _Reader(dataset, wanted, keeps_labels, schema)
+    items = [Item(str(index), None, 0, index) for index in range(len(dataset))]
+    # Nothing shows whether an object still holds what it held in an earlier run, so it never resumes.
+    source = Source({"train": items}, reader.read, classes, reader.schema.notes(), secrets.token_hex())
+    source.further, source.masks, source.losses = reader.schema.fields, reader.schema.masks, reader.schema.losses()
+    return source
 
-    def read(item: Item) -> Labelled:
+
+class _Reader:
+    def __init__(self, dataset: Any, wanted: Wanted, keeps_labels: bool, schema: Schema) -> None:
+        self._dataset, self._wanted, self._keeps_labels, self.schema = dataset, wanted, keeps_labels, schema
+        # A data set need not be thread-safe. Decoding and encoding run outside this lock, and so still in parallel.
+        self._lock = threading.Lock()
+        examples = []
+        for index in dict.fromkeys(np.linspace(0, len(dataset) - 1, min(len(dataset), _EXAMPLES)).astype(int).tolist()):
+            with suppress(BadImageError, OSError):  # The conversion itself will meet this sample again.
+                examples.append(self._named_values(index))
+        # A key such as "target" holds a class's number only if it always holds a whole number.
+        self._other_targets = {
+            name for _, values in examples for name, value in values.items() if not _may_be_class(value)
+        } | set(schema.forms or ())
+        for image, values in examples:
+            with suppress(BadImageError, OSError):
+                self._take_class(values)
+                self.schema = self.schema.with_sample(self._open(image, _as_image(image), values)[1])
+        keys = {name for _, values in examples for name in values} | set(self.schema.forms or ())
+        if unknown := [name for name in wanted.named if name not in keys and name not in LABEL_KEYS]:
+            raise UsageError(f"The samples have no key {unknown[0]!r}. {suggestion(str(unknown[0]), sorted(keys))}")
+
+    def read(self, item: Item) -> Labelled:
+        given_image, values = self._named_values(item.key)
+        image, label = _as_image(given_image), self._take_class(values)
+        if isinstance(values.get("label"), str):
+            raise FastloadError(
+                f"Sample {item.key} has the label {values['label']!r}. Labels must be numbers; name them in `classes`."
+            )
+        sample, found = self._open(given_image, image, values)
+        grown = self.schema.with_sample(found)
+        if (name := grown.first_change(self.schema)) is not None:
+            raise OutgrownError(grown, name, item.key)
+        return Labelled(image, label, partial(sample.encode, self.schema) if sample else None)
+
+    def _named_values(self, index: int) -> tuple[Any, dict[str, Any]]:
+        """The sample's image, and all its other values by name."""
         try:
-            with lock:
-                sample = dataset[item.key]
+            with self._lock:
+                sample = self._dataset[index]
         except Exception as error:
             # Pillow reports a damaged image as an OSError too, but without an error number.
             if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno):
                 raise
             raise BadImageError(f"the data set raised {error!r}") from error
         if isinstance(sample, Mapping):
-            sample = (
-                sample.get("image", sample.get("img")),
-                next((sample[key] for key in LABEL_KEYS if key in sample), None),
-            )
-        image, label, *_ = (*sample, None) if isinstance(sample, tuple | list) else (sample, None)
-        return Labelled(_as_image(image), _as_label(label, item.key))
+            values = {str(name): value for name, value in sample.items()}
+            return values.pop("image" if "image" in values else "img", None), values
+        image, *others = sample if isinstance(sample, tuple | list) and sample else [sample]
+        values = {}
+        for place, value in enumerate(others, 1):
+            if isinstance(value, Mapping) and "image" not in value:
+                values |= {str(name): inner for name, inner in value.items()}
+            else:
+                values[f"field_{place}" if place > 1 else "label" if _may_be_label(value) else "target"] = value
+        return image, values
 
-    items = [Item(str(index), None, 0, index) for index in range(len(dataset))]
-    # Nothing shows whether an object still holds what it held in an earlier run, so it never resumes.
-    return Source({"train": items}, read, classes, stamp=secrets.token_hex())
+    def _take_class(self, values: dict[str, Any]) -> int:
+        """Removes the class's number from the values, and returns it."""
+        if not self._keeps_labels:
+            values.pop("label", None)
+        candidates = () if "label" in self._other_targets else LABEL_KEYS
+        name = next((key for key in candidates if key in values and key not in self._other_targets), None)
+        if name is None or not _may_be_class(values[name]):
+            return -1
+        label = values.pop(name)
+        return -1 if label is None else operator.index(label)
+
+    def _open(self, given: Any, image: Any, values: dict[str, Any]) -> tuple[Sample | None, dict[str, forms.Form]]:
+        values = {name: value for name, value in values.items() if self._wanted.includes(name)}
+        if not (values or self.schema.stored):
+            return None, {}
+        with images.reading_errors():
+            sample = Sample(values, given, image)
+            found = sample.forms(self._wanted)
+        # The user has asked for these, so a sample without them is the odd one out.
+        for name in filter(self._wanted.includes, self._wanted.kinds):
+            if name not in found or found[name].kind == forms.UNSTORABLE:
+                raise BadImageError(f"its key {name!r} is missing, or is no {self._wanted.kinds[name]}")
+        return sample, found
+
+
+def _may_be_class(value: Any) -> bool:
+    return value is None or forms.is_whole_number(value)
+
+
+def _may_be_label(value: Any) -> bool:
+    """Of what follows the image in a tuple. A string is taken for a label, so that it is refused as one."""
+    array = forms.as_array(value)
+    return _may_be_class(value) or isinstance(value, float | str) or (array is not None and array.ndim < 2)
 
 
 def _is_plain_image_folder(dataset: Any) -> bool:
@@ -70,21 +151,4 @@ def _as_image(image: Any) -> bytes | Image.Image:
         array = array.transpose(1, 2, 0)
     if array.ndim not in (2, 3) or array.dtype.kind not in "buif" or not array.size:
         raise BadImageError(f"a {type(image).__name__} of shape {array.shape} is not an image")
-    if array.ndim == 3 and array.shape[2] > 4:
-        raise BadImageError(f"it has {array.shape[2]} bands, and at most RGB and alpha can be kept")
-    full = 1 if array.dtype.kind in "bf" else 65_535 if array.dtype == np.uint16 else 255
-    if not 0 <= array.min() <= array.max() <= full:
-        raise BadImageError(
-            f"its {array.dtype} values lie outside 0 to {full}; convert the data set without normalising"
-        )
-    array = array if array.dtype == np.uint8 else np.rint(array * (255 / full)).astype(np.uint8)
-    return Image.fromarray(array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array)
-
-
-def _as_label(label: Any, index: int) -> int:
-    try:
-        return -1 if label is None else operator.index(label)
-    except TypeError:
-        raise FastloadError(
-            f"Sample {index} has the label {label!r}. Labels must be integers; name them in `classes`."
-        ) from None
+    return images.from_array(array)

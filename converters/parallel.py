@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from fastload.converters.images import Encoding, Prepared, prepare
+from fastload.beton.layout import MAX_PAGE_BYTES
+from fastload.converters.images import Encoding, Prepared, prepare, reading_errors
 from fastload.converters.retrying import UNREADABLE, UnreadableError, retrying
 from fastload.converters.source import BadImageError, Item, Labelled, Source
 from fastload.errors import FastloadError
@@ -21,9 +22,15 @@ def prepare_item(source: Source, item: Item, encoding: Encoding, skips_unreadabl
 
     def attempt() -> Prepared:
         content = source.read(item)
-        if isinstance(content, Labelled):
-            return prepare(content.content, encoding)._replace(label=content.label)
-        return prepare(content, encoding)
+        if not isinstance(content, Labelled):
+            return prepare(content, encoding)
+        prepared = prepare(content.content, encoding)._replace(label=content.label)
+        if content.encode_further:
+            with reading_errors():
+                prepared = prepared._replace(further=content.encode_further(encoding))
+            if prepared.length > MAX_PAGE_BYTES // 2:
+                raise BadImageError("with its further fields it is above the limit of 1 GiB")
+        return prepared
 
     try:
         return attempt() if skips_unreadable else retrying(attempt, item.name)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from fastload.beton.further import Mask
+from fastload.beton.layout import Field
 from fastload.errors import FastloadError
 
 # Tables and records keep their labels under these names.
@@ -43,6 +45,8 @@ class Labelled(NamedTuple):
 
     content: bytes | Image.Image
     label: int
+    # From the images' Encoding, this gives the sample's further fields as the writer takes them.
+    encode_further: Callable[[Any], dict[str, Any]] | None = None
 
 
 @dataclass
@@ -58,6 +62,9 @@ class Source:
     others: list[Item] = field(default_factory=list)  # These files are not samples, and have not been used.
     read_other: Callable[[Item], bytes] = lambda _: b""
     unused_fields: Counter[str] = field(default_factory=Counter)  # This counts the samples that have each unused field.
+    further: list[Field] = field(default_factory=list)  # These fields are stored beside the image and its class.
+    masks: dict[str, Mask] = field(default_factory=dict)
+    losses: list[str] = field(default_factory=list)  # These say what cannot be stored, even in a quiet conversion.
 
 
 def split_named(name: str) -> str | None:

@@ -46,7 +46,8 @@ class SplitWriter:
         self._numbers = {name: number for number, name in enumerate(self.source.classes)}
 
     def write(self, workers: int, visible: bool) -> None:
-        with BetonWriter(self.path, len(self.items), self.source.classes) as writer:
+        source = self.source
+        with BetonWriter(self.path, len(self.items), source.classes, source.further, source.masks) as writer:
             # An item that the earlier run skipped is tried again if this run may not skip it.
             for item, outcome in zip(self.items, self.journal.replay(), strict=False):
                 if isinstance(outcome, str):
@@ -81,7 +82,7 @@ class SplitWriter:
                 item = self.items[done - 1]
                 if not isinstance(result, str):
                     label = self._label(item) if result.label is None or self.drops_labels else result.label
-                    writer.add(result.stored, result.info, label, item.name)
+                    writer.add(result.stored, result.info, label, item.name, result.further)
                 elif self.on_error == "fail":
                     raise FastloadError(f"{item.name}: {result}. Mend or remove it, or pass --on-error skip.")
                 outcome: Outcome = result if isinstance(result, str) else (result.info, result.copied)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fastload.errors import FastloadError
 
 if TYPE_CHECKING:
+    from fastload import ops
     from fastload.api import evaluate, export, load_model, train
     from fastload.beton.reader import Beton
     from fastload.cluster.launcher import launch
@@ -13,8 +14,9 @@ if TYPE_CHECKING:
     from fastload.loader.batch import Batch
     from fastload.loader.ffcv import ffcv_order
     from fastload.loader.loader import Loader
-    from fastload.loader.recipes import CenterCrop, MultiCrop, Supervised
+    from fastload.loader.recipes import CenterCrop, MultiCrop, Recipe, Supervised, Views
     from fastload.loader.sampler import RankAwareSampler
+    from fastload.loader.views import View
     from fastload.training.method import Method
 
 __version__ = "0.1.0"
@@ -27,13 +29,17 @@ __all__ = [
     "Method",
     "MultiCrop",
     "RankAwareSampler",
+    "Recipe",
     "Supervised",
+    "View",
+    "Views",
     "convert",
     "evaluate",
     "export",
     "ffcv_order",
     "launch",
     "load_model",
+    "ops",
     "train",
 ]
 
@@ -46,7 +52,10 @@ _MODULES = {
     "Method": "training.method",
     "MultiCrop": "loader.recipes",
     "RankAwareSampler": "loader.sampler",
+    "Recipe": "loader.recipes",
     "Supervised": "loader.recipes",
+    "View": "loader.views",
+    "Views": "loader.recipes",
     "convert": "converters.conversion",
     "evaluate": "api",
     "export": "api",
@@ -58,6 +67,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("fastload.ops")
     if name not in _MODULES:
         raise AttributeError(f"module 'fastload' has no attribute {name!r}")
     return getattr(import_module(f"fastload.{_MODULES[name]}"), name)

@@ -1,16 +1,18 @@
 """How fastload compiles with numba: without the GIL, cached on disk, and once per machine."""
 
+import ctypes
 import fcntl
 import functools
 import pickle
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numba.extending
+from llvmlite import binding, ir
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,24 +24,69 @@ _KERNEL_SOURCES = (
     "beton/layout.py",
     "methods/dinov2/masking.py",
     "loader/plan.py",
-    "loader/native/*.py",
+    "loader/native/**/*.py",
 )
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: Function) -> Function:
-    """A function that only other compiled functions may call. Calling it from Python crashes."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    """A function for other compiled functions to call. Unlike with njit, constant arguments cause no further copies."""
+    return cast(Function, numba.extending.register_jitable(**_OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:
     """A small `kernel` that is always merged into its callers."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+    return cast(Function, numba.extending.register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
-def stage(function: Function) -> Function:
-    """A `kernel` that mostly calls others. Merging it before LLVM runs saves optimising all of those once more."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, inline="always", **_OPTIONS)(function))
+class Routine:
+    """A compiled function of whole numbers and addresses, which returns a whole number.
+
+    Unlike a kernel, it is compiled and cached on its own, and its callers reach it through a pointer. So it is
+    optimised only once, only if it is needed, and in any process. `load` must come before the first call.
+    """
+
+    def __init__(self, function: Callable[..., int]) -> None:
+        self.function, self.__name__ = function, function.__name__
+        self.name = f"{function.__module__}:{function.__name__}"
+        self._signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
+        self._pointer, self._compiled = ctypes.c_int64(), None
+        _name_by_sources(function)
+        binding.add_symbol(self.name, ctypes.addressof(self._pointer))
+        typer = functools.wraps(function)(lambda *_: self._signature)  # numba reads the parameters' names from it.
+        numba.extending.type_callable(self)(lambda _: typer)
+        numba.extending.lower_builtin(self, numba.types.VarArg(numba.types.Any))(self._emit_call)
+
+    def __call__(self, *arguments: int) -> int:
+        """A call from Python releases the GIL."""
+        return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + len(arguments)))(self.address)(*arguments)
+
+    @property
+    def address(self) -> int:
+        assert self._pointer.value, f"{self.name} is not loaded"
+        return self._pointer.value
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._compiled is not None
+
+    def load(self, wait: bool = True) -> None:
+        """Loads this routine alone, from the cache or by compiling. Without `wait` it yields to another process."""
+        with _compiling(self.function, wait) as is_ours:
+            if is_ours and not self.is_loaded:
+                build = functools.partial(numba.cfunc, self._signature, error_model="numpy")
+                compiled = _with_cache(self.function, lambda cache: build(cache=cache)(self.function))
+                self._pointer.value, self._compiled = compiled.address, compiled
+
+    def _emit_call(self, context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        word = ir.IntType(64)
+        prototype = ir.FunctionType(word, [word] * len(values))
+        pointer = builder.module.globals.get(self.name) or ir.GlobalVariable(builder.module, word, self.name)
+        return builder.call(builder.inttoptr(builder.load(pointer), prototype.as_pointer()), values)
+
+
+def routine(function: Callable[..., int]) -> Routine:
+    return Routine(function)
 
 
 def intrinsic(typer: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,20 +98,12 @@ def entry_point(signature: Any) -> Callable[[Function], Function]:
     """A compiled function for Python to call. It is compiled, or loaded from numba's cache, on its first call."""
 
     def decorate(function: Function) -> Function:
-        # numba notices changes to the function's own file only, not to the kernels that it calls. The name is part of
-        # its cache key, so a digest of all kernel sources is added to the name.
-        function.__qualname__ += f"_{_sources_digest():08x}"
+        _name_by_sources(function)
 
         @functools.cache
         def compiled() -> Any:
-            with Path(__file__).open("rb") as lock:
-                # Ranks that start together wait for the first to compile, and then load its result.
-                with suppress(OSError):
-                    fcntl.flock(lock, fcntl.LOCK_EX)
-                try:
-                    return _compile_with_cache(function, signature)
-                except (RuntimeError, OSError):  # No folder can hold the cache.
-                    return numba.njit(signature, **_OPTIONS)(function)
+            with _compiling(function, wait=True):
+                return _with_cache(function, lambda cache: numba.njit(signature, cache=cache, **_OPTIONS)(function))
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
@@ -75,15 +114,35 @@ def entry_point(signature: Any) -> Callable[[Function], Function]:
     return decorate
 
 
-def _compile_with_cache(function: Callable[..., Any], signature: Any) -> Any:
-    dispatcher: Any = numba.njit(cache=True, **_OPTIONS)(function)
+def _name_by_sources(function: Callable[..., Any]) -> None:
+    """numba notices changes to a function's own file only, not to the kernels that it calls. But its name is a key."""
+    function.__qualname__ += f"_{_sources_digest():08x}"
+
+
+@contextmanager
+def _compiling(function: Callable[..., Any], wait: bool) -> Iterator[bool]:
+    """Of processes that start together, one compiles a file's functions, and the others load its result."""
+    with Path(function.__code__.co_filename).open("rb") as lock:
+        is_ours = True
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            is_ours = False
+        except OSError:  # This file system has no locks, so each process compiles for itself.
+            pass
+        yield is_ours
+
+
+def _with_cache(function: Callable[..., Any], build: Callable[[bool], Any]) -> Any:
+    """`build` compiles the function, with or without the cache."""
     try:
-        dispatcher.compile(signature)
-    except (EOFError, pickle.UnpicklingError, ValueError):  # A crash or a full disk has cut a cache file short.
-        dispatcher.recompile()  # This empties the function's cache.
-        dispatcher.compile(signature)
-    dispatcher.disable_compile()
-    return dispatcher
+        try:
+            return build(True)
+        except (EOFError, pickle.UnpicklingError, ValueError):  # A crash or a full disk has cut a cache file short.
+            numba.njit(cache=True)(function).recompile()  # This empties the function's cache.
+            return build(True)
+    except (RuntimeError, OSError):  # No folder can hold the cache.
+        return build(False)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Counter-based random numbers (SplitMix64): every draw is a pure function of a key and a counter.
 
-Keys form a tree: `derive_key(seed, stream, epoch)` in Python, then `branch(key, index)` in compiled code.
+Keys form a tree: `derive_key(seed, stream, epoch)` in Python, then `branch(key, index)`, or `branches` for arrays.
 Changing anything here changes the batches that saved loader states and checkpoints continue with.
 """
 
@@ -8,6 +8,7 @@ import hashlib
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastload.jit import inlined
 
@@ -27,15 +28,35 @@ def branch(key: Any, counter: Any) -> Any:
     return np.int64(bits ^ (bits >> np.uint64(31)))
 
 
+def branches(keys: NDArray[np.int64], counters: NDArray[Any]) -> NDArray[np.int64]:
+    """`branch` for arrays, which broadcast."""
+    return branch(keys.view(np.uint64), counters.astype(np.uint64))
+
+
+@inlined
+def uniform_from(bits: Any, low: Any, high: Any) -> Any:
+    return low + (high - low) * (bits & (2**53 - 1)) / 2.0**53
+
+
+@inlined
+def below_from(bits: Any, bound: Any) -> Any:
+    """A uniform integer in [0, bound)."""
+    return (bits & (2**63 - 1)) % bound
+
+
+def normal_from(bits: NDArray[np.int64], other_bits: NDArray[np.int64]) -> NDArray[np.float64]:
+    """This is the Box-Muller transform."""
+    return np.sqrt(-2 * np.log(uniform_from(bits, 1.0, 0.0))) * np.cos(uniform_from(other_bits, 0.0, 2 * np.pi))
+
+
 @inlined
 def uniform(key: Any, counter: Any, low: float, high: float) -> Any:
-    return low + (high - low) * (branch(key, counter) & (2**53 - 1)) / 2.0**53
+    return uniform_from(branch(key, counter), low, high)
 
 
 @inlined
 def below(key: Any, counter: Any, bound: int) -> Any:
-    """A uniform integer in [0, bound)."""
-    return (branch(key, counter) & (2**63 - 1)) % bound
+    return below_from(branch(key, counter), bound)
 
 
 @inlined

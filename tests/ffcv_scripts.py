@@ -26,6 +26,14 @@ def read(out, *paths):
     torch.save(results, out)
 
 
+def read_further(out, path):
+    results = []
+    for order, os_cache in ((OrderOption.SEQUENTIAL, True), (OrderOption.QUASI_RANDOM, False)):
+        loader = ffcv.Loader(path, 1, 1, os_cache, order, seed=0)
+        results += [dict(zip(loader.field_name_to_f_ix, map(np.array, batch), strict=True)) for batch in loader]
+    torch.save(results, out)
+
+
 def sample(index):
     scalars = index / 4, index % 3, np.full((2, 3), index, np.float32), torch.full((2,), index, dtype=torch.int16)
     return picture(index), *scalars, np.full(index % 4, index, np.uint8), {"n": index}, picture(index, 4, 4)

@@ -1,10 +1,13 @@
 """Exchanging files and orders with real FFCV. CI installs it, and there these tests do not skip."""
 
 import importlib.util
+import json
 import os
 import sys
+import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -39,6 +42,31 @@ def test_ffcv_reads_our_files_in_every_order_and_cache_mode(tmp_path):
         for image, label in zip(images, labels.tolist(), strict=True):
             step = len(ours[label]) // 48
             assert mean_error(image.numpy(), ours[label][::step, ::step]) <= (0 if "raw" in path else 2.5)
+
+
+def test_ffcv_reads_further_fields(tmp_path):
+    samples = [
+        {
+            "image": picture(n, 12, 8),
+            "label": n,
+            "target": picture(n, 24, 16),
+            "mask": np.arange(96, dtype=np.int16).reshape(8, 12) * n,
+            "weight": n / 4,
+            "a_rather_long_name_for_tags": np.float32([n, 1, 2]),
+            "text": "猫" * n,
+        }
+        for n in range(9)
+    ]
+    with_ffcv("read_further", tmp_path / "read.pt", convert(samples, out=tmp_path, quiet=True)["train"])
+    results = torch.load(tmp_path / "read.pt", weights_only=False)
+    assert sorted(result["label"].item() for result in results) == sorted([*range(9)] * 2)
+    for result in results:
+        image, label, target, mask, weight, tags, text = (value[0] for value in result.values())
+        sample = samples[label.item()]
+        assert mean_error(image, sample["image"]) == mean_error(target, sample["target"]) == 0
+        assert zlib.decompressobj().decompress(mask[4:].tobytes()) == sample["mask"].tobytes()
+        assert (weight.item(), tags.tolist()) == (sample["weight"], [label.item(), 1, 2])
+        assert json.loads(text.tobytes().partition(b"\0")[0]) == sample["text"]
 
 
 def test_we_read_and_train_from_ffcvs_files(tmp_path):

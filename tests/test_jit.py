@@ -24,7 +24,7 @@ def test_a_cache_that_was_cut_short_is_made_again(tmp_path):
 def test_the_cache_key_covers_every_constant_that_the_workers_import():
     package = Path(jit.__file__).parent
     covered = {path for pattern in jit._KERNEL_SOURCES for path in package.glob(pattern)}
-    for file in package.glob("loader/native/*.py"):
+    for file in package.glob("loader/native/**/*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if (
                 isinstance(node, ast.ImportFrom)

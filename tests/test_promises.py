@@ -10,8 +10,9 @@ import torch
 import typer.main
 
 import fastload
-from fastload import Beton, Loader, MultiCrop, cli
+from fastload import Beton, CenterCrop, Loader, MultiCrop, cli
 from fastload.beton.inspection import find_damage
+from fastload.loader.own_operations import Random
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.methods.distill.settings import DistillSettings
 from fastload.runs.models import read_weights
@@ -31,13 +32,20 @@ def public_interface():
         yield name
         if inspect.isclass(member) and issubclass(member, Settings):
             yield from (f"{name}({key}={field.default!r})" for key, field in member.model_fields.items())
-        elif member is not fastload.FastloadError:
+        elif member is not fastload.FastloadError and member is not fastload.ops:
             for place, parameter in enumerate(inspect.signature(member).parameters.values()):
                 position = "" if parameter.kind == parameter.KEYWORD_ONLY else f"{place}: "
                 yield f"{name}({position}{parameter.replace(annotation=parameter.empty)})"
+    for name in fastload.ops.__all__:
+        yield f"ops.{name}"
+        yield from (
+            f"ops.{name}({key}={field.default!r})" for key, field in getattr(fastload.ops, name).model_fields.items()
+        )
+    yield from (f"random.{name}" for name in ("rand", "randint", "randn") if hasattr(Random, name))
     methods = {
         "Beton": "classes source",
         "Loader": "close load_state_dict sampler set_epoch state_dict stats",
+        "Recipe": "views",
         "RankAwareSampler": "padding set_epoch",
     }
     yield from (
@@ -72,6 +80,19 @@ def test_catalog_version_1(beton):
     opened = Beton(beton)
     assert (len(opened), opened.classes, list(find_damage(opened, int))) == (12, ["cat", "猫"], [])
     assert all(opened.source(index).startswith(opened.classes[opened[index]["label"]]) for index in range(12))
+
+
+def test_catalog_version_2(tmp_path):
+    (tmp_path / "a.beton").write_bytes(gzip.decompress((STORED / "catalog-2.beton.gz").read_bytes()))
+    opened = Beton(tmp_path / "a.beton")
+    assert (len(opened), list(find_damage(opened, int))) == (4, [])
+    names = ["segmentation_mask", "target", "weight", "tags", "text"]
+    batch = next(iter(Loader(opened, recipe=CenterCrop(size=8, resize=8), dtype=torch.uint8, fields=names)))
+    for row, n in enumerate(batch.labels.tolist()):
+        mask, target, *values = (batch.fields[name][row] for name in names)
+        assert mask.flatten().tolist() == list(range(300 * n, 300 * n + 64))
+        assert (target.shape, target.unique().tolist()) == ((3, 16, 16), [n + 10])
+        assert (values[0], values[1].tolist(), values[2]) == (n / 4, [n, 1], "猫" * n)
 
 
 @pytest.mark.parametrize("order", ["random", "paged"])

@@ -1,6 +1,7 @@
 """A supervised timm ResNet as a method of your own.
 
 fastload train betons/pets --method classifier.py:Classifier --set architecture=resnet34
+fastload train betons/pets --method classifier.py:Classifier --set crops.mixup=0.8 --set "crops.randaugment=[2, 9]"
 python classifier.py betons/pets
 """
 
@@ -19,21 +20,25 @@ class Classifier(fastload.Method):
         """These join the settings of every run: --set changes them, and config.yaml records them."""
 
         architecture: str = "resnet18"
-        size: int = 64
         label_smoothing: float = 0.1
 
-    defaults: ClassVar = {"epochs": 5, "batch_size": 32, "optim.base_lr": 8e-3}
+    defaults: ClassVar = {
+        "epochs": 5,
+        "batch_size": 32,
+        "optim.base_lr": 8e-3,
+        "crops.size": 64,
+        "crops.scale": (0.35, 1),
+    }
 
     def build(self) -> nn.Module:
         return timm.create_model(self.settings.architecture, num_classes=len(self.classes))
 
-    def recipe(self) -> fastload.Supervised:
-        return fastload.Supervised(size=self.settings.size, scale=(0.35, 1.0))
-
     def loss(self, batch: fastload.Batch) -> tuple[Tensor, dict[str, Tensor]]:
         logits = self.model(batch.images)
-        # An image without a label has -1.
-        loss = F.cross_entropy(logits, batch.labels, ignore_index=-1, label_smoothing=self.settings.label_smoothing)
+        smoothing = self.settings.label_smoothing
+        if batch.labels.ndim == 2:  # Under mixup or CutMix, each image has a share of each class.
+            return F.cross_entropy(logits, batch.labels, label_smoothing=smoothing), {}
+        loss = F.cross_entropy(logits, batch.labels, ignore_index=-1, label_smoothing=smoothing)  # -1 is no label.
         return loss, {"accuracy": (logits.argmax(1) == batch.labels).float().mean()}
 
     def backbone(self) -> nn.Module:

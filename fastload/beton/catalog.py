@@ -1,6 +1,6 @@
 """fastload's own block, just before the allocation table, where FFCV never looks.
 
-    checksums u32[N] | source ends u64[N] | source bytes | head (JSON) | footer
+    checksums u32[N] for each field with blobs | source ends u64[N] | source bytes | head (JSON) | footer
 
 Opening reads the footer, the head and the checksums. The source paths are read and checked when they are first used.
 """
@@ -8,15 +8,17 @@ Opening reads the footer, the head and the checksums. The source paths are read 
 import json
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastload.beton.file import OpenFile
+from fastload.beton.further import Mask
 
-VERSION = 1
+VERSION = 2  # A file of only images and class labels is still written as version 1, which has all that it needs.
 # This ends the footer. It also starts the image field's arguments, so that a lost footer is noticed.
 MAGIC = b"FASTLOAD"
 _SIZES = struct.Struct("<QQI")  # These are the sections' length, the head's length and the version.
@@ -35,7 +37,9 @@ def encode(
     checksums: NDArray[np.uint32],
     source_ends: NDArray[np.uint64],
     sources: bytes | bytearray,
+    further: Mapping[str, Any],
 ) -> list[bytes | bytearray]:
+    """`further` is what version 2 adds to the head: `fields`, `checked` and `masks`."""
     sections: list[bytes | bytearray] = [
         checksums.astype("<u4").tobytes(),
         source_ends.astype("<u8").tobytes(),
@@ -45,8 +49,8 @@ def encode(
     for section in sections:
         sections_crc = zlib.crc32(section, sections_crc)
     summary = {"classes": list(classes), "fingerprint": fingerprint, "preamble": preamble_crc, "sections": sections_crc}
-    head = json.dumps(summary).encode()
-    head += _SIZES.pack(sum(map(len, sections)), len(head), VERSION)
+    head = json.dumps({**summary, **further}).encode()
+    head += _SIZES.pack(sum(map(len, sections)), len(head), VERSION if further else 1)
     return [*sections, head + zlib.crc32(head).to_bytes(4, "little") + MAGIC]
 
 
@@ -79,8 +83,13 @@ class Catalog:
         self._sections_crc: int = summary["sections"]
         self._file, self._samples = file, samples
         self._sections = region[-self.size :][:sections_bytes]
-        # Each sample's checksum is the CRC-32 of its image bytes followed by its row.
-        self.checksums = file.read(self._sections.start, self._sections.start + 4 * samples).view("<u4")
+        self.field_names: list[str] = summary.get("fields", ["image", "label"])
+        self.masks = {name: Mask(*values) for name, values in summary.get("masks", {}).items()}
+        # A blob's checksum is the CRC-32 of its bytes followed by its sample's row.
+        checked = summary.get("checked", ["image"])
+        self._ends_at = self._sections.start + 4 * samples * len(checked)
+        checksums = file.read(self._sections.start, self._ends_at).view("<u4").reshape(len(checked), samples)
+        self.checksums = dict(zip(checked, checksums, strict=True))
 
     @cached_property
     def sections_intact(self) -> bool:
@@ -90,6 +99,6 @@ class Catalog:
         return crc == self._sections_crc
 
     def source(self, index: int) -> bytes:
-        ends, paths = (self._sections.start + size * self._samples for size in (4, 12))
+        ends, paths = self._ends_at, self._ends_at + 8 * self._samples
         bounds = [0, *self._file.read(ends + 8 * max(index - 1, 0), ends + 8 * (index + 1)).view("<u8").tolist()]
         return self._file.read(paths + bounds[-2], min(paths + bounds[-1], self._sections.stop)).tobytes()

@@ -21,7 +21,9 @@ def describe(beton: Beton) -> dict[str, Any]:
         "bytes": beton.file.size,
         "page_bytes": beton.structure.page_bytes,
         "fingerprint": beton.fingerprint,
-        "fields": {name: field.kind.name.lower() for name, field in fields.items()},
+        "fields": {
+            name: "mask" if name in beton.structure.masks else field.kind.name.lower() for name, field in fields.items()
+        },
         "classes": beton.classes,
         "images": {},
         "labels": {},
@@ -31,13 +33,13 @@ def describe(beton: Beton) -> dict[str, Any]:
             columns = {
                 "width": rows[name]["width"],
                 "height": rows[name]["height"],
-                "bytes": beton.structure.image_lengths[name],
+                "bytes": beton.structure.lengths[name],
             }
             raw = int(np.count_nonzero(rows[name]["mode"]))
             summary["images"][name] = {"jpeg": len(beton) - raw, "raw": raw} | {
                 key: _range(c) for key, c in columns.items()
             }
-        elif field.kind == Kind.INT:
+        elif field.kind == Kind.INT and (name == "label" or not beton.structure.catalog):
             labels, counts = np.unique(rows[name], return_counts=True)
             summary["labels"][name] = {
                 "unlabelled": int(counts[labels == -1].sum()),
@@ -70,14 +72,15 @@ def find_damage(beton: Beton, on_progress: Callable[[int], None]) -> Iterator[st
             except FastloadError as error:
                 yield str(error)
             continue
-        stored, pointer = beton.image_bytes("image", index), int(rows["image"]["pointer"][index])
-        if not beton.passes_checksum(index, stored):
-            yield str(beton.sample_error(index, "it fails its checksum"))
-            end = -1  # The sample's length may be what is damaged, so its end is unknown.
-            continue
-        if 0 <= end < pointer and _any_set(beton, end, pointer):
-            yield f"The padding before sample {index} of {beton.path} is not zero. No sample is affected."
-        end = pointer + len(stored)
+        for name in catalog.checksums:
+            stored, pointer = beton.stored_bytes(name, index), int(rows[name]["pointer"][index])
+            if not beton.passes_checksum(name, index, stored):
+                yield str(beton.sample_error(index, "it fails its checksum"))
+                end = -1  # The blob's length may be what is damaged, so its end is unknown.
+                break
+            if 0 <= end < pointer and _any_set(beton, end, pointer):
+                yield f"The padding before sample {index} of {beton.path} is not zero. No sample is affected."
+            end = pointer + len(stored)
 
 
 def _any_set(beton: Beton, start: int, stop: int) -> bool:

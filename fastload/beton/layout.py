@@ -8,6 +8,7 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 VERSION = 2
 DEFAULT_PAGE_BYTES = 8 << 20
@@ -79,6 +80,24 @@ def parse_field(descriptor: np.void) -> Field:
         raise ValueError(f"array field {name!r} has no plain element type")
     shape = tuple(int(side) for side in np.trim_zeros(arguments["shape"], "b"))
     return Field(name, kind, (shape, element))
+
+
+def describe_fields(fields: Sequence[Field]) -> NDArray[np.void]:
+    """FFCV takes names of 16 ASCII characters. Another name is replaced here, and the catalog has it in full."""
+    descriptors, names = np.zeros(len(fields), DESCRIPTOR), {field.name for field in fields}
+    for number, field in enumerate(fields):
+        name, copies = field.name, 0
+        while not re.fullmatch(r"[ -~]{1,16}", name) or (name != field.name and name in names):
+            suffix = f"_{number + copies}"
+            name, copies = re.sub(r"[^ -~]", "_", field.name)[: 16 - len(suffix)] + suffix, copies + 1
+        names.add(name)
+        arguments = np.zeros((), ARRAY_ARGUMENTS)
+        if field.array:
+            shape, element = field.array
+            arguments["type"] = text = json.dumps(element.descr).encode()
+            arguments["shape"][: len(shape)], arguments["type_length"] = shape, len(text)
+        descriptors[number] = field.kind, name, arguments.tobytes()
+    return descriptors
 
 
 def row_type(fields: Sequence[Field]) -> np.dtype[np.void]:

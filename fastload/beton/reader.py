@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import operator
 import os
 from pathlib import Path
@@ -16,6 +15,7 @@ from zlib_ng import zlib_ng
 from fastload.beton import layout, structure
 from fastload.beton.catalog import NewerCatalogError
 from fastload.beton.file import REMEDY, OpenFile
+from fastload.beton.further import unpack_mask
 from fastload.beton.layout import Kind
 from fastload.errors import FastloadError
 
@@ -23,8 +23,8 @@ from fastload.errors import FastloadError
 class Beton:
     """A beton file. Its structure is checked on opening, and each sample as it is read.
 
-    `beton[i]` is a dict of every field. Images are (height, width, 3) uint8 arrays. Files from `convert` have "image"
-    and "label", which is -1 where there is none. Attributes without a docstring are internal.
+    `beton[i]` is a dict of every field. Images are (height, width, 3) uint8 arrays. Files from `convert` have "image",
+    "label", which is -1 where there is none, and any further fields. Attributes without a docstring are internal.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -74,13 +74,13 @@ class Beton:
         """
         return self._fingerprint
 
-    def image_bytes(self, field: str, index: int) -> NDArray[np.uint8]:
+    def stored_bytes(self, field: str, index: int) -> NDArray[np.uint8]:
         """As they are in the file, unchecked."""
-        return _image_bytes(self.file, self.structure, field, index)
+        return _stored_bytes(self.file, self.structure, field, index)
 
-    def passes_checksum(self, index: int, stored: NDArray[np.uint8]) -> bool:
+    def passes_checksum(self, field: str, index: int, stored: NDArray[np.uint8]) -> bool:
         catalog, row = self.structure.catalog, self.structure.rows[index : index + 1].view(np.uint8)
-        return catalog is None or zlib_ng.crc32(row.data, zlib_ng.crc32(stored.data)) == catalog.checksums[index]
+        return catalog is None or zlib_ng.crc32(row.data, zlib_ng.crc32(stored.data)) == catalog.checksums[field][index]
 
     def require_unchanged(self) -> None:
         """Call it after reading what has no checksum. A file that was only touched passes."""
@@ -96,9 +96,12 @@ class Beton:
 
     def sample_error(self, index: int, problem: object) -> FastloadError:
         self.require_unchanged()
+        return FastloadError(f"{self.name_sample(index)} is damaged: {problem}. {REMEDY}")
+
+    def name_sample(self, index: int) -> str:
         catalog = self.structure.catalog
         source = f" ({self.source(index)})" if catalog and catalog.sections_intact else ""
-        return FastloadError(f"Sample {index}{source} of {self.path} is damaged: {problem}. {REMEDY}")
+        return f"Sample {index}{source} of {self.path}"
 
     def _holds_the_same(self, now: structure.Structure) -> bool:
         same_rows = np.array_equal(now.rows.view(np.uint8), self.structure.rows.view(np.uint8))
@@ -114,15 +117,18 @@ class Beton:
         if not field.has_blob:
             return slot.item()
         try:
+            stored = self.stored_bytes(name, index)
+            if self.structure.catalog is None:
+                self.require_unchanged()
+            elif not self.passes_checksum(name, index, stored):
+                raise ValueError("it fails its checksum" if name == "image" else f"its {name!r} fails its checksum")
             if field.kind == Kind.IMAGE:
-                return self._image(name, index)
-            start = int(slot["pointer"])
-            length = math.prod(field.array[0]) * field.array[1].itemsize if field.array else int(slot["length"])
-            blob = self.file.read(start, start + length)
-            self.require_unchanged()
+                return _decode(stored, *slot.tolist()[:3])
             if field.array:
-                return np.ndarray(*field.array, buffer=blob)
-            return json.loads(blob.tobytes().rstrip(b"\0")) if field.kind == Kind.JSON else blob.tobytes()
+                return np.ndarray(*field.array, buffer=stored)
+            if name in self.structure.masks:
+                return unpack_mask(stored.tobytes(), self.structure.masks[name])
+            return json.loads(stored.tobytes().rstrip(b"\0")) if field.kind == Kind.JSON else stored.tobytes()
         except ValueError as error:
             raise self.sample_error(index, error) from None
         except MemoryError:
@@ -135,14 +141,6 @@ class Beton:
             "Use fewer workers, or convert the data again with a smaller longest side."
         )
 
-    def _image(self, name: str, index: int) -> NDArray[np.uint8]:
-        stored = self.image_bytes(name, index)
-        if self.structure.catalog is None:
-            self.require_unchanged()
-        elif not self.passes_checksum(index, stored):
-            raise ValueError("it fails its checksum")
-        return _decode(stored, *self.structure.rows[name][index].tolist()[:3])
-
 
 def _reopen(path: Path, fingerprint: str) -> Beton:
     beton = Beton(path)
@@ -151,9 +149,9 @@ def _reopen(path: Path, fingerprint: str) -> Beton:
     return beton
 
 
-def _image_bytes(file: OpenFile, parsed: structure.Structure, field: str, index: int) -> NDArray[np.uint8]:
+def _stored_bytes(file: OpenFile, parsed: structure.Structure, field: str, index: int) -> NDArray[np.uint8]:
     pointer = int(parsed.rows[field][index]["pointer"])
-    return file.read(pointer, pointer + int(parsed.image_lengths[field][index]))
+    return file.read(pointer, pointer + int(parsed.lengths[field][index]))
 
 
 def _fingerprint(file: OpenFile, parsed: structure.Structure) -> str:
@@ -165,10 +163,10 @@ def _fingerprint(file: OpenFile, parsed: structure.Structure) -> str:
         if not field.has_blob:
             digest.update(slots.tobytes())
         elif field.kind == Kind.IMAGE:
-            for column in (slots["width"], slots["height"], parsed.image_lengths[name]):
+            for column in (slots["width"], slots["height"], parsed.lengths[name]):
                 digest.update(column.tobytes())
             for index in range(0, len(slots), len(slots) // 64 + 1):
-                digest.update(_image_bytes(file, parsed, name, index).data)
+                digest.update(_stored_bytes(file, parsed, name, index).data)
     return digest.hexdigest()[:32]
 
 

@@ -5,13 +5,14 @@ All that is checked here is a private copy, so it still holds if the file change
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastload.beton import catalog, layout
 from fastload.beton.file import OpenFile
+from fastload.beton.further import Mask
 from fastload.beton.layout import Field, Kind
 
 _CHUNK = 1 << 16  # Checking this many entries at a time keeps temporaries in the cache, whatever the file's size.
@@ -22,10 +23,18 @@ class Structure:
     page_bytes: int
     fields: dict[str, Field]
     rows: NDArray[np.void]
-    # Each image field's lengths are kept here, because only the allocation table has them, not the rows.
-    image_lengths: dict[str, NDArray[np.uint32]]
+    # The lengths of each field's blobs are kept here, because for images only the allocation table has them.
+    lengths: dict[str, NDArray[np.uint32]]
     blobs: range  # These are the file offsets between the rows and the catalog or table.
     catalog: catalog.Catalog | None
+
+    @property
+    def image_fields(self) -> list[str]:
+        return [name for name, field in self.fields.items() if field.kind == Kind.IMAGE]
+
+    @property
+    def masks(self) -> dict[str, Mask]:
+        return self.catalog.masks if self.catalog else {}
 
 
 def parse(file: OpenFile) -> Structure:
@@ -62,14 +71,15 @@ def parse(file: OpenFile) -> Structure:
         own = catalog.Catalog(file, region, samples)
         if own.preamble_crc != catalog.preamble_crc(preamble.tobytes()):
             raise ValueError("its header fails its checksum")
-    rows = file.read(rows_start, rows_end).view(row_type)
+        fields = {name: replace(field, name=name) for name, field in zip(own.field_names, fields.values(), strict=True)}
+    rows = file.read(rows_start, rows_end).view(layout.row_type(list(fields.values())))
     blobs = range(rows_end, table_start - (own.size if own else 0))
-    image_lengths = {}
-    for field in blob_fields:
-        lengths = _lengths_from_table(field, rows[field.name], _table_chunks(file, table_start), blobs)
-        if field.kind == Kind.IMAGE:
-            image_lengths[field.name] = lengths
-    return Structure(page_bytes, fields, rows, image_lengths, blobs, own)
+    lengths = {
+        name: _lengths_from_table(field, rows[name], _table_chunks(file, table_start), blobs)
+        for name, field in fields.items()
+        if field.has_blob
+    }
+    return Structure(page_bytes, fields, rows, lengths, blobs, own)
 
 
 def _ends_with_catalog(file: OpenFile, region: range) -> bool:
@@ -111,6 +121,8 @@ def _lengths_from_table(
             index = start + int(wrong.argmax())
             problem = "does not match its shape or length" if lengths[index] else "has no entry in the allocation table"
             raise ValueError(f"field {field.name!r} of sample {index} {problem}")
+    if field.kind in (Kind.BYTES, Kind.JSON):
+        lengths[slots["length"] == 0] = 0
     return lengths
 
 

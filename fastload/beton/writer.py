@@ -1,24 +1,32 @@
-"""Writing a beton of images and labels that FFCV reads too."""
+"""Writing a beton of images, labels and further fields that FFCV reads too."""
 
 import hashlib
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from zlib_ng import zlib_ng
 
 from fastload.beton import catalog, layout
+from fastload.beton.further import Mask, common_scale
 from fastload.beton.layout import Field, Kind
 from fastload.files import publish
 
-_FIELDS = (Field("image", Kind.IMAGE), Field("label", Kind.INT))
-_ROW = layout.row_type(_FIELDS)
-_ROWS_START = layout.rows_offset(len(_FIELDS))
+_PLAIN_FIELDS = [Field("image", Kind.IMAGE), Field("label", Kind.INT)]
+
+
+class Blob(NamedTuple):
+    """The value of a further field that is not a number. Only pictures and masks have sides."""
+
+    content: bytes
+    width: int = 0
+    height: int = 0
+    mode: int = 0
 
 
 class ImageInfo(NamedTuple):
@@ -40,19 +48,33 @@ class BetonWriter:
     """
 
     def __init__(
-        self, path: Path, capacity: int, classes: Sequence[str], *, page_bytes: int = layout.DEFAULT_PAGE_BYTES
+        self,
+        path: Path,
+        capacity: int,
+        classes: Sequence[str],
+        further: Sequence[Field] = (),
+        masks: Mapping[str, Mask] | None = None,
+        *,
+        page_bytes: int = layout.DEFAULT_PAGE_BYTES,
     ) -> None:
+        """A further field that is named "label" takes the place of the class's number."""
         self.path = path
         self.partial_path = self.partial_path_of(path)
         self.count = 0
-        self._classes = list(classes)
+        self._classes, self._masks = list(classes), masks or {}
         self._page_bytes = page_bytes
-        self._rows = np.zeros(capacity, _ROW)
-        self._lengths = np.zeros(capacity, np.uint32)
-        self._checksums = np.zeros(capacity, np.uint32)
+        self._fields = list({field.name: field for field in (*_PLAIN_FIELDS, *further)}.values())
+        self._rows, self._rows_start = (
+            np.zeros(capacity, layout.row_type(self._fields)),
+            layout.rows_offset(len(self._fields)),
+        )
+        self._blob_names = [field.name for field in self._fields if field.has_blob]
+        self._lengths = np.zeros((len(self._blob_names), capacity), np.uint32)
+        self._checksums = np.zeros_like(self._lengths)
+        self._mask_sizes = {name: np.zeros((2, capacity), np.uint16) for name in self._masks}
         self._source_ends = np.zeros(capacity, np.uint64)
         self._sources = bytearray()
-        self._end = math.ceil((_ROWS_START + self._rows.nbytes) / page_bytes) * page_bytes
+        self._end = math.ceil((self._rows_start + self._rows.nbytes) / page_bytes) * page_bytes
         self._descriptor = os.open(self.partial_path, os.O_RDWR | os.O_CREAT, 0o666)
         # The file may hold bytes of an interrupted run, until the first write cuts them off.
         self._has_leftovers = True
@@ -68,41 +90,46 @@ class BetonWriter:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         os.close(self._descriptor)
 
-    def add(self, stored: bytes, image: ImageInfo, label: int, source: str) -> None:
+    def add(
+        self, stored: bytes, image: ImageInfo, label: int, source: str, further: Mapping[str, Any] | None = None
+    ) -> None:
+        """`further` has a number or a Blob for each further field."""
         self._drop_leftovers()
-        self._write(stored, self._place(image.length)[0])
-        self._record(image, label, source)
+        values = {"label": label, **(further or {})}
+        # FFCV finds a blob by its pointer, so even an empty one takes a byte.
+        content = b"".join([stored, *(values[name].content or b"\0" for name in self._blob_names[1:])])
+        self._write(content, self._place(len(content))[0])
+        self._record(image, values, len(content), source)
 
     def adopt(self, image: ImageInfo, label: int, source: str) -> bool:
-        """Like `add`, for an image that an interrupted run already wrote. False if it did not reach the disk."""
+        """Like `add`, for a lone image that an interrupted run already wrote. False if it did not reach the disk."""
         present = os.pread(self._descriptor, image.length, self._place(image.length)[0])
         if len(present) != image.length or zlib_ng.crc32(present) != image.crc:
             return False
-        self._record(image, label, source)
+        self._record(image, {"label": label}, image.length, source)
         return True
 
     def finish(self) -> None:
         self._drop_leftovers()
-        rows, checksums = self._rows[: self.count], self._checksums[: self.count]
-        header = np.array((layout.VERSION, len(_FIELDS), self._page_bytes, self.count, 0), layout.HEADER)
-        descriptors = np.array(
-            [(field.kind, field.name, catalog.MAGIC if field.kind == Kind.IMAGE else b"") for field in _FIELDS],
-            layout.DESCRIPTOR,
-        )
-        fingerprint = hashlib.sha256(json.dumps(self._classes).encode() + checksums.tobytes()).hexdigest()[:32]
+        checksums, further = self._checksums[:, : self.count], self._describe_further()
+        header = np.array((layout.VERSION, len(self._fields), self._page_bytes, self.count, 0), layout.HEADER)
+        descriptors = layout.describe_fields(self._fields)
+        descriptors[0] = Kind.IMAGE, "image", catalog.MAGIC
+        names = json.dumps([self._classes, further] if further else self._classes).encode()
+        fingerprint = hashlib.sha256(names + checksums.tobytes()).hexdigest()[:32]
         preamble_crc = catalog.preamble_crc(header.tobytes() + descriptors.tobytes())
-        end = self._end
+        end, source_ends = self._end, self._source_ends[: self.count]
         for part in catalog.encode(
-            self._classes, fingerprint, preamble_crc, checksums, self._source_ends[: self.count], self._sources
+            self._classes, fingerprint, preamble_crc, checksums, source_ends, self._sources, further
         ):
             end = self._write(part, end)
-        table = np.empty(self.count, layout.TABLE_ENTRY)
-        table["sample"] = np.arange(self.count)
-        table["pointer"] = rows["image"]["pointer"]
-        table["length"] = self._lengths[: self.count]
+        table = np.empty((self.count, len(self._blob_names)), layout.TABLE_ENTRY)
+        table["sample"], table["length"] = np.arange(self.count)[:, None], self._lengths[:, : self.count].T
+        for column, name in enumerate(self._blob_names):
+            table["pointer"][:, column] = self._rows[name]["pointer"][: self.count]
         self._write(table.tobytes(), end)
         # The rows are viewed as bytes, since a copy of records leaves their padding undefined.
-        self._write(self._rows.view(np.uint8).tobytes(), _ROWS_START)
+        self._write(self._rows.view(np.uint8).tobytes(), self._rows_start)
         os.fsync(self._descriptor)
         header["table"] = end
         self._write(header.tobytes() + descriptors.tobytes(), 0)
@@ -119,13 +146,35 @@ class BetonWriter:
         room = -self._end % page_bytes
         return self._end + (room if length > room else 0), page_bytes
 
-    def _record(self, image: ImageInfo, label: int, source: str) -> None:
-        pointer, self._page_bytes = self._place(image.length)
-        self._end = pointer + image.length
-        index = self.count
-        self._rows[index] = (image.mode, image.width, image.height, pointer), label
-        self._lengths[index] = image.length
-        self._checksums[index] = zlib_ng.crc32(self._rows[index : index + 1].view(np.uint8).data, image.crc)
+    def _describe_further(self) -> dict[str, Any]:
+        if self._fields == _PLAIN_FIELDS:
+            return {}
+        images, masks = self._rows["image"][: self.count], {}
+        for name, mask in self._masks.items():
+            widths, heights = self._mask_sizes[name][:, : self.count].astype(np.int64)
+            most_bytes = int((widths * heights).max(initial=0)) * mask.channels * np.dtype(mask.element).itemsize
+            scale = common_scale((images["width"], images["height"]), (widths, heights))
+            masks[name] = mask._replace(scale=scale, most_bytes=most_bytes)
+        return {"fields": [field.name for field in self._fields], "checked": self._blob_names, "masks": masks}
+
+    def _record(self, image: ImageInfo, values: Mapping[str, Any], length: int, source: str) -> None:
+        """The sample's blobs take `length` bytes, and lie one after the other in one page."""
+        pointer, self._page_bytes = self._place(length)
+        self._end, index = pointer + length, self.count
+        slots: list[Any] = [(image.mode, image.width, image.height, pointer)]
+        blobs, pointer = [(image.length, image.crc)], pointer + image.length
+        for field in self._fields[1:]:
+            value = values[field.name]
+            slots.append(_slot(field, value, pointer))
+            if field.has_blob:
+                blobs.append((len(value.content), zlib_ng.crc32(value.content)))
+                pointer += len(value.content) or 1
+            if field.name in self._masks:
+                self._mask_sizes[field.name][:, index] = value.width, value.height
+        self._rows[index] = tuple(slots)
+        row = self._rows[index : index + 1].view(np.uint8).data
+        for number, (blob_length, crc) in enumerate(blobs):
+            self._lengths[number, index], self._checksums[number, index] = blob_length, zlib_ng.crc32(row, crc)
         self._sources += source.encode(errors="surrogateescape")
         self._source_ends[index] = len(self._sources)
         self.count += 1
@@ -141,3 +190,12 @@ class BetonWriter:
             written = os.pwrite(self._descriptor, rest, offset)
             rest, offset = rest[written:], offset + written
         return offset
+
+
+def _slot(field: Field, value: Any, pointer: int) -> Any:
+    """What the row holds of a value."""
+    if field.kind == Kind.IMAGE:
+        return value.mode, value.width, value.height, pointer
+    if field.array:
+        return (pointer,)
+    return (pointer, len(value.content)) if field.has_blob else value

@@ -27,7 +27,7 @@ def bench(
     from fastload.runs.data_files import find_train_file
 
     images = ImageSet(Beton(find_train_file(file)))
-    crops = {"multicrop": recipes.MultiCrop, "supervised": recipes.Supervised, "center": recipes.CenterCrop}[recipe]()
+    crops = recipes.NAMED[recipe]()
     options: dict[str, Any] = {"device": device, "decoder": decoder}
     workers = "auto" if num_workers == "auto" else int(num_workers)
     result = throughput.measure(images, crops, seconds, num_workers=workers, **options)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, UsageError, require_choice
 from fastload.terminal import format_bytes, printable, progress
 
 _MOST_PROBLEMS = 100
@@ -16,6 +16,11 @@ def inspect(
     file: Annotated[Path, Argument(help="A beton, or a converted folder.")],
     verify: Annotated[bool, Option("--verify", help="Check every byte, and name damaged samples.")] = False,
     preview: Annotated[Path | None, Option(metavar="OUT.png", help="Draw images beside their augmented crops.")] = None,
+    recipe: Annotated[str | None, Option(metavar="multicrop|supervised|center", help="The preview's crops.")] = None,
+    config: Annotated[str | None, Option(metavar="PRESET|FILE", help="Preview the crops of these settings.")] = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="crops.KEY=VALUE", help="Change the preview's crops.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Describe a beton, check it, or show its augmented crops."""
@@ -23,6 +28,9 @@ def inspect(
     from fastload.beton.reader import Beton
     from fastload.runs.data_files import find_train_file
 
+    if not preview and (recipe or config or assignments):
+        raise UsageError("--recipe, --config and --set choose the crops of a preview. Add --preview OUT.png.")
+    crops = _recipe(recipe, config, assignments or []) if preview else None
     beton = Beton(find_train_file(file))
     summary = inspection.describe(beton)
     if verify:
@@ -33,14 +41,44 @@ def inspect(
     if summary.get("problems"):
         raise FastloadError(*summary["problems"])
     if preview:
-        from fastload.loader.image_set import ImageSet
-        from fastload.loader.recipes import MultiCrop
-        from fastload.runs.preview import contact_sheet
+        _draw(beton, summary, crops).save(preview, "PNG")
 
-        first_field = next(iter(summary["images"]), None)
-        contact_sheet(ImageSet(beton, first_field, next(iter(summary["labels"]), None)), MultiCrop()).save(
-            preview, "PNG"
+
+def _recipe(name: str | None, config: str | None, assignments: list[str]) -> Any:
+    """The `crops` settings, as the method that they name would take them."""
+    from fastload.loader.recipes import NAMED, Supervised
+    from fastload.settings import SettingsError
+    from fastload.starting.finding import BUILT_IN
+    from fastload.training import config_files
+
+    changes = config_files.parse_assignments(assignments)
+    if others := [key for key in changes if key != "crops" or not isinstance(changes[key], dict)]:
+        raise UsageError(
+            f"--set {others[0]} changes no crop. Give settings such as crops.vertical_flip_probability=0.5."
         )
+    values = config_files.layered(config_files.read_config(config) if config else {}, changes)
+    if name:
+        require_choice("--recipe", name, NAMED)
+    method = BUILT_IN.get(str(values.get("method", "dinov2")))
+    kind: Any = NAMED[name] if name else method.Settings.model_fields["crops"].annotation if method else Supervised
+    if not isinstance(crops := values.get("crops", {}), dict):
+        raise UsageError(f"In {config}, `crops` must be a section of settings.")
+    try:
+        return kind(**crops)
+    except SettingsError as error:
+        lines = (f"Setting '{f'crops.{key}'.rstrip('.')}': {text}" for key, text in error.problems)
+        raise UsageError(*lines, f"These are the crops of {kind.__name__}; --recipe chooses others.") from None
+
+
+def _draw(beton: Any, summary: dict[str, Any], recipe: Any) -> Any:
+    from fastload.loader.image_set import ImageSet
+    from fastload.runs.preview import contact_sheet, drawable_fields
+
+    image, label = (next(iter(summary[kind]), None) for kind in ("images", "labels"))
+    # A mask cannot follow mixup.
+    hidden = [image, *(beton.structure.masks if recipe.mixing and recipe.mixing.mixup else ())]
+    fields = drawable_fields(beton, (name for name in summary["fields"] if name not in hidden))
+    return contact_sheet(ImageSet(beton, image, label, fields), recipe)
 
 
 def _damage_in(beton: Any) -> Iterator[str]:

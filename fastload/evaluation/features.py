@@ -15,6 +15,7 @@ from fastload.loader.order import RandomOrder, SequentialOrder
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.recipes import CenterCrop
 from fastload.loader.requests import Request
+from fastload.loader.views import sides_of
 from fastload.models import outputs, pieces
 from fastload.models.vit import ViT
 
@@ -59,8 +60,8 @@ def extract(
     own = order.samples(0, rank * count // world_size, (rank + 1) * count // world_size)
     own.sort()
     like, patch = next(model.parameters()), model.settings.patch_size if isinstance(model, ViT) else 16
-    tokens = max(view.size // patch, 1) ** 2
-    width = outputs.vectors(model, like.new_zeros(1, 3, view.size, view.size)).shape[1]
+    tokens = math.prod(max(side // patch, 1) for side in sides_of(view.size))
+    width = outputs.vectors(model, like.new_zeros(1, 3, *sides_of(view.size))).shape[1]
     batch_size = min(max(_TOKENS_PER_BATCH[like.device.type] // tokens, 1), 512)
     pipeline = Pipeline(images, view, batch_size=batch_size, device=like.device, dtype=like.dtype, decoder=decoder)
     vectors, labels = like.new_empty(len(own), width), torch.from_numpy(images.labels(own))

@@ -19,6 +19,7 @@ from fastload.loader.order import RandomOrder
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.recipes import CenterCrop, Recipe, Supervised
 from fastload.loader.requests import Request
+from fastload.loader.views import sides_of
 from fastload.models import outputs
 from fastload.models.vit import ViT
 from fastload.terminal import progress
@@ -76,7 +77,7 @@ def linear_probe(
 
     # Each input's weights have the shape (rates, width + 1, classes), and their last row is the bias.
     generator, weights = torch.Generator().manual_seed(0), []
-    for example in _inputs(model, torch.zeros(1, 3, view.size, view.size, device=device)):
+    for example in _inputs(model, torch.zeros(1, 3, *sides_of(view.size), device=device)):
         start = 0.01 * torch.randn(len(RATES), example.shape[1], len(classes), generator=generator)
         weights.append(F.pad(start, (0, 0, 0, 1)).to(device))
     momenta = [torch.zeros_like(weight) for weight in weights]

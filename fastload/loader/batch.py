@@ -1,7 +1,7 @@
 """What the Loader yields."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -12,11 +12,13 @@ class Batch:
     """Unpacks as `images, labels`. It stays valid for as long as it, or any of its tensors, is referenced."""
 
     images: Any
-    """(batch, 3, size, size); for MultiCrop a pair, global and local, of (views, batch, 3, size, size)."""
+    """(batch, 3, height, width). MultiCrop and Views give a tuple of (count, batch, 3, height, width), one per view."""
     labels: Tensor
-    """On the images' device; -1 where there is none."""
+    """On the images' device; -1 where there is none. With mixup or CutMix they are (batch, classes) of shares."""
     indices: Tensor
     """The samples' indices in the beton, on the CPU."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """The further fields that were asked for, by name."""
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.images, self.labels))

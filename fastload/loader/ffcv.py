@@ -45,7 +45,7 @@ def ffcv_order(
             self._order: Order = RandomOrder(self._count, seed) if order == "random" else SequentialOrder()
             if order == "paged":
                 beton = Beton(loader.fname)
-                images = ImageSet(beton, next(iter(beton.structure.image_lengths), None), _first_integer_field(beton))
+                images = ImageSet(beton, next(iter(beton.structure.image_fields), None), _first_integer_field(beton))
                 if not np.array_equal(self.indices, np.arange(len(images))):
                     raise UsageError('The paged order covers a whole file. With `indices`, use ffcv_order("random").')
                 self._order = paging.checked_order(images, seed, global_batch, shuffle_window_mb, warn=self._rank == 0)

@@ -1,96 +1,86 @@
-"""The image and label columns of a beton, as the loader needs them."""
+"""The images of a beton with their labels and further fields, as the loader needs them."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastload.beton import layout
 from fastload.beton.layout import Kind
 from fastload.beton.reader import Beton
 from fastload.errors import FastloadError, UsageError, suggestion
-from fastload.loader.native import worker
-from fastload.loader.native.pool import address_of
+from fastload.loader.columns import Pictures
 
 _LABEL_KINDS = (Kind.INT, Kind.FLOAT, Kind.ARRAY, Kind.TENSOR)
-_CHUNK = 1 << 18
 
 
-class ImageSet:
-    def __init__(self, beton: Beton, image_field: str | None = None, label_field: str | None = None) -> None:
-        self.beton = beton
+class ImageSet(Pictures):
+    def __init__(
+        self, beton: Beton, image_field: str | None = None, label_field: str | None = None, fields: Sequence[str] = ()
+    ) -> None:
         name = _choose_field(beton, "image", image_field, (Kind.IMAGE,), (Kind.IMAGE,))
         if name is None or not len(beton):
             raise FastloadError(f"{beton.path} holds no images. Make a beton of images with `fastload convert`.")
-        self.image_field = name
+        super().__init__(beton, name)
         self.label_field = _choose_field(beton, "label", label_field, _LABEL_KINDS, (Kind.INT,))
-        self.slots = beton.structure.rows[name]
-        self.lengths = beton.structure.image_lengths[name]
-        self.longest_side = self.most_pixels = 0
-        for start in range(0, len(self), _CHUNK):
-            slots = self.slots[start : start + _CHUNK]
-            widths, heights = slots["width"].astype(np.uint32), slots["height"].astype(np.uint32)
-            pixels = widths * heights
-            self.longest_side = max(self.longest_side, int(widths.max()), int(heights.max()))
-            self.most_pixels = max(self.most_pixels, int(pixels.max()))
-            if self.most_pixels > layout.MAX_PIXELS:
-                raise beton.sample_error(start + int(pixels.argmax()), f"it has over {layout.MAX_PIXELS:,} pixels")
-
-    def __len__(self) -> int:
-        return len(self.slots)
+        self.fields = _known_fields(beton, fields)
 
     @cached_property
     def stored_bytes(self) -> int:
-        return int(self.lengths.sum(dtype=np.int64))
+        return sum(int(self.beton.structure.lengths[name].sum(dtype=np.int64)) for name in self._blob_fields)
 
-    def samples(self, indices: NDArray[np.int64]) -> NDArray[np.void]:
-        """A worker.SAMPLE for each index."""
-        slots = self.slots[indices]
-        samples = np.zeros(len(indices), worker.SAMPLE)
-        for name in ("pointer", "mode", "width", "height"):
-            samples[name] = slots[name]
-        samples["length"] = self.lengths[indices]
-        samples["shrink"] = 1
-        if catalog := self.beton.structure.catalog:
-            rows = self.beton.structure.rows
-            samples["checksum"] = catalog.checksums[indices]
-            samples["row"], samples["row_bytes"] = address_of(rows) + indices * rows.itemsize, rows.itemsize
-        return samples
+    def spans(self, indices: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Where in the file each blob that is read for these samples starts and stops."""
+        rows, lengths = self.beton.structure.rows, self.beton.structure.lengths
+        starts = np.concatenate([rows[name]["pointer"][indices] for name in self._blob_fields]).astype(np.int64)
+        return starts, starts + np.concatenate([lengths[name][indices] for name in self._blob_fields])
 
     def labels(self, indices: NDArray[np.int64]) -> NDArray[Any]:
         if self.label_field is None:
             return np.full(len(indices), -1, np.int64)
-        array = self.beton.structure.fields[self.label_field].array
-        if array is None:
-            return np.array(self.beton.structure.rows[self.label_field][indices])
-        shape, element = array
-        arrays = [self.beton.value(self.label_field, index) for index in indices.tolist()]
-        return np.array(arrays, element.newbyteorder("=")).reshape(-1, *shape)
+        return np.asarray(self.values(self.label_field, indices))
+
+    def values(self, name: str, indices: NDArray[np.int64]) -> NDArray[Any] | list[Any]:
+        """A field that is not rendered. Numbers and arrays are stacked, and anything else is listed."""
+        field = self.beton.structure.fields[name]
+        if not field.has_blob:
+            return np.array(self.beton.structure.rows[name][indices])
+        values = [self.beton.value(name, index) for index in indices.tolist()]
+        if field.array is None or field.array[1].kind in "SU":
+            return values
+        shape, element = field.array
+        return np.array(values, element.newbyteorder("=")).reshape(-1, *shape)
 
     def has_class_labels(self) -> bool:
-        if self.label_field is None or self.beton.structure.fields[self.label_field].kind != Kind.INT:
-            return False
-        return bool(self.beton.structure.rows[self.label_field].max() >= 0)
+        return self.class_count > 0
 
-    def raise_first_failure(self, indices: NDArray[np.int64], statuses: NDArray[np.int64]) -> None:
-        if self.beton.structure.catalog is None:
-            self.beton.require_unchanged()
-        if not statuses.any():
-            return
-        row = int(statuses.nonzero()[0][0])
-        index = int(indices[row])
-        self.beton.value(self.image_field, index)  # Reading the sample again raises an error that names the cause.
-        if statuses[row] in (worker.UNREADABLE, worker.FAILS_CHECKSUM):
-            raise FastloadError(
-                f"Sample {index} of {self.beton.path} was wrong or missing when it was read, and is whole now. Either "
-                "the file was being overwritten, or its storage is unreliable. Start again once that is over."
-            )
-        raise self.beton.sample_error(index, "its JPEG does not decode to RGB")
+    @property
+    def has_other_labels(self) -> bool:
+        """Such labels are numbers or arrays to predict, not the numbers of classes."""
+        return self.label_field is not None and self.beton.structure.fields[self.label_field].kind != Kind.INT
 
-    def memory_error(self) -> FastloadError:
-        """Each worker reserves room for the largest image, so that is the one to name."""
-        return self.beton.memory_error(int((self.slots["width"].astype(np.int64) * self.slots["height"]).argmax()))
+    @cached_property
+    def class_count(self) -> int:
+        """0 unless some image has a class's number as its label."""
+        if self.label_field is None or self.has_other_labels:
+            return 0
+        highest = int(self.beton.structure.rows[self.label_field].max())
+        return 0 if highest < 0 else max(highest + 1, len(self.beton.classes))
+
+    @property
+    def _blob_fields(self) -> list[str]:
+        names = dict.fromkeys([self.field, self.label_field or self.field, *self.fields])
+        return [name for name in names if name in self.beton.structure.lengths]
+
+
+def _known_fields(beton: Beton, names: Sequence[str]) -> tuple[str, ...]:
+    if not isinstance(names, list | tuple):
+        raise UsageError(f'fields must be a list of names, as in fields=["mask"], not {names!r}.')
+    for name in names:
+        if not isinstance(name, str) or name not in beton.structure.fields:
+            raise UsageError(f"{beton.path} has no field {name!r}. {suggestion(str(name), beton.structure.fields)}")
+    return tuple(dict.fromkeys(names))
 
 
 def _choose_field(
@@ -104,7 +94,8 @@ def _choose_field(
         raise UsageError(f"{beton.path} has no {role} field {given!r}. {hint}")
     if given is not None or role in candidates:
         return given or role
-    guesses = [name for name in candidates if fields[name].kind in guessable]
+    # In our own files a further field is never the label.
+    guesses = [] if beton.structure.catalog else [name for name in candidates if fields[name].kind in guessable]
     if len(guesses) > 1:
         raise UsageError(f"{beton.path} has several {role} fields: {', '.join(guesses)}. Choose with {role}_field.")
     return guesses[0] if guesses else None

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Literal, Self
@@ -33,7 +33,7 @@ class Loader:
 
     Args:
         path: a beton from `convert` or from FFCV.
-        recipe: `MultiCrop()` (the default), `Supervised()` or `CenterCrop()`.
+        recipe: `MultiCrop()` (the default), `Supervised()`, `CenterCrop()` or `Views(...)`.
         batch_size: per rank.
         order: "random", "paged" for files larger than memory, or "sequential" (the default with CenterCrop).
         drop_last: drop the last short global batch; true except with CenterCrop. Otherwise each sample comes exactly
@@ -45,6 +45,7 @@ class Loader:
         image_field, label_field: for betons with several such fields.
         transform: called with each Batch in the consumer's thread; the loop yields what it returns.
         shuffle_window_mb: for the paged order, what all ranks together shuffle at a time. Two windows are in memory.
+        fields: further fields for `batch.fields`. Pictures and masks follow the image's geometry.
     """
 
     def __init__(
@@ -66,10 +67,13 @@ class Loader:
         label_field: str | None = None,
         transform: Callable[[Batch], Any] | None = None,
         shuffle_window_mb: float | None = None,
+        fields: Sequence[str] = (),
     ) -> None:
         self.recipe = MultiCrop() if recipe is None else recipe
         if not isinstance(self.recipe, Recipe):
-            raise UsageError(f"recipe must be MultiCrop(), Supervised() or CenterCrop(), not {recipe!r}.")
+            raise UsageError(
+                f"recipe must be MultiCrop(), Supervised(), CenterCrop() or Views(View(...)), not {recipe!r}."
+            )
         evaluating = isinstance(self.recipe, CenterCrop)
         self._order_name = ("sequential" if evaluating else "random") if order is None else order
         require_choice("order", self._order_name, ORDERS)
@@ -78,7 +82,7 @@ class Loader:
         self.batch_size = require_integer("batch_size", batch_size, 1)
         self._given_ranks = rank, world_size
         self.beton = path if isinstance(path, Beton) else Beton(path)
-        self._fields = image_field, label_field
+        self._fields = image_field, label_field, fields
         self._drop_last = not evaluating if drop_last is None else drop_last
         self._seed = require_integer("seed", seed, -(2**63), 2**64)
         self._window_mb, self._transform = shuffle_window_mb, transform

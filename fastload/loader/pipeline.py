@@ -4,7 +4,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -12,19 +12,31 @@ from numpy.typing import NDArray
 
 from fastload.errors import UsageError, require_integer
 from fastload.loader.advice import starvation_advice
+from fastload.loader.assembly import Assembler
 from fastload.loader.autotune import MOST_WORKERS, Tuner, Window
 from fastload.loader.batch import Batch
 from fastload.loader.engine import Pending, Work
 from fastload.loader.image_set import ImageSet
-from fastload.loader.plan import draw_plan
+from fastload.loader.layers import Layer, layers_of
+from fastload.loader.planner import Planner
 from fastload.loader.ranks import cores_for_this_rank
-from fastload.loader.recipes import MultiCrop, Recipe
+from fastload.loader.recipes import Recipe
 from fastload.loader.requests import ReadAhead, Request, Requests, advise
 from fastload.loader.selection import select_engine
-from fastload.transfer import upload
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
 _STARVED_FOR_S = 2.0
+# A loop that spends less than this on a batch only iterates, as a benchmark does. No loader could keep up with it.
+_IDLE_LOOP_S, _IDLE_LOOP_SHARE = 0.001, 0.01
+
+
+class _Job(NamedTuple):
+    """A batch in the making. Its samples include any partners for mixing; `own` selects those that were asked for."""
+
+    epoch: int
+    indices: NDArray[np.int64]
+    own: slice
+    parts: list[tuple[Layer, NDArray[np.void], Pending]]
 
 
 class Pipeline:
@@ -48,12 +60,15 @@ class Pipeline:
             raise UsageError(f"dtype cannot be {dtype!r}. Choose from: {', '.join(map(str, _DTYPES))}.")
         # DataLoader's num_workers=0 means the least parallelism, which here is one thread.
         fixed = None if num_workers == "auto" else require_integer("num_workers", num_workers, 0, MOST_WORKERS) or 1
-        self._images, self._recipe, self._views, self._seed = images, recipe, recipe.views(), seed
+        self._images, self._recipe = images, recipe
+        self._planner = Planner(recipe.views(), recipe.mean, seed)
+        self._layers = layers_of(images, recipe, self._planner, dtype)
+        self._assembler = Assembler(images, recipe, self._layers, self._planner, seed)
         self._order, self._on_advice = order, on_advice
         cores = cores_for_this_rank()
-        self._selection = select_engine(images, recipe, device, decoder, dtype, cores, fixed)
+        self._selection = select_engine(self._layers, self._planner, device, decoder, cores, fixed)
         self._engine, self.device = self._selection.engine, self._selection.device
-        batch_bytes = batch_size * 3 * int((self._views["size"] ** 2).sum()) * dtype.itemsize
+        batch_bytes = batch_size * sum(layer.sample_bytes for layer in self._layers)
         self._tuner = Tuner(cores, fixed, batch_size, batch_bytes)
         self._work, self._batches, self._samples = Work(), 0, 0
         self.wait_s = 0.0
@@ -63,14 +78,14 @@ class Pipeline:
     def batches(self, requests: Iterator[Request]) -> Generator[Batch, None, None]:
         advise(self._images.beton.file.descriptor, 0, 0, "NORMAL" if self._order == "sequential" else "RANDOM")
         source = ReadAhead(requests, self._images) if self._order == "paged" else Requests(requests)
-        in_flight: deque[tuple[Request, NDArray[np.void], Pending]] = deque()
+        in_flight: deque[_Job] = deque()
         asked = handed = time.perf_counter()
         process_cpu_s = time.process_time()
         self._tuner.restart()
         try:
             self._top_up(in_flight, source, block=True)
             while in_flight:
-                batch, work = self._finish(*in_flight.popleft())
+                batch, work = self._finish(in_flight.popleft())
                 source.done()
                 self._top_up(in_flight, source, block=False)
                 now, earlier_cpu_s, process_cpu_s = time.perf_counter(), process_cpu_s, time.process_time()
@@ -103,23 +118,28 @@ class Pipeline:
             **self._selection.stats(),
         }
 
-    def _top_up(self, in_flight: deque[Any], source: Requests, block: bool) -> None:
+    def _top_up(self, in_flight: deque[_Job], source: Requests, block: bool) -> None:
         while len(in_flight) < self._tuner.prefetch and (request := source.next(block and not in_flight)):
             self._engine.set_workers(self._tuner.workers)
-            samples = self._images.samples(request.indices)
-            sizes = samples["width"], samples["height"]
-            plan = draw_plan(self._views, self._seed, request.epoch, request.indices, *sizes)
-            in_flight.append((request, samples, self._engine.submit(samples, plan)))
+            indices, own = self._assembler.needed_for(request)
+            sizes = self._images.slots["width"][indices], self._images.slots["height"][indices]
+            plan, job = self._planner.draw(request.epoch, indices, *sizes), _Job(request.epoch, indices, own, [])
+            for layer in self._layers:
+                samples, its_plan = layer.prepare(indices, plan, *sizes)
+                job.parts.append((layer, samples, self._engine.submit(layer, samples, its_plan)))
+            in_flight.append(job)
 
-    def _finish(self, request: Request, samples: NDArray[np.void], pending: Pending) -> tuple[Batch, Work]:
-        try:
-            crops, work = pending()
-        except MemoryError:
-            raise self._images.memory_error() from None
-        self._images.raise_first_failure(request.indices, samples["status"])
-        labels = upload(torch.from_numpy(self._images.labels(request.indices)), self.device)
-        images = tuple(crops) if isinstance(self._recipe, MultiCrop) else crops[0][0]
-        return Batch(images, labels, torch.from_numpy(request.indices)), work
+    def _finish(self, job: _Job) -> tuple[Batch, Work]:
+        rendered, work = [], Work()
+        for layer, samples, pending in job.parts:
+            try:
+                crops, its_work = pending()
+            except MemoryError:
+                raise self._images.memory_error() from None
+            layer.column.raise_first_failure(job.indices, samples["status"])
+            rendered.append(layer.delivered(crops))
+            work = work.plus(its_work)
+        return self._assembler.batch(job.epoch, job.indices, job.own, rendered, self.device), work
 
     def _account(self, samples: int, work: Work, consumer_s: float, wait_s: float, process_cpu_s: float) -> None:
         self._work = self._work.plus(work)
@@ -128,8 +148,13 @@ class Pipeline:
         self.wait_s += wait_s
         tuner = self._tuner
         tuner.observe(Window(1, work.worker_s, work.cpu_s, work.read_s, consumer_s, wait_s, process_cpu_s - work.cpu_s))
-        if self.advice is None and tuner.starved and tuner.starved.elapsed_s >= _STARVED_FOR_S:
-            size = int(self._views["size"].max())
+        starved = tuner.starved
+        if self.advice is None and starved and starved.elapsed_s >= _STARVED_FOR_S and _does_work(starved):
+            size = self._recipe.largest_size
             self.advice = starvation_advice(tuner, self._work, self._images, size, self._selection.faster_decoding)
             if self._on_advice:
                 self._on_advice(self.advice)
+
+
+def _does_work(loop: Window) -> bool:
+    return loop.consumer_s > max(_IDLE_LOOP_S * loop.batches, _IDLE_LOOP_SHARE * loop.elapsed_s)

@@ -1,130 +1,249 @@
-"""What to make of each image. A recipe is a table of views; plan.py draws from it."""
+"""What to make of each image. A recipe is a list of views; the named ones are short ways to write such lists."""
 
-from typing import Annotated, Self
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from fastload.errors import UsageError
+from fastload.loader.operations import colours, cropping, turning
+from fastload.loader.operations.base import Operation
+from fastload.loader.operations.erasing import RandomErasing
+from fastload.loader.operations.randaugment import Layers, Magnitude, RandAugment
+from fastload.loader.views import Shape, View, sides_of
 from fastload.settings import PositiveRange, Settings, Share
 
-Size = Annotated[int, Field(ge=1, le=4096)]
-Strength = Annotated[float, Field(ge=0, le=4)]
 Deviation = Annotated[float, Field(gt=0)]
+Alpha = Annotated[float, Field(ge=0, le=100)]
+_MOST_CROPS = 1024
+_CODE = (FunctionType, classmethod, property)
 
-VIEW = np.dtype(
-    # If `short_side` is above 0, the view is resized to it and cropped at the centre, with no random draws.
-    [(name, "i8") for name in ("size", "short_side")]
-    + [(name, "f8", 2) for name in ("scale", "ratio", "sigma")]
-    + [(name, "f8") for name in ("brightness", "contrast", "saturation", "hue")]
-    + [(f"{name}_probability", "f8") for name in ("flip", "jitter", "grey", "blur", "solarize")]
-)
+
+class Mixing(NamedTuple):
+    mixup: float
+    cutmix: float
+    probability: float
 
 
 class Recipe(Settings):
+    """The base of all recipes. A subclass adds its settings, and writes `views`."""
+
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[Deviation, Deviation, Deviation] = (0.229, 0.224, 0.225)
+    # If true, a recipe of just one crop gives one tensor of (batch, 3, height, width), in place of a tuple.
+    unwraps_one_crop: ClassVar[bool] = False
 
-    def view_groups(self) -> list[tuple[int, int]]:
-        """(views, size) of each tensor in a batch."""
-        raise NotImplementedError
+    def views(self) -> Sequence[View]:
+        """The views to make of each image. Everything else follows from these."""
+        raise UsageError(f"{type(self).__name__} has no views. Write a `views` method that returns a list of View.")
+
+    @model_validator(mode="after")
+    def _can_be_rendered(self) -> Self:
+        self._refuse_what_would_be_ignored()
+        views = self.views()
+        if not isinstance(views, list | tuple) or not all(isinstance(view, View) for view in views):
+            raise ValueError(f"{type(self).__name__}.views must return a list of fastload.View, not {views!r:.80}")
+        if not 0 < (crops := sum(view.count for view in views)) <= _MOST_CROPS:
+            raise ValueError(f"A recipe needs 1 to {_MOST_CROPS:,} crops of each image, and this one has {crops:,}")
+        return self
+
+    def _refuse_what_would_be_ignored(self) -> None:
+        kind = type(self)
+        if kind.view_groups is not Recipe.view_groups:
+            raise ValueError(f"{kind.__name__} overrides `view_groups`, which only describes. Override `views`")
+        ours = next(
+            base for base in kind.__mro__ if issubclass(base, Recipe) and base.__module__.startswith("fastload.")
+        )
+        # Any code of the subclass, such as a validator, may use its settings. pydantic writes each class a __hash__.
+        members = [member for base in set(kind.__mro__) - set(ours.__mro__) for member in vars(base).items()]
+        has_code = any(isinstance(code, _CODE) and name != "__hash__" for name, code in members)
+        if not has_code and (new := [name for name in kind.model_fields if name not in ours.model_fields]):
+            raise ValueError(f"{kind.__name__} adds the setting '{new[0]}', but no `views` method that uses it")
+
+    def view_groups(self) -> list[tuple[int, Any]]:
+        """The count and the size of each view."""
+        return [(view.count, view.size) for view in self.views()]
 
     @property
     def largest_size(self) -> int:
-        return self.view_groups()[0][1]
+        """The longest side of any crop."""
+        return max(max(sides_of(view.size)) for view in self.views() if view.count)
 
-    def resized(self, size: int, multiple: int) -> Self:
-        """With the largest view at that size. Smaller views keep their proportion, to the nearest `multiple`."""
-        return self.model_copy(update={"size": size})
+    @property
+    def gives_one_tensor(self) -> bool:
+        return self.unwraps_one_crop and [view.count for view in self.views()] == [1]
 
-    def views(self) -> NDArray[np.void]:
-        """One VIEW per crop, group after group. A setting with the name of a column fills that column."""
-        groups = self.view_groups()
-        views = np.zeros(sum(count for count, _ in groups), VIEW)
-        views["size"] = [size for count, size in groups for _ in range(count)]
-        for name in type(self).model_fields.keys() & set(VIEW.names or ()):
-            views[name] = getattr(self, name)
-        return views
+    @property
+    def mixing(self) -> Mixing | None:
+        return None
+
+    @property
+    def mask_outside(self) -> float:
+        return 0
+
+    def resized(self, size: int, multiple: int) -> "Recipe":
+        """With `size` as the longest side. Other sides keep their proportion, to the nearest `multiple`."""
+        views = [view.model_copy(update={"size": self._scaled(view.size, size, multiple)}) for view in self.views()]
+        shared = {name: getattr(self, name) for name in Views.model_fields if name in type(self).model_fields}
+        return Views(**shared | {"listed": views})
+
+    def _scaled(self, shape: int | tuple[int, int], size: int, multiple: int) -> int | tuple[int, int]:
+        longest = self.largest_size
+        height, width = (
+            size if side == longest else max(round(side * size / longest / multiple), 1) * multiple
+            for side in sides_of(shape)
+        )
+        return height if isinstance(shape, int) else (height, width)
 
 
-class ColourChanges(Recipe):
-    """The colour jitter and the greying that self-supervised recipes share."""
+class ForTraining(Recipe):
+    """The settings that concern whole samples, not one of their views."""
 
-    jitter_probability: Share = 0.8
-    brightness: Strength = 0.4
-    contrast: Strength = 0.4
-    saturation: Strength = 0.2
-    hue: float = Field(default=0.1, ge=0, le=0.5)
-    grey_probability: Share = 0.2
+    mixup: Alpha = 0.0  # A sample's share is drawn from Beta(alpha, alpha). 0 turns this off.
+    cutmix: Alpha = 0.0
+    mix_probability: Share = 1.0
+    mask_fill: int | float = 0  # Masks get this value where a rotation or a shift shows what lies outside them.
+
+    @property
+    def mixing(self) -> Mixing | None:
+        return Mixing(self.mixup, self.cutmix, self.mix_probability) if self.mixup or self.cutmix else None
+
+    @property
+    def mask_outside(self) -> float:
+        return self.mask_fill
 
 
-class MultiCrop(ColourChanges):
+class Views(ForTraining):
+    """Any views. A batch's `images` is a tuple with one (count, batch, 3, height, width) tensor for each."""
+
+    listed: tuple[Any, ...] = ()
+
+    def __init__(self, /, *views: View, **settings: Any) -> None:
+        settings.setdefault("listed", views)
+        super().__init__(**settings)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lists_views(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if wrong := [view for view in values["listed"] if not isinstance(view, View)]:
+            raise ValueError(f"Views takes one View after another, as in Views(View(), View()), not {wrong[0]!r:.60}")
+        return values
+
+    def views(self) -> Sequence[View]:
+        return self.listed
+
+
+class Augmentation(ForTraining):
+    """The operations that MultiCrop and Supervised offer as settings. They run in the order of this list."""
+
+    resize_crops: bool = True  # If false, a crop is a box of its own size, and scale and ratio do not apply.
+    ratio: PositiveRange = (3 / 4, 4 / 3)
+    flip_probability: Share = 0.5
+    vertical_flip_probability: Share = 0.0
+    rotate_probability: Share = 0.0  # This is for one, two or three quarter turns.
+    rotate_degrees: turning.Degrees = 0.0  # Every crop is turned by up to this much, either way.
+    stain_probability: Share = 0.0
+    stain_shift: Share = 0.05
+    randaugment: tuple[Layers, Magnitude] | None = None
+    jitter_probability: Share = 0.0
+    brightness: colours.Strength = 0.4
+    contrast: colours.Strength = 0.4
+    saturation: colours.Strength = 0.2
+    hue: colours.HueStrength = 0.1
+    grey_probability: Share = 0.0
+    blur_sigma: PositiveRange = (0.1, 2.0)
+    erase_probability: Share = 0.0
+
+    def _operations(self, scale: tuple[float, float], blur: Any, solarize: Any) -> list[Operation]:
+        """`blur` and `solarize` are probabilities. Operations that can have no effect are left out."""
+        layers, magnitude = self.randaugment or (1, 0)
+        strengths = {name: getattr(self, name) for name in ("brightness", "contrast", "saturation", "hue")}
+        operations = [
+            cropping.RandomResizedCrop(scale=scale, ratio=self.ratio) if self.resize_crops else cropping.RandomCrop(),
+            turning.HorizontalFlip(probability=self.flip_probability),
+            turning.VerticalFlip(probability=self.vertical_flip_probability),
+            turning.QuarterTurns(probability=self.rotate_probability),
+            turning.Rotate(degrees=self.rotate_degrees, probability=1 if self.rotate_degrees else 0),
+            colours.StainJitter(shift=self.stain_shift, probability=self.stain_probability),
+            RandAugment(layers=layers, magnitude=magnitude, probability=0.5 if self.randaugment else 0),
+            colours.ColorJitter(**strengths, probability=self.jitter_probability),
+            colours.Grayscale(probability=self.grey_probability),
+            colours.GaussianBlur(sigma=self.blur_sigma, probability=blur),
+            colours.Solarize(probability=solarize),
+            RandomErasing(probability=self.erase_probability),
+        ]
+        return [operation for operation in operations if operation.can_happen]
+
+
+class MultiCrop(Augmentation):
     """DINOv2's augmentation: two global crops and several local ones."""
 
-    global_size: Size = 224
-    local_size: Size = 96
+    global_size: Shape = 224
+    local_size: Shape = 96
     local_crops: int = Field(default=8, ge=0, le=256)
     global_scale: PositiveRange = (0.32, 1.0)  # A scale is a share of the image's area.
     local_scale: PositiveRange = (0.05, 0.32)
-    ratio: PositiveRange = (3 / 4, 4 / 3)
-    flip_probability: Share = 0.5
+    jitter_probability: Share = 0.8
+    grey_probability: Share = 0.2
     # The three values are for the first global crop, the second global crop and the local crops.
     blur_probabilities: tuple[Share, Share, Share] = (1.0, 0.1, 0.5)
-    blur_sigma: PositiveRange = (0.1, 2.0)
     solarize_probabilities: tuple[Share, Share, Share] = (0.0, 0.2, 0.0)
 
-    def view_groups(self) -> list[tuple[int, int]]:
-        return [(2, self.global_size), (self.local_crops, self.local_size)]
+    def views(self) -> Sequence[View]:
+        blur, solarize = self.blur_probabilities, self.solarize_probabilities
+        for_local_crops = self._operations(self.local_scale, blur[2], solarize[2])
+        return [
+            View(size=self.global_size, count=2, ops=self._operations(self.global_scale, blur[:2], solarize[:2])),
+            View(size=self.local_size, count=self.local_crops, ops=for_local_crops),
+        ]
+
+    @property
+    def largest_size(self) -> int:
+        """The global crops count as the largest, whatever the size of the others."""
+        return max(sides_of(self.global_size))
 
     def resized(self, size: int, multiple: int) -> Self:
-        local_size = max(round(self.local_size * size / self.global_size / multiple), 1) * multiple
-        return self.model_copy(update={"global_size": size, "local_size": local_size})
-
-    def views(self) -> NDArray[np.void]:
-        views = super().views()
-        views["scale"][:2] = self.global_scale
-        views["scale"][2:] = self.local_scale
-        views["sigma"] = self.blur_sigma
-        views["blur_probability"] = np.repeat(self.blur_probabilities, [1, 1, self.local_crops])
-        views["solarize_probability"] = np.repeat(self.solarize_probabilities, [1, 1, self.local_crops])
-        return views
+        sizes = {name: self._scaled(getattr(self, name), size, multiple) for name in ("global_size", "local_size")}
+        return self.model_copy(update=sizes)
 
 
-class Supervised(Recipe):
-    """A random resized crop and a horizontal flip."""
+class Supervised(Augmentation):
+    """One crop of each image: by default a random resized crop and a horizontal flip."""
 
-    size: Size = 224
+    size: Shape = 224
     scale: PositiveRange = (0.08, 1.0)
-    ratio: PositiveRange = (3 / 4, 4 / 3)
-    flip_probability: Share = 0.5
+    blur_probability: Share = 0.0
+    solarize_probability: Share = 0.0
+    unwraps_one_crop: ClassVar = True
 
-    def view_groups(self) -> list[tuple[int, int]]:
-        return [(1, self.size)]
+    def views(self) -> Sequence[View]:
+        return [
+            View(size=self.size, ops=self._operations(self.scale, self.blur_probability, self.solarize_probability))
+        ]
+
+    def resized(self, size: int, multiple: int) -> Self:
+        return self.model_copy(update={"size": self._scaled(self.size, size, multiple)})
 
 
 class CenterCrop(Recipe):
-    """The evaluation view: the short side to `resize`, by default 256/224 of `size`, then the central square."""
+    """The evaluation view: the short side to `resize`, by default 256/224 of `size`, then the centre."""
 
-    size: Size = 224
-    resize: int | None = Field(default=None, le=16_384)
+    size: Shape = 224
+    resize: int | None = Field(default=None, ge=1, le=16_384)
+    unwraps_one_crop: ClassVar = True
 
-    @model_validator(mode="after")
-    def _crop_fits(self) -> Self:
-        if self.resize is not None and self.resize < self.size:
-            raise ValueError(f"resize ({self.resize}) must be at least size ({self.size})")
-        return self
-
-    def view_groups(self) -> list[tuple[int, int]]:
-        return [(1, self.size)]
-
-    def views(self) -> NDArray[np.void]:
-        views = super().views()
-        views["short_side"] = self.short_side
-        return views
+    def views(self) -> Sequence[View]:
+        return [View(size=self.size, ops=[cropping.CenterCrop(resize=self.resize)])]
 
     @property
     def short_side(self) -> int:
-        return self.resize or round(self.size * 256 / 224)
+        return cropping.CenterCrop(resize=self.resize).short_side(*sides_of(self.size))
 
     def resized(self, size: int, multiple: int) -> Self:
-        return self.model_copy(update={"size": size, "resize": round(self.short_side * size / self.size)})
+        shape = self._scaled(self.size, size, multiple)
+        resize = round(self.short_side * min(sides_of(shape)) / min(sides_of(self.size)))
+        return self.model_copy(update={"size": shape, "resize": resize})
+
+
+NAMED: dict[str, type[Recipe]] = {"multicrop": MultiCrop, "supervised": Supervised, "center": CenterCrop}

@@ -25,11 +25,27 @@ class Request(NamedTuple):
     epoch: int
     indices: NDArray[np.int64]
     window: tuple[int, int] | None = None  # The paged order sets this to (epoch, window number).
+    order: Order | None = None  # The samples stand in this order, from the position `start` on.
+    start: int = 0
 
     @classmethod
     def at(cls, order: Order, epoch: int, start: int, stop: int) -> "Request":
         window = (epoch, order.window(start)) if isinstance(order, PagedOrder) else None
-        return cls(epoch, order.samples(epoch, start, stop), window)
+        return cls(epoch, order.samples(epoch, start, stop), window, order, start)
+
+    def in_whole_pairs(self, count: int) -> tuple[NDArray[np.int64], slice]:
+        """The samples with their partners for mixing, and where among them the request's own lie.
+
+        Positions 0 and 1 of an epoch are partners, as are 2 and 3, and so on, however the batches are split. The last
+        of an odd number is its own partner.
+        """
+        own, before = len(self.indices), self.start % 2
+        if not own:
+            return self.indices, slice(0, 0)
+        indices, stop = self.indices, self.start + own
+        if self.order and (before or stop % 2):
+            indices = self.order.samples(self.epoch, self.start - before, min(stop + stop % 2, count))
+        return np.append(indices, indices[-1:]) if len(indices) % 2 else indices, slice(before, before + own)
 
 
 def advise(descriptor: int, offset: int, length: int, advice: str) -> None:
@@ -133,8 +149,6 @@ class ReadAhead(Requests):
         """Byte ranges in file order, joined where they nearly touch."""
         if not len(indices):
             return []
-        starts = self._images.slots["pointer"][indices].astype(np.int64)
-        stops = np.sort(starts + self._images.lengths[indices])
-        starts.sort()
+        starts, stops = map(np.sort, self._images.spans(indices))
         apart = starts[1:] > stops[:-1] + 4096
         return list(zip(starts[np.r_[True, apart]].tolist(), stops[np.r_[apart, True]].tolist(), strict=True))

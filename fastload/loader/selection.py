@@ -6,6 +6,7 @@ import importlib.util
 import logging
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +17,11 @@ from fastload.beton.layout import JPEG
 from fastload.errors import FastloadError, UsageError, missing_extra, require_choice
 from fastload.hardware.compilers import missing_for_triton
 from fastload.hardware.torch_build import usable_gpus
+from fastload.loader.columns import Column
 from fastload.loader.decoders import DecoderOptions, tuning
-from fastload.loader.engine import Engine, NativeEngine, normalisation
-from fastload.loader.image_set import ImageSet
-from fastload.loader.plan import draw_plan
-from fastload.loader.recipes import Recipe
+from fastload.loader.engine import Engine, NativeEngine
+from fastload.loader.layers import Layer, PictureLayer
+from fastload.loader.planner import Planner
 from fastload.loader.staged import CHUNK_BYTES, CONVEYORS, StagedEngine
 
 DECODERS = ("auto", "dali", "nvimgcodec", "cpu")  # After "auto", these are in order of preference.
@@ -69,11 +70,10 @@ def require_installed(decoder: str) -> None:
 
 
 def select_engine(
-    images: ImageSet,
-    recipe: Recipe,
+    layers: Sequence[Layer],
+    planner: Planner,
     device: str | int | torch.device,
     decoder: str,
-    dtype: torch.dtype,
     cores: float,
     fixed_workers: int | None,
 ) -> Selection:
@@ -83,17 +83,15 @@ def select_engine(
     # With TRITON_INTERPRET=1 and this setting, the whole GPU path runs on a CPU.
     on_gpu = device.type == "cuda" or os.environ.get("FASTLOAD_RENDERER") == "triton"
     if not on_gpu and decoder in ("auto", "cpu"):
-        return Selection(NativeEngine(images, recipe, dtype), device)
+        return Selection(NativeEngine(layers), device)
     rejected = []
-    fallback = functools.partial(_rendered_by_workers, images, recipe, dtype, device)
+    fallback = functools.partial(_rendered_by_workers, layers, device)
     if decoder == "auto" and device in _without_triton:
         return fallback()
     for name in filter(is_installed, DECODERS[1:]) if decoder == "auto" else [decoder]:
         try:
-            selection = _build(
-                images, recipe, device, name, on_gpu, dtype, fixed_workers or max(round(cores), 1), not fixed_workers
-            )
-            _prove(selection, images, recipe, dtype)
+            selection = _build(layers, device, name, on_gpu, fixed_workers or max(round(cores), 1), not fixed_workers)
+            _prove(selection, layers, planner)
             break
         except Exception as error:  # Drivers, compilers and three libraries each raise errors of their own.
             if device.type == "cuda" and (missing := missing_for_triton()):
@@ -120,8 +118,8 @@ def select_engine(
     return selection
 
 
-def _rendered_by_workers(images: ImageSet, recipe: Recipe, dtype: torch.dtype, device: torch.device) -> Selection:
-    return Selection(StagedEngine(NativeEngine(images, recipe, dtype), device, None, False), device)
+def _rendered_by_workers(layers: Sequence[Layer], device: torch.device) -> Selection:
+    return Selection(StagedEngine(NativeEngine(layers), device, None, False), device)
 
 
 @functools.cache
@@ -147,12 +145,10 @@ def _resolve_device(given: str | int | torch.device) -> torch.device:
 
 
 def _build(
-    images: ImageSet,
-    recipe: Recipe,
+    layers: Sequence[Layer],
     device: torch.device,
     name: str,
     use_triton: bool,
-    dtype: torch.dtype,
     threads: int,
     tune_threads: bool,
 ) -> Selection:
@@ -160,7 +156,7 @@ def _build(
     if name != "cpu":
         kind = importlib.import_module(f"fastload.loader.decoders.{name}").Decoder
         options = DecoderOptions(math.ceil(threads / CONVEYORS))
-        if use_triton and (jpegs := _tuning_sample(images)):
+        if use_triton and (jpegs := _tuning_sample(layers[0].column)):
             key = name, device, options, tune_threads
             if key not in _tuned:
                 rate_of = functools.partial(tuning.decoding_rate, kind, device, jpegs)
@@ -171,19 +167,21 @@ def _build(
             "decoder_threads": CONVEYORS * options.threads,
             "hw_decoder_load": options.hardware_load if use_triton else None,
         }
-    engine = StagedEngine(NativeEngine(images, recipe, dtype), device, make_decoder, use_triton)
+    engine = StagedEngine(NativeEngine(layers), device, make_decoder, use_triton)
     return Selection(engine, device, name, "triton" if use_triton else "numba", details)
 
 
-def _tuning_sample(images: ImageSet) -> list[Any]:
+def _tuning_sample(images: Column) -> list[Any]:
     slots = images.slots[:128]
     fitting = np.cumsum(3 * slots["width"].astype(np.int64) * slots["height"]) <= CHUNK_BYTES
     indices = np.flatnonzero(fitting & (slots["mode"] == JPEG))
-    return [images.beton.image_bytes(images.image_field, int(index)).copy() for index in indices]
+    return [images.beton.stored_bytes(images.field, int(index)).copy() for index in indices]
 
 
-def _prove(selection: Selection, images: ImageSet, recipe: Recipe, dtype: torch.dtype) -> None:
+def _prove(selection: Selection, layers: Sequence[Layer], planner: Planner) -> None:
     """Renders a few real samples both ways. Damaged ones are left out: the loop reports them when it meets them."""
+    layer, images = layers[0], layers[0].column
+    assert isinstance(layer, PictureLayer)
     indices = np.arange(min(len(images), 4))
     sizes = images.slots["width"][indices], images.slots["height"][indices]
 
@@ -191,22 +189,22 @@ def _prove(selection: Selection, images: ImageSet, recipe: Recipe, dtype: torch.
         engine.set_workers(1)
         try:
             samples = images.samples(indices)
-            crops, _ = engine.submit(samples, plan[indices])()
+            crops, _ = engine.submit(layer, samples, plan[indices])()
             return torch.cat(
                 [group.to(selection.device).float().movedim(0, 2).flatten(2) for group in crops], 2
             ), samples
         finally:
             engine.stop()
 
-    plan = draw_plan(recipe.views(), 0, 0, indices, *sizes)
-    expected, samples = render(NativeEngine(images, recipe, dtype), indices)
+    plan = planner.draw(0, indices, *sizes)
+    expected, samples = render(NativeEngine(layers[:1]), indices)
     sound = np.flatnonzero(samples["status"] == 0)
     if not len(sound):
         return
     found, samples = render(selection.engine, sound)
     if 0 < np.count_nonzero(samples["mode"] == JPEG) == selection.stats()["decoder_fallbacks"]:
         raise FastloadError("it refused every image")
-    level = torch.ones(3) if dtype == torch.uint8 else torch.from_numpy(normalisation(recipe)[0])
+    level = torch.from_numpy(layer.scale)
     error = float(((found - expected[sound]).abs() / level.to(found.device)[:, None]).mean())
     if not error <= _TOLERANCE:
         raise FastloadError(f"its crops differ from the CPU's by {error:.1f} grey levels")

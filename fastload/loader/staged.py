@@ -6,7 +6,7 @@ step runs. Only conveyors ever wait for the device; the consumer's stream waits 
 
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from fastload.beton.layout import JPEG
 from fastload.loader.decoders import MOST_IMAGES, Decoder
 from fastload.loader.engine import NativeEngine, Pending, Work
+from fastload.loader.layers import Layer, PictureLayer
 from fastload.loader.native import worker
 from fastload.transfer import upload
 
@@ -39,7 +40,7 @@ class StagedEngine:
         # The conveyors are kept here, so that their decoders and streams outlive a loop.
         self._conveyors = [_Conveyor(self) for _ in range(CONVEYORS)]
         self._threads: list[ThreadPoolExecutor] = []
-        self._submitted = 0
+        self._submitted: Counter[Layer] = Counter()
         # This counts the JPEGs that the workers decoded because the decoder refused them or their chunk.
         self.fallbacks = 0
         # The lock also guards kernel launches, because Triton compiles on first use, which is not thread-safe.
@@ -49,10 +50,10 @@ class StagedEngine:
         self.native.set_workers(count)
         self._threads = self._threads or [ThreadPoolExecutor(1, "fastload-conveyor") for _ in self._conveyors]
 
-    def submit(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:
-        turn = self._submitted % CONVEYORS
-        self._submitted += 1
-        future = self._threads[turn].submit(self._conveyors[turn].make_batch, samples, plan)
+    def submit(self, layer: Layer, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:
+        turn = self._submitted[layer] % CONVEYORS
+        self._submitted[layer] += 1
+        future = self._threads[turn].submit(self._conveyors[turn].make_batch, layer, samples, plan)
 
         def result() -> tuple[list[torch.Tensor], Work]:
             crops, ready, work = future.result()
@@ -85,12 +86,17 @@ class _Conveyor:
         self._in_use: deque[tuple[Any, object]] = deque()
         self._work = Work()
 
-    def make_batch(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> tuple[list[torch.Tensor], Any, Work]:
+    def make_batch(
+        self, layer: Layer, samples: NDArray[np.void], plan: NDArray[np.void]
+    ) -> tuple[list[torch.Tensor], Any, Work]:
         self._work = Work()
         if self._stream:
             torch.cuda.set_device(self._device)
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            crops = (self._with_triton if self._engine.use_triton else self._with_numba)(samples, plan)
+            if not isinstance(layer, PictureLayer):
+                crops = self._render_in_workers(layer, samples, plan)
+            else:
+                crops = (self._with_triton if self._engine.use_triton else self._with_numba)(layer, samples, plan)
             return crops, self._event(), self._work
 
     def release(self, keep: int) -> None:
@@ -99,7 +105,7 @@ class _Conveyor:
                 event.synchronize()
             self._in_use.popleft()
 
-    def _with_numba(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> list[torch.Tensor]:
+    def _with_numba(self, layer: PictureLayer, samples: NDArray[np.void], plan: NDArray[np.void]) -> list[torch.Tensor]:
         parts = []
         for rows in list(_chunks(np.arange(len(samples)), _pixel_bytes(samples))) or [np.arange(0)]:
             chunk = samples[rows]
@@ -107,17 +113,19 @@ class _Conveyor:
             decoded = addresses != 0
             chunk["length"][decoded] = _pixel_bytes(chunk[decoded])
             chunk["pointer"][decoded], chunk["mode"][decoded] = addresses[decoded], worker.IN_MEMORY
-            parts.append(self._render_in_workers(chunk, plan[rows]))
+            parts.append(self._render_in_workers(layer, chunk, plan[rows]))
             samples["status"][rows] = chunk["status"]
             del memory
         return [torch.cat(group, 1) if len(group) > 1 else group[0] for group in zip(*parts, strict=True)]
 
-    def _with_triton(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> list[torch.Tensor]:
+    def _with_triton(
+        self, layer: PictureLayer, samples: NDArray[np.void], plan: NDArray[np.void]
+    ) -> list[torch.Tensor]:
         from fastload.loader.gpu.canvas import Canvas
 
-        canvas = Canvas(plan, self._native.recipe, self._native.dtype, self._device)
+        canvas = Canvas(layer, plan, self._device)
         if self._engine.make_decoder is None:
-            self._native.choose_shrink(samples, plan)
+            layer.choose_shrink(samples, plan)
         sizes = _pixel_bytes(samples)
         for rows in _chunks(np.flatnonzero(sizes <= CHUNK_BYTES), sizes):
             self.release(keep=1)
@@ -135,7 +143,7 @@ class _Conveyor:
         crops: list[torch.Tensor] = self._launch(canvas.finish)
         if len(rows := np.flatnonzero(sizes > CHUNK_BYTES)):
             huge, places = samples[rows], upload(torch.from_numpy(rows), self._device)
-            for group, rendered in zip(crops, self._render_in_workers(huge, plan[rows]), strict=True):
+            for group, rendered in zip(crops, self._render_in_workers(layer, huge, plan[rows]), strict=True):
                 group.index_copy_(1, places, rendered)
             samples["status"][rows] = huge["status"]
         return crops
@@ -172,8 +180,8 @@ class _Conveyor:
         pixels = pinned.to(self._device, non_blocking=True)
         return pixels.data_ptr() + starts, pixels
 
-    def _render_in_workers(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> list[torch.Tensor]:
-        crops, work = self._native.submit(samples, plan)()
+    def _render_in_workers(self, layer: Layer, samples: NDArray[np.void], plan: NDArray[np.void]) -> list[torch.Tensor]:
+        crops, work = self._native.submit(layer, samples, plan)()
         self._count(work)
         return [upload(group, self._device) for group in crops]
 

@@ -20,21 +20,23 @@ def vectors(backbone: nn.Module, images: Tensor) -> Tensor:
 
 
 def vectors_and_map(backbone: nn.Module, images: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Of square images, also the features at each place, as (images, rows, columns, width), if the model has them."""
+    """Also the features at each place, as (images, rows, columns, width), if the model has them."""
     model: Any = backbone
     if isinstance(backbone, ViT):
         [tokens] = backbone.last_layers(images)
-        return tokens[:, 0], _as_grid(tokens[:, 1 + backbone.settings.registers :])
+        return tokens[:, 0], _as_grid(tokens[:, 1 + backbone.settings.registers :], images)
     features = model.forward_features(images)
     pooled = model.forward_head(features, pre_logits=True)
     if not isinstance(features, Tensor):
         return pooled, None
     if features.ndim == 3:
-        return pooled, _as_grid(features[:, getattr(model, "num_prefix_tokens", 0) :])
+        return pooled, _as_grid(features[:, getattr(model, "num_prefix_tokens", 0) :], images)
     has_channels_last = features.shape[1] != model.num_features or getattr(model, "output_fmt", "") == "NHWC"
     return pooled, features if has_channels_last else features.permute(0, 2, 3, 1)
 
 
-def _as_grid(patches: Tensor) -> Tensor | None:
-    side = math.isqrt(patches.shape[1])
-    return patches.unflatten(1, (side, side)) if side * side == patches.shape[1] else None
+def _as_grid(patches: Tensor, images: Tensor) -> Tensor | None:
+    """The grid has the images' proportion."""
+    rows = max(round(math.sqrt(patches.shape[1] * images.shape[-2] / images.shape[-1])), 1)
+    columns = round(rows * images.shape[-1] / images.shape[-2])
+    return patches.unflatten(1, (rows, columns)) if rows * columns == patches.shape[1] else None

@@ -21,7 +21,9 @@ def describe(backbone: nn.Module, role: str, prefix: str, view: CenterCrop) -> d
     common = {"role": role, "prefix": prefix, "view": view.model_dump(mode="json")}
     if isinstance(backbone, ViT):
         return common | {"vit": backbone.settings.model_dump(mode="json")}
-    if timm_models.is_timm_model(backbone) and (architecture := timm_models.architecture_of(backbone, view.size)):
+    if timm_models.is_timm_model(backbone) and (
+        architecture := timm_models.architecture_of(backbone, view.largest_size)
+    ):
         return common | {"timm": architecture._asdict()}
     return None
 
@@ -41,9 +43,9 @@ def read(checkpoint: Checkpoint, student: bool = False) -> AnyWeights:
     view = CenterCrop(**description["view"])
     weights: AnyWeights
     if "vit" in description:
-        weights = ViTWeights(ViTSettings(**description["vit"]), lora.merged(tensors), view.size)
+        weights = ViTWeights(ViTSettings(**description["vit"]), lora.merged(tensors), view.largest_size)
     else:
-        weights = TimmWeights(TimmArchitecture(**description["timm"]), tensors, view.size)
+        weights = TimmWeights(TimmArchitecture(**description["timm"]), tensors, view.largest_size)
     heads = {name: tensor for name, tensor in everything.items() if not name.startswith(prefix)}
     return replace(
         weights, resize=view.resize, mean=view.mean, std=view.std, run_settings=settings, head_tensors=heads, role=role

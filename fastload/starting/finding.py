@@ -8,6 +8,7 @@ from fastload.errors import UsageError, suggestion
 from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.distill.method import Distill
 from fastload.training.method import Method
+from fastload.training.settings import RunSettings
 
 BUILT_IN: dict[str, type[Method]] = {"dinov2": Dinov2, "distill": Distill}
 
@@ -29,7 +30,7 @@ def given_method(method: object) -> Method:
             raise UsageError(f"The method cannot be made without arguments ({error}). Give them defaults.") from None
     if not isinstance(method, Method):
         raise UsageError(f"--method must be a subclass of fastload.Method, and {method!r} is not.")
-    if not (isinstance(method.Settings, type) and issubclass(method.Settings, Method.Settings)):
+    if not (isinstance(method.Settings, type) and issubclass(method.Settings, RunSettings)):
         raise UsageError(f"Write {type(method).__name__}'s settings as `class Settings(fastload.Method.Settings):`.")
     return method
 

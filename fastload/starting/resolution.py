@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fastload.beton.reader import Beton
 from fastload.cluster.launcher import Launch
 from fastload.errors import FastloadError, UsageError
+from fastload.loader.recipes import Recipe
 from fastload.runs import checkpoints, data_files
 from fastload.starting import finding
 from fastload.training import config_files
@@ -14,7 +15,7 @@ from fastload.training.config_files import Wishes
 from fastload.training.method import Method
 from fastload.training.resuming import require_same_method
 from fastload.training.samples import Source, open_source
-from fastload.training.settings import RunSettings
+from fastload.training.settings import OwnMethodSettings, RunSettings
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,29 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
         raise FastloadError(*launch.gpu_problem.splitlines(), instead)
     beton = source if isinstance(source, Beton) else None
     circumstances = saved, len(source), beton, launch.world_size, launch.use_gpus, launch.say
-    return Resolved(method, method.choose_settings(Wishes(config, preset, file, changes, *circumstances)), source, out)
+    wishes = Wishes(config, preset, file, changes, *circumstances)
+    settings = method.choose_settings(wishes)
+    _require_crops_to_count(method, settings, wishes)
+    return Resolved(method, settings, source, out)
+
+
+def _require_crops_to_count(method: Method, settings: RunSettings, wishes: Wishes) -> None:
+    """A method with a recipe or a data set of its own may pay no heed to the `crops` settings."""
+    if not (isinstance(settings, OwnMethodSettings) and "crops" in wishes.file | wishes.changes):
+        return
+    file, changes = (
+        {key: value for key, value in layer.items() if key != "crops"} for layer in (wishes.file, wishes.changes)
+    )
+    without = settings.changed(
+        {"crops": getattr(method.choose_settings(wishes._replace(file=file, changes=changes)), "crops", None)}
+    )
+    if without == settings or not isinstance(settings.crops, Recipe):
+        return
+    if wishes.beton is None or method.bound(settings, 1).recipe() == method.bound(without, 1).recipe():
+        raise UsageError(
+            f"{type(method).__name__} does not use the `crops` settings. Leave them out, or let its `recipe` method "
+            "build on self.settings.crops."
+        )
 
 
 def _find_method(arguments: Arguments, in_settings: object) -> Method:

@@ -59,7 +59,7 @@ class Wishes(NamedTuple):
     @property
     def has_small_images(self) -> bool:
         structure = self.beton.structure if self.beton else None
-        field = next(iter(structure.image_lengths), None) if structure else None
+        field = next(iter(structure.image_fields), None) if structure else None
         return bool(structure and field and np.median(structure.rows[field]["width"][:1000]) <= 64)
 
     def fitting_batch(self, wanted: int) -> int:
@@ -143,8 +143,10 @@ def given_crop_size(values: dict[str, Any]) -> int | None:
 
 
 def _given(values: dict[str, Any], section: str, key: str) -> int | None:
-    """A positive whole number among values that have not been validated yet."""
+    """A positive whole number among values that have not been validated yet. Of a height and a width, the larger."""
     value = values[section].get(key) if isinstance(values.get(section), dict) else None
+    if isinstance(value, list | tuple) and all(isinstance(side, int) for side in value):
+        value = max(value, default=None)
     return value if isinstance(value, int) and value > 0 else None
 
 

@@ -33,7 +33,8 @@ class Evaluator:
         self._learner, self._topology, self._settings = learner, topology, learner.method.settings
         own = train if isinstance(train, ImageSet) else None
         opened = [
-            own if own and file == own.beton.path else images_of(Beton(file), self._settings) for file in files or ()
+            own if own and file == own.beton.path and not own.fields else images_of(Beton(file), self._settings)
+            for file in files or ()
         ]
         self._bank = opened[0] if opened else None
         self._queries = opened[1] if opened else own

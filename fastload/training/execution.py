@@ -86,8 +86,8 @@ def _steps_and_recipes(method: Method) -> dict[range, Recipe]:
     name = type(method).__name__
     if not isinstance(method.recipe(), Recipe):
         raise FastloadError(
-            f"{name}.recipe must return one of fastload's recipes, such as Supervised. For a transform of your own, "
-            "write `dataset`, or change the batch in `loss`."
+            f"{name}.recipe must return one of fastload's recipes, such as Supervised. A transform of your own "
+            "can be an operation of a View."
         )
     if not isinstance(given := method.recipes(), dict) or 0 not in given:
         raise FastloadError(f"{name}.recipes replaces Method.recipes, so it must give recipes by step, from step 0.")

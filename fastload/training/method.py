@@ -13,7 +13,7 @@ from fastload.errors import FastloadError
 from fastload.loader.recipes import CenterCrop, Recipe, Supervised
 from fastload.training import config_files, modules, schedule
 from fastload.training.config_files import Wishes
-from fastload.training.settings import Execution, RunSettings
+from fastload.training.settings import Execution, OwnMethodSettings, RunSettings
 
 
 class MicroStep(NamedTuple):
@@ -51,7 +51,7 @@ class Method:
 
     Group: TypeAlias = Group
     Cost: TypeAlias = Cost
-    Settings: ClassVar[type[RunSettings]] = RunSettings  # A subclass of it adds settings of the method's own.
+    Settings: ClassVar[type[RunSettings]] = OwnMethodSettings  # A subclass of it adds further settings.
     defaults: ClassVar[Mapping[str, Any]] = {}  # These replace the settings' defaults, by dotted key.
     keeps_average = False  # If true, `averaged` follows `model` with the schedule's "momentum".
     after_step_changes_weights = True  # If false, the trainer saves the work of looking for such changes.
@@ -99,8 +99,9 @@ class Method:
     # ---- The data
 
     def recipe(self) -> Recipe:
-        """What the loader makes of each image."""
-        return Supervised()
+        """What the loader makes of each image. By default it is what the `crops` settings say."""
+        crops = getattr(self.settings, "crops", None)
+        return crops if isinstance(crops, Recipe) else Supervised()
 
     def recipes(self) -> dict[int, Recipe]:
         """The recipe from each of these steps on, starting with step 0."""

@@ -1,15 +1,20 @@
 """What a run trains on: the images of a beton, or a method's own data set."""
 
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastload.beton.reader import Beton
 from fastload.errors import FastloadError, UsageError
 from fastload.loader.batch import Batch
 from fastload.loader.image_set import ImageSet
-from fastload.loader.recipes import MultiCrop, Recipe
+from fastload.loader.pipeline import Pipeline
+from fastload.loader.recipes import Recipe
+from fastload.loader.requests import Request
 from fastload.runs import data_files
 from fastload.training.indexed_data import IndexedData, on_device
 from fastload.training.method import Method
@@ -31,17 +36,21 @@ def open_source(method: Method, path: Path | None) -> Source:
 
 def samples_of(source: Source, settings: RunSettings) -> Samples:
     if isinstance(source, Beton):
-        return images_of(source, settings)
+        return images_of(source, settings, settings.data.fields)
+    if settings.data.fields:
+        raise UsageError("data.fields names fields of a beton, and this method has a data set of its own.")
     if settings.size_schedule:
         raise UsageError("size_schedule resizes the crops of betons, and this method has a data set of its own.")
     source.seed = settings.seed
     return source
 
 
-def images_of(beton: Beton, settings: RunSettings) -> ImageSet:
-    """The field settings are for FFCV's files. Ours, such as --eval-data beside them, have their own names."""
-    data = settings.data
-    return ImageSet(beton) if beton.structure.catalog else ImageSet(beton, data.image_field, data.label_field)
+def images_of(beton: Beton, settings: RunSettings, fields: Sequence[str] = ()) -> ImageSet:
+    """Our own files, such as --eval-data beside one of FFCV's, keep their own names where they lack the given ones."""
+    names = [settings.data.image_field, settings.data.label_field]
+    if beton.structure.catalog:
+        names = [name if name in beton.structure.fields else None for name in names]
+    return ImageSet(beton, names[0], names[1], fields)
 
 
 def noun_for(samples: Samples) -> str:
@@ -52,7 +61,13 @@ def example_batch(samples: Samples, recipe: Recipe, count: int, device: torch.de
     """A batch like the loader's, for measuring and checking."""
     if isinstance(samples, IndexedData):
         return on_device(samples.example(count), device)
-    return random_images(recipe, count, device, dtype)
+    batch = random_images(recipe, count, device, dtype)
+    if recipe.mixing or samples.fields or samples.has_other_labels:  # Only the loader knows the shapes of those.
+        pipeline = Pipeline(samples, recipe, batch_size=count, num_workers=1, device=device, dtype=dtype)
+        with closing(pipeline.batches(iter([Request(0, np.arange(count) % len(samples))]))) as batches:
+            real = next(batches)
+        batch.labels, batch.fields = real.labels, real.fields
+    return batch
 
 
 def random_images(recipe: Recipe, count: int, device: torch.device, dtype: torch.dtype) -> Batch:
@@ -60,8 +75,8 @@ def random_images(recipe: Recipe, count: int, device: torch.device, dtype: torch
     generator = torch.Generator(device).manual_seed(0)
     colours = torch.randn(count, 3, 1, 1, generator=generator, device=device)
     groups = [
-        torch.randn(views, count, 3, size, size, generator=generator, device=device).add_(colours).to(dtype)
-        for views, size in recipe.view_groups()
+        torch.randn(crops, count, 3, height, width, generator=generator, device=device).add_(colours).to(dtype)
+        for crops, height, width in (view.group for view in recipe.views())
     ]
-    images = tuple(groups) if isinstance(recipe, MultiCrop) else groups[0][0]
+    images = groups[0][0] if recipe.gives_one_tensor else tuple(groups)
     return Batch(images, torch.zeros(count, dtype=torch.int64, device=device), torch.arange(count))

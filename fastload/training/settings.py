@@ -14,7 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from fastload.loader.recipes import Size
+from fastload.loader.recipes import Supervised
+from fastload.loader.views import Size
 from fastload.settings import Settings
 from fastload.training.schedule import OptimSettings
 
@@ -28,6 +29,7 @@ class DataSettings(Settings):
     decoder: Literal["auto", "cpu", "dali", "nvimgcodec"] = "auto"
     image_field: str | None = None
     label_field: str | None = None
+    fields: tuple[str, ...] = ()  # These further fields reach the method as `batch.fields`.
 
 
 class ComputeSettings(Settings):
@@ -131,3 +133,9 @@ class RunSettings(Settings):
             new = getattr(settings, name).model_copy(update={inner: value}) if inner else value
             settings = settings.model_copy(update={name: new})
         return settings
+
+
+class OwnMethodSettings(RunSettings):
+    """A user's method starts from these."""
+
+    crops: Supervised = Field(default_factory=Supervised)

@@ -38,7 +38,7 @@ def flipped(path, offsets, seed=0):
 def test_verify_finds_any_flipped_byte_and_names_the_sample(small):
     beton = Beton(small)
     assert list(find_damage(beton, int)) == []
-    starts, lengths = beton.structure.rows["image"]["pointer"].tolist(), beton.structure.image_lengths["image"].tolist()
+    starts, lengths = beton.structure.rows["image"]["pointer"].tolist(), beton.structure.lengths["image"].tolist()
     for offset in flipped(small, range(small.stat().st_size)):
         try:
             problems = list(find_damage(Beton(small), int))
@@ -62,7 +62,7 @@ def survives(path):
 
 def test_a_flipped_bit_in_any_row_or_image_is_an_error(small):
     parsed = Beton(small).structure
-    spans = zip(parsed.rows["image"]["pointer"].tolist(), parsed.image_lengths["image"].tolist(), strict=True)
+    spans = zip(parsed.rows["image"]["pointer"].tolist(), parsed.lengths["image"].tolist(), strict=True)
     offsets = [*range(2106, 2178), *(at for start, length in spans for at in range(start, start + length, 5))]
     for _ in flipped(small, offsets):
         for read in (lambda: Loader(small, recipe=RECIPE, batch_size=3, num_workers=1), lambda: Beton(small)):

@@ -23,7 +23,7 @@ def test_reads_ffcv_images(ffcv_files, name):
         source = np.stack([150 + 100 * x // sample["width"], 40 + 100 * y // sample["height"], 0 * x + 5 * index], -1)
         assert beton[index]["label"] == sample["label"]
         assert mean_error(beton[index]["image"], source) <= facts.get("max_mean_abs_error_vs_source", 0)
-        assert hashlib.sha256(beton.image_bytes("image", index)).hexdigest() == sample["stored_sha256"]
+        assert hashlib.sha256(beton.stored_bytes("image", index)).hexdigest() == sample["stored_sha256"]
 
 
 def test_reads_every_ffcv_field_type(ffcv_files):

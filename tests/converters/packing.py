@@ -17,7 +17,7 @@ def contents(source, tmp_path, **options):
         beton = Beton(path)
         names = [*beton.classes, None]
         found[split] = {
-            JPEGS.index(beton.image_bytes("image", i).tobytes()): names[beton[i]["label"]] for i in range(len(beton))
+            JPEGS.index(beton.stored_bytes("image", i).tobytes()): names[beton[i]["label"]] for i in range(len(beton))
         }
     return found
 

@@ -23,7 +23,7 @@ def test_class_folders_match_imagefolder_and_are_copied_and_shuffled(tmp_path):
     beton, oracle = Beton(convert(root, out=tmp_path / "out")["train"]), ImageFolder(root)
     assert beton.classes == oracle.classes
     assert labels(beton.path) == {os.path.relpath(path, root): label for path, label in oracle.samples}
-    assert all(beton.image_bytes("image", i).tobytes() == (root / beton.source(i)).read_bytes() for i in range(40))
+    assert all(beton.stored_bytes("image", i).tobytes() == (root / beton.source(i)).read_bytes() for i in range(40))
     assert sum(beton[i]["label"] == beton[i + 1]["label"] for i in range(39)) < 16
 
 

@@ -17,7 +17,7 @@ def stored(tmp_path, content, **options):
     (tmp_path / "in").mkdir(exist_ok=True)
     (tmp_path / "in/image.dat").write_bytes(content)
     beton = Beton(convert(tmp_path / "in", out=tmp_path / "out", on_error="fail", overwrite=True, **options)["train"])
-    return beton[0]["image"], beton.image_bytes("image", 0).tobytes() == content
+    return beton[0]["image"], beton.stored_bytes("image", 0).tobytes() == content
 
 
 def png(width, height, depth, colour_type, rows, *extra):

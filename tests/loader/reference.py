@@ -1,4 +1,4 @@
-"""The plan, carried out plainly by torchvision on Pillow images."""
+"""The plan, carried out plainly on Pillow images by torchvision, timm and scikit-image."""
 
 import numpy as np
 import torch
@@ -6,38 +6,61 @@ import torchvision.transforms.functional as F
 from PIL import Image
 
 from fastload.loader import plan as plans
+from fastload.loader.planner import Planner
 from tests.loader.views import crops_of
 
 
+def cut_out(image, crop, interpolation=F.InterpolationMode.BICUBIC, scale=1):
+    c = {name: round(crop[name].item() * scale) for name in plans.GEOMETRY.names}
+    box = c["top"], c["left"], c["bottom"] - c["top"], c["right"] - c["left"]
+    image = F.resized_crop(image, *box, [c["resized_height"], c["resized_width"]], interpolation)
+    image = F.crop(image, c["offset_y"], c["offset_x"], c["height"], c["width"])
+    image = F.hflip(image) if crop["flip_x"] else image
+    image = F.vflip(image) if crop["flip_y"] else image
+    return image.transpose(Image.Transpose.TRANSPOSE) if crop["transpose"] else image
+
+
+def change(image, kind, values):
+    amount = values[0] if values else None
+    if kind == plans.HUE:
+        return F.adjust_hue(image, (amount + 0.1 * np.sign(amount)) / 255)
+    if kind == plans.WARP:
+        fill = tuple(int(values[6]).to_bytes(3, "little"))
+        return image.transform(image.size, Image.AFFINE, values[:6], Image.BICUBIC, fillcolor=fill)
+    if kind == plans.STAINS:
+        from skimage.color import hed2rgb, rgb2hed
+
+        changed = hed2rgb(rgb2hed(np.asarray(image)) * values[3:6] + values[:3])
+        return Image.fromarray(np.rint(255 * changed).astype(np.uint8))
+    if kind == plans.SOLARIZE_ADD:
+        from timm.data.auto_augment import solarize_add
+
+        return solarize_add(image, int(amount))
+    return {
+        plans.NOTHING: lambda: image,
+        plans.BRIGHTNESS: lambda: F.adjust_brightness(image, amount),
+        plans.CONTRAST: lambda: F.adjust_contrast(image, amount),
+        plans.SATURATION: lambda: F.adjust_saturation(image, amount) if amount else F.rgb_to_grayscale(image, 3),
+        plans.SHARPNESS: lambda: F.adjust_sharpness(image, amount),
+        plans.BLUR: lambda: F.gaussian_blur(image, 9, amount),
+        plans.SOLARIZE: lambda: F.solarize(image, amount),
+        plans.POSTERIZE: lambda: F.posterize(image, int(amount)) if amount else Image.new("RGB", image.size),
+        plans.AUTOCONTRAST: lambda: F.autocontrast(image),
+        plans.EQUALIZE: lambda: F.equalize(image),
+    }[kind]()
+
+
 def render(image, crop):
-    """(3, size, size) uint8."""
-    c = {name: crop[name].tolist() for name in crop.dtype.names}
-    box, resized = (c["top"], c["left"], c["height"], c["width"]), [c["resized_height"], c["resized_width"]]
-    image = F.resized_crop(image, *box, resized, F.InterpolationMode.BICUBIC)
-    image = F.crop(image, c["offset_y"], c["offset_x"], c["size"], c["size"])
-    if c["flip"]:
-        image = F.hflip(image)
-    for operation in c["jitter"]:
-        if operation == plans.BRIGHTNESS:
-            image = F.adjust_brightness(image, c["brightness"])
-        elif operation == plans.CONTRAST:
-            image = F.adjust_contrast(image, c["contrast"])
-        elif operation == plans.SATURATION:
-            image = F.adjust_saturation(image, c["saturation"])
-        elif operation == plans.HUE:
-            image = F.adjust_hue(image, (c["hue_shift"] + 0.1 * np.sign(c["hue_shift"])) / 255)
-    if c["grey"]:
-        image = F.rgb_to_grayscale(image, 3)
-    if c["sigma"]:
-        image = F.gaussian_blur(image, 9, c["sigma"])
-    if c["solarize"]:
-        image = F.solarize(image, 128)
+    """(3, height, width) uint8."""
+    image = cut_out(image, crop)
+    for step in crop["steps"]:
+        image = change(image, step["kind"], step["values"].tolist())
     return F.pil_to_tensor(image)
 
 
 def plan_of(beton, recipe, indices, seed=0, epoch=0):
     slots = beton.structure.rows["image"][np.asarray(indices)]
-    return plans.draw_plan(recipe.views(), seed, epoch, np.asarray(indices), slots["width"], slots["height"])
+    return Planner(recipe.views(), recipe.mean, seed).draw(epoch, np.asarray(indices), slots["width"], slots["height"])
 
 
 def errors(loader, seed=0):

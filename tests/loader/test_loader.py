@@ -4,15 +4,19 @@ import os
 import select
 import struct
 import threading
+import time
 
 import numpy as np
 import pytest
 import torch
 
 from fastload import Beton, CenterCrop, FastloadError, Loader, MultiCrop, Supervised
-from fastload.loader.engine import NativeEngine
+from fastload.loader.engine import NativeEngine, Work
 from fastload.loader.image_set import ImageSet
-from fastload.loader.native import jpeg
+from fastload.loader.layers import layers_of
+from fastload.loader.native.jpeg import library
+from fastload.loader.pipeline import Pipeline
+from fastload.loader.planner import Planner
 from tests.loader.reference import plan_of
 from tests.loader.views import crops_of
 from tests.pictures import encoded, picture, write_beton
@@ -144,7 +148,7 @@ def test_a_damaged_sample_is_named(tmp_path):
 
 
 def test_a_dead_worker_is_noticed(photos, monkeypatch):
-    monkeypatch.setattr(jpeg, "open_decoder", lambda _: 1 / 0)
+    monkeypatch.setattr(library, "open_decoder", lambda _: 1 / 0)
     with pytest.raises(FastloadError, match="worker died: ZeroDivisionError"):
         list(small(photos))
 
@@ -184,13 +188,15 @@ def test_wrong_arguments_are_named(photos, options, message):
         small(photos, **options)
 
 
-@pytest.mark.skipif(not jpeg.turbojpeg(), reason="simplejpeg takes the GIL for each image")
+@pytest.mark.skipif(not library.turbojpeg(), reason="simplejpeg takes the GIL for each image")
 def test_workers_need_no_gil(photos):
-    engine = NativeEngine(images := ImageSet(Beton(photos)), SMALL, torch.uint8)
+    recipe = SMALL.model_copy(update={"randaugment": (4, 9), "stain_probability": 0.5, "erase_probability": 0.5})
+    images, planner = ImageSet(Beton(photos)), Planner(recipe.views(), recipe.mean, 0)
+    engine = NativeEngine(layers := layers_of(images, recipe, planner, torch.uint8))
     engine.set_workers(2)
     try:
         indices, pool = np.arange(53), engine._pool
-        work = images.samples(indices), plan_of(images.beton, SMALL, indices)
+        work = layers[0], images.samples(indices), plan_of(images.beton, recipe, indices)
         engine.submit(*work)()
         poll = ctypes.PyDLL(None).poll  # keeps the GIL while it waits
         pending = engine.submit(*work)
@@ -200,12 +206,24 @@ def test_workers_need_no_gil(photos):
         engine.stop()
 
 
+@pytest.mark.parametrize(
+    ("consumer_s", "wait_s", "warns"), [(2e-5, 0.05, False), (0.002, 3, False), (0.004, 0.05, True)]
+)
+def test_only_a_loop_that_works_is_told_of_a_slow_loader(photos, consumer_s, wait_s, warns):
+    told = []
+    pipeline = Pipeline(ImageSet(Beton(photos)), SMALL, batch_size=4, num_workers=1, on_advice=told.append)
+    busy_s = consumer_s + wait_s
+    for _ in range(100):
+        pipeline._account(4, Work(0, busy_s, 0, busy_s, busy_s), consumer_s, wait_s, busy_s)
+    assert len(told) == warns
+
+
 def test_a_loader_that_cannot_keep_up_says_so_once(photos, caplog, monkeypatch):
     monkeypatch.setattr("fastload.loader.pipeline._STARVED_FOR_S", 0)
     monkeypatch.setattr("fastload.loader.autotune._WINDOW_S", 0)
-    loader = Loader(photos, batch_size=4, num_workers=1)
-    for _ in range(3):
-        list(loader)
+    loader = Loader(photos, recipe=MultiCrop(global_size=1024, local_size=448), batch_size=4, num_workers=1)
+    for _ in loader:
+        time.sleep(0.002)
     stats = loader.stats()
     assert caplog.messages == [stats["advice"]]
     assert "cannot keep up" in stats["advice"]

@@ -11,7 +11,7 @@ from PIL import Image
 
 from fastload import Beton, CenterCrop, Loader, MultiCrop, Supervised
 from tests.loader.reference import errors
-from tests.loader.views import crops_of
+from tests.loader.views import crops_of, pixels
 from tests.pictures import encoded, picture, write_beton
 
 PLAIN = {
@@ -20,10 +20,6 @@ PLAIN = {
     "blur_probabilities": (0, 0, 0),
     "solarize_probabilities": (0, 0, 0),
 }
-
-
-def pixels(path, recipe, **options):
-    return Loader(path, recipe=recipe, **{"batch_size": 16, "drop_last": False, "dtype": torch.uint8, **options})
 
 
 @pytest.mark.parametrize("recipe", [Supervised(), Supervised(size=33), Supervised(size=7), CenterCrop(size=50)])
@@ -95,11 +91,13 @@ def test_decoding_only_a_crops_region_changes_no_pixel(photos, tmp_path):
 
 def test_portable_kernels_and_simplejpeg_give_the_same_bits(photos, tmp_path):
     """What a machine without AVX2 or TurboJPEG runs, as on Arm."""
+    recipe = MultiCrop(randaugment=(2, 9), rotate_probability=0.5, stain_probability=0.5, erase_probability=0.3)
+    torch.save(loader := Loader(photos, recipe=recipe, batch_size=53), tmp_path / "loader.pt")
     script = (
-        "import sys, torch, fastload; from fastload.loader.native.jpeg import turbojpeg; assert not turbojpeg();"
-        "torch.save(next(iter(fastload.Loader(sys.argv[1], batch_size=53))).images, sys.argv[2])"
+        "import torch; from fastload.loader.native.jpeg.library import turbojpeg; assert not turbojpeg();"
+        "torch.save(next(iter(torch.load('loader.pt', weights_only=False))).images, 'out.pt')"
     )
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "FASTLOAD_JPEG": "simplejpeg"}
-    subprocess.run([sys.executable, "-c", script, photos, tmp_path / "out.pt"], env=environment, check=True)
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, cwd=tmp_path)
     theirs = [view for group in torch.load(tmp_path / "out.pt") for view in group]
-    assert all(map(torch.equal, crops_of(next(iter(Loader(photos, batch_size=53)))), theirs))
+    assert all(map(torch.equal, crops_of(next(iter(loader))), theirs))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastload import CenterCrop, FastloadError, MultiCrop, Supervised
+from fastload import CenterCrop, FastloadError, MultiCrop, Supervised, View, Views, convert, ops
 from fastload.loader import selection, staged
 from tests.conftest import require
 from tests.loader.test_decoders import small
@@ -47,10 +47,50 @@ def on_triton(monkeypatch):
         MultiCrop(global_size=35, local_size=14, local_crops=5, solarize_probabilities=(0, 0.5, 0.3)),
         MultiCrop(global_size=6, local_crops=0),
         CenterCrop(size=33),
+        MultiCrop(
+            global_size=(20, 37),
+            local_size=(34, 9),
+            local_crops=2,
+            vertical_flip_probability=0.5,
+            rotate_probability=0.75,
+        ),
     ],
 )
 def test_kernels_agree_with_the_numba_renderer(few, on_triton, recipe):
     assert worst_error(on_triton(few, recipe=recipe), small(few, recipe=recipe)) < 0.6
+
+
+@pytest.mark.parametrize(
+    "operations",
+    [
+        [ops.RandAugment(layers=3, probability=1)],
+        [ops.Rotate(fill=(1, 2, 3)), ops.StainJitter(scale=0.2, probability=1)],
+        [ops.RandomErasing(probability=1), ops.RandomErasing(probability=0.5, noise=False)],
+    ],
+    ids=lambda operations: type(operations[0]).__name__,
+)
+def test_steps_agree_with_the_numba_renderer(tmp_path, on_triton, operations):
+    """Nothing is resized here, since thresholds and equalising would magnify the resize's rounding."""
+    path = write_beton(tmp_path / "a.beton", [picture(seed, 60, 50) for seed in range(3)])
+    recipe = Views(View(size=(43, 49), count=8 if len(operations) == 1 else 2, ops=[ops.RandomCrop(), *operations]))
+    assert worst_error(on_triton(path, recipe=recipe), small(path, recipe=recipe)) < 0.2
+
+
+def test_further_fields_and_mixing(tmp_path, on_triton):
+    samples = [
+        {
+            "image": picture(n, 30, 20),
+            "label": n,
+            "target": picture(n, 45, 30),
+            "mask": np.asarray(picture(n, 30, 20))[..., 0],
+        }
+        for n in range(4)
+    ]
+    path = convert(samples, out=tmp_path, quiet=True)["train"]
+    options = {"recipe": Supervised(size=(8, 12), rotate_degrees=30, cutmix=1), "fields": ["target", "mask"]}
+    ours, theirs = next(iter(on_triton(path, **options))), next(iter(small(path, **options)))
+    assert torch.equal(ours.labels, theirs.labels) and torch.equal(ours.fields["mask"], theirs.fields["mask"])
+    assert (ours.fields["target"].float() - theirs.fields["target"]).abs().mean() < 0.6
 
 
 def test_an_image_decoded_at_reduced_scale(tmp_path, on_triton):
@@ -96,16 +136,18 @@ def test_wrong_kernels_are_caught_at_start_up(few, on_triton, monkeypatch, caplo
 COMPILE = """
 import sys, triton
 from triton.backends.compiler import GPUTarget
-from fastload.loader.gpu import kernels
-types = {"staged": "*u8", "grey_sums": "*i64", "crops": "*i32", "pictures": "*i64", "normalisation": "*fp32"}
+from fastload.loader.gpu import kernels, steps
+types = {"staged": "*u8", "spares": "*u8", "crops": "*i32", "pictures": "*i64", "normalisation": "*fp32"}
+constants = {"height": 98, "width": 112, "steps": 3, "kinds": (True,) * 14, "erases": True}
 finishes = [(kernels.finish, output) for output in ("bf16", "fp16", "fp32", "u8")]
-for kernel, output in [(kernels.resize, ""), (kernels.recolour, ""), *finishes]:
-    types |= {"output": "*" + output, "size": "constexpr"}
+for kernel, output in [(kernels.resize, ""), (steps.apply_steps, ""), *finishes]:
+    types |= {"output": "*" + output, "noise": "*" + output} | dict.fromkeys(constants, "constexpr")
     signature = {name: types.get(name, "i32") for name in kernel.arg_names}
-    source = triton.compiler.ASTSource(kernel, signature, {"size": 98})
-    compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32))
+    source = triton.compiler.ASTSource(kernel, signature, {k: v for k, v in constants.items() if k in signature})
+    options = {"num_warps": steps.WARPS if kernel is steps.apply_steps else 4}
+    compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), options)
     assert compiled.asm["cubin"] and compiled.metadata.shared <= 48 << 10
-    assert ("mma" in compiled.asm["ptx"]) == (kernel is not kernels.recolour)
+    assert ("mma" in compiled.asm["ptx"]) == (kernel is kernels.resize)
 """
 
 

@@ -2,10 +2,16 @@
 
 import torch
 
+from fastload import Loader
+
+
+def pixels(path, recipe, **options):
+    return Loader(path, recipe=recipe, **{"batch_size": 16, "drop_last": False, "dtype": torch.uint8, **options})
+
 
 def crops_of(batch):
-    """One (batch, 3, size, size) tensor per view."""
-    return [*batch.images[0], *batch.images[1]] if isinstance(batch.images, tuple) else [batch.images]
+    """One (batch, 3, height, width) tensor for each crop."""
+    return [crop for view in batch.images for crop in view] if isinstance(batch.images, tuple) else [batch.images]
 
 
 def worst_error(ours, theirs):

@@ -33,6 +33,42 @@ def record(_: Any, address: Any, index: Any, dtype: Any) -> Any:
 
 
 @intrinsic
+def to_int(_: Any, number: Any) -> Any:
+    """Any number as an int64, rounded towards zero. It compiles faster than `int`, which also keeps narrow types."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return context.cast(builder, values[0], number, types.int64)
+
+    return types.int64(number), generate
+
+
+@intrinsic
+def byte_at(_: Any, address: Any) -> Any:
+    """It is widened to an int64, since numba's arithmetic on mixed signs goes through floats."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.zext(builder.load(builder.inttoptr(values[0], ir.IntType(8).as_pointer())), _WORD)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def load_big_endian(_: Any, address: Any) -> Any:
+    """The eight bytes at `address` as an int64, with the first byte at the top."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bswap(builder.load(builder.inttoptr(values[0], _WORD.as_pointer()), align=1))
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def shift_down(_: Any, bits: Any, count: Any) -> Any:
+    """Like `bits >> count`, but zeros come in at the top. `count` must be below 64."""
+    return types.int64(types.int64, types.int64), lambda _, builder, __, values: builder.lshr(*values)
+
+
+@intrinsic
 def atomic_add(_: Any, address: Any, amount: Any) -> Any:
     """Returns the earlier value. It is also a full memory barrier."""
 

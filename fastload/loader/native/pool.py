@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastload.errors import FastloadError
-from fastload.loader.native import checksum, jpeg, worker
+from fastload.loader.native import worker
+from fastload.loader.native.c_functions import from_zlib, function_address
+from fastload.loader.native.jpeg import baseline, library
 
 _TICKET = struct.Struct("q")
-_FUNCTIONS = {name: jpeg.function_address(getattr(ctypes.CDLL(None), name)) for name in worker.LIBC}
-_FUNCTIONS["crc32"] = jpeg.function_address(checksum.crc32_function())
+_FUNCTIONS = {name: function_address(getattr(ctypes.CDLL(None), name)) for name in worker.LIBC}
+_FUNCTIONS["crc32"] = from_zlib("crc32")
 
 
 class ScratchSizes(NamedTuple):
@@ -44,16 +46,16 @@ class Parcel:
         self.record = np.zeros((), worker.PARCEL)
         self.record["last_stage"] = last_stage
         self.record["count"], self.record["views"] = plan.shape
+        self.record["crop_bytes"] = plan.itemsize
         for name, array in {"samples": samples, "plan": plan, **arrays}.items():
             self.record[name] = address_of(array)
         self.address = address_of(self.record)
 
 
 class WorkerPool:
-    """Any thread may submit and wait; only one resizes and closes."""
+    """Any thread may submit and wait; only one resizes and closes. The routines that it runs must be loaded."""
 
     def __init__(self, file: int, sizes: ScratchSizes) -> None:
-        worker.serve(0)
         self.size = 0
         self._file, self._sizes = file, sizes
         self._tickets, self._post_ticket = os.pipe()
@@ -116,13 +118,13 @@ class WorkerPool:
 
     def _work(self) -> None:
         try:
-            decoder = np.zeros((), jpeg.DECODER)
-            arrays = {name: aligned_bytes(size) for name, size in self._sizes._asdict().items()} | {"decoder": decoder}
+            arrays: dict[str, Any] = {name: aligned_bytes(size) for name, size in self._sizes._asdict().items()}
+            arrays |= {"decoder": np.zeros((), library.DECODER), "request": np.zeros((), baseline.REQUEST)}
             values = {"tickets": self._tickets, "reports": self._post_report, "file": self._file, **_FUNCTIONS}
             state = np.zeros((), worker.WORKER)
             for name, value in (values | {name: address_of(array) for name, array in arrays.items()}).items():
                 state[name] = value
-            with jpeg.open_decoder(decoder):
+            with library.open_decoder(arrays["decoder"]):
                 worker.serve(address_of(state))
         except BaseException as error:
             self._failure = error

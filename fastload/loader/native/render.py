@@ -1,63 +1,115 @@
-"""Carrying out one crop of the plan: resize, effects, and the write into the batch."""
-
-from typing import Any
+"""Carrying out one crop of the plan: the resize, the steps, and the write into the batch."""
 
 import numpy as np
 
-from fastload.jit import kernel, stage
-from fastload.loader.native import effects, resize, simd
-from fastload.loader.native.memory import copy_bytes, pointer
+from fastload.jit import Routine, routine
+from fastload.loader import plan
+from fastload.loader.native import colours, filters, levels, resize, simd, stains, warp
+from fastload.loader.native.canvas import CANVAS, NOISE_COLUMNS, OUTPUT
+from fastload.loader.native.memory import call, copy_bytes, pointer, record, to_int
 from fastload.loader.native.resize import round_up
+from fastload.loader.plan import BLUR_RADIUS, ERASE, GEOMETRY, GEOMETRY_BYTES, NOISE_LEVELS, STEP
 
-# A byte becomes a float32 as byte × scale + bias, and a 16-bit float through the table.
-OUTPUT = np.dtype([("itemsize", "i8"), ("scale", "f4", 3), ("bias", "f4", 3), ("table", "u2", (3, 256))])
-_MARGIN_ROWS = resize.BAND + 2 * effects.BLUR_RADIUS
-
-
-def scratch_bytes(longest_side: int, sizes: list[int]) -> int:
-    return max(
-        4 * (size * (size + _MARGIN_ROWS) + 256)
-        + max(resize.scratch_bytes(longest_side, size), effects.scratch_bytes(size))
-        for size in sizes
-    )
+_MARGIN_ROWS = resize.BAND + 2 * BLUR_RADIUS
 
 
-@stage
-def render(target: int, output: Any, pixels: int, pitch: int, shrink: int, crop: Any, scratch: int) -> None:
-    """Writes exactly 3 × size × size outputs at `target`."""
-    size = crop["size"]
-    count = size * size
-    plane_pitch = round_up(size * (size + _MARGIN_ROWS) + 64, 64) | 64
-    planes = scratch + round_up(effects.BLUR_RADIUS * size, 64)
-    rest = planes + 3 * plane_pitch
-    resize.resize(planes, plane_pitch, pixels, pitch, shrink, crop, rest)
-    effects.apply_effects(planes, plane_pitch, crop, rest)
+def scratch_bytes(longest_side: int, height: int, width: int) -> int:
+    """The planes come first. The rest serves the resize, and then steps, of which a warp needs the most."""
+    planes = 4 * (width * (height + _MARGIN_ROWS) + 256)
+    return planes + max(resize.scratch_bytes(longest_side, height, width), 3 * (height + 4) * (width + 96) + 4096)
+
+
+@routine
+def render(
+    target: int, output_address: int, crop_address: int, pixels: int, width: int, height: int, shrink: int, scratch: int
+) -> int:
+    """Writes exactly one crop at `target`, from the RGB `pixels` of a width × height image, reduced by `shrink`."""
+    output, crop = record(output_address, 0, OUTPUT), record(crop_address, 0, GEOMETRY)
+    canvas = record(scratch, 0, CANVAS)
+    canvas["width"] = crop["height"] if crop["transpose"] else crop["width"]
+    canvas["height"] = crop["width"] if crop["transpose"] else crop["height"]
+    canvas["plane_pitch"] = round_up(canvas["width"] * (canvas["height"] + _MARGIN_ROWS) + 64, 64) | 64
+    canvas["planes"] = scratch + 64 + round_up(BLUR_RADIUS * canvas["width"], 64)
+    canvas["scratch"] = canvas["planes"] + 3 * canvas["plane_pitch"]
+    canvas["target"], canvas["output"] = target, output_address
+    resize.resize(scratch, crop_address, pixels, 3 * ((width + shrink - 1) // shrink), shrink)
+    is_written = False
+    for number in range(output["steps"]):
+        step_address = crop_address + GEOMETRY_BYTES + number * plan.STEP_BYTES
+        kind = record(step_address, 0, STEP)["kind"]
+        if kind == ERASE and not is_written:  # Erasing comes last, and works on the output, where noise is not clipped.
+            _write(scratch)
+            is_written = True
+        if kind:
+            call(output["routines"][kind], (scratch, step_address))
+    return 0 if is_written else _write(scratch)
+
+
+@routine
+def _write(canvas_address: int) -> int:
+    canvas = record(canvas_address, 0, CANVAS)
+    output, count = record(canvas["output"], 0, OUTPUT), canvas["width"] * canvas["height"]
+    itemsize = output["pixel_bytes"] // 3
     for channel in range(3):
-        plane = planes + (0 if crop["grey"] else channel * plane_pitch)  # Grey is computed in the first plane only.
-        if crop["solarize"]:
-            for x in range(plane, plane + count, 32):
-                simd.store(x, simd.fold_bytes(simd.load(x)))
-        start = target + channel * count * output["itemsize"]
-        if output["itemsize"] == 4:
-            _write_floats(start, plane, count, output["scale"][channel], output["bias"][channel])
-        elif output["itemsize"] == 2:
-            table, levels, halves = output["table"], pointer(plane, np.uint8), pointer(start, np.uint16)
+        plane, target = (
+            canvas["planes"] + channel * canvas["plane_pitch"],
+            canvas["target"] + channel * count * itemsize,
+        )
+        bytes_ = pointer(plane, np.uint8)
+        if itemsize == 1:
+            copy_bytes(target, plane, count)
+        elif itemsize == 2:
+            table, halves = output["table"], pointer(target, np.uint16)
             for x in range(count):
-                halves[x] = table[channel, levels[x]]
+                halves[x] = table[channel, bytes_[x]]
         else:
-            copy_bytes(start, plane, count)
+            scale, bias, x = output["scale"][channel], output["bias"][channel], 0
+            while x < count:
+                # A batch is larger than the caches, so streaming saves reading each line before it is overwritten.
+                while (target + 4 * x & 31 == 0) & (x + 8 <= count):
+                    simd.stream(target + 4 * x, simd.to_floats(simd.load_widened(plane + x)) * scale + bias)
+                    x += 8
+                if x < count:
+                    pointer(target, np.float32)[x] = np.float32(bytes_[x]) * scale + bias
+                    x += 1
+    return 0
 
 
-@kernel
-def _write_floats(target: int, plane: int, count: int, scale: float, bias: float) -> None:
-    """A batch is larger than the caches, so streaming saves reading each line of it before it is overwritten."""
-    first = (-target & 31) // 4
-    x = 0
-    while x < count:
-        if x >= first and x + 8 <= count:
-            while x + 8 <= count:
-                simd.stream(target + 4 * x, simd.to_floats(simd.load_widened(plane + x)) * scale + bias)
-                x += 8
-        else:
-            pointer(target, np.float32)[x] = np.float32(pointer(plane, np.uint8)[x]) * scale + bias
-            x += 1
+@routine
+def erase(canvas_address: int, step_address: int) -> int:
+    canvas, step = record(canvas_address, 0, CANVAS), record(step_address, 0, STEP)
+    output, values = record(canvas["output"], 0, OUTPUT), step["values"]
+    itemsize, target, noise = output["pixel_bytes"] // 3, canvas["target"], output["noise"]
+    left, top, right, bottom = to_int(values[0]), to_int(values[1]), to_int(values[2]), to_int(values[3])
+    seed = to_int(values[4])
+    for channel in range(3):
+        for y in range(top, bottom):
+            start = (channel * canvas["height"] + y) * canvas["width"]
+            for place in range(start + left, start + right):
+                level = channel * NOISE_COLUMNS + (plan.noise_level(seed, place) if seed else NOISE_LEVELS)
+                if itemsize == 4:
+                    pointer(target, np.uint32)[place] = pointer(noise, np.uint32)[level]
+                elif itemsize == 2:
+                    pointer(target, np.uint16)[place] = pointer(noise, np.uint16)[level]
+                else:
+                    pointer(target, np.uint8)[place] = pointer(noise, np.uint8)[level]
+    return 0
+
+
+# Each of these takes the addresses of a CANVAS and of a STEP.
+STEP_ROUTINES: dict[int, Routine] = {
+    plan.BRIGHTNESS: colours.blend_with_level,
+    plan.CONTRAST: colours.blend_with_level,
+    plan.SATURATION: colours.blend_with_grey,
+    plan.HUE: colours.shift_hue,
+    plan.BLUR: filters.blur,
+    plan.SHARPNESS: filters.sharpen,
+    plan.SOLARIZE: levels.change_levels,
+    plan.SOLARIZE_ADD: levels.change_levels,
+    plan.POSTERIZE: levels.change_levels,
+    plan.AUTOCONTRAST: levels.spread_levels,
+    plan.EQUALIZE: levels.spread_levels,
+    plan.STAINS: stains.shift_stains,
+    plan.WARP: warp.warp,
+    plan.ERASE: erase,
+}

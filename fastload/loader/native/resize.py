@@ -4,7 +4,7 @@ Mixing whole rows vectorises perfectly and mixing columns does not. So each band
 vertically, transposed, filtered "vertically" again and transposed back, all within the first-level cache or near it.
 The second transpose also separates the channels:
 
-    (rows, width, 3) → (32, width, 3) → (width, 3, 32) → (size, 3, 32) → (3, 32, size)
+    (rows, columns, 3) → (32, columns, 3) → (columns, 3, 32) → (width, 3, 32) → (3, 32, width)
 """
 
 import math
@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from fastload.jit import inlined, kernel
+from fastload.jit import inlined, kernel, routine
 from fastload.loader.native import simd
-from fastload.loader.native.memory import pointer
+from fastload.loader.native.canvas import CANVAS
+from fastload.loader.native.memory import copy_bytes, pointer, record, to_int
+from fastload.loader.plan import GEOMETRY
 
 BAND = 32
 WEIGHT_BITS = 14
@@ -26,9 +28,10 @@ def round_up(value: int, multiple: int) -> int:
     return (value + multiple - 1) // multiple * multiple
 
 
-def scratch_bytes(longest_side: int, size: int) -> int:
+def scratch_bytes(longest_side: int, height: int, width: int) -> int:
     """Enough for `resize`, with the tiles' overhang."""
-    weights = 2 * (4 * longest_side + 16 * size) + 32 * 8 * (longest_side // size + 8)
+    size = max(height, width)
+    weights = 2 * (4 * longest_side + 16 * size) + 32 * 8 * (longest_side // min(height, width) + 8)
     return 2 * (weights + 8 * size + 1024) + 2 * _COLUMN * (longest_side + 64) + _COLUMN * (size + BAND) + 1024
 
 
@@ -57,20 +60,20 @@ def _cubic(distance: Any) -> Any:
 
 
 @kernel
-def _axis_filter(table: int, start: float, length: float, resized: int, offset: int, size: int) -> tuple[int, int]:
+def _axis_filter(table: int, start: float, end: float, resized: float, offset: float, size: int) -> tuple[int, int]:
     """Fills int32 rows of `size` rounded up to 8: first taps, pair counts, then the weights pair by pair.
 
-    Taps stay inside [start, start + length). Returns the table's row pitch and its end.
+    Taps stay inside [start, end). Returns the table's row pitch and its end.
     """
-    scale = length / resized
+    scale = (end - start) / resized
     stretch = scale if scale > 1 else 1.0
     most_pairs = (math.ceil(4 * stretch + 0.05) + 1) // 2  # The 0.05 allows for float32 rounding of the centres.
     pitch = 4 * round_up(size, 8)
     for output in range(0, size, 8):
         centres = simd.to_floats(simd.element_numbers()) * scale + (start + (offset + output + 0.5) * scale)
         firsts = simd.maximum(simd.to_ints(centres + (0.5 - 2 * stretch)), math.floor(start))
-        firsts = simd.minimum(firsts, math.ceil(start + length) - 1)
-        ends = simd.minimum(simd.to_ints(centres + (0.5 + 2 * stretch)), math.ceil(start + length))
+        firsts = simd.minimum(firsts, math.ceil(end) - 1)
+        ends = simd.minimum(simd.to_ints(centres + (0.5 + 2 * stretch)), math.ceil(end))
         counts = simd.minimum(simd.maximum(ends - firsts, 1), 2 * most_pairs)
         simd.store(table + 4 * output, firsts)
         simd.store(table + pitch + 4 * output, (counts + 1) >> 1)
@@ -91,45 +94,54 @@ def _axis_filter(table: int, start: float, length: float, resized: int, offset: 
     return pitch, table + round_up((2 + most_pairs) * pitch, 64)
 
 
-@kernel
-def resize(planes: int, plane_pitch: int, pixels: int, pitch: int, shrink: int, crop: Any, scratch: int) -> None:
-    """Writes three dense size × size planes, and up to 32 rows and 32 bytes of junk after each.
+@routine
+def resize(canvas_address: int, crop_address: int, pixels: int, pitch: int, shrink: int) -> int:
+    """Fills the canvas's planes, and writes up to 32 rows and 32 bytes of junk after each.
 
     `pixels` is where (0, 0) of the RGB image, reduced by `shrink`, is or would be. Only the crop's box is needed,
     though one more row and 32 more bytes may be read.
     """
-    size = crop["size"]
-    rows = scratch
-    table_pitch, columns = _axis_filter(
-        rows, crop["top"] / shrink, crop["height"] / shrink, crop["resized_height"], crop["offset_y"], size
+    canvas, crop = record(canvas_address, 0, CANVAS), record(crop_address, 0, GEOMETRY)
+    planes, plane_pitch, rows = canvas["planes"], canvas["plane_pitch"], canvas["scratch"]
+    width, height = to_int(crop["width"]), to_int(crop["height"])
+    flip_x, flip_y = crop["flip_x"], crop["flip_y"]
+    row_pitch, columns = _axis_filter(
+        rows, crop["top"] / shrink, crop["bottom"] / shrink, crop["resized_height"], crop["offset_y"], height
     )
-    _, band = _axis_filter(
-        columns, crop["left"] / shrink, crop["width"] / shrink, crop["resized_width"], crop["offset_x"], size
+    column_pitch, band = _axis_filter(
+        columns, crop["left"] / shrink, crop["right"] / shrink, crop["resized_width"], crop["offset_x"], width
     )
-    first_rows, row_pairs = pointer(rows, np.int32), pointer(rows + table_pitch, np.int32)
-    first_columns, column_pairs = pointer(columns, np.int32), pointer(columns + table_pitch, np.int32)
+    first_rows, row_pairs = pointer(rows, np.int32), pointer(rows + row_pitch, np.int32)
+    first_columns, column_pairs = pointer(columns, np.int32), pointer(columns + column_pitch, np.int32)
     left = first_columns[0]
-    row_bytes = 3 * (first_columns[size - 1] + 2 * column_pairs[size - 1] + 1 - left)
+    row_bytes = 3 * (first_columns[width - 1] + 2 * column_pairs[width - 1] + 1 - left)
     # The pitch is an odd multiple of 32, so that rows fall in different cache sets.
     band_pitch = round_up(row_bytes, 32) | 32
     transposed = band + BAND * band_pitch
     filtered = transposed + BAND * band_pitch
 
-    for top in range(0, size, BAND):
-        for y in range(top, top + BAND if top + BAND < size else size):
-            source = pixels + first_rows[y] * pitch + 3 * left
-            weights = rows + 2 * table_pitch + 4 * y
-            filter_row(band + (y - top) * band_pitch, source, pitch, weights, table_pitch, row_pairs[y], row_bytes)
+    for top in range(0, height, BAND):
+        band_rows = BAND if top + BAND < height else height - top
+        for row in range(band_rows):
+            y = height - 1 - top - row if flip_y else top + row
+            source, weights = pixels + first_rows[y] * pitch + 3 * left, rows + 2 * row_pitch + 4 * y
+            filter_row(band + row * band_pitch, source, pitch, weights, row_pitch, to_int(row_pairs[y]), row_bytes)
         for x in range(0, row_bytes, 16):
             simd.transpose_tile(transposed + x * BAND, BAND, band + x, band_pitch)
-        for x in range(size):
-            target = filtered + (size - 1 - x if crop["flip"] else x) * _COLUMN
-            source = transposed + (first_columns[x] - left) * _COLUMN
-            weights = columns + 2 * table_pitch + 4 * x
-            filter_row(target, source, _COLUMN, weights, table_pitch, column_pairs[x], _COLUMN)
+        for x in range(width):
+            target = filtered + (width - 1 - x if flip_x else x) * _COLUMN
+            source, weights = transposed + (first_columns[x] - left) * _COLUMN, columns + 2 * column_pitch + 4 * x
+            filter_row(target, source, _COLUMN, weights, column_pitch, to_int(column_pairs[x]), _COLUMN)
+        if crop["transpose"]:  # The columns are the canvas's rows already.
+            for part in range(3 * width):
+                copy_bytes(
+                    planes + part % 3 * plane_pitch + part // 3 * height + top, filtered + part * BAND, band_rows
+                )
+            continue
         # Tiles go from right to left, because the rightmost one spills into the next row's start, which must be written
         # after it.
-        for x in range(round_up(size, 32) - 32, -1, -32):
+        for x in range(round_up(width, 32) - 32, -1, -32):
             for part in range(6):
-                target = planes + part // 2 * plane_pitch + (top + part % 2 * 16) * size + x
-                simd.transpose_tile(target, size, filtered + x * _COLUMN + 16 * part, _COLUMN)
+                target = planes + part // 2 * plane_pitch + (top + part % 2 * 16) * width + x
+                simd.transpose_tile(target, width, filtered + x * _COLUMN + 16 * part, _COLUMN)
+    return 0

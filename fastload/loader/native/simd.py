@@ -4,7 +4,7 @@
     Floats  8 × float32
     Sums    32 × int32, one per byte of an Ints, in an order that only `weighted_pair` and `narrow` know
 
-Operators work element by element, and a scalar operand stands for all elements. Two functions name AVX2 instructions,
+Operators work element by element, and a scalar operand stands for all elements. Three functions name AVX2 instructions,
 because LLVM does not find them by itself; their portable forms give the same bits.
 """
 
@@ -201,18 +201,6 @@ def where(_: Any, flags: Any, chosen: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
-def fold_bytes(_: Any, ints: Any) -> Any:
-    """min(x, 255 − x) for each byte."""
-
-    def emit(builder: Any, value: Any) -> Any:
-        plain = builder.bitcast(value, _BYTES)
-        inverted = builder.not_(plain)
-        return builder.bitcast(builder.select(builder.icmp_unsigned("<", plain, inverted), plain, inverted), INTS.llvm)
-
-    return _typed(INTS(INTS), emit)
-
-
-@intrinsic
 def weighted_pair(_: Any, first: Any, second: Any, weights: Any) -> Any:
     """first × low + second × high for each of 32 bytes. `weights` holds low and high as two int16 in one int32."""
 
@@ -251,6 +239,100 @@ def narrow(_: Any, sums: Any) -> Any:
         return builder.bitcast(_avx2(builder, "packuswb", _BYTES, *halves), INTS.llvm)
 
     return INTS(SUMS), generate
+
+
+@intrinsic
+def multiply_shorts(_: Any, first: Any, second: Any) -> Any:
+    """Each holds 16 × int16. Products wrap around."""
+
+    def emit(builder: Any, *values: Any) -> Any:
+        return builder.bitcast(builder.mul(*(builder.bitcast(value, _SHORTS) for value in values)), INTS.llvm)
+
+    return _typed(INTS(INTS, INTS), emit)
+
+
+@intrinsic
+def weighted_shorts(_: Any, pairs: Any, weights: Any) -> Any:
+    """Each element of `pairs` holds two int16, and so does `weights`. The result is the sum of their two products."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        shorts = [builder.bitcast(vector, _SHORTS) for vector in (values[0], _splat(builder, values[1], 8))]
+        if _has_avx2(context):
+            return _avx2(builder, "pmadd.wd", INTS.llvm, *shorts)
+        products = builder.mul(*(builder.sext(vector, ir.VectorType(_I32, 16)) for vector in shorts))
+        return builder.add(*(_shuffle(builder, products, products, range(first, 16, 2)) for first in (0, 1)))
+
+    return INTS(INTS, types.int32), generate
+
+
+def _narrowing_store(element: Any, lowest: int, highest: int) -> Any:
+    def emit(builder: Any, address: Any, ints: Any) -> None:
+        for symbol, bound in ((">", lowest), ("<", highest)):
+            ints = _choice(symbol)[0](builder, ints, ir.Constant(INTS.llvm, [bound] * 8))
+        narrowed = builder.trunc(ints, ir.VectorType(element, 8))
+        builder.store(narrowed, _at(builder, address, narrowed.type), align=1)
+
+    return _typed(types.void(types.int64, INTS), emit)
+
+
+@intrinsic
+def store_as_shorts(_: Any, address: Any, ints: Any) -> Any:
+    """Eight int16, each clamped."""
+    return _narrowing_store(_I16, -(2**15), 2**15 - 1)
+
+
+@intrinsic
+def store_as_bytes(_: Any, address: Any, ints: Any) -> Any:
+    """Eight bytes, each clamped to 0–255."""
+    return _narrowing_store(_I8, 0, 255)
+
+
+@intrinsic
+def store_interleaved(_: Any, address: Any, vectors: Any) -> Any:
+    """The bytes of a tuple of two or three vectors in turn: the first byte of each, then the second, and so on."""
+
+    def emit(builder: Any, address: Any, values: Any) -> None:
+        count = len(vectors)
+        parts = [builder.bitcast(builder.extract_value(values, part % count), _BYTES) for part in range(4)]
+        halves = [_shuffle(builder, parts[first], parts[first + 1], range(64)) for first in (0, 2)]
+        mixed = _shuffle(
+            builder, halves[0], halves[1], [32 * part + byte for byte in range(32) for part in range(count)]
+        )
+        builder.store(mixed, _at(builder, address, mixed.type), align=1)
+
+    return _typed(types.void(types.int64, vectors), emit)
+
+
+@intrinsic
+def bytes_before_255(_: Any, ints: Any) -> Any:
+    """The place of the first of the 32 bytes that is 255, or 32 if none is."""
+
+    def emit(builder: Any, value: Any) -> Any:
+        flags = builder.icmp_unsigned("==", builder.bitcast(value, _BYTES), ir.Constant(_BYTES, [255] * 32))
+        return builder.zext(builder.cttz(builder.bitcast(flags, _I32), ir.IntType(1)(0)), ir.IntType(64))
+
+    return _typed(types.int64(INTS), emit)
+
+
+@intrinsic
+def gather(_: Any, address: Any, offsets: Any) -> Any:
+    """For each element, the four bytes at `address` + its offset."""
+
+    def emit(builder: Any, address: Any, offsets: Any) -> Any:
+        result = ir.Constant(INTS.llvm, None)
+        for element in map(_I32, range(8)):
+            offset = builder.sext(builder.extract_element(offsets, element), address.type)
+            value = builder.load(_at(builder, builder.add(address, offset), _I32), align=1)
+            result = builder.insert_element(result, value, element)
+        return result
+
+    return _typed(INTS(types.int64, INTS), emit)
+
+
+@intrinsic
+def as_floats(_: Any, ints: Any) -> Any:
+    """The same bits, read as floats."""
+    return _typed(FLOATS(INTS), lambda builder, value: builder.bitcast(value, FLOATS.llvm))
 
 
 @intrinsic

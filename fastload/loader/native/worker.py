@@ -5,21 +5,22 @@ parcel's tickets claim its samples one by one, so the oldest batch always has ev
 ticket reports the parcel on a second pipe; after that no worker touches it.
 """
 
+import math
 import time
 from typing import Any
 
-import numba
 import numpy as np
 
 from fastload.beton.layout import JPEG
-from fastload.jit import entry_point, inlined, kernel, stage
-from fastload.loader.native import jpeg
+from fastload.jit import inlined, kernel, routine
+from fastload.loader.native.canvas import OUTPUT
+from fastload.loader.native.jpeg import baseline, library
 from fastload.loader.native.memory import atomic_add, call, copy_bytes, pointer, record
-from fastload.loader.native.render import OUTPUT, render
-from fastload.loader.plan import CROP
+from fastload.loader.plan import GEOMETRY
 
 READ, DECODE, RENDER = range(3)  # A parcel's work ends after one of these stages.
-IN_MEMORY = 2  # In this image mode, which is neither JPEG nor RAW, `pointer` is the address of RGB pixels.
+# These modes follow JPEG and RAW. In the first, `pointer` is the address of RGB pixels.
+IN_MEMORY, MASK = 2, 3
 UNREADABLE, UNDECODABLE, FAILS_CHECKSUM = 1, 2, 3  # A sample's status is one of these, or 0 for success.
 
 # `target` receives the stored bytes of a READ parcel, or the pixels of a DECODE parcel.
@@ -31,30 +32,31 @@ SAMPLE = np.dtype(
 )
 # Workers change these atomically.
 COUNTERS = ("claimed", "tickets_left", "read_ns", "decode_ns", "render_ns", "cpu_ns")
-# `view_targets` points to the address of each view's (samples, 3, size, size) block.
+# `view_targets` points to the address of each view's block of crops, one for each sample.
 PARCEL = np.dtype(
-    [(name, "i8") for name in (*COUNTERS, "last_stage", "count", "samples", "views", "plan", "view_targets", "output")]
+    [(name, "i8") for name in (*COUNTERS, "last_stage", "count", "samples", "views", "plan", "crop_bytes")]
+    + [(name, "i8") for name in ("view_targets", "output")]
 )
 LIBC = ("read", "write", "pread", "clock_gettime")
 WORKER = np.dtype(
     [(name, "i8") for name in ("ticket", "seconds", "nanoseconds", "tickets", "reports", "file", *LIBC)]
-    + [(name, "i8") for name in ("stored", "pixels", "scratch", "decoder", "crc32")]
+    + [(name, "i8") for name in ("stored", "pixels", "scratch", "request", "decoder", "crc32")]
 )
 _CLAIMED, _TICKETS_LEFT, _READ_NS, _DECODE_NS, _RENDER_NS, _CPU_NS = range(0, 8 * len(COUNTERS), 8)
 _WALL, _CPU = time.CLOCK_MONOTONIC, time.CLOCK_THREAD_CPUTIME_ID
 
 
-@entry_point((numba.int64,))
-def serve(address: int) -> None:
-    """Returns on ticket 0. Address 0 only compiles."""
-    while address:
+@routine
+def serve(address: int) -> int:
+    """Returns on ticket 0."""
+    while True:
         worker = record(address, 0, WORKER)
         received = call(worker["read"], (worker["tickets"], address, 8))
         if received < 0:  # A signal has interrupted the read.
             continue
         ticket = worker["ticket"]
         if received == 0 or ticket == 0:
-            return
+            return 0
         parcel = record(ticket, 0, PARCEL)
         cpu_started = _now(address, _CPU)
         row = atomic_add(ticket + _CLAIMED, 1)
@@ -93,27 +95,35 @@ def _checksum(worker: Any, stored: int, sample: Any) -> Any:
     return call(worker["crc32"], (of_image, sample["row"], sample["row_bytes"])) & 0xFFFFFFFF
 
 
-@kernel
-def _needed_box(parcel: Any, row: int, shrink: int) -> tuple[int, int, int, int]:
-    left = top = 1 << 30
-    right = bottom = 0
+@routine
+def _decode(address: int, ticket: int, row: int, pixels: int) -> int:
+    """Decodes what the sample's crops need of its JPEG. Returns 0 if that fails."""
+    worker, parcel = record(address, 0, WORKER), record(ticket, 0, PARCEL)
+    sample, request = record(parcel["samples"], row, SAMPLE), record(worker["request"], 0, baseline.REQUEST)
+    left = top = np.float32(np.inf)
+    right = bottom = np.float32(0)
     for view in range(parcel["views"]):
-        crop = record(parcel["plan"], row * parcel["views"] + view, CROP)
+        crop = record(parcel["plan"] + (row * parcel["views"] + view) * parcel["crop_bytes"], 0, GEOMETRY)
         left = crop["left"] if crop["left"] < left else left
         top = crop["top"] if crop["top"] < top else top
-        right = crop["left"] + crop["width"] if crop["left"] + crop["width"] > right else right
-        bottom = crop["top"] + crop["height"] if crop["top"] + crop["height"] > bottom else bottom
-    return left // shrink, top // shrink, (right + shrink - 1) // shrink, (bottom + shrink - 1) // shrink
+        right = crop["right"] if crop["right"] > right else right
+        bottom = crop["bottom"] if crop["bottom"] > bottom else bottom
+    request["shrink"] = shrink = sample["shrink"]
+    request["left"], request["top"] = math.floor(left / shrink), math.floor(top / shrink)
+    request["right"], request["bottom"] = math.ceil(right / shrink), math.ceil(bottom / shrink)
+    request["stored"], request["length"], request["pixels"] = worker["stored"], sample["length"], pixels
+    request["width"], request["height"] = sample["width"], sample["height"]
+    return baseline.decode(worker["request"], worker["scratch"]) or library.decode(worker["request"], worker["decoder"])
 
 
-@stage
+@routine
 def _process(address: int, ticket: int, row: int) -> int:
     worker, parcel = record(address, 0, WORKER), record(ticket, 0, PARCEL)
     sample = record(parcel["samples"], row, SAMPLE)
-    started = _now(address, _WALL)
+    started, mode = _now(address, _WALL), sample["mode"]
     pixels = worker["pixels"] if parcel["last_stage"] == RENDER else sample["target"]
-    stored = worker["stored"] if sample["mode"] == JPEG and parcel["last_stage"] != READ else pixels
-    if sample["mode"] == IN_MEMORY:  # The pixels are copied, since the renderer reads a little beyond an image.
+    stored = worker["stored"] if ((mode == JPEG) | (mode == MASK)) & (parcel["last_stage"] != READ) else pixels
+    if mode == IN_MEMORY:  # The pixels are copied, since the renderer reads a little beyond an image.
         copy_bytes(pixels, sample["pointer"], sample["length"])
     elif not _read(worker, stored, sample["pointer"], sample["length"]):
         return UNREADABLE
@@ -124,22 +134,24 @@ def _process(address: int, ticket: int, row: int) -> int:
     if parcel["last_stage"] == READ:
         return 0
 
-    shrink, width = sample["shrink"], sample["width"]
-    if sample["mode"] == JPEG:
-        decoder, box = record(worker["decoder"], 0, jpeg.DECODER), _needed_box(parcel, row, shrink)
-        if not jpeg.decode(decoder, stored, sample["length"], width, sample["height"], shrink, box, pixels):
+    if mode == JPEG and not _decode(address, ticket, row, pixels):
+        return UNDECODABLE
+    if mode == MASK:
+        output = record(parcel["output"], 0, OUTPUT)
+        if not call(output["unpack"], (parcel["output"], stored, sample["length"], pixels)):
             return UNDECODABLE
     decoded = _now(address, _WALL)
     atomic_add(ticket + _DECODE_NS, decoded - read)
     if parcel["last_stage"] == DECODE:
         return 0
 
-    output, pitch = record(parcel["output"], 0, OUTPUT), 3 * ((width + shrink - 1) // shrink)
+    output = record(parcel["output"], 0, OUTPUT)
     for view in range(parcel["views"]):
-        crop = record(parcel["plan"], row * parcel["views"] + view, CROP)
-        target = (
-            pointer(parcel["view_targets"], np.int64)[view] + row * 3 * crop["size"] * crop["size"] * output["itemsize"]
-        )
-        render(target, output, pixels, pitch, shrink, crop, worker["scratch"])
+        crop_address = parcel["plan"] + (row * parcel["views"] + view) * parcel["crop_bytes"]
+        crop = record(crop_address, 0, GEOMETRY)
+        target = pointer(parcel["view_targets"], np.int64)[view]
+        target += row * output["pixel_bytes"] * crop["width"] * crop["height"]
+        source = pixels, sample["width"], sample["height"], sample["shrink"]
+        call(output["render"], (target, parcel["output"], crop_address, *source, worker["scratch"]))
     atomic_add(ticket + _RENDER_NS, _now(address, _WALL) - decoded)
     return 0

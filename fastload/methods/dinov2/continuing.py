@@ -5,6 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastload.errors import UsageError
+from fastload.loader.recipes import MultiCrop
+from fastload.loader.views import scaled, sides_of
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models.weights import ViTWeights
 from fastload.runs import models
@@ -49,20 +51,23 @@ def defaults(preset: dict[str, Any], weights: ViTWeights, own: dict[str, Any], i
         values = merged(values, _FOR_LORA)
     if is_named:
         crops = Dinov2Settings(**preset).crops
-        global_size, local_size = crops.global_size, float(crops.local_size)
     elif (run := weights.run_settings) and "head" in run:  # The weights come from a run of DINOv2.
         values = merged(values, {key: run[key] for key in KEPT_FROM_A_RUN})
         if not run["separate_ibot_head"]:
             del values["ibot_head"]  # It follows `head` again.
-        global_size, local_size = run["crops"]["global_size"], run["crops"]["local_size"]
+        crops = MultiCrop(**run["crops"])
     else:
-        global_size, local_size = weights.image_size, weights.image_size * 96 / 224
+        crops = MultiCrop()
+    size = crops.largest_size if is_named or "head" in (weights.run_settings or {}) else weights.image_size
     if not is_named and (wanted := given_crop_size(own)):
-        global_size, local_size = wanted, local_size * wanted / global_size
+        size = wanted
 
     patch = weights.model.patch_size
-    global_size, local_size = (max(round(size / patch), 1) * patch for size in (global_size, local_size))
-    resize = None if weights.has_usual_resize else round(weights.short_side * global_size / weights.image_size)
+    global_size, local_size = (
+        scaled(shape, size / crops.largest_size, patch) for shape in (crops.global_size, crops.local_size)
+    )
+    longest = max(sides_of(global_size))
+    resize = None if weights.has_usual_resize else round(weights.short_side * longest / weights.image_size)
     crop_values = {"global_size": global_size, "local_size": local_size, "mean": weights.mean, "std": weights.std}
     return merged(values, {"crops": crop_values, "eval": {"resize": resize}})
 

@@ -23,8 +23,8 @@ def flops_per_image(settings: Dinov2Settings) -> float:
     # A backward pass costs twice the forward pass, or as much as it where the weights need no gradient.
     backbone_passes = 2 + 1 / model.depth if settings.adapt == "lora" else 3
 
-    def backbone(views: int, size: int, kept: float) -> float:
-        patches = (size // model.patch_size) ** 2
+    def backbone(views: int, size: int | tuple[int, int], kept: float) -> float:
+        patches = settings.patches_in(size)
         tokens = patches + 1 + model.registers
         block = 2 * tokens * model.width * ((4 + 2 * model.mlp_ratio) * model.width + 2 * tokens)
         return views * (kept * model.depth * block + 2 * patches * 3 * model.patch_size**2 * model.width)
@@ -42,12 +42,12 @@ def flops_per_image(settings: Dinov2Settings) -> float:
 
 def _masked_patches(settings: Dinov2Settings) -> float:
     """Per image, on average."""
-    return settings.grid**2 * settings.masks.probability * sum(settings.masks.ratio)
+    return settings.patches_in(settings.crops.global_size) * settings.masks.probability * sum(settings.masks.ratio)
 
 
 def _bytes_per_image(settings: Dinov2Settings, execution: Execution) -> float:
     model, crops, itemsize = settings.model, settings.crops, execution.dtype.itemsize
-    patches = 2 * settings.grid**2 + crops.local_crops * (crops.local_size // model.patch_size) ** 2
+    patches = sum(count * settings.patches_in(size) for count, size in crops.view_groups())
     tokens = patches + (2 + crops.local_crops) * (1 + model.registers)
     # These count a token's values in multiples of the width. A block makes `made` and keeps `saved` for its backward.
     made = 11 + model.mlp_ratio * (2 if model.ffn == "mlp" else 8 / 3)

@@ -14,9 +14,12 @@ import torch
 from torch import Tensor
 
 from fastload.jit import entry_point, kernel
+from fastload.loader.views import sides_of
 from fastload.randomness import below, branch, derive_key, permuted, uniform
 from fastload.settings import Settings, Share, ShareRange
 from fastload.transfer import upload
+
+Grid = int | tuple[int, int]  # These are the patches along each side of a crop, or its rows and columns.
 
 
 class MaskSettings(Settings):
@@ -40,17 +43,18 @@ class Masks(NamedTuple):
         return cls(*(upload(torch.as_tensor(part), device) for part in (cells, patches, weights)))
 
 
-def capacity(settings: MaskSettings, grid: int, global_batch: int, slots: int) -> int:
+def capacity(settings: MaskSettings, grid: Grid, global_batch: int, slots: int) -> int:
     """No run of `slots` images has more masked patches than this."""
-    masks, (low, high), cells = int(2 * global_batch * settings.probability), settings.ratio, grid * grid
+    masks, (low, high) = int(2 * global_batch * settings.probability), settings.ratio
+    cells = math.prod(sides_of(grid))
     most_in_all = cells * (masks * (low + high) + (high - low)) / 2
     most = min(most_in_all * slots / global_batch + 2 * cells * high, most_in_all, 2 * slots * cells * high)
     return 8 * (math.ceil(most) // 8 + 1)
 
 
-def draw_masks(settings: MaskSettings, grid: int, seed: int, step: int, global_batch: int, slots: range) -> Tensor:
-    """(2, slots, grid²) bool."""
-    cells = np.zeros((2, len(slots), grid, grid), np.bool_)
+def draw_masks(settings: MaskSettings, grid: Grid, seed: int, step: int, global_batch: int, slots: range) -> Tensor:
+    """(2, slots, rows × columns) bool."""
+    cells = np.zeros((2, len(slots), *sides_of(grid)), np.bool_)
     targets, dealt = np.zeros((global_batch, 2), np.int64), np.zeros(slots.stop, np.int64)
     count = int(2 * global_batch * settings.probability)
     _draw_masks(cells, targets, dealt, derive_key(seed, "masks", step), count, *settings.ratio)
@@ -61,12 +65,12 @@ def draw_masks(settings: MaskSettings, grid: int, seed: int, step: int, global_b
     (numba.boolean[:, :, :, ::1], numba.int64[:, ::1], numba.int64[::1], *[numba.int64] * 2, *[numba.float64] * 2)
 )
 def _draw_masks(cells: Any, targets: Any, dealt: Any, key: int, count: int, low: float, high: float) -> None:
-    pairs, grid, total = len(targets), cells.shape[2], 0
+    pairs, patches, total = len(targets), cells.shape[2] * cells.shape[3], 0
     for mask in range(count):
         ratio = low + (high - low) * (mask + uniform(branch(key, 0), mask, 0.0, 1.0)) / count
         crop = permuted(branch(key, 1), mask, 2 * pairs)
-        targets[crop // 2, crop % 2] = int(grid * grid * ratio)
-        total += int(grid * grid * ratio)
+        targets[crop // 2, crop % 2] = int(patches * ratio)
+        total += int(patches * ratio)
     # A slot gets a heavily masked pair while the running sum is behind the average, and a light one otherwise. A pair
     # of the needed kind is always left.
     heavy = light = running = 0
@@ -88,16 +92,16 @@ def _draw_masks(cells: Any, targets: Any, dealt: Any, key: int, count: int, low:
 
 @kernel
 def _fill(mask: Any, wanted: int, key: int) -> None:
-    grid, draw, rejections = len(mask), 0, 0
+    (rows, columns), draw, rejections = mask.shape, 0, 0
     while wanted > 0 and rejections < 10:
-        room = wanted if wanted < grid // 2 * grid else grid // 2 * grid
+        room = wanted if wanted < rows // 2 * columns else rows // 2 * columns
         area = uniform(key, draw, 4.0, float(room))
         ratio = math.exp(uniform(key, draw + 1, math.log(0.3), -math.log(0.3)))
         height, width = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         draw, rejections = draw + 4, rejections + 1
-        if height >= grid or width >= grid:
+        if height >= rows or width >= columns:
             continue
-        top, left = below(key, draw - 2, grid - height + 1), below(key, draw - 1, grid - width + 1)
+        top, left = below(key, draw - 2, rows - height + 1), below(key, draw - 1, columns - width + 1)
         new = 0
         for cell in range(height * width):
             new += not mask[top + cell // width, left + cell % width]

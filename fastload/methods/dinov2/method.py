@@ -70,9 +70,9 @@ class Dinov2(Method):
         settings, (step, slots, longest, _) = self.settings, micro_step
         padding = longest - len(slots) if self.execution.compiled else 0
         global_crops, local_crops = (_padded(views, padding) for views in batch.images)
-        grid = global_crops.shape[-1] // settings.model.patch_size
-        cells = masking.draw_masks(settings.masks, grid, settings.seed, step, settings.batch_size, slots)
-        capacity = masking.capacity(settings.masks, grid, settings.batch_size, longest)
+        rows, columns = (side // settings.model.patch_size for side in global_crops.shape[-2:])
+        cells = masking.draw_masks(settings.masks, (rows, columns), settings.seed, step, settings.batch_size, slots)
+        capacity = masking.capacity(settings.masks, (rows, columns), settings.batch_size, longest)
         masks = masking.Masks.pack(_padded(cells, padding), capacity, self.device)
         return Crops(
             global_crops, local_crops, masks, derive_key(settings.seed, "drop path", step, slots.start), padding

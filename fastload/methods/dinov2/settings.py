@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from fastload.loader.recipes import MultiCrop
+from fastload.loader.views import sides_of
 from fastload.methods.dinov2.head import HeadSettings
 from fastload.methods.dinov2.masking import MaskSettings
 from fastload.methods.dinov2.objective import LossSettings
@@ -46,18 +47,19 @@ class Dinov2Settings(RunSettings):
         if self.crops.local_crops:
             sizes.append(("crops.local_size", self.crops.local_size))
         for name, size in sizes + [("each size in size_schedule", size) for _, size in self.size_schedule]:
-            if size % patch:
-                raise ValueError(
-                    f"{name} ({size}) must be a multiple of model.patch_size ({patch}), such as "
-                    f"{math.ceil(size / patch) * patch}"
-                )
+            for side in sides_of(size):
+                if side % patch:
+                    raise ValueError(
+                        f"{name} ({side}) must be a multiple of model.patch_size ({patch}), such as "
+                        f"{math.ceil(side / patch) * patch}"
+                    )
         return self
 
     @model_validator(mode="after")
     def _evaluation_crop_fits(self) -> Self:
-        if self.eval.resize and self.eval.resize < self.crops.global_size:
+        if self.eval.resize and self.eval.resize < self.crops.largest_size:
             raise ValueError(
-                f"eval.resize ({self.eval.resize}) must be at least crops.global_size ({self.crops.global_size})"
+                f"eval.resize ({self.eval.resize}) must be at least crops.global_size ({self.crops.largest_size})"
             )
         return self
 
@@ -69,8 +71,11 @@ class Dinov2Settings(RunSettings):
 
     @property
     def grid(self) -> int:
-        """The patches along a global crop's side."""
-        return self.crops.global_size // self.model.patch_size
+        """The patches along a global crop's longer side."""
+        return self.crops.largest_size // self.model.patch_size
+
+    def patches_in(self, size: int | tuple[int, int]) -> int:
+        return math.prod(side // self.model.patch_size for side in sides_of(size))
 
     @property
     def backbone(self) -> ViTSettings:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastload.errors import UsageError
+from fastload.loader.views import sides_of
 from fastload.methods.distill.settings import DistillSettings
 from fastload.methods.distill.teacher import Teacher
 from fastload.models import outputs, timm_models
@@ -24,26 +25,33 @@ def widths(backbone: nn.Module, teacher: Teacher, settings: DistillSettings) -> 
         f"student {settings.student}": partial(outputs.vectors_and_map, backbone.eval()),
         f"teacher {settings.teacher}": teacher.eval(),
     }
-    for size in {settings.crops.size, *(size for _, size in settings.size_schedule)}:
-        if isinstance(backbone, ViT) and size % (patch := backbone.settings.patch_size):
-            raise UsageError(
-                f"The student {settings.student} has patches of {patch} px, so it cannot take crops of {size}. Set "
-                f"crops.size, and any size in size_schedule, to a multiple such as {math.ceil(size / patch) * patch}."
-            )
+    crops, patch = settings.crops, patch_size(backbone)
+    for size in {crops.size, *(crops.resized(size, patch).size for _, size in settings.size_schedule)}:
+        for side in sides_of(size):
+            if side % patch:
+                raise UsageError(
+                    f"The student {settings.student} has patches of {patch} px, so it cannot take crops of {side}. Set "
+                    "crops.size, and any size in size_schedule, to a multiple such as "
+                    f"{math.ceil(side / patch) * patch}."
+                )
         students, teachers = (_widths_of(name, run, size, settings) for name, run in sides.items())
     return (students[0], teachers[0]), (students[1], teachers[1]) if settings.loss.map_weight else None
 
 
+def patch_size(backbone: nn.Module) -> int:
+    return backbone.settings.patch_size if isinstance(backbone, ViT) else 1
+
+
 def require_exportable(backbone: nn.Module, settings: DistillSettings) -> None:
-    if not isinstance(backbone, ViT) and timm_models.architecture_of(backbone, settings.crops.size) is None:
+    if not isinstance(backbone, ViT) and timm_models.architecture_of(backbone, settings.crops.largest_size) is None:
         raise UsageError(
             f"timm does not build {settings.student} alike a second time, so it could not be exported. Choose another."
         )
 
 
-def _widths_of(name: str, run: _Features, size: int, settings: DistillSettings) -> tuple[int, int]:
+def _widths_of(name: str, run: _Features, size: int | tuple[int, int], settings: DistillSettings) -> tuple[int, int]:
     try:
-        vectors, features = run(torch.zeros(1, 3, size, size))
+        vectors, features = run(torch.zeros(1, 3, *sides_of(size)))
     except (RuntimeError, AssertionError, ValueError, TypeError) as error:
         reason = " ".join(str(error).split())[:200] or type(error).__name__
         raise UsageError(
@@ -55,5 +63,5 @@ def _widths_of(name: str, run: _Features, size: int, settings: DistillSettings) 
     if not vectors.isfinite().all():
         raise UsageError(f"The {name} gives features that are not finite. Its weights are damaged, or have diverged.")
     if features is None and settings.loss.map_weight:
-        raise UsageError(f"The {name} has no square map of features. Pass --set loss.map_weight=0 to do without one.")
+        raise UsageError(f"The {name} has no map of features. Pass --set loss.map_weight=0 to do without one.")
     return vectors.shape[1], 0 if features is None else features.shape[-1]

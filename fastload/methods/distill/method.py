@@ -34,6 +34,10 @@ class Distill(Method):
     def recipe(self) -> OneCrop:
         return self.settings.crops
 
+    def size_multiple(self) -> int:
+        is_square = isinstance(self.settings.crops.size, int)  # The student need not be built for those.
+        return 1 if is_square else checking.patch_size(student.build_backbone(self.settings))
+
     def setup(self) -> None:
         settings = self.settings
         self._queue = losses.Queue(settings.loss.queue, self.model.teacher_width, settings.batch_size, self.device)
@@ -96,7 +100,9 @@ class Distill(Method):
 def _suited_to_models(settings: DistillSettings) -> dict[str, Any]:
     """A preset's values give way to these, and these to the user's own."""
     teacher = models.read_weights(models.locate(settings.teacher))
-    values: dict[str, Any] = {"teacher_size": suitable_size(teacher, settings.teacher_size or settings.crops.size)}
+    values: dict[str, Any] = {
+        "teacher_size": suitable_size(teacher, settings.teacher_size or settings.crops.largest_size)
+    }
     if weights := student.pretrained_weights(settings.student):
         values["crops"] = {"mean": weights.mean, "std": weights.std}
     return values

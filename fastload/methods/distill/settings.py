@@ -2,16 +2,19 @@
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from fastload.loader.recipes import ColourChanges, Size, Supervised
+from fastload.loader.recipes import Supervised
+from fastload.loader.views import Size
 from fastload.settings import PositiveRange, Settings, Share
 from fastload.training.schedule import OptimSettings
 from fastload.training.settings import RunSettings
 
 
-class OneCrop(Supervised, ColourChanges):
+class OneCrop(Supervised):
     """The one view that teacher and student both see, as Beyer et al. (2022, arXiv 2106.05237) found best."""
 
     scale: PositiveRange = (0.14, 1.0)
+    jitter_probability: Share = 0.8
+    grey_probability: Share = 0.2
 
 
 class LossSettings(Settings):
@@ -48,6 +51,8 @@ class DistillSettings(RunSettings):
 
     @model_validator(mode="after")
     def _evaluation_crop_fits(self) -> "DistillSettings":
-        if self.eval.resize and self.eval.resize < self.crops.size:
-            raise ValueError(f"eval.resize ({self.eval.resize}) must be at least crops.size ({self.crops.size})")
+        if self.eval.resize and self.eval.resize < self.crops.largest_size:
+            raise ValueError(
+                f"eval.resize ({self.eval.resize}) must be at least crops.size ({self.crops.largest_size})"
+            )
         return self

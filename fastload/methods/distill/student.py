@@ -55,7 +55,7 @@ def vit_presets() -> list[str]:
 
 
 def build_backbone(settings: DistillSettings) -> nn.Module:
-    weights, size = pretrained_weights(settings.student), settings.crops.size
+    weights, size = pretrained_weights(settings.student), settings.crops.largest_size
     if isinstance(weights, TimmWeights):
         model = weights.model.at_size(size).build(weights.tensors)
         timm_models.drop_classifier(model)
@@ -70,7 +70,7 @@ def build_backbone(settings: DistillSettings) -> nn.Module:
 def _new_vit(settings: DistillSettings) -> ViT:
     shape = ViTSettings(**config_files.read_config(settings.student).get("model", {}))
     shape = shape.model_copy(
-        update={"position_grid": max(settings.crops.size // shape.patch_size, 1), "drop_path": 0.0}
+        update={"position_grid": max(settings.crops.largest_size // shape.patch_size, 1), "drop_path": 0.0}
     )
     vit = ViT(shape)
     vit.load_state_dict({n: initial.initial_value(n, p.shape, shape, settings.seed) for n, p in vit.named_parameters()})

@@ -34,9 +34,9 @@ class Teacher(nn.Module):
     def __init__(self, settings: DistillSettings) -> None:
         super().__init__()
         weights, crops = models.read_weights(models.locate(settings.teacher)), settings.crops
-        self._crop_size, self._multiple = crops.size, _size_multiple(weights)
+        self._crop_size, self._multiple = crops.largest_size, _size_multiple(weights)
         self._has_fixed_size = isinstance(weights, TimmWeights) and weights.model.has_fixed_size
-        self.size = self._rounded(settings.teacher_size or suitable_size(weights, crops.size))
+        self.size = self._rounded(settings.teacher_size or suitable_size(weights, crops.largest_size))
         if isinstance(weights, TimmWeights):
             self.backbone = weights.model.at_size(self.size).build(weights.tensors)
         else:
@@ -53,9 +53,13 @@ class Teacher(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         """Its vectors and its feature map. Its size follows that of the crops, if it can."""
-        size = self.size if self._has_fixed_size else self._rounded(self.size * images.shape[-1] / self._crop_size)
-        if size != images.shape[-1]:
-            images = F.interpolate(images.float(), size, mode="bicubic", antialias=size < images.shape[-1])
+        height, width = (
+            self.size if self._has_fixed_size else self._rounded(self.size * side / self._crop_size)
+            for side in images.shape[-2:]
+        )
+        if (height, width) != images.shape[-2:]:
+            shrinks = height < images.shape[-2] or width < images.shape[-1]
+            images = F.interpolate(images.float(), (height, width), mode="bicubic", antialias=shrinks)
         return outputs.vectors_and_map(self.backbone, (images * self.scale + self.shift).to(self.scale.dtype))
 
     def view_like(self, students: CenterCrop) -> CenterCrop:

@@ -1,4 +1,4 @@
-"""JPEG decoding from compiled code, through the TurboJPEG 3 C API. Without that library, simplejpeg is called back."""
+"""Decoding any JPEG from compiled code, through the TurboJPEG 3 C API. Without that, simplejpeg is called back."""
 
 import ctypes
 import functools
@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import simplejpeg
 
-from fastload.jit import kernel
-from fastload.loader.native.memory import call
+from fastload.jit import routine
+from fastload.loader.native.c_functions import function_address
+from fastload.loader.native.jpeg.baseline import REQUEST
+from fastload.loader.native.memory import call, record
 
 _FUNCTIONS = ("tj3DecompressHeader", "tj3Get", "tj3SetScalingFactor", "tj3SetCroppingRegion", "tj3Decompress8")
 DECODER = np.dtype([(name, "i8") for name in ("handle", "fallback", *_FUNCTIONS)])
@@ -37,10 +39,6 @@ def turbojpeg() -> ctypes.CDLL | None:
             continue
         return library
     return None
-
-
-def function_address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _bytes_at(address: int, count: int) -> Any:
@@ -83,23 +81,23 @@ def open_decoder(decoder: Any) -> Iterator[None]:
         library.tj3Destroy(handle)
 
 
-@kernel
-def decode(decoder: Any, stored: int, length: int, width: int, height: int, shrink: int, box: Any, pixels: int) -> bool:
-    """Decodes at 1/shrink scale into the full-sized picture at `pixels`, but only as much as covers `box`.
-
-    `box` is (left, top, right, bottom) after shrinking. False if the JPEG is damaged or not width × height.
-    """
+@routine
+def decode(address: int, decoder_address: int) -> int:
+    """Carries out a REQUEST with a DECODER. Returns 0 if the JPEG is damaged, or has another size."""
+    request, decoder = record(address, 0, REQUEST), record(decoder_address, 0, DECODER)
+    stored, length, pixels = request["stored"], request["length"], request["pixels"]
+    width, height, shrink = request["width"], request["height"], request["shrink"]
     if decoder["fallback"]:
-        return bool(call(decoder["fallback"], (stored, length, width, height, shrink, pixels)))
+        return call(decoder["fallback"], (stored, length, width, height, shrink, pixels))
     handle = decoder["handle"]
     if (
         np.int32(call(decoder["tj3DecompressHeader"], (handle, stored, length)))
         or np.int32(call(decoder["tj3Get"], (handle, _WIDTH))) != width
         or np.int32(call(decoder["tj3Get"], (handle, _HEIGHT))) != height
     ):
-        return False
+        return 0
     width = (width + shrink - 1) // shrink
-    left, top, right, bottom = box
+    left, top, right, bottom = request["left"], request["top"], request["right"], request["bottom"]
     subsampling = np.int32(call(decoder["tj3Get"], (handle, _SUBSAMPLING)))
     if _444 <= subsampling <= _GREY and shrink == 1:
         # A region starts on a block boundary. The margin gives its edge pixels their true chroma neighbours.

@@ -1,0 +1,217 @@
+"""The further fields of a Python data set: choosing how to store them, and encoding one sample's."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from fastload.beton import layout
+from fastload.beton.further import Mask, pack_mask
+from fastload.beton.layout import Field, Kind
+from fastload.beton.writer import Blob
+from fastload.converters import forms, images
+from fastload.converters.forms import Form
+from fastload.converters.images import Encoding
+from fastload.converters.source import BadImageError
+from fastload.errors import UsageError, require_choice
+
+MOST_FIELDS = 256
+_KINDS = {
+    forms.PICTURE: Kind.IMAGE,
+    forms.MASK: Kind.BYTES,
+    forms.INT: Kind.INT,
+    forms.FLOAT: Kind.FLOAT,
+    forms.ARRAY: Kind.ARRAY,
+    forms.JSON: Kind.JSON,
+    forms.BYTES: Kind.BYTES,
+}
+_TURNS = Image.Transpose
+_SWAPS_SIDES = (_TURNS.TRANSPOSE, _TURNS.ROTATE_90, _TURNS.ROTATE_270, _TURNS.TRANSVERSE)
+
+
+class OutgrownError(Exception):
+    """A sample does not fit the fields as they are stored so far. The conversion starts again with `schema`."""
+
+    def __init__(self, schema: "Schema", name: str, sample: int) -> None:
+        super().__init__(f"The key {name!r} of sample {sample} differs from the earlier ones, so starting again.")
+        self.schema = schema
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The `fields` argument of `convert`."""
+
+    kinds: Mapping[str, str]
+    names: Sequence[str] | None = None  # If given, all other keys are left out.
+
+    @classmethod
+    def of(cls, fields: Any) -> Self:
+        if isinstance(fields, Mapping):
+            for name, kind in fields.items():
+                require_choice(
+                    f"The kind of the field {name!r}", kind, (forms.PICTURE, forms.MASK, forms.ARRAY, "skip")
+                )
+            return cls(fields)
+        if fields is not None and not isinstance(fields, list | tuple):
+            raise UsageError(f'fields must be a list of keys, or kinds by key as in {{"y": "mask"}}, not {fields!r}.')
+        return cls({}, fields)
+
+    def includes(self, name: str) -> bool:
+        return self.kinds.get(name) != "skip" and (self.names is None or name in (*self.names, "label"))
+
+    @property
+    def named(self) -> list[str]:
+        return [*self.kinds, *(self.names or ())]
+
+
+class Sample:
+    """The further values of one sample. Image files among them are opened."""
+
+    def __init__(self, values: Mapping[str, Any], given_image: Any, image: bytes | Image.Image) -> None:
+        self.values, self._files = {}, {}
+        for name, value in values.items():
+            self.values[name], self._files[name] = forms.opened(value, given_image)
+        header = images.open_image(image) if isinstance(image, bytes) else image
+        self.size, self._turn = header.size, images.turn_of(header)
+
+    def forms(self, wanted: Wanted) -> dict[str, Form]:
+        return {
+            name: forms.form_of(name, value, self._size_to_compare(value), wanted.kinds.get(name))
+            for name, value in self.values.items()
+        }
+
+    def encode(self, schema: "Schema", encoding: Encoding) -> dict[str, Any]:
+        """Pictures and masks are reduced as much as the image is, and so keep their scale."""
+        reduction = max(encoding.fitted(*self.size)) / max(self.size)
+        encoded: dict[str, Any] = {}
+        for name, form in schema.stored.items():
+            value = self.values.get(name)
+            if form.kind == forms.PICTURE:
+                encoded[name] = self._picture(name, encoding, reduction)
+            elif form.kind == forms.MASK:
+                encoded[name] = self._mask(value, form, reduction)
+            elif form.kind == forms.ARRAY:
+                array = np.asarray(value) if isinstance(value, Image.Image) else forms.as_array(value)
+                encoded[name] = Blob(np.asarray(array, form.element).tobytes())
+            elif form.kind in (forms.JSON, forms.BYTES):
+                encoded[name] = Blob(forms.as_json(value) if form.kind == forms.JSON else self.values[name])
+            else:
+                encoded[name] = (operator.index if form.kind == forms.INT else float)(self.values[name])
+        return encoded
+
+    def _picture(self, name: str, encoding: Encoding, reduction: float) -> Blob:
+        value = self.values[name]
+        image = value if isinstance(value, Image.Image) else images.from_array(self._as_map(value))
+        content = self._files[name] or image
+        if images.turn_of(image) is None and (turn := self._turn_for(image.size)) is not None:
+            content = image.transpose(turn)
+        max_side = max(round(max(image.size) * reduction), 1) if reduction < 1 else None
+        prepared = images.prepare(content, replace(encoding, max_side=max_side))
+        return Blob(prepared.stored, prepared.info.width, prepared.info.height, prepared.info.mode)
+
+    def _mask(self, value: Any, form: Form, reduction: float) -> Blob:
+        is_image = isinstance(value, Image.Image)
+        values = np.atleast_3d(np.asarray(value)) if is_image else self._as_map(value)
+        own_turn = images.turn_of(value) if is_image else None
+        values = _turned(values, self._turn_for(values.shape[1::-1]) if own_turn is None else own_turn)
+        for axis in (0, 1) if reduction < 1 else ():
+            side = max(round(values.shape[axis] * reduction), 1)
+            values = values.take(((np.arange(side) + 0.5) * values.shape[axis] / side).astype(int), axis)
+        height, width, _ = values.shape
+        if max(height, width) > layout.MAX_SIDE or values.size > layout.MAX_PIXELS:
+            raise BadImageError(f"a mask of {width}×{height} is above the limits of an image")
+        return Blob(pack_mask(values.astype(form.element, copy=False)), width, height)
+
+    def _as_map(self, value: Any) -> NDArray[Any]:
+        array = forms.as_array(value)
+        assert array is not None
+        return forms.as_map(array, hasattr(value, "detach"), self._size_to_compare(value))[0]
+
+    def _size_to_compare(self, value: Any) -> tuple[int, int]:
+        """An array may lie as the image is stored, or as it is shown."""
+        is_upright = (
+            self._turn in _SWAPS_SIDES and (array := forms.as_array(value)) is not None and array.ndim in (2, 3)
+        )
+        if is_upright and array is not None and not forms.as_map(array, hasattr(value, "detach"), self.size)[1]:
+            return self.size[::-1]
+        return self.size
+
+    def _turn_for(self, size: tuple[int, ...]) -> Image.Transpose | None:
+        """A field is turned upright with its image, unless its shape shows that it is upright already."""
+        is_upright = self._turn in _SWAPS_SIDES and not forms.in_proportion(size, self.size)
+        return None if is_upright else self._turn
+
+
+def _turned(values: NDArray[Any], turn: Image.Transpose | None) -> NDArray[Any]:
+    if turn in _SWAPS_SIDES:
+        values = values.swapaxes(0, 1)
+    if turn in (_TURNS.FLIP_LEFT_RIGHT, _TURNS.ROTATE_180, _TURNS.ROTATE_270, _TURNS.TRANSVERSE):
+        values = values[:, ::-1]
+    if turn in (_TURNS.FLIP_TOP_BOTTOM, _TURNS.ROTATE_180, _TURNS.ROTATE_90, _TURNS.TRANSVERSE):
+        values = values[::-1]
+    return values
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The form of each key, over the samples seen so far. A class's number is no part of it."""
+
+    forms: Mapping[str, Form] | None = None
+
+    def with_sample(self, found: Mapping[str, Form]) -> "Schema":
+        """A key that a sample lacks counts as None there."""
+        if self.forms is None:
+            joined = dict(found)
+        else:
+            missing = Form(forms.JSON)
+            names = dict.fromkeys([*self.forms, *found])
+            joined = {name: forms.join(self.forms.get(name, missing), found.get(name, missing)) for name in names}
+        for name in list(joined)[MOST_FIELDS:]:
+            joined[name] = forms.unstorable(f"a sample can have {MOST_FIELDS} fields")
+        return Schema(joined)
+
+    def first_change(self, earlier: "Schema") -> str | None:
+        before = earlier.forms or {}
+        changed = (
+            name
+            for name, form in (self.forms or {}).items()
+            if name not in before or not form.stores_like(before[name])
+        )
+        return next(changed, None)
+
+    @property
+    def stored(self) -> dict[str, Form]:
+        return {name: form for name, form in (self.forms or {}).items() if form.kind != forms.UNSTORABLE}
+
+    @property
+    def fields(self) -> list[Field]:
+        return [
+            Field(
+                name,
+                _KINDS[form.kind],
+                (form.shape or (), np.dtype(form.element)) if form.kind == forms.ARRAY else None,
+            )
+            for name, form in self.stored.items()
+        ]
+
+    @property
+    def masks(self) -> dict[str, Mask]:
+        return {
+            name: Mask(form.element, form.channels) for name, form in self.stored.items() if form.kind == forms.MASK
+        }
+
+    def notes(self) -> list[str]:
+        if not self.stored:
+            return []
+        listed = ", ".join(f"{name!r} as {form}" for name, form in self.stored.items())
+        return [
+            f'Also storing {listed}. To choose otherwise, pass fields={{KEY: "picture", "mask", "array" or "skip"}}.'
+        ]
+
+    def losses(self) -> list[str]:
+        lost = ((name, form) for name, form in (self.forms or {}).items() if form.kind == forms.UNSTORABLE)
+        return [f"Warning: the key {name!r} could not be stored, since {form.reason}." for name, form in lost]

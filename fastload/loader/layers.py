@@ -1,0 +1,253 @@
+"""A layer is a field that is rendered: the image, a second picture or a mask. All follow the image's plan."""
+
+import math
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fastload.beton.further import common_scale
+from fastload.beton.layout import JPEG, Kind
+from fastload.errors import UsageError
+from fastload.jit import Routine
+from fastload.loader.columns import Column, Pictures
+from fastload.loader.image_set import ImageSet
+from fastload.loader.native import masks, render
+from fastload.loader.native.c_functions import from_zlib
+from fastload.loader.native.canvas import OUTPUT
+from fastload.loader.native.jpeg import baseline
+from fastload.loader.native.pool import ScratchSizes, address_of
+from fastload.loader.plan import ERASE, NOISE_LEVELS, NOTHING, WARP
+from fastload.loader.planner import Planner
+from fastload.loader.recipes import Recipe
+from fastload.loader.views import Group
+
+Records = NDArray[np.void]
+
+# Decoding at 1/2, 1/4 or 1/8 scale is a rougher filter than bicubic. That is invisible if bicubic then still reduces by
+# 2.5, except at a crop's border, where pixels from outside mix in. Small crops are mostly border, so they are decoded
+# at full scale.
+_REDUCTION_AFTER_SHRINKING = 2.5
+_SMALLEST_SHRUNK_CROP = 64
+_LONGEST_SIDE = 16_384  # A field's crops may be four times as large as the largest view.
+_READ_BEYOND = 256  # Vector loads may reach this far beyond what they need.
+
+
+class Layer:
+    dtype: torch.dtype
+    pixel_shape: tuple[int, ...]
+
+    def __init__(self, column: Column, recipe: Recipe, planner: Planner, scale: tuple[float, float] | None) -> None:
+        """`scale` is the field's width and height ÷ the image's. With None, crops have the size of the image's."""
+        self.column, self.steps, self.kinds = column, planner.steps, planner.kinds
+        self.is_image = isinstance(column, ImageSet)
+        if not self.is_image:
+            self.kinds &= {WARP}
+        across, down = scale or (1, 1)
+        self._image_groups = [view.group for view in recipe.views()]
+        self.groups = [
+            Group(count, max(round(height * down), 1), max(round(width * across), 1))
+            for count, height, width in self._image_groups
+        ]
+        if (longest := max(max(group[1:]) for group in self.groups)) > _LONGEST_SIDE:
+            raise UsageError(
+                f"The field {column.field!r} is {max(across, down):.3g} times as large as the image, so its crops "
+                f"would have {longest:,} px. The limit is {_LONGEST_SIDE:,}; choose a smaller size."
+            )
+
+    @property
+    def sample_bytes(self) -> int:
+        return sum(math.prod(group) for group in self.groups) * self.pixel_bytes
+
+    @property
+    def pixel_bytes(self) -> int:
+        return math.prod(self.pixel_shape) * self.dtype.itemsize
+
+    def prepare(self, indices: NDArray[np.int64], plan: Records, widths: Any, heights: Any) -> tuple[Records, Records]:
+        """Its samples and its plan, from the image's plan and sizes."""
+        raise NotImplementedError
+
+    def shape(self, group: Group, samples: int) -> tuple[int, ...]:
+        """Of the tensor that the renderers fill for one view."""
+        raise NotImplementedError
+
+    def delivered(self, crops: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Each as (crops, samples, ..., height, width)."""
+        return crops
+
+    def choose_shrink(self, samples: Records, plan: Records) -> None:
+        pass
+
+    def scratch_sizes(self) -> ScratchSizes:
+        raise NotImplementedError
+
+    def routines(self) -> list[Routine]:
+        raise NotImplementedError
+
+    def output_record(self) -> Records:
+        """An OUTPUT. The routines must be loaded."""
+        output = np.zeros((), OUTPUT)
+        output["render"], output["pixel_bytes"] = self.routines()[0].address, self.pixel_bytes
+        output["steps"] = self.steps if self.kinds else 0
+        return output
+
+    def _at_own_size(self, plan: Records) -> Records:
+        """A copy of the image's plan with only its geometry, for crops of this layer's sizes."""
+        plan, first = plan.copy(), 0
+        plan["steps"]["kind"][plan["steps"]["kind"] != WARP] = NOTHING
+        for (count, height, width), own in zip(self._image_groups, self.groups, strict=True):
+            crops, across, down = plan[:, first : first + count], own.width / width, own.height / height
+            first += count
+            crops["steps"]["values"][..., :6] *= np.array(
+                [1, across / down, across, down / across, 1, down], np.float32
+            )
+            is_transposed = crops["transpose"] != 0
+            for side, offset, (plain, turned) in (
+                ("width", "offset_x", (own.width, own.height)),
+                ("height", "offset_y", (own.height, own.width)),
+            ):
+                new = np.where(is_transposed, turned, plain)
+                for name in (f"resized_{side}", offset):
+                    crops[name] = crops[name] * new / crops[side]
+                crops[side] = new
+        return plan
+
+
+class PictureLayer(Layer):
+    pixel_shape = (3,)
+    column: Pictures
+
+    def __init__(
+        self, column: Pictures, recipe: Recipe, planner: Planner, scale: tuple[float, float] | None, dtype: torch.dtype
+    ) -> None:
+        super().__init__(column, recipe, planner, scale)
+        self.dtype, mean, std = dtype, np.array(recipe.mean), np.array(recipe.std)
+        # An output is byte × scale + bias.
+        self.scale, self.bias = (1 / (255 * std)).astype(np.float32), (-mean / std).astype(np.float32)
+        self.noise = self._noise(mean, std) if ERASE in self.kinds else torch.zeros(1, dtype=dtype, device="cpu")
+        if dtype == torch.uint8:
+            self.scale, self.bias = np.ones(3, np.float32), np.zeros(3, np.float32)
+        sides = [side for group in self.groups if group.crops for side in group[1:]]
+        is_large = column.longest_side >= 2 * _REDUCTION_AFTER_SHRINKING * max(sides)
+        self._may_shrink = is_large and min(sides) >= _SMALLEST_SHRUNK_CROP
+
+    def prepare(self, indices: NDArray[np.int64], plan: Records, widths: Any, heights: Any) -> tuple[Records, Records]:
+        samples = self.column.samples(indices)
+        if self.is_image:
+            return samples, plan
+        plan = self._at_own_size(plan)
+        for edges, own, images in ((("left", "right"), "width", widths), (("top", "bottom"), "height", heights)):
+            for edge in edges:  # In float64 the image's far edge becomes exactly the picture's.
+                plan[edge] = plan[edge].astype(np.float64) * samples[own][:, None] / images[:, None]
+        return samples, plan
+
+    def shape(self, group: Group, samples: int) -> tuple[int, ...]:
+        return group.crops, samples, 3, group.height, group.width
+
+    def choose_shrink(self, samples: Records, plan: Records) -> None:
+        if self._may_shrink:
+            across = (plan["right"] - plan["left"]).astype(np.float64) / plan["resized_width"]
+            down = (plan["bottom"] - plan["top"]).astype(np.float64) / plan["resized_height"]
+            room = np.minimum(across, down).min(axis=1) / _REDUCTION_AFTER_SHRINKING
+            samples["shrink"] = np.where(samples["mode"] == JPEG, 1 << np.digitize(room, (2, 4, 8)), 1)
+
+    def scratch_sizes(self) -> ScratchSizes:
+        longest_side, longest_file = self.column.longest_side, int(self.column.lengths.max())
+        for_crops = [
+            render.scratch_bytes(longest_side, *order(group[1:])) for group in self.groups for order in (list, reversed)
+        ]
+        return ScratchSizes(
+            stored=longest_file + _READ_BEYOND,
+            pixels=3 * (self.column.most_pixels + 2 * longest_side) + _READ_BEYOND,
+            scratch=max(baseline.scratch_bytes(longest_side, longest_file), *for_crops),
+        )
+
+    def routines(self) -> list[Routine]:
+        return [render.render, *(render.STEP_ROUTINES[kind] for kind in sorted(self.kinds))]
+
+    def output_record(self) -> Records:
+        output = super().output_record()
+        for kind in self.kinds:
+            output["routines"][kind] = render.STEP_ROUTINES[kind].address
+        output["scale"], output["bias"], output["noise"] = self.scale, self.bias, self.noise.data_ptr()
+        if self.dtype.itemsize == 2:
+            levels = np.arange(256, dtype=np.float32) * self.scale[:, None] + self.bias[:, None]
+            output["table"] = torch.from_numpy(levels).to(self.dtype).view(torch.uint16).numpy()
+        return output
+
+    def _noise(self, mean: NDArray[Any], std: NDArray[Any]) -> torch.Tensor:
+        """(3, NOISE_LEVELS + 1): the normal distribution's quantiles, and 0 for the mean colour."""
+        normal = [NormalDist().inv_cdf((level + 0.5) / NOISE_LEVELS) for level in range(NOISE_LEVELS)]
+        levels = np.tile([*normal, 0.0], (3, 1))
+        if self.dtype == torch.uint8:
+            levels = np.rint(255 * (mean[:, None] + std[:, None] * levels)).clip(0, 255)
+        return torch.from_numpy(levels).to(self.dtype)
+
+
+class MaskLayer(Layer):
+    def __init__(self, column: Column, recipe: Recipe, planner: Planner) -> None:
+        self._mask = column.beton.structure.masks[column.field]
+        super().__init__(column, recipe, planner, self._mask.scale)
+        element, fill = np.dtype(self._mask.element), recipe.mask_outside
+        self.dtype = torch.from_numpy(np.zeros(1, element)).dtype
+        self.pixel_shape = (self._mask.channels,) if self._mask.channels > 1 else ()
+        self._outside = np.full(self._mask.channels, fill).astype(element)
+        if element.kind != "f" and self._outside[0].item() != fill:
+            raise UsageError(
+                f"The mask {column.field!r} holds {element}, which has no {fill}. Choose another mask_fill."
+            )
+
+    def prepare(self, indices: NDArray[np.int64], plan: Records, widths: Any, heights: Any) -> tuple[Records, Records]:
+        samples = self.column.samples(indices)
+        samples["width"], samples["height"] = widths, heights
+        return samples, self._at_own_size(plan)
+
+    def shape(self, group: Group, samples: int) -> tuple[int, ...]:
+        return group.crops, samples, group.height, group.width, *self.pixel_shape
+
+    def delivered(self, crops: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Whole numbers become int64, which is what torch's losses take."""
+        if self._outside.dtype.kind in "iu":
+            crops = [group.long() for group in crops]
+        return [group.movedim(-1, 2) for group in crops] if self.pixel_shape else crops
+
+    def scratch_sizes(self) -> ScratchSizes:
+        offsets = 8 * max(group.height + group.width for group in self.groups)
+        return ScratchSizes(int(self.column.lengths.max()), masks.HEAD_BYTES + self._mask.most_bytes, offsets)
+
+    def routines(self) -> list[Routine]:
+        return [masks.render, masks.unpack]
+
+    def output_record(self) -> Records:
+        output = super().output_record()
+        output["unpack"], output["uncompress"] = masks.unpack.address, from_zlib("uncompress")
+        output["most_bytes"], output["outside"] = self._mask.most_bytes, address_of(self._outside)
+        return output
+
+
+def layers_of(images: ImageSet, recipe: Recipe, planner: Planner, dtype: torch.dtype) -> list[Layer]:
+    """The image comes first."""
+    _require_large_enough(images, recipe)
+    structure = images.beton.structure
+    layers: list[Layer] = [PictureLayer(images, recipe, planner, None, dtype)]
+    for name in images.fields:
+        if structure.fields[name].kind == Kind.IMAGE:
+            pictures = Pictures(images.beton, name)
+            scale = common_scale(*((column.slots["width"], column.slots["height"]) for column in (images, pictures)))
+            layers.append(PictureLayer(pictures, recipe, planner, scale, dtype))
+        elif name in structure.masks:
+            layers.append(MaskLayer(Column(images.beton, name), recipe, planner))
+    return layers
+
+
+def _require_large_enough(images: ImageSet, recipe: Recipe) -> None:
+    height, width = map(max, zip(*(view.smallest_image for view in recipe.views()), strict=True))
+    for start, widths, heights in images.sizes() if height * width > 1 else ():
+        if (too_small := (widths < width) | (heights < height)).any():
+            row = int(too_small.argmax())
+            raise UsageError(
+                f"{images.beton.name_sample(start + row)} is {widths[row]} px wide and {heights[row]} px high, and "
+                f"crops without resizing need {width} by {height}. Choose a smaller size, or crops that are resized."
+            )

@@ -1,0 +1,110 @@
+"""Brightness, contrast, saturation and hue, in place. They round as Pillow and torchvision do.
+
+Each may write up to 32 bytes of junk after a plane.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from fastload.jit import inlined, kernel, routine
+from fastload.loader.native import simd
+from fastload.loader.native.canvas import CANVAS, planes_of
+from fastload.loader.native.memory import pointer, record, to_int
+from fastload.loader.native.resize import round_up
+from fastload.loader.plan import CONTRAST, STEP
+
+_BLEND_BITS = 12  # Factors reach 5, so more fractional bits would overflow 16 bits.
+
+
+@inlined
+def _grey(red: int, plane_pitch: int) -> Any:
+    blue = simd.load(red + 2 * plane_pitch)
+    sums = simd.weighted_pair(simd.load(red), simd.load(red + plane_pitch), 9798 | 19235 << 16)
+    return simd.narrow((sums + simd.weighted_pair(blue, blue, 3735) + (1 << 14)) >> 15)
+
+
+@kernel
+def _mean_grey(planes: int, plane_pitch: int, count: int) -> int:
+    elements = simd.element_numbers()
+    totals = elements * 0
+    for x in range(0, count, 32):
+        grey = _grey(planes + x, plane_pitch)
+        if count - x < 32:
+            for byte in range(4):
+                grey = simd.where(elements * 4 + byte < count - x, grey, grey & ~(255 << 8 * byte))
+        pairs = (grey & 0xFF00FF) + ((grey >> 8) & 0xFF00FF)
+        totals = totals + (pairs & 0xFFFF) + (pairs >> 16)
+    after_planes = planes + round_up(count, 32)
+    simd.store(after_planes, totals)
+    total = 0
+    for element in range(8):
+        total += pointer(after_planes, np.int32)[element]
+    return (total + count // 2) // count
+
+
+@inlined
+def blend(pixels: Any, other: Any, factor: float) -> Any:
+    """factor × pixels + (1 − factor) × other, rounded down."""
+    weight = to_int(factor * (1 << _BLEND_BITS) + 0.5)
+    return simd.narrow(simd.weighted_pair(pixels, other, weight | ((1 << _BLEND_BITS) - weight) << 16) >> _BLEND_BITS)
+
+
+@routine
+def blend_with_level(canvas_address: int, step_address: int) -> int:
+    """Brightness blends with black, and contrast with the mean grey."""
+    canvas, step = record(canvas_address, 0, CANVAS), record(step_address, 0, STEP)
+    planes, plane_pitch, count = planes_of(canvas)
+    level = _mean_grey(planes, plane_pitch, count) if step["kind"] == CONTRAST else 0
+    levels, factor = simd.element_numbers() * 0 + level * 0x01010101, step["values"][0]
+    for channel in range(3):
+        plane = planes + channel * plane_pitch
+        for x in range(plane, plane + count, 32):
+            simd.store(x, blend(simd.load(x), levels, factor))
+    return 0
+
+
+@routine
+def blend_with_grey(canvas_address: int, step_address: int) -> int:
+    canvas, step = record(canvas_address, 0, CANVAS), record(step_address, 0, STEP)
+    (planes, plane_pitch, count), factor = planes_of(canvas), step["values"][0]
+    for x in range(planes, planes + count, 32):
+        grey = _grey(x, plane_pitch)
+        for channel in range(3):
+            simd.store(x + channel * plane_pitch, blend(simd.load(x + channel * plane_pitch), grey, factor))
+    return 0
+
+
+@inlined
+def _channel(value: Any, chroma: Any, share: Any) -> Any:
+    return simd.to_ints(value - chroma * simd.minimum(simd.maximum(share, 0), 1))
+
+
+@routine
+def shift_hue(canvas_address: int, step_address: int) -> int:
+    """To HSV with 8-bit hue and saturation, and back."""
+    canvas, step = record(canvas_address, 0, CANVAS), record(step_address, 0, STEP)
+    (planes, plane_pitch, count), shift = planes_of(canvas), to_int(step["values"][0])
+    for x in range(planes, planes + count, 32):
+        reds, greens, blues = simd.load(x), simd.load(x + plane_pitch), simd.load(x + 2 * plane_pitch)
+        new_reds = new_greens = new_blues = reds * 0
+        for bits in range(0, 32, 8):
+            red = simd.to_floats((reds >> bits) & 255)
+            green = simd.to_floats((greens >> bits) & 255)
+            blue = simd.to_floats((blues >> bits) & 255)
+            value = simd.maximum(simd.maximum(red, green), blue)
+            chroma = value - simd.minimum(simd.minimum(red, green), blue)
+            # This is the hue in sixths of a turn, multiplied by the chroma.
+            sixths = simd.where(green == value, blue - red + chroma * 2, red - green + chroma * 4)
+            sixths = simd.where(red == value, green - blue + simd.where(green < blue, chroma * 6, 0), sixths)
+            hue = simd.to_floats((simd.to_ints(sixths * 42.5 / simd.maximum(chroma, 1)) + shift) & 255) * (6 / 255)
+            saturation = simd.to_floats(simd.to_ints(chroma * 255 / simd.maximum(value, 1)))
+            chroma = value * saturation * (1 / 255)
+            value = value + 0.5
+            new_reds = new_reds | (_channel(value, chroma, 2 - simd.magnitude(hue - 3)) << bits)
+            new_greens = new_greens | (_channel(value, chroma, simd.magnitude(hue - 2) - 1) << bits)
+            new_blues = new_blues | (_channel(value, chroma, simd.magnitude(hue - 4) - 1) << bits)
+        simd.store(x, new_reds)
+        simd.store(x + plane_pitch, new_greens)
+        simd.store(x + 2 * plane_pitch, new_blues)
+    return 0

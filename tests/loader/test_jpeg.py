@@ -1,0 +1,101 @@
+"""Our baseline decoder against libjpeg-turbo, which simplejpeg and Pillow bring."""
+
+import ctypes
+import math
+import mmap
+
+import numpy as np
+import pytest
+import simplejpeg
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from fastload.loader.native import loading
+from fastload.loader.native.jpeg import baseline
+from tests.pictures import encoded, picture
+
+UNTOUCHED = 77
+
+
+def fenced(count):
+    """Bytes that end at a page which cannot be touched, so that any overrun is a crash."""
+    pages = math.ceil(count / mmap.PAGESIZE) * mmap.PAGESIZE
+    block = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.ctypes.data + pages), mmap.PAGESIZE, 0) == 0
+    return block[pages - count : pages]
+
+
+def decode(jpeg, width, height, shrink=1, box=None):
+    """The pixels, or None if the file is left to the library."""
+    loading.load([baseline.decode])
+    shape = math.ceil(height / shrink), math.ceil(width / shrink), 3
+    stored, pixels = fenced(len(jpeg) + 32), fenced(math.prod(shape))
+    scratch = fenced(baseline.scratch_bytes(max(width, height), len(jpeg)) // 64 * 64 + 64)
+    stored[: len(jpeg)], pixels[:] = np.frombuffer(jpeg, np.uint8), UNTOUCHED
+    place = stored.ctypes.data, len(jpeg), width, height, shrink, pixels.ctypes.data
+    request = np.array((*place, *(box or (0, 0, shape[1], shape[0]))), baseline.REQUEST)
+    return pixels.reshape(shape) if baseline.decode(request.ctypes.data, scratch.ctypes.data) else None
+
+
+@settings(max_examples=400)
+@given(
+    st.integers(33, 150),
+    st.integers(1, 150),
+    st.sampled_from(["L", 0, 1, 2]),
+    st.sampled_from([1, 30, 75, 95, 100]),
+    st.booleans(),
+    st.sampled_from([0, 0, 1, 7]),
+    st.sampled_from([1, 1, 2, 4, 8]),
+    st.data(),
+)
+def test_any_region_has_the_librarys_pixels(width, height, chroma, quality, optimize, restarts, shrink, data):
+    image, height = picture(width, width, height + 8), height + 8
+    if data.draw(st.booleans()):  # Noise has the long codes, and blocks that are full to their last place.
+        image = Image.fromarray(np.random.default_rng(width).integers(0, 2, (height, width, 3), np.uint8) * 255)
+    options = {"quality": quality, "optimize": optimize and quality < 95, "restart_marker_blocks": restarts}
+    jpeg = encoded(image.convert("L"), **options) if chroma == "L" else encoded(image, subsampling=chroma, **options)
+    columns, rows = math.ceil(width / shrink), math.ceil(height / shrink)
+    expected = simplejpeg.decode_jpeg(jpeg, **({"min_width": columns, "min_height": rows} if shrink > 1 else {}))
+    left, top = data.draw(st.integers(0, columns - 1)), data.draw(st.integers(0, rows - 1))
+    right, bottom = data.draw(st.integers(left + 1, columns)), data.draw(st.integers(top + 1, rows))
+    if (chroma, shrink) == (1, 8):
+        assert decode(jpeg, width, height, shrink) is None
+        return
+    assert np.array_equal(decode(jpeg, width, height, shrink), expected)
+    region = decode(jpeg, width, height, shrink, (left, top, right, bottom))
+    assert np.array_equal(region[top:bottom, left:right], expected[top:bottom, left:right])
+
+
+@pytest.mark.parametrize(
+    "jpeg",
+    [
+        encoded(picture(0, 40, 30), progressive=True),
+        encoded(picture(0, 40, 30).convert("CMYK")),
+        encoded(picture(0, 40, 30), keep_rgb=True),
+        simplejpeg.encode_jpeg(np.asarray(picture(0, 40, 30)), colorsubsampling="411"),
+        encoded(picture(0, 41, 30)),
+        encoded(picture(0, 40, 30))[:-2],
+        encoded(picture(0, 40, 30))[:-2] + b"extra\xff\xd9",
+        encoded(picture(0, 40, 30))[:-40] + b"\xff\xd9",
+        b"\xff\xd8",
+    ],
+    ids=["progressive", "CMYK", "RGB", "4:1:1", "another size", "no end", "extra bytes", "cut short", "empty"],
+)
+def test_anything_else_is_left_to_the_library(jpeg):
+    assert decode(jpeg, 40, 30) is None
+
+
+@pytest.mark.parametrize(
+    "options", [{"subsampling": 2, "restart_marker_blocks": 2}, {"subsampling": 0, "optimize": True}]
+)
+def test_damaged_files_stay_in_bounds_and_are_accepted_only_if_the_library_accepts_them(options):
+    jpeg, random, accepted = encoded(picture(0, 40, 30), quality=90, **options), np.random.default_rng(0), 0
+    for _ in range(3000):
+        damaged = np.frombuffer(jpeg, np.uint8).copy()
+        places = random.integers(20, len(jpeg), random.integers(1, 4))  # The first bytes are only JFIF's version.
+        damaged[places] = random.choice([0, 1, 255, *random.integers(0, 256, 3)], len(places))
+        if (pixels := decode(damaged.tobytes(), 40, 30)) is not None:
+            # Damage can make coefficients overflow, and what then comes out differs even between builds of libjpeg.
+            accepted += np.array_equal(pixels, simplejpeg.decode_jpeg(damaged.tobytes()))
+    assert accepted > 200
