@@ -19,6 +19,8 @@ import typer
 
 from benchmarks import datasets, peers, reporting
 from fastload import Beton, MultiCrop, Supervised, convert
+from fastload.loader.native import loading
+from fastload.loader.native.jpeg import baseline
 
 Contenders = dict[str, Callable[[], peers.Epoch]]
 _TURN_S = 1.0
@@ -148,6 +150,7 @@ def chart(results: dict[str, Any], path: Path) -> None:
 
 def main(images: Path, rounds: int = 5, only: str | None = None) -> None:
     results = {}
+    loading.load([baseline.decode])  # Otherwise a helper process would compile it during the first race.
     with tempfile.TemporaryDirectory() as scratch:
         for title, contenders in _races(images, Path(scratch)).items():
             if only in (None, title):

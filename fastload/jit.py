@@ -70,6 +70,15 @@ class Routine:
     def is_loaded(self) -> bool:
         return self._compiled is not None
 
+    @property
+    def seems_cached(self) -> bool:
+        """A quick guess from file names. It is also true if there can be no cache."""
+        try:
+            folder = Path(numba.njit(cache=True)(self.function).stats.cache_path)
+        except RuntimeError:
+            return True
+        return any(folder.glob(f"*.{self.function.__qualname__}-*.nbi"))
+
     def load(self, wait: bool = True) -> None:
         """Loads this routine alone, from the cache or by compiling. Without `wait` it yields to another process."""
         with _compiling(self.function, wait) as is_ours:

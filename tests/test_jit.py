@@ -32,3 +32,21 @@ def test_the_cache_key_covers_every_constant_that_the_workers_import():
                 and any(n.name.isupper() for n in node.names)
             ):
                 assert package.parent / f"{node.module.replace('.', '/')}.py" in covered
+
+
+COLD_START = """
+import sys, time, torch, fastload
+from fastload.loader.native import colours, loading
+from fastload.loader.native.jpeg import baseline
+loader = fastload.Loader(sys.argv[1], recipe=fastload.CenterCrop(size=24))
+first = next(iter(loader)).images
+while not loading.load_if_ready(baseline.decode):
+    time.sleep(0.1)
+assert torch.equal(first, next(iter(loader)).images) and not colours.shift_hue.is_loaded
+"""
+
+
+def test_a_cold_start_compiles_only_what_is_used_and_its_first_batch_is_like_later_ones(photos, tmp_path):
+    with started([sys.executable, "-c", COLD_START, photos], env={"NUMBA_CACHE_DIR": str(tmp_path)}) as process:
+        finished(process)
+    assert list(tmp_path.rglob("resize.*.nbc")) and not list(tmp_path.rglob("*shift_hue*"))

@@ -16,6 +16,8 @@ _CHUNK = 1 << 18
 
 
 class Column:
+    has_jpegs = False
+
     def __init__(self, beton: Beton, field: str) -> None:
         self.beton, self.field, self.slots = beton, field, beton.structure.rows[field]
         self.lengths: NDArray[Any] = beton.structure.lengths[field]
@@ -55,6 +57,7 @@ class Pictures(Column):
     def __init__(self, beton: Beton, field: str) -> None:
         super().__init__(beton, field)
         self.longest_side = self.most_pixels = 0
+        self.has_jpegs = bool(self.slots["mode"].min(initial=layout.RAW) == layout.JPEG)
         for start, widths, heights in self.sizes():
             pixels = widths * heights
             self.longest_side = max(self.longest_side, int(widths.max()), int(heights.max()))

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from fastload.loader.buffers import BufferPool
 from fastload.loader.layers import Layer
 from fastload.loader.native import loading, worker
+from fastload.loader.native.jpeg import baseline
 from fastload.loader.native.pool import Parcel, ScratchSizes, WorkerPool
+from fastload.loader.order import shuffle
 from fastload.loader.plan import GEOMETRY
 
 
@@ -56,13 +58,15 @@ class NativeEngine:
         self._file = layers[0].column.beton.file.descriptor
         self._buffers = {layer: [BufferPool(spare=4) for _ in layer.groups] for layer in layers}
         self._sizes = ScratchSizes(*map(max, zip(*(layer.scratch_sizes() for layer in layers), strict=True)))
-        self._routines = [worker.serve, *(routine for layer in layers for routine in layer.routines())]
+        # The order needs `shuffle` next, and here its compiling is shared with the rest.
+        self._routines = [shuffle, worker.serve, *(routine for layer in layers for routine in layer.routines())]
+        self._has_jpegs = any(layer.column.has_jpegs for layer in layers)
         self._outputs: dict[Layer, NDArray[np.void]] = {}
         self._pool: WorkerPool | None = None
 
     def set_workers(self, count: int) -> None:
         if not self._outputs:
-            loading.load(self._routines)
+            loading.load(self._routines, later=[baseline.decode] if self._has_jpegs else [])
             self._outputs = {layer: layer.output_record() for layer in self._buffers}
         self._pool = self._pool or WorkerPool(self._file, self._sizes)
         self._pool.resize(count)
@@ -79,7 +83,7 @@ class NativeEngine:
         arrays = {"view_targets": np.array(targets, np.int64), "output": self._outputs[layer]}
         parcel = Parcel(worker.RENDER, samples, plan, **arrays)
         parcel.memory = crops
-        pool.submit(parcel)
+        self._post(parcel)
 
         def result() -> tuple[list[torch.Tensor], Work]:
             pool.wait(parcel)
@@ -91,9 +95,15 @@ class NativeEngine:
         """Reads or decodes into each sample's `target`, and waits."""
         assert self._pool is not None
         parcel = Parcel(last_stage, samples, np.zeros((len(samples), 0), GEOMETRY) if plan is None else plan)
-        self._pool.submit(parcel)
+        self._post(parcel)
         self._pool.wait(parcel)
         return Work.of(parcel)
+
+    def _post(self, parcel: Parcel) -> None:
+        assert self._pool is not None
+        if self._has_jpegs:
+            parcel.record["own_decoder"] = loading.load_if_ready(baseline.decode)
+        self._pool.submit(parcel)
 
     def stop(self) -> None:
         pool, self._pool = self._pool, None

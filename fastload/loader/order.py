@@ -5,13 +5,14 @@ the number of ranks, and a position is all that resuming needs.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from fastload.jit import entry_point
+from fastload.jit import routine
+from fastload.loader.native import loading
+from fastload.loader.native.memory import pointer
 from fastload.randomness import below, branch, derive_key, permuted
 
 ORDERS = ("random", "paged", "sequential")
@@ -65,9 +66,16 @@ class PagedOrder:
         return position // (self.lanes * self.window_steps)
 
 
-@entry_point((numba.int64[::1], *[numba.int64] * 5))
-def _shuffle(positions: Any, key: int, count: int, lanes: int, window_steps: int, run_samples: int) -> None:
-    for row in range(len(positions)):
+def _shuffle(positions: NDArray[np.int64], *arguments: int) -> None:
+    loading.load([shuffle])
+    shuffle(positions.ctypes.data, len(positions), *arguments)
+
+
+@routine
+def shuffle(address: int, length: int, key: int, count: int, lanes: int, window_steps: int, run_samples: int) -> int:
+    """Replaces each of the positions at `address` by the sample that stands there. With no lanes, it shuffles fully."""
+    positions = pointer(address, np.int64)
+    for row in range(length):
         position = positions[row]
         if lanes == 0:
             positions[row] = permuted(key, position, count)
@@ -75,10 +83,11 @@ def _shuffle(positions: Any, key: int, count: int, lanes: int, window_steps: int
         steps, step, lane = count // lanes, position // lanes, position % lanes
         if step < steps:
             first = step - step % window_steps
-            length = window_steps if first + window_steps < steps else steps - first
-            position = lane * steps + first + permuted(branch(branch(key, 2 + lane), first), step - first, length)
+            window = window_steps if first + window_steps < steps else steps - first
+            position = lane * steps + first + permuted(branch(branch(key, 2 + lane), first), step - first, window)
         run, runs = position // run_samples, count // run_samples
         if run < runs:
             position += (permuted(branch(key, 0), run, runs) - run) * run_samples
         # Rotating gives each epoch other borders between runs, and other samples in a last short batch.
         positions[row] = (position + below(key, 1, count)) % count
+    return 0

@@ -76,6 +76,7 @@ class Pipeline:
         weakref.finalize(self, self._engine.stop)  # This also runs at exit, before the workers' memory is freed.
 
     def batches(self, requests: Iterator[Request]) -> Generator[Batch, None, None]:
+        self._engine.set_workers(self._tuner.workers)
         advise(self._images.beton.file.descriptor, 0, 0, "NORMAL" if self._order == "sequential" else "RANDOM")
         source = ReadAhead(requests, self._images) if self._order == "paged" else Requests(requests)
         in_flight: deque[_Job] = deque()

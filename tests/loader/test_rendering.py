@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fastload import Beton, CenterCrop, Loader, MultiCrop, Supervised
+from fastload.loader.native.vectors import CPU_FEATURES
 from tests.loader.reference import errors
 from tests.loader.views import crops_of, pixels
 from tests.pictures import encoded, picture, write_beton
@@ -89,15 +90,24 @@ def test_decoding_only_a_crops_region_changes_no_pixel(photos, tmp_path):
         assert all(torch.equal(ours.images, whole.images) for ours, whole in zip(*loaders, strict=True))
 
 
-def test_portable_kernels_and_simplejpeg_give_the_same_bits(photos, tmp_path):
-    """What a machine without AVX2 or TurboJPEG runs, as on Arm."""
+@pytest.mark.parametrize("features", ["", "+avx,+avx2"])
+def test_other_vectors_and_simplejpeg_give_the_same_bits(photos, tmp_path, features):
+    """The first is what a machine without AVX2 or TurboJPEG runs, as on Arm."""
+    if features and "+avx512bw" not in CPU_FEATURES:
+        pytest.skip("this CPU has no vectors to compare with those of AVX2")
     recipe = MultiCrop(randaugment=(2, 9), rotate_probability=0.5, stain_probability=0.5, erase_probability=0.3)
     torch.save(loader := Loader(photos, recipe=recipe, batch_size=53), tmp_path / "loader.pt")
     script = (
         "import torch; from fastload.loader.native.jpeg.library import turbojpeg; assert not turbojpeg();"
+        "from fastload.loader.native import loading, jpeg, simd; loading.load([jpeg.baseline.decode]);"
+        "assert simd.LANES == 8;"
         "torch.save(next(iter(torch.load('loader.pt', weights_only=False))).images, 'out.pt')"
     )
-    environment = os.environ | {"NUMBA_CPU_NAME": "generic", "FASTLOAD_JPEG": "simplejpeg"}
+    environment = os.environ | {
+        "NUMBA_CPU_NAME": "generic",
+        "NUMBA_CPU_FEATURES": features,
+        "FASTLOAD_JPEG": "simplejpeg",
+    }
     subprocess.run([sys.executable, "-c", script], env=environment, check=True, cwd=tmp_path)
     theirs = [view for group in torch.load(tmp_path / "out.pt") for view in group]
     assert all(map(torch.equal, crops_of(next(iter(loader))), theirs))

@@ -1,6 +1,6 @@
 """Brightness, contrast, saturation and hue, in place. They round as Pillow and torchvision do.
 
-Each may write up to 32 bytes of junk after a plane.
+Each may write up to one vector of junk after a plane.
 """
 
 from typing import Any
@@ -28,17 +28,17 @@ def _grey(red: int, plane_pitch: int) -> Any:
 def _mean_grey(planes: int, plane_pitch: int, count: int) -> int:
     elements = simd.element_numbers()
     totals = elements * 0
-    for x in range(0, count, 32):
+    for x in range(0, count, simd.BYTES):
         grey = _grey(planes + x, plane_pitch)
-        if count - x < 32:
+        if count - x < simd.BYTES:
             for byte in range(4):
                 grey = simd.where(elements * 4 + byte < count - x, grey, grey & ~(255 << 8 * byte))
         pairs = (grey & 0xFF00FF) + ((grey >> 8) & 0xFF00FF)
         totals = totals + (pairs & 0xFFFF) + (pairs >> 16)
-    after_planes = planes + round_up(count, 32)
+    after_planes = planes + round_up(count, simd.BYTES)
     simd.store(after_planes, totals)
     total = 0
-    for element in range(8):
+    for element in range(simd.LANES):
         total += pointer(after_planes, np.int32)[element]
     return (total + count // 2) // count
 
@@ -59,7 +59,7 @@ def blend_with_level(canvas_address: int, step_address: int) -> int:
     levels, factor = simd.element_numbers() * 0 + level * 0x01010101, step["values"][0]
     for channel in range(3):
         plane = planes + channel * plane_pitch
-        for x in range(plane, plane + count, 32):
+        for x in range(plane, plane + count, simd.BYTES):
             simd.store(x, blend(simd.load(x), levels, factor))
     return 0
 
@@ -68,7 +68,7 @@ def blend_with_level(canvas_address: int, step_address: int) -> int:
 def blend_with_grey(canvas_address: int, step_address: int) -> int:
     canvas, step = record(canvas_address, 0, CANVAS), record(step_address, 0, STEP)
     (planes, plane_pitch, count), factor = planes_of(canvas), step["values"][0]
-    for x in range(planes, planes + count, 32):
+    for x in range(planes, planes + count, simd.BYTES):
         grey = _grey(x, plane_pitch)
         for channel in range(3):
             simd.store(x + channel * plane_pitch, blend(simd.load(x + channel * plane_pitch), grey, factor))
@@ -85,7 +85,7 @@ def shift_hue(canvas_address: int, step_address: int) -> int:
     """To HSV with 8-bit hue and saturation, and back."""
     canvas, step = record(canvas_address, 0, CANVAS), record(step_address, 0, STEP)
     (planes, plane_pitch, count), shift = planes_of(canvas), to_int(step["values"][0])
-    for x in range(planes, planes + count, 32):
+    for x in range(planes, planes + count, simd.BYTES):
         reds, greens, blues = simd.load(x), simd.load(x + plane_pitch), simd.load(x + 2 * plane_pitch)
         new_reds = new_greens = new_blues = reds * 0
         for bits in range(0, 32, 8):

@@ -39,7 +39,7 @@ def blur(canvas_address: int, step_address: int) -> int:
     canvas, step = record(canvas_address, 0, CANVAS), record(step_address, 0, STEP)
     width, height, weights = canvas["width"], canvas["height"], canvas["scratch"]
     radius = _gaussian_weights(weights, step["values"][0])
-    lines, line_pitch = weights + 64, round_up(width, 32) + 32
+    lines, line_pitch = weights + 64, round_up(width, simd.BYTES) + simd.BYTES
     for channel in range(3 if radius else 0):
         plane = canvas["planes"] + channel * canvas["plane_pitch"]
         for reach in range(1, radius + 1):
@@ -65,7 +65,7 @@ def sharpen(canvas_address: int, step_address: int) -> int:
     (planes, plane_pitch, count), width, result = planes_of(canvas), canvas["width"], canvas["scratch"]
     for channel in range(3):
         plane = planes + channel * plane_pitch
-        for x in range(0, count, 32):
+        for x in range(0, count, simd.BYTES):
             centre = simd.load(plane + x)
             sums = simd.weighted_pair(centre, centre, 5 * _THIRTEENTH) + (1 << 15)
             for offset in (1, width - 1, width, width + 1):

@@ -3,6 +3,8 @@
 As a program, this is such a helper: it compiles into numba's cache the routines that its arguments name.
 """
 
+import atexit
+import functools
 import os
 import pkgutil
 import subprocess
@@ -12,30 +14,46 @@ from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any
 
-from numba.core import event
-
-from fastload.hardware.budget import usable_cores
+from fastload.hardware import budget
 from fastload.jit import Routine
 
-_MOST_HELPERS = 3
+_ROUTINES_PER_HELPER = 4  # Starting a helper takes about as long as compiling this many.
+_running: list[subprocess.Popen[bytes]] = []
 
 
-def load(wanted: Iterable[Routine]) -> None:
-    """Also loads every routine that they call."""
-    routines = [routine for routine in _with_callees(wanted) if not routine.is_loaded]
-    helpers = _Helpers(routines)
-    try:
-        with event.install_listener("numba:run_pass", helpers):
-            for wait in (False, True):  # The first round passes over what another process is compiling.
-                for routine in routines:
-                    routine.load(wait)
-    finally:
-        for process in helpers.processes:
-            process.kill()
-            process.wait()
+def load(wanted: Iterable[Routine], later: Iterable[Routine] = ()) -> None:
+    """Also loads every routine that they call. Helpers that start go on to compile `later`; see `load_if_ready`."""
+    if not (missing := _missing(wanted)):
+        return
+    # Helpers start from the other end, so that they seldom meet this process.
+    _start_helpers([routine for routine in (*reversed(missing), *_missing(later)) if not routine.seems_cached])
+    for wait in (False, True):  # The first round passes over what another process is compiling.
+        for routine in missing:
+            routine.load(wait)
 
 
-def _with_callees(wanted: Iterable[Routine]) -> list[Routine]:
+def load_if_ready(routine: Routine) -> int:
+    """The address of a routine that the caller can do without, or 0 as long as a helper may be compiling it."""
+    if _missing([routine]):
+        if any(process.poll() is None for process in _running):
+            return 0
+        load([routine])
+    return routine.address
+
+
+@atexit.register
+def _end_helpers() -> None:
+    for process in _running:
+        process.kill()  # This does nothing to a process that has ended.
+        process.wait()
+
+
+def _missing(wanted: Iterable[Routine]) -> list[Routine]:
+    return [routine for routine in _with_callees(tuple(wanted)) if not routine.is_loaded]
+
+
+@functools.cache
+def _with_callees(wanted: tuple[Routine, ...]) -> list[Routine]:
     found = list(dict.fromkeys(wanted))
     for routine in found:  # The list grows while this loop runs.
         found += [callee for callee in dict.fromkeys(_callees(routine.function)) if callee not in found]
@@ -54,29 +72,17 @@ def _callees(function: Any) -> Iterator[Routine]:
             yield from _callees(value)
 
 
-class _Helpers(event.Listener):  # type: ignore[misc]
-    """They start when numba first compiles, so that a full cache costs nothing."""
-
-    def __init__(self, routines: list[Routine]) -> None:
-        self.processes: list[subprocess.Popen[bytes]] = []
-        self._routines, self._have_started = routines, False
-
-    def on_start(self, _: object) -> None:
-        if self._have_started:
-            return
-        self._have_started = True
-        # The ranks of a node share the work among themselves, on the same cores.
-        spare_cores = int(usable_cores()) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1) - 1
-        names = [routine.name for routine in reversed(self._routines) if not routine.is_loaded]
-        command = [sys.executable, "-P", "-m", __name__, *names]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        silent: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        for _ in range(min(spare_cores, len(names) - 1, _MOST_HELPERS)):
-            with suppress(OSError):  # What a helper leaves undone, this process compiles itself.
-                self.processes.append(subprocess.Popen(command, env=environment, **silent))
-
-    def on_end(self, _: object) -> None:
-        pass
+def _start_helpers(routines: list[Routine]) -> None:
+    if len(routines) < _ROUTINES_PER_HELPER:
+        return
+    # The ranks of a node share the work among themselves, and each has only its share of the cores.
+    spare_cores = int(budget.rank_cores(budget.ranks_on_this_node() or 1)) - 1
+    command = [sys.executable, "-P", "-m", __name__, *(routine.name for routine in routines)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+    silent: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    for _ in range(min(spare_cores, len(routines) // _ROUTINES_PER_HELPER)):
+        with suppress(OSError):  # What a helper leaves undone, this process compiles itself.
+            _running.append(subprocess.Popen(command, env=environment, **silent))
 
 
 if __name__ == "__main__":

@@ -66,9 +66,9 @@ def _write(canvas_address: int) -> int:
             scale, bias, x = output["scale"][channel], output["bias"][channel], 0
             while x < count:
                 # A batch is larger than the caches, so streaming saves reading each line before it is overwritten.
-                while (target + 4 * x & 31 == 0) & (x + 8 <= count):
+                while ((target + 4 * x) % simd.BYTES == 0) & (x + simd.LANES <= count):
                     simd.stream(target + 4 * x, simd.to_floats(simd.load_widened(plane + x)) * scale + bias)
-                    x += 8
+                    x += simd.LANES
                 if x < count:
                     pointer(target, np.float32)[x] = np.float32(bytes_[x]) * scale + bias
                     x += 1

@@ -39,17 +39,35 @@ def scratch_bytes(longest_side: int, height: int, width: int) -> int:
 def filter_row(
     target: int, source: int, tap_pitch: int, weights: int, weight_pitch: int, pairs: int, length: int
 ) -> None:
-    """target[x] = Σ weight[tap] × source[tap × tap_pitch + x], for `length` bytes rounded up to 32."""
+    """target[x] = Σ weight[tap] × source[tap × tap_pitch + x], for `length` bytes rounded up to whole vectors."""
     x = 0
     while x < length:
-        sums = simd.filled_sums(1 << WEIGHT_BITS - 1)
+        sums = simd.filled_sums(simd.element_numbers(), 1 << WEIGHT_BITS - 1)
         taps, weight, end = source + x, weights, weights + pairs * weight_pitch
         while weight != end:
             sums = sums + simd.weighted_pair(simd.load(taps), simd.load(taps + tap_pitch), pointer(weight, np.int32)[0])
             taps += 2 * tap_pitch
             weight += weight_pitch
         simd.store(target + x, simd.narrow(sums >> WEIGHT_BITS))
-        x += 32
+        x += simd.BYTES
+
+
+@inlined
+def _filter_column(target: int, source: int, weights: int, weight_pitch: int, pairs: int) -> None:
+    """`filter_row` for one transposed column, in one loop. Its 96 bytes are vectors of 64 and 32, or three of 32."""
+    half = 1 << WEIGHT_BITS - 1
+    first = second = simd.filled_sums(simd.element_numbers(), half)
+    last = simd.filled_sums(simd.eight_numbers(), half)
+    for pair in range(pairs):
+        taps, weight = source + 2 * _COLUMN * pair, pointer(weights + pair * weight_pitch, np.int32)[0]
+        first = first + simd.weighted_pair(simd.load(taps), simd.load(taps + _COLUMN), weight)
+        if simd.BYTES == 32:
+            second = second + simd.weighted_pair(simd.load(taps + 32), simd.load(taps + 32 + _COLUMN), weight)
+        last = last + simd.weighted_pair(simd.load_eight(taps + 64), simd.load_eight(taps + 64 + _COLUMN), weight)
+    simd.store(target, simd.narrow(first >> WEIGHT_BITS))
+    if simd.BYTES == 32:
+        simd.store(target + 32, simd.narrow(second >> WEIGHT_BITS))
+    simd.store(target + 64, simd.narrow(last >> WEIGHT_BITS))
 
 
 @inlined
@@ -70,7 +88,7 @@ def _axis_filter(table: int, start: float, end: float, resized: float, offset: f
     most_pairs = (math.ceil(4 * stretch + 0.05) + 1) // 2  # The 0.05 allows for float32 rounding of the centres.
     pitch = 4 * round_up(size, 8)
     for output in range(0, size, 8):
-        centres = simd.to_floats(simd.element_numbers()) * scale + (start + (offset + output + 0.5) * scale)
+        centres = simd.to_floats(simd.eight_numbers()) * scale + (start + (offset + output + 0.5) * scale)
         firsts = simd.maximum(simd.to_ints(centres + (0.5 - 2 * stretch)), math.floor(start))
         firsts = simd.minimum(firsts, math.ceil(end) - 1)
         ends = simd.minimum(simd.to_ints(centres + (0.5 + 2 * stretch)), math.ceil(end))
@@ -99,7 +117,7 @@ def resize(canvas_address: int, crop_address: int, pixels: int, pitch: int, shri
     """Fills the canvas's planes, and writes up to 32 rows and 32 bytes of junk after each.
 
     `pixels` is where (0, 0) of the RGB image, reduced by `shrink`, is or would be. Only the crop's box is needed,
-    though one more row and 32 more bytes may be read.
+    though one more row and a vector more may be read.
     """
     canvas, crop = record(canvas_address, 0, CANVAS), record(crop_address, 0, GEOMETRY)
     planes, plane_pitch, rows = canvas["planes"], canvas["plane_pitch"], canvas["scratch"]
@@ -115,8 +133,8 @@ def resize(canvas_address: int, crop_address: int, pixels: int, pitch: int, shri
     first_columns, column_pairs = pointer(columns, np.int32), pointer(columns + column_pitch, np.int32)
     left = first_columns[0]
     row_bytes = 3 * (first_columns[width - 1] + 2 * column_pairs[width - 1] + 1 - left)
-    # The pitch is an odd multiple of 32, so that rows fall in different cache sets.
-    band_pitch = round_up(row_bytes, 32) | 32
+    # The pitch is an odd multiple of 64, so that rows fall in different cache sets.
+    band_pitch = round_up(row_bytes, 64) | 64
     transposed = band + BAND * band_pitch
     filtered = transposed + BAND * band_pitch
 
@@ -131,7 +149,7 @@ def resize(canvas_address: int, crop_address: int, pixels: int, pitch: int, shri
         for x in range(width):
             target = filtered + (width - 1 - x if flip_x else x) * _COLUMN
             source, weights = transposed + (first_columns[x] - left) * _COLUMN, columns + 2 * column_pitch + 4 * x
-            filter_row(target, source, _COLUMN, weights, column_pitch, to_int(column_pairs[x]), _COLUMN)
+            _filter_column(target, source, weights, column_pitch, to_int(column_pairs[x]))
         if crop["transpose"]:  # The columns are the canvas's rows already.
             for part in range(3 * width):
                 copy_bytes(

@@ -19,7 +19,7 @@ _HALVINGS = float(-np.log2(DARKEST))
 def shift_stains(canvas_address: int, step_address: int) -> int:
     canvas, step = record(canvas_address, 0, CANVAS), record(step_address, 0, STEP)
     (planes, plane_pitch, count), values = planes_of(canvas), step["values"]
-    for x in range(planes, planes + count, 8):
+    for x in range(planes, planes + count, simd.LANES):
         red, green, blue = _density(x), _density(x + plane_pitch), _density(x + 2 * plane_pitch)
         first = simd.maximum(_mix(red, green, blue, STAINS_OF_DENSITY[0]), 0) * values[3] + values[0]
         second = simd.maximum(_mix(red, green, blue, STAINS_OF_DENSITY[1]), 0) * values[4] + values[1]

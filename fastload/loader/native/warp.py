@@ -28,7 +28,7 @@ def warp(canvas_address: int, step_address: int) -> int:
             levels[0] = levels[1] = levels[2]
             levels[width + 2] = levels[width + 3] = levels[width + 1]
     for y in range(height):
-        for x in range(0, width, 8):
+        for x in range(0, width, simd.LANES):
             centres = simd.to_floats(simd.element_numbers() + x) + 0.5
             xs = centres * matrix[0] + (matrix[1] * (y + 0.5) + matrix[2])
             ys = centres * matrix[3] + (matrix[4] * (y + 0.5) + matrix[5])

@@ -14,7 +14,8 @@ import numpy as np
 from fastload.beton.layout import JPEG
 from fastload.jit import inlined, kernel, routine
 from fastload.loader.native.canvas import OUTPUT
-from fastload.loader.native.jpeg import baseline, library
+from fastload.loader.native.jpeg import library
+from fastload.loader.native.jpeg.baseline import REQUEST
 from fastload.loader.native.memory import atomic_add, call, copy_bytes, pointer, record
 from fastload.loader.plan import GEOMETRY
 
@@ -32,10 +33,11 @@ SAMPLE = np.dtype(
 )
 # Workers change these atomically.
 COUNTERS = ("claimed", "tickets_left", "read_ns", "decode_ns", "render_ns", "cpu_ns")
-# `view_targets` points to the address of each view's block of crops, one for each sample.
+# `view_targets` points to the address of each view's block of crops, one for each sample. `own_decoder` is the
+# address of `baseline.decode`, or 0 while that is being compiled.
 PARCEL = np.dtype(
     [(name, "i8") for name in (*COUNTERS, "last_stage", "count", "samples", "views", "plan", "crop_bytes")]
-    + [(name, "i8") for name in ("view_targets", "output")]
+    + [(name, "i8") for name in ("view_targets", "output", "own_decoder")]
 )
 LIBC = ("read", "write", "pread", "clock_gettime")
 WORKER = np.dtype(
@@ -99,7 +101,7 @@ def _checksum(worker: Any, stored: int, sample: Any) -> Any:
 def _decode(address: int, ticket: int, row: int, pixels: int) -> int:
     """Decodes what the sample's crops need of its JPEG. Returns 0 if that fails."""
     worker, parcel = record(address, 0, WORKER), record(ticket, 0, PARCEL)
-    sample, request = record(parcel["samples"], row, SAMPLE), record(worker["request"], 0, baseline.REQUEST)
+    sample, request = record(parcel["samples"], row, SAMPLE), record(worker["request"], 0, REQUEST)
     left = top = np.float32(np.inf)
     right = bottom = np.float32(0)
     for view in range(parcel["views"]):
@@ -113,7 +115,9 @@ def _decode(address: int, ticket: int, row: int, pixels: int) -> int:
     request["right"], request["bottom"] = math.ceil(right / shrink), math.ceil(bottom / shrink)
     request["stored"], request["length"], request["pixels"] = worker["stored"], sample["length"], pixels
     request["width"], request["height"] = sample["width"], sample["height"]
-    return baseline.decode(worker["request"], worker["scratch"]) or library.decode(worker["request"], worker["decoder"])
+    if parcel["own_decoder"] and call(parcel["own_decoder"], (worker["request"], worker["scratch"])):
+        return 1
+    return library.decode(worker["request"], worker["decoder"])
 
 
 @routine

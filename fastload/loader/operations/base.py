@@ -76,6 +76,6 @@ def put_step(steps: NDArray[np.void], is_chosen: Any, kind: Any, *values: Any) -
 
 
 def first_fitting(fits: NDArray[np.bool_], *attempts: NDArray[Any]) -> list[NDArray[Any]]:
-    """Of arrays whose first axis counts attempts, the values of the first attempt that fits."""
-    first = fits.argmax(0)[None]
-    return [np.take_along_axis(values, first, 0)[0] for values in attempts]
+    """Of arrays of (attempts, samples, crops), the values of the first attempt that fits."""
+    places = fits.argmax(0), np.arange(fits.shape[1])[:, None], np.arange(fits.shape[2])
+    return [values[places] for values in attempts]

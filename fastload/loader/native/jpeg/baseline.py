@@ -30,7 +30,7 @@ _RST0, _EOI = 0xD0, 0xD9
 
 
 def scratch_bytes(longest_side: int, longest_file: int) -> int:
-    return _ROWS_AT + _ROWS * (longest_side + 256) + longest_file + _LONGEST_UNIT_BYTES + 128
+    return _ROWS_AT + _ROWS * (longest_side + 384) + longest_file + _LONGEST_UNIT_BYTES + 128
 
 
 @routine
@@ -49,7 +49,7 @@ def decode(address: int, scratch: int) -> int:
     is_tiny = (shrink == 8) | (planes["width"] <= 4)
     if (frame["width"] != request["width"]) | (frame["height"] != request["height"]) | (planes["wide"] & is_tiny):
         return 0
-    planes["start"], planes["pitch"] = scratch + _ROWS_AT, planes["width"] + 128 & ~63 | 64
+    planes["start"], planes["pitch"] = scratch + _ROWS_AT, planes["width"] + 256 & ~63 | 64
     planes["is_grey"], planes["pixels"] = frame["components"] == 1, request["pixels"]
     planes["left"], planes["right"] = request["left"] & ~1, request["right"]
     return _decode_units(address, scratch, 8 // shrink, 8 // shrink << doubles_chroma)
@@ -88,7 +88,7 @@ def _decode_units(address: int, scratch: int, luma_side: int, chroma_side: int) 
             for number in range(lumas + frame["components"] - 1):
                 plane = 0 if number < lumas else number - lumas + 1
                 component = record(scratch + COMPONENTS_AT, plane, COMPONENT)
-                for part in range(0, 128, 32):
+                for part in range(0, 128, simd.BYTES):
                     simd.store(block + part, zeros)
                 position = huffman.read_block(block, component["dc"], component["ac"], position)
                 if position == 0:

@@ -44,10 +44,10 @@ def convert_rows(address: int, first: int, end: int) -> int:
 def _widen(target: int, near: int, far: int, left: int, count: int, width: int, tall: int) -> None:
     """Doubles a row of chroma. The nearer sample weighs 3/4 and the farther 1/4, both across and down."""
     last = (width - 1) // 2
-    for row in (near, far):
-        samples = pointer(row, np.uint8)
+    for row in range(2):
+        samples = pointer(far if row else near, np.uint8)
         samples[-1], samples[last + 1] = samples[0], samples[last]
-    for x in range(left // 2, (left + count + 1) // 2, 32):
+    for x in range(left // 2, (left + count + 1) // 2, simd.BYTES):
         centre = simd.weighted_pair(simd.load(near + x), simd.load(far + x), 9 | 3 << 16)
         before = simd.weighted_pair(simd.load(near + x - 1), simd.load(far + x - 1), 3 | 1 << 16)
         after = simd.weighted_pair(simd.load(near + x + 1), simd.load(far + x + 1), 3 | 1 << 16)
@@ -59,7 +59,7 @@ def _widen(target: int, near: int, far: int, left: int, count: int, width: int, 
 @kernel
 def _to_rgb(target: int, luma: int, blue: int, red: int, count: int, is_grey: int, spare: int) -> None:
     """Writes exactly `count` pixels. JFIF's factors are in 16-bit fixed point, less what does not fit in an int16."""
-    for x in range(0, count, 32):
+    for x in range(0, count, simd.BYTES):
         reds = greens = blues = y = simd.load(luma + x)
         if not is_grey:
             cb, cr = simd.load(blue + x), simd.load(red + x)
@@ -69,5 +69,5 @@ def _to_rgb(target: int, luma: int, blue: int, red: int, count: int, is_grey: in
             greens = simd.narrow(simd.weighted_pair(y, cr, 1 | -1 << 16) + fraction)
             fraction = simd.weighted_pair(cb, cr, -14942 & 0xFFFF) + (32768 - 128 * 116130) >> 16
             blues = simd.narrow(simd.weighted_pair(y, cb, 1 | 2 << 16) + fraction)
-        simd.store_interleaved(target + 3 * x if x + 32 <= count else spare, (reds, greens, blues))
-    copy_bytes(target + 3 * (count & ~31), spare, 3 * (count & 31))
+        simd.store_interleaved(target + 3 * x if x + simd.BYTES <= count else spare, (reds, greens, blues))
+    copy_bytes(target + 3 * (count & -simd.BYTES), spare, 3 * (count % simd.BYTES))

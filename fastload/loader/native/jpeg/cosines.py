@@ -40,15 +40,15 @@ def transform(target: int, pitch: int, side: int, block: int, quantiser: int, ha
     """Writes side × side pixels, each row padded with junk to 8 bytes. `halfway` takes the result of the first pass."""
     weights = TRANSFORMS.ctypes.data + 128 * side
     extra_bits = (side == 4) + 2 * (side == 2)
-    first = simd.multiply_shorts(simd.load(block), simd.load(quantiser))
-    second = simd.multiply_shorts(simd.load(block + 32), simd.load(quantiser + 32))
-    third = simd.multiply_shorts(simd.load(block + 64), simd.load(quantiser + 64))
-    fourth = simd.multiply_shorts(simd.load(block + 96), simd.load(quantiser + 96))
+    first = simd.multiply_shorts(simd.load_eight(block), simd.load_eight(quantiser))
+    second = simd.multiply_shorts(simd.load_eight(block + 32), simd.load_eight(quantiser + 32))
+    third = simd.multiply_shorts(simd.load_eight(block + 64), simd.load_eight(quantiser + 64))
+    fourth = simd.multiply_shorts(simd.load_eight(block + 96), simd.load_eight(quantiser + 96))
     for row in range(side):
         sums = _weighted_sum(first, second, third, fourth, weights + 4 * row, 8)
         simd.store_as_shorts(halfway + 16 * row, (1024 << extra_bits) - sums >> 11 + extra_bits)
-    first, second = simd.load(weights), simd.load(weights + 32)
-    third, fourth = simd.load(weights + 64), simd.load(weights + 96)
+    first, second = simd.load_eight(weights), simd.load_eight(weights + 32)
+    third, fourth = simd.load_eight(weights + 64), simd.load_eight(weights + 96)
     for row in range(side):
         sums = _weighted_sum(first, second, third, fourth, halfway + 16 * row, 1)
         # The constant rounds, and adds the 128 that the encoder took away.

@@ -102,7 +102,7 @@ def unstuff(target: int, source: int, end: int) -> tuple[int, int]:
     Returns where the copy ends and where the marker starts, which is at `end` or beyond if there is none.
     """
     while source < end:
-        chunk = simd.load(source)
+        chunk = simd.load_eight(source)
         simd.store(target, chunk)
         plain = simd.bytes_before_255(chunk)
         source, target = source + plain, target + plain
