@@ -20,6 +20,7 @@ lint: .venv/.dev
 # IMAGES is any folder of JPEG photographs. Results go to results/.
 bench: .venv/.dev
 	@test -d "$(IMAGES)" || { echo 'Name a folder of photographs: make bench IMAGES=FOLDER' >&2; exit 2; }
+	$(BIN)/pip install --quiet -e '.[peers]'
 	$(BIN)/python -m benchmarks.loaders "$(IMAGES)"
 	$(BIN)/python -m benchmarks.workers "$(IMAGES)"
 	$(BIN)/python -m benchmarks.scale "$(IMAGES)"

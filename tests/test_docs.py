@@ -59,7 +59,9 @@ def test_settings_files_are_valid(tmp_path):
 
 def test_every_setting_and_preset_is_documented():
     words = set(
-        re.findall(r"[\w-]+", "".join((ROOT / f"docs/{page}.md").read_text() for page in ("training", "distilling")))
+        re.findall(
+            r"[\w-]+", "".join((ROOT / f"docs/{page}.md").read_text() for page in ("training", "distilling", "recipes"))
+        )
     )
     keys = [key for method in BUILT_IN.values() for key in method.Settings.dotted_keys()]
     assert {key.rpartition(".")[2] for key in keys} | set(config_files.preset_names()) <= words

@@ -30,6 +30,8 @@ def load(wanted: Iterable[Routine], later: Iterable[Routine] = ()) -> None:
     for wait in (False, True):  # The first round passes over what another process is compiling.
         for routine in missing:
             routine.load(wait)
+    if not _missing(later):
+        _end_helpers()
 
 
 def load_if_ready(routine: Routine) -> int:
@@ -38,12 +40,14 @@ def load_if_ready(routine: Routine) -> int:
         if any(process.poll() is None for process in _running):
             return 0
         load([routine])
+        _end_helpers()
     return routine.address
 
 
 @atexit.register
 def _end_helpers() -> None:
-    for process in _running:
+    while _running:
+        process = _running.pop()
         process.kill()  # This does nothing to a process that has ended.
         process.wait()
 
