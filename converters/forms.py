@@ -67,8 +67,10 @@ def form_of(name: str, value: Any, image_size: tuple[int, int], given: str | Non
 
 
 def join(first: Form, second: Form) -> Form:
-    if first == second or UNSTORABLE in (first.kind, second.kind):
-        return second if second.kind == UNSTORABLE != first.kind else first
+    if first == second or first.kind == UNSTORABLE:
+        return first
+    if second.kind == UNSTORABLE:
+        return second
     kinds, shape = {first.kind, second.kind}, first.shape if first.shape == second.shape else None
     element = np.result_type(first.element, second.element).str if first.element and second.element else ""
     if ARRAY in kinds and shape:
@@ -182,7 +184,8 @@ def _form_of_array(
         return mask if given == MASK else picture
     if (min(height, width) < _SMALLEST_SIDE and (width, height) != image_size) or channels > _MOST_CHANNELS:
         return plain
-    if _MASK_WORDS.search(name):
+    # A mask may have been stretched to one size for all images, but a table of labels is usually far narrower.
+    if _MASK_WORDS.search(name) and 1 / 3 < (width / height) / (image_size[0] / image_size[1]) < 3:
         return mask
     # Floats count as pixels in the form that torchvision's ToTensor gives them.
     holds_pixels = array.dtype == np.uint8 or (

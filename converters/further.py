@@ -16,7 +16,7 @@ from fastload.beton.writer import Blob
 from fastload.converters import forms, images
 from fastload.converters.forms import Form
 from fastload.converters.images import Encoding
-from fastload.converters.source import BadImageError
+from fastload.converters.source import LABEL_KEYS, BadImageError
 from fastload.errors import UsageError, require_choice
 
 MOST_FIELDS = 256
@@ -169,7 +169,9 @@ class Schema:
         else:
             missing = Form(forms.JSON)
             names = dict.fromkeys([*self.forms, *found])
-            joined = {name: forms.join(self.forms.get(name, missing), found.get(name, missing)) for name in names}
+            # Until now, a key such as "label" has held a class's number, which is no field.
+            earlier = {name: Form(forms.INT) for name in LABEL_KEYS} | dict(self.forms)
+            joined = {name: forms.join(earlier.get(name, missing), found.get(name, missing)) for name in names}
         for name in list(joined)[MOST_FIELDS:]:
             joined[name] = forms.unstorable(f"a sample can have {MOST_FIELDS} fields")
         return Schema(joined)

@@ -28,7 +28,10 @@ class ImageSet(Pictures):
 
     @cached_property
     def stored_bytes(self) -> int:
-        return sum(int(self.beton.structure.lengths[name].sum(dtype=np.int64)) for name in self._blob_fields)
+        """The paged order is sized by this, so it does not depend on which fields are asked for."""
+        structure = self.beton.structure
+        counted = structure.lengths.values() if structure.catalog else [self.lengths]
+        return sum(int(lengths.sum(dtype=np.int64)) for lengths in counted)
 
     def spans(self, indices: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Where in the file each blob that is read for these samples starts and stops."""

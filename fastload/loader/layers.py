@@ -229,7 +229,7 @@ class MaskLayer(Layer):
 
 def layers_of(images: ImageSet, recipe: Recipe, planner: Planner, dtype: torch.dtype) -> list[Layer]:
     """The image comes first."""
-    _require_large_enough(images, recipe)
+    require_large_enough(images, recipe)
     structure = images.beton.structure
     layers: list[Layer] = [PictureLayer(images, recipe, planner, None, dtype)]
     for name in images.fields:
@@ -242,7 +242,7 @@ def layers_of(images: ImageSet, recipe: Recipe, planner: Planner, dtype: torch.d
     return layers
 
 
-def _require_large_enough(images: ImageSet, recipe: Recipe) -> None:
+def require_large_enough(images: ImageSet, recipe: Recipe) -> None:
     height, width = map(max, zip(*(view.smallest_image for view in recipe.views()), strict=True))
     for start, widths, heights in images.sizes() if height * width > 1 else ():
         if (too_small := (widths < width) | (heights < height)).any():

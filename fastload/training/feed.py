@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fastload.cluster.hangs import name_ranks
 from fastload.loader import paging
 from fastload.loader.image_set import ImageSet
+from fastload.loader.layers import require_large_enough
 from fastload.loader.order import Order, RandomOrder
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.recipes import Recipe
@@ -49,6 +50,9 @@ class Feed:
         if isinstance(samples, ImageSet) and settings.data.order == "paged":
             window_mb, warn = settings.data.shuffle_window_mb, on_advice is not None
             self._order = paging.checked_order(samples, settings.seed, settings.batch_size, window_mb, warn=warn)
+        if isinstance(samples, ImageSet):
+            for phase in phases:  # A later phase's larger crops should not be what ends a run.
+                require_large_enough(samples, phase.recipe)
         self._earlier_wait_s = 0.0
         self._phase = phase_of(phases, first_step)
         self._pipeline = self._open(settings.data.decoder)

@@ -41,7 +41,7 @@ def stored(samples, tmp_path, **options):
         ("labels", [0, 1, 1], "an array of (3,), int64", None),
         ("y", [0.5, 1], "an array of (2,), float32", None),
         ("y", np.eye(3, dtype=">f8"), "an array of (3, 3), float64", None),
-        ("y", torch.ones(10, 100), "an array of (10, 100), float32", None),
+        ("attention_mask", torch.ones(10, 100), "an array of (10, 100), float32", None),
         ("a key of more than sixteen 字", "text\n", "JSON", None),
         ("y", {"box": np.arange(2), "names": ["a"]}, "JSON", {"box": [0, 1], "names": ["a"]}),
         ("y", 2**70, "JSON", None),
@@ -116,6 +116,12 @@ def test_labels_and_tuples(tmp_path, sample, expected):
     assert list(found)[1:] == list(expected) and all(np.array_equal(found[key], expected[key]) for key in expected)
     labels = next(iter(Loader(tmp_path / "out/train.beton", recipe=Supervised(size=4), batch_size=2))).labels
     assert np.array_equal(labels[0], expected["label"] if np.ndim(expected["label"]) < 2 else -1)
+
+
+def test_whole_labels_become_floats_if_a_late_one_is(tmp_path):
+    stored([(IMAGE, 0.5 if n == 50 else n) for n in range(100)], tmp_path)
+    [batch] = Loader(tmp_path / "out/train.beton", recipe=Supervised(size=4), batch_size=100)
+    assert sorted(batch.labels.tolist()) == sorted(0.5 if n == 50 else n for n in range(100))
 
 
 def test_a_label_that_is_a_word_is_refused(tmp_path):

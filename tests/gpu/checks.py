@@ -4,7 +4,12 @@ import psutil
 import torch
 
 from fastload import Loader, MultiCrop
-from tests.loader.views import crops_of, worst_error
+from tests.loader.views import crops_of, errors, worst_error
+
+_EVERY_OPERATION = {
+    **dict.fromkeys(("vertical_flip_probability", "rotate_probability", "stain_probability", "erase_probability"), 0.5),
+    **{"rotate_degrees": 20, "randaugment": (2, 9), "mixup": 0.8, "cutmix": 1.0},
+}
 
 
 def _loader(path, recipe, **options):
@@ -17,6 +22,15 @@ def parity(path, recipe, device, decoder):
         loader = _loader(path, recipe, device=device, decoder=decoder, dtype=dtype)
         assert worst_error(loader, _loader(path, recipe, dtype=dtype)) < level * (1 if decoder == "cpu" else 6)
         assert loader.stats()["renderer"] == "triton"
+
+
+def parity_of_every_operation(path, recipe, device, decoder, epochs=5):
+    """Thresholds and equalising magnify rounding in a few crops, so here the median counts, and the mean."""
+    recipe = recipe.model_copy(update=_EVERY_OPERATION)
+    ours, theirs = _loader(path, recipe, device=device, decoder=decoder), _loader(path, recipe)
+    found = torch.cat([errors(ours, theirs) for _ in range(epochs)])
+    assert ours.stats()["renderer"] == "triton"
+    assert found.median() < (1 if decoder == "cpu" else 6) and found.mean() < (2 if decoder == "cpu" else 8)
 
 
 def no_stream_races(path, recipe, device, decoder, epochs=20):
@@ -55,5 +69,5 @@ def flat_memory(path, recipe, device, decoder, epochs=20):
     assert used_after_epochs() - early < 64 << 20
 
 
-CHECKS = (parity, no_stream_races, flat_memory)
+CHECKS = (parity, parity_of_every_operation, no_stream_races, flat_memory)
 RECIPE = MultiCrop(local_size=98)

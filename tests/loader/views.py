@@ -15,6 +15,10 @@ def crops_of(batch):
 
 
 def worst_error(ours, theirs):
-    """The largest mean absolute error of any one crop, over an epoch of two loaders."""
+    return errors(ours, theirs).max()
+
+
+def errors(ours, theirs):
+    """The mean absolute error of each crop, over an epoch of two loaders."""
     views = [pair for a, b in zip(ours, theirs, strict=True) for pair in zip(crops_of(a), crops_of(b), strict=True)]
-    return torch.cat([(a.cpu().float() - b.float()).abs().mean((1, 2, 3)) for a, b in views]).max()
+    return torch.cat([(a.cpu().float() - b.float()).abs().mean((1, 2, 3)) for a, b in views])

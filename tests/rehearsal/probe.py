@@ -11,12 +11,13 @@ import torch
 import torch.distributed as dist
 import typer
 
-from fastload import Loader, MultiCrop
+from fastload import Loader, MultiCrop, View, Views, convert, ops
 from fastload.training import memory
 from fastload.training.costs import Costs
 from fastload.training.learner import Learner
 from fastload.training.settings import Execution
 from fastload.training.topology import Topology
+from tests.pictures import picture
 from tests.rehearsal.stand_in import count
 from tests.training.learners import dinov2, from_set, random_batch
 
@@ -68,6 +69,34 @@ def loader(beton: str):
             waits = count(partial(next, batches))["waits"]  # the end of a loop does wait, before it frees its pixels
             results.append(epoch | {"waits": waits, "batches": len(loader), "renderer": loader.stats()["renderer"]})
     print(json.dumps(results))
+
+
+@app.command()
+def everything(folder: str):
+    def noisy(images, random):
+        return images + random.randn(1, 1, 1)
+
+    samples = [
+        {
+            "image": picture(n, 40, 30),
+            "label": n,
+            "target": picture(n, 80, 60),
+            "mask": torch.ones(30, 40),
+            "weight": 0.5,
+        }
+        for n in range(30)
+    ]
+    path = convert(samples, out=folder, quiet=True)["train"]
+    changes = ops.QuarterTurns(), ops.RandAugment(), ops.StainJitter(), ops.GaussianBlur(), ops.RandomErasing(), noisy
+    found, waits = [], 0
+    for mixing, fields in (({"cutmix": 1}, ["target", "mask", "weight"]), ({"mixup": 1}, [])):
+        recipe = Views(View(size=(16, 24), ops=changes), **mixing)
+        with Loader(path, recipe=recipe, batch_size=3, device=GPU, decoder="cpu", fields=fields) as loader:
+            batch = next(batches := iter(loader))
+            found += [*batch.images, batch.labels, *(field[0] for field in batch.fields.values())]
+            waits += count(partial(next, batches))["waits"]
+    devices = sorted({tensor.device.type for tensor in found})
+    print(json.dumps({"renderer": loader.stats()["renderer"], "devices": devices, "waits": waits}))
 
 
 if __name__ == "__main__":

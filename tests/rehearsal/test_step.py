@@ -45,7 +45,11 @@ def test_eager_steps_never_wait_and_keep_within_the_estimate():
         assert_lean(counts)
 
 
+def test_every_operation_and_field_reaches_the_gpu_without_a_wait(tmp_path):
+    assert probe("everything", tmp_path) == {"renderer": "triton", "devices": ["cuda"], "waits": 0}
+
+
 def test_the_loader_launches_per_batch_and_never_makes_its_consumer_wait(labelled):
     for epoch in probe("loader", labelled / "train.beton"):
         assert (epoch["renderer"], epoch["waits"]) == ("triton", 0)
-        assert epoch["kernels"] == 8 * epoch["batches"]  # for each crop size, one that clears and three that render
+        assert epoch["kernels"] == 6 * epoch["batches"]  # There are three for each view.

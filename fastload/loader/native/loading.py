@@ -37,7 +37,7 @@ def load(wanted: Iterable[Routine], later: Iterable[Routine] = ()) -> None:
 def load_if_ready(routine: Routine) -> int:
     """The address of a routine that the caller can do without, or 0 as long as a helper may be compiling it."""
     if _missing([routine]):
-        if any(process.poll() is None for process in _running):
+        if any(process.poll() is None for process in list(_running)):
             return 0
         load([routine])
         _end_helpers()
@@ -46,8 +46,8 @@ def load_if_ready(routine: Routine) -> int:
 
 @atexit.register
 def _end_helpers() -> None:
-    while _running:
-        process = _running.pop()
+    ending, _running[:] = list(_running), []
+    for process in ending:
         process.kill()  # This does nothing to a process that has ended.
         process.wait()
 
