@@ -73,6 +73,9 @@ def main(images: Path, largest: int = 13_000_000) -> None:
         for ranks in (1, 4):
             cache = str(scratch / f"cache{ranks}")
             report(f"cold start of {ranks} rank(s), s", _seconds(_FIRST_BATCH, beton, ranks, NUMBA_CACHE_DIR=cache))
+        subprocess.run(
+            [sys.executable, "-c", _FIRST_BATCH, beton], env=os.environ | {"NUMBA_CACHE_DIR": cache}, check=True
+        )
         extra = [
             _seconds(_FIRST_BATCH, beton, NUMBA_CACHE_DIR=cache) - _seconds("import torch", beton) for _ in range(5)
         ]

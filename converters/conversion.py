@@ -45,8 +45,8 @@ def convert(
     `source` is a path, or an indexed data set of images, tuples or dicts. The options are those of `fastload convert`;
     `quiet` hides notes and progress. After an interruption, the same call on a path resumes.
 
-    A sample's other keys are stored as further fields. `fields` lists the keys to keep, or maps some to "picture",
-    "mask", "array" or "skip".
+    A sample's other keys are stored as further fields. `fields` lists the keys to keep, or maps some to "image",
+    "picture", "mask", "array" or "skip".
     """
     if val_fraction is not None and not (isinstance(val_fraction, float) and 0 < val_fraction < 1):
         raise UsageError(f"--val-fraction must lie between 0 and 1, as in 0.1, not {val_fraction!r}.")
@@ -113,8 +113,8 @@ def convert(
             ) from None
     for writer in writers:
         tell(_summary(writer))
-    for loss in writers[0].source.losses:
-        say(loss)
+    for key, warning in writers[0].source.key_warnings.items():
+        say(f"Warning: the key {key!r} {warning}.")
     return {writer.path.stem: writer.path for writer in writers}
 
 

@@ -24,6 +24,7 @@ PICTURE, MASK, INT, FLOAT, ARRAY, JSON, BYTES, UNSTORABLE = (
 )  # fmt: skip
 _MASK_WORDS = re.compile(r"mask|seg|annotation|label|depth|trimap|instance|panoptic|matte|^gt$", re.IGNORECASE)
 _SMALLEST_SIDE, _MOST_MASK_LEVELS, _MOST_CHANNELS, _MOST_JSON_ELEMENTS = 8, 32, 256, 100_000
+_FLAT_SHARE = 0.9  # In a mask, at least this share of the pixels equal their left neighbour.
 _STORABLE_ELEMENTS = ("b1", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16")
 
 
@@ -42,6 +43,8 @@ class Form(NamedTuple):
     def __str__(self) -> str:
         if self.kind == ARRAY:
             return f"an array of {self.shape}, {np.dtype(self.element)}"
+        if self.kind == MASK and self.channels > 1:
+            return f"a mask of {self.channels} channels"
         return self.kind if self.kind in (JSON, BYTES) else f"a {self.kind}"
 
 
@@ -52,7 +55,7 @@ def form_of(name: str, value: Any, image_size: tuple[int, int], given: str | Non
     if (array := as_array(value)) is not None and array.ndim:
         return _form_of_array(name, array, _is_tensor(value), image_size, given)
     if given in (PICTURE, MASK, ARRAY):
-        return unstorable(f"{_describe(value)} is no {given}")
+        return unstorable(f"it is {_describe(value)}, which is no {given}")
     if is_whole_number(value):
         return Form(INT)
     if isinstance(value, numbers.Real) or (array is not None and array.dtype.kind in "bf"):
@@ -86,9 +89,8 @@ def join(first: Form, second: Form) -> Form:
     )
     if kinds <= {INT, FLOAT, ARRAY, JSON} and is_small:
         return Form(JSON)
-    return unstorable(
-        f"it is {first} in one sample, and {'missing or ' if second.kind == JSON else ''}{second} in another"
-    )
+    one, other = ("missing, empty or plain data" if form.kind == JSON else str(form) for form in (first, second))
+    return unstorable(f"it is {one} in one sample, and {other} in another")
 
 
 def unstorable(reason: str) -> Form:
@@ -131,11 +133,19 @@ def as_json(value: Any) -> bytes:
     return json.dumps(value, default=plain).encode() + b"\0"
 
 
+def without_wrapping(value: Any) -> Any:
+    """Hugging Face gives an image that it has not decoded as a dict of its bytes and its path."""
+    if isinstance(value, Mapping) and value.keys() == {"bytes", "path"} and (value["bytes"] or value["path"]):
+        return value["bytes"] or Path(value["path"])
+    return value
+
+
 def opened(value: Any, image: Any) -> tuple[Any, bytes | None]:
     """An image file as a Pillow image, with its bytes; anything else as it is.
 
     A string counts as a file's path only if the sample's `image` is a path too, and is another one.
     """
+    value = without_wrapping(value)
     is_path = isinstance(value, os.PathLike) or (isinstance(value, str) and isinstance(image, str | os.PathLike))
     if is_path and is_image_name(str(value)) and str(value) != str(image) and Path(value).is_file():
         value = Path(value).read_bytes()
@@ -165,7 +175,10 @@ def _form_of_image(name: str, image: Image.Image, given: str | None) -> Form:
     if given == ARRAY:
         return Form(ARRAY, values.dtype.str, values.shape)
     is_mask = (
-        given == MASK or _MASK_WORDS.search(name) or image.mode not in ("L", "LA", "YCbCr") or _has_few_levels(values)
+        given == MASK
+        or _MASK_WORDS.search(name)
+        or image.mode not in ("L", "LA", "YCbCr")
+        or _looks_like_a_mask(values)
     )
     channels = values.size // (image.width * image.height)
     return Form(MASK, values.dtype.newbyteorder("<").str, None, channels) if is_mask else Form(PICTURE)
@@ -188,21 +201,27 @@ def _form_of_array(
     if _MASK_WORDS.search(name) and 1 / 3 < (width / height) / (image_size[0] / image_size[1]) < 3:
         return mask
     # Floats count as pixels in the form that torchvision's ToTensor gives them.
-    holds_pixels = array.dtype == np.uint8 or (
-        array.dtype.kind == "f" and array.ndim == 3 and 0 <= array.min() <= array.max() <= 1
+    is_from_tensor = array.dtype.kind == "f" and array.ndim == 3 and 0 <= array.min() <= array.max() <= 1
+    if channels == 3 and (array.dtype == np.uint8 or is_from_tensor):
+        return picture
+    # A map such as depth has values between a byte's levels, which a picture would lose.
+    holds_bytes = array.dtype == np.uint8 or (
+        is_from_tensor and np.allclose(255 * array, np.rint(255 * array), 0, 1e-3)
     )
-    if holds_pixels and (channels == 3 or (channels == 1 and fits and not _has_few_levels(values))):
+    if channels == 1 and holds_bytes and fits and not _looks_like_a_mask(values):
         return picture
     return mask if fits else plain
 
 
-def _has_few_levels(values: NDArray[Any]) -> bool:
-    return len(np.unique(values)) <= min(_MOST_MASK_LEVELS, values.size // 4)
+def _looks_like_a_mask(values: NDArray[Any]) -> bool:
+    """A mask has few levels, or flat regions, where a picture has grain."""
+    is_flat = values.shape[1] > 1 and np.mean(values[:, 1:] == values[:, :-1]) > _FLAT_SHARE
+    return bool(is_flat) or len(np.unique(values)) <= min(_MOST_MASK_LEVELS, values.size // 4)
 
 
 def _could_be_picture(form: Form) -> bool:
     """A grey picture that happens to have few levels looks like a mask."""
-    return form.kind == PICTURE or (form.channels == 1 and form.element[1:] in ("u1", "f4", "f8"))
+    return form.kind == PICTURE or (form.channels == 1 and form.element[1:] in ("u1", "f4"))
 
 
 def _is_tensor(value: Any) -> bool:
@@ -210,4 +229,4 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _describe(value: Any) -> str:
-    return "None" if value is None else f"a {type(value).__name__}"
+    return "None" if value is None else f"of the type {type(value).__name__}"

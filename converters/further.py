@@ -53,7 +53,7 @@ class Wanted:
         if isinstance(fields, Mapping):
             for name, kind in fields.items():
                 require_choice(
-                    f"The kind of the field {name!r}", kind, (forms.PICTURE, forms.MASK, forms.ARRAY, "skip")
+                    f"The kind of the field {name!r}", kind, ("image", forms.PICTURE, forms.MASK, forms.ARRAY, "skip")
                 )
             return cls(fields)
         if fields is not None and not isinstance(fields, list | tuple):
@@ -61,7 +61,12 @@ class Wanted:
         return cls({}, fields)
 
     def includes(self, name: str) -> bool:
-        return self.kinds.get(name) != "skip" and (self.names is None or name in (*self.names, "label"))
+        return self.kinds.get(name) not in ("skip", "image") and (self.names is None or name in (*self.names, "label"))
+
+    @property
+    def image_keys(self) -> list[str]:
+        """The first of these that a sample has holds its image."""
+        return [name for name, kind in self.kinds.items() if kind == "image"] or ["image", "img"]
 
     @property
     def named(self) -> list[str]:
@@ -83,6 +88,26 @@ class Sample:
             name: forms.form_of(name, value, self._size_to_compare(value), wanted.kinds.get(name))
             for name, value in self.values.items()
         }
+
+    def doubts(self, found: Mapping[str, Form], schema: "Schema", wanted: Wanted) -> dict[str, str]:
+        """By key, what the user should hear about how this sample is stored."""
+        doubts, image_sizes = {}, (self.size, self.size[::-1] if self._turn in _SWAPS_SIDES else self.size)
+        for name, form in schema.stored.items():
+            if form.kind not in (forms.PICTURE, forms.MASK):
+                continue
+            value = self.values[name]
+            width, height = value.size if isinstance(value, Image.Image) else self._as_map(value).shape[1::-1]
+            if found[name].kind != form.kind and name not in wanted.kinds:
+                doubts[name] = (
+                    "looks like a mask in some samples, but is stored as a picture, which is blended and may be "
+                    f'compressed. If it is a mask, pass fields={{{name!r}: "mask"}}'
+                )
+            elif not any(forms.in_proportion((width, height), size) for size in image_sizes):
+                doubts[name] = (
+                    f"is {width} px wide and {height} px high where its image is {self.size[0]} by {self.size[1]}. "
+                    "It is taken to show the same scene, stretched"
+                )
+        return doubts
 
     def encode(self, schema: "Schema", encoding: Encoding) -> dict[str, Any]:
         """Pictures and masks are reduced as much as the image is, and so keep their scale."""
@@ -214,6 +239,12 @@ class Schema:
             f'Also storing {listed}. To choose otherwise, pass fields={{KEY: "picture", "mask", "array" or "skip"}}.'
         ]
 
-    def losses(self) -> list[str]:
-        lost = ((name, form) for name, form in (self.forms or {}).items() if form.kind == forms.UNSTORABLE)
-        return [f"Warning: the key {name!r} could not be stored, since {form.reason}." for name, form in lost]
+    def warnings(self) -> dict[str, str]:
+        """By key, the end of a sentence about it."""
+        all_forms = self.forms or {}
+        found = {name: f"could not be stored, since {form.reason}" for name, form in all_forms.items() if form.reason}
+        if "label" in self.stored and all_forms["label"].kind not in (forms.INT, forms.FLOAT, forms.ARRAY):
+            found["label"] = (
+                f'is stored as {all_forms["label"]}, so `batch.labels` is -1. Load it with fields=["label"]'
+            )
+        return found

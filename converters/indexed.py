@@ -15,7 +15,7 @@ from PIL import Image
 
 from fastload.converters import forms, images
 from fastload.converters.further import OutgrownError, Sample, Schema, Wanted
-from fastload.converters.source import LABEL_KEYS, BadImageError, Item, Labelled, Source
+from fastload.converters.source import LABEL_KEYS, BadImageError, Item, Labelled, Source, examples
 from fastload.errors import FastloadError, UsageError, suggestion
 
 _EXAMPLES = 32  # The fields are chosen from this many samples. A later one that does not fit starts the work again.
@@ -35,7 +35,7 @@ def open_dataset(dataset: Any, wanted: Wanted, keeps_labels: bool, schema: Schem
     items = [Item(str(index), None, 0, index) for index in range(len(dataset))]
     # Nothing shows whether an object still holds what it held in an earlier run, so it never resumes.
     source = Source({"train": items}, reader.read, classes, reader.schema.notes(), secrets.token_hex())
-    source.further, source.masks, source.losses = reader.schema.fields, reader.schema.masks, reader.schema.losses()
+    source.further, source.masks, source.key_warnings = reader.schema.fields, reader.schema.masks, reader.warnings
     return source
 
 
@@ -44,33 +44,34 @@ class _Reader:
         self._dataset, self._wanted, self._keeps_labels, self.schema = dataset, wanted, keeps_labels, schema
         # A data set need not be thread-safe. Decoding and encoding run outside this lock, and so still in parallel.
         self._lock = threading.Lock()
-        examples = []
+        firsts = []
         for index in dict.fromkeys(np.linspace(0, len(dataset) - 1, min(len(dataset), _EXAMPLES)).astype(int).tolist()):
             with suppress(BadImageError, OSError):  # The conversion itself will meet this sample again.
-                examples.append(self._named_values(index))
+                firsts.append(self._named_values(index))
         # A key such as "target" holds a class's number only if it always holds a whole number.
         self._other_targets = {
-            name for _, values in examples for name, value in values.items() if not _may_be_class(value)
+            name for _, values in firsts for name, value in values.items() if not _may_be_class(value)
         } | set(schema.forms or ())
-        for image, values in examples:
+        for image, values in firsts:
             with suppress(BadImageError, OSError):
                 self._take_class(values)
                 self.schema = self.schema.with_sample(self._open(image, _as_image(image), values)[1])
-        keys = {name for _, values in examples for name in values} | set(self.schema.forms or ())
-        if unknown := [name for name in wanted.named if name not in keys and name not in LABEL_KEYS]:
+        self.warnings = self.schema.warnings()
+        keys = {name for _, values in firsts for name in values} | set(self.schema.forms or ())
+        if firsts and (
+            unknown := [name for name in wanted.named if name not in (*keys, *LABEL_KEYS, *wanted.image_keys)]
+        ):
             raise UsageError(f"The samples have no key {unknown[0]!r}. {suggestion(str(unknown[0]), sorted(keys))}")
 
     def read(self, item: Item) -> Labelled:
         given_image, values = self._named_values(item.key)
         image, label = _as_image(given_image), self._take_class(values)
-        if isinstance(values.get("label"), str):
-            raise FastloadError(
-                f"Sample {item.key} has the label {values['label']!r}. Labels must be numbers; name them in `classes`."
-            )
         sample, found = self._open(given_image, image, values)
         grown = self.schema.with_sample(found)
         if (name := grown.first_change(self.schema)) is not None:
             raise OutgrownError(grown, name, item.key)
+        for name, doubt in sample.doubts(found, self.schema, self._wanted).items() if sample else ():
+            self.warnings.setdefault(name, doubt)
         return Labelled(image, label, partial(sample.encode, self.schema) if sample else None)
 
     def _named_values(self, index: int) -> tuple[Any, dict[str, Any]]:
@@ -85,7 +86,15 @@ class _Reader:
             raise BadImageError(f"the data set raised {error!r}") from error
         if isinstance(sample, Mapping):
             values = {str(name): value for name, value in sample.items()}
-            return values.pop("image" if "image" in values else "img", None), values
+            name = next((name for name in self._wanted.image_keys if name in values), None)
+            if name is None:
+                raise BadImageError(
+                    f"it has no key {self._wanted.image_keys[0]!r}, only {examples(map(repr, values), 6)}; choose the "
+                    'image with fields={KEY: "image"}'
+                )
+            image = forms.without_wrapping(values.pop(name))
+            # The stored image is always named "image", so another key of that name makes way.
+            return image, {"other_image" if key == "image" else key: value for key, value in values.items()}
         image, *others = sample if isinstance(sample, tuple | list) and sample else [sample]
         values = {}
         for place, value in enumerate(others, 1):
@@ -101,6 +110,10 @@ class _Reader:
             values.pop("label", None)
         candidates = () if "label" in self._other_targets else LABEL_KEYS
         name = next((key for key in candidates if key in values and key not in self._other_targets), None)
+        if isinstance(values.get("label"), str):
+            raise FastloadError(
+                f"A sample has the label {values['label']!r}. Labels must be numbers; name them in `classes`."
+            )
         if name is None or not _may_be_class(values[name]):
             return -1
         label = values.pop(name)

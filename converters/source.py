@@ -64,7 +64,8 @@ class Source:
     unused_fields: Counter[str] = field(default_factory=Counter)  # This counts the samples that have each unused field.
     further: list[Field] = field(default_factory=list)  # These fields are stored beside the image and its class.
     masks: dict[str, Mask] = field(default_factory=dict)
-    losses: list[str] = field(default_factory=list)  # These say what cannot be stored, even in a quiet conversion.
+    # By key, these say what is lost or doubtful. Reading may add to them, and even a quiet conversion shows them.
+    key_warnings: dict[str, str] = field(default_factory=dict)
 
 
 def split_named(name: str) -> str | None:

@@ -32,7 +32,9 @@ class SettingsError(UsageError):
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
-    def __init__(self, /, **values: Any) -> None:
+    def __init__(self, /, *unnamed: Any, **values: Any) -> None:
+        if unnamed:
+            raise UsageError(f"{type(self).__name__} takes keywords only: {', '.join(type(self).model_fields)}.")
         try:
             super().__init__(**values)
         except ValidationError as error:
@@ -55,9 +57,9 @@ def _problems(model: type[Settings], error: ValidationError) -> Iterator[tuple[s
         key = str(problem["loc"][0]) if problem["loc"] else ""
         cause = problem.get("ctx", {}).get("error")
         if isinstance(cause, SettingsError):
-            yield from ((f"{key}.{inner}".rstrip("."), text) for inner, text in cause.problems)
+            yield from ((f"{key}.{inner}".strip("."), text) for inner, text in cause.problems)
         elif cause is not None:
-            yield key, f"{cause}."
+            yield key, f"{str(cause).rstrip('.')}."
         elif problem["type"] == "extra_forbidden":
             nested = [name for name in model.dotted_keys() if name.endswith(f".{key}")]
             hint = f"Did you mean '{nested[0]}'?" if nested else suggestion(key, model.model_fields)
@@ -66,5 +68,6 @@ def _problems(model: type[Settings], error: ValidationError) -> Iterator[tuple[s
             yield key, f"this is a section; set the keys inside it, as in {key}.KEY=VALUE."
         else:
             # A union reports once for each alternative.
-            expected.setdefault(key, []).append(problem["msg"].removeprefix("Input should be "))
+            wanted = problem["msg"].removeprefix("Input should be ")
+            expected.setdefault(key, []).append("several values, as a list" if wanted == "a valid tuple" else wanted)
             yield key, f"got {problem['input']!r}; expected {' or '.join(dict.fromkeys(expected[key]))}."

@@ -29,7 +29,7 @@ from fastload.terminal import say
 from fastload.training import execution, ordering
 from fastload.training.indexed_data import worker_processes
 from fastload.training.method import Method
-from fastload.training.samples import Samples, noun_for, open_source, samples_of
+from fastload.training.samples import Samples, classes_of, noun_for, open_source, samples_of
 from fastload.training.settings import DTYPES
 from fastload.training.topology import Topology
 
@@ -57,7 +57,7 @@ def examine(launch: Launch, arguments: Arguments) -> Report | None:
             os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(scratch / "nccl-%p.log"))
         facts = settings.alike_on_all_nodes() | {"data fingerprint": has_data and source.fingerprint}
         launch.say("Measuring links, storage, the loader and the step.")
-        method = method.bound(settings, settings.total_steps(len(source)), source.classes)
+        method = method.bound(settings, settings.total_steps(len(source)), classes_of(source))
         launch.run(_measure, (method, arguments.data, machine, launch.nodes, scratch), facts)
         return json.loads((scratch / "report.json").read_text()) if launch.speaks else None
 

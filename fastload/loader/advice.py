@@ -38,7 +38,9 @@ def starvation_advice(tuner: Tuner, total: Work, images: ImageSet, crop_size: in
             )
         needed = math.ceil(starved.cpu_s / max(starved.consumer_s, 1e-9))
         enough = f"about {needed} would end the wait" if needed <= 256 else "twice as many give about 2×"
-        remedies.append(f"give this rank more than its {cores:.3g} cores ({enough})")
+        if needed > cores or workers >= int(cores):
+            enough = enough if needed > cores else "other threads use part of them"
+            remedies.append(f"give this rank more than its {cores:.3g} cores ({enough})")
     return (
         f"The loader cannot keep up: {starved.wait_s / starved.elapsed_s:.0%} of the time is spent waiting for "
         f"{workers} worker{'s' if workers > 1 else ''}. To speed it up, {'; or '.join(remedies)}."

@@ -23,7 +23,7 @@ class ImageSet(Pictures):
         if name is None or not len(beton):
             raise FastloadError(f"{beton.path} holds no images. Make a beton of images with `fastload convert`.")
         super().__init__(beton, name)
-        self.label_field = _choose_field(beton, "label", label_field, _LABEL_KINDS, (Kind.INT,))
+        self.label_field = _choose_field(beton, "label", label_field or _target_field(beton), _LABEL_KINDS, (Kind.INT,))
         self.fields = _known_fields(beton, fields)
 
     @cached_property
@@ -75,6 +75,15 @@ class ImageSet(Pictures):
     def _blob_fields(self) -> list[str]:
         names = dict.fromkeys([self.field, self.label_field or self.field, *self.fields])
         return [name for name in names if name in self.beton.structure.lengths]
+
+
+def _target_field(beton: Beton) -> str | None:
+    """In a file of ours without classes, numbers or arrays under one of these names are the labels."""
+    fields, rows = beton.structure.fields, beton.structure.rows
+    names = [name for name in ("labels", "target") if name in fields and fields[name].kind in (Kind.FLOAT, Kind.ARRAY)]
+    if names and beton.structure.catalog and fields["label"].kind == Kind.INT and rows["label"].max() < 0:
+        return names[0]
+    return None
 
 
 def _known_fields(beton: Beton, names: Sequence[str]) -> tuple[str, ...]:

@@ -52,6 +52,8 @@ class Recipe(Settings):
         kind = type(self)
         if kind.view_groups is not Recipe.view_groups:
             raise ValueError(f"{kind.__name__} overrides `view_groups`, which only describes. Override `views`")
+        if callable(self):
+            raise ValueError(f"{kind.__name__}.__call__ is never used. Make it an operation of a View, in `views`")
         ours = next(
             base for base in kind.__mro__ if issubclass(base, Recipe) and base.__module__.startswith("fastload.")
         )

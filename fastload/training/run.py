@@ -19,7 +19,7 @@ from fastload.training.overview import overview
 from fastload.training.persistence import RunFolder
 from fastload.training.recorder import Recorder
 from fastload.training.request import RunRequest
-from fastload.training.samples import Source, noun_for, open_source, samples_of
+from fastload.training.samples import Source, classes_of, noun_for, open_source, samples_of
 from fastload.training.settings import RunSettings
 from fastload.training.signature import Signature
 from fastload.training.topology import Topology
@@ -37,7 +37,7 @@ class Run:
         first_step = checkpoint.step if checkpoint else 0
         settings, self._changes = self._continued(checkpoint, source) if checkpoint else (request.settings, {})
         self.settings, order = ordering.with_order(settings, samples, topology)
-        method = request.method.bound(self.settings, self.settings.total_steps(len(samples)), source.classes)
+        method = request.method.bound(self.settings, self.settings.total_steps(len(samples)), classes_of(source))
         self.recorder = Recorder(self.folder, topology, method, samples)
 
         will_step = first_step < min(request.stop_after or method.total_steps, method.total_steps)

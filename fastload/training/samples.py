@@ -22,6 +22,7 @@ from fastload.training.settings import RunSettings
 
 Source = Beton | IndexedData  # Both have a length, a path, classes and a fingerprint.
 Samples = ImageSet | IndexedData
+_MOST_NUMBERED_CLASSES = 100_000  # Labels beyond this are rather the ids of things than classes.
 
 
 def open_source(method: Method, path: Path | None) -> Source:
@@ -51,6 +52,14 @@ def images_of(beton: Beton, settings: RunSettings, fields: Sequence[str] = ()) -
     if beton.structure.catalog:
         names = [name if name in beton.structure.fields else None for name in names]
     return ImageSet(beton, names[0], names[1], fields)
+
+
+def classes_of(source: Source) -> list[str]:
+    """Classes without names are named by their numbers."""
+    if source.classes or not isinstance(source, Beton) or not source.structure.catalog:
+        return source.classes
+    count = ImageSet(source).class_count
+    return [str(number) for number in range(count)] if count <= _MOST_NUMBERED_CLASSES else []
 
 
 def noun_for(samples: Samples) -> str:

@@ -29,6 +29,9 @@ def stored(samples, tmp_path, **options):
         ("y", encoded(Image.fromarray(300 * REGIONS.astype(np.uint16)), "PNG"), "a mask", 300 * REGIONS),
         ("y", Image.fromarray(REGIONS > 1), "a mask", REGIONS > 1),
         ("y", REGIONS / 7, "a mask", None),
+        ("y", torch.linspace(0, 0.2, 384).view(1, 16, 24), "a mask", torch.linspace(0, 0.2, 384).view(16, 24)),
+        ("y", Image.fromarray(np.arange(64, dtype=np.uint8).reshape(8, 8)).resize((240, 160), 0), "a mask", None),
+        ("y", F.to_tensor(IMAGE.convert("L")), "a picture", IMAGE.convert("L").convert("RGB")),
         ("annotation", IMAGE, "a mask", None),
         ("masks", torch.rand(30, 16, 24).round().bool(), "a mask", "channels last"),
         ("target", picture(1, 48, 32), "a picture", None),
@@ -83,6 +86,32 @@ def test_keys_that_cannot_be_stored_are_named_even_when_quiet(tmp_path, capsys):
     assert all("could not be stored, since" in line for line in warnings)
     assert len(stored(samples, tmp_path, fields={"mask": "mask"})) == 99
     assert "50: its key 'mask' is missing" in (tmp_path / "out/skipped.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "warning"),
+    [
+        ({"y": Image.new("L", (24, 16))}, {"y": IMAGE.convert("L")}, "'y' looks like a mask in some samples"),
+        ({"mask": REGIONS}, {"mask": REGIONS.T}, "'mask' is 16 px wide and 24 px high where its image is 24 by 16"),
+        ({"label": 2.5}, {"label": None}, "'label' is stored as JSON, so `batch.labels` is -1"),
+        ({"masks": torch.ones(2, 16, 24)}, {"masks": torch.ones(3, 16, 24)}, "a mask of 2 channels in one sample"),
+    ],
+)
+def test_what_is_doubtful_is_told_even_when_quiet(tmp_path, capsys, usual, odd, warning):
+    stored([{"image": IMAGE, **(odd if n == 50 else usual)} for n in range(100)], tmp_path, quiet=True)
+    assert warning in capsys.readouterr().err
+
+
+def test_the_image_may_have_another_key_and_be_undecoded(tmp_path):
+    samples = [
+        {"lr": {"bytes": encoded(IMAGE, "PNG"), "path": None}, "image": picture(1, 48, 32), "labels": [0, 1]}
+    ] * 2
+    [sample, _] = stored(samples, tmp_path, fields={"lr": "image"})
+    assert (mean_error(sample["image"], IMAGE), sample["other_image"].shape) == (0, (32, 48, 3))
+    [batch] = Loader(tmp_path / "out/train.beton", recipe=Supervised(size=4), batch_size=2)
+    assert batch.labels.tolist() == [[0, 1]] * 2
+    with pytest.raises(FastloadError, match="no key 'image', only 'lr', 'hr'; choose the image with fields"):
+        stored([{"lr": IMAGE, "hr": IMAGE}], tmp_path)
 
 
 def test_choosing_keys_and_kinds(tmp_path):

@@ -119,6 +119,7 @@ class Flip(ops.VerticalFlip):
         (lambda: View(size=32, ops=[ops.CenterCrop(resize=31)]), "must be at least size"),
         (lambda: View(size=(5000, 3)), "4096"),
         (lambda: ops.VerticalFlip(p=1), "probability"),
+        (lambda: ops.Rotate(30), "takes keywords only: degrees"),
         (lambda: Views(), "1 to 1,024 crops"),
         (lambda: Views(View(count=0)), "1 to 1,024 crops"),
         (lambda: Views([View()]), "one View after another"),

@@ -62,6 +62,14 @@ def test_the_classifier_example_takes_the_usual_recipe(labelled, tmp_path):
     assert metric_lines(run)[-1]["loss"] > 0 and "accuracy" not in metric_lines(run)[-1]
 
 
+def test_classes_without_names_are_numbered(tmp_path):
+    fastload.convert([(picture(n), n % 3) for n in range(20)], out=tmp_path, quiet=True)
+    changes = SHORT | {"crops.size": 16, "crops.cutmix": 1, "architecture": "test_resnet"}
+    method = f"{EXAMPLES / 'classifier.py'}:Classifier"
+    run = fastload.train(tmp_path, method=method, set=changes, out=tmp_path / "run")
+    assert fastload.load_model(run, method=method)(torch.zeros(1, 3, 16, 16)).shape == (1, 3)
+
+
 def test_crops_settings_that_a_method_would_ignore_are_refused(photos, tmp_path):
     class Fixed(fastload.Method):
         def recipe(self):

@@ -18,7 +18,8 @@ _BRIGHTNESS, _CONTRAST, _SATURATION = map(tl.constexpr, (plan.BRIGHTNESS, plan.C
 _HUE, _STAINS, _SOLARIZE, _SOLARIZE_ADD = map(tl.constexpr, (plan.HUE, plan.STAINS, plan.SOLARIZE, plan.SOLARIZE_ADD))
 _POSTERIZE, _AUTOCONTRAST, _EQUALIZE = map(tl.constexpr, (plan.POSTERIZE, plan.AUTOCONTRAST, plan.EQUALIZE))
 _BLUR, _SHARPNESS, _WARP, _RADIUS = map(tl.constexpr, (plan.BLUR, plan.SHARPNESS, plan.WARP, plan.BLUR_RADIUS))
-_TO_STAINS, _TO_DENSITY = tl.constexpr(plan.STAINS_OF_DENSITY), tl.constexpr(plan.DENSITY_OF_STAINS)
+# These matrices are flat, since Triton 3.6 cannot index nested tuples.
+_TO_STAINS, _TO_DENSITY = (tl.constexpr(sum(rows, ())) for rows in (plan.STAINS_OF_DENSITY, plan.DENSITY_OF_STAINS))
 _DARKEST, _LOG_DARKEST = tl.constexpr(plan.DARKEST), tl.constexpr(math.log(plan.DARKEST))
 
 
@@ -103,8 +104,8 @@ def _shift_hue(red: tl.tensor, green: tl.tensor, blue: tl.tensor, shift: tl.tens
 
 
 @triton.jit
-def _mix(first: tl.tensor, second: tl.tensor, third: tl.tensor, weights: tl.constexpr) -> tl.tensor:
-    return first * weights[0] + second * weights[1] + third * weights[2]
+def _mix(first: tl.tensor, second: tl.tensor, third: tl.tensor, matrix: tl.constexpr, row: tl.constexpr) -> tl.tensor:
+    return first * matrix[3 * row] + second * matrix[3 * row + 1] + third * matrix[3 * row + 2]
 
 
 @triton.jit
@@ -112,13 +113,13 @@ def _shift_stains(red: tl.tensor, green: tl.tensor, blue: tl.tensor, values: tl.
     red = tl.log(tl.maximum(red / 255, _DARKEST)) / _LOG_DARKEST
     green = tl.log(tl.maximum(green / 255, _DARKEST)) / _LOG_DARKEST
     blue = tl.log(tl.maximum(blue / 255, _DARKEST)) / _LOG_DARKEST
-    first = tl.maximum(_mix(red, green, blue, _TO_STAINS[0]), 0.0) * load_float(values + 3) + load_float(values)
-    second = tl.maximum(_mix(red, green, blue, _TO_STAINS[1]), 0.0) * load_float(values + 4) + load_float(values + 1)
-    third = tl.maximum(_mix(red, green, blue, _TO_STAINS[2]), 0.0) * load_float(values + 5) + load_float(values + 2)
+    first = tl.maximum(_mix(red, green, blue, _TO_STAINS, 0), 0.0) * load_float(values + 3) + load_float(values)
+    second = tl.maximum(_mix(red, green, blue, _TO_STAINS, 1), 0.0) * load_float(values + 4) + load_float(values + 1)
+    third = tl.maximum(_mix(red, green, blue, _TO_STAINS, 2), 0.0) * load_float(values + 5) + load_float(values + 2)
     return (
-        tl.floor(255 * clamp(tl.exp(_mix(first, second, third, _TO_DENSITY[0]) * _LOG_DARKEST), 1.0) + 0.5),
-        tl.floor(255 * clamp(tl.exp(_mix(first, second, third, _TO_DENSITY[1]) * _LOG_DARKEST), 1.0) + 0.5),
-        tl.floor(255 * clamp(tl.exp(_mix(first, second, third, _TO_DENSITY[2]) * _LOG_DARKEST), 1.0) + 0.5),
+        tl.floor(255 * clamp(tl.exp(_mix(first, second, third, _TO_DENSITY, 0) * _LOG_DARKEST), 1.0) + 0.5),
+        tl.floor(255 * clamp(tl.exp(_mix(first, second, third, _TO_DENSITY, 1) * _LOG_DARKEST), 1.0) + 0.5),
+        tl.floor(255 * clamp(tl.exp(_mix(first, second, third, _TO_DENSITY, 2) * _LOG_DARKEST), 1.0) + 0.5),
     )
 
 

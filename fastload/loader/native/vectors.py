@@ -17,7 +17,7 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-_CHOSEN_FEATURES = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
+_CHOSEN_FEATURES = numba.config.CPU_FEATURES
 CPU_FEATURES = binding.get_host_cpu_features().flatten() if _CHOSEN_FEATURES is None else _CHOSEN_FEATURES
 LANES = 16 if "+avx512bw" in CPU_FEATURES else 8
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
