@@ -90,7 +90,7 @@ def threads_against_processes(beton: Path, rounds: int) -> dict[str, Any]:
 def _slow_storage(latency_s: float, queue_depth: int) -> Any:
     """pread with a delay, on a device that serves `queue_depth` reads at a time."""
     prototype, slots = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5), threading.Semaphore(queue_depth)
-    real = prototype(pool._LIBC["pread"])
+    real = prototype(pool._FUNCTIONS["pread"])
 
     def pread(*arguments: int) -> int:
         with slots:

@@ -24,6 +24,7 @@ _KERNEL_SOURCES = (
     "beton/layout.py",
     "methods/dinov2/masking.py",
     "loader/plan.py",
+    "loader/operations/cropping.py",
     "loader/native/**/*.py",
 )
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -50,7 +51,8 @@ class Routine:
         self.function, self.__name__ = function, function.__name__
         self.name = f"{function.__module__}:{function.__name__}"
         self._signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
-        self._pointer, self._compiled = ctypes.c_int64(), None
+        self._pointer = ctypes.c_int64()
+        self._compiled: Any = None
         _name_by_sources(function)
         binding.add_symbol(self.name, ctypes.addressof(self._pointer))
         typer = functools.wraps(function)(lambda *_: self._signature)  # numba reads the parameters' names from it.
@@ -59,7 +61,8 @@ class Routine:
 
     def __call__(self, *arguments: int) -> int:
         """A call from Python releases the GIL."""
-        return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + len(arguments)))(self.address)(*arguments)
+        assert self._compiled is not None, f"{self.name} is not loaded"
+        return self._compiled.ctypes(*arguments)
 
     @property
     def address(self) -> int:

@@ -12,6 +12,7 @@ from fastload.loader.layers import Layer
 from fastload.loader.native import loading, worker
 from fastload.loader.native.jpeg import baseline
 from fastload.loader.native.pool import Parcel, ScratchSizes, WorkerPool
+from fastload.loader.operations.cropping import draw_boxes
 from fastload.loader.order import shuffle
 from fastload.loader.plan import GEOMETRY
 
@@ -58,8 +59,13 @@ class NativeEngine:
         self._file = layers[0].column.beton.file.descriptor
         self._buffers = {layer: [BufferPool(spare=4) for _ in layer.groups] for layer in layers}
         self._sizes = ScratchSizes(*map(max, zip(*(layer.scratch_sizes() for layer in layers), strict=True)))
-        # The order needs `shuffle` next, and here its compiling is shared with the rest.
-        self._routines = [shuffle, worker.serve, *(routine for layer in layers for routine in layer.routines())]
+        # The order and the plan need the first two next, and here their compiling is shared with the rest.
+        self._routines = [
+            shuffle,
+            draw_boxes,
+            worker.serve,
+            *(routine for layer in layers for routine in layer.routines()),
+        ]
         self._has_jpegs = any(layer.column.has_jpegs for layer in layers)
         self._outputs: dict[Layer, NDArray[np.void]] = {}
         self._pool: WorkerPool | None = None

@@ -155,9 +155,7 @@ class PictureLayer(Layer):
 
     def scratch_sizes(self) -> ScratchSizes:
         longest_side, longest_file = self.column.longest_side, int(self.column.lengths.max())
-        for_crops = [
-            render.scratch_bytes(longest_side, *order(group[1:])) for group in self.groups for order in (list, reversed)
-        ]
+        for_crops = [render.scratch_bytes(longest_side, height, width) for _, height, width in self.groups]
         return ScratchSizes(
             stored=longest_file + _READ_BEYOND,
             pixels=3 * (self.column.most_pixels + 2 * longest_side) + _READ_BEYOND,
@@ -190,7 +188,7 @@ class MaskLayer(Layer):
     def __init__(self, column: Column, recipe: Recipe, planner: Planner) -> None:
         self._mask = column.beton.structure.masks[column.field]
         super().__init__(column, recipe, planner, self._mask.scale)
-        element, fill = np.dtype(self._mask.element), recipe.mask_outside
+        element, fill = np.dtype(self._mask.element), getattr(recipe, "mask_fill", 0)
         self.dtype = torch.from_numpy(np.zeros(1, element)).dtype
         self.pixel_shape = (self._mask.channels,) if self._mask.channels > 1 else ()
         self._outside = np.full(self._mask.channels, fill).astype(element)

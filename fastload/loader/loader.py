@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal, Self
 from weakref import WeakSet
 
@@ -32,7 +33,7 @@ class Loader:
     `batch_size × world_size`. Workers, ranks and timing never change a batch.
 
     Args:
-        path: a beton from `convert` or from FFCV.
+        path: a beton from `convert` or from FFCV, or a folder that `convert` wrote.
         recipe: `MultiCrop()` (the default), `Supervised()`, `CenterCrop()` or `Views(...)`.
         batch_size: per rank.
         order: "random", "paged" for files larger than memory, or "sequential" (the default with CenterCrop).
@@ -46,6 +47,7 @@ class Loader:
         transform: called with each Batch in the consumer's thread; the loop yields what it returns.
         shuffle_window_mb: for the paged order, what all ranks together shuffle at a time. Two windows are in memory.
         fields: further fields for `batch.fields`. Pictures and masks follow the image's geometry.
+        split: of a folder, "train" (the default), "val" or "test".
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class Loader:
         transform: Callable[[Batch], Any] | None = None,
         shuffle_window_mb: float | None = None,
         fields: Sequence[str] = (),
+        split: str | None = None,
     ) -> None:
         self.recipe = MultiCrop() if recipe is None else recipe
         if not isinstance(self.recipe, Recipe):
@@ -81,7 +84,9 @@ class Loader:
             raise UsageError('shuffle_window_mb must be a positive number, and goes with order="paged".')
         self.batch_size = require_integer("batch_size", batch_size, 1)
         self._given_ranks = rank, world_size
-        self.beton = path if isinstance(path, Beton) else Beton(path)
+        if split is not None and (isinstance(path, Beton) or Path(path).is_file()):
+            raise UsageError("split chooses a file of a converted folder. Name the folder, or leave split out.")
+        self.beton = path if isinstance(path, Beton) else Beton(_file_of(Path(path), split))
         self._fields = image_field, label_field, fields
         self._drop_last = not evaluating if drop_last is None else drop_last
         self._seed = require_integer("seed", seed, -(2**63), 2**64)
@@ -259,3 +264,11 @@ class Loader:
         order, first = place.order or self._order(), place.position + self.rank * self.batch_size
         starts = range(first, first + self._steps_from(place.position) * global_batch, global_batch)
         return (Request.at(order, place.epoch, start, min(start + self.batch_size, count)) for start in starts)
+
+
+def _file_of(path: Path, split: str | None) -> Path:
+    """Opening any other folder gives an error that says what it holds."""
+    file = path / f"{split or 'train'}.beton"
+    if split is not None and not file.exists() and (splits := sorted(beton.stem for beton in path.glob("*.beton"))):
+        require_choice("split", split, splits)
+    return file if path.is_dir() and file.exists() else path

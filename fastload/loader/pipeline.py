@@ -30,7 +30,7 @@ _STARVED_FOR_S = 2.0
 _IDLE_LOOP_S, _IDLE_LOOP_SHARE = 0.001, 0.01
 
 
-class _Job(NamedTuple):
+class _Underway(NamedTuple):
     """A batch in the making. Its samples include any partners for mixing; `own` selects those that were asked for."""
 
     epoch: int
@@ -79,18 +79,19 @@ class Pipeline:
         self._engine.set_workers(self._tuner.workers)
         advise(self._images.beton.file.descriptor, 0, 0, "NORMAL" if self._order == "sequential" else "RANDOM")
         source = ReadAhead(requests, self._images) if self._order == "paged" else Requests(requests)
-        in_flight: deque[_Job] = deque()
+        in_flight: deque[_Underway] = deque()
         asked = handed = time.perf_counter()
         process_cpu_s = time.process_time()
         self._tuner.restart()
         try:
             self._top_up(in_flight, source, block=True)
             while in_flight:
-                batch, work = self._finish(in_flight.popleft())
+                batch, work, assembly_s = self._finish(in_flight.popleft())
                 source.done()
                 self._top_up(in_flight, source, block=False)
                 now, earlier_cpu_s, process_cpu_s = time.perf_counter(), process_cpu_s, time.process_time()
-                self._account(len(batch.indices), work, asked - handed, now - asked, process_cpu_s - earlier_cpu_s)
+                times = asked - handed, now - asked, process_cpu_s - earlier_cpu_s
+                self._account(len(batch.indices), work, *times, assembly_s)
                 handed = now
                 yield batch
                 asked = time.perf_counter()
@@ -119,36 +120,46 @@ class Pipeline:
             **self._selection.stats(),
         }
 
-    def _top_up(self, in_flight: deque[_Job], source: Requests, block: bool) -> None:
+    def _top_up(self, in_flight: deque[_Underway], source: Requests, block: bool) -> None:
         while len(in_flight) < self._tuner.prefetch and (request := source.next(block and not in_flight)):
             self._engine.set_workers(self._tuner.workers)
             indices, own = self._assembler.needed_for(request)
             sizes = self._images.slots["width"][indices], self._images.slots["height"][indices]
-            plan, job = self._planner.draw(request.epoch, indices, *sizes), _Job(request.epoch, indices, own, [])
+            plan, underway = (
+                self._planner.draw(request.epoch, indices, *sizes),
+                _Underway(request.epoch, indices, own, []),
+            )
             for layer in self._layers:
                 samples, its_plan = layer.prepare(indices, plan, *sizes)
-                job.parts.append((layer, samples, self._engine.submit(layer, samples, its_plan)))
-            in_flight.append(job)
+                underway.parts.append((layer, samples, self._engine.submit(layer, samples, its_plan)))
+            in_flight.append(underway)
 
-    def _finish(self, job: _Job) -> tuple[Batch, Work]:
+    def _finish(self, underway: _Underway) -> tuple[Batch, Work, float]:
+        """The batch, the engine's work on it, and the seconds that this thread took to assemble it."""
         rendered, work = [], Work()
-        for layer, samples, pending in job.parts:
+        for layer, samples, pending in underway.parts:
             try:
                 crops, its_work = pending()
             except MemoryError:
                 raise self._images.memory_error() from None
-            layer.column.raise_first_failure(job.indices, samples["status"])
+            layer.column.raise_first_failure(underway.indices, samples["status"])
             rendered.append(layer.delivered(crops))
             work = work.plus(its_work)
-        return self._assembler.batch(job.epoch, job.indices, job.own, rendered, self.device), work
+        started = time.perf_counter()
+        batch = self._assembler.batch(underway.epoch, underway.indices, underway.own, rendered, self.device)
+        return batch, work, time.perf_counter() - started
 
-    def _account(self, samples: int, work: Work, consumer_s: float, wait_s: float, process_cpu_s: float) -> None:
+    def _account(
+        self, samples: int, work: Work, consumer_s: float, wait_s: float, process_cpu_s: float, assembly_s: float
+    ) -> None:
         self._work = self._work.plus(work)
         self._batches += 1
         self._samples += samples
         self.wait_s += wait_s
         tuner = self._tuner
-        tuner.observe(Window(1, work.worker_s, work.cpu_s, work.read_s, consumer_s, wait_s, process_cpu_s - work.cpu_s))
+        # More workers would not make mixing or a user's operation faster, so to the tuner those are the consumer's.
+        times = consumer_s + assembly_s, wait_s - assembly_s, process_cpu_s - work.cpu_s, assembly_s
+        tuner.observe(Window(1, work.worker_s, work.cpu_s, work.read_s, *times))
         starved = tuner.starved
         if self.advice is None and starved and starved.elapsed_s >= _STARVED_FOR_S and _does_work(starved):
             size = self._recipe.largest_size
@@ -158,4 +169,4 @@ class Pipeline:
 
 
 def _does_work(loop: Window) -> bool:
-    return loop.consumer_s > max(_IDLE_LOOP_S * loop.batches, _IDLE_LOOP_SHARE * loop.elapsed_s)
+    return loop.consumer_s - loop.assembly_s > max(_IDLE_LOOP_S * loop.batches, _IDLE_LOOP_SHARE * loop.elapsed_s)

@@ -36,11 +36,16 @@ class Planner:
         for (count, height, width), ops in zip(self._groups, self._ops, strict=True):
             crops, keys, step = plan[:, first : first + count], all_keys[:, first : first + count], 0
             first += count
+            stream_keys: dict[int, NDArray[np.int64]] = {}
             for op, stream in ops:
                 if op.stage == Stage.CROP:
                     crops["width"] = np.where(crops["transpose"], height, width)
                     crops["height"] = np.where(crops["transpose"], width, height)
-                bits = branches(branches(keys, np.array([stream])), np.array(op.drawn_counters)[:, None, None])
+                if stream not in stream_keys:
+                    stream_keys[stream] = branches(keys, np.array([stream]))
+                bits = branches(stream_keys[stream], np.array(op.drawn_counters)[:, None, None])
                 steps, step = crops["steps"][..., step : step + op.step_count], step + op.step_count
-                op.draw(bits, Drawing(crops, steps, *image_sizes, height, width, self._mean_colour))
+                op.draw(
+                    bits, Drawing(crops, steps, stream_keys[stream], *image_sizes, height, width, self._mean_colour)
+                )
         return plan

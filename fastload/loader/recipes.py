@@ -78,11 +78,9 @@ class Recipe(Settings):
 
     @property
     def mixing(self) -> Mixing | None:
-        return None
-
-    @property
-    def mask_outside(self) -> float:
-        return 0
+        """Any recipe that has the settings of `ForTraining` mixes."""
+        mixup, cutmix = getattr(self, "mixup", 0), getattr(self, "cutmix", 0)
+        return Mixing(mixup, cutmix, getattr(self, "mix_probability", 1)) if mixup or cutmix else None
 
     def resized(self, size: int, multiple: int) -> "Recipe":
         """With `size` as the longest side. Other sides keep their proportion, to the nearest `multiple`."""
@@ -106,14 +104,6 @@ class ForTraining(Recipe):
     cutmix: Alpha = 0.0
     mix_probability: Share = 1.0
     mask_fill: int | float = 0  # Masks get this value where a rotation or a shift shows what lies outside them.
-
-    @property
-    def mixing(self) -> Mixing | None:
-        return Mixing(self.mixup, self.cutmix, self.mix_probability) if self.mixup or self.cutmix else None
-
-    @property
-    def mask_outside(self) -> float:
-        return self.mask_fill
 
 
 class Views(ForTraining):

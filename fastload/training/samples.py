@@ -72,10 +72,10 @@ def example_batch(samples: Samples, recipe: Recipe, count: int, device: torch.de
         return on_device(samples.example(count), device)
     batch = random_images(recipe, count, device, dtype)
     if recipe.mixing or samples.fields or samples.has_other_labels:  # Only the loader knows the shapes of those.
-        pipeline = Pipeline(samples, recipe, batch_size=count, num_workers=1, device=device, dtype=dtype)
+        pipeline = Pipeline(samples, recipe, batch_size=count, num_workers=1, dtype=dtype)
         with closing(pipeline.batches(iter([Request(0, np.arange(count) % len(samples))]))) as batches:
             real = next(batches)
-        batch.labels, batch.fields = real.labels, real.fields
+        batch.labels, batch.fields = on_device((real.labels, real.fields), device)
     return batch
 
 

@@ -1,8 +1,6 @@
 """Our baseline decoder against libjpeg-turbo, which simplejpeg and Pillow bring."""
 
-import ctypes
 import math
-import mmap
 
 import numpy as np
 import pytest
@@ -13,17 +11,8 @@ from PIL import Image
 
 from fastload.loader.native import loading
 from fastload.loader.native.jpeg import baseline
+from tests.loader.fences import fenced
 from tests.pictures import encoded, picture
-
-UNTOUCHED = 77
-
-
-def fenced(count):
-    """Bytes that end at a page which cannot be touched, so that any overrun is a crash."""
-    pages = math.ceil(count / mmap.PAGESIZE) * mmap.PAGESIZE
-    block = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.ctypes.data + pages), mmap.PAGESIZE, 0) == 0
-    return block[pages - count : pages]
 
 
 def decode(jpeg, width, height, shrink=1, box=None):
@@ -32,7 +21,7 @@ def decode(jpeg, width, height, shrink=1, box=None):
     shape = math.ceil(height / shrink), math.ceil(width / shrink), 3
     stored, pixels = fenced(len(jpeg) + 32), fenced(math.prod(shape))
     scratch = fenced(baseline.scratch_bytes(max(width, height), len(jpeg)) // 64 * 64 + 64)
-    stored[: len(jpeg)], pixels[:] = np.frombuffer(jpeg, np.uint8), UNTOUCHED
+    stored[: len(jpeg)] = np.frombuffer(jpeg, np.uint8)
     place = stored.ctypes.data, len(jpeg), width, height, shrink, pixels.ctypes.data
     request = np.array((*place, *(box or (0, 0, shape[1], shape[0]))), baseline.REQUEST)
     return pixels.reshape(shape) if baseline.decode(request.ctypes.data, scratch.ctypes.data) else None

@@ -153,6 +153,15 @@ def test_a_dead_worker_is_noticed(photos, monkeypatch):
         list(small(photos))
 
 
+def test_a_converted_folder_gives_its_splits(tmp_path):
+    for split, count in (("train", 5), ("val", 3)):
+        write_beton(tmp_path / f"{split}.beton", [picture(0)] * count)
+    assert [len(Loader(tmp_path, batch_size=1, split=split)) for split in (None, "val")] == [5, 3]
+    for path, message in ((tmp_path, "split cannot be 'test'"), (tmp_path / "val.beton", "Name the folder")):
+        with pytest.raises(FastloadError, match=message):
+            Loader(path, split="test")
+
+
 def test_transform_gets_each_batch(photos):
     loader = small(photos, transform=lambda batch: (batch.images[0].shape, batch.labels + 1))
     shape, labels = next(iter(loader))
@@ -214,7 +223,7 @@ def test_only_a_loop_that_works_is_told_of_a_slow_loader(photos, consumer_s, wai
     pipeline = Pipeline(ImageSet(Beton(photos)), SMALL, batch_size=4, num_workers=1, on_advice=told.append)
     busy_s = consumer_s + wait_s
     for _ in range(100):
-        pipeline._account(4, Work(0, busy_s, 0, busy_s, busy_s), consumer_s, wait_s, busy_s)
+        pipeline._account(4, Work(0, busy_s, 0, busy_s, busy_s), consumer_s, wait_s, busy_s, assembly_s=wait_s / 10)
     assert len(told) == warns
 
 

@@ -5,12 +5,13 @@ import sys
 import pytest
 import torch
 import torchvision.transforms as T
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 from fastload import Beton, CenterCrop, Loader, MultiCrop, Supervised
 from fastload.loader.native.vectors import CPU_FEATURES
+from tests.loader.fences import fenced
 from tests.loader.reference import errors
 from tests.loader.views import crops_of, pixels
 from tests.pictures import encoded, picture, write_beton
@@ -111,3 +112,21 @@ def test_other_vectors_and_simplejpeg_give_the_same_bits(photos, tmp_path, featu
     subprocess.run([sys.executable, "-c", script], env=environment, check=True, cwd=tmp_path)
     theirs = [view for group in torch.load(tmp_path / "out.pt") for view in group]
     assert all(map(torch.equal, crops_of(next(iter(loader))), theirs))
+
+
+SIDES = st.one_of(st.integers(1, 70), st.sampled_from([1, 2, 127, 128, 129, 900]))
+
+
+@settings(max_examples=150)
+@given(SIDES, SIDES, SIDES, SIDES, st.sampled_from([0, 1, 2, "raw"]), st.sampled_from([torch.uint8, torch.float32]))
+def test_no_operation_leaves_its_memory(tmp_path_factory, width, height, rows, columns, chroma, dtype):
+    image = picture(0, width, height)
+    stored = image if chroma == "raw" else encoded(image, subsampling=chroma)
+    path = write_beton(tmp_path_factory.mktemp("fenced") / "a.beton", [stored] * 4)
+    chances = ("rotate_probability", "stain_probability", "jitter_probability", "blur_probability", "erase_probability")
+    recipe = Supervised(size=(rows, columns), randaugment=(6, 9), **dict.fromkeys(chances, 0.7))
+    expected = next(iter(pixels(path, recipe, dtype=dtype))).images
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("native.pool", "buffers"):
+            patch.setattr(f"fastload.loader.{module}.aligned_bytes", fenced)
+        assert torch.equal(next(iter(pixels(path, recipe, dtype=dtype))).images, expected)

@@ -29,6 +29,7 @@ class Drawing(NamedTuple):
 
     crops: NDArray[np.void]
     steps: NDArray[np.void]  # These are the operation's own steps, along the third axis.
+    keys: Bits  # The operation's bits branch from these.
     image_widths: NDArray[np.int64]
     image_heights: NDArray[np.int64]
     height: int
@@ -73,9 +74,3 @@ def put_step(steps: NDArray[np.void], is_chosen: Any, kind: Any, *values: Any) -
     np.copyto(steps["kind"], kind, "unsafe", is_chosen)
     for place, value in enumerate(values):
         np.copyto(steps["values"][..., place], value, "unsafe", is_chosen)
-
-
-def first_fitting(fits: NDArray[np.bool_], *attempts: NDArray[Any]) -> list[NDArray[Any]]:
-    """Of arrays of (attempts, samples, crops), the values of the first attempt that fits."""
-    places = fits.argmax(0), np.arange(fits.shape[1])[:, None], np.arange(fits.shape[2])
-    return [values[places] for values in attempts]

@@ -6,9 +6,14 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import Field
 
-from fastload.loader.operations.base import Bits, Drawing, Operation, Stage, first_fitting
-from fastload.randomness import below_from, uniform_from
+from fastload.jit import routine
+from fastload.loader.native import loading
+from fastload.loader.native.memory import pointer, record
+from fastload.loader.operations.base import Bits, Drawing, Operation, Stage
+from fastload.randomness import below, below_from, uniform
 from fastload.settings import PositiveRange
+
+_BOX = np.dtype([(name, "i8") for name in ("key", "left", "top", "width", "height")])
 
 
 class Cropping(Operation):
@@ -34,23 +39,39 @@ class RandomResizedCrop(Cropping):
 
     scale: PositiveRange = (0.08, 1.0)
     ratio: PositiveRange = (3 / 4, 4 / 3)
-    counters: ClassVar = range(40)  # Each of ten attempts takes four.
 
     def draw(self, bits: Bits, drawing: Drawing) -> None:
-        widths, heights, (narrowest, widest) = drawing.image_widths, drawing.image_heights, self.ratio
-        area = widths * heights * uniform_from(bits[0::4], *self.scale)
-        ratio = np.exp(uniform_from(bits[1::4], math.log(narrowest), math.log(widest)))
-        width, height = np.rint(np.sqrt(area * ratio)), np.rint(np.sqrt(area / ratio))
-        fits = (width > 0) & (width <= widths) & (height > 0) & (height <= heights)
-        fit, width, height, for_left, for_top = first_fitting(fits, fits, width, height, bits[2::4], bits[3::4])
-        # If no attempt fits, the box is the largest central one with an allowed ratio.
-        central_width = np.where(widths > heights * widest, np.rint(heights * widest), widths)
-        central_height = np.where(widths < heights * narrowest, np.rint(widths / narrowest), heights)
-        width = np.maximum(np.where(fit, width, central_width), 1).astype(np.int64)
-        height = np.maximum(np.where(fit, height, central_height), 1).astype(np.int64)
-        left = np.where(fit, below_from(for_left, widths - width + 1), (widths - width) // 2)
-        top = np.where(fit, below_from(for_top, heights - height + 1), (heights - height) // 2)
-        _put_box(drawing, left, top, width, height)
+        """A box may take ten attempts, which NumPy would have to make for every crop. So this is compiled."""
+        boxes = np.zeros(drawing.keys.shape, _BOX)
+        boxes["key"], boxes["width"], boxes["height"] = drawing.keys, drawing.image_widths, drawing.image_heights
+        ranges = np.array([*self.scale, *self.ratio])
+        loading.load([draw_boxes])
+        draw_boxes(boxes.ctypes.data, boxes.size, ranges.ctypes.data)
+        _put_box(drawing, boxes["left"], boxes["top"], boxes["width"], boxes["height"])
+
+
+@routine
+def draw_boxes(address: int, count: int, ranges_address: int) -> int:
+    """Each _BOX starts as its whole image. The ranges are four floats: those of the scale, and of the ratio."""
+    ranges = pointer(ranges_address, np.float64)
+    narrowest, widest = ranges[2], ranges[3]
+    for number in range(count):
+        box = record(address, number, _BOX)
+        key, image_width, image_height = box["key"], box["width"], box["height"]
+        for attempt in range(10):
+            area = image_width * image_height * uniform(key, 4 * attempt, ranges[0], ranges[1])
+            ratio = math.exp(uniform(key, 4 * attempt + 1, math.log(narrowest), math.log(widest)))
+            width, height = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+            if 0 < width <= image_width and 0 < height <= image_height:
+                box["left"] = below(key, 4 * attempt + 2, image_width - width + 1)
+                box["top"] = below(key, 4 * attempt + 3, image_height - height + 1)
+                break
+        else:  # No attempt fits, so the box is the largest central one with an allowed ratio.
+            width = (round(image_height * widest) or 1) if image_width > image_height * widest else image_width
+            height = (round(image_width / narrowest) or 1) if image_width < image_height * narrowest else image_height
+            box["left"], box["top"] = (image_width - width) // 2, (image_height - height) // 2
+        box["width"], box["height"] = width, height
+    return 0
 
 
 class RandomCrop(Cropping):

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from fastload.loader import plan
-from fastload.loader.operations.base import Bits, Chance, Drawing, Operation, Stage, first_fitting, put_step
+from fastload.loader.operations.base import Bits, Chance, Drawing, Operation, Stage, put_step
 from fastload.randomness import below_from, uniform_from
 from fastload.settings import PositiveRange, ShareRange
 
@@ -31,7 +31,8 @@ class RandomErasing(Operation):
         ratio = np.exp(uniform_from(bits[5::2], *map(math.log, self.ratio)))
         height, width = np.rint(np.sqrt(area * ratio)), np.rint(np.sqrt(area / ratio))
         fits = (height < drawing.height) & (width < drawing.width)
-        fit, height, width = first_fitting(fits, fits, height, width)
+        first_fitting = fits.argmax(0)[None]
+        fit, height, width = (np.take_along_axis(values, first_fitting, 0)[0] for values in (fits, height, width))
         height, width = (np.where(fit, side, 0).astype(np.int64) for side in (height, width))
         left, top = below_from(bits[1], drawing.width - width + 1), below_from(bits[2], drawing.height - height + 1)
         seed = 1 + below_from(bits[3], 2**24 - 1) if self.noise else 0  # A float32 holds 24 bits exactly.
