@@ -71,7 +71,8 @@ def example_batch(samples: Samples, recipe: Recipe, count: int, device: torch.de
     if isinstance(samples, IndexedData):
         return on_device(samples.example(count), device)
     batch = random_images(recipe, count, device, dtype)
-    if recipe.mixing or samples.fields or samples.has_other_labels:  # Only the loader knows the shapes of those.
+    # Only the loader knows the shapes of such labels and fields.
+    if isinstance(samples, ImageSet) and (recipe.mixing or samples.fields or samples.has_other_labels):
         pipeline = Pipeline(samples, recipe, batch_size=count, num_workers=1, dtype=dtype)
         with closing(pipeline.batches(iter([Request(0, np.arange(count) % len(samples))]))) as batches:
             real = next(batches)

@@ -39,7 +39,8 @@ def test_derived_sizes_follow_the_global_crop(resolved, tmp_path):
 def test_starting_from_a_run_keeps_its_heads_and_crops(resolved, tmp_path):
     run = shutil.copytree(DATA / "stored/run-1", tmp_path / "run")
     settings, before, state = resolved(f"init={run}"), read_weights(run).run_settings, final_state(run)
-    assert all(settings.model_dump(mode="json")[key] == before[key] for key in ("head", "crops"))
+    # The stored run predates some settings of the crops.
+    assert all(settings.model_dump(mode="json")[key].items() >= before[key].items() for key in ("head", "crops"))
     tensors = given_tensors(settings)
     assert {f"teacher.{name}" for name in tensors} == {name for name in state if name.startswith("teacher.")}
     assert all(torch.equal(tensor, state[f"teacher.{name}"]) for name, tensor in tensors.items())
