@@ -162,7 +162,7 @@ def albumentations(folder: Path, batch: int, sizes: tuple[int, int]) -> Epoch:
 
 
 def turboloader(folder: Path, batch: int) -> Epoch:
-    """The fused path of its README. Its resize is bilinear without antialiasing, which is less work than fastload's."""
+    """The fused path of its README. It does not antialias by default, which is less work than fastload's."""
     import turboloader
 
     with tarfile.open(path := folder.with_suffix(".tar"), "w", dereference=True) as archive:
@@ -174,7 +174,7 @@ def turboloader(folder: Path, batch: int) -> Epoch:
 
 
 def spdl(folder: Path, batch: int) -> Epoch:
-    """As in its ImageNet example: FFmpeg crops and resizes while it decodes, and the GPU is left to normalise."""
+    """FFmpeg's filters crop and resize. It gives bytes, so normalising is left to a GPU and is not counted."""
     import spdl.io
     import torch
     from spdl.pipeline import PipelineBuilder

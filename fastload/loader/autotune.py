@@ -80,6 +80,9 @@ class Tuner:
     def _learn(self, window: Window) -> bool:
         """False if conditions changed during the window, which then describes neither the old nor the new."""
         measured_s = window.work_s / window.batches / self.workers
+        # Very many workers are not always all busy, which flatters them. A batch takes at least the wait for it.
+        if window.stall_s > window.cpu_s:
+            measured_s = max(measured_s, window.wait_s / window.batches)
         self._consumer_s = _smoothed(self._consumer_s, window.consumer_s / window.batches)
         batch_s = _smoothed(self._batch_s.get(self.workers, measured_s), measured_s)
         if self.workers not in self._batch_s:

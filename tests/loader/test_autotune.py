@@ -20,6 +20,7 @@ class Rank(NamedTuple):
     latency_s: float = 0.0  # summed over the batch's reads
     storage_s: float = 0.0  # the least that the device needs, however many read
     busy_cores: float = 0.0  # of the consumer and torch's threads
+    always_busy: int = 64  # Further workers idle half of the time, as they do around the ends of short epochs.
 
     def pool_s(self, workers, cores):
         return max((self.cpu_s + self.latency_s) / workers, self.cpu_s / (cores - self.busy_cores), self.storage_s)
@@ -32,7 +33,10 @@ def simulate(tuner, rank, batches, seed=0):
     noise, history = random.Random(seed), []
     for _ in range(batches):
         pool_s = rank.pool_s(tuner.workers, tuner.cores) * noise.gauss(1, 0.04)
-        consumer_s, work_s = rank.consumer_s * noise.gauss(1, 0.04), pool_s * tuner.workers
+        consumer_s, work_s = (
+            rank.consumer_s * noise.gauss(1, 0.04),
+            pool_s * min(tuner.workers, (tuner.workers + rank.always_busy) / 2),
+        )
         read_s = max(work_s - rank.cpu_s, 0) if rank.latency_s else 0.0
         other_cpu_s = rank.busy_cores * max(pool_s, consumer_s)
         tuner.observe(Window(1, work_s, rank.cpu_s, read_s, consumer_s, max(pool_s - consumer_s, 0), other_cpu_s))
@@ -57,6 +61,7 @@ RANKS = {
     "slow storage": Rank(0.05, latency_s=0.64),
     "storage at its bandwidth": Rank(0.001, latency_s=0.3, storage_s=0.1),
     "storage with a deep queue": Rank(0.001, latency_s=0.64, storage_s=0.04),
+    "storage that leaves many workers idle": Rank(0.001, cpu_s=0.01, latency_s=0.16, storage_s=0.027, always_busy=8),
 }
 
 
