@@ -2,26 +2,31 @@
 
 import errno
 import os
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from fastload.beton.layout import MAX_SIDE
-from fastload.converters import archives, forecast, splits
+from fastload.converters import archives, forecast
+from fastload.converters.appending import AppendedOutput, held_in
 from fastload.converters.description import describe
+from fastload.converters.destination import Destination
 from fastload.converters.further import OutgrownError, Schema, Wanted
 from fastload.converters.images import Encoding, pillow_settings
 from fastload.converters.indexed import open_dataset
+from fastload.converters.output import Options, Output
 from fastload.converters.recognition import Reading, open_source
 from fastload.converters.retrying import UnreadableError
-from fastload.converters.source import SPLITS, Source, examples
+from fastload.converters.share import Share
+from fastload.converters.share_output import ShareOutput
+from fastload.converters.source import Source
 from fastload.converters.split_writer import SplitWriter
 from fastload.errors import FastloadError, UsageError, require_choice, require_integer
-from fastload.files import exclusive_use, make_output_folder, publish, write_atomically
+from fastload.files import exclusive_use, make_output_folder
 from fastload.hardware.budget import usable_cores
-from fastload.terminal import format_bytes, printable, say
+from fastload.storage.urls import Location, Url, location_of
+from fastload.terminal import format_bytes, say
 
 
 def convert(
@@ -39,11 +44,17 @@ def convert(
     quiet: bool = False,
     labels_encoding: str | None = None,
     fields: Sequence[str] | Mapping[str, str] | None = None,
-) -> dict[str, Path]:
+    append: bool = False,
+    part: str | tuple[int, int] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
     """Writes `out/train.beton` and one file per other split, and returns their paths by split.
 
     `source` is a path, or an indexed data set of images, tuples or dicts. The options are those of `fastload convert`;
     `quiet` hides notes and progress. After an interruption, the same call on a path resumes.
+
+    With `append` or `part` ("3/16", counting from 1), the paths are only of the files that this call has added. If
+    `out` is a URL, they are URLs as strings.
 
     A sample's other keys are stored as further fields. `fields` lists the keys to keep, or maps some to "image",
     "picture", "mask", "array" or "skip".
@@ -65,9 +76,14 @@ def convert(
         format,
     )
     workers = max(round(usable_cores()), 1) if workers is None else require_integer("workers", workers, 1, 1024)
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    path = location_of(source) if isinstance(source, str | os.PathLike) else None
+    if isinstance(path, Url):
+        raise UsageError(f"The source must be on this machine. Download or mount {path} first.")
     name = archives.stem(path.resolve().name).removesuffix(".parquet") if path else type(source).__name__
-    folder = Path("betons", name) if out is None else Path(out)
+    share = None if part is None else Share.of(part)
+    if append and (share or overwrite):
+        raise UsageError(f"--append does not go with {'--part' if share else '--overwrite'}. Leave one out.")
+    destination = Destination(Path("betons", name) if out is None else location_of(out), cache_dir, str(share))
     table = labels is None if labels is None or str(labels).lower() == "none" else Path(labels)
     tell: Callable[[str], None] = (lambda _: None) if quiet else say
     if path is None and isinstance(table, Path):
@@ -75,52 +91,87 @@ def convert(
     if path and fields is not None:
         raise UsageError("fields goes with a Python data set, whose samples have keys. A path gives images and labels.")
     wanted = Wanted.of(fields)
-    # This is checked before the source is listed, because listing can take minutes.
-    if not overwrite and not any(folder.glob("*.beton.journal")):
-        _refuse_to_replace(folder, [])
+    output = _output(
+        destination, Options(encoding, val_fraction, bool(table), on_error, overwrite, workers, tell), append, share
+    )
+    output.check_before_listing()
+    reading = Reading(table, labels_encoding, destination.folder, on_error == "skip-unreadable", quiet, share)
+    with ExitStack() as cleanup, _explaining_failures(destination):
 
-    reading = Reading(table, labels_encoding, folder, on_error == "skip-unreadable", quiet)
-    with ExitStack() as cleanup:
+        def write(schema: Schema) -> dict[str, Location]:
+            if path:
+                return _write(open_source(path, reading, cleanup), path, output, quiet)
+            return _write(open_dataset(source, wanted, bool(table), schema, share), "the source", output, quiet)
 
-        def write(schema: Schema) -> list[SplitWriter]:
-            found = open_source(path, reading, cleanup) if path else open_dataset(source, wanted, bool(table), schema)
-            description = describe(found, path or "the source", bool(table))
-            writers = _writers(found, folder, encoding, val_fraction, bool(table), on_error)
-            for note in [*description, *found.notes]:
-                tell(note)
-            make_output_folder(folder)
-            with exclusive_use(folder, "conversion"):
-                if not overwrite:
-                    _refuse_to_replace(folder, writers)
-                forecast.check_space(folder, writers, workers, tell)
-                for writer in writers:
-                    writer.write(workers, not quiet)
-                _publish(folder, writers)
-            return writers
+        cleanup.enter_context(pillow_settings())
+        files = _until_all_samples_fit(write, tell)
+    destination.clean_up()
+    for line in output.last_words():
+        tell(line)
+    return {split: file if isinstance(file, Path) else str(file) for split, file in files.items()}
 
-        try:
-            cleanup.enter_context(pillow_settings())
-            writers = _until_all_samples_fit(write, tell)
-        except UnreadableError as error:
-            raise FastloadError(
-                f"Cannot read {error.filename}: {error.strerror}. Once it can be read, the same command resumes. "
-                "To go on without what cannot be read, pass --on-error skip-unreadable."
-            ) from None
-        except OSError as error:
-            fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
-            raise FastloadError(
-                f"{error.filename or folder}: {error.strerror}. {fix}; the same command resumes."
-            ) from None
-    for writer in writers:
-        tell(_summary(writer))
-    for key, warning in writers[0].source.key_warnings.items():
+
+def _output(destination: Destination, options: Options, append: bool, share: Share | None) -> Output:
+    if share:
+        return ShareOutput(destination, options, share)
+    if append and (held := held_in(destination.place)):
+        return AppendedOutput(destination, options, held)
+    if append:
+        options.tell(f"{destination.place} holds no data set yet, so this starts one.")
+    return Output(destination, options)
+
+
+def _write(source: Source, name: object, output: Output, quiet: bool) -> dict[str, Location]:
+    options, folder = output.options, output.destination.folder
+    if not (any(source.splits.values()) or source.overlooked or source.all_shards):
+        raise FastloadError("Found no image: the source is empty.")
+    output.narrow(source)
+    description = describe(source, name, options.keeps_labels, output.is_only_some)
+    source.classes = source.classes if options.keeps_labels else []
+    writers = output.writers(source)
+    for note in [*description, *source.notes]:
+        options.tell(note)
+    make_output_folder(folder)
+    with exclusive_use(folder, "conversion", output.lock_name):
+        output.check_before_writing(writers)
+        if writers:
+            forecast.check_space(folder, writers, options.workers, options.tell)
+        for writer in writers:
+            writer.write(options.workers, not quiet)
+        sizes = [writer.partial_path.stat().st_size for writer in writers]
+        files = output.publish(writers)
+        for writer in writers:
+            writer.discard()
+    for writer, size in zip(writers, sizes, strict=True):
+        options.tell(_summary(writer, files.get(writer.split), size, output.destination.place / output.skipped_name))
+    for key, warning in source.key_warnings.items():
         say(f"Warning: the key {key!r} {warning}.")
-    return {writer.path.stem: writer.path for writer in writers}
+    return files
+
+
+@contextmanager
+def _explaining_failures(destination: Destination) -> Iterator[None]:
+    try:
+        yield
+    except UnreadableError as error:
+        raise FastloadError(
+            f"Cannot read {error.filename}: {error.strerror}. Once it can be read, the same command resumes. "
+            "To go on without what cannot be read, pass --on-error skip-unreadable."
+        ) from None
+    except OSError as error:
+        fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
+        raise FastloadError(
+            f"{error.filename or destination.folder}: {error.strerror}. {fix}; the same command resumes."
+        ) from None
+    except FastloadError as error:
+        if destination.is_remote and str(destination.folder) in str(error):  # The local folder is then the cache's.
+            error.args = tuple(line.replace("with --out", "with --cache") for line in error.lines)
+        raise
 
 
 def _until_all_samples_fit(
-    write: Callable[[Schema], list[SplitWriter]], tell: Callable[[str], None]
-) -> list[SplitWriter]:
+    write: Callable[[Schema], dict[str, Location]], tell: Callable[[str], None]
+) -> dict[str, Location]:
     """Each new attempt stores some key in a wider form, or gives it up, so there are few."""
     schema = Schema()
     while True:
@@ -131,63 +182,13 @@ def _until_all_samples_fit(
             schema = error.schema
 
 
-def _writers(
-    source: Source, folder: Path, encoding: Encoding, val_fraction: float | None, keeps_labels: bool, on_error: str
-) -> list[SplitWriter]:
-    if not any(source.splits.values()):
-        raise FastloadError("Found no image: the source is empty.")
-    source.splits = {name: splits.shuffled(items) for name, items in source.splits.items()}
-    source.classes = source.classes if keeps_labels else []
-    if val_fraction:
-        splits.hold_out(source.splits, val_fraction)
-    return [
-        SplitWriter(folder / f"{name}.beton", items, source, encoding, not keeps_labels, on_error)
-        for name, items in source.splits.items()
-    ]
-
-
-def _refuse_to_replace(folder: Path, writers: list[SplitWriter]) -> None:
-    # A split that has its journal but no partial file was published by a run that died just before its end.
-    ours = {w.path for w in writers if w.journal.is_resumable() and not w.partial_path.exists()}
-    existing = [path for name in SPLITS if (path := folder / f"{name}.beton").exists() and path not in ours]
-    if existing:
-        raise FastloadError(f"{existing[0]} already exists. Pass --overwrite to replace it, or name another --out.")
-
-
-def _publish(folder: Path, writers: list[SplitWriter]) -> None:
-    """No split gets its name until all are whole."""
-    skipped = [entry for writer in writers for entry in writer.skipped]
-    listing = folder / "skipped.txt"
-    if skipped:
-        lines = (printable(f"{name}: {reason}") + "\n" for name, reason in sorted(skipped))
-        write_atomically(listing, "".join(lines))
-    else:
-        listing.unlink(missing_ok=True)
-    if losing := [writer for writer in writers if len(writer.skipped) > writer.kept]:
-        kept, skipped = losing[0].kept, losing[0].skipped
-        for writer in losing:
-            writer.discard()
-        reasons = (f"{reason} ({count:,})" for reason, count in Counter(r for _, r in skipped).most_common())
-        raise FastloadError(
-            f"Only {kept:,} of {kept + len(skipped):,} files tried for {losing[0].path.stem} are usable images, so "
-            f"nothing was written. Found: {examples(reasons)}. {listing} lists the files; mend them or move them away."
-        )
-    written = {writer.path: writer for writer in writers}
-    for path in (folder / f"{name}.beton" for name in SPLITS):
-        if path in written:
-            publish(written[path].partial_path, path)
-        else:  # A file of this name is left from the conversion that is being overwritten.
-            path.unlink(missing_ok=True)
-    for writer in writers:
-        writer.discard()
-
-
-def _summary(writer: SplitWriter) -> str:
-    listing = writer.path.with_name("skipped.txt")
+def _summary(writer: SplitWriter, file: Location | None, size: int, listing: Location) -> str:
     skipped = f"; {len(writer.skipped):,} skipped, see {listing}" if writer.skipped else ""
-    classes = f"{len(writer.source.classes):,} classes" if writer.source.classes else "no class names"
+    if file is None:
+        return f"{writer.split}: no usable image{skipped}"
+    classes = f"{len(writer.classes):,} classes" if writer.classes else "no class names"
     resumed = f"; resumed after {writer.resumed:,}" if writer.resumed else ""
     return (
-        f"{writer.path}: {writer.kept:,} images ({writer.copied:,} copied, {writer.kept - writer.copied:,} "
-        f"transcoded), {classes}, {format_bytes(writer.path.stat().st_size)}{resumed}{skipped}"
+        f"{file}: {writer.kept:,} images ({writer.copied:,} copied, {writer.kept - writer.copied:,} "
+        f"transcoded), {classes}, {format_bytes(size)}{resumed}{skipped}"
     )

@@ -8,9 +8,10 @@ from fastload.converters.source import Item, Source, examples
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 
 
-def describe(source: Source, name: object, wants_labels: bool) -> list[str]:
+def describe(source: Source, name: object, wants_labels: bool, is_only_some: bool = False) -> list[str]:
+    """With `is_only_some`, the splits hold just the images that this conversion takes of the source."""
     splits = "; ".join(_describe_split(source, split) for split in source.splits)
-    lines = [f"Read {name} as {source.layout}. {splits}."]
+    lines = [f"Read {name} as {source.layout}. {'To convert here: ' if is_only_some else ''}{splits}."]
     fields = [f"the field {field!r} of {count:,} samples" for field, count in sorted(source.unused_fields.items())]
     if unused := [*fields, *kinds(source.others)]:
         # A metadata file needs no hint, because it has already been tried and has a note of its own.
@@ -21,7 +22,7 @@ def describe(source: Source, name: object, wants_labels: bool) -> list[str]:
             else ""
         )
         lines.append(f"Left unused: {examples(unused, 8)}.{hint}")
-    return lines + _on_labels(source)
+    return lines + _on_labels(source, is_only_some)
 
 
 def kinds(files: list[Item]) -> list[str]:
@@ -37,7 +38,7 @@ def kinds(files: list[Item]) -> list[str]:
 
 def _describe_split(source: Source, split: str) -> str:
     items = source.splits[split]
-    if split not in source.label_origins:
+    if split not in source.label_origins or not items:
         return f"{split}: {len(items):,} images"
     is_labelled = any(item.label is not None for item in items)
     return f"{split}: {len(items):,} images, " + (
@@ -45,12 +46,14 @@ def _describe_split(source: Source, split: str) -> str:
     )
 
 
-def _on_labels(source: Source) -> list[str]:
+def _on_labels(source: Source, is_only_some: bool) -> list[str]:
     items = [item for split in source.label_origins for item in source.splits[split]]
     labels, lines = {item.label for item in items}, []
     if source.classes and None in labels:
         unlabelled = [item.name for item in items if item.label is None]
         lines.append(f"{len(unlabelled):,} image(s) have no class, and get the label -1: {examples(unlabelled)}.")
+    if is_only_some:
+        return lines
     if items and (empty := [name for number, name in enumerate(source.classes) if not {name, number} & labels]):
         lines.append(f"Classes without an image, which keep their numbers: {examples(empty)}.")
     if len(source.classes) == 1 and "the folders" in source.label_origins.values():

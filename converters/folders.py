@@ -4,25 +4,45 @@ import errno
 import os
 import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 from fastload.converters.retrying import UNREADABLE, Result, retrying
-from fastload.converters.source import HEAD_BYTES, MAX_FILE_BYTES, BadImageError, Item, examples, is_junk, may_be_image
+from fastload.converters.share import Share
+from fastload.converters.source import (
+    HEAD_BYTES,
+    MAX_FILE_BYTES,
+    BadImageError,
+    Item,
+    examples,
+    is_image_name,
+    is_junk,
+    may_be_image,
+)
+
+MOST_LOOSE_FILES = 10  # Up to this many images may lie beside shards without making the folder one of images.
 
 
 class Folder:
     """Lists the tree once. Symbolic links are followed, except to a folder that is already part of it."""
 
-    def __init__(self, root: Path, output: Path, count_one: Callable[[], None], skips_unreadable: bool) -> None:
+    def __init__(
+        self,
+        root: Path,
+        output: Path,
+        count_one: Callable[[], None],
+        skips_unreadable: bool,
+        share: Share | None = None,
+    ) -> None:
+        """With a `share`, it keeps only as many of other shares' images as show the splits and classes."""
         self.root, self._count_one, self._skips_unreadable = root, count_one, skips_unreadable
         # These files may be images. If one has a `key`, that is the reason why it cannot be read.
         self.files: list[Item] = []
         self.others: list[Item] = []
         self.folders: list[str] = []
         self.notes: list[str] = []
-        self._changes = 0
+        self._changes, self._share, self.overlooked = 0, share, 0
         self._walk()
         if lost := [item.name for item in self.files if item.key and item.name in self.folders]:
             self.notes.append(
@@ -69,11 +89,32 @@ class Folder:
             self.notes.append(f"Not followed, as they link to folders that are already included: {examples(repeats)}.")
 
     def _list(self, folder: str, pending: deque[str], links: deque[str]) -> None:
-        for entry in self._patiently(partial(_entries, self.root / folder), f"{folder}/") or ():
+        for entry in self._patiently(partial(self._entries, folder), f"{folder}/") or ():
             if not is_junk(entry.name):
                 self._count_one()
                 name = f"{folder}/{entry.name}" if folder else entry.name
                 self._patiently(partial(self._add, entry, name, pending, links), name)
+
+    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+        with os.scandir(self.root / folder) as entries:
+            return sorted(self._thinned(entries, folder) if self._share else entries, key=lambda entry: entry.name)
+
+    def _thinned(self, entries: Iterator[os.DirEntry[str]], folder: str) -> Iterator[os.DirEntry[str]]:
+        assert self._share
+        # One image shows that a folder is a class. A few more show that loose images outweigh an archive beside them.
+        witnesses, overlooked = max(MOST_LOOSE_FILES + 1 - len(self.files), 1), 0
+        for entry in entries:
+            if is_junk(entry.name) or entry.name.endswith((".partial", ".journal")):  # Other shares rename these.
+                continue
+            if not self._share.can_overlook(f"{folder}/{entry.name}" if folder else entry.name) or entry.is_dir():
+                yield entry
+            elif is_image_name(entry.name) and witnesses:
+                witnesses -= 1
+                yield entry
+            else:
+                self._count_one()
+                overlooked += is_image_name(entry.name)
+        self.overlooked += overlooked
 
     def _add(self, entry: os.DirEntry[str], name: str, pending: deque[str], links: deque[str]) -> None:
         try:
@@ -101,11 +142,6 @@ class Folder:
         except OSError as error:
             self.files.append(Item(name, None, 0, f"{UNREADABLE}: {error.strerror}"))
             return None
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        return sorted(entries, key=lambda entry: entry.name)
 
 
 def _identity(folder: Path) -> tuple[int, int]:

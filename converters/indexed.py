@@ -15,13 +15,16 @@ from PIL import Image
 
 from fastload.converters import forms, images
 from fastload.converters.further import OutgrownError, Sample, Schema, Wanted
+from fastload.converters.share import Share
 from fastload.converters.source import LABEL_KEYS, BadImageError, Item, Labelled, Source, examples
 from fastload.errors import FastloadError, UsageError, suggestion
 
 _EXAMPLES = 32  # The fields are chosen from this many samples. A later one that does not fit starts the work again.
 
 
-def open_dataset(dataset: Any, wanted: Wanted, keeps_labels: bool, schema: Schema) -> Source:
+def open_dataset(
+    dataset: Any, wanted: Wanted, keeps_labels: bool, schema: Schema, share: Share | None = None
+) -> Source:
     """`schema` is empty, or what an earlier attempt has learnt."""
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise UsageError(
@@ -32,9 +35,10 @@ def open_dataset(dataset: Any, wanted: Wanted, keeps_labels: bool, schema: Schem
         items = [Item(os.path.relpath(path, dataset.root), label, 0, path) for path, label in dataset.samples]
         return Source({"train": items}, lambda item: Path(item.key).read_bytes(), classes, stamp=secrets.token_hex())
     reader = _Reader(dataset, wanted, keeps_labels, schema)
-    items = [Item(str(index), None, 0, index) for index in range(len(dataset))]
+    items = [Item(str(index), None, 0, index) for index in range(len(dataset)) if not share or share.takes(str(index))]
     # Nothing shows whether an object still holds what it held in an earlier run, so it never resumes.
     source = Source({"train": items}, reader.read, classes, reader.schema.notes(), secrets.token_hex())
+    source.overlooked = len(dataset) - len(items)
     source.further, source.masks, source.key_warnings = reader.schema.fields, reader.schema.masks, reader.warnings
     return source
 

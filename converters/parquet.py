@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastload.converters.scratch import Scratch, Span
+from fastload.converters.share import Share
 from fastload.converters.source import (
     LABEL_KEYS,
     MAX_FILE_BYTES,
@@ -21,8 +22,12 @@ from fastload.converters.splits import number_classes
 from fastload.errors import FastloadError, missing_extra
 
 
-def open_shards(root: Path, names: list[str], scratch: Scratch, tell: Callable[[str], None]) -> Source:
-    pyarrow = _import_pyarrow()
+def open_shards(
+    root: Path, names: list[str], scratch: Scratch, tell: Callable[[str], None], share: Share | None = None
+) -> Source:
+    pyarrow, all_names = _import_pyarrow(), names
+    own = share and share.own_shards(names)
+    names = own or names
     tell(scratch.reserve(sum((root / name).stat().st_size for name in names), f"{len(names)} Parquet file(s)"))
     splits: dict[str, list[Item]] = defaultdict(list)
     class_lists, origins, unused = set(), {}, Counter[str]()
@@ -31,7 +36,7 @@ def open_shards(root: Path, names: list[str], scratch: Scratch, tell: Callable[[
             with (root / name).open("rb") as opened, pyarrow.parquet.ParquetFile(opened) as file:
                 image, label, classes = _columns(file.schema_arrow, name)
                 class_lists.add(classes)
-                split = split_among(name, names)
+                split = split_among(name, all_names)
                 splits[split] += _items(file, root, name, (image, label), scratch)
                 origins[split] = f"the column {label!r}"
                 unused.update(dict.fromkeys(set(file.schema_arrow.names) - {image, label}, file.metadata.num_rows))
@@ -50,6 +55,7 @@ def open_shards(root: Path, names: list[str], scratch: Scratch, tell: Callable[[
         raise BadImageError(item.key)
 
     source = Source(in_split_order(splits), read, layout="Parquet files", label_origins=origins, unused_fields=unused)
+    source.all_shards = sorted(all_names) if own else []
     number_classes(source, list(max(class_lists)))
     return source
 

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from fastload.converters import archives, idx, imagenet, parquet, shipped, tree, webdataset
 from fastload.converters.description import kinds
-from fastload.converters.folders import Folder
+from fastload.converters.folders import MOST_LOOSE_FILES, Folder
 from fastload.converters.labelling import apply_labels
 from fastload.converters.retrying import retrying
 from fastload.converters.scratch import Scratch
+from fastload.converters.share import Share
 from fastload.converters.source import (
     BadImageError,
     Item,
@@ -38,6 +39,7 @@ class Reading(NamedTuple):
     output: Path
     skips_unreadable: bool
     quiet: bool
+    share: Share | None = None  # The listing may leave out what is not this share's.
 
     def tell(self, text: str) -> None:
         if not self.quiet:
@@ -63,11 +65,15 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Source:
                 show(0, f"Listing {path}: {count:,} files so far")
 
         listed = _list(path, root, reading, cleanup, count_one)
+        if (listed.source.overlooked or listed.source.all_shards) and _has_table(listed.source, root, reading):
+            # Among only some of the images, a row might be matched to the wrong one.
+            reading.tell("The labels come from a table, so this part lists the whole source.")
+            listed = _list(path, root, reading._replace(share=None), cleanup, count_one)
     source = listed.source
     if path.is_dir() and root != path:
         source.layout = f"Kaggle's ImageNet, with the images under {root.relative_to(path)}"
         source.notes.append("Of the files outside that folder, only a list of validation labels is read.")
-    if not listed.tree and not any(source.splits.values()):
+    if not listed.tree and not any(source.splits.values()) and not source.all_shards:
         found = f", only other files: {examples(kinds(source.others), 5)}" if source.others else ""
         raise FastloadError(
             f"Found no image in {path}{found or ': it has none'}. Name a folder or an archive of images."
@@ -87,15 +93,24 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Source:
     return source
 
 
+def _has_table(source: Source, root: Path, reading: Reading) -> bool:
+    if reading.labels is not True:
+        return bool(reading.labels)
+    has_imagenets = any(posixpath.basename(item.name) in imagenet.LABEL_FILES for item in source.others)
+    return bool(has_imagenets or imagenet.labels_above(root) or shipped.find_tables(source, reading.labels_encoding))
+
+
 def _list(path: Path, root: Path, reading: Reading, cleanup: ExitStack, count_one: Callable[[], None]) -> Listed:
     scratch = Scratch(reading.output, cleanup)
     reader = archives.Archives(scratch, cleanup, reading.tell, count_one)
-    folder = Folder(root, reading.output, count_one, reading.skips_unreadable) if path.is_dir() else None
+    folder = Folder(root, reading.output, count_one, reading.skips_unreadable, reading.share) if path.is_dir() else None
     files, others = (folder.files, folder.others) if folder else ([], [Item(path.name, None, path.stat().st_size)])
 
     def outweighing_loose_files(packed: list[Item]) -> list[str]:
         """A preview image beside shards does not make an image folder, nor a backup beside images an archive."""
-        outweighs = len(files) <= 10 and sum(item.size for item in packed) > sum(item.size for item in files)
+        outweighs = len(files) <= MOST_LOOSE_FILES and sum(item.size for item in packed) > sum(
+            item.size for item in files
+        )
         return [item.name for item in packed] if outweighs else []
 
     def read_other(item: Item) -> bytes:
@@ -114,13 +129,16 @@ def _list(path: Path, root: Path, reading: Reading, cleanup: ExitStack, count_on
     if names := [item.name for item in (*files, *others) if idx.is_images_file(item.name)]:
         listed = Listed(idx.open_files(root, names))
     elif names := outweighing_loose_files(shards):
-        listed = Listed(parquet.open_shards(root, names, scratch, reading.tell))
+        listed = Listed(parquet.open_shards(root, names, scratch, reading.tell, reading.share))
     elif names := outweighing_loose_files(bundles) or (
         [path.name] if path.is_file() and archives.is_archive(path) else []
     ):
-        listed = _list_archives(root, names, reader, read_other)
+        own = _own_shards(root, names, reader, read_other, reading.share)
+        listed = _list_archives(root, own or names, names, reader, read_other)
+        listed.source.all_shards = sorted(names) if own else []
     elif folder:
-        listed = Listed(Source({}, folder.read, stamp=folder.stamp, layout="a folder"), files, tuple(folder.folders))
+        source = Source({}, folder.read, stamp=folder.stamp, layout="a folder", overlooked=folder.overlooked)
+        listed = Listed(source, files, tuple(folder.folders))
     else:
         listed = Listed(Source({}, reader.read))
 
@@ -138,12 +156,24 @@ def _list(path: Path, root: Path, reading: Reading, cleanup: ExitStack, count_on
     return listed
 
 
-def _list_archives(root: Path, names: list[str], reader: archives.Archives, read: webdataset.Read) -> Listed:
+def _own_shards(
+    root: Path, names: list[str], reader: archives.Archives, read: webdataset.Read, share: Share | None
+) -> list[str] | None:
+    """None unless they are WebDataset's, as the first one shows. Other archives are classes, or pieces of one tree."""
+    if not share or not (own := share.own_shards(names)):
+        return None
+    return None if _list_archives(root, [min(names)], names, reader, read).is_wrapped else own
+
+
+def _list_archives(
+    root: Path, names: list[str], all_names: list[str], reader: archives.Archives, read: webdataset.Read
+) -> Listed:
+    """`names` are those of `all_names` that are read."""
     reader.announce([root / name for name in names])
     source, files = Source({}, reader.read), list[Item]()
     sharded: dict[str, list[Item]] = defaultdict(list)
     label_fields: set[str] = set()
-    with_images = [name for name in names if "devkit" not in name]
+    with_images = [name for name in all_names if "devkit" not in name]
     for name in names:
         images, others = reader.members(root / name)
         if name not in with_images:

@@ -64,6 +64,9 @@ class Source:
     unused_fields: Counter[str] = field(default_factory=Counter)  # This counts the samples that have each unused field.
     further: list[Field] = field(default_factory=list)  # These fields are stored beside the image and its class.
     masks: dict[str, Mask] = field(default_factory=dict)
+    # If a share of `convert --part` has taken whole shards, these are the names of all shares' shards.
+    all_shards: list[str] = field(default_factory=list)
+    overlooked: int = 0  # The listing has passed over this many images of other shares.
     # By key, these say what is lost or doubtful. Reading may add to them, and even a quiet conversion shows them.
     key_warnings: dict[str, str] = field(default_factory=dict)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -30,6 +30,10 @@ class SplitWriter:
     encoding: Encoding
     drops_labels: bool = False
     on_error: str = "skip"
+    # A part that is appended stores the whole data set's classes, and for each of the source's, its number among them.
+    classes: Sequence[str] = ()
+    class_numbers: tuple[int, ...] | None = None
+    may_give_up: bool = True
     # These are the results for the first items, if they have been prepared already.
     prepared: list[Prepared | str] = field(default_factory=list)
     kept: int = 0
@@ -38,7 +42,8 @@ class SplitWriter:
     skipped: list[tuple[str, str]] = field(default_factory=list)  # Each pair is a name and a reason.
 
     def __post_init__(self) -> None:
-        identity = hashlib.sha256(repr((__version__, self.source.stamp, self.source.classes, self.encoding)).encode())
+        self.classes = self.classes or self.source.classes
+        identity = hashlib.sha256(repr((__version__, self.source.stamp, self.classes, self.encoding)).encode())
         for item in self.items:
             identity.update(repr(item[:3]).encode())
         self.journal = Journal(self.path.with_name(f"{self.path.name}.journal"), identity.hexdigest())
@@ -47,7 +52,7 @@ class SplitWriter:
 
     def write(self, workers: int, visible: bool) -> None:
         source = self.source
-        with BetonWriter(self.path, len(self.items), source.classes, source.further, source.masks) as writer:
+        with BetonWriter(self.path, len(self.items), self.classes, source.further, source.masks) as writer:
             # An item that the earlier run skipped is tried again if this run may not skip it.
             for item, outcome in zip(self.items, self.journal.replay(), strict=False):
                 if isinstance(outcome, str):
@@ -69,6 +74,10 @@ class SplitWriter:
     def prepare(self, items: Iterable[Item], workers: int) -> Generator[Prepared | str, None, None]:
         return prepare_all(self.source, items, self.encoding, workers, self.on_error == "skip-unreadable")
 
+    @property
+    def split(self) -> str:
+        return self.path.stem.partition("-")[0]
+
     def discard(self) -> None:
         self.partial_path.unlink(missing_ok=True)
         self.journal.path.unlink(missing_ok=True)
@@ -81,25 +90,27 @@ class SplitWriter:
             for done, result in enumerate(chain(self.prepared[self.resumed :], results), self.resumed + 1):
                 item = self.items[done - 1]
                 if not isinstance(result, str):
-                    label = self._label(item) if result.label is None or self.drops_labels else result.label
+                    label = self._label(item, None if self.drops_labels else result.label)
                     writer.add(result.stored, result.info, label, item.name, result.further)
                 elif self.on_error == "fail":
                     raise FastloadError(f"{item.name}: {result}. Mend or remove it, or pass --on-error skip.")
                 outcome: Outcome = result if isinstance(result, str) else (result.info, result.copied)
                 self.journal.append(outcome)
                 self._count(item, outcome)
-                if done >= _HOPELESS_AFTER and self.kept < 0.1 * done:
+                if self.may_give_up and done >= _HOPELESS_AFTER and self.kept < 0.1 * done:
                     return
                 if (now := time.monotonic()) - shown > 0.1 or done == total:
                     shown, rate = now, (done - self.resumed) / (now - started)
                     left = format_duration((total - done) / rate)
-                    update(done, f"{self.path.stem}: {done:,}/{total:,} images, {rate:,.0f}/s, {left} left")
+                    update(done, f"{self.split}: {done:,}/{total:,} images, {rate:,.0f}/s, {left} left")
 
     def _may_skip(self, reason: str) -> bool:
         return self.on_error == "skip-unreadable" or (self.on_error == "skip" and not reason.startswith(UNREADABLE))
 
-    def _label(self, item: Item) -> int:
-        return -1 if item.label is None else item.label if isinstance(item.label, int) else self._numbers[item.label]
+    def _label(self, item: Item, as_read: int | None = None) -> int:
+        label = item.label if as_read is None else as_read
+        own = -1 if label is None else label if isinstance(label, int) else self._numbers[label]
+        return self.class_numbers[own] if self.class_numbers and 0 <= own < len(self.class_numbers) else own
 
     def _count(self, item: Item, outcome: Outcome) -> None:
         if isinstance(outcome, str):

@@ -28,8 +28,11 @@ def shuffled(items: list[Item]) -> list[Item]:
     return [items[index] for index in np.argsort(keys, kind="stable")]
 
 
-def hold_out(splits: dict[str, list[Item]], fraction: float) -> None:
-    """Moves that share of every class from a shuffled train split to val."""
+def hold_out(splits: dict[str, list[Item]], fraction: float, may_be_few: bool = False) -> None:
+    """Moves that share of every class from a shuffled train split to val.
+
+    With `may_be_few`, these are only some of a data set's images, and a split may get none of them.
+    """
     if "val" in splits or "train" not in splits:
         raise UsageError(
             f"--val-fraction splits a train split, but this source has: {', '.join(splits)}. Leave it out."
@@ -39,7 +42,7 @@ def hold_out(splits: dict[str, list[Item]], fraction: float) -> None:
     held = {
         index for place, index in enumerate(by_class) if int((place + 1) * fraction + 0.5) > int(place * fraction + 0.5)
     }
-    if not 0 < len(held) < len(items):
+    if not may_be_few and not 0 < len(held) < len(items):
         raise UsageError(
             f"--val-fraction {fraction} of {len(items)} images leaves a split empty. Choose another share."
         )

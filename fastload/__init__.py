@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fastload.beton.reader import Beton
     from fastload.cluster.launcher import launch
     from fastload.converters.conversion import convert
+    from fastload.data.mixture import Mixture
     from fastload.loader.batch import Batch
     from fastload.loader.ffcv import ffcv_order
     from fastload.loader.loader import Loader
@@ -27,6 +28,7 @@ __all__ = [
     "FastloadError",
     "Loader",
     "Method",
+    "Mixture",
     "MultiCrop",
     "RankAwareSampler",
     "Recipe",
@@ -50,6 +52,7 @@ _MODULES = {
     "CenterCrop": "loader.recipes",
     "Loader": "loader.loader",
     "Method": "training.method",
+    "Mixture": "data.mixture",
     "MultiCrop": "loader.recipes",
     "RankAwareSampler": "loader.sampler",
     "Recipe": "loader.recipes",

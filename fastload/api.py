@@ -1,6 +1,6 @@
 """The commands as Python functions. Flags are keywords, and `set` is a dict."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fastload.cluster.launcher import JOIN_TIMEOUT_S, Launch
+from fastload.data.mixture import Mixture
 from fastload.errors import FastloadError, UsageError, require_choice, require_integer
 from fastload.evaluation import protocol
 from fastload.evaluation.encoder import Encoder
@@ -18,6 +19,8 @@ from fastload.runs import backbones, models
 from fastload.runs import export as exporting
 from fastload.starting import finding, start
 from fastload.starting.resolution import Arguments
+from fastload.storage.cache import Cache
+from fastload.storage.urls import Location, location_of
 from fastload.training import building, config_files
 from fastload.training.method import Method
 
@@ -26,7 +29,7 @@ AnyPath = str | PathLike[str]
 
 @naming_keywords
 def train(
-    data: AnyPath | None = None,
+    data: AnyPath | Sequence[AnyPath] | Mixture | None = None,
     *,
     method: str | Method | None = None,
     config: AnyPath | None = None,
@@ -50,6 +53,11 @@ def train(
     sync_every: int | None = None,
     join_timeout: float = JOIN_TIMEOUT_S,
     max_restarts: int = 0,
+    weights: Sequence[float] | None = None,
+    add_new_data: bool = False,
+    cache_dir: AnyPath | None = None,
+    cache_gb: float | None = None,
+    mirror: AnyPath | None = None,
 ) -> Path:
     """Trains or resumes as `fastload train` does, and returns the run's folder.
 
@@ -61,17 +69,27 @@ def train(
     """
     if not isinstance(set, Mapping | None):
         raise UsageError(f'`set` must be a dict, as in set={{"optim.base_lr": 1e-3}}, not {set!r}.')
-    flags = {"epochs": epochs, "batch_size": batch_size, "adapt": adapt, "sync_every": sync_every}
+    if isinstance(data, Mixture) and weights is not None:
+        raise UsageError("A Mixture has its own weights. Leave `weights` out.")
+    sources, weights = (data.sources, data.weights) if isinstance(data, Mixture) else (_names(data), weights)
+    flags = {
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "adapt": adapt,
+        "sync_every": sync_every,
+        "data.weights": weights,
+    }
     names = {"init": _text(init), "teacher": _text(teacher), "student": _text(student), "compute.sharding": sharding}
     changes = config_files.with_flags(config_files.nested((set or {}).items()), flags | names)
     launch = Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout, may_share_process=True)
     folder = start.train(
         launch,
-        Arguments(_path(data), method, _text(config), changes, _path(out)),
-        eval_data=_path(eval_data),
+        Arguments(sources, method, _text(config), changes, _path(out), Cache(cache_dir, cache_gb), _location(mirror)),
+        eval_data=_location(eval_data),
         stop_after=None if stop_after is None else require_integer("stop_after", stop_after, 1),
         extend=extend,
         profile=profile,
+        add_new_data=add_new_data,
     )
     launch.pass_on_interrupt()
     return folder
@@ -86,12 +104,22 @@ def evaluate(
     linear_steps: int | None = None,
     bank: int | None = None,
     heads: int | None = None,
+    cache_dir: AnyPath | None = None,
+    cache_gb: float | None = None,
 ) -> dict[str, Any]:
     """Returns what `fastload eval --json` prints."""
     for name, value in {"linear_steps": linear_steps, "bank": bank, "heads": heads}.items():
         if value is not None:
             require_integer(name, value, 1)
-    return protocol.evaluate(_name(model), Path(data), linear=linear, linear_steps=linear_steps, bank=bank, heads=heads)
+    return protocol.evaluate(
+        _name(model),
+        location_of(data),
+        Cache(cache_dir, cache_gb),
+        linear=linear,
+        linear_steps=linear_steps,
+        bank=bank,
+        heads=heads,
+    )
 
 
 @naming_keywords
@@ -144,6 +172,19 @@ def _path(name: AnyPath | None) -> Path | None:
             f"Expected a path, not a {type(name).__name__}. A data set of your own goes in Method.dataset."
         )
     return None if name is None else Path(name)
+
+
+def _location(name: AnyPath | None) -> Location | None:
+    return None if _path(name) is None else location_of(name or "")
+
+
+def _names(data: Any) -> list[AnyPath]:
+    names = [] if data is None else data if isinstance(data, list | tuple) else [data]
+    if isinstance(data, list | tuple) and not data:
+        raise UsageError("The list of data sets is empty. Name a beton, a converted folder or a URL.")
+    for name in names:
+        _path(name)
+    return list(names)
 
 
 def _text(name: AnyPath | None) -> str | None:

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,13 +31,21 @@ def publish(finished: Path, path: Path) -> None:
     flush_to_disk(path.parent)
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields where to write. If no error interrupts, that file then takes the place of `path`."""
+    # The name is random, because machines that share a folder may give their processes the same numbers.
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        yield partial
         publish(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
 
 def make_output_folder(folder: Path) -> None:
@@ -49,9 +58,9 @@ def make_output_folder(folder: Path) -> None:
 
 
 @contextmanager
-def exclusive_use(folder: Path, user: str) -> Iterator[None]:
+def exclusive_use(folder: Path, user: str, lock_name: str = ".lock") -> Iterator[None]:
     """Holds the folder's lock. The system frees it when the process ends, however it ends."""
-    with (folder / ".lock").open("a") as lock:
+    with (folder / lock_name).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -14,9 +14,9 @@ Result = TypeVar("Result")
 # A flag, and what follows it if that is a number, a placeholder, an assignment or one of the flags' fixed choices.
 _FLAG = re.compile(
     r"(?<![^\s(])--(?P<name>[a-z][a-z-]*)(?![\w/=-]|\.\w)"
-    r"(?: (?P<value>\d+|[A-Z]+|hybrid|full|lora|timm|vit\w+|tiny|[\w.]+[=:][\w.+-]*\w)(?![\w-]))?"
+    r"(?: (?P<value>\d+(?:\.\d+)?|[A-Z]+|hybrid|full|lora|timm|vit\w+|tiny|[\w.]+[=:][\w.+-]*\w)(?![\w-]))?"
 )
-_RENAMED = {"join_timeout": "join_timeout_s"}
+_RENAMED = {"join_timeout": "join_timeout_s", "cache": "cache_dir"}
 
 
 def naming_keywords(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

@@ -8,14 +8,15 @@ Opening reads the footer, the head and the checksums. The source paths are read 
 import json
 import struct
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastload.beton.file import OpenFile
+from fastload.beton.file import File
 from fastload.beton.further import Mask
 
 VERSION = 2  # A file of only images and class labels is still written as version 1, which has all that it needs.
@@ -62,7 +63,7 @@ def preamble_crc(preamble: bytes) -> int:
 class Catalog:
     """Parses the end of `region`, the offsets between the rows and the table. Raises ValueError if it is damaged."""
 
-    def __init__(self, file: OpenFile, region: range, samples: int) -> None:
+    def __init__(self, file: File, region: range, samples: int) -> None:
         head_end = max(region.stop - _FOOTER_BYTES, region.start)
         footer = file.read(head_end, region.stop).tobytes()
         if len(footer) < _FOOTER_BYTES or not footer.endswith(MAGIC):
@@ -87,6 +88,7 @@ class Catalog:
         self.masks = {name: Mask(*values) for name, values in summary.get("masks", {}).items()}
         # A blob's checksum is the CRC-32 of its bytes followed by its sample's row.
         checked = summary.get("checked", ["image"])
+        self.checksums_start = self._sections.start
         self._ends_at = self._sections.start + 4 * samples * len(checked)
         checksums = file.read(self._sections.start, self._ends_at).view("<u4").reshape(len(checked), samples)
         self.checksums = dict(zip(checked, checksums, strict=True))
@@ -97,6 +99,12 @@ class Catalog:
         for start in self._sections[::_PIECE_BYTES]:
             crc = zlib.crc32(self._file.read(start, min(start + _PIECE_BYTES, self._sections.stop)).data, crc)
         return crc == self._sections_crc
+
+    def sources(self) -> Iterator[bytes]:
+        """Of all samples, in order."""
+        ends = self._file.read(self._ends_at, self._ends_at + 8 * self._samples).view("<u8").tolist()
+        paths = self._file.read(self._ends_at + 8 * self._samples, self._sections.stop).tobytes()
+        return (paths[start:stop] for start, stop in pairwise([0, *ends]))
 
     def source(self, index: int) -> bytes:
         ends, paths = self._ends_at, self._ends_at + 8 * self._samples

@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 from fastload.beton import layout
 from fastload.errors import FastloadError
+from fastload.storage.cache import Cache
+from fastload.storage.remote_file import RemoteFile
+from fastload.storage.urls import Location, Url
 
 REMEDY = "Copy or convert the file again."
 
@@ -43,6 +46,9 @@ class OpenFile:
             filled += received
         return content
 
+    def forget(self, start: int, stop: int) -> None:
+        """Those bytes were wrong. A local file has no copy of them to drop."""
+
     def changed_error(self) -> FastloadError:
         return FastloadError(
             f"{self.path} was overwritten or cut short while it was in use. Let the copy finish, and start again. "
@@ -55,6 +61,13 @@ class OpenFile:
         except OSError as error:
             raise FastloadError(f"Cannot read {self.path}: {error.strerror}. Check its storage.") from None
         return Status(status.st_size, status.st_mtime_ns)
+
+
+File = OpenFile | RemoteFile
+
+
+def open_file(location: Location, cache: Cache) -> File:
+    return RemoteFile.as_it_is_now(location, cache) if isinstance(location, Url) else OpenFile(location)
 
 
 def _open(path: Path) -> int:

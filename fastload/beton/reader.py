@@ -4,8 +4,8 @@ import hashlib
 import json
 import operator
 import os
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Self
 
 import numpy as np
 import simplejpeg
@@ -13,31 +13,42 @@ from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
 from fastload.beton import layout, structure
-from fastload.beton.catalog import NewerCatalogError
-from fastload.beton.file import REMEDY, OpenFile
-from fastload.beton.further import unpack_mask
+from fastload.beton.catalog import Catalog, NewerCatalogError
+from fastload.beton.file import REMEDY, File, open_file
+from fastload.beton.further import Mask, unpack_mask
 from fastload.beton.layout import Kind
 from fastload.errors import FastloadError
+from fastload.storage.cache import Cache
+from fastload.storage.urls import Location, location_of
 
 
 class Beton:
-    """A beton file. Its structure is checked on opening, and each sample as it is read.
+    """A beton file, local or at a URL. Its structure is checked on opening, and each sample as it is read.
 
     `beton[i]` is a dict of every field. Images are (height, width, 3) uint8 arrays. Files from `convert` have "image",
     "label", which is -1 where there is none, and any further fields. Attributes without a docstring are internal.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
-        self.file = OpenFile(self.path)
-        self._absolute_path, self._checked_status = self.path.absolute(), self.file.status()
+        self._parse(open_file(location_of(path), Cache()))
+
+    @classmethod
+    def over(cls, file: File) -> Self:
+        beton = cls.__new__(cls)
+        beton._parse(file)
+        return beton
+
+    def _parse(self, file: File) -> None:
+        self.path, self.file = file.path, file
+        self._absolute_path, self._checked_status = self.path.absolute(), file.status()
         try:
-            self.structure = structure.parse(self.file)
+            self.structure = structure.parse(file)
         except NewerCatalogError as error:
-            raise FastloadError(f"Cannot read {path}: {error}. Upgrade fastload.") from None
+            raise FastloadError(f"Cannot read {self.path}: {error}. Upgrade fastload.") from None
         except ValueError as error:
-            raise FastloadError(f"{path} is not a usable beton file: {error}. {REMEDY}") from None
-        self._fingerprint = _fingerprint(self.file, self.structure)
+            file.forget(0, file.size)
+            raise FastloadError(f"{self.path} is not a usable beton file: {error}. {REMEDY}") from None
+        self._fingerprint = _fingerprint(file, self.structure)
 
     def __len__(self) -> int:
         return len(self.structure.rows)
@@ -59,12 +70,12 @@ class Beton:
 
     def source(self, index: int) -> str | None:
         """The sample's path within what was converted. None for FFCV's files."""
-        catalog = self.structure.catalog
-        self.require_unchanged()
-        if catalog and not catalog.sections_intact:
-            raise FastloadError(f"The source paths and checksums in {self.path} are damaged. {REMEDY}")
-        position = self._position(index)
+        catalog, position = self._intact_catalog(), self._position(index)
         return catalog.source(position).decode(errors="surrogateescape") if catalog else None
+
+    def sources(self) -> Iterator[str]:
+        catalog = self._intact_catalog()
+        return (path.decode(errors="surrogateescape") for path in (catalog.sources() if catalog else ()))
 
     @property
     def fingerprint(self) -> str:
@@ -87,7 +98,7 @@ class Beton:
         if (status := self.file.status()) == self._checked_status:
             return
         try:
-            is_same = status.size == self.file.size and self._holds_the_same(structure.parse(self.file))
+            is_same = status and status.size == self.file.size and self._holds_the_same(structure.parse(self.file))
         except ValueError:
             is_same = False
         if not is_same:
@@ -102,6 +113,13 @@ class Beton:
         catalog = self.structure.catalog
         source = f" ({self.source(index)})" if catalog and catalog.sections_intact else ""
         return f"Sample {index}{source} of {self.path}"
+
+    def _intact_catalog(self) -> Catalog | None:
+        catalog = self.structure.catalog
+        self.require_unchanged()
+        if catalog and not catalog.sections_intact:
+            raise FastloadError(f"The source paths and checksums in {self.path} are damaged. {REMEDY}")
+        return catalog
 
     def _holds_the_same(self, now: structure.Structure) -> bool:
         same_rows = np.array_equal(now.rows.view(np.uint8), self.structure.rows.view(np.uint8))
@@ -121,14 +139,9 @@ class Beton:
             if self.structure.catalog is None:
                 self.require_unchanged()
             elif not self.passes_checksum(name, index, stored):
+                self.file.forget(int(slot["pointer"]), int(slot["pointer"]) + len(stored))
                 raise ValueError("it fails its checksum" if name == "image" else f"its {name!r} fails its checksum")
-            if field.kind == Kind.IMAGE:
-                return _decode(stored, *slot.tolist()[:3])
-            if field.array:
-                return np.ndarray(*field.array, buffer=stored)
-            if name in self.structure.masks:
-                return unpack_mask(stored.tobytes(), self.structure.masks[name])
-            return json.loads(stored.tobytes().rstrip(b"\0")) if field.kind == Kind.JSON else stored.tobytes()
+            return decode_value(field, stored, slot, self.structure.masks.get(name))
         except ValueError as error:
             raise self.sample_error(index, error) from None
         except MemoryError:
@@ -142,19 +155,30 @@ class Beton:
         )
 
 
-def _reopen(path: Path, fingerprint: str) -> Beton:
-    beton = Beton(path)
+def decode_value(field: layout.Field, stored: NDArray[np.uint8], slot: np.void, mask: Mask | None) -> Any:
+    """`slot` has an image's mode, width and height. Raises ValueError if the bytes are damaged."""
+    if field.kind == Kind.IMAGE:
+        return decode_image(stored, int(slot["mode"]), int(slot["width"]), int(slot["height"]))
+    if field.array:
+        return np.ndarray(*field.array, buffer=stored)
+    if mask:
+        return unpack_mask(stored.tobytes(), mask)
+    return json.loads(stored.tobytes().rstrip(b"\0")) if field.kind == Kind.JSON else stored.tobytes()
+
+
+def _reopen(path: Location, fingerprint: str) -> Beton:
+    beton = Beton.over(open_file(path, Cache()))
     if beton.fingerprint != fingerprint:
         raise FastloadError(f"{path} has been replaced by other data since it was opened. Open it again.")
     return beton
 
 
-def _stored_bytes(file: OpenFile, parsed: structure.Structure, field: str, index: int) -> NDArray[np.uint8]:
+def _stored_bytes(file: File, parsed: structure.Structure, field: str, index: int) -> NDArray[np.uint8]:
     pointer = int(parsed.rows[field][index]["pointer"])
     return file.read(pointer, pointer + int(parsed.lengths[field][index]))
 
 
-def _fingerprint(file: OpenFile, parsed: structure.Structure) -> str:
+def _fingerprint(file: File, parsed: structure.Structure) -> str:
     if parsed.catalog:
         return parsed.catalog.fingerprint
     digest = hashlib.sha256()
@@ -170,7 +194,7 @@ def _fingerprint(file: OpenFile, parsed: structure.Structure) -> str:
     return digest.hexdigest()[:32]
 
 
-def _decode(stored: NDArray[np.uint8], mode: int, width: int, height: int) -> NDArray[np.uint8]:
+def decode_image(stored: NDArray[np.uint8], mode: int, width: int, height: int) -> NDArray[np.uint8]:
     if mode == layout.RAW:
         return stored.reshape(height, width, 3)
     if simplejpeg.decode_jpeg_header(stored)[:2] != (height, width):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastload.beton import catalog, layout
-from fastload.beton.file import OpenFile
+from fastload.beton.file import File
 from fastload.beton.further import Mask
 from fastload.beton.layout import Field, Kind
 
@@ -27,6 +27,7 @@ class Structure:
     lengths: dict[str, NDArray[np.uint32]]
     blobs: range  # These are the file offsets between the rows and the catalog or table.
     catalog: catalog.Catalog | None
+    table_start: int
 
     @property
     def image_fields(self) -> list[str]:
@@ -37,8 +38,10 @@ class Structure:
         return self.catalog.masks if self.catalog else {}
 
 
-def parse(file: OpenFile) -> Structure:
+def parse(file: File) -> Structure:
     """Raises ValueError with what is wrong."""
+    if file.size < layout.HEADER.itemsize:
+        raise ValueError("it is empty or truncated")
     header = file.read(0, layout.HEADER.itemsize).view(layout.HEADER)[0]
     version, field_count, page_bytes, samples, table_start = header.tolist()
     if version != layout.VERSION:
@@ -79,10 +82,10 @@ def parse(file: OpenFile) -> Structure:
         for name, field in fields.items()
         if field.has_blob
     }
-    return Structure(page_bytes, fields, rows, lengths, blobs, own)
+    return Structure(page_bytes, fields, rows, lengths, blobs, own, table_start)
 
 
-def _ends_with_catalog(file: OpenFile, region: range) -> bool:
+def _ends_with_catalog(file: File, region: range) -> bool:
     """In FFCV's files these bytes are page content, so only a whole valid catalog counts."""
     try:
         catalog.Catalog(file, region, 0)
@@ -91,7 +94,7 @@ def _ends_with_catalog(file: OpenFile, region: range) -> bool:
     return True
 
 
-def _table_chunks(file: OpenFile, table_start: int) -> Iterator[NDArray[np.void]]:
+def _table_chunks(file: File, table_start: int) -> Iterator[NDArray[np.void]]:
     chunk_bytes = _CHUNK * layout.TABLE_ENTRY.itemsize
     for start in range(table_start, file.size, chunk_bytes):
         yield file.read(start, start + chunk_bytes).view(layout.TABLE_ENTRY)
@@ -116,7 +119,7 @@ def _lengths_from_table(
             raise ValueError(f"field {field.name!r} of sample {sample[outside][0]} lies outside the data")
         lengths[sample] = length
     for start in range(0, len(slots), _CHUNK):
-        wrong = _wrong_lengths(field, slots[start : start + _CHUNK], lengths[start : start + _CHUNK])
+        wrong = wrong_lengths(field, slots[start : start + _CHUNK], lengths[start : start + _CHUNK])
         if wrong.any():
             index = start + int(wrong.argmax())
             problem = "does not match its shape or length" if lengths[index] else "has no entry in the allocation table"
@@ -126,7 +129,7 @@ def _lengths_from_table(
     return lengths
 
 
-def _wrong_lengths(field: Field, slots: NDArray[np.void], lengths: NDArray[np.uint32]) -> NDArray[np.bool_]:
+def wrong_lengths(field: Field, slots: NDArray[np.void], lengths: NDArray[np.uint32]) -> NDArray[np.bool_]:
     wrong: NDArray[np.bool_]
     if field.array:
         shape, element = field.array

@@ -41,6 +41,11 @@ class ImageInfo(NamedTuple):
         return cls(mode, width, height, len(stored), zlib_ng.crc32(stored))
 
 
+def all_fields(further: Sequence[Field]) -> list[Field]:
+    """A further field that is named "label" takes the place of the class's number."""
+    return list({field.name: field for field in (*_PLAIN_FIELDS, *further)}.values())
+
+
 class BetonWriter:
     """Writes to `NAME.partial`. The header comes last, and `publish` gives the whole file its name.
 
@@ -57,13 +62,12 @@ class BetonWriter:
         *,
         page_bytes: int = layout.DEFAULT_PAGE_BYTES,
     ) -> None:
-        """A further field that is named "label" takes the place of the class's number."""
         self.path = path
         self.partial_path = self.partial_path_of(path)
         self.count = 0
         self._classes, self._masks = list(classes), masks or {}
         self._page_bytes = page_bytes
-        self._fields = list({field.name: field for field in (*_PLAIN_FIELDS, *further)}.values())
+        self._fields = all_fields(further)
         self._rows, self._rows_start = (
             np.zeros(capacity, layout.row_type(self._fields)),
             layout.rows_offset(len(self._fields)),

@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -9,7 +8,7 @@ from fastload.terminal import printable
 
 
 def bench(
-    file: Annotated[Path, Argument(help="A beton, or a converted folder.")],
+    file: Annotated[str, Argument(help="A beton or a converted folder, or its URL.")],
     recipe: Annotated[str, Option(metavar="multicrop|supervised|center")] = "multicrop",
     num_workers: Annotated[str, Option(metavar="auto|N", help="With auto, fixed counts are measured too.")] = "auto",
     device: Annotated[str, Option(metavar="D", help="cpu, cuda or cuda:N.")] = "cpu",
@@ -21,12 +20,13 @@ def bench(
     require_choice("--recipe", recipe, ("multicrop", "supervised", "center"))
     if num_workers != "auto" and not num_workers.isdecimal():
         raise UsageError(f"--num-workers must be auto or a number, not {num_workers!r}.")
-    from fastload.beton.reader import Beton
+    from fastload.data.finding import open_data
     from fastload.loader import recipes, throughput
     from fastload.loader.image_set import ImageSet
-    from fastload.runs.data_files import find_train_file
+    from fastload.storage.cache import Cache
 
-    images = ImageSet(Beton(find_train_file(file)))
+    # Without a cache, data at a URL is measured as in a first epoch.
+    images = ImageSet(open_data(file, Cache(limit_gb=0)))
     crops = recipes.NAMED[recipe]()
     options: dict[str, Any] = {"device": device, "decoder": decoder}
     workers = "auto" if num_workers == "auto" else int(num_workers)
@@ -41,15 +41,17 @@ def bench(
         for n in counts
     ]
     if as_json:
-        print(json.dumps({"file": str(images.beton.path), "recipe": recipe, **result}))
+        print(json.dumps({"file": str(images.data), "recipe": recipe, **result}))
         return
     stages = ", ".join(f"{stage} {ms:.2f}" for stage, ms in result["ms_per_image"].items())
-    print(printable(f"{images.beton.path}: {recipe} on {result['device']}"))
+    print(printable(f"{images.data}: {recipe} on {result['device']}"))
     print(
         f"{result['images_per_s']:,.0f} images/s with the {result['decoder']} decoder and the {result['renderer']} "
         "renderer"
     )
     print(f"ms per image: {stages}")
+    if "network_wait" in result:
+        print(f"waiting for the network: {result['network_wait']:.0%} of the time")
     print(f"{result['num_workers']} worker(s), {result['prefetch']} batches ahead: {result['reason']}")
     if counts:
         print("\nworkers  images/s")

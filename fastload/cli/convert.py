@@ -5,8 +5,12 @@ from typer import Argument, Option
 
 
 def convert(
-    source: Annotated[Path, Argument(help="A folder, a tar or zip archive, or WebDataset, Parquet or IDX files.")],
-    out: Annotated[Path | None, Option(metavar="DIR", help="Default: betons/<source name>.")] = None,
+    source: Annotated[str, Argument(help="A folder, a tar or zip archive, or WebDataset, Parquet or IDX files.")],
+    out: Annotated[str | None, Option(metavar="DIR|URL", help="Default: betons/<source name>.")] = None,
+    append: Annotated[bool, Option("--append", help="Add the images that are not there yet, as new parts.")] = False,
+    part: Annotated[
+        str | None, Option(metavar="K/N", help="Convert one of N shares of the source. K counts from 1.")
+    ] = None,
     labels: Annotated[
         str | None, Option(metavar="FILE|none", help="A table of paths and labels, or none to ignore folders.")
     ] = None,
@@ -26,6 +30,10 @@ def convert(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace an earlier output, once the new one is whole.")
     ] = False,
+    cache_dir: Annotated[
+        Path | None,
+        Option("--cache", metavar="DIR", help="Where files wait for their upload. Default: ~/.cache/fastload."),
+    ] = None,
 ) -> None:
     """Write a data set as beton files, one per split."""
     from fastload.converters import conversion
@@ -42,4 +50,7 @@ def convert(
         workers=workers,
         on_error=on_error,
         overwrite=overwrite,
+        append=append,
+        part=part,
+        cache_dir=cache_dir,
     )

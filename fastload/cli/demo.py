@@ -26,7 +26,7 @@ def demo(
         convert(Path(scratch, "images"), out=folder / "betons", overwrite=True)
         say("3. Training DINOv2 without the labels, on two ranks")
         launch = Launch(procs_per_node=2, use_gpus=False)
-        run = train(launch, Arguments(folder / "betons", config="tiny", changes={"epochs": 15}, out=folder / "run"))
+        run = train(launch, Arguments([folder / "betons"], config="tiny", changes={"epochs": 15}, out=folder / "run"))
         accuracies = [line["knn_top1"] for line in metrics.read(run) if "knn_top1" in line]
     if out is None:
         say("That folder was temporary. `fastload demo --out DIR` keeps the run and its report.")

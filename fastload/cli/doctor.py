@@ -9,6 +9,7 @@ from fastload.terminal import printable
 
 def doctor(
     data: options.Data = None,
+    weights: options.Weights = None,
     config: options.Config = None,
     assignments: options.Assignments = None,
     batch_size: options.BatchSize = None,
@@ -33,7 +34,8 @@ def doctor(
 
     flags = {"batch_size": batch_size, "compute.sharding": sharding, "sync_every": sync_every}
     models = {"init": init, "adapt": adapt, "teacher": teacher, "student": student}
-    arguments = Arguments(data, method, config, options.changes(assignments, flags | models))
+    changes = options.changes(assignments, flags | models | {"data.weights": options.weights(weights)})
+    arguments = Arguments(data or (), method, config, changes)
     report = examine(Launch(nodes, addr, node_rank, procs_per_node, 0, join_timeout), arguments)
     if report is not None:
         print(json.dumps(report) if as_json else "\n".join(map(printable, _lines(report))))
@@ -54,7 +56,12 @@ def _lines(report: dict[str, Any]) -> list[str]:
                 f"{name + ' nodes':13} {link['gbit_per_s']:.3g} Gbit/s, {link['latency_ms']:.2f} ms; sums verified"
             )
     storage, loader, step, noun = report["storage"], report["loader"], report["step"], report["samples_are"]
-    if storage:
+    if storage and "network_latency_ms" in storage:
+        lines.append(
+            f"network       {storage['sequential_mb_per_s']:,.1f} MB/s a node, {storage['network_latency_ms']:,.0f} ms "
+            "a request"
+        )
+    elif storage:
         lines.append(
             f"storage       {storage['sequential_mb_per_s']:,.0f} MB/s in sequence, "
             f"{storage['random_images_per_s']:,.0f} images/s at random"

@@ -9,11 +9,11 @@ from typer import Argument, Option
 from fastload.errors import FastloadError, UsageError, require_choice
 from fastload.terminal import format_bytes, printable, progress
 
-_MOST_PROBLEMS = 100
+_MOST_PROBLEMS, _MOST_PARTS = 100, 10
 
 
 def inspect(
-    file: Annotated[Path, Argument(help="A beton, or a converted folder.")],
+    file: Annotated[str, Argument(help="A beton or a converted folder, or its URL.")],
     verify: Annotated[bool, Option("--verify", help="Check every byte, and name damaged samples.")] = False,
     preview: Annotated[Path | None, Option(metavar="OUT.png", help="Draw images beside their augmented crops.")] = None,
     recipe: Annotated[str | None, Option(metavar="multicrop|supervised|center", help="The preview's crops.")] = None,
@@ -23,25 +23,26 @@ def inspect(
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Describe a beton, check it, or show its augmented crops."""
-    from fastload.beton import inspection
-    from fastload.beton.reader import Beton
-    from fastload.runs.data_files import find_train_file
+    """Describe a data set, check it, or show its augmented crops."""
+    from fastload.data import inspection
+    from fastload.data.finding import open_data
+    from fastload.storage.cache import Cache
+    from fastload.storage.urls import location_of
 
     if not preview and (recipe or config or assignments):
         raise UsageError("--recipe, --config and --set choose the crops of a preview. Add --preview OUT.png.")
     crops = _recipe(recipe, config, assignments or []) if preview else None
-    beton = Beton(find_train_file(file))
-    summary = inspection.describe(beton)
+    data = open_data(file, Cache(limit_gb=0))
+    summary = inspection.describe(data)
     if verify:
-        betons = [Beton(path) for path in sorted(file.glob("*.beton"))] or [beton]
-        problems = (problem for each in betons for problem in _damage_in(each))
-        summary |= {"verified": [str(each.path) for each in betons], "problems": list(islice(problems, _MOST_PROBLEMS))}
+        files = inspection.files_in(location_of(file))
+        problems = (problem for each in files for problem in _damage_in(inspection.open_to_verify(*each)))
+        summary |= {"verified": [str(path) for path, _ in files], "problems": list(islice(problems, _MOST_PROBLEMS))}
     print(json.dumps(summary) if as_json else "\n".join(map(printable, _lines(summary))))
     if summary.get("problems"):
         raise FastloadError(*summary["problems"])
     if preview:
-        _draw(beton, summary, crops).save(preview, "PNG")
+        _draw(data, summary, crops).save(preview, "PNG")
 
 
 def _recipe(name: str | None, config: str | None, assignments: list[str]) -> Any:
@@ -70,15 +71,15 @@ def _recipe(name: str | None, config: str | None, assignments: list[str]) -> Any
         raise UsageError(*lines, f"These are the crops of {kind.__name__}; --recipe chooses others.") from None
 
 
-def _draw(beton: Any, summary: dict[str, Any], recipe: Any) -> Any:
+def _draw(data: Any, summary: dict[str, Any], recipe: Any) -> Any:
     from fastload.loader.image_set import ImageSet
     from fastload.runs.preview import contact_sheet, drawable_fields
 
     image, label = (next(iter(summary[kind]), None) for kind in ("images", "labels"))
     # A mask cannot follow mixup.
-    hidden = [image, *(beton.structure.masks if recipe.mixing and recipe.mixing.mixup else ())]
-    fields = drawable_fields(beton, (name for name in summary["fields"] if name not in hidden))
-    return contact_sheet(ImageSet(beton, image, label, fields), recipe)
+    hidden_kind = "mask" if recipe.mixing and recipe.mixing.mixup else None
+    shown = (name for name, kind in summary["fields"].items() if name != (image or "image") and kind != hidden_kind)
+    return contact_sheet(ImageSet(data, image, label, drawable_fields(data, shown) if len(data) else []), recipe)
 
 
 def _damage_in(beton: Any) -> Iterator[str]:
@@ -106,6 +107,10 @@ def _lines(summary: dict[str, Any]) -> list[str]:
         f"classes      {len(classes):,}"
         + (f": {', '.join(classes[:6])}{', …' if len(classes) > 6 else ''}" if classes else " named"),
     ]
+    if parts := summary.get("parts"):
+        lines.append(f"parts        {len(parts):,}; inspect one for its labels and sizes")
+        lines += [f"  {part['file']}: {part['samples']:,} samples" for part in parts[:_MOST_PARTS]]
+        lines += [f"  and {len(parts) - _MOST_PARTS:,} more"] if len(parts) > _MOST_PARTS else []
     for name, labels in summary["labels"].items():
         per_class = f"; images per class {span(labels['per_class'])}" if labels["distinct"] else ""
         lines.append(f"{name:12} {labels['distinct']:,} distinct, {labels['unlabelled']:,} unlabelled{per_class}")
@@ -113,8 +118,10 @@ def _lines(summary: dict[str, Any]) -> list[str]:
         lines.append(f"{name:12} {images['jpeg']:,} JPEG, {images['raw']:,} raw")
         lines += [f"  {key:10} {span(images[key])}" for key in ("width", "height", "bytes")]
     if summary.get("problems") == []:
+        files = summary["verified"]
+        names = ", ".join(files) if len(files) <= _MOST_PARTS else f"its {len(files):,} files"
         lines.append(
-            f"Every byte of {', '.join(summary['verified'])} is intact."
+            f"Every byte of {names} is intact."
             if summary["written_by"] == "fastload"
             else "Every sample decodes. FFCV stores no checksums."
         )

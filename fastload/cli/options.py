@@ -1,14 +1,23 @@
-"""The options that `train` and `doctor` share."""
+"""The options that several commands share."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from fastload.errors import UsageError
+
 Config = Annotated[
     str | None, Option("--config", "--config-file", metavar="PRESET|FILE", help="Default: a preset for this hardware.")
 ]
-Data = Annotated[Path | None, Argument(help="A converted folder or a beton. Default: the only one in betons/.")]
+Data = Annotated[
+    list[str] | None, Argument(help="Converted folders or betons, local or at URLs. Default: the only one in betons/.")
+]
+Weights = Annotated[str | None, Option(metavar="7,3", help="Mix the data sets in these proportions.")]
+CacheDir = Annotated[
+    Path | None, Option("--cache", metavar="DIR", help="For data from URLs. Default: ~/.cache/fastload.")
+]
+CacheGb = Annotated[float | None, Option(metavar="N", help="The cache's limit. Default: half of the free space.")]
 MethodName = Annotated[str | None, Option("--method", metavar="dinov2|distill|module:Class", help="Default: dinov2.")]
 Init = Annotated[str | None, Option(metavar="WEIGHTS", help="A Hugging Face name or folder, a .pth, or a run.")]
 Adapt = Annotated[str | None, Option(metavar="full|lora", help="What --init trains. Default: full.")]
@@ -23,6 +32,13 @@ NodeRank = Annotated[int | None, Option(metavar="R", help="Default: assigned whe
 ProcsPerNode = Annotated[int | None, Option(metavar="N", help="Default: one per GPU, or 1.")]
 Sharding = Annotated[str | None, Option(metavar="hybrid|full|none", help="Default: hybrid, inside each node.")]
 JoinTimeout = Annotated[float, Option(metavar="SECONDS", min=1, help="How long to wait for the other nodes.")]
+
+
+def weights(text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(weight) for weight in text.split(",")]
+    except ValueError:
+        raise UsageError(f"--weights takes a number for each data set, as in 7,3 or 0.7,0.3, not {text!r}.") from None
 
 
 def changes(assignments: list[str] | None, flags: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from fastload.cli import options
 
 def train(
     data: options.Data = None,
+    weights: options.Weights = None,
     config: options.Config = None,
     assignments: options.Assignments = None,
     epochs: Annotated[float | None, Option(metavar="E", help="Passes over the data.")] = None,
@@ -18,13 +19,19 @@ def train(
     teacher: options.Teacher = None,
     student: options.Student = None,
     eval_data: Annotated[
-        Path | None, Option(metavar="DATA", help="Labelled data for k-NN. Default: the val split.")
+        str | None, Option(metavar="DATA", help="Labelled data for k-NN. Default: the val split.")
     ] = None,
     out: Annotated[
         Path | None, Option("--out", "--output-dir", metavar="DIR", help="Default: runs/<data name>.")
     ] = None,
     stop_after: Annotated[int | None, Option(metavar="STEP", min=1, help="Save and exit at this step.")] = None,
     extend: Annotated[bool, Option("--extend", help="Let a finished run go on, to more --epochs.")] = False,
+    add_new_data: Annotated[
+        bool, Option("--add-new-data", help="On resuming, take in what was appended to the data.")
+    ] = False,
+    cache_dir: options.CacheDir = None,
+    cache_gb: options.CacheGb = None,
+    mirror: Annotated[str | None, Option(metavar="URL", help="Copy checkpoints there, and resume from there.")] = None,
     profile: Annotated[bool, Option("--profile", help="Write a torch profiler trace of three steps.")] = False,
     nodes: options.Nodes = 1,
     addr: options.Addr = None,
@@ -39,9 +46,19 @@ def train(
     from fastload.cluster.launcher import Launch
     from fastload.starting import start
     from fastload.starting.resolution import Arguments
+    from fastload.storage.cache import Cache
+    from fastload.storage.urls import location_of
 
     flags = {"epochs": epochs, "batch_size": batch_size, "compute.sharding": sharding, "sync_every": sync_every}
     models = {"init": init, "adapt": adapt, "teacher": teacher, "student": student}
-    launch = Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout)
-    arguments = Arguments(data, method, config, options.changes(assignments, flags | models), out)
-    start.train(launch, arguments, eval_data=eval_data, stop_after=stop_after, extend=extend, profile=profile)
+    changes = options.changes(assignments, flags | models | {"data.weights": options.weights(weights)})
+    places = Cache(cache_dir, cache_gb), location_of(mirror) if mirror else None
+    start.train(
+        Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout),
+        Arguments(data or (), method, config, changes, out, *places),
+        eval_data=location_of(eval_data) if eval_data else None,
+        stop_after=stop_after,
+        extend=extend,
+        profile=profile,
+        add_new_data=add_new_data,
+    )

@@ -3,11 +3,18 @@
 from dataclasses import replace
 
 from fastload.doctor.scaling import Prediction, ScalingModel
+from fastload.loader.advice import FASTER_NETWORK
 from fastload.training.health import faster_loading
 
 
 def conclude(
-    model: ScalingModel, nodes: int, loader_per_rank: float, storage_per_node: float | None, loads_images: bool = True
+    model: ScalingModel,
+    nodes: int,
+    loader_per_rank: float,
+    storage_per_node: float | None,
+    loads_images: bool = True,
+    is_remote: bool = False,
+    waits_for_network: bool = False,
 ) -> dict[str, str]:
     """Rates are in samples per second. The storage's is None where the data stays in memory."""
     settings = model.settings
@@ -17,12 +24,16 @@ def conclude(
     def gain(other: Prediction) -> str:
         return f"{other.images_per_s / now.images_per_s:.2f}×"
 
-    if storage_per_node and storage_per_node * nodes < 1.1 * now.images_per_s:
+    slow_storage = storage_per_node is not None and storage_per_node * nodes < 1.1 * now.images_per_s
+    slow_loader = loader_per_rank * nodes * model.ranks_per_node < 1.2 * now.images_per_s
+    if is_remote and (slow_storage or (slow_loader and waits_for_network)):
+        kind, advice = "network", f"Fetching the data over the network limits the run. {FASTER_NETWORK}"
+    elif slow_storage:
         kind, advice = (
             "storage",
             "Reading the file limits the run. Move it to a local SSD, or convert with --max-side 512.",
         )
-    elif loader_per_rank * nodes * model.ranks_per_node < 1.2 * now.images_per_s:
+    elif slow_loader:
         kind, advice = "loader", f"The loader limits the run. {faster_loading(loads_images)}"
     elif now.link_share > 0.15:
         options = {

@@ -13,7 +13,8 @@ from fastload.cluster.hangs import HangWatch
 from fastload.cluster.launcher import Launch
 from fastload.converters.conversion import convert
 from fastload.converters.patterns import stand_in_images
-from fastload.doctor import measurements
+from fastload.data.finding import converted_sets
+from fastload.doctor import measurements, storage
 from fastload.doctor.conclusion import conclude
 from fastload.doctor.findings import Finding, findings
 from fastload.doctor.machine import Machine, probe
@@ -21,15 +22,16 @@ from fastload.doctor.scaling import CHOICES, ScalingModel
 from fastload.hardware import cgroups
 from fastload.loader import throughput
 from fastload.loader.image_set import ImageSet
-from fastload.runs import data_files
 from fastload.starting.finding import given_method
 from fastload.starting.resolution import Arguments, resolve
 from fastload.starting.start import require_runnable
+from fastload.storage.cache import Cache
 from fastload.terminal import say
 from fastload.training import execution, ordering
 from fastload.training.indexed_data import worker_processes
 from fastload.training.method import Method
-from fastload.training.samples import Samples, classes_of, noun_for, open_source, samples_of
+from fastload.training.request import HandedData
+from fastload.training.samples import Samples, classes_of, is_remote, noun_for, samples_of
 from fastload.training.settings import DTYPES
 from fastload.training.topology import Topology
 
@@ -49,21 +51,22 @@ def examine(launch: Launch, arguments: Arguments) -> Report | None:
         has_data = _has_data(arguments)
         if not has_data:
             launch.say("No data set was named or found, so the loader is measured on drawn images.")
-            arguments = replace(arguments, data=convert(stand_in_images(), out=scratch, quiet=True)["train"])
-        method, settings, source, _ = resolve(replace(arguments, out=scratch), launch)
+            arguments = replace(arguments, data=[convert(stand_in_images(), out=scratch, quiet=True)["train"]])
+        # Without a cache, the loader is measured as in a first epoch.
+        method, settings, data, _ = resolve(replace(arguments, out=scratch, cache=Cache(limit_gb=0)), launch)
         if has_data:
-            require_runnable(settings, source, launch)
+            require_runnable(settings, data, launch)
         if launch.use_gpus:
             os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(scratch / "nccl-%p.log"))
-        facts = settings.alike_on_all_nodes() | {"data fingerprint": has_data and source.fingerprint}
+        facts = settings.alike_on_all_nodes() | {"data fingerprint": has_data and data.fingerprint}
         launch.say("Measuring links, storage, the loader and the step.")
-        method = method.bound(settings, settings.total_steps(len(source)), classes_of(source))
-        launch.run(_measure, (method, arguments.data, machine, launch.nodes, scratch), facts)
+        method = method.bound(settings, settings.total_steps(len(data)), classes_of(data))
+        launch.run(_measure, (method, HandedData(arguments.data, data), machine, launch.nodes, scratch), facts)
         return json.loads((scratch / "report.json").read_text()) if launch.speaks else None
 
 
 def _has_data(arguments: Arguments) -> bool:
-    if arguments.data is not None or data_files.converted_sets():
+    if arguments.data or converted_sets():
         return True
     return arguments.method is not None and given_method(arguments.method).dataset(None) is not None
 
@@ -73,13 +76,13 @@ def _say_findings(say: Callable[..., None], found: list[Finding]) -> None:
         say(*f"Found: {finding.problem} {finding.fix}".splitlines())
 
 
-def _measure(method: Method, data: Path | None, machine: Machine, nodes: int, scratch: Path) -> None:
+def _measure(method: Method, data: HandedData, machine: Machine, nodes: int, scratch: Path) -> None:
     # Only a rank knows the interface that leads to the other nodes.
     routed = replace(machine, interface=os.environ.get("GLOO_SOCKET_IFNAME", ""))
     if os.environ.get("LOCAL_RANK", "0") == "0":
         _say_findings(say, [finding for finding in findings(routed, nodes) if finding not in findings(machine, nodes)])
     with closing(HangWatch()) as watch:
-        samples = samples_of(open_source(method, data), method.settings)
+        samples = samples_of(data.open(method)[0], method.settings)
         _measure_and_report(method, samples, routed, Topology.join("hybrid", watch), watch, scratch)
 
 
@@ -101,7 +104,7 @@ def _measure_and_report(
     across = (
         measurements.measure_link(topology, topology.replica_group, per_node, watch) if topology.nodes > 1 else None
     )
-    storage = measurements.measure_storage(images) if images and topology.leads_node else None
+    reading = storage.measure(images) if images and topology.leads_node else None
     topology.gather(None)
     loader = _measure_loader(method, samples, topology)
     measured = settings.changed({"sync_every": 1, "batch_size": max(settings.batch_size, topology.world_size)})
@@ -114,7 +117,7 @@ def _measure_and_report(
         for finding in findings(machine, topology.nodes)
     ]
     loaders, storages, found, links = zip(
-        *topology.gather((loader, storage, own if topology.leads_node else [], (inside, across))), strict=True
+        *topology.gather((loader, reading, own if topology.leads_node else [], (inside, across))), strict=True
     )
     inside, across = links[0]
     model = ScalingModel(settings, per_node, device.type == "cuda", step, across)
@@ -146,6 +149,10 @@ def _measure_and_report(
     from_storage = None
     if images and settings.data.order == "paged":
         from_storage = report["storage"]["sequential_mb_per_s"] * 1e6 / (images.stored_bytes / len(images))
-    report |= conclude(model, topology.nodes, report["loader"]["images_per_s"], from_storage, images is not None)
+    elif is_remote(samples):
+        from_storage = report["storage"]["random_images_per_s"]
+    waits_for_network = report["loader"].get("network_wait", 0) > 0.5
+    rates = report["loader"]["images_per_s"], from_storage
+    report |= conclude(model, topology.nodes, *rates, images is not None, is_remote(samples), waits_for_network)
     if topology.leads_node:
         (scratch / "report.json").write_text(json.dumps(report))

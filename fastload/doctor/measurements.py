@@ -1,6 +1,5 @@
-"""Timing the links, the storage and the training step. Every rank runs each of these together."""
+"""Timing the links and the training step. Every rank runs each of these together."""
 
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -16,8 +15,7 @@ import torch.distributed as dist
 from fastload.cluster import proof
 from fastload.cluster.hangs import HangWatch
 from fastload.doctor.scaling import LinkSpeed, Step
-from fastload.loader.image_set import ImageSet
-from fastload.loader.requests import Request, advise
+from fastload.loader.requests import Request
 from fastload.terminal import format_bytes, say
 from fastload.training import execution, memory, modules
 from fastload.training.costs import Costs
@@ -65,30 +63,6 @@ def measure_link(topology: Topology, group: Any, parallel: int, watch: HangWatch
     sent = parallel * 4 * elements * 2 * (size - 1) / size
     cpu_s_per_byte = cpu_s / sent * parallel if device.type == "cpu" else 0.0
     return LinkSpeed(latency_s, sent / max(seconds - latency_s, seconds / 2), cpu_s_per_byte)
-
-
-def measure_storage(images: ImageSet) -> dict[str, float]:
-    """One reader. Only what is about to be read is evicted from the page cache first."""
-    file, random = images.beton.file.descriptor, np.random.default_rng()
-
-    def read_for(seconds: float, spans: Any) -> tuple[int, int, float]:
-        count = size = 0
-        spent_s = 0.0
-        for offset, length in spans:
-            advise(file, offset >> 21 << 21, length + (4 << 20), "DONTNEED")
-            started = time.perf_counter()
-            size += len(os.pread(file, length, offset))
-            count, spent_s = count + 1, spent_s + time.perf_counter() - started
-            if spent_s > seconds:
-                break
-        return count, size, spent_s
-
-    advise(file, 0, 0, "RANDOM")
-    samples = images.samples(random.integers(len(images), size=300))
-    count, _, random_s = read_for(0.5, zip(samples["pointer"].tolist(), samples["length"].tolist(), strict=True))
-    starts = range(int(images.slots["pointer"].min()), images.beton.file.size, 4 << 20)
-    _, size, sequential_s = read_for(0.5, ((start, 4 << 20) for start in starts[:64]))
-    return {"random_images_per_s": count / random_s, "sequential_mb_per_s": size / sequential_s / 1e6}
 
 
 def measure_step(method: Method, samples: Samples, topology: Topology) -> Step:

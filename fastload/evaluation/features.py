@@ -5,13 +5,14 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastload.loader.image_set import ImageSet
-from fastload.loader.order import RandomOrder, SequentialOrder
+from fastload.loader.order import RandomOrder
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.recipes import CenterCrop
 from fastload.loader.requests import Request
@@ -55,10 +56,11 @@ def extract(
     """The vectors of this rank's share of at most `most` images. Which images they are depends only on the data."""
     rank, world_size = rank_and_world_size()
     count = min(most or len(images), len(images))
-    # Our own files are stored shuffled, so their start is a fair sample, and it reads fast.
-    order = SequentialOrder() if count == len(images) or images.beton.structure.catalog else RandomOrder(len(images), 0)
-    own = order.samples(0, rank * count // world_size, (rank + 1) * count // world_size)
-    own.sort()
+    data, share = images.data, slice(rank * count // world_size, (rank + 1) * count // world_size)
+    if count < len(images) and data.parts_without_checksums:  # FFCV's files may be sorted by class.
+        own = np.sort(RandomOrder(len(images), 0).samples(0, share.start, share.stop))
+    else:
+        own = data.fair_sample(count)[share]
     like, patch = next(model.parameters()), model.settings.patch_size if isinstance(model, ViT) else 16
     tokens = math.prod(max(side // patch, 1) for side in sides_of(view.size))
     width = outputs.vectors(model, like.new_zeros(1, 3, *sides_of(view.size))).shape[1]
@@ -73,5 +75,5 @@ def extract(
             if len(batch.indices):
                 vectors[start : start + batch_size] = F.normalize(outputs.vectors(model, batch.images).float(), dim=1)
             done = min((start + batch_size) * world_size, count)
-            watch(done / count, f"features of {done:,}/{count:,} images in {images.beton.path.name}")
+            watch(done / count, f"features of {done:,}/{count:,} images in {data.path.name}")
     return Features(vectors, labels)

@@ -1,11 +1,10 @@
 """`fastload eval`: the official protocols on one device."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from fastload.beton.reader import Beton
+from fastload.data.finding import open_for_evaluation
 from fastload.errors import FastloadError
 from fastload.evaluation.features import extract, tuned_for_inference
 from fastload.evaluation.knn import effective_rank, knn_accuracy
@@ -13,19 +12,29 @@ from fastload.evaluation.linear import linear_probe
 from fastload.hardware.torch_build import usable_gpus
 from fastload.loader.image_set import ImageSet
 from fastload.loader.recipes import CenterCrop
-from fastload.runs import data_files, models
+from fastload.runs import models
 from fastload.runs.backbones import AnyWeights
+from fastload.storage.cache import Cache
+from fastload.storage.urls import Location
 from fastload.terminal import progress, warn
 
 
 def evaluate(
-    name: str, data: Path, *, linear: bool, linear_steps: int | None, bank: int | None, heads: int | None = None
+    name: str,
+    data: Location,
+    cache: Cache,
+    *,
+    linear: bool,
+    linear_steps: int | None,
+    bank: int | None,
+    heads: int | None = None,
 ) -> dict[str, Any]:
-    train, validation = (ImageSet(Beton(file)) for file in data_files.evaluation_files(data))
+    voters, queries = open_for_evaluation(data, cache)
+    train, validation = ImageSet(voters), ImageSet(queries.numbered_after(voters.classes))
     for images in (train, validation):
         if not images.has_class_labels():
             raise FastloadError(
-                f"{images.beton.path} has no class labels. Convert class folders, or pass --labels to convert."
+                f"{images.data} has no class labels. Convert class folders, or pass --labels to convert."
             )
     weights = models.read_weights(models.locate(name), heads=heads)
     gpus, gpu_problem = usable_gpus()

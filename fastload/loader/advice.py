@@ -8,6 +8,19 @@ from fastload.loader.autotune import Tuner
 from fastload.loader.engine import Work
 from fastload.loader.image_set import ImageSet
 
+FASTER_NETWORK = (
+    "Run in the region of the bucket, raise the cache's limit so that later epochs read from disk, or convert with "
+    "--max-side 512."
+)
+
+
+def network_advice(waiting_share: float, order: str) -> str:
+    in_runs = ' The random order makes a request for each sample: use order="paged".' if order == "random" else ""
+    return (
+        f"The loader cannot keep up: {waiting_share:.0%} of the time is spent waiting for the network.{in_runs} "
+        f"{FASTER_NETWORK}"
+    )
+
 
 def starvation_advice(tuner: Tuner, total: Work, images: ImageSet, crop_size: int, faster_decoding: str | None) -> str:
     """Gains are of the loader's own speed, estimated from where its time went."""
@@ -20,8 +33,7 @@ def starvation_advice(tuner: Tuner, total: Work, images: ImageSet, crop_size: in
             f'move the file to a local SSD, or read it with order="paged" (up to {starved.work_s / starved.cpu_s:.1f}×)'
         )
     side = 2 * crop_size
-    slots = images.slots[:: len(images) // 1000 + 1]
-    widths, heights = slots["width"].astype(float), slots["height"].astype(float)
+    widths, heights = (sides.astype(float) for sides in images.sizes(images.locate(images.data.fair_sample(1000))))
     kept = (widths * heights * np.minimum(side / np.maximum(widths, heights), 1) ** 2).sum() / (widths * heights).sum()
     per_pixel_share = (total.read_s + total.decode_s) / (total.read_s + total.decode_s + total.render_s)
     gain = 1 / (1 - per_pixel_share * (1 - kept))

@@ -56,7 +56,6 @@ class Engine(Protocol):
 
 class NativeEngine:
     def __init__(self, layers: Sequence[Layer]) -> None:
-        self._file = layers[0].column.beton.file.descriptor
         self._buffers = {layer: [BufferPool(spare=4) for _ in layer.groups] for layer in layers}
         self._sizes = ScratchSizes(*map(max, zip(*(layer.scratch_sizes() for layer in layers), strict=True)))
         # The order and the plan need the first two next, and here their compiling is shared with the rest.
@@ -66,7 +65,8 @@ class NativeEngine:
             worker.serve,
             *(routine for layer in layers for routine in layer.routines()),
         ]
-        self._has_jpegs = any(layer.column.has_jpegs for layer in layers)
+        self._routines += [worker.first_damaged] if layers[0].column.data.is_remote else []
+        self._has_jpegs = any(layer.column.facts.has_jpegs for layer in layers)
         self._outputs: dict[Layer, NDArray[np.void]] = {}
         self._pool: WorkerPool | None = None
 
@@ -74,7 +74,7 @@ class NativeEngine:
         if not self._outputs:
             loading.load(self._routines, later=[baseline.decode] if self._has_jpegs else [])
             self._outputs = {layer: layer.output_record() for layer in self._buffers}
-        self._pool = self._pool or WorkerPool(self._file, self._sizes)
+        self._pool = self._pool or WorkerPool(self._sizes)
         self._pool.resize(count)
 
     def submit(self, layer: Layer, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastload.beton.further import common_scale
 from fastload.beton.layout import JPEG, Kind
 from fastload.errors import UsageError
 from fastload.jit import Routine
-from fastload.loader.columns import Column, Pictures
+from fastload.loader.columns import Column
 from fastload.loader.image_set import ImageSet
+from fastload.loader.located import Located
 from fastload.loader.native import masks, render
 from fastload.loader.native.c_functions import from_zlib
 from fastload.loader.native.canvas import OUTPUT
@@ -39,10 +39,17 @@ class Layer:
     dtype: torch.dtype
     pixel_shape: tuple[int, ...]
 
-    def __init__(self, column: Column, recipe: Recipe, planner: Planner, scale: tuple[float, float] | None) -> None:
+    def __init__(
+        self,
+        column: Column,
+        recipe: Recipe,
+        planner: Planner,
+        scale: tuple[float, float] | None,
+        is_image: bool = False,
+    ) -> None:
         """`scale` is the field's width and height ÷ the image's. With None, crops have the size of the image's."""
         self.column, self.steps, self.kinds = column, planner.steps, planner.kinds
-        self.is_image = isinstance(column, ImageSet)
+        self.is_image = is_image
         if not self.is_image:
             self.kinds &= {WARP}
         across, down = scale or (1, 1)
@@ -65,7 +72,7 @@ class Layer:
     def pixel_bytes(self) -> int:
         return math.prod(self.pixel_shape) * self.dtype.itemsize
 
-    def prepare(self, indices: NDArray[np.int64], plan: Records, widths: Any, heights: Any) -> tuple[Records, Records]:
+    def prepare(self, located: Located, plan: Records, widths: Any, heights: Any) -> tuple[Records, Records]:
         """Its samples and its plan, from the image's plan and sizes."""
         raise NotImplementedError
 
@@ -117,12 +124,17 @@ class Layer:
 
 class PictureLayer(Layer):
     pixel_shape = (3,)
-    column: Pictures
 
     def __init__(
-        self, column: Pictures, recipe: Recipe, planner: Planner, scale: tuple[float, float] | None, dtype: torch.dtype
+        self,
+        column: Column,
+        recipe: Recipe,
+        planner: Planner,
+        scale: tuple[float, float] | None,
+        dtype: torch.dtype,
+        is_image: bool = False,
     ) -> None:
-        super().__init__(column, recipe, planner, scale)
+        super().__init__(column, recipe, planner, scale, is_image)
         self.dtype, mean, std = dtype, np.array(recipe.mean), np.array(recipe.std)
         # An output is byte × scale + bias.
         self.scale, self.bias = (1 / (255 * std)).astype(np.float32), (-mean / std).astype(np.float32)
@@ -130,11 +142,11 @@ class PictureLayer(Layer):
         if dtype == torch.uint8:
             self.scale, self.bias = np.ones(3, np.float32), np.zeros(3, np.float32)
         sides = [side for group in self.groups if group.crops for side in group[1:]]
-        is_large = column.longest_side >= 2 * _REDUCTION_AFTER_SHRINKING * max(sides)
+        is_large = column.facts.longest_side >= 2 * _REDUCTION_AFTER_SHRINKING * max(sides)
         self._may_shrink = is_large and min(sides) >= _SMALLEST_SHRUNK_CROP
 
-    def prepare(self, indices: NDArray[np.int64], plan: Records, widths: Any, heights: Any) -> tuple[Records, Records]:
-        samples = self.column.samples(indices)
+    def prepare(self, located: Located, plan: Records, widths: Any, heights: Any) -> tuple[Records, Records]:
+        samples = located.samples[self.column.field].copy()
         if self.is_image:
             return samples, plan
         plan = self._at_own_size(plan)
@@ -154,11 +166,11 @@ class PictureLayer(Layer):
             samples["shrink"] = np.where(samples["mode"] == JPEG, 1 << np.digitize(room, (2, 4, 8)), 1)
 
     def scratch_sizes(self) -> ScratchSizes:
-        longest_side, longest_file = self.column.longest_side, int(self.column.lengths.max())
+        longest_side, longest_file = self.column.facts.longest_side, self.column.facts.most_bytes
         for_crops = [render.scratch_bytes(longest_side, height, width) for _, height, width in self.groups]
         return ScratchSizes(
             stored=longest_file + _READ_BEYOND,
-            pixels=3 * (self.column.most_pixels + 2 * longest_side) + _READ_BEYOND,
+            pixels=3 * (self.column.facts.most_pixels + 2 * longest_side) + _READ_BEYOND,
             scratch=max(baseline.scratch_bytes(longest_side, longest_file), *for_crops),
         )
 
@@ -186,7 +198,8 @@ class PictureLayer(Layer):
 
 class MaskLayer(Layer):
     def __init__(self, column: Column, recipe: Recipe, planner: Planner) -> None:
-        self._mask = column.beton.structure.masks[column.field]
+        assert column.facts.mask is not None
+        self._mask = column.facts.mask
         super().__init__(column, recipe, planner, self._mask.scale)
         element, fill = np.dtype(self._mask.element), getattr(recipe, "mask_fill", 0)
         self.dtype = torch.from_numpy(np.zeros(1, element)).dtype
@@ -197,8 +210,8 @@ class MaskLayer(Layer):
                 f"The mask {column.field!r} holds {element}, which has no {fill}. Choose another mask_fill."
             )
 
-    def prepare(self, indices: NDArray[np.int64], plan: Records, widths: Any, heights: Any) -> tuple[Records, Records]:
-        samples = self.column.samples(indices)
+    def prepare(self, located: Located, plan: Records, widths: Any, heights: Any) -> tuple[Records, Records]:
+        samples = located.samples[self.column.field].copy()
         samples["width"], samples["height"] = widths, heights
         return samples, self._at_own_size(plan)
 
@@ -213,7 +226,7 @@ class MaskLayer(Layer):
 
     def scratch_sizes(self) -> ScratchSizes:
         offsets = 8 * max(group.height + group.width for group in self.groups)
-        return ScratchSizes(int(self.column.lengths.max()), masks.HEAD_BYTES + self._mask.most_bytes, offsets)
+        return ScratchSizes(self.column.facts.most_bytes, masks.HEAD_BYTES + self._mask.most_bytes, offsets)
 
     def routines(self) -> list[Routine]:
         return [masks.render, masks.unpack]
@@ -228,24 +241,20 @@ class MaskLayer(Layer):
 def layers_of(images: ImageSet, recipe: Recipe, planner: Planner, dtype: torch.dtype) -> list[Layer]:
     """The image comes first."""
     require_large_enough(images, recipe)
-    structure = images.beton.structure
-    layers: list[Layer] = [PictureLayer(images, recipe, planner, None, dtype)]
-    for name in images.fields:
-        if structure.fields[name].kind == Kind.IMAGE:
-            pictures = Pictures(images.beton, name)
-            scale = common_scale(*((column.slots["width"], column.slots["height"]) for column in (images, pictures)))
-            layers.append(PictureLayer(pictures, recipe, planner, scale, dtype))
-        elif name in structure.masks:
-            layers.append(MaskLayer(Column(images.beton, name), recipe, planner))
+    layers: list[Layer] = [PictureLayer(images.image, recipe, planner, None, dtype, is_image=True)]
+    for column in images.fields.values():
+        if column.type.kind == Kind.IMAGE:
+            layers.append(PictureLayer(column, recipe, planner, column.scale_to(images.image), dtype))
+        elif column.facts.mask:
+            layers.append(MaskLayer(column, recipe, planner))
     return layers
 
 
 def require_large_enough(images: ImageSet, recipe: Recipe) -> None:
     height, width = map(max, zip(*(view.smallest_image for view in recipe.views()), strict=True))
-    for start, widths, heights in images.sizes() if height * width > 1 else ():
-        if (too_small := (widths < width) | (heights < height)).any():
-            row = int(too_small.argmax())
-            raise UsageError(
-                f"{images.beton.name_sample(start + row)} is {widths[row]} px wide and {heights[row]} px high, and "
-                f"crops without resizing need {width} by {height}. Choose a smaller size, or crops that are resized."
-            )
+    if too_small := images.image.first_smaller_than(width, height):
+        name, its_width, its_height = too_small
+        raise UsageError(
+            f"{name} is {its_width} px wide and {its_height} px high, and crops without resizing need {width} by "
+            f"{height}. Choose a smaller size, or crops that are resized."
+        )

@@ -4,39 +4,47 @@ import logging
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal, Self
 from weakref import WeakSet
 
 import torch
 
 from fastload.beton.reader import Beton
+from fastload.data.data_set import DataSet
+from fastload.data.finding import open_data
+from fastload.data.mixture import Mixture
 from fastload.errors import FastloadError, UsageError, require_choice, require_integer
-from fastload.loader import paging
+from fastload.keywords import naming_keywords
+from fastload.loader import epochs
 from fastload.loader.batch import Batch
 from fastload.loader.image_set import ImageSet
 from fastload.loader.loops import Loops, Place
-from fastload.loader.order import ORDERS, Order, PagedOrder, RandomOrder, SequentialOrder
+from fastload.loader.order import ORDERS, Order
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.ranks import in_process_group, require_one_batch, resolve_rank, steps_in
 from fastload.loader.recipes import CenterCrop, MultiCrop, Recipe
 from fastload.loader.requests import Request
+from fastload.storage.cache import Cache
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # The state of one source without weights is still written as version 1, which has all that it needs.
+_STATE_KEYS = {"version", "data", "seed", "order", "epoch", "position", "paged"}
+
+Named = str | os.PathLike[str] | Beton
 
 
 class Loader:
-    """Batches of augmented crops from a beton file. Each loop over it is one epoch; several may run at once.
+    """Batches of augmented crops from betons. Each loop over it is one epoch; several may run at once.
 
     At each step the ranks' batches, joined in rank order, are the batch that one rank would get with
     `batch_size × world_size`. Workers, ranks and timing never change a batch.
 
     Args:
-        path: a beton from `convert` or from FFCV, or a folder that `convert` wrote.
+        path: a beton from `convert` or from FFCV, a folder that `convert` wrote, a URL of either, a list of
+            these, or a `Mixture`.
         recipe: `MultiCrop()` (the default), `Supervised()`, `CenterCrop()` or `Views(...)`.
         batch_size: per rank.
-        order: "random", "paged" for files larger than memory, or "sequential" (the default with CenterCrop).
+        order: "random", "paged" for data larger than memory (the default with URLs), or "sequential" (the default with
+            CenterCrop).
         drop_last: drop the last short global batch; true except with CenterCrop. Otherwise each sample comes exactly
             once, and a rank's last batch may be short or empty.
         num_workers: threads; "auto" measures and adapts.
@@ -48,11 +56,14 @@ class Loader:
         shuffle_window_mb: for the paged order, what all ranks together shuffle at a time. Two windows are in memory.
         fields: further fields for `batch.fields`. Pictures and masks follow the image's geometry.
         split: of a folder, "train" (the default), "val" or "test".
+        cache_dir, cache_gb: where fetched data is kept, and at most how much. By default it is in ~/.cache/fastload,
+            and takes up to half of the free space.
     """
 
+    @naming_keywords
     def __init__(
         self,
-        path: str | os.PathLike[str] | Beton,
+        path: Named | Sequence[Named] | Mixture,
         *,
         recipe: Recipe | None = None,
         batch_size: int = 64,
@@ -71,6 +82,8 @@ class Loader:
         shuffle_window_mb: float | None = None,
         fields: Sequence[str] = (),
         split: str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_gb: float | None = None,
     ) -> None:
         self.recipe = MultiCrop() if recipe is None else recipe
         if not isinstance(self.recipe, Recipe):
@@ -78,15 +91,14 @@ class Loader:
                 f"recipe must be MultiCrop(), Supervised(), CenterCrop() or Views(View(...)), not {recipe!r}."
             )
         evaluating = isinstance(self.recipe, CenterCrop)
-        self._order_name = ("sequential" if evaluating else "random") if order is None else order
-        require_choice("order", self._order_name, ORDERS)
-        if shuffle_window_mb is not None and not (order == "paged" and 0 < shuffle_window_mb < float("inf")):
-            raise UsageError('shuffle_window_mb must be a positive number, and goes with order="paged".')
+        if order is not None:
+            require_choice("order", order, ORDERS)
         self.batch_size = require_integer("batch_size", batch_size, 1)
         self._given_ranks = rank, world_size
-        if split is not None and (isinstance(path, Beton) or Path(path).is_file()):
-            raise UsageError("split chooses a file of a converted folder. Name the folder, or leave split out.")
-        self.beton = path if isinstance(path, Beton) else Beton(_file_of(Path(path), split))
+        self._data = self._all_data = open_data(path, Cache(cache_dir, cache_gb), split)
+        self._order_name = order or ("sequential" if evaluating else epochs.default_order(self._data))
+        if shuffle_window_mb is not None and not (self._order_name == "paged" and 0 < shuffle_window_mb < float("inf")):
+            raise UsageError('shuffle_window_mb must be a positive number, and goes with order="paged".')
         self._fields = image_field, label_field, fields
         self._drop_last = not evaluating if drop_last is None else drop_last
         self._seed = require_integer("seed", seed, -(2**63), 2**64)
@@ -102,6 +114,17 @@ class Loader:
         # Building these here reports bad arguments now, not in the first loop.
         self._order()
         self._idle_pipelines.append(self._new_pipeline())
+
+    @property
+    def beton(self) -> Beton | DataSet:
+        """The file. Data of several parts or sources gives an object with a Beton's public attributes."""
+        lone = self._data.lone_beton
+        return self._data if lone is None else lone
+
+    @property
+    def classes(self) -> list[str]:
+        """Class names by label."""
+        return list(self._data.classes)
 
     @property
     def rank(self) -> int:
@@ -152,47 +175,75 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """A few plain values, the same on every rank: the place after the last batch handed out."""
         place = self._loops.current
-        order = place.order or self._order()
-        paged = [order.lanes, order.window_steps, order.run_samples] if isinstance(order, PagedOrder) else None
-        where = {"epoch": place.epoch, "position": place.position, "paged": paged}
-        return {"version": STATE_VERSION, **self._identity(), **where}
+        where = {
+            "epoch": place.epoch,
+            "position": place.position,
+            "paged": epochs.layout_of(place.order or self._order()),
+        }
+        state = {"version": 1, "data": self._data.fingerprint, **self._identity(), **where}
+        if len(self._data.sources) > 1 or self._data.weights:
+            state |= {"version": STATE_VERSION, "sources": self._data.source_fingerprints, "classes": self.classes}
+        return state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next loop continues from `state`. The number of ranks and the batch size may differ."""
-        if isinstance(state, Mapping) and state.get("version", STATE_VERSION) != STATE_VERSION:
+    def load_state_dict(self, state: Mapping[str, Any], *, add_new_data: bool = False) -> None:
+        """The next loop continues from `state`. The number of ranks and the batch size may differ.
+
+        If parts have been appended since, the loader goes on without them. With `add_new_data`, it starts the next
+        epoch with them instead.
+        """
+        if isinstance(state, Mapping) and state.get("version", 1) not in range(1, STATE_VERSION + 1):
             raise FastloadError(f"This loader state has version {state['version']!r}. Upgrade fastload to read it.")
-        if not isinstance(state, Mapping) or not state.keys() >= self.state_dict().keys():
+        if not isinstance(state, Mapping) or not state.keys() >= _STATE_KEYS:
             raise UsageError("That is not a loader state. Pass what Loader.state_dict() returned.")
-        for name, ours in self._identity().items():
-            if state[name] != ours:
+        saved = self._all_data.as_it_was(state.get("sources", [state["data"]]))
+        ours = {"data": (saved or self._all_data).fingerprint, "weights": None, **self._identity()}
+        for name, value in ours.items():
+            if saved is None or state.get(name) != value:
                 raise UsageError(
-                    f"This state was saved with {name} {state[name]!r}, and this loader has {ours!r}. "
+                    f"This state was saved with {name} {state.get(name)!r}, and this loader has {value!r}. "
                     f"Use the same {name}, or start at an epoch with set_epoch()."
                 )
+        assert saved is not None
         place = Place(
             require_integer("The state's epoch", state["epoch"], 0),
-            require_integer("The state's position", state["position"], 0, len(self._images)),
+            require_integer("The state's position", state["position"], 0, len(saved)),
         )
-        order = self._order()
-        if place.position and isinstance(order, PagedOrder):  # An epoch ends in the layout in which it began.
-            lanes, steps, run = (require_integer("The state's layout", value, 1) for value in state["paged"])
-            place.order = replace(order, lanes=lanes, window_steps=steps, run_samples=run)
+        if (added := len(self._all_data) - len(saved)) and add_new_data:
+            saved, place = self._all_data, Place(place.epoch + bool(place.position))
+        elif added and self.rank == 0:
+            logging.getLogger("fastload").warning(
+                f"{str(saved)!r} has gained {added:,} images since this state was saved, and they are left out. To "
+                "take them in, pass add_new_data=True to load_state_dict."
+            )
+        self._use(saved.numbered_after(state.get("classes", ())))
+        if place.position:  # An epoch ends in the layout in which it began.
+            place.order = epochs.with_layout(self._order(), state["paged"])
         self._loops.choose(place)
         self._epoch_was_named = False
 
     def stats(self) -> dict[str, Any]:
-        """Seconds so far in read, decode and render (summed over workers) and wait; what was chosen, and why."""
+        """Seconds so far in read, decode and render (summed over workers) and wait; what was chosen, and why.
+
+        A mixture also has "passes_per_epoch": how often an epoch goes through each of its sources.
+        """
         if not self._pipelines:
             self._idle_pipelines.append(self._new_pipeline())
-        return max((pipeline.stats() for pipeline in self._pipelines), key=lambda stats: stats["images"])
+        stats = max((pipeline.stats() for pipeline in self._pipelines), key=lambda stats: stats["images"])
+        return stats | ({"passes_per_epoch": self._data.passes_per_epoch} if self._data.weights else {})
 
     def close(self) -> None:
         """Ends the running loops, if any, and their threads. A later loop starts them again."""
         for loop in list(self._generators):
             loop.close()
 
+    def _use(self, data: DataSet) -> None:
+        if (data.fingerprint, data.classes) != (self._data.fingerprint, self._data.classes):
+            self.close()
+            self._data = data
+            self._open()
+
     def _open(self) -> None:
-        self._images = ImageSet(self.beton, *self._fields)
+        self._images = ImageSet(self._data, *self._fields)
         self._orders: dict[int, Order] = {}  # There is one order for each number of ranks.
         self._pipelines: list[Pipeline] = []  # Loops that run at the same time each need a pipeline of their own.
         self._idle_pipelines: list[Pipeline] = []
@@ -211,11 +262,10 @@ class Loader:
         world_size, count = self.world_size, len(self._images)
         if self._drop_last:
             require_one_batch(count, self.batch_size, world_size)
-        if self._order_name != "paged":
-            return RandomOrder(count, self._seed) if self._order_name == "random" else SequentialOrder()
         if world_size not in self._orders:
-            self._orders[world_size] = paging.checked_order(
-                self._images, self._seed, self.batch_size * world_size, self._window_mb, warn=self.rank == 0
+            layout = self._order_name, self._seed, self.batch_size * world_size, self._window_mb
+            self._orders[world_size] = epochs.order_for(
+                self._images, *layout, drop_last=self._drop_last, warn=self.rank == 0
             )
         return self._orders[world_size]
 
@@ -233,7 +283,8 @@ class Loader:
         return pipeline
 
     def _identity(self) -> dict[str, Any]:
-        return {"data": self.beton.fingerprint, "seed": self._seed, "order": self._order_name}
+        weights = {"weights": list(self._data.weights)} if self._data.weights else {}
+        return {"seed": self._seed, "order": self._order_name, **weights}
 
     def _steps_from(self, position: int) -> int:
         return steps_in(len(self._images) - position, self.batch_size * self.world_size, self._drop_last)
@@ -264,11 +315,3 @@ class Loader:
         order, first = place.order or self._order(), place.position + self.rank * self.batch_size
         starts = range(first, first + self._steps_from(place.position) * global_batch, global_batch)
         return (Request.at(order, place.epoch, start, min(start + self.batch_size, count)) for start in starts)
-
-
-def _file_of(path: Path, split: str | None) -> Path:
-    """Opening any other folder gives an error that says what it holds."""
-    file = path / f"{split or 'train'}.beton"
-    if split is not None and not file.exists() and (splits := sorted(beton.stem for beton in path.glob("*.beton"))):
-        require_choice("split", split, splits)
-    return file if path.is_dir() and file.exists() else path

@@ -5,7 +5,7 @@ the number of ranks, and a position is all that resuming needs.
 """
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,18 +18,25 @@ from fastload.randomness import below, branch, derive_key, permuted
 ORDERS = ("random", "paged", "sequential")
 
 
-class Order(Protocol):
+class Order:
+    repeats_samples: ClassVar[bool] = False  # If true, a sample may come more than once in an epoch.
+
     def samples(self, epoch: int, start: int, stop: int) -> NDArray[np.int64]:
         """The samples at positions [start, stop)."""
+        raise NotImplementedError
+
+    def window(self, epoch: int, position: int) -> int | None:
+        """None unless the order is paged."""
+        return None
 
 
-class SequentialOrder:
+class SequentialOrder(Order):
     def samples(self, epoch: int, start: int, stop: int) -> NDArray[np.int64]:
         return np.arange(start, stop, dtype=np.int64)
 
 
 @dataclass(frozen=True)
-class RandomOrder:
+class RandomOrder(Order):
     count: int
     seed: int
 
@@ -40,7 +47,7 @@ class RandomOrder:
 
 
 @dataclass(frozen=True)
-class PagedOrder:
+class PagedOrder(Order):
     """A shuffle that reads the file in long runs, each of them on one node only.
 
     The file is cut into runs of neighbouring samples, which are shuffled and dealt to `lanes`, one lane for each
@@ -62,7 +69,7 @@ class PagedOrder:
         _shuffle(positions, key, self.count, self.lanes, self.window_steps, self.run_samples)
         return positions if self.by_offset is None else self.by_offset[positions]
 
-    def window(self, position: int) -> int:
+    def window(self, epoch: int, position: int) -> int:
         return position // (self.lanes * self.window_steps)
 
 

@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from fastload.errors import UsageError, require_integer
-from fastload.loader.advice import starvation_advice
+from fastload.loader import page_cache
+from fastload.loader.advice import network_advice, starvation_advice
 from fastload.loader.assembly import Assembler
 from fastload.loader.autotune import MOST_WORKERS, Tuner, Window
 from fastload.loader.batch import Batch
@@ -21,8 +22,9 @@ from fastload.loader.layers import Layer, layers_of
 from fastload.loader.planner import Planner
 from fastload.loader.ranks import cores_for_this_rank
 from fastload.loader.recipes import Recipe
-from fastload.loader.requests import ReadAhead, Request, Requests, advise
+from fastload.loader.requests import Ready, Request
 from fastload.loader.selection import select_engine
+from fastload.loader.supply import ReadAhead, Supply
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
 _STARVED_FOR_S = 2.0
@@ -31,11 +33,9 @@ _IDLE_LOOP_S, _IDLE_LOOP_SHARE = 0.001, 0.01
 
 
 class _Underway(NamedTuple):
-    """A batch in the making. Its samples include any partners for mixing; `own` selects those that were asked for."""
+    """A batch in the making."""
 
-    epoch: int
-    indices: NDArray[np.int64]
-    own: slice
+    ready: Ready
     parts: list[tuple[Layer, NDArray[np.void], Pending]]
 
 
@@ -66,41 +66,44 @@ class Pipeline:
         self._assembler = Assembler(images, recipe, self._layers, self._planner, seed)
         self._order, self._on_advice = order, on_advice
         cores = cores_for_this_rank()
-        self._selection = select_engine(self._layers, self._planner, device, decoder, cores, fixed)
+        self._selection = select_engine(images, self._layers, self._planner, device, decoder, cores, fixed)
         self._engine, self.device = self._selection.engine, self._selection.device
         batch_bytes = batch_size * sum(layer.sample_bytes for layer in self._layers)
         self._tuner = Tuner(cores, fixed, batch_size, batch_bytes)
         self._work, self._batches, self._samples = Work(), 0, 0
         self.wait_s = 0.0
+        self.network_wait_s = 0.0  # This part of `wait_s` was spent on object storage.
         self.advice: str | None = None
         weakref.finalize(self, self._engine.stop)  # This also runs at exit, before the workers' memory is freed.
 
     def batches(self, requests: Iterator[Request]) -> Generator[Batch, None, None]:
         self._engine.set_workers(self._tuner.workers)
-        advise(self._images.beton.file.descriptor, 0, 0, "NORMAL" if self._order == "sequential" else "RANDOM")
-        source = ReadAhead(requests, self._images) if self._order == "paged" else Requests(requests)
+        page_cache.expect_reads(self._images.data, "NORMAL" if self._order == "sequential" else "RANDOM")
+        supply = self._supply(requests)
         in_flight: deque[_Underway] = deque()
         asked = handed = time.perf_counter()
         process_cpu_s = time.process_time()
         self._tuner.restart()
         try:
-            self._top_up(in_flight, source, block=True)
+            self._top_up(in_flight, supply, block=True)
             while in_flight:
-                batch, work, assembly_s = self._finish(in_flight.popleft())
-                source.done()
-                self._top_up(in_flight, source, block=False)
+                batch, work, assembly_s = self._finish(in_flight[0])
+                in_flight.popleft()
+                supply.done()
+                self._top_up(in_flight, supply, block=False)
                 now, earlier_cpu_s, process_cpu_s = time.perf_counter(), process_cpu_s, time.process_time()
+                self.network_wait_s, supply.network_wait_s = self.network_wait_s + supply.network_wait_s, 0.0
                 times = asked - handed, now - asked, process_cpu_s - earlier_cpu_s
                 self._account(len(batch.indices), work, *times, assembly_s)
                 handed = now
                 yield batch
                 asked = time.perf_counter()
                 del batch  # Dropping the batch lets its memory serve the next one.
-                self._top_up(in_flight, source, block=not in_flight)
+                self._top_up(in_flight, supply, block=not in_flight)
         finally:
             self._engine.stop()
-            source.close()
-            self._work = self._work.plus(Work(read_s=source.read_s))
+            supply.close()
+            self._work = self._work.plus(Work(read_s=supply.read_s))
 
     def stats(self) -> dict[str, Any]:
         return {
@@ -111,6 +114,7 @@ class Pipeline:
             "render_s": self._work.render_s,
             "worker_cpu_s": self._work.cpu_s,
             "wait_s": self.wait_s,
+            "network_wait_s": self.network_wait_s,
             "num_workers": self._tuner.workers,
             "prefetch": self._tuner.prefetch,
             "cores": self._tuner.cores,
@@ -120,19 +124,20 @@ class Pipeline:
             **self._selection.stats(),
         }
 
-    def _top_up(self, in_flight: deque[_Underway], source: Requests, block: bool) -> None:
-        while len(in_flight) < self._tuner.prefetch and (request := source.next(block and not in_flight)):
+    def _supply(self, requests: Iterator[Request]) -> Supply:
+        if self._order == "paged" or self._images.data.is_remote:
+            return ReadAhead(requests, self._images, self._assembler.needed_for, is_paged=self._order == "paged")
+        return Supply(requests, self._images, self._assembler.needed_for)
+
+    def _top_up(self, in_flight: deque[_Underway], supply: Supply, block: bool) -> None:
+        while len(in_flight) < self._tuner.prefetch and (ready := supply.next(block and not in_flight)):
             self._engine.set_workers(self._tuner.workers)
-            indices, own = self._assembler.needed_for(request)
-            sizes = self._images.slots["width"][indices], self._images.slots["height"][indices]
-            plan, underway = (
-                self._planner.draw(request.epoch, indices, *sizes),
-                _Underway(request.epoch, indices, own, []),
-            )
+            sizes, underway = self._images.sizes(ready.located), _Underway(ready, [])
+            plan = self._planner.draw(ready.needed.epoch, ready.needed.keys, *sizes)
+            in_flight.append(underway)  # From here on, this keeps alive the memory that the workers read.
             for layer in self._layers:
-                samples, its_plan = layer.prepare(indices, plan, *sizes)
+                samples, its_plan = layer.prepare(ready.located, plan, *sizes)
                 underway.parts.append((layer, samples, self._engine.submit(layer, samples, its_plan)))
-            in_flight.append(underway)
 
     def _finish(self, underway: _Underway) -> tuple[Batch, Work, float]:
         """The batch, the engine's work on it, and the seconds that this thread took to assemble it."""
@@ -141,12 +146,12 @@ class Pipeline:
             try:
                 crops, its_work = pending()
             except MemoryError:
-                raise self._images.memory_error() from None
-            layer.column.raise_first_failure(underway.indices, samples["status"])
+                raise self._images.image.memory_error() from None
+            layer.column.raise_first_failure(underway.ready.located, samples["status"])
             rendered.append(layer.delivered(crops))
             work = work.plus(its_work)
         started = time.perf_counter()
-        batch = self._assembler.batch(underway.epoch, underway.indices, underway.own, rendered, self.device)
+        batch = self._assembler.batch(underway.ready, rendered, self.device)
         return batch, work, time.perf_counter() - started
 
     def _account(
@@ -163,7 +168,10 @@ class Pipeline:
         starved = tuner.starved
         if self.advice is None and starved and starved.elapsed_s >= _STARVED_FOR_S and _does_work(starved):
             size = self._recipe.largest_size
-            self.advice = starvation_advice(tuner, self._work, self._images, size, self._selection.faster_decoding)
+            if self.network_wait_s > self.wait_s / 2:
+                self.advice = network_advice(starved.wait_s / starved.elapsed_s, self._order)
+            else:
+                self.advice = starvation_advice(tuner, self._work, self._images, size, self._selection.faster_decoding)
             if self._on_advice:
                 self._on_advice(self.advice)
 

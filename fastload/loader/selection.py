@@ -17,10 +17,12 @@ from fastload.beton.layout import JPEG
 from fastload.errors import FastloadError, UsageError, missing_extra, require_choice
 from fastload.hardware.compilers import missing_for_triton
 from fastload.hardware.torch_build import usable_gpus
-from fastload.loader.columns import Column
 from fastload.loader.decoders import DecoderOptions, tuning
 from fastload.loader.engine import Engine, NativeEngine
+from fastload.loader.fetching import locate_and_fetch
+from fastload.loader.image_set import ImageSet
 from fastload.loader.layers import Layer, PictureLayer
+from fastload.loader.located import Located
 from fastload.loader.planner import Planner
 from fastload.loader.staged import CHUNK_BYTES, CONVEYORS, StagedEngine
 
@@ -29,6 +31,8 @@ DECODERS = ("auto", "dali", "nvimgcodec", "cpu")  # After "auto", these are in o
 # tens.
 _TOLERANCE = 4.0
 _COST_OF_NO_TRITON = "images are decoded and cropped on the CPU and nothing is compiled, which is slower"
+
+_TUNING_SAMPLES = 128
 
 _tuned: dict[tuple[Any, ...], DecoderOptions] = {}
 # Triton has failed on these devices. It would fail again for every later loader, such as each evaluation's.
@@ -70,6 +74,7 @@ def require_installed(decoder: str) -> None:
 
 
 def select_engine(
+    images: ImageSet,
     layers: Sequence[Layer],
     planner: Planner,
     device: str | int | torch.device,
@@ -84,14 +89,18 @@ def select_engine(
     on_gpu = device.type == "cuda" or os.environ.get("FASTLOAD_RENDERER") == "triton"
     if not on_gpu and decoder in ("auto", "cpu"):
         return Selection(NativeEngine(layers), device)
+    # Data that cannot be reached is not the fault of a decoder, so this comes before they are tried.
+    examples = locate_and_fetch(images, np.arange(min(len(images), _TUNING_SAMPLES)))
     rejected = []
     fallback = functools.partial(_rendered_by_workers, layers, device)
     if decoder == "auto" and device in _without_triton:
         return fallback()
     for name in filter(is_installed, DECODERS[1:]) if decoder == "auto" else [decoder]:
         try:
-            selection = _build(layers, device, name, on_gpu, fixed_workers or max(round(cores), 1), not fixed_workers)
-            _prove(selection, layers, planner)
+            jpegs = _jpegs_among(images, examples) if on_gpu and name != "cpu" else []
+            threads = fixed_workers or max(round(cores), 1)
+            selection = _build(jpegs, layers, device, name, on_gpu, threads, not fixed_workers)
+            _prove(selection, examples[:4], layers, planner)
             break
         except Exception as error:  # Drivers, compilers and three libraries each raise errors of their own.
             if device.type == "cuda" and (missing := missing_for_triton()):
@@ -145,6 +154,7 @@ def _resolve_device(given: str | int | torch.device) -> torch.device:
 
 
 def _build(
+    jpegs: list[Any],
     layers: Sequence[Layer],
     device: torch.device,
     name: str,
@@ -156,7 +166,7 @@ def _build(
     if name != "cpu":
         kind = importlib.import_module(f"fastload.loader.decoders.{name}").Decoder
         options = DecoderOptions(math.ceil(threads / CONVEYORS))
-        if use_triton and (jpegs := _tuning_sample(layers[0].column)):
+        if jpegs:
             key = name, device, options, tune_threads
             if key not in _tuned:
                 rate_of = functools.partial(tuning.decoding_rate, kind, device, jpegs)
@@ -171,24 +181,25 @@ def _build(
     return Selection(engine, device, name, "triton" if use_triton else "numba", details)
 
 
-def _tuning_sample(images: Column) -> list[Any]:
-    slots = images.slots[:128]
-    fitting = np.cumsum(3 * slots["width"].astype(np.int64) * slots["height"]) <= CHUNK_BYTES
-    indices = np.flatnonzero(fitting & (slots["mode"] == JPEG))
-    return [images.beton.stored_bytes(images.field, int(index)).copy() for index in indices]
+def _jpegs_among(images: ImageSet, examples: Located) -> list[Any]:
+    samples = examples.samples[images.image.field]
+    fitting = np.cumsum(3 * samples["width"] * samples["height"]) <= CHUNK_BYTES
+    stored = (
+        images.image.stored_bytes(examples, row) for row in np.flatnonzero(fitting & (samples["mode"] == JPEG)).tolist()
+    )
+    return [jpeg for jpeg in stored if jpeg is not None]
 
 
-def _prove(selection: Selection, layers: Sequence[Layer], planner: Planner) -> None:
+def _prove(selection: Selection, examples: Located, layers: Sequence[Layer], planner: Planner) -> None:
     """Renders a few real samples both ways. Damaged ones are left out: the loop reports them when it meets them."""
-    layer, images = layers[0], layers[0].column
+    layer, indices = layers[0], np.arange(len(examples))
     assert isinstance(layer, PictureLayer)
-    indices = np.arange(min(len(images), 4))
-    sizes = images.slots["width"][indices], images.slots["height"][indices]
+    sizes = (examples.samples[layer.column.field][side] for side in ("width", "height"))
 
     def render(engine: Engine, indices: Any) -> tuple[torch.Tensor, Any]:
         engine.set_workers(1)
         try:
-            samples = images.samples(indices)
+            samples = examples.samples[layer.column.field][indices]
             crops, _ = engine.submit(layer, samples, plan[indices])()
             return torch.cat(
                 [group.to(selection.device).float().movedim(0, 2).flatten(2) for group in crops], 2

@@ -25,6 +25,7 @@ TRAINER_KEYS = frozenset(
         "mfu",
         "share_of_peak",
         "data_wait",
+        "network_wait",
         "rank_compute",
         "rank_data_wait",
         "rank_communication",

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from fastload.beton.reader import Beton
+from fastload.beton.layout import Kind
+from fastload.data.data_set import DataSet
+from fastload.loader.fetching import locate_and_fetch
 from fastload.loader.image_set import ImageSet
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.recipes import Recipe
@@ -28,15 +30,16 @@ def contact_sheet(images: ImageSet, recipe: Recipe, rows: int = 6) -> Image.Imag
         batch = next(batches)
     first, *others = (_as_bytes(group, recipe) for group in _groups(batch.images))
     large, small = first[:_MOST_LARGE], [crop for group in others for crop in group][:_MOST_SMALL]
-    for name in drawable_fields(images.beton, images.fields):
+    for name in drawable_fields(images.data, images.fields):
         crops = _groups(batch.fields[name])[0][:1]
-        large += _coloured(crops) if name in images.beton.structure.masks else _as_bytes(crops, recipe)
+        large += _coloured(crops) if images.fields[name].facts.mask else _as_bytes(crops, recipe)
 
     step, half = _CELL + _GAP, (_CELL + _GAP) // 2
     first_small = (1 + len(large)) * step
     sheet = Image.new("RGB", (first_small + (len(small) + 1) // 2 * half - _GAP, len(indices) * step - _GAP), "white")
-    for row, index in enumerate(indices):
-        cells = [(images.beton.value(images.field, int(index)), 0, 0, _CELL)]
+    located = locate_and_fetch(images, indices)
+    for row in range(len(indices)):
+        cells = [(images.image.value(located, row), 0, 0, _CELL)]
         cells += [(crop[row], (1 + n) * step, 0, _CELL) for n, crop in enumerate(large)]
         cells += [(crop[row], first_small + n // 2 * half, n % 2 * half, half - _GAP) for n, crop in enumerate(small)]
         for pixels, left, top, side in cells:
@@ -47,8 +50,10 @@ def contact_sheet(images: ImageSet, recipe: Recipe, rows: int = 6) -> Image.Imag
     return sheet
 
 
-def drawable_fields(beton: Beton, names: Iterable[str]) -> list[str]:
-    return [name for name in names if name in (*beton.structure.image_fields, *beton.structure.masks)][:_MOST_FIELDS]
+def drawable_fields(data: DataSet, names: Iterable[str]) -> list[str]:
+    part = data.indexes[0].parts[0]
+    drawable = {field.name for field in part.fields if field.kind == Kind.IMAGE or part.facts.fields[field.name].mask}
+    return [name for name in names if name in drawable][:_MOST_FIELDS]
 
 
 def _groups(crops: Any) -> list[Tensor]:

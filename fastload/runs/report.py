@@ -19,6 +19,7 @@ _COLOURS = ("#1971c2", "#e8590c", "#2f9e44", "#9c36b5", "#868e96")
 _TITLES = {
     "images_per_s": "Samples per second, all ranks",
     "mfu": "MFU: the share of the GPUs' peak arithmetic",
+    "network_wait": "Time spent waiting for the network",
     "effective_rank": "Effective rank of the features",
     "teacher_entropy": "Teacher entropy, nats",
     "prototypes_used": "Prototypes in use, per micro-batch",
@@ -104,7 +105,7 @@ def _chart(title: str, keys: Sequence[str], lines: Sequence[Line]) -> str:
     values = [value for points in series.values() for _, value in points]
     xs, ys = (
         _ticks(0, max(lines[-1]["step"], 4)),
-        _ticks(0 if keys[0] in ("images_per_s", "mfu") else min(values), max(values)),
+        _ticks(0 if keys[0] in ("images_per_s", "mfu", "network_wait") else min(values), max(values)),
     )
 
     def place(step: float, value: float) -> tuple[float, float]:
@@ -114,7 +115,7 @@ def _chart(title: str, keys: Sequence[str], lines: Sequence[Line]) -> str:
     def label(value: float) -> str:
         return (
             f"{100 * value:.4g}%"
-            if keys[0].startswith(("knn", "mfu"))
+            if keys[0].startswith(("knn", "mfu", "network_wait"))
             else f"{value:,.0f}"
             if abs(value) >= 1000
             else f"{value:.4g}"

@@ -1,6 +1,8 @@
 """Copies of the metrics for TensorBoard and for Weights & Biases."""
 
 import importlib.util
+import re
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -49,7 +51,9 @@ def _wandb(run: Path, _: int, metadata: dict[str, Any], cleanup: ExitStack) -> T
     import wandb
 
     try:
-        options = wandb.Settings(quiet=True, console="off")
+        # Its metadata includes the command line, where a URL may carry a password or a signature.
+        has_secrets = any(re.search(r"://.*[?@]", word) for word in sys.argv)
+        options = wandb.Settings(quiet=True, console="off", x_disable_meta=has_secrets)
         session = wandb.init(
             dir=run,
             id=metadata["run"],

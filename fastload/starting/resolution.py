@@ -1,20 +1,25 @@
 """Settling a run's method, data, folder and settings."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastload.beton.reader import Beton
 from fastload.cluster.launcher import Launch
+from fastload.data.data_set import DataSet
+from fastload.data.finding import beton_name, data_name
 from fastload.errors import FastloadError, UsageError
 from fastload.loader.recipes import Recipe
-from fastload.runs import checkpoints, data_files
+from fastload.runs import checkpoints, mirror
 from fastload.starting import finding
+from fastload.storage.cache import Cache
+from fastload.storage.urls import Location, Url, location_of, writable
 from fastload.training import config_files
 from fastload.training.config_files import Wishes
 from fastload.training.method import Method
 from fastload.training.resuming import require_same_method
-from fastload.training.samples import Source, open_source
+from fastload.training.samples import Data, Name, open_training_data
 from fastload.training.settings import OwnMethodSettings, RunSettings
 
 
@@ -22,44 +27,51 @@ from fastload.training.settings import OwnMethodSettings, RunSettings
 class Arguments:
     """What `train` and `doctor` are told about a run."""
 
-    data: Path | None = None
+    data: Sequence[Name] = ()
     method: object = None
     config: str | None = None
     changes: dict[str, Any] | None = None
     out: Path | None = None
+    cache: Cache = field(default_factory=Cache)
+    mirror: Location | None = None
 
 
 class Resolved(NamedTuple):
     method: Method
     settings: RunSettings
-    source: Source
+    data: Data
     out: Path
 
 
 def resolve(arguments: Arguments, launch: Launch) -> Resolved:
     config, changes = arguments.config, arguments.changes or {}
     preset, file = config_files.read_layers(config) if config else ({}, {})
+    _require_local(arguments.out)
+    if arguments.mirror and arguments.out:  # The run that the mirror holds may be what names the method.
+        mirror.restore(writable(arguments.mirror, "--mirror"), arguments.out)
     method = _find_method(arguments, config_files.layered(preset, file, changes).get("method"))
     name = finding.name_of(method)
     if preset and preset.get("method", "dinov2") != name:
         raise UsageError(f"{config} is for the method {preset.get('method', 'dinov2')}, not {name}. Leave it out.")
-    source = open_source(method, arguments.data)
-    out = arguments.out or _default_folder(source, name)
+    data = open_training_data(method, arguments.data, arguments.cache)
+    out = arguments.out or _default_folder(data, name)
+    if arguments.mirror and not arguments.out:
+        mirror.restore(writable(arguments.mirror, "--mirror"), out)
     saved, changes = _saved_settings(out), changes | {"method": name}
     if saved:
         require_same_method(saved.get("method", "dinov2"), name, out)
     if saved and config is None:
         launch.say(f"No --config was given, so continuing with the settings of {out}.")
-        return Resolved(method, method.Settings(**config_files.layered(saved, changes)), source, out)
+        return Resolved(method, method.Settings(**config_files.layered(saved, changes)), data, out)
     if config is None and launch.gpu_problem and name in finding.BUILT_IN:  # A CPU's default would be another run.
         instead = 'To train on the CPU instead, pass --config, or set CUDA_VISIBLE_DEVICES="".'
         raise FastloadError(*launch.gpu_problem.splitlines(), instead)
-    beton = source if isinstance(source, Beton) else None
-    circumstances = saved, len(source), beton, launch.world_size, launch.use_gpus, launch.say
+    converted = data if isinstance(data, DataSet) else None
+    circumstances = saved, _samples_at_start(data, out), converted, launch.world_size, launch.use_gpus, launch.say
     wishes = Wishes(config, preset, file, changes, *circumstances)
     settings = method.choose_settings(wishes)
     _require_crops_to_count(method, settings, wishes)
-    return Resolved(method, settings, source, out)
+    return Resolved(method, settings, data, out)
 
 
 def _require_crops_to_count(method: Method, settings: RunSettings, wishes: Wishes) -> None:
@@ -74,7 +86,7 @@ def _require_crops_to_count(method: Method, settings: RunSettings, wishes: Wishe
     )
     if without == settings or not isinstance(settings.crops, Recipe):
         return
-    if wishes.beton is None or method.bound(settings, 1).recipe() == method.bound(without, 1).recipe():
+    if wishes.data is None or method.bound(settings, 1).recipe() == method.bound(without, 1).recipe():
         raise UsageError(
             f"{type(method).__name__} does not use the `crops` settings. Leave them out, or let its `recipe` method "
             "build on self.settings.crops."
@@ -93,10 +105,25 @@ def _find_method(arguments: Arguments, in_settings: object) -> Method:
     return finding.given_method("distill" if has_distill_flags else "dinov2")
 
 
-def _default_folder(source: Source, method: str) -> Path:
+def _default_folder(data: Data, method: str) -> Path:
     """Other methods get a folder beside DINOv2's, which may hold their teacher."""
-    data = data_files.data_name(source.path)
-    return Path("runs", data if method == "dinov2" else f"{data}-{method.rpartition(':')[2].lower()}")
+    paths = [source.path for source in data.sources] if isinstance(data, DataSet) else [data.path]
+    name = "+".join(map(data_name, paths[:3])) if isinstance(data, DataSet) else beton_name(data.path)
+    return Path("runs", name if method == "dinov2" else f"{name}-{method.rpartition(':')[2].lower()}")
+
+
+def _require_local(out: Path | None) -> None:
+    if out and isinstance(location_of(out), Url):
+        raise UsageError("--out must be a local folder. To keep the run in object storage too, pass --mirror URL.")
+
+
+def _samples_at_start(data: Data, run: Path) -> int:
+    """Defaults that follow the data's size must not change when the data of a run grows."""
+    for step in checkpoints.saved_steps(run):
+        with suppress(checkpoints.DamagedCheckpointError):
+            if eras := checkpoints.Checkpoint(checkpoints.path_of(run, step)).metadata.get("data_history"):
+                return eras[0]["samples"]
+    return len(data)
 
 
 def _saved_settings(run: Path) -> dict[str, Any] | None:

@@ -11,7 +11,8 @@ import numpy as np
 import yaml
 from deepmerge import Merger
 
-from fastload.beton.reader import Beton
+from fastload.beton.layout import Kind
+from fastload.data.data_set import DataSet
 from fastload.errors import UsageError, suggestion
 from fastload.files import decode_text
 
@@ -51,16 +52,20 @@ class Wishes(NamedTuple):
     changes: dict[str, Any]  # These come from --set and from flags.
     saved: dict[str, Any] | None  # These are the settings of the run that the folder already holds.
     samples: int
-    beton: Beton | None
+    data: DataSet | None  # This is None where the method has a data set of its own.
     world_size: int
     use_gpus: bool
     tell: Callable[..., None]
 
     @property
     def has_small_images(self) -> bool:
-        structure = self.beton.structure if self.beton else None
-        field = next(iter(structure.image_fields), None) if structure else None
-        return bool(structure and field and np.median(structure.rows[field]["width"][:1000]) <= 64)
+        if not self.data:
+            return False
+        widths: list[int] = []
+        for number, _, entries in self.data.entries(*self.data.locate(self.data.fair_sample(1000))):
+            images = [field.name for field in self.data.indexes[number].parts[0].fields if field.kind == Kind.IMAGE]
+            widths += entries.rows[images[0]]["width"].tolist() if images else []
+        return bool(widths and np.median(widths) <= 64)
 
     def fitting_batch(self, wanted: int) -> int:
         """At most `wanted`, and a power of two that gives at least four steps an epoch."""

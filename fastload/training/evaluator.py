@@ -1,13 +1,11 @@
 """Checking the backbone during a run: k-NN accuracy and the features' effective rank."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from fastload.beton.reader import Beton
 from fastload.cluster.rank import stop_requested
 from fastload.evaluation.features import Watcher, extract, tuned_for_inference
 from fastload.evaluation.knn import effective_rank, knn_accuracy
@@ -16,6 +14,7 @@ from fastload.loader.recipes import CenterCrop
 from fastload.runs.metrics import Line
 from fastload.terminal import progress
 from fastload.training.learner import Learner
+from fastload.training.request import EvaluationData
 from fastload.training.samples import Samples, images_of
 from fastload.training.topology import Topology
 
@@ -29,15 +28,15 @@ class _Stopped(Exception):
 class Evaluator:
     """Its files are opened once, so deleting or replacing them in mid-run changes nothing."""
 
-    def __init__(self, learner: Learner, topology: Topology, train: Samples, files: tuple[Path, Path] | None) -> None:
+    def __init__(self, learner: Learner, topology: Topology, train: Samples, data: EvaluationData | None) -> None:
         self._learner, self._topology, self._settings = learner, topology, learner.method.settings
         own = train if isinstance(train, ImageSet) else None
-        opened = [
-            own if own and file == own.beton.path and not own.fields else images_of(Beton(file), self._settings)
-            for file in files or ()
-        ]
-        self._bank = opened[0] if opened else None
-        self._queries = opened[1] if opened else own
+        self._bank, self._queries = None, own
+        if data:
+            bank = own.data if own and data.bank is None else data.bank
+            assert bank is not None
+            self._bank = images_of(bank, self._settings)
+            self._queries = images_of(data.queries.numbered_after(bank.classes), self._settings)
         self.is_possible = learner.backbone is not None and self._queries is not None
         self._baselines = learner.method.baselines() if self._bank else {}
         self._baseline_results: dict[str, float | None] = {}  # Baselines never change, so each is measured once.

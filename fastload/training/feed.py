@@ -5,13 +5,14 @@ from contextlib import closing
 from typing import NamedTuple
 
 from fastload.cluster.hangs import name_ranks
-from fastload.loader import paging
+from fastload.loader import epochs
 from fastload.loader.image_set import ImageSet
 from fastload.loader.layers import require_large_enough
 from fastload.loader.order import Order, RandomOrder
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.recipes import Recipe
 from fastload.loader.requests import Request
+from fastload.training.data_history import Era
 from fastload.training.indexed_data import IndexedPipeline, worker_processes
 from fastload.training.learner import MicroBatch
 from fastload.training.method import Cost, Method, MicroStep
@@ -28,6 +29,11 @@ class Phase(NamedTuple):
     cost: Cost
 
 
+class Waits(NamedTuple):
+    data_s: float = 0.0
+    network_s: float = 0.0  # This part of the wait for data was for object storage.
+
+
 def phase_of(phases: Sequence[Phase], step: int) -> Phase:
     """A step after the run's end counts to the last phase."""
     return next((phase for phase in phases if step in phase.steps), phases[-1])
@@ -41,25 +47,28 @@ class Feed:
         phases: Sequence[Phase],
         first_step: int = 0,
         on_advice: Callable[[str], None] | None = None,
+        era: Era | None = None,
     ) -> None:
         """`method` is a learner's own, and its settings have no "auto" order left."""
         self._samples, self._method, self._phases, self._on_advice = samples, method, phases, on_advice
         self._settings = settings = method.settings
+        self._era = era or Era(0, 0, len(samples), ())
         # RandomOrder is also the order of RankAwareSampler.
         self._order: Order = RandomOrder(len(samples), settings.seed)
-        if isinstance(samples, ImageSet) and settings.data.order == "paged":
-            window_mb, warn = settings.data.shuffle_window_mb, on_advice is not None
-            self._order = paging.checked_order(samples, settings.seed, settings.batch_size, window_mb, warn=warn)
         if isinstance(samples, ImageSet):
+            name = "paged" if settings.data.order == "paged" else "random"
+            layout = settings.seed, settings.batch_size, settings.data.shuffle_window_mb
+            self._order = epochs.order_for(samples, name, *layout, warn=on_advice is not None)
             for phase in phases:  # A later phase's larger crops should not be what ends a run.
                 require_large_enough(samples, phase.recipe)
-        self._earlier_wait_s = 0.0
+        self._earlier_waits = Waits()
         self._phase = phase_of(phases, first_step)
         self._pipeline = self._open(settings.data.decoder)
 
     @property
-    def wait_s(self) -> float:
-        return self._earlier_wait_s + self._pipeline.wait_s
+    def waits(self) -> Waits:
+        earlier, pipeline = self._earlier_waits, self._pipeline
+        return Waits(earlier.data_s + pipeline.wait_s, earlier.network_s + pipeline.network_wait_s)
 
     @property
     def decoder_to_reuse(self) -> str:
@@ -90,7 +99,7 @@ class Feed:
         for phase in self._phases:
             own_steps = range(max(phase.steps.start, steps.start), min(phase.steps.stop, steps.stop))
             if own_steps and phase is not self._phase:
-                self._phase, self._earlier_wait_s = phase, self.wait_s
+                self._phase, self._earlier_waits = phase, self.waits
                 self._pipeline = self._open(self.decoder_to_reuse)
             if own_steps:
                 yield from self._within_phase(own_steps)
@@ -105,8 +114,7 @@ class Feed:
                     yield MicroBatch(self._method.prepare(next(batches), micro_step), micro_step)
 
     def _request(self, step: int, slots: range) -> Request:
-        epoch, step_in_epoch = divmod(step, len(self._samples) // self._settings.batch_size)
-        start = step_in_epoch * self._settings.batch_size
+        epoch, start = self._era.place(step, self._settings.batch_size)
         return Request.at(self._order, epoch, start + slots.start, start + slots.stop)
 
     def _open(self, decoder: str) -> Pipeline | IndexedPipeline:

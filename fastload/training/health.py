@@ -2,16 +2,18 @@
 
 import math
 import statistics
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 
 from fastload.errors import FastloadError
+from fastload.loader.advice import FASTER_NETWORK
 from fastload.runs.metrics import Line
 from fastload.training.method import Method
 from fastload.training.settings import Execution
 from fastload.training.topology import Topology
 
 _PATIENCE = 5  # A problem must show in this many lines in a row.
+_NETWORK_LINES = 100
 _MOST_SKIPPED_IN_A_ROW = 20  # This is above the 16 halvings that a loss scale may need.
 
 
@@ -47,6 +49,7 @@ class Health:
         self._method, self._topology, self._faster_loading = method, topology, faster_loading(loads_images)
         self._streaks: Counter[str] = Counter()
         self._given: set[str] = set()
+        self._network_waits: deque[float] = deque(maxlen=_NETWORK_LINES)
 
     def new_warnings(self, line: Line) -> list[str]:
         present = self._method.warnings(line) | dict(self._slowness(line))
@@ -55,10 +58,21 @@ class Health:
         self._given.update(due)
         return [present[kind] for kind in due]
 
+    def _mean_network_wait(self, line: Line) -> float:
+        """Over many lines, since a window arrives whole, and so the wait for it falls into one line of several."""
+        self._network_waits.append(line.get("network_wait", 0.0))
+        waits = list(self._network_waits)[1:]  # The wait for the first window says nothing of the rest.
+        return statistics.fmean(waits) if waits else 0.0
+
     def _slowness(self, line: Line) -> Iterator[tuple[str, str]]:
         waits, communication = line["rank_data_wait"], line["rank_communication"]
         worst = max(range(len(waits)), key=waits.__getitem__)
-        if waits[worst] > 0.15:
+        if (network := self._mean_network_wait(line)) > 0.15:
+            yield (
+                "network",
+                f"The network is the bottleneck: waiting for it takes {network:.0%} of the time. {FASTER_NETWORK}",
+            )
+        elif waits[worst] > 0.15:
             yield "starved", f"Rank {worst} waits for data {waits[worst]:.0%} of the time. {self._faster_loading}"
         # The slowest rank waits for no other rank, so its share of communication is due to the link alone.
         slowest = min(range(len(waits)), key=communication.__getitem__)

@@ -14,6 +14,7 @@ from fastload.errors import FastloadError
 from fastload.loader.ranks import cores_for_this_rank
 from fastload.loader.requests import Request
 from fastload.randomness import derive_key
+from fastload.storage.urls import Location
 from fastload.training.building import seed_host
 from fastload.transfer import upload
 
@@ -23,7 +24,7 @@ _FINGERPRINTED_SAMPLES, _MOST_AUTOMATIC_WORKERS = 32, 4
 class IndexedData(Dataset[Any]):
     """Indexed by a loader's request, it gives the collated batch."""
 
-    def __init__(self, samples: Any, collate: Callable[[list[Any]], Any], path: Path | None, seed: int = 0) -> None:
+    def __init__(self, samples: Any, collate: Callable[[list[Any]], Any], path: Location | None, seed: int = 0) -> None:
         if not (hasattr(samples, "__len__") and hasattr(samples, "__getitem__")):
             raise FastloadError(
                 f"A method's `dataset` must return an object with `len` and integer indexing, not a "
@@ -35,6 +36,9 @@ class IndexedData(Dataset[Any]):
 
     def __len__(self) -> int:
         return len(self._samples)
+
+    def __str__(self) -> str:
+        return str(self.path)
 
     def __getitem__(self, request: Request) -> Any:
         return self._batch(request.indices.tolist(), derive_key(self.seed, "samples", request.epoch))
@@ -70,7 +74,7 @@ class IndexedPipeline:
 
     def __init__(self, data: IndexedData, workers: int, device: torch.device) -> None:
         self._data, self.workers, self._device = data, workers, device
-        self.wait_s = 0.0
+        self.wait_s = self.network_wait_s = 0.0
 
     def batches(self, requests: Iterator[Request]) -> Generator[Any, None, None]:
         # Forked workers share the data set, where spawned ones would each get a copy of it.

@@ -7,6 +7,7 @@ import torch
 
 from fastload.cluster.hangs import HangWatch
 from fastload.errors import FastloadError
+from fastload.storage.client import patience_s
 from fastload.terminal import progress
 from fastload.training.data_guard import DataFailure, DataGuard
 from fastload.training.feed import phase_of
@@ -15,6 +16,7 @@ from fastload.training.pace import Pace
 from fastload.training.profiling import profiling
 from fastload.training.request import RunRequest
 from fastload.training.run import Run
+from fastload.training.samples import is_remote
 from fastload.training.topology import Topology
 from fastload.training.votes import Votes
 
@@ -22,8 +24,10 @@ from fastload.training.votes import Votes
 def take_steps(run: Run, watch: HangWatch) -> tuple[int, bool]:
     """Returns the step reached, and whether all that was due there has been done."""
     learner, cadence, topology = run.learner, run.cadence, run.topology
-    monitor, votes = Monitor(learner, topology, run.samples), Votes(topology, 60 * run.settings.checkpoint_minutes)
-    pace = Pace(watch, topology.device, run.settings.compute.hang_seconds, learner.sync_every)
+    monitor = Monitor(learner, topology, run.samples, run.eras[-1])
+    votes = Votes(topology, 60 * run.settings.checkpoint_minutes)
+    outage_s = 2 * patience_s() if is_remote(run.samples) else 0.0
+    pace = Pace(watch, topology.device, run.settings.compute.hang_seconds, learner.sync_every, outage_s)
     with (
         closing(run.feed.micro_batches(cadence.steps)) as batches,
         progress(cadence.total_steps, visible=topology.leads_node) as show,
@@ -37,7 +41,7 @@ def take_steps(run: Run, watch: HangWatch) -> tuple[int, bool]:
                 votes.exchange()
                 duties = cadence.duties(done, votes, run.evaluator.is_possible)
                 # Making a line waits for the device, so it is where a hung GPU shows.
-                line = monitor.line(done, phase, run.feed.wait_s) if duties.log else None
+                line = monitor.line(done, phase, run.feed.waits) if duties.log else None
             note_steps(done)
             if line is None:
                 continue
@@ -70,6 +74,7 @@ def train(run: Run, watch: HangWatch) -> None:
     owes_evaluation = run.owes_evaluation()
     if not run.cadence.steps and not owes_evaluation:
         run.recorder.say(f"{run.request.out} is already at step {done:,} of {total:,}. Nothing to do.")
+        run.finish_mirroring()
         return
     is_complete = run.evaluate(done, {}) if owes_evaluation else True
     if is_complete and run.cadence.steps:

@@ -12,9 +12,10 @@ from fastload.errors import FastloadError
 from fastload.hardware.gpus import peak_tflops
 from fastload.runs.metrics import TRAINER_KEYS, Line
 from fastload.terminal import format_duration
-from fastload.training.feed import Phase
+from fastload.training.data_history import Era
+from fastload.training.feed import Phase, Waits
 from fastload.training.learner import Learner
-from fastload.training.samples import Samples, noun_for
+from fastload.training.samples import Samples, is_remote, noun_for
 from fastload.training.topology import Topology
 
 
@@ -23,6 +24,7 @@ class Clock(NamedTuple):
 
     wall_s: float
     data_wait_s: float
+    network_wait_s: float
     communication_s: float
 
     def since(self, earlier: "Clock") -> "Clock":
@@ -30,15 +32,15 @@ class Clock(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, learner: Learner, topology: Topology, samples: Samples) -> None:
+    def __init__(self, learner: Learner, topology: Topology, samples: Samples, era: Era) -> None:
         self._learner, self._topology, self._noun = learner, topology, noun_for(samples)
         self._global_batch, self._total_steps = learner.method.settings.batch_size, learner.method.total_steps
-        self._steps_per_epoch = len(samples) // self._global_batch
+        self._era, self._is_remote = era, is_remote(samples)
         on_tensor_cores = topology.device.type == "cuda" and learner.execution.dtype != torch.float32
         peaks = topology.gather(peak_tflops(torch.cuda.get_device_name()) if on_tensor_cores else None)
         self._peak_tflops = sum(peaks) if all(peaks) else None  # This is the peak of all GPUs together.
         self._pending: list[Tensor] = []
-        self._mark = Clock(time.perf_counter(), 0.0, 0.0)
+        self._mark = Clock(time.perf_counter(), 0.0, 0.0, 0.0)
         self._step_s = 0.0
         self.skipped_in_a_row = 0
 
@@ -53,12 +55,12 @@ class Monitor:
         self._topology.gather(None)  # The pause includes the wait for the rank that writes.
         self._mark = self._mark._replace(wall_s=self._mark.wall_s + time.perf_counter() - started)
 
-    def line(self, step: int, phase: Phase, data_wait_s: float) -> Line:
+    def line(self, step: int, phase: Phase, waits: Waits) -> Line:
         """Losses are those of `step`; times cover the steps since the last line. All ranks must call this."""
         rows, self._pending = torch.stack(self._pending).tolist(), []
         for *_, skipped in rows:
             self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
-        now = Clock(time.perf_counter(), data_wait_s, self._learner.communication.total_s())
+        now = Clock(time.perf_counter(), *waits, self._learner.communication.total_s())
         ranks, last_rows = zip(*self._topology.gather((now.since(self._mark), rows[-1])), strict=True)
         self._mark = now
         step_s = ranks[0].wall_s / len(rows)
@@ -69,9 +71,10 @@ class Monitor:
         tflops = self._global_batch / step_s * phase.cost.flops_per_sample / 1e12
         # "share_of_peak" repeats "mfu" under the name that it was first released with.
         peak = dict.fromkeys(("mfu", "share_of_peak"), tflops / self._peak_tflops) if self._peak_tflops else {}
+        network = {"network_wait": max(r.network_wait_s / r.wall_s for r in ranks)} if self._is_remote else {}
         return {
             "step": step,
-            "epoch": step / self._steps_per_epoch,
+            "epoch": self._era.epochs_done(step, self._global_batch),
             **measures,
             "images_per_s": self._global_batch / step_s,
             "global_batch": self._global_batch,
@@ -81,6 +84,7 @@ class Monitor:
             "tflops": tflops,
             **peak,
             "data_wait": max(rank.data_wait_s / rank.wall_s for rank in ranks),
+            **network,
             "rank_compute": [round(max(1 - (r.data_wait_s + r.communication_s) / r.wall_s, 0), 4) for r in ranks],
             "rank_data_wait": [round(rank.data_wait_s / rank.wall_s, 4) for rank in ranks],
             "rank_communication": [round(rank.communication_s / rank.wall_s, 4) for rank in ranks],

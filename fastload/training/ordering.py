@@ -20,13 +20,16 @@ def with_order(settings: RunSettings, samples: Samples, topology: Topology) -> t
         return settings.changed({"data.order": "random"}), "random order"
     memory = min(topology.gather(usable_memory()))
     order, window_mb, words = settings.data.order, settings.data.shuffle_window_mb, ""
-    if order == "auto":
+    is_remote = any(topology.gather(samples.data.is_remote))
+    if order == "auto" and is_remote:
+        order, words = "paged", ", as they come from object storage"
+    elif order == "auto":
         fits = samples.stored_bytes <= _CACHEABLE_SHARE * memory
         order, verb = ("random", "fit") if fits else ("paged", "do not fit")
         words = f", as {format_bytes(samples.stored_bytes)} {verb} in {format_bytes(memory)} of memory"
     if order == "paged":
         window_mb = window_mb or min(paging.default_window_mb(samples), memory * topology.nodes / 8e6)
-        words = f" in windows of {window_mb:,.0f} MB{words}"
+        words = f" in windows of {format_bytes(window_mb * 1e6)}{words}"
     if len(orders := set(topology.gather((order, window_mb)))) > 1:
         raise UsageError(f"The nodes differ in data.order or data.shuffle_window_mb: {orders}. Make them the same.")
     return settings.changed({"data.order": order, "data.shuffle_window_mb": window_mb}), f"{order} order{words}"

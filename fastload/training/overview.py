@@ -1,17 +1,29 @@
 """The lines with which a run introduces itself."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from fastload.data.data_set import DataSet
+from fastload.loader.image_set import ImageSet
 from fastload.training.feed import Feed, Phase, phase_of
 from fastload.training.learner import Learner
+from fastload.training.samples import Samples, noun_for
 from fastload.training.topology import Topology
+
+_MOST_LISTED_SOURCES = 10
 
 
 def overview(
-    data: str, learner: Learner, topology: Topology, feed: Feed, phases: Sequence[Phase], first_step: int
+    samples: Samples,
+    order: str,
+    learner: Learner,
+    topology: Topology,
+    feed: Feed,
+    phases: Sequence[Phase],
+    first_step: int,
 ) -> list[str]:
+    data = samples.data if isinstance(samples, ImageSet) else samples
     lines = {
-        "data": data,
+        "data": f"{data}: {len(samples):,} {noun_for(samples)}, {order}",
         "model": _model(learner),
         "ranks": _ranks(learner, topology),
         "loader": feed.describe(),
@@ -19,7 +31,20 @@ def overview(
     }
     if len(phases) > 1:
         lines["sizes"] = ", ".join(f"{phase.recipe.largest_size} px to step {phase.steps.stop:,}" for phase in phases)
-    return [f"{name:8} {text}" for name, text in lines.items()]
+    first, *others = (f"{name:8} {text}" for name, text in lines.items())
+    drawn = phases[-1].steps.stop * learner.method.settings.batch_size
+    return [first, *(_sources(data, drawn) if isinstance(data, DataSet) else ()), *others]
+
+
+def _sources(data: DataSet, drawn: int) -> Iterator[str]:
+    """How much of each source a run of `drawn` samples sees."""
+    if len(data.sources) == 1 or (not data.weights and len(data.sources) > _MOST_LISTED_SOURCES):
+        return
+    for source, passes in zip(data.sources, data.passes_per_epoch, strict=True):
+        yield (
+            f"{'':8} {source.path}: {len(source):,} images, {passes * len(source) / len(data):.1%} of each batch, each "
+            f"seen {passes:,.2f}× an epoch and {passes * drawn / len(data):,.2f}× in the run"
+        )
 
 
 def _model(learner: Learner) -> str:

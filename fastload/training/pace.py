@@ -16,11 +16,14 @@ _STEPS_REMEMBERED = 50
 
 
 class Pace:
-    def __init__(self, watch: HangWatch, device: torch.device, least_s: float, sync_every: int) -> None:
+    def __init__(
+        self, watch: HangWatch, device: torch.device, least_s: float, sync_every: int, grace_s: float = 0
+    ) -> None:
+        """Every step has `grace_s` more, for waiting out an outage of object storage."""
         self._watch, self._least_s, self._sync_every = watch, least_s, sync_every
         self._first_limit_s = max(_FIRST_STEPS_ON_GPUS_S, least_s) if device.type == "cuda" else None
         self._advice = f"{advice_for(device)} If steps may really take this long, raise compute.hang_seconds."
-        self._has_started = False
+        self._has_started, self._grace_s = False, grace_s
         self._recent_s: deque[float] = deque(maxlen=_STEPS_REMEMBERED + sync_every)
 
     @contextmanager
@@ -29,7 +32,8 @@ class Pace:
             self._has_started = False
             self._recent_s.clear()
         started = time.monotonic()
-        with self._watch.doing(f"step {number:,}", self._limit_s(), self._advice):
+        limit_s = self._limit_s()
+        with self._watch.doing(f"step {number:,}", limit_s and limit_s + self._grace_s, self._advice):
             yield
         if self._has_started:  # Compiling makes the first step unlike the others.
             self._recent_s.append(time.monotonic() - started)

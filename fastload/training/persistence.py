@@ -3,7 +3,7 @@
 import secrets
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from fastload.errors import FastloadError
 from fastload.files import exclusive_use, publish
 from fastload.runs import checkpoints
 from fastload.runs.checkpoints import Checkpoint
+from fastload.runs.mirror import Mirror
+from fastload.storage.urls import Location
 from fastload.training import saved_state
 from fastload.training.learner import Learner
 from fastload.training.topology import Topology
@@ -24,11 +26,12 @@ _TRANSFER_BYTES = 32 << 20
 class RunFolder:
     """All ranks must call its methods together. One rank per distinct folder is its writer."""
 
-    def __init__(self, path: Path, topology: Topology, cleanup: ExitStack) -> None:
+    def __init__(self, path: Path, topology: Topology, cleanup: ExitStack, mirror: Location | None = None) -> None:
         self.path, self._topology = path, topology
         self.is_writer = self._is_first_to_see_folder()
         if self.is_writer:
             cleanup.enter_context(exclusive_use(path, "training job"))
+        self._mirror = cleanup.enter_context(closing(Mirror(path, mirror))) if mirror and topology.rank == 0 else None
         self._background = cleanup.enter_context(ThreadPoolExecutor(1, "fastload-save"))
         self._saving: Future[None] | None = None
 
@@ -75,6 +78,14 @@ class RunFolder:
         if tensors:
             node = self._topology.node if own_only else None
             self._saving = self._background.submit(checkpoints.save, self.path, step, tensors, metadata, node)
+            self._saving.add_done_callback(lambda _: self.update_mirror())
+
+    def update_mirror(self, wait: bool = False) -> str | None:
+        """A rank may call this alone. With `wait`, it returns what went wrong, if anything did."""
+        if self._mirror is None:
+            return None
+        self._mirror.update()
+        return self._mirror.wait() if wait else None
 
     def finish_saving(self, wait: bool = True) -> None:
         """A rank may call this alone. It raises if the save in the background failed."""

@@ -1,22 +1,48 @@
 """What a launcher hands to its ranks. Only the ranks import the trainer itself, which takes seconds."""
 
+import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from fastload.data.data_set import DataSet
+from fastload.storage.urls import Location
 from fastload.training.method import Method
+from fastload.training.samples import Data, Name, open_own_data
 from fastload.training.settings import RunSettings
+
+
+class EvaluationData(NamedTuple):
+    queries: DataSet
+    bank: DataSet | None = None  # With None, the training data votes.
+
+
+class HandedData:
+    """The very parts that the launcher saw, whatever is appended later. It holds no index and no open file."""
+
+    def __init__(self, names: Sequence[Name], data: Data, evaluation: EvaluationData | None = None) -> None:
+        self._names = names
+        self._pickled = pickle.dumps((data if isinstance(data, DataSet) else None, evaluation))
+
+    def open(self, method: Method) -> tuple[Data, EvaluationData | None]:
+        data, evaluation = pickle.loads(self._pickled)
+        opened = open_own_data(method, self._names) if data is None else data
+        assert opened is not None
+        return opened, evaluation
 
 
 @dataclass(frozen=True)
 class RunRequest:
     method: Method
     settings: RunSettings
-    data: Path | None
-    eval_files: tuple[Path, Path] | None  # These are the bank and the queries of the k-NN.
+    data: HandedData
     out: Path
     stop_after: int | None = None
     extend: bool = False
     profile: bool = False
+    add_new_data: bool = False
+    mirror: Location | None = None
 
 
 def carry_out(request: RunRequest) -> None:

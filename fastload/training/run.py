@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from fastload.errors import FastloadError, UsageError
 from fastload.runs.checkpoints import Checkpoint
 from fastload.runs.metrics import Line
-from fastload.training import execution, ordering, resuming, saved_state
+from fastload.training import data_history, execution, ordering, resuming, saved_state
 from fastload.training.cadence import Cadence
 from fastload.training.costs import Costs
 from fastload.training.evaluator import Evaluator
@@ -18,9 +18,8 @@ from fastload.training.learner import Learner
 from fastload.training.overview import overview
 from fastload.training.persistence import RunFolder
 from fastload.training.recorder import Recorder
-from fastload.training.request import RunRequest
-from fastload.training.samples import Source, classes_of, noun_for, open_source, samples_of
-from fastload.training.settings import RunSettings
+from fastload.training.request import EvaluationData, RunRequest
+from fastload.training.samples import Data, classes_of, samples_of
 from fastload.training.signature import Signature
 from fastload.training.topology import Topology
 
@@ -30,14 +29,21 @@ class Run:
 
     def __init__(self, request: RunRequest, topology: Topology, cleanup: ExitStack) -> None:
         self.request, self.topology, self._cleanup = request, topology, cleanup
-        self.folder = RunFolder(request.out, topology, cleanup)
-        source = open_source(request.method, request.data)
-        self.samples = samples = samples_of(source, request.settings)
+        self.folder = RunFolder(request.out, topology, cleanup, request.mirror)
+        data, evaluation = request.data.open(request.method)
         checkpoint = self.folder.find_checkpoint()
         first_step = checkpoint.step if checkpoint else 0
-        settings, self._changes = self._continued(checkpoint, source) if checkpoint else (request.settings, {})
+        settings, self._changes = request.settings, dict[str, str]()
+        self.eras, self._news = [data_history.first_era(data)], ""
+        if checkpoint:
+            data, self.eras, self._news = data_history.continued(data, checkpoint, request.add_new_data)
+            evaluation = evaluation if request.add_new_data else _as_it_was(evaluation, checkpoint)
+            resuming.require_same_attributes(request.method, checkpoint)
+            settings, self._changes = resuming.continued(settings, checkpoint, self.eras[0].samples, request.extend)
+        self.samples = samples = samples_of(data, settings)
         self.settings, order = ordering.with_order(settings, samples, topology)
-        method = request.method.bound(self.settings, self.settings.total_steps(len(samples)), classes_of(source))
+        # Data that is added later changes neither the run's length nor its schedules.
+        method = request.method.bound(self.settings, self.settings.total_steps(self.eras[0].samples), classes_of(data))
         self.recorder = Recorder(self.folder, topology, method, samples)
 
         will_step = first_step < min(request.stop_after or method.total_steps, method.total_steps)
@@ -46,14 +52,13 @@ class Run:
         )
         self.learner = Learner(method, topology, chosen)
         self._fill_weights(checkpoint)
-        self.evaluator = Evaluator(self.learner, topology, samples, request.eval_files)
+        self.evaluator = Evaluator(self.learner, topology, samples, evaluation)
         advise = self.recorder.advise if topology.leads_node else None
-        self.feed = Feed(samples, self.learner.method, self.phases, first_step, advise)
+        self.feed = Feed(samples, self.learner.method, self.phases, first_step, advise, self.eras[-1])
         self.feed.agree_on_decoder(topology, self.recorder.say)
         self.cadence = Cadence(self.settings, self.phases, self.learner.sync_every, first_step, request.stop_after)
-        self._metadata = self._checkpoint_metadata(checkpoint, source)
-        data = f"{source.path}: {len(samples):,} {noun_for(samples)}, {order}"
-        self._overview = overview(data, self.learner, topology, self.feed, self.phases, first_step)
+        self._metadata = self._checkpoint_metadata(checkpoint, data, evaluation)
+        self._overview = overview(samples, order, self.learner, topology, self.feed, self.phases, first_step)
 
     def begin(self) -> None:
         """Introduces the run, and opens its records."""
@@ -61,7 +66,10 @@ class Run:
             self.recorder.say(*self._overview)
         if self.cadence.steps and self._changes:
             self.recorder.say("Resuming with these changes:", *self._changes.values())
+        if self._news:
+            self.recorder.say(self._news)
         self.recorder.start(self.cadence.steps.start, self._overview, self._metadata, self._cleanup)
+        self.folder.update_mirror()
         if not any(key.startswith("eval.") for key in self._changes):
             self.evaluator.reuse_baselines(self.recorder.history)
 
@@ -104,11 +112,14 @@ class Run:
         self.learner.abandon_step()
         self.save(done)
         self.finish_saving()
+        self.folder.update_mirror(wait=True)  # The mirror may be out of reach as the data is, and has then warned.
+        self.topology.gather(None)
         raise FastloadError(*failure.lines, f"Step {done:,} is saved. With the data mended, the same command resumes.")
 
     def end(self, done: int, is_finished: bool) -> None:
         self.recorder.write_report()
         self.finish_saving()
+        self.finish_mirroring()
         stopped = f"Stopped at step {done:,} of {self.cadence.total_steps:,}; the same command resumes"
         self.recorder.say(f"{'Finished' if is_finished else stopped}. See {self.request.out / 'report.html'}")
 
@@ -117,12 +128,10 @@ class Run:
         self.folder.finish_saving()
         self.topology.gather(None)
 
-    def _continued(self, checkpoint: Checkpoint, source: Source) -> tuple[RunSettings, dict[str, str]]:
-        request = self.request
-        if checkpoint.metadata["data"] != source.fingerprint:
-            raise UsageError(f"{request.out} holds a run on other data than {source.path}. Start a new run with --out.")
-        resuming.require_same_attributes(request.method, checkpoint)
-        return resuming.continued(request.settings, checkpoint, len(source), request.extend)
+    def finish_mirroring(self) -> None:
+        """A run must not end as if all were well while its last checkpoint exists only on this machine."""
+        if problem := self.folder.update_mirror(wait=True):
+            raise FastloadError(problem, f"The run is saved in {self.request.out}. The same command copies it again.")
 
     def _fill_weights(self, checkpoint: Checkpoint | None) -> None:
         frozen = self.learner.frozen_signature
@@ -142,14 +151,26 @@ class Run:
         if not all(map(first.matches, others)):
             raise UsageError(f"The ranks {problem}. Give every node the same files.")
 
-    def _checkpoint_metadata(self, checkpoint: Checkpoint | None, source: Source) -> dict[str, Any]:
+    def _checkpoint_metadata(
+        self, checkpoint: Checkpoint | None, data: Data, evaluation: EvaluationData | None
+    ) -> dict[str, Any]:
         backbone = self.learner.backbone
         return {
             "run": checkpoint.metadata["run"] if checkpoint else self.topology.gather(secrets.token_hex(8))[0],
-            "data": source.fingerprint,
+            "data": data.fingerprint,
+            "data_history": [era._asdict() for era in self.eras],
+            "evaluation_data": evaluation and [each and each.source_fingerprints for each in evaluation],
             "settings": self.settings.model_dump(mode="json"),
             "attributes": resuming.plain_attributes(self.request.method),
             "classes": self.learner.method.classes,
             "frozen": self.learner.frozen_signature,
             "backbone": backbone.description if backbone else None,
         }
+
+
+def _as_it_was(evaluation: EvaluationData | None, checkpoint: Checkpoint) -> EvaluationData | None:
+    """Without the parts that were appended, so that the run's accuracies stay comparable. Other data stays as it is."""
+    if not evaluation or not (saved := checkpoint.metadata.get("evaluation_data")):
+        return evaluation
+    queries, bank = evaluation
+    return EvaluationData(queries.as_it_was(saved[0]) or queries, bank and (bank.as_it_was(saved[1] or ()) or bank))

@@ -1,5 +1,6 @@
-"""What a run trains on: the images of a beton, or a method's own data set."""
+"""What a run trains on: the images of betons, or a method's own data set."""
 
+import os
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -8,58 +9,79 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastload.beton.reader import Beton
+from fastload.data.classes import numbered
+from fastload.data.data_set import DataSet
+from fastload.data.finding import only_converted_set, open_data, require_samples
+from fastload.data.mixture import checked_weights
 from fastload.errors import FastloadError, UsageError
 from fastload.loader.batch import Batch
 from fastload.loader.image_set import ImageSet
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.recipes import Recipe
 from fastload.loader.requests import Request
-from fastload.runs import data_files
+from fastload.storage.cache import Cache
+from fastload.storage.urls import Url, location_of
 from fastload.training.indexed_data import IndexedData, on_device
 from fastload.training.method import Method
 from fastload.training.settings import RunSettings
 
-Source = Beton | IndexedData  # Both have a length, a path, classes and a fingerprint.
+Name = str | os.PathLike[str] | Url
+Data = DataSet | IndexedData  # Both have a length, a path, classes and a fingerprint.
 Samples = ImageSet | IndexedData
-_MOST_NUMBERED_CLASSES = 100_000  # Labels beyond this are rather the ids of things than classes.
 
 
-def open_source(method: Method, path: Path | None) -> Source:
+def open_training_data(method: Method, names: Sequence[Name], cache: Cache) -> Data:
+    own = open_own_data(method, names)
+    return open_data(list(names) or only_converted_set(), cache) if own is None else own
+
+
+def open_own_data(method: Method, names: Sequence[Name]) -> IndexedData | None:
+    path = Path(names[0].with_secrets if isinstance(names[0], Url) else names[0]) if names else None
+    shown = path and location_of(path)
     try:
         own = method.dataset(path)
     except OSError as error:
-        raise FastloadError(
-            f"Cannot read {error.filename or path}: {error.strerror or error}. Check the path."
-        ) from None
-    return Beton(data_files.find_train_file(path)) if own is None else IndexedData(own, method.collate, path)
+        name = shown if isinstance(shown, Url) else error.filename or shown
+        raise FastloadError(f"Cannot read {name}: {error.strerror or error}. Check the path.") from None
+    if own is not None and len(names) > 1:
+        raise UsageError(f"{type(method).__name__} has a data set of its own, which takes one path. Name only one.")
+    return None if own is None else IndexedData(own, method.collate, shown)
 
 
-def samples_of(source: Source, settings: RunSettings) -> Samples:
-    if isinstance(source, Beton):
-        return images_of(source, settings, settings.data.fields)
+def samples_of(data: Data, settings: RunSettings) -> Samples:
+    weights = settings.data.weights
+    if isinstance(data, DataSet):
+        if weights:
+            require_samples(data.sources)
+            data = data.mixed(checked_weights(weights, len(data.sources)))
+        return images_of(data, settings, settings.data.fields)
+    if weights:
+        raise UsageError("--weights mixes converted data sets, and this method has a data set of its own.")
     if settings.data.fields:
         raise UsageError("data.fields names fields of a beton, and this method has a data set of its own.")
     if settings.size_schedule:
         raise UsageError("size_schedule resizes the crops of betons, and this method has a data set of its own.")
-    source.seed = settings.seed
-    return source
+    data.seed = settings.seed
+    return data
 
 
-def images_of(beton: Beton, settings: RunSettings, fields: Sequence[str] = ()) -> ImageSet:
+def images_of(data: DataSet, settings: RunSettings, fields: Sequence[str] = ()) -> ImageSet:
     """Our own files, such as --eval-data beside one of FFCV's, keep their own names where they lack the given ones."""
     names = [settings.data.image_field, settings.data.label_field]
-    if beton.structure.catalog:
-        names = [name if name in beton.structure.fields else None for name in names]
-    return ImageSet(beton, names[0], names[1], fields)
+    if not data.parts_without_checksums:
+        names = [name if name in data.parts[0].facts.fields else None for name in names]
+    return ImageSet(data, names[0], names[1], fields)
 
 
-def classes_of(source: Source) -> list[str]:
+def classes_of(data: Data) -> list[str]:
     """Classes without names are named by their numbers."""
-    if source.classes or not isinstance(source, Beton) or not source.structure.catalog:
-        return source.classes
-    count = ImageSet(source).class_count
-    return [str(number) for number in range(count)] if count <= _MOST_NUMBERED_CLASSES else []
+    if data.classes or not isinstance(data, DataSet) or data.parts_without_checksums:
+        return data.classes
+    return numbered(ImageSet(data).class_count - 1)
+
+
+def is_remote(samples: Samples) -> bool:
+    return isinstance(samples, ImageSet) and samples.data.is_remote
 
 
 def noun_for(samples: Samples) -> str:

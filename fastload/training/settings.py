@@ -29,6 +29,8 @@ class DataSettings(Settings):
     decoder: Literal["auto", "cpu", "dali", "nvimgcodec"] = "auto"
     image_field: str | None = None
     label_field: str | None = None
+    # With a weight for each data set, they are mixed in these proportions. Without, each image comes once an epoch.
+    weights: tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...] = ()
     fields: tuple[str, ...] = ()  # These further fields reach the method as `batch.fields`.
 
 

@@ -19,7 +19,7 @@ from tests.training.learners import dinov2
 def resolved(photos, tmp_path):
     def run(*assignments, config=None):
         changes = config_files.parse_assignments(assignments)
-        return resolve(Arguments(photos, None, config, changes, tmp_path / "new"), Launch(use_gpus=False)).settings
+        return resolve(Arguments([photos], None, config, changes, tmp_path / "new"), Launch(use_gpus=False)).settings
 
     return run
 

@@ -12,7 +12,7 @@ import fastload
 from fastload import FastloadError, RankAwareSampler
 from fastload.training import execution
 from fastload.training.costs import Costs
-from fastload.training.samples import open_source
+from fastload.training.samples import open_own_data
 from tests import commands
 from tests.commands import final_state, finished, free_address, metric_lines, on_nodes, settings, started
 from tests.conftest import require
@@ -80,7 +80,7 @@ def test_weights_that_after_step_changes_stay_changed_when_sharded(tmp_path):
 def test_calling_a_child_is_refused_only_where_weights_are_sharded():
     method = variant(loss=lambda self, batch: self.model.first(batch[0]).sum())
     method = method.bound(Own.Settings(), 1)
-    costs = Costs(method, open_source(method, None), ALONE.device)
+    costs = Costs(method, open_own_data(method, ()), ALONE.device)
     execution.choose(costs, ALONE, print)
     with pytest.raises(FastloadError, match="calls the layer first directly"):
         execution.choose(costs, replace(ALONE, shards=2), print)

@@ -16,8 +16,8 @@ from fastload.loader.native.c_functions import from_zlib, function_address
 from fastload.loader.native.jpeg import baseline, library
 
 _TICKET = struct.Struct("q")
-_FUNCTIONS = {name: function_address(getattr(ctypes.CDLL(None), name)) for name in worker.LIBC}
-_FUNCTIONS["crc32"] = from_zlib("crc32")
+FUNCTIONS = {name: function_address(getattr(ctypes.CDLL(None), name)) for name in worker.LIBC}
+FUNCTIONS["crc32"] = from_zlib("crc32")
 
 
 class ScratchSizes(NamedTuple):
@@ -55,9 +55,9 @@ class Parcel:
 class WorkerPool:
     """Any thread may submit and wait; only one resizes and closes. The routines that it runs must be loaded."""
 
-    def __init__(self, file: int, sizes: ScratchSizes) -> None:
+    def __init__(self, sizes: ScratchSizes) -> None:
         self.size = 0
-        self._file, self._sizes = file, sizes
+        self._sizes = sizes
         self._tickets, self._post_ticket = os.pipe()
         self._reports, self._post_report = os.pipe()
         self._poller = select.poll()
@@ -120,7 +120,7 @@ class WorkerPool:
         try:
             arrays: dict[str, Any] = {name: aligned_bytes(size) for name, size in self._sizes._asdict().items()}
             arrays |= {"decoder": np.zeros((), library.DECODER), "request": np.zeros((), baseline.REQUEST)}
-            values = {"tickets": self._tickets, "reports": self._post_report, "file": self._file, **_FUNCTIONS}
+            values = {"tickets": self._tickets, "reports": self._post_report, **FUNCTIONS}
             state = np.zeros((), worker.WORKER)
             for name, value in (values | {name: address_of(array) for name, array in arrays.items()}).items():
                 state[name] = value

@@ -6,6 +6,7 @@ ticket reports the parcel on a second pipe; after that no worker touches it.
 """
 
 import math
+import os
 import time
 from typing import Any
 
@@ -22,6 +23,9 @@ from fastload.loader.plan import GEOMETRY
 READ, DECODE, RENDER = range(3)  # A parcel's work ends after one of these stages.
 # These modes follow JPEG and RAW. In the first, `pointer` is the address of RGB pixels.
 IN_MEMORY, MASK = 2, 3
+# A sample's `file` is a descriptor, or one of these. With the first, `path` is the address of the file's name. With the
+# second, `pointer` is the address of the stored bytes.
+BY_PATH, FETCHED = -1, -2
 UNREADABLE, UNDECODABLE, FAILS_CHECKSUM = 1, 2, 3  # A sample's status is one of these, or 0 for success.
 
 # `target` receives the stored bytes of a READ parcel, or the pixels of a DECODE parcel.
@@ -29,7 +33,7 @@ UNREADABLE, UNDECODABLE, FAILS_CHECKSUM = 1, 2, 3  # A sample's status is one of
 # their `row` is 0.
 SAMPLE = np.dtype(
     [(name, "i8") for name in ("pointer", "length", "mode", "width", "height", "shrink", "target", "status")]
-    + [(name, "i8") for name in ("checksum", "row", "row_bytes")]
+    + [(name, "i8") for name in ("checksum", "row", "row_bytes", "file", "path")]
 )
 # Workers change these atomically.
 COUNTERS = ("claimed", "tickets_left", "read_ns", "decode_ns", "render_ns", "cpu_ns")
@@ -39,12 +43,13 @@ PARCEL = np.dtype(
     [(name, "i8") for name in (*COUNTERS, "last_stage", "count", "samples", "views", "plan", "crop_bytes")]
     + [(name, "i8") for name in ("view_targets", "output", "own_decoder")]
 )
-LIBC = ("read", "write", "pread", "clock_gettime")
+LIBC = ("read", "write", "open", "pread", "close", "clock_gettime")
 WORKER = np.dtype(
-    [(name, "i8") for name in ("ticket", "seconds", "nanoseconds", "tickets", "reports", "file", *LIBC)]
+    [(name, "i8") for name in ("ticket", "seconds", "nanoseconds", "tickets", "reports", *LIBC)]
     + [(name, "i8") for name in ("stored", "pixels", "scratch", "request", "decoder", "crc32")]
 )
 _CLAIMED, _TICKETS_LEFT, _READ_NS, _DECODE_NS, _RENDER_NS, _CPU_NS = range(0, 8 * len(COUNTERS), 8)
+_OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
 _WALL, _CPU = time.CLOCK_MONOTONIC, time.CLOCK_THREAD_CPUTIME_ID
 
 
@@ -79,22 +84,36 @@ def _now(address: int, clock: int) -> Any:
 
 
 @kernel
-def _read(worker: Any, target: int, offset: int, length: int) -> bool:
-    failures = 0
+def _read(worker: Any, target: int, sample: Any) -> bool:
+    file, offset, length, failures = sample["file"], sample["pointer"], sample["length"], 0
+    if file == BY_PATH:
+        file = np.int64(np.int32(call(worker["open"], (sample["path"], _OPEN_FLAGS))))
     # Reads are retried, because a signal may interrupt one on a network file system.
     while length > 0 and failures < 3:
-        received = call(worker["pread"], (worker["file"], target, length, offset))
+        received = call(worker["pread"], (file, target, length, offset))
         if received > 0:
             target, offset, length = target + received, offset + received, length - received
         else:
             failures += 1
+    if (sample["file"] == BY_PATH) & (file >= 0):
+        call(worker["close"], (file,))
     return length == 0
 
 
 @kernel
-def _checksum(worker: Any, stored: int, sample: Any) -> Any:
-    of_image = call(worker["crc32"], (0, stored, sample["length"])) & 0xFFFFFFFF
-    return call(worker["crc32"], (of_image, sample["row"], sample["row_bytes"])) & 0xFFFFFFFF
+def _checksum(crc32: int, stored: int, sample: Any) -> Any:
+    of_image = call(crc32, (0, stored, sample["length"])) & 0xFFFFFFFF
+    return call(crc32, (of_image, sample["row"], sample["row_bytes"])) & 0xFFFFFFFF
+
+
+@routine
+def first_damaged(samples: int, count: int, shift: int, crc32: int) -> int:
+    """The first sample that fails its checksum, or `count`. Each one's bytes lie at its `pointer` plus `shift`."""
+    for row in range(count):
+        sample = record(samples, row, SAMPLE)
+        if sample["row"] and _checksum(crc32, sample["pointer"] + shift, sample) != sample["checksum"]:
+            return row
+    return count
 
 
 @routine
@@ -127,11 +146,12 @@ def _process(address: int, ticket: int, row: int) -> int:
     started, mode = _now(address, _WALL), sample["mode"]
     pixels = worker["pixels"] if parcel["last_stage"] == RENDER else sample["target"]
     stored = worker["stored"] if ((mode == JPEG) | (mode == MASK)) & (parcel["last_stage"] != READ) else pixels
-    if mode == IN_MEMORY:  # The pixels are copied, since the renderer reads a little beyond an image.
-        copy_bytes(pixels, sample["pointer"], sample["length"])
-    elif not _read(worker, stored, sample["pointer"], sample["length"]):
+    # What is in memory already is copied too, since the decoder and the renderer read a little beyond their input.
+    if (mode == IN_MEMORY) | (sample["file"] == FETCHED):
+        copy_bytes(stored, sample["pointer"], sample["length"])
+    elif not _read(worker, stored, sample):
         return UNREADABLE
-    elif sample["row"] and _checksum(worker, stored, sample) != sample["checksum"]:
+    elif sample["row"] and _checksum(worker["crc32"], stored, sample) != sample["checksum"]:
         return FAILS_CHECKSUM
     read = _now(address, _WALL)
     atomic_add(ticket + _READ_NS, read - started)

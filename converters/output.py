@@ -1,0 +1,95 @@
+"""A whole conversion's output: one beton for each split. Appending and `--part` each change some of its steps."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fastload.converters import splits
+from fastload.converters.destination import Destination
+from fastload.converters.images import Encoding
+from fastload.converters.source import SPLITS, Source, examples
+from fastload.converters.split_writer import SplitWriter
+from fastload.errors import FastloadError
+from fastload.storage.urls import Location
+
+
+@dataclass(frozen=True)
+class Options:
+    encoding: Encoding
+    val_fraction: float | None
+    keeps_labels: bool
+    on_error: str
+    overwrite: bool
+    workers: int
+    tell: Callable[[str], None]
+
+
+class Output:
+    lock_name, skipped_name = ".lock", "skipped.txt"
+    name_suffix = ""  # This follows the split in the names of the files.
+    is_only_some = False  # If true, the images are only some of the data set's, so a split may get none of them.
+
+    def __init__(self, destination: Destination, options: Options) -> None:
+        self.destination, self.options = destination, options
+
+    def check_before_listing(self) -> None:
+        """Refuses at once what it can, because listing the source can take minutes."""
+        if not any(self.destination.folder.glob("*.beton.journal")):
+            self.check_before_writing([])
+
+    def narrow(self, source: Source) -> None:
+        """Leaves the source only the images that are to be written."""
+
+    def writers(self, source: Source, **further: Any) -> list[SplitWriter]:
+        options = self.options
+        source.splits = {name: splits.shuffled(items) for name, items in source.splits.items()}
+        if options.val_fraction and not (self.is_only_some and "train" not in source.splits and source.all_shards):
+            splits.hold_out(source.splits, options.val_fraction, self.is_only_some)
+        settings = source, options.encoding, not options.keeps_labels, options.on_error
+        return [
+            SplitWriter(self.destination.folder / f"{name}{self.name_suffix}.beton", items, *settings, **further)
+            for name, items in source.splits.items()
+            if items
+        ]
+
+    def check_before_writing(self, writers: list[SplitWriter]) -> None:
+        if self.options.overwrite:
+            return
+        # A split that has its journal but no partial file was published by a run that died just before its end. A file
+        # that was uploaded keeps its partial file.
+        resumable = (writer for writer in writers if writer.journal.is_resumable())
+        ours = {w.path.name for w in resumable if self.destination.is_remote or not w.partial_path.exists()}
+        names = self.destination.names()
+        existing = [name for split in SPLITS if (name := f"{split}.beton") in names and name not in ours]
+        if existing := existing or self.destination.names_of_parts():
+            raise FastloadError(
+                f"{self.destination.place / existing[0]} already exists. Pass --overwrite to replace it or --append to "
+                "add to it, or name another --out."
+            )
+
+    def require_mostly_usable(self, writers: list[SplitWriter], listing: Location, allowed: int = 0) -> None:
+        if losing := [writer for writer in writers if len(writer.skipped) > max(writer.kept, allowed)]:
+            kept, skipped = losing[0].kept, losing[0].skipped
+            for writer in losing:
+                writer.discard()
+            reasons = (f"{reason} ({count:,})" for reason, count in Counter(r for _, r in skipped).most_common())
+            raise FastloadError(
+                f"Only {kept:,} of {kept + len(skipped):,} files tried for {losing[0].split} are usable images, so "
+                f"nothing was written. Found: {examples(reasons)}. {listing} lists the files; mend them or move them "
+                "away."
+            )
+
+    def publish(self, writers: list[SplitWriter]) -> dict[str, Location]:
+        """No split gets its name until all are whole. Returns the files by split."""
+        destination = self.destination
+        self.require_mostly_usable(writers, destination.list_skipped(writers, self.skipped_name))
+        # Readers look for the train split first, so it comes last.
+        files = {writer.split: destination.publish(writer, writer.path.name) for writer in reversed(writers)}
+        # These are left from the conversion that is being overwritten.
+        for name in [*(f"{split}.beton" for split in SPLITS if split not in files), *destination.names_of_parts()]:
+            (destination.place / name).unlink(missing_ok=True)
+        return dict(reversed(files.items()))
+
+    def last_words(self) -> list[str]:
+        return []

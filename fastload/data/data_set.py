@@ -1,0 +1,246 @@
+"""An ordered list of betons that is used as one. Its indices count through its sources and their parts."""
+
+import hashlib
+import operator
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastload.beton.layout import Field
+from fastload.beton.reader import Beton
+from fastload.data.classes import join_classes, numbered
+from fastload.data.index import Entries, HeldIndex, Index, Integers, PagedIndex
+from fastload.data.parts import Part
+from fastload.storage.cache import Cache
+from fastload.storage.urls import Location
+
+Numbers = tuple[int, ...] | None  # These map one list's class numbers to another's. None keeps them.
+
+
+@dataclass(frozen=True)
+class Source:
+    """One split of a converted folder, or a lone beton."""
+
+    path: Location  # This is the beton if it is a lone one, and otherwise the folder.
+    parts: tuple[Part, ...]
+    classes: Sequence[str]
+
+    @classmethod
+    def of(cls, beton: Beton, cache: Cache, stays_open: bool = True) -> Self:
+        """FFCV's files always stay open, since nothing but their status shows that they are unchanged."""
+        holds = stays_open or beton.structure.catalog is None
+        return cls(beton.path, ((Part.held if holds else Part.listed)(beton, cache),), beton.classes)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    @cached_property
+    def fingerprints(self) -> list[str]:
+        """Of its first part alone, of its first two, and so on. Appending adds to this list, and changes none."""
+        return list(accumulate((part.facts.fingerprint for part in self.parts), _digest))
+
+    @property
+    def highest_label(self) -> int:
+        """Of its field "label", or in FFCV's files of any field of whole numbers."""
+        return max(
+            (
+                facts.highest
+                for part in self.parts
+                for name, facts in part.facts.fields.items()
+                if name == "label" or not part.has_checksums
+            ),
+            default=-1,
+        )
+
+
+class DataSet:
+    """`data[i]` is a dict of every field, as from a Beton."""
+
+    def __init__(
+        self, sources: Sequence[Source], weights: Sequence[float] = (), first_classes: Sequence[str] = ()
+    ) -> None:
+        """With `weights` it is a mixture. `first_classes` keep their numbers, whatever the sources call them by."""
+        self.sources, self.weights, self._first_classes = list(sources), tuple(weights), list(first_classes)
+        self.parts = [part for source in sources for part in source.parts]
+        self.starts = np.cumsum([0, *map(len, self.parts)])  # This has each part's first index, and then the length.
+        self.classes, self._class_numbers = _join_classes(self.sources, first_classes)
+        self.is_remote = any(part.is_remote for part in self.parts)
+        self.parts_without_checksums = [part for part in self.parts if not part.has_checksums]
+        self._last_whole: tuple[Part, Beton] | None = None
+
+    @classmethod
+    def of(cls, beton: Beton) -> Self:
+        return cls([Source.of(beton, getattr(beton.file, "cache", None) or Cache())])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        number, place = self._locate_one(index)
+        sample = self._whole(number)[place]
+        if isinstance(sample.get("label"), int):
+            sample["label"] = int(self.renumbered(np.array([sample["label"]]), np.array([number]))[0])
+        return sample
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DataSet, (self.sources, self.weights, self._first_classes)
+
+    def __str__(self) -> str:
+        names = [str(source.path) for source in self.sources]
+        return " + ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+    @property
+    def path(self) -> Location:
+        return self.sources[0].path
+
+    @property
+    def lone_beton(self) -> Beton | None:
+        return self.parts[0].beton if len(self.parts) == 1 else None
+
+    @property
+    def source_fingerprints(self) -> list[str]:
+        return [source.fingerprints[-1] for source in self.sources]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for the same samples in the same order, wherever they lie. A lone beton's is its own."""
+        first, *others = self.source_fingerprints
+        return _digest("sources", first, *others) if others else first
+
+    @property
+    def passes_per_epoch(self) -> list[float]:
+        """How often an epoch goes through each source."""
+        if not self.weights:
+            return [1.0] * len(self.sources)
+        shares = (weight / sum(self.weights) for weight in self.weights)
+        return [share * len(self) / len(source) for share, source in zip(shares, self.sources, strict=True)]
+
+    def source(self, index: int) -> str | None:
+        """The sample's path within what was converted."""
+        beton, place = self.find(index)
+        return beton.source(place)
+
+    def find(self, index: int) -> tuple[Beton, int]:
+        """The beton that has the sample, and its index there. Its labels are that beton's own."""
+        number, place = self._locate_one(index)
+        return self._whole(number), place
+
+    def as_it_was(self, source_fingerprints: Sequence[str]) -> "DataSet | None":
+        """Without the parts that were appended since. None if it never had those fingerprints."""
+        if len(source_fingerprints) != len(self.sources):
+            return None
+        earlier = []
+        for source, fingerprint in zip(self.sources, source_fingerprints, strict=True):
+            if fingerprint not in source.fingerprints:
+                return None
+            parts = source.parts[: source.fingerprints.index(fingerprint) + 1]
+            earlier.append(source if parts == source.parts else _without_later_parts(source, parts))
+        return self if earlier == self.sources else DataSet(earlier, self.weights, self._first_classes)
+
+    def numbered_after(self, classes: Sequence[str]) -> "DataSet":
+        """With those classes' numbers kept, and its other classes after them."""
+        return self if self.classes[: len(classes)] == list(classes) else DataSet(self.sources, self.weights, classes)
+
+    def mixed(self, weights: Sequence[float]) -> "DataSet":
+        return self if tuple(weights) == self.weights else DataSet(self.sources, weights, self._first_classes)
+
+    def fair_sample(self, count: int) -> Integers:
+        """At most that many indices, in order. Our files are stored shuffled, so these are each part's first ones."""
+        count = min(count, len(self))
+        shares = np.diff(self.starts * count // max(len(self), 1))
+        return np.concatenate([start + np.arange(share) for start, share in zip(self.starts, shares, strict=False)])
+
+    def locate(self, indices: Integers) -> tuple[Integers, Integers]:
+        """The number of each sample's part, and its place in that part."""
+        if len(self.parts) == 1:
+            return np.zeros(len(indices), np.int64), indices
+        parts = np.searchsorted(self.starts, indices, "right") - 1
+        return parts, indices - self.starts[parts]
+
+    def entries(
+        self, parts: Integers, places: Integers, cancel: threading.Event | None = None
+    ) -> Iterator[tuple[int, Any, Entries]]:
+        """For each of `indexes` that has some of the samples: its number, which those are, and their entries."""
+        index_of_part, within_index = self._placement
+        if len(self.indexes) == 1:
+            yield 0, slice(None), self.indexes[0].entries(within_index[parts], places, cancel)
+            return
+        numbers = index_of_part[parts]
+        for number in np.unique(numbers).tolist():
+            rows = np.flatnonzero(numbers == number)
+            yield number, rows, self.indexes[number].entries(within_index[parts[rows]], places[rows], cancel)
+
+    @cached_property
+    def indexes(self) -> list[Index]:
+        """The parts of one index have the same fields. Empty parts are in none."""
+        alike: dict[tuple[Field, ...] | int, list[Part]] = {}
+        for number, part in enumerate(self.parts):
+            if len(part):
+                alike.setdefault(part.fields if part.beton is None else number, []).append(part)
+        return [PagedIndex(parts) if parts[0].beton is None else HeldIndex(parts[0]) for parts in alike.values()]
+
+    def renumbered(self, labels: NDArray[np.int64], parts: Integers) -> NDArray[np.int64]:
+        """From each part's own class numbers to the data set's."""
+        if self._renumbering is None:
+            return labels
+        table, firsts, counts = self._renumbering
+        is_class = (labels >= 0) & (labels < counts[parts])
+        return np.where(is_class, table[np.where(is_class, firsts[parts] + labels, 0)], labels)
+
+    @cached_property
+    def _placement(self) -> tuple[Integers, Integers]:
+        places = {id(part): (n, k) for n, index in enumerate(self.indexes) for k, part in enumerate(index.parts)}
+        index_of_part, within_index = np.array([places.get(id(part), (0, 0)) for part in self.parts]).T
+        return index_of_part, within_index
+
+    @cached_property
+    def _renumbering(self) -> tuple[Integers, Integers, Integers] | None:
+        """One table of all different maps, and for each part where its map starts there and how long it is."""
+        table: list[int] = []
+        spans: dict[tuple[int, Numbers], tuple[int, int]] = {}
+        of_parts = []
+        for number, (source, outer) in enumerate(zip(self.sources, self._class_numbers, strict=True)):
+            for inner in (part.facts.class_numbers for part in source.parts):
+                if (number, inner) not in spans:
+                    own = [outer[each] for each in inner] if outer and inner else outer or inner or ()
+                    spans[number, inner] = len(table), len(own)
+                    table += own
+                of_parts.append(spans[number, inner])
+        firsts, counts = np.array(of_parts).T
+        return (np.array(table), firsts, counts) if table else None
+
+    def _locate_one(self, index: int) -> tuple[int, int]:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"index {index} is out of range for {len(self)} samples")
+        parts, places = self.locate(np.array([operator.index(index) % len(self)]))
+        return int(parts[0]), int(places[0])
+
+    def _whole(self, number: int) -> Beton:
+        last, part = self._last_whole, self.parts[number]
+        if last is None or last[0] is not part:
+            last = self._last_whole = part, part.whole()
+        return last[1]
+
+
+def _digest(*fingerprints: str) -> str:
+    return hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:32]
+
+
+def _without_later_parts(source: Source, parts: tuple[Part, ...]) -> Source:
+    return replace(source, parts=parts, classes=source.classes[: max(part.facts.known_classes for part in parts)])
+
+
+def _join_classes(sources: Sequence[Source], first: Sequence[str]) -> tuple[list[str], list[Numbers]]:
+    """If no source names its classes, the labels stay as they are."""
+    classes, numbers = list(first), list[Numbers]()
+    has_names = bool(first) or any(source.classes for source in sources)
+    for source in sources:
+        classes, own = join_classes(classes, source.classes or (numbered(source.highest_label) if has_names else ()))
+        numbers.append(own)
+    return classes, numbers

@@ -1,0 +1,164 @@
+"""Opening the data that a user names: a beton, a converted folder, a URL of either, a list, or a mixture."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fastload.beton.file import open_file
+from fastload.beton.reader import Beton
+from fastload.data import manifest
+from fastload.data.data_set import DataSet, Source
+from fastload.data.manifest import Manifest
+from fastload.data.mixture import Mixture
+from fastload.data.parts import Part
+from fastload.errors import FastloadError, UsageError, require_choice
+from fastload.storage import folders
+from fastload.storage.cache import Cache
+from fastload.storage.client import AccessDeniedError, MissingObjectError
+from fastload.storage.urls import Location, Url, location_of
+
+SPLITS = ("train", "val", "test")
+# Of a list of more betons than this, none stays open with its whole index.
+_MOST_HELD_BETONS = 8
+_PARALLEL_CHECKS = 64
+
+
+def converted_sets() -> list[Path]:
+    marks = ("train.beton", manifest.FILE_NAME, "part-*-of-*.json")
+    converted = {path.parent for mark in marks for path in Path().glob(f"betons/*/{mark}")}
+    return sorted([*converted, *Path().glob("betons/*.beton")])
+
+
+def only_converted_set() -> Path:
+    found = converted_sets()
+    if not found:
+        raise UsageError("There is no data set under betons/. Run `fastload convert FOLDER` first, or name a beton.")
+    if len(found) > 1:
+        raise UsageError(f"There are several data sets. Name one of: {', '.join(map(str, found))}.")
+    return found[0]
+
+
+def open_data(data: Any, cache: Cache, split: str | None = None) -> DataSet:
+    """`split` chooses among the splits of folders, and is "train" by default."""
+    named: Sequence[Any] = (
+        data.sources if isinstance(data, Mixture) else data if isinstance(data, list | tuple) else [data]
+    )
+    if not named:
+        raise UsageError("The list of data sets is empty. Name a beton, a converted folder or a URL.")
+    stay_open = len(named) <= _MOST_HELD_BETONS
+    sources = [_open_source(name, cache, split, stay_open) for name in named]
+    if isinstance(data, Mixture):
+        require_samples(sources)
+    return DataSet(sources, data.weights if isinstance(data, Mixture) else ())
+
+
+def require_samples(sources: Sequence[Source]) -> None:
+    for source in sources:
+        if not len(source):
+            raise FastloadError(f"{source.path} holds no images. Leave it out of the mixture.")
+
+
+def read_manifest(folder: Location) -> Manifest | None:
+    """None for a folder of plain betons. If shares of `convert --part` are missing, it raises."""
+    return manifest.read(folder / manifest.FILE_NAME) or manifest.from_shares(folder)
+
+
+def open_split(folder: Location, split: str, cache: Cache, stays_open: bool = True) -> Source | None:
+    listed, file = manifest.read(folder / manifest.FILE_NAME), folder / f"{split}.beton"
+    if listed is None and (isinstance(file, Url) or file.exists()):
+        with suppress(MissingObjectError):
+            return Source.of(Beton.over(open_file(file, cache)), cache, stays_open)
+    listed = listed or manifest.from_shares(folder)
+    return listed_source(folder, listed, split, cache) if listed and listed.splits.get(split) else None
+
+
+def listed_source(folder: Location, listed: Manifest, split: str, cache: Cache) -> Source:
+    fields = tuple(kind.field for kind in listed.fields)
+    parts = tuple(Part(folder / facts.file, facts, fields, cache) for facts in listed.splits[split])
+    with ThreadPoolExecutor(_PARALLEL_CHECKS) as threads:
+        sizes = list((threads.map if isinstance(folder, Url) else map)(folders.size_of, [p.path for p in parts]))
+    if missing := [part.facts.file for part, size in zip(parts, sizes, strict=True) if size is None]:
+        more = f" and {len(missing) - 3:,} more" if len(missing) > 3 else ""
+        raise FastloadError(
+            f"{folder} lacks {', '.join(missing[:3])}{more}, which its {manifest.FILE_NAME} lists. Copy what is "
+            "missing there, or convert it again."
+        )
+    for part, size in zip(parts, sizes, strict=True):
+        if size != part.facts.size:
+            raise part.other_data_error()
+    return Source(folder, parts, listed.classes)
+
+
+def folder_of(source: Source) -> Location | None:
+    """The converted folder whose train split it is, if there is one."""
+    if source.path != source.parts[0].path:
+        return source.path
+    # A signature opens only the object that it was made for.
+    is_signed = isinstance(source.path, Url) and bool(source.path.query)
+    return source.path.parent if source.path.name == "train.beton" and not is_signed else None
+
+
+def validation_beside(source: Source, cache: Cache) -> Source | None:
+    """The validation split of a train split's folder, or failing that its test split."""
+    folder = folder_of(source)
+    # S3 denies access to a missing object, unless one may list its bucket.
+    with suppress(AccessDeniedError):
+        for split in ("val", "test"):
+            if folder and (found := open_split(folder, split, cache)) is not None:
+                return found
+    return None
+
+
+def open_for_evaluation(data: Location, cache: Cache) -> tuple[DataSet, DataSet]:
+    """The k-NN's bank and its queries."""
+    names_queries = data.name in ("val.beton", "test.beton")
+    bank = open_data(data.parent if names_queries else data, cache)
+    queries = open_data(data, cache).sources[0] if names_queries else validation_beside(bank.sources[0], cache)
+    if queries is None:
+        raise FastloadError(
+            f"{data} has no val.beton or test.beton. Convert it with a val/ folder, or with --val-fraction 0.1."
+        )
+    return bank, DataSet([queries])
+
+
+def data_name(data: Location) -> str:
+    """For the folder of a run on it."""
+    return data.absolute().name if data.is_dir() else beton_name(data)
+
+
+def beton_name(file: Location) -> str:
+    return file.absolute().parent.name if file.stem == "train" else file.stem
+
+
+def _open_source(name: Any, cache: Cache, split: str | None, stays_open: bool) -> Source:
+    if not isinstance(name, Beton | Url | str | os.PathLike):
+        raise UsageError(f"Expected a path, a URL, a list of these or a Mixture, not a {type(name).__name__}.")
+    location = None if isinstance(name, Beton) else location_of(name)
+    if location is not None and location.is_dir():
+        source = open_split(location, split or "train", cache, stays_open)
+        if source is None:
+            raise _no_such_split(location, split)
+        return source
+    if split is not None and (location is None or location.exists()):
+        raise UsageError("split chooses a file of a converted folder. Name the folder, or leave split out.")
+    if location is None:
+        assert isinstance(name, Beton)
+        return Source.of(name, cache)
+    return Source.of(Beton.over(open_file(location, cache)), cache, stays_open)
+
+
+def _no_such_split(folder: Location, split: str | None) -> FastloadError:
+    listed = read_manifest(folder)
+    betons = [name for name in folders.names_in(folder) if name.endswith(".beton")]
+    splits = list(listed.splits) if listed else [name.removesuffix(".beton") for name in betons]
+    if splits and (split or listed):
+        require_choice("split", split or "train", splits)
+    inner = sorted(folder.glob("*/train.beton")) if isinstance(folder, Path) else []
+    if others := [folder / name for name in betons] or inner:
+        return FastloadError(f"{folder} has no train.beton. Name the file to use, such as {others[0]}.")
+    if isinstance(folder, Url):
+        return FastloadError(f"{folder} holds neither train.beton nor {manifest.FILE_NAME}. Check the URL.")
+    return FastloadError(f"{folder} holds no beton file. Convert it first: fastload convert {folder}")

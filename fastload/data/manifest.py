@@ -1,0 +1,168 @@
+"""The list of a converted folder's parts. docs/formats.md describes it.
+
+A folder without one is a data set of one part for each split: `train.beton`, `val.beton` and `test.beton`.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import numpy as np
+from pydantic import NonNegativeInt, ValidationError, model_validator
+
+from fastload.beton.layout import Field, Kind
+from fastload.data.classes import join_classes
+from fastload.data.facts import PartFacts, Stored
+from fastload.errors import FastloadError
+from fastload.storage import folders
+from fastload.storage.remote_file import PARALLEL_REQUESTS
+from fastload.storage.urls import Location
+
+VERSION = 1
+FILE_NAME = "fastload.json"
+MOST_SHARES = 99_999
+_SHARE_NAME = re.compile(r"part-(\d{5})-of-(\d{5})\.json")
+_RESTORE = "Copy it again from where the data set was converted."
+
+
+class FieldType(Stored):
+    name: str
+    kind: Kind
+    shape: tuple[NonNegativeInt, ...] | None = None
+    element: str | None = None
+
+    @classmethod
+    def of(cls, field: Field) -> Self:
+        shape, element = (field.array[0], field.array[1].str) if field.array else (None, None)
+        return cls(name=field.name, kind=field.kind, shape=shape, element=element)
+
+    @model_validator(mode="after")
+    def _arrays_are_plain(self) -> Self:
+        if self.kind in (Kind.ARRAY, Kind.TENSOR) and not re.fullmatch(r"[<>|=][biufcSU]\d+", self.element or ""):
+            raise ValueError("an array needs a plain element type")
+        return self
+
+    @property
+    def field(self) -> Field:
+        return Field(self.name, self.kind, (self.shape or (), np.dtype(self.element)) if self.element else None)
+
+
+class Manifest(Stored):
+    classes: tuple[str, ...]
+    fields: tuple[FieldType, ...]  # All parts have these.
+    splits: dict[str, tuple[PartFacts, ...]]
+    # The machines of one `convert --part` all write the same digest of the options that they were given.
+    conversion: str = ""
+    seen: NonNegativeInt = 0  # A share's machine saw this many images in the whole source.
+
+    @model_validator(mode="after")
+    def _parts_are_described(self) -> Self:
+        names = {field.name for field in self.fields}
+        for part in self.parts:
+            if (part.samples and part.fields.keys() != names) or len(part.page_checksums) != 8 * part.pages:
+                raise ValueError(f"{part.file} is not described in full")
+        return self
+
+    @property
+    def parts(self) -> list[PartFacts]:
+        return [part for parts in self.splits.values() for part in parts]
+
+    def encode(self) -> bytes:
+        content = self.model_dump(mode="json", exclude_defaults=True)
+        return json.dumps({"version": VERSION, "checksum": _checksum(content), **content}).encode()
+
+
+def share_name(number: int, count: int) -> str:
+    return f"part-{number:05}-of-{count:05}"
+
+
+def shares_in(folder: Location) -> dict[int, set[int]]:
+    """For each N, the K for which `convert --part K/N` has finished there."""
+    found: dict[int, set[int]] = {}
+    for match in filter(None, map(_SHARE_NAME.fullmatch, folders.names_in(folder))):
+        found.setdefault(int(match[2]), set()).add(int(match[1]))
+    return found
+
+
+def missing_shares(present: set[int], count: int) -> str:
+    missing = [str(number) for number in range(1, count + 1) if number not in present]
+    return ", ".join(missing[:10]) + (f" and {len(missing) - 10:,} more" if len(missing) > 10 else "")
+
+
+def read(file: Location) -> Manifest | None:
+    if (text := folders.read_if_present(file)) is None:
+        return None
+    try:
+        content = json.loads(text)
+        version, checksum = content.pop("version"), content.pop("checksum")
+        if version > VERSION:
+            raise FastloadError(f"{file} has version {version}. Upgrade fastload to read it.")
+        if checksum != _checksum(content):
+            raise FastloadError(f"{file} was edited or is damaged: it fails its checksum. {_RESTORE}")
+        return Manifest.model_validate(content)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, ValidationError):
+        raise FastloadError(f"{file} is damaged, or is not a list of parts that fastload wrote. {_RESTORE}") from None
+
+
+def from_shares(folder: Location) -> Manifest | None:
+    """Joins what the machines of `convert --part` have written. None if there is no such share."""
+    shares = read_shares(folder)
+    return join(shares, folder) if shares else None
+
+
+def read_shares(folder: Location) -> list[Manifest]:
+    """It raises if some are missing."""
+    shares = shares_in(folder)
+    if not shares:
+        return []
+    if len(shares) > 1:
+        counts = " and into ".join(map(str, sorted(shares)))
+        raise FastloadError(f"{folder} holds conversions into {counts} parts. Delete the files of all but one.")
+    [(count, present)] = shares.items()
+    if missing := missing_shares(present, count):
+        first = missing.partition(",")[0].partition(" ")[0]
+        noun, verb = ("part", "is") if missing == first else ("parts", "are")
+        raise FastloadError(
+            f"{folder} is not complete: {noun} {missing} of {count:,} {verb} missing. Wait for its conversion, or run "
+            f"`fastload convert` with --part {first}/{count} again."
+        )
+    class_lists: dict[tuple[str, ...], tuple[str, ...]] = {}
+
+    def read_share(number: int) -> Manifest:
+        if (share := read(file := folder / f"{share_name(number, count)}.json")) is None:
+            raise FastloadError(f"{file} has just been deleted. Convert that part again.")
+        # Thousands of shares each repeat the classes, so equal lists are held once.
+        return share.model_copy(update={"classes": class_lists.setdefault(share.classes, share.classes)})
+
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as threads:
+        return list(threads.map(read_share, range(1, count + 1)))
+
+
+def join(shares: Sequence[Manifest], folder: Location) -> Manifest:
+    first = shares[0]
+    for number, share in enumerate(shares, 1):
+        if (share.conversion, share.fields) != (first.conversion, first.fields):
+            raise FastloadError(
+                f"Parts 1 and {number} of {folder} were converted with different options, or from different sources. "
+                "Convert the wrong one again, with --overwrite."
+            )
+    # Shards that hold their own labels may each lack some classes. Sorting gives the numbers of a plain conversion.
+    lists = {id(share.classes): share.classes for share in shares}
+    classes: Sequence[str] = max(lists.values(), key=len)
+    if any(own != classes[: len(own)] for own in lists.values()):
+        classes = sorted(set[str]().union(*lists.values()))
+    numbers = {key: join_classes(classes, own)[1] for key, own in lists.items()}
+    splits: dict[str, list[PartFacts]] = {}
+    for share in shares:
+        for split, parts in share.splits.items():
+            renumbered = {"class_numbers": numbers[id(share.classes)], "known_classes": len(classes)}
+            splits.setdefault(split, []).extend(part.model_copy(update=renumbered) for part in parts)
+    return first.model_copy(update={"classes": tuple(classes), "splits": {k: tuple(v) for k, v in splits.items()}})
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    """Of the values, so that another layout or encoding of the same JSON passes."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

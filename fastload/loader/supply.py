@@ -1,0 +1,141 @@
+"""Turning requests into samples that the workers can read: at once, or a window ahead in a thread."""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import groupby, islice
+
+import numpy as np
+
+from fastload.errors import FastloadError
+from fastload.loader import page_cache
+from fastload.loader.fetching import Fetcher
+from fastload.loader.image_set import ImageSet
+from fastload.loader.located import Located
+from fastload.loader.requests import Needed, Ready, Request
+
+# Requests of an order without windows are fetched in groups. The first are small, so that a loop starts soon.
+_FIRST_GROUP_BYTES, _MOST_GROUP_BYTES = 2 << 20, 64 << 20
+
+Expand = Callable[[Request], Needed]
+
+
+class Supply:
+    """Hands requests on as they come."""
+
+    read_s = 0.0
+    network_wait_s = 0.0  # The consumer has waited this long for object storage.
+
+    def __init__(self, requests: Iterator[Request], images: ImageSet, expand: Expand) -> None:
+        self._requests, self._images, self._expand = requests, images, expand
+
+    def next(self, block: bool) -> Ready | None:
+        """None at the end, or if `block` is false and none is ready."""
+        if (request := next(self._requests, None)) is None:
+            return None
+        needed = self._expand(request)
+        return Ready(needed, self._images.locate(needed.indices))
+
+    def done(self) -> None:
+        """The oldest request that was handed on needs its bytes no more."""
+
+    def close(self) -> None:
+        pass
+
+
+class ReadAhead(Supply):
+    """Hands a window's requests on once its bytes are in memory, and lets go of those when they are done.
+
+    Two windows are held at most: the one in use and the one being read. Local files are read into the page cache, and
+    objects into this process.
+    """
+
+    def __init__(self, requests: Iterator[Request], images: ImageSet, expand: Expand, is_paged: bool) -> None:
+        super().__init__(requests, images, expand)
+        self._is_paged = is_paged
+        self._room = threading.Semaphore(2)
+        self._ready: queue.SimpleQueue[Ready | Exception | None] = queue.SimpleQueue()
+        # Each request has an entry. It holds the window's runs for a window's last request, and is None for the others.
+        self._to_evict: deque[list[page_cache.Run] | None] = deque()
+        self._spent: deque[list[page_cache.Run]] = deque()
+        self._closed, self._ended = threading.Event(), False
+        self._fetcher = Fetcher(images, self._closed) if images.data.is_remote else None
+        self._thread = threading.Thread(target=self._read_windows, name="fastload-read-ahead", daemon=True)
+        self._thread.start()
+
+    def next(self, block: bool) -> Ready | None:
+        if self._ended or (not block and self._ready.empty()):
+            return None
+        started = time.perf_counter()
+        # This cannot block for ever, because the thread always ends by putting None or an error.
+        ready = self._ready.get()
+        if self._fetcher:
+            self.network_wait_s += time.perf_counter() - started
+        if isinstance(ready, Exception) and not block:  # The batches that are under way are whole, so they come first.
+            self._ready.put(ready)
+            return None
+        self._ended = not isinstance(ready, Ready)
+        if isinstance(ready, FastloadError):
+            raise ready
+        if isinstance(ready, Exception):
+            raise FastloadError(f"Cannot read {self._images.data}: {ready}. Check its storage.") from ready
+        return ready
+
+    def done(self) -> None:
+        if (runs := self._to_evict.popleft()) is not None:
+            self._spent.append(runs)
+            self._room.release()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._room.release()
+        self._thread.join()
+        self._evict()
+
+    def _evict(self) -> None:
+        while self._spent:
+            page_cache.evict(self._spent.popleft())
+
+    def _read_windows(self) -> None:
+        try:
+            for requests in self._windows():
+                self._read_window([self._expand(request) for request in requests])
+                if self._closed.is_set():
+                    break
+            self._ready.put(None)
+        except Exception as error:
+            self._ready.put(error)
+        finally:
+            if self._fetcher:
+                self._fetcher.close()
+
+    def _read_window(self, window: list[Needed]) -> None:
+        located = self._images.locate(np.concatenate([needed.indices for needed in window]), self._closed)
+        runs = page_cache.runs_of(self._images.data, located) if self._is_paged else []
+        self._room.acquire()
+        self._evict()
+        self._bring(located, runs)
+        if self._closed.is_set():
+            return
+        self._to_evict.extend([*[None] * (len(window) - 1), runs])
+        start = 0
+        for needed in window:
+            self._ready.put(Ready(needed, located[start : start + len(needed.indices)]))
+            start += len(needed.indices)
+
+    def _bring(self, located: Located, runs: list[page_cache.Run]) -> None:
+        if self._fetcher:
+            self._fetcher.fetch(located)
+        started = time.perf_counter()
+        page_cache.read(runs, self._closed)
+        self.read_s += time.perf_counter() - started
+
+    def _windows(self) -> Iterator[list[Request]]:
+        sample_bytes, group_bytes = self._images.stored_bytes / len(self._images), _FIRST_GROUP_BYTES
+        for window, requests in groupby(self._requests, key=lambda request: request.window):
+            for first in requests:
+                batch_bytes = max(len(first.indices), 1) * sample_bytes
+                yield [first, *islice(requests, None if window else int(group_bytes / batch_bytes))]  # noqa: B031
+                group_bytes = min(2 * group_bytes, _MOST_GROUP_BYTES)

@@ -1,0 +1,151 @@
+"""A copy of a run's newest checkpoints in another place, from which a fresh machine resumes.
+
+`mirror.json` names the run and the steps whose files are whole. It is written after them, and they are deleted only
+once it names them no more. So a copy that is cut short at any point leaves a mirror that works.
+"""
+
+import fcntl
+import json
+import secrets
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+from fastload.errors import FastloadError, UsageError
+from fastload.files import make_output_folder, replacing, write_atomically
+from fastload.runs import checkpoints
+from fastload.runs.checkpoints import Checkpoint, DamagedCheckpointError
+from fastload.storage import folders
+from fastload.storage.client import MissingObjectError
+from fastload.storage.urls import Location
+from fastload.terminal import say, warn
+
+VERSION = 1
+_LIST = "mirror.json"
+_RECORDS = ("metrics.jsonl", "report.html")
+
+
+class Contents(NamedTuple):
+    run: str
+    steps: list[int]  # The newest comes first.
+
+
+class Mirror:
+    """It copies in a thread of its own. A checkpoint that is outdated before its turn comes is left out."""
+
+    def __init__(self, run: Path, place: Location) -> None:
+        self._run, self._place = run, place
+        self._changed = threading.Condition()
+        self._is_wanted = self._is_copying = self._is_closed = False
+        self._problem: str | None = None
+        threading.Thread(target=self._copy_when_wanted, name="fastload-mirror", daemon=True).start()
+
+    def update(self) -> None:
+        with self._changed:
+            self._is_wanted = True
+            self._changed.notify_all()
+
+    def wait(self) -> str | None:
+        """Until no copy is due. Returns what went wrong with the last one."""
+        with self._changed:
+            self._changed.wait_for(lambda: not (self._is_wanted or self._is_copying))
+            return self._problem
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+
+    def _copy_when_wanted(self) -> None:
+        while True:
+            with self._changed:
+                self._is_copying = False
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._is_wanted or self._is_closed)
+                if self._is_closed:
+                    return
+                self._is_wanted, self._is_copying = False, True
+            try:
+                self._copy()
+                self._problem = None
+            except Exception as error:  # Whatever it is, training goes on and `wait` must return.
+                self._problem = f"The copy to {self._place} failed. {error}"
+                warn(self._problem)
+
+    def _copy(self) -> None:
+        if not (steps := checkpoints.saved_steps(self._run)):
+            return
+        step, path = steps[0], checkpoints.path_of(self._run, steps[0])
+        # The file is opened first, so it stays readable if newer checkpoints push it out in the meantime.
+        with path.open("rb") as file:
+            run, held = Checkpoint(path).metadata["run"], _read_contents(self._place)
+            _require_same_run(held, run, self._place)
+            earlier = held.steps if held else []
+            if step not in earlier:
+                folders.store(file, _checkpoint_in(self._place, step))
+                kept = [step, *(old for old in earlier if old < step)][: checkpoints.KEPT]
+                folders.store(json.dumps({"version": VERSION, "run": run, "steps": kept}).encode(), self._place / _LIST)
+                for old in set(earlier) - set(kept):
+                    _checkpoint_in(self._place, old).unlink(missing_ok=True)
+        for name in _RECORDS:
+            if (content := folders.read_if_present(self._run / name)) is not None:
+                folders.store(content, self._place / name)
+
+
+def restore(place: Location, run: Path) -> None:
+    """Brings the mirror's newest checkpoint into the run's folder, unless that has one as new."""
+    if isinstance(place, Path) and place.resolve() == run.resolve():
+        raise UsageError(f"--mirror names the run's own folder, {run}. Name another place.")
+    # A mirror that cannot be written is refused now, and not at the first checkpoint.
+    folders.store(b"", probe := place / f".probe-{secrets.token_hex(4)}")
+    probe.unlink(missing_ok=True)
+    if (held := _read_contents(place)) is None:
+        return
+    make_output_folder(run)
+    with (run / ".mirror-lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Several nodes, or another launcher's ranks, may share the folder.
+        own = checkpoints.newest_intact(run)
+        if own:
+            _require_same_run(held, own.metadata["run"], place)
+        for step in held.steps:
+            if (own and own.step >= step) or _fetch(place, run, step):
+                return
+        if own is None:
+            raise FastloadError(f"No checkpoint in {place} is intact. Name another --mirror to start again.")
+
+
+def _fetch(place: Location, run: Path, step: int) -> bool:
+    say(f"Fetching step {step:,} from {place}.")
+    path = checkpoints.path_of(run, step)
+    path.parent.mkdir(exist_ok=True)
+    try:
+        with replacing(path) as partial:
+            folders.fetch(_checkpoint_in(place, step), partial)
+            Checkpoint(partial).verify()
+            if (metrics := folders.read_if_present(place / "metrics.jsonl")) is not None:
+                write_atomically(run / "metrics.jsonl", metrics)
+    except (DamagedCheckpointError, MissingObjectError, FileNotFoundError):
+        warn(f"{_checkpoint_in(place, step)} is damaged or missing. Trying the one before.")
+        return False
+    return True
+
+
+def _checkpoint_in(place: Location, step: int) -> Location:
+    return place / checkpoints.path_of(Path(), step).as_posix()
+
+
+def _read_contents(place: Location) -> Contents | None:
+    if (text := folders.read_if_present(place / _LIST)) is None:
+        return None
+    try:
+        values = json.loads(text)
+        if values["version"] > VERSION:
+            raise FastloadError(f"{place / _LIST} has version {values['version']}. Upgrade fastload to read it.")
+        return Contents(str(values["run"]), [int(step) for step in values["steps"]])
+    except (ValueError, KeyError, TypeError):
+        raise FastloadError(f"{place / _LIST} is damaged, or is not fastload's. Name another --mirror.") from None
+
+
+def _require_same_run(held: Contents | None, run: str, place: Location) -> None:
+    if held and held.run != run:
+        raise UsageError(f"{place} holds another run. Name another --mirror, or resume that run with a new --out.")

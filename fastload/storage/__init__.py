@@ -1,0 +1,1 @@
+"""Object storage: URLs, requests that are retried, and a cache on the local disk."""
