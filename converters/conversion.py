@@ -46,7 +46,7 @@ def convert(
     fields: Sequence[str] | Mapping[str, str] | None = None,
     append: bool = False,
     part: str | tuple[int, int] | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
+    cache: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Writes `out/train.beton` and one file per other split, and returns their paths by split.
 
@@ -83,7 +83,7 @@ def convert(
     share = None if part is None else Share.of(part)
     if append and (share or overwrite):
         raise UsageError(f"--append does not go with {'--part' if share else '--overwrite'}. Leave one out.")
-    destination = Destination(Path("betons", name) if out is None else location_of(out), cache_dir, str(share))
+    destination = Destination(Path("betons", name) if out is None else location_of(out), cache, str(share))
     table = labels is None if labels is None or str(labels).lower() == "none" else Path(labels)
     tell: Callable[[str], None] = (lambda _: None) if quiet else say
     if path is None and isinstance(table, Path):

@@ -55,7 +55,7 @@ def train(
     max_restarts: int = 0,
     weights: Sequence[float] | None = None,
     add_new_data: bool = False,
-    cache_dir: AnyPath | None = None,
+    cache: AnyPath | None = None,
     cache_gb: float | None = None,
     mirror: AnyPath | None = None,
 ) -> Path:
@@ -84,7 +84,7 @@ def train(
     launch = Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout, may_share_process=True)
     folder = start.train(
         launch,
-        Arguments(sources, method, _text(config), changes, _path(out), Cache(cache_dir, cache_gb), _location(mirror)),
+        Arguments(sources, method, _text(config), changes, _path(out), Cache(cache, cache_gb), _location(mirror)),
         eval_data=_location(eval_data),
         stop_after=None if stop_after is None else require_integer("stop_after", stop_after, 1),
         extend=extend,
@@ -104,7 +104,7 @@ def evaluate(
     linear_steps: int | None = None,
     bank: int | None = None,
     heads: int | None = None,
-    cache_dir: AnyPath | None = None,
+    cache: AnyPath | None = None,
     cache_gb: float | None = None,
 ) -> dict[str, Any]:
     """Returns what `fastload eval --json` prints."""
@@ -114,7 +114,7 @@ def evaluate(
     return protocol.evaluate(
         _name(model),
         location_of(data),
-        Cache(cache_dir, cache_gb),
+        Cache(cache, cache_gb),
         linear=linear,
         linear_steps=linear_steps,
         bank=bank,

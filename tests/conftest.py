@@ -1,14 +1,17 @@
 import gzip
 import importlib
 import os
+import secrets
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tests import buckets
 from tests.hosts import two_hosts
 from tests.pictures import encoded, picture, write_beton
 
@@ -66,3 +69,23 @@ def ffcv_files(tmp_path_factory):
     for packed in (DATA / "betons").glob("*.gz"):
         (folder / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
     return folder
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    require("obstore")
+    if not buckets.rclone() and not os.environ.get("CI"):
+        pytest.skip("needs rclone, which serves S3")
+    with buckets.rclone_server("s3", root := tmp_path_factory.mktemp("buckets")) as port:
+        yield root, port
+
+
+@pytest.fixture
+def bucket(s3_server, tmp_path, monkeypatch):
+    """An empty bucket at `url`, whose objects are the files in `folder`. All requests pass through `proxy`."""
+    root, port = s3_server
+    (folder := root / f"b{secrets.token_hex(4)}").mkdir()
+    with buckets.Proxy(port) as proxy:
+        for name, value in (buckets.environment(proxy.port) | {"XDG_CACHE_HOME": str(tmp_path / "caches")}).items():
+            monkeypatch.setenv(name, value)
+        yield SimpleNamespace(url=f"s3://{folder.name}", folder=folder, proxy=proxy)

@@ -30,7 +30,7 @@ def convert(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace an earlier output, once the new one is whole.")
     ] = False,
-    cache_dir: Annotated[
+    cache: Annotated[
         Path | None,
         Option("--cache", metavar="DIR", help="Where files wait for their upload. Default: ~/.cache/fastload."),
     ] = None,
@@ -52,5 +52,5 @@ def convert(
         overwrite=overwrite,
         append=append,
         part=part,
-        cache_dir=cache_dir,
+        cache=cache,
     )

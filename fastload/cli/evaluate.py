@@ -15,7 +15,7 @@ def evaluate(
     ] = None,
     bank: Annotated[int | None, Option(metavar="N", min=1, help="Training images that vote. Default: all.")] = None,
     heads: Annotated[int | None, Option(metavar="N", min=1, help="Attention heads, if the file does not say.")] = None,
-    cache_dir: options.CacheDir = None,
+    cache: options.CacheDir = None,
     cache_gb: options.CacheGb = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
@@ -27,7 +27,7 @@ def evaluate(
     results = protocol.evaluate(
         model,
         location_of(data),
-        Cache(cache_dir, cache_gb),
+        Cache(cache, cache_gb),
         linear=linear,
         linear_steps=linear_steps,
         bank=bank,

@@ -29,7 +29,7 @@ def train(
     add_new_data: Annotated[
         bool, Option("--add-new-data", help="On resuming, take in what was appended to the data.")
     ] = False,
-    cache_dir: options.CacheDir = None,
+    cache: options.CacheDir = None,
     cache_gb: options.CacheGb = None,
     mirror: Annotated[str | None, Option(metavar="URL", help="Copy checkpoints there, and resume from there.")] = None,
     profile: Annotated[bool, Option("--profile", help="Write a torch profiler trace of three steps.")] = False,
@@ -52,7 +52,7 @@ def train(
     flags = {"epochs": epochs, "batch_size": batch_size, "compute.sharding": sharding, "sync_every": sync_every}
     models = {"init": init, "adapt": adapt, "teacher": teacher, "student": student}
     changes = options.changes(assignments, flags | models | {"data.weights": options.weights(weights)})
-    places = Cache(cache_dir, cache_gb), location_of(mirror) if mirror else None
+    places = Cache(cache, cache_gb), location_of(mirror) if mirror else None
     start.train(
         Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout),
         Arguments(data or (), method, config, changes, out, *places),

@@ -205,7 +205,8 @@ def test_workers_need_no_gil(photos):
     engine.set_workers(2)
     try:
         indices, pool = np.arange(53), engine._pool
-        work = layers[0], images.samples(indices), plan_of(images.beton, recipe, indices)
+        located = images.locate(indices)
+        work = layers[0], located.samples["image"], plan_of(Beton(photos), recipe, indices)
         engine.submit(*work)()
         poll = ctypes.PyDLL(None).poll  # keeps the GIL while it waits
         pending = engine.submit(*work)

@@ -1,0 +1,135 @@
+"""A real S3 server on loopback, and a proxy before it that delays, counts and spoils requests."""
+
+import http.client
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+KEY, SECRET = "dummy-key-id", "dummy-secret-4f9a1c"
+PIECE_BYTES = 256 << 10
+
+
+def rclone():
+    """`.ci/run` puts one into the virtual environment."""
+    return shutil.which("rclone", path=os.pathsep.join([f"{sys.prefix}/rclone/bin", os.environ["PATH"]]))
+
+
+@contextmanager
+def rclone_server(protocol, root):
+    """Yields its port. With "s3", each folder in `root` is a bucket."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [rclone(), "serve", protocol, root, "--addr", f"127.0.0.1:{port}", "--config", os.devnull]
+    # Without a directory cache, files that a test changes on disk change in the bucket at once.
+    command += ["--dir-cache-time", "0s", "--cache-dir", Path(root, ".rclone"), "--buffer-size", "0", "-q"]
+    if protocol == "s3":
+        command += ["--auth-key", f"{KEY},{SECRET}", "--etag-hash", ""]
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.05)
+            assert server.poll() is None, "rclone did not start. Serving S3 needs its version 1.65 or later."
+            yield port
+        finally:
+            server.kill()
+
+
+def environment(port):
+    """With keys and an endpoint, no client asks a default or metadata address."""
+    return {
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_REGION": "us-east-1",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_PROXY": "127.0.0.1",
+    }
+
+
+class Proxy(ThreadingHTTPServer):
+    """`fault` is called with each request, and returns None, a status, "cut", "stall", "drop" or "flip"."""
+
+    daemon_threads, request_queue_size = True, 256
+
+    def __init__(self, server_port, delay_s=0.0):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream, self.delay_s, self.bytes_per_s = server_port, delay_s, None
+        self.port, self.fault = self.server_address[1], lambda request: None
+        self.sizes = []  # Each reply adds the length of its body.
+        self._link, self._link_free_at = threading.Lock(), 0.0
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_):
+        """Clients hang up whenever they like."""
+
+    def wait_for_link(self, size):
+        if self.bytes_per_s:
+            with self._link:
+                self._link_free_at = free_at = max(self._link_free_at, time.monotonic()) + size / self.bytes_per_s
+            time.sleep(max(free_at - time.monotonic(), 0))
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    upstream = None
+
+    def relay(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        time.sleep(self.server.delay_s)
+        fault = self.server.fault(self)
+        if isinstance(fault, int):
+            return self.send_error(fault, explain=f"The request was for {self.path} with {self.headers}")
+        self.close_connection = fault in ("cut", "stall", "drop")
+        if fault == "drop":
+            return None
+        self.upstream = self.upstream or http.client.HTTPConnection("127.0.0.1", self.server.upstream)
+        # The Host header is passed on as it is, so that the signature stays valid.
+        self.upstream.request(self.command, self.path, body, dict(self.headers))
+        with self.upstream.getresponse() as reply:
+            return self.pass_on(reply, fault)
+
+    def pass_on(self, reply, fault):
+        whole = reply.read() if reply.chunked or fault else None
+        self.send_response_only(reply.status)
+        for name, value in reply.getheaders():
+            chunked = name.lower() == "transfer-encoding"
+            self.send_header(*(("Content-Length", len(whole)) if chunked else (name, value)))
+        self.end_headers()
+        if fault in ("cut", "stall"):
+            whole = whole[: len(whole) // 2]
+        elif fault == "flip":
+            whole = bytes([*whole[: len(whole) // 2], whole[len(whole) // 2] ^ 1, *whole[len(whole) // 2 + 1 :]])
+        sent = 0
+        try:
+            for piece in iter(lambda: reply.read(PIECE_BYTES), b"") if whole is None else [whole]:
+                self.server.wait_for_link(len(piece))
+                sent += len(piece)
+                self.wfile.write(piece)
+        finally:
+            self.server.sizes.append(sent)
+        if fault == "stall":
+            self.rfile.read(1)  # This returns when the client gives up.
+
+    def finish(self):
+        super().finish()
+        if self.upstream:
+            self.upstream.close()
+
+    def log_message(self, *_):
+        pass
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
