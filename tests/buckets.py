@@ -14,6 +14,7 @@ from pathlib import Path
 
 KEY, SECRET = "dummy-key-id", "dummy-secret-4f9a1c"
 PIECE_BYTES = 256 << 10
+WITHOUT_ETAGS = ("--etag-hash", "")  # For an ETag, rclone hashes the whole object at each request.
 
 
 def rclone():
@@ -22,7 +23,7 @@ def rclone():
 
 
 @contextmanager
-def rclone_server(protocol, root):
+def rclone_server(protocol, root, *options):
     """Yields its port. With "s3", each folder in `root` is a bucket."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -30,8 +31,8 @@ def rclone_server(protocol, root):
     # Without a directory cache, files that a test changes on disk change in the bucket at once.
     command += ["--dir-cache-time", "0s", "--cache-dir", Path(root, ".rclone"), "--buffer-size", "0", "-q"]
     if protocol == "s3":
-        command += ["--auth-key", f"{KEY},{SECRET}", "--etag-hash", ""]
-    with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as server:
+        command += ["--auth-key", f"{KEY},{SECRET}"]
+    with subprocess.Popen(list(map(str, [*command, *options])), stderr=subprocess.DEVNULL) as server:
         try:
             while server.poll() is None:
                 with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
@@ -104,7 +105,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def pass_on(self, reply, fault):
         whole = reply.read() if reply.chunked or fault else None
-        self.send_response_only(reply.status)
+        # rclone 1.73 sends a range with the status 200, where S3 has 206.
+        is_range = reply.status == 200 and reply.getheader("Content-Range")
+        self.send_response_only(206 if is_range else reply.status)
         for name, value in reply.getheaders():
             chunked = name.lower() == "transfer-encoding"
             self.send_header(*(("Content-Length", len(whole)) if chunked else (name, value)))
@@ -133,3 +136,12 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+
+def disk_use(folder):
+    """Of the files in it, which may come and go meanwhile."""
+    total = 0
+    for file in Path(folder).rglob("*.*"):
+        with suppress(FileNotFoundError):
+            total += max(file.stat().st_size, file.stat().st_blocks * 512)
+    return total

@@ -76,7 +76,7 @@ def s3_server(tmp_path_factory):
     require("obstore")
     if not buckets.rclone() and not os.environ.get("CI"):
         pytest.skip("needs rclone, which serves S3")
-    with buckets.rclone_server("s3", root := tmp_path_factory.mktemp("buckets")) as port:
+    with buckets.rclone_server("s3", root := tmp_path_factory.mktemp("buckets"), *buckets.WITHOUT_ETAGS) as port:
         yield root, port
 
 

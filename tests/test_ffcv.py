@@ -44,6 +44,16 @@ def test_ffcv_reads_our_files_in_every_order_and_cache_mode(tmp_path):
             assert mean_error(image.numpy(), ours[label][::step, ::step]) <= (0 if "raw" in path else 2.5)
 
 
+def test_ffcv_reads_every_part(tmp_path):
+    images = [(picture(number, 48, 48), number) for number in range(30)]
+    files = [convert(images[:20], out=tmp_path, part=(number, 2))["train"] for number in (1, 2)]
+    files.append(convert(images, out=tmp_path, append=True)["train"])
+    with_ffcv("read", tmp_path / "read.pt", *files)
+    results = torch.load(tmp_path / "read.pt")
+    crops, labels = map(torch.cat, zip(*(results[str(file), "RANDOM", True] for file in files), strict=True))
+    assert np.array_equal(crops[labels.argsort()], [np.asarray(image) for image, _ in images])
+
+
 def test_ffcv_reads_further_fields(tmp_path):
     samples = [
         {

@@ -109,8 +109,9 @@ class Client:
             return EmptyRangeError(f"{name} is empty or truncated. Upload it again."), ""
         if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):
             return AccessDeniedError(f"Access to {name} was denied. {self._hint}"), ""
-        if isinstance(error, exceptions.NotSupportedError | NotImplementedError):
-            return FastloadError(f"The server of {name} cannot send a part of a file. Use one that takes ranges."), ""
+        if isinstance(error, exceptions.NotSupportedError | NotImplementedError) or "non-partial response" in text:
+            problem = f"The server of {name} does not answer a request for a range with the status 206."
+            return FastloadError(f"{problem} Use a server that does, or download the data."), ""
         if isinstance(error, exceptions.InvalidPathError):
             return UsageError(f"{name} is not a valid name for an object. Check the URL."), ""
         if not may_pass or "redirect" in text:

@@ -90,7 +90,8 @@ class Url:
         def get(store: Any) -> tuple[memoryview, Version]:
             reply = store.get(self.key, options={"range": (start, stop)})
             about = reply.meta
-            return memoryview(reply.bytes()), Version(about["size"], str(about["e_tag"] or about["last_modified"]))
+            tag = (about["e_tag"] or "").strip('"') or str(about["last_modified"])
+            return memoryview(reply.bytes()), Version(about["size"], tag)
 
         return self._client.request(self, get, cancel)
 

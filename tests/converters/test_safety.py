@@ -11,29 +11,8 @@ from fastload.converters import parallel, retrying
 from fastload.converters.folders import Folder
 from fastload.files import exclusive_use
 from tests.commands import finished, started
+from tests.converters.packing import MISHAP, files_in
 from tests.pictures import picture, write_tree
-
-# Runs the command line, and meets a mishap at a chosen call.
-MISHAP = """
-import os, resource, signal, sys
-from fastload import cli
-from fastload.beton.writer import BetonWriter
-from fastload.converters import conversion
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
-name, count, action = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-owner = {"add": BetonWriter, "publish": conversion}[name]
-original, calls = getattr(owner, name), []
-def wrapped(*arguments):
-    calls.append(0)
-    if len(calls) == count and action == "full":
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
-    elif len(calls) == count:
-        os.kill(os.getpid(), getattr(signal, action))
-    return original(*arguments)
-setattr(owner, name, wrapped)
-del sys.argv[1:4]
-cli.main()
-"""
 
 
 @pytest.fixture(scope="module")
@@ -49,10 +28,6 @@ def expected(images, tmp_path_factory):
     out = tmp_path_factory.mktemp("expected")
     convert(images, out=out, val_fraction=0.1, workers=1)
     return files_in(out)
-
-
-def files_in(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def test_bytes_depend_on_neither_workers_nor_place(images, expected, tmp_path):

@@ -23,7 +23,9 @@ def resolved(tmp_path, photos, text, gpus=96, **changes):
     config, notes = tmp_path / "official.yaml", []
     config.write_bytes((text or "").replace("\n", "\r\n").encode("utf-8-sig"))
     launch = SimpleNamespace(gpu_problem=None, world_size=gpus, use_gpus=True, say=lambda *lines: notes.extend(lines))
-    return resolve(Arguments([photos], None, text and str(config), changes, tmp_path), launch).settings, "\n".join(notes)
+    return resolve(Arguments([photos], None, text and str(config), changes, tmp_path), launch).settings, "\n".join(
+        notes
+    )
 
 
 def test_the_long_recipe_translates_to_our_preset(tmp_path, photos):

@@ -1,0 +1,116 @@
+"""Training and the other commands, on data and mirrors in a bucket."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import fastload
+from fastload import FastloadError, convert
+from tests import buckets, commands
+from tests.commands import SMALL, final_state, metric_lines, settings
+from tests.pictures import picture
+
+SETTINGS = {"steps": 12, "model.width": 32, "log_every": 1, "checkpoint_every": 2, "data.order": "paged"}
+
+
+def train(data, out, changes=(), **options):
+    values = SETTINGS | dict(changes)
+    return fastload.train(data, config="tiny", batch_size=12, set=values, out=out, procs_per_node=1, **options)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    images = [(picture(seed, 64, 64), seed % 3) for seed in range(200)]
+    for number in (1, 2):
+        convert(images, out=folder, part=(number, 2), val_fraction=0.1, quiet=True)
+    return folder
+
+
+@pytest.fixture
+def url(bucket, data):
+    shutil.copytree(data, bucket.folder / "data")
+    return f"{bucket.url}/data"
+
+
+@pytest.fixture(scope="module")
+def local_run(data, tmp_path_factory):
+    return train(data, tmp_path_factory.mktemp("local"))
+
+
+def assert_same_weights(run, other):
+    torch.testing.assert_close(final_state(run), final_state(other), atol=0, rtol=0)
+
+
+def test_an_outage_saves_the_run_and_it_ends_as_the_local_one(bucket, url, local_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTLOAD_NETWORK_TIMEOUT", "0.5")
+    run, seldom = tmp_path / "run", {"checkpoint_every": 100}
+    bucket.proxy.fault = lambda _: "drop" if len(metric_lines(run)) > 3 else None
+    with pytest.raises(FastloadError, match=r"Cannot reach s3://.*the connection fails"):
+        train(url, run, seldom, cache_gb=0)
+    [saved] = run.glob("checkpoints/*")
+    assert 3 <= int(saved.stem[5:]) == metric_lines(run)[-1]["step"] < 12
+    bucket.proxy.fault = lambda _: None
+    assert_same_weights(train(url, run, seldom), local_run)
+    assert metric_lines(run)[-1]["knn_top1"] == metric_lines(local_run)[-1]["knn_top1"]
+
+
+def test_a_fresh_machine_resumes_from_the_mirror(bucket, data, local_run, tmp_path):
+    mirror = f"{bucket.url}/mirror"
+    train(data, tmp_path / "first", mirror=mirror, stop_after=7)
+    assert max(bucket.folder.glob("mirror/checkpoints/*")).name == "step-00000007.safetensors"
+    assert_same_weights(train(data, tmp_path / "second", mirror=mirror), local_run)
+    assert [line["step"] for line in metric_lines(tmp_path / "second")] == list(range(13))
+    older, newest = sorted(bucket.folder.glob("mirror/checkpoints/*"))
+    newest.write_bytes(newest.read_bytes()[:-100] + bytes(99) + b"x")
+    fastload.train(data, out=tmp_path / "third", mirror=mirror, procs_per_node=1)  # The settings come from the mirror.
+    assert (tmp_path / "third/checkpoints" / older.name).exists()
+    assert_same_weights(tmp_path / "third", local_run)
+    with pytest.raises(FastloadError, match="holds another run"):
+        train(data, shutil.copytree(local_run, tmp_path / "other"), mirror=mirror)
+
+
+def test_a_failing_mirror_loses_no_step_and_catches_up(bucket, data, local_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTLOAD_NETWORK_TIMEOUT", "0.5")
+    bucket.proxy.fault = lambda request: 503 if "checkpoints" in request.path else None
+    with pytest.raises(FastloadError, match=r"The copy to s3://.* failed"):
+        train(data, tmp_path / "run", mirror=bucket.url)
+    assert_same_weights(tmp_path / "run", local_run)
+    bucket.proxy.fault = lambda _: None
+    train(data, tmp_path / "run", mirror=bucket.url)
+    assert json.loads((bucket.folder / "mirror.json").read_text())["steps"] == [12]
+
+
+def test_two_nodes_on_a_slow_network_say_so_and_keep_their_secrets(bucket, url, tmp_path):
+    convert([(picture(seed), seed % 3) for seed in range(100)], out=tmp_path / "web")
+    with buckets.rclone_server("http", tmp_path / "web") as port, buckets.Proxy(port, delay_s=0.25) as proxy:
+        signed = f"http://me:pass-77@127.0.0.1:{proxy.port}/train.beton?Signature=sign-88"
+        requests = []
+        proxy.fault = lambda request: requests.append(request.path) or (503 if len(requests) % 9 == 0 else None)
+        arguments = ["train", signed, url, *SMALL, *settings(steps=10, trackers="[tensorboard]"), "--cache-gb", 0]
+        runs = [tmp_path / "node0", tmp_path / "node1"]
+        outputs = commands.on_nodes([*arguments, "--procs-per-node", 1, "--mirror", f"{bucket.url}/mirror"], runs)
+        proxy.fault = lambda _: 403
+        outputs.append(commands.fastload("inspect", signed, status=1))
+    assert set(requests) >= {"/train.beton?Signature=sign-88"}
+    assert any("The network is the bottleneck" in (run / "report.html").read_text() for run in runs)
+    files = [file for folder in [*runs, bucket.folder / "mirror"] for file in folder.rglob("*") if file.is_file()]
+    written = b"".join([repr(outputs).encode(), *(file.read_bytes() for file in files)])
+    assert f"127.0.0.1:{proxy.port}/train.beton".encode() in written
+    assert not [secret for secret in ("pass-77", "sign-88", buckets.KEY, buckets.SECRET) if secret.encode() in written]
+
+
+def test_inspect_bench_and_eval_agree_with_local_files(bucket, url, data, local_run):
+    remote, local = (commands.fastload("inspect", place, "--verify")[0] for place in (url, data))
+    assert remote.replace(url, str(data)) == local
+    assert json.loads(commands.fastload("bench", url, "--seconds", 0.2, "--json")[0])["images_per_s"] > 0
+    remote, local = (fastload.evaluate(local_run, place, linear=True, linear_steps=3) for place in (url, data))
+    assert remote | {"data": ""} == local | {"data": ""}
+
+
+def test_doctor_names_a_slow_network(bucket, url):
+    bucket.proxy.bytes_per_s = 500_000
+    found = json.loads(commands.fastload("doctor", url, *SMALL, "--procs-per-node", 1, "--json")[0])
+    assert found["conclusion"]["bottleneck"] == "network"
