@@ -41,7 +41,7 @@ def against_ffcv(images: Path, scratch: Path, rounds: int) -> dict[str, Any]:
     }
 
 
-def at_scale(scratch: Path, count: int) -> dict[str, float]:
+def at_scale(scratch: Path, count: int) -> dict[str, dict[str, float]]:
     """Tiny JPEGs under ImageNet's names, so that the cost per file is all that is left."""
     root = scratch / str(count)
     for number in range(count // 1300):
@@ -49,10 +49,15 @@ def at_scale(scratch: Path, count: int) -> dict[str, float]:
         Image.new("RGB", (8, 8)).save(first := f"{folder}/{folder.name}_0.JPEG")
         for image in range(1, 1300):
             os.link(first, f"{folder}/{folder.name}_{image}.JPEG")
+    return {
+        "whole": _time_and_memory(root, "--out", scratch / "big", "--overwrite"),
+        "part 1 of 16": _time_and_memory(root, "--out", scratch / "parts", "--overwrite", "--part", "1/16"),
+    }
+
+
+def _time_and_memory(*arguments: str | Path) -> dict[str, float]:
     started = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "fastload", "convert", root, "--out", scratch / "big", "--overwrite"]
-    )
+    process = subprocess.Popen([sys.executable, "-m", "fastload", "convert", *arguments])
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
     return {"seconds": time.perf_counter() - started, "peak_mb": usage.ru_maxrss / 1000}

@@ -72,9 +72,9 @@ def main(images: Path, file_mb: int = 2400, memory_mb: int = 1000, reads_per_s: 
     results = {}
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         photos = datasets.linked(datasets.jpegs_in(images, 250), Path(scratch, "photos"))
-        source = ImageSet(Beton(convert(photos, out=scratch, quiet=True)["train"]))
+        source = ImageSet(Beton(small := convert(photos, out=scratch, quiet=True)["train"]))
         count = file_mb * 10**6 * len(source) // source.stored_bytes
-        path = datasets.repeated(source.beton.path, Path(scratch, "big.beton"), count)
+        path = datasets.repeated(small, Path(scratch, "big.beton"), count)
         for nodes, throttle in ((2, reads_per_s), (2, None), (3, None)):
             for order in ("random", "paged"):
                 name = f"{order}, one of {nodes} nodes, {throttle or 'unlimited'} reads/s"

@@ -124,32 +124,44 @@ def ffcv(beton: Path, batch: int) -> Epoch:
     return lambda: sum(len(labels) for _, labels in loader)
 
 
-def albumentations(folder: Path, batch: int, sizes: tuple[int, int]) -> Epoch:
-    """As its guide to speed advises: crop first, bytes until the end, no OpenCV threads, and a fast decoder.
+def albumentations_chains(sizes: tuple[int, int] | None) -> list[Any]:
+    """One for each of DINOv2's crops, or without `sizes` one for a plain random crop.
 
-    OpenCV's cubic resize does not antialias, which is less work than fastload's.
+    They follow its guide to speed: crop first, bytes until the end, and no OpenCV threads. OpenCV's cubic resize does
+    not antialias, which is less work than fastload's.
     """
     os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Otherwise importing it asks the package index for news.
     import albumentations as A
     import cv2
-    import simplejpeg
-    from torch.utils.data import DataLoader
 
     cv2.setNumThreads(0)
     cv2.ocl.setUseOpenCL(False)
-    chains = [
-        A.Compose([
-            A.RandomResizedCrop((size, size), scale, interpolation=cv2.INTER_CUBIC),
-            A.HorizontalFlip(),
+
+    def chain(size: int, scale: tuple[float, float], *steps: Any) -> Any:
+        crop = A.RandomResizedCrop((size, size), scale, interpolation=cv2.INTER_CUBIC)
+        return A.Compose([crop, A.HorizontalFlip(), *steps, A.Normalize(MEAN, STD), A.ToTensorV2()])
+
+    if sizes is None:
+        return [chain(224, (0.08, 1))]
+    return [
+        chain(
+            size,
+            scale,
             A.ColorJitter(0.4, 0.4, 0.2, 0.1, p=0.8),
             A.ToGray(p=0.2),
             A.GaussianBlur((9, 9), (0.1, 2), p=blur),
             *([A.Solarize((0.5, 0.5), p=solarize)] if solarize else []),
-            A.Normalize(MEAN, STD),
-            A.ToTensorV2(),
-        ])
+        )
         for size, scale, blur, solarize in views(sizes)
-    ]  # fmt: skip
+    ]
+
+
+def albumentations(folder: Path, batch: int, sizes: tuple[int, int]) -> Epoch:
+    """It is given a fast decoder."""
+    import simplejpeg
+    from torch.utils.data import DataLoader
+
+    chains = albumentations_chains(sizes)
 
     class Crops(Files):
         def __getitem__(self, index: int) -> tuple[Any, int]:

@@ -13,7 +13,7 @@ from fastload.hardware.budget import usable_cores, usable_memory
 
 RESULTS = Path("results")
 _PACKAGES = ("torch", "torchvision", "numba", "pillow", "simplejpeg", "ffcv", "nvidia-dali-cuda130", "triton")
-_PACKAGES += ("timm", "albumentations", "turboloader", "spdl")
+_PACKAGES += ("timm", "albumentations", "turboloader", "spdl", "obstore", "litdata", "mosaicml-streaming")
 
 
 def summary(values: Sequence[float]) -> dict[str, float]:

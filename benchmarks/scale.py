@@ -14,6 +14,8 @@ from PIL import Image
 
 from benchmarks import datasets, reporting
 from fastload import convert
+from fastload.converters.appending import held_in
+from fastload.data import manifest
 
 _FIRST_BATCH = "import sys, fastload; next(iter(fastload.Loader(sys.argv[1], batch_size=50)))"
 _OPEN = """
@@ -27,6 +29,22 @@ for _ in zip(range(200), loader):
     pass
 grown = psutil.Process().memory_info().rss - memory
 print(json.dumps({"open_s": opened_s, "bytes_per_sample": grown / len(loader.beton)}))
+"""
+_OPEN_PARTS = """
+import json, resource, sys, time, psutil
+from fastload import Loader, Supervised
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+recipe, process = Supervised(size=8), psutil.Process()
+next(iter(Loader(sys.argv[2], recipe=recipe, batch_size=1)))
+memory, started = process.memory_info().rss, time.perf_counter()
+loader = Loader(sys.argv[1], recipe=recipe, batch_size=256, order=sys.argv[3], rank=0, world_size=8)
+found = {"open_s": time.perf_counter() - started, "most_mb": 0, "most_files": 0}
+for step, _ in zip(range(1000), loader):
+    found.setdefault("first_batch_s", time.perf_counter() - started)
+    found["most_mb"] = max(found["most_mb"], (process.memory_info().rss - memory) / 1e6)
+    found["most_files"] = max(found["most_files"], process.num_fds())
+found["images_per_s"] = 256_000 / (time.perf_counter() - started - found["first_batch_s"])
+print(json.dumps(found))
 """
 _EPOCHS = """
 import json, sys, psutil
@@ -91,7 +109,23 @@ def main(images: Path, largest: int = 13_000_000) -> None:
             many = datasets.repeated(dot, scratch / "many.beton", count)
             for order in ("random", "paged"):
                 report(f"{count:,} samples, {order}", _measure(_OPEN, many, dot, order))
+        folder = _many_parts(dot, scratch / "parts", 2000, 71_000)
+        for order in ("random", "paged"):
+            report(f"142,000,000 samples in 2,000 parts, {order}", _measure(_OPEN_PARTS, folder, dot, order))
     reporting.save("scale", results)
+
+
+def _many_parts(source: Path, folder: Path, count: int, samples: int) -> Path:
+    """Each part is a hard link to the same file, which spares the disk and changes nothing for the loader."""
+    folder.mkdir()
+    first = datasets.repeated(source, folder / "train.beton", samples)
+    listed = held_in(folder)
+    assert listed is not None
+    parts = [listed.parts[0].model_copy(update={"file": f"train-{number:05}.beton"}) for number in range(count)]
+    for part in parts:
+        (folder / part.file).hardlink_to(first)
+    (folder / manifest.FILE_NAME).write_bytes(listed.model_copy(update={"splits": {"train": tuple(parts)}}).encode())
+    return folder
 
 
 def _one_dot(folder: Path) -> Path:

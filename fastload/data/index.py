@@ -13,7 +13,7 @@ from fastload.beton.layout import Kind
 from fastload.beton.structure import wrong_lengths
 from fastload.data.facts import PAGE_SAMPLES, page_checksum
 from fastload.data.parts import Part
-from fastload.storage.remote_file import PARALLEL_REQUESTS, RemoteFile
+from fastload.storage.remote_file import PARALLEL_REQUESTS, RemoteFile, results_of
 
 # An index of up to the first size is kept whole as it is read. Of a larger one, only the second size is kept: such
 # data is read in the paged order, which never comes back to a page soon.
@@ -105,7 +105,7 @@ class PagedIndex:
             return [self._read_page(part, page, cancel) for part, page in wanted]
         threads = ThreadPoolExecutor(PARALLEL_REQUESTS, "fastload-index")
         try:
-            return list(threads.map(lambda pair: self._read_page(pair[0], pair[1], cancel), wanted))
+            return results_of([threads.submit(self._read_page, part, page, cancel) for part, page in wanted], cancel)
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
 

@@ -1,7 +1,7 @@
 """Bringing samples from object storage into memory, in as few and as large requests as their places allow."""
 
 import threading
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import pairwise
 
@@ -14,7 +14,7 @@ from fastload.loader.image_set import ImageSet
 from fastload.loader.located import Located
 from fastload.loader.native import loading, worker
 from fastload.loader.native.pool import FUNCTIONS, address_of
-from fastload.storage.remote_file import PARALLEL_REQUESTS, REQUEST_BYTES, RemoteFile
+from fastload.storage.remote_file import PARALLEL_REQUESTS, REQUEST_BYTES, RemoteFile, results_of
 
 _PADDING_BYTES = 64  # A gap of this size holds no other sample.
 
@@ -27,7 +27,7 @@ class Fetcher:
         loading.load([worker.first_damaged])
 
     def fetch(self, located: Located) -> None:
-        """Afterwards the samples point to checked bytes in memory, unless it was cancelled."""
+        """Afterwards the samples point to checked bytes in memory."""
         fields = len(located.samples)
         blobs, parts = np.concatenate(list(located.samples.values())), np.tile(located.parts, fields)
         rows = np.flatnonzero(self._is_remote[parts])
@@ -37,12 +37,7 @@ class Fetcher:
             self._threads.submit(self._fetch_range, wanted[first:stop], int(parts[first]), indices[first:stop], located)
             for first, stop in _ranges(wanted, parts, indices)
         ]
-        left = set(tasks)
-        while left:
-            if self._cancel.is_set():
-                return
-            finished, left = wait(left, 0.1, FIRST_EXCEPTION)
-            located.memory += [task.result() for task in finished]
+        located.memory += results_of(tasks, self._cancel)
         # The checksums have been checked, so the workers need not.
         wanted["file"], wanted["row"] = worker.FETCHED, 0
         blobs[rows] = wanted

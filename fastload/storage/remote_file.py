@@ -2,9 +2,9 @@
 
 import hashlib
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Self
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, Future, ThreadPoolExecutor, wait
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,19 @@ PARALLEL_REQUESTS = 32
 _ATTEMPTS = 3  # Bytes that fail their check may have been damaged on the way, so they are fetched this often.
 
 Bytes = NDArray[np.uint8]
+Result = TypeVar("Result")
+
+
+def results_of(requests: Sequence[Future[Result]], cancel: threading.Event | None) -> list[Result]:
+    """It raises as soon as one fails or `cancel` is set, without waiting for a server that has fallen silent."""
+    left = set(requests)
+    while left:
+        if cancel and cancel.is_set():
+            raise CancelledError
+        finished, left = wait(left, 0.1, FIRST_EXCEPTION)
+        for request in finished:
+            request.result()
+    return [request.result() for request in requests]
 
 
 class RemoteFile:

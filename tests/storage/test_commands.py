@@ -113,4 +113,4 @@ def test_inspect_bench_and_eval_agree_with_local_files(bucket, url, data, local_
 def test_doctor_names_a_slow_network(bucket, url):
     bucket.proxy.bytes_per_s = 500_000
     found = json.loads(commands.fastload("doctor", url, *SMALL, "--procs-per-node", 1, "--json")[0])
-    assert found["conclusion"]["bottleneck"] == "network"
+    assert found["bottleneck"] == "network"

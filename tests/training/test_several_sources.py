@@ -31,7 +31,8 @@ class Recording(fastload.Method):
 def steps_of(data, out, **options):
     method = Recording()
     fastload.train(data, method=method, out=out, batch_size=6, procs_per_node=1, set={"steps": 16}, **options)
-    return method.batches
+    # The two trial batches at the start are smaller, and belong to no step.
+    return [batch for batch in method.batches if len(batch) == 6]
 
 
 def images(first, stop):
@@ -74,13 +75,18 @@ def test_a_mixture_says_what_it_sees_and_resumes_on_other_ranks(tmp_path):
     exact = settings(steps=6, loss__koleo_weight=0, model__drop_path=0, loss__centering="centering")
     command = ["train", tmp_path / "a", tmp_path / "b", "--weights", "7,3", *SMALL, *exact]
     _, log = commands.fastload(*command, "--procs-per-node", 1, "--out", tmp_path / "whole")
-    assert "b: 6 images, 30.0% of each batch, each seen 3.00× an epoch and 3.60× in the run" in log
+    assert "b/train.beton: 6 images, 30.0% of each batch, each seen 3.00× an epoch and 3.60× in the run" in log
     assert "knn_top1" in metric_lines(tmp_path / "whole")[-1]
     commands.fastload(*command, "--procs-per-node", 2, "--out", tmp_path / "parts", "--stop-after", 3)
     fastload.train([tmp_path / "a", tmp_path / "b"], out=tmp_path / "parts", procs_per_node=1)
     torch.testing.assert_close(final_state(tmp_path / "parts"), final_state(tmp_path / "whole"), atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("weights", "message"), [("7", "2 data set"), ("7,x", "--weights"), ("7,0", "above 0|than 0")])
-def test_wrong_weights_are_refused(photos, weights, message):
-    assert re.search(message, commands.fastload("train", photos, photos, "--weights", weights, status=2)[1])
+@pytest.mark.parametrize(("weights", "message"), [([7], "2 data set"), ([7, 0], "above 0|than 0")])
+def test_wrong_weights_are_refused(photos, tmp_path, weights, message):
+    with pytest.raises(FastloadError, match=message):
+        steps_of([photos, photos], tmp_path, weights=weights)
+
+
+def test_weights_that_are_no_numbers_are_wrong_usage(photos):
+    assert "--weights takes a number" in commands.fastload("train", photos, photos, "--weights", "7,x", status=2)[1]
