@@ -6,8 +6,10 @@ another. Each turn is a fresh process with an empty cache, and its time includes
 
 import importlib.util
 import logging
+import math
 import multiprocessing
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -32,7 +34,8 @@ _PEERS = {
 class Contender(NamedTuple):
     set_up: Callable[[], streaming_peers.Open]
     url: str
-    most_s: float = float("inf")
+    files: Path  # This is the file or folder behind the URL.
+    most_s: float = math.inf
 
 
 def _first_epoch(contender: Contender, cache: Path, cache_bytes: int, core: int, pipe: Connection) -> None:
@@ -42,18 +45,27 @@ def _first_epoch(contender: Contender, cache: Path, cache_bytes: int, core: int,
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     open_loader = contender.set_up()
-    images, first_s, started = 0, None, time.perf_counter()
+    images, first_s, started, cpu_started = 0, None, time.perf_counter(), time.process_time()
     for _, labels in open_loader(contender.url, cache, cache_bytes):
         images, elapsed_s = images + len(labels), time.perf_counter() - started
         first_s = first_s or elapsed_s
         if elapsed_s > contender.most_s:
             break
-    pipe.send({"images_per_s": images / elapsed_s, "first_batch_s": first_s})
+    cpu_ms = 1000 * (time.process_time() - cpu_started) / images
+    pipe.send({"images_per_s": images / elapsed_s, "first_batch_s": first_s, "cpu_ms_per_image": cpu_ms})
+
+
+def _bring_into_memory(files: Path) -> None:
+    """The disk is not under test, so neither the local loader nor the server should wait for it."""
+    for path in files.iterdir() if files.is_dir() else [files]:
+        with path.open("rb") as file, Path(os.devnull).open("wb") as nowhere:
+            shutil.copyfileobj(file, nowhere, 1 << 20)
 
 
 def _turn(contender: Contender, cache_bytes: int, core: int) -> dict[str, float]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
+    _bring_into_memory(contender.files)
     with tempfile.TemporaryDirectory() as cache:
         process = context.Process(target=_first_epoch, args=(contender, Path(cache), cache_bytes, core, theirs))
         process.start()
@@ -96,6 +108,10 @@ def main(images: Path, count: int = 16_000, rounds: int = 3, latency_ms: float =
         for module, write, _ in peers.values():
             write(paths, bucket / module)
         os.sync()
+
+        def served(set_up: Callable[[], streaming_peers.Open], name: str, most_s: float = math.inf) -> Contender:
+            return Contender(set_up, f"s3://bucket/{name}", bucket / name, most_s)
+
         os.sched_setaffinity(0, {server_core})
         with (
             buckets.rclone_server("s3", bucket.parent, *buckets.WITHOUT_ETAGS) as port,
@@ -105,15 +121,15 @@ def main(images: Path, count: int = 16_000, rounds: int = 3, latency_ms: float =
             turn = partial(_turn, cache_bytes=data_bytes // 4, core=loader_core)
             for title, is_multicrop in (("ten crops", True), ("one crop", False)):
                 ours = partial(streaming_peers.fastload, is_multicrop, small)
-                contenders = {"fastload": Contender(ours, "s3://bucket/fastload"), "local": Contender(ours, str(local))}
+                contenders = {"fastload": served(ours, "fastload"), "local": Contender(ours, str(local), local)}
                 for name, (module, _, set_up) in peers.items():
-                    contenders[name] = Contender(partial(set_up, is_multicrop), f"s3://bucket/{module}", peer_seconds)
+                    contenders[name] = served(partial(set_up, is_multicrop), module, peer_seconds)
                 results[title] = _race(contenders, rounds, turn)
                 for name, row in results[title].items():
                     print(title, name, {key: reporting.spread(values) for key, values in row.items()}, flush=True)
             for nodes in (2, 4):
                 proxy.sizes.clear()
-                turn(Contender(partial(streaming_peers.fastload, False, small, nodes), "s3://bucket/fastload"))
+                turn(served(partial(streaming_peers.fastload, False, small, nodes), "fastload"))
                 fetched = {"times_its_share": sum(proxy.sizes) * nodes / data_bytes, "requests": len(proxy.sizes)}
                 results[f"one of {nodes} nodes"] = fetched
                 print(f"one of {nodes} nodes", fetched, flush=True)

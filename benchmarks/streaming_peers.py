@@ -41,7 +41,10 @@ def write_mosaic(paths: list[Path], folder: Path) -> None:
 def fastload(is_multicrop: bool, warm_up: Path, nodes: int = 1) -> Open:
     """A loop over the small file `warm_up` loads the kernels, as importing does for the peers."""
     from fastload import Loader, MultiCrop, Supervised
+    from fastload.loader.native import loading
+    from fastload.loader.native.jpeg import baseline
 
+    loading.load([baseline.decode])  # Otherwise a helper process might compile it during the epoch.
     recipe = MultiCrop() if is_multicrop else Supervised()
     options = {"recipe": recipe, "batch_size": BATCH, "num_workers": 1, "rank": 0, "world_size": nodes}
     next(iter(Loader(warm_up, **options)))
@@ -50,7 +53,9 @@ def fastload(is_multicrop: bool, warm_up: Path, nodes: int = 1) -> Open:
 
 def litdata(is_multicrop: bool) -> Open:
     from litdata import StreamingDataLoader, StreamingDataset
+    from litdata.streaming import downloader
 
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # LitData has no option for a server without TLS.
     crop = _cropping(is_multicrop)
 
     def open_loader(url: str, cache: Path, limit: int) -> Iterable[Any]:

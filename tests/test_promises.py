@@ -4,13 +4,14 @@ import gzip
 import inspect
 import json
 import shutil
+import tarfile
 
 import pytest
 import torch
 import typer.main
 
 import fastload
-from fastload import Beton, CenterCrop, Loader, MultiCrop, cli
+from fastload import Beton, CenterCrop, Loader, Mixture, MultiCrop, cli
 from fastload.beton.inspection import find_damage
 from fastload.loader.own_operations import Random
 from fastload.methods.dinov2.settings import Dinov2Settings
@@ -121,3 +122,34 @@ def test_checkpoint_version_2_resumes(beton, tmp_path, monkeypatch):
     fastload.train(beton, out=run)
     expected = json.loads((STORED / "run-2.json").read_text())["last_loss"]
     assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.fixture
+def with_parts(tmp_path, monkeypatch):
+    """It has two data sets: "grown" was converted in parts and appended to, and "shares" has only its parts' own lists.
+
+    "mirror" is that of a run on their mixture, which took in the appended images at its second step.
+    """
+    with tarfile.open(STORED / "parts-1.tar.xz") as archive:
+        archive.extractall(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return json.loads((STORED / "parts-1.json").read_text())
+
+
+def test_lists_of_parts_version_1(with_parts):
+    loader = Loader(["grown", "shares"], recipe=CenterCrop(size=8))
+    assert loader.classes == ["cat", "dog", "ant", "eel"]
+    labels = torch.cat([batch.labels for batch in loader]).tolist()
+    assert [loader.classes[label] for label in labels] == [loader.beton.source(index)[:3] for index in range(22)]
+
+
+@pytest.mark.parametrize("order", ["random", "paged"])
+def test_loader_state_version_2_continues_with_the_same_batches(with_parts, order):
+    loader = Loader(Mixture({"grown": 2, "shares": 1}), recipe=RECIPE, batch_size=4, order=order)
+    loader.load_state_dict(with_parts[order]["state"])
+    assert [batch.indices.tolist() for batch in loader] == with_parts[order]["next_indices"]
+
+
+def test_mirror_version_1_resumes_with_its_history_of_data(with_parts):
+    run = fastload.train(["grown", "shares"], out="run", mirror="mirror", procs_per_node=1)
+    assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(with_parts["last_loss"], rel=1e-3)
