@@ -46,13 +46,24 @@ def _first_epoch(contender: Contender, cache: Path, cache_bytes: int, core: int,
     logging.disable(logging.WARNING)
     open_loader = contender.set_up()
     images, first_s, started, cpu_started = 0, None, time.perf_counter(), time.process_time()
-    for _, labels in open_loader(contender.url, cache, cache_bytes):
+    loader = open_loader(contender.url, cache, cache_bytes)
+    for _, labels in loader:
         images, elapsed_s = images + len(labels), time.perf_counter() - started
         first_s = first_s or elapsed_s
         if elapsed_s > contender.most_s:
             break
     cpu_ms = 1000 * (time.process_time() - cpu_started) / images
-    pipe.send({"images_per_s": images / elapsed_s, "first_batch_s": first_s, "cpu_ms_per_image": cpu_ms})
+    # A turn that was stopped is projected to its epoch's end, so that starting weighs no more than it would have.
+    batches, done = len(loader), images / streaming_peers.BATCH
+    assert first_s is not None
+    epoch_s = first_s + (elapsed_s - first_s) * (batches - 1) / (done - 1)
+    pipe.send(
+        {
+            "images_per_s": batches * streaming_peers.BATCH / epoch_s,
+            "first_batch_s": first_s,
+            "cpu_ms_per_image": cpu_ms,
+        }
+    )
 
 
 def _bring_into_memory(files: Path) -> None:

@@ -5,7 +5,7 @@ pipeline in Python that benchmarks/loaders.py has found. Each imports its librar
 """
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,8 @@ os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # Otherwise LitData asks the 
 BATCH = 50
 _SHARD_BYTES = 64 << 20  # This is the size that both peers advise.
 
-# It takes a URL, the cache's folder and the cache's limit in bytes. Each batch is a pair that ends with the labels.
-Open = Callable[[str, Path, int], Iterable[Any]]
+# It takes a URL, the cache's folder and the cache's limit in bytes. It gives a loader of (crops, labels).
+Open = Callable[[str, Path, int], Any]
 
 
 def write_litdata(paths: list[Path], folder: Path) -> None:
@@ -58,7 +58,7 @@ def litdata(is_multicrop: bool) -> Open:
     downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # LitData has no option for a server without TLS.
     crop = _cropping(is_multicrop)
 
-    def open_loader(url: str, cache: Path, limit: int) -> Iterable[Any]:
+    def open_loader(url: str, cache: Path, limit: int) -> Any:
         samples = StreamingDataset(url, cache_dir=str(cache), max_cache_size=limit, shuffle=True, transform=crop)
         return StreamingDataLoader(samples, batch_size=BATCH, num_workers=0)
 
@@ -77,7 +77,7 @@ def mosaic(is_multicrop: bool) -> Open:
         def __getitem__(self, index: Any) -> Any:
             return crop(super().__getitem__(index))
 
-    def open_loader(url: str, cache: Path, limit: int) -> Iterable[Any]:
+    def open_loader(url: str, cache: Path, limit: int) -> Any:
         order = {"shuffle": True, "shuffle_algo": "py1s", "num_canonical_nodes": 1}
         return DataLoader(Crops(remote=url, local=str(cache), cache_limit=limit, batch_size=BATCH, **order), BATCH)
 

@@ -26,22 +26,34 @@ class Fetcher:
         self._threads = ThreadPoolExecutor(PARALLEL_REQUESTS, "fastload-fetch")
         loading.load([worker.first_damaged])
 
-    def fetch(self, located: Located) -> None:
-        """Afterwards the samples point to checked bytes in memory."""
-        fields = len(located.samples)
-        blobs, parts = np.concatenate(list(located.samples.values())), np.tile(located.parts, fields)
-        rows = np.flatnonzero(self._is_remote[parts])
+    def fetch(self, located: Located, following: Located | None = None) -> None:
+        """Afterwards the samples point to checked bytes in memory.
+
+        A run of the paged order mostly straddles two windows. So those of the `following` window's samples that adjoin
+        these come along, which halves the requests.
+        """
+        owners = [located, *filter(None, [following])]
+        columns = [(owner, samples) for owner in owners for samples in owner.samples.values()]
+        blobs = np.concatenate([samples for _, samples in columns])
+        parts = np.concatenate([owner.parts for owner, _ in columns])
+        indices = np.concatenate([owner.indices for owner, _ in columns])
+        rows = np.flatnonzero(self._is_remote[parts] & (blobs["file"] != worker.FETCHED))
         rows = rows[np.lexsort((blobs["pointer"][rows], parts[rows]))]
-        wanted, parts, indices = blobs[rows], parts[rows], np.tile(located.indices, fields)[rows]
+        wanted, parts, indices = blobs[rows], parts[rows], indices[rows]
+        is_due = rows < len(located) * len(located.samples)
+        ranges = [slice(*span) for span in _ranges(wanted, parts, indices) if is_due[slice(*span)].any()]
         tasks = [
-            self._threads.submit(self._fetch_range, wanted[first:stop], int(parts[first]), indices[first:stop], located)
-            for first, stop in _ranges(wanted, parts, indices)
+            self._threads.submit(self._fetch_range, wanted[span], int(parts[span.start]), indices[span], owners)
+            for span in ranges
         ]
-        located.memory += results_of(tasks, self._cancel)
-        # The checksums have been checked, so the workers need not.
-        wanted["file"], wanted["row"] = worker.FETCHED, 0
+        for span, content in zip(ranges, results_of(tasks, self._cancel), strict=True):
+            # The checksums have been checked, so the workers need not.
+            wanted["file"][span], wanted["row"][span] = worker.FETCHED, 0
+            for owner in owners[:1] if is_due[span].all() else owners:
+                owner.memory.append(content)
         blobs[rows] = wanted
-        for samples, fetched in zip(located.samples.values(), np.split(blobs, fields), strict=True):
+        ends = np.cumsum([len(samples) for _, samples in columns])
+        for (_, samples), fetched in zip(columns, np.split(blobs, ends[:-1]), strict=True):
             samples[:] = fetched
 
     def close(self) -> None:
@@ -49,11 +61,11 @@ class Fetcher:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _fetch_range(
-        self, blobs: NDArray[np.void], number: int, indices: NDArray[np.int64], owner: Located
+        self, blobs: NDArray[np.void], number: int, indices: NDArray[np.int64], owners: list[Located]
     ) -> NDArray[np.uint8]:
         """Changes the blobs' pointers from offsets in the object to addresses in the array that it returns.
 
-        The blobs point to rows that `owner` holds, so it is kept alive even if the loop has ended.
+        The blobs point to rows that the `owners` hold, so those are kept alive even if the loop has ended.
         """
         part = self._data.parts[number]
         file, start, stop = part.file(), int(blobs["pointer"][0]), int((blobs["pointer"] + blobs["length"]).max())

@@ -48,8 +48,8 @@ class Supply:
 class ReadAhead(Supply):
     """Hands a window's requests on once its bytes are in memory, and lets go of those when they are done.
 
-    Two windows are held at most: the one in use and the one being read. Local files are read into the page cache, and
-    objects into this process.
+    Two windows are held at most: the one in use and the one being read. Local files are read into the page cache.
+    Objects are read into this process, and whole runs at a time, which takes up to one more window.
     """
 
     def __init__(self, requests: Iterator[Request], images: ImageSet, expand: Expand, is_paged: bool) -> None:
@@ -100,10 +100,14 @@ class ReadAhead(Supply):
 
     def _read_windows(self) -> None:
         try:
-            for requests in self._windows():
-                self._read_window([self._expand(request) for request in requests])
-                if self._closed.is_set():
-                    break
+            windows = map(self._located, self._windows())
+            window, is_first = next(windows, None), True
+            while window and not self._closed.is_set():
+                # The first window is fetched alone, so that the loop starts soon.
+                looks_ahead = self._fetcher is not None and self._is_paged and not is_first
+                following = next(windows, None) if looks_ahead else None
+                self._read_window(*window, following[1] if following else None)
+                window, is_first = following or next(windows, None), False
             self._ready.put(None)
         except Exception as error:
             self._ready.put(error)
@@ -111,12 +115,19 @@ class ReadAhead(Supply):
             if self._fetcher:
                 self._fetcher.close()
 
-    def _read_window(self, window: list[Needed]) -> None:
-        located = self._images.locate(np.concatenate([needed.indices for needed in window]), self._closed)
+    def _located(self, requests: list[Request]) -> tuple[list[Needed], Located]:
+        window = [self._expand(request) for request in requests]
+        return window, self._images.locate(np.concatenate([needed.indices for needed in window]), self._closed)
+
+    def _read_window(self, window: list[Needed], located: Located, following: Located | None) -> None:
         runs = page_cache.runs_of(self._images.data, located) if self._is_paged else []
         self._room.acquire()
         self._evict()
-        self._bring(located, runs)
+        if self._fetcher:
+            self._fetcher.fetch(located, following)
+        started = time.perf_counter()
+        page_cache.read(runs, self._closed)
+        self.read_s += time.perf_counter() - started
         if self._closed.is_set():
             return
         self._to_evict.extend([*[None] * (len(window) - 1), runs])
@@ -124,13 +135,6 @@ class ReadAhead(Supply):
         for needed in window:
             self._ready.put(Ready(needed, located[start : start + len(needed.indices)]))
             start += len(needed.indices)
-
-    def _bring(self, located: Located, runs: list[page_cache.Run]) -> None:
-        if self._fetcher:
-            self._fetcher.fetch(located)
-        started = time.perf_counter()
-        page_cache.read(runs, self._closed)
-        self.read_s += time.perf_counter() - started
 
     def _windows(self) -> Iterator[list[Request]]:
         sample_bytes, group_bytes = self._images.stored_bytes / len(self._images), _FIRST_GROUP_BYTES
