@@ -53,7 +53,8 @@ class Loader:
         rank, world_size: by default from torch.distributed.
         image_field, label_field: for betons with several such fields.
         transform: called with each Batch in the consumer's thread; the loop yields what it returns.
-        shuffle_window_mb: for the paged order, what all ranks together shuffle at a time. Two windows are in memory.
+        shuffle_window_mb: for the paged order, what all ranks together shuffle at a time. Two windows are in memory,
+            or up to three from object storage.
         fields: further fields for `batch.fields`. Pictures and masks follow the image's geometry.
         split: of a folder, "train" (the default), "val" or "test".
         cache_dir, cache_gb: where fetched data is kept, and at most how much. By default it is in ~/.cache/fastload,
