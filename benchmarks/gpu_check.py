@@ -76,6 +76,7 @@ def _check_loader(results: Results, scratch: Path, device: str, recipe: MultiCro
     ]
     count, side = (50, None) if device == "cuda" else (4, 24)
     mixed = write_beton(scratch / "mixed.beton", [kinds[n % 4](picture(n, side, side)) for n in range(count)])
+    results.take("native bands", partial(checks.parity_of_native_bands, scratch / "bands", device, side or 224))
     for decoder in filter(is_installed, DECODERS[1:]):
         for check in checks.CHECKS:
             shorter = {} if device == "cuda" or check is checks.parity else {"epochs": 1}

@@ -6,11 +6,13 @@ That list is replaced in one step, so a kill at any point leaves the data set as
 from typing import Any
 
 from fastload.beton.file import open_file
+from fastload.beton.pixels import PixelFormat
 from fastload.beton.reader import Beton
 from fastload.beton.writer import all_fields
 from fastload.converters import novelty
 from fastload.converters.destination import Destination, facts_of_written
 from fastload.converters.output import Options, Output
+from fastload.converters.rasters.eight_bits import ALL_KINDS
 from fastload.converters.source import SPLITS, Source, examples
 from fastload.converters.split_writer import SplitWriter
 from fastload.data import manifest
@@ -18,7 +20,7 @@ from fastload.data.classes import join_classes, numbered
 from fastload.data.facts import listing_of
 from fastload.data.finding import listed_source, read_manifest
 from fastload.data.manifest import FieldType, Manifest
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, UsageError
 from fastload.storage import folders
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
@@ -33,6 +35,23 @@ class AppendedOutput(Output):
 
     def check_before_listing(self) -> None:
         pass
+
+    def _choose_pixels(self, source: Source, visible: bool) -> PixelFormat:
+        """The data set keeps its format. Only one without a range may be given one."""
+        held, wishes = self._held.pixels, self.options.pixel_wishes
+        if wishes.range and not (held.is_native or held.scaled):
+            held = PixelFormat(scaled={ALL_KINDS: wishes.range})
+        differences = {
+            "--pixels": wishes.pixels not in ("auto", "native" if held.is_native else "rgb8"),
+            "--range": wishes.range and {wishes.range} != {*held.ranges, *held.scaled.values()},
+            "--band-names": held.is_native and wishes.band_names not in ((), held.bands),
+        }
+        if flag := next((flag for flag, differs in differences.items() if differs), None):
+            raise UsageError(
+                f"{self.destination.place} holds {held}, and appending keeps its format and its range. {flag} asks for "
+                "another. Leave it out, or convert to another --out."
+            )
+        return held
 
     def narrow(self, source: Source) -> None:
         self._require_same_fields(source)
@@ -68,7 +87,9 @@ class AppendedOutput(Output):
             files[writer.split] = destination.publish(writer, name)
         if files:
             self.check_before_writing(writers)  # Object storage has no lock that keeps another conversion out.
-            self._result = self._held.model_copy(update={"classes": tuple(self._classes), "splits": splits})
+            self._result = self._held.model_copy(
+                update={"classes": tuple(self._classes), "splits": splits, "pixels": self.options.encoding.pixels}
+            )
             folders.store(self._result.encode(), destination.place / manifest.FILE_NAME)
         return files
 
@@ -83,7 +104,7 @@ class AppendedOutput(Output):
         theirs, ours = (
             [(field, own[field.name][:2] if field.name in own else None) for field in fields]
             for fields, own in (
-                (all_fields(source.further), source.masks),
+                (all_fields(source.further, self._held.pixels), source.masks),
                 ([f.field for f in self._held.fields], masks),
             )
         )
@@ -116,6 +137,7 @@ def held_in(place: Location) -> Manifest | None:
             )
     return Manifest(
         classes=tuple(first.classes),
+        pixels=first.pixels,
         fields=tuple(map(FieldType.of, first.structure.fields.values())),
         splits={split: (listing_of(beton, beton.path.name),) for split, beton in betons.items()},
     )

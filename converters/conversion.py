@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,14 +11,20 @@ from typing import Any
 from fastload.beton.layout import MAX_SIDE
 from fastload.converters import archives, forecast
 from fastload.converters.appending import AppendedOutput, held_in
-from fastload.converters.description import describe
+from fastload.converters.description import describe, describe_pixels
 from fastload.converters.destination import Destination
 from fastload.converters.further import OutgrownError, Schema, Wanted
-from fastload.converters.images import Encoding, pillow_settings
+from fastload.converters.images import Encoding
 from fastload.converters.indexed import open_dataset
 from fastload.converters.output import Options, Output
+from fastload.converters.pictures import library_settings
+from fastload.converters.rasters.band_files import parse_pattern
+from fastload.converters.rasters.scenes import Scenes
+from fastload.converters.rasters.survey import PixelWishes
+from fastload.converters.rasters.tiling import Tiler, Tiling
 from fastload.converters.recognition import Reading, open_source
 from fastload.converters.retrying import UnreadableError
+from fastload.converters.scratch import Scratch
 from fastload.converters.share import Share
 from fastload.converters.share_output import ShareOutput
 from fastload.converters.source import Source
@@ -47,6 +54,14 @@ def convert(
     append: bool = False,
     part: str | tuple[int, int] | None = None,
     cache: str | os.PathLike[str] | None = None,
+    pixels: str = "auto",
+    range: str | tuple[float, float] | None = None,
+    bands: str | None = None,
+    band_names: str | Sequence[str] | None = None,
+    tile: int | None = None,
+    mpp: float | None = None,
+    downsample: float | None = None,
+    min_foreground: float | None = None,
 ) -> dict[str, Any]:
     """Writes `out/train.beton` and one file per other split, and returns their paths by split.
 
@@ -74,7 +89,13 @@ def convert(
         None if max_side is None else require_integer("max_side", max_side, 1, MAX_SIDE),
         None if quality is None else require_integer("quality", quality, 1, 100),
         format,
+        renames_bands=bool(band_names) and bands is None,
     )
+    wishes = PixelWishes.of(pixels, range, band_names)
+    pattern, tiling = None if bands is None else parse_pattern(bands), Tiling.of(tile, mpp, downsample, min_foreground)
+    band_order = wishes.band_names
+    if pattern:  # There the names choose among the files.
+        wishes = PixelWishes("native" if pixels == "auto" else pixels, wishes.range)
     workers = max(round(usable_cores()), 1) if workers is None else require_integer("workers", workers, 1, 1024)
     path = location_of(source) if isinstance(source, str | os.PathLike) else None
     if isinstance(path, Url):
@@ -90,20 +111,28 @@ def convert(
         raise UsageError("A labels file goes with a path. A data set gives its own labels.")
     if path and fields is not None:
         raise UsageError("fields goes with a Python data set, whose samples have keys. A path gives images and labels.")
-    wanted = Wanted.of(fields)
-    output = _output(
-        destination, Options(encoding, val_fraction, bool(table), on_error, overwrite, workers, tell), append, share
-    )
+    if path is None and (pattern or tiling):
+        raise UsageError("bands and tile go with a path. A data set joins or cuts its own images.")
+    wanted, shaping = Wanted.of(fields), repr((bands, band_order, tiling))
+    options = Options(encoding, val_fraction, bool(table), on_error, overwrite, workers, tell, wishes, shaping)
+    output = _output(destination, options, append, share)
     output.check_before_listing()
     reading = Reading(table, labels_encoding, destination.folder, on_error == "skip-unreadable", quiet, share)
+    reading = reading._replace(band_pattern=pattern, band_names=band_order, cuts_tiles=tiling is not None)
     with ExitStack() as cleanup, _explaining_failures(destination):
 
         def write(schema: Schema) -> dict[str, Location]:
             if path:
-                return _write(open_source(path, reading, cleanup), path, output, quiet)
-            return _write(open_dataset(source, wanted, bool(table), schema, share), "the source", output, quiet)
+                opened = open_source(path, reading, cleanup)
+            else:
+                opened = open_dataset(source, wanted, bool(table), schema, share)
+            if not (any(opened.splits.values()) or opened.overlooked or opened.all_shards):
+                raise FastloadError("Found no image: the source is empty.")
+            output.take_files(opened)
+            _make_samples(opened, reading, tiling, workers, cleanup)
+            return _write(opened, path or "the source", output, quiet)
 
-        cleanup.enter_context(pillow_settings())
+        cleanup.enter_context(library_settings())
         files = _until_all_samples_fit(write, tell)
     destination.clean_up()
     for line in output.last_words():
@@ -121,15 +150,24 @@ def _output(destination: Destination, options: Options, append: bool, share: Sha
     return Output(destination, options)
 
 
+def _make_samples(source: Source, reading: Reading, tiling: Tiling | None, workers: int, cleanup: ExitStack) -> None:
+    """Where a sample is several files, or a part of one."""
+    scenes = Scenes(source)
+    if reading.band_pattern:
+        source.read = scenes.read_joined
+    if tiling:
+        tiler = Tiler(tiling, scenes, Scratch(reading.output, cleanup), reading.skips_unreadable)
+        tiler.cut(source, workers, not reading.quiet)
+
+
 def _write(source: Source, name: object, output: Output, quiet: bool) -> dict[str, Location]:
+    output.settle_pixels(source, not quiet)
     options, folder = output.options, output.destination.folder
-    if not (any(source.splits.values()) or source.overlooked or source.all_shards):
-        raise FastloadError("Found no image: the source is empty.")
     output.narrow(source)
     description = describe(source, name, options.keeps_labels, output.is_only_some)
     source.classes = source.classes if options.keeps_labels else []
     writers = output.writers(source)
-    for note in [*description, *source.notes]:
+    for note in [*description, *source.notes, *describe_pixels(options.encoding.pixels)]:
         options.tell(note)
     make_output_folder(folder)
     with exclusive_use(folder, "conversion", output.lock_name):
@@ -144,9 +182,19 @@ def _write(source: Source, name: object, output: Output, quiet: bool) -> dict[st
             writer.discard()
     for writer, size in zip(writers, sizes, strict=True):
         options.tell(_summary(writer, files.get(writer.split), size, output.destination.place / output.skipped_name))
-    for key, warning in source.key_warnings.items():
-        say(f"Warning: the key {key!r} {warning}.")
+    for warning in _warnings(source, writers):
+        say(f"Warning: {warning}.")
     return files
+
+
+def _warnings(source: Source, writers: list[SplitWriter]) -> Iterator[str]:
+    """Even a quiet conversion shows these."""
+    yield from (f"the key {key!r} {warning}" for key, warning in source.key_warnings.items())
+    for remark in dict.fromkeys(remark for writer in writers for remark in writer.remarks):
+        counts, names = zip(*(writer.remarks[remark] for writer in writers if remark in writer.remarks), strict=True)
+        yield f"{sum(counts):,} image(s), such as {names[0]}, {remark}"
+    reasons = Counter(reason for writer in writers for _, reason in writer.skipped if "pip install" in reason)
+    yield from (f"{count:,} file(s) were skipped. {reason}" for reason, count in reasons.items())
 
 
 @contextmanager

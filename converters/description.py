@@ -3,6 +3,7 @@
 import posixpath
 from collections import defaultdict
 
+from fastload.beton.pixels import PixelFormat
 from fastload.converters.source import Item, Source, examples
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
@@ -23,6 +24,14 @@ def describe(source: Source, name: object, wants_labels: bool, is_only_some: boo
         )
         lines.append(f"Left unused: {examples(unused, 8)}.{hint}")
     return lines + _on_labels(source, is_only_some)
+
+
+def describe_pixels(pixels: PixelFormat) -> list[str]:
+    if pixels.is_native:
+        return [f"Storing {pixels} without loss.", *pixels.table()[1:]]
+    ranges = (f"{kind} images from {low:g}:{high:g}" for kind, (low, high) in pixels.scaled.items())
+    advice = "--range chooses another range, and --pixels native keeps their values."
+    return [f"Scaling to 8-bit RGB: {', '.join(ranges)}. {advice}"] if pixels.scaled else []
 
 
 def kinds(files: list[Item]) -> list[str]:

@@ -62,7 +62,7 @@ class Folder:
         if item.key:
             raise BadImageError(item.key)
         if item.size > MAX_FILE_BYTES:
-            raise BadImageError(f"the file is above the limit of {MAX_FILE_BYTES >> 30} GiB")
+            raise BadImageError(f"the file is above the limit of {MAX_FILE_BYTES >> 30} GiB; cut it up with --tile")
         # Making a Path for each file would be slow.
         with open(f"{self.root}/{item.name}", "rb", buffering=0) as file:  # noqa: PTH123
             return file.readall()

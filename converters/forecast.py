@@ -39,7 +39,7 @@ def check_space(folder: Path, writers: list[SplitWriter], workers: int, tell: Ca
         )
     tell(f"{count:,} files to convert; the output will be about {format_bytes(needed)}.")
     large = [r for _, r in sample if r.info.mode == layout.JPEG and r.info.width * r.info.height > _LARGE_PIXELS]
-    if len(large) > len(sample) / 2 and first.encoding.max_side is None:
+    if len(large) > len(sample) / 2 and first.encoding.max_side is None and not first.encoding.pixels.is_native:
         small = prepare(large[0].stored, replace(first.encoding, max_side=_ADVISED_SIDE))
         tell(
             f"These are large photographs. With --max-side {_ADVISED_SIDE}, which is enough for 224 px crops, the "

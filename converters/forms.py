@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fastload.converters.images import open_image
+from fastload.converters.pictures import open_image
 from fastload.converters.source import HEAD_BYTES, has_image_signature, is_image_name
 
 PICTURE, MASK, INT, FLOAT, ARRAY, JSON, BYTES, UNSTORABLE = (

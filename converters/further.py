@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,10 +13,13 @@ from PIL import Image
 from fastload.beton import layout
 from fastload.beton.further import Mask, pack_mask
 from fastload.beton.layout import Field, Kind
+from fastload.beton.pixels import RGB
 from fastload.beton.writer import Blob
-from fastload.converters import forms, images
+from fastload.converters import forms, images, pictures
 from fastload.converters.forms import Form
 from fastload.converters.images import Encoding
+from fastload.converters.rasters import reading
+from fastload.converters.rasters.raster import SWAPS_SIDES, turned
 from fastload.converters.source import LABEL_KEYS, BadImageError
 from fastload.errors import UsageError, require_choice
 
@@ -29,8 +33,6 @@ _KINDS = {
     forms.JSON: Kind.JSON,
     forms.BYTES: Kind.BYTES,
 }
-_TURNS = Image.Transpose
-_SWAPS_SIDES = (_TURNS.TRANSPOSE, _TURNS.ROTATE_90, _TURNS.ROTATE_270, _TURNS.TRANSVERSE)
 
 
 class OutgrownError(Exception):
@@ -76,12 +78,11 @@ class Wanted:
 class Sample:
     """The further values of one sample. Image files among them are opened."""
 
-    def __init__(self, values: Mapping[str, Any], given_image: Any, image: bytes | Image.Image) -> None:
+    def __init__(self, values: Mapping[str, Any], given_image: Any, image: reading.Content) -> None:
         self.values, self._files = {}, {}
         for name, value in values.items():
             self.values[name], self._files[name] = forms.opened(value, given_image)
-        header = images.open_image(image) if isinstance(image, bytes) else image
-        self.size, self._turn = header.size, images.turn_of(header)
+        self.size, self._turn = _size_and_turn(image)
 
     def forms(self, wanted: Wanted) -> dict[str, Form]:
         return {
@@ -91,7 +92,7 @@ class Sample:
 
     def doubts(self, found: Mapping[str, Form], schema: "Schema", wanted: Wanted) -> dict[str, str]:
         """By key, what the user should hear about how this sample is stored."""
-        doubts, image_sizes = {}, (self.size, self.size[::-1] if self._turn in _SWAPS_SIDES else self.size)
+        doubts, image_sizes = {}, (self.size, self.size[::-1] if self._turn in SWAPS_SIDES else self.size)
         for name, form in schema.stored.items():
             if form.kind not in (forms.PICTURE, forms.MASK):
                 continue
@@ -130,19 +131,19 @@ class Sample:
 
     def _picture(self, name: str, encoding: Encoding, reduction: float) -> Blob:
         value = self.values[name]
-        image = value if isinstance(value, Image.Image) else images.from_array(self._as_map(value))
+        image = value if isinstance(value, Image.Image) else pictures.from_array(self._as_map(value))
         content = self._files[name] or image
-        if images.turn_of(image) is None and (turn := self._turn_for(image.size)) is not None:
+        if pictures.turn_of(image) is None and (turn := self._turn_for(image.size)) is not None:
             content = image.transpose(turn)
         max_side = max(round(max(image.size) * reduction), 1) if reduction < 1 else None
-        prepared = images.prepare(content, replace(encoding, max_side=max_side))
+        prepared = images.prepare(content, replace(encoding, max_side=max_side, pixels=RGB))
         return Blob(prepared.stored, prepared.info.width, prepared.info.height, prepared.info.mode)
 
     def _mask(self, value: Any, form: Form, reduction: float) -> Blob:
         is_image = isinstance(value, Image.Image)
         values = np.atleast_3d(np.asarray(value)) if is_image else self._as_map(value)
-        own_turn = images.turn_of(value) if is_image else None
-        values = _turned(values, self._turn_for(values.shape[1::-1]) if own_turn is None else own_turn)
+        own_turn = pictures.turn_of(value) if is_image else None
+        values = turned(values, self._turn_for(values.shape[1::-1]) if own_turn is None else own_turn)
         for axis in (0, 1) if reduction < 1 else ():
             side = max(round(values.shape[axis] * reduction), 1)
             values = values.take(((np.arange(side) + 0.5) * values.shape[axis] / side).astype(int), axis)
@@ -158,27 +159,27 @@ class Sample:
 
     def _size_to_compare(self, value: Any) -> tuple[int, int]:
         """An array may lie as the image is stored, or as it is shown."""
-        is_upright = (
-            self._turn in _SWAPS_SIDES and (array := forms.as_array(value)) is not None and array.ndim in (2, 3)
-        )
+        is_upright = self._turn in SWAPS_SIDES and (array := forms.as_array(value)) is not None and array.ndim in (2, 3)
         if is_upright and array is not None and not forms.as_map(array, hasattr(value, "detach"), self.size)[1]:
             return self.size[::-1]
         return self.size
 
     def _turn_for(self, size: tuple[int, ...]) -> Image.Transpose | None:
         """A field is turned upright with its image, unless its shape shows that it is upright already."""
-        is_upright = self._turn in _SWAPS_SIDES and not forms.in_proportion(size, self.size)
+        is_upright = self._turn in SWAPS_SIDES and not forms.in_proportion(size, self.size)
         return None if is_upright else self._turn
 
 
-def _turned(values: NDArray[Any], turn: Image.Transpose | None) -> NDArray[Any]:
-    if turn in _SWAPS_SIDES:
-        values = values.swapaxes(0, 1)
-    if turn in (_TURNS.FLIP_LEFT_RIGHT, _TURNS.ROTATE_180, _TURNS.ROTATE_270, _TURNS.TRANSVERSE):
-        values = values[:, ::-1]
-    if turn in (_TURNS.FLIP_TOP_BOTTOM, _TURNS.ROTATE_180, _TURNS.ROTATE_90, _TURNS.TRANSVERSE):
-        values = values[::-1]
-    return values
+def _size_and_turn(image: reading.Content) -> tuple[tuple[int, int], Image.Transpose | None]:
+    """As it is stored, and what brings it upright."""
+    if isinstance(image, np.ndarray):
+        return (image.shape[1], image.shape[0]), None
+    if isinstance(image, bytes | Image.Image):
+        with suppress(BadImageError):  # Pillow does not open every raster.
+            header = pictures.open_image(image) if isinstance(image, bytes) else image
+            return header.size, pictures.turn_of(header)
+    raster = reading.read_any(image)
+    return (raster.width, raster.height), None
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,35 @@
-"""One image, in any format, to bytes that FFCV, DALI and fastload all decode to what a viewer shows."""
+"""One image, in any format, to the bytes that are stored.
 
-import io
+Those of 8-bit RGB are decoded alike by FFCV, DALI and fastload, to what a viewer shows.
+"""
+
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image
 
-from fastload.beton import layout
+from fastload.beton import layout, packing
+from fastload.beton.pixels import RGB, PixelFormat
 from fastload.beton.writer import Blob, ImageInfo
-from fastload.converters import jpegs
+from fastload.converters import jpegs, pictures
+from fastload.converters.pictures import open_image, turn_of
+from fastload.converters.rasters import eight_bits, native, reading
+from fastload.converters.rasters.raster import require_within_limits
+from fastload.converters.rasters.reading import Content
+from fastload.converters.rasters.resampling import Resampled
 from fastload.converters.source import BadImageError
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000")
 _DEFAULT_QUALITY = 95
 # Images up to this size are stored raw, because so small a JPEG is mostly header and its artefacts hide the details.
 _RAW_UP_TO_PIXELS = 64 * 64
 _JPEG_MAX_SIDE = 65_500
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+_FIRST_PAGE_ONLY = "have further pages or frames, of which only the first was kept"
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,8 @@ class Encoding:
     quality: int | None = None
     # None means JPEG, except that tiny images are stored raw if they would have to be encoded.
     format: str | None = None
+    pixels: PixelFormat = RGB
+    renames_bands: bool = False  # If true, native images get the format's names by their bands' places.
 
     def fitted(self, width: int, height: int) -> tuple[int, int]:
         scale = min((self.max_side or layout.MAX_SIDE) / max(width, height), 1) if self.max_side else 1
@@ -52,6 +52,7 @@ class Prepared(NamedTuple):
     copied: bool
     label: int | None = None  # It is set if the label came with reading the image.
     further: Mapping[str, Blob | float] | None = None
+    remarks: tuple[str, ...] = ()  # These say what was lost or is doubtful. Each continues "N images ...".
 
     @property
     def length(self) -> int:
@@ -60,20 +61,8 @@ class Prepared(NamedTuple):
 
 
 @contextmanager
-def pillow_settings() -> Iterator[None]:
-    """Our own pixel limit replaces Pillow's lower one, and odd metadata is not worth a warning per file."""
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="PIL")
-            yield
-    finally:
-        Image.MAX_IMAGE_PIXELS = limit
-
-
-@contextmanager
 def reading_errors() -> Iterator[None]:
-    """Pillow's parsers raise many types of error on damaged input. All become a BadImageError."""
+    """The libraries' parsers raise many types of error on damaged input. All become a BadImageError."""
     try:
         yield
     except (BadImageError, MemoryError):
@@ -84,7 +73,7 @@ def reading_errors() -> Iterator[None]:
         raise BadImageError(str(error) or type(error).__name__) from error
 
 
-def prepare(content: bytes | Image.Image, encoding: Encoding) -> Prepared:
+def prepare(content: Content, encoding: Encoding) -> Prepared:
     """Decodes the image once, to prove it. Raises BadImageError."""
     try:
         with reading_errors():
@@ -95,32 +84,56 @@ def prepare(content: bytes | Image.Image, encoding: Encoding) -> Prepared:
         raise
 
 
-def _prepare(content: bytes | Image.Image, encoding: Encoding) -> Prepared:
+def _prepare(content: Content, encoding: Encoding) -> Prepared:
+    if encoding.pixels.is_native:
+        return _prepare_native(content, encoding)
     if isinstance(content, bytes) and (prepared := _prepare_plain_jpeg(content, encoding)):
         return prepared
-    image = open_image(content) if isinstance(content, bytes) else content
-    _check_size(*image.size, encoding)
+    if (raster := reading.read(content)) is not None:
+        _check_size(raster.width, raster.height, encoding)
+        image, remarks = eight_bits.as_picture(raster, encoding.pixels)
+        remarks += [_FIRST_PAGE_ONLY] if raster.pages_left_out else []
+    else:
+        image = _opened(content)
+        _check_size(*image.size, encoding)
+        remarks = [_FIRST_PAGE_ONLY] if pictures.has_further_frames(image) else []
     if isinstance(content, bytes) and image.format in ("JPEG", "MPO") and (whole := jpegs.whole(content)) != content:
-        return _prepare_plain_jpeg(whole, encoding) or _encode(_as_viewed(open_image(whole), encoding), encoding)
-    return _encode(_as_viewed(image, encoding), encoding)
+        if prepared := _prepare_plain_jpeg(whole, encoding):
+            return prepared
+        image = open_image(whole)
+    return _encode(pictures.as_viewed(image, encoding.fitted(*image.size)), encoding)._replace(remarks=tuple(remarks))
 
 
-def from_array(array: NDArray[Any]) -> Image.Image:
-    """From (height, width) or (height, width, bands). Floats run from 0 to 1."""
-    if array.ndim == 3 and array.shape[2] > 4:
-        raise BadImageError(f"it has {array.shape[2]} bands, and at most RGB and alpha can be kept")
-    full = 1 if array.dtype.kind in "bf" else 65_535 if array.dtype == np.uint16 else 255
-    if not 0 <= array.min() <= array.max() <= full:
-        raise BadImageError(
-            f"its {array.dtype} values lie outside 0 to {full}; convert the data set without normalising"
-        )
-    array = array if array.dtype == np.uint8 else np.rint(array * (255 / full)).astype(np.uint8)
-    return Image.fromarray(array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array)
+def _opened(content: Content) -> Image.Image:
+    if isinstance(content, np.ndarray):
+        return pictures.from_array(content)
+    assert isinstance(content, bytes | Image.Image)
+    return open_image(content) if isinstance(content, bytes) else content
+
+
+def _prepare_native(content: Content, encoding: Encoding) -> Prepared:
+    """8-bit RGB loses nothing in FFCV's own forms either, as raw pixels or as the very JPEG that it came in."""
+    pixels = encoding.pixels
+    if isinstance(content, bytes) and content.startswith(b"\xff\xd8"):
+        content = jpegs.whole(content) if open_image(content).format in ("JPEG", "MPO") else content
+        size = _plain_jpeg_size(content) if pixels.is_rgb8 else None
+        if size and size == encoding.fitted(*size) and (prepared := _prepare_plain_jpeg(content, encoding)):
+            return prepared
+    raster = reading.read_any(content)
+    native.require_all_pages(raster)
+    raster = native.with_bands(raster, pixels.bands, encoding.renames_bands)
+    width, height = encoding.fitted(raster.width, raster.height)
+    raster = Resampled(raster, width, height).rows(0, height)
+    remarks = tuple(native.require_storable(raster, pixels))
+    if pixels.is_rgb8:
+        mode, stored = layout.RAW, raster.values.tobytes()
+    else:
+        mode, stored = layout.PACKED, packing.pack(raster.values, raster.no_data, encoding.format != "raw")
+    return Prepared(stored, ImageInfo.of(stored, mode, width, height), copied=False, remarks=remarks)
 
 
 def _check_size(width: int, height: int, encoding: Encoding) -> None:
-    if width * height > layout.MAX_PIXELS:
-        raise BadImageError(f"{width}×{height} is above the limit of {layout.MAX_PIXELS // 10**6} megapixels")
+    require_within_limits(width, height)
     if max(encoding.fitted(width, height)) > _JPEG_MAX_SIDE:
         raise BadImageError(f"{width}×{height} has a side above the limit of {_JPEG_MAX_SIDE:,}; use --max-side")
 
@@ -162,6 +175,8 @@ def _prepare_plain_jpeg(content: bytes, encoding: Encoding) -> Prepared | None:
             if jpegs.first_warning(content):
                 return None
             return Prepared(content, ImageInfo.of(content, layout.JPEG, *size), copied=True)
+        if b"ICC_PROFILE" in content and pictures.to_srgb(open_image(content)):
+            return None
         shrink = _shrink(size, fitted)
         least_width, least_height = (math.ceil(side / shrink) for side in size)
         smallest = {"min_width": least_width, "min_height": least_height} if shrink > 1 else {}
@@ -177,72 +192,6 @@ def _prepare_plain_jpeg(content: bytes, encoding: Encoding) -> Prepared | None:
 def _shrink(size: tuple[int, int], fitted: tuple[int, int]) -> int:
     """The decoder's own reduction, leaving at least a factor of 2 to bicubic."""
     return next(n for n in (8, 4, 2, 1) if n == 1 or (size[0] >= 2 * n * fitted[0] and size[1] >= 2 * n * fitted[1]))
-
-
-def open_image(content: bytes) -> Image.Image:
-    if not content:
-        raise BadImageError("the file is empty")
-    Image.init()
-    try:
-        return Image.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in Image.OPEN])
-    except UnidentifiedImageError:
-        raise BadImageError(_why_unidentified(content)) from None
-
-
-def _why_unidentified(content: bytes) -> str:
-    if content.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
-        return "a TIFF that is damaged, or has more bands than RGB and alpha, or an unsupported sample type"
-    if content.startswith(b"\xff\xd8"):
-        return "a JPEG that is damaged or of an unsupported kind, such as 12-bit"
-    if content[1:4] == b"PNG":
-        return "a damaged PNG"
-    if content[4:8] == b"ftyp":
-        return "a HEIC image or a video; save it as JPEG first"
-    return "not an image in a known format"
-
-
-def turn_of(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Viewers also ignore metadata that they cannot parse.
-        return None
-
-
-def _as_viewed(image: Image.Image, encoding: Encoding) -> NDArray[np.uint8]:
-    _rescale_transparent_colour(image)
-    image.load()
-    turn = turn_of(image)  # This must follow loading, during which Pillow turns a TIFF itself and drops the tag.
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("RGB")
-    if (fitted := encoding.fitted(*image.size)) != image.size:
-        image = image.resize(fitted, Image.Resampling.BICUBIC, reducing_gap=3.0)
-    return np.asarray(image if turn is None else image.transpose(turn))
-
-
-def _rescale_transparent_colour(image: Image.Image) -> None:
-    """Pillow brings a PNG's pixels to 8 bits, but not the colour that it marks as transparent."""
-    colour, tiles = image.info.get("transparency"), getattr(image, "tile", None)
-    if image.format == "PNG" and colour is not None and tiles:
-        if factor := {"L;2": 85, "L;4": 17}.get(tiles[0][3]):
-            image.info["transparency"] = colour * factor if colour * factor < 256 else colour
-        elif tiles[0][3] == "RGB;16B":
-            image.info["transparency"] = tuple(channel >> 8 for channel in colour)
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """The type's full range maps to 0–255: 0–65,535 for integers and 0–1 for floats. Pillow would clip instead."""
-    values = np.nan_to_num(np.asarray(image, np.float32))
-    full = 1.0 if image.mode == "F" else 65_535.0
-    low, high = min(values.min(), 0.0), max(values.max(), full)
-    if low < 0 or high > full:  # Signed or unbounded data has no full range, so its own extremes are used.
-        high = max(values.max(), low + 1e-30)
-    grey = Image.fromarray(np.rint((values - low) * (255 / (high - low))).astype(np.uint8))
-    if isinstance(transparent := image.info.get("transparency"), int):
-        grey.putalpha(Image.fromarray(np.where(values == transparent, 0, 255).astype(np.uint8)))
-    return grey
 
 
 def _encode(pixels: NDArray[np.uint8], encoding: Encoding) -> Prepared:

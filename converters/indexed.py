@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from fastload.beton.pixels import MOST_BANDS
 from fastload.converters import forms, images
 from fastload.converters.further import OutgrownError, Sample, Schema, Wanted
+from fastload.converters.rasters.reading import Content
 from fastload.converters.share import Share
 from fastload.converters.source import LABEL_KEYS, BadImageError, Item, Labelled, Source, examples
 from fastload.errors import FastloadError, UsageError, suggestion
@@ -157,15 +159,22 @@ def _is_plain_image_folder(dataset: Any) -> bool:
     )
 
 
-def _as_image(image: Any) -> bytes | Image.Image:
+def _as_image(image: Any) -> Content:
     if isinstance(image, bytes | Image.Image):
         return image
     if isinstance(image, str | os.PathLike):
         return Path(image).read_bytes()
     is_tensor = hasattr(image, "detach")
     array = np.asarray(image.detach().cpu() if is_tensor else image)
-    if array.ndim == 3 and array.shape[0] <= 4 and (is_tensor or array.shape[2] > 4):
+    if array.ndim == 3 and _has_bands_first(array.shape[0], array.shape[2], is_tensor):
         array = array.transpose(1, 2, 0)
     if array.ndim not in (2, 3) or array.dtype.kind not in "buif" or not array.size:
         raise BadImageError(f"a {type(image).__name__} of shape {array.shape} is not an image")
-    return images.from_array(array)
+    return array
+
+
+def _has_bands_first(first: int, last: int, is_tensor: bool) -> bool:
+    """Up to four are a picture's channels. Of more, a tensor has them first, and an array on its shorter axis."""
+    if min(first, last) <= 4:
+        return first <= 4 and (is_tensor or last > 4)
+    return first <= MOST_BANDS if is_tensor else first < last

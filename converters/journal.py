@@ -4,14 +4,14 @@ Nothing is flushed to disk on the way: on resuming, every image is checked again
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
 from fastload.beton.writer import ImageInfo
 
-# An outcome is either the stored image and whether it was copied, or the reason why it was skipped.
-Outcome = tuple[ImageInfo, bool] | str
+# An outcome is either the stored image, whether it was copied and the remarks on it, or the reason why it was skipped.
+Outcome = tuple[ImageInfo, bool, Sequence[str]] | str
 
 
 class Journal:
@@ -34,7 +34,7 @@ class Journal:
             for line in file:
                 try:
                     entry = json.loads(line if line.endswith(b"\n") else b"")
-                    outcome = entry if isinstance(entry, str) else (ImageInfo(*entry[0]), entry[1])
+                    outcome = entry if isinstance(entry, str) else (ImageInfo(*entry[0]), entry[1], entry[2])
                 except (ValueError, TypeError, LookupError):
                     # The earlier run was interrupted in the middle of this line.
                     return

@@ -43,6 +43,9 @@ def keep_only_new(source: Source, parts: Sequence[Part], options: Options) -> tu
     if different and len(doubtful) > len(probed):
         different = _different(source, [items[name] for name in doubtful], doubtful, parts, options)
     held |= doubtful.keys() - different
+    if group_of := source.group_of:  # A further tile of a slide that is held might end up in another split.
+        groups = set(map(group_of, held)) - set(map(group_of, different))
+        held |= {name for name in items if group_of(name) in groups}
     source.splits = {name: [item for item in split if item.name not in held] for name, split in source.splits.items()}
     return len(held), len(different)
 
@@ -88,6 +91,8 @@ def _is_same(new: Prepared, beton: Beton, place: int) -> bool:
     ):
         return False  # Neither has lost anything, so their bytes would be equal.
     pixels = decode_image(np.frombuffer(new.stored, np.uint8), *new.info[:3])
+    if new.info.mode == layout.PACKED:  # Another version of the compressor may have packed the same values.
+        return np.array_equal(pixels, beton.value("image", place), equal_nan=True)
     return bool(np.abs(_thumbnail(pixels) - _thumbnail(beton.value("image", place))).max() <= _MOST_DIFFERENCE)
 
 

@@ -2,15 +2,18 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from fastload.beton.pixels import PixelFormat
 from fastload.converters import splits
 from fastload.converters.destination import Destination
 from fastload.converters.images import Encoding
+from fastload.converters.rasters import survey
+from fastload.converters.rasters.survey import PixelWishes
 from fastload.converters.source import SPLITS, Source, examples
 from fastload.converters.split_writer import SplitWriter
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, UsageError
 from fastload.storage.urls import Location
 
 
@@ -23,6 +26,8 @@ class Options:
     overwrite: bool
     workers: int
     tell: Callable[[str], None]
+    pixel_wishes: PixelWishes
+    shaping: str  # This says how files are joined or cut into samples, for comparing two conversions.
 
 
 class Output:
@@ -38,14 +43,32 @@ class Output:
         if not any(self.destination.folder.glob("*.beton.journal")):
             self.check_before_writing([])
 
+    def take_files(self, source: Source) -> None:
+        """Leaves the source only the files that are to be read."""
+
+    def settle_pixels(self, source: Source, visible: bool) -> None:
+        pixels, encoding = self._choose_pixels(source, visible), self.options.encoding
+        if pixels.is_native and (encoding.quality or encoding.format == "jpeg"):
+            raise UsageError(
+                "Native images are stored without loss, so --quality and --format jpeg do not apply. Leave them out, "
+                "or pass --pixels rgb8."
+            )
+        self.options = replace(self.options, encoding=replace(encoding, pixels=pixels))
+
+    def _choose_pixels(self, source: Source, visible: bool) -> PixelFormat:
+        return survey.choose(source, self.options.pixel_wishes, self.options.workers, visible)
+
     def narrow(self, source: Source) -> None:
-        """Leaves the source only the images that are to be written."""
+        """Leaves the source only the samples that are to be written."""
 
     def writers(self, source: Source, **further: Any) -> list[SplitWriter]:
         options = self.options
         source.splits = {name: splits.shuffled(items) for name, items in source.splits.items()}
         if options.val_fraction and not (self.is_only_some and "train" not in source.splits and source.all_shards):
-            splits.hold_out(source.splits, options.val_fraction, self.is_only_some)
+            if source.group_of:
+                splits.hold_out_groups(source.splits, options.val_fraction, self.is_only_some, source.group_of)
+            else:
+                splits.hold_out(source.splits, options.val_fraction, self.is_only_some)
         settings = source, options.encoding, not options.keeps_labels, options.on_error
         return [
             SplitWriter(self.destination.folder / f"{name}{self.name_suffix}.beton", items, *settings, **further)

@@ -2,6 +2,7 @@
 
 import itertools
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from fastload.converters import archives, idx, imagenet, parquet, shipped, tree,
 from fastload.converters.description import kinds
 from fastload.converters.folders import MOST_LOOSE_FILES, Folder
 from fastload.converters.labelling import apply_labels
+from fastload.converters.rasters import band_files
 from fastload.converters.retrying import retrying
 from fastload.converters.scratch import Scratch
 from fastload.converters.share import Share
@@ -23,11 +25,12 @@ from fastload.converters.source import (
     examples,
     has_image_signature,
     in_split_order,
+    is_image_name,
     split_among,
 )
 from fastload.converters.splits import number_classes
 from fastload.converters.tables import Table
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, UsageError
 from fastload.terminal import progress, say
 
 
@@ -40,6 +43,9 @@ class Reading(NamedTuple):
     skips_unreadable: bool
     quiet: bool
     share: Share | None = None  # The listing may leave out what is not this share's.
+    band_pattern: re.Pattern[str] | None = None
+    band_names: tuple[str, ...] = ()
+    cuts_tiles: bool = False
 
     def tell(self, text: str) -> None:
         if not self.quiet:
@@ -64,6 +70,8 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Source:
             if (count := next(counter)) % 256 == 0:
                 show(0, f"Listing {path}: {count:,} files so far")
 
+        # The files of one sample would fall to different shares.
+        reading = reading._replace(share=None) if reading.band_pattern else reading
         listed = _list(path, root, reading, cleanup, count_one)
         if (listed.source.overlooked or listed.source.all_shards) and _has_table(listed.source, root, reading):
             # Among only some of the images, a row might be matched to the wrong one.
@@ -79,6 +87,7 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Source:
             f"Found no image in {path}{found or ': it has none'}. Name a folder or an archive of images."
         )
 
+    listed = _with_joined_bands(_without_slides_folders(listed), reading)
     tables = shipped.find_tables(source, reading.labels_encoding) if reading.labels is True else []
     if listed.tree:
         _arrange(listed, reading.labels, has_tables=bool(tables))
@@ -91,6 +100,28 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Source:
         source.splits = {name: [item._replace(label=None) for item in items] for name, items in source.splits.items()}
         source.classes = []
     return source
+
+
+def _without_slides_folders(listed: Listed) -> Listed:
+    """A MIRAX slide keeps its pixels in a folder of its own name, which is no class and holds no samples."""
+    owned = {item.name[:-5] for item in listed.tree or () if item.name.lower().endswith(".mrxs")}
+    if not owned:
+        return listed
+    files = [item for item in listed.tree or () if posixpath.dirname(item.name) not in owned]
+    return listed._replace(tree=files, folders=tuple(name for name in listed.folders if name not in owned))
+
+
+def _with_joined_bands(listed: Listed, reading: Reading) -> Listed:
+    if reading.band_pattern is None:
+        return listed
+    if not listed.tree:
+        raise UsageError(f"--bands joins the files of a folder or an archive, and this is {listed.source.layout}.")
+    samples, unused, note = band_files.join(listed.tree, reading.band_pattern, reading.band_names)
+    listed.source.others += unused
+    listed.source.notes.append(note)
+    # Folders that are samples or bands are no classes.
+    above = {item.name[:end] for item in samples for end, letter in enumerate(item.name) if letter == "/"}
+    return listed._replace(tree=samples, folders=tuple(name for name in listed.folders if name in above))
 
 
 def _has_table(source: Source, root: Path, reading: Reading) -> bool:
@@ -138,7 +169,10 @@ def _list(path: Path, root: Path, reading: Reading, cleanup: ExitStack, count_on
         listed.source.all_shards = sorted(names) if own else []
     elif folder:
         source = Source({}, folder.read, stamp=folder.stamp, layout="a folder", overlooked=folder.overlooked)
-        listed = Listed(source, files, tuple(folder.folders))
+        source.folder, listed = root, Listed(source, files, tuple(folder.folders))
+    elif reading.cuts_tiles or is_image_name(path.name):
+        source = Source({}, lambda _: path.read_bytes(), stamp=str(path.stat().st_mtime_ns), layout="one image")
+        source.folder, listed, others = root, Listed(source, others), []
     else:
         listed = Listed(Source({}, reader.read))
 

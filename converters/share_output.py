@@ -2,6 +2,7 @@
 
 import hashlib
 
+from fastload.beton.pixels import PixelFormat
 from fastload.beton.writer import all_fields
 from fastload.converters.destination import Destination, facts_of_written
 from fastload.converters.output import Options, Output
@@ -10,7 +11,7 @@ from fastload.converters.source import SPLITS, Source
 from fastload.converters.split_writer import SplitWriter
 from fastload.data import manifest
 from fastload.data.manifest import FieldType, Manifest
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, UsageError
 from fastload.storage import folders
 from fastload.storage.urls import Location
 from fastload.terminal import warn
@@ -31,7 +32,7 @@ class ShareOutput(Output):
     def check_before_listing(self) -> None:
         self.check_before_writing([])
 
-    def narrow(self, source: Source) -> None:
+    def take_files(self, source: Source) -> None:
         self._source, self._seen = source, 0
         if not source.all_shards:
             self._seen = source.overlooked + sum(map(len, source.splits.values()))
@@ -39,6 +40,16 @@ class ShareOutput(Output):
                 split: [item for item in items if self._share.takes(item.name)]
                 for split, items in source.splits.items()
             }
+
+    def _choose_pixels(self, source: Source, visible: bool) -> PixelFormat:
+        pixels = super()._choose_pixels(source, visible)
+        if pixels.scaled and not self.options.pixel_wishes.range:
+            low, high = next(iter(pixels.scaled.values()))
+            raise UsageError(
+                "These images are deeper than 8 bits, and each part would measure another range for them. Give all "
+                f"parts one, such as this part's --range {low:g}:{high:g}, or pass --pixels native."
+            )
+        return pixels
 
     def check_before_writing(self, writers: list[SplitWriter]) -> None:
         place, (number, total) = self.destination.place, self._share
@@ -58,10 +69,11 @@ class ShareOutput(Output):
     def publish(self, writers: list[SplitWriter]) -> dict[str, Location]:
         destination, place = self.destination, self.destination.place
         self.require_mostly_usable(writers, destination.list_skipped(writers, self.skipped_name), _HARMLESS_SKIPS)
-        writers = [writer for writer in writers if writer.kept]
+        writers, pixels = [writer for writer in writers if writer.kept], self.options.encoding.pixels
         own = Manifest(
             classes=tuple(self._source.classes),
-            fields=tuple(map(FieldType.of, all_fields(self._source.further))),
+            fields=tuple(map(FieldType.of, all_fields(self._source.further, pixels))),
+            pixels=pixels,
             splits={writer.split: (facts_of_written(writer, writer.path.name),) for writer in writers},
             conversion=self._digest(),
             seen=self._seen,
@@ -92,4 +104,7 @@ class ShareOutput(Output):
     def _digest(self) -> str:
         options, source = self.options, self._source
         alike = options.encoding.max_side, options.encoding.quality, options.encoding.format, options.val_fraction
-        return hashlib.sha256(repr((*alike, options.keeps_labels, source.all_shards)).encode()).hexdigest()[:16]
+        samples = options.pixel_wishes, options.shaping
+        return hashlib.sha256(repr((*alike, options.keeps_labels, source.all_shards, *samples)).encode()).hexdigest()[
+            :16
+        ]

@@ -3,15 +3,18 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-from PIL import Image
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastload.beton.further import Mask
 from fastload.beton.layout import Field
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, missing_extra
+
+if TYPE_CHECKING:
+    from fastload.converters.rasters.reading import Content
 
 # Tables and records keep their labels under these names.
 LABEL_KEYS = ("label", "labels", "fine_label", "cls", "class", "target")
@@ -24,13 +27,24 @@ _COMPANIONS = {
     *(".py", ".sh", ".ipynb", ".log", ".mat", ".npy", ".beton", ".partial", ".journal", ".zip", ".tar", ".gz"),
     *(".mp4", ".mov", ".avi", ".mkv", ".aae", ".tgz", ".parquet", ".pt", ".pth", ".pkl", ".npz", ".h5", ".db"),
 }
-_IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jfif|png|webp|tiff?|bmp|gif|avif|p[pgb]m|jp2)$", re.IGNORECASE)
+_IMAGE_SUFFIX = re.compile(
+    r"\.(jpe?g|jfif|png|webp|tiff?|bmp|gif|avif|p[pgb]m|jp2|jxl|hei[cf]|dcm|svs|ndpi)$", re.IGNORECASE
+)
 HEAD_BYTES = 32
 MAX_FILE_BYTES = 4 << 30
 
 
 class BadImageError(Exception):
     """The message is the reason, for the list of skipped files."""
+
+
+@contextmanager
+def needing_extra(what: str, extra: str) -> Iterator[None]:
+    """Around an import. Without the library only such images are skipped, and the others are still converted."""
+    try:
+        yield
+    except ImportError:
+        raise BadImageError(str(missing_extra(what, extra))) from None
 
 
 class Item(NamedTuple):
@@ -43,7 +57,7 @@ class Item(NamedTuple):
 class Labelled(NamedTuple):
     """From a source that learns an item's label only by reading it."""
 
-    content: bytes | Image.Image
+    content: "Content"
     label: int
     # From the images' Encoding, this gives the sample's further fields as the writer takes them.
     encode_further: Callable[[Any], dict[str, Any]] | None = None
@@ -53,7 +67,7 @@ class Labelled(NamedTuple):
 class Source:
     splits: dict[str, list[Item]]
     # Several threads call this at once. It may raise BadImageError.
-    read: Callable[[Item], bytes | Image.Image | Labelled]
+    read: Callable[[Item], "Content | Labelled"]
     classes: list[str] = field(default_factory=list)  # A name's index is its class number.
     notes: list[str] = field(default_factory=list)  # These tell the user how the source was understood.
     stamp: str = ""  # It changes when the content does. A conversion resumes only if it is unchanged.
@@ -69,6 +83,8 @@ class Source:
     overlooked: int = 0  # The listing has passed over this many images of other shares.
     # By key, these say what is lost or doubtful. Reading may add to them, and even a quiet conversion shows them.
     key_warnings: dict[str, str] = field(default_factory=dict)
+    folder: Path | None = None  # It is set if the items are files of their own, which lie under it by their names.
+    group_of: Callable[[str], str] | None = None  # By an item's name. A group never lies in two splits.
 
 
 def split_named(name: str) -> str | None:

@@ -40,6 +40,7 @@ class SplitWriter:
     copied: int = 0
     resumed: int = 0
     skipped: list[tuple[str, str]] = field(default_factory=list)  # Each pair is a name and a reason.
+    remarks: dict[str, tuple[int, str]] = field(default_factory=dict)  # Each has its count and its first image.
 
     def __post_init__(self) -> None:
         self.classes = self.classes or self.source.classes
@@ -51,8 +52,8 @@ class SplitWriter:
         self._numbers = {name: number for number, name in enumerate(self.source.classes)}
 
     def write(self, workers: int, visible: bool) -> None:
-        source = self.source
-        with BetonWriter(self.path, len(self.items), self.classes, source.further, source.masks) as writer:
+        fields = self.source.further, self.source.masks, self.encoding.pixels
+        with BetonWriter(self.path, len(self.items), self.classes, *fields) as writer:
             # An item that the earlier run skipped is tried again if this run may not skip it.
             for item, outcome in zip(self.items, self.journal.replay(), strict=False):
                 if isinstance(outcome, str):
@@ -94,7 +95,7 @@ class SplitWriter:
                     writer.add(result.stored, result.info, label, item.name, result.further)
                 elif self.on_error == "fail":
                     raise FastloadError(f"{item.name}: {result}. Mend or remove it, or pass --on-error skip.")
-                outcome: Outcome = result if isinstance(result, str) else (result.info, result.copied)
+                outcome: Outcome = result if isinstance(result, str) else (result.info, result.copied, result.remarks)
                 self.journal.append(outcome)
                 self._count(item, outcome)
                 if self.may_give_up and done >= _HOPELESS_AFTER and self.kept < 0.1 * done:
@@ -118,3 +119,6 @@ class SplitWriter:
         else:
             self.kept += 1
             self.copied += outcome[1]
+            for remark in outcome[2]:
+                count, example = self.remarks.get(remark, (0, item.name))
+                self.remarks[remark] = count + 1, example

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,14 +22,31 @@ def number_classes(source: Source, names: list[str]) -> None:
         items[:] = [item._replace(label=None if item.label in (None, "-1") else int(item.label or 0)) for item in items]
 
 
+def name_hash(name: str) -> int:
+    return int.from_bytes(hashlib.blake2b(name.encode(errors="surrogateescape"), digest_size=8).digest())
+
+
 def shuffled(items: list[Item]) -> list[Item]:
     """By a hash of the name: the same on every machine, whatever order its file system lists files in."""
-    hashes = (hashlib.blake2b(item.name.encode(errors="surrogateescape"), digest_size=8).digest() for item in items)
-    keys = np.fromiter(map(int.from_bytes, hashes), np.uint64, len(items))
+    keys = np.fromiter((name_hash(item.name) for item in items), np.uint64, len(items))
     return [items[index] for index in np.argsort(keys, kind="stable")]
 
 
-def hold_out(splits: dict[str, list[Item]], fraction: float, may_be_few: bool = False) -> None:
+def hold_out_groups(
+    splits: dict[str, list[Item]], fraction: float, may_be_few: bool, group_of: Callable[[str], str]
+) -> None:
+    """Like `hold_out`, but the share is of whole slides or scenes."""
+    groups = {
+        name: shuffled(list({(group := group_of(item.name)): Item(group, item.label, 0) for item in items}.values()))
+        for name, items in splits.items()
+    }
+    hold_out(groups, fraction, may_be_few, "slides or scenes")
+    held, items = {group.name for group in groups["val"]}, splits["train"]
+    splits["train"] = [item for item in items if group_of(item.name) not in held]
+    splits["val"] = [item for item in items if group_of(item.name) in held]
+
+
+def hold_out(splits: dict[str, list[Item]], fraction: float, may_be_few: bool = False, noun: str = "images") -> None:
     """Moves that share of every class from a shuffled train split to val.
 
     With `may_be_few`, these are only some of a data set's images, and a split may get none of them.
@@ -44,7 +62,7 @@ def hold_out(splits: dict[str, list[Item]], fraction: float, may_be_few: bool = 
     }
     if not may_be_few and not 0 < len(held) < len(items):
         raise UsageError(
-            f"--val-fraction {fraction} of {len(items)} images leaves a split empty. Choose another share."
+            f"--val-fraction {fraction} of {len(items)} {noun} leaves a split empty. Choose another share."
         )
     splits["train"] = [item for index, item in enumerate(items) if index not in held]
     splits["val"] = [items[index] for index in sorted(held)]

@@ -58,6 +58,7 @@ def train(
     cache: AnyPath | None = None,
     cache_gb: float | None = None,
     mirror: AnyPath | None = None,
+    augment: Literal["satellite", "microscopy", "xray", "pathology"] | None = None,
 ) -> Path:
     """Trains or resumes as `fastload train` does, and returns the run's folder.
 
@@ -78,6 +79,7 @@ def train(
         "adapt": adapt,
         "sync_every": sync_every,
         "data.weights": weights,
+        "crops.augment": augment,
     }
     names = {"init": _text(init), "teacher": _text(teacher), "student": _text(student), "compute.sharding": sharding}
     changes = config_files.with_flags(config_files.nested((set or {}).items()), flags | names)
@@ -160,8 +162,9 @@ def load_model(
 def _load_whole_module(run: Path, method: Method, student: bool) -> nn.Module:
     checkpoint = models.find_checkpoint(run)
     settings = method.Settings(**checkpoint.metadata["settings"])
+    method = method.bound(settings, checkpoint.step, checkpoint.metadata.get("classes", ()))
     with building.keeping_random_state():
-        module = building.build_model(method.bound(settings, checkpoint.step, checkpoint.metadata.get("classes", ())))
+        module = building.build_model(method.bound_to_pixels(backbones.pixels_in(checkpoint.metadata, run)))
     backbones.load_into(module, checkpoint, "teacher" if method.keeps_average and not student else "student")
     return module.eval()
 

@@ -22,6 +22,7 @@ _KERNEL_SOURCES = (
     "jit.py",
     "randomness.py",
     "beton/layout.py",
+    "beton/packing.py",
     "methods/dinov2/masking.py",
     "loader/plan.py",
     "loader/operations/cropping.py",

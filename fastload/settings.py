@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fastload.errors import UsageError, suggestion
 
@@ -19,6 +19,8 @@ PositiveRange = Annotated[
     tuple[Annotated[float, Field(gt=0)], Annotated[float, Field(gt=0)]], AfterValidator(_ascending)
 ]
 ShareRange = Annotated[tuple[Share, Share], AfterValidator(_ascending)]
+# Bands without names are numbered, and YAML reads such a name as a number.
+Names = tuple[Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)], ...]
 
 
 class SettingsError(UsageError):

@@ -53,6 +53,16 @@ def write(path):
     ffcv.DatasetWriter(path, kinds, num_workers=2).from_indexed_dataset([sample(n) for n in range(24)], chunksize=4)
 
 
+def read_bytes(out, path):
+    torch.save(
+        [
+            [field.copy() if hasattr(field, "copy") else field.clone() for field in batch]
+            for batch in ffcv.Loader(path, 1, 1)
+        ],
+        out,
+    )
+
+
 def _orders_on_a_rank(out, path):
     results = {}
     for order, os_cache, drop_last in (("random", True, False), ("paged", False, True)):

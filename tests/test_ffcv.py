@@ -3,10 +3,12 @@
 import importlib.util
 import json
 import os
+import struct
 import sys
 import zlib
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,7 @@ import torch
 from fastload import Beton, Loader, RankAwareSampler, Supervised, convert
 from tests.commands import SMALL, fastload, finished, metric_lines, settings, started
 from tests.pictures import mean_error, picture, write_beton
+from tests.rasters import scene
 
 pytestmark = pytest.mark.skipif(not (os.environ.get("CI") or importlib.util.find_spec("ffcv")), reason="needs FFCV")
 
@@ -108,3 +111,22 @@ def test_a_stock_ffcv_loader_takes_our_orders_on_two_ranks(tmp_path):
         loader = Loader(path, recipe=Supervised(size=4), order="paged", **options)
         assert theirs["random"] == [list(sampler) for _ in range(2)]
         assert theirs["paged"] == [torch.cat([labels for _, labels in loader]).tolist() for _ in range(2)]
+
+
+def test_ffcv_reads_the_bytes_of_native_images(tmp_path):
+    """They are unpacked here as docs/formats.md says."""
+    samples = [(scene(number, 20 + number, 30, 5), number) for number in range(4)]
+    with_ffcv("read_bytes", tmp_path / "read.pt", convert(samples, out=tmp_path, quiet=True)["train"])
+    batches = torch.load(tmp_path / "read.pt", weights_only=False)
+    assert len(batches) == 4
+    for stored, label, sides in batches:
+        expected, stored = samples[int(label)][0], np.asarray(stored).tobytes()
+        height, width, bands, element, is_compressed, length = struct.unpack_from("<HHBB?xI", stored)
+        assert (int(sides) & 0xFFFFFFFF, element, is_compressed) == (width + 65_536 * height, 2, 1)
+        frame = stored[20 : 20 + length]
+        low, high = (
+            np.frombuffer(imagecodecs.zstd_decode(frame), np.uint8).reshape(bands, 2, height, width).swapaxes(0, 1)
+        )
+        folded = low + 256 * high.astype(int)
+        values = np.where(folded % 2, -(folded + 1) // 2, folded // 2).cumsum(1) % 65_536
+        assert np.array_equal(values.transpose(1, 2, 0), expected)

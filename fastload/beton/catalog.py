@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 
 from fastload.beton.file import File
 from fastload.beton.further import Mask
+from fastload.beton.pixels import PixelFormat
 
-VERSION = 2  # A file of only images and class labels is still written as version 1, which has all that it needs.
+VERSION = 3  # A file is written as the first version that has all that it needs.
 # This ends the footer. It also starts the image field's arguments, so that a lost footer is noticed.
 MAGIC = b"FASTLOAD"
 _SIZES = struct.Struct("<QQI")  # These are the sections' length, the head's length and the version.
@@ -40,7 +41,7 @@ def encode(
     sources: bytes | bytearray,
     further: Mapping[str, Any],
 ) -> list[bytes | bytearray]:
-    """`further` is what version 2 adds to the head: `fields`, `checked` and `masks`."""
+    """`further` is what version 2 adds to the head, `fields`, `checked` and `masks`, and version 3's `pixels`."""
     sections: list[bytes | bytearray] = [
         checksums.astype("<u4").tobytes(),
         source_ends.astype("<u8").tobytes(),
@@ -51,7 +52,7 @@ def encode(
         sections_crc = zlib.crc32(section, sections_crc)
     summary = {"classes": list(classes), "fingerprint": fingerprint, "preamble": preamble_crc, "sections": sections_crc}
     head = json.dumps({**summary, **further}).encode()
-    head += _SIZES.pack(sum(map(len, sections)), len(head), VERSION if further else 1)
+    head += _SIZES.pack(sum(map(len, sections)), len(head), 3 if "pixels" in further else 2 if further else 1)
     return [*sections, head + zlib.crc32(head).to_bytes(4, "little") + MAGIC]
 
 
@@ -86,6 +87,7 @@ class Catalog:
         self._sections = region[-self.size :][:sections_bytes]
         self.field_names: list[str] = summary.get("fields", ["image", "label"])
         self.masks = {name: Mask(*values) for name, values in summary.get("masks", {}).items()}
+        self.pixels = PixelFormat(**summary.get("pixels", {}))
         # A blob's checksum is the CRC-32 of its bytes followed by its sample's row.
         checked = summary.get("checked", ["image"])
         self.checksums_start = self._sections.start

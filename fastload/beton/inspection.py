@@ -25,6 +25,7 @@ def describe(beton: Beton) -> dict[str, Any]:
             name: "mask" if name in beton.structure.masks else field.kind.name.lower() for name, field in fields.items()
         },
         "classes": beton.classes,
+        "pixels": beton.pixels.model_dump(mode="json"),
         "images": {},
         "labels": {},
     }
@@ -35,18 +36,17 @@ def describe(beton: Beton) -> dict[str, Any]:
                 "height": rows[name]["height"],
                 "bytes": beton.structure.lengths[name],
             }
-            raw = int(np.count_nonzero(rows[name]["mode"]))
-            summary["images"][name] = {"jpeg": len(beton) - raw, "raw": raw} | {
-                key: _range(c) for key, c in columns.items()
-            }
+            jpeg, raw, packed = np.bincount(rows[name]["mode"], minlength=3).tolist()
+            counts = {"jpeg": jpeg, "raw": raw} | ({"packed": packed} if packed else {})
+            summary["images"][name] = counts | {key: _range(column) for key, column in columns.items()}
         elif field.kind == Kind.INT and (name == "label" or not beton.structure.catalog):
-            labels, counts = np.unique(rows[name], return_counts=True)
+            labels, sizes = np.unique(rows[name], return_counts=True)
             summary["labels"][name] = {
-                "unlabelled": int(counts[labels == -1].sum()),
+                "unlabelled": int(sizes[labels == -1].sum()),
                 "distinct": int((labels != -1).sum()),
             }
             if (labels != -1).any():
-                summary["labels"][name]["per_class"] = _range(counts[labels != -1])
+                summary["labels"][name]["per_class"] = _range(sizes[labels != -1])
     return summary
 
 

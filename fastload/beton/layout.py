@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -15,7 +15,7 @@ DEFAULT_PAGE_BYTES = 8 << 20
 MAX_PAGE_BYTES = 2 << 30
 MAX_SIDE = 65_535
 MAX_PIXELS = 500_000_000  # An image of this size still fits in the largest page as raw RGB.
-JPEG, RAW = 0, 1  # These are the modes in which an image can be stored.
+JPEG, RAW, PACKED = 0, 1, 2  # These are the modes in which an image can be stored. FFCV knows the first two.
 
 HEADER = np.dtype(
     [("version", "<u2"), ("field_count", "<u2"), ("page_bytes", "<u4"), ("samples", "<u8"), ("table", "<u8")]
@@ -54,6 +54,7 @@ class Field:
     kind: Kind
     # Array and tensor fields have a shape and an element type.
     array: tuple[tuple[int, ...], np.dtype[Any]] | None = None
+    is_packed: bool = False  # Only the first field may be, if it holds native images. See `as_ffcv_sees`.
 
     @property
     def has_blob(self) -> bool:
@@ -82,8 +83,20 @@ def parse_field(descriptor: np.void) -> Field:
     return Field(name, kind, (shape, element))
 
 
+def as_ffcv_sees(fields: Sequence[Field]) -> list[Field]:
+    """FFCV's images are RGB. So to FFCV a packed image is bytes, and one more number at the row's end has its sides."""
+    image, *others = fields
+    if not image.is_packed:
+        return list(fields)
+    name = "sides"
+    while name in (field.name for field in fields):
+        name += "_"
+    return [Field(image.name, Kind.BYTES), *others, Field(name, Kind.INT)]
+
+
 def describe_fields(fields: Sequence[Field]) -> NDArray[np.void]:
     """FFCV takes names of 16 ASCII characters. Another name is replaced here, and the catalog has it in full."""
+    fields = as_ffcv_sees(fields)
     descriptors, names = np.zeros(len(fields), DESCRIPTOR), {field.name for field in fields}
     for number, field in enumerate(fields):
         name, copies = field.name, 0
@@ -102,7 +115,22 @@ def describe_fields(fields: Sequence[Field]) -> NDArray[np.void]:
 
 def row_type(fields: Sequence[Field]) -> np.dtype[np.void]:
     """Scalars and array pointers are aligned to 8 bytes; image, bytes and JSON slots are not aligned at all."""
-    return np.dtype([(field.name, _SLOTS[field.kind]) for field in fields], align=True)
+    stored = np.dtype([(field.name, _SLOTS[field.kind]) for field in as_ffcv_sees(fields)], align=True)
+    if not fields[0].is_packed:
+        return stored
+    # The image's slot spans the whole row, so that it has the same members as that of any other image.
+    assert stored.fields is not None
+    sides = stored.itemsize - 8
+    members = {"mode": ("u1", sides + 4), "width": ("<u2", sides), "height": ("<u2", sides + 2)}
+    image = _record(members | {"pointer": ("<u8", 0), "length": ("<u8", 8)}, stored.itemsize)
+    others = {field.name: stored.fields[field.name][:2] for field in fields[1:]}
+    return _record({fields[0].name: (image, 0), **others}, stored.itemsize)
+
+
+def _record(members: Mapping[str, tuple[Any, int]], size: int) -> np.dtype[np.void]:
+    """Each member is a type and an offset."""
+    formats, offsets = zip(*members.values(), strict=True)
+    return np.dtype({"names": list(members), "formats": formats, "offsets": offsets, "itemsize": size})
 
 
 def rows_offset(field_count: int) -> int:

@@ -12,11 +12,12 @@ import simplejpeg
 from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
-from fastload.beton import layout, structure
+from fastload.beton import layout, packing, structure
 from fastload.beton.catalog import Catalog, NewerCatalogError
 from fastload.beton.file import REMEDY, File, open_file
 from fastload.beton.further import Mask, unpack_mask
 from fastload.beton.layout import Kind
+from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location, location_of
@@ -25,8 +26,9 @@ from fastload.storage.urls import Location, location_of
 class Beton:
     """A beton file, local or at a URL. Its structure is checked on opening, and each sample as it is read.
 
-    `beton[i]` is a dict of every field. Images are (height, width, 3) uint8 arrays. Files from `convert` have "image",
-    "label", which is -1 where there is none, and any further fields. Attributes without a docstring are internal.
+    `beton[i]` is a dict of every field. Images are (height, width, 3) uint8 arrays, and native ones are (height, width,
+    bands) in their stored type. Files from `convert` have "image", "label", which is -1 where there is none, and any
+    further fields. Attributes without a docstring are internal.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -67,6 +69,11 @@ class Beton:
     def classes(self) -> list[str]:
         """Class names by label. Empty for unlabelled data and for FFCV's files, which store no names."""
         return self.structure.catalog.classes if self.structure.catalog else []
+
+    @property
+    def pixels(self) -> PixelFormat:
+        """Its `bands` and their `element` type. Native images also have `ranges`, `mean` and `std`, by band."""
+        return self.structure.catalog.pixels if self.structure.catalog else RGB
 
     def source(self, index: int) -> str | None:
         """The sample's path within what was converted. None for FFCV's files."""
@@ -194,7 +201,12 @@ def _fingerprint(file: File, parsed: structure.Structure) -> str:
     return digest.hexdigest()[:32]
 
 
-def decode_image(stored: NDArray[np.uint8], mode: int, width: int, height: int) -> NDArray[np.uint8]:
+def decode_image(stored: NDArray[np.uint8], mode: int, width: int, height: int) -> NDArray[Any]:
+    if mode == layout.PACKED:
+        values = packing.unpack(stored.tobytes()).values
+        if values.shape[:2] != (height, width):
+            raise ValueError(f"it is not the {width}×{height} that its row says")
+        return values
     if mode == layout.RAW:
         return stored.reshape(height, width, 3)
     if simplejpeg.decode_jpeg_header(stored)[:2] != (height, width):

@@ -74,7 +74,7 @@ def parse(file: File) -> Structure:
         own = catalog.Catalog(file, region, samples)
         if own.preamble_crc != catalog.preamble_crc(preamble.tobytes()):
             raise ValueError("its header fails its checksum")
-        fields = {name: replace(field, name=name) for name, field in zip(own.field_names, fields.values(), strict=True)}
+        fields = _as_the_catalog_has_them(list(fields.values()), own)
     rows = file.read(rows_start, rows_end).view(layout.row_type(list(fields.values())))
     blobs = range(rows_end, table_start - (own.size if own else 0))
     lengths = {
@@ -83,6 +83,14 @@ def parse(file: File) -> Structure:
         if field.has_blob
     }
     return Structure(page_bytes, fields, rows, lengths, blobs, own, table_start)
+
+
+def _as_the_catalog_has_them(described: list[Field], own: catalog.Catalog) -> dict[str, Field]:
+    if not own.pixels.is_rgb8:
+        if (described[0].kind, described[-1].kind) != (Kind.BYTES, Kind.INT):
+            raise ValueError("its fields are not those of native images")
+        described = [Field("image", Kind.IMAGE, is_packed=True), *described[1:-1]]
+    return {name: replace(field, name=name) for name, field in zip(own.field_names, described, strict=True)}
 
 
 def _ends_with_catalog(file: File, region: range) -> bool:
@@ -134,6 +142,9 @@ def wrong_lengths(field: Field, slots: NDArray[np.void], lengths: NDArray[np.uin
     if field.array:
         shape, element = field.array
         wrong = lengths != min(math.prod(shape) * element.itemsize, 2**32 - 1)
+    elif field.is_packed:
+        wrong = (lengths == 0) | (slots["length"] != lengths) | (slots["mode"] != layout.PACKED)
+        wrong |= (slots["width"] == 0) | (slots["height"] == 0)
     elif field.kind == Kind.IMAGE:
         raw_bytes = slots["width"].astype(np.int64) * slots["height"] * 3
         wrong = (lengths == 0) | (raw_bytes == 0) | (slots["mode"] > layout.RAW)

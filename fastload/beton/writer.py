@@ -15,6 +15,7 @@ from zlib_ng import zlib_ng
 from fastload.beton import catalog, layout
 from fastload.beton.further import Mask, common_scale
 from fastload.beton.layout import Field, Kind
+from fastload.beton.pixels import RGB, PixelFormat
 from fastload.files import publish
 
 _PLAIN_FIELDS = [Field("image", Kind.IMAGE), Field("label", Kind.INT)]
@@ -41,9 +42,10 @@ class ImageInfo(NamedTuple):
         return cls(mode, width, height, len(stored), zlib_ng.crc32(stored))
 
 
-def all_fields(further: Sequence[Field]) -> list[Field]:
+def all_fields(further: Sequence[Field], pixels: PixelFormat) -> list[Field]:
     """A further field that is named "label" takes the place of the class's number."""
-    return list({field.name: field for field in (*_PLAIN_FIELDS, *further)}.values())
+    image = Field("image", Kind.IMAGE, is_packed=not pixels.is_rgb8)
+    return list({field.name: field for field in (*_PLAIN_FIELDS, image, *further)}.values())
 
 
 class BetonWriter:
@@ -59,18 +61,20 @@ class BetonWriter:
         classes: Sequence[str],
         further: Sequence[Field] = (),
         masks: Mapping[str, Mask] | None = None,
+        pixels: PixelFormat = RGB,
         *,
         page_bytes: int = layout.DEFAULT_PAGE_BYTES,
     ) -> None:
         self.path = path
         self.partial_path = self.partial_path_of(path)
         self.count = 0
-        self._classes, self._masks = list(classes), masks or {}
+        self._classes, self._masks, self._pixels = list(classes), masks or {}, pixels
         self._page_bytes = page_bytes
-        self._fields = all_fields(further)
+        self._fields = all_fields(further, pixels)
+        self._descriptors = layout.describe_fields(self._fields)
         self._rows, self._rows_start = (
             np.zeros(capacity, layout.row_type(self._fields)),
-            layout.rows_offset(len(self._fields)),
+            layout.rows_offset(len(self._descriptors)),
         )
         self._blob_names = [field.name for field in self._fields if field.has_blob]
         self._lengths = np.zeros((len(self._blob_names), capacity), np.uint32)
@@ -116,9 +120,9 @@ class BetonWriter:
     def finish(self) -> None:
         self._drop_leftovers()
         checksums, further = self._checksums[:, : self.count], self._describe_further()
-        header = np.array((layout.VERSION, len(self._fields), self._page_bytes, self.count, 0), layout.HEADER)
-        descriptors = layout.describe_fields(self._fields)
-        descriptors[0] = Kind.IMAGE, "image", catalog.MAGIC
+        descriptors = self._descriptors
+        header = np.array((layout.VERSION, len(descriptors), self._page_bytes, self.count, 0), layout.HEADER)
+        descriptors[0] = descriptors[0]["kind"], "image", catalog.MAGIC
         names = json.dumps([self._classes, further] if further else self._classes).encode()
         fingerprint = hashlib.sha256(names + checksums.tobytes()).hexdigest()[:32]
         preamble_crc = catalog.preamble_crc(header.tobytes() + descriptors.tobytes())
@@ -151,21 +155,24 @@ class BetonWriter:
         return self._end + (room if length > room else 0), page_bytes
 
     def _describe_further(self) -> dict[str, Any]:
+        pixels = {} if self._pixels == RGB else {"pixels": self._pixels.model_dump(mode="json")}
         if self._fields == _PLAIN_FIELDS:
-            return {}
+            return pixels
         images, masks = self._rows["image"][: self.count], {}
         for name, mask in self._masks.items():
             widths, heights = self._mask_sizes[name][:, : self.count].astype(np.int64)
             most_bytes = int((widths * heights).max(initial=0)) * mask.channels * np.dtype(mask.element).itemsize
             scale = common_scale((images["width"], images["height"]), (widths, heights))
             masks[name] = mask._replace(scale=scale, most_bytes=most_bytes)
-        return {"fields": [field.name for field in self._fields], "checked": self._blob_names, "masks": masks}
+        names = [field.name for field in self._fields]
+        return {"fields": names, "checked": self._blob_names, "masks": masks, **pixels}
 
     def _record(self, image: ImageInfo, values: Mapping[str, Any], length: int, source: str) -> None:
         """The sample's blobs take `length` bytes, and lie one after the other in one page."""
         pointer, self._page_bytes = self._place(length)
         self._end, index = pointer + length, self.count
-        slots: list[Any] = [(image.mode, image.width, image.height, pointer)]
+        own_length = (image.length,) if self._fields[0].is_packed else ()
+        slots: list[Any] = [(image.mode, image.width, image.height, pointer, *own_length)]
         blobs, pointer = [(image.length, image.crc)], pointer + image.length
         for field in self._fields[1:]:
             value = values[field.name]

@@ -25,6 +25,24 @@ def convert(
     format: Annotated[
         str | None, Option(metavar="jpeg|raw", help="Default: JPEG, but raw for images of up to 64×64 that are not.")
     ] = None,
+    pixels: Annotated[
+        str, Option(metavar="auto|rgb8|native", help="native keeps every band and bit. auto does where RGB cannot.")
+    ] = "auto",
+    value_range: Annotated[
+        str | None, Option("--range", metavar="LOW:HIGH", help="Black and white of deep images. Default: measured.")
+    ] = None,
+    bands: Annotated[
+        str | None, Option(metavar="PATTERN", help="Join one file for each band, as in '*_{band}.tif'.")
+    ] = None,
+    band_names: Annotated[
+        str | None, Option(metavar="A,B,C", help="Name native bands. With --bands, choose and order them.")
+    ] = None,
+    tile: Annotated[int | None, Option(metavar="PX", help="Cut slides and large scenes into tiles.")] = None,
+    mpp: Annotated[float | None, Option(metavar="M", help="Microns per pixel of a slide's tiles.")] = None,
+    downsample: Annotated[float | None, Option(metavar="F", help="Or make tiles this many times coarser.")] = None,
+    min_foreground: Annotated[
+        float | None, Option(metavar="F", help="Keep tiles with at least this share of it. Default: 0.25.")
+    ] = None,
     workers: Annotated[int | None, Option(metavar="N", help="Default: all usable cores.")] = None,
     on_error: Annotated[str, Option(metavar="skip|fail|skip-unreadable", help="What an unusable image does.")] = "skip",
     overwrite: Annotated[
@@ -53,4 +71,12 @@ def convert(
         append=append,
         part=part,
         cache=cache,
+        pixels=pixels,
+        range=value_range,
+        bands=bands,
+        band_names=band_names,
+        tile=tile,
+        mpp=mpp,
+        downsample=downsample,
+        min_foreground=min_foreground,
     )

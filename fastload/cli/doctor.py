@@ -13,6 +13,7 @@ def doctor(
     config: options.Config = None,
     assignments: options.Assignments = None,
     batch_size: options.BatchSize = None,
+    augment: options.Augment = None,
     method: options.MethodName = None,
     init: options.Init = None,
     adapt: options.Adapt = None,
@@ -34,7 +35,8 @@ def doctor(
 
     flags = {"batch_size": batch_size, "compute.sharding": sharding, "sync_every": sync_every}
     models = {"init": init, "adapt": adapt, "teacher": teacher, "student": student}
-    changes = options.changes(assignments, flags | models | {"data.weights": options.weights(weights)})
+    of_data = {"data.weights": options.weights(weights), "crops.augment": augment}
+    changes = options.changes(assignments, flags | models | of_data)
     arguments = Arguments(data or (), method, config, changes)
     report = examine(Launch(nodes, addr, node_rank, procs_per_node, 0, join_timeout), arguments)
     if report is not None:

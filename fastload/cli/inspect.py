@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from fastload.cli import options
 from fastload.errors import FastloadError, UsageError, require_choice
 from fastload.terminal import format_bytes, printable, progress
 
@@ -21,6 +22,7 @@ def inspect(
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="crops.KEY=VALUE", help="Change the preview's crops.")
     ] = None,
+    augment: options.Augment = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Describe a data set, check it, or show its augmented crops."""
@@ -29,10 +31,10 @@ def inspect(
     from fastload.storage.cache import Cache
     from fastload.storage.urls import location_of
 
-    if not preview and (recipe or config or assignments):
-        raise UsageError("--recipe, --config and --set choose the crops of a preview. Add --preview OUT.png.")
-    crops = _recipe(recipe, config, assignments or []) if preview else None
+    if not preview and (recipe or config or assignments or augment):
+        raise UsageError("--recipe, --config, --augment and --set choose a preview's crops. Add --preview OUT.png.")
     data = open_data(file, Cache(limit_gb=0))
+    crops = _recipe(recipe, config, options.changes(assignments, {"crops.augment": augment}), data) if preview else None
     summary = inspection.describe(data)
     if verify:
         files = inspection.files_in(location_of(file))
@@ -45,19 +47,20 @@ def inspect(
         _draw(data, summary, crops).save(preview, "PNG")
 
 
-def _recipe(name: str | None, config: str | None, assignments: list[str]) -> Any:
+def _recipe(name: str | None, config: str | None, changes: dict[str, Any], data: Any) -> Any:
     """The `crops` settings, as the method that they name would take them."""
     from fastload.loader.recipes import NAMED, Supervised
+    from fastload.loader.suiting import suited
     from fastload.settings import SettingsError
     from fastload.starting.finding import BUILT_IN
     from fastload.training import config_files
 
-    changes = config_files.parse_assignments(assignments)
     if others := [key for key in changes if key != "crops" or not isinstance(changes[key], dict)]:
         raise UsageError(
             f"--set {others[0]} changes no crop. Give settings such as crops.vertical_flip_probability=0.5."
         )
-    values = config_files.layered(config_files.read_config(config) if config else {}, changes)
+    preset, file = config_files.read_layers(config) if config else ({}, {})
+    values = config_files.layered(preset, file, changes)
     if name:
         require_choice("--recipe", name, NAMED)
     method = BUILT_IN.get(str(values.get("method", "dinov2")))
@@ -65,7 +68,7 @@ def _recipe(name: str | None, config: str | None, assignments: list[str]) -> Any
     if not isinstance(crops := values.get("crops", {}), dict):
         raise UsageError(f"In {config}, `crops` must be a section of settings.")
     try:
-        return kind(**crops)
+        return suited(kind(**crops), data.pixels, config_files.layered(file, changes).get("crops") or ())
     except SettingsError as error:
         lines = (f"Setting '{f'crops.{key}'.rstrip('.')}': {text}" for key, text in error.problems)
         raise UsageError(*lines, f"These are the crops of {kind.__name__}; --recipe chooses others.") from None
@@ -95,6 +98,8 @@ def _damage_in(beton: Any) -> Iterator[str]:
 
 
 def _lines(summary: dict[str, Any]) -> list[str]:
+    from fastload.beton.pixels import PixelFormat
+
     def span(values: dict[str, int]) -> str:
         return f"{values['min']:,} to {values['max']:,}, median {values['median']:,}"
 
@@ -107,6 +112,7 @@ def _lines(summary: dict[str, Any]) -> list[str]:
         f"classes      {len(classes):,}"
         + (f": {', '.join(classes[:6])}{', …' if len(classes) > 6 else ''}" if classes else " named"),
     ]
+    lines += PixelFormat(**summary["pixels"]).table()
     if parts := summary.get("parts"):
         lines.append(f"parts        {len(parts):,}; inspect one for its labels and sizes")
         lines += [f"  {part['file']}: {part['samples']:,} samples" for part in parts[:_MOST_PARTS]]
@@ -115,7 +121,8 @@ def _lines(summary: dict[str, Any]) -> list[str]:
         per_class = f"; images per class {span(labels['per_class'])}" if labels["distinct"] else ""
         lines.append(f"{name:12} {labels['distinct']:,} distinct, {labels['unlabelled']:,} unlabelled{per_class}")
     for name, images in summary["images"].items():
-        lines.append(f"{name:12} {images['jpeg']:,} JPEG, {images['raw']:,} raw")
+        stored = f"{images['jpeg']:,} JPEG, {images['raw']:,} raw"
+        lines.append(f"{name:12} " + (f"{images['packed']:,} without loss" if "packed" in images else stored))
         lines += [f"  {key:10} {span(images[key])}" for key in ("width", "height", "bytes")]
     if summary.get("problems") == []:
         files = summary["verified"]

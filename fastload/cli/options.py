@@ -23,6 +23,9 @@ Init = Annotated[str | None, Option(metavar="WEIGHTS", help="A Hugging Face name
 Adapt = Annotated[str | None, Option(metavar="full|lora", help="What --init trains. Default: full.")]
 Teacher = Annotated[str | None, Option(metavar="MODEL", help="To distil from: as for --init, or a timm model.")]
 Student = Annotated[str | None, Option(metavar="NAME", help="To distil into: a ViT preset, a timm model, or weights.")]
+Augment = Annotated[
+    str | None, Option(metavar="satellite|microscopy|xray|pathology", help="That field's usual operations.")
+]
 SyncEvery = Annotated[int | None, Option(metavar="STEPS", help="Local steps between merges, for slow links.")]
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting.")]
 BatchSize = Annotated[int | None, Option(metavar="GLOBAL", help="Samples per step, over all ranks.")]

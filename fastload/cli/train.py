@@ -13,6 +13,7 @@ def train(
     assignments: options.Assignments = None,
     epochs: Annotated[float | None, Option(metavar="E", help="Passes over the data.")] = None,
     batch_size: options.BatchSize = None,
+    augment: options.Augment = None,
     method: options.MethodName = None,
     init: options.Init = None,
     adapt: options.Adapt = None,
@@ -51,7 +52,8 @@ def train(
 
     flags = {"epochs": epochs, "batch_size": batch_size, "compute.sharding": sharding, "sync_every": sync_every}
     models = {"init": init, "adapt": adapt, "teacher": teacher, "student": student}
-    changes = options.changes(assignments, flags | models | {"data.weights": options.weights(weights)})
+    of_data = {"data.weights": options.weights(weights), "crops.augment": augment}
+    changes = options.changes(assignments, flags | models | of_data)
     places = Cache(cache, cache_gb), location_of(mirror) if mirror else None
     start.train(
         Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout),

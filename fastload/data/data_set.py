@@ -13,10 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastload.beton.layout import Field
+from fastload.beton.pixels import RGB, PixelFormat
 from fastload.beton.reader import Beton
 from fastload.data.classes import join_classes, numbered
 from fastload.data.index import Entries, HeldIndex, Index, Integers, PagedIndex
 from fastload.data.parts import Part
+from fastload.errors import UsageError
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 
@@ -30,12 +32,13 @@ class Source:
     path: Location  # This is the beton if it is a lone one, and otherwise the folder.
     parts: tuple[Part, ...]
     classes: Sequence[str]
+    pixels: PixelFormat
 
     @classmethod
     def of(cls, beton: Beton, cache: Cache, stays_open: bool = True) -> Self:
         """FFCV's files always stay open, since nothing but their status shows that they are unchanged."""
         holds = stays_open or beton.structure.catalog is None
-        return cls(beton.path, ((Part.held if holds else Part.listed)(beton, cache),), beton.classes)
+        return cls(beton.path, ((Part.held if holds else Part.listed)(beton, cache),), beton.classes, beton.pixels)
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
@@ -70,6 +73,7 @@ class DataSet:
         self.parts = [part for source in sources for part in source.parts]
         self.starts = np.cumsum([0, *map(len, self.parts)])  # This has each part's first index, and then the length.
         self.classes, self._class_numbers = _join_classes(self.sources, first_classes)
+        self.pixels = _common_pixels(self.sources)
         self.is_remote = any(part.is_remote for part in self.parts)
         self.parts_without_checksums = [part for part in self.parts if not part.has_checksums]
         self._last_whole: tuple[Part, Beton] | None = None
@@ -120,6 +124,11 @@ class DataSet:
             return [1.0] * len(self.sources)
         shares = (weight / sum(self.weights) for weight in self.weights)
         return [share * len(self) / len(source) for share, source in zip(shares, self.sources, strict=True)]
+
+    def pixels_of(self, field: str | None) -> PixelFormat:
+        """Of the field that is chosen as the image. A further picture is always RGB."""
+        is_further = field != "image" and any(field in part.facts.fields for part in self.parts[:1])
+        return RGB if is_further else self.pixels
 
     def source(self, index: int) -> str | None:
         """The sample's path within what was converted."""
@@ -234,6 +243,18 @@ def _digest(*fingerprints: str) -> str:
 
 def _without_later_parts(source: Source, parts: tuple[Part, ...]) -> Source:
     return replace(source, parts=parts, classes=source.classes[: max(part.facts.known_classes for part in parts)])
+
+
+def _common_pixels(sources: Sequence[Source]) -> PixelFormat:
+    """The first source's statistics normalise all."""
+    first, *others = sources
+    for other in others:
+        if not other.pixels.is_like(first.pixels):
+            raise UsageError(
+                f"{first.path} holds {first.pixels}, and {other.path} holds {other.pixels}. Convert them alike, with "
+                "--pixels and --band-names, or use them apart."
+            )
+    return first.pixels
 
 
 def _join_classes(sources: Sequence[Source], first: Sequence[str]) -> tuple[list[str], list[Numbers]]:

@@ -62,7 +62,7 @@ class PartFacts(Stored):
         first, stop = page * PAGE_SAMPLES, min((page + 1) * PAGE_SAMPLES, self.samples)
         blobs = sum(field.has_blob for field in fields)
         arrays = [
-            (layout.rows_offset(len(fields)), layout.row_type(fields).itemsize),
+            (layout.rows_offset(len(layout.as_ffcv_sees(fields))), layout.row_type(fields).itemsize),
             (self.table_start, blobs * layout.TABLE_ENTRY.itemsize),
             *((self.checksums_start + 4 * self.samples * number, 4) for number in range(blobs)),
         ]

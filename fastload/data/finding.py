@@ -89,7 +89,7 @@ def listed_source(folder: Location, listed: Manifest, split: str, cache: Cache) 
     for part, size in zip(parts, sizes, strict=True):
         if size != part.facts.size:
             raise part.other_data_error()
-    return Source(folder, parts, listed.classes)
+    return Source(folder, parts, listed.classes, listed.pixels)
 
 
 def folder_of(source: Source) -> Location | None:

@@ -30,6 +30,7 @@ def describe(data: DataSet) -> dict[str, Any]:
             for field in first.fields
         },
         "classes": data.classes,
+        "pixels": data.pixels.model_dump(mode="json"),
         "images": {},
         "labels": {},
         "parts": [{"file": part.facts.file, "samples": len(part), "bytes": part.facts.size} for part in data.parts],

@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import NonNegativeInt, ValidationError, model_validator
 
 from fastload.beton.layout import Field, Kind
+from fastload.beton.pixels import RGB, PixelFormat
 from fastload.data.classes import join_classes
 from fastload.data.facts import PartFacts, Stored
 from fastload.errors import FastloadError
@@ -33,11 +34,12 @@ class FieldType(Stored):
     kind: Kind
     shape: tuple[NonNegativeInt, ...] | None = None
     element: str | None = None
+    is_packed: bool = False
 
     @classmethod
     def of(cls, field: Field) -> Self:
         shape, element = (field.array[0], field.array[1].str) if field.array else (None, None)
-        return cls(name=field.name, kind=field.kind, shape=shape, element=element)
+        return cls(name=field.name, kind=field.kind, shape=shape, element=element, is_packed=field.is_packed)
 
     @model_validator(mode="after")
     def _arrays_are_plain(self) -> Self:
@@ -47,13 +49,15 @@ class FieldType(Stored):
 
     @property
     def field(self) -> Field:
-        return Field(self.name, self.kind, (self.shape or (), np.dtype(self.element)) if self.element else None)
+        array = (self.shape or (), np.dtype(self.element)) if self.element else None
+        return Field(self.name, self.kind, array, self.is_packed)
 
 
 class Manifest(Stored):
     classes: tuple[str, ...]
     fields: tuple[FieldType, ...]  # All parts have these.
     splits: dict[str, tuple[PartFacts, ...]]
+    pixels: PixelFormat = RGB  # These are the first part's. Its statistics stand for all.
     # The machines of one `convert --part` all write the same digest of the options that they were given.
     conversion: str = ""
     seen: NonNegativeInt = 0  # A share's machine saw this many images in the whole source.
@@ -142,12 +146,19 @@ def read_shares(folder: Location) -> list[Manifest]:
 
 
 def join(shares: Sequence[Manifest], folder: Location) -> Manifest:
-    first = shares[0]
+    # A share without images has seen no pixels.
+    first_number, first = next((pair for pair in enumerate(shares, 1) if pair[1].parts), (1, shares[0]))
     for number, share in enumerate(shares, 1):
-        if (share.conversion, share.fields) != (first.conversion, first.fields):
+        both = f"Parts {first_number} and {number} of {folder}"
+        if share.parts and not share.pixels.is_like(first.pixels):
             raise FastloadError(
-                f"Parts 1 and {number} of {folder} were converted with different options, or from different sources. "
-                "Convert the wrong one again, with --overwrite."
+                f"{both} hold {first.pixels}, and {share.pixels}. Convert them again with --overwrite, and say which "
+                "you want with --pixels and --band-names."
+            )
+        if share.conversion != first.conversion or (share.parts and share.fields != first.fields):
+            raise FastloadError(
+                f"{both} were converted with different options, or from different sources. Convert the wrong one "
+                "again, with --overwrite."
             )
     # Shards that hold their own labels may each lack some classes. Sorting gives the numbers of a plain conversion.
     lists = {id(share.classes): share.classes for share in shares}

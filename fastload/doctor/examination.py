@@ -31,7 +31,7 @@ from fastload.training import execution, ordering
 from fastload.training.indexed_data import worker_processes
 from fastload.training.method import Method
 from fastload.training.request import HandedData
-from fastload.training.samples import Samples, classes_of, is_remote, noun_for, samples_of
+from fastload.training.samples import Samples, classes_of, is_remote, noun_for, pixels_of, samples_of
 from fastload.training.settings import DTYPES
 from fastload.training.topology import Topology
 
@@ -61,6 +61,7 @@ def examine(launch: Launch, arguments: Arguments) -> Report | None:
         facts = settings.alike_on_all_nodes() | {"data fingerprint": has_data and data.fingerprint}
         launch.say("Measuring links, storage, the loader and the step.")
         method = method.bound(settings, settings.total_steps(len(data)), classes_of(data))
+        method = method.bound_to_pixels(pixels_of(data, settings))
         launch.run(_measure, (method, HandedData(arguments.data, data), machine, launch.nodes, scratch), facts)
         return json.loads((scratch / "report.json").read_text()) if launch.speaks else None
 

@@ -63,7 +63,7 @@ def extract(
         own = data.fair_sample(count)[share]
     like, patch = next(model.parameters()), model.settings.patch_size if isinstance(model, ViT) else 16
     tokens = math.prod(max(side // patch, 1) for side in sides_of(view.size))
-    width = outputs.vectors(model, like.new_zeros(1, 3, *sides_of(view.size))).shape[1]
+    width = outputs.vectors(model, like.new_zeros(1, len(view.mean), *sides_of(view.size))).shape[1]
     batch_size = min(max(_TOKENS_PER_BATCH[like.device.type] // tokens, 1), 512)
     pipeline = Pipeline(images, view, batch_size=batch_size, device=like.device, dtype=like.dtype, decoder=decoder)
     vectors, labels = like.new_empty(len(own), width), torch.from_numpy(images.labels(own))

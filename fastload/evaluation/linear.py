@@ -77,11 +77,11 @@ def linear_probe(
 
     # Each input's weights have the shape (rates, width + 1, classes), and their last row is the bias.
     generator, weights = torch.Generator().manual_seed(0), []
-    for example in _inputs(model, torch.zeros(1, 3, *sides_of(view.size), device=device)):
+    for example in _inputs(model, torch.zeros(1, len(view.mean), *sides_of(view.size), device=device)):
         start = 0.01 * torch.randn(len(RATES), example.shape[1], len(classes), generator=generator)
         weights.append(F.pad(start, (0, 0, 0, 1)).to(device))
     momenta = [torch.zeros_like(weight) for weight in weights]
-    recipe = Supervised(size=view.size, mean=view.mean, std=view.std)
+    recipe = Supervised(size=view.size, mean=view.mean, std=view.std, bands=view.bands)
     with progress(steps) as update:
         for step, (inputs, labels) in enumerate(
             _features(model, train, recipe, batch_size, islice(requests, steps), classes)

@@ -11,9 +11,8 @@ from fastload.evaluation.knn import effective_rank, knn_accuracy
 from fastload.evaluation.linear import linear_probe
 from fastload.hardware.torch_build import usable_gpus
 from fastload.loader.image_set import ImageSet
-from fastload.loader.recipes import CenterCrop
 from fastload.runs import models
-from fastload.runs.backbones import AnyWeights
+from fastload.runs.backbones import AnyWeights, view_of
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.terminal import progress, warn
@@ -37,6 +36,8 @@ def evaluate(
                 f"{images.data} has no class labels. Convert class folders, or pass --labels to convert."
             )
     weights = models.read_weights(models.locate(name), heads=heads)
+    for images in (train, validation):
+        images.pixels.require_fit_for(weights.pixels, name, images.data)
     gpus, gpu_problem = usable_gpus()
     if gpu_problem:
         warn(*f"running on the CPU. {gpu_problem}".splitlines())
@@ -59,7 +60,7 @@ def _measure(
     linear_steps: int | None,
 ) -> dict[str, Any]:
     model = tuned_for_inference(weights.build(device))
-    view = CenterCrop(size=weights.image_size, resize=weights.resize, mean=weights.mean, std=weights.std)
+    view = view_of(weights)
     with progress(100, passing=True) as show:
 
         def watch(share: float, text: str) -> None:

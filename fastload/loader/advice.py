@@ -44,7 +44,7 @@ def starvation_advice(tuner: Tuner, total: Work, images: ImageSet, crop_size: in
             remedies.append(
                 f'use num_workers="auto", or free cores from torch\'s threads (up to {cores / workers:.1f}×)'
             )
-        if faster_decoding:
+        if faster_decoding and images.pixels.is_rgb8:
             remedies.append(
                 f"{faster_decoding} (frees the cores of {total.decode_s / total.worker_s:.0%} of their work or more)"
             )

@@ -12,7 +12,7 @@ class Batch:
     """Unpacks as `images, labels`. It stays valid for as long as it, or any of its tensors, is referenced."""
 
     images: Any
-    """(batch, 3, height, width). MultiCrop and Views give a tuple of (count, batch, 3, height, width), one per view."""
+    """(batch, bands, height, width). MultiCrop and Views give a tuple with (count, batch, ...) for each view."""
     labels: Tensor
     """On the images' device; -1 where there is none. With mixup or CutMix they are (batch, classes) of shares."""
     indices: Tensor

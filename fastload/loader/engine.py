@@ -97,10 +97,11 @@ class NativeEngine:
 
         return result
 
-    def run(self, last_stage: int, samples: NDArray[np.void], plan: NDArray[np.void] | None) -> Work:
+    def run(self, last_stage: int, layer: Layer, samples: NDArray[np.void], plan: NDArray[np.void] | None) -> Work:
         """Reads or decodes into each sample's `target`, and waits."""
         assert self._pool is not None
-        parcel = Parcel(last_stage, samples, np.zeros((len(samples), 0), GEOMETRY) if plan is None else plan)
+        plan = np.zeros((len(samples), 0), GEOMETRY) if plan is None else plan
+        parcel = Parcel(last_stage, samples, plan, output=self._outputs[layer])
         self._post(parcel)
         self._pool.wait(parcel)
         return Work.of(parcel)

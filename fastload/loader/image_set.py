@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fastload.beton.file import OpenFile
 from fastload.beton.layout import Kind
+from fastload.beton.pixels import PixelFormat
 from fastload.beton.reader import Beton
 from fastload.data.data_set import DataSet
 from fastload.data.index import Entries, Index
@@ -55,6 +56,10 @@ class ImageSet:
 
     def __len__(self) -> int:
         return len(self.data)
+
+    @property
+    def pixels(self) -> PixelFormat:
+        return self.data.pixels_of(self.image.field)
 
     def over(self, data: DataSet) -> "ImageSet":
         """The same fields of other data."""

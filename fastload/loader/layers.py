@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastload.beton.layout import JPEG, Kind
+from fastload.beton.layout import JPEG
 from fastload.errors import UsageError
 from fastload.jit import Routine
 from fastload.loader.columns import Column
-from fastload.loader.image_set import ImageSet
 from fastload.loader.located import Located
 from fastload.loader.native import masks, render
 from fastload.loader.native.c_functions import from_zlib
@@ -32,7 +31,7 @@ Records = NDArray[np.void]
 _REDUCTION_AFTER_SHRINKING = 2.5
 _SMALLEST_SHRUNK_CROP = 64
 _LONGEST_SIDE = 16_384  # A field's crops may be four times as large as the largest view.
-_READ_BEYOND = 256  # Vector loads may reach this far beyond what they need.
+READ_BEYOND = 256  # Vector loads may reach this far beyond what they need.
 
 
 class Layer:
@@ -123,7 +122,8 @@ class Layer:
 
 
 class PictureLayer(Layer):
-    pixel_shape = (3,)
+    staged_dtype = torch.uint8  # Decoded pixels, and crops in the making, have this type.
+    step_routines = render.STEP_ROUTINES
 
     def __init__(
         self,
@@ -136,14 +136,20 @@ class PictureLayer(Layer):
     ) -> None:
         super().__init__(column, recipe, planner, scale, is_image)
         self.dtype, mean, std = dtype, np.array(recipe.mean), np.array(recipe.std)
+        self.delivered_dtype, self.bands, self.pixel_shape = dtype, len(mean), (len(mean),)
         # An output is byte × scale + bias.
         self.scale, self.bias = (1 / (255 * std)).astype(np.float32), (-mean / std).astype(np.float32)
         self.noise = self._noise(mean, std) if ERASE in self.kinds else torch.zeros(1, dtype=dtype, device="cpu")
         if dtype == torch.uint8:
             self.scale, self.bias = np.ones(3, np.float32), np.zeros(3, np.float32)
+        self.grey_level = self.scale  # Renderers are compared in this unit.
         sides = [side for group in self.groups if group.crops for side in group[1:]]
         is_large = column.facts.longest_side >= 2 * _REDUCTION_AFTER_SHRINKING * max(sides)
         self._may_shrink = is_large and min(sides) >= _SMALLEST_SHRUNK_CROP
+
+    @property
+    def decoded_pixel_bytes(self) -> int:
+        return self.bands * self.staged_dtype.itemsize
 
     def prepare(self, located: Located, plan: Records, widths: Any, heights: Any) -> tuple[Records, Records]:
         samples = located.samples[self.column.field].copy()
@@ -156,7 +162,7 @@ class PictureLayer(Layer):
         return samples, plan
 
     def shape(self, group: Group, samples: int) -> tuple[int, ...]:
-        return group.crops, samples, 3, group.height, group.width
+        return group.crops, samples, self.bands, group.height, group.width
 
     def choose_shrink(self, samples: Records, plan: Records) -> None:
         if self._may_shrink:
@@ -169,28 +175,35 @@ class PictureLayer(Layer):
         longest_side, longest_file = self.column.facts.longest_side, self.column.facts.most_bytes
         for_crops = [render.scratch_bytes(longest_side, height, width) for _, height, width in self.groups]
         return ScratchSizes(
-            stored=longest_file + _READ_BEYOND,
-            pixels=3 * (self.column.facts.most_pixels + 2 * longest_side) + _READ_BEYOND,
+            stored=longest_file + READ_BEYOND,
+            pixels=3 * (self.column.facts.most_pixels + 2 * longest_side) + READ_BEYOND,
             scratch=max(baseline.scratch_bytes(longest_side, longest_file), *for_crops),
         )
 
     def routines(self) -> list[Routine]:
-        return [render.render, *(render.STEP_ROUTINES[kind] for kind in sorted(self.kinds))]
+        return [render.render, render.write, *self._steps()]
 
     def output_record(self) -> Records:
         output = super().output_record()
         for kind in self.kinds:
-            output["routines"][kind] = render.STEP_ROUTINES[kind].address
-        output["scale"], output["bias"], output["noise"] = self.scale, self.bias, self.noise.data_ptr()
+            output["routines"][kind] = self.step_routines[kind].address
+        output["bands"], output["noise"] = self.bands, self.noise.data_ptr()
+        self._describe_levels(output)
+        return output
+
+    def _steps(self) -> list[Routine]:
+        return [self.step_routines[kind] for kind in sorted(self.kinds)]
+
+    def _describe_levels(self, output: Records) -> None:
+        output["write"], output["scale"], output["bias"] = render.write.address, self.scale, self.bias
         if self.dtype.itemsize == 2:
             levels = np.arange(256, dtype=np.float32) * self.scale[:, None] + self.bias[:, None]
             output["table"] = torch.from_numpy(levels).to(self.dtype).view(torch.uint16).numpy()
-        return output
 
     def _noise(self, mean: NDArray[Any], std: NDArray[Any]) -> torch.Tensor:
-        """(3, NOISE_LEVELS + 1): the normal distribution's quantiles, and 0 for the mean colour."""
+        """(bands, NOISE_LEVELS + 1): the normal distribution's quantiles, and 0 for the mean colour."""
         normal = [NormalDist().inv_cdf((level + 0.5) / NOISE_LEVELS) for level in range(NOISE_LEVELS)]
-        levels = np.tile([*normal, 0.0], (3, 1))
+        levels = np.tile([*normal, 0.0], (self.bands, 1))
         if self.dtype == torch.uint8:
             levels = np.rint(255 * (mean[:, None] + std[:, None] * levels)).clip(0, 255)
         return torch.from_numpy(levels).to(self.dtype)
@@ -236,25 +249,3 @@ class MaskLayer(Layer):
         output["unpack"], output["uncompress"] = masks.unpack.address, from_zlib("uncompress")
         output["most_bytes"], output["outside"] = self._mask.most_bytes, address_of(self._outside)
         return output
-
-
-def layers_of(images: ImageSet, recipe: Recipe, planner: Planner, dtype: torch.dtype) -> list[Layer]:
-    """The image comes first."""
-    require_large_enough(images, recipe)
-    layers: list[Layer] = [PictureLayer(images.image, recipe, planner, None, dtype, is_image=True)]
-    for column in images.fields.values():
-        if column.type.kind == Kind.IMAGE:
-            layers.append(PictureLayer(column, recipe, planner, column.scale_to(images.image), dtype))
-        elif column.facts.mask:
-            layers.append(MaskLayer(column, recipe, planner))
-    return layers
-
-
-def require_large_enough(images: ImageSet, recipe: Recipe) -> None:
-    height, width = map(max, zip(*(view.smallest_image for view in recipe.views()), strict=True))
-    if too_small := images.image.first_smaller_than(width, height):
-        name, its_width, its_height = too_small
-        raise UsageError(
-            f"{name} is {its_width} px wide and {its_height} px high, and crops without resizing need {width} by "
-            f"{height}. Choose a smaller size, or crops that are resized."
-        )

@@ -24,6 +24,7 @@ from fastload.loader.pipeline import Pipeline
 from fastload.loader.ranks import in_process_group, require_one_batch, resolve_rank, steps_in
 from fastload.loader.recipes import CenterCrop, MultiCrop, Recipe
 from fastload.loader.requests import Request
+from fastload.loader.suiting import suited
 from fastload.storage.cache import Cache
 
 STATE_VERSION = 2  # The state of one source without weights is still written as version 1, which has all that it needs.
@@ -49,7 +50,7 @@ class Loader:
             once, and a rank's last batch may be short or empty.
         num_workers: threads; "auto" measures and adapts.
         decoder: "auto", "cpu", "dali" or "nvimgcodec".
-        dtype: floats are normalised; torch.uint8 gives plain pixels.
+        dtype: floats are normalised; torch.uint8 gives plain pixels of 8-bit RGB.
         rank, world_size: by default from torch.distributed.
         image_field, label_field: for betons with several such fields.
         transform: called with each Batch in the consumer's thread; the loop yields what it returns.
@@ -112,6 +113,7 @@ class Loader:
         }
         self._loops = Loops()
         self._open()
+        self.recipe = suited(self.recipe, self._images.pixels)
         # Building these here reports bad arguments now, not in the first loop.
         self._order()
         self._idle_pipelines.append(self._new_pipeline())

@@ -55,7 +55,7 @@ class Random:
 
 
 def apply(operations: Sequence[Callable[..., Any]], crops: Tensor, keys: NDArray[np.int64]) -> Tensor:
-    """`crops` is (count, samples, 3, height, width) and `keys` is (samples, count). Each call gets all the crops."""
+    """`crops` is (count, samples, bands, height, width) and `keys` is (samples, count). Each call gets all crops."""
     images = crops.flatten(0, 1)
     for number, operation in enumerate(operations if len(images) else ()):
         seeds = branches(keys.T.flatten(), np.array([_FIRST_STREAM + STREAMS * number]))

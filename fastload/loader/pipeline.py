@@ -18,12 +18,14 @@ from fastload.loader.autotune import MOST_WORKERS, Tuner, Window
 from fastload.loader.batch import Batch
 from fastload.loader.engine import Pending, Work
 from fastload.loader.image_set import ImageSet
-from fastload.loader.layers import Layer, layers_of
+from fastload.loader.layering import layers_of
+from fastload.loader.layers import Layer
 from fastload.loader.planner import Planner
 from fastload.loader.ranks import cores_for_this_rank
 from fastload.loader.recipes import Recipe
 from fastload.loader.requests import Ready, Request
 from fastload.loader.selection import select_engine
+from fastload.loader.suiting import suited
 from fastload.loader.supply import ReadAhead, Supply
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
@@ -60,6 +62,7 @@ class Pipeline:
             raise UsageError(f"dtype cannot be {dtype!r}. Choose from: {', '.join(map(str, _DTYPES))}.")
         # DataLoader's num_workers=0 means the least parallelism, which here is one thread.
         fixed = None if num_workers == "auto" else require_integer("num_workers", num_workers, 0, MOST_WORKERS) or 1
+        recipe = suited(recipe, images.pixels)
         self._images, self._recipe = images, recipe
         self._planner = Planner(recipe.views(), recipe.mean, seed)
         self._layers = layers_of(images, recipe, self._planner, dtype)

@@ -33,7 +33,10 @@ BLUR = 11  # The Gaussian's deviation.
 SHARPNESS = 12  # A factor, where 1 changes nothing.
 WARP = 13  # The 2 × 3 matrix from a place in the result to its source, and the colour outside as r + 256 g + 65536 b.
 ERASE = 14  # Left, top, right and bottom, and the noise's seed, or 0 for the mean colour. Only erasing may follow it.
-KINDS = 15
+# These two are only for native images.
+BAND_JITTER = 15  # A seed for `noise_level`, which gives each band its factors, and how far those reach from 1.
+BAND_DROP = 16  # A whole number. Its remainder by the number of bands is the band.
+KINDS = 17
 
 BLUR_RADIUS = 4
 NOISE_LEVELS = 256  # Erasing draws from this many equally likely values of a normal distribution.

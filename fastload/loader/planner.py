@@ -17,7 +17,8 @@ class Planner:
 
     def __init__(self, views: Sequence[View], mean: Sequence[float], seed: int) -> None:
         self._seed, self._groups = seed, [view.group for view in views]
-        self._mean_colour = tuple(min(max(round(255 * level), 0), 255) for level in mean)
+        # Native images have no colour. Their renderers fill with each band's mean, whatever the plan says.
+        self._mean_colour = tuple(min(max(round(255 * level), 0), 255) for level in np.resize(mean, 3))
         # Turns are drawn first, since they decide the shape of the box to cut out.
         self._ops = [sorted(view.built_in, key=lambda pair: pair[0].stage != Stage.TURN) for view in views]
         self.steps = max(sum(op.step_count for op, _ in ops) for ops in self._ops)

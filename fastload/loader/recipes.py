@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 from types import FunctionType
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
+from fastload.beton.pixels import MOST_BANDS
 from fastload.errors import UsageError
-from fastload.loader.operations import colours, cropping, turning
+from fastload.loader.operations import bands, colours, cropping, turning
 from fastload.loader.operations.base import Operation
 from fastload.loader.operations.erasing import RandomErasing
 from fastload.loader.operations.randaugment import Layers, Magnitude, RandAugment
 from fastload.loader.views import Shape, View, sides_of
-from fastload.settings import PositiveRange, Settings, Share
+from fastload.settings import Names, PositiveRange, Settings, Share
 
 Deviation = Annotated[float, Field(gt=0)]
 Alpha = Annotated[float, Field(ge=0, le=100)]
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _MOST_CROPS = 1024
 _CODE = (FunctionType, classmethod, property)
 
@@ -29,9 +31,12 @@ class Mixing(NamedTuple):
 class Recipe(Settings):
     """The base of all recipes. A subclass adds its settings, and writes `views`."""
 
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[Deviation, Deviation, Deviation] = (0.229, 0.224, 0.225)
-    # If true, a recipe of just one crop gives one tensor of (batch, 3, height, width), in place of a tuple.
+    # For 8-bit RGB these are shares of 255. For other native images they are in the stored values' units. Native
+    # images have their stored statistics as the default.
+    mean: tuple[float, ...] = Field(default=IMAGENET["mean"], min_length=1, max_length=MOST_BANDS)
+    std: tuple[Deviation, ...] = Field(default=IMAGENET["std"], min_length=1, max_length=MOST_BANDS)
+    bands: Names = Field(default=(), max_length=MOST_BANDS)  # Of native images, these are taken. The default is all.
+    # If true, a recipe of just one crop gives one tensor of (batch, bands, height, width), in place of a tuple.
     unwraps_one_crop: ClassVar[bool] = False
 
     def views(self) -> Sequence[View]:
@@ -85,8 +90,14 @@ class Recipe(Settings):
     def resized(self, size: int, multiple: int) -> "Recipe":
         """With `size` as the longest side. Other sides keep their proportion, to the nearest `multiple`."""
         views = [view.model_copy(update={"size": self._scaled(view.size, size, multiple)}) for view in self.views()]
-        shared = {name: getattr(self, name) for name in Views.model_fields if name in type(self).model_fields}
+        shared = {name: getattr(self, name) for name in Views.model_fields if name in self._settled}
         return Views(**shared | {"listed": views})
+
+    @property
+    def _settled(self) -> set[str]:
+        """All settings but a normalisation that is still left to the data."""
+        left = {name for name, usual in IMAGENET.items() if getattr(self, name) == usual} - self.model_fields_set
+        return type(self).model_fields.keys() - left
 
     def _scaled(self, shape: int | tuple[int, int], size: int, multiple: int) -> int | tuple[int, int]:
         longest = self.largest_size
@@ -107,7 +118,7 @@ class ForTraining(Recipe):
 
 
 class Views(ForTraining):
-    """Any views. A batch's `images` is a tuple with one (count, batch, 3, height, width) tensor for each."""
+    """Any views. A batch's `images` is a tuple with one (count, batch, bands, height, width) tensor for each."""
 
     listed: tuple[Any, ...] = ()
 
@@ -129,6 +140,8 @@ class Views(ForTraining):
 class Augmentation(ForTraining):
     """The operations that MultiCrop and Supervised offer as settings. They run in the order of this list."""
 
+    # A field's usual operations become the defaults of the settings below, once the recipe meets its data.
+    augment: Literal["satellite", "microscopy", "xray", "pathology"] | None = None
     resize_crops: bool = True  # If false, a crop is a box of its own size, and scale and ratio do not apply.
     ratio: PositiveRange = (3 / 4, 4 / 3)
     flip_probability: Share = 0.5
@@ -143,6 +156,8 @@ class Augmentation(ForTraining):
     contrast: colours.Strength = 0.4
     saturation: colours.Strength = 0.2
     hue: colours.HueStrength = 0.1
+    band_jitter_probability: Share = 0.0  # This too has the strengths of brightness and contrast, up to 1.
+    band_drop_probability: Share = 0.0
     grey_probability: Share = 0.0
     blur_sigma: PositiveRange = (0.1, 2.0)
     erase_probability: Share = 0.0
@@ -151,6 +166,7 @@ class Augmentation(ForTraining):
         """`blur` and `solarize` are probabilities. Operations that can have no effect are left out."""
         layers, magnitude = self.randaugment or (1, 0)
         strengths = {name: getattr(self, name) for name in ("brightness", "contrast", "saturation", "hue")}
+        for_bands = {name: min(strengths[name], 1.0) for name in ("brightness", "contrast")}
         operations = [
             cropping.RandomResizedCrop(scale=scale, ratio=self.ratio) if self.resize_crops else cropping.RandomCrop(),
             turning.HorizontalFlip(probability=self.flip_probability),
@@ -160,6 +176,8 @@ class Augmentation(ForTraining):
             colours.StainJitter(shift=self.stain_shift, probability=self.stain_probability),
             RandAugment(layers=layers, magnitude=magnitude, probability=0.5 if self.randaugment else 0),
             colours.ColorJitter(**strengths, probability=self.jitter_probability),
+            bands.BandJitter(**for_bands, probability=self.band_jitter_probability),
+            bands.BandDrop(probability=self.band_drop_probability),
             colours.Grayscale(probability=self.grey_probability),
             colours.GaussianBlur(sigma=self.blur_sigma, probability=blur),
             colours.Solarize(probability=solarize),

@@ -87,7 +87,10 @@ def select_engine(
     device = _resolve_device(device)
     # With TRITON_INTERPRET=1 and this setting, the whole GPU path runs on a CPU.
     on_gpu = device.type == "cuda" or os.environ.get("FASTLOAD_RENDERER") == "triton"
-    if not on_gpu and decoder in ("auto", "cpu"):
+    names = list(filter(is_installed, DECODERS[1:])) if decoder == "auto" else [decoder]
+    if not images.pixels.is_rgb8:  # The other decoders are for JPEGs.
+        names = ["cpu"]
+    if not on_gpu and (decoder == "auto" or names == ["cpu"]):
         return Selection(NativeEngine(layers), device)
     # Data that cannot be reached is not the fault of a decoder, so this comes before they are tried.
     examples = locate_and_fetch(images, np.arange(min(len(images), _TUNING_SAMPLES)))
@@ -95,7 +98,7 @@ def select_engine(
     fallback = functools.partial(_rendered_by_workers, layers, device)
     if decoder == "auto" and device in _without_triton:
         return fallback()
-    for name in filter(is_installed, DECODERS[1:]) if decoder == "auto" else [decoder]:
+    for name in names:
         try:
             jpegs = _jpegs_among(images, examples) if on_gpu and name != "cpu" else []
             threads = fixed_workers or max(round(cores), 1)
@@ -215,7 +218,7 @@ def _prove(selection: Selection, examples: Located, layers: Sequence[Layer], pla
     found, samples = render(selection.engine, sound)
     if 0 < np.count_nonzero(samples["mode"] == JPEG) == selection.stats()["decoder_fallbacks"]:
         raise FastloadError("it refused every image")
-    level = torch.from_numpy(layer.scale)
+    level = torch.from_numpy(layer.grey_level)
     error = float(((found - expected[sound]).abs() / level.to(found.device)[:, None]).mean())
     if not error <= _TOLERANCE:
         raise FastloadError(f"its crops differ from the CPU's by {error:.1f} grey levels")

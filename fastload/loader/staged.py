@@ -107,11 +107,11 @@ class _Conveyor:
 
     def _with_numba(self, layer: PictureLayer, samples: NDArray[np.void], plan: NDArray[np.void]) -> list[torch.Tensor]:
         parts = []
-        for rows in list(_chunks(np.arange(len(samples)), _pixel_bytes(samples))) or [np.arange(0)]:
+        for rows in list(_chunks(np.arange(len(samples)), _pixel_bytes(layer, samples))) or [np.arange(0)]:
             chunk = samples[rows]
-            addresses, memory = self._decode_outside(chunk)
+            addresses, memory = self._decode_outside(layer, chunk)
             decoded = addresses != 0
-            chunk["length"][decoded] = _pixel_bytes(chunk[decoded])
+            chunk["length"][decoded] = _pixel_bytes(layer, chunk[decoded])
             chunk["pointer"][decoded], chunk["mode"][decoded] = addresses[decoded], worker.IN_MEMORY
             parts.append(self._render_in_workers(layer, chunk, plan[rows]))
             samples["status"][rows] = chunk["status"]
@@ -126,38 +126,37 @@ class _Conveyor:
         canvas = Canvas(layer, plan, self._device)
         if self._engine.make_decoder is None:
             layer.choose_shrink(samples, plan)
-        sizes = _pixel_bytes(samples)
+        sizes = _pixel_bytes(layer, samples)
         for rows in _chunks(np.flatnonzero(sizes <= CHUNK_BYTES), sizes):
             self.release(keep=1)
             chunk = samples[rows]
-            addresses, memory = self._decode_outside(chunk)
+            addresses, memory = self._decode_outside(layer, chunk)
             uploaded = None
             if (left := addresses == 0).any():
                 rest = chunk[left]
-                addresses[left], uploaded = self._decode_in_workers(rest, plan[rows[left]])
+                addresses[left], uploaded = self._decode_in_workers(layer, rest, plan[rows[left]])
                 samples["status"][rows[left]] = rest["status"]
-            pitches = 3 * _shrunk(chunk, "width")
-            self._launch(canvas.add, np.stack([addresses, pitches, chunk["shrink"], rows], 1))
+            self._launch(canvas.add, addresses, _shrunk(chunk, "width"), chunk, rows)
             self._in_use.append((self._event(), (memory, uploaded)))
             del memory, uploaded
         crops: list[torch.Tensor] = self._launch(canvas.finish)
         if len(rows := np.flatnonzero(sizes > CHUNK_BYTES)):
             huge, places = samples[rows], upload(torch.from_numpy(rows), self._device)
             for group, rendered in zip(crops, self._render_in_workers(layer, huge, plan[rows]), strict=True):
-                group.index_copy_(1, places, rendered)
+                group.index_copy_(1, places, rendered.to(group.dtype))
             samples["status"][rows] = huge["status"]
         return crops
 
-    def _decode_outside(self, chunk: NDArray[np.void]) -> tuple[NDArray[np.int64], object]:
+    def _decode_outside(self, layer: PictureLayer, chunk: NDArray[np.void]) -> tuple[NDArray[np.int64], object]:
         """Addresses of pixels, 0 where the workers must decode after all, and the memory's owner."""
         addresses = np.zeros(len(chunk), np.int64)
-        rows = np.flatnonzero((chunk["mode"] == JPEG) & (_pixel_bytes(chunk) <= CHUNK_BYTES))
+        rows = np.flatnonzero((chunk["mode"] == JPEG) & (_pixel_bytes(layer, chunk) <= CHUNK_BYTES))
         if self._engine.make_decoder is None or not len(rows):
             return addresses, None
         jpegs, ends = chunk[rows], np.cumsum(chunk["length"][rows])
         stored = np.empty(ends[-1], np.uint8)
         jpegs["target"] = stored.ctypes.data + ends - jpegs["length"]
-        self._count(self._native.run(worker.READ, jpegs, None))
+        self._count(self._native.run(worker.READ, layer, jpegs, None))
         if jpegs["status"].any():
             return addresses, None
         started = time.perf_counter()
@@ -171,12 +170,14 @@ class _Conveyor:
             self._engine.fallbacks += int(np.count_nonzero(~accepted))
         return addresses, decoded.memory
 
-    def _decode_in_workers(self, samples: NDArray[np.void], plan: NDArray[np.void]) -> tuple[NDArray[np.int64], object]:
-        sizes = _pixel_bytes(samples)
+    def _decode_in_workers(
+        self, layer: PictureLayer, samples: NDArray[np.void], plan: NDArray[np.void]
+    ) -> tuple[NDArray[np.int64], object]:
+        sizes = _pixel_bytes(layer, samples)
         starts = np.cumsum(sizes) - sizes
         pinned = torch.empty(int(sizes.sum()), dtype=torch.uint8, device="cpu", pin_memory=self._stream is not None)
         samples["target"] = pinned.data_ptr() + starts
-        self._count(self._native.run(worker.DECODE, samples, plan))
+        self._count(self._native.run(worker.DECODE, layer, samples, plan))
         pixels = pinned.to(self._device, non_blocking=True)
         return pixels.data_ptr() + starts, pixels
 
@@ -199,8 +200,8 @@ class _Conveyor:
         return self._stream and self._stream.record_event(torch.cuda.Event(blocking=True))
 
 
-def _pixel_bytes(samples: NDArray[np.void]) -> NDArray[np.int64]:
-    return 3 * _shrunk(samples, "width") * _shrunk(samples, "height")
+def _pixel_bytes(layer: PictureLayer, samples: NDArray[np.void]) -> NDArray[np.int64]:
+    return layer.decoded_pixel_bytes * _shrunk(samples, "width") * _shrunk(samples, "height")
 
 
 def _shrunk(samples: NDArray[np.void], side: str) -> NDArray[np.int64]:

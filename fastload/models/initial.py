@@ -20,11 +20,11 @@ def uniform_for_inputs(shape: torch.Size, inputs: int, generator: torch.Generato
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
-def initial_value(name: str, shape: torch.Size, model: ViTSettings, seed: int) -> Tensor:
+def initial_value(name: str, shape: torch.Size, model: ViTSettings, seed: int, bands: int = 3) -> Tensor:
     """The whole tensor for a parameter of a ViT, or of a linear layer on top of one."""
     generator = generator_for(name, seed)
     if "patch_embed" in name:
-        return uniform_for_inputs(shape, 3 * model.patch_size**2, generator)
+        return uniform_for_inputs(shape, bands * model.patch_size**2, generator)
     if name.endswith((".bias", "mask_token")):
         return torch.zeros(shape)
     if name.endswith("gamma"):

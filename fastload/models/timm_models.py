@@ -45,6 +45,9 @@ class TimmArchitecture(NamedTuple):
     def at_size(self, size: int) -> "TimmArchitecture":
         return self.changed(img_size=size) if self.has_fixed_size else self
 
+    def for_bands(self, count: int) -> "TimmArchitecture":
+        return self if count == 3 else self.changed(in_chans=count)
+
     def changed(self, **arguments: Any) -> "TimmArchitecture":
         return TimmArchitecture(self.name, self.arguments | arguments)
 
@@ -52,6 +55,8 @@ class TimmArchitecture(NamedTuple):
         """At random, or with all of `tensors`. timm resizes position tables that were made for another size."""
         timm = library(f"The model {self.name}")
         source = {"state_dict": dict(tensors or {}), "num_classes": self.arguments["num_classes"], "custom_load": False}
+        if tensors and "in_chans" in self.arguments:  # Otherwise timm would take the first filters for RGB ones.
+            source["first_conv"] = None
         try:
             model = timm.create_model(self.name, bool(tensors), pretrained_cfg_overlay=source, **self.arguments)
         except (RuntimeError, TypeError, ValueError, KeyError, AssertionError) as error:
@@ -81,14 +86,14 @@ def drop_classifier(model: Any) -> None:
 
 
 @torch.no_grad()
-def architecture_of(model: Any, size: int) -> TimmArchitecture | None:
+def architecture_of(model: Any, size: int, bands: int = 3) -> TimmArchitecture | None:
     """How to build `model` again, or None if what that builds computes something else.
 
     timm does not record a model's arguments, so for a user's own model they are a guess, which is why it is tried.
     """
     guess = TimmArchitecture(model.pretrained_cfg.get("architecture", ""), {"num_classes": model.num_classes})
-    architecture = getattr(model, "fastload_architecture", None) or guess.at_size(size)
-    images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+    architecture = getattr(model, "fastload_architecture", None) or guess.at_size(size).for_bands(bands)
+    images = torch.randn(2, bands, size, size, generator=torch.Generator().manual_seed(0))
     original = copy.deepcopy(model).float().cpu().eval()
     for parameter in original.parameters():  # Weights that start at zero would hide whole branches.
         parameter.masked_fill_(parameter == 0, 0.01)

@@ -68,9 +68,9 @@ class PatchProjection(nn.Conv2d):
 
 
 class PatchEmbedding(nn.Module):
-    def __init__(self, patch_size: int, width: int) -> None:
+    def __init__(self, bands: int, patch_size: int, width: int) -> None:
         super().__init__()
-        self.proj = PatchProjection(3, width, patch_size, patch_size)
+        self.proj = PatchProjection(bands, width, patch_size, patch_size)
 
     def forward(self, images: Tensor) -> Tensor:
         """(crops, rows, columns, width)."""
@@ -80,7 +80,7 @@ class PatchEmbedding(nn.Module):
 class ViT(nn.Module):
     """Parameters start unset: fill them from `initial.initial_value` or from saved weights."""
 
-    def __init__(self, settings: ViTSettings) -> None:
+    def __init__(self, settings: ViTSettings, bands: int = 3) -> None:
         super().__init__()
         assert settings.position_grid is not None
         self.settings, width = settings, settings.width
@@ -88,7 +88,7 @@ class ViT(nn.Module):
         self.pos_embed = nn.Parameter(torch.empty(1, 1 + settings.position_grid**2, width))
         self.register_tokens = nn.Parameter(torch.empty(1, settings.registers, width)) if settings.registers else None
         self.mask_token = nn.Parameter(torch.empty(1, width))
-        self.patch_embed = PatchEmbedding(settings.patch_size, width)
+        self.patch_embed = PatchEmbedding(bands, settings.patch_size, width)
         hidden = int(width * settings.mlp_ratio)
         self.blocks = nn.ModuleList(Block(width, settings.heads, hidden, settings.ffn) for _ in range(settings.depth))
         self.norm = nn.LayerNorm(width, eps=NORM_EPS)
@@ -104,7 +104,7 @@ class ViT(nn.Module):
     ) -> Tensor:
         """The CLS feature of every crop, then the features of `patches`, as (rows, width).
 
-        crops: batches of (crops, 3, size, size). `masks` (crops, patches) and `patches`, which indexes them flat,
+        crops: batches of (crops, bands, size, size). `masks` (crops, patches) and `patches`, which indexes them flat,
         belong to the first. Where each batch is whole views of the same images, `is_real` tells those from padding.
         """
         groups = self._groups(crops)

@@ -8,10 +8,12 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 from torch import nn
 
+from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError
 from fastload.models.namings import SUPPORTED, Tensors
 from fastload.models.vit import ViT, ViTSettings, resize_positions
 
+PATCH_FILTERS = "patch_embed.proj.weight"
 _OFFICIAL_WIDTHS = (384, 768, 1024, 1536)  # At all of these widths, each head is 64 wide.
 
 
@@ -24,12 +26,18 @@ class Weights(Generic[Architecture]):
     tensors: Tensors
     image_size: int  # This is the size of the global crops that the model was trained on.
     resize: int | None = None  # This is the evaluation view's short side, where it is not the usual one.
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    pixels: PixelFormat = RGB  # It was trained on these, normalised by `mean` and `std`.
     # This field and the next two are known only where the weights come from a run.
     run_settings: dict[str, Any] | None = None
     head_tensors: Tensors = field(default_factory=dict)
     role: str = "model"
+
+    @property
+    def native_bands(self) -> tuple[str, ...]:
+        """As a recipe's `bands`, which are empty for 8-bit RGB."""
+        return () if self.pixels.is_rgb8 else self.pixels.bands
 
     @property
     def short_side(self) -> int:
@@ -52,7 +60,7 @@ class ViTWeights(Weights[ViTSettings]):
     def inferred(cls, tensors: Tensors, origin: object, image_size: int | None = None, **known: Any) -> Self:
         """Reads the architecture off the shapes, and requires every tensor to fit it."""
         try:
-            width, _, patch, _ = tensors["patch_embed.proj.weight"].shape
+            width, _, patch, _ = tensors[PATCH_FILTERS].shape
             registers = tensors["register_tokens"].shape[1] if "register_tokens" in tensors else 0
             swiglu = "blocks.0.mlp.w3.weight" in tensors
             ratio = tensors[f"blocks.0.mlp.{'w3' if swiglu else 'fc2'}.weight"].shape[1] / width
@@ -83,9 +91,13 @@ class ViTWeights(Weights[ViTSettings]):
         weights.require_fit(weights.model, origin)
         return weights
 
+    @property
+    def band_count(self) -> int:
+        return self.tensors[PATCH_FILTERS].shape[1]
+
     def require_fit(self, model: ViTSettings, origin: object) -> None:
         with torch.device("meta"):
-            expected = {name: tuple(tensor.shape) for name, tensor in ViT(model).state_dict().items()}
+            expected = {name: tuple(tensor.shape) for name, tensor in ViT(model, self.band_count).state_dict().items()}
         found = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
         problems = [
             f"  {name}: {found.get(name, 'missing')}, where the model has {expected.get(name, 'no such tensor')}"
@@ -99,7 +111,7 @@ class ViTWeights(Weights[ViTSettings]):
 
     def build(self, device: torch.device) -> ViT:
         with torch.device("meta"):
-            model = ViT(self.model)
+            model = ViT(self.model, self.band_count)
         model.load_state_dict({name: t.to(device, torch.float32) for name, t in self.tensors.items()}, assign=True)
         return model.eval().requires_grad_(False)
 

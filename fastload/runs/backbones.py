@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError, UsageError
 from fastload.loader.recipes import CenterCrop
 from fastload.models import lora, timm_models
@@ -16,16 +17,35 @@ from fastload.runs.checkpoints import Checkpoint
 AnyWeights = ViTWeights | TimmWeights
 
 
-def describe(backbone: nn.Module, role: str, prefix: str, view: CenterCrop) -> dict[str, Any] | None:
+def describe(
+    backbone: nn.Module, role: str, prefix: str, view: CenterCrop, pixels: PixelFormat
+) -> dict[str, Any] | None:
     """Its tensors are saved as ROLE.PREFIX…. None for a backbone that only the method's own code can build."""
-    common = {"role": role, "prefix": prefix, "view": view.model_dump(mode="json")}
+    common = {"role": role, "prefix": prefix, "view": view.model_dump(mode="json"), **noted(pixels.only(view.bands))}
     if isinstance(backbone, ViT):
         return common | {"vit": backbone.settings.model_dump(mode="json")}
     if timm_models.is_timm_model(backbone) and (
-        architecture := timm_models.architecture_of(backbone, view.largest_size)
+        architecture := timm_models.architecture_of(backbone, view.largest_size, len(view.mean))
     ):
         return common | {"timm": architecture._asdict()}
     return None
+
+
+def noted(pixels: PixelFormat) -> dict[str, Any]:
+    """For the description of a model. Plain RGB goes without saying."""
+    return {} if pixels == RGB else {"pixel_format": pixels.model_dump(mode="json")}
+
+
+def pixels_in(description: dict[str, Any], origin: object) -> PixelFormat:
+    try:
+        return PixelFormat(**description.get("pixel_format", {}))
+    except (ValueError, TypeError):
+        raise FastloadError(f"The pixel_format in {origin} is damaged. Export the model again.") from None
+
+
+def view_of(weights: AnyWeights) -> CenterCrop:
+    normalisation: dict[str, Any] = {"mean": weights.mean, "std": weights.std, "bands": weights.native_bands}
+    return CenterCrop(size=weights.image_size, resize=weights.resize, **normalisation)
 
 
 def read(checkpoint: Checkpoint, student: bool = False) -> AnyWeights:
@@ -47,6 +67,7 @@ def read(checkpoint: Checkpoint, student: bool = False) -> AnyWeights:
     else:
         weights = TimmWeights(TimmArchitecture(**description["timm"]), tensors, view.largest_size)
     heads = {name: tensor for name, tensor in everything.items() if not name.startswith(prefix)}
+    weights = replace(weights, pixels=pixels_in(description, checkpoint.path))
     return replace(
         weights, resize=view.resize, mean=view.mean, std=view.std, run_settings=settings, head_tensors=heads, role=role
     )

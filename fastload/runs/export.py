@@ -16,7 +16,7 @@ from fastload.models import namings
 from fastload.models.namings import Tensors
 from fastload.models.timm_models import TimmArchitecture, TimmWeights
 from fastload.models.weights import ViTWeights
-from fastload.runs import models
+from fastload.runs import backbones, models
 from fastload.runs.backbones import AnyWeights
 from fastload.runs.tensor_files import write_safetensors
 from fastload.terminal import say
@@ -48,9 +48,18 @@ def export(weights: AnyWeights, format: str, out: Path) -> list[str]:
         else:
             notes = {"huggingface": _hugging_face, "dinov2": _official, "timm": _timm}[format](weights, partial, out)
         publish(partial, out)
+        notes += _notes_on_pixels(weights)
     finally:
         shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
     return notes
+
+
+def _notes_on_pixels(weights: AnyWeights) -> list[str]:
+    if weights.pixels.is_rgb8:
+        scaled = weights.pixels.scaled.items()
+        return [f"In training, {low:g} to {high:g} of {kind} images was 0 to 255." for kind, (low, high) in scaled]
+    mean, std = ([float(f"{value:.6g}") for value in values] for values in (weights.mean, weights.std))
+    return [f"It takes {weights.pixels}, as (value − mean) / std with mean={mean} and std={std}."]
 
 
 def _save(tensors: Tensors, path: Path, description: str | None = None) -> None:
@@ -96,10 +105,13 @@ def _hugging_face(weights: ViTWeights, partial: Path, out: Path) -> list[str]:
         "patch_size": model.patch_size,
         "image_size": math.isqrt(tensors["pos_embed"].shape[1] - 1) * model.patch_size,
         **({"num_register_tokens": model.registers} if model.registers else {}),
+        "num_channels": weights.band_count,
+        **backbones.noted(weights.pixels),
     }
     processor = {
         "image_processor_type": "BitImageProcessor",
-        **{f"do_{step}": True for step in ("convert_rgb", "resize", "center_crop", "rescale", "normalize")},
+        **{f"do_{step}": True for step in ("resize", "center_crop", "normalize")},
+        **{f"do_{step}": weights.pixels.is_rgb8 for step in ("convert_rgb", "rescale")},
         "size": {"shortest_edge": weights.short_side},
         "resample": 3,  # This is Pillow's number for bicubic.
         "crop_size": {"height": weights.image_size, "width": weights.image_size},
@@ -120,7 +132,7 @@ def _official(weights: ViTWeights, partial: Path, out: Path) -> list[str]:
         f"patch_size={model.patch_size}, embed_dim={model.width}, depth={model.depth}, num_heads={model.heads}, "
         f"ffn_layer={'swiglufused' if model.ffn == 'swiglu' else 'mlp'!r}, num_register_tokens={model.registers}, "
         f"interpolate_offset={model.position_offset}, interpolate_antialias={model.position_antialias}, "
-        "init_values=1.0, block_chunks=0."
+        f"in_chans={weights.band_count}, init_values=1.0, block_chunks=0."
     ]
 
 
@@ -139,7 +151,8 @@ def _timm(weights: ViTWeights, partial: Path, out: Path) -> list[str]:
         "reg_tokens": model.registers,
         "num_classes": 0,
     }
-    return [_for_timm(weights, TimmArchitecture(name, arguments), tensors, partial, out), _resize_note(weights, "timm")]
+    architecture = TimmArchitecture(name, arguments).for_bands(weights.band_count)
+    return [_for_timm(weights, architecture, tensors, partial, out), _resize_note(weights, "timm")]
 
 
 def _for_timm(weights: AnyWeights, architecture: TimmArchitecture, tensors: Tensors, partial: Path, out: Path) -> str:
@@ -151,7 +164,7 @@ def _for_timm(weights: AnyWeights, architecture: TimmArchitecture, tensors: Tens
         return f"Load it with timm.create_model({name!r}, checkpoint_path={str(out)!r}, {keywords})."
     classes = arguments.pop("num_classes")
     view = {
-        "input_size": [3, weights.image_size, weights.image_size],
+        "input_size": [len(weights.mean), weights.image_size, weights.image_size],
         "fixed_input_size": "img_size" in arguments,
         "interpolation": "bicubic",
         "crop_pct": weights.image_size / weights.short_side,
@@ -161,6 +174,8 @@ def _for_timm(weights: AnyWeights, architecture: TimmArchitecture, tensors: Tens
     }
     # With these, timm can give the model another classifier, or another number of input channels.
     layers = architecture.outer_layers if isinstance(weights, TimmWeights) else _OUTER_LAYERS_OF_A_VIT
+    if "in_chans" in arguments:  # timm would take these filters for RGB ones, and replace them.
+        layers = layers | {"first_conv": None}
     config = {"architecture": name, "num_classes": classes, "model_args": arguments, "pretrained_cfg": view | layers}
-    _save_folder(partial, tensors, config=config)
+    _save_folder(partial, tensors, config=config | backbones.noted(weights.pixels))
     return f"Load it with timm.create_model({f'local-dir:{out}'!r}, pretrained=True)."

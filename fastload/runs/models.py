@@ -95,6 +95,17 @@ def find_checkpoint(path: Path) -> checkpoints.Checkpoint:
 
 def read_weights(path: Path, *, student: bool = False, heads: int | None = None) -> AnyWeights:
     """`heads` is for files that do not record it."""
+    weights = _read_weights(path, student, heads)
+    count = weights.model.arguments.get("in_chans", 3) if isinstance(weights, TimmWeights) else weights.band_count
+    if count != len(weights.pixels.bands):
+        raise FastloadError(
+            f"{path} takes images of {count} channel(s), and does not say which bands those are. Name a model for RGB "
+            "images, or one that fastload has trained."
+        )
+    return weights
+
+
+def _read_weights(path: Path, student: bool, heads: int | None) -> AnyWeights:
     if (path / "config.json").exists():
         files = next(filter(None, (sorted(path.glob(pattern)) for pattern in _FOLDER_WEIGHTS)), [])
         return _from_library(path, files)
@@ -108,21 +119,26 @@ def read_weights(path: Path, *, student: bool = False, heads: int | None = None)
         return backbones.read(find_checkpoint(path), student)
     if description and "timm" in (view := json.loads(description)):
         weights = TimmWeights(TimmArchitecture(**view["timm"]), dict(state), view["image_size"], view["resize"])
-        return replace(weights, mean=tuple(view["mean"]), std=tuple(view["std"]))
+        return replace(weights, **_as_described(view, path))
     backbone = namings.find_backbone(state, path)
     if description:
         view = json.loads(description)
         found = ViTWeights.inferred(backbone.tensors, path, view["image_size"], **view["model"])
-        return replace(found, resize=view["resize"], mean=tuple(view["mean"]), std=tuple(view["std"]))
+        return replace(found, resize=view["resize"], **_as_described(view, path))
     known: dict[str, Any] = {"heads": heads} if heads else {}
     return ViTWeights.inferred(
         backbone.tensors, path, **known, **_RESIZED_BY_TRANSFORMERS if backbone.is_hugging_face else {}
     )
 
 
+def _as_described(view: dict[str, Any], path: Path) -> dict[str, Any]:
+    return {"mean": tuple(view["mean"]), "std": tuple(view["std"]), "pixels": backbones.pixels_in(view, path)}
+
+
 def describe(weights: AnyWeights) -> str:
     """What a file of bare tensors would not tell `read_weights`."""
     view = {name: getattr(weights, name) for name in ("image_size", "resize", "mean", "std")}
+    view |= backbones.noted(weights.pixels)
     if isinstance(weights, TimmWeights):
         return json.dumps({"version": 1, "timm": weights.model._asdict(), **view})
     model = weights.model.model_dump(include={"heads", "position_offset", "position_antialias"})
@@ -145,10 +161,14 @@ def _from_library(folder: Path, files: list[Path]) -> AnyWeights:
     if not files:
         raise FastloadError(f"{folder} has a config.json, but no {' or '.join(_FOLDER_WEIGHTS)}. Download it again.")
     state = {name: tensor for file in files for name, tensor in _read_file(file)[0].items()}
+    pixels = backbones.pixels_in(config, folder)
     if "dinov2" not in kind:
-        return _any_timm_model(config, state)
+        return replace(_any_timm_model(config, state), pixels=pixels)
     tensors = namings.find_backbone(state, folder).tensors
-    return (_from_timm if "architecture" in config else _from_hugging_face)(folder, config, tensors)
+    weights = (_from_timm if "architecture" in config else _from_hugging_face)(folder, config, tensors)
+    if not pixels.is_rgb8 and len(weights.mean) != len(pixels.bands):  # Its preprocessor's file was left behind.
+        weights = replace(weights, mean=pixels.mean, std=pixels.std)
+    return replace(weights, pixels=pixels)
 
 
 def _any_timm_model(config: dict[str, Any], tensors: Tensors) -> TimmWeights:
@@ -156,8 +176,7 @@ def _any_timm_model(config: dict[str, Any], tensors: Tensors) -> TimmWeights:
     classes = config.get("num_classes", view.get("num_classes", 0))
     architecture = TimmArchitecture(config["architecture"], {"num_classes": classes} | config.get("model_args", {}))
     channels, _, size = view.get("input_size", (3, 224, 224))
-    if channels != 3:
-        raise FastloadError(f"{architecture.name} takes images of {channels} channel(s). Name a model for RGB images.")
+    architecture = architecture.for_bands(channels)
     found = TimmWeights(architecture.at_size(size), tensors, size, max(round(size / view.get("crop_pct", 0.875)), size))
     return replace(found, mean=tuple(view.get("mean", found.mean)), std=tuple(view.get("std", found.std)))
 

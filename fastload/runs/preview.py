@@ -1,6 +1,6 @@
 """A sheet of images beside their augmented crops."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -10,44 +10,83 @@ from PIL import Image
 from torch import Tensor
 
 from fastload.beton.layout import Kind
+from fastload.beton.pixels import RGB, PixelFormat
 from fastload.data.data_set import DataSet
 from fastload.loader.fetching import locate_and_fetch
 from fastload.loader.image_set import ImageSet
 from fastload.loader.pipeline import Pipeline
-from fastload.loader.recipes import Recipe
+from fastload.loader.recipes import CenterCrop, Recipe
 from fastload.loader.requests import Request
+from fastload.loader.suiting import suited
+from fastload.models.bands import rgb_places
 
 _CELL, _GAP = 144, 4
-_MOST_LARGE, _MOST_SMALL, _MOST_FIELDS = 4, 8, 4
+_MOST_LARGE, _MOST_SMALL, _MOST_FIELDS, _MOST_BANDS = 4, 8, 4, 16
 
 
-def contact_sheet(images: ImageSet, recipe: Recipe, rows: int = 6) -> Image.Image:
-    """Each row: the stored image, the first view's crops, its pictures and masks, and at half the size other crops."""
+def contact_sheet(images: ImageSet, recipe: Recipe, rows: int = 6, rgb_bands: Sequence[str] = ()) -> Image.Image:
+    """Each row: the stored image, the first view's crops, its pictures and masks, and at half the size other crops.
+
+    Of native images, it ends with each band in grey.
+    """
     indices = np.unique(np.linspace(0, len(images) - 1, rows).astype(np.int64))
+    recipe = suited(recipe, images.pixels)
+    display = _Display(images.pixels, recipe, rgb_bands)
     # The crops are floats, since a user's own operations expect what training gives them.
     pipeline = Pipeline(images, recipe, batch_size=rows, num_workers=1)
     with closing(pipeline.batches(iter([Request(0, indices)]))) as batches:
         batch = next(batches)
-    first, *others = (_as_bytes(group, recipe) for group in _groups(batch.images))
+    first, *others = (display.of_crops(group) for group in _groups(batch.images))
     large, small = first[:_MOST_LARGE], [crop for group in others for crop in group][:_MOST_SMALL]
+    of_pictures = display if images.pixels.is_rgb8 else _Display(RGB, CenterCrop(), ())
     for name in drawable_fields(images.data, images.fields):
         crops = _groups(batch.fields[name])[0][:1]
-        large += _coloured(crops) if images.fields[name].facts.mask else _as_bytes(crops, recipe)
+        large += _coloured(crops) if images.fields[name].facts.mask else of_pictures.of_crops(crops)
 
     step, half = _CELL + _GAP, (_CELL + _GAP) // 2
-    first_small = (1 + len(large)) * step
-    sheet = Image.new("RGB", (first_small + (len(small) + 1) // 2 * half - _GAP, len(indices) * step - _GAP), "white")
+    first_small, small_cells = (1 + len(large)) * step, len(small) + display.single_bands
+    sheet = Image.new("RGB", (first_small + (small_cells + 1) // 2 * half - _GAP, len(indices) * step - _GAP), "white")
     located = locate_and_fetch(images, indices)
     for row in range(len(indices)):
-        cells = [(images.image.value(located, row), 0, 0, _CELL)]
+        stored, *bands = display.of_stored(images.image.value(located, row))
+        cells = [(stored, 0, 0, _CELL)]
         cells += [(crop[row], (1 + n) * step, 0, _CELL) for n, crop in enumerate(large)]
-        cells += [(crop[row], first_small + n // 2 * half, n % 2 * half, half - _GAP) for n, crop in enumerate(small)]
+        for n, pixels in enumerate([*(crop[row] for crop in small), *bands]):
+            cells.append((pixels, first_small + n // 2 * half, n % 2 * half, half - _GAP))
         for pixels, left, top, side in cells:
             image = Image.fromarray(pixels)
             scale = side / max(image.size)
             fitted = image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)))
             sheet.paste(fitted, (left + (side - fitted.width) // 2, row * step + top + (side - fitted.height) // 2))
     return sheet
+
+
+class _Display:
+    """It makes RGB bytes. A native band goes from black to white over its range."""
+
+    def __init__(self, stored: PixelFormat, recipe: Recipe, rgb_bands: Sequence[str]) -> None:
+        pixels = stored.only(recipe.bands)
+        self._recipe, self._is_rgb8, self._places = recipe, pixels.is_rgb8, stored.places_of(pixels.bands)
+        self._low, self._high = np.array([(0.0, 1.0)] if pixels.is_rgb8 else pixels.ranges).T
+        self._shown = list(rgb_places(pixels, rgb_bands) or (0, 1, min(2, len(pixels.bands) - 1)))
+        self.single_bands = 0 if pixels.is_rgb8 or len(pixels.bands) == 1 else min(len(pixels.bands), _MOST_BANDS)
+
+    def of_crops(self, group: Tensor) -> list[NDArray[np.uint8]]:
+        """For each crop, (samples, height, width, 3)."""
+        values = group.movedim(2, -1).numpy() * self._recipe.std + self._recipe.mean
+        return list(self._as_bytes(values)[..., self._shown])
+
+    def of_stored(self, values: NDArray[Any]) -> list[NDArray[np.uint8]]:
+        """In colour, and then band by band."""
+        if self._is_rgb8:
+            return [values]
+        every = 1 + max(values.shape[:2]) // (4 * _CELL)
+        levels = self._as_bytes(values[::every, ::every, self._places])
+        return [levels[..., self._shown], *(levels[..., band] for band in range(self.single_bands))]
+
+    def _as_bytes(self, values: NDArray[Any]) -> NDArray[np.uint8]:
+        levels = 255 * (values - self._low) / (self._high - self._low)
+        return np.rint(np.nan_to_num(levels)).clip(0, 255).astype(np.uint8)
 
 
 def drawable_fields(data: DataSet, names: Iterable[str]) -> list[str]:
@@ -58,12 +97,6 @@ def drawable_fields(data: DataSet, names: Iterable[str]) -> list[str]:
 
 def _groups(crops: Any) -> list[Tensor]:
     return [group for group in crops if len(group)] if isinstance(crops, tuple) else [crops[None]]
-
-
-def _as_bytes(group: Tensor, recipe: Recipe) -> list[NDArray[np.uint8]]:
-    """For each crop, (samples, height, width, 3)."""
-    levels = 255 * (group.movedim(2, -1).numpy() * recipe.std + recipe.mean)
-    return list(np.rint(np.nan_to_num(levels)).clip(0, 255).astype(np.uint8))
 
 
 def _coloured(masks: Tensor) -> list[NDArray[np.uint8]]:

@@ -6,7 +6,7 @@ from fastload.errors import UsageError
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.training.request import EvaluationData
-from fastload.training.samples import Data, images_of
+from fastload.training.samples import Data, images_of, pixels_of
 from fastload.training.settings import RunSettings
 
 
@@ -32,6 +32,9 @@ def find_evaluation_data(
                     f"--eval-data needs class labels, and {each} has none. Name a labelled, converted folder."
                 )
             return None
+    trained_on = pixels_of(data, settings).only(settings.chosen_bands)
+    for each in (bank, found.queries):
+        pixels_of(each, settings).require_fit_for(trained_on, "This run's model", each)
     if bank.classes and not _has_classes_of(bank, found.queries):
         raise UsageError(
             f"{bank} and {found.queries} have different classes. Convert them together, as train/ and val/."

@@ -71,7 +71,7 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
     wishes = Wishes(config, preset, file, changes, *circumstances)
     settings = method.choose_settings(wishes)
     _require_crops_to_count(method, settings, wishes)
-    return Resolved(method, settings, data, out)
+    return Resolved(method, wishes.suited(settings), data, out)
 
 
 def _require_crops_to_count(method: Method, settings: RunSettings, wishes: Wishes) -> None:

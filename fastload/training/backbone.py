@@ -19,7 +19,9 @@ class BackboneCopier:
         backbone = source.get_submodule(path)
         self._skeleton = modules.skeleton(backbone)
         # Checkpoints carry this, so that `eval` and `export` need none of the method's code.
-        self.description = backbones.describe(backbone, role, self._prefix, method.evaluation_view())
+        self.description = backbones.describe(
+            backbone, role, self._prefix, method.evaluation_view(), method.pixel_format
+        )
 
     @classmethod
     def find(

@@ -5,16 +5,22 @@ import re
 from collections.abc import Callable, Iterable
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import yaml
 from deepmerge import Merger
 
 from fastload.beton.layout import Kind
+from fastload.beton.pixels import RGB, PixelFormat
 from fastload.data.data_set import DataSet
 from fastload.errors import UsageError, suggestion
 from fastload.files import decode_text
+from fastload.loader import suiting
+from fastload.loader.recipes import Recipe
+from fastload.training.settings import RunSettings
+
+AnySettings = TypeVar("AnySettings", bound=RunSettings)
 
 _LARGEST_FILE = 1 << 20
 _PRESETS = resources.files("fastload.configs")
@@ -66,6 +72,16 @@ class Wishes(NamedTuple):
             images = [field.name for field in self.data.indexes[number].parts[0].fields if field.kind == Kind.IMAGE]
             widths += entries.rows[images[0]]["width"].tolist() if images else []
         return bool(widths and np.median(widths) <= 64)
+
+    def pixels(self, settings: RunSettings) -> PixelFormat:
+        return RGB if self.data is None else self.data.pixels_of(settings.data.image_field)
+
+    def suited(self, settings: AnySettings) -> AnySettings:
+        """With crops that suit the data. A preset's values give way to that, and the user's own do not."""
+        if self.data is None or not isinstance(crops := getattr(settings, "crops", None), Recipe):
+            return settings
+        given = layered(self.file, self.changes).get("crops") or ()
+        return settings.changed({"crops": suiting.suited(crops, self.pixels(settings), given)})
 
     def fitting_batch(self, wanted: int) -> int:
         """At most `wanted`, and a power of two that gives at least four steps an epoch."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fastload.cluster.hangs import name_ranks
 from fastload.loader import epochs
 from fastload.loader.image_set import ImageSet
-from fastload.loader.layers import require_large_enough
+from fastload.loader.layering import require_large_enough
 from fastload.loader.order import Order, RandomOrder
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.recipes import Recipe

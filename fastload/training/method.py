@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError
 from fastload.loader.recipes import CenterCrop, Recipe, Supervised
+from fastload.loader.suiting import suited
 from fastload.training import config_files, modules, schedule
 from fastload.training.config_files import Wishes
 from fastload.training.settings import Execution, OwnMethodSettings, RunSettings
@@ -61,6 +63,7 @@ class Method:
     settings: Any
     classes: list[str]
     total_steps: int
+    pixel_format: PixelFormat = RGB  # Its `bands` name the images' channels.
     # These are set before `setup` is called.
     model: Any
     averaged: Any
@@ -187,8 +190,9 @@ class Method:
         return None
 
     def evaluation_view(self) -> CenterCrop:
-        recipe = self.recipe()
-        return CenterCrop(size=recipe.largest_size, resize=self.settings.eval.resize, mean=recipe.mean, std=recipe.std)
+        recipe = suited(self.recipe(), self.pixel_format)
+        normalisation: dict[str, Any] = {"mean": recipe.mean, "std": recipe.std, "bands": recipe.bands}
+        return CenterCrop(size=recipe.largest_size, resize=self.settings.eval.resize, **normalisation)
 
     def baselines(self) -> dict[str, tuple[nn.Module, CenterCrop]]:
         """Unchanging backbones whose k-NN accuracy is shown beside that of `backbone`, each with its view."""
@@ -223,6 +227,12 @@ class Method:
         """A copy that knows its run."""
         method = copy.copy(self)
         method.settings, method.total_steps, method.classes = settings, total_steps, list(classes)
+        return method
+
+    def bound_to_pixels(self, pixels: PixelFormat) -> Self:
+        """A copy that knows its data's format too."""
+        method = copy.copy(self)
+        method.pixel_format = pixels.only(self.settings.chosen_bands)
         return method
 
     def with_settings(self, settings: RunSettings) -> Self:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fastload.data.data_set import DataSet
+from fastload.loader import suiting
 from fastload.loader.image_set import ImageSet
 from fastload.training.feed import Feed, Phase, phase_of
 from fastload.training.learner import Learner
@@ -24,6 +25,7 @@ def overview(
     data = samples.data if isinstance(samples, ImageSet) else samples
     lines = {
         "data": f"{data}: {len(samples):,} {noun_for(samples)}, {order}",
+        "pixels": _pixels(samples, phase_of(phases, first_step)),
         "model": _model(learner),
         "ranks": _ranks(learner, topology),
         "loader": feed.describe(),
@@ -31,7 +33,7 @@ def overview(
     }
     if len(phases) > 1:
         lines["sizes"] = ", ".join(f"{phase.recipe.largest_size} px to step {phase.steps.stop:,}" for phase in phases)
-    first, *others = (f"{name:8} {text}" for name, text in lines.items())
+    first, *others = (f"{name:8} {text}" for name, text in lines.items() if text)
     drawn = phases[-1].steps.stop * learner.method.settings.batch_size
     return [first, *(_sources(data, drawn) if isinstance(data, DataSet) else ()), *others]
 
@@ -45,6 +47,12 @@ def _sources(data: DataSet, drawn: int) -> Iterator[str]:
             f"{'':8} {source.path}: {len(source):,} images, {passes * len(source) / len(data):.1%} of each batch, each "
             f"seen {passes:,.2f}× an epoch and {passes * drawn / len(data):,.2f}× in the run"
         )
+
+
+def _pixels(samples: Samples, phase: Phase) -> str | None:
+    if not isinstance(samples, ImageSet):
+        return None
+    return suiting.describe(suiting.suited(phase.recipe, samples.pixels), samples.pixels)
 
 
 def _model(learner: Learner) -> str:

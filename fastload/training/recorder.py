@@ -48,7 +48,8 @@ class Recorder:
             )
             metrics.replace(run, self.history)
             if self._images:
-                self._crops = report.encode_picture(contact_sheet(self._images, self._method.recipe(), rows=4))
+                sheet = contact_sheet(self._images, self._method.recipe(), 4, self._method.settings.data.rgb_bands)
+                self._crops = report.encode_picture(sheet)
             self.write_report()
 
     def has_evaluated(self, step: int) -> bool:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any, NoReturn
 
 from fastload.errors import FastloadError, UsageError
+from fastload.runs import backbones
 from fastload.runs.checkpoints import Checkpoint
 from fastload.runs.metrics import Line
 from fastload.training import data_history, execution, ordering, resuming, saved_state
@@ -19,7 +20,7 @@ from fastload.training.overview import overview
 from fastload.training.persistence import RunFolder
 from fastload.training.recorder import Recorder
 from fastload.training.request import EvaluationData, RunRequest
-from fastload.training.samples import Data, classes_of, samples_of
+from fastload.training.samples import Data, classes_of, pixels_of, samples_of
 from fastload.training.signature import Signature
 from fastload.training.topology import Topology
 
@@ -43,7 +44,10 @@ class Run:
         self.samples = samples = samples_of(data, settings)
         self.settings, order = ordering.with_order(settings, samples, topology)
         # Data that is added later changes neither the run's length nor its schedules.
-        method = request.method.bound(self.settings, self.settings.total_steps(self.eras[0].samples), classes_of(data))
+        length = self.settings.total_steps(self.eras[0].samples)
+        method = request.method.bound(self.settings, length, classes_of(data)).bound_to_pixels(
+            pixels_of(data, settings)
+        )
         self.recorder = Recorder(self.folder, topology, method, samples)
 
         will_step = first_step < min(request.stop_after or method.total_steps, method.total_steps)
@@ -163,6 +167,7 @@ class Run:
             "settings": self.settings.model_dump(mode="json"),
             "attributes": resuming.plain_attributes(self.request.method),
             "classes": self.learner.method.classes,
+            **backbones.noted(self.learner.method.pixel_format),
             "frozen": self.learner.frozen_signature,
             "backbone": backbone.description if backbone else None,
         }

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastload.beton.pixels import RGB, PixelFormat
 from fastload.data.classes import numbered
 from fastload.data.data_set import DataSet
 from fastload.data.finding import only_converted_set, open_data, require_samples
@@ -19,6 +20,7 @@ from fastload.loader.image_set import ImageSet
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.recipes import Recipe
 from fastload.loader.requests import Request
+from fastload.loader.suiting import suited
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Url, location_of
 from fastload.training.indexed_data import IndexedData, on_device
@@ -80,6 +82,10 @@ def classes_of(data: Data) -> list[str]:
     return numbered(ImageSet(data).class_count - 1)
 
 
+def pixels_of(data: Data, settings: RunSettings) -> PixelFormat:
+    return data.pixels_of(settings.data.image_field) if isinstance(data, DataSet) else RGB
+
+
 def is_remote(samples: Samples) -> bool:
     return isinstance(samples, ImageSet) and samples.data.is_remote
 
@@ -92,7 +98,7 @@ def example_batch(samples: Samples, recipe: Recipe, count: int, device: torch.de
     """A batch like the loader's, for measuring and checking."""
     if isinstance(samples, IndexedData):
         return on_device(samples.example(count), device)
-    batch = random_images(recipe, count, device, dtype)
+    batch = random_images(suited(recipe, samples.pixels), count, device, dtype)
     # Only the loader knows the shapes of such labels and fields.
     if isinstance(samples, ImageSet) and (recipe.mixing or samples.fields or samples.has_other_labels):
         pipeline = Pipeline(samples, recipe, batch_size=count, num_workers=1, dtype=dtype)
@@ -105,9 +111,10 @@ def example_batch(samples: Samples, recipe: Recipe, count: int, device: torch.de
 def random_images(recipe: Recipe, count: int, device: torch.device, dtype: torch.dtype) -> Batch:
     """Each image is a colour with noise, so that their features differ."""
     generator = torch.Generator(device).manual_seed(0)
-    colours = torch.randn(count, 3, 1, 1, generator=generator, device=device)
+    bands = len(recipe.mean)
+    colours = torch.randn(count, bands, 1, 1, generator=generator, device=device)
     groups = [
-        torch.randn(crops, count, 3, height, width, generator=generator, device=device).add_(colours).to(dtype)
+        torch.randn(crops, count, bands, height, width, generator=generator, device=device).add_(colours).to(dtype)
         for crops, height, width in (view.group for view in recipe.views())
     ]
     images = groups[0][0] if recipe.gives_one_tensor else tuple(groups)

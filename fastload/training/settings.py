@@ -16,7 +16,7 @@ from pydantic import (
 
 from fastload.loader.recipes import Supervised
 from fastload.loader.views import Size
-from fastload.settings import Settings
+from fastload.settings import Names, Settings
 from fastload.training.schedule import OptimSettings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -32,6 +32,7 @@ class DataSettings(Settings):
     # With a weight for each data set, they are mixed in these proportions. Without, each image comes once an epoch.
     weights: tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...] = ()
     fields: tuple[str, ...] = ()  # These further fields reach the method as `batch.fields`.
+    rgb_bands: Names = ()  # Of native images, RGB weights take these as red, green and blue. By default names decide.
 
 
 class ComputeSettings(Settings):
@@ -112,6 +113,11 @@ class RunSettings(Settings):
     def sharding(self) -> str:
         """Between merges, it is sharding that keeps a node's ranks together."""
         return "hybrid" if self.sync_every > 1 else self.compute.sharding
+
+    @property
+    def chosen_bands(self) -> tuple[str, ...]:
+        """Those of the `crops` settings, if the method has such. None mean all."""
+        return getattr(getattr(self, "crops", None), "bands", ())
 
     def total_steps(self, samples: int) -> int:
         return self.steps or max(round(self.epochs * (samples // self.batch_size)), 1)

@@ -77,7 +77,7 @@ def test_deep_samples_are_scaled_not_clipped(tmp_path):
     ],
 )
 def test_alpha_is_flattened_on_white(tmp_path, content, expected):
-    assert stored(tmp_path, content)[0][0, :, 0].tolist() == expected
+    assert stored(tmp_path, content, range=(0, 65_535))[0][0, :, 0].tolist() == expected
 
 
 def test_max_side_and_quality(tmp_path):
@@ -109,7 +109,7 @@ def many_bands():
         (b"<html>404</html>", "not an image"),
         (png(30_000, 30_000, 8, 0, [b""]), "limit of 500 megapixels"),
         (png(70_000, 1, 8, 0, [bytes(70_000)]), "use --max-side"),
-        (many_bands(), "more bands"),
+        (many_bands(), "failed to read 208 bytes"),
     ],
     ids=range(7),
 )

@@ -3,8 +3,9 @@
 import psutil
 import torch
 
-from fastload import Loader, MultiCrop
+from fastload import Loader, MultiCrop, View, Views, convert
 from tests.loader.views import crops_of, errors, worst_error
+from tests.rasters import EVERY_BAND_OPERATION, scene
 
 _EVERY_OPERATION = {
     **dict.fromkeys(("vertical_flip_probability", "rotate_probability", "stain_probability", "erase_probability"), 0.5),
@@ -67,6 +68,17 @@ def flat_memory(path, recipe, device, decoder, epochs=20):
     early = used_after_epochs()
     used_after_epochs()
     assert used_after_epochs() - early < 64 << 20
+
+
+def parity_of_native_bands(folder, device, size):
+    """The kernels for floats against the numba renderer's. Errors are in units of a band's deviation."""
+    samples = [scene(seed, size + 9 * seed, size + 20, 13 if device == "cuda" else 2) for seed in range(4)]
+    path = convert(samples, out=folder, pixels="native", quiet=True)["train"]
+    recipe = Views(View(size=size, count=8 if device == "cuda" else 1, ops=EVERY_BAND_OPERATION))
+    ours, theirs = (_loader(path, recipe, dtype=torch.float32, device=each) for each in (device, "cpu"))
+    found = (next(iter(ours)).images[0].cpu() - next(iter(theirs)).images[0]).abs()
+    assert ours.stats()["renderer"] == "triton"
+    assert (found > 1e-4).float().mean() < 1e-3
 
 
 CHECKS = (parity, parity_of_every_operation, no_stream_races, flat_memory)

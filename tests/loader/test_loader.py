@@ -13,7 +13,7 @@ import torch
 from fastload import Beton, CenterCrop, FastloadError, Loader, MultiCrop, Supervised
 from fastload.loader.engine import NativeEngine, Work
 from fastload.loader.image_set import ImageSet
-from fastload.loader.layers import layers_of
+from fastload.loader.layering import layers_of
 from fastload.loader.native.jpeg import library
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.planner import Planner

@@ -14,6 +14,7 @@ from tests.conftest import require
 from tests.loader.test_decoders import small
 from tests.loader.views import worst_error
 from tests.pictures import encoded, picture, write_beton
+from tests.rasters import EVERY_BAND_OPERATION, scene
 
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="tests/gpu runs the real kernels")
 TINY = Supervised(size=8)
@@ -76,6 +77,17 @@ def test_steps_agree_with_the_numba_renderer(tmp_path, on_triton, operations):
     assert worst_error(on_triton(path, recipe=recipe), small(path, recipe=recipe)) < 0.2
 
 
+@pytest.mark.parametrize(("count", "dtype"), [(3, torch.float32), (1, torch.bfloat16)])
+def test_native_bands_agree_with_the_numba_renderer(tmp_path, on_triton, count, dtype):
+    samples = [scene(seed, 50 + 9 * seed, 41, count) for seed in range(2)]
+    path = convert(samples, out=tmp_path, pixels="native", quiet=True)["train"]
+    recipe = Views(View(size=(19, 35), count=4, ops=EVERY_BAND_OPERATION))
+    ours, theirs = (next(iter(make(path, recipe=recipe, dtype=dtype))).images[0] for make in (on_triton, small))
+    assert ours.dtype == dtype
+    # A pixel on the very edge of a turned crop, or of the solarising threshold, may fall on either side.
+    assert ((ours - theirs).abs() > (1e-4 if dtype == torch.float32 else 0.04)).float().mean() < 1e-3
+
+
 def test_further_fields_and_mixing(tmp_path, on_triton):
     samples = [
         {
@@ -136,15 +148,18 @@ def test_wrong_kernels_are_caught_at_start_up(few, on_triton, monkeypatch, caplo
 COMPILE = """
 import sys, triton
 from triton.backends.compiler import GPUTarget
-from fastload.loader.gpu import kernels, steps
-types = {"staged": "*u8", "spares": "*u8", "crops": "*i32", "pictures": "*i64", "normalisation": "*fp32"}
-constants = {"height": 98, "width": 112, "steps": 3, "kinds": (True,) * 14, "erases": True}
+from fastload.loader.gpu import bands, kernels, steps
+types = {"crops": "*i32", "pictures": "*i64", "normalisation": "*fp32"}
+constants = {"height": 98, "width": 112, "steps": 3, "kinds": (True,) * 17, "erases": True, "bands": 13}
 finishes = [(kernels.finish, output) for output in ("bf16", "fp16", "fp32", "u8")]
-for kernel, output in [(kernels.resize, ""), (steps.apply_steps, ""), *finishes]:
+of_bytes = [(*pair, "u8") for pair in [(kernels.resize, ""), (steps.apply_steps, ""), *finishes]]
+of_floats = [(*pair, "fp32") for pair in [(bands.resize, ""), (bands.apply_steps, ""), finishes[0]]]
+for kernel, output, staged in of_bytes + of_floats:
+    types |= {"staged": "*" + staged, "spares": "*" + staged, "means": "*fp32"}
     types |= {"output": "*" + output, "noise": "*" + output} | dict.fromkeys(constants, "constexpr")
     signature = {name: types.get(name, "i32") for name in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, {k: v for k, v in constants.items() if k in signature})
-    options = {"num_warps": steps.WARPS if kernel is steps.apply_steps else 4}
+    options = {"num_warps": steps.WARPS if kernel in (steps.apply_steps, bands.apply_steps) else 4}
     compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), options)
     assert compiled.asm["cubin"] and compiled.metadata.shared <= 48 << 10
     assert ("mma" in compiled.asm["ptx"]) == (kernel is kernels.resize)

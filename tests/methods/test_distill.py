@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import fastload
 from fastload import FastloadError
+from fastload.beton.pixels import RGB
 from fastload.methods.distill import losses
 from fastload.methods.distill.settings import DistillSettings
 from fastload.methods.distill.teacher import Teacher
@@ -66,7 +67,7 @@ def test_a_timm_teacher_sees_images_in_its_own_normalisation(tmp_path):
     def normalised(mean, std):
         return (pixels - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
 
-    vectors, features = Teacher(settings).eval()(normalised(settings.crops.mean, settings.crops.std))
+    vectors, features = Teacher(settings, RGB).eval()(normalised(settings.crops.mean, settings.crops.std))
     expected = theirs.forward_features(normalised((0.1, 0.5, 0.7), (0.5, 0.3, 0.9)))
     torch.testing.assert_close(features.permute(0, 3, 1, 2), expected, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(vectors, expected.mean((2, 3)), rtol=1e-4, atol=1e-5)

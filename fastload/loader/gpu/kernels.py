@@ -43,7 +43,7 @@ def crop_at(crops: tl.tensor, place: tl.tensor, steps: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _axis(crop: tl.tensor, outputs: tl.tensor, shrink: tl.tensor) -> tl.tuple:
+def axis(crop: tl.tensor, outputs: tl.tensor, shrink: tl.tensor) -> tl.tuple:
     """The outputs' centres in the source, the filter's stretch, and the source range that they draw on."""
     side = tl.load(crop + _SIDE)
     outputs = tl.minimum(outputs, side - 1)
@@ -59,10 +59,25 @@ def _axis(crop: tl.tensor, outputs: tl.tensor, shrink: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _cubic(distance: tl.tensor, stretch: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def cubic(distance: tl.tensor, stretch: tl.tensor, inside: tl.tensor) -> tl.tensor:
     x = tl.abs(distance / stretch)
     weight = tl.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
-    return tl.where(inside & (x < 2), weight, 0.0).to(tl.float16)
+    return tl.where(inside & (x < 2), weight, 0.0)
+
+
+@triton.jit
+def tile_at(crop: tl.tensor, number: tl.tensor) -> tl.tuple:
+    """Its rows and its columns. Tiles divide the crop as it is before any transposing."""
+    tiles = tl.cdiv(tl.load(crop + _SIDE), TILE)
+    return number // tiles * TILE + tl.arange(0, TILE), number % tiles * TILE + tl.arange(0, TILE)
+
+
+@triton.jit
+def tile_places(crop: tl.tensor, ys: tl.tensor, xs: tl.tensor, width: tl.constexpr) -> tl.tuple:
+    """Where a tile's pixels go in their plane, and which of them exist."""
+    visible = (ys[:, None] < tl.load(crop + _SIDE + 1)) & (xs[None, :] < tl.load(crop + _SIDE))
+    is_transposed = tl.load(crop + _TRANSPOSE) != 0
+    return ys[:, None] * tl.where(is_transposed, 1, width) + xs[None, :] * tl.where(is_transposed, width, 1), visible
 
 
 @triton.jit
@@ -87,11 +102,10 @@ def resize(
     pixels, pitch = tl.load(picture).to(tl.pointer_type(tl.uint8)), tl.load(picture + 1)
     shrink, row = tl.load(picture + 2).to(tl.int32), tl.load(picture + 3)
     crop = crop_at(crops, row * crops_per_sample + first_crop + tl.program_id(1), steps)
-    # Tiles divide the crop as it is before any transposing.
-    in_tile, tiles = tl.arange(0, TILE), tl.cdiv(tl.load(crop + _SIDE), TILE)
-    ys, xs = tl.program_id(2) // tiles * TILE + in_tile, tl.program_id(2) % tiles * TILE + in_tile
-    x_centres, x_stretch, left, right = _axis(crop, xs, shrink)
-    y_centres, y_stretch, top, bottom = _axis(crop + 1, ys, shrink)
+    in_tile = tl.arange(0, TILE)
+    ys, xs = tile_at(crop, tl.program_id(2))
+    x_centres, x_stretch, left, right = axis(crop, xs, shrink)
+    y_centres, y_stretch, top, bottom = axis(crop + 1, ys, shrink)
 
     red, green, blue = (
         tl.zeros((TILE, TILE), tl.float32),
@@ -105,14 +119,18 @@ def resize(
         y_sums = tl.zeros((TILE,), tl.float32)
         for y in range(top, bottom, TILE):
             rows = y + in_tile
-            y_weights = _cubic(rows[None, :] + 0.5 - y_centres[:, None], y_stretch, rows[None, :] < bottom)
+            y_weights = cubic(rows[None, :] + 0.5 - y_centres[:, None], y_stretch, rows[None, :] < bottom).to(
+                tl.float16
+            )
             y_sums += tl.sum(y_weights.to(tl.float32), 1)
             source = pixels + rows[:, None] * pitch + 3 * columns[None, :]
             inside = (rows[:, None] < bottom) & (columns[None, :] < right)
             reds = tl.dot(y_weights, tl.load(source, inside, 0).to(tl.float16), reds)
             greens = tl.dot(y_weights, tl.load(source + 1, inside, 0).to(tl.float16), greens)
             blues = tl.dot(y_weights, tl.load(source + 2, inside, 0).to(tl.float16), blues)
-        x_weights = _cubic(columns[:, None] + 0.5 - x_centres[None, :], x_stretch, columns[:, None] < right)
+        x_weights = cubic(columns[:, None] + 0.5 - x_centres[None, :], x_stretch, columns[:, None] < right).to(
+            tl.float16
+        )
         x_sums += tl.sum(x_weights.to(tl.float32), 0)
         red = _mix_columns(red, reds, y_sums, x_weights)
         green = _mix_columns(green, greens, y_sums, x_weights)
@@ -121,9 +139,7 @@ def resize(
     green = tl.floor(clamp(green / x_sums[None, :] + 0.5, 255.0))
     blue = tl.floor(clamp(blue / x_sums[None, :] + 0.5, 255.0))
 
-    visible = (ys[:, None] < tl.load(crop + _SIDE + 1)) & (xs[None, :] < tl.load(crop + _SIDE))
-    is_transposed = tl.load(crop + _TRANSPOSE) != 0
-    places = ys[:, None] * tl.where(is_transposed, 1, width) + xs[None, :] * tl.where(is_transposed, width, 1)
+    places, visible = tile_places(crop, ys, xs, width)
     target = staged + (tl.program_id(1) * batch + row) * (3 * height * width) + places
     tl.store(target, red.to(tl.uint8), visible)
     tl.store(target + height * width, green.to(tl.uint8), visible)
@@ -131,7 +147,7 @@ def resize(
 
 
 @triton.jit
-def _noise_level(seed: tl.tensor, places: tl.tensor) -> tl.tensor:
+def noise_level(seed: tl.tensor, places: tl.tensor) -> tl.tensor:
     """This is `plan.noise_level`."""
     bits = places.to(tl.uint32) * _FIRST_FACTOR ^ (seed + 0 * places).to(tl.uint32) * _SECOND_FACTOR
     bits = (bits ^ bits >> 15) * _SECOND_FACTOR
@@ -153,12 +169,12 @@ def finish(
     height: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
-    """Byte × scale + bias, and erasing. Grid: (crops, channels, blocks of pixels)."""
-    number, channel = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    """Level × scale + bias, and erasing. Grid: (crops, channels, blocks of pixels)."""
+    number, channel, channels = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     places = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    plane, visible = (3 * number + channel) * (height * width), places < height * width
+    plane, visible = (channels * number + channel) * (height * width), places < height * width
     levels = tl.load(staged + plane + places, visible, 0).to(tl.float32)
-    values = levels * tl.load(normalisation + channel) + tl.load(normalisation + 3 + channel)
+    values = levels * tl.load(normalisation + channel) + tl.load(normalisation + channels + channel)
     if erases:
         crop = crop_at(crops, number % batch * crops_per_sample + first_crop + number // batch, steps)
         for place in range(steps):
@@ -167,6 +183,6 @@ def finish(
                 xs, ys, seed = places % width, places // width, load_float(step + 5).to(tl.int32)
                 in_box = (xs >= load_float(step + 1)) & (ys >= load_float(step + 2))
                 in_box &= (xs < load_float(step + 3)) & (ys < load_float(step + 4))
-                level = tl.where(seed != 0, _noise_level(seed, channel * (height * width) + places), _NOISE_LEVELS)
+                level = tl.where(seed != 0, noise_level(seed, channel * (height * width) + places), _NOISE_LEVELS)
                 values = tl.where(in_box, tl.load(noise + channel * (_NOISE_LEVELS + 1) + level).to(tl.float32), values)
     tl.store(output + plane + places, values.to(output.dtype.element_ty), visible)

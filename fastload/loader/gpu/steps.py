@@ -13,7 +13,7 @@ from fastload.loader import plan
 from fastload.loader.gpu.kernels import FIRST_STEP, STEP_COLUMNS, VARYING, clamp, crop_at, load_float
 
 WARPS = 16
-_BLOCK = tl.constexpr(2048)
+BLOCK = tl.constexpr(2048)
 _BRIGHTNESS, _CONTRAST, _SATURATION = map(tl.constexpr, (plan.BRIGHTNESS, plan.CONTRAST, plan.SATURATION))
 _HUE, _STAINS, _SOLARIZE, _SOLARIZE_ADD = map(tl.constexpr, (plan.HUE, plan.STAINS, plan.SOLARIZE, plan.SOLARIZE_ADD))
 _POSTERIZE, _AUTOCONTRAST, _EQUALIZE = map(tl.constexpr, (plan.POSTERIZE, plan.AUTOCONTRAST, plan.EQUALIZE))
@@ -51,15 +51,15 @@ def apply_steps(
                 _spread_levels(planes, spare, kind == _EQUALIZE, height * width)
         if kinds[_BLUR]:  # noqa: SIM102
             if kind == _BLUR:
-                _blur(spare, planes, load_float(step + 1), True, height, width)
-                _blur(planes, spare, load_float(step + 1), False, height, width)
+                blur(spare, planes, load_float(step + 1), True, 3, height, width)
+                blur(planes, spare, load_float(step + 1), False, 3, height, width)
         if kinds[_SHARPNESS]:  # noqa: SIM102
             if kind == _SHARPNESS:
-                _copy(spare, planes, 3 * height * width)
+                copy(spare, planes, 3 * height * width)
                 _sharpen(planes, spare, load_float(step + 1), height, width)
         if kinds[_WARP]:  # noqa: SIM102
             if kind == _WARP:
-                _copy(spare, planes, 3 * height * width)
+                copy(spare, planes, 3 * height * width)
                 _warp(planes, spare, step + 1, height, width)
         tl.debug_barrier()
 
@@ -70,9 +70,9 @@ def _load(address: tl.tensor, visible: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _copy(target: tl.tensor, source: tl.tensor, count: tl.constexpr) -> None:
-    for start in range(0, count, _BLOCK):
-        places = start + tl.arange(0, _BLOCK)
+def copy(target: tl.tensor, source: tl.tensor, count: tl.constexpr) -> None:
+    for start in range(0, count, BLOCK):
+        places = start + tl.arange(0, BLOCK)
         tl.store(target + places, tl.load(source + places, places < count), places < count)
     tl.debug_barrier()
 
@@ -134,9 +134,9 @@ def _change_level(x: tl.tensor, kind: tl.tensor, amount: tl.tensor) -> tl.tensor
 
 @triton.jit
 def _mean_grey(planes: tl.tensor, count: tl.constexpr) -> tl.tensor:
-    totals = tl.zeros((_BLOCK,), tl.int32)
-    for start in range(0, count, _BLOCK):
-        places = start + tl.arange(0, _BLOCK)
+    totals = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, count, BLOCK):
+        places = start + tl.arange(0, BLOCK)
         plane, visible = planes + places, places < count
         grey = _grey(_load(plane, visible), _load(plane + count, visible), _load(plane + 2 * count, visible))
         totals += grey.to(tl.int32)
@@ -151,8 +151,8 @@ def _change_pixels(
     if kind == _CONTRAST:
         level = _mean_grey(planes, count)
         tl.debug_barrier()
-    for start in range(0, count, _BLOCK):
-        places = start + tl.arange(0, _BLOCK)
+    for start in range(0, count, BLOCK):
+        places = start + tl.arange(0, BLOCK)
         plane, visible = planes + places, places < count
         red, green, blue = _load(plane, visible), _load(plane + count, visible), _load(plane + 2 * count, visible)
         if kind <= _SATURATION:
@@ -175,8 +175,8 @@ def _spread_levels(planes: tl.tensor, tables: tl.tensor, equalizes: tl.tensor, c
     levels = tl.arange(0, 256)
     for channel in range(3):
         plane, table, histogram = planes + channel * count, tables + channel * 256, tl.zeros((256,), tl.int32)
-        for start in range(0, count, _BLOCK):
-            places = start + tl.arange(0, _BLOCK)
+        for start in range(0, count, BLOCK):
+            places = start + tl.arange(0, BLOCK)
             histogram += tl.histogram(tl.load(plane + places, places < count, 0).to(tl.int32), 256)
         # The places beyond the plane were counted as black.
         histogram -= tl.where(levels == 0, tl.sum(histogram) - count, 0)
@@ -187,34 +187,38 @@ def _spread_levels(planes: tl.tensor, tables: tl.tensor, equalizes: tl.tensor, c
         new = tl.where(equalizes, tl.where(per_level > 0, equalized, levels), tl.where(high > low, stretched, levels))
         tl.store(table + levels, tl.minimum(new, 255).to(tl.uint8))
         tl.debug_barrier()
-        for start in range(0, count, _BLOCK):
-            places = start + tl.arange(0, _BLOCK)
+        for start in range(0, count, BLOCK):
+            places = start + tl.arange(0, BLOCK)
             old = tl.load(plane + places, places < count, 0).to(tl.int32)
             tl.store(plane + places, tl.load(table + old), places < count)
 
 
 @triton.jit
-def _blur(
+def blur(
     target: tl.tensor,
     source: tl.tensor,
     sigma: tl.tensor,
     down: tl.constexpr,
+    bands: tl.constexpr,
     height: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
-    """Along one axis, with mirrored edges."""
+    """Along one axis, with mirrored edges. It takes bytes or floats."""
     side: tl.constexpr = height if down else width
     stride: tl.constexpr = width if down else 1
-    for start in range(0, 3 * height * width, _BLOCK):
-        places = start + tl.arange(0, _BLOCK)
-        along, total, weights = places // stride % side, tl.zeros((_BLOCK,), tl.float32), 0.0
+    for start in range(0, bands * height * width, BLOCK):
+        places = start + tl.arange(0, BLOCK)
+        along, total, weights = places // stride % side, tl.zeros((BLOCK,), tl.float32), 0.0
         for reach in tl.static_range(-_RADIUS, _RADIUS + 1):
             mirrored = tl.where(along + reach < side, tl.abs(along + reach), 2 * side - 2 - along - reach)
             offset = (tl.minimum(tl.maximum(mirrored, 0), side - 1) - along) * stride
             weight = tl.exp(-0.5 * reach * reach / (sigma * sigma))
-            total += weight * _load(source + places + offset, places < 3 * height * width)
+            total += weight * _load(source + places + offset, places < bands * height * width)
             weights += weight
-        tl.store(target + places, (total / weights + 0.5).to(tl.uint8), places < 3 * height * width)
+        total /= weights
+        if target.dtype.element_ty == tl.uint8:
+            total += 0.5
+        tl.store(target + places, total.to(target.dtype.element_ty), places < bands * height * width)
     tl.debug_barrier()
 
 
@@ -222,8 +226,8 @@ def _blur(
 def _sharpen(
     target: tl.tensor, source: tl.tensor, factor: tl.tensor, height: tl.constexpr, width: tl.constexpr
 ) -> None:
-    for start in range(0, 3 * height * width, _BLOCK):
-        places = start + tl.arange(0, _BLOCK)
+    for start in range(0, 3 * height * width, BLOCK):
+        places = start + tl.arange(0, BLOCK)
         xs, ys = places % width, places // width % height
         inside = (places < 3 * height * width) & (xs > 0) & (xs < width - 1) & (ys > 0) & (ys < height - 1)
         centre = _load(source + places, inside)
@@ -241,20 +245,35 @@ def _tap_weight(distance: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def warped(
+    source: tl.tensor,
+    matrix: tl.tensor,
+    places: tl.tensor,
+    bands: tl.constexpr,
+    height: tl.constexpr,
+    width: tl.constexpr,
+) -> tl.tuple:
+    """The values for those places, and which of them come from inside the picture."""
+    x, y, channel = places % width + 0.5, places // width % height + 0.5, places // (height * width)
+    xs = x * load_float(matrix) + y * load_float(matrix + 1) + load_float(matrix + 2)
+    ys = x * load_float(matrix + 3) + y * load_float(matrix + 4) + load_float(matrix + 5)
+    inside = (channel < bands) & (xs >= 0) & (xs < width) & (ys >= 0) & (ys < height)
+    first_column, first_row = (xs + 0.5).to(tl.int32) - 2, (ys + 0.5).to(tl.int32) - 2
+    total = tl.zeros((BLOCK,), tl.float32)
+    for tap in range(16):
+        row, column = first_row + tap // 4, first_column + tap % 4
+        weight = _tap_weight(row + 0.5 - ys) * _tap_weight(column + 0.5 - xs)
+        nearest = tl.minimum(tl.maximum(row, 0), height - 1) * width + tl.minimum(tl.maximum(column, 0), width - 1)
+        total += weight * _load(source + channel * (height * width) + nearest, inside)
+    return total, inside
+
+
+@triton.jit
 def _warp(target: tl.tensor, source: tl.tensor, matrix: tl.tensor, height: tl.constexpr, width: tl.constexpr) -> None:
-    for start in range(0, 3 * height * width, _BLOCK):
-        places = start + tl.arange(0, _BLOCK)
-        x, y, channel = places % width + 0.5, places // width % height + 0.5, places // (height * width)
-        xs = x * load_float(matrix) + y * load_float(matrix + 1) + load_float(matrix + 2)
-        ys = x * load_float(matrix + 3) + y * load_float(matrix + 4) + load_float(matrix + 5)
-        inside = (channel < 3) & (xs >= 0) & (xs < width) & (ys >= 0) & (ys < height)
-        first_column, first_row = (xs + 0.5).to(tl.int32) - 2, (ys + 0.5).to(tl.int32) - 2
-        total = tl.zeros((_BLOCK,), tl.float32)
-        for tap in range(16):
-            row, column = first_row + tap // 4, first_column + tap % 4
-            weight = _tap_weight(row + 0.5 - ys) * _tap_weight(column + 0.5 - xs)
-            nearest = tl.minimum(tl.maximum(row, 0), height - 1) * width + tl.minimum(tl.maximum(column, 0), width - 1)
-            total += weight * _load(source + channel * (height * width) + nearest, inside)
+    for start in range(0, 3 * height * width, BLOCK):
+        places = start + tl.arange(0, BLOCK)
+        total, inside = warped(source, matrix, places, 3, height, width)
+        channel = places // (height * width)
         fill = load_float(matrix + 6).to(tl.int32) >> 8 * tl.minimum(channel, 2) & 255
         result = tl.where(inside, clamp(total + 1e-3, 255.0).to(tl.int32), fill)
         tl.store(target + places, result.to(tl.uint8), channel < 3)

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from fastload.jit import Routine, routine
+from fastload.jit import Routine, inlined, routine
 from fastload.loader import plan
 from fastload.loader.native import colours, filters, levels, resize, simd, stains, warp
-from fastload.loader.native.canvas import CANVAS, NOISE_COLUMNS, OUTPUT
+from fastload.loader.native.canvas import CANVAS, NOISE_COLUMNS, OUTPUT, start_canvas
 from fastload.loader.native.memory import call, copy_bytes, pointer, record, to_int
-from fastload.loader.native.resize import round_up
-from fastload.loader.plan import BLUR_RADIUS, ERASE, GEOMETRY, GEOMETRY_BYTES, NOISE_LEVELS, STEP
+from fastload.loader.plan import BLUR_RADIUS, ERASE, GEOMETRY_BYTES, NOISE_LEVELS, STEP
 
 _MARGIN_ROWS = resize.BAND + 2 * BLUR_RADIUS
 
@@ -24,29 +23,28 @@ def render(
     target: int, output_address: int, crop_address: int, pixels: int, width: int, height: int, shrink: int, scratch: int
 ) -> int:
     """Writes exactly one crop at `target`, from the RGB `pixels` of a width × height image, reduced by `shrink`."""
-    output, crop = record(output_address, 0, OUTPUT), record(crop_address, 0, GEOMETRY)
-    canvas = record(scratch, 0, CANVAS)
-    canvas["width"] = crop["height"] if crop["transpose"] else crop["width"]
-    canvas["height"] = crop["width"] if crop["transpose"] else crop["height"]
-    canvas["plane_pitch"] = round_up(canvas["width"] * (canvas["height"] + _MARGIN_ROWS) + 64, 64) | 64
-    canvas["planes"] = scratch + 64 + round_up(BLUR_RADIUS * canvas["width"], 64)
-    canvas["scratch"] = canvas["planes"] + 3 * canvas["plane_pitch"]
-    canvas["target"], canvas["output"] = target, output_address
+    start_canvas(scratch, target, output_address, crop_address, 1, _MARGIN_ROWS)
     resize.resize(scratch, crop_address, pixels, 3 * ((width + shrink - 1) // shrink), shrink)
-    is_written = False
+    return finish(scratch, crop_address)
+
+
+@inlined
+def finish(canvas_address: int, crop_address: int) -> int:
+    """The crop's steps, and the write."""
+    output, is_written = record(record(canvas_address, 0, CANVAS)["output"], 0, OUTPUT), False
     for number in range(output["steps"]):
         step_address = crop_address + GEOMETRY_BYTES + number * plan.STEP_BYTES
         kind = record(step_address, 0, STEP)["kind"]
         if kind == ERASE and not is_written:  # Erasing comes last, and works on the output, where noise is not clipped.
-            _write(scratch)
+            call(output["write"], (canvas_address,))
             is_written = True
         if kind:
-            call(output["routines"][kind], (scratch, step_address))
-    return 0 if is_written else _write(scratch)
+            call(output["routines"][kind], (canvas_address, step_address))
+    return 0 if is_written else call(output["write"], (canvas_address,))
 
 
 @routine
-def _write(canvas_address: int) -> int:
+def write(canvas_address: int) -> int:
     canvas = record(canvas_address, 0, CANVAS)
     output, count = record(canvas["output"], 0, OUTPUT), canvas["width"] * canvas["height"]
     itemsize = output["pixel_bytes"] // 3
@@ -79,10 +77,10 @@ def _write(canvas_address: int) -> int:
 def erase(canvas_address: int, step_address: int) -> int:
     canvas, step = record(canvas_address, 0, CANVAS), record(step_address, 0, STEP)
     output, values = record(canvas["output"], 0, OUTPUT), step["values"]
-    itemsize, target, noise = output["pixel_bytes"] // 3, canvas["target"], output["noise"]
+    itemsize, target, noise = output["pixel_bytes"] // output["bands"], canvas["target"], output["noise"]
     left, top, right, bottom = to_int(values[0]), to_int(values[1]), to_int(values[2]), to_int(values[3])
     seed = to_int(values[4])
-    for channel in range(3):
+    for channel in range(output["bands"]):
         for y in range(top, bottom):
             start = (channel * canvas["height"] + y) * canvas["width"]
             for place in range(start + left, start + right):

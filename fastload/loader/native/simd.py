@@ -89,6 +89,12 @@ def load_eight(_: Any, address: Any) -> Any:
 
 
 @intrinsic
+def load_floats(_: Any, address: Any) -> Any:
+    floats = FLOATS[LANES]
+    return _typed(floats(types.int64), lambda b, address: b.load(_at(b, address, floats.llvm), align=1))
+
+
+@intrinsic
 def load_widened(_: Any, address: Any) -> Any:
     """One byte to each element."""
     few, ints = ir.VectorType(I8, LANES), INTS[LANES]
@@ -307,5 +313,25 @@ def transpose_tile(_: Any, target: Any, target_pitch: Any, source: Any, source_p
         for row in range(16):
             value = rows[int(f"{row:04b}"[::-1], 2)]
             builder.store(value, row_at(target, target_pitch, row, value.type), align=1)
+
+    return _typed(types.void(*[types.int64] * 4), emit)
+
+
+@intrinsic
+def transpose_floats(_: Any, target: Any, target_pitch: Any, source: Any, source_pitch: Any) -> Any:
+    """LANES rows of LANES floats, stored from the first row to the last."""
+
+    def emit(builder: Any, target: Any, target_pitch: Any, source: Any, source_pitch: Any) -> None:
+        def row_at(start: Any, pitch: Any, row: int) -> Any:
+            return _at(builder, builder.add(start, builder.mul(pitch, pitch.type(row))), FLOATS[LANES].llvm)
+
+        # Each round riffles the upper half of the rows into the lower. log2(LANES) of them transpose.
+        rows, half = [builder.load(row_at(source, source_pitch, row), align=1) for row in range(LANES)], LANES // 2
+        riffle = [lane + side for lane in range(LANES) for side in (0, LANES)]
+        for _ in range(half.bit_length()):
+            pairs = zip(rows[:half], rows[half:], strict=True)
+            rows = [shuffle(builder, *pair, part) for pair in pairs for part in (riffle[:LANES], riffle[LANES:])]
+        for row, value in enumerate(rows):
+            builder.store(value, row_at(target, target_pitch, row), align=1)
 
     return _typed(types.void(*[types.int64] * 4), emit)

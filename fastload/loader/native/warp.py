@@ -37,7 +37,7 @@ def warp(canvas_address: int, step_address: int) -> int:
             is_inside = simd.maximum(before_start, simd.maximum(xs - width, ys - height)) < 0
             xs, ys = simd.where(is_inside, xs + 0.5, 0), simd.where(is_inside, ys + 0.5, 0)
             columns, rows = simd.to_ints(xs), simd.to_ints(ys)
-            across, down = _weights(xs - simd.to_floats(columns)), _weights(ys - simd.to_floats(rows))
+            across, down = tap_weights(xs - simd.to_floats(columns)), tap_weights(ys - simd.to_floats(rows))
             corners = rows * pitch + columns
             for channel in range(3):
                 source = padded + channel * padded_pitch
@@ -51,7 +51,7 @@ def warp(canvas_address: int, step_address: int) -> int:
 
 
 @inlined
-def _weights(t: Any) -> tuple[Any, Any, Any, Any]:
+def tap_weights(t: Any) -> tuple[Any, Any, Any, Any]:
     """Of the four taps around a place that lies `t` beyond the second. This is the cubic kernel with a = −1."""
     rest = 1 - t
     first, last = rest * rest * t * -1, t * t * rest * -1

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fastload.beton.layout import JPEG
+from fastload.beton.layout import JPEG, PACKED, RAW
 from fastload.jit import inlined, kernel, routine
 from fastload.loader.native.canvas import OUTPUT
 from fastload.loader.native.jpeg import library
@@ -21,8 +21,8 @@ from fastload.loader.native.memory import atomic_add, call, copy_bytes, pointer,
 from fastload.loader.plan import GEOMETRY
 
 READ, DECODE, RENDER = range(3)  # A parcel's work ends after one of these stages.
-# These modes follow JPEG and RAW. In the first, `pointer` is the address of RGB pixels.
-IN_MEMORY, MASK = 2, 3
+# These modes follow those of a beton. In the first, `pointer` is the address of RGB pixels.
+IN_MEMORY, MASK = 3, 4
 # A sample's `file` is a descriptor, or one of these. With the first, `path` is the address of the file's name. With the
 # second, `pointer` is the address of the stored bytes.
 BY_PATH, FETCHED = -1, -2
@@ -145,7 +145,7 @@ def _process(address: int, ticket: int, row: int) -> int:
     sample = record(parcel["samples"], row, SAMPLE)
     started, mode = _now(address, _WALL), sample["mode"]
     pixels = worker["pixels"] if parcel["last_stage"] == RENDER else sample["target"]
-    stored = worker["stored"] if ((mode == JPEG) | (mode == MASK)) & (parcel["last_stage"] != READ) else pixels
+    stored = pixels if (mode == RAW) | (mode == IN_MEMORY) | (parcel["last_stage"] == READ) else worker["stored"]
     # What is in memory already is copied too, since the decoder and the renderer read a little beyond their input.
     if (mode == IN_MEMORY) | (sample["file"] == FETCHED):
         copy_bytes(stored, sample["pointer"], sample["length"])
@@ -163,6 +163,10 @@ def _process(address: int, ticket: int, row: int) -> int:
     if mode == MASK:
         output = record(parcel["output"], 0, OUTPUT)
         if not call(output["unpack"], (parcel["output"], stored, sample["length"], pixels)):
+            return UNDECODABLE
+    if mode == PACKED:
+        output, sides = record(parcel["output"], 0, OUTPUT), (sample["width"], sample["height"])
+        if not call(output["unpack"], (parcel["output"], stored, sample["length"], pixels, *sides, worker["scratch"])):
             return UNDECODABLE
     decoded = _now(address, _WALL)
     atomic_add(ticket + _DECODE_NS, decoded - read)

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from fastload.errors import UsageError
 from fastload.methods.dinov2 import continuing, official
 from fastload.methods.dinov2.settings import Dinov2Settings
+from fastload.models import bands
 from fastload.models.weights import ViTWeights
 from fastload.training import config_files
 from fastload.training.config_files import Wishes, layered, merged
@@ -22,7 +24,27 @@ def choose(wishes: Wishes) -> Dinov2Settings:
         return Dinov2Settings(**layered(preset, own))
     settings = Dinov2Settings(**layered(_suited_to_weights(preset, weights, own, wishes), own))
     weights.require_fit(settings.backbone, own["init"])
-    return settings
+    return _for_the_bands(settings, weights, own, wishes)
+
+
+def _for_the_bands(
+    settings: Dinov2Settings, weights: ViTWeights, own: dict[str, Any], wishes: Wishes
+) -> Dinov2Settings:
+    """RGB weights are adapted to any bands. Others need their own."""
+    pixels = wishes.pixels(settings)
+    if not weights.pixels.is_rgb8:
+        pixels.require_fit_for(weights.pixels, settings.init, wishes.data)
+        if settings.crops.bands != weights.pixels.bands:
+            raise UsageError(f"{settings.init} takes {weights.pixels}, and crops.bands names others. Leave it out.")
+    if pixels.is_rgb8 or not weights.pixels.is_rgb8:
+        return settings
+    seen = bands.describe_mix(pixels.only(settings.crops.bands), settings.data.rgb_bands)
+    wishes.tell(f"{settings.init} is for RGB. At first it sees {seen}.")
+    if "patch_embed_lr_multiplier" in (own.get("optim") or {}):
+        return settings
+    # The first layer has the further bands to learn from nothing, so it learns as fast as the last.
+    multiplier = settings.optim.layerwise_decay ** -(settings.model.depth + 1)
+    return settings.changed({"optim.patch_embed_lr_multiplier": multiplier})
 
 
 def _in_our_terms(wishes: Wishes) -> dict[str, Any]:

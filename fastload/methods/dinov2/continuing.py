@@ -4,11 +4,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fastload.beton.pixels import PixelFormat
 from fastload.errors import UsageError
 from fastload.loader.recipes import MultiCrop
 from fastload.loader.views import scaled, sides_of
 from fastload.methods.dinov2.settings import Dinov2Settings
-from fastload.models.weights import ViTWeights
+from fastload.models import bands
+from fastload.models.weights import PATCH_FILTERS, ViTWeights
 from fastload.runs import models
 from fastload.training.config_files import given_crop_size, merged
 
@@ -68,7 +70,13 @@ def defaults(preset: dict[str, Any], weights: ViTWeights, own: dict[str, Any], i
     )
     longest = max(sides_of(global_size))
     resize = None if weights.has_usual_resize else round(weights.short_side * longest / weights.image_size)
-    crop_values = {"global_size": global_size, "local_size": local_size, "mean": weights.mean, "std": weights.std}
+    crop_values: dict[str, Any] = {
+        "global_size": global_size,
+        "local_size": local_size,
+        "mean": weights.mean,
+        "std": weights.std,
+    }
+    crop_values["bands"] = weights.native_bands
     return merged(values, {"crops": crop_values, "eval": {"resize": resize}})
 
 
@@ -82,11 +90,14 @@ def read_backbone(name: str, heads: int | None) -> ViTWeights:
     return weights
 
 
-def initial_tensors(settings: Dinov2Settings, network: nn.Module) -> dict[str, Tensor]:
+def initial_tensors(settings: Dinov2Settings, network: nn.Module, pixels: PixelFormat) -> dict[str, Tensor]:
     """By the network's names. A run's head is kept if all of it still fits."""
     assert settings.init is not None
     weights = read_backbone(settings.init, settings.model.heads)
     tensors = {f"backbone.{name}": tensor for name, tensor in weights.tensors.items()}
+    if weights.pixels.is_rgb8 and not pixels.is_rgb8:
+        mix = bands.rgb_mix(pixels, settings.data.rgb_bands)
+        tensors[f"backbone.{PATCH_FILTERS}"] = bands.filters_for_bands(weights.tensors[PATCH_FILTERS], mix)
     shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
     for head in ("dino_head.", "ibot_head."):
         saved = {name: tensor for name, tensor in weights.head_tensors.items() if name.startswith(head)}

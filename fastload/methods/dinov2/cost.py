@@ -27,7 +27,9 @@ def flops_per_image(settings: Dinov2Settings) -> float:
         patches = settings.patches_in(size)
         tokens = patches + 1 + model.registers
         block = 2 * tokens * model.width * ((4 + 2 * model.mlp_ratio) * model.width + 2 * tokens)
-        return views * (kept * model.depth * block + 2 * patches * 3 * model.patch_size**2 * model.width)
+        return views * (
+            kept * model.depth * block + 2 * patches * settings.band_count * model.patch_size**2 * model.width
+        )
 
     def head(rows: float, shape: HeadSettings) -> float:
         mlp = shape.hidden * (model.width + (shape.layers - 2) * shape.hidden + shape.bottleneck)
@@ -65,5 +67,5 @@ def _bytes_per_image(settings: Dinov2Settings, execution: Execution) -> float:
         logits += (8 + itemsize) * ((2 + crops.local_crops) * settings.head.prototypes + patch_logits)
     elif settings.loss.centering == "sinkhorn_knopp":
         logits += 4 * patch_logits
-    pixels = 3 * patches * model.patch_size**2 * itemsize * 6  # This counts the batches in flight.
+    pixels = settings.band_count * patches * model.patch_size**2 * itemsize * 6  # This counts the batches in flight.
     return activations + logits + pixels + masked * 4 * settings.patch_head.hidden * itemsize

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastload.loader.recipes import MultiCrop, Recipe
+from fastload.loader.suiting import suited
 from fastload.methods.dinov2 import choosing, continuing, cost, masking, network, schedule
 from fastload.methods.dinov2.network import Network
 from fastload.methods.dinov2.objective import MEASURES, TERMS, Crops, Objective
@@ -33,21 +34,24 @@ class Dinov2(Method):
     def build(self) -> Network:
         settings = self.settings
         with torch.device("meta"):
-            model = Network(
-                settings.backbone, settings.head, settings.ibot_head if settings.separate_ibot_head else None
-            )
+            ibot_head = settings.ibot_head if settings.separate_ibot_head else None
+            model = Network(settings.backbone, settings.head, ibot_head, settings.band_count)
         if settings.adapt == "lora":
             lora.apply(model.backbone, settings.lora_rank)
+            # Frozen filters would never see the bands that RGB weights lack.
+            model.backbone.patch_embed.requires_grad_(bool(settings.crops.bands))
         return model
 
     def initial_value(self, name: str, shape: torch.Size) -> Tensor:
         # Each given tensor is handed over once, so that the memory of --init is free when the run starts.
         given = self._given_tensors.pop(lora.plain_name(name), None)
-        return network.initial_value(name, shape, self.settings.model, self.settings.seed) if given is None else given
+        if given is not None:
+            return given
+        return network.initial_value(name, shape, self.settings.model, self.settings.seed, self.settings.band_count)
 
     @cached_property
     def _given_tensors(self) -> dict[str, Tensor]:
-        return continuing.initial_tensors(self.settings, self.build()) if self.settings.init else {}
+        return continuing.initial_tensors(self.settings, self.build(), self.pixel_format) if self.settings.init else {}
 
     def setup(self) -> None:
         prototypes = self.settings.head.prototypes, self.settings.patch_head.prototypes
@@ -149,8 +153,10 @@ class Dinov2(Method):
         return self.settings.changed(changes)
 
     def smaller_models(self) -> Iterator[tuple[str, Dinov2Settings]]:
+        crops = {f"crops.{name}": getattr(self.settings.crops, name) for name in ("mean", "std", "bands")}
         for preset in ("vitl14", "vitb14", "vits14", "tiny"):
-            yield f"--config {preset}", Dinov2Settings(**config_files.read_config(preset))
+            smaller = Dinov2Settings(**config_files.read_config(preset)).changed(crops)
+            yield f"--config {preset}", smaller.changed({"crops": suited(smaller.crops, self.pixel_format, ())})
 
 
 def _padded(views: Tensor, images: int) -> Tensor:

@@ -13,9 +13,9 @@ from fastload.training.method import Group
 
 
 class Network(nn.Module):
-    def __init__(self, model: ViTSettings, head: HeadSettings, ibot_head: HeadSettings | None) -> None:
+    def __init__(self, model: ViTSettings, head: HeadSettings, ibot_head: HeadSettings | None, bands: int = 3) -> None:
         super().__init__()
-        self.backbone = ViT(model)
+        self.backbone = ViT(model, bands)
         self.dino_head = Head(model.width, head)
         self.ibot_head = Head(model.width, ibot_head) if ibot_head else None
 
@@ -38,14 +38,14 @@ class Network(nn.Module):
         return cls, [self.dino_head(cls_rows), self.ibot_head(patch_rows)]
 
 
-def initial_value(name: str, shape: torch.Size, model: ViTSettings, seed: int) -> Tensor:
+def initial_value(name: str, shape: torch.Size, model: ViTSettings, seed: int, bands: int = 3) -> Tensor:
     if name.endswith("weight_v"):
         return initial.uniform_for_inputs(shape, shape[1], initial.generator_for(name, seed))
     if name.endswith("weight_g"):
         return torch.ones(shape)
     if lora.is_low_rank(name):
         return lora.initial_value(name, shape, seed)
-    return initial.initial_value(name, shape, model, seed)
+    return initial.initial_value(name, shape, model, seed, bands)
 
 
 def group_of(name: str, depth: int, layerwise_decay: float, patch_embed_lr_multiplier: float) -> Group:

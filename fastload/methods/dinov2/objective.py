@@ -34,8 +34,8 @@ class LossSettings(Settings):
 
 
 class Crops(NamedTuple):
-    global_crops: Tensor  # (2, batch, 3, size, size)
-    local_crops: Tensor  # (views, batch, 3, size, size)
+    global_crops: Tensor  # (2, batch, bands, size, size)
+    local_crops: Tensor  # (views, batch, bands, size, size)
     masks: Masks
     drop_path_seed: int
     padding: int = 0  # This many last images of each view are blank. They count for nothing, and keep shapes fixed.

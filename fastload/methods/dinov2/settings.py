@@ -70,6 +70,10 @@ class Dinov2Settings(RunSettings):
         return self
 
     @property
+    def band_count(self) -> int:
+        return len(self.crops.mean)
+
+    @property
     def grid(self) -> int:
         """The patches along a global crop's longer side."""
         return self.crops.largest_size // self.model.patch_size

@@ -43,7 +43,8 @@ def patch_size(backbone: nn.Module) -> int:
 
 
 def require_exportable(backbone: nn.Module, settings: DistillSettings) -> None:
-    if not isinstance(backbone, ViT) and timm_models.architecture_of(backbone, settings.crops.largest_size) is None:
+    shape = settings.crops.largest_size, len(settings.crops.mean)
+    if not isinstance(backbone, ViT) and timm_models.architecture_of(backbone, *shape) is None:
         raise UsageError(
             f"timm does not build {settings.student} alike a second time, so it could not be exported. Choose another."
         )
@@ -51,7 +52,7 @@ def require_exportable(backbone: nn.Module, settings: DistillSettings) -> None:
 
 def _widths_of(name: str, run: _Features, size: int | tuple[int, int], settings: DistillSettings) -> tuple[int, int]:
     try:
-        vectors, features = run(torch.zeros(1, 3, *sides_of(size)))
+        vectors, features = run(torch.zeros(1, len(settings.crops.mean), *sides_of(size)))
     except (RuntimeError, AssertionError, ValueError, TypeError) as error:
         reason = " ".join(str(error).split())[:200] or type(error).__name__
         raise UsageError(

@@ -11,6 +11,7 @@ from fastload.methods.distill import checking, losses, student
 from fastload.methods.distill.settings import DistillSettings, OneCrop
 from fastload.methods.distill.student import Student
 from fastload.methods.distill.teacher import Teacher, suitable_size
+from fastload.models import bands
 from fastload.models.vit import ViT
 from fastload.runs import models
 from fastload.training import config_files
@@ -25,18 +26,18 @@ class Distill(Method):
     measure_names = ("vector", "map")
 
     def build(self) -> Student:
-        backbone = student.build_backbone(self.settings)
-        return Student(backbone, *checking.widths(backbone, Teacher(self.settings), self.settings)).train()
+        backbone = student.build_backbone(self.settings, self.pixel_format)
+        return Student(backbone, *checking.widths(backbone, self.build_frozen(), self.settings)).train()
 
     def build_frozen(self) -> Teacher:
-        return Teacher(self.settings)
+        return Teacher(self.settings, self.pixel_format)
 
     def recipe(self) -> OneCrop:
         return self.settings.crops
 
     def size_multiple(self) -> int:
         is_square = isinstance(self.settings.crops.size, int)  # The student need not be built for those.
-        return 1 if is_square else checking.patch_size(student.build_backbone(self.settings))
+        return 1 if is_square else checking.patch_size(student.build_backbone(self.settings, self.pixel_format))
 
     def setup(self) -> None:
         settings = self.settings
@@ -75,7 +76,7 @@ class Distill(Method):
         return self.model.backbone
 
     def baselines(self) -> dict[str, tuple[nn.Module, CenterCrop]]:
-        return {"teacher": (self.frozen.backbone, self.frozen.view_like(self.evaluation_view()))}
+        return {"teacher": self.frozen.as_baseline(self.evaluation_view())}
 
     def regions(self) -> list[tuple[object, str]]:
         """The teacher is most of the work."""
@@ -92,8 +93,15 @@ class Distill(Method):
             preset = _default_preset(wishes)
         settings = self.Settings(**layered(preset, own))
         settings = self.Settings(**layered(preset, _suited_to_models(settings), own))
-        model = self.bound(settings, 1).build()  # This refuses a teacher or a student that cannot be used.
+        pixels = wishes.pixels(settings)
+        if (pretrained := student.pretrained_weights(settings.student)) and not pretrained.pixels.is_rgb8:
+            pixels.require_fit_for(pretrained.pixels, settings.student, wishes.data)
+        settings = wishes.suited(settings)
+        method = self.bound(settings, 1).bound_to_pixels(pixels)
+        model = method.build()  # This refuses a teacher or a student that cannot be used.
         checking.require_exportable(model.backbone, settings)
+        if not pixels.is_rgb8 and models.read_weights(models.locate(settings.teacher)).pixels.is_rgb8:
+            wishes.tell(f"The teacher sees {bands.describe_mix(method.pixel_format, settings.data.rgb_bands)}.")
         return settings
 
 
@@ -104,7 +112,7 @@ def _suited_to_models(settings: DistillSettings) -> dict[str, Any]:
         "teacher_size": suitable_size(teacher, settings.teacher_size or settings.crops.largest_size)
     }
     if weights := student.pretrained_weights(settings.student):
-        values["crops"] = {"mean": weights.mean, "std": weights.std}
+        values["crops"] = {"mean": weights.mean, "std": weights.std, "bands": weights.native_bands}
     return values
 
 

@@ -1,15 +1,18 @@
 """The student: a backbone of any kind, with the layers that map its features to the teacher's."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from fastload.beton.pixels import PixelFormat
 from fastload.errors import UsageError, suggestion
 from fastload.methods.distill.settings import DistillSettings
-from fastload.models import initial, outputs, timm_models
+from fastload.models import bands, initial, outputs, timm_models
 from fastload.models.timm_models import TimmArchitecture, TimmWeights
 from fastload.models.vit import ViT, ViTSettings
+from fastload.models.weights import PATCH_FILTERS
 from fastload.runs import models
 from fastload.runs.backbones import AnyWeights
 from fastload.training import config_files
@@ -54,17 +57,34 @@ def vit_presets() -> list[str]:
     return [name for name in config_files.preset_names() if "method" not in config_files.read_config(name)]
 
 
-def build_backbone(settings: DistillSettings) -> nn.Module:
+def build_backbone(settings: DistillSettings, pixels: PixelFormat) -> nn.Module:
     weights, size = pretrained_weights(settings.student), settings.crops.largest_size
+    weights = weights and _for_the_bands(weights, settings, pixels)
     if isinstance(weights, TimmWeights):
         model = weights.model.at_size(size).build(weights.tensors)
         timm_models.drop_classifier(model)
         return model
     if weights is None and settings.student not in vit_presets():
-        return TimmArchitecture(settings.student, {"num_classes": 0}).at_size(size).build()
+        return TimmArchitecture(settings.student, {"num_classes": 0}).at_size(size).for_bands(len(pixels.bands)).build()
     vit = _new_vit(settings) if weights is None else weights.build(torch.device("cpu")).requires_grad_(True)
     vit.mask_token.requires_grad_(False)  # Nothing is masked here.
     return vit
+
+
+def _for_the_bands(weights: AnyWeights, settings: DistillSettings, pixels: PixelFormat) -> AnyWeights:
+    """RGB weights are adapted to any bands. Others need their own."""
+    if not weights.pixels.is_rgb8 and pixels.bands != weights.pixels.bands:
+        raise UsageError(f"{settings.student} takes {weights.pixels}, and crops.bands names others. Leave it out.")
+    if pixels.is_rgb8 or not weights.pixels.is_rgb8:
+        return weights
+    names = [PATCH_FILTERS]
+    if isinstance(weights, TimmWeights):
+        layers = weights.model.outer_layers["first_conv"] or ()
+        names = [f"{layer}.weight" for layer in ([layers] if isinstance(layers, str) else layers)]
+        weights = replace(weights, model=weights.model.for_bands(len(pixels.bands)))
+    mix = bands.rgb_mix(pixels, settings.data.rgb_bands)
+    filters = {name: bands.filters_for_bands(weights.tensors[name], mix) for name in names}
+    return replace(weights, tensors=weights.tensors | filters)
 
 
 def _new_vit(settings: DistillSettings) -> ViT:
@@ -72,6 +92,9 @@ def _new_vit(settings: DistillSettings) -> ViT:
     shape = shape.model_copy(
         update={"position_grid": max(settings.crops.largest_size // shape.patch_size, 1), "drop_path": 0.0}
     )
-    vit = ViT(shape)
-    vit.load_state_dict({n: initial.initial_value(n, p.shape, shape, settings.seed) for n, p in vit.named_parameters()})
+    vit = ViT(shape, count := len(settings.crops.mean))
+    shapes = {name: parameter.shape for name, parameter in vit.named_parameters()}
+    vit.load_state_dict(
+        {name: initial.initial_value(name, shapes[name], shape, settings.seed, count) for name in shapes}
+    )
     return vit

@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastload.beton.pixels import PixelFormat
 from fastload.errors import UsageError
 from fastload.loader.recipes import CenterCrop
 from fastload.methods.distill.settings import DistillSettings
-from fastload.models import outputs
+from fastload.models import bands, outputs
 from fastload.models.timm_models import TimmWeights
 from fastload.runs import models
 from fastload.runs.backbones import AnyWeights
@@ -30,8 +31,9 @@ class Teacher(nn.Module):
 
     scale: Tensor
     shift: Tensor
+    mix: Tensor | None  # For native images, this is (its bands, the student's bands).
 
-    def __init__(self, settings: DistillSettings) -> None:
+    def __init__(self, settings: DistillSettings, pixels: PixelFormat) -> None:
         super().__init__()
         weights, crops = models.read_weights(models.locate(settings.teacher)), settings.crops
         self._crop_size, self._multiple = crops.largest_size, _size_multiple(weights)
@@ -47,12 +49,22 @@ class Teacher(nn.Module):
                 f"({self._multiple}), such as {self.size}."
             )
         self._mean, self._std = weights.mean, weights.std
-        ours, theirs = torch.tensor([crops.mean, crops.std]), torch.tensor([weights.mean, weights.std])
-        self.register_buffer("scale", (ours[1] / theirs[1]).view(3, 1, 1))
-        self.register_buffer("shift", ((ours[0] - theirs[0]) / theirs[1]).view(3, 1, 1))
+        ours, theirs, mix = torch.tensor([crops.mean, crops.std]), torch.tensor([weights.mean, weights.std]), None
+        if weights.pixels.is_rgb8 and not pixels.is_rgb8:  # Normalised bands stand for normalised colours.
+            ours, mix = theirs, bands.rgb_mix(pixels, settings.data.rgb_bands)
+        else:
+            pixels.require_fit_for(weights.pixels, settings.teacher, "the data")
+        if not weights.pixels.is_rgb8:
+            mix = torch.eye(len(pixels.bands))[pixels.places_of(weights.pixels.bands)]
+            ours = ours @ mix.T
+        self.register_buffer("scale", (ours[1] / theirs[1]).view(-1, 1, 1))
+        self.register_buffer("shift", ((ours[0] - theirs[0]) / theirs[1]).view(-1, 1, 1))
+        self.register_buffer("mix", mix)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         """Its vectors and its feature map. Its size follows that of the crops, if it can."""
+        if self.mix is not None:
+            images = torch.einsum("nbhw,cb->nchw", images.float(), self.mix.float())
         height, width = (
             self.size if self._has_fixed_size else self._rounded(self.size * side / self._crop_size)
             for side in images.shape[-2:]
@@ -62,9 +74,20 @@ class Teacher(nn.Module):
             images = F.interpolate(images.float(), (height, width), mode="bicubic", antialias=shrinks)
         return outputs.vectors_and_map(self.backbone, (images * self.scale + self.shift).to(self.scale.dtype))
 
-    def view_like(self, students: CenterCrop) -> CenterCrop:
-        """The same part of each image as the student's view shows."""
-        return students.resized(self.size, 1).model_copy(update={"mean": self._mean, "std": self._std})
+    def as_baseline(self, students: CenterCrop) -> tuple[nn.Module, CenterCrop]:
+        """With a view of the same part of each image as the student's shows."""
+        if self.mix is not None:
+            return _Vectors(self), students
+        return self.backbone, students.resized(self.size, 1).model_copy(update={"mean": self._mean, "std": self._std})
 
     def _rounded(self, size: float) -> int:
         return max(round(size / self._multiple), 1) * self._multiple
+
+
+class _Vectors(nn.Module):
+    def __init__(self, teacher: Teacher) -> None:
+        super().__init__()
+        self.teacher = teacher
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.teacher(images)[0]

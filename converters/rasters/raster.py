@@ -1,0 +1,124 @@
+"""An image's values as its own field's library reads them, and the limits on its size."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from fastload.beton import layout, packing
+from fastload.beton.pixels import COLOURS, MOST_BANDS, Range, numbered_bands
+from fastload.converters.source import BadImageError
+
+ALPHA, EIGHT_BITS = "alpha", "8-bit"
+_MOST_DECODED_BYTES = 4 << 30
+_TURNS = Image.Transpose
+SWAPS_SIDES = (_TURNS.TRANSPOSE, _TURNS.ROTATE_90, _TURNS.ROTATE_270, _TURNS.TRANSVERSE)
+# For each orientation of EXIF and TIFF, this turn brings the image upright.
+UPRIGHT = {
+    2: _TURNS.FLIP_LEFT_RIGHT,
+    3: _TURNS.ROTATE_180,
+    4: _TURNS.FLIP_TOP_BOTTOM,
+    5: _TURNS.TRANSPOSE,
+    6: _TURNS.ROTATE_270,
+    7: _TURNS.TRANSVERSE,
+    8: _TURNS.ROTATE_90,
+}
+
+
+@dataclass(frozen=True)
+class Raster:
+    """Higher values are brighter, and the first row is the top one."""
+
+    values: NDArray[Any]  # (height, width, bands)
+    bands: tuple[str, ...]
+    kind: str  # Such as "12-bit". Images of one kind are taken to be on one scale.
+    full_range: Range | None  # This is from black to white, where the type says so.
+    no_data: float = math.nan
+    pages_left_out: int = 0
+    profile: bytes | None = None  # This is an ICC colour profile.
+    is_premultiplied: bool = False
+
+    @classmethod
+    def of(cls, values: NDArray[Any], bands: tuple[str, ...] = (), bits: int = 0, **others: Any) -> Self:
+        """`bits` is given where the values use fewer than their type has."""
+        values = np.atleast_3d(values)
+        if values.dtype.kind not in "buif":
+            raise BadImageError(f"its values are {values.dtype.name}, and only real numbers can be kept")
+        bits = 1 if values.dtype.kind == "b" else bits or 8 * values.itemsize
+        values = values.astype(_storable_type(values), copy=False)
+        if values.dtype.kind == "f":
+            kind, full_range = "float", (0.0, 1.0)
+        elif values.dtype.kind == "i":
+            kind, full_range = f"signed {bits}-bit", None
+        else:
+            kind, full_range = f"{bits}-bit", (0.0, 2.0**bits - 1)
+        return cls(values, bands or numbered_bands(values.shape[2]), kind, full_range, **others)
+
+    @property
+    def width(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def height(self) -> int:
+        return self.values.shape[0]
+
+    def rows(self, top: int, bottom: int) -> "Raster":
+        return replace(self, values=self.values[top:bottom])
+
+    def is_present(self) -> NDArray[np.bool_]:
+        """For each value, whether it is data."""
+        present = np.ones(self.values.shape, bool) if math.isnan(self.no_data) else self.values != self.no_data
+        return present & (np.abs(self.values) < packing.LARGEST_VALUE) if self.values.dtype.kind == "f" else present
+
+
+class Scene(Protocol):
+    """An image that can be read a few rows at a time. A Raster is one too."""
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def height(self) -> int: ...
+
+    def rows(self, top: int, bottom: int) -> Raster: ...
+
+
+def picture_bands(count: int) -> tuple[str, ...]:
+    """Of the formats for pictures: grey or RGB, with or without alpha. Other counts are only numbered."""
+    return {2: ("1", ALPHA), 3: COLOURS, 4: (*COLOURS, ALPHA)}.get(count) or numbered_bands(count)
+
+
+def turned(values: NDArray[Any], turn: Image.Transpose | None) -> NDArray[Any]:
+    if turn in SWAPS_SIDES:
+        values = values.swapaxes(0, 1)
+    if turn in (_TURNS.FLIP_LEFT_RIGHT, _TURNS.ROTATE_180, _TURNS.ROTATE_270, _TURNS.TRANSVERSE):
+        values = values[:, ::-1]
+    if turn in (_TURNS.FLIP_TOP_BOTTOM, _TURNS.ROTATE_180, _TURNS.ROTATE_90, _TURNS.TRANSVERSE):
+        values = values[::-1]
+    return values
+
+
+def require_within_limits(width: int, height: int, bands: int = 1, item_bytes: int = 1) -> None:
+    """Of what is about to be decoded, as its header describes it."""
+    if bands > MOST_BANDS:
+        raise BadImageError(f"it has {bands:,} bands or pages, and the limit is {MOST_BANDS}")
+    if width * height > layout.MAX_PIXELS:
+        limit = f"{layout.MAX_PIXELS // 10**6} megapixels"
+        raise BadImageError(f"{width}×{height} is above the limit of {limit}; cut it up with --tile")
+    if width * height * bands * item_bytes > _MOST_DECODED_BYTES:
+        limit = f"{_MOST_DECODED_BYTES >> 30} GiB decoded"
+        raise BadImageError(f"{width}×{height}×{bands} is above the limit of {limit}; cut it up with --tile")
+
+
+def _storable_type(values: NDArray[Any]) -> str:
+    """It holds all the values exactly."""
+    name = {"bool": "uint8", "float16": "float32"}.get(values.dtype.name, values.dtype.name)
+    if name in packing.ELEMENTS:
+        return name
+    narrower = "float64" if values.dtype.kind == "f" else "int32"
+    if not np.array_equal(values.astype(narrower), values, equal_nan=True):
+        raise BadImageError(f"its {name} values do not fit in {narrower}")
+    return narrower
