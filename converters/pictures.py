@@ -25,14 +25,17 @@ _ROUNDING_LEVELS = 2  # A profile that moves no colour by more than this is one 
 def library_settings() -> Iterator[None]:
     """Our own pixel limit replaces Pillow's lower one, and odd metadata is not worth a warning per file."""
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-    tiff_log = logging.getLogger("tifffile")
-    was_disabled, tiff_log.disabled = tiff_log.disabled, True
+    logs = [log for log in map(logging.getLogger, ("tifffile", "PIL.TiffImagePlugin")) if not log.disabled]
+    for log in logs:
+        log.disabled = True
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="PIL|pydicom|pillow_|tifffile")
             yield
     finally:
-        Image.MAX_IMAGE_PIXELS, tiff_log.disabled = limit, was_disabled
+        Image.MAX_IMAGE_PIXELS = limit
+        for log in logs:
+            log.disabled = False
 
 
 def open_image(content: bytes) -> Image.Image:

@@ -44,7 +44,7 @@ def public_interface():
         )
     yield from (f"random.{name}" for name in ("rand", "randint", "randn") if hasattr(Random, name))
     methods = {
-        "Beton": "classes source",
+        "Beton": "classes pixels source",
         "Loader": "close load_state_dict sampler set_epoch state_dict stats",
         "Recipe": "views",
         "RankAwareSampler": "padding set_epoch",
@@ -153,3 +153,17 @@ def test_loader_state_version_2_continues_with_the_same_batches(with_parts, orde
 def test_mirror_version_1_resumes_with_its_history_of_data(with_parts):
     run = fastload.train(["grown", "shares"], out="run", mirror="mirror", procs_per_node=1)
     assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(with_parts["last_loss"], rel=1e-3)
+
+
+def test_catalog_version_3_and_a_run_on_its_bands(tmp_path, monkeypatch):
+    """The data set "native" has compressed and plain samples of five bands, and "scaled" was brought to 8 bits."""
+    with tarfile.open(STORED / "bands-1.tar.xz") as archive:
+        archive.extractall(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    expected, opened = json.loads((STORED / "bands-1.json").read_text()), Beton("native/train.beton")
+    assert (opened.pixels.bands, list(find_damage(opened, int))) == (("blue", "green", "red", "nir", "猫"), [])
+    assert [int(opened[index]["image"].sum()) for index in range(len(opened))] == expected["sums"]
+    assert Beton("scaled/train.beton").pixels.scaled == {"all deep": (0, 4000)}
+    assert fastload.load_model("exported").recipe.mean == opened.pixels.mean
+    run = fastload.train("native", out="run", procs_per_node=1)
+    assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(expected["last_loss"], rel=1e-3)

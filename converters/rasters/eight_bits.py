@@ -35,7 +35,7 @@ def as_picture(raster: Raster, pixels: PixelFormat) -> tuple[Image.Image, list[s
     if ALPHA in raster.bands and not is_opaque(raster):
         remarks.append(f"have a band that is marked as transparency, and were flattened on white; {_KEEP_THEM}")
     elif raster.kind != EIGHT_BITS and (look := _how_it_came_out(levels)):
-        remarks.append(f"came out nearly {look}; pass another --range, or --pixels native")
+        remarks.append(f"came out nearly {look}; try --range, --pixels native, or --bands for files of channels")
     picture = Image.fromarray(levels[..., 0] if len(shown) == 1 else levels)
     picture.info["icc_profile"] = raster.profile
     return picture, remarks

@@ -13,23 +13,34 @@ from fastload.converters.source import BadImageError
 
 def with_bands(raster: Raster, bands: tuple[str, ...], goes_by_place: bool) -> Raster:
     """In the order of `bands`. With `goes_by_place`, the names that the file gives its bands do not count."""
-    values, names = raster.values, raster.bands
+    places, values = places_in(raster, bands, goes_by_place), raster.values
+    if len(raster.bands) in places:
+        assert raster.full_range is not None
+        values = np.dstack([values, np.full(values.shape[:2], raster.full_range[1], values.dtype)])
+    return replace(
+        raster, values=values if places == list(range(values.shape[2])) else values[..., places], bands=bands
+    )
+
+
+def places_in(raster: Raster, bands: tuple[str, ...], goes_by_place: bool) -> list[int]:
+    """Where the raster has each of `bands`. The place after its last stands for an alpha that hides nothing."""
+    names, places = list(raster.bands), list(range(len(raster.bands)))
     if len(names) != len(bands) and ALPHA in names and ALPHA not in bands and is_opaque(raster):
-        values, names = np.delete(values, names.index(ALPHA), 2), tuple(name for name in names if name != ALPHA)
-    if len(names) == 1 and bands[:3] == COLOURS and bands[3:] in ((), (ALPHA,)):  # It is a grey photograph.
-        values, names = values.repeat(3, 2), COLOURS
+        del places[names.index(ALPHA)], names[names.index(ALPHA)]
+    if len(names) == 1 and bands in (COLOURS, (*COLOURS, ALPHA)):  # It is a grey photograph.
+        names, places = list(COLOURS), 3 * places
     if (*names, ALPHA) == bands and raster.full_range:
-        values, names = np.dstack([values, np.full(values.shape[:2], raster.full_range[1], values.dtype)]), bands
+        names, places = list(bands), [*places, len(raster.bands)]
     if len(names) != len(bands):
         raise BadImageError(f"it has {len(names)} band(s), and the data set has {len(bands)}")
     if set(names) == set(bands) and not goes_by_place:
-        values = values if names == bands else values[..., [names.index(name) for name in bands]]
-    elif not (goes_by_place or _says_nothing(names) or _says_nothing(bands)):
+        return [places[names.index(name)] for name in bands]
+    if not (goes_by_place or _says_nothing(tuple(names)) or _says_nothing(bands)):
         raise BadImageError(
             f"its bands are {', '.join(names)}, and the data set's are {', '.join(bands)}; if they are the same, name "
             "them with --band-names"
         )
-    return replace(raster, values=values, bands=bands)
+    return places
 
 
 def require_storable(raster: Raster, pixels: PixelFormat) -> list[str]:

@@ -26,10 +26,11 @@ from fastload.terminal import progress
 
 # The survey ends after this many images or values. If the first few are all ordinary pictures, it ends there.
 _MOST_IMAGES, _MOST_VALUES, _FIRST_IMAGES, _IMAGES_AT_ONCE = 1024, 1_000_000_000, 256, 16
-_PIXELS_PER_IMAGE = 4096
+_PIXELS_PER_IMAGE = 4096  # Percentiles are of this many. Means and deviations are of all.
 _PERCENTILES = 0.5, 99.5
 # A range that covers this share of its type's is widened to that, so that well-exposed pictures keep their tones.
 _NEARLY_FULL = 0.8
+_ROUNDING = 1e-12
 _JPEG_NAME = re.compile(r"\.(jpe?g|jfif)$", re.IGNORECASE)
 
 
@@ -58,6 +59,7 @@ class _Glimpse(NamedTuple):
 
     raster: Raster  # It has only some of the pixels, in one row.
     pixel_count: int
+    moments: NDArray[np.float64]  # For each band: the share of its values that are data, their mean and their variance.
     pillow_reads: bool
 
 
@@ -114,8 +116,20 @@ def _glimpse(source: Source, is_native: bool, item: Item) -> list[_Glimpse | Non
         places = (np.arange(_PIXELS_PER_IMAGE) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(np.int64)
         rows, columns = np.divmod(np.arange(count) if count <= _PIXELS_PER_IMAGE else places, raster.width)
         some = replace(raster, values=raster.values[rows, columns][None], profile=None)
-        return [_Glimpse(some, count, not is_native and reading.pillow_reads(content))]
+        return [_Glimpse(some, count, _moments(raster), not is_native and reading.pillow_reads(content))]
     return []
+
+
+def _moments(raster: Raster) -> NDArray[np.float64]:
+    """A further band at the end is the opaque alpha of `native.places_in`."""
+    moments = []
+    for plane, is_present in zip(
+        *(np.moveaxis(each, 2, 0) for each in (raster.values, raster.is_present())), strict=True
+    ):
+        values = plane[is_present]
+        share = values.size / plane.size
+        moments.append((share, values.mean(dtype=np.float64), values.var(dtype=np.float64)) if share else (0, 0, 0))
+    return np.array([*moments, (1, raster.full_range[1] if raster.full_range else 0, 0)], np.float64)
 
 
 def _native_format(found: list[_Glimpse], wishes: PixelWishes) -> PixelFormat:
@@ -123,25 +137,25 @@ def _native_format(found: list[_Glimpse], wishes: PixelWishes) -> PixelFormat:
     [((bands, is_shallow), _)] = Counter((g.raster.bands, g.raster.values.itemsize == 1) for g in found).most_common(1)
     if wishes.band_names and len(wishes.band_names) != len(bands):
         raise UsageError(
-            f"--band-names has {len(wishes.band_names)} name(s), and the images have {len(bands)} band(s)."
+            f"--band-names has {len(wishes.band_names)} name(s), and the images have {len(bands)} band(s). Name each."
         )
-    rasters = []
-    for raster in (glimpse.raster for glimpse in found if (glimpse.raster.values.itemsize == 1) == is_shallow):
+    rasters, moments = [], []
+    for glimpse in (glimpse for glimpse in found if (glimpse.raster.values.itemsize == 1) == is_shallow):
         with suppress(BadImageError):
-            rasters.append(native.with_bands(raster, bands, bool(wishes.band_names)))
+            moments.append(glimpse.moments[native.places_in(glimpse.raster, bands, bool(wishes.band_names))])
+            rasters.append(native.with_bands(glimpse.raster, bands, bool(wishes.band_names)))
     [(element, _)] = Counter(raster.values.dtype.name for raster in rasters).most_common(1)
+    shares, means, variances = np.moveaxis(moments, 2, 0)  # Each is (images, bands).
+    weights = shares / np.maximum(shares.sum(0), np.finfo(float).tiny)
+    mean = (weights * means).sum(0)
+    deviation = np.sqrt((weights * (variances + (means - mean) ** 2)).sum(0))
+    deviation[deviation <= _ROUNDING * np.abs(mean)] = 1  # A band that never changes is only shifted.
     presences = [raster.is_present() for raster in rasters]
-    ranges, means, deviations = [], [], []
+    ranges = []
     for band in range(len(bands)):
         parts = [r.values[..., band][present[..., band]] for r, present in zip(rasters, presences, strict=True)]
-        weights = np.concatenate([np.full(len(part), 1 / r.width) for part, r in zip(parts, rasters, strict=True)])
-        values = np.concatenate(parts).astype(np.float64)
-        mean = float(np.average(values, weights=weights)) if len(values) else 0.0
-        variance = float(np.average((values - mean) ** 2, weights=weights)) if len(values) else 0.0
-        ranges.append(wishes.range or _robust_range(values, None))
-        means.append(mean)
-        deviations.append(math.sqrt(variance) if len(values) and np.ptp(values) else 1.0)
-    measured: dict[str, Any] = {"element": element, "ranges": ranges, "mean": means, "std": deviations}
+        ranges.append(wishes.range or _robust_range(np.concatenate(parts).astype(np.float64), None))
+    measured: dict[str, Any] = {"element": element, "ranges": ranges, "mean": mean.tolist(), "std": deviation.tolist()}
     return PixelFormat(bands=wishes.band_names or bands, **measured)
 
 

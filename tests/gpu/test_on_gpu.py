@@ -1,7 +1,7 @@
 import pytest
 
 from fastload.loader.selection import DECODERS, is_installed
-from tests.gpu.checks import CHECKS, RECIPE
+from tests.gpu.checks import CHECKS, RECIPE, parity_of_native_bands
 
 
 @pytest.mark.gpu
@@ -9,3 +9,8 @@ from tests.gpu.checks import CHECKS, RECIPE
 @pytest.mark.parametrize("check", CHECKS)
 def test_on_gpu(photos, check, decoder):
     check(photos, RECIPE, "cuda", decoder)
+
+
+@pytest.mark.gpu
+def test_native_bands_on_gpu(tmp_path):
+    parity_of_native_bands(tmp_path, "cuda", 224)

@@ -22,7 +22,7 @@ from tests.rasters import scene
 NAMES = ["nir", "blue", "green", "red", "swir"]
 IMAGES = torch.randn(3, 5, 28, 28, generator=torch.Generator().manual_seed(0))
 SHORT = {"steps": 2, "batch_size": 8, "head.prototypes": 16, "head.hidden": 16, "head.bottleneck": 8}
-STILL = SHORT | {"optim.peak_lr": 0.0, "optim.min_lr": 0.0}
+STILL = SHORT | {"optim.peak_lr": 0.0, "optim.final_lr": 0.0}
 
 
 def converted(out, names=NAMES, **drawing):
@@ -111,7 +111,7 @@ def test_an_rgb_teacher_sees_red_green_and_blue(data, vit):
 @pytest.mark.parametrize("student", ["tiny", "test_resnet", "pretrained"])
 def test_students_take_all_bands(data, vit, tmp_path, student):
     rgb = saved_by_timm("test_resnet", tmp_path / "rgb") if student == "pretrained" else None
-    changes = {"steps": 1, "batch_size": 8, "crops.size": 32, "optim.peak_lr": 0.0, "optim.min_lr": 0.0}
+    changes = {"steps": 1, "batch_size": 8, "crops.size": 32, "optim.peak_lr": 0.0, "optim.final_lr": 0.0}
     run = fastload.train(
         data, teacher=vit, student=tmp_path / "rgb" if rgb else student, set=changes, out=tmp_path / "run"
     )

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from fastload import convert
 from tests.commands import (
     FASTLOAD,
     SMALL,
@@ -16,6 +17,7 @@ from tests.commands import (
     settings,
     started,
 )
+from tests.rasters import scene
 from tests.rehearsal.stand_in import environment
 
 EAGER = [*SMALL, *settings(steps=4, compute__compile=False, data__decoder="cpu")]
@@ -38,6 +40,12 @@ def test_train_stops_resumes_and_evaluates(labelled, tmp_path, machine, precisio
     assert last["mfu"] == pytest.approx(last["tflops"] / peak_tflops)
     assert "MFU" in log
     assert "MFU" in (tmp_path / "report.html").read_text()
+
+
+def test_native_bands_are_rendered_by_triton(tmp_path):
+    convert([scene(seed, bands=5) for seed in range(32)], out=tmp_path, quiet=True)
+    train = ["train", tmp_path, *EAGER, "--augment", "microscopy", "--out", tmp_path / "run"]
+    assert "triton renderer" in fastload(*train, env=environment())[1]
 
 
 @pytest.mark.timeout(900)
