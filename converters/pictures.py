@@ -71,7 +71,8 @@ def from_array(array: NDArray[Any]) -> Image.Image:
     """From (height, width) or (height, width, bands). Floats run from 0 to 1."""
     if array.ndim == 3 and array.shape[2] > 4:
         raise BadImageError(f"it has {array.shape[2]} bands, and at most RGB and alpha can be kept")
-    if not 0 <= array.min() <= array.max() <= (full := white_of(array)):
+    full = white_of(array)
+    if not 0 <= array.min() <= array.max() <= full:
         raise BadImageError(
             f"its {array.dtype} values lie outside 0 to {full}; convert the data set without normalising, or with "
             'pixels="native"'

@@ -145,7 +145,7 @@ def _native_format(found: list[_Glimpse], wishes: PixelWishes) -> PixelFormat:
             moments.append(glimpse.moments[native.places_in(glimpse.raster, bands, bool(wishes.band_names))])
             rasters.append(native.with_bands(glimpse.raster, bands, bool(wishes.band_names)))
     [(element, _)] = Counter(raster.values.dtype.name for raster in rasters).most_common(1)
-    shares, means, variances = np.moveaxis(moments, 2, 0)  # Each is (images, bands).
+    shares, means, variances = np.array(moments).transpose(2, 0, 1)  # Each is (images, bands).
     weights = shares / np.maximum(shares.sum(0), np.finfo(float).tiny)
     mean = (weights * means).sum(0)
     deviation = np.sqrt((weights * (variances + (means - mean) ** 2)).sum(0))

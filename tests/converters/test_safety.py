@@ -176,7 +176,7 @@ def test_an_image_too_large_for_memory_is_named(images, tmp_path, monkeypatch):
     def exhausted(*_):
         raise MemoryError
 
-    monkeypatch.setattr("fastload.converters.images._as_viewed", exhausted)
+    monkeypatch.setattr("fastload.converters.pictures.as_viewed", exhausted)
     with pytest.raises(FastloadError, match=r"not enough memory to convert b/other\.png"):
         convert(images, out=tmp_path)
 
