@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fastload.beton.pixels import COLOURS, MOST_BANDS, RGB, PixelFormat, Range
+from fastload.beton.pixels import COLOURS, MOST_BANDS, PixelFormat, Range
 from fastload.converters.images import reading_errors
 from fastload.converters.rasters import native, reading
 from fastload.converters.rasters.eight_bits import ALL_KINDS, shown_bands
@@ -26,7 +26,8 @@ from fastload.terminal import progress
 
 # The survey ends after this many images or values. If the first few are all ordinary pictures, it ends there.
 _MOST_IMAGES, _MOST_VALUES, _FIRST_IMAGES, _IMAGES_AT_ONCE = 1024, 1_000_000_000, 256, 16
-_PIXELS_PER_IMAGE = 4096  # Percentiles are of this many. Means and deviations are of all.
+# Percentiles are of the first number of an image's pixels, and means and deviations of up to the second.
+_PIXELS_PER_IMAGE, _MOST_SUMMED_PIXELS = 4096, 1 << 24
 _PERCENTILES = 0.5, 99.5
 # A range that covers this share of its type's is widened to that, so that well-exposed pictures keep their tones.
 _NEARLY_FULL = 0.8
@@ -75,7 +76,7 @@ def choose(source: Source, wishes: PixelWishes, workers: int, visible: bool) -> 
     if found and (is_native or (wishes.pixels == "auto" and new_share > 0.5)):
         return _native_format(found, wishes)
     if wishes.range:
-        return PixelFormat(scaled={ALL_KINDS: wishes.range}) if found or doubtful else RGB
+        return PixelFormat(scaled={ALL_KINDS: wishes.range})
     kinds = sorted({glimpse.raster.kind for glimpse in found} - {EIGHT_BITS})
     return PixelFormat(scaled={kind: _range_of_kind(found, kind) for kind in kinds})
 
@@ -122,7 +123,8 @@ def _glimpse(source: Source, is_native: bool, item: Item) -> list[_Glimpse | Non
 
 def _moments(raster: Raster) -> NDArray[np.float64]:
     """A further band at the end is the opaque alpha of `native.places_in`."""
-    moments = []
+    moments, step = [], 1 + raster.width * raster.height // _MOST_SUMMED_PIXELS
+    raster = replace(raster, values=raster.values[::step])
     for plane, is_present in zip(
         *(np.moveaxis(each, 2, 0) for each in (raster.values, raster.is_present())), strict=True
     ):
