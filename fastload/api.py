@@ -59,6 +59,11 @@ def train(
     cache_gb: float | None = None,
     mirror: AnyPath | None = None,
     augment: Literal["satellite", "microscopy", "xray", "pathology"] | None = None,
+    min_nodes: int | None = None,
+    balance: bool | None = None,
+    wire: Literal["fp32", "bf16", "int8"] | None = None,
+    sync_overlap: int | None = None,
+    sync_warmup: float | None = None,
 ) -> Path:
     """Trains or resumes as `fastload train` does, and returns the run's folder.
 
@@ -78,12 +83,18 @@ def train(
         "batch_size": batch_size,
         "adapt": adapt,
         "sync_every": sync_every,
+        "sync_overlap": sync_overlap,
+        "sync_warmup": sync_warmup,
+        "compute.wire": wire,
+        "compute.balance": balance,
         "data.weights": weights,
         "crops.augment": augment,
     }
     names = {"init": _text(init), "teacher": _text(teacher), "student": _text(student), "compute.sharding": sharding}
     changes = config_files.with_flags(config_files.nested((set or {}).items()), flags | names)
-    launch = Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout, may_share_process=True)
+    launch = Launch(
+        nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout, may_share_process=True, min_nodes=min_nodes
+    )
     folder = start.train(
         launch,
         Arguments(sources, method, _text(config), changes, _path(out), Cache(cache, cache_gb), _location(mirror)),

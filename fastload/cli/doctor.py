@@ -25,6 +25,10 @@ def doctor(
     procs_per_node: options.ProcsPerNode = None,
     sharding: options.Sharding = None,
     sync_every: options.SyncEvery = None,
+    sync_overlap: options.SyncOverlap = None,
+    sync_warmup: options.SyncWarmup = None,
+    wire: options.Wire = None,
+    balance: options.Balance = None,
     join_timeout: options.JoinTimeout = 900,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
@@ -33,10 +37,11 @@ def doctor(
     from fastload.doctor.examination import examine
     from fastload.starting.resolution import Arguments
 
-    flags = {"batch_size": batch_size, "compute.sharding": sharding, "sync_every": sync_every}
+    flags = {"batch_size": batch_size, "compute.sharding": sharding, "compute.balance": balance}
+    link = {"sync_every": sync_every, "sync_overlap": sync_overlap, "sync_warmup": sync_warmup, "compute.wire": wire}
     models = {"init": init, "adapt": adapt, "teacher": teacher, "student": student}
     of_data = {"data.weights": options.weights(weights), "crops.augment": augment}
-    changes = options.changes(assignments, flags | models | of_data)
+    changes = options.changes(assignments, flags | link | models | of_data)
     arguments = Arguments(data or (), method, config, changes)
     report = examine(Launch(nodes, addr, node_rank, procs_per_node, 0, join_timeout), arguments)
     if report is not None:

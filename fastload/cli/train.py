@@ -40,8 +40,13 @@ def train(
     procs_per_node: options.ProcsPerNode = None,
     sharding: options.Sharding = None,
     sync_every: options.SyncEvery = None,
+    sync_overlap: options.SyncOverlap = None,
+    sync_warmup: options.SyncWarmup = None,
+    wire: options.Wire = None,
+    balance: options.Balance = None,
     join_timeout: options.JoinTimeout = 900,
     max_restarts: Annotated[int, Option(metavar="N", help="Meet again and resume after a fault.")] = 0,
+    min_nodes: Annotated[int | None, Option(metavar="M", help="Go on while at least M nodes are there.")] = None,
 ) -> None:
     """Train DINOv2, distil a model, or run your own method. The same command again resumes."""
     from fastload.cluster.launcher import Launch
@@ -50,13 +55,14 @@ def train(
     from fastload.storage.cache import Cache
     from fastload.storage.urls import location_of
 
-    flags = {"epochs": epochs, "batch_size": batch_size, "compute.sharding": sharding, "sync_every": sync_every}
+    flags = {"epochs": epochs, "batch_size": batch_size, "compute.sharding": sharding, "compute.balance": balance}
+    link = {"sync_every": sync_every, "sync_overlap": sync_overlap, "sync_warmup": sync_warmup, "compute.wire": wire}
     models = {"init": init, "adapt": adapt, "teacher": teacher, "student": student}
     of_data = {"data.weights": options.weights(weights), "crops.augment": augment}
-    changes = options.changes(assignments, flags | models | of_data)
+    changes = options.changes(assignments, flags | link | models | of_data)
     places = Cache(cache, cache_gb), location_of(mirror) if mirror else None
     start.train(
-        Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout),
+        Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout, min_nodes=min_nodes),
         Arguments(data or (), method, config, changes, out, *places),
         eval_data=location_of(eval_data) if eval_data else None,
         stop_after=stop_after,

@@ -1,27 +1,26 @@
 """`launch`: one process per GPU on every node, with no scheduler."""
 
-import multiprocessing
-import os
 import signal
-import socket
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.spawn import spawn
 
 from fastload import __version__
-from fastload.cluster import importable, outside, rank, rendezvous, sockets
+from fastload.cluster import agreement, importable, outside, rank, sockets
 from fastload.cluster.interrupts import handling_interrupts
+from fastload.cluster.meeting import Hello
 from fastload.cluster.placement import place
+from fastload.cluster.rendezvous import Rendezvous
+from fastload.cluster.secret import Secret
 from fastload.cluster.store import open_store
-from fastload.cluster.watchdog import JobFault, Watchdog
+from fastload.cluster.supervisor import Supervisor, Work
 from fastload.errors import UsageError, require_integer
 from fastload.hardware.torch_build import usable_gpus
 from fastload.keywords import naming_keywords
-from fastload.terminal import say, warn
+from fastload.terminal import say
 
 JOIN_TIMEOUT_S = 900
 
@@ -66,8 +65,12 @@ class Launch:
         join_timeout_s: float = JOIN_TIMEOUT_S,
         use_gpus: bool = True,
         may_share_process: bool = False,
+        min_nodes: int | None = None,
     ) -> None:
-        """With `may_share_process`, a job of one rank runs in this process, where nothing watches over it."""
+        """With `may_share_process`, a job of one rank runs in this process, where nothing watches over it.
+
+        With `min_nodes`, the function is run anew whenever a node leaves or joins.
+        """
         self._max_restarts = require_integer("--max-restarts", max_restarts, 0)
         self._join_timeout_s = join_timeout_s
         # `gpu_problem` says why torch cannot use this machine's GPUs, if it cannot.
@@ -78,6 +81,8 @@ class Launch:
         )
         self.world_size = dist.get_world_size() if dist.is_initialized() else self.nodes * self.ranks_per_node
         self._address = sockets.resolve(addr) if addr and not dist.is_initialized() else None
+        self.min_nodes = self._checked_min_nodes(min_nodes)
+        self._secret = Secret.from_environment()
         self._shares_process = may_share_process and self.world_size == 1 and not max_restarts
         self._signals: list[int] = []  # These signals have asked the job to stop.
         self._warn_of_idle_gpus(gpus)
@@ -106,8 +111,12 @@ class Launch:
         args: tuple[Any, ...],
         facts: Mapping[str, Any] | None = None,
         stops_gracefully: bool = False,
+        run_in_folder: Callable[[], str | None] = lambda: None,
     ) -> None:
-        """`facts` must be equal on all nodes. A function that `stops_gracefully` polls `rank.stop_requested`."""
+        """`facts` must be equal on all nodes. A function that `stops_gracefully` polls `rank.stop_requested`.
+
+        With `min_nodes`, a node is refused if `run_in_folder` names another run there than on node 0.
+        """
         if dist.is_initialized():
             function(*args)
             return
@@ -127,15 +136,21 @@ class Launch:
             if self.world_size > 1 or self._max_restarts:
                 raise
             return self._run_in_this_process(function, args, shared, stops_gracefully)
-        for restart in range(self._max_restarts + 1):
-            try:
-                with closing(self._meet(self.nodes, shared, again=restart > 0)) as meeting:
-                    self._node_rank = meeting.node
-                    return self._run_ranks(meeting, function, args, names, stops_gracefully)
-            except JobFault as fault:
-                if restart == self._max_restarts:
-                    raise
-                warn(*fault.lines, f"Restart {restart + 1} of {self._max_restarts}.")
+        work = Work(function, args, names, stops_gracefully, self.ranks_per_node, self.use_gpus)
+        hello = Hello(nodes=self.nodes, min_nodes=self.min_nodes, node=self._node_rank, facts=shared)
+        with closing(Rendezvous(self._address, hello, self._secret, self._join_timeout_s, run_in_folder)) as rendezvous:
+            Supervisor(work, rendezvous, hello, self._max_restarts, self._signals).run()
+
+    def _checked_min_nodes(self, min_nodes: int | None) -> int | None:
+        if min_nodes is None:
+            return None
+        if self._task or dist.is_initialized():
+            raise UsageError(
+                "--min-nodes needs fastload to start the ranks itself. Start one task on each node, or leave it out."
+            )
+        if self.nodes == 1:
+            raise UsageError("--min-nodes needs --nodes, the most that the job may have, and --addr.")
+        return require_integer("--min-nodes", min_nodes, 1, self.nodes)
 
     def _warn_of_idle_gpus(self, gpus: int) -> None:
         if self._task and gpus > self._task.local_size:
@@ -160,20 +175,13 @@ class Launch:
             else:
                 rank.run_alone(function, args, torch.cuda.current_device() if self.use_gpus else None)
 
-    def _meet(self, members: int, facts: dict[str, Any], again: bool = False) -> rendezvous.Meeting:
-        if self._address is None:
-            return rendezvous.alone()
-        return rendezvous.meet(self._address, members, self._node_rank, facts, self._join_timeout_s, again)
-
     def _run_as_rank(
         self, task: outside.Task, function: Callable[..., object], args: tuple[Any, ...], facts: dict[str, Any]
     ) -> None:
         """This process is one of another launcher's ranks, and that launcher watches it."""
 
         def compare_then_run() -> None:
-            hellos: list[Any] = [None] * task.size
-            dist.all_gather_object(hellos, {"facts": facts, "name": socket.gethostname(), "local": task.local_rank})
-            rendezvous.require_equal_facts([hello for hello in hellos if hello["local"] == 0] or hellos)
+            agreement.require_one_job(Hello(nodes=task.nodes, facts=facts), self._secret, task.local_rank)
             function(*args)
 
         gpus = torch.cuda.device_count() if self.use_gpus else 0  # A scheduler may show each task only its own.
@@ -183,57 +191,11 @@ class Launch:
                 task.rank, task.size, task.local_rank, task.local_size, sockets.interface_towards(task.address)
             )
             return rank.run_in_group(compare_then_run, (), gpu)
-        with closing(self._meet(task.size, {})) as meeting:
+        hello = Hello(nodes=task.size, node=self._node_rank, facts={})
+        rendezvous = Rendezvous(self._address, hello, self._secret, self._join_timeout_s)
+        with closing(rendezvous), closing(rendezvous.meet()) as meeting:
             rank.take_place(
                 task.rank, task.size, task.local_rank, task.local_size, sockets.interface_of(meeting.local_ip)
             )
             store = open_store(meeting.store_address, timeout=rank.COLLECTIVE_TIMEOUT)
             rank.run_in_group(compare_then_run, (), gpu, store=store, rank=task.rank, world_size=task.size)
-
-    def _run_ranks(
-        self,
-        meeting: rendezvous.Meeting,
-        function: Callable[..., object],
-        args: tuple[Any, ...],
-        names_from_main: list[str],
-        graceful: bool,
-    ) -> None:
-        context = multiprocessing.get_context("spawn")
-        # The queue starts multiprocessing's resource tracker, which must outlive a closed terminal.
-        with handling_interrupts(signal.SIG_IGN, [signal.SIGHUP]):
-            failures = context.SimpleQueue()
-        assignment = rank.Assignment(
-            check=importable.CheckedOnArrival(names_from_main, failures),
-            function=function,
-            args=args,
-            nodes=self.nodes,
-            node=meeting.node,
-            ranks_per_node=self.ranks_per_node,
-            use_gpus=self.use_gpus,
-            place_on_machine=meeting.place_on_machine,
-            store_address=meeting.store_address,
-            interface=sockets.interface_of(meeting.local_ip),
-            stops_gracefully=graceful,
-            launcher_pid=os.getpid(),
-            beats=context.RawArray("q", self.ranks_per_node + 1),
-            time_limits=context.RawArray("d", self.ranks_per_node),
-            failures=failures,
-        )
-        processes: list[Any] = []
-        watchdog = Watchdog(meeting, assignment, processes)
-
-        def interrupt(number: int) -> None:
-            self._signals.append(number)
-            watchdog.interrupt(number)
-
-        with handling_interrupts(interrupt):
-            try:
-                # The ranks inherit the ignoring of these signals, so that none interrupts their imports.
-                with handling_interrupts(signal.SIG_IGN, rank.TERMINAL_SIGNALS):
-                    processes += spawn(rank.run_spawned, (assignment,), self.ranks_per_node, join=False).processes
-                watchdog.watch()
-            finally:
-                for process in processes:
-                    process.kill()
-                for process in processes:
-                    process.join(10)

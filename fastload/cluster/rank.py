@@ -1,5 +1,6 @@
 """Life inside one rank's process: its device, its cores, its process group and its heartbeat."""
 
+import ctypes
 import faulthandler
 import os
 import signal
@@ -8,6 +9,7 @@ import threading
 import time
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,7 +36,17 @@ stop_requested = threading.Event()  # It is set in a rank when its job should sa
 # This is the time limit of the rank's present activity, if it has one. The heartbeat passes it to the launcher.
 time_limit = SimpleNamespace(seconds=None)
 # In a rank that our launcher spawned, `report` sends a fault's text to that launcher.
-_launcher = SimpleNamespace(report=None, is_absent=False)
+_launcher = SimpleNamespace(report=None, is_absent=False, signals=None)
+
+
+class Signals(ctypes.Structure):
+    """A launcher shares these with its ranks."""
+
+    _fields_ = (
+        ("stop", ctypes.c_bool),  # The ranks are to save and end.
+        ("regroup", ctypes.c_bool),  # The job will then go on, with other nodes.
+        ("progress", ctypes.c_bool),  # A rank has finished a step.
+    )
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,9 @@ class Assignment:
     interface: str | None
     stops_gracefully: bool
     launcher_pid: int
-    beats: Any  # This shared memory holds a heartbeat counter for each rank, and then the stop flag.
+    beats: Any  # This shared memory holds a heartbeat counter for each rank.
+    signals: Signals
+    have_returned: Any  # This shared memory says of each rank whether its function has ended well.
     time_limits: Any  # This shared memory holds each rank's time limit in seconds, or 0 for none.
     # This is a queue of (local rank, exit status, text). The status is 0 for a fault and None for an unexpected
     # exception.
@@ -63,6 +77,17 @@ class Assignment:
 def current_device() -> torch.device:
     on_gpu = dist.is_initialized() and "nccl" in dist.get_backend_config()
     return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def note_progress() -> None:
+    """A fault that follows some progress is worth another try."""
+    if _launcher.signals is not None:
+        _launcher.signals.progress = True
+
+
+def is_regrouping() -> bool:
+    """Whether the stop that was asked for is only to let a node join or leave."""
+    return _launcher.signals is not None and _launcher.signals.regroup
 
 
 def abort(reason: str) -> None:
@@ -97,6 +122,7 @@ def run_spawned(local_rank: int, assignment: Assignment) -> None:
     if assignment.stops_gracefully:
         signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
     _launcher.report = lambda reason: assignment.failures.put((local_rank, 0, reason))
+    _launcher.signals = assignment.signals
     # The launcher sends this signal to ask a stuck rank for its stack.
     faulthandler.register(signal.SIGUSR2, all_threads=True)
     threading.Thread(target=_beat, args=(local_rank, assignment), name="fastload-heartbeat", daemon=True).start()
@@ -122,6 +148,7 @@ def run_spawned(local_rank: int, assignment: Assignment) -> None:
             rank=rank,
             world_size=world_size,
         )
+        assignment.have_returned[local_rank] = True
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
             return
@@ -138,9 +165,22 @@ def run_in_group(function: Callable[..., object], args: tuple[Any, ...], gpu: in
     dist.init_process_group("gloo" if gpu is None else "cpu:gloo,cuda:nccl", timeout=COLLECTIVE_TIMEOUT, **group)
     function(*args)
     if dist.is_initialized():
-        # This barrier keeps a rank from closing its sockets while another still reads.
-        dist.all_reduce(torch.zeros(1, device="cpu"))
+        _last_barrier()
         dist.destroy_process_group()
+
+
+def _last_barrier() -> None:
+    """It keeps a rank from closing its sockets while another still reads.
+
+    gloo's thread needs the GIL to let go of the tensor, and aborts the process if Python is ending by then. So this
+    waits until the tensor is gone.
+    """
+    token = torch.zeros(1, device="cpu")
+    dist.all_reduce(token)
+    still_held, deadline = weakref.ref(token), time.monotonic() + 5
+    del token
+    while still_held() is not None and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def run_alone(function: Callable[..., object], args: tuple[Any, ...], gpu: int | None) -> None:
@@ -163,7 +203,7 @@ def _beat(local_rank: int, assignment: Assignment) -> None:
     while os.getppid() == assignment.launcher_pid:
         assignment.beats[local_rank] += 1
         assignment.time_limits[local_rank] = time_limit.seconds or 0
-        if assignment.beats[-1]:
+        if assignment.signals.stop:
             stop_requested.set()
         time.sleep(0.25)
     os._exit(1)

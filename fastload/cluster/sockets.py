@@ -5,7 +5,9 @@ These are plain sockets because a TCPStore call can block far beyond its timeout
 
 import ipaddress
 import json
+import select
 import socket
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -75,7 +77,8 @@ class Peer:
         self.connection, self.name = connection, name
         self.closed = False
         self._received = b""
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with suppress(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def fileno(self) -> int:
         return self.connection.fileno()
@@ -99,7 +102,7 @@ class Peer:
                 return messages
         except BlockingIOError:
             return []
-        except (OSError, ValueError):
+        except (OSError, ValueError, RecursionError):
             pass
         self.closed = True
         return []
@@ -108,3 +111,11 @@ class Peer:
         self.receive()  # Closing with unread data resets the connection, which may drop what was just sent.
         self.closed = True
         self.connection.close()
+
+
+def wait_for_any(connections: Iterable[socket.socket | Peer], timeout_s: float) -> bool:
+    """Whether one can be read within that time. Unlike `select`, this works with any number of open files."""
+    poll = select.poll()
+    for connection in connections:
+        poll.register(connection, select.POLLIN)
+    return bool(poll.poll(max(1000 * timeout_s, 0)))

@@ -1,46 +1,64 @@
-"""A launcher's watch over its own ranks and over the other launchers. Any failure ends the job on every node."""
+"""A launcher's watch over its own ranks and over the other launchers. Any failure ends the ranks of every node."""
 
 import os
-import select
 import signal
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import psutil
 
 from fastload.cluster.hangs import NCCL_ADVICE
+from fastload.cluster.meeting import Meeting
 from fastload.cluster.rank import Assignment
-from fastload.cluster.rendezvous import Meeting
-from fastload.cluster.sockets import Peer
+from fastload.cluster.sockets import Peer, wait_for_any
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import say
 
 SILENCE_S = 20.0
 _TICK_S, _BEAT_S = 0.1, 1.0
 _SAME_INTERRUPT_S = 0.1
+_SUSPECT_S = 5.0  # When a job fails, a node that has been silent this long is taken to be gone too.
 _GRACE_S = 1.5  # An error that may only be a consequence waits this long for its cause to be reported.
 
 
 class JobFault(FastloadError):
     """A failure that a restart may overcome."""
 
+    failure: "Failure"
+
 
 class Failure(NamedTuple):
     reason: str
     is_cause: bool = True  # It is false for an unexpected exception, because a dead peer causes those in a collective.
     status: int = 0  # This is the exit status of a user's mistake, or 0 for a fault.
+    is_lost_node: bool = False
+    culprit: int | None = None  # A rank of this node has died or frozen.
 
     def error(self) -> FastloadError:
-        return (JobFault, FastloadError, UsageError)[self.status](*self.reason.split("\n"))
+        error = (JobFault, FastloadError, UsageError)[self.status](*self.reason.split("\n"))
+        if isinstance(error, JobFault):
+            error.failure = self
+        return error
 
 
 class Watchdog:
-    def __init__(self, meeting: Meeting, assignment: Assignment, processes: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        meeting: Meeting,
+        assignment: Assignment,
+        processes: Sequence[Any],
+        answer_latecomers: Callable[[], str | None],
+        is_elastic: bool,
+    ) -> None:
+        """In a job that `is_elastic`, an interrupt on any node but node 0 only takes that node out."""
         self._meeting, self._assignment, self._processes = meeting, assignment, processes
+        self._answer_latecomers, self._may_leave = answer_latecomers, is_elastic and meeting.node > 0
+        self._signals, self._is_leaving = assignment.signals, False
+        self._goes_on = False  # Node 0 decides this as the ranks end.
         self._failures: list[Failure] = []
         self._failed_ranks: set[int] = set()
         self._failed_peers: set[Peer] = set()
@@ -57,33 +75,36 @@ class Watchdog:
         if not self._interrupts or (number != signal.SIGHUP and now - self._interrupted_at > _SAME_INTERRUPT_S):
             self._interrupts, self._interrupted_at = self._interrupts + 1, now
 
-    def watch(self) -> None:
-        """Returns when every rank of every node has ended well."""
+    def watch(self) -> bool:
+        """Returns when every rank of every node has ended well: with true if the nodes are to meet again."""
         peers, hosting = self._meeting.peers, self._meeting.node == 0
         last_tick = last_beat = time.monotonic()
         give_up_at, reported = float("inf"), False
         while True:
-            select.select([peer for peer in peers if not peer.closed], [], [], _TICK_S)
+            wait_for_any([peer for peer in peers if not peer.closed], _TICK_S)
             now = time.monotonic()
             # Time in which this process itself was suspended must not count as the silence of others.
             elapsed_s, last_tick = min(now - last_tick, _BEAT_S), now
             self._check_ranks(elapsed_s)
             self._check_peers(elapsed_s)
             self._check_interrupts()
-            self._meeting.turn_away_latecomers()
+            if latecomer := self._answer_latecomers():
+                self._regroup(f"A node ({latecomer}) is joining")
             if self._failures:
                 give_up_at = min(give_up_at, now + _GRACE_S)
                 failure = max(self._failures, key=lambda failure: failure.is_cause)
                 if failure.is_cause or now > give_up_at:
                     self._tell_all("failed", **failure._asdict())
+                    self._meeting.gone |= {peer for peer in peers if self._silence_s[peer] > _SUSPECT_S}
                     raise failure.error()
-            elif all(process.exitcode == 0 for process in self._processes):
+            elif all(code == 0 for code in self._exit_codes()):
                 everyone = len(self._finished) == len(peers)
                 if not reported and (everyone or not hosting):
-                    self._tell_all("finished")
+                    self._goes_on = self._signals.regroup if hosting else self._goes_on
+                    self._tell_all("finished", goes_on=self._goes_on)
                     reported = True
                 if everyone:
-                    return
+                    return self._goes_on
             if now - last_beat > _BEAT_S:
                 last_beat = now
                 self._tell_all("beat")
@@ -93,14 +114,29 @@ class Watchdog:
             peer.send(kind, **content)
 
     def _stop(self) -> None:
-        if not self._assignment.beats[-1]:
-            self._assignment.beats[-1] = 1
+        if self._signals.regroup or not self._signals.stop:
+            self._signals.regroup, self._signals.stop = False, True
             say("Stopping: saving first. Press Ctrl-C again to end at once.")
             self._tell_all("stop")
 
+    def _regroup(self, why: str) -> None:
+        if not self._signals.stop:
+            self._signals.regroup, self._signals.stop = True, True
+            say(f"{why}. Saving first.")
+            if self._meeting.node == 0:
+                self._tell_all("regroup", why=why)
+
     def _check_interrupts(self) -> None:
         if self._interrupts > self._assignment.stops_gracefully:
-            self._failures.append(Failure(f"Interrupted on node {self._meeting.node}.", status=1))
+            failure = Failure(f"Interrupted on node {self._meeting.node}.", status=1)
+            if self._may_leave:  # The others are not told, so to them this node is merely lost.
+                raise failure.error()
+            self._failures.append(failure)
+        elif self._interrupts and self._may_leave:
+            if not self._is_leaving:
+                self._is_leaving = True
+                say("Leaving the job, which goes on without this node. To stop all of it, interrupt node 0.")
+                self._tell_all("leave")
         elif self._interrupts:
             self._stop()
 
@@ -114,18 +150,26 @@ class Watchdog:
                     self._failed_peers.add(peer)
                 elif kind == "stop":
                     self._stop()
+                elif kind == "leave":
+                    self._meeting.gone.add(peer)
+                    self._regroup(f"{peer.name.replace('node', 'Node', 1)} is leaving")
+                elif kind == "regroup":
+                    self._regroup(message["why"])
                 elif kind == "finished":
                     self._finished.add(peer)
+                    self._goes_on = message["goes_on"]
             if peer.closed and peer not in self._failed_peers:
-                self._failures.append(Failure(f"Lost {peer.name}: its launcher ended."))
+                self._lose(peer, "its launcher ended.")
             elif self._silence_s[peer] > SILENCE_S:
-                self._failures.append(
-                    Failure(f"Lost {peer.name}: silent for {SILENCE_S:.0f} s. It or its link is down.")
-                )
+                self._lose(peer, f"silent for {SILENCE_S:.0f} s. It or its link is down.")
+
+    def _lose(self, peer: Peer, how: str) -> None:
+        self._meeting.gone.add(peer)
+        self._failures.append(Failure(f"Lost {peer.name}: {how}", is_lost_node=True))
 
     def _check_ranks(self, elapsed_s: float) -> None:
         # A rank reports before it exits, so reading the exit codes first ensures that no report is missed.
-        exit_codes = [process.exitcode for process in self._processes]
+        exit_codes = self._exit_codes()
         while not self._assignment.failures.empty():
             local_rank, status, text = self._assignment.failures.get()
             self._failed_ranks.add(local_rank)
@@ -135,7 +179,8 @@ class Watchdog:
                 self._report(Failure(text, status=status))
         for local_rank, code in enumerate(exit_codes):
             if code is None and self._is_frozen(local_rank, elapsed_s):
-                self._report(Failure(f"{self._name(local_rank)} is frozen: no sign of life for {SILENCE_S:.0f} s."))
+                how = f"is frozen: no sign of life for {SILENCE_S:.0f} s"
+                self._report(Failure(f"{self._name(local_rank)} {how}.", culprit=self._meeting.node))
             elif code is None and self._is_stuck_in_a_call(local_rank, elapsed_s):
                 os.kill(self._processes[local_rank].pid, signal.SIGUSR2)
                 time.sleep(_TICK_S)
@@ -145,7 +190,16 @@ class Watchdog:
                 self._failed_ranks.add(local_rank)
                 how = f"was killed by {signal.Signals(-code).name}" if -32 < code < 0 else f"ended with status {code}"
                 hint = " If nobody sent that, the machine ran out of memory." if code == -signal.SIGKILL else ""
-                self._report(Failure(f"{self._name(local_rank)} {how}.{hint}", is_cause=code != -signal.SIGABRT))
+                is_cause = code != -signal.SIGABRT  # NCCL aborts a rank whose peer has died.
+                culprit = self._meeting.node if is_cause else None
+                self._report(Failure(f"{self._name(local_rank)} {how}.{hint}", is_cause, culprit=culprit))
+
+    def _exit_codes(self) -> list[int | None]:
+        """A library's thread that wants the GIL while Python shuts down aborts the process. That harms no result."""
+        codes = [process.exitcode for process in self._processes]
+        return [
+            0 if code == -signal.SIGABRT and self._assignment.have_returned[n] else code for n, code in enumerate(codes)
+        ]
 
     def _report(self, failure: Failure) -> None:
         self._failures.append(failure)

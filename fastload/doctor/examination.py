@@ -18,7 +18,7 @@ from fastload.doctor import measurements, storage
 from fastload.doctor.conclusion import conclude
 from fastload.doctor.findings import Finding, findings
 from fastload.doctor.machine import Machine, probe
-from fastload.doctor.scaling import CHOICES, ScalingModel
+from fastload.doctor.scaling import CHOICES, LinkSpeed, ScalingModel
 from fastload.hardware import cgroups
 from fastload.loader import throughput
 from fastload.loader.image_set import ImageSet
@@ -120,7 +120,7 @@ def _measure_and_report(
     loaders, storages, found, links = zip(
         *topology.gather((loader, reading, own if topology.leads_node else [], (inside, across))), strict=True
     )
-    inside, across = links[0]
+    inside, across = (link and LinkSpeed(*link) for link in links[0])
     model = ScalingModel(settings, per_node, device.type == "cuda", step, across)
     counts = [
         n

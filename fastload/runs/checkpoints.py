@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -35,6 +36,14 @@ def saved_steps(run: Path) -> list[int]:
     """Newest first."""
     names = (re.fullmatch(r"step-(\d{8,})\.safetensors", path.name) for path in run.glob("checkpoints/*"))
     return sorted((int(name[1]) for name in names if name), reverse=True)
+
+
+def run_in(folder: Path) -> str | None:
+    """The id of the run whose checkpoints the folder holds. It reads only a header."""
+    for step in saved_steps(folder):
+        with suppress(OSError, FastloadError):
+            return str(Checkpoint(path_of(folder, step)).metadata["run"])
+    return None
 
 
 def save(

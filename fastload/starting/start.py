@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from fastload.cluster.launcher import Launch
@@ -10,11 +11,13 @@ from fastload.data.data_set import DataSet
 from fastload.errors import FastloadError, UsageError
 from fastload.files import exclusive_use, make_output_folder
 from fastload.loader import selection
-from fastload.runs import report, trackers
+from fastload.runs import checkpoints, report, trackers
 from fastload.starting.evaluation_data import find_evaluation_data
 from fastload.starting.resolution import Arguments, resolve
 from fastload.storage.urls import Location
+from fastload.terminal import say
 from fastload.training.building import keeping_random_state
+from fastload.training.live_state import LiveState
 from fastload.training.method import Method
 from fastload.training.request import HandedData, RunRequest, carry_out
 from fastload.training.samples import Data, noun_for, samples_of
@@ -52,10 +55,28 @@ def train(
     }
     handed = HandedData(arguments.data, data, evaluation)
     del data, evaluation  # Each rank opens its own.
-    request = RunRequest(method, settings, handed, out, stop_after, extend, profile, add_new_data, arguments.mirror)
-    with _reporting_failure(out):
-        launch.run(carry_out, (request,), facts, stops_gracefully=True)
+    options = stop_after, extend, profile, add_new_data, arguments.mirror
+    with _reporting_failure(out), _holding_live_state(launch, out) as live:
+        request = RunRequest(method, settings, handed, out, *options, live)
+        launch.run(carry_out, (request,), facts, stops_gracefully=True, run_in_folder=partial(checkpoints.run_in, out))
     return out
+
+
+@contextmanager
+def _holding_live_state(launch: Launch, run: Path) -> Iterator[LiveState | None]:
+    """If the job ends in a fault, the steps since the last checkpoint are saved from it."""
+    if not launch.min_nodes:
+        yield None
+        return
+    with LiveState.held(launch.ranks_per_node) as live:
+        try:
+            yield live
+        except FastloadError:
+            from fastload.training.persistence import save_live_state
+
+            if step := save_live_state(run, live):
+                say(f"Step {step:,} is saved in {run}.")
+            raise
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fastload.training.feed import Phase
+from fastload.training.merging import MergePlan
 from fastload.training.settings import RunSettings
 from fastload.training.votes import Votes
 
@@ -22,17 +23,17 @@ class Cadence:
     """Nodes that take local steps agree on their weights only at a merge, so everything but logging waits for one."""
 
     def __init__(
-        self, settings: RunSettings, phases: Sequence[Phase], sync_every: int, first_step: int, stop_after: int | None
+        self, settings: RunSettings, phases: Sequence[Phase], merges: MergePlan, first_step: int, stop_after: int | None
     ) -> None:
-        self._settings, self._sync_every = settings, sync_every
+        self._settings, self._merges = settings, merges
         self.total_steps = total = phases[-1].steps.stop
-        self.steps = range(first_step, min(math.ceil((stop_after or total) / sync_every) * sync_every, total))
+        self.steps = range(first_step, merges.first_from(min(stop_after or total, total)))
         self._phase_ends = {phase.steps.stop for phase in phases}
         tenth = max(math.ceil(total / _EVALUATIONS), _FEWEST_STEPS_BETWEEN_EVALUATIONS)
         self._evaluate_every = settings.eval.every or tenth
 
     def should_merge(self, done: int) -> bool:
-        return done % self._sync_every == 0 or done == self.total_steps
+        return self._merges.is_merge(done)
 
     def should_evaluate(self, done: int) -> bool:
         return self._has_passed_multiple(done, self._evaluate_every)
@@ -48,4 +49,5 @@ class Cadence:
 
     def _has_passed_multiple(self, done: int, interval: int) -> bool:
         """True at the run's end, and at the first merge at or after each multiple of `interval`."""
-        return done == self.total_steps or (self.should_merge(done) and done % interval < self._sync_every)
+        has_passed = done // interval > self._merges.last_before(done) // interval
+        return done == self.total_steps or (self.should_merge(done) and has_passed)

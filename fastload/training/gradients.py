@@ -6,7 +6,6 @@ FSDP's own replication cannot keep fp32 inside the node while it sends bf16 betw
 import weakref
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 
 from fastload.errors import FastloadError
 from fastload.training.flat_weights import FlatWeights, local
+from fastload.training.wire import Wait, Wire
 
 # About eight buckets are few enough for a link's latency. Only the last cannot overlap with the backward pass.
 _BUCKETS, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 8, 1 << 16, 1 << 25
@@ -31,14 +31,14 @@ class _Bucket:
 
 
 class Gradients:
-    def __init__(self, weights: FlatWeights, replicas: Any, wire: torch.dtype) -> None:
-        """`replicas` is the group to sum over, or None. The values cross to them in the precision `wire`."""
-        self._weights, self._replicas, self._wire = weights, replicas, wire
+    def __init__(self, weights: FlatWeights, wire: Wire | None) -> None:
+        """`wire` leads to the replicas to sum over, if there are any."""
+        self._weights, self._wire = weights, wire
         self._flat: Tensor | None = None
         self._is_last_pass = False
         # With sharding, the tensors that are whole on every rank form the last bucket.
         self._has_whole_bucket = weights.topology.shards > 1 and len(weights.sharded) < len(weights.parameters)
-        self._transfers: list[tuple[Tensor, Any]] = []  # Each is a bucket's values on the wire, and their all-reduce.
+        self._transfers: list[Wait] = []  # There is one for each bucket that has been sent.
         enough = min(max(weights.layout.size // _BUCKETS, _FEWEST_ELEMENTS), _MOST_ELEMENTS)
         self._buckets: list[_Bucket] = []
         for name, span in weights.layout.spans.items():
@@ -69,9 +69,8 @@ class Gradients:
             dist.all_reduce(of_whole, group=self._weights.topology.shard_group)
             of_whole /= self._weights.topology.shards
             self._send_complete(self._buckets)
-        for bucket, (values, transfer) in zip(self._buckets, self._transfers, strict=False):
-            transfer.wait()
-            self._part(bucket).copy_(values)
+        for wait in self._transfers:
+            wait()
         for bucket in self._buckets:
             bucket.has_values = False
         flat, self._flat, self._transfers = self._flat, None, []
@@ -117,10 +116,9 @@ class Gradients:
     def _send_complete(self, buckets: list[_Bucket]) -> None:
         """Always in the same order, since collectives are matched by their order."""
         for bucket in buckets[len(self._transfers) :]:
-            if bucket.waiting_for or self._replicas is None:
+            if bucket.waiting_for or self._wire is None:
                 return
-            values = self._part(bucket).to(self._wire)
-            self._transfers.append((values, dist.all_reduce(values, group=self._replicas, async_op=True)))
+            self._transfers.append(self._wire.start_summing(self._part(bucket), bucket.start))
 
     def _part(self, bucket: _Bucket) -> Tensor:
         assert self._flat is not None

@@ -80,7 +80,8 @@ class Health:
             sharding = "--sharding hybrid, " if self._method.settings.compute.sharding == "full" else ""
             text = (
                 f"Waiting for the other nodes takes {communication[slowest]:.0%} of each step. Use {sharding}a faster "
-                "link, a larger --batch-size or --sync-every 8; `fastload doctor` predicts what each would give."
+                "link, a larger --batch-size, --wire int8 or --sync-every 8; `fastload doctor` predicts what each "
+                "would give."
             )
             yield "link", text
         others = [share for rank, share in enumerate(communication) if rank != slowest]
@@ -89,4 +90,8 @@ class Health:
                 f"Rank {slowest} on node {self._topology.node_of(slowest)} is a straggler: the others wait for it "
                 f"{lost:.0%} of the time. Look there for other programs, a CPU quota, or a throttled or older GPU."
             )
+            if self._method.settings.compute.balance:
+                text += " If its speed has changed for good, resume once with --no-balance, and then with --balance."
+            else:
+                text += " If it is simply slower, --balance gives it a smaller share of each batch."
             yield "straggler", text

@@ -12,15 +12,16 @@ from torch import Tensor
 from fastload.training import building, habits, modules, speedups
 from fastload.training.backbone import BackboneCopier
 from fastload.training.gradients import Gradients
-from fastload.training.merging import Merger
+from fastload.training.merging import MergePlan, Merger
 from fastload.training.method import Method, MicroStep
 from fastload.training.optimizer import Optimizer
 from fastload.training.running_statistics import RunningStatistics
-from fastload.training.settings import DTYPES, Execution
+from fastload.training.settings import Execution
 from fastload.training.sharding import ShardedModule
 from fastload.training.signature import Signature
 from fastload.training.stopwatch import Stopwatch
 from fastload.training.topology import Topology
+from fastload.training.wire import Wire
 
 
 class MicroBatch(NamedTuple):
@@ -35,8 +36,9 @@ class Learner:
         self.method = method = copy.copy(method)
         self._topology, self.execution, settings = topology, execution, method.settings
         self.communication = Stopwatch(topology.device)
-        self.sync_every: int = settings.sync_every if topology.nodes > 1 else 1
-        self.is_local = self.sync_every > 1  # Then a step involves only the ranks of this node.
+        self.merges = _merge_plan(method, topology)
+        self.is_local = self.merges.period > 1  # Then a step involves only the ranks of this node.
+        self.node_share = 1 / topology.nodes  # This node's ranks take this share of each batch.
         self._step_group = topology.shard_group if self.is_local else topology.step_group
         self._step_ranks = topology.shards if self.is_local else topology.world_size
         method.device, method.execution, method.sum_over_ranks = topology.device, execution, self._sum_over_ranks
@@ -49,10 +51,11 @@ class Learner:
         self.frozen_signature = self._give_modules_to_method()
         self.backbone = BackboneCopier.find(method, self._source, self.trained, self.averaged)
 
-        weights, wire = self.trained.moving, DTYPES[settings.compute.wire if topology.nodes > 1 else "fp32"]
+        weights, precision = self.trained.moving, settings.compute.wire if topology.nodes > 1 else "fp32"
+        self._wire = wire = Wire(topology.replica_group, precision, weights.master) if topology.replica_group else None
         self.optimizer = Optimizer(weights, method, scales_loss=execution.precision == "fp16")
-        self._gradients = Gradients(weights, None if self.is_local else topology.replica_group, wire)
-        self._merger = Merger(weights.master, topology.replica_group, wire) if self.is_local else None
+        self._gradients = Gradients(weights, None if self.is_local else wire)
+        self._merger = Merger(weights.master, wire, self.merges.overlap > 0) if wire and self.is_local else None
         self._running_statistics = RunningStatistics(self.trained.module)
         self._momentum = 1.0  # This is the product over the steps since the average last moved.
         speedups.apply(method, self.optimizer)
@@ -65,6 +68,12 @@ class Learner:
     @property
     def sharded_modules(self) -> list[ShardedModule]:
         return [self.trained] if self.averaged is None else [self.trained, self.averaged]
+
+    @property
+    def own_vectors(self) -> dict[str, Tensor]:
+        """What this node has learnt, but has not yet told the others."""
+        found = {"unsent": self._wire and self._wire.unsent, "ahead": self._merger and self._merger.ahead}
+        return {name: vector for name, vector in found.items() if isinstance(vector, Tensor)}
 
     @torch.no_grad()
     def initialise(self, given: Callable[[str], Tensor] | None = None) -> Signature:
@@ -89,17 +98,21 @@ class Learner:
             sharded.fixed.refresh()
         self._source = modules.skeleton(self._source)
 
-    def step(self, batches: Iterator[MicroBatch], count: int, step: int, merge: bool = True) -> Tensor:
+    def step(self, batches: Iterator[MicroBatch], count: int, step: int) -> Tensor:
         """Takes `count` micro-batches. Returns the values of `measure_names`, still on the device."""
-        return self.update(*self.accumulate_gradients(batches, count), step, merge)
+        return self.update(*self.accumulate_gradients(batches, count), step)
 
     def accumulate_gradients(self, batches: Iterator[MicroBatch], count: int) -> tuple[Tensor, Tensor]:
         """The flat gradient, still times the loss scale, and the statistics. Both are summed over the ranks."""
-        parts = []
+        parts, own_share = [], 0.0
+        if self._merger and self._merger.before_step():
+            self.trained.moving.refresh()
         self._running_statistics.before_step()
         for left in reversed(range(count)):
             batch, micro_step = next(batches)
-            micro_step = micro_step._replace(share=micro_step.share * self._topology.world_size / self._step_ranks)
+            if self.is_local:
+                micro_step = micro_step._replace(share=micro_step.share / self.node_share)
+            own_share += micro_step.share
             if count > 1 and self.execution.holds_weights:
                 for sharded in self.sharded_modules:
                     sharded.hold(more_micro_batches=left > 0)
@@ -112,21 +125,21 @@ class Learner:
             gradient = self._gradients.finish()
         total = sum(parts[1:], parts[0])
         self._sum_over_ranks(total)
-        self._running_statistics.after_step(self._sum_over_ranks, self._step_ranks)
+        self._running_statistics.after_step(self._sum_over_ranks, own_share)
         return gradient, total
 
     @torch.no_grad()
-    def update(self, gradient: Tensor, statistics: Tensor, step: int, merge: bool = True) -> Tensor:
-        values = self.values_at(step)
-        if self._merger:
-            self._merger.before_step()
+    def update(self, gradient: Tensor, statistics: Tensor, step: int) -> Tensor:
+        values, merge = self.values_at(step), self.merges.is_merge(step + 1)
         norms_and_skipped = self.optimizer.step(gradient, values)
         self._after_step(statistics)
         if self.averaged:
             self._momentum *= values["momentum"]
         if merge and self._merger:
             with self.communication.running():
-                self._merger.merge([*self.method.state().values(), *self._running_statistics.tensors])
+                self._merger.merge([*self.method.state().values(), *self._running_statistics.tensors], self.node_share)
+        elif self._merger and self.merges.is_early_sending(step + 1):
+            self._merger.send(self.node_share)
         if merge and self.averaged:
             self._move_average(self.averaged)
         self.trained.moving.refresh()
@@ -178,3 +191,11 @@ class Learner:
         if self._step_ranks > 1:
             with self.communication.running():
                 dist.all_reduce(tensor, group=self._step_group)
+
+
+def _merge_plan(method: Method, topology: Topology) -> MergePlan:
+    settings = method.settings
+    if topology.nodes == 1:
+        return MergePlan()
+    warmup_steps = round(settings.sync_warmup * method.lengths[0])
+    return MergePlan(settings.sync_every, settings.sync_overlap, warmup_steps, method.total_steps)

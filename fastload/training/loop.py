@@ -5,12 +5,13 @@ from contextlib import ExitStack, closing
 
 import torch
 
+from fastload.cluster import rank
 from fastload.cluster.hangs import HangWatch
 from fastload.errors import FastloadError
 from fastload.storage.client import patience_s
 from fastload.terminal import progress
 from fastload.training.data_guard import DataFailure, DataGuard
-from fastload.training.feed import phase_of
+from fastload.training.feed import Phase, phase_of
 from fastload.training.monitor import Monitor
 from fastload.training.pace import Pace
 from fastload.training.profiling import profiling
@@ -27,7 +28,7 @@ def take_steps(run: Run, watch: HangWatch) -> tuple[int, bool]:
     monitor = Monitor(learner, topology, run.samples, run.eras[-1])
     votes = Votes(topology, 60 * run.settings.checkpoint_minutes)
     outage_s = 2 * patience_s() if is_remote(run.samples) else 0.0
-    pace = Pace(watch, topology.device, run.settings.compute.hang_seconds, learner.sync_every, outage_s)
+    pace = Pace(watch, topology.device, run.settings.compute.hang_seconds, learner.merges.period, outage_s)
     with (
         closing(run.feed.micro_batches(cadence.steps)) as batches,
         progress(cadence.total_steps, visible=topology.leads_node) as show,
@@ -37,12 +38,13 @@ def take_steps(run: Run, watch: HangWatch) -> tuple[int, bool]:
         for step in cadence.steps:
             done, phase = step + 1, phase_of(run.phases, step)
             with pace.step(done, has_new_shapes=step == phase.steps.start):
-                monitor.record(_take_step(run, guard, step, len(phase.slots)))
+                monitor.record(_take_step(run, guard, step, phase))
                 votes.exchange()
                 duties = cadence.duties(done, votes, run.evaluator.is_possible)
                 # Making a line waits for the device, so it is where a hung GPU shows.
                 line = monitor.line(done, phase, run.feed.waits) if duties.log else None
             note_steps(done)
+            rank.note_progress()
             if line is None:
                 continue
             show(done, monitor.describe(line))
@@ -62,10 +64,18 @@ def take_steps(run: Run, watch: HangWatch) -> tuple[int, bool]:
     return done, is_complete
 
 
-def _take_step(run: Run, guard: DataGuard, step: int, micro_batches: int) -> torch.Tensor:
-    gradient, statistics = run.learner.accumulate_gradients(guard.take(micro_batches), micro_batches)
+def _take_step(run: Run, guard: DataGuard, step: int, phase: Phase) -> torch.Tensor:
+    learner, copier, count = run.learner, run.live_copier, len(phase.slots)
+    if step in (phase.steps.start, run.cadence.steps.start):
+        learner.node_share = run.topology.node_share(phase.shares)
+    gradient, statistics = learner.accumulate_gradients(guard.take(count), count)
     guard.raise_any_failure(step)
-    return run.learner.update(gradient, statistics, step, merge=run.cadence.should_merge(step + 1))
+    if copier:
+        copier.wait()
+    measures = learner.update(gradient, statistics, step)
+    if copier and run.cadence.should_merge(step + 1):
+        copier.copy(step + 1)
+    return measures
 
 
 def train(run: Run, watch: HangWatch) -> None:

@@ -9,7 +9,7 @@ from fastload.hardware.budget import usable_memory
 from fastload.loader.recipes import Recipe
 from fastload.terminal import format_bytes
 from fastload.training.costs import Costs
-from fastload.training.settings import Execution
+from fastload.training.settings import Execution, RunSettings
 from fastload.training.topology import Topology
 
 _OUTSIDE_TORCH = 3 << 30  # CUDA's context, NCCL's buffers and decoding take this much.
@@ -30,11 +30,15 @@ class Needs(NamedTuple):
 
 def budget(topology: Topology) -> float:
     """The bytes that a step may plan with, on the rank that has the fewest. All ranks must call this."""
+    return min(topology.gather(own_budget(topology)))
+
+
+def own_budget(topology: Topology) -> float:
     if topology.device.type == "cuda":
         memory = torch.cuda.get_device_properties(topology.device).total_memory - _OUTSIDE_TORCH
     else:
         memory = usable_memory() // 2 // topology.ranks_per_node
-    return _USABLE_SHARE * min(topology.gather(memory))
+    return _USABLE_SHARE * memory
 
 
 def needs(costs: Costs, recipe: Recipe, topology: Topology, execution: Execution, shards: int | None = None) -> Needs:
@@ -46,13 +50,20 @@ def needs(costs: Costs, recipe: Recipe, topology: Topology, execution: Execution
     weight_bytes = copies * (4 + (itemsize if shards > 1 or itemsize < 4 else 0))
     # The gradient and two moments are in fp32. One bucket of gradients exists twice, until it joins the flat vector.
     learning_bytes = 12 + itemsize / 4
-    if topology.world_size > shards:  # A merge keeps an anchor and a change, and a sum keeps what is on the wire.
-        learning_bytes += 6 if method.settings.sync_every > 1 else 2
+    if topology.world_size > shards:
+        learning_bytes += _bytes_for_the_link(method.settings)
     fixed = (parameters * weight_bytes + sizes.moving * learning_bytes) / shards + sizes.frozen * itemsize
     if shards > 1:  # The model stays gathered, and the largest unit passes through buffers on its way in and out.
         fixed += parameters * itemsize + 12 * sizes.largest_unit
     holding = 4 * sizes.moving + parameters * itemsize if shards > 1 else 0
     return Needs(fixed + cost.fixed_bytes, cost.bytes_per_sample, holding)
+
+
+def _bytes_for_the_link(settings: RunSettings) -> int:
+    """For each weight that learns."""
+    on_the_wire = 4 if settings.compute.wire == "int8" else 2  # For int8, this is what rounding has left unsent.
+    anchor_and_change = 8 if settings.sync_every > 1 else 0
+    return on_the_wire + anchor_and_change + (4 if settings.sync_overlap else 0)
 
 
 def require_fit(costs: Costs, recipe: Recipe, topology: Topology, execution: Execution, budget: float) -> None:

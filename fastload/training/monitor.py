@@ -61,8 +61,8 @@ class Monitor:
         for *_, skipped in rows:
             self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
         now = Clock(time.perf_counter(), *waits, self._learner.communication.total_s())
-        ranks, last_rows = zip(*self._topology.gather((now.since(self._mark), rows[-1])), strict=True)
-        self._mark = now
+        clocks, last_rows = zip(*self._topology.gather((now.since(self._mark), rows[-1])), strict=True)
+        ranks, self._mark = [Clock(*clock) for clock in clocks], now
         step_s = ranks[0].wall_s / len(rows)
         is_as_usual = step_s / 2 < self._step_s < 2 * step_s
         self._step_s = (self._step_s + step_s) / 2 if is_as_usual else step_s

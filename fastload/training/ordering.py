@@ -30,6 +30,6 @@ def with_order(settings: RunSettings, samples: Samples, topology: Topology) -> t
     if order == "paged":
         window_mb = window_mb or min(paging.default_window_mb(samples), memory * topology.nodes / 8e6)
         words = f" in windows of {format_bytes(window_mb * 1e6)}{words}"
-    if len(orders := set(topology.gather((order, window_mb)))) > 1:
+    if len(orders := set(map(tuple, topology.gather((order, window_mb))))) > 1:
         raise UsageError(f"The nodes differ in data.order or data.shuffle_window_mb: {orders}. Make them the same.")
     return settings.changed({"data.order": order, "data.shuffle_window_mb": window_mb}), f"{order} order{words}"

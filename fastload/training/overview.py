@@ -8,6 +8,7 @@ from fastload.loader.image_set import ImageSet
 from fastload.training.feed import Feed, Phase, phase_of
 from fastload.training.learner import Learner
 from fastload.training.samples import Samples, noun_for
+from fastload.training.settings import RunSettings
 from fastload.training.topology import Topology
 
 _MOST_LISTED_SOURCES = 10
@@ -29,7 +30,7 @@ def overview(
         "model": _model(learner),
         "ranks": _ranks(learner, topology),
         "loader": feed.describe(),
-        "work": _work(learner.method.settings.batch_size, phases, first_step),
+        "work": _work(learner.method.settings, phases, first_step),
     }
     if len(phases) > 1:
         lines["sizes"] = ", ".join(f"{phase.recipe.largest_size} px to step {phase.steps.stop:,}" for phase in phases)
@@ -69,14 +70,18 @@ def _ranks(learner: Learner, topology: Topology) -> str:
         f"{learner.method.settings.sharding} sharding",
     ]
     if learner.is_local:
-        parts.append(f"merging every {learner.sync_every} steps")
+        period, overlap, warmup_steps, _ = learner.merges
+        parts.append(f"merging every {period} steps" + (f" from step {warmup_steps:,} on" if warmup_steps else ""))
+        parts += [f"sent {overlap} step(s) early"] if overlap else []
+    if "unsent" in learner.own_vectors:
+        parts.append("int8 between nodes")
     return ", ".join(parts)
 
 
-def _work(global_batch: int, phases: Sequence[Phase], first_step: int) -> str:
-    slots = phase_of(phases, first_step).slots
-    text = (
-        f"global batch {global_batch:,} in {len(slots)} micro-batch(es) of {len(slots[-1])} a rank; "
-        f"{phases[-1].steps.stop:,} steps"
-    )
+def _work(settings: RunSettings, phases: Sequence[Phase], first_step: int) -> str:
+    phase = phase_of(phases, first_step)
+    split = f"in {len(phase.slots)} micro-batch(es) of {len(phase.slots[-1])} a rank"
+    if settings.compute.balance and len(phase.shares) > 1:
+        split = f"= {' + '.join(map(str, phase.shares))} by rank, each in {len(phase.slots)} micro-batch(es)"
+    text = f"global batch {settings.batch_size:,} {split}; {phases[-1].steps.stop:,} steps"
     return f"{text}, resuming after step {first_step:,}" if first_step else text

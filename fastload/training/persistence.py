@@ -2,6 +2,7 @@
 
 import secrets
 import shutil
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from fastload.errors import FastloadError
 from fastload.files import exclusive_use, publish
@@ -18,6 +20,7 @@ from fastload.runs.mirror import Mirror
 from fastload.storage.urls import Location
 from fastload.training import saved_state
 from fastload.training.learner import Learner
+from fastload.training.live_state import LiveState
 from fastload.training.topology import Topology
 
 _TRANSFER_BYTES = 32 << 20
@@ -35,10 +38,12 @@ class RunFolder:
         self._background = cleanup.enter_context(ThreadPoolExecutor(1, "fastload-save"))
         self._saving: Future[None] | None = None
 
-    def find_checkpoint(self) -> Checkpoint | None:
-        """The newest intact one on any node, copied to the folders that lack it."""
+    def find_checkpoint(self, live: LiveState | None = None) -> Checkpoint | None:
+        """The newest intact one on any node, copied to the folders that lack it. A newer live state becomes one."""
+        if live:
+            self._save_live_state(live)
         own = checkpoints.newest_intact(self.path, set_aside=True) if self.is_writer else None
-        offer = (own.step, own.metadata["run"], own.path.stat().st_size) if own else None
+        offer = [own.step, own.metadata["run"], own.path.stat().st_size] if own else None
         offers = self._topology.gather(
             (offer, self.is_writer, self.is_writer and bool(checkpoints.saved_steps(self.path)))
         )
@@ -59,26 +64,52 @@ class RunFolder:
 
     def files_by_tensor(self, checkpoint: Checkpoint, is_local: bool) -> dict[str, Checkpoint]:
         """Where to read each tensor. A node without optimiser state of its own takes the checkpoint's."""
-        files, own = [checkpoint], checkpoints.path_of(self.path, checkpoint.step, self._topology.node)
-        if is_local and own.exists():
+        files = dict.fromkeys(checkpoint.names(), checkpoint)
+        if (path := checkpoints.path_of(self.path, checkpoint.step, self._topology.node)).exists():
             with suppress(checkpoints.DamagedCheckpointError):
-                (file := Checkpoint(own)).verify()
-                files.append(file)
-        return {name: file for file in files for name in file.names()}
+                (own := Checkpoint(path)).verify()
+                # Among other nodes, this number may be another node's, whose unsent part would then count twice.
+                has_same_nodes = own.metadata.get("nodes") == self._topology.nodes
+                wanted = (name for name in own.names() if (has_same_nodes if saved_state.is_own(name) else is_local))
+                files |= dict.fromkeys(wanted, own)
+        return files
 
     def save(self, learner: Learner, step: int, metadata: dict[str, Any]) -> None:
-        """Returns once the state is copied; the file is written in the background."""
+        """Returns once the state is copied; the files are written in the background."""
         self.finish_saving()
-        own_only = learner.is_local and self._topology.leads_node and not self.is_writer
         tensors = {
             name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, tensor in saved_state.whole_tensors(learner)
-            if self.is_writer or (own_only and name.startswith(("adam", "optimizer")))
+            if self.is_writer or (self._topology.leads_node and _differs_by_node(name, learner.is_local))
         }
         if tensors:
-            node = self._topology.node if own_only else None
-            self._saving = self._background.submit(checkpoints.save, self.path, step, tensors, metadata, node)
+            self._saving = self._background.submit(self._write, step, tensors, metadata, self.is_writer)
             self._saving.add_done_callback(lambda _: self.update_mirror())
+
+    def _write(self, step: int, tensors: Mapping[str, Tensor], metadata: dict[str, Any], is_whole: bool) -> None:
+        """The node's own file comes first, since the checkpoint's name is what says that the step is saved."""
+        common = _without_own(tensors) if is_whole else {}
+        if own := {name: tensor for name, tensor in tensors.items() if name not in common}:
+            checkpoints.save(self.path, step, own, metadata | {"nodes": self._topology.nodes}, self._topology.node)
+        if common:
+            checkpoints.save(self.path, step, common, metadata)
+
+    def _save_live_state(self, live: LiveState) -> None:
+        """Each writer that holds the newest step saves it, which spares the link. If none does, another node does."""
+        topology = self._topology
+        step = live.step() if topology.leads_node else 0
+        steps, writers, saved = zip(*topology.gather((step, self.is_writer, _newest_saved(self.path))), strict=True)
+        holders = [rank for rank, held in enumerate(steps) if held == max(steps) >= max(1, *saved)]
+        savers = [rank for rank in holders if writers[rank]] or holders[:1]
+        if topology.rank in holders:
+            metadata, tensors = live.header().metadata, live.tensors()
+            is_whole = topology.rank in savers and step > saved[topology.rank]
+            if not is_whole:  # The node's number may have changed, so its own file is written again.
+                is_local = metadata["settings"]["sync_every"] > 1
+                tensors = {name: tensor for name, tensor in tensors.items() if _differs_by_node(name, is_local)}
+            self._saving = self._background.submit(self._write, step, tensors, metadata, is_whole)
+            self.finish_saving()
+        topology.gather(None)
 
     def update_mirror(self, wait: bool = False) -> str | None:
         """A rank may call this alone. With `wait`, it returns what went wrong, if anything did."""
@@ -134,3 +165,25 @@ class RunFolder:
             publish(partial, path)
             shutil.rmtree(partial.parent)
         self._topology.gather(None)
+
+
+def _differs_by_node(name: str, is_local: bool) -> bool:
+    return saved_state.is_own(name) or (is_local and name.startswith(("adam", "optimizer")))
+
+
+def _without_own(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if not saved_state.is_own(name)}
+
+
+def _newest_saved(run: Path) -> int:
+    return max(checkpoints.saved_steps(run), default=0)
+
+
+def save_live_state(run: Path, live: LiveState) -> int | None:
+    """For a launcher that ends without ranks. Returns the step, unless the folder has it or a job is using it."""
+    with suppress(OSError, FastloadError):
+        if (step := live.step()) > _newest_saved(run):
+            with exclusive_use(run, "training job"):
+                checkpoints.save(run, step, _without_own(live.tensors()), live.header().metadata)
+            return step
+    return None

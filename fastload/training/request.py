@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fastload.data.data_set import DataSet
 from fastload.storage.urls import Location
+from fastload.training.live_state import LiveState
 from fastload.training.method import Method
 from fastload.training.samples import Data, Name, open_own_data
 from fastload.training.settings import RunSettings
@@ -43,6 +44,7 @@ class RunRequest:
     profile: bool = False
     add_new_data: bool = False
     mirror: Location | None = None
+    live: LiveState | None = None
 
 
 def carry_out(request: RunRequest) -> None:

@@ -1,21 +1,26 @@
 """One rank's run, set up or resumed: its parts, and what the loop asks of them between steps."""
 
+import gc
 import math
 import secrets
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
+import torch
+
+from fastload.cluster import rank
 from fastload.errors import FastloadError, UsageError
 from fastload.runs import backbones
 from fastload.runs.checkpoints import Checkpoint
 from fastload.runs.metrics import Line
-from fastload.training import data_history, execution, ordering, resuming, saved_state
+from fastload.training import balancing, data_history, execution, ordering, resuming, saved_state
 from fastload.training.cadence import Cadence
 from fastload.training.costs import Costs
 from fastload.training.evaluator import Evaluator
 from fastload.training.feed import Feed
 from fastload.training.health import divergence, signs_of_divergence
 from fastload.training.learner import Learner
+from fastload.training.live_copying import LiveCopier
 from fastload.training.overview import overview
 from fastload.training.persistence import RunFolder
 from fastload.training.recorder import Recorder
@@ -32,7 +37,7 @@ class Run:
         self.request, self.topology, self._cleanup = request, topology, cleanup
         self.folder = RunFolder(request.out, topology, cleanup, request.mirror)
         data, evaluation = request.data.open(request.method)
-        checkpoint = self.folder.find_checkpoint()
+        checkpoint = self.folder.find_checkpoint(request.live)
         first_step = checkpoint.step if checkpoint else 0
         settings, self._changes = request.settings, dict[str, str]()
         self.eras, self._news = [data_history.first_era(data)], ""
@@ -51,18 +56,24 @@ class Run:
         self.recorder = Recorder(self.folder, topology, method, samples)
 
         will_step = first_step < min(request.stop_after or method.total_steps, method.total_steps)
+        costs = Costs(method, samples, topology.device)
+        self._balance = self._find_balance(costs, checkpoint) if will_step else {}
         chosen, self.phases = execution.choose(
-            Costs(method, samples, topology.device), topology, self.recorder.say, first_step if will_step else None
+            costs, topology, self.recorder.say, first_step if will_step else None, self._balance.get("speeds", ())
         )
+        del costs  # It holds a whole copy of the model.
         self.learner = Learner(method, topology, chosen)
         self._fill_weights(checkpoint)
         self.evaluator = Evaluator(self.learner, topology, samples, evaluation)
         advise = self.recorder.advise if topology.leads_node else None
         self.feed = Feed(samples, self.learner.method, self.phases, first_step, advise, self.eras[-1])
         self.feed.agree_on_decoder(topology, self.recorder.say)
-        self.cadence = Cadence(self.settings, self.phases, self.learner.sync_every, first_step, request.stop_after)
+        self.cadence = Cadence(self.settings, self.phases, self.learner.merges, first_step, request.stop_after)
         self._metadata = self._checkpoint_metadata(checkpoint, data, evaluation)
         self._overview = overview(samples, order, self.learner, topology, self.feed, self.phases, first_step)
+        self.live_copier = None
+        if request.live and LiveCopier.is_needed(topology):
+            self.live_copier = LiveCopier(request.live, self.learner, topology, self._metadata, cleanup)
 
     def begin(self) -> None:
         """Introduces the run, and opens its records."""
@@ -108,6 +119,8 @@ class Run:
         problem = signs_of_divergence(line, skipped_in_a_row, self.cadence.total_steps)
         if problem := next(filter(None, self.topology.gather(problem)), None):
             self.recorder.log(line)
+            if self.live_copier:
+                self.live_copier.forget()
             self.finish_saving()
             raise divergence(line["step"], problem, self.learner.execution)
 
@@ -123,6 +136,8 @@ class Run:
     def end(self, done: int, is_finished: bool) -> None:
         self.recorder.write_report()
         self.finish_saving()
+        if rank.is_regrouping():  # The job goes on with other nodes, and its launchers say so.
+            return
         self.finish_mirroring()
         stopped = f"Stopped at step {done:,} of {self.cadence.total_steps:,}; the same command resumes"
         self.recorder.say(f"{'Finished' if is_finished else stopped}. See {self.request.out / 'report.html'}")
@@ -136,6 +151,20 @@ class Run:
         """A run must not end as if all were well while its last checkpoint exists only on this machine."""
         if problem := self.folder.update_mirror(wait=True):
             raise FastloadError(problem, f"The run is saved in {self.request.out}. The same command copies it again.")
+
+    def _find_balance(self, costs: Costs, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        """The ranks' hardware and speeds. On the same hardware the recorded speeds hold, so that resuming is exact."""
+        if not self.settings.compute.balance or self.topology.world_size == 1:
+            return {}
+        hardware = balancing.hardware(self.topology)
+        recorded = checkpoint.metadata.get("balance", {}) if checkpoint else {}
+        if recorded.get("hardware") == hardware:
+            return recorded
+        self.recorder.say("Measuring each rank's speed.")
+        speeds = execution.measure_speeds(costs, self.topology)
+        gc.collect()  # The model that was timed must leave the device before the run's own is built.
+        torch.cuda.empty_cache()
+        return {"hardware": hardware, "speeds": speeds}
 
     def _fill_weights(self, checkpoint: Checkpoint | None) -> None:
         frozen = self.learner.frozen_signature
@@ -151,7 +180,7 @@ class Run:
         saved_state.load(self.learner, self.folder.files_by_tensor(checkpoint, self.learner.is_local))
 
     def _require_alike(self, signature: Signature, problem: str) -> None:
-        first, *others = self.topology.gather(signature)
+        first, *others = (Signature(*sums) for sums in self.topology.gather(signature))
         if not all(map(first.matches, others)):
             raise UsageError(f"The ranks {problem}. Give every node the same files.")
 
@@ -168,6 +197,8 @@ class Run:
             "attributes": resuming.plain_attributes(self.request.method),
             "classes": self.learner.method.classes,
             **backbones.noted(self.learner.method.pixel_format),
+            "nodes": self.topology.nodes,
+            "balance": self._balance,
             "frozen": self.learner.frozen_signature,
             "backbone": backbone.description if backbone else None,
         }

@@ -19,12 +19,15 @@ class RunningStatistics:
         if self.tensors:
             self._before = joined(self.tensors)
 
-    def after_step(self, sum_over_ranks: Callable[[Tensor], object], ranks: int) -> None:
-        """A value that is not finite would spoil all later ones, so it gives way to the one before."""
+    def after_step(self, sum_over_ranks: Callable[[Tensor], object], share: float) -> None:
+        """This rank counts by its `share` of the samples.
+
+        A value that is not finite would spoil all later ones, so it gives way to the one before.
+        """
         if self._before is not None:
-            values = joined(self.tensors)
+            values = joined(self.tensors) * share
             sum_over_ranks(values)
-            copy_back(torch.where(values.isfinite(), values / ranks, self._before), self.tensors)
+            copy_back(torch.where(values.isfinite(), values, self._before), self.tensors)
 
     def restore(self) -> None:
         if self._before is not None:

@@ -11,6 +11,9 @@ from fastload.runs.checkpoints import Checkpoint
 from fastload.training.flat_weights import FlatWeights
 from fastload.training.learner import Learner
 
+# Tensors whose names start so hold what a node has not yet told the others. A run can go on without them.
+OWN = "own_"
+
 
 class _Entry(NamedTuple):
     tensor: Tensor  # Of a sharded parameter, these are only this rank's rows.
@@ -36,24 +39,40 @@ def load(learner: Learner, files: Mapping[str, Checkpoint]) -> None:
     _require_same_shapes(entries, files)
     scale = optimizer.loss_scale.clone()
     for name, (tensor, weights, parameter) in entries.items():
-        if tensor.numel():
+        if tensor.numel() and name in files:
             tensor.copy_(files[name].read(name, weights.own_rows(parameter) if weights else None))
     if learner.execution.precision != "fp16" or optimizer.loss_scale == 1:  # It was saved in another precision.
         optimizer.loss_scale.copy_(scale)
     learner.use_new_weights()
 
 
-def _entries(learner: Learner) -> dict[str, _Entry]:
+def is_own(name: str) -> bool:
+    return name.startswith((f"{OWN}unsent.", f"{OWN}ahead."))
+
+
+def vectors(learner: Learner) -> list[tuple[str, FlatWeights, Tensor]]:
+    """Each flat vector, after the prefix of its tensors' names and the weights whose layout it has."""
     moving, optimizer = learner.trained.moving, learner.optimizer
-    vectors = [("adam_mean", moving, optimizer.mean), ("adam_square", moving, optimizer.square)]
-    entries = {name: _Entry(tensor) for name, tensor in learner.method.state().items()}
+    found = [("adam_mean", moving, optimizer.mean), ("adam_square", moving, optimizer.square)]
     for role, sharded in zip(("student", "teacher"), learner.sharded_modules, strict=False):
-        vectors += [(role, weights, weights.master) for weights in (sharded.moving, sharded.fixed)]
-        entries |= {f"{role}.{name}": _Entry(buffer) for name, buffer in sharded.saved_buffers().items()}
-    for role, weights, flat in vectors:
-        entries |= {f"{role}.{name}": _Entry(rows, weights, name) for name, rows in weights.layout.views(flat).items()}
+        found += [(role, weights, weights.master) for weights in (sharded.moving, sharded.fixed)]
+    return found + [(f"{OWN}{name}", moving, flat) for name, flat in learner.own_vectors.items()]
+
+
+def small_tensors(learner: Learner) -> dict[str, Tensor]:
+    """Those that every rank holds whole."""
+    tensors = dict(learner.method.state())
+    for role, sharded in zip(("student", "teacher"), learner.sharded_modules, strict=False):
+        tensors |= {f"{role}.{name}": buffer for name, buffer in sharded.saved_buffers().items()}
     for name in ("updates", "loss_scale", "good_streak"):
-        entries[f"optimizer.{name}"] = _Entry(getattr(optimizer, name))
+        tensors[f"optimizer.{name}"] = getattr(learner.optimizer, name)
+    return tensors
+
+
+def _entries(learner: Learner) -> dict[str, _Entry]:
+    entries = {name: _Entry(tensor) for name, tensor in small_tensors(learner).items()}
+    for role, weights, flat in vectors(learner):
+        entries |= {f"{role}.{name}": _Entry(rows, weights, name) for name, rows in weights.layout.views(flat).items()}
     return entries
 
 
@@ -64,7 +83,7 @@ def _require_same_shapes(entries: Mapping[str, _Entry], files: Mapping[str, Chec
     problems = [
         f"  {name}: was {saved.get(name, 'absent')}, is now {built.get(name, 'absent')}"
         for name in sorted(saved | built, reverse=True)
-        if saved.get(name) != built.get(name)
+        if saved.get(name) != built.get(name) and not is_own(name)
     ]
     if problems:
         raise UsageError(

@@ -16,7 +16,7 @@ from pydantic import (
 
 from fastload.loader.recipes import Supervised
 from fastload.loader.views import Size
-from fastload.settings import Names, Settings
+from fastload.settings import Names, Settings, Share
 from fastload.training.schedule import OptimSettings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -39,7 +39,8 @@ class ComputeSettings(Settings):
     micro_batch: Literal["auto"] | PositiveInt = "auto"  # A rank takes at most this many samples in one pass.
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     sharding: Literal["hybrid", "full", "none"] = "hybrid"
-    wire: Literal["bf16", "fp32"] = "bf16"  # Gradients cross between nodes in this precision.
+    wire: Literal["bf16", "fp32", "int8"] = "bf16"  # Gradients cross between nodes in this precision.
+    balance: bool = False  # If true, faster ranks take more of each batch.
     activation_checkpointing: bool = False
     compile: Literal["auto"] | bool = "auto"  # "auto" compiles on GPUs.
     hang_seconds: PositiveFloat = 60.0  # A step hangs if it takes this long, and twenty times as long as usual.
@@ -77,6 +78,8 @@ class RunSettings(Settings):
     extended_from: tuple[PositiveInt, ...] = ()  # The run had finished at these steps, and was then made longer.
     batch_size: PositiveInt = 64  # This counts the samples of all ranks.
     sync_every: PositiveInt = 1  # Nodes take this many local steps between merges.
+    sync_overlap: NonNegativeInt = 0  # A merge crosses the link during this many steps.
+    sync_warmup: Share = 0.0  # During this share of the run, the steps between merges grow from 1 to `sync_every`.
     # From each of these shares of the run on, the largest view has that size.
     size_schedule: tuple[tuple[Annotated[float, Field(ge=0, lt=1)], Size], ...] = ()
     optim: OptimSettings = Field(default_factory=OptimSettings)
@@ -92,6 +95,12 @@ class RunSettings(Settings):
     def _merging_needs_whole_nodes(self) -> Self:
         if self.sync_every > 1 and self.compute.sharding == "full":
             raise ValueError("--sync-every needs a whole model on each node; leave out --sharding full")
+        if self.compute.wire == "int8" and self.compute.sharding == "full":
+            raise ValueError("--wire int8 needs a whole model on each node; leave out --sharding full")
+        if self.sync_overlap >= self.sync_every:
+            raise ValueError(f"--sync-overlap {self.sync_overlap} needs a --sync-every that is larger, such as 16")
+        if self.sync_warmup and self.sync_every == 1:
+            raise ValueError("--sync-warmup needs --sync-every, which is the period that it leads up to")
         return self
 
     @field_validator("size_schedule", mode="wrap")
@@ -111,8 +120,8 @@ class RunSettings(Settings):
 
     @property
     def sharding(self) -> str:
-        """Between merges, it is sharding that keeps a node's ranks together."""
-        return "hybrid" if self.sync_every > 1 else self.compute.sharding
+        """Where a node has state of its own, it is sharding that makes its ranks hold one copy of that."""
+        return "hybrid" if self.sync_every > 1 or self.compute.wire == "int8" else self.compute.sharding
 
     @property
     def chosen_bands(self) -> tuple[str, ...]:

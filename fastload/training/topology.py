@@ -1,17 +1,18 @@
 """Which ranks share a model's shards, which hold replicas, and how a global batch is split among them."""
 
+import json
 import math
 import os
 import socket
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 
-from fastload.cluster import proof
+from fastload.cluster import exchange, proof
 from fastload.cluster.hangs import GLOO_ADVICE, HangWatch
 from fastload.cluster.rank import COLLECTIVE_TIMEOUT, current_device
 
@@ -44,8 +45,7 @@ class Topology:
 
         with watch.doing("connecting the ranks", proof.deadline_s(), GLOO_ADVICE):
             control_group: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
-            seats: list[Any] = [None] * world_size
-            dist.all_gather_object(seats, (socket.gethostname(), os.environ.get("LOCAL_RANK")), control_group)
+            seats = exchange.gather((socket.gethostname(), os.environ.get("LOCAL_RANK")), control_group)
             by_node = ranks_by_node(seats, per_node)
             grid = torch.tensor(by_node).view(-1, shards)
             shard_group = own_group(grid)
@@ -88,11 +88,31 @@ class Topology:
         return self.rank if self.shards == self.world_size else self.position % self.shards
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's small Python value."""
-        values = [value] * self.world_size
-        if self.world_size > 1:
-            dist.all_gather_object(values, value, self.control_group)
-        return values
+        """Every rank's small value, as JSON gives it back: tuples arrive as lists."""
+        if self.world_size == 1:
+            return [json.loads(json.dumps(value))]
+        return exchange.gather(value, self.control_group)
+
+    def of_node(self) -> Self:
+        """This node as if it were alone. The sharding must not reach beyond it."""
+        rank, group = self.position % self.shards, self.shard_group
+        return replace(
+            self,
+            rank=rank,
+            world_size=self.shards,
+            ranks_per_node=self.shards,
+            replica_group=None,
+            step_group=group,
+            by_node=(),
+        )
+
+    def slots_of(self, shares: Sequence[int], count: int) -> list[range]:
+        """This rank's `count` micro-batches, given each rank's samples. A node's slots lie together."""
+        start = sum(share for rank, share in enumerate(shares) if self._position_of(rank) < self.position)
+        return [part(range(start, start + shares[self.rank]), n, count) for n in range(count)]
+
+    def node_share(self, shares: Sequence[int]) -> float:
+        return sum(share for rank, share in enumerate(shares) if self.node_of(rank) == self.node) / sum(shares)
 
     def micro_batches(self, global_batch: int, largest: int) -> list[range]:
         """This rank's slots of the global batch. Shares may differ by one; every rank gets equally many parts."""

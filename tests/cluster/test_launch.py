@@ -86,6 +86,19 @@ def test_an_exception_is_reported_with_its_rank(reporter):
         assert re.search(r"Rank 1 on node 0 .* failed:.*KeyError: 'mine'", finished(processes, 1)[0][1], re.S)
 
 
+def test_an_abort_while_python_shuts_down_does_not_fail_a_finished_job(tmp_path):
+    (script := tmp_path / "late.py").write_text(
+        "import atexit, os, resource, fastload\n"
+        "def work():\n"
+        "    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+        "    atexit.register(os.abort)\n"
+        "if __name__ == '__main__':\n"
+        "    fastload.launch(work)\n"
+        "    print('ended well')\n"
+    )
+    assert reports([sys.executable, script]) == ["ended well"]
+
+
 def test_a_function_that_cannot_be_imported_is_refused():
     with pytest.raises(FastloadError, match=r"top level of a \.py file"):
         launch(lambda: None, procs_per_node=2)

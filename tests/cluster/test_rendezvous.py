@@ -1,34 +1,48 @@
+import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import pytest
 
 from fastload import FastloadError
-from fastload.cluster import outside, rendezvous, sockets
+from fastload.cluster import hosting, joining, outside, sockets
+from fastload.cluster.meeting import Hello
+from fastload.cluster.rendezvous import Rendezvous
+from fastload.cluster.secret import Secret
 from tests.commands import free_address, wait_until
 
 
 @pytest.fixture
 def meet():
+    """Starts a node, and gives the future of its meeting. That has the node's `rendezvous`."""
     address = sockets.resolve(free_address())
-    with ThreadPoolExecutor(4) as threads:
+    with ExitStack() as cleanup, ThreadPoolExecutor(6) as threads:
 
-        def start(nodes=2, rank=None, timeout_s=30, **facts):
-            return threads.submit(rendezvous.meet, address, nodes, rank, facts, timeout_s, False)
+        def start(nodes=2, rank=None, timeout_s=30, secret=None, min_nodes=None, run=None, at=address, **facts):
+            hello = Hello(nodes=nodes, min_nodes=min_nodes, node=rank, facts=facts)
+            rendezvous = Rendezvous(at, hello, secret and Secret(secret), timeout_s, lambda: run)
+            future = threads.submit(lambda: cleanup.enter_context(closing(rendezvous.meet())))
+            future.rendezvous = cleanup.enter_context(closing(rendezvous))
+            return future
 
         start.address = address
         yield start
 
 
+def answered(host, future):
+    wait_until(lambda: host.rendezvous.answer_latecomers() or future.done())
+    return str(future.exception(0))
+
+
 def test_nodes_start_in_any_order_and_get_distinct_numbers(meet):
-    meetings = [future.result() for future in [meet(4, 1), meet(4), meet(4), meet(4)]]
+    futures = [meet(4, 1), meet(4), meet(4), meet(4)]
+    meetings = [future.result() for future in futures]
     assert (meetings[0].node, sorted(meeting.node for meeting in meetings)) == (1, [0, 1, 2, 3])
     assert len({meeting.store_address for meeting in meetings}) == 1
-    latecomer, host = meet(4), min(meetings, key=lambda meeting: meeting.node)
-    wait_until(lambda: host.turn_away_latecomers() or latecomer.done())
-    assert "another job already runs there" in str(latecomer.exception())
-    for meeting in meetings:
-        meeting.close()
+    host = min(futures, key=lambda future: future.result().node)
+    assert "another job already runs there" in answered(host, meet(4))
 
 
 def test_a_difference_is_named_on_every_node(meet):
@@ -36,13 +50,85 @@ def test_a_difference_is_named_on_every_node(meet):
         assert "seed: 1 on node 0, 2 on node 2" in str(future.exception())
 
 
-def test_strays_are_turned_away_and_the_job_goes_on(meet):
-    host = meet(2, 0)
-    assert "that job has --nodes 2, not 3" in str(meet(3, 1).exception())
-    with socket.create_connection(meet.address) as browser:
-        browser.sendall(b"GET / HTTP/1.0\n\n")
-    for future in (meet(2, 1), host):
-        future.result().close()
+STRAYS = [
+    b"GET / HTTP/1.0\n\n",
+    b"\x16\x03\x01\xff\xfe\n",
+    b"[" * 60_000 + b"\n",
+    b'{"fastload": "hello", "nodes": "many", "facts": 3}\n',
+    b'{"fastload": "proof", "proof": []}\n',
+    b'{"fastload": "knock", "challenge": {}}\n',
+    b'{"fastload": "knock", "challenge": "and then silence"}\n',
+    b'{"fastload": {}}\n',
+    b"half a line",
+]
+
+
+@pytest.mark.parametrize("secret", [None, b"sesame"])
+def test_strays_are_turned_away_and_the_job_goes_on(meet, secret):
+    host = meet(2, 0, secret=secret)
+    assert "that job has --nodes 2, not 3" in str(meet(3, 1, secret=secret).exception())
+    with ExitStack() as cleanup:
+        for text in [*STRAYS, *[b""] * 300]:
+            cleanup.enter_context(socket.create_connection(meet.address)).sendall(text)
+        assert [future.result().node for future in (meet(2, 1, secret=secret), host)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "message"),
+    [
+        (b"sesame", b"barley", "has another FASTLOAD_SECRET"),
+        (b"sesame", None, "is closed by FASTLOAD_SECRET"),
+        (None, b"sesame", "has no FASTLOAD_SECRET"),
+    ],
+)
+def test_a_stranger_learns_nothing_and_disturbs_nothing(meet, ours, theirs, message):
+    host = meet(2, 0, secret=ours, seed=12345)
+    refusal = str(meet(2, 1, secret=theirs, seed=1).exception())
+    assert (message in refusal, "12345" in refusal, host.done()) == (True, False, False)
+    assert [future.result().node for future in (meet(2, 1, secret=ours, seed=12345), host)] == [1, 0]
+
+
+def test_a_false_node_0_gets_no_settings_and_its_proof_opens_no_door(meet):
+    host, false_address = meet(2, 0, secret=b"sesame"), sockets.resolve(free_address())
+    with false_address.listen() as listener:
+        node = meet(2, 1, secret=b"sesame", at=false_address, seed=12345)
+        with listener.accept()[0] as connection, connection.makefile("rb") as lines:
+            heard = [lines.readline()]
+            connection.sendall(b'{"fastload": "challenge", "challenge": "mine"}\n')
+            heard.append(lines.readline())
+            connection.sendall(heard[-1])  # Its own proof must not pass for that of node 0.
+            assert "cannot prove" in str(node.exception())
+            heard.append(lines.read())
+    assert (b"sesame" in b"".join(heard), heard[-1]) == (False, b"")
+    with socket.create_connection(meet.address) as connection, connection.makefile("rb") as lines:
+        for line in heard[:2]:
+            connection.sendall(line)
+            answer = json.loads(lines.readline())
+    assert answer["fastload"] == "refused"
+    assert [future.result().node for future in (meet(2, 1, secret=b"sesame"), host)] == [1, 0]
+
+
+def test_a_secret_is_the_same_with_a_line_break_and_never_empty(monkeypatch):
+    monkeypatch.setenv("FASTLOAD_SECRET", "sésame\r\n")
+    assert Secret.from_environment().proof(1) == Secret("sésame".encode()).proof(1) != Secret(b"sesame").proof(1)
+    monkeypatch.setenv("FASTLOAD_SECRET", " ")
+    with pytest.raises(FastloadError, match="set, but empty"):
+        Secret.from_environment()
+
+
+def test_enough_nodes_start_and_only_a_like_one_is_taken_in(meet, monkeypatch):
+    monkeypatch.setattr(hosting, "_FIRST_PATIENCE_S", 0.2)
+    host = meet(3, 0, min_nodes=2, run="ours", seed=1)
+    time.sleep(1)
+    assert not host.done()
+    assert [future.result().nodes for future in (meet(3, min_nodes=2, seed=1), host)] == [2, 2]
+    assert "seed: 1 on node 0, 2 on this one" in answered(host, meet(3, min_nodes=2, seed=2))
+    assert "holds another run" in answered(host, meet(3, min_nodes=2, run="theirs", seed=1))
+    assert "has --min-nodes 2" in answered(host, meet(3, seed=1))
+    latecomer = meet(3, min_nodes=2, seed=1)
+    wait_until(host.rendezvous.answer_latecomers)
+    host.rendezvous.close()
+    assert "has ended without this node" in str(latecomer.exception())
 
 
 def test_giving_up_says_who_is_missing(meet):
@@ -53,7 +139,7 @@ def test_giving_up_says_who_is_missing(meet):
 
 
 def test_a_port_in_use_is_named(meet, monkeypatch):
-    monkeypatch.setattr(rendezvous, "_ANSWER_S", 0.3)
+    monkeypatch.setattr(joining, "_ANSWER_S", 0.3)
     with meet.address.listen():
         assert all("is in use" in str(meet(2, rank).exception()) for rank in (0, None))
 

@@ -1,0 +1,105 @@
+"""--min-nodes: a copy of a node's state in its launcher's memory, which outlives the ranks.
+
+When a node is lost, the other nodes' ranks are stuck in collectives, and are ended. Their successors start from this
+copy, so no finished step is taken again.
+
+Each shard has a file in memory with two slots, which are written in turn. A kill may leave one of them half written,
+and a node's ranks may be one step apart, but some step is always whole in all the files.
+
+    two marks: the step that each slot holds, or 0 | the header's length | the header, as JSON | slot 0 | slot 1
+"""
+
+import json
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_START = struct.Struct("<qqq")
+_PAGE = 4096
+
+
+class Place(NamedTuple):
+    """Where a tensor lies in a slot."""
+
+    offset: int
+    shape: list[int]
+    dtype: str
+    is_sharded: bool  # Then the file has only some of its rows.
+
+
+class Header(NamedTuple):
+    shards: int
+    slot_bytes: int
+    places: dict[str, Any]  # Each is the values of a Place, by the tensor's name in a checkpoint.
+    metadata: dict[str, Any]
+
+
+class LiveState:
+    def __init__(self, paths: list[Path]) -> None:
+        self._paths = paths
+
+    @classmethod
+    @contextmanager
+    def held(cls, ranks: int) -> Iterator["LiveState"]:
+        """By this process. Such files do not count against /dev/shm, which is tiny in a container."""
+        with ExitStack() as cleanup:
+            files = [cleanup.enter_context(os.fdopen(os.memfd_create("fastload-state"))) for _ in range(ranks)]
+            yield cls([Path(f"/proc/{os.getpid()}/fd/{file.fileno()}") for file in files])
+
+    def create(self, shard: int, header: Header) -> tuple[Tensor, Tensor]:
+        """Drops what the shard's file held. Returns its two marks, and its two slots as rows of bytes."""
+        text = json.dumps(header).encode()
+        with self._paths[shard].open("wb") as file:
+            file.write(_START.pack(0, 0, len(text)) + text)
+            file.truncate(aligned(_START.size + len(text)) + 2 * header.slot_bytes)
+        content = self._mapped(shard)
+        return content[:16].view(torch.int64), content[-2 * header.slot_bytes :].view(2, -1)
+
+    def step(self) -> int:
+        """The newest that is whole, or 0."""
+        if not any(self._marks(0)):
+            return 0
+        return max(set.intersection(*(set(self._marks(shard)) for shard in range(self.header().shards))), default=0)
+
+    def header(self, shard: int = 0) -> Header:
+        with self._paths[shard].open("rb") as file:
+            return Header(*json.loads(file.read(_START.unpack(file.read(_START.size))[2])))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Those of `step`, whole, as a checkpoint names them."""
+        step, shards = self.step(), range(self.header().shards)
+        parts, places = [self._tensors_in(shard, step) for shard in shards], self.header().places
+        return {
+            name: torch.cat([part[name] for part in (parts if Place(*place).is_sharded else parts[:1])])
+            if Place(*place).shape
+            else parts[0][name].clone()
+            for name, place in places.items()
+        }
+
+    def _tensors_in(self, shard: int, step: int) -> dict[str, Tensor]:
+        header = self.header(shard)
+        slot = self._mapped(shard)[-2 * header.slot_bytes :].view(2, -1)[self._marks(shard).index(step)]
+        return {name: view_at(slot, Place(*place)) for name, place in header.places.items()}
+
+    def _marks(self, shard: int) -> tuple[int, ...]:
+        with self._paths[shard].open("rb") as file:
+            return _START.unpack(file.read(_START.size).ljust(_START.size, b"\0"))[:2]
+
+    def _mapped(self, shard: int) -> Tensor:
+        path = self._paths[shard]
+        return torch.from_file(str(path), shared=True, size=path.stat().st_size, dtype=torch.uint8, device="cpu")
+
+
+def view_at(slot: Tensor, place: Place) -> Tensor:
+    dtype, shape = getattr(torch, place.dtype), torch.Size(place.shape)
+    return slot[place.offset : place.offset + shape.numel() * dtype.itemsize].view(dtype).view(shape)
+
+
+def aligned(size: int) -> int:
+    return size + -size % _PAGE
