@@ -69,6 +69,8 @@ class AppendedOutput(Output):
         self._classes, numbers = join_classes(known, source.classes)
         if new := self._classes[len(known) :]:
             source.notes.append(f"New classes, numbered after the {len(known):,} that are there: {examples(new)}.")
+        if known and not source.classes and all(item.label is None for s in source.splits.values() for item in s):
+            source.notes.append("The data set has classes, and these images have none. They get the label -1.")
         # The files that were skipped before are all tried again, so most of what is tried may be unusable.
         return super().writers(source, classes=self._classes, class_numbers=numbers, may_give_up=False)
 

@@ -11,7 +11,7 @@ from typing import Any
 from fastload.beton.layout import MAX_SIDE
 from fastload.converters import archives, forecast
 from fastload.converters.appending import AppendedOutput, held_in
-from fastload.converters.description import describe, describe_pixels
+from fastload.converters.description import describe, describe_pixels, forgotten_options
 from fastload.converters.destination import Destination
 from fastload.converters.further import OutgrownError, Schema, Wanted
 from fastload.converters.images import Encoding
@@ -33,7 +33,7 @@ from fastload.errors import FastloadError, UsageError, require_choice, require_i
 from fastload.files import exclusive_use, make_output_folder
 from fastload.hardware.budget import usable_cores
 from fastload.storage.urls import Location, Url, location_of
-from fastload.terminal import format_bytes, say
+from fastload.terminal import counted, format_bytes, say
 
 
 def convert(
@@ -96,6 +96,10 @@ def convert(
     band_order = wishes.band_names
     if pattern:  # There the names choose among the files.
         wishes = PixelWishes("native" if pixels == "auto" else pixels, wishes.range)
+    elif band_names and pixels == "rgb8":
+        raise UsageError("--band-names names bands that are kept, and --pixels rgb8 keeps none. Leave one out.")
+    elif band_names and not append:
+        wishes = PixelWishes("native", wishes.range, wishes.band_names)
     workers = max(round(usable_cores()), 1) if workers is None else require_integer("workers", workers, 1, 1024)
     path = location_of(source) if isinstance(source, str | os.PathLike) else None
     if isinstance(path, Url):
@@ -167,8 +171,10 @@ def _write(source: Source, name: object, output: Output, quiet: bool) -> dict[st
     description = describe(source, name, options.keeps_labels, output.is_only_some)
     source.classes = source.classes if options.keeps_labels else []
     writers = output.writers(source)
-    for note in [*description, *source.notes, *describe_pixels(options.encoding.pixels)]:
+    for note in [*description, *source.notes, *describe_pixels(options.encoding.pixels, options.pixel_wishes.range)]:
         options.tell(note)
+    for warning in forgotten_options(source, options.encoding.pixels):
+        say(f"Warning: {warning}")
     make_output_folder(folder)
     with exclusive_use(folder, "conversion", output.lock_name):
         output.check_before_writing(writers)
@@ -234,9 +240,9 @@ def _summary(writer: SplitWriter, file: Location | None, size: int, listing: Loc
     skipped = f"; {len(writer.skipped):,} skipped, see {listing}" if writer.skipped else ""
     if file is None:
         return f"{writer.split}: no usable image{skipped}"
-    classes = f"{len(writer.classes):,} classes" if writer.classes else "no class names"
+    classes = counted(len(writer.classes), "class") if writer.classes else "no class names"
     resumed = f"; resumed after {writer.resumed:,}" if writer.resumed else ""
     return (
-        f"{file}: {writer.kept:,} images ({writer.copied:,} copied, {writer.kept - writer.copied:,} "
+        f"{file}: {counted(writer.kept, 'image')} ({writer.copied:,} copied, {writer.kept - writer.copied:,} "
         f"transcoded), {classes}, {format_bytes(size)}{resumed}{skipped}"
     )

@@ -13,7 +13,7 @@ from fastload.converters.images import Encoding, Prepared, prepare
 from fastload.converters.source import Item
 from fastload.converters.split_writer import SplitWriter
 from fastload.errors import FastloadError
-from fastload.terminal import format_bytes
+from fastload.terminal import counted, format_bytes
 
 _SAMPLED = 16
 _LARGEST_LIKELY = 4  # No file counts as more than this many times the sample's largest image.
@@ -37,7 +37,7 @@ def check_space(folder: Path, writers: list[SplitWriter], workers: int, tell: Ca
             f"The output needs about {format_bytes(needed)}, but {folder} has {format_bytes(free)} free. "
             "Free some space, name another disk with --out, or shrink the images with --max-side."
         )
-    tell(f"{count:,} files to convert; the output will be about {format_bytes(needed)}.")
+    tell(f"{counted(count, 'file')} to convert; the output will be about {format_bytes(needed)}.")
     large = [r for _, r in sample if r.info.mode == layout.JPEG and r.info.width * r.info.height > _LARGE_PIXELS]
     if len(large) > len(sample) / 2 and first.encoding.max_side is None and not first.encoding.pixels.is_native:
         small = prepare(large[0].stored, replace(first.encoding, max_side=_ADVISED_SIDE))

@@ -97,11 +97,19 @@ def _prepare(content: Content, encoding: Encoding) -> Prepared:
         image = _opened(content)
         _check_size(*image.size, encoding)
         remarks = [_FIRST_PAGE_ONLY] if pictures.has_further_frames(image) else []
+        remarks += [eight_bits.FLATTENED] if _is_tiff_with_transparency(image, content) else []
     if isinstance(content, bytes) and image.format in ("JPEG", "MPO") and (whole := jpegs.whole(content)) != content:
         if prepared := _prepare_plain_jpeg(whole, encoding):
             return prepared
         image = open_image(whole)
     return _encode(pictures.as_viewed(image, encoding.fitted(*image.size)), encoding)._replace(remarks=tuple(remarks))
+
+
+def _is_tiff_with_transparency(image: Image.Image, content: Content) -> bool:
+    """Programs often mark a fourth band so by default, though it may be infrared."""
+    if not (isinstance(content, bytes) and image.format == "TIFF" and image.mode in ("RGBA", "LA")):
+        return False
+    return open_image(content).getchannel("A").getextrema()[0] != 255  # Loading `image` itself would turn it.
 
 
 def _opened(content: Content) -> Image.Image:

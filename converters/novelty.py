@@ -1,11 +1,12 @@
 """Telling which of a source's images a data set already holds.
 
 An image is held if one of the same path and the same picture is. Paths alone would not do, because cameras and Python
-data sets number every batch from the start again.
+data sets number every batch from the start again. A path also matches one that it ends, since the source may now be a
+folder inside the earlier one, or the folder around it.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -53,16 +54,26 @@ def keep_only_new(source: Source, parts: Sequence[Part], options: Options) -> tu
 def _by_name_and_size(items: dict[str, Item], parts: Sequence[Part]) -> tuple[set[str], dict[str, list[Namesake]]]:
     """A JPEG that was copied still has its file's size, which is proof enough. The other namesakes are doubtful."""
     held, doubtful = set[str](), defaultdict[str, list[Namesake]](list)
+    from_inner_folder = defaultdict[str, list[str]](list)  # These are the items' names, without their first folder.
+    for name in items:
+        from_inner_folder[name.partition("/")[2]].append(name)
     for number, part in enumerate(parts):
         beton = part.whole()
         is_jpeg = beton.structure.rows["image"]["mode"] == layout.JPEG
         sizes = np.where(is_jpeg, beton.structure.lengths["image"].astype(np.int64), -1).tolist()
-        for place, name in enumerate(beton.sources()):
-            if name in items and items[name].size == sizes[place]:
-                held.add(name)
-            elif name in items:
-                doubtful[name].append(Namesake(number, place))
+        for place, stored in enumerate(beton.sources()):
+            if stored in items and items[stored].size == sizes[place]:
+                held.add(stored)
+            elif stored:
+                for name in [*filter(items.__contains__, _endings(stored)), *from_inner_folder.get(stored, ())]:
+                    doubtful[name].append(Namesake(number, place))
     return held, {name: namesakes for name, namesakes in doubtful.items() if name not in held}
+
+
+def _endings(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.partition("/")[2]
 
 
 def _different(

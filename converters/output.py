@@ -15,6 +15,7 @@ from fastload.converters.source import SPLITS, Source, examples
 from fastload.converters.split_writer import SplitWriter
 from fastload.errors import FastloadError, UsageError
 from fastload.storage.urls import Location
+from fastload.terminal import counted
 
 
 @dataclass(frozen=True)
@@ -96,11 +97,13 @@ class Output:
             kept, skipped = losing[0].kept, losing[0].skipped
             for writer in losing:
                 writer.discard()
-            reasons = (f"{reason} ({count:,})" for reason, count in Counter(r for _, r in skipped).most_common())
+            reasons = (
+                f"{reason} ({counted(count, 'file')})" for reason, count in Counter(r for _, r in skipped).most_common()
+            )
             raise FastloadError(
                 f"Only {kept:,} of {kept + len(skipped):,} files tried for {losing[0].split} are usable images, so "
-                f"nothing was written. Found: {examples(reasons)}. {listing} lists the files; mend them or move them "
-                "away."
+                f"nothing was written. Found: {examples(reasons)}. {listing} lists the files; mend them, move them "
+                "away, or change the option that is named."
             )
 
     def publish(self, writers: list[SplitWriter]) -> dict[str, Location]:

@@ -61,6 +61,11 @@ def warn(first: object, *more: object) -> None:
     say(f"Warning: {first}", *more)
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 class" or "1,000 classes"."""
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
+
+
 def format_bytes(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5:

@@ -14,6 +14,7 @@ from fastload.converters.rasters.raster import Raster, Scene, require_within_lim
 from fastload.converters.rasters.resampling import Resampled
 from fastload.converters.source import BadImageError, Item, examples
 from fastload.errors import FastloadError, UsageError, suggestion
+from fastload.terminal import counted
 
 _PLACEHOLDER, _SEPARATORS = "{band}", "_-. "
 _EXAMPLES = "'{band}.tif' or '*_{band}.png'"
@@ -62,13 +63,13 @@ def join(files: list[Item], pattern: re.Pattern[str], wanted: Sequence[str]) -> 
     if not by_sample:
         raise FastloadError(
             f"--bands fits none of the files, such as {examples(item.name for item in files[:2])}. Put {_PLACEHOLDER} "
-            f"where their names have the band, as in {_EXAMPLES}."
+            f"where their names have the band, as in {_EXAMPLES}. To choose among the bands, add --band-names."
         )
     counts = Counter(band for found in by_sample.values() for band in dict(found))
     bands = _chosen_bands(counts, len(by_sample), wanted)
     samples = [_sample(name, found, bands) for name, found in by_sample.items()]
     unused += [item for found in by_sample.values() for band, item in found if band not in bands]
-    note = f"Joined files into {len(samples):,} samples of the bands {', '.join(bands)}."
+    note = f"Joined files into {counted(len(samples), 'sample')} of the bands {', '.join(bands)}."
     if others := sorted(counts.keys() - set(bands), key=_in_natural_order):
         note += f" Left out, as {'not named' if wanted else 'most samples lack them'}: {examples(others, 8)}."
     return Joined(samples, unused, note)

@@ -52,7 +52,10 @@ def _grey(header: Any, stored: list[NDArray[Any]]) -> Raster:
             if np.array_equal(narrower := values.astype(element), values):
                 values = narrower
                 break
-    return replace(Raster.of(values, no_data=no_data), kind="DICOM", full_range=None)
+    # Values in a unit share their scale. A detector's plain counts have a scale for each depth.
+    has_unit = header.get("Modality") in ("CT", "PT") or _rescales(_scaling_of(header, 0))
+    kind = "DICOM" if has_unit or stored[0].dtype.kind == "f" else f"{header.BitsStored}-bit DICOM"
+    return replace(Raster.of(values, no_data=no_data), kind=kind, full_range=None)
 
 
 def _in_units(stored: NDArray[Any], header: Any, frame: int) -> NDArray[Any]:
@@ -68,6 +71,11 @@ def _in_units(stored: NDArray[Any], header: Any, frame: int) -> NDArray[Any]:
     lowest = -(2 ** (header.BitsStored - 1)) if stored.dtype.kind == "i" else 0
     ends = apply_modality_lut(np.array([lowest, lowest + 2**header.BitsStored - 1], stored.dtype), scaling)
     return ends.astype(np.float64).sum() - values
+
+
+def _rescales(scaling: Any) -> bool:
+    slope, intercept = scaling.get("RescaleSlope") or 1, scaling.get("RescaleIntercept") or 0
+    return bool(scaling.get("ModalityLUTSequence")) or (slope, intercept) != (1, 0)
 
 
 def _scaling_of(header: Any, frame: int) -> Any:

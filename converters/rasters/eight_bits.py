@@ -6,11 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fastload.beton.pixels import PixelFormat, Range, rgb_among
+from fastload.beton.pixels import COLOURS, PixelFormat, Range, rgb_among
 from fastload.converters.rasters.raster import ALPHA, EIGHT_BITS, Raster
 
 ALL_KINDS = "all deep"  # A range that the user gives is stored under this kind.
 _KEEP_THEM = "--pixels native keeps them all"
+FLATTENED = f"have a band that is marked as transparency, and were flattened on white; {_KEEP_THEM}"
 _NEARLY_BLACK = 12  # This is a mean level, of 255.
 _ROWS_AT_ONCE = 512
 
@@ -28,12 +29,15 @@ def as_picture(raster: Raster, pixels: PixelFormat) -> tuple[Image.Image, list[s
     if left_out := len(set(raster.bands) - {ALPHA}) - len(shown):
         names = ", ".join(raster.bands[place] for place in shown)
         remarks.append(f"lost {left_out} band(s) or page(s), and show only {names}; {_KEEP_THEM}")
+    elif len(shown) == 3 and raster.bands[:3] != COLOURS:
+        names = ", ".join(raster.bands[place] for place in shown)
+        remarks.append(f"show their bands or pages {names} as red, green and blue; --pixels native keeps them apart")
     low, high = _range_for(raster, pixels, shown, remarks)
     levels = np.empty((raster.height, raster.width, len(shown)), np.uint8)
     for top in range(0, raster.height, _ROWS_AT_ONCE):
         levels[top : top + _ROWS_AT_ONCE] = _levels(raster.rows(top, top + _ROWS_AT_ONCE), shown, low, high)
     if ALPHA in raster.bands and not is_opaque(raster):
-        remarks.append(f"have a band that is marked as transparency, and were flattened on white; {_KEEP_THEM}")
+        remarks.append(FLATTENED)
     elif raster.kind != EIGHT_BITS and (look := _how_it_came_out(levels)):
         remarks.append(f"came out nearly {look}; try --range, --pixels native, or --bands for files of channels")
     picture = Image.fromarray(levels[..., 0] if len(shown) == 1 else levels)

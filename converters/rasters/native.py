@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from fastload.beton import layout, packing
-from fastload.beton.pixels import COLOURS, MOST_BANDS, PixelFormat, numbered_bands
+from fastload.beton.pixels import COLOURS, FAR_IN_DEVIATIONS, MOST_BANDS, PixelFormat, numbered_bands
 from fastload.converters.rasters.eight_bits import is_opaque
 from fastload.converters.rasters.raster import ALPHA, Raster
 from fastload.converters.source import BadImageError
 
 
 def with_bands(raster: Raster, bands: tuple[str, ...], goes_by_place: bool) -> Raster:
-    """In the order of `bands`. With `goes_by_place`, the names that the file gives its bands do not count."""
+    """In the order of `bands`. With `goes_by_place`, the file's bands are renamed, but never to each other's names."""
     places, values = places_in(raster, bands, goes_by_place), raster.values
     if len(raster.bands) in places:
         assert raster.full_range is not None
@@ -33,8 +33,11 @@ def places_in(raster: Raster, bands: tuple[str, ...], goes_by_place: bool) -> li
         names, places = list(bands), [*places, len(raster.bands)]
     if len(names) != len(bands):
         raise BadImageError(f"it has {len(names)} band(s), and the data set has {len(bands)}")
-    if set(names) == set(bands) and not goes_by_place:
+    has_own_names = not _says_nothing(tuple(names)) and tuple(names[:3]) != COLOURS
+    if set(names) == set(bands) and (has_own_names or not goes_by_place):
         return [places[names.index(name)] for name in bands]
+    if has_own_names and any(name in bands and name != wanted for name, wanted in zip(names, bands, strict=True)):
+        raise BadImageError(f"its bands are {', '.join(names)}, and the data set's are {', '.join(bands)}")
     if not (goes_by_place or _says_nothing(tuple(names)) or _says_nothing(bands)):
         raise BadImageError(
             f"its bands are {', '.join(names)}, and the data set's are {', '.join(bands)}; if they are the same, name "
@@ -55,20 +58,30 @@ def require_storable(raster: Raster, pixels: PixelFormat) -> list[str]:
             f"{raster.width}×{raster.height}×{len(raster.bands)} is above the limits of {layout.MAX_SIDE:,} px a side, "
             f"{packing.MOST_VALUES // 10**6} million values and {packing.MOST_BYTES >> 30} GiB; cut it up with --tile"
         )
-    if (values.itemsize == 1) != (element.itemsize == 1) and raster.kind != "DICOM":
+    if (values.itemsize == 1) != (element.itemsize == 1) and not raster.kind.endswith("DICOM"):
         raise BadImageError(f"its values are {values.dtype.name}, on another scale than the data set's {element.name}")
     if pixels.is_rgb8 and values.dtype != element:
         raise BadImageError(f"its values are {values.dtype.name}, and the data set is 8-bit RGB")
-    is_other_scale = (values.dtype.kind == "f") != (element.kind == "f") and raster.kind != "DICOM"
+    is_other_scale = (values.dtype.kind == "f") != (element.kind == "f") and not raster.kind.endswith("DICOM")
     mixed = f"hold {values.dtype.name} among images of {element.name}. Their values were kept; check their scale"
-    return [mixed] if is_other_scale else []
+    far = "have values far outside the data set's usual ones. They were kept; check their scale"
+    return [mixed] if is_other_scale else [far] if _lies_far_out(raster, pixels) else []
+
+
+def _lies_far_out(raster: Raster, pixels: PixelFormat) -> bool:
+    """Whether most of its values do, as when they were scaled otherwise."""
+    if pixels.is_rgb8:
+        return False
+    some = replace(raster, values=raster.values[:: 1 + raster.height // 16, :: 1 + raster.width // 16])
+    distances = np.abs((some.values - np.array(pixels.mean)) / np.array(pixels.std))[some.is_present()]
+    return bool(distances.size and np.median(distances) > FAR_IN_DEVIATIONS)
 
 
 def require_all_pages(raster: Raster) -> None:
     if raster.pages_left_out:
         raise BadImageError(
-            f"it has further pages or frames that cannot be bands, of which there may be {MOST_BANDS}; save them as "
-            "files of their own, or keep only the first with --pixels rgb8"
+            f"its pages or frames cannot be bands, as they differ in size or type, or make more than {MOST_BANDS}; "
+            "save them as files of their own, or keep only the first with --pixels rgb8"
         )
 
 

@@ -22,7 +22,7 @@ from fastload.converters.rasters.raster import ALPHA, EIGHT_BITS, Raster
 from fastload.converters.source import BadImageError, Item, Labelled, Source
 from fastload.converters.splits import name_hash
 from fastload.errors import UsageError, require_choice
-from fastload.terminal import progress
+from fastload.terminal import progress, warn
 
 # The survey ends after this many images or values. If the first few are all ordinary pictures, it ends there.
 _MOST_IMAGES, _MOST_VALUES, _FIRST_IMAGES, _IMAGES_AT_ONCE = 1024, 1_000_000_000, 256, 16
@@ -141,11 +141,23 @@ def _native_format(found: list[_Glimpse], wishes: PixelWishes) -> PixelFormat:
         raise UsageError(
             f"--band-names has {len(wishes.band_names)} name(s), and the images have {len(bands)} band(s). Name each."
         )
+    # Other names by place would make different bands of one, if the files have them in several orders.
+    reordered = next((g.raster.bands for g in found if g.raster.bands != bands and {*g.raster.bands} == {*bands}), None)
+    if reordered and set(wishes.band_names) not in (set(), set(bands)):
+        raise UsageError(
+            f"The files have their bands in several orders, such as {', '.join(bands)} and {', '.join(reordered)}, so "
+            "--band-names cannot rename them. Leave it out, or give it the files' own names."
+        )
+    _warn_of_several_depths(found)
     rasters, moments = [], []
     for glimpse in (glimpse for glimpse in found if (glimpse.raster.values.itemsize == 1) == is_shallow):
         with suppress(BadImageError):
-            moments.append(glimpse.moments[native.places_in(glimpse.raster, bands, bool(wishes.band_names))])
-            rasters.append(native.with_bands(glimpse.raster, bands, bool(wishes.band_names)))
+            moments.append(
+                glimpse.moments[native.places_in(glimpse.raster, wishes.band_names or bands, bool(wishes.band_names))]
+            )
+            rasters.append(native.with_bands(glimpse.raster, wishes.band_names or bands, bool(wishes.band_names)))
+    if not rasters:
+        raise UsageError(f"The images' bands are {', '.join(bands)}. --band-names must not give one another's name.")
     [(element, _)] = Counter(raster.values.dtype.name for raster in rasters).most_common(1)
     shares, means, variances = np.array(moments).transpose(2, 0, 1)  # Each is (images, bands).
     weights = shares / np.maximum(shares.sum(0), np.finfo(float).tiny)
@@ -159,6 +171,15 @@ def _native_format(found: list[_Glimpse], wishes: PixelWishes) -> PixelFormat:
         ranges.append(wishes.range or _robust_range(np.concatenate(parts).astype(np.float64), None))
     measured: dict[str, Any] = {"element": element, "ranges": ranges, "mean": mean.tolist(), "std": deviation.tolist()}
     return PixelFormat(bands=wishes.band_names or bands, **measured)
+
+
+def _warn_of_several_depths(found: list[_Glimpse]) -> None:
+    kinds = sorted({g.raster.kind for g in found if g.raster.values.itemsize == 2 and "-bit" in g.raster.kind})
+    if len({kind.split("-bit")[0].split()[-1] for kind in kinds}) > 1:
+        warn(
+            f"The images are {', '.join(kinds)}. Their values are kept, so those with fewer bits will look dark and "
+            "flat. --pixels rgb8 scales each kind by its own range."
+        )
 
 
 def _range_of_kind(found: list[_Glimpse], kind: str) -> Range:

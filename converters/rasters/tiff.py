@@ -31,6 +31,9 @@ class Tiff:
         try:
             # The pages of an OME-TIFF may lie in other files, which are samples of their own.
             self._tiff = tifffile.TiffFile(file, _multifile=False)
+            if self._is_stack_of_single_writes():
+                file.seek(0)
+                self._tiff = tifffile.TiffFile(file, _multifile=False, is_shaped=False)
             self._series: Any = self._tiff.series[0]
         except (tifffile.TiffFileError, IndexError) as error:
             raise BadImageError(f"a damaged TIFF ({error})") from None
@@ -43,6 +46,12 @@ class Tiff:
         others = (series for series in self._tiff.series[1:] if series.keyframe.size >= self._first.size)
         self._pages_left_out = pages - self._pages + sum(map(len, others))
         self._decoded: dict[tuple[int, int], Any] = {}  # The last rows' segments may reach into the next rows.
+
+    def _is_stack_of_single_writes(self) -> bool:
+        """tifffile notes each page that it appends as an image of its own. Without those notes, they are one stack."""
+        all_series = self._tiff.series
+        are_alike = len({(series.shape, series.dtype, len(series)) for series in all_series}) == 1
+        return self._tiff.is_shaped and len(all_series) > 1 and are_alike and len(all_series[0].shape) == 2
 
     @property
     def needs_colour_conversion(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
 
 from fastload.errors import UsageError, suggestion
+from fastload.terminal import warn
 
 MOST_BANDS = 64
 COLOURS = ("red", "green", "blue")
@@ -18,6 +19,7 @@ _SENTINEL_2_BANDS = 13
 # Data of two types may be on one scale, as CT scans with and without a fractional slope are. Deviations that differ by
 # more than this factor show that it is not.
 _MOST_DEVIATION_RATIO = 4
+FAR_IN_DEVIATIONS = 10
 
 
 class PixelFormat(BaseModel):
@@ -88,20 +90,37 @@ class PixelFormat(BaseModel):
 
     def require_fit_for(self, wanted: "PixelFormat", model: object, data: object) -> None:
         """This is the data's format, and `wanted` is the model's. Bands are matched by name."""
-        if self.is_rgb8 or wanted.is_rgb8:
-            fits = self.is_rgb8 == wanted.is_rgb8
+        if self.is_rgb8 != wanted.is_rgb8:
+            fix = f"Convert the data with --pixels {'rgb8' if wanted.is_rgb8 else 'native'}."
+        elif self.is_rgb8:
+            return
+        elif lacking := [band for band in wanted.bands if band not in self.bands]:
+            fix = f"It lacks {', '.join(lacking)}. If it has them under other names, convert it with --band-names."
+        elif not self.only(wanted.bands).has_scale_of(wanted):
+            fix = "Its values are on another scale. Convert it from values in the model's units."
         else:
-            fits = set(wanted.bands) <= set(self.bands) and self.only(wanted.bands).has_scale_of(wanted)
-        if not fits:
-            fix = (
-                "--pixels rgb8" if wanted.is_rgb8 else "--pixels native, on the same scale and with those --band-names"
+            return self.only(wanted.bands).warn_if_far_from(wanted, data, model)
+        raise UsageError(f"{model} takes {wanted}, and {data} holds {self}. {fix}")
+
+    def warn_if_far_from(self, other: "PixelFormat", name: object, other_name: object) -> None:
+        """Data of one type may differ this much for good reasons, as desert and sea do, so it is not refused."""
+        if self.is_rgb8:
+            return
+        shifts = [abs(ours - theirs) / std for ours, theirs, std in zip(self.mean, other.mean, other.std, strict=True)]
+        if median(shifts) > FAR_IN_DEVIATIONS or not self._deviates_like(other):
+            warn(
+                f"The values of {name} differ greatly from those that {other_name} is normalised for: the mean of "
+                f"{self.bands[0]} is {self.mean[0]:.4g} and not {other.mean[0]:.4g}, and its deviation "
+                f"{self.std[0]:.4g} and not {other.std[0]:.4g}. Check that both are on one scale."
             )
-            raise UsageError(f"{model} takes {wanted}, and {data} holds {self}. Convert the data with {fix}.")
 
     def has_scale_of(self, other: "PixelFormat") -> bool:
         """Both must have the same bands."""
         if self.is_rgb8 or other.is_rgb8 or self.element == other.element:
             return self.element == other.element
+        return self._deviates_like(other)
+
+    def _deviates_like(self, other: "PixelFormat") -> bool:
         ratio = median(ours / theirs for ours, theirs in zip(self.std, other.std, strict=True))
         return 1 / _MOST_DEVIATION_RATIO < ratio < _MOST_DEVIATION_RATIO
 

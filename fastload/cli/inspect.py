@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from fastload.cli import options
 from fastload.errors import FastloadError, UsageError, require_choice
-from fastload.terminal import format_bytes, printable, progress
+from fastload.terminal import counted, format_bytes, printable, progress
 
 _MOST_PROBLEMS, _MOST_PARTS = 100, 10
 
@@ -105,7 +105,7 @@ def _lines(summary: dict[str, Any]) -> list[str]:
 
     classes = summary["classes"]
     lines = [
-        f"{summary['file']}: {summary['samples']:,} samples, {format_bytes(summary['bytes'])}, written by "
+        f"{summary['file']}: {counted(summary['samples'], 'sample')}, {format_bytes(summary['bytes'])}, written by "
         f"{summary['written_by']}",
         f"fingerprint  {summary['fingerprint']}",
         "fields       " + ", ".join(f"{name} ({kind})" for name, kind in summary["fields"].items()),
@@ -115,7 +115,7 @@ def _lines(summary: dict[str, Any]) -> list[str]:
     lines += PixelFormat(**summary["pixels"]).table()
     if parts := summary.get("parts"):
         lines.append(f"parts        {len(parts):,}; inspect one for its labels and sizes")
-        lines += [f"  {part['file']}: {part['samples']:,} samples" for part in parts[:_MOST_PARTS]]
+        lines += [f"  {part['file']}: {counted(part['samples'], 'sample')}" for part in parts[:_MOST_PARTS]]
         lines += [f"  and {len(parts) - _MOST_PARTS:,} more"] if len(parts) > _MOST_PARTS else []
     for name, labels in summary["labels"].items():
         per_class = f"; images per class {span(labels['per_class'])}" if labels["distinct"] else ""

@@ -39,6 +39,9 @@ def train(
     method, settings, data, out = resolve(arguments, launch)
     launch.warn_of_unused_gpus()
     _mention_other_parts(data, launch)
+    if isinstance(data, DataSet) and launch.speaks:
+        for other in data.sources[1:]:
+            other.pixels.warn_if_far_from(data.sources[0].pixels, other.path, data.sources[0].path)
     require_runnable(settings, data, launch)
     if eval_data and type(method).backbone is Method.backbone:
         raise UsageError(f"--eval-data is for k-NN, which needs {type(method).__name__} to have a `backbone`.")

@@ -4,6 +4,7 @@ obstore's messages quote the whole URL and the server's reply, and either may ho
 is passed on, and no exception of obstore's is chained to ours.
 """
 
+import base64
 import functools
 import os
 import random
@@ -14,6 +15,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from fastload.errors import FastloadError, UsageError, missing_extra
 
@@ -29,7 +31,10 @@ _ACCESS_HINTS = {
     "gs": "Check GOOGLE_APPLICATION_CREDENTIALS. For a public bucket, set GOOGLE_SKIP_SIGNATURE=true.",
     "az": "Check AZURE_STORAGE_ACCOUNT_NAME, and AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_KEY.",
 }
-_HTTP_HINT = "Check the URL. If it is signed, it may have expired."
+_HTTP_HINT = "Check the URL, and any name and password in it. If it is signed, it may have expired."
+# obstore panics, with a backtrace, if one of these cannot be part of a request.
+_ENDPOINT = re.compile(r"https?://([\w.-]+|\[[0-9A-Fa-f:.]+\])(:\d+)?(/[\w./~%-]*)?", re.ASCII)
+_IN_REQUESTS = re.compile(r"(AWS|AZURE)_(\w*REGION|ACCESS_KEY_ID|SESSION_TOKEN|STORAGE_ACCOUNT_NAME)")
 _used_in_process: int | None = None
 
 
@@ -114,6 +119,8 @@ class Client:
             return FastloadError(f"{problem} Use a server that does, or download the data."), ""
         if isinstance(error, exceptions.InvalidPathError):
             return UsageError(f"{name} is not a valid name for an object. Check the URL."), ""
+        if status == 404:  # A missing object is a FileNotFoundError, so it is the bucket that is missing.
+            return FastloadError(f"The server has no bucket for {name}. Check its name, or create it first."), ""
         if not may_pass or "redirect" in text:
             return FastloadError(f"The server refused {name} ({status or 'a redirect'}). {self._hint}"), ""
         if status:
@@ -148,6 +155,7 @@ def _open_store(scheme: str, root: str, shown_root: str, hint: str) -> Any:
     except ImportError:
         raise missing_extra(f"Using {shown_root}", "cloud") from None
     _require_first_process()
+    _require_usable_variables({"s3": "AWS_", "az": "AZURE_"}.get(scheme, " "))
     stall = timedelta(seconds=stall_limit_s())
     options: dict[str, Any] = {
         # The whole request has no limit to speak of, since a large range on a slow link takes long and does no harm.
@@ -161,10 +169,25 @@ def _open_store(scheme: str, root: str, shown_root: str, hint: str) -> Any:
     try:
         if scheme in kinds:
             return kinds[scheme](root, **options)
-        return store.HTTPStore(root, **options)
+        credentials, _, host = (parts := urlsplit(root)).netloc.rpartition("@")
+        if credentials:  # obstore would leave those in a URL unused.
+            basic = base64.b64encode(unquote_to_bytes(credentials if ":" in credentials else f"{credentials}:"))
+            options["client_options"]["default_headers"] = {"Authorization": f"Basic {basic.decode()}"}
+        return store.HTTPStore(parts._replace(netloc=host).geturl(), **options)
     except (exceptions.BaseError, ValueError):
         pass
     raise FastloadError(f"The settings for {shown_root} are incomplete or wrong. {hint}")
+
+
+def _require_usable_variables(prefix: str) -> None:
+    """Their values are not quoted, since they may be secret."""
+    for name, value in ((name, value) for name, value in os.environ.items() if name.startswith(prefix)):
+        if re.fullmatch(r"AWS_ENDPOINT(_URL(_S3)?)?|AZURE_(STORAGE_)?ENDPOINT", name) and not _ENDPOINT.fullmatch(
+            value
+        ):
+            raise UsageError(f"{name} must be a whole URL without spaces, as in https://storage.example.com:9000.")
+        if _IN_REQUESTS.fullmatch(name) and not re.fullmatch(r"[!-~]*", value):
+            raise UsageError(f"{name} holds a space, a line break or another character that it cannot have. Remove it.")
 
 
 def _uses_aws_profile() -> bool:

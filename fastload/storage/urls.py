@@ -148,8 +148,8 @@ def location_of(name: str | os.PathLike[str] | Url) -> Location:
     if isinstance(name, Url):
         return name
     text = os.fspath(name)
-    # Path() keeps only one of a URL's two slashes.
-    if isinstance(name, os.PathLike) and (cut := re.match(rf"({'|'.join(_SCHEMES)}):/(?!/)", text)):
+    # Path() keeps only one of a URL's two slashes, and such a name must not become a local folder called "s3:".
+    if cut := re.match(rf"({'|'.join(_SCHEMES)}):/(?!/)", text):
         text = f"{cut[0]}/{text[cut.end() :]}"
     if not (parts := _URL.fullmatch(text)):
         return Path(text)

@@ -1,5 +1,7 @@
 """Comparing the settings of a start with those of the run that it resumes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fastload.errors import UsageError
@@ -44,6 +46,19 @@ def continued(
             advice = f"The run has {old_length:,} steps, and --extend needs more. {advice}"
         raise UsageError(f"{run} holds a run with other settings:", *(changes[key] for key in refused[:20]), advice)
     return settings, changes
+
+
+@contextmanager
+def mentioning(mirror: object) -> Iterator[None]:
+    """With a mirror, a new --out alone would only fetch the same run again."""
+    try:
+        yield
+    except UsageError as error:
+        if mirror is None:
+            raise
+        raise UsageError(
+            *error.lines, f"{mirror} fills an empty --out, so a new run needs a new --mirror too."
+        ) from None
 
 
 def plain_attributes(method: Method) -> dict[str, Any]:

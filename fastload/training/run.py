@@ -42,10 +42,11 @@ class Run:
         settings, self._changes = request.settings, dict[str, str]()
         self.eras, self._news = [data_history.first_era(data)], ""
         if checkpoint:
-            data, self.eras, self._news = data_history.continued(data, checkpoint, request.add_new_data)
+            with resuming.mentioning(request.mirror):
+                data, self.eras, self._news = data_history.continued(data, checkpoint, request.add_new_data)
+                resuming.require_same_attributes(request.method, checkpoint)
+                settings, self._changes = resuming.continued(settings, checkpoint, self.eras[0].samples, request.extend)
             evaluation = evaluation if request.add_new_data else _as_it_was(evaluation, checkpoint)
-            resuming.require_same_attributes(request.method, checkpoint)
-            settings, self._changes = resuming.continued(settings, checkpoint, self.eras[0].samples, request.extend)
         self.samples = samples = samples_of(data, settings)
         self.settings, order = ordering.with_order(settings, samples, topology)
         # Data that is added later changes neither the run's length nor its schedules.
@@ -81,7 +82,9 @@ class Run:
             self.recorder.say(*self._overview)
         if self.cadence.steps and self._changes:
             self.recorder.say("Resuming with these changes:", *self._changes.values())
-        if self._news:
+        if self._news and self.cadence.steps.start == self.cadence.total_steps:
+            self.recorder.say("The data has grown. To train on it, pass --add-new-data, --extend and more --epochs.")
+        elif self._news:
             self.recorder.say(self._news)
         self.recorder.start(self.cadence.steps.start, self._overview, self._metadata, self._cleanup)
         self.folder.update_mirror()
@@ -131,7 +134,9 @@ class Run:
         self.finish_saving()
         self.folder.update_mirror(wait=True)  # The mirror may be out of reach as the data is, and has then warned.
         self.topology.gather(None)
-        raise FastloadError(*failure.lines, f"Step {done:,} is saved. With the data mended, the same command resumes.")
+        raise FastloadError(
+            *failure.lines, f"Step {done:,} is saved. Once the data can be read, the same command resumes."
+        )
 
     def end(self, done: int, is_finished: bool) -> None:
         self.recorder.write_report()

@@ -35,6 +35,14 @@ def test_only_new_images_are_added_and_classes_keep_their_numbers(grown):
     assert (convert(source, out=out, append=True), files_in(out)) == ({}, after)
 
 
+def test_a_folder_inside_or_around_the_first_source_adds_nothing_twice(tmp_path):
+    source = write_tree(tmp_path / "in", [f"{split}/{name}" for split in ("train", "val") for name in FIRST[::5]])
+    convert(source, out=tmp_path / "whole")
+    assert convert(source / "val", out=tmp_path / "whole", append=True) == {}
+    convert(source / "train", out=tmp_path / "half")
+    assert list(convert(source, out=tmp_path / "half", append=True)) == ["val"]
+
+
 def test_the_source_may_hold_only_the_new_images_or_have_moved(grown, tmp_path):
     source, out = grown
     convert(write_tree(tmp_path / "week2", LATER), out=out, append=True)

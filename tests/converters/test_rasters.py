@@ -229,7 +229,7 @@ def claiming(**tags):
     ("content", "reason"),
     [
         (tiff(scene(0, 4, 4, 65)), "65 bands or pages, and the limit is 64"),
-        (tiff(np.zeros((70, 8, 8), "u2"), photometric="minisblack"), "further pages or frames"),
+        (tiff(np.zeros((70, 8, 8), "u2"), photometric="minisblack"), "pages or frames cannot be bands"),
         (claiming(ImageWidth=90_000, ImageLength=90_000), "limit of 500 megapixels; cut it up with --tile"),
         (tiff(FIVE)[:-900], "truncated"),
         (tiff(PLANES, imagej=True)[:9000], "truncated"),

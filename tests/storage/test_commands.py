@@ -102,6 +102,29 @@ def test_two_nodes_on_a_slow_network_say_so_and_keep_their_secrets(bucket, url, 
     assert not [secret for secret in ("pass-77", "sign-88", buckets.KEY, buckets.SECRET) if secret.encode() in written]
 
 
+def test_a_password_in_a_url_opens_a_server_that_asks_for_it(tmp_path):
+    convert([(picture(seed), 0) for seed in range(5)], out=tmp_path)
+    with buckets.rclone_server("http", tmp_path, "--user", "me", "--pass", "p@ss w") as port:
+        assert "5 samples" in commands.fastload("inspect", f"http://me:p%40ss%20w@127.0.0.1:{port}/train.beton")[0]
+        assert "password" in commands.fastload("inspect", f"http://me:no@127.0.0.1:{port}/train.beton", status=1)[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("AWS_ENDPOINT_URL", "127.0.0.1:9"), ("AWS_ENDPOINT_URL", "http://127.0.0.1:9 "), ("AWS_ACCESS_KEY_ID", "key\n")],
+)
+def test_a_malformed_variable_is_named(bucket, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(FastloadError, match=name):
+        convert([(picture(0), 0)], out=bucket.url)
+
+
+def test_a_url_with_one_slash_is_no_local_folder(bucket, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    convert([(picture(0), 0)], out=bucket.url.replace("//", "/"))
+    assert ((bucket.folder / "train.beton").exists(), (tmp_path / "s3:").exists()) == (True, False)
+
+
 def test_inspect_bench_and_eval_agree_with_local_files(bucket, url, data, local_run):
     remote, local = (commands.fastload("inspect", place, "--verify")[0] for place in (url, data))
     assert remote.replace(url, str(data)) == local
