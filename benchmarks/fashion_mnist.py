@@ -1,4 +1,4 @@
-"""Does it learn? Fashion-MNIST from scratch on two CPU ranks; what --sync-every and bf16 cost.
+"""Does it learn? Fashion-MNIST from scratch on two CPU ranks; what thin links and bf16 cost.
 
 The data set is Zalando Research's (MIT licence), as Debian's dataset-fashion-mnist installs it.
 """
@@ -18,10 +18,12 @@ import typer
 
 from benchmarks import reporting
 from fastload import Beton, convert
+from fastload.doctor.scaling import THINNEST_FLAGS
 from fastload.runs import metrics
 
 app = typer.Typer()
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
+_MODES = ("", "--wire int8", "--sync-every 8", THINNEST_FLAGS)
 
 
 def converted(folder: Path, source: Path = DEBIAN) -> tuple[Path, Path]:
@@ -80,8 +82,9 @@ def learn(source: Path = DEBIAN) -> None:
 
 
 @app.command()
-def sync(source: Path = DEBIAN, steps: int = 800, seeds: int = 3) -> None:
-    modes = {"exact": [], "--sync-every 8": ["--sync-every", "8"]}
+def sync(source: Path = DEBIAN, steps: int = 800, seeds: int = 3, mode: list[str] | None = None) -> None:
+    """Each --mode is some options of `train`."""
+    modes = {options or "exact": options.split() for options in mode or _MODES}
     results: dict[str, Any] = {name: [] for name in modes}
     with tempfile.TemporaryDirectory() as scratch:
         arguments = [*prepare(source, Path(scratch)), "--set", f"steps={steps}", "--set", f"eval.every={steps}"]

@@ -19,13 +19,21 @@ import typer
 
 from benchmarks import datasets, reporting
 from fastload import convert
+from fastload.doctor.scaling import THINNEST_FLAGS
 from tests.commands import FASTLOAD, finished, host_commands, metric_lines, settings, started, wait_until
-from tests.hosts import ADDRESS, Hosts, two_hosts
+from tests.hosts import ADDRESS, Hosts, joined_hosts
 
 MODEL = {"model__width": 192, "model__depth": 4, "model__heads": 3, "crops__global_size": 64, "crops__local_size": 32}
 BATCH = 32
 SETTINGS = ["--config", "tiny", "--batch-size", BATCH, *settings(**MODEL, loss__centering="centering")]
-CHOICES = {"hybrid": [], "full": ["--sharding", "full"], "sync-every 8": ["--sync-every", "8"]}
+# Each of doctor's choices has its options, and the steps of one turn.
+CHOICES = {
+    "hybrid": ("", 4),
+    "full": ("--sharding full", 4),
+    "int8": ("--wire int8", 4),
+    "sync-every 8": ("--sync-every 8", 8),
+    "thinnest": (THINNEST_FLAGS, 16),
+}
 
 
 def _pinned(commands: list[list[Any]]) -> list[list[Any]]:
@@ -57,6 +65,17 @@ class Contender:
     def _signal(self, number: int) -> None:
         for process in self._processes:
             process.send_signal(number)
+
+
+def prepared(images: Path, scratch: Path) -> tuple[Path, list[Any]]:
+    """The data, and the command to train on it without end."""
+    photos = datasets.linked(datasets.jpegs_in(images, 250), scratch / "photos")
+    beton = convert(photos, out=scratch, quiet=True)["train"]
+    return beton, [*FASTLOAD, "train", beton, *SETTINGS, *settings(steps=100_000, eval__queries=2)]
+
+
+def on_both(hosts: Hosts, command: list[Any], port: int) -> list[list[Any]]:
+    return [hosts.on(host, [*command, "--nodes", 2, "--addr", f"{ADDRESS}:{port}"]) for host in range(2)]
 
 
 def _doctor(hosts: Hosts, beton: Path) -> dict[str, Any]:
@@ -93,15 +112,12 @@ def chart(results: dict[int, Any], path: Path) -> None:
 
 def main(images: Path, speeds: str = "100,300,1000", rounds: int = 7) -> None:
     results: dict[int, Any] = {}
-    with tempfile.TemporaryDirectory() as name, two_hosts() as hosts, ExitStack() as cleanup:
+    with tempfile.TemporaryDirectory() as name, joined_hosts() as hosts, ExitStack() as cleanup:
         scratch = Path(name)
-        photos = datasets.linked(datasets.jpegs_in(images, 250), scratch / "photos")
-        beton = convert(photos, out=scratch, quiet=True)["train"]
-        train = [*FASTLOAD, "train", beton, *SETTINGS, *settings(steps=100_000, eval__queries=2)]
+        beton, train = prepared(images, scratch)
         alone, contenders = Contender([train], scratch / "alone", 4, hosts, cleanup), {}
-        for port, (choice, options) in enumerate(CHOICES.items(), 29_500):
-            commands = [hosts.on(n, [*train, *options, "--nodes", 2, "--addr", f"{ADDRESS}:{port}"]) for n in range(2)]
-            steps = 8 if "sync" in choice else 4
+        for port, (choice, (options, steps)) in enumerate(CHOICES.items(), 29_500):
+            commands = on_both(hosts, [*train, *options.split()], port)
             contenders[choice] = Contender(commands, scratch / choice, steps, hosts, cleanup)
         for speed in map(int, speeds.split(",")):
             hosts.limit(speed)

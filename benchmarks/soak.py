@@ -1,21 +1,41 @@
-"""Kills ranks and launchers of a two-node run at random moments, and compares the end with an unbroken run's."""
+"""Runs that suffer many faults at random moments must end as if they had suffered none."""
 
 import random
+import signal
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 import typer
 
 from benchmarks import reporting
-from tests.commands import SMALL, final_state, finished, metric_lines, node_commands, settings, started, wait_until
+from fastload.runs.checkpoints import saved_steps
+from tests.cluster import ledger
+from tests.commands import (
+    FASTLOAD,
+    SMALL,
+    final_state,
+    finished,
+    metric_lines,
+    node_commands,
+    settings,
+    started,
+    wait_until,
+)
+from tests.hosts import ADDRESS, joined_hosts
 from tests.pictures import encoded, picture, write_beton
 
+app = typer.Typer()
 
-def main(kills: int = 20, seed: int = 0) -> None:
+
+@app.command()
+def restarts(kills: int = 20, seed: int = 0) -> None:
+    """Kills ranks and launchers of a two-node run, and compares its end with an unbroken run's, bit for bit."""
     moments, victims = random.Random(seed), []
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
@@ -63,5 +83,52 @@ def main(kills: int = 20, seed: int = 0) -> None:
     sys.exit(0 if same else "The weights differ from the unbroken run's.")
 
 
+@app.command()
+def departures(count: int = 20, seed: int = 0) -> None:
+    """Nodes leave a job of four and return, and up to two are away at a time. Needs root."""
+    reporting.RESULTS.mkdir(exist_ok=True)
+    chance, pauses = random.Random(seed), dict[str, list[float]]()
+    with tempfile.TemporaryDirectory() as name, joined_hosts(4) as hosts, ExitStack() as cleanup:
+        train = [*FASTLOAD, *ledger.ARGUMENTS, "--nodes", 4, "--min-nodes", 2, "--addr", ADDRESS]
+        run, away = Path(name, "0"), dict[int, str]()
+
+        def start(host: int, folder: str) -> Any:
+            # So many messages would fill a pipe that nobody reads.
+            logged = ["sh", "-c", 'exec "$@" 2>> "$0"', reporting.RESULTS / f"departures-{host}.log", *train]
+            return cleanup.enter_context(started(hosts.on(host, [*logged, "--out", Path(name, folder)])))[0]
+
+        def has_all_ranks() -> bool:
+            return [line["world_size"] for line in metric_lines(run)[-1:]] == [4 - len(away)]
+
+        nodes, left = [start(host, str(host)) for host in range(4)], count
+        wait_until(has_all_ranks)
+        while left or away:
+            time.sleep(chance.uniform(0, 2))
+            began = time.monotonic()
+            if left and chance.randrange(2) >= len(away):
+                host, left = chance.choice([host for host in range(1, 4) if host not in away]), left - 1
+                away[host] = event = chance.choice(["SIGKILL", "SIGKILL", "SIGTERM", "link down"])
+                if event == "link down":
+                    hosts.set_link("down", host)
+                else:
+                    nodes[host].send_signal(getattr(signal, event))
+            elif away.pop(host := chance.choice(list(away))) == "link down":
+                event = "link up"
+                hosts.set_link("up", host)
+            else:  # Half of the machines come back with an empty disk.
+                event = "started again"
+                nodes[host].communicate(timeout=60)
+                nodes[host] = start(host, chance.choice([str(host), f"fresh{left}-{host}"]))
+            wait_until(has_all_ranks)
+            pauses.setdefault(event, []).append(time.monotonic() - began)
+            print(f"node {host}: {event}; training again after {pauses[event][-1]:.0f} s", flush=True)
+        nodes[0].terminate()
+        finished(nodes)
+        ledger.assert_each_sample_counted_once(run, steps := saved_steps(run)[0])
+    print(f"Each sample of each of {steps:,} steps counted exactly once.")
+    seconds = {event: reporting.summary(values) | {"count": len(values)} for event, values in pauses.items()}
+    reporting.save("departures", {"steps": steps, "seconds_to_the_next_step": seconds})
+
+
 if __name__ == "__main__":
-    typer.run(main)
+    app()

@@ -12,7 +12,7 @@ import torch
 from hypothesis import settings
 
 from tests import buckets
-from tests.hosts import two_hosts
+from tests.hosts import joined_hosts
 from tests.pictures import encoded, picture, write_beton
 
 DATA = Path(__file__).parent / "data"
@@ -39,7 +39,7 @@ def pytest_runtest_setup(item):
 def hosts():
     with ExitStack() as cleanup:
         try:
-            made = cleanup.enter_context(two_hosts())
+            made = cleanup.enter_context(joined_hosts())
         except (OSError, subprocess.CalledProcessError) as error:
             if os.environ.get("CI"):
                 raise

@@ -1,7 +1,9 @@
-"""Two test hosts: network namespaces joined by one veth pair. Their addresses exist nowhere else."""
+"""Test hosts: network namespaces, joined by a bridge in a further one. Their addresses exist nowhere else."""
 
 import json
+import os
 import secrets
+import signal
 import subprocess
 from contextlib import ExitStack, contextmanager
 
@@ -13,8 +15,8 @@ def _run(*command):
 
 
 class Hosts:
-    def __init__(self, names):
-        self.names = names
+    def __init__(self, names, switch):
+        self.names, self._switch = names, switch
 
     def on(self, host, command):
         return ["ip", "netns", "exec", self.names[host], *map(str, command)]
@@ -25,8 +27,15 @@ class Hosts:
             shaping = ["tbf", "rate", f"{mbit_per_s}mbit", "burst", str(burst), "latency", "200ms"]
             _run("tc", "-n", name, "qdisc", "replace", "dev", "wire", "root", *shaping)
 
-    def set_link(self, state):
-        _run("ip", "-n", self.names[1], "link", "set", "wire", state)
+    def set_link(self, state, host=1):
+        _run("ip", "-n", self.names[host], "link", "set", "wire", state)
+
+    def cut_off(self, *hosts):
+        """These then reach only each other. With none, the network is whole again."""
+        for host in range(len(self.names)):
+            _run(
+                "ip", "-n", self._switch, "link", "set", f"port{host}", "master", "island" if host in hosts else "main"
+            )
 
     def sent_bytes(self):
         links = (json.loads(_run("ip", "-n", name, "-j", "-s", "link", "show", "wire"))[0] for name in self.names)
@@ -37,20 +46,48 @@ class Hosts:
 
     def listening(self, host):
         """The local addresses of listening TCP sockets."""
-        return {line.split()[3].rpartition(":")[0] for line in _run(*self.on(host, ["ss", "-Hltn"])).splitlines()}
+        return {place.rpartition(":")[0] for place in self.ports(host)}
+
+    def ports(self, host):
+        return [line.split()[3] for line in _run(*self.on(host, ["ss", "-Hltn"])).splitlines()]
 
 
 @contextmanager
-def two_hosts():
-    """Needs root and iproute2."""
-    names = [f"fastload-{secrets.token_hex(4)}" for _ in range(2)]
+def joined_hosts(count=2, delay_ms=0):
+    """Needs root and iproute2. A delay, which is one way from host to host, also needs vde2 and vde-wirefilter."""
+    switch, *names = (f"fastload-{secrets.token_hex(4)}" for _ in range(count + 1))
     with ExitStack() as cleanup:
-        for name in names:
+        for name in (switch, *names):
             _run("ip", "netns", "add", name)
             cleanup.callback(_run, "ip", "netns", "delete", name)
-        _run("ip", "-n", names[0], "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", names[1])
-        for number, name in enumerate(names, 1):
-            _run("ip", "-n", name, "address", "add", f"10.0.0.{number}/24", "dev", "wire")
+        for bridge in ("main", "island"):
+            _run("ip", "-n", switch, "link", "add", bridge, "up", "type", "bridge")
+        for number, name in enumerate(names):
+            end, port = f"end{number}", f"port{number}"
+            if delay_ms:
+                cleanup.enter_context(_slow_cable(switch, end, port, delay_ms / 2))
+            else:
+                _run("ip", "-n", switch, "link", "add", end, "type", "veth", "peer", "name", port)
+            _run("ip", "-n", switch, "link", "set", end, "down")
+            _run("ip", "-n", switch, "link", "set", end, "netns", name, "name", "wire")
+            _run("ip", "-n", switch, "link", "set", port, "master", "main", "up")
+            _run("ip", "-n", name, "address", "add", f"10.0.0.{number + 1}/24", "dev", "wire")
             for device in ("lo", "wire"):
                 _run("ip", "-n", name, "link", "set", device, "up")
-        yield Hosts(names)
+        yield Hosts(names, switch)
+
+
+@contextmanager
+def _slow_cable(switch, first, second, delay_ms):
+    """Between two tap devices."""
+    for device in (first, second):
+        _run("ip", "-n", switch, "tuntap", "add", device, "mode", "tap")
+        _run("ip", "-n", switch, "link", "set", device, "up")
+    chain = f"dpipe vde_plug tap://{first} = wirefilter -d {delay_ms} = vde_plug tap://{second}"
+    with subprocess.Popen(["ip", "netns", "exec", switch, *chain.split()], process_group=0) as cable:
+        try:
+            while any("NO-CARRIER" in _run("ip", "-n", switch, "link", "show", device) for device in (first, second)):
+                assert cable.poll() is None, "The cable's programs have ended."
+            yield
+        finally:
+            os.killpg(cable.pid, signal.SIGKILL)

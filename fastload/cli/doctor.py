@@ -49,6 +49,8 @@ def doctor(
 
 
 def _lines(report: dict[str, Any]) -> list[str]:
+    from fastload.doctor.scaling import THINNEST_FLAGS
+
     texts = [f"- Node {finding['node']}: {finding['problem']} {finding['fix']}" for finding in report["findings"]]
     found = [line for text in texts for line in text.splitlines()]
     if "predictions" not in report:
@@ -83,10 +85,15 @@ def _lines(report: dict[str, Any]) -> list[str]:
     table: dict[int, dict[str, float]] = {}
     for row in report["predictions"]:
         table.setdefault(row["nodes"], {})[row["choice"]] = row["images_per_s"]
-    lines.append("nodes" + "".join(f"{choice:>14}" for choice in table[max(table)]))
-    lines += [f"{nodes:5}" + "".join(f"{rate:14,.1f}" for rate in rates.values()) for nodes, rates in table.items()]
+    columns = {choice: max(len(choice) + 2, 10) for choice in table[max(table)]}
+    lines.append("nodes" + "".join(f"{choice:>{width}}" for choice, width in columns.items()))
+    for nodes, rates in table.items():  # One node uses no link, so its one rate holds for every choice.
+        cells = (f"{rates.get(choice, rates['hybrid']):{width},.1f}" for choice, width in columns.items())
+        lines.append(f"{nodes:5}{''.join(cells)}")
     return [
         *lines,
+        *([f'"thinnest" is {THINNEST_FLAGS}.'] if "thinnest" in columns else []),
+        report["outlook"],
         "",
         f"Bottleneck: {report['bottleneck']}. {report['advice']}",
         *(found or ["No other problem was found."]),

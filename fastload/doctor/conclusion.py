@@ -1,10 +1,40 @@
-"""Naming what limits a run, and what each remedy would give."""
+"""Naming what limits a run, what each remedy would give, and how many nodes are worth having."""
 
 from dataclasses import replace
+from itertools import pairwise
+from typing import Any
 
-from fastload.doctor.scaling import Prediction, ScalingModel
+from fastload.doctor.scaling import THINNEST_FLAGS, Prediction, ScalingModel
 from fastload.loader.advice import FASTER_NETWORK
 from fastload.training.health import faster_loading
+
+_NODE_COUNTS = (1, 2, 4, 8, 16, 32, 64)
+_WORTH_DOUBLING = 1.3  # Twice the nodes must be this much faster to count as paying.
+_WORTH_BALANCING = 1.1
+_LINK_REMEDIES = {
+    "hybrid": "--sharding hybrid gives {}",
+    "int8": "--wire int8 gives {}",
+    "sync-every 8": "--sync-every 8 gives {}, but changes the mathematics",
+    "thinnest": f"{THINNEST_FLAGS} gives {{}}, but changes it more",
+}
+
+
+def node_counts(model: ScalingModel, *further: int) -> list[int]:
+    """Those to predict. Every rank needs a sample."""
+    counts = sorted({*_NODE_COUNTS, *further})
+    return [count for count in counts if count == 1 or count * model.ranks_per_node <= model.settings.batch_size]
+
+
+def where_adding_stops_paying(model: ScalingModel) -> dict[str, Any]:
+    predictions = [model.predict(count) for count in node_counts(model)]
+    for fewer, more in pairwise(predictions):
+        if (gain := more.images_per_s / fewer.images_per_s) < _WORTH_DOUBLING:
+            cause = "the link" if more.link_share > more.fixed_share else "each rank's part of the batch is too small"
+            text = f"Adding nodes stops paying at {fewer.nodes}: {more.nodes} are {gain:.2f}× as fast ({cause})."
+            return {"worthwhile_nodes": fewer.nodes, "outlook": text}
+    most = predictions[-1].nodes
+    limit = "" if most == _NODE_COUNTS[-1] else " Twice as many need a larger --batch-size."
+    return {"worthwhile_nodes": most, "outlook": f"Adding nodes pays up to {most} at least.{limit}"}
 
 
 def conclude(
@@ -17,53 +47,47 @@ def conclude(
     waits_for_network: bool = False,
 ) -> dict[str, str]:
     """Rates are in samples per second. The storage's is None where the data stays in memory."""
-    settings = model.settings
-    choice = "sync-every 8" if settings.sync_every > 1 else settings.sharding
-    now = model.predict(nodes, choice)
+    now, balanced = model.predict(nodes), model.predict(nodes, balanced=True)
 
     def gain(other: Prediction) -> str:
         return f"{other.images_per_s / now.images_per_s:.2f}×"
 
     slow_storage = storage_per_node is not None and storage_per_node * nodes < 1.1 * now.images_per_s
     slow_loader = loader_per_rank * nodes * model.ranks_per_node < 1.2 * now.images_per_s
+    balancing = ""
+    if balanced.images_per_s > _WORTH_BALANCING * now.images_per_s:
+        speeds = model.step.node_speeds
+        balancing = f"Node {speeds.index(min(speeds))} is {max(speeds):.1f}× as slow as the fastest, and sets the pace."
+        balancing += f" --balance gives {gain(balanced)}."
     if is_remote and (slow_storage or (slow_loader and waits_for_network)):
         kind, advice = "network", f"Fetching the data over the network limits the run. {FASTER_NETWORK}"
     elif slow_storage:
-        kind, advice = (
-            "storage",
-            "Reading the file limits the run. Move it to a local SSD, or convert with --max-side 512.",
-        )
+        kind = "storage"
+        advice = "Reading the file limits the run. Move it to a local SSD, or convert with --max-side 512."
     elif slow_loader:
         kind, advice = "loader", f"The loader limits the run. {faster_loading(loads_images)}"
     elif now.link_share > 0.15:
-        options = {
-            "hybrid": "--sharding hybrid gives {}",
-            "sync-every 8": "--sync-every 8 gives {}, but changes the mathematics",
-        }
-        better = [
+        remedies = [
             text.format(gain(other))
-            for name, text in options.items()
+            for name, text in _LINK_REMEDIES.items()
             if (other := model.predict(nodes, name)).images_per_s > 1.03 * now.images_per_s
         ]
-        kind = "link"
-        advice = f"Waiting for the link takes {now.link_share:.0%} of each step. " + "; ".join(
-            [
-                *better,
-                f"a link without limit would give {gain(replace(model, link=None).predict(nodes, choice))}",
-                "a larger --batch-size sends less per sample.",
-            ]
-        )
+        remedies.append(f"a link without limit would give {gain(replace(model, link=None).predict(nodes))}")
+        remedies.append("a larger --batch-size sends less per sample.")
+        kind, advice = "link", f"Waiting for the link takes {now.link_share:.0%} of each step. {'; '.join(remedies)}"
+    elif balancing:
+        kind, advice = "unequal nodes", ""
     elif now.fixed_share > 0.4:
-        kind, advice = (
-            "small batch",
+        kind = "small batch"
+        advice = (
             f"{now.fixed_share:.0%} of a step does not shrink with a rank's part of the batch, so more ranks add "
-            "little. Raise --batch-size.",
+            "little. Raise --batch-size."
         )
     else:
         caveat = "" if model.link else ", at best: run doctor on two nodes to measure their link"
-        kind, advice = (
-            "compute",
+        kind = "compute"
+        advice = (
             "The model's arithmetic limits the run, as it should. Twice the nodes give "
-            f"{gain(model.predict(2 * nodes, choice))}{caveat}.",
+            f"{gain(model.predict(2 * nodes))}{caveat}."
         )
-    return {"bottleneck": kind, "advice": advice}
+    return {"bottleneck": kind, "advice": f"{advice} {balancing}".strip()}

@@ -15,10 +15,10 @@ from fastload.converters.conversion import convert
 from fastload.converters.patterns import stand_in_images
 from fastload.data.finding import converted_sets
 from fastload.doctor import measurements, storage
-from fastload.doctor.conclusion import conclude
+from fastload.doctor.conclusion import conclude, node_counts, where_adding_stops_paying
 from fastload.doctor.findings import Finding, findings
 from fastload.doctor.machine import Machine, probe
-from fastload.doctor.scaling import CHOICES, LinkSpeed, ScalingModel
+from fastload.doctor.scaling import AS_GIVEN, CHOICES, LinkSpeed, ScalingModel
 from fastload.hardware import cgroups
 from fastload.loader import throughput
 from fastload.loader.image_set import ImageSet
@@ -108,7 +108,9 @@ def _measure_and_report(
     reading = storage.measure(images) if images and topology.leads_node else None
     topology.gather(None)
     loader = _measure_loader(method, samples, topology)
-    measured = settings.changed({"sync_every": 1, "batch_size": max(settings.batch_size, topology.world_size)})
+    measured = settings.changed(
+        {"sync_every": 1, "sync_overlap": 0, "batch_size": max(settings.batch_size, topology.world_size)}
+    )
     step = measurements.measure_step(method.with_settings(measured), samples, topology)
 
     log = "\n".join(cgroups.read_text(path) for path in scratch.glob("nccl-*.log"))
@@ -122,14 +124,9 @@ def _measure_and_report(
     )
     inside, across = (link and LinkSpeed(*link) for link in links[0])
     model = ScalingModel(settings, per_node, device.type == "cuda", step, across)
-    counts = [
-        n
-        for n in sorted({1, 2, 4, 8, topology.nodes, 2 * topology.nodes})
-        if n == 1 or n * per_node <= settings.batch_size
-    ]
-    predictions = [
-        model.predict(n, choice) for n in counts for choice in (CHOICES if across and n > 1 else CHOICES[:1])
-    ]
+    choices = [AS_GIVEN, *CHOICES] if across else ["hybrid"]
+    counts = node_counts(model, topology.nodes, 2 * topology.nodes)
+    predictions = [model.predict(count, name) for count in counts for name in (choices if count > 1 else ["hybrid"])]
     report: Report = {
         "nodes": topology.nodes,
         "ranks_per_node": per_node,
@@ -144,6 +141,8 @@ def _measure_and_report(
         "storage": min(filter(None, storages), key=lambda rates: rates["random_images_per_s"], default=None),
         "loader": min(loaders, key=lambda rates: rates["images_per_s"]),
         "step": {"fixed_ms": 1000 * step.fixed_s, "ms_per_image": 1000 * step.per_image_s},
+        "node_speeds": step.node_speeds,
+        **where_adding_stops_paying(model),
         "predictions": [prediction._asdict() for prediction in predictions],
         "findings": [finding for node in found for finding in node],
     }

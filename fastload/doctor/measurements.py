@@ -1,10 +1,8 @@
 """Timing the links and the training step. Every rank runs each of these together."""
 
-import statistics
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +15,7 @@ from fastload.cluster.hangs import HangWatch
 from fastload.doctor.scaling import LinkSpeed, Step
 from fastload.loader.requests import Request
 from fastload.terminal import format_bytes, say
-from fastload.training import execution, memory, modules
+from fastload.training import balancing, execution, memory, modules
 from fastload.training.costs import Costs
 from fastload.training.feed import Feed, Phase
 from fastload.training.indexed_data import IndexedData
@@ -26,7 +24,7 @@ from fastload.training.method import Method
 from fastload.training.samples import Samples
 from fastload.training.topology import Topology
 
-_LONG_ENOUGH_S, _MOST_ELEMENTS, _MOST_TURNS = 0.4, 1 << 25, 50
+_LONG_ENOUGH_S, _MOST_ELEMENTS = 0.4, 1 << 25
 
 
 def _timed(topology: Topology, action: Callable[[], object]) -> tuple[float, float]:
@@ -57,35 +55,30 @@ def measure_link(topology: Topology, group: Any, parallel: int, watch: HangWatch
     latency_s = min(all_reduce(8, 10)[0] for _ in range(3)) / 10
     elements = 1 << 15
     # Each size is timed twice, since NCCL connects an algorithm when a size first needs it.
-    while elements < _MOST_ELEMENTS and min(all_reduce(elements)[0] for _ in range(2)) < _LONG_ENOUGH_S / 2:
+    long_enough_s = max(_LONG_ENOUGH_S / 2, 8 * latency_s)
+    while elements < _MOST_ELEMENTS and min(all_reduce(elements)[0] for _ in range(2)) < long_enough_s:
         elements *= 2
     seconds, cpu_s = sorted(all_reduce(elements) for _ in range(3))[1]
     sent = parallel * 4 * elements * 2 * (size - 1) / size
     cpu_s_per_byte = cpu_s / sent * parallel if device.type == "cpu" else 0.0
-    return LinkSpeed(latency_s, sent / max(seconds - latency_s, seconds / 2), cpu_s_per_byte)
+    return LinkSpeed(latency_s, sent / max(seconds - latency_s, seconds / 2), cpu_s_per_byte, size)
 
 
 def measure_step(method: Method, samples: Samples, topology: Topology) -> Step:
     """The real step with the real loader, but inside each node, so that no link between nodes is in it."""
-    node = replace(
-        topology,
-        rank=topology.position % topology.ranks_per_node,
-        world_size=topology.ranks_per_node,
-        replica_group=None,
-        step_group=topology.shard_group,
-        by_node=(),
-    )
     costs = Costs(method, samples, topology.device)
     chosen, phases = execution.choose(costs, topology, say if topology.leads_node else lambda _: None)
     phase = max(phases, key=lambda phase: len(phase.steps))
     needs = memory.needs(costs, phase.recipe, topology, chosen)
     largest, sizes = execution.largest_micro_batch(method.settings, needs, memory.budget(topology)), costs.sizes
     del costs
-    learner = Learner(method, node, chosen)
+    learner = Learner(method, topology.of_node(), chosen)
     learner.initialise()
     many = min(max(topology.gather(max(map(len, phase.slots)))), len(samples))
     few = max(many // 4, min(many, 2))  # BatchNorm needs two samples.
-    many_s, few_s = (_time_step(learner, samples, phase, count, topology) for count in (many, few))
+    by_rank, few_by_rank = (_time_step(learner, samples, phase, count, topology) for count in (many, few))
+    many_s, few_s = max(by_rank), max(few_by_rank)
+    by_node = {topology.node_of(rank): seconds for rank, seconds in enumerate(by_rank)}
     per_image_s = min(max((many_s - few_s) / max(many - few, 1), 0.1 * many_s / many), many_s / many)
     return Step(
         fixed_s=many_s - per_image_s * many,
@@ -96,19 +89,18 @@ def measure_step(method: Method, samples: Samples, topology: Topology) -> Step:
         units=1 + len(modules.units(method.stacks(learner.trained.module))),
         gathered_parameters=(sizes.moving + sizes.fixed) * len(learner.sharded_modules),
         summed_bytes=phase.cost.summed_bytes,
+        node_speeds=tuple(max(by_node.values()) / by_node[node] for node in range(topology.nodes)),
     )
 
 
-def _time_step(learner: Learner, samples: Samples, phase: Phase, count: int, topology: Topology) -> float:
-    """The median seconds of a step that is one micro-batch of `count` samples."""
-    steps, turns = range(_MOST_TURNS), list[float]()
+def _time_step(learner: Learner, samples: Samples, phase: Phase, count: int, topology: Topology) -> list[float]:
+    """Each rank's seconds for a step that is one micro-batch of `count` samples."""
+    steps = range(balancing.MOST_TURNS)
     # Each rank has a seed of its own, so that they read different samples.
     method = learner.method.with_settings(learner.method.settings.changed({"batch_size": count, "seed": topology.rank}))
     feed = Feed(samples, method, [phase._replace(steps=steps, slots=[range(count)])])
     with closing(feed.micro_batches(steps)) as batches:
-        while len(turns) < 4 or (sum(turns[1:]) < 2 and len(turns) < _MOST_TURNS):
-            turns.append(_timed(topology, partial(learner.step, batches, 1, 0))[0])
-    return statistics.median(turns[1:])
+        return balancing.seconds_by_rank(partial(learner.step, batches, 1, 0), topology)
 
 
 def measure_data_set(data: IndexedData, workers: int) -> dict[str, float]:

@@ -5,6 +5,8 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +19,7 @@ from fastload.training.samples import Samples, example_batch
 from fastload.training.topology import Topology
 
 _CLOSE_ENOUGH = 1.05  # Each further micro-batch has a cost, so it must make a step this much faster.
-_ROUNDS, _FEWEST_TURNS, _MOST_TURNS, _LONG_ENOUGH_S = 3, 3, 30, 1.5
+_ROUNDS, _FEWEST_TURNS, MOST_TURNS, _LONG_ENOUGH_S = 3, 3, 50, 2.0
 
 
 class Deal(NamedTuple):
@@ -79,7 +81,7 @@ def measure_speeds(
         micro_step = MicroStep(0, range(size), size, 1.0)
         example = example_batch(samples, recipe, size, topology.device, method.execution.dtype)
         batch = MicroBatch(method.prepare(example, micro_step), micro_step)
-        seconds = seconds_by_rank(lambda batch=batch: learner.step(iter([batch]), 1, 0), topology)  # type: ignore[misc]
+        seconds = seconds_by_rank(partial(learner.step, repeat(batch), 1, 0), topology)
         speeds = [samples_each / each_s for samples_each, each_s in zip(sizes, seconds, strict=True)]
     return [round(speed / max(speeds), 3) or 0.001 for speed in speeds]
 
@@ -88,7 +90,7 @@ def seconds_by_rank(action: Callable[[], Any], topology: Topology) -> list[float
     """Each rank's median time for `action`, which they all begin together. The first turn only warms up."""
     turns: list[list[float]] = []
     topology.gather(None)
-    while len(turns) <= _FEWEST_TURNS or (sum(map(max, turns[1:])) < _LONG_ENOUGH_S and len(turns) < _MOST_TURNS):
+    while len(turns) <= _FEWEST_TURNS or (sum(map(max, turns[1:])) < _LONG_ENOUGH_S and len(turns) < MOST_TURNS):
         started = time.perf_counter()
         action()
         if topology.device.type == "cuda":

@@ -39,7 +39,10 @@ def take_steps(run: Run, watch: HangWatch) -> tuple[int, bool]:
             done, phase = step + 1, phase_of(run.phases, step)
             with pace.step(done, has_new_shapes=step == phase.steps.start):
                 monitor.record(_take_step(run, guard, step, phase))
-                votes.exchange()
+                if learner.merges.is_merge(done):
+                    votes.count()
+                if learner.merges.is_time_to_vote(done):
+                    votes.cast()
                 duties = cadence.duties(done, votes, run.evaluator.is_possible)
                 # Making a line waits for the device, so it is where a hung GPU shows.
                 line = monitor.line(done, phase, run.feed.waits) if duties.log else None

@@ -1,6 +1,5 @@
 """--sync-every: nodes take local AdamW steps, and now and then average what they have learnt."""
 
-import os
 from typing import NamedTuple
 
 import torch
@@ -20,12 +19,17 @@ class MergePlan(NamedTuple):
     total_steps: int | None = None
 
     def is_merge(self, done: int) -> bool:
-        return done % self._period_at(done) == 0 or done == self.total_steps
+        return done % self._period_at(done) == 0 or done in (self.warmup_steps, self.total_steps)
 
     def is_early_sending(self, done: int) -> bool:
         """The last merge is never sent early, so that the run ends with all that the nodes have learnt."""
         due = self.first_from(done)
         return done < due != self.total_steps and done == max(due - self.overlap, self.last_before(due) + 1)
+
+    def is_time_to_vote(self, done: int) -> bool:
+        """Votes are counted at a merge, and are cast as long before it as the merge is given to cross the link."""
+        due = self.first_from(done + 1)
+        return done == max(due - max(self.overlap, 1), self.last_before(due))
 
     def first_from(self, done: int) -> int:
         return next(filter(self.is_merge, range(done, done + 2 * self.period)))
@@ -89,7 +93,5 @@ class Merger:
             copy_back(totals, state)
         if self.ahead is not None:
             self.ahead += self._weights
-        torch.add(
-            self._anchor, change, alpha=float(os.environ.get("X_OUTER", 1)) / self._wire.group.size(), out=self._weights
-        )
+        torch.add(self._anchor, change, alpha=1 / self._wire.group.size(), out=self._weights)
         self._anchor = self._on_its_way = None

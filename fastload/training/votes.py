@@ -11,7 +11,7 @@ from fastload.training.topology import Topology
 
 
 class Votes:
-    """Any rank's vote counts, one step late. `stop` and `save` stay set, alike on all ranks, until `saved`."""
+    """Any rank's vote counts at the next merge. `stop` and `save` stay set, alike on all ranks, until `saved`."""
 
     def __init__(self, topology: Topology, save_interval_s: float) -> None:
         self._topology, self._save_interval_s = topology, save_interval_s
@@ -20,9 +20,12 @@ class Votes:
         self._saved_at = time.monotonic()
         self.stop = self.save = False
 
-    def exchange(self) -> None:
+    def count(self) -> None:
         self.finish()
         self.stop, self.save = self.stop or bool(self._votes[0]), self.save or bool(self._votes[1])
+        self._votes = torch.zeros(2)
+
+    def cast(self) -> None:
         due = not self.save and time.monotonic() - self._saved_at > self._save_interval_s
         self._votes = torch.tensor([stop_requested.is_set(), due], dtype=torch.float32)
         if self._topology.world_size > 1:

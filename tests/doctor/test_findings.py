@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from fastload.doctor.conclusion import conclude
+from fastload.doctor.conclusion import conclude, node_counts, where_adding_stops_paying
 from fastload.doctor.findings import findings
 from fastload.doctor.machine import probe
 from fastload.doctor.scaling import LinkSpeed, ScalingModel, Step
@@ -105,6 +105,20 @@ def test_the_bottleneck_is_named(fixed_s, gbit, loader, storage, bottleneck):
         from_set("batch_size=2048"), 8, True, Step(fixed_s, 0.004, 128, 330_000_000, 2), LinkSpeed(1e-4, gbit * 1e9 / 8)
     )
     assert conclude(model, 2, loader, storage)["bottleneck"] == bottleneck
+
+
+def test_a_slow_node_and_the_end_of_adding_nodes_are_named():
+    def model(gbit=100, batch=2048, speeds=()):
+        step = Step(0.01, 0.004, 128, 330_000_000, 2, node_speeds=speeds)
+        return ScalingModel(from_set(f"batch_size={batch}"), 8, True, step, LinkSpeed(1e-4, gbit * 1e9 / 8))
+
+    advice = conclude(model(speeds=(2, 1)), 2, 5000, None)["advice"]
+    assert ("Node 1 is 2.0× as slow" in advice, "--balance gives 1.4" in advice) == (True, True)
+    assert "--balance" not in conclude(model(speeds=(1.05, 1)), 2, 5000, None)["advice"]
+    assert (node_counts(model())[-1], node_counts(model(batch=64))[-1]) == (64, 8)
+    slow, fast, large = (where_adding_stops_paying(each) for each in (model(10), model(), model(batch=65_536)))
+    assert slow["worthwhile_nodes"] < fast["worthwhile_nodes"] < large["worthwhile_nodes"] == 64
+    assert "the link" in slow["outlook"]
 
 
 def test_doctor_runs_without_data(tmp_path):

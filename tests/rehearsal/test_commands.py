@@ -60,6 +60,14 @@ def test_two_hosts_with_unlike_gpus_train_compiled_in_one_precision(hosts, label
     assert final_state(tmp_path / "0").keys() == final_state(tmp_path / "1").keys()
 
 
+def test_bytes_on_the_wire_balance_and_the_live_state(hosts, labelled, tmp_path):
+    train = ["train", labelled, *EAGER, "--wire", "int8", "--balance", "--min-nodes", 1]
+    with started(*host_commands(hosts, train, [tmp_path] * 2), env=environment()) as nodes:
+        for _, log in finished(nodes):
+            assert all(text in log for text in ("on cuda", "int8 between nodes", "by rank", "Finished")), log
+            assert "meet again" not in log
+
+
 def test_eval_with_the_linear_probe(labelled, tmp_path):
     fastload("train", labelled, *SMALL, *settings(steps=1), "--out", tmp_path)
     output, _ = fastload("eval", tmp_path, labelled, "--linear-steps", 2, "--json", env=environment())

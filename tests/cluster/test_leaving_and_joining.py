@@ -1,0 +1,101 @@
+"""--min-nodes, between network namespaces."""
+
+import re
+import time
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+from fastload.runs.checkpoints import saved_steps
+from tests.cluster import ledger
+from tests.commands import FASTLOAD, fastload, final_state, finished, metric_lines, started, wait_until
+from tests.hosts import ADDRESS, joined_hosts
+
+
+def latest(run):
+    return (metric_lines(run) or [{"step": 0, "world_size": 0}])[-1]
+
+
+def wait_for_ranks(run, ranks, steps=3):
+    wait_until(lambda: [line["world_size"] for line in metric_lines(run)[-steps:]] == [ranks] * steps)
+
+
+def starter(hosts, cleanup, *options):
+    def start(host, out):
+        command = [*FASTLOAD, *ledger.ARGUMENTS, "--nodes", len(hosts.names), "--addr", ADDRESS, *options, "--out", out]
+        return cleanup.enter_context(started(hosts.on(host, command), env={"FASTLOAD_SECRET": "open sesame"}))[0]
+
+    return start
+
+
+@pytest.mark.usefixtures("hosts")
+def test_a_job_goes_on_from_its_live_state_and_takes_a_fresh_node_in(tmp_path):
+    run = tmp_path / "0"
+    with joined_hosts(3) as hosts, ExitStack() as cleanup:
+        start = starter(hosts, cleanup, "--min-nodes", 2)
+        nodes = [start(host, tmp_path / str(host)) for host in range(3)]
+        wait_for_ranks(run, 3, steps=10)
+        reached = latest(run)["step"]
+        assert not saved_steps(run)
+        nodes[1].kill()
+        wait_for_ranks(run, 2)
+        nodes[1] = start(1, tmp_path / "fresh")
+        wait_for_ranks(run, 3)
+        nodes[2].terminate()
+        assert "Leaving the job" in finished([nodes[2]])[0][1]
+        wait_for_ranks(run, 2)
+        nodes[0].terminate()
+        logs = [log for _, log in finished(nodes[:2])]
+    assert int(re.search(r"resuming after step (\d+)", logs[0])[1]) >= reached
+    assert re.findall(r"Training on (\d) of 3", logs[0]) == ["3", "2", "3", "2"]
+    assert not any(b"sesame" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    assert "sesame" not in repr(logs)
+    steps = saved_steps(run)[0]
+    ledger.assert_each_sample_counted_once(tmp_path / "fresh", steps)
+    fastload(*ledger.ARGUMENTS, "--out", tmp_path / "alone", "--stop-after", steps, env={"SECONDS_PER_SAMPLE": "0"})
+    torch.testing.assert_close(final_state(run), final_state(tmp_path / "alone"), rtol=1e-3, atol=1e-5)
+
+
+def test_only_the_half_with_the_address_goes_on_and_the_other_keeps_its_state(hosts, tmp_path):
+    """Each node's state is sharded, and it has some that is its own."""
+    options = [
+        "--min-nodes",
+        "1",
+        "--procs-per-node",
+        "2",
+        "--sync-every",
+        "4",
+        "--sync-overlap",
+        "1",
+        "--wire",
+        "int8",
+    ]
+    runs = tmp_path / "0", tmp_path / "1"
+    with ExitStack() as cleanup:
+        nodes = list(map(starter(hosts, cleanup, *options), range(2), runs))
+        wait_for_ranks(runs[0], 4, steps=10)
+        hosts.cut_off(1)
+        wait_for_ranks(runs[0], 2)
+        standing = latest(runs[1])
+        time.sleep(2)
+        assert (latest(runs[1]), standing["world_size"]) == (standing, 4)
+        hosts.cut_off()
+        wait_for_ranks(runs[0], 4, steps=10)
+        reached = latest(runs[1])["step"]
+        nodes[0].kill()
+        wait_until(lambda: len(hosts.pids()) <= 2)  # These are a launcher and its resource tracker.
+        time.sleep(1)
+        nodes[1].terminate()
+        [(_, log)] = finished(nodes[1:], status=1)
+    assert all(text in log for text in ("silent for 20 s", "Waiting for node 0", "is saved in")), log
+    assert saved_steps(runs[1])[0] >= reached - reached % 4
+    ledger.assert_each_sample_counted_once(runs[1], saved_steps(runs[1])[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(["--min-nodes", 1], "needs --nodes"), (["--nodes", 2, "--addr", "127.0.0.1", "--min-nodes", 3], "from 1 to 2")],
+)
+def test_wrong_counts(options, message, tmp_path):
+    assert message in fastload(*ledger.ARGUMENTS, *options, "--out", tmp_path, status=2)[1]
