@@ -61,7 +61,7 @@ def train(
     augment: Literal["satellite", "microscopy", "xray", "pathology"] | None = None,
     min_nodes: int | None = None,
     balance: bool | None = None,
-    wire: Literal["fp32", "bf16", "int8"] | None = None,
+    wire: Literal["fp32", "bf16", "int8", "int2"] | None = None,
     sync_overlap: int | None = None,
     sync_warmup: float | None = None,
 ) -> Path:

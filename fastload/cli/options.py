@@ -29,7 +29,7 @@ Augment = Annotated[
 SyncEvery = Annotated[int | None, Option(metavar="STEPS", help="Local steps between merges, for slow links.")]
 SyncOverlap = Annotated[int | None, Option(metavar="STEPS", help="Go on for this many steps while a merge is sent.")]
 SyncWarmup = Annotated[float | None, Option(metavar="SHARE", help="Merge more often in this first share of the run.")]
-Wire = Annotated[str | None, Option(metavar="fp32|bf16|int8", help="The precision between nodes. Default: bf16.")]
+Wire = Annotated[str | None, Option(metavar="fp32|bf16|int8|int2", help="The precision between nodes. Default: bf16.")]
 Balance = Annotated[bool | None, Option("--balance/--no-balance", help="Give faster ranks more of each batch.")]
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting.")]
 BatchSize = Annotated[int | None, Option(metavar="GLOBAL", help="Samples per step, over all ranks.")]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fastload.training.rounding import ROUNDINGS
 from fastload.training.settings import RunSettings
 from fastload.training.wire import BYTES_PER_VALUE
 
@@ -15,7 +16,7 @@ class Choice(NamedTuple):
     """A way of joining nodes."""
 
     sharding: str = "hybrid"
-    wire: str | None = None  # None is the run's own precision, or bf16 in place of int8.
+    wire: str | None = None  # None is the run's own precision, or bf16 in place of fewer bits.
     period: int = 1
     overlap: int = 0
 
@@ -88,7 +89,7 @@ class ScalingModel:
         settings, wire = self.settings, self.settings.compute.wire
         if name == AS_GIVEN:
             return Choice(settings.sharding, wire, settings.sync_every, settings.sync_overlap)
-        return CHOICES[name]._replace(wire=CHOICES[name].wire or ("bf16" if wire == "int8" else wire))
+        return CHOICES[name]._replace(wire=CHOICES[name].wire or ("bf16" if wire in ROUNDINGS else wire))
 
     def _sent_bytes(self, nodes: int, choice: Choice, micro_batches: int) -> float:
         """For one sum of the gradients, or one merge."""
@@ -110,7 +111,7 @@ class ScalingModel:
         exchange_s = trip_s * (1 if self.on_gpus else 2) * (1 if nodes == 2 else 2)
         wire_s = sent / link.bytes_per_s
         if choice.period > 1:
-            wire_s += exchange_s if choice.wire == "int8" else latency_s
+            wire_s += exchange_s if choice.wire in ROUNDINGS else latency_s
             return (max(wire_s - choice.overlap * compute_s, sent * link.cpu_s_per_byte) + latency_s) / choice.period
         share = 2 * (nodes - 1) / nodes
         sums_s = sum(latency_s + share * size / link.bytes_per_s for size in self.step.summed_bytes)
@@ -119,7 +120,7 @@ class ScalingModel:
             wire_s += 3 * micro_batches * self.step.units * latency_s
             return small_s + (max(wire_s - 0.8 * compute_s, wire_s / _BUCKETS) if self.on_gpus else wire_s)
         # gloo works on two all-reduces at a time.
-        wire_s += _BUCKETS * (exchange_s if choice.wire == "int8" else latency_s / (1 if self.on_gpus else 2))
+        wire_s += _BUCKETS * (exchange_s if choice.wire in ROUNDINGS else latency_s / (1 if self.on_gpus else 2))
         exposed_s = max(wire_s - _BACKWARD_SHARE * compute_s / micro_batches, wire_s / _BUCKETS)
         return small_s + max(exposed_s, sent * link.cpu_s_per_byte)
 

@@ -61,7 +61,7 @@ def needs(costs: Costs, recipe: Recipe, topology: Topology, execution: Execution
 
 def _bytes_for_the_link(settings: RunSettings) -> int:
     """For each weight that learns."""
-    on_the_wire = 4 if settings.compute.wire == "int8" else 2  # For int8, this is what rounding has left unsent.
+    on_the_wire = 4 if settings.compute.wire.startswith("int") else 2  # The 4 are what rounding has left unsent.
     anchor_and_change = 8 if settings.sync_every > 1 else 0
     return on_the_wire + anchor_and_change + (4 if settings.sync_overlap else 0)
 

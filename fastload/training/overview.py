@@ -74,7 +74,7 @@ def _ranks(learner: Learner, topology: Topology) -> str:
         parts.append(f"merging every {period} steps" + (f" from step {warmup_steps:,} on" if warmup_steps else ""))
         parts += [f"sent {overlap} step(s) early"] if overlap else []
     if "unsent" in learner.own_vectors:
-        parts.append("int8 between nodes")
+        parts.append(f"{learner.method.settings.compute.wire} between nodes")
     return ", ".join(parts)
 
 

@@ -39,7 +39,7 @@ class ComputeSettings(Settings):
     micro_batch: Literal["auto"] | PositiveInt = "auto"  # A rank takes at most this many samples in one pass.
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     sharding: Literal["hybrid", "full", "none"] = "hybrid"
-    wire: Literal["bf16", "fp32", "int8"] = "bf16"  # Gradients cross between nodes in this precision.
+    wire: Literal["bf16", "fp32", "int8", "int2"] = "bf16"  # Gradients cross between nodes in this precision.
     balance: bool = False  # If true, faster ranks take more of each batch.
     activation_checkpointing: bool = False
     compile: Literal["auto"] | bool = "auto"  # "auto" compiles on GPUs.
@@ -95,6 +95,8 @@ class RunSettings(Settings):
     def _merging_needs_whole_nodes(self) -> Self:
         if self.sync_every > 1 and self.compute.sharding == "full":
             raise ValueError("--sync-every needs a whole model on each node; leave out --sharding full")
+        if self.compute.wire == "int2" and self.sync_every == 1:
+            raise ValueError("--wire int2 is too coarse for gradients; add --sync-every 4, or use --wire int8")
         if self.compute.wire == "int8" and self.compute.sharding == "full":
             raise ValueError("--wire int8 needs a whole model on each node; leave out --sharding full")
         if self.sync_overlap >= self.sync_every:

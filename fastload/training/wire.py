@@ -1,4 +1,4 @@
-"""Summing vectors over the nodes while the computation goes on, in fp32, bf16 or one byte a value."""
+"""Summing vectors over the nodes while the computation goes on, in fp32, in bf16 or in a few bits a value."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastload.training.flat import ROW
+from fastload.training.rounding import ROUNDINGS, Rounding
 from fastload.training.settings import DTYPES
 
-BYTES_PER_VALUE = {"fp32": 4.0, "bf16": 2.0, "int8": (ROW + 1) / ROW}
+BYTES_PER_VALUE = {"fp32": 4.0, "bf16": 2.0} | {name: each.row_bytes / ROW for name, each in ROUNDINGS.items()}
 _MOST_ROWS = (1 << 25) // ROW  # A long vector is sent in pieces, which bounds the memory for intermediate results.
-_MANTISSA_BITS = 23  # The exponent of an fp32 number lies above these.
 
 Wait = Callable[[], object]
 
@@ -23,16 +23,18 @@ class Wire:
     def __init__(self, group: Any, precision: str, weights: Tensor) -> None:
         """It carries vectors that are laid out like `weights`. All ranks of `group` must send the same parts."""
         self.group, self._precision = group, precision
-        # What rounding to int8 left out is added to the next vector, so that nothing is lost for good. This is error
+        # What rounding to a few bits left out is added to the next vector, so that nothing is lost for good. This is error
         # feedback (Karimireddy et al., 2019, arXiv 1901.09847).
-        self.unsent = torch.zeros_like(weights) if precision == "int8" else None
-        self._background = _Background(weights.device) if precision == "int8" else None
+        self.unsent = torch.zeros_like(weights) if precision in ROUNDINGS else None
+        self._background = _Background(weights.device) if precision in ROUNDINGS else None
 
     def start_summing(self, values: Tensor, start: int = 0) -> Wait:
         """`values` are the part of a vector from `start` on. Once the result has been called, they hold the sums."""
         if self._background is not None and self.unsent is not None:
             unsent = self.unsent[start : start + len(values)]
-            return self._background.start(partial(_sum_in_bytes, values, unsent, self.group))
+            return self._background.start(
+                partial(_sum_in_bytes, values, unsent, self.group, ROUNDINGS[self._precision])
+            )
         rounded = values.to(DTYPES[self._precision])
         summing = dist.all_reduce(rounded, group=self.group, async_op=True)
 
@@ -60,44 +62,25 @@ class _Background:
         return self._stream.record_event().wait
 
 
-def pack(rows: Tensor) -> Tensor:
-    """From (rows, ROW) in fp32 to (rows, ROW + 1) bytes: each value as int8, and then the exponent of the row's scale.
-
-    The scale is a power of two, so unpacking is exact, and gives the same bits on every kind of machine. A row with a
-    value that is not finite gets an infinite scale, so that every node sees the fault and skips the step.
-    """
-    least_scale = rows.abs().amax(1, keepdim=True) / 127
-    exponents = ((least_scale.view(torch.int32) >> _MANTISSA_BITS) & 255).add_(1).clamp_(max=255).to(torch.uint8)
-    return torch.cat([(rows / _scales(exponents)).round_().to(torch.int8).view(torch.uint8), exponents], 1)
-
-
-def unpack(packed: Tensor) -> Tensor:
-    return packed[..., :ROW].view(torch.int8) * _scales(packed[..., ROW:])
-
-
-def _scales(exponents: Tensor) -> Tensor:
-    return (exponents.int() << _MANTISSA_BITS).view(torch.float32)
-
-
 @torch.no_grad()
-def _sum_in_bytes(values: Tensor, unsent: Tensor, group: Any) -> None:
+def _sum_in_bytes(values: Tensor, unsent: Tensor, group: Any, rounding: Rounding) -> None:
     """Bytes cannot be added on their way as an all-reduce adds floats, so the nodes exchange them and add in fp32."""
     if not len(values):
         return
     for sums, rest in zip(*(flat.view(-1, ROW).split(_MOST_ROWS) for flat in (values, unsent)), strict=True):
-        packed = pack(rest.add_(sums))
-        rest -= unpack(packed)
+        packed = rounding.pack(rest.add_(sums))
+        rest -= rounding.unpack(packed)
         if group.size() == 2:  # This sends as little as the general way, but rounds once and waits once.
-            torch.add(*map(unpack, _gathered(packed, group)), out=sums)
+            torch.add(*map(rounding.unpack, _gathered(packed, group)), out=sums)
         else:
-            sums.copy_(_sum_by_parts(packed, rest, group))
+            sums.copy_(_sum_by_parts(packed, rest, group, rounding))
         rest.nan_to_num_(0, 0, 0)
 
 
-def _sum_by_parts(packed: Tensor, rest: Tensor, group: Any) -> Tensor:
+def _sum_by_parts(packed: Tensor, rest: Tensor, group: Any, rounding: Rounding) -> Tensor:
     """Each node adds up one part of the rows and sends it to all. What it rounds away joins its own `rest`."""
-    nodes, rows = group.size(), len(packed)
-    padded = torch.cat([packed, packed.new_zeros(-rows % nodes, ROW + 1)])
+    nodes, rows, (pack, unpack, row_bytes) = group.size(), len(packed), rounding
+    padded = torch.cat([packed, packed.new_zeros(-rows % nodes, row_bytes)])
     received, rows_each = torch.empty_like(padded), len(padded) // nodes
     dist.all_to_all_single(received, padded, group=group)
     own_sums = unpack(received).view(nodes, rows_each, ROW).sum(0)

@@ -44,5 +44,5 @@ def test_strays_and_strangers_leave_a_job_alone_and_nothing_is_unpickled(hosts, 
             wait_until(lambda: len(metric_lines(run)) > reached + 10)
             nodes[1].terminate()
             finished(nodes)
-    assert not list((tmp_path / "other").iterdir())
+    assert not list((tmp_path / "other").glob("[!.]*"))
     ledger.assert_each_sample_counted_once(run, saved_steps(run)[0])

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from fastload import FastloadError, Method, launch
 from fastload.training import wire
 from fastload.training.merging import MergePlan
+from fastload.training.rounding import ROUNDINGS
 from tests.commands import final_state, finished, node_commands, on_nodes, settings, started
 from tests.training.learners import from_set
 
@@ -21,9 +22,19 @@ from tests.training.learners import from_set
 def test_a_byte_keeps_a_value_to_a_part_in_127_of_its_rows_largest(exponent, seed):
     rows = torch.randn(5, 64, generator=torch.Generator().manual_seed(seed)) * 2.0**exponent
     rows[0] = 0
-    packed = wire.pack(rows)
+    packed = ROUNDINGS["int8"].pack(rows)
     assert (packed.shape, packed.dtype) == ((5, 65), torch.uint8)
-    assert ((wire.unpack(packed) - rows).abs() <= rows.abs().amax(1, keepdim=True) / 127).all()
+    assert ((ROUNDINGS["int8"].unpack(packed) - rows).abs() <= rows.abs().amax(1, keepdim=True) / 127).all()
+
+
+@given(st.integers(-50, 50), st.integers(0, 1000), st.sampled_from([1, 5]))
+def test_two_bits_keep_zeros_and_leave_less_than_they_were_given(exponent, seed, power):
+    rows = torch.randn(5, 64, generator=torch.Generator().manual_seed(seed)) ** power * 2.0**exponent
+    rows[:, 60:], rows[0, 3], rows[1, 3] = 0, torch.inf, torch.nan
+    packed = ROUNDINGS["int2"].pack(rows)
+    found = ROUNDINGS["int2"].unpack(packed)
+    assert (packed.shape, found[:2].isfinite().any(), found[2:, 60:].any()) == ((5, 18), False, False)
+    assert ((found - rows)[2:].double().norm(dim=1) < 0.9 * rows[2:].double().norm(dim=1)).all()
 
 
 def check_sums():
@@ -76,7 +87,7 @@ def test_the_period_doubles_during_the_warm_up():
 
 @pytest.mark.parametrize(
     "options",
-    [["--wire", "int8"], ["--wire", "int8", "--sync-every", 3, "--sync-overlap", 1, "--sync-warmup", 0.3]],
+    [["--wire", "int8"], ["--wire", "int2", "--sync-every", 3, "--sync-overlap", 1, "--sync-warmup", 0.3]],
     ids=["every step", "local steps"],
 )
 def test_what_a_node_has_not_sent_is_saved_so_that_resuming_is_exact(tmp_path, options):
@@ -102,6 +113,7 @@ def test_a_merge_that_is_sent_early_loses_no_step(tmp_path):
     ("assignments", "message"),
     [
         (["sync_overlap=1"], "needs a --sync-every that is larger"),
+        (["compute.wire=int2"], "too coarse for gradients"),
         (["sync_warmup=0.2"], "needs --sync-every"),
         (["compute.wire=int8", "compute.sharding=full"], "leave out --sharding full"),
     ],
