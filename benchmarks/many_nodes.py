@@ -23,7 +23,7 @@ from tests.hosts import ADDRESS, Hosts, joined_hosts
 
 _LAYERS, _WIDTH, _BATCH, _SECONDS_PER_SAMPLE = 8, 256, 128, 0.016
 # Each of doctor's choices has its options, and the steps that are timed together.
-CHOICES = {"hybrid": ("", 2), "int8": ("--wire int8", 2), "thinnest": (THINNEST_FLAGS, 16)}
+CHOICES = {"hybrid": ("", 2), "int8": ("--wire int8", 2), "thinnest": (THINNEST_FLAGS, 4)}
 
 
 class _Layer(nn.Linear):
@@ -56,7 +56,7 @@ def _commands(hosts: Hosts, nodes: int, *arguments: Any) -> list[list[Any]]:
 def _measure(hosts: Hosts, nodes: int, choice: str) -> tuple[float, float]:
     """Samples per second, and the bytes that a node sends in a step. The first turn only warms up."""
     options, steps = CHOICES[choice]
-    turns = max(6 // steps, 1)
+    turns = 8 // steps
     with tempfile.TemporaryDirectory() as name:
 
         def mark(step: int) -> tuple[float, float]:

@@ -32,7 +32,7 @@ CHOICES = {
     "full": ("--sharding full", 4),
     "int8": ("--wire int8", 4),
     "sync-every 8": ("--sync-every 8", 8),
-    "thinnest": (THINNEST_FLAGS, 16),
+    "thinnest": (THINNEST_FLAGS, 8),
 }
 
 

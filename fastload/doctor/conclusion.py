@@ -15,7 +15,7 @@ _LINK_REMEDIES = {
     "hybrid": "--sharding hybrid gives {}",
     "int8": "--wire int8 gives {}",
     "sync-every 8": "--sync-every 8 gives {}, but changes the mathematics",
-    "thinnest": f"{THINNEST_FLAGS} gives {{}}, but changes it more",
+    "thinnest": f"{THINNEST_FLAGS} gives {{}}, and changes it too",
 }
 
 

@@ -27,9 +27,9 @@ CHOICES = {
     "none": Choice("none"),
     "int8": Choice(wire="int8"),
     "sync-every 8": Choice(period=8),
-    "thinnest": Choice(wire="int8", period=16, overlap=2),
+    "thinnest": Choice(wire="int2", period=4, overlap=1),
 }
-THINNEST_FLAGS = "--wire int8 --sync-every 16 --sync-overlap 2"
+THINNEST_FLAGS = "--wire int2 --sync-every 4 --sync-overlap 1"
 AS_GIVEN = "as given"
 
 

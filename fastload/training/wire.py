@@ -23,8 +23,8 @@ class Wire:
     def __init__(self, group: Any, precision: str, weights: Tensor) -> None:
         """It carries vectors that are laid out like `weights`. All ranks of `group` must send the same parts."""
         self.group, self._precision = group, precision
-        # What rounding to a few bits left out is added to the next vector, so that nothing is lost for good. This is error
-        # feedback (Karimireddy et al., 2019, arXiv 1901.09847).
+        # What rounding to a few bits left out is added to the next vector, so that nothing is lost for good. This is
+        # error feedback (Karimireddy et al., 2019, arXiv 1901.09847).
         self.unsent = torch.zeros_like(weights) if precision in ROUNDINGS else None
         self._background = _Background(weights.device) if precision in ROUNDINGS else None
 
