@@ -10,7 +10,7 @@ import signal
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,8 @@ class Contender:
 
     def _signal(self, number: int) -> None:
         for process in self._processes:
-            process.send_signal(number)
+            with suppress(psutil.NoSuchProcess):  # On a fresh machine, one child only compiles the loader.
+                process.send_signal(number)
 
 
 def prepared(images: Path, scratch: Path) -> tuple[Path, list[Any]]:
