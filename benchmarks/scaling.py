@@ -34,6 +34,8 @@ CHOICES = {
     "sync-every 8": ("--sync-every 8", 8),
     "thinnest": (THINNEST_FLAGS, 8),
 }
+# The default choice also takes turns on a link that costs nothing, which shows the most that this machine allows.
+UNLIMITED, _UNLIMITED_MBIT = "unlimited link", 40_000
 
 
 def _pinned(commands: list[list[Any]]) -> list[list[Any]]:
@@ -120,24 +122,29 @@ def main(images: Path, speeds: str = "100,300,1000", rounds: int = 7) -> None:
         for port, (choice, (options, steps)) in enumerate(CHOICES.items(), 29_500):
             commands = on_both(hosts, [*train, *options.split()], port)
             contenders[choice] = Contender(commands, scratch / choice, steps, hosts, cleanup)
+        contenders[UNLIMITED] = contenders["hybrid"]
         for speed in map(int, speeds.split(",")):
-            hosts.limit(speed)
-            turns: dict[str, list[tuple[float, float, float]]] = {choice: [] for choice in CHOICES}
+            turns: dict[str, list[tuple[float, float, float]]] = {choice: [] for choice in contenders}
             for number in range(rounds):
                 if number == rounds // 2:
+                    hosts.limit(speed)
                     doctor = _doctor(hosts, beton)
                 one_node, _ = alone.turn()
                 for choice, contender in contenders.items():
+                    hosts.limit(_UNLIMITED_MBIT if choice == UNLIMITED else speed)
                     rate, sent = contender.turn()
                     turns[choice].append((rate, rate / one_node, sent))
             predicted = {row["choice"]: row["images_per_s"] for row in doctor["predictions"] if row["nodes"] == 2}
-            results[speed] = {}
+            # Speed-ups are compared, and not rates, because the machine's speed drifts after doctor has measured it.
+            predicted_alone = next(row["images_per_s"] for row in doctor["predictions"] if row["nodes"] == 1)
+            results[speed] = {UNLIMITED: reporting.summary([speed_up for _, speed_up, _ in turns[UNLIMITED]])}
+            print(speed, results[speed], flush=True)
             for choice in CHOICES:
                 rates, speed_ups, sent_bytes = zip(*turns[choice], strict=True)
                 results[speed][choice] = row = {
                     "images_per_s": reporting.summary(rates),
                     "speed_up": reporting.summary(speed_ups),
-                    "predicted ÷ measured": predicted[choice] / statistics.median(rates),
+                    "predicted ÷ measured": predicted[choice] / predicted_alone / statistics.median(speed_ups),
                     "sent_per_step_in_P": statistics.median(sent_bytes) / (4 * doctor["parameters"]),
                 }
                 print(speed, choice, row, flush=True)

@@ -82,7 +82,8 @@ class ShardedModule:
 
 
 def _ready_first(model: nn.Module, stacks: list[list[nn.Module]]) -> dict[str, nn.Parameter]:
-    """The parameters, in about the order in which their gradients become ready."""
+    """The parameters, in about the order in which their gradients become ready, which is the reverse of their use."""
     names = {parameter: name for name, parameter in model.named_parameters()}
     blocks = [block for stack in stacks for block in stack]
-    return {names[parameter]: parameter for module in (*reversed(blocks), model) for parameter in module.parameters()}
+    backwards = (reversed(list(module.parameters())) for module in (*reversed(blocks), model))
+    return {names[parameter]: parameter for parameters in backwards for parameter in parameters}

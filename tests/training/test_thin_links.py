@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastload import FastloadError, Method, launch
-from fastload.training import wire
+from fastload.training import sharding, wire
 from fastload.training.merging import MergePlan
 from fastload.training.rounding import ROUNDINGS
 from tests.commands import final_state, finished, node_commands, on_nodes, settings, started
@@ -78,6 +78,17 @@ def test_every_merge_but_the_last_is_sent_early_at_most_once(period, overlap, wa
         early = [due - done for done in range(earlier + 1, due + 1) if plan.is_early_sending(done)]
         steps = 0 if due == total else min(plan.overlap, due - earlier - 1)
         assert (due - earlier <= period, early) == (True, [steps] if steps else [])
+
+
+@pytest.mark.parametrize("has_blocks", [False, True])
+def test_gradients_lie_in_the_order_of_the_backward_pass_so_that_sending_can_start_early(has_blocks):
+    layers = [torch.nn.Linear(4, 4, bias=False) for _ in range(6)]
+    blocks = [torch.nn.Sequential(*layers[start : start + 2]) for start in (0, 2, 4)]
+    model, ready = torch.nn.Sequential(*(blocks if has_blocks else layers)), []
+    for name, parameter in model.named_parameters():
+        parameter.register_post_accumulate_grad_hook(lambda _, name=name: ready.append(name))
+    model(torch.ones(4)).sum().backward()
+    assert list(sharding._ready_first(model, [blocks] if has_blocks else [])) == ready
 
 
 def test_the_period_doubles_during_the_warm_up():
