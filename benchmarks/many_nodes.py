@@ -59,13 +59,17 @@ def _measure(hosts: Hosts, nodes: int, choice: str) -> tuple[float, float]:
     turns = 8 // steps
     with tempfile.TemporaryDirectory() as name:
 
+        def has_reached(step: int) -> bool:
+            assert processes[0].poll() is None, processes[0].communicate()
+            return any(line["step"] == step for line in metric_lines(Path(name)))
+
         def mark(step: int) -> tuple[float, float]:
-            wait_until(lambda: any(line["step"] == step for line in metric_lines(Path(name))), 600)
+            wait_until(lambda: has_reached(step), 600)
             return time.perf_counter(), statistics.fmean(hosts.sent_bytes()[:nodes])
 
         with started(
             *_commands(hosts, nodes, "train", *options.split(), *settings(log_every=turns * steps), "--out", name)
-        ):
+        ) as processes:
             (began, before), (ended, after) = mark(turns * steps), mark(2 * turns * steps)
     return _BATCH * turns * steps / (ended - began), (after - before) / (turns * steps)
 

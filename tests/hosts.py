@@ -1,11 +1,15 @@
 """Test hosts: network namespaces, joined by a bridge in a further one. Their addresses exist nowhere else."""
 
+import fcntl
 import json
 import os
 import secrets
 import signal
 import subprocess
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
 
 ADDRESS = "10.0.0.1"  # the first host's
 
@@ -88,6 +92,17 @@ def _slow_cable(switch, first, second, delay_ms):
         try:
             while any("NO-CARRIER" in _run("ip", "-n", switch, "link", "show", device) for device in (first, second)):
                 assert cable.poll() is None, "The cable's programs have ended."
+            for program in [psutil.Process(cable.pid), *psutil.Process(cable.pid).children(recursive=True)]:
+                _widen_pipes(program.pid)
             yield
         finally:
             os.killpg(cable.pid, signal.SIGKILL)
+
+
+def _widen_pipes(pid):
+    """The cable's programs wait for each other for good if a burst fills their pipes in both directions."""
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        if path.name != "2" and path.is_fifo():
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 1 << 20)
+            os.close(descriptor)

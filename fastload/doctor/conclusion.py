@@ -11,6 +11,7 @@ from fastload.training.health import faster_loading
 _NODE_COUNTS = (1, 2, 4, 8, 16, 32, 64)
 _WORTH_DOUBLING = 1.3  # Twice the nodes must be this much faster to count as paying.
 _WORTH_BALANCING = 1.1
+_LONG_LATENCY_S = 0.02  # On such a link TCP needs several round trips for a message, which the model leaves out.
 _LINK_REMEDIES = {
     "hybrid": "--sharding hybrid gives {}",
     "int8": "--wire int8 gives {}",
@@ -27,14 +28,16 @@ def node_counts(model: ScalingModel, *further: int) -> list[int]:
 
 def where_adding_stops_paying(model: ScalingModel) -> dict[str, Any]:
     predictions = [model.predict(count) for count in node_counts(model)]
+    is_far = model.link is not None and model.link.latency_s > _LONG_LATENCY_S
+    caveat = " On a link with this much delay, expect less than is predicted." if is_far else ""
     for fewer, more in pairwise(predictions):
         if (gain := more.images_per_s / fewer.images_per_s) < _WORTH_DOUBLING:
             cause = "the link" if more.link_share > more.fixed_share else "each rank's part of the batch is too small"
             text = f"Adding nodes stops paying at {fewer.nodes}: {more.nodes} are {gain:.2f}× as fast ({cause})."
-            return {"worthwhile_nodes": fewer.nodes, "outlook": text}
+            return {"worthwhile_nodes": fewer.nodes, "outlook": text + caveat}
     most = predictions[-1].nodes
     limit = "" if most == _NODE_COUNTS[-1] else " Twice as many need a larger --batch-size."
-    return {"worthwhile_nodes": most, "outlook": f"Adding nodes pays up to {most} at least.{limit}"}
+    return {"worthwhile_nodes": most, "outlook": f"Adding nodes pays up to {most} at least.{limit}{caveat}"}
 
 
 def conclude(
