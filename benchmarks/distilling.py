@@ -11,7 +11,7 @@ import typer
 import fastload
 from benchmarks import fashion_mnist, other_losses, reporting
 from fastload.evaluation.features import Features
-from fastload.evaluation.knn import knn_accuracy
+from fastload.evaluation.knn import knn_answers
 from fastload.methods.distill.method import Distill
 from fastload.runs import metrics
 
@@ -29,7 +29,7 @@ def raw_pixels(evaluation: Path) -> dict[str, float]:
     results = {}
     for name, (shift, scale) in ways.items():
         bank, queries = (Features(F.normalize((x - shift) / scale), y) for x, y in zip(pixels, labels, strict=True))
-        results[name] = knn_accuracy(bank, queries, [20])[20][0]
+        results[name] = float(knn_answers(bank, queries, [20])[20].top1.mean())
     return results
 
 

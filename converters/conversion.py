@@ -13,6 +13,7 @@ from fastload.converters import archives, forecast
 from fastload.converters.appending import AppendedOutput, held_in
 from fastload.converters.description import describe, describe_pixels, forgotten_options
 from fastload.converters.destination import Destination
+from fastload.converters.excluding import Exclusion
 from fastload.converters.further import OutgrownError, Schema, Wanted
 from fastload.converters.images import Encoding
 from fastload.converters.indexed import open_dataset
@@ -62,6 +63,7 @@ def convert(
     mpp: float | None = None,
     downsample: float | None = None,
     min_foreground: float | None = None,
+    exclude: str | os.PathLike[str] | None = None,
 ) -> dict[str, Any]:
     """Writes `out/train.beton` and one file per other split, and returns their paths by split.
 
@@ -117,6 +119,9 @@ def convert(
         raise UsageError("fields goes with a Python data set, whose samples have keys. A path gives images and labels.")
     if path is None and (pattern or tiling):
         raise UsageError("bands and tile go with a path. A data set joins or cuts its own images.")
+    exclusion = None if exclude is None else Exclusion(Path(exclude))
+    if exclusion and share:
+        raise UsageError("--exclude needs the whole source in view, so it does not go with --part. Leave one out.")
     wanted, shaping = Wanted.of(fields), repr((bands, band_order, tiling))
     options = Options(encoding, val_fraction, bool(table), on_error, overwrite, workers, tell, wishes, shaping)
     output = _output(destination, options, append, share)
@@ -134,6 +139,8 @@ def convert(
                 raise FastloadError("Found no image: the source is empty.")
             output.take_files(opened)
             _make_samples(opened, reading, tiling, workers, cleanup)
+            if exclusion:
+                exclusion.apply(opened, name)
             return _write(opened, path or "the source", output, quiet)
 
         cleanup.enter_context(library_settings())

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -40,10 +40,16 @@ class Encoding:
     format: str | None = None
     pixels: PixelFormat = RGB
     renames_bands: bool = False  # If true, native images get the format's names by their bands' places.
+    # If true, also a JPEG that must be turned or has a colour profile is decoded at a reduced scale.
+    always_reduces_jpegs: ClassVar[bool] = False
 
     def fitted(self, width: int, height: int) -> tuple[int, int]:
         scale = min((self.max_side or layout.MAX_SIDE) / max(width, height), 1) if self.max_side else 1
         return max(round(width * scale), 1), max(round(height * scale), 1)
+
+    def may_reduce(self, width: int, height: int) -> bool:
+        """Whether a JPEG of this size may be decoded at a reduced scale, which is fast but not exact."""
+        return True
 
 
 class Prepared(NamedTuple):
@@ -102,7 +108,10 @@ def _prepare(content: Content, encoding: Encoding) -> Prepared:
         if prepared := _prepare_plain_jpeg(whole, encoding):
             return prepared
         image = open_image(whole)
-    return _encode(pictures.as_viewed(image, encoding.fitted(*image.size)), encoding)._replace(remarks=tuple(remarks))
+    width, height = encoding.fitted(*image.size)
+    if encoding.always_reduces_jpegs and image.format in ("JPEG", "MPO") and encoding.may_reduce(*image.size):
+        image.draft(None, (2 * width, 2 * height))
+    return _encode(pictures.as_viewed(image, (width, height)), encoding)._replace(remarks=tuple(remarks))
 
 
 def _is_tiff_with_transparency(image: Image.Image, content: Content) -> bool:
@@ -185,7 +194,7 @@ def _prepare_plain_jpeg(content: bytes, encoding: Encoding) -> Prepared | None:
             return Prepared(content, ImageInfo.of(content, layout.JPEG, *size), copied=True)
         if b"ICC_PROFILE" in content and pictures.to_srgb(open_image(content)):
             return None
-        shrink = _shrink(size, fitted)
+        shrink = _shrink(size, fitted) if encoding.may_reduce(*size) else 1
         least_width, least_height = (math.ceil(side / shrink) for side in size)
         smallest = {"min_width": least_width, "min_height": least_height} if shrink > 1 else {}
         pixels = simplejpeg.decode_jpeg(content, **smallest)

@@ -13,6 +13,10 @@ NEVER_CLASSES = ("annotations", "labels", "metadata")
 _SPLIT_WITH_AFFIXES = re.compile(r"(.*[-_ ]|)(train|val|valid|validation|test)(?:ing)?([-_ ].*|)", re.IGNORECASE)
 
 
+class UnclearLabelsError(FastloadError):
+    """The images can be read, but the folders do not clearly give their classes."""
+
+
 def arrange(
     files: list[Item], folders: Collection[str], notes: list[str], *, unwrap: bool = False, labelled: bool = True
 ) -> tuple[dict[str, list[Item]], list[str]]:
@@ -70,7 +74,7 @@ def arrange(
 def _new_classes(split: str, found: set[str], known: list[str], notes: list[str]) -> list[str]:
     new = sorted(found - set(known))
     if known and len(new) == len(found):
-        raise FastloadError(
+        raise UnclearLabelsError(
             f"The class folders of {split} ({examples(new)}) match none of the training classes ({examples(known)}). "
             "Rename them, give the labels with --labels FILE, or convert without labels: --labels none."
         )
@@ -84,7 +88,7 @@ def _refuse_splits_as_classes(groups: dict[str, list[Item]], prefix: str) -> Non
     if 2 <= len(groups) <= 3 and any(re.search("train|test|val", name, re.IGNORECASE) for name in groups):
         inside = [_by_top_folder(items, f"{prefix}{name}/").keys() - {""} for name, items in groups.items() if name]
         if len(inside) > 1 and set.intersection(*inside):
-            raise FastloadError(
+            raise UnclearLabelsError(
                 f"The folders {examples(sorted(groups))} look like splits. Name them train, val and test; or, if they "
                 "are classes, say so with --labels FILE."
             )

@@ -7,7 +7,7 @@ from fastload.errors import FastloadError
 
 if TYPE_CHECKING:
     from fastload import ops
-    from fastload.api import evaluate, export, load_model, train
+    from fastload.api import embed, evaluate, export, load_model, show, similar, train
     from fastload.beton.reader import Beton
     from fastload.cluster.launcher import launch
     from fastload.converters.conversion import convert
@@ -36,12 +36,15 @@ __all__ = [
     "View",
     "Views",
     "convert",
+    "embed",
     "evaluate",
     "export",
     "ffcv_order",
     "launch",
     "load_model",
     "ops",
+    "show",
+    "similar",
     "train",
 ]
 
@@ -60,11 +63,14 @@ _MODULES = {
     "View": "loader.views",
     "Views": "loader.recipes",
     "convert": "converters.conversion",
+    "embed": "api",
     "evaluate": "api",
     "export": "api",
     "ffcv_order": "loader.ffcv",
     "launch": "cluster.launcher",
     "load_model": "api",
+    "show": "api",
+    "similar": "api",
     "train": "api",
 }
 

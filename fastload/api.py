@@ -14,6 +14,8 @@ from fastload.errors import FastloadError, UsageError, require_choice, require_i
 from fastload.evaluation import protocol
 from fastload.evaluation.encoder import Encoder
 from fastload.hardware.torch_build import usable_gpus
+from fastload.inference import embedding, showing
+from fastload.inference import similar as searching
 from fastload.keywords import naming_keywords
 from fastload.runs import backbones, models
 from fastload.runs import export as exporting
@@ -119,29 +121,105 @@ def evaluate(
     heads: int | None = None,
     cache: AnyPath | None = None,
     cache_gb: float | None = None,
+    size: int | None = None,
+    against: AnyPath | None = None,
 ) -> dict[str, Any]:
-    """Returns what `fastload eval --json` prints."""
-    for name, value in {"linear_steps": linear_steps, "bank": bank, "heads": heads}.items():
+    """Measures a frozen model on labelled images, and returns what `fastload eval --json` prints.
+
+    Args:
+        model: A run's folder, a weights file or folder, or a name on Hugging Face or in timm.
+        data: A converted folder or its URL. Without a val or test split, a fifth of it is held out.
+        against: Another model, to compare with on the same queries.
+    """
+    for name, value in {"linear_steps": linear_steps, "bank": bank}.items():
         if value is not None:
             require_integer(name, value, 1)
-    return protocol.evaluate(
-        _name(model),
-        location_of(data),
-        Cache(cache, cache_gb),
-        linear=linear,
-        linear_steps=linear_steps,
-        bank=bank,
-        heads=heads,
-    )
+    options = protocol.Options(linear, linear_steps, bank, heads, size, _text(against))
+    return protocol.evaluate(_name(model), location_of(data), Cache(cache, cache_gb), options)
+
+
+@naming_keywords
+def embed(
+    model: AnyPath,
+    data: AnyPath,
+    *,
+    out: AnyPath | None = None,
+    patches: bool = False,
+    size: int | None = None,
+    split: str | None = None,
+    precision: Literal["fp32", "bf16"] = "fp32",
+    heads: int | None = None,
+    cache: AnyPath | None = None,
+    cache_gb: float | None = None,
+) -> Any:
+    """Computes a vector for each image of a plain folder or a converted data set.
+
+    It returns a dict of the arrays "embeddings", "sources", "labels" and "classes", and "patches" if asked for. With
+    `out`, a .npz or .parquet file, it writes them there instead, can resume, and returns that path.
+    """
+    options = embedding.Options(size, split, patches, precision, heads)
+    arrays = embedding.embed(_name(model), location_of(_name(data)), _path(out), Cache(cache, cache_gb), options)
+    return _path(out) or arrays
+
+
+@naming_keywords
+def similar(
+    model: AnyPath,
+    data: AnyPath,
+    *,
+    out: AnyPath | None = None,
+    to: AnyPath | None = None,
+    threshold: float = 0.95,
+    size: int | None = None,
+    split: str | None = None,
+    precision: Literal["fp32", "bf16"] = "fp32",
+    heads: int | None = None,
+    cache: AnyPath | None = None,
+    cache_gb: float | None = None,
+) -> Any:
+    """Finds near-duplicates within `data`, or between it and `to`.
+
+    It returns a list of (first, second, similarity), the most similar first. With `out`, a .csv file, it writes them
+    there instead, and returns that path.
+    """
+    options = searching.Options(_location(to), threshold, size, split, precision, heads)
+    pairs = searching.similar(_name(model), location_of(_name(data)), _path(out), Cache(cache, cache_gb), options)
+    return _path(out) or pairs
+
+
+@naming_keywords
+def show(
+    model: AnyPath,
+    data: AnyPath,
+    *,
+    out: AnyPath,
+    count: int = 24,
+    sample: int = 1000,
+    size: int | None = None,
+    split: str | None = None,
+    heads: int | None = None,
+    cache: AnyPath | None = None,
+    cache_gb: float | None = None,
+) -> Path:
+    """Writes an HTML page of what a model sees in `count` images, with a map of `sample` images. Returns `out`."""
+    options = showing.Options(count, sample, size, split, heads)
+    showing.show(_name(model), location_of(_name(data)), Path(_name(out)), Cache(cache, cache_gb), options)
+    return Path(out)
 
 
 @naming_keywords
 def export(
-    run: AnyPath, *, format: Literal["huggingface", "dinov2", "timm"], out: AnyPath, student: bool = False
+    run: AnyPath,
+    *,
+    format: Literal["huggingface", "dinov2", "timm", "onnx"],
+    out: AnyPath,
+    student: bool = False,
+    size: int | None = None,
+    heads: int | None = None,
 ) -> Path:
-    """Writes a run's backbone for another library, and returns `out`."""
+    """Writes the backbone of a run, or of any model that `evaluate` reads, for another library. Returns `out`."""
     require_choice("format", format, exporting.FORMATS)
-    exporting.export_run(Path(run), format, Path(out), student)
+    exporting.export_run(_name(run), format, Path(out), student, size, heads)
     return Path(out)
 
 
@@ -167,7 +245,7 @@ def load_model(
             raise FastloadError(*(problem or "torch sees no GPU.").splitlines(), 'To use the CPU, pass device="cpu".')
     if method is not None:
         return _load_whole_module(Path(model), finding.given_method(method), student).to(device)
-    return Encoder(models.read_weights(models.locate(_name(model)), student=student, heads=heads), torch.device(device))
+    return Encoder(models.read_named(_name(model), student=student, heads=heads), torch.device(device))
 
 
 def _load_whole_module(run: Path, method: Method, student: bool) -> nn.Module:

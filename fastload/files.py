@@ -32,10 +32,10 @@ def publish(finished: Path, path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields where to write. If no error interrupts, that file then takes the place of `path`."""
+def replacing(path: Path, folder: Path | None = None) -> Iterator[Path]:
+    """Yields where to write, by default beside `path`. If no error interrupts, that file then takes its place."""
     # The name is random, because machines that share a folder may give their processes the same numbers.
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    partial = (folder or path.parent) / f".{path.name}.{secrets.token_hex(4)}.partial"
     try:
         yield partial
         publish(partial, path)
@@ -82,6 +82,11 @@ def plain_path(path: Path) -> Iterator[Path]:
         yield Path(f"/proc/self/fd/{descriptor}")
     finally:
         os.close(descriptor)
+
+
+def as_unicode(name: str) -> str:
+    """A file's name, with any bytes that are not UTF-8 spelt out."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 class Text(NamedTuple):

@@ -12,6 +12,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 LOG_INTERVAL_S = 10.0
+_BAR_COLUMNS = 5
+PROGRESS_COLUMNS = 80 - _BAR_COLUMNS - 1  # A text of this length fits beside the bar in a line of 80 columns.
 
 
 class _StandardError:
@@ -41,8 +43,8 @@ class _StandardError:
 _stderr: Any = _StandardError()
 _console = Console(file=_stderr, markup=False, highlight=False, emoji=False)
 _bars = Progress(
-    BarColumn(12),
-    TextColumn("{task.description}", markup=False, table_column=Column()),
+    BarColumn(_BAR_COLUMNS),
+    TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, overflow="ellipsis")),
     console=_console,
     refresh_per_second=4,
 )

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fastload import __version__
-from fastload.cli import bench, convert, demo, doctor, evaluate, export, inspect, train
+from fastload.cli import bench, convert, demo, doctor, evaluate, export, inspect, train, using
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import say
 
@@ -19,6 +19,9 @@ for command in (
     train.train,
     doctor.doctor,
     evaluate.evaluate,
+    using.embed,
+    using.similar,
+    using.show,
     export.export,
     demo.demo,
 ):

@@ -17,6 +17,9 @@ def convert(
     labels_encoding: Annotated[
         str | None, Option(metavar="NAME", help="Of a table that is not Unicode. Default: windows-1252.")
     ] = None,
+    exclude: Annotated[
+        Path | None, Option(metavar="FILE", help="Leave out the images in a table from `similar`, or in a list.")
+    ] = None,
     val_fraction: Annotated[
         float | None, Option(metavar="F", help="Hold out this share of each class as val.beton.")
     ] = None,
@@ -79,4 +82,5 @@ def convert(
         mpp=mpp,
         downsample=downsample,
         min_foreground=min_foreground,
+        exclude=exclude,
     )

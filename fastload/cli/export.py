@@ -3,17 +3,20 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from fastload.cli import options
 from fastload.errors import require_choice
 
 
 def export(
-    run: Annotated[Path, Argument(help="A run's folder, or one of its checkpoints.")],
-    format: Annotated[str, Option(metavar="huggingface|dinov2|timm")],
-    out: Annotated[Path, Option(metavar="PATH", help="A folder for huggingface, a file for dinov2, either for timm.")],
+    run: Annotated[str, Argument(help="A run's folder, one of its checkpoints, or any other model that eval reads.")],
+    format: Annotated[str, Option(metavar="huggingface|dinov2|timm|onnx")],
+    out: Annotated[Path, Option(metavar="PATH", help="A folder for huggingface, either for timm, or else a file.")],
     student: Annotated[bool, Option("--student", help="Of DINOv2, the student instead of the teacher.")] = False,
+    size: options.Size = None,
+    heads: options.Heads = None,
 ) -> None:
     """Write a run's backbone for another library. Needs one CPU."""
     from fastload.runs.export import FORMATS, export_run
 
     require_choice("--format", format, FORMATS)
-    export_run(run, format, out, student)
+    export_run(run, format, out, student, size, heads)

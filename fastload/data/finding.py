@@ -112,16 +112,12 @@ def validation_beside(source: Source, cache: Cache) -> Source | None:
     return None
 
 
-def open_for_evaluation(data: Location, cache: Cache) -> tuple[DataSet, DataSet]:
-    """The k-NN's bank and its queries."""
+def open_bank_and_queries(data: Location, cache: Cache) -> tuple[DataSet, DataSet | None]:
+    """The images that vote in a k-NN, and those that it is asked about, if the data has a split for that."""
     names_queries = data.name in ("val.beton", "test.beton")
     bank = open_data(data.parent if names_queries else data, cache)
     queries = open_data(data, cache).sources[0] if names_queries else validation_beside(bank.sources[0], cache)
-    if queries is None:
-        raise FastloadError(
-            f"{data} has no val.beton or test.beton. Convert it with a val/ folder, or with --val-fraction 0.1."
-        )
-    return bank, DataSet([queries])
+    return bank, None if queries is None else DataSet([queries])
 
 
 def data_name(data: Location) -> str:

@@ -1,7 +1,7 @@
-"""Features of a data set in the evaluation view, each rank taking its own part."""
+"""Features of a data set in the evaluation view. In a process group, each rank takes its own part."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -9,23 +9,36 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fastload.evaluation.devices import device_of, spread
+from fastload.loader.batch import Batch
 from fastload.loader.image_set import ImageSet
 from fastload.loader.order import RandomOrder
 from fastload.loader.pipeline import Pipeline
-from fastload.loader.recipes import CenterCrop
+from fastload.loader.recipes import CenterCrop, Recipe
 from fastload.loader.requests import Request
 from fastload.loader.views import sides_of
 from fastload.models import outputs, pieces
 from fastload.models.vit import ViT
 
 # A CPU gains nothing from larger batches, and a request to stop has to wait for the current batch.
-_TOKENS_PER_BATCH = {"cuda": 16_384, "cpu": 2048}
+_TOKENS_PER_BATCH = {"cuda": 32_768, "cpu": 2048}
 
 # A watcher gets the share that is done and a text that describes it. Every rank calls it equally often, so it may
 # communicate with the other ranks.
 Watcher = Callable[[float, str], None]
+
+
+class Chosen(NamedTuple):
+    """Some images of a data set."""
+
+    images: ImageSet
+    indices: NDArray[np.int64]
+
+    def labelled(self) -> "Chosen":
+        return Chosen(self.images, self.indices[self.images.labels(self.indices) >= 0])
 
 
 class Features(NamedTuple):
@@ -44,36 +57,59 @@ def tuned_for_inference(model: nn.Module) -> nn.Module:
     return model
 
 
+def choose(images: ImageSet, most: int | None = None) -> Chosen:
+    """A fair sample of at most `most` images. Which images they are depends only on the data."""
+    count = min(most or len(images), len(images))
+    if count < len(images) and images.data.parts_without_checksums:  # FFCV's files may be sorted by class.
+        return Chosen(images, np.sort(RandomOrder(len(images), 0).samples(0, 0, count)))
+    return Chosen(images, images.data.fair_sample(count))
+
+
+def batch_size_for(model: nn.Module, view: CenterCrop) -> int:
+    patch = model.settings.patch_size if isinstance(model, ViT) else 16
+    tokens = math.prod(max(side // patch, 1) for side in sides_of(view.size))
+    return min(max(_TOKENS_PER_BATCH[device_of(model).type] // tokens, 1), 512)
+
+
+def blank_image(model: nn.Module, view: CenterCrop) -> Tensor:
+    """A batch of one, with which to learn the shapes of the model's outputs."""
+    return next(model.parameters()).new_zeros(1, len(view.mean), *sides_of(view.size))
+
+
+def batches_for(
+    model: nn.Module, images: ImageSet, recipe: Recipe, size: int, requests: Iterable[Request], decoder: str = "auto"
+) -> Generator[Batch, None, None]:
+    """On the model's device, and in its precision. No request may have more than `size` images."""
+    like = next(model.parameters())
+    pipeline = Pipeline(images, recipe, batch_size=size, device=like.device, dtype=like.dtype, decoder=decoder)
+    yield from pipeline.batches(iter(requests))
+
+
 @torch.no_grad()
 def extract(
-    model: nn.Module,
-    images: ImageSet,
+    models: Sequence[nn.Module],
+    chosen: Chosen,
     view: CenterCrop,
-    most: int | None = None,
     decoder: str = "auto",
     watch: Watcher = lambda *_: None,
 ) -> Features:
-    """The vectors of this rank's share of at most `most` images. Which images they are depends only on the data."""
-    rank, world_size = rank_and_world_size()
-    count = min(most or len(images), len(images))
-    data, share = images.data, slice(rank * count // world_size, (rank + 1) * count // world_size)
-    if count < len(images) and data.parts_without_checksums:  # FFCV's files may be sorted by class.
-        own = np.sort(RandomOrder(len(images), 0).samples(0, share.start, share.stop))
-    else:
-        own = data.fair_sample(count)[share]
-    like, patch = next(model.parameters()), model.settings.patch_size if isinstance(model, ViT) else 16
-    tokens = math.prod(max(side // patch, 1) for side in sides_of(view.size))
-    width = outputs.vectors(model, like.new_zeros(1, len(view.mean), *sides_of(view.size))).shape[1]
-    batch_size = min(max(_TOKENS_PER_BATCH[like.device.type] // tokens, 1), 512)
-    pipeline = Pipeline(images, view, batch_size=batch_size, device=like.device, dtype=like.dtype, decoder=decoder)
-    vectors, labels = like.new_empty(len(own), width), torch.from_numpy(images.labels(own))
+    """The vectors of this rank's share of the images. `models` are copies of one model, each on its own device."""
+    (rank, world_size), (images, indices) = rank_and_world_size(), chosen
+    own = indices[rank * len(indices) // world_size : (rank + 1) * len(indices) // world_size]
+    example, size = outputs.vectors(models[0], blank_image(models[0], view)), batch_size_for(models[0], view)
+    vectors = next(models[0].parameters()).new_empty(len(own), example.shape[1])
+
+    def work(place: int, starts: range) -> Generator[Tensor, None, None]:
+        model, requests = models[place], (Request(0, own[start : start + size]) for start in starts)
+        with closing(batches_for(model, images, view, size, requests, decoder)) as batches:
+            for batch in batches:
+                yield outputs.vectors(model, batch.images) if len(batch.indices) else example[:0]
+
     # The last batch may lie beyond this rank's share, and is then empty.
-    starts = range(0, math.ceil(count / world_size), batch_size)
-    requests = (Request(0, own[start : start + batch_size]) for start in starts)
-    with closing(pipeline.batches(requests)) as batches:
-        for start, batch in zip(starts, batches, strict=True):
-            if len(batch.indices):
-                vectors[start : start + batch_size] = F.normalize(outputs.vectors(model, batch.images).float(), dim=1)
-            done = min((start + batch_size) * world_size, count)
-            watch(done / count, f"features of {done:,}/{count:,} images in {data.path.name}")
-    return Features(vectors, labels)
+    starts = range(0, math.ceil(len(indices) / world_size), size)
+    with closing(spread(work, starts, list(map(device_of, models)))) as results:
+        for start, result in zip(starts, results, strict=True):
+            vectors[start : start + size] = F.normalize(result.float(), dim=1)
+            done = min((start + size) * world_size, len(indices))
+            watch(done / len(indices), f"features of {done:,}/{len(indices):,} images in {images.data.path.name}")
+    return Features(vectors, torch.from_numpy(images.labels(own)))

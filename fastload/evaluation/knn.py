@@ -1,15 +1,22 @@
 """The weighted k-NN of Wu et al. (2018, arXiv 1805.01978), with the bank spread over the ranks; and effective rank."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from fastload.evaluation.features import Features, Watcher, rank_and_world_size
+from fastload.evaluation.verdict import Answers
 
 _TEMPERATURE = 0.07
 _QUERY_ROWS, _BANK_ROWS = 1024, 16_384  # Only 64 MB of similarities exist at a time, whatever the data's size.
+
+
+class KnnAnswers(NamedTuple):
+    top1: Answers
+    top5: Answers
 
 
 def _joined(own: Tensor, dim: int = 0) -> Tensor:
@@ -33,10 +40,10 @@ def _nearest(similarities: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tens
 
 
 @torch.no_grad()
-def knn_accuracy(
+def knn_answers(
     bank: Features, queries: Features, ks: Sequence[int], watch: Watcher = lambda *_: None
-) -> dict[int, tuple[float, float]]:
-    """Top-1 and top-5 for each k, over the labelled queries. Empty if either side has no label.
+) -> dict[int, KnnAnswers]:
+    """For each k, which of the labelled queries it gets right. Empty if either side has no label.
 
     All ranks must call this.
     """
@@ -47,7 +54,7 @@ def knn_accuracy(
     if not len(truths) or not len(classes):
         return {}
     truths, classes, bank_labels = (labels.to(vectors.device) for labels in (truths, classes, bank.labels))
-    correct = torch.zeros(len(ks), 2, device=truths.device)
+    correct = torch.zeros(len(ks), len(truths), 2, dtype=torch.bool, device=truths.device)
     for start in range(0, len(truths), _QUERY_ROWS):
         watch(start / len(truths), f"neighbours of {start:,}/{len(truths):,} queries")
         chunk, truth = vectors[start : start + _QUERY_ROWS], truths[start : start + _QUERY_ROWS]
@@ -61,8 +68,8 @@ def knn_accuracy(
             scores = best.new_zeros(len(chunk), len(classes)).scatter_add_(1, columns[:, :k], weights[:, :k])
             top_scores, top = scores.topk(min(5, len(classes)), dim=1)
             hits = (classes[top] == truth[:, None]) & (top_scores > 0)
-            correct[row] += torch.stack([hits[:, 0].sum(), hits.sum()])
-    return {k: (top1 / len(truths), top5 / len(truths)) for k, (top1, top5) in zip(ks, correct.tolist(), strict=True)}
+            correct[row, start : start + _QUERY_ROWS] = torch.stack([hits[:, 0], hits.any(1)], 1)
+    return {k: KnnAnswers(*answers.T) for k, answers in zip(ks, correct.cpu().numpy(), strict=True)}
 
 
 @torch.no_grad()

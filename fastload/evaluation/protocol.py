@@ -1,80 +1,96 @@
-"""`fastload eval`: the official protocols on one device."""
+"""`fastload eval`: the official protocols, on all GPUs of this machine."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
-from fastload.data.finding import open_for_evaluation
-from fastload.errors import FastloadError
-from fastload.evaluation.features import extract, tuned_for_inference
-from fastload.evaluation.knn import effective_rank, knn_accuracy
+from fastload.evaluation import verdict
+from fastload.evaluation.devices import allowing_tf32, inference_devices
+from fastload.evaluation.features import Chosen, extract, tuned_for_inference
+from fastload.evaluation.knn import effective_rank, knn_answers
 from fastload.evaluation.linear import linear_probe
-from fastload.hardware.torch_build import usable_gpus
-from fastload.loader.image_set import ImageSet
+from fastload.evaluation.splitting import open_splits, thinned
+from fastload.evaluation.verdict import Answers
 from fastload.runs import models
 from fastload.runs.backbones import AnyWeights, view_of
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
-from fastload.terminal import progress, warn
+from fastload.terminal import progress
+
+_KS, _HEADLINE_K = (10, 20, 100, 200), 20
 
 
-def evaluate(
-    name: str,
-    data: Location,
-    cache: Cache,
-    *,
-    linear: bool,
-    linear_steps: int | None,
-    bank: int | None,
-    heads: int | None = None,
-) -> dict[str, Any]:
-    voters, queries = open_for_evaluation(data, cache)
-    train, validation = ImageSet(voters), ImageSet(queries.numbered_after(voters.classes))
-    for images in (train, validation):
-        if not images.has_class_labels():
-            raise FastloadError(
-                f"{images.data} has no class labels. Convert class folders, or pass --labels to convert."
-            )
-    weights = models.read_weights(models.locate(name), heads=heads)
-    for images in (train, validation):
-        images.pixels.require_fit_for(weights.pixels, name, images.data)
-    gpus, gpu_problem = usable_gpus()
-    if gpu_problem:
-        warn(*f"running on the CPU. {gpu_problem}".splitlines())
-    device = torch.device("cuda" if gpus else "cpu")
-    precision_before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")
-    try:
-        return _measure(weights, train, validation, device, bank, linear or bool(linear_steps), linear_steps)
-    finally:
-        torch.set_float32_matmul_precision(precision_before)
+@dataclass(frozen=True)
+class Options:
+    linear: bool = False
+    linear_steps: int | None = None
+    bank: int | None = None
+    heads: int | None = None
+    size: int | None = None
+    against: str | None = None
+
+
+class _Measured(NamedTuple):
+    results: dict[str, Any]
+    knn: Answers
+    linear: Answers | None
+
+
+def evaluate(name: str, data: Location, cache: Cache, options: Options) -> dict[str, Any]:
+    train, queries = open_splits(data, cache)
+    names = [name, *filter(None, [options.against])]
+    # Both models are read first, so that a mistake in the second shows before any long work.
+    all_weights = [models.read_named(each, heads=options.heads, size=options.size) for each in names]
+    for each, weights in zip(names, all_weights, strict=True):
+        for images, _ in (train, queries):
+            images.pixels.require_fit_for(weights.pixels, each, images.data)
+    devices = inference_devices()
+    with allowing_tf32(devices[0].type == "cuda"):
+        first, *others = [_measure(weights, train, queries, devices, options) for weights in all_weights]
+    results = first.results | {"held_out": train.images is queries.images}
+    for second in others:
+        results |= _compared(first, second, *names)
+    return results
 
 
 def _measure(
-    weights: AnyWeights,
-    train: ImageSet,
-    validation: ImageSet,
-    device: torch.device,
-    bank: int | None,
-    linear: bool,
-    linear_steps: int | None,
-) -> dict[str, Any]:
-    model = tuned_for_inference(weights.build(device))
-    view = view_of(weights)
+    weights: AnyWeights, train: Chosen, queries: Chosen, devices: list[torch.device], options: Options
+) -> _Measured:
+    copies, view = [tuned_for_inference(weights.build(device)) for device in devices], view_of(weights)
+    bank = thinned(train, options.bank).labelled()
     with progress(100, passing=True) as show:
 
         def watch(share: float, text: str) -> None:
             show(round(100 * share), text)
 
-        voters, queries = extract(model, train, view, bank, watch=watch), extract(model, validation, view, watch=watch)
-        accuracies = knn_accuracy(voters, queries, (10, 20, 100, 200), watch)
+        voters, asked = (extract(copies, chosen, view, watch=watch) for chosen in (bank, queries))
+        by_k = knn_answers(voters, asked, _KS, watch)
+    top1, top5 = by_k[_HEADLINE_K]
     results = {
-        "knn_top1": accuracies[20][0],
-        "knn_top5": accuracies[20][1],
-        "knn": {str(k): {"top1": top1, "top5": top5} for k, (top1, top5) in accuracies.items()},
-        "effective_rank": effective_rank(queries.vectors),
-        "bank": int((voters.labels >= 0).sum()),
-        "queries": int((queries.labels >= 0).sum()),
+        **_accuracies(knn_top1=top1, knn_top5=top5),
+        "knn": {str(k): _accuracies(**answers._asdict()) for k, answers in by_k.items()},
+        "effective_rank": effective_rank(asked.vectors),
+        "bank": len(bank.indices),
+        "queries": len(top1),
         "image_size": view.size,
     }
-    return results | (linear_probe(model, train, validation, view, linear_steps) if linear else {})
+    if not (options.linear or options.linear_steps):
+        return _Measured(results, top1, None)
+    linear, how = linear_probe(copies, train.labelled(), queries.labelled(), view, options.linear_steps)
+    return _Measured(results | _accuracies(linear_top1=linear) | {"linear": how}, top1, linear)
+
+
+def _accuracies(**named: Answers) -> dict[str, Any]:
+    accuracies = {name: float(answers.mean()) for name, answers in named.items()}
+    return accuracies | {f"{name}_interval": list(verdict.interval(answers)) for name, answers in named.items()}
+
+
+def _compared(first: _Measured, second: _Measured, name: str, other_name: str) -> dict[str, Any]:
+    against = {"model": other_name, **second.results, **verdict.compare(first.knn, second.knn)._asdict()}
+    sentences = [verdict.sentence("k-NN accuracy", first.knn, f"for {name}", second.knn, f"for {other_name}")]
+    if first.linear is not None and second.linear is not None:
+        against |= {f"linear_{key}": v for key, v in verdict.compare(first.linear, second.linear)._asdict().items()}
+        measure = "The linear probe's accuracy"
+        sentences.append(verdict.sentence(measure, first.linear, f"for {name}", second.linear, f"for {other_name}"))
+    return {"against": against, "verdict": " ".join(sentences)}

@@ -2,8 +2,8 @@
 
 import copy
 import importlib.util
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -75,6 +75,9 @@ class TimmArchitecture(NamedTuple):
 
 @dataclass(frozen=True)
 class TimmWeights(Weights[TimmArchitecture]):
+    def at_size(self, size: int) -> Self:
+        return replace(super().at_size(size), model=self.model.at_size(size))
+
     def build(self, device: torch.device) -> nn.Module:
         return self.model.build(self.tensors).to(device).eval().requires_grad_(False)
 

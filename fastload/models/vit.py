@@ -143,7 +143,9 @@ class ViT(nn.Module):
 
     def _groups(self, crops: Sequence[Tensor]) -> Groups:
         size, prefix = self.settings.patch_size, 1 + self.settings.registers
-        return tuple((len(images), prefix + (images.shape[2] // size) * (images.shape[3] // size)) for images in crops)
+        return tuple(
+            (images.shape[0], prefix + (images.shape[2] // size) * (images.shape[3] // size)) for images in crops
+        )
 
     def _tokens(self, images: Tensor, masks: Tensor | None) -> Tensor:
         """(crops, tokens, width)."""
@@ -153,4 +155,4 @@ class ViT(nn.Module):
         if masks is not None:
             patches = torch.where(masks[..., None], self.mask_token, patches)
         prefix = [self.cls_token + positions[:, :1], *([] if self.register_tokens is None else [self.register_tokens])]
-        return torch.cat([*(token.expand(len(images), -1, -1) for token in prefix), patches + positions[:, 1:]], 1)
+        return torch.cat([*(token.expand(patches.shape[0], -1, -1) for token in prefix), patches + positions[:, 1:]], 1)

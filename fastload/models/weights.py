@@ -2,14 +2,14 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import nn
 
 from fastload.beton.pixels import RGB, PixelFormat
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, UsageError
 from fastload.models.namings import SUPPORTED, Tensors
 from fastload.models.vit import ViT, ViTSettings, resize_positions
 
@@ -29,10 +29,12 @@ class Weights(Generic[Architecture]):
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     pixels: PixelFormat = RGB  # It was trained on these, normalised by `mean` and `std`.
-    # This field and the next two are known only where the weights come from a run.
+    # The remaining fields are known only where the weights come from a run.
     run_settings: dict[str, Any] | None = None
     head_tensors: Tensors = field(default_factory=dict)
     role: str = "model"
+    step: int | None = None
+    total_steps: int | None = None
 
     @property
     def native_bands(self) -> tuple[str, ...]:
@@ -46,6 +48,10 @@ class Weights(Generic[Architecture]):
     @property
     def has_usual_resize(self) -> bool:
         return self.short_side == round(self.image_size * 256 / 224)
+
+    def at_size(self, size: int) -> Self:
+        """For images of another size. The crop stays the same share of the image."""
+        return replace(self, image_size=size, resize=max(round(self.short_side * size / self.image_size), size))
 
     def build(self, device: torch.device) -> nn.Module:
         """In fp32, and ready for inference."""
@@ -108,6 +114,14 @@ class ViTWeights(Weights[ViTSettings]):
             raise FastloadError(
                 f"{len(problems)} tensors of {origin} do not match the model:", *problems[:8], SUPPORTED
             )
+
+    def at_size(self, size: int) -> Self:
+        if size % (patch := self.model.patch_size):
+            nearest = max(round(size / patch), 1) * patch
+            raise UsageError(
+                f"The size must be a multiple of the model's patches of {patch} px. Pass --size {nearest}."
+            )
+        return super().at_size(size)
 
     def build(self, device: torch.device) -> ViT:
         with torch.device("meta"):

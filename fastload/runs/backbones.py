@@ -12,6 +12,7 @@ from fastload.models import lora, timm_models
 from fastload.models.timm_models import TimmArchitecture, TimmWeights
 from fastload.models.vit import ViT, ViTSettings
 from fastload.models.weights import ViTWeights
+from fastload.runs import report
 from fastload.runs.checkpoints import Checkpoint
 
 AnyWeights = ViTWeights | TimmWeights
@@ -43,6 +44,16 @@ def pixels_in(description: dict[str, Any], origin: object) -> PixelFormat:
         raise FastloadError(f"The pixel_format in {origin} is damaged. Export the model again.") from None
 
 
+def noted_steps(weights: AnyWeights) -> dict[str, Any]:
+    """For the description of an exported model."""
+    return {} if weights.step is None else {"training": {"step": weights.step, "total_steps": weights.total_steps}}
+
+
+def steps_in(description: dict[str, Any]) -> dict[str, Any]:
+    noted = description.get("training")
+    return {key: noted.get(key) for key in ("step", "total_steps")} if isinstance(noted, dict) else {}
+
+
 def view_of(weights: AnyWeights) -> CenterCrop:
     normalisation: dict[str, Any] = {"mean": weights.mean, "std": weights.std, "bands": weights.native_bands}
     return CenterCrop(size=weights.image_size, resize=weights.resize, **normalisation)
@@ -68,6 +79,7 @@ def read(checkpoint: Checkpoint, student: bool = False) -> AnyWeights:
         weights = TimmWeights(TimmArchitecture(**description["timm"]), tensors, view.largest_size)
     heads = {name: tensor for name, tensor in everything.items() if not name.startswith(prefix)}
     weights = replace(weights, pixels=pixels_in(description, checkpoint.path))
+    weights = replace(weights, step=checkpoint.step, total_steps=_total_steps(checkpoint))
     return replace(
         weights, resize=view.resize, mean=view.mean, std=view.std, run_settings=settings, head_tensors=heads, role=role
     )
@@ -83,6 +95,12 @@ def load_into(model: nn.Module, checkpoint: Checkpoint, role: str) -> None:
     except RuntimeError as error:
         reason = " ".join(str(error).split())[:400]
         raise UsageError(f"The method builds another model than {checkpoint.path} holds: {reason}") from None
+
+
+def _total_steps(checkpoint: Checkpoint) -> int | None:
+    """Older checkpoints do not record it, but the report in their run's folder has it."""
+    known = checkpoint.metadata.get("total_steps") or checkpoint.metadata["settings"].get("steps")
+    return known or report.total_steps_of(checkpoint.path.absolute().parent.parent)
 
 
 def _of_version_1(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Writing a backbone for transformers, the official code or timm."""
+"""Writing a backbone for transformers, the official code, timm or ONNX."""
 
 import json
 import math
@@ -16,41 +16,63 @@ from fastload.models import namings
 from fastload.models.namings import Tensors
 from fastload.models.timm_models import TimmArchitecture, TimmWeights
 from fastload.models.weights import ViTWeights
-from fastload.runs import backbones, models
+from fastload.runs import backbones, models, onnx_export
 from fastload.runs.backbones import AnyWeights
 from fastload.runs.tensor_files import write_safetensors
-from fastload.terminal import say
+from fastload.terminal import say, warn
 
-FORMATS = ("huggingface", "dinov2", "timm")
+FORMATS = ("huggingface", "dinov2", "timm", "onnx")
 _OUTER_LAYERS_OF_A_VIT = {"first_conv": "patch_embed.proj", "classifier": "head"}
 
 
-def export_run(run: Path, format: str, out: Path, student: bool) -> None:
-    if not run.exists():
-        raise UsageError(f"{run} does not exist. Name a run's folder, such as runs/imagenet.")
-    weights = models.read_weights(run, student=student)
+def export_run(
+    name: str, format: str, out: Path, student: bool, size: int | None = None, heads: int | None = None
+) -> None:
+    if format == "onnx":
+        onnx_export.require_installed()
+    if not Path(name).exists() and (name.startswith("runs/") or Path(name).is_absolute()):
+        raise UsageError(f"{name} does not exist. Name a run's folder, such as runs/imagenet.")
+    weights = models.read_named(name, student=student, heads=heads, size=size)
     notes = export(weights, format, out)
     is_dinov2 = (weights.run_settings or {}).get("method", "dinov2") == "dinov2"
-    say(f"Wrote the {weights.role if is_dinov2 else 'backbone'} to {out}.", *notes)
+    step, total = weights.step, weights.total_steps
+    when = "" if step is None else f", from step {step:,}{f' of {total:,}' if total else ''}"
+    say(f"Wrote the {weights.role if is_dinov2 else 'backbone'} to {out}{when}.", *notes)
+    if step is not None and total and step < total:
+        warn(f"The run is unfinished at that step: {total - step:,} more were planned. `fastload train` resumes it.")
 
 
 def export(weights: AnyWeights, format: str, out: Path) -> list[str]:
     """Returns what the user should know. `out` appears only when it is whole."""
-    if isinstance(weights, TimmWeights) and format != "timm":
-        raise UsageError(f"The model is timm's {weights.model.name}, not a DINOv2 ViT. Pass --format timm.")
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+    if isinstance(weights, TimmWeights) and format not in ("timm", "onnx"):
+        raise UsageError(f"The model is timm's {weights.model.name}, not a DINOv2 ViT. Pass --format timm, or onnx.")
+    if out.exists() and (format == "onnx" or not (out.is_dir() and not any(out.iterdir()))):
         raise FastloadError(f"{out} already exists. Remove it, or name another --out.")
     make_output_folder(out.parent)
     partial = out.absolute().with_name(f".partial-{os.getpid()}{out.suffix if out.suffix.isascii() else ''}")
     try:
+        if format == "onnx":
+            return _onnx(weights, partial, out) + _notes_on_pixels(weights)
         if isinstance(weights, TimmWeights):
             notes = [_for_timm(weights, weights.model, weights.tensors, partial, out)]
         else:
             notes = {"huggingface": _hugging_face, "dinov2": _official, "timm": _timm}[format](weights, partial, out)
         publish(partial, out)
-        notes += _notes_on_pixels(weights)
+        return notes + _notes_on_pixels(weights)
     finally:
         shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
+
+
+def _onnx(weights: AnyWeights, folder: Path, out: Path) -> list[str]:
+    """A large model names its file of weights, so both are written under their final names, in `folder`."""
+    folder.mkdir()
+    notes = [onnx_export.write(weights, folder / out.name)]
+    for beside in set(folder.iterdir()) - {folder / out.name}:
+        if (target := out.with_name(beside.name)).exists():
+            raise FastloadError(f"{target} already exists. Remove it, or name another --out.")
+        publish(beside, target)
+        notes.append(f"Its weights are in {target}, which must stay beside it.")
+    publish(folder / out.name, out)
     return notes
 
 
@@ -107,6 +129,7 @@ def _hugging_face(weights: ViTWeights, partial: Path, out: Path) -> list[str]:
         **({"num_register_tokens": model.registers} if model.registers else {}),
         "num_channels": weights.band_count,
         **backbones.noted(weights.pixels),
+        **backbones.noted_steps(weights),
     }
     processor = {
         "image_processor_type": "BitImageProcessor",
@@ -177,5 +200,5 @@ def _for_timm(weights: AnyWeights, architecture: TimmArchitecture, tensors: Tens
     if "in_chans" in arguments:  # timm would take these filters for RGB ones, and replace them.
         layers = layers | {"first_conv": None}
     config = {"architecture": name, "num_classes": classes, "model_args": arguments, "pretrained_cfg": view | layers}
-    _save_folder(partial, tensors, config=config | backbones.noted(weights.pixels))
+    _save_folder(partial, tensors, config=config | backbones.noted(weights.pixels) | backbones.noted_steps(weights))
     return f"Load it with timm.create_model({f'local-dir:{out}'!r}, pretrained=True)."

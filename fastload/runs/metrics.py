@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ TRAINER_KEYS = frozenset(
         "lr",
         "skipped",
         "advice",
+        "verdict",
+        "right_answers",
         "global_batch",
         "world_size",
         "effective_rank",
@@ -44,6 +47,11 @@ def read(run: Path) -> list[Line]:
         if isinstance(line, dict) and isinstance(line.get("step"), int):
             lines.append(line)
     return lines
+
+
+def latest_verdict(lines: Sequence[Line]) -> str:
+    """The sentence of the last evaluation after step 0, or nothing."""
+    return next((line["verdict"] for line in reversed(lines) if "verdict" in line), "")
 
 
 def replace(run: Path, lines: list[Line]) -> None:

@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from fastload.errors import FastloadError, suggestion
+from fastload.errors import FastloadError, require_integer, suggestion
 from fastload.files import plain_path
 from fastload.models import namings, timm_models
 from fastload.models.namings import Tensors
@@ -27,11 +27,24 @@ _FOLDER_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _RESIZED_BY_TRANSFORMERS: dict[str, Any] = {"position_offset": 0.0}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors")
+_LARGEST_SIZE = 4096
+
+
+def read_named(name: str, *, student: bool = False, heads: int | None = None, size: int | None = None) -> AnyWeights:
+    """`name` is what a command takes as MODEL. With `size`, the weights are made ready for images of that size."""
+    size = None if size is None else require_integer("--size", size, 1, _LARGEST_SIZE)
+    heads = None if heads is None else require_integer("--heads", heads, 1)
+    weights = read_weights(locate(name), student=student, heads=heads)
+    return weights if size is None else weights.at_size(size)
 
 
 def locate(name: str) -> Path:
     """A local path. A Hugging Face name is downloaded first."""
     path = Path(name)
+    if path.suffix == ".onnx":
+        raise FastloadError(
+            f"{name} is for ONNX runtimes, and fastload does not read it. Name the run that it is from."
+        )
     if path.exists():
         return path
     if in_timm := _hub_name_in_timm(name):
@@ -132,13 +145,14 @@ def _read_weights(path: Path, student: bool, heads: int | None) -> AnyWeights:
 
 
 def _as_described(view: dict[str, Any], path: Path) -> dict[str, Any]:
-    return {"mean": tuple(view["mean"]), "std": tuple(view["std"]), "pixels": backbones.pixels_in(view, path)}
+    normalisation = {"mean": tuple(view["mean"]), "std": tuple(view["std"])}
+    return {**normalisation, "pixels": backbones.pixels_in(view, path), **backbones.steps_in(view)}
 
 
 def describe(weights: AnyWeights) -> str:
     """What a file of bare tensors would not tell `read_weights`."""
     view = {name: getattr(weights, name) for name in ("image_size", "resize", "mean", "std")}
-    view |= backbones.noted(weights.pixels)
+    view |= backbones.noted(weights.pixels) | backbones.noted_steps(weights)
     if isinstance(weights, TimmWeights):
         return json.dumps({"version": 1, "timm": weights.model._asdict(), **view})
     model = weights.model.model_dump(include={"heads", "position_offset", "position_antialias"})
@@ -163,12 +177,12 @@ def _from_library(folder: Path, files: list[Path]) -> AnyWeights:
     state = {name: tensor for file in files for name, tensor in _read_file(file)[0].items()}
     pixels = backbones.pixels_in(config, folder)
     if "dinov2" not in kind:
-        return replace(_any_timm_model(config, state), pixels=pixels)
+        return replace(_any_timm_model(config, state), pixels=pixels, **backbones.steps_in(config))
     tensors = namings.find_backbone(state, folder).tensors
     weights = (_from_timm if "architecture" in config else _from_hugging_face)(folder, config, tensors)
     if not pixels.is_rgb8 and len(weights.mean) != len(pixels.bands):  # Its preprocessor's file was left behind.
         weights = replace(weights, mean=pixels.mean, std=pixels.std)
-    return replace(weights, pixels=pixels)
+    return replace(weights, pixels=pixels, **backbones.steps_in(config))
 
 
 def _any_timm_model(config: dict[str, Any], tensors: Tensors) -> TimmWeights:

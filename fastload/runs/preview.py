@@ -31,14 +31,14 @@ def contact_sheet(images: ImageSet, recipe: Recipe, rows: int = 6, rgb_bands: Se
     """
     indices = np.unique(np.linspace(0, len(images) - 1, rows).astype(np.int64))
     recipe = suited(recipe, images.pixels)
-    display = _Display(images.pixels, recipe, rgb_bands)
+    display = Display(images.pixels, recipe, rgb_bands)
     # The crops are floats, since a user's own operations expect what training gives them.
     pipeline = Pipeline(images, recipe, batch_size=rows, num_workers=1)
     with closing(pipeline.batches(iter([Request(0, indices)]))) as batches:
         batch = next(batches)
     first, *others = (display.of_crops(group) for group in _groups(batch.images))
     large, small = first[:_MOST_LARGE], [crop for group in others for crop in group][:_MOST_SMALL]
-    of_pictures = display if images.pixels.is_rgb8 else _Display(RGB, CenterCrop(), ())
+    of_pictures = display if images.pixels.is_rgb8 else Display(RGB, CenterCrop(), ())
     for name in drawable_fields(images.data, images.fields):
         crops = _groups(batch.fields[name])[0][:1]
         large += _coloured(crops) if images.fields[name].facts.mask else of_pictures.of_crops(crops)
@@ -61,7 +61,7 @@ def contact_sheet(images: ImageSet, recipe: Recipe, rows: int = 6, rgb_bands: Se
     return sheet
 
 
-class _Display:
+class Display:
     """It makes RGB bytes. A native band goes from black to white over its range."""
 
     def __init__(self, stored: PixelFormat, recipe: Recipe, rgb_bands: Sequence[str]) -> None:

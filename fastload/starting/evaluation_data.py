@@ -1,8 +1,8 @@
 """Finding the labelled data by which a run is judged."""
 
 from fastload.data.data_set import DataSet
-from fastload.data.finding import open_data, open_for_evaluation, validation_beside
-from fastload.errors import UsageError
+from fastload.data.finding import open_bank_and_queries, open_data, validation_beside
+from fastload.errors import FastloadError, UsageError
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.training.request import EvaluationData
@@ -49,8 +49,12 @@ def _open_named(data: Data, named: Location, cache: Cache) -> EvaluationData:
             beside = named.with_name("train.beton")
             has_bank = beside != named and not getattr(named, "query", "") and beside.exists()
             return EvaluationData(queries, open_data(beside, cache) if has_bank else None)
-    bank, queries = open_for_evaluation(named, cache)
-    return EvaluationData(queries, bank)
+    bank, validation = open_bank_and_queries(named, cache)
+    if validation is None:
+        raise FastloadError(
+            f"{named} has no val.beton or test.beton. Convert it with a val/ folder, or with --val-fraction 0.1."
+        )
+    return EvaluationData(validation, bank)
 
 
 def _has_classes_of(bank: DataSet, queries: DataSet) -> bool:

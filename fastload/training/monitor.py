@@ -11,12 +11,14 @@ from torch import Tensor
 from fastload.errors import FastloadError
 from fastload.hardware.gpus import peak_tflops
 from fastload.runs.metrics import TRAINER_KEYS, Line
-from fastload.terminal import format_duration
+from fastload.terminal import PROGRESS_COLUMNS, format_duration
 from fastload.training.data_history import Era
 from fastload.training.feed import Phase, Waits
 from fastload.training.learner import Learner
 from fastload.training.samples import Samples, is_remote, noun_for
 from fastload.training.topology import Topology
+
+_NOTABLE_WAIT = 0.05
 
 
 class Clock(NamedTuple):
@@ -91,13 +93,20 @@ class Monitor:
         }
 
     def describe(self, line: Line) -> str:
-        peak = f"  MFU {line['mfu']:.0%}" if "mfu" in line else ""
-        left = format_duration((self._total_steps - line["step"]) * self._step_s)
+        """What does not fit in the line is left out. The overview and the report have it all."""
         rate = f"{line['images_per_s']:,.{1 if line['images_per_s'] < 10 else 0}f}"
-        return (
-            f"step {line['step']:,}/{self._total_steps:,}  loss {line['loss']:.3f}  global batch {self._global_batch:,}"
-            f"  {rate} {self._noun}/s{peak}  data wait {line['data_wait']:.0%}  {left} left"
-        )
+        parts = {
+            "step": f"step {line['step']:,}/{self._total_steps:,}",
+            "loss": f"loss {line['loss']:.4g}",
+            "rate": f"{rate} {self._noun}/s",
+            "mfu": f"MFU {line['mfu']:.0%}" if "mfu" in line else "",
+            "wait": f"data wait {line['data_wait']:.0%}",
+            "left": f"{format_duration((self._total_steps - line['step']) * self._step_s)} left",
+        }
+        for least_useful in ("mfu", "wait") if line["data_wait"] >= _NOTABLE_WAIT else ("wait", "mfu"):
+            if len("  ".join(filter(None, parts.values()))) > PROGRESS_COLUMNS:
+                parts[least_useful] = ""
+        return "  ".join(filter(None, parts.values()))
 
     def _summarised(self, values: list[float]) -> dict[str, float]:
         method, measures = self._learner.method, dict(zip(self._learner.measure_names, values, strict=True))

@@ -9,7 +9,7 @@ import yaml
 
 from fastload.files import write_atomically
 from fastload.loader.image_set import ImageSet
-from fastload.runs import metrics, report
+from fastload.runs import metrics, pages, report
 from fastload.runs.preview import contact_sheet
 from fastload.runs.trackers import open_trackers
 from fastload.terminal import printable, say
@@ -31,6 +31,7 @@ class Recorder:
         self._advice: list[str] = []
         self.history: list[metrics.Line] = []
         self._overview = self._crops = ""
+        self.verdict = ""  # Unlike the history, this is kept up to date on every rank.
         self._reported_at = -float("inf")
 
     def start(self, first_step: int, overview: list[str], metadata: dict[str, Any], cleanup: ExitStack) -> None:
@@ -38,6 +39,7 @@ class Recorder:
         run, self._overview = self._folder.path, "\n".join(map(printable, overview))
         own = metrics.read(run) if first_step and self._folder.is_writer else []
         self.history = max(self._topology.gather([line for line in own if line["step"] <= first_step]), key=len)
+        self.verdict = metrics.latest_verdict(self.history)
         trackers = self._method.settings.trackers if self._topology.rank == 0 else ()
         self._track = open_trackers(trackers, run, first_step, metadata, cleanup)
         if self._folder.is_writer:
@@ -49,7 +51,7 @@ class Recorder:
             metrics.replace(run, self.history)
             if self._images:
                 sheet = contact_sheet(self._images, self._method.recipe(), 4, self._method.settings.data.rgb_bands)
-                self._crops = report.encode_picture(sheet)
+                self._crops = pages.data_url(pages.as_jpeg(sheet))
             self.write_report()
 
     def has_evaluated(self, step: int) -> bool:
@@ -62,6 +64,7 @@ class Recorder:
         if self._advice:
             line, self._advice = line | {"advice": self._advice}, []
         self._track(line)
+        self.verdict = line.get("verdict", self.verdict)
         if self._folder.is_writer:
             self.history.append(line)
             metrics.append(self._folder.path, line)

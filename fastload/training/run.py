@@ -10,7 +10,7 @@ import torch
 
 from fastload.cluster import rank
 from fastload.errors import FastloadError, UsageError
-from fastload.runs import backbones
+from fastload.runs import backbones, report
 from fastload.runs.checkpoints import Checkpoint
 from fastload.runs.metrics import Line
 from fastload.training import balancing, data_history, execution, ordering, resuming, saved_state
@@ -89,7 +89,7 @@ class Run:
         self.recorder.start(self.cadence.steps.start, self._overview, self._metadata, self._cleanup)
         self.folder.update_mirror()
         if not any(key.startswith("eval.") for key in self._changes):
-            self.evaluator.reuse_baselines(self.recorder.history)
+            self.evaluator.reuse_results(self.recorder.history)
 
     def owes_evaluation(self) -> bool:
         """Whether the step that the run starts from has an evaluation due that was never finished."""
@@ -106,7 +106,9 @@ class Run:
         self.finish_saving()  # An evaluation that fails ends every rank at once.
         results = None
         try:
-            results = self.evaluator.evaluate(self.feed.decoder_to_reuse)
+            results, picture = self.evaluator.evaluate(done, self.feed.decoder_to_reuse) or (None, None)
+            if picture and self.folder.is_writer:
+                report.keep_picture(self.folder.path, done, picture)
         finally:
             if line or results:
                 self.recorder.log({"step": done, **line, **(results or {})})
@@ -146,6 +148,8 @@ class Run:
         self.finish_mirroring()
         stopped = f"Stopped at step {done:,} of {self.cadence.total_steps:,}; the same command resumes"
         self.recorder.say(f"{'Finished' if is_finished else stopped}. See {self.request.out / 'report.html'}")
+        if is_finished and self.recorder.verdict:
+            self.recorder.say(self.recorder.verdict)
 
     def finish_saving(self) -> None:
         """Returns once every folder has its checkpoint."""
@@ -202,6 +206,7 @@ class Run:
             "attributes": resuming.plain_attributes(self.request.method),
             "classes": self.learner.method.classes,
             **backbones.noted(self.learner.method.pixel_format),
+            "total_steps": self.cadence.total_steps,
             "nodes": self.topology.nodes,
             "balance": self._balance,
             "frozen": self.learner.frozen_signature,

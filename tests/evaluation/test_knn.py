@@ -21,7 +21,7 @@ def test_agrees_with_scikit_learn(k, monkeypatch):
     oracle = KNeighborsClassifier(k, metric="cosine", weights=lambda distances: np.exp((1 - distances) / 0.07))
     expected = oracle.fit(*(column.numpy() for column in bank)).score(*(column.numpy() for column in queries))
     unlabelled = Features(torch.cat([bank.vectors, queries.vectors]), torch.cat([bank.labels, torch.full((300,), -1)]))
-    assert knn.knn_accuracy(unlabelled, queries, [k, 3])[k][0] == pytest.approx(expected)
+    assert knn.knn_answers(unlabelled, queries, [k, 3])[k].top1.mean() == pytest.approx(expected)
 
 
 def test_effective_rank():

@@ -2,6 +2,7 @@ import torch
 from PIL import Image
 
 from fastload import Beton, CenterCrop
+from fastload.evaluation.features import choose
 from fastload.evaluation.linear import linear_probe
 from fastload.loader.image_set import ImageSet
 from tests.pictures import write_beton
@@ -14,7 +15,5 @@ def test_the_probe_learns_what_is_separable_and_nothing_else(tmp_path):
     model, view = random_weights().build(torch.device("cpu")), CenterCrop(size=28)
     for labels, accuracy in (([7, 0, 900, -1], 1), ([7, 0, 900, 5], 0.75)):
         validation = write_beton(tmp_path / "val.beton", colours, labels)
-        assert (
-            linear_probe(model, *(ImageSet(Beton(path)) for path in (train, validation)), view, 60)["linear_top1"]
-            == accuracy
-        )
+        splits = (choose(ImageSet(Beton(path))).labelled() for path in (train, validation))
+        assert linear_probe([model], *splits, view, 60)[0].mean() == accuracy

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from fastload import convert
+from fastload.runs.export import export
 from tests.commands import (
     FASTLOAD,
     SMALL,
@@ -17,8 +18,10 @@ from tests.commands import (
     settings,
     started,
 )
+from tests.pictures import write_tree
 from tests.rasters import scene
 from tests.rehearsal.stand_in import environment
+from tests.runs.backbones import random_weights
 
 EAGER = [*SMALL, *settings(steps=4, compute__compile=False, data__decoder="cpu")]
 
@@ -70,9 +73,25 @@ def test_bytes_on_the_wire_balance_and_the_live_state(hosts, labelled, tmp_path)
 
 def test_eval_with_the_linear_probe(labelled, tmp_path):
     fastload("train", labelled, *SMALL, *settings(steps=1), "--out", tmp_path)
-    output, _ = fastload("eval", tmp_path, labelled, "--linear-steps", 2, "--json", env=environment())
+    output, _ = fastload("eval", tmp_path, labelled, "--linear-steps", 2, "--json", env=environment(gpus=2))
     results = json.loads(output)
     assert (results["queries"], results["linear"]["steps"], results["linear_top1"]) == (14, 2, 0)
+
+
+def test_using_a_model_on_two_gpus(labelled, tmp_path):
+    export(random_weights(), "dinov2", tmp_path / "m.pth")
+    write_tree(tmp_path / "images", [f"{number}.jpg" for number in range(5)])
+    script = f"""
+import fastload
+from fastload.inference import job, neighbours
+job.batch_size_for, neighbours._QUERY_ROWS["cuda"] = lambda *_: 2, 4
+for number, data in enumerate([{str(labelled)!r}, "images"]):
+    print(fastload.embed("m.pth", data, patches=True, precision="bf16")["patches"].shape[1:])
+    fastload.show("m.pth", data, out=f"{{number}}.html", count=3)
+print(fastload.similar("m.pth", "images"))
+"""
+    with started([sys.executable, "-c", script], cwd=tmp_path, env=environment(gpus=2)) as processes:
+        assert finished(processes)[0][0].split("\n") == ["(4, 4, 48)", "(4, 4, 48)", "[]", ""]
 
 
 def test_doctor_on_two_gpus(labelled):

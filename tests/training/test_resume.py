@@ -6,6 +6,7 @@ import torch
 import yaml
 
 from fastload.runs import checkpoints
+from fastload.terminal import PROGRESS_COLUMNS
 from tests.commands import FASTLOAD, SMALL, fastload, final_state, finished, metric_lines, settings, started
 from tests.pictures import picture, write_beton
 
@@ -34,6 +35,7 @@ def test_run_folder_and_output(unbroken):
     assert (last["step"], last["global_batch"], last["world_size"]) == (7, 12, 2)
     assert last["images_per_s"] > 0 < last["loss"]
     assert all(text in log for text in ("global batch 12", "images/s", "data wait", "left"))
+    assert max(len(line) for line in log.splitlines() if line.endswith(" left")) <= PROGRESS_COLUMNS
     assert (log.count("step 7/7"), "\x1b" in log, "Warning" in log) == (1, False, False)
 
 

@@ -1,0 +1,102 @@
+"""What `embed`, `similar` and `show` share: a model on every GPU, its images, and a place to work."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import nn
+from zlib_ng import zlib_ng
+
+from fastload.data.finding import open_data
+from fastload.errors import FastloadError, UsageError
+from fastload.evaluation.devices import allowing_tf32, inference_devices, spread
+from fastload.evaluation.features import batch_size_for, tuned_for_inference
+from fastload.files import exclusive_use, make_output_folder
+from fastload.inference.inputs import Crops, Indices, Inputs, StoredInputs, is_converted
+from fastload.inference.plain_files import PlainFiles
+from fastload.runs import models
+from fastload.runs.backbones import view_of
+from fastload.storage.cache import Cache
+from fastload.storage.urls import Location
+from fastload.training.settings import DTYPES
+
+Result = TypeVar("Result")
+PRECISIONS = ("fp32", "bf16")
+
+
+class Job:
+    def __init__(
+        self, model: str, size: int | None, heads: int | None, precision: str, folder: Path, cleanup: ExitStack
+    ) -> None:
+        """`folder` is from `working_folder`."""
+        self.name, self.folder, self._cleanup, self._precision = model, folder, cleanup, precision
+        self.weights = models.read_named(model, heads=heads, size=size)
+        self.view, self.devices = view_of(self.weights), inference_devices()
+        cleanup.enter_context(allowing_tf32(False))
+
+    @cached_property
+    def models(self) -> list[nn.Module]:
+        """One copy for each device."""
+        return [tuned_for_inference(self.weights.build(each).to(DTYPES[self._precision])) for each in self.devices]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that decides an image's vector."""
+        crc = 0
+        for _, tensor in sorted(self.weights.tensors.items()):
+            crc = zlib_ng.crc32(tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data, crc)
+        return json.dumps([crc, repr(self.weights.model), self.view.model_dump(mode="json"), self._precision])
+
+    def open(self, data: Location, split: str | None, cache: Cache) -> Inputs:
+        inputs: Inputs
+        if isinstance(data, Path) and not is_converted(data):
+            inputs = PlainFiles.open(data, split, self.weights.pixels, self.folder, self._cleanup)
+        else:
+            inputs = StoredInputs(open_data(data, cache, split), str(data))
+        if not len(inputs):
+            raise FastloadError(f"{data} holds no images. Name a folder that has some.")
+        inputs.pixels.require_fit_for(self.weights.pixels, self.name, data)
+        return inputs
+
+    def run(
+        self, function: Callable[[nn.Module, Crops], Result], inputs: Inputs, indices: Sequence[int] | Indices
+    ) -> Generator[tuple[int, Result], None, None]:
+        """For each batch in order, how many of `indices` are done, and the function's result."""
+        size = batch_size_for(self.models[0], self.view)
+
+        def work(place: int, starts: range) -> Generator[Result, None, None]:
+            batches = (torch.as_tensor(indices[start : start + size]).numpy() for start in starts)
+            with closing(inputs.crops(self.models[place], self.view, size, batches)) as loaded:
+                for crops in loaded:
+                    yield function(self.models[place], crops)
+
+        starts = range(0, len(indices), size)
+        with closing(spread(work, starts, self.devices)) as results:
+            for start, result in zip(starts, results, strict=True):
+                yield min(start + size, len(indices)), result
+
+
+@contextmanager
+def working_folder(out: Path | None, suffixes: Sequence[str]) -> Iterator[Path]:
+    """It lies hidden beside `out`. If it holds any work when an error comes, it stays, so that the work can resume."""
+    if out is None:
+        with tempfile.TemporaryDirectory(prefix="fastload-") as name:
+            yield Path(name)
+        return
+    if out.suffix.lower() not in suffixes:
+        raise UsageError(f"--out must name a {' or '.join(suffixes)} file, and not {out}.")
+    if out.exists():
+        raise FastloadError(f"{out} already exists. Remove it, or name another --out.")
+    make_output_folder(folder := out.with_name(f".{out.name}.unfinished"))
+    with exclusive_use(folder, "command"):
+        try:
+            yield folder
+        finally:
+            if out.exists() or not any(folder.glob("*/progress.json")):
+                shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,169 @@
+"""`fastload show`: a page of what a model sees in some images, and a map of their vectors."""
+
+import colorsys
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from fastload.errors import require_integer
+from fastload.evaluation import sight
+from fastload.files import write_atomically
+from fastload.inference.inputs import Crops, Indices, Inputs
+from fastload.inference.job import Job, working_folder
+from fastload.inference.vectors import report_skipped
+from fastload.models import outputs
+from fastload.runs import pages
+from fastload.runs.pages import as_text
+from fastload.runs.preview import Display
+from fastload.storage.cache import Cache
+from fastload.storage.urls import Location
+from fastload.terminal import counted, progress, say
+
+_MOST_SHOWN, _MOST_SAMPLED = 500, 20_000
+_NEIGHBOURS, _LARGE, _SMALL = 5, 168, 112
+_MAP_WIDTH, _MAP_HEIGHT, _ON_MAP = 1000, 600, 44
+_MOST_IN_LEGEND = 20
+_STYLE = """
+.row{display:flex;flex-wrap:wrap;gap:6px;align-items:end}figure{margin:0}figure img{display:block}
+h3{font-size:14px;margin:18px 0 4px;overflow-wrap:anywhere}figcaption{font-size:12px;color:#495057}
+svg{width:100%;background:#f8f9fa}small{margin-right:12px;overflow-wrap:anywhere}
+"""
+
+
+@dataclass(frozen=True)
+class Options:
+    count: int = 24
+    sample: int = 1000
+    size: int | None = None
+    split: str | None = None
+    heads: int | None = None
+
+
+class _Sample(NamedTuple):
+    """Its images are in a random order, so that the first few are a fair sample too."""
+
+    indices: Indices
+    vectors: Tensor
+    thumbnails: list[bytes]  # These are JPEGs.
+
+
+def show(model: str, data: Location, out: Path, cache: Cache, options: Options) -> None:
+    count = require_integer("--count", options.count, 1, _MOST_SHOWN)
+    most = max(require_integer("--sample", options.sample, 1, _MOST_SAMPLED), count)
+    with working_folder(out, (".html", ".htm")) as folder, ExitStack() as cleanup:
+        job = Job(model, options.size, options.heads, "fp32", folder, cleanup)
+        inputs = job.open(data, options.split, cache)
+        display = Display(
+            inputs.pixels, job.view, ((job.weights.run_settings or {}).get("data", {}).get("rgb_bands", ()))
+        )
+        sample = _take_sample(job, inputs, display, most)
+        rows = _rows(job, inputs, display, sample, count)
+        among = f"{len(sample.indices):,} of the " if len(sample.indices) < len(inputs) else "the "
+        body = (
+            f"<p>The model sees the centre of each image at {job.view.largest_size} px. The map and the neighbours are "
+            f"of {among}{counted(len(inputs), 'image')} in {as_text(inputs.name)}.</p><h2>Map</h2><p>The axes are the "
+            "two directions in which the vectors vary most. Point at a dot or a picture to see its name.</p>"
+            f"{_map(inputs, sample)}<h2>Images</h2><p><b>Components</b>: similar colours mark patches with similar "
+            "features. <b>Attention</b>, of a DINOv2 ViT: the bright patches are those that its last block uses for "
+            f"the image's vector. The nearest other images follow, each with its cosine.</p>{rows}"
+        )
+        write_atomically(out, pages.page(f"What {model} sees", _STYLE, body))
+    say(f"Wrote {out}. Open it in a browser.")
+
+
+def _take_sample(job: Job, inputs: Inputs, display: Display, most: int) -> _Sample:
+    def look(model: nn.Module, crops: Crops) -> tuple[list[Tensor], list[bytes], dict[int, str]]:
+        if not len(crops.images):
+            return [], [], crops.skipped
+        thumbnails = [pages.as_jpeg(sight.enlarged(photo, _SMALL)) for photo in _photos(crops.images, display)]
+        return list(F.normalize(outputs.vectors(model, crops.images), dim=1).cpu()), thumbnails, crops.skipped
+
+    indices, vectors, thumbnails, skipped = inputs.fair_sample(most), [], [], dict[int, str]()
+    with progress(len(indices), passing=True) as update, closing(job.run(look, inputs, indices)) as results:
+        for done, (more_vectors, more_thumbnails, more_skipped) in results:
+            vectors += more_vectors
+            thumbnails += more_thumbnails
+            skipped |= more_skipped
+            update(done, f"{done:,}/{len(indices):,} images")
+    report_skipped(inputs, skipped, len(indices))
+    order = np.random.default_rng(0).permutation(len(vectors))
+    kept = indices[~np.isin(indices, list(skipped))]
+    return _Sample(kept[order], torch.stack(vectors)[order], [thumbnails[place] for place in order])
+
+
+def _photos(images: Tensor, display: Display) -> list[Image.Image]:
+    return [Image.fromarray(pixels) for pixels in display.of_crops(images[None].cpu())[0]]
+
+
+def _rows(job: Job, inputs: Inputs, display: Display, sample: _Sample, count: int) -> str:
+    def look(model: nn.Module, crops: Crops) -> list[str]:
+        rows = []
+        for image, photo in zip(crops.images, _photos(crops.images, display), strict=True):
+            pictures = {"Image": photo} | dict(
+                zip(("Components", "Attention"), sight.look_at(model, image), strict=True)
+            )
+            shown = {name: sight.enlarged(each, _LARGE, each is photo) for name, each in pictures.items() if each}
+            rows.append("".join(_figure(pages.as_jpeg(each), name, name) for name, each in shown.items()))
+        return rows
+
+    own = [row for _, rows in job.run(look, inputs, sample.indices[:count]) for row in rows]
+    cosines, places = sight.nearest_others(sample.vectors, count, _NEIGHBOURS)
+    parts = []
+    for index, pictures, its_cosines, its_places in zip(sample.indices, own, cosines, places.tolist(), strict=False):
+        neighbours = "".join(
+            _figure(sample.thumbnails[place], _name(inputs, sample.indices[place]), f"{cosine:.2f}")
+            for cosine, place in zip(its_cosines, its_places, strict=True)
+        )
+        parts.append(f"<h3>{as_text(_name(inputs, index))}</h3><div class=row>{pictures}{neighbours}</div>")
+    return "".join(parts)
+
+
+def _figure(jpeg: bytes, name: str, caption: str) -> str:
+    image = f'<img src="{pages.data_url(jpeg)}" alt="{as_text(name)}" title="{as_text(name)}">'
+    return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"
+
+
+def _name(inputs: Inputs, index: int) -> str:
+    """With its class, unless its path already shows that."""
+    source, [label] = inputs.source(int(index)), _class_names(inputs, np.array([index]))
+    return f"{source} ({label})" if label and label not in source.split("/") else source
+
+
+def _class_names(inputs: Inputs, indices: Indices) -> list[str]:
+    labels, names = inputs.labels(indices), dict(enumerate(inputs.classes)) | {-1: ""}
+    return [names.get(label, str(label)) if labels.dtype.kind == "i" and labels.ndim == 1 else "" for label in labels]
+
+
+def _map(inputs: Inputs, sample: _Sample) -> str:
+    """Every image is a dot in its class's colour. Some are shown in their places too, where they hide no other."""
+    points = sight.principal_components(sample.vectors, 2).numpy()
+    points = (points - points.min(0)) / np.maximum(np.ptp(points, axis=0), 1e-12)
+    points = points * (_MAP_WIDTH - _ON_MAP, _MAP_HEIGHT - _ON_MAP) + _ON_MAP / 2
+    labels = _class_names(inputs, sample.indices)
+    colours = {name: _colour(number) for number, name in enumerate(sorted(set(labels) - {""}))}
+    dots, pictures, taken = [], [], np.empty((0, 2))
+    for (x, y), index, label, thumbnail in zip(points, sample.indices, labels, sample.thumbnails, strict=True):
+        title = f"<title>{as_text(_name(inputs, index))}</title>"
+        dots.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4" fill="{colours.get(label, "#868e96")}">{title}</circle>')
+        if (np.abs(taken - (x, y)).max(1) > 1.6 * _ON_MAP).all():
+            taken = np.vstack([taken, (x, y)])
+            place = f'x="{x - _ON_MAP / 2:.1f}" y="{y - _ON_MAP / 2:.1f}" width="{_ON_MAP}" height="{_ON_MAP}"'
+            pictures.append(f'<image {place} href="{pages.data_url(thumbnail)}">{title}</image>')
+    legend = "".join(f'<small style="color:{colour}">● {as_text(name)}</small> ' for name, colour in colours.items())
+    return (
+        f'<svg viewBox="0 0 {_MAP_WIDTH} {_MAP_HEIGHT}" role="img" aria-label="A map of the vectors">'
+        f"{''.join(dots + pictures)}</svg>{legend if len(colours) <= _MOST_IN_LEGEND else ''}"
+    )
+
+
+def _colour(number: int) -> str:
+    """Steps of the golden ratio keep the hues of any number of classes apart."""
+    channels = colorsys.hls_to_rgb(number * 0.618 % 1, (0.45, 0.32)[number // 5 % 2], 0.75)
+    return "#" + "".join(f"{round(255 * channel):02x}" for channel in channels)

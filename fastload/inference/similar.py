@@ -1,0 +1,105 @@
+"""`fastload similar`: near-duplicates within a set of images, or between two."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from numbers import Real
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fastload.converters import pair_tables
+from fastload.errors import FastloadError, UsageError, require_choice
+from fastload.files import replacing
+from fastload.inference import neighbours, vectors
+from fastload.inference.inputs import Inputs
+from fastload.inference.job import PRECISIONS, Job, working_folder
+from fastload.inference.neighbours import Found, Pairs
+from fastload.storage.cache import Cache
+from fastload.storage.urls import Location
+from fastload.terminal import counted, progress, say, warn
+
+_MOST_PAIRS = 50_000_000  # They are sorted in memory, at about 50 bytes each.
+_SUSPICIOUS_SHARE, _FEWEST_TO_JUDGE = 0.5, 20
+
+
+class Options(NamedTuple):
+    to: Location | None = None
+    threshold: float = 0.95
+    size: int | None = None
+    split: str | None = None
+    precision: str = "fp32"
+    heads: int | None = None
+
+
+def similar(model: str, data: Location, out: Path | None, cache: Cache, options: Options) -> list[pair_tables.Pair]:
+    """Without `out`, it returns the table's rows."""
+    require_choice("--precision", options.precision, PRECISIONS)
+    threshold = options.threshold
+    if not (isinstance(threshold, Real) and 0 < threshold <= 1):
+        raise UsageError(f"--threshold is a cosine above 0 and up to 1, such as 0.95, and not {threshold!r}.")
+    with working_folder(out, (".csv",)) as folder, ExitStack() as cleanup:
+        job = Job(model, options.size, options.heads, options.precision, folder, cleanup)
+        own = job.open(data, options.split, cache)
+        other = None if options.to is None else job.open(options.to, None, cache)
+        if other is not None and other.fingerprint == own.fingerprint:
+            raise UsageError(f"{own.name} and {other.name} are the same images. To search within them, leave out --to.")
+        is_exact = neighbours.is_exact(len(own), None if other is None else len(other), job.devices)
+        firsts = vectors.compute(job, own, "data", for_cosines=True)
+        seconds = firsts if other is None else vectors.compute(job, other, "other", for_cosines=True)
+        searched = firsts.arrays["embeddings"], seconds.arrays["embeddings"], threshold
+        pairs = _collected(neighbours.exact(*searched, job.devices) if is_exact else neighbours.indexed(*searched))
+        rows = _named(pairs, firsts.inputs, seconds.inputs)
+        _summarise(pairs, firsts.inputs, seconds.inputs, threshold, is_exact)
+        if out is None:
+            return list(rows)
+        with replacing(out, folder) as partial:
+            pair_tables.write(partial, rows)
+    advice = f" To leave out the second of each pair, pass --exclude {out} to convert." if len(pairs.first) else ""
+    say(f"Wrote {out}.{advice}")
+    return []
+
+
+def _collected(search: Iterator[Found]) -> Pairs:
+    """The most similar come first."""
+    parts, count = [], 0
+    with progress(100, passing=True) as show:
+        for share, pairs in search:
+            parts.append(pairs)
+            if (count := count + len(pairs.first)) > _MOST_PAIRS:
+                raise FastloadError(
+                    f"There are more than {_MOST_PAIRS:,} pairs. Raise --threshold. The vectors are kept."
+                )
+            show(round(100 * share), f"searching: {share:.0%}, {counted(count, 'pair')} so far")
+    first, second, cosines = map(np.concatenate, zip(*parts, strict=True))
+    order = np.lexsort((second, first, -cosines.round(pair_tables.DIGITS)))
+    return Pairs(first[order], second[order], cosines[order])
+
+
+def _named(pairs: Pairs, firsts: Inputs, seconds: Inputs) -> Iterator[pair_tables.Pair]:
+    """If a name in the table could mean an image of either set, every name begins with its set's."""
+    before_first = before_second = ""
+    if firsts is not seconds and (_any_in(seconds, firsts, pairs.first) or _any_in(firsts, seconds, pairs.second)):
+        before_first, before_second = f"{firsts.name}/", f"{seconds.name}/"
+    for first, second, cosine in zip(*pairs, strict=True):
+        yield before_first + firsts.source(int(first)), before_second + seconds.source(int(second)), float(cosine)
+
+
+def _any_in(searched: Inputs, owner: Inputs, indices: np.ndarray) -> bool:
+    """Whether `searched` has an image with the name of one of those of `owner`."""
+    return not {owner.source(index) for index in np.unique(indices).tolist()}.isdisjoint(searched.sources())
+
+
+def _summarise(pairs: Pairs, firsts: Inputs, seconds: Inputs, threshold: float, is_exact: bool) -> None:
+    repeats = len(np.unique(pairs.second))
+    where = "an earlier one" if firsts is seconds else f"one in {firsts.name}"
+    say(
+        f"{counted(len(pairs.first), 'pair')} with a similarity of at least {threshold:g}: {repeats:,} of the "
+        f"{counted(len(seconds), 'image')} in {seconds.name} resemble{'s' * (repeats == 1)} {where}."
+        + ("" if is_exact else " So many images are searched with an index, which may miss a few pairs.")
+    )
+    if len(seconds) >= _FEWEST_TO_JUDGE and repeats > _SUSPICIOUS_SHARE * len(seconds):
+        warn(
+            "Most images have a partner. A model that has hardly been trained finds all images alike. Look at a few "
+            "pairs before you exclude any, and try a higher --threshold or facebook/dinov2-small."
+        )
