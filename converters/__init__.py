@@ -1,1 +1,1 @@
-"""From the data that users have to beton files. No torch."""
+"""Converting the data that users have into beton files. Nothing here imports torch."""

@@ -59,7 +59,10 @@ class Archives:
             self._tell(self._scratch.reserve(size, f"{len(compressed)} compressed archive(s)"))
 
     def members(self, path: Path) -> tuple[list[Item], list[Item]]:
-        """What may be images, and the rest. A tar inside a tar counts as a folder, as in ImageNet."""
+        """Lists the members that may be images, and the other members.
+
+        A tar inside a tar counts as a folder, as in ImageNet.
+        """
         return retrying(lambda: self._members(path), path)
 
     def _members(self, path: Path) -> tuple[list[Item], list[Item]]:
@@ -167,7 +170,7 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
 
 
 def _clean(name: str) -> str:
-    """Empty for junk."""
+    """Normalises a member's path. It is empty for a hidden file, or for one that an operating system left behind."""
     parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
     return "" if any(map(is_junk, parts)) else "/".join(parts)
 

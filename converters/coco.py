@@ -42,7 +42,7 @@ def read(text: str, name: str) -> Labels:
 
 
 def _category_names(categories: list[dict[str, Any]]) -> dict[Any, str]:
-    """In the order of their ids. Two categories with one name stay two classes."""
+    """Names the categories, in the order of their ids. Two categories with one name stay two classes."""
     ordered = sorted(categories, key=lambda category: category["id"])
     names = {category["id"]: str(category.get("name") or category["id"]).strip() for category in ordered}
     counts = Counter(names.values())

@@ -162,7 +162,7 @@ def _output(destination: Destination, options: Options, append: bool, share: Sha
 
 
 def _make_samples(source: Source, reading: Reading, tiling: Tiling | None, workers: int, cleanup: ExitStack) -> None:
-    """Where a sample is several files, or a part of one."""
+    """Joins files into samples for --bands, and cuts them into samples for --tile."""
     scenes = Scenes(source)
     if reading.band_pattern:
         source.read = scenes.read_joined

@@ -43,7 +43,7 @@ def describe_pixels(pixels: PixelFormat, given_range: Range | None) -> list[str]
 
 
 def forgotten_options(source: Source, pixels: PixelFormat) -> Iterator[str]:
-    """Where the files' names suggest that a sample is a part of a file, or several files."""
+    """Hints at --tile or --bands where the files' names suggest that the user has forgotten them."""
     items = [item for split in source.splits.values() for item in split]
     if whole := [item.name for item in items if item.name.lower().endswith(slides.SUFFIXES) and item.size]:
         yield f"{counted(len(whole), 'slide')}, such as {whole[0]}, would be stored whole. --tile 256 cuts slides up."

@@ -17,7 +17,10 @@ class Exclusion:
         self._table, self._columns = table, pair_tables.read(table)
 
     def apply(self, source: Source, source_name: str) -> None:
-        """The second image of each pair goes. If the source has none of those, it is the table's other set."""
+        """Leaves out the second image of each pair.
+
+        If the source has none of those, it is the table's other set, and the first images are left out.
+        """
         if not any(self._columns.values()):
             source.notes.append(f"{self._table} lists no image, so none is left out.")
             return
@@ -36,7 +39,10 @@ class Exclusion:
             warn(f"No image fits {counted(len(unknown), 'name')} in {where}: {examples(map(repr, unknown))}.")
 
     def _best_column(self, source: Source, source_name: str) -> tuple[str, dict[str, set[str]]]:
-        """Its heading, and the images that its cells name. Whole paths come before the ends of paths."""
+        """Finds the column to use, and returns its heading and the images that it names.
+
+        Whole paths are tried before the ends of paths.
+        """
         names = [item.name for items in source.splits.values() for item in items]
         for is_whole in (True, False):
             for heading, cells in self._columns.items():

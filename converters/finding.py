@@ -68,7 +68,10 @@ class Finder:
 
 
 def seen_from(folder: str, items: list[Item], anywhere: Finder) -> Find | None:
-    """For paths that are relative to a table's own folder. None if that is the top of the source."""
+    """Makes a finder for paths that are relative to a table's own folder.
+
+    It is None if that folder is the top of the source.
+    """
     if not folder:
         return None
     inside = [index for index, item in enumerate(items) if item.name.startswith(f"{folder}/")]

@@ -150,7 +150,10 @@ def _identity(folder: Path) -> tuple[int, int]:
 
 
 def _head(path: str) -> bytes:
-    """Of a file whose name says that it is no image. If it cannot be read, the name is believed."""
+    """Reads the first bytes of a file whose name says that it is no image.
+
+    If it cannot be read, the name is believed.
+    """
     try:
         with Path(path).open("rb", buffering=0) as file:
             return file.read(HEAD_BYTES)

@@ -21,7 +21,10 @@ _LARGE_PIXELS, _ADVISED_SIDE = 2_000_000, 512
 
 
 def check_space(folder: Path, writers: list[SplitWriter], workers: int, tell: Callable[[str], None]) -> None:
-    """From the first few items, which are a random sample. They are handed on, so none is decoded twice."""
+    """Estimates the output's size from the first few items, and refuses it if it will not fit.
+
+    Those items are a random sample. They are handed on, so that none is decoded twice.
+    """
     first = writers[0]
     first.prepared = list(first.prepare(first.items[:_SAMPLED], workers))
     sample = [(item, r) for item, r in zip(first.items, first.prepared, strict=False) if isinstance(r, Prepared)]

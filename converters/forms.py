@@ -105,7 +105,7 @@ def is_whole_number(value: Any) -> bool:
 
 
 def as_array(value: Any) -> NDArray[Any] | None:
-    """Of an array, a tensor or nested lists of numbers, with a type that torch has too."""
+    """Converts an array, a tensor or nested lists of numbers to an array of a type that torch has too."""
     if _is_tensor(value):
         value = value.detach().cpu()
         value = value.float() if "bfloat16" in str(value.dtype) else value

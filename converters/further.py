@@ -91,7 +91,7 @@ class Sample:
         }
 
     def doubts(self, found: Mapping[str, Form], schema: "Schema", wanted: Wanted) -> dict[str, str]:
-        """By key, what the user should hear about how this sample is stored."""
+        """Says, by key, what the user should hear about how this sample is stored."""
         doubts, image_sizes = {}, (self.size, self.size[::-1] if self._turn in SWAPS_SIDES else self.size)
         for name, form in schema.stored.items():
             if form.kind not in (forms.PICTURE, forms.MASK):
@@ -171,7 +171,7 @@ class Sample:
 
 
 def _size_and_turn(image: reading.Content) -> tuple[tuple[int, int], Image.Transpose | None]:
-    """As it is stored, and what brings it upright."""
+    """Returns a picture's size as it is stored, and the turn that brings it upright."""
     if isinstance(image, np.ndarray):
         return (image.shape[1], image.shape[0]), None
     if isinstance(image, bytes | Image.Image):
@@ -241,7 +241,7 @@ class Schema:
         ]
 
     def warnings(self) -> dict[str, str]:
-        """By key, the end of a sentence about it."""
+        """Words a warning for each doubtful key. Each is the end of a sentence that begins with the key."""
         all_forms = self.forms or {}
         found = {name: f"could not be stored, since {form.reason}" for name, form in all_forms.items() if form.reason}
         if "label" in self.stored and all_forms["label"].kind not in (forms.INT, forms.FLOAT, forms.ARRAY):

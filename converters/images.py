@@ -1,4 +1,4 @@
-"""One image, in any format, to the bytes that are stored.
+"""Turning one image, in any format, into the bytes that are stored.
 
 Those of 8-bit RGB are decoded alike by FFCV, DALI and fastload, to what a viewer shows.
 """
@@ -80,7 +80,10 @@ def reading_errors() -> Iterator[None]:
 
 
 def prepare(content: Content, encoding: Encoding) -> Prepared:
-    """Decodes the image once, to prove it. Raises BadImageError."""
+    """Makes the bytes to store.
+
+    It decodes the image once, so that a damaged one raises BadImageError now and not in training.
+    """
     try:
         with reading_errors():
             return _prepare(content, encoding)
@@ -156,7 +159,7 @@ def _check_size(width: int, height: int, encoding: Encoding) -> None:
 
 
 def _plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
-    """Of an upright 8-bit Huffman-coded JPEG, grey or YCbCr: the kind that every decoder reads alike."""
+    """Gives the size of a JPEG that every decoder reads alike: upright, 8-bit, Huffman-coded, and grey or YCbCr."""
     if not content.startswith(b"\xff\xd8\xff"):
         return None
     position, frame, has_metadata = 2, b"", False
@@ -182,7 +185,10 @@ def _plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
 
 
 def _prepare_plain_jpeg(content: bytes, encoding: Encoding) -> Prepared | None:
-    """None for any other kind of image, and if libjpeg-turbo so much as warns."""
+    """Prepares such a JPEG without Pillow.
+
+    It returns None for any other kind of image, and if libjpeg-turbo gives a warning.
+    """
     if (size := _plain_jpeg_size(content)) is None:
         return None
     _check_size(*size, encoding)
@@ -207,7 +213,10 @@ def _prepare_plain_jpeg(content: bytes, encoding: Encoding) -> Prepared | None:
 
 
 def _shrink(size: tuple[int, int], fitted: tuple[int, int]) -> int:
-    """The decoder's own reduction, leaving at least a factor of 2 to bicubic."""
+    """Chooses how much the JPEG decoder itself reduces the image.
+
+    At least a factor of 2 is left to the bicubic filter.
+    """
     return next(n for n in (8, 4, 2, 1) if n == 1 or (size[0] >= 2 * n * fitted[0] and size[1] >= 2 * n * fitted[1]))
 
 

@@ -144,7 +144,10 @@ def _may_be_class(value: Any) -> bool:
 
 
 def _may_be_label(value: Any) -> bool:
-    """Of what follows the image in a tuple. A string is taken for a label, so that it is refused as one."""
+    """Whether the value that follows the image in a tuple may be its label.
+
+    A string is taken for a label, so that it is refused as one.
+    """
     array = forms.as_array(value)
     return _may_be_class(value) or isinstance(value, float | str) or (array is not None and array.ndim < 2)
 
@@ -174,7 +177,11 @@ def _as_image(image: Any) -> Content:
 
 
 def _has_bands_first(first: int, last: int, is_tensor: bool) -> bool:
-    """Up to four are a picture's channels. Of more, a tensor has them first, and an array on its shorter axis."""
+    """Whether the first axis holds the bands.
+
+    Up to four are a picture's channels. If there are more, a tensor has them first, and an array has them on its
+    shorter axis.
+    """
     if min(first, last) <= 4:
         return first <= 4 and (is_tensor or last > 4)
     return first <= MOST_BANDS if is_tensor else first < last

@@ -52,7 +52,11 @@ def keep_only_new(source: Source, parts: Sequence[Part], options: Options) -> tu
 
 
 def _by_name_and_size(items: dict[str, Item], parts: Sequence[Part]) -> tuple[set[str], dict[str, list[Namesake]]]:
-    """A JPEG that was copied still has its file's size, which is proof enough. The other namesakes are doubtful."""
+    """Sorts the images by whether the data set holds them, as far as names and sizes tell.
+
+    A JPEG that was copied still has its file's size, which is proof enough. Any other image with a known name is
+    doubtful.
+    """
     held, doubtful = set[str](), defaultdict[str, list[Namesake]](list)
     from_inner_folder = defaultdict[str, list[str]](list)  # These are the items' names, without their first folder.
     for name in items:
@@ -79,7 +83,10 @@ def _endings(path: str) -> Iterator[str]:
 def _different(
     source: Source, items: list[Item], namesakes: dict[str, list[Namesake]], parts: Sequence[Part], options: Options
 ) -> set[str]:
-    """An image that can no longer be read counts as held."""
+    """Picks the doubtful images whose pictures differ from the stored ones.
+
+    An image that can no longer be read counts as held.
+    """
     items = sorted(items, key=lambda item: namesakes[item.name])  # Then few parts need to be open at a time.
     opened: dict[int, Beton] = {}
     different = set()
@@ -108,7 +115,7 @@ def _is_same(new: Prepared, beton: Beton, place: int) -> bool:
 
 
 def _thumbnail(pixels: NDArray[np.uint8]) -> NDArray[Any]:
-    """In grey, since JPEG keeps colours only coarsely."""
+    """Makes a small grey copy to compare. It is grey because JPEG keeps colours only coarsely."""
     return np.asarray(
         Image.fromarray(pixels).convert("L").resize((_THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR), int
     )

@@ -61,7 +61,7 @@ def open_shards(
 
 
 def as_json_lines(content: bytes) -> str:
-    """A table of labels. Raises ValueError."""
+    """Converts a Parquet table of labels to JSON Lines. Raises ValueError."""
     pyarrow = _import_pyarrow()
     rows = pyarrow.parquet.read_table(pyarrow.BufferReader(content)).to_pylist()
     return "\n".join(json.dumps(row, default=str) for row in rows)

@@ -26,7 +26,7 @@ def _draw(kind: str, random: np.random.Generator) -> NDArray[np.uint8]:
 
 
 def write_patterns(root: Path, images_per_kind: dict[str, int]) -> None:
-    """As root/SPLIT/KIND/N.jpg."""
+    """Draws the images, and saves them as root/SPLIT/KIND/N.jpg."""
     random = np.random.default_rng(0)
     for split, count in images_per_kind.items():
         for kind in KINDS:
@@ -36,6 +36,6 @@ def write_patterns(root: Path, images_per_kind: dict[str, int]) -> None:
 
 
 def stand_in_images() -> list[Image.Image]:
-    """The size of ImageNet's, for measuring where there is no data yet."""
+    """Draws images of the size of ImageNet's, for measuring where there is no data yet."""
     random = np.random.default_rng(0)
     return [Image.fromarray(np.tile(_draw(kind, random), (8, 10, 1))) for kind in KINDS * 22]

@@ -68,7 +68,7 @@ def _why_unidentified(content: bytes) -> str:
 
 
 def from_array(array: NDArray[Any]) -> Image.Image:
-    """From (height, width) or (height, width, bands). Floats run from 0 to 1."""
+    """Makes a picture from an array of (height, width) or (height, width, bands). Floats run from 0 to 1."""
     if array.ndim == 3 and array.shape[2] > 4:
         raise BadImageError(f"it has {array.shape[2]} bands, and at most RGB and alpha can be kept")
     full = white_of(array)

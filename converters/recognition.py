@@ -193,7 +193,10 @@ def _list(path: Path, root: Path, reading: Reading, cleanup: ExitStack, count_on
 def _own_shards(
     root: Path, names: list[str], reader: archives.Archives, read: webdataset.Read, share: Share | None
 ) -> list[str] | None:
-    """None unless they are WebDataset's, as the first one shows. Other archives are classes, or pieces of one tree."""
+    """Picks this share's shards, or None if the archives are not WebDataset shards.
+
+    The first archive decides. Other archives are classes, or pieces of one tree.
+    """
     if not share or not (own := share.own_shards(names)):
         return None
     return None if _list_archives(root, [min(names)], names, reader, read).is_wrapped else own

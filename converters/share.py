@@ -39,5 +39,5 @@ class Share(NamedTuple):
         return (is_image_name(name) or bool(_SAMPLES_COMPANION.search(name))) and not self.takes(name)
 
     def own_shards(self, names: Sequence[str]) -> list[str] | None:
-        """None if there are too few to give each share one."""
+        """Picks this share's shards. It returns None if there are too few to give each share one."""
         return sorted(names)[self.number - 1 :: self.total] if len(names) >= self.total else None

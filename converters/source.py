@@ -40,7 +40,7 @@ class BadImageError(Exception):
 
 @contextmanager
 def needing_extra(what: str, extra: str) -> Iterator[None]:
-    """Around an import. Without the library only such images are skipped, and the others are still converted."""
+    """Wraps the import of an optional library. Without the library, only the images that need it are skipped."""
     try:
         yield
     except ImportError:
@@ -55,7 +55,7 @@ class Item(NamedTuple):
 
 
 class Labelled(NamedTuple):
-    """From a source that learns an item's label only by reading it."""
+    """An image with its label, from a source that learns an item's label only by reading it."""
 
     content: "Content"
     label: int
@@ -88,7 +88,7 @@ class Source:
 
 
 def split_named(name: str) -> str | None:
-    """Also with a year, as in COCO's train2017."""
+    """Gives the split that a name stands for. The name may end with a year, as COCO's train2017 does."""
     return _SPLIT_NAMES.get(re.sub(r"[-_]?(19|20)\d\d$", "", name.lower()))
 
 
@@ -116,7 +116,10 @@ def is_junk(name: str) -> bool:
 
 
 def may_be_image(name: str, head: Callable[[], bytes]) -> bool:
-    """A companion's name excludes a file only if its first bytes agree."""
+    """Whether to try a file as an image.
+
+    A name such as notes.txt excludes it only if its first bytes are no image's either.
+    """
     if os.path.splitext(name)[1].lower() not in _COMPANIONS and name.upper() not in ("LICENSE", "README"):  # noqa: PTH122
         return True
     return has_image_signature(head())

@@ -27,7 +27,10 @@ def name_hash(name: str) -> int:
 
 
 def shuffled(items: list[Item]) -> list[Item]:
-    """By a hash of the name: the same on every machine, whatever order its file system lists files in."""
+    """Orders the items by a hash of their names.
+
+    The order is the same on every machine, however its file system lists files.
+    """
     keys = np.fromiter((name_hash(item.name) for item in items), np.uint64, len(items))
     return [items[index] for index in np.argsort(keys, kind="stable")]
 

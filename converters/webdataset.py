@@ -84,7 +84,7 @@ def _keys_and_fields(names: Iterable[str]) -> dict[str, tuple[str, str]]:
 
 
 def _split_at_dot(name: str) -> tuple[str, str]:
-    """At the last dot of the file's own name."""
+    """Splits a path at the last dot of the file's own name."""
     start, dot, end = name.rpartition(".")
     return (start, end) if dot and "/" not in end else (name, "")
 

@@ -128,7 +128,11 @@ def entry_point(signature: Any) -> Callable[[Function], Function]:
 
 
 def _name_by_sources(function: Callable[..., Any]) -> None:
-    """numba notices changes to a function's own file only, not to the kernels that it calls. But its name is a key."""
+    """Puts a hash of all kernels' sources into a function's name.
+
+    The name is a part of numba's cache key. numba itself notices only changes to the function's own file, and not to
+    the kernels that it calls.
+    """
     function.__qualname__ += f"_{_sources_digest():08x}"
 
 

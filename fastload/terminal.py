@@ -64,7 +64,7 @@ def warn(first: object, *more: object) -> None:
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as "1 class" or "1,000 classes"."""
+    """Words a count, as "1 class" or "1,000 classes"."""
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
 
 

@@ -76,7 +76,7 @@ def join(files: list[Item], pattern: re.Pattern[str], wanted: Sequence[str]) -> 
 
 
 class JoinedScene:
-    """All bands at the resolution of the finest."""
+    """The files of one sample, read as one image. All bands have the resolution of the finest."""
 
     def __init__(self, scenes: Sequence[tuple[str, Scene]]) -> None:
         finest_name, finest = max(scenes, key=lambda pair: pair[1].width * pair[1].height)
@@ -107,7 +107,10 @@ class JoinedScene:
 
 
 def _band_in(path: str, pattern: re.Pattern[str]) -> tuple[int, int] | None:
-    """Of the last match, since a folder's name may hold the same letters as the file's."""
+    """Finds the band's name in a path.
+
+    The last match counts, since a folder's name may hold the same letters as the file's.
+    """
     matches = list(pattern.finditer(path))
     span = matches[-1].span(pattern.groupindex.get("band", min(pattern.groups, 1))) if matches else (0, 0)
     return span if span[0] < span[1] else None
@@ -151,5 +154,5 @@ def _sample(name: str, found: list[tuple[str, Item]], bands: list[str]) -> Item:
 
 
 def _in_natural_order(band: str) -> list[Any]:
-    """B8, B8A, B9, B10."""
+    """Sorts bands by the numbers in their names, as in B8, B8A, B9, B10."""
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", band.lower()))]

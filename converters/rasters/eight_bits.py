@@ -17,7 +17,7 @@ _ROWS_AT_ONCE = 512
 
 
 def shown_bands(bands: tuple[str, ...]) -> list[int]:
-    """Three for red, green and blue, or one for grey."""
+    """Chooses the bands to show: three for red, green and blue, or one for grey."""
     places = [place for place, name in enumerate(bands) if name != ALPHA] or [0]
     chosen = rgb_among([bands[place] for place in places]) or (0,)
     return [places[number] for number in dict.fromkeys(chosen)]

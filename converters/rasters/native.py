@@ -12,7 +12,10 @@ from fastload.converters.source import BadImageError
 
 
 def with_bands(raster: Raster, bands: tuple[str, ...], goes_by_place: bool) -> Raster:
-    """In the order of `bands`. With `goes_by_place`, the file's bands are renamed, but never to each other's names."""
+    """Puts a raster's bands in the order of `bands`.
+
+    With `goes_by_place`, the file's bands are renamed, but never to each other's names.
+    """
     places, values = places_in(raster, bands, goes_by_place), raster.values
     if len(raster.bands) in places:
         assert raster.full_range is not None
@@ -69,7 +72,7 @@ def require_storable(raster: Raster, pixels: PixelFormat) -> list[str]:
 
 
 def _lies_far_out(raster: Raster, pixels: PixelFormat) -> bool:
-    """Whether most of its values do, as when they were scaled otherwise."""
+    """Whether most of a band's values lie far outside the data set's range, as when they were scaled otherwise."""
     if pixels.is_rgb8:
         return False
     some = replace(raster, values=raster.values[:: 1 + raster.height // 16, :: 1 + raster.width // 16])

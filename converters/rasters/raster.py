@@ -87,7 +87,10 @@ class Scene(Protocol):
 
 
 def picture_bands(count: int) -> tuple[str, ...]:
-    """Of the formats for pictures: grey or RGB, with or without alpha. Other counts are only numbered."""
+    """Names the bands of an ordinary picture: grey or RGB, with or without alpha.
+
+    Other counts of bands are only numbered.
+    """
     return {2: ("1", ALPHA), 3: COLOURS, 4: (*COLOURS, ALPHA)}.get(count) or numbered_bands(count)
 
 
@@ -102,7 +105,7 @@ def turned(values: NDArray[Any], turn: Image.Transpose | None) -> NDArray[Any]:
 
 
 def require_within_limits(width: int, height: int, bands: int = 1, item_bytes: int = 1) -> None:
-    """Of what is about to be decoded, as its header describes it."""
+    """Refuses an image that is too large. It is called before decoding, with the sizes from the header."""
     if bands > MOST_BANDS:
         raise BadImageError(f"it has {bands:,} bands or pages, and the limit is {MOST_BANDS}")
     if width * height > layout.MAX_PIXELS:
@@ -114,7 +117,7 @@ def require_within_limits(width: int, height: int, bands: int = 1, item_bytes: i
 
 
 def _storable_type(values: NDArray[Any]) -> str:
-    """It holds all the values exactly."""
+    """Chooses a type that a beton can store, and that holds all the values exactly."""
     name = {"bool": "uint8", "float16": "float32"}.get(values.dtype.name, values.dtype.name)
     if name in packing.ELEMENTS:
         return name

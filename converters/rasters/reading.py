@@ -96,7 +96,7 @@ def _from_picture(image: Image.Image) -> Raster:
 
 
 def _from_deep_picture(content: bytes) -> Raster | None:
-    """Pillow would cut these down to 8 bits."""
+    """Reads a picture of more than 8 bits, which Pillow would cut down to 8."""
     if content[1:4] == b"PNG" and content[24:25] == b"\x10":
         header = pictures.open_image(content)
         require_within_limits(*header.size, 4, 2)

@@ -90,7 +90,10 @@ def _needs_native(glimpse: _Glimpse) -> bool:
 def _glimpses(
     source: Source, items: list[Item], is_native: bool, workers: int, visible: bool
 ) -> Iterator[_Glimpse | None]:
-    """None for an ordinary picture. Unusable files are passed over, since the conversion will report them."""
+    """Looks at a sample of the images.
+
+    An ordinary picture gives None. Unusable files are passed over, since the conversion will report them.
+    """
     values = 0
     with ThreadPoolExecutor(workers) as threads, progress(None, visible=visible, passing=True) as show:
         for start in range(0, len(items), _IMAGES_AT_ONCE):
@@ -183,7 +186,7 @@ def _warn_of_several_depths(found: list[_Glimpse]) -> None:
 
 
 def _range_of_kind(found: list[_Glimpse], kind: str) -> Range:
-    """Over all bands that are shown, so that their balance stays."""
+    """Measures one range for all the bands that are shown, so that their balance stays."""
     rasters, parts = [glimpse.raster for glimpse in found if glimpse.raster.kind == kind], []
     for raster in rasters:
         shown = shown_bands(raster.bands)

@@ -85,7 +85,7 @@ class Tiff:
         return replace(raster, values=turned(raster.values, UPRIGHT.get(self._first.tags.valueof(_ORIENTATION))))
 
     def rows(self, top: int, bottom: int) -> Raster:
-        """As they are stored, whatever the file's orientation."""
+        """Reads some rows as they are stored, whatever the file's orientation."""
         page = self._first
         if page.dtype is None or not self.width * self.height:
             raise BadImageError("a TIFF that is damaged, or has an unsupported sample type")
@@ -172,7 +172,7 @@ class Tiff:
         )
 
     def _no_data(self) -> float:
-        """As the values' own type holds it."""
+        """Gives the value that marks missing data, as the type of the image's values holds it."""
         element = self._first.dtype
         with suppress(ValueError, TypeError), np.errstate(over="ignore", invalid="ignore"):
             declared = float(self._first.tags.valueof(_GDAL_NO_DATA, "nan").replace(",", "."))
@@ -192,7 +192,7 @@ class Tiff:
         return tuple(names)
 
     def _names_in_metadata(self) -> list[str]:
-        """As GDAL or OME record them."""
+        """Reads the bands' names from the metadata of GDAL or OME."""
         if self._tiff.is_ome:
             first_image = self._first.description.partition("</Image>")[0]
             names = re.findall(r'<(?:\w+:)?Channel\b[^>]*?\sName="([^"]*)"', first_image)

@@ -81,7 +81,7 @@ class _Cut(NamedTuple):
 
 
 def slide_of(name: str) -> str:
-    """Of a tile, from its name."""
+    """Gives the slide that a tile was cut from, which the tile's name says."""
     return name.rpartition("#x=")[0] or name
 
 

@@ -1,1 +1,1 @@
-"""FFCV's beton file format: layout, reader and writer. No torch."""
+"""FFCV's beton file format: its layout, a reader and a writer. Nothing here imports torch."""

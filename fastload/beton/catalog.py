@@ -57,7 +57,10 @@ def encode(
 
 
 def preamble_crc(preamble: bytes) -> int:
-    """Of the header and the descriptors, less the table pointer, which depends on the catalog's own length."""
+    """Checksums the header and the descriptors.
+
+    The pointer to the table is left out, since it depends on the catalog's own length.
+    """
     return zlib.crc32(preamble[:16] + preamble[24:])
 
 
@@ -103,7 +106,7 @@ class Catalog:
         return crc == self._sections_crc
 
     def sources(self) -> Iterator[bytes]:
-        """Of all samples, in order."""
+        """Reads the source paths of all samples, in order."""
         ends = self._file.read(self._ends_at, self._ends_at + 8 * self._samples).view("<u8").tolist()
         paths = self._file.read(self._ends_at + 8 * self._samples, self._sections.stop).tobytes()
         return (paths[start:stop] for start, stop in pairwise([0, *ends]))

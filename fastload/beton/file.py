@@ -47,7 +47,7 @@ class OpenFile:
         return content
 
     def forget(self, start: int, stop: int) -> None:
-        """Those bytes were wrong. A local file has no copy of them to drop."""
+        """Is told that those bytes were wrong. A local file has no cached copy of them to drop."""
 
     def changed_error(self) -> FastloadError:
         return FastloadError(

@@ -60,7 +60,7 @@ class PixelFormat(BaseModel):
         return (self.bands, self.element) == (COLOURS, "uint8")
 
     def table(self) -> list[str]:
-        """Lines for a terminal."""
+        """Describes the bands in lines for a terminal."""
         lines = [f"pixels       {self}" + (", native" if self.is_native else "")]
         lines += [f"  {kind} images: {low:g} to {high:g} became 0 to 255" for kind, (low, high) in self.scaled.items()]
         for name, (low, high), mean, std in zip(self.bands, self.ranges, self.mean, self.std, strict=False):
@@ -89,7 +89,7 @@ class PixelFormat(BaseModel):
         return chosen.model_copy(update={"element": "uint16"}) if chosen.is_rgb8 else chosen
 
     def require_fit_for(self, wanted: "PixelFormat", model: object, data: object) -> None:
-        """This is the data's format, and `wanted` is the model's. Bands are matched by name."""
+        """Refuses data of this format for a model that wants another. Bands are matched by name."""
         if self.is_rgb8 != wanted.is_rgb8:
             fix = f"Convert the data with --pixels {'rgb8' if wanted.is_rgb8 else 'native'}."
         elif self.is_rgb8:
@@ -103,7 +103,10 @@ class PixelFormat(BaseModel):
         raise UsageError(f"{model} takes {wanted}, and {data} holds {self}. {fix}")
 
     def warn_if_far_from(self, other: "PixelFormat", name: object, other_name: object) -> None:
-        """Data of one type may differ this much for good reasons, as desert and sea do, so it is not refused."""
+        """Warns if the data's statistics are far from the model's.
+
+        Data of one type may differ this much for good reasons, as desert and sea do, so it is not refused.
+        """
         if self.is_rgb8:
             return
         shifts = [abs(ours - theirs) / std for ours, theirs, std in zip(self.mean, other.mean, other.std, strict=True)]

@@ -93,7 +93,7 @@ class Beton:
         return self._fingerprint
 
     def stored_bytes(self, field: str, index: int) -> NDArray[np.uint8]:
-        """As they are in the file, unchecked."""
+        """Reads a field's bytes as they are in the file, without checking them."""
         return _stored_bytes(self.file, self.structure, field, index)
 
     def passes_checksum(self, field: str, index: int, stored: NDArray[np.uint8]) -> bool:

@@ -1,4 +1,4 @@
-"""Parsing a beton and proving that every pointer in it is safe to follow.
+"""Parsing a beton, and checking that every pointer in it is safe to follow.
 
 All that is checked here is a private copy, so it still holds if the file changes afterwards.
 """

@@ -60,7 +60,7 @@ class Door:
         return nodes
 
     def turn_away(self, peer: Peer, name: str, *reason: str, for_good: bool = False) -> None:
-        """A node that is refused but not `for_good` may ask again."""
+        """Refuses a node. Unless that is `for_good`, the node may ask again."""
         if name + reason[0] not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
             self._warnings.add(name + reason[0])
             warn(f"Turned away a node ({name}): {reason[0]}", *reason[1:])

@@ -117,7 +117,7 @@ def _key(number: int) -> str:
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    """Such as "rank 3" or "ranks 0–2, 5"."""
+    """Words some ranks' numbers, as "rank 3" or "ranks 0–2, 5"."""
     runs: list[list[int]] = []
     for number in sorted(ranks):
         if runs and runs[-1][-1] == number - 1:

@@ -47,7 +47,7 @@ class Host:
         return meeting
 
     def answer_latecomers(self) -> str | None:
-        """While the job runs. Returns the name of a node that it should take in."""
+        """Answers nodes that call while the job runs. Returns the name of one that the job should take in."""
         self._listen(is_running=True)
         has_room = len(self._members) + 1 < self.hello.nodes
         return next((hello.name for hello in self._waiting.values() if has_room), None)

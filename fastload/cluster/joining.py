@@ -14,7 +14,7 @@ _ANSWER_S = 10.0
 
 
 class _NotAdmittedError(FastloadError):
-    """Node 0 may answer otherwise in a moment."""
+    """Node 0 has not let this node in, but may do so in a moment."""
 
 
 class _HostLostError(FastloadError):

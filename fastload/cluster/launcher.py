@@ -89,7 +89,10 @@ class Launch:
 
     @property
     def speaks(self) -> bool:
-        """True once on each node, also where another launcher runs this command for every rank."""
+        """Whether this process prints for its node.
+
+        Only one does, also where another launcher runs this command for every rank.
+        """
         return not (self._task and self._task.local_rank)
 
     def say(self, *lines: str) -> None:

@@ -52,7 +52,7 @@ def require_equal_facts(hellos: Sequence[Hello]) -> None:
 
 @dataclass
 class Meeting:
-    """It holds until a node leaves or joins."""
+    """What a node knows once all have met. It stays true until a node leaves or joins."""
 
     node: int
     nodes: int

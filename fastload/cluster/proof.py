@@ -1,4 +1,4 @@
-"""Proving a process group before a run relies on it. Broken peer-to-peer access hangs, or gives wrong sums."""
+"""Testing a process group before a run relies on it. Broken peer-to-peer access hangs, or gives wrong sums."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def advice_for(device: torch.device) -> str:
 
 
 def prove(group: Any, device: torch.device, watch: HangWatch) -> None:
-    """A checked all-reduce under a deadline. All ranks must call this."""
+    """Runs an all-reduce under a deadline, and checks its sums. All ranks must call this."""
     if group.size() == 1:
         return
     name = f"the first all-reduce on the {device.type.upper()} among {name_ranks(dist.get_process_group_ranks(group))}"

@@ -184,7 +184,7 @@ def _last_barrier() -> None:
 
 
 def run_alone(function: Callable[..., object], args: tuple[Any, ...], gpu: int | None) -> None:
-    """As the only rank, in the user's own process, which is left as it was."""
+    """Runs the function as the only rank, in the user's own process, and leaves that process as it was."""
     names_interface = "GLOO_SOCKET_IFNAME" in os.environ
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     _launcher.is_absent, excepthook = True, sys.excepthook
@@ -210,7 +210,10 @@ def _beat(local_rank: int, assignment: Assignment) -> None:
 
 
 def _pin_near_gpu(local_rank: int, ranks: int) -> None:
-    """Before the communicators and the loader start their threads, which inherit the mask."""
+    """Binds this rank to cores near its GPU.
+
+    It comes before the communicators and the loader start their threads, which inherit those cores.
+    """
     near = [budget.cpus_near(budget.pci_address(torch.cuda.get_device_properties(gpu))) for gpu in range(ranks)]
     if ranks > 1:
         os.sched_setaffinity(0, budget.split_cpus(budget.allowed_cpus(), near)[local_rank])

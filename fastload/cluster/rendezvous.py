@@ -47,7 +47,7 @@ class Rendezvous:
         return meeting
 
     def answer_latecomers(self) -> str | None:
-        """While the job runs. Returns the name of a node that it should take in."""
+        """Answers nodes that call while the job runs. Returns the name of one that the job should take in."""
         if self._host and self._hello.min_nodes and not self._host.hello.run:
             self._host.hello.run = self._run_in_folder()
         return self._host.answer_latecomers() if self._host else None

@@ -45,12 +45,15 @@ class Source:
 
     @cached_property
     def fingerprints(self) -> list[str]:
-        """Of its first part alone, of its first two, and so on. Appending adds to this list, and changes none."""
+        """Lists the fingerprint of the first part alone, of the first two, and so on.
+
+        Appending adds to this list, and changes no earlier entry.
+        """
         return list(accumulate((part.facts.fingerprint for part in self.parts), _digest))
 
     @property
     def highest_label(self) -> int:
-        """Of its field "label", or in FFCV's files of any field of whole numbers."""
+        """Gives the highest value of the field "label", or in FFCV's files of any field of whole numbers."""
         return max(
             (
                 facts.highest
@@ -126,7 +129,7 @@ class DataSet:
         return [share * len(self) / len(source) for share, source in zip(shares, self.sources, strict=True)]
 
     def pixels_of(self, field: str | None) -> PixelFormat:
-        """Of the field that is chosen as the image. A further picture is always RGB."""
+        """Gives the pixel format of the field that is chosen as the image. A further picture is always RGB."""
         is_further = field != "image" and any(field in part.facts.fields for part in self.parts[:1])
         return RGB if is_further else self.pixels
 
@@ -141,7 +144,7 @@ class DataSet:
         return self._whole(number), place
 
     def as_it_was(self, source_fingerprints: Sequence[str]) -> "DataSet | None":
-        """Without the parts that were appended since. None if it never had those fingerprints."""
+        """Leaves out the parts that were appended since it had those fingerprints. None if it never had them."""
         if len(source_fingerprints) != len(self.sources):
             return None
         earlier = []
@@ -153,7 +156,7 @@ class DataSet:
         return self if earlier == self.sources else DataSet(earlier, self.weights, self._first_classes)
 
     def numbered_after(self, classes: Sequence[str]) -> "DataSet":
-        """With those classes' numbers kept, and its other classes after them."""
+        """Gives a copy in which those classes keep their numbers, and its other classes follow them."""
         return self if self.classes[: len(classes)] == list(classes) else DataSet(self.sources, self.weights, classes)
 
     def mixed(self, weights: Sequence[float]) -> "DataSet":
@@ -195,7 +198,7 @@ class DataSet:
         return [PagedIndex(parts) if parts[0].beton is None else HeldIndex(parts[0]) for parts in alike.values()]
 
     def renumbered(self, labels: NDArray[np.int64], parts: Integers) -> NDArray[np.int64]:
-        """From each part's own class numbers to the data set's."""
+        """Maps labels from each part's own class numbers to the data set's."""
         if self._renumbering is None:
             return labels
         table, firsts, counts = self._renumbering

@@ -77,13 +77,16 @@ def page_checksum(contents: Iterable[NDArray[np.uint8]]) -> str:
 
 
 def facts_of(beton: Beton) -> PartFacts:
-    """Enough for a beton that stays open."""
+    """Collects the facts that are needed of a beton that stays open."""
     fields = {name: _field_facts(beton, field) for name, field in beton.structure.fields.items() if len(beton)}
     return PartFacts(file="-", samples=len(beton), size=beton.file.size, fingerprint=beton.fingerprint, fields=fields)
 
 
 def listing_of(beton: Beton, file_name: str) -> PartFacts:
-    """Enough to read any sample later without parsing the beton again. It must be one of ours."""
+    """Collects all that is needed to read any sample later, without parsing the beton again.
+
+    It must be a file of ours.
+    """
     structure = beton.structure
     assert structure.catalog is not None
     starts = {"table_start": structure.table_start, "checksums_start": structure.catalog.checksums_start}
@@ -100,7 +103,7 @@ def listing_of(beton: Beton, file_name: str) -> PartFacts:
 
 
 def joined(facts: Sequence[FieldFacts]) -> FieldFacts:
-    """Of one field over several parts. A mask's type is the first's."""
+    """Joins the facts of one field over several parts. A mask keeps the type that it has in the first."""
     values: dict[str, Any] = {
         name: join(getattr(each, name) for each in facts)
         for join, names in (

@@ -121,7 +121,7 @@ def open_bank_and_queries(data: Location, cache: Cache) -> tuple[DataSet, DataSe
 
 
 def data_name(data: Location) -> str:
-    """For the folder of a run on it."""
+    """Names the data, for the folder of a run on it."""
     return data.absolute().name if data.is_dir() else beton_name(data)
 
 

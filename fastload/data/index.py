@@ -25,7 +25,7 @@ Integers = NDArray[np.int64]
 
 
 class Entries(NamedTuple):
-    """Copies, in the order in which the samples were asked for."""
+    """Some samples' entries of an index. They are copies, in the order in which the samples were asked for."""
 
     rows: NDArray[np.void]
     lengths: dict[str, NDArray[np.uint32]]
@@ -33,7 +33,7 @@ class Entries(NamedTuple):
 
 
 class HeldIndex:
-    """Of one part whose beton is open."""
+    """The index of one part whose beton is open."""
 
     def __init__(self, part: Part) -> None:
         assert part.beton is not None
@@ -51,7 +51,7 @@ class HeldIndex:
 
 
 class PagedIndex:
-    """Of any number of parts that have the same fields. Any thread may use it."""
+    """The index of any number of parts that have the same fields, read page by page. Any thread may use it."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts, self._fields = list(parts), parts[0].fields

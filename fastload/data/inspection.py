@@ -15,7 +15,7 @@ from fastload.storage.urls import Location, Url
 
 
 def describe(data: DataSet) -> dict[str, Any]:
-    """Of several parts, it says only what their list knows, since their indexes may be too large to read."""
+    """Describes a data set. If it has several parts, only their list is read, since their indexes may be too large."""
     if len(data.parts) == 1:
         return inspection.describe(data.parts[0].whole())
     first = max(data.parts, key=len)

@@ -175,5 +175,5 @@ def join(shares: Sequence[Manifest], folder: Location) -> Manifest:
 
 
 def _checksum(content: dict[str, Any]) -> str:
-    """Of the values, so that another layout or encoding of the same JSON passes."""
+    """Checksums the list's values, not its text, so that another layout or encoding of the same JSON passes."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

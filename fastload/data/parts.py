@@ -66,7 +66,7 @@ class Part:
         return self.kept_file or self._open_local()
 
     def whole(self) -> Beton:
-        """With all of its index and its sources, for single samples and for naming what is wrong."""
+        """Opens the beton with its whole index and source paths, to read single samples and to name what is wrong."""
         beton = Beton.over(self.file()) if self.beton is None else self.beton
         if beton.fingerprint != self.facts.fingerprint:
             raise self.other_data_error()

@@ -21,7 +21,7 @@ _LINK_REMEDIES = {
 
 
 def node_counts(model: ScalingModel, *further: int) -> list[int]:
-    """Those to predict. Every rank needs a sample."""
+    """Lists the numbers of nodes to make a prediction for. Every rank needs at least one sample."""
     counts = sorted({*_NODE_COUNTS, *further})
     return [count for count in counts if count == 1 or count * model.ranks_per_node <= model.settings.batch_size]
 

@@ -39,7 +39,7 @@ Report = dict[str, Any]
 
 
 def examine(launch: Launch, arguments: Arguments) -> Report | None:
-    """None in a process that does not speak for its node."""
+    """Measures, and returns the findings. It returns None in a process that does not print for its node."""
     machine = probe(launch.ranks_per_node)
     early = findings(machine, launch.nodes)
     # Nothing can be measured with a torch that cannot use the GPUs.

@@ -39,7 +39,10 @@ def _timed(topology: Topology, action: Callable[[], object]) -> tuple[float, flo
 
 
 def measure_link(topology: Topology, group: Any, parallel: int, watch: HangWatch) -> LinkSpeed:
-    """All-reduces, in `parallel` groups that share the link. Sums are checked, since peer-to-peer can be broken."""
+    """Times all-reduces in `parallel` groups that share the link.
+
+    Their sums are checked, since peer-to-peer access can be broken.
+    """
     size, device = group.size(), topology.device
 
     def all_reduce(elements: int, repeats: int = 1) -> tuple[float, float]:

@@ -41,7 +41,7 @@ class LinkSpeed(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Of one micro-batch on one rank, loading and the collectives inside the node included."""
+    """The measurements of one micro-batch on one rank. They include loading, and the collectives inside the node."""
 
     fixed_s: float
     per_image_s: float
@@ -92,7 +92,7 @@ class ScalingModel:
         return CHOICES[name]._replace(wire=CHOICES[name].wire or ("bf16" if wire in ROUNDINGS else wire))
 
     def _sent_bytes(self, nodes: int, choice: Choice, micro_batches: int) -> float:
-        """For one sum of the gradients, or one merge."""
+        """Counts the bytes that a node sends for one sum of the gradients, or for one merge."""
         step = self.step
         # Without sharding, one ring runs through every rank.
         members = nodes * self.ranks_per_node if choice.sharding == "none" and nodes > 1 else nodes
@@ -125,5 +125,8 @@ class ScalingModel:
         return small_s + max(exposed_s, sent * link.cpu_s_per_byte)
 
     def _trips(self, nodes: int) -> float:
-        """Of a tiny all-reduce. NCCL's goes up and down a tree. gloo's goes twice round a ring, two trips a node."""
+        """Counts the trips between nodes in a tiny all-reduce.
+
+        NCCL's goes up and down a tree. gloo's goes twice round a ring, which makes two trips for each node.
+        """
         return 2 * math.log2(nodes) if self.on_gpus else 4 * (nodes - 1)

@@ -19,7 +19,7 @@ Span = tuple[int, int]  # These are an offset and a length.
 
 
 def measure(images: ImageSet) -> dict[str, float]:
-    """Of the largest part. If some parts are in object storage, it is the largest of those."""
+    """Times reading the largest part. If some parts are in object storage, it takes the largest of those."""
     data = images.data
     number = max(range(len(data.parts)), key=lambda n: (data.parts[n].is_remote, len(data.parts[n])))
     part = data.parts[number]
@@ -50,7 +50,7 @@ def _read_from_disk(part: Part, spans: Iterable[Span]) -> tuple[int, int, float]
 
 
 def _measure_network(part: Part, singles: list[Span], first: int) -> dict[str, float]:
-    """With as many requests at once as the loader makes, and past the cache."""
+    """Times fetching, past the cache, with as many requests at once as the loader makes."""
     file = part.file()
     assert isinstance(file, RemoteFile)
 

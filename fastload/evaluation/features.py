@@ -72,14 +72,14 @@ def batch_size_for(model: nn.Module, view: CenterCrop) -> int:
 
 
 def blank_image(model: nn.Module, view: CenterCrop) -> Tensor:
-    """A batch of one, with which to learn the shapes of the model's outputs."""
+    """Makes a batch of one blank image, with which to learn the shapes of the model's outputs."""
     return next(model.parameters()).new_zeros(1, len(view.mean), *sides_of(view.size))
 
 
 def batches_for(
     model: nn.Module, images: ImageSet, recipe: Recipe, size: int, requests: Iterable[Request], decoder: str = "auto"
 ) -> Generator[Batch, None, None]:
-    """On the model's device, and in its precision. No request may have more than `size` images."""
+    """Loads batches onto the model's device, in its precision. No request may have more than `size` images."""
     like = next(model.parameters())
     pipeline = Pipeline(images, recipe, batch_size=size, device=like.device, dtype=like.dtype, decoder=decoder)
     yield from pipeline.batches(iter(requests))

@@ -32,7 +32,7 @@ _OFFICIAL_STEPS, _OFFICIAL_BATCH, _FORWARD_IMAGES, _JUDGED_AT_ONCE = 12_500, 102
 
 
 def _inputs(model: nn.Module, images: Tensor) -> list[Tensor]:
-    """One for each of INPUTS. Of any other model than our ViT, there is only its vector."""
+    """Makes the classifiers' inputs, one for each of INPUTS. A model other than our ViT gives only its vector."""
     if not isinstance(model, ViT):
         return [outputs.vectors(model, images).float()]
     layers = model.last_layers(images, 4)

@@ -30,7 +30,10 @@ def usable_memory() -> int:
 
 
 def ranks_on_this_node() -> int | None:
-    """As the launcher says. Slurm writes "8(x2),4": the first count is the largest."""
+    """Reads the number of ranks on this node from the launcher's variables.
+
+    Slurm writes "8(x2),4", where the first count is the largest.
+    """
     counts = (re.match(r"[1-9]\d*", os.environ.get(name, "")) for name in _RANKS_PER_NODE)
     return next((int(count[0]) for count in counts if count), None)
 
@@ -41,18 +44,22 @@ def rank_cores(ranks: int) -> float:
 
 
 def share_of_cores(own: set[int], launcher: set[int], quota: float | None, ranks: int) -> float:
-    """A mask narrower than the launcher's is already this rank's own, or is shared with only a few others."""
+    """Gives this rank's share of the cores.
+
+    An affinity mask that is narrower than the launcher's is already this rank's own, or is shared with only a few
+    others.
+    """
     return min(len(own), len(own | launcher) / ranks, (quota or float("inf")) / ranks)
 
 
 def parse_cpu_list(text: str) -> set[int]:
-    """The kernel's "0-3,8" form."""
+    """Parses a list of CPUs in the kernel's form, such as "0-3,8"."""
     spans = (part.split("-") for part in text.split(",") if part)
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
 
 def pci_address(gpu: Any) -> str:
-    """Of torch.cuda.get_device_properties()."""
+    """Gives a GPU's PCI address, from the result of torch.cuda.get_device_properties()."""
     return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
 
 

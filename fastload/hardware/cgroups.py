@@ -28,7 +28,7 @@ def _folders(controller: str, root: Path) -> Iterator[Path]:
 
 
 def cpu_quota(root: Path = ROOT) -> float | None:
-    """In cores."""
+    """Gives the tightest CPU quota, in cores."""
     quotas = []
     for folder in _folders("cpu", root):
         old_style = [read_text(folder / "cpu.cfs_quota_us"), read_text(folder / "cpu.cfs_period_us")]
@@ -39,7 +39,7 @@ def cpu_quota(root: Path = ROOT) -> float | None:
 
 
 def memory_limit(root: Path = ROOT) -> int | None:
-    """In bytes."""
+    """Gives the tightest memory limit, in bytes."""
     names = ("memory.max", "memory.high", "memory.limit_in_bytes")
     limits = (read_text(folder / name) for folder in _folders("memory", root) for name in names)
     return min((int(limit) for limit in limits if limit.isdigit()), default=None)

@@ -53,7 +53,7 @@ def embed(model: str, data: Location, out: Path | None, cache: Cache, options: O
 
 
 def _columns(embedded: Embedded) -> dict[str, Iterator[NDArray[Any]]]:
-    """All come in blocks of equally many rows."""
+    """Lists the result's columns. Each comes in blocks, and all have equally many rows in a block."""
     inputs, arrays = embedded
     block = max(_BLOCK_BYTES // (1024 + sum(rows.row_bytes for rows in arrays.values())), 1)
     starts, sources, longest = range(0, len(inputs), block), inputs.sources(), max(map(len, inputs.sources()))

@@ -47,7 +47,7 @@ class Job:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all that decides an image's vector."""
+        """Hashes all that decides an image's vector, so that only the same work is resumed."""
         crc = 0
         for _, tensor in sorted(self.weights.tensors.items()):
             crc = zlib_ng.crc32(tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data, crc)
@@ -84,7 +84,10 @@ class Job:
 
 @contextmanager
 def working_folder(out: Path | None, suffixes: Sequence[str]) -> Iterator[Path]:
-    """It lies hidden beside `out`. If it holds any work when an error comes, it stays, so that the work can resume."""
+    """Yields a hidden folder beside `out`.
+
+    If it holds any work when an error comes, it stays, so that the work can resume.
+    """
     if out is None:
         with tempfile.TemporaryDirectory(prefix="fastload-") as name:
             yield Path(name)

@@ -67,7 +67,7 @@ def exact(bank: Rows, queries: Rows, threshold: float, devices: Sequence[torch.d
 
 
 def indexed(bank: Rows, queries: Rows, threshold: float) -> Iterator[Found]:
-    """With faiss's inverted file, which looks only in the cells nearest to a query and so may miss a pair.
+    """Searches with faiss's inverted file, which looks only in the cells nearest to a query and so may miss a pair.
 
     The cosines of what it finds are computed again from the exact vectors.
     """

@@ -131,7 +131,7 @@ def _figure(jpeg: bytes, name: str, caption: str) -> str:
 
 
 def _name(inputs: Inputs, index: int) -> str:
-    """With its class, unless its path already shows that."""
+    """Captions an image with its path, and with its class unless the path already shows that."""
     source, [label] = inputs.source(int(index)), _class_names(inputs, np.array([index]))
     return f"{source} ({label})" if label and label not in source.split("/") else source
 

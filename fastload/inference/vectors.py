@@ -97,7 +97,7 @@ def report_skipped(inputs: Inputs, skipped: dict[int, str], tried: int) -> None:
 
 
 class _Record:
-    """It says how far the files go. Rows beyond that may be cut short, and are dropped on resuming."""
+    """How much of the work is done. Rows beyond that may be cut short, and are dropped on resuming."""
 
     def __init__(self, folder: Path, identity: list[Any], arrays: dict[str, Rows]) -> None:
         self._path, self._identity, self._saved_at = folder / "progress.json", identity, time.monotonic()

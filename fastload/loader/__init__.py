@@ -1,1 +1,1 @@
-"""Order → plan → read → decode → render."""
+"""The loader. It orders the samples, plans their crops, and then reads, decodes and renders them."""

@@ -18,7 +18,7 @@ _NEAR_BEST, _NOISE = 1.02, 1.1
 
 @dataclass
 class Window:
-    """Seconds, summed over consecutive batches."""
+    """The times of some consecutive batches, summed, in seconds."""
 
     batches: int = 0
     work_s: float = 0.0  # The workers spent this time on the batches.
@@ -63,7 +63,10 @@ class Tuner:
         return max(self._depth, 1 + math.ceil(self.workers / self._batch_size))
 
     def restart(self) -> None:
-        """The pipeline starts empty, or holds batches of an earlier setting: their times say nothing."""
+        """Passes over the next batches.
+
+        The pipeline starts empty, or holds batches of an earlier setting, so their times say nothing.
+        """
         self._to_skip = self.prefetch
 
     def observe(self, batch: Window) -> None:

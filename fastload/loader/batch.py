@@ -9,7 +9,10 @@ from torch import Tensor
 
 @dataclass(eq=False)
 class Batch:
-    """Unpacks as `images, labels`. It stays valid for as long as it, or any of its tensors, is referenced."""
+    """What a Loader yields. It unpacks as `images, labels`, and also has the samples' `indices` and further `fields`.
+
+    It stays valid for as long as it, or any of its tensors, is referenced.
+    """
 
     images: Any
     """(batch, bands, height, width). MultiCrop and Views give a tuple with (count, batch, ...) for each view."""

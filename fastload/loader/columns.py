@@ -40,12 +40,12 @@ class Column:
             raise beton.sample_error(place, f"it has over {layout.MAX_PIXELS:,} pixels")
 
     def scale_to(self, image: "Column") -> Scale | None:
-        """Of a picture: its width and height ÷ the image's, if those are the same for all samples."""
+        """Gives a picture's width and height as multiples of the image's, if those are the same for all samples."""
         pairs = zip(self._parts, image._parts, strict=True)
         return one_scale([part.facts.fields[own].scales.get(base, (1.0, 1.0)) for (part, own), (_, base) in pairs])
 
     def value(self, located: Located, row: int) -> Any:
-        """Of a field with blobs, read and decoded in this thread."""
+        """Reads and decodes one sample's value of a field with blobs, in this thread."""
         part = self.data.parts[located.parts[row]]
         try:
             stored = self.stored_bytes(located, row)
@@ -56,7 +56,7 @@ class Column:
         raise self._failure(located, row, worker.FAILS_CHECKSUM)
 
     def stored_bytes(self, located: Located, row: int) -> NDArray[np.uint8] | None:
-        """None if they fail their checksum."""
+        """Reads one sample's bytes, or returns None if they fail their checksum."""
         sample, part = located.samples[self.field][row], self.data.parts[located.parts[row]]
         pointer, length = int(sample["pointer"]), int(sample["length"])
         if sample["file"] == worker.FETCHED:
@@ -76,7 +76,7 @@ class Column:
             raise self._failure(located, row, int(statuses[row]))
 
     def first_smaller_than(self, width: int, height: int) -> tuple[str, int, int] | None:
-        """Of a picture: that sample's name, its width and its height."""
+        """Finds the first picture below that size, and returns its sample's name, its width and its height."""
         for part, name in self._parts:
             facts = part.facts.fields[name]
             if facts.least_width < width or facts.least_height < height:

@@ -90,7 +90,7 @@ class Fetcher:
 
 
 def locate_and_fetch(images: ImageSet, indices: NDArray[np.int64]) -> Located:
-    """For a few samples outside a loop."""
+    """Finds and fetches a few samples at once, for use outside a loop."""
     located = images.locate(indices)
     if images.data.is_remote:
         with closing(Fetcher(images, threading.Event())) as fetcher:

@@ -62,7 +62,7 @@ class ImageSet:
         return self.data.pixels_of(self.image.field)
 
     def over(self, data: DataSet) -> "ImageSet":
-        """The same fields of other data."""
+        """Gives an ImageSet with the same fields, over other data."""
         return self if data is self.data else ImageSet(data, *self._choices)
 
     @cached_property
@@ -88,7 +88,7 @@ class ImageSet:
 
     @cached_property
     def class_count(self) -> int:
-        """0 unless some image has a class's number as its label."""
+        """Counts the classes. It is 0 unless some image has a class's number as its label."""
         if self.label is None or self.has_other_labels or self.label.facts.highest < 0:
             return 0
         return max(self.label.facts.highest + 1, len(self.data.classes))
@@ -97,7 +97,10 @@ class ImageSet:
         return self.class_count > 0
 
     def locate(self, indices: NDArray[np.int64], cancel: threading.Event | None = None) -> Located:
-        """Of samples in object storage, the workers can read none until `fetching.Fetcher` has brought them."""
+        """Finds the samples' bytes.
+
+        The workers can read those in object storage only after `fetching.Fetcher` has brought them.
+        """
         parts, places = self.data.locate(indices)
         located = Located(indices, parts, {}, {})
         for key, column in self._columns.items():
@@ -151,7 +154,7 @@ class ImageSet:
 
 
 def values(column: Column, located: Located) -> NDArray[Any] | list[Any]:
-    """Of a field that is not rendered. Numbers and arrays are stacked, and anything else is listed."""
+    """Reads a field that is not rendered. Numbers and arrays are stacked, and anything else is listed."""
     if not column.type.has_blob:
         return located.numbers[column.field].copy()
     listed = [column.value(located, row) for row in range(len(located))]

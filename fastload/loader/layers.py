@@ -72,15 +72,15 @@ class Layer:
         return math.prod(self.pixel_shape) * self.dtype.itemsize
 
     def prepare(self, located: Located, plan: Records, widths: Any, heights: Any) -> tuple[Records, Records]:
-        """Its samples and its plan, from the image's plan and sizes."""
+        """Derives this layer's samples and plan from the image's plan and sizes."""
         raise NotImplementedError
 
     def shape(self, group: Group, samples: int) -> tuple[int, ...]:
-        """Of the tensor that the renderers fill for one view."""
+        """Gives the shape of the tensor that the renderers fill for one view."""
         raise NotImplementedError
 
     def delivered(self, crops: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Each as (crops, samples, ..., height, width)."""
+        """Views each of the rendered tensors as (crops, samples, ..., height, width)."""
         return crops
 
     def choose_shrink(self, samples: Records, plan: Records) -> None:
@@ -93,7 +93,7 @@ class Layer:
         raise NotImplementedError
 
     def output_record(self) -> Records:
-        """An OUTPUT. The routines must be loaded."""
+        """Makes the OUTPUT record that tells the workers how to write this layer. The routines must be loaded."""
         output = np.zeros((), OUTPUT)
         output["render"], output["pixel_bytes"] = self.routines()[0].address, self.pixel_bytes
         output["steps"] = self.steps if self.kinds else 0

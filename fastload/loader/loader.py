@@ -120,21 +120,26 @@ class Loader:
 
     @property
     def beton(self) -> Beton | DataSet:
-        """The file. Data of several parts or sources gives an object with a Beton's public attributes."""
+        """The data as single samples.
+
+        It is a Beton, or for several parts an object with a Beton's public attributes.
+        """
         lone = self._data.lone_beton
         return self._data if lone is None else lone
 
     @property
     def classes(self) -> list[str]:
-        """Class names by label."""
+        """The classes' names, by label."""
         return list(self._data.classes)
 
     @property
     def rank(self) -> int:
+        """This process's rank: the one that was given, or else that of torch.distributed."""
         return self._ranks()[0]
 
     @property
     def world_size(self) -> int:
+        """The number of ranks that share each global batch."""
         return self._ranks()[1]
 
     @property
@@ -176,7 +181,7 @@ class Loader:
         self._epoch_was_named = True
 
     def state_dict(self) -> dict[str, Any]:
-        """A few plain values, the same on every rank: the place after the last batch handed out."""
+        """Gives the place after the last batch handed out, as a few plain values that are the same on every rank."""
         place = self._loops.current
         where = {
             "epoch": place.epoch,
@@ -225,7 +230,9 @@ class Loader:
         self._epoch_was_named = False
 
     def stats(self) -> dict[str, Any]:
-        """Seconds so far in read, decode and render (summed over workers) and wait; what was chosen, and why.
+        """Gives the seconds spent so far in reading, decoding, rendering and waiting, and what was tuned and why.
+
+        The first three are summed over the workers.
 
         A mixture also has "passes_per_epoch": how often an epoch goes through each of its sources.
         """

@@ -36,7 +36,10 @@ class Loops:
         return place
 
     def advance(self, place: Place, position: int) -> None:
-        """The oldest loop leads. A younger one takes over with two batches in a row, since then the older is idle."""
+        """Moves a loop on by one batch, and decides which loop leads.
+
+        That is the oldest, unless a younger one takes two batches in a row, since then the older is idle.
+        """
         place.position = position
         if self._leads(place) or self._last_to_advance is place:
             self.current = place

@@ -68,7 +68,10 @@ class MixedOrder(Order):
         return samples
 
     def _by_lane(self, places: Integers) -> Integers:
-        """Lane after lane, and shuffled within each. They all belong to one pass, so no sample leaves its pass."""
+        """Deals a window's draws lane after lane, and shuffles them within each.
+
+        They all belong to one pass, so no sample leaves its pass.
+        """
         if not self.lanes:
             return places
         luck = branches(np.array([derive_key(self.seed, "mixture")]), places)

@@ -21,7 +21,7 @@ _GAMMA_DRAWS = 1 + 3 * _GAMMA_ATTEMPTS
 
 
 class Mix(NamedTuple):
-    """For each sample: what it takes from its partner."""
+    """What each sample takes from its partner."""
 
     taken: NDArray[np.float64]  # This is the partner's share of the whole crop under mixup, and 0 otherwise.
     boxes: NDArray[np.float64]  # These are CutMix's left, top, right and bottom, as shares of the crop's sides.
@@ -58,7 +58,7 @@ def _log_gamma(bits: NDArray[np.int64], alpha: NDArray[np.float64]) -> NDArray[n
 
 
 def mix_crops(crops: Tensor, mix: Mix) -> None:
-    """In place, on (count, samples, ..., height, width)."""
+    """Mixes crops of the shape (count, samples, ..., height, width), in place."""
     height, width = crops.shape[-2:]
     boxes = np.rint(mix.boxes * (width, height, width, height)).astype(np.int64)
     if crops.device.type == "cpu":

@@ -26,7 +26,7 @@ class Order:
         raise NotImplementedError
 
     def window(self, epoch: int, position: int) -> int | None:
-        """None unless the order is paged."""
+        """Gives the number of the window that a position lies in, or None if the order is not paged."""
         return None
 
 

@@ -17,7 +17,7 @@ _RUNS_PER_WINDOW = 4096
 
 
 def default_window_mb(images: ImageSet) -> float:
-    """Of the data alone, so that every machine gets the same order."""
+    """Chooses the window's size from the data alone, so that every machine gets the same order."""
     return min(_LARGEST_DEFAULT_WINDOW_MB, images.stored_bytes / 16e6)
 
 

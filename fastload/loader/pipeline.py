@@ -42,7 +42,10 @@ class _Underway(NamedTuple):
 
 
 class Pipeline:
-    """One loop at a time. Threads exist only while a loop runs."""
+    """Loads batches ahead of their consumer.
+
+    It serves one loop at a time, and its threads exist only while that loop runs.
+    """
 
     def __init__(
         self,

@@ -60,7 +60,7 @@ class Needed(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """The workers can start on it."""
+    """A request whose bytes the workers can read, so that they can start on it."""
 
     needed: Needed
     located: Located

@@ -12,7 +12,7 @@ from fastload.loader.ranks import require_one_batch, resolve_rank, steps_in
 
 
 class RankAwareSampler(Sampler[int]):
-    """In place of DistributedSampler. Give the DataLoader the same `batch_size`.
+    """Gives a plain DataLoader the Loader's order, in place of DistributedSampler. Give both the same `batch_size`.
 
     The ranks' batches, joined in rank order, do not depend on the number of ranks. Each loop is the next epoch;
     `set_epoch` chooses one. With `drop_last=False`, a rank whose last batch would be shorter than the first rank's
@@ -57,11 +57,12 @@ class RankAwareSampler(Sampler[int]):
                 yield int(self._order.samples(epoch, position % self._count, position % self._count + 1)[0])
 
     def set_epoch(self, epoch: int) -> None:
+        """Chooses the next loop's epoch."""
         self._epoch = require_integer("epoch", epoch, 0)
 
     @property
     def padding(self) -> NDArray[np.bool_]:
-        """For each of this rank's positions, whether it is padding. The same in every epoch."""
+        """Says for each of this rank's positions whether it is padding. That is the same in every epoch."""
         flags = np.zeros(len(self), np.bool_)
         if len(flags):
             last = self._positions(self._first_rank_starts[-1])

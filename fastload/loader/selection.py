@@ -1,4 +1,4 @@
-"""Choosing the engine for a device and a decoder, and proving it against the CPU before it is trusted."""
+"""Choosing the engine for a device and a decoder, and comparing it with the CPU's before it is trusted."""
 
 import functools
 import importlib

@@ -48,7 +48,7 @@ def suited(recipe: AnyRecipe, pixels: PixelFormat, given: Collection[str] | None
 
 
 def describe(recipe: Recipe, pixels: PixelFormat) -> str | None:
-    """Of a suited recipe. None if there is nothing to say."""
+    """Words what a suited recipe does to the bands, or returns None if there is nothing to say."""
     field = getattr(recipe, "augment", None)
     if not (field or pixels.is_native):
         return None

@@ -32,7 +32,10 @@ class Supply:
         self._requests, self._images, self._expand = requests, images, expand
 
     def next(self, block: bool) -> Ready | None:
-        """None at the end, or if `block` is false and none is ready."""
+        """Gives the next request that is ready.
+
+        It returns None at the end, or if `block` is false and none is ready.
+        """
         if (request := next(self._requests, None)) is None:
             return None
         needed = self._expand(request)

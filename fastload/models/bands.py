@@ -31,5 +31,8 @@ def describe_mix(pixels: PixelFormat, chosen: Sequence[str] = ()) -> str:
 
 
 def filters_for_bands(filters: Tensor, mix: Tensor) -> Tensor:
-    """From (outputs, 3, height, width). On bands, the result gives what the filters give on their mix."""
+    """Widens RGB filters, (outputs, 3, height, width), to the bands.
+
+    On the bands, the result gives what the RGB filters give on their mix.
+    """
     return torch.einsum("ochw,cb->obhw", filters.float(), mix)

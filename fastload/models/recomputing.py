@@ -13,7 +13,9 @@ from fastload.models.vit import ViT
 
 
 def slim_blocks(backbone: ViT) -> None:
-    """An eager block keeps 10 or 11 widths per token instead of 19, and repeats no matrix product for it.
+    """Makes eager blocks keep less memory for the backward pass, without repeating any matrix product.
+
+    For each token, a plain block keeps about 19 vectors of the model's width. A slim one keeps 10 or 11.
 
     A linear layer does not keep an input that a norm or an activation can make again, and a layer scale does not keep
     the output of the linear layer before it. Each layer leaves a note on its result for the next, so every module is

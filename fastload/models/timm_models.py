@@ -52,7 +52,10 @@ class TimmArchitecture(NamedTuple):
         return TimmArchitecture(self.name, self.arguments | arguments)
 
     def build(self, tensors: Tensors | None = None) -> nn.Module:
-        """At random, or with all of `tensors`. timm resizes position tables that were made for another size."""
+        """Builds the model with random weights, or with all of `tensors`.
+
+        A position table that was made for another size is resized by timm.
+        """
         timm = library(f"The model {self.name}")
         source = {"state_dict": dict(tensors or {}), "num_classes": self.arguments["num_classes"], "custom_load": False}
         if tensors and "in_chans" in self.arguments:  # Otherwise timm would take the first filters for RGB ones.

@@ -38,7 +38,7 @@ class Weights(Generic[Architecture]):
 
     @property
     def native_bands(self) -> tuple[str, ...]:
-        """As a recipe's `bands`, which are empty for 8-bit RGB."""
+        """Names the bands as a recipe's `bands` does, so there are none for 8-bit RGB."""
         return () if self.pixels.is_rgb8 else self.pixels.bands
 
     @property
@@ -50,17 +50,17 @@ class Weights(Generic[Architecture]):
         return self.short_side == round(self.image_size * 256 / 224)
 
     def at_size(self, size: int) -> Self:
-        """For images of another size. The crop stays the same share of the image."""
+        """Gives the weights for images of another size. The crop stays the same share of the image."""
         return replace(self, image_size=size, resize=max(round(self.short_side * size / self.image_size), size))
 
     def build(self, device: torch.device) -> nn.Module:
-        """In fp32, and ready for inference."""
+        """Builds the model in fp32, ready for inference."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class ViTWeights(Weights[ViTSettings]):
-    """Those of a DINOv2 backbone, under the official names."""
+    """The weights of a DINOv2 backbone, under the official names."""
 
     @classmethod
     def inferred(cls, tensors: Tensors, origin: object, image_size: int | None = None, **known: Any) -> Self:
@@ -130,6 +130,6 @@ class ViTWeights(Weights[ViTSettings]):
         return model.eval().requires_grad_(False)
 
     def at_training_size(self) -> Tensors:
-        """With the position table as the model sees it at `image_size`, so that no library needs to resize it."""
+        """Resizes the position table as the model does at `image_size`, so that no other library needs to resize it."""
         grid = self.image_size // self.model.patch_size
         return self.tensors | {"pos_embed": resize_positions(self.tensors["pos_embed"], grid, grid, self.model)}

@@ -33,7 +33,7 @@ def describe(
 
 
 def noted(pixels: PixelFormat) -> dict[str, Any]:
-    """For the description of a model. Plain RGB goes without saying."""
+    """Gives the entry for the pixel format in a model's description. Plain RGB needs none."""
     return {} if pixels == RGB else {"pixel_format": pixels.model_dump(mode="json")}
 
 
@@ -45,7 +45,7 @@ def pixels_in(description: dict[str, Any], origin: object) -> PixelFormat:
 
 
 def noted_steps(weights: AnyWeights) -> dict[str, Any]:
-    """For the description of an exported model."""
+    """Gives the entry in an exported model's description that says how far its run had come."""
     return {} if weights.step is None else {"training": {"step": weights.step, "total_steps": weights.total_steps}}
 
 
@@ -104,7 +104,7 @@ def _total_steps(checkpoint: Checkpoint) -> int | None:
 
 
 def _of_version_1(settings: dict[str, Any]) -> dict[str, Any]:
-    """Those checkpoints are all of DINOv2, and have only its settings."""
+    """Describes the backbone in a checkpoint of version 1. Those are all of DINOv2, and have only its settings."""
     model, crops = settings["model"], settings["crops"]
     grid = model["position_grid"] or crops["global_size"] // model["patch_size"]
     view = {

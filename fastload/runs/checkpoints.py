@@ -33,7 +33,7 @@ def path_of(run: Path, step: int, node: int | None = None) -> Path:
 
 
 def saved_steps(run: Path) -> list[int]:
-    """Newest first."""
+    """Lists the steps that have a checkpoint, the newest first."""
     names = (re.fullmatch(r"step-(\d{8,})\.safetensors", path.name) for path in run.glob("checkpoints/*"))
     return sorted((int(name[1]) for name in names if name), reverse=True)
 

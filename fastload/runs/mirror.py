@@ -46,7 +46,7 @@ class Mirror:
             self._changed.notify_all()
 
     def wait(self) -> str | None:
-        """Until no copy is due. Returns what went wrong with the last one."""
+        """Waits until no copy is due. Returns what went wrong with the last one."""
         with self._changed:
             self._changed.wait_for(lambda: not (self._is_wanted or self._is_copying))
             return self._problem

@@ -62,7 +62,7 @@ def contact_sheet(images: ImageSet, recipe: Recipe, rows: int = 6, rgb_bands: Se
 
 
 class Display:
-    """It makes RGB bytes. A native band goes from black to white over its range."""
+    """Turns images of any format into RGB bytes for the eye. A native band goes from black to white over its range."""
 
     def __init__(self, stored: PixelFormat, recipe: Recipe, rgb_bands: Sequence[str]) -> None:
         pixels = stored.only(recipe.bands)
@@ -77,7 +77,7 @@ class Display:
         return list(self._as_bytes(values)[..., self._shown])
 
     def of_stored(self, values: NDArray[Any]) -> list[NDArray[np.uint8]]:
-        """In colour, and then band by band."""
+        """Shows a stored image in colour, and then band by band."""
         if self._is_rgb8:
             return [values]
         every = 1 + max(values.shape[:2]) // (4 * _CELL)

@@ -71,7 +71,7 @@ def record_failure(run: Path, lines: Sequence[str]) -> None:
 
 
 def total_steps_of(run: Path) -> int | None:
-    """As the run's report gives it."""
+    """Reads a run's length from its report."""
     path = run / "report.html"
     found = _STEPS_AND_OVERVIEW.search(path.read_text(encoding="utf-8", errors="replace")) if path.is_file() else None
     return int(found[1].replace(",", "")) if found else None

@@ -20,7 +20,7 @@ def name_of(method: Method) -> str:
 
 
 def given_method(method: object) -> Method:
-    """From --method: a built-in name, module:Class, or from Python a Method itself."""
+    """Finds the method that --method names: a built-in name, module:Class, or from Python a Method itself."""
     if isinstance(method, str):
         method = BUILT_IN.get(method) or _imported(method)
     if isinstance(method, type) and issubclass(method, Method):

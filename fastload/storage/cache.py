@@ -50,7 +50,10 @@ def default_folder() -> Path:
 
 
 class Cache:
-    """It touches the disk only once it is used. A key is 32 hexadecimal digits that stand for an object's content."""
+    """The cache on the local disk, which it touches only once it is used.
+
+    A key is 32 hexadecimal digits that stand for an object's content.
+    """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None, limit_gb: float | None = None) -> None:
         """The default limit is half of the disk's free space. With 0, nothing is kept."""

@@ -64,7 +64,7 @@ def stall_limit_s() -> float:
 
 
 class Client:
-    """For one bucket or one web server. Any number of threads may use it."""
+    """Makes requests to one bucket or one web server. Any number of threads may use it."""
 
     def __init__(self, scheme: str, root: str, shown_root: str) -> None:
         self._hint = _ACCESS_HINTS.get(scheme, _HTTP_HINT)

@@ -59,7 +59,7 @@ class RemoteFile:
     def read_checked(
         self, start: int, stop: int, is_right: Callable[[Bytes], bool], cancel: threading.Event | None = None
     ) -> Bytes | None:
-        """None if the bytes stay wrong. Only right ones enter the cache."""
+        """Reads bytes and checks them, or returns None if they stay wrong. Only right ones enter the cache."""
         for _ in range(_ATTEMPTS):
             held = self.cache.read(self._key, start, stop)
             missing = gaps(start, stop, [(first, first + len(content)) for first, content in held])
@@ -74,7 +74,7 @@ class RemoteFile:
         return None
 
     def fetch(self, start: int, stop: int, cancel: threading.Event | None = None) -> memoryview:
-        """From the server, whatever the cache holds."""
+        """Fetches bytes from the server, whatever the cache holds."""
         try:
             content, version = self.path.read_range(start, stop, cancel)
         except MissingObjectError:
@@ -98,7 +98,7 @@ class RemoteFile:
 
 
 class FileInSequence(RemoteFile):
-    """For many small reads from front to back, each of which would otherwise be a request."""
+    """Reads an object from front to back in large pieces, so that small reads are not a request each."""
 
     _block_start, _block = 0, np.empty(0, np.uint8)
 

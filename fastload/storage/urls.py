@@ -20,7 +20,7 @@ _MOST_UPLOAD_PARTS, _UPLOAD_PART_BYTES = 9_000, 8 << 20  # S3 takes an object in
 
 
 class Version(NamedTuple):
-    """It changes when the object does, as far as the server tells."""
+    """An object's version, which changes when the object does, as far as the server tells."""
 
     size: int
     tag: str

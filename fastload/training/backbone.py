@@ -37,7 +37,10 @@ class BackboneCopier:
 
     @torch.no_grad()
     def whole_copy(self) -> nn.Module:
-        """With it, evaluation needs no collective for each batch. All ranks must call it together."""
+        """Gathers an unsharded copy, with which evaluation needs no collective for each batch.
+
+        All ranks must call it together.
+        """
         tensors = {name: buffer.clone() for name, buffer in self._owner.module.named_buffers()}
         for weights in (self._owner.moving, self._owner.fixed):
             for name, rows in weights.layout.views(weights.master).items():

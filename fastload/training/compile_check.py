@@ -1,4 +1,4 @@
-"""Proving the compiled step against the eager one before a run relies on it.
+"""Comparing the compiled step with the eager one before a run relies on it.
 
 The proof runs on the method's stand-in, such as two blocks of the run's own shapes, on this rank alone. So it needs no
 collective that a failure could leave hanging, and the run reuses the kernels that it compiled.

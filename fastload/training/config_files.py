@@ -77,7 +77,7 @@ class Wishes(NamedTuple):
         return RGB if self.data is None else self.data.pixels_of(settings.data.image_field)
 
     def suited(self, settings: AnySettings) -> AnySettings:
-        """With crops that suit the data. A preset's values give way to that, and the user's own do not."""
+        """Adds crops that suit the data. A preset's values give way to those, and the user's own do not."""
         if self.data is None or not isinstance(crops := getattr(settings, "crops", None), Recipe):
             return settings
         given = layered(self.file, self.changes).get("crops") or ()

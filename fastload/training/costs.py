@@ -35,7 +35,10 @@ class _Pass(NamedTuple):
 
 
 class Costs:
-    """It holds one unsharded copy of the method's modules, so it should not outlive the choices that need it."""
+    """Finds out what a method's step costs.
+
+    It holds one unsharded copy of the method's modules, so it should not outlive the choices that need it.
+    """
 
     def __init__(self, method: Method, samples: Samples, device: torch.device) -> None:
         self.method, self.samples, self._device = method, samples, device

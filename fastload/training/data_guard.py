@@ -43,7 +43,7 @@ class DataGuard:
             yield batch
 
     def raise_any_failure(self, step: int) -> None:
-        """Of any rank, in the micro-batches just taken. All ranks must call this."""
+        """Raises if any rank's data failed in the micro-batches just taken. All ranks must call this."""
         if self._counting:
             self._counting.wait()
         if self._failures[0]:

@@ -60,7 +60,7 @@ class Evaluator:
         self._first_line = next((line for line in history if line["step"] == 0 and "effective_rank" in line), {})
 
     def evaluate(self, step: int, decoder: str) -> Evaluation | None:
-        """None if a stop cut it short. All ranks must call this."""
+        """Measures the backbone, or returns None if a request to stop cut that short. All ranks must call this."""
         assert self._learner.backbone is not None and self._queries is not None
         backbone = tuned_for_inference(self._learner.backbone.whole_copy())
         view = self._learner.method.evaluation_view()

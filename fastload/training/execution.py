@@ -61,7 +61,7 @@ def choose(
 
 
 def measure_speeds(costs: Costs, topology: Topology) -> list[float]:
-    """Of the eager step, which spares compiling it for sizes that the run will not use.
+    """Times each rank's eager step, which spares compiling it for sizes that the run will not use.
 
     A rank is timed alone if every rank can hold the whole model, and otherwise together with its node.
     """

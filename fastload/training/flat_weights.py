@@ -67,7 +67,10 @@ class FlatWeights:
                 master.copy_(torch.where(values == master.to(values.dtype), master, values))
 
     def own_rows(self, name: str) -> slice | None:
-        """None for a whole tensor. FSDP2 splits as torch.chunk does, so the last shards may be short or empty."""
+        """Gives this rank's rows of a parameter, or None if it is not sharded.
+
+        FSDP2 splits as torch.chunk does, so the last shards may be short or empty.
+        """
         if not self._is_sharded(name):
             return None
         length = self.whole_shapes[name][0]
@@ -75,7 +78,10 @@ class FlatWeights:
         return slice(min(number * rows, length), min((number + 1) * rows, length))
 
     def whole(self, name: str, rows: Tensor) -> Tensor:
-        """From this rank's rows of that parameter, or of anything shaped like it. The shard group must call it."""
+        """Gathers a whole tensor from each rank's rows of that parameter, or of anything shaped like it.
+
+        All ranks of the shard group must call it.
+        """
         if not self._is_sharded(name):
             return rows
         sharded = self.parameters[name]

@@ -114,7 +114,7 @@ class Gradients:
             self._send_complete(self._buckets[:-1] if self._has_whole_bucket else self._buckets)
 
     def _send_complete(self, buckets: list[_Bucket]) -> None:
-        """Always in the same order, since collectives are matched by their order."""
+        """Sends the buckets that are complete. The order is fixed, since collectives are matched by their order."""
         for bucket in buckets[len(self._transfers) :]:
             if bucket.waiting_for or self._wire is None:
                 return

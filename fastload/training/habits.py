@@ -13,7 +13,10 @@ from fastload.training.method import Method
 
 @contextmanager
 def leaving_weights_alone(method: Method, parameters: Sequence[nn.Parameter]) -> Iterator[None]:
-    """Around `setup`, when the weights are still to be filled. Until then they are NaN, so any write shows."""
+    """Wraps `setup`, and refuses a write to the weights there.
+
+    They are still to be filled and are NaN until then, so any write shows.
+    """
     with torch.no_grad():
         values = [local(parameter).fill_(torch.nan) for parameter in parameters]
     learning = [parameter.requires_grad for parameter in parameters]

@@ -59,7 +59,10 @@ class Health:
         return [present[kind] for kind in due]
 
     def _mean_network_wait(self, line: Line) -> float:
-        """Over many lines, since a window arrives whole, and so the wait for it falls into one line of several."""
+        """Averages the wait for object storage over many lines.
+
+        A window arrives whole, so the wait for it falls into one line of several.
+        """
         self._network_waits.append(line.get("network_wait", 0.0))
         waits = list(self._network_waits)[1:]  # The wait for the first window says nothing of the rest.
         return statistics.fmean(waits) if waits else 0.0

@@ -48,7 +48,7 @@ class IndexedData(Dataset[Any]):
 
     @property
     def fingerprint(self) -> str:
-        """Of the length and of a few samples. Real numbers count in 16 bits, since CPUs may round them differently."""
+        """Hashes the length and a few samples. Real numbers count in 16 bits, since CPUs may round them differently."""
         digest = hashlib.sha256(str(len(self)).encode())
 
         def add(tensor: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ class Learner:
 
     @property
     def measure_names(self) -> list[str]:
-        """Of the values that `step` returns. A method may name its own only during its first step."""
+        """Names the values that `step` returns. A method may name its own only during its first step."""
         return [*self.method.measure_names, *(f"grad_norm_{part}" for part in self.optimizer.parts), "skipped"]
 
     @property
@@ -150,7 +150,7 @@ class Learner:
         return Method.schedule(self.method, step) | self.method.schedule(step)
 
     def abandon_step(self) -> None:
-        """In place of `update`. It takes back what the step's forward passes did to the running statistics."""
+        """Takes the place of `update`, and undoes what the step's forward passes did to the running statistics."""
         self._running_statistics.restore()
 
     def _after_step(self, statistics: Tensor) -> None:

@@ -66,7 +66,7 @@ class LiveCopier:
         self._being_copied = []
 
     def forget(self) -> None:
-        """So that the launcher does not save the state as the job ends."""
+        """Drops the copy, so that the launcher does not save it as the job ends."""
         if self._stream:
             self._stream.synchronize()
         self._marks.zero_()
@@ -86,7 +86,10 @@ def _place(offset: int, tensor: Tensor, is_sharded: bool = False) -> Place:
 
 
 def _lock_pages(tensor: Tensor, cleanup: ExitStack) -> None:
-    """Of the tensor's whole storage. A GPU copies to other memory only while the host waits."""
+    """Locks the pages of the tensor's whole storage in memory.
+
+    A GPU can copy to other memory only while the host waits.
+    """
     storage, runtime = tensor.untyped_storage(), torch.cuda.cudart()
     torch.cuda.check_error(runtime.cudaHostRegister(storage.data_ptr(), storage.nbytes(), 0))
     cleanup.callback(lambda: runtime.cudaHostUnregister(storage.data_ptr()))

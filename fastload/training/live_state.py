@@ -47,7 +47,10 @@ class LiveState:
     @classmethod
     @contextmanager
     def held(cls, ranks: int) -> Iterator["LiveState"]:
-        """By this process. Such files do not count against /dev/shm, which is tiny in a container."""
+        """Makes the files in this process's memory.
+
+        They do not count against /dev/shm, which is tiny in a container.
+        """
         with ExitStack() as cleanup:
             files = [cleanup.enter_context(os.fdopen(os.memfd_create("fastload-state"))) for _ in range(ranks)]
             yield cls([Path(f"/proc/{os.getpid()}/fd/{file.fileno()}") for file in files])
@@ -62,7 +65,7 @@ class LiveState:
         return content[:16].view(torch.int64), content[-2 * header.slot_bytes :].view(2, -1)
 
     def step(self) -> int:
-        """The newest that is whole, or 0."""
+        """Gives the newest step that is whole in all files, or 0."""
         if not any(self._marks(0)):
             return 0
         return max(set.intersection(*(set(self._marks(shard)) for shard in range(self.header().shards))), default=0)
@@ -72,7 +75,7 @@ class LiveState:
             return Header(*json.loads(file.read(_START.unpack(file.read(_START.size))[2])))
 
     def tensors(self) -> dict[str, Tensor]:
-        """Those of `step`, whole, as a checkpoint names them."""
+        """Gives the whole tensors of `step`, named as in a checkpoint."""
         step, shards = self.step(), range(self.header().shards)
         parts, places = [self._tensors_in(shard, step) for shard in shards], self.header().places
         return {

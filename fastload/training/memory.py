@@ -18,7 +18,7 @@ _FEWEST_SAMPLES = 2  # BatchNorm, and losses that compare samples, need a second
 
 
 class Needs(NamedTuple):
-    """Bytes on one rank."""
+    """The bytes that a step needs on one rank."""
 
     fixed: float
     per_sample: float
@@ -42,7 +42,7 @@ def own_budget(topology: Topology) -> float:
 
 
 def needs(costs: Costs, recipe: Recipe, topology: Topology, execution: Execution, shards: int | None = None) -> Needs:
-    """For the topology's own number of shards, unless `shards` is given."""
+    """Estimates a step's memory, for the topology's own number of shards unless `shards` is given."""
     method, sizes, cost = costs.method, costs.sizes, costs.of(recipe, execution)
     shards, itemsize = shards or topology.shards, execution.dtype.itemsize
     parameters, copies = sizes.moving + sizes.fixed, 2 if method.keeps_average else 1
@@ -60,7 +60,7 @@ def needs(costs: Costs, recipe: Recipe, topology: Topology, execution: Execution
 
 
 def _bytes_for_the_link(settings: RunSettings) -> int:
-    """For each weight that learns."""
+    """Counts the bytes that merging and rounding hold for each weight that learns."""
     on_the_wire = 4 if settings.compute.wire.startswith("int") else 2  # The 4 are what rounding has left unsent.
     anchor_and_change = 8 if settings.sync_every > 1 else 0
     return on_the_wire + anchor_and_change + (4 if settings.sync_overlap else 0)

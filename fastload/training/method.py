@@ -81,7 +81,7 @@ class Method:
         raise FastloadError(f"{type(self).__name__} needs a `build` method that returns the module to train.")
 
     def initial_value(self, name: str, shape: torch.Size) -> Tensor:
-        """A parameter that `build` left on the meta device, so that no rank has to hold the whole model."""
+        """Gives the value of a parameter that `build` left on the meta device, so that no rank holds them all."""
         raise FastloadError(f"{name} is on the meta device. Build it on the CPU, or write `initial_value`.")
 
     def build_frozen(self) -> nn.Module | None:
@@ -96,7 +96,10 @@ class Method:
         return {}
 
     def stacks(self, model: nn.Module) -> list[list[nn.Module]]:
-        """Runs of similar blocks, in the order in which they are called. Sharding gathers a few blocks at a time."""
+        """Lists runs of similar blocks, in the order in which they are called.
+
+        Sharding gathers a few blocks at a time.
+        """
         return modules.find_stacks(model)
 
     # ---- The data
@@ -125,7 +128,7 @@ class Method:
         return default_collate(samples)
 
     def prepare(self, batch: Any, micro_step: MicroStep) -> Any:
-        """From the loader's batch to what the loss gets."""
+        """Turns the loader's batch into what the loss gets."""
         return batch
 
     # ---- A step
@@ -157,7 +160,7 @@ class Method:
         return loss.float() * micro_step.share, values * micro_step.share
 
     def group(self, name: str, shape: torch.Size) -> Group:
-        """By default, biases and norms do not decay."""
+        """Says how the optimiser treats a parameter. By default, biases and norms do not decay."""
         return Group(decays=len(shape) > 1)
 
     def schedule(self, step: int) -> dict[str, float]:
@@ -175,6 +178,7 @@ class Method:
     # ---- Watching and evaluating
 
     def describe(self) -> str:
+        """Words the model in one line, for the overview at the start of a run."""
         return type(self).__name__
 
     def summarise(self, measures: dict[str, float]) -> dict[str, float]:
@@ -190,6 +194,7 @@ class Method:
         return None
 
     def evaluation_view(self) -> CenterCrop:
+        """The crop on which `backbone` is evaluated."""
         recipe = suited(self.recipe(), self.pixel_format)
         normalisation: dict[str, Any] = {"mean": recipe.mean, "std": recipe.std, "bands": recipe.bands}
         return CenterCrop(size=recipe.largest_size, resize=self.settings.eval.resize, **normalisation)
@@ -206,7 +211,7 @@ class Method:
         return self.Settings(**config_files.layered(defaults, wishes.preset, wishes.file, wishes.changes))
 
     def cost(self, recipe: Recipe, execution: Execution) -> Cost | None:
-        """With None, the trainer measures the cost on a few samples."""
+        """Estimates a step's arithmetic and memory. With None, the trainer measures those on a few samples."""
         return None
 
     def regions(self) -> list[tuple[object, str]]:

@@ -180,7 +180,10 @@ def _newest_saved(run: Path) -> int:
 
 
 def save_live_state(run: Path, live: LiveState) -> int | None:
-    """For a launcher that ends without ranks. Returns the step, unless the folder has it or a job is using it."""
+    """Saves the live state from a launcher whose ranks are gone.
+
+    Returns the step, unless the folder has it or a job is using it.
+    """
     with suppress(OSError, FastloadError):
         if (step := live.step()) > _newest_saved(run):
             with exclusive_use(run, "training job"):

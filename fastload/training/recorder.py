@@ -55,7 +55,10 @@ class Recorder:
             self.write_report()
 
     def has_evaluated(self, step: int) -> bool:
-        """Alike on all ranks after `start`, and until the first `log`."""
+        """Whether a step's evaluation is on record.
+
+        All ranks get the same answer from `start` until the first `log`.
+        """
         return any(line["step"] == step and line.get("effective_rank") is not None for line in self.history)
 
     def log(self, line: metrics.Line) -> None:

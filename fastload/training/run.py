@@ -215,7 +215,10 @@ class Run:
 
 
 def _as_it_was(evaluation: EvaluationData | None, checkpoint: Checkpoint) -> EvaluationData | None:
-    """Without the parts that were appended, so that the run's accuracies stay comparable. Other data stays as it is."""
+    """Leaves out the parts that were appended, so that the run's accuracies stay comparable.
+
+    Other data stays as it is.
+    """
     if not evaluation or not (saved := checkpoint.metadata.get("evaluation_data")):
         return evaluation
     queries, bank = evaluation

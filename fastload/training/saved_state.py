@@ -60,7 +60,7 @@ def vectors(learner: Learner) -> list[tuple[str, FlatWeights, Tensor]]:
 
 
 def small_tensors(learner: Learner) -> dict[str, Tensor]:
-    """Those that every rank holds whole."""
+    """Gives the saved tensors that every rank holds whole."""
     tensors = dict(learner.method.state())
     for role, sharded in zip(("student", "teacher"), learner.sharded_modules, strict=False):
         tensors |= {f"{role}.{name}": buffer for name, buffer in sharded.saved_buffers().items()}

@@ -127,14 +127,17 @@ class RunSettings(Settings):
 
     @property
     def chosen_bands(self) -> tuple[str, ...]:
-        """Those of the `crops` settings, if the method has such. None mean all."""
+        """Gives the bands that the `crops` settings choose, if the method has such settings.
+
+        An empty choice means all.
+        """
         return getattr(getattr(self, "crops", None), "bands", ())
 
     def total_steps(self, samples: int) -> int:
         return self.steps or max(round(self.epochs * (samples // self.batch_size)), 1)
 
     def flat(self) -> dict[str, Any]:
-        """By dotted key, as plain JSON values."""
+        """Gives all settings by dotted key, as plain JSON values."""
         values = self.model_dump(mode="json")
         sections = {name: values.pop(name) for name in list(values) if isinstance(values[name], dict)}
         return values | {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}

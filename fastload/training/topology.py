@@ -94,7 +94,7 @@ class Topology:
         return exchange.gather(value, self.control_group)
 
     def of_node(self) -> Self:
-        """This node as if it were alone. The sharding must not reach beyond it."""
+        """Gives the topology of this node as if it were alone. The sharding must not reach beyond the node."""
         rank, group = self.position % self.shards, self.shard_group
         return replace(
             self,
@@ -125,7 +125,9 @@ class Topology:
 
 
 def ranks_by_node(seats: Sequence[tuple[str, str | None]], per_node: int) -> tuple[int, ...]:
-    """From each rank's host and local rank. A launcher may deal ranks to the hosts in any order.
+    """Lists the ranks node after node, given each one's host and local rank.
+
+    A launcher may deal ranks to the hosts in any order.
 
     Several nodes can share a host name. Each local rank occurs once on a node, so its second occurrence is on the
     second of those nodes. Where that gives no nodes of equal size, the ranks stay in their own order.

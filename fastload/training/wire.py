@@ -64,7 +64,10 @@ class _Background:
 
 @torch.no_grad()
 def _sum_in_bytes(values: Tensor, unsent: Tensor, group: Any, rounding: Rounding) -> None:
-    """Bytes cannot be added on their way as an all-reduce adds floats, so the nodes exchange them and add in fp32."""
+    """Sums rounded values over the nodes.
+
+    Bytes cannot be added on their way as an all-reduce adds floats, so the nodes exchange them and add in fp32.
+    """
     if not len(values):
         return
     for sums, rest in zip(*(flat.view(-1, ROW).split(_MOST_ROWS) for flat in (values, unsent)), strict=True):

@@ -33,7 +33,10 @@ class Canvas:
             first_crop += group.crops
 
     def add(self, addresses: NDArray[Any], widths: NDArray[Any], samples: NDArray[np.void], rows: NDArray[Any]) -> None:
-        """Of decoded pictures on the device, with their widths as decoded and their rows in the batch."""
+        """Resizes decoded pictures on the device into their crops.
+
+        Each comes with its width as decoded and its row in the batch.
+        """
         has_bands = isinstance(self._layer, BandLayer)
         shapes = (widths, samples["height"]) if has_bands else (3 * widths, samples["shrink"])
         table = upload(torch.from_numpy(np.stack([addresses, *shapes, rows], 1)), self._device)

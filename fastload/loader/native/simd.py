@@ -38,7 +38,7 @@ def _at(builder: Any, address: Any, kind: Any) -> Any:
 
 
 def _size(value: Any) -> int:
-    """Of a vector of integers, in bytes."""
+    """Gives the size of a vector of integers, in bytes."""
     return value.type.count * value.type.element.width // 8
 
 
@@ -132,7 +132,7 @@ def eight_numbers(_: Any) -> Any:
 
 @intrinsic
 def filled_sums(_: Any, like: Any, value: Any) -> Any:
-    """With the lanes of the vector `like`."""
+    """Makes Sums of one value, with as many lanes as the vector `like`."""
     return _typed(SUMS[like.lanes](like, types.int32), lambda builder, _, value: splat(builder, value, 4 * like.lanes))
 
 

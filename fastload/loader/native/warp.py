@@ -52,7 +52,7 @@ def warp(canvas_address: int, step_address: int) -> int:
 
 @inlined
 def tap_weights(t: Any) -> tuple[Any, Any, Any, Any]:
-    """Of the four taps around a place that lies `t` beyond the second. This is the cubic kernel with a = −1."""
+    """Weighs the four taps around a place that lies `t` beyond the second. This is the cubic kernel with a = −1."""
     rest = 1 - t
     first, last = rest * rest * t * -1, t * t * rest * -1
     return first, rest - first, t - last, last

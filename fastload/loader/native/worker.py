@@ -55,7 +55,7 @@ _WALL, _CPU = time.CLOCK_MONOTONIC, time.CLOCK_THREAD_CPUTIME_ID
 
 @routine
 def serve(address: int) -> int:
-    """Returns on ticket 0."""
+    """Runs a worker's loop, until it reads the ticket 0."""
     while True:
         worker = record(address, 0, WORKER)
         received = call(worker["read"], (worker["tickets"], address, 8))

@@ -28,7 +28,7 @@ _JITTER_ORDERS = _jitter_orders()
 
 
 class ColorJitter(Operation):
-    """Brightness, contrast, saturation and hue, in a random order. A factor lies within 1 ± its strength."""
+    """Changes brightness, contrast, saturation and hue, in a random order. A factor lies within 1 ± its strength."""
 
     brightness: Strength = 0.4
     contrast: Strength = 0.4
@@ -67,7 +67,7 @@ class Grayscale(Operation):
 
 
 class GaussianBlur(Operation):
-    """Over 9 × 9 pixels, with a deviation in the range `sigma`."""
+    """Blurs with a Gaussian of 9 × 9 pixels, whose deviation lies in the range `sigma`."""
 
     sigma: PositiveRange = (0.1, 2.0)
     probability: Chance = 0.5

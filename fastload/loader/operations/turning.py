@@ -63,7 +63,10 @@ class QuarterTurns(Operation):
 
 
 class Rotate(Operation):
-    """About the crop's centre, by up to `degrees` either way. The corners get `fill`, by default the mean colour."""
+    """Rotates about the crop's centre, by up to `degrees` either way.
+
+    The corners get `fill`, by default the mean colour.
+    """
 
     degrees: Degrees = 180.0
     probability: Chance = 1.0

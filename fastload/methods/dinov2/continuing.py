@@ -91,7 +91,7 @@ def read_backbone(name: str, heads: int | None) -> ViTWeights:
 
 
 def initial_tensors(settings: Dinov2Settings, network: nn.Module, pixels: PixelFormat) -> dict[str, Tensor]:
-    """By the network's names. A run's head is kept if all of it still fits."""
+    """Gives the tensors to start from, by the network's names. A run's head is kept if all of it still fits."""
     assert settings.init is not None
     weights = read_backbone(settings.init, settings.model.heads)
     tensors = {f"backbone.{name}": tensor for name, tensor in weights.tensors.items()}

@@ -18,7 +18,7 @@ def estimate(settings: Dinov2Settings, execution: Execution) -> Cost:
 
 
 def flops_per_image(settings: Dinov2Settings) -> float:
-    """Of the matrix products in the teacher's forward pass, and in the student's forward and backward passes."""
+    """Counts the matrix products of the teacher's forward pass, and of the student's forward and backward passes."""
     model, crops = settings.model, settings.crops.view_groups()
     # A backward pass costs twice the forward pass, or as much as it where the weights need no gradient.
     backbone_passes = 2 + 1 / model.depth if settings.adapt == "lora" else 3
@@ -43,7 +43,7 @@ def flops_per_image(settings: Dinov2Settings) -> float:
 
 
 def _masked_patches(settings: Dinov2Settings) -> float:
-    """Per image, on average."""
+    """Counts the masked patches of one image, on average."""
     return settings.patches_in(settings.crops.global_size) * settings.masks.probability * sum(settings.masks.ratio)
 
 

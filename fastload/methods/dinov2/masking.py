@@ -34,7 +34,7 @@ class Masks(NamedTuple):
 
     @classmethod
     def pack(cls, cells: Tensor, capacity: int, device: torch.device) -> "Masks":
-        """From (2, batch, patches) on the CPU."""
+        """Packs masks of the shape (2, batch, patches), which are on the CPU."""
         cells = cells.flatten(0, 1)
         [masked] = cells.numpy().ravel().nonzero()
         patches, weights = np.zeros(capacity, np.int64), np.zeros(capacity, np.float32)

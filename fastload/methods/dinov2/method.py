@@ -107,7 +107,7 @@ class Dinov2(Method):
         return {"loss": sum(measures[term] for term in TERMS), **measures, "prototypes_used": prototypes_used}
 
     def warnings(self, line: Mapping[str, Any]) -> dict[str, str]:
-        """The two ways to collapse (Caron et al., 2021, arXiv 2104.14294, section 5.3)."""
+        """Looks for the two ways in which training collapses (Caron et al., 2021, arXiv 2104.14294, section 5.3)."""
         if line["step"] < 0.2 * self.total_steps:  # A new teacher is close to uniform.
             return {}
         settings = self.settings

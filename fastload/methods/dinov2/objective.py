@@ -85,7 +85,7 @@ class Objective:
 
     @torch.no_grad()
     def move_centres(self, statistics: Tensor) -> None:
-        """From the statistics summed over the global batch."""
+        """Moves the centres, given the statistics summed over the global batch."""
         prototypes, self._teacher_prototypes = self._teacher_prototypes, []
         if prototypes:  # Sinkhorn-Knopp keeps no state.
             self.follow_teacher(self.centres, prototypes, statistics, self.settings.center_momentum)

@@ -20,7 +20,7 @@ _Features = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 
 @torch.no_grad()
 def widths(backbone: nn.Module, teacher: Teacher, settings: DistillSettings) -> tuple[Widths, Widths | None]:
-    """Of the vectors, and of the feature maps if the loss compares those."""
+    """Gives the widths of the vectors, and those of the feature maps if the loss compares them."""
     sides: dict[str, _Features] = {
         f"student {settings.student}": partial(outputs.vectors_and_map, backbone.eval()),
         f"teacher {settings.teacher}": teacher.eval(),

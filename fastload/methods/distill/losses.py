@@ -38,7 +38,10 @@ class Queue:
 
 
 def between_images(students: Tensor, teachers: Tensor, queue: Tensor, temperature: float) -> Tensor:
-    """Over an image's similarities to the teacher's vector of it, and to the queue. Both are (images, width)."""
+    """The loss on an image's similarities to the teacher's vector of it, and to the queue.
+
+    Both arguments are (images, width).
+    """
     others, is_empty = F.normalize(queue, dim=1), ~queue.any(1)
 
     def similarities(vectors: Tensor) -> Tensor:
@@ -49,7 +52,10 @@ def between_images(students: Tensor, teachers: Tensor, queue: Tensor, temperatur
 
 
 def between_patches(students: Tensor, teachers: Tensor, temperature: float) -> Tensor:
-    """Over each patch's similarities to all patches of its image. Both are (images, rows, columns, width)."""
+    """The loss on each patch's similarities to all patches of its image.
+
+    Both arguments are (images, rows, columns, width).
+    """
     ours, theirs = (unit(features).flatten(1, 2) for features in (resized_like(students, teachers), teachers))
     return _divergence(ours @ ours.mT, theirs @ theirs.mT, temperature)
 

@@ -40,7 +40,7 @@ def _head(inputs: int, outputs: int) -> nn.Module:
 
 
 def pretrained_weights(name: str) -> AnyWeights | None:
-    """None for the name of an architecture, which starts from scratch."""
+    """Reads the student's weights. It returns None for the name of an architecture, which starts from scratch."""
     if name in vit_presets():
         return None
     if Path(name).exists() or "/" in name or "." in name:

@@ -27,7 +27,10 @@ def _size_multiple(weights: AnyWeights) -> int:
 
 
 class Teacher(nn.Module):
-    """It takes images as the student sees them."""
+    """The frozen teacher.
+
+    It takes images as the student sees them, and brings them to its own size and normalisation.
+    """
 
     scale: Tensor
     shift: Tensor
@@ -75,7 +78,7 @@ class Teacher(nn.Module):
         return outputs.vectors_and_map(self.backbone, (images * self.scale + self.shift).to(self.scale.dtype))
 
     def as_baseline(self, students: CenterCrop) -> tuple[nn.Module, CenterCrop]:
-        """With a view of the same part of each image as the student's shows."""
+        """Gives the teacher for k-NN, with a view that shows the same part of each image as the student's does."""
         if self.mix is not None:
             return _Vectors(self), students
         return self.backbone, students.resized(self.size, 1).model_copy(update={"mean": self._mean, "std": self._std})
