@@ -67,14 +67,15 @@ def convert(
 ) -> dict[str, Any]:
     """Writes `out/train.beton` and one file per other split, and returns their paths by split.
 
-    `source` is a path, or an indexed data set of images, tuples or dicts. The options are those of `fastload convert`;
-    `quiet` hides notes and progress. After an interruption, the same call on a path resumes.
+    After an interruption, the same call on a path resumes. With `append` or `part`, the paths are only of the files
+    that this call has added. If `out` is a URL, they are URLs as strings.
 
-    With `append` or `part` ("3/16", counting from 1), the paths are only of the files that this call has added. If
-    `out` is a URL, they are URLs as strings.
-
-    A sample's other keys are stored as further fields. `fields` lists the keys to keep, or maps some to "image",
-    "picture", "mask", "array" or "skip".
+    Args:
+        source: The path of a folder, an archive or shards, or an indexed data set of images, tuples or dicts.
+        quiet: Hide notes and progress.
+        fields: A sample's other keys are stored as further fields. This lists the keys to keep, or maps some of them
+            to "image", "picture", "mask", "array" or "skip".
+        part: Convert one share of the source, such as "3/16" for the third of sixteen.
     """
     if val_fraction is not None and not (isinstance(val_fraction, float) and 0 < val_fraction < 1):
         raise UsageError(f"--val-fraction must lie between 0 and 1, as in 0.1, not {val_fraction!r}.")

@@ -73,6 +73,10 @@ def train(
     `if __name__ == "__main__":`. After Ctrl-C it saves, and then raises KeyboardInterrupt.
 
     Args:
+        data: A converted folder, a beton, a URL of either, a list of these, or a `Mixture`. The default is the only
+            data set in betons/.
+        method: "dinov2" (the default), "distill", "module:Class", or an object of your own subclass of `Method`.
+        weights: One number for each data set, to mix them in those proportions.
         set: Settings by dotted key, as in {"optim.base_lr": 1e-3}.
     """
     if not isinstance(set, Mapping | None):
@@ -217,7 +221,11 @@ def export(
     size: int | None = None,
     heads: int | None = None,
 ) -> Path:
-    """Writes the backbone of a run, or of any model that `evaluate` reads, for another library. Returns `out`."""
+    """Writes the backbone of a run, or of any model that `evaluate` reads, for another library. Returns `out`.
+
+    Args:
+        run: A run's folder, a weights file or folder, or a model's name.
+    """
     require_choice("format", format, exporting.FORMATS)
     exporting.export_run(_name(run), format, Path(out), student, size, heads)
     return Path(out)
@@ -236,7 +244,9 @@ def load_model(
 
     Args:
         model: Anything that `evaluate` reads.
-        student: Of a run that keeps an average, take the weights that learn instead.
+        device: Where the module is put.
+        student: Take a run's student, the weights that learn, in place of their moving average.
+        heads: The number of attention heads, for a file that does not say.
         method: For a run of your own method: return the whole module that it builds, with the run's weights.
     """
     if torch.device(device).type == "cuda":

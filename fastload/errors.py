@@ -2,12 +2,15 @@
 
 import difflib
 import operator
+import shlex
 from collections.abc import Collection, Iterable
+from contextlib import suppress
+from importlib import metadata
 from typing import Any
 
 
 class FastloadError(Exception):
-    """Something that the user can mend: a path, a file, a setting, a peer. Each argument is a line."""
+    """A problem that the user can mend, in a path, a file, a setting or another node. Each argument is a line."""
 
     def __str__(self) -> str:
         return "\n".join(self.lines)
@@ -45,6 +48,10 @@ def require_integer(name: str, value: Any, lowest: int, highest: int = 2**63 - 1
 
 
 def missing_extra(purpose: str, extra: str) -> FastloadError:
-    return FastloadError(
-        f"{purpose} needs the '{extra}' extra. Install it from your fastload checkout: pip install \".[{extra}]\""
-    )
+    advice = f'Install it from your fastload checkout: pip install ".[{extra}]"'
+    # Whoever installed a wheel or a git URL has no checkout, and the index's package named fastload is not ours.
+    with suppress(metadata.PackageNotFoundError):
+        requirements = [line.partition(";") for line in metadata.requires("fastload") or ()]
+        if packages := [package for package, _, marker in requirements if f'extra == "{extra}"' in marker]:
+            advice += f", or without one: pip install {shlex.join(packages)}"
+    return FastloadError(f"{purpose} needs the '{extra}' extra. {advice}")

@@ -1,20 +1,25 @@
-"""The manual's examples run, and its commands, links and settings exist."""
+"""The manual's examples run, and its links and settings exist."""
 
 import importlib.util
 import re
-import shlex
+import runpy
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
-import typer.main
 import yaml
+from PIL import Image
 
-from fastload import cli
+import fastload
+from fastload import Beton
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.starting.finding import BUILT_IN
 from fastload.training import config_files
 from tests.commands import finished, started
+from tests.pictures import decoded, encoded, picture, write_beton
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,21 +39,34 @@ def test_python_examples_run(code, photos, tmp_path):
         finished(process)
 
 
-def test_commands_parse():
-    lines = [
-        shlex.split(line, comments=True)
-        for code in blocks("sh")
-        for line in code.splitlines()
-        if line.startswith("fastload ")
-    ]
-    assert len(lines) > 10
-    for _, name, *arguments in lines:
-        parsed = typer.main.get_command(cli.app).commands[name].make_context(name, arguments).params
-        preset = (
-            config_files.read_config(parsed["config"]) if parsed.get("config") in config_files.preset_names() else {}
-        )
-        method = BUILT_IN[parsed.get("method") or "dinov2"]
-        method.Settings(**config_files.merged(preset, config_files.parse_assignments(parsed.get("assignments") or ())))
+def run_example(name, *arguments):
+    with started([sys.executable, ROOT / "docs/examples" / name, *arguments]) as process:
+        finished(process)
+
+
+def test_the_example_of_an_operation_blackens_the_corners_of_some_crops(tmp_path):
+    beton = write_beton(tmp_path / "train.beton", [Image.new("RGB", (60, 40), "white")] * 16)
+    run_example("vignette.py", beton, tmp_path / "crops.png")
+    sheet = np.asarray(Image.open(tmp_path / "crops.png"))
+    assert set(sheet[0, ::96, 0]) == {0, 255}
+    assert sheet[48, 48::96].min() >= 254
+
+
+def test_the_example_of_a_source_stores_each_jpeg_with_its_class(tmp_path):
+    rows = [(encoded(picture(number)), kind) for number, kind in enumerate(["owl", "ant", "owl"])]
+    with closing(sqlite3.connect(tmp_path / "photos.db")) as database, database:
+        database.execute("CREATE TABLE photos(image BLOB, kind TEXT)")
+        database.executemany("INSERT INTO photos VALUES (?, ?)", rows)
+    run_example("sqlite_source.py", tmp_path / "photos.db", tmp_path / "out")
+    beton = Beton(tmp_path / "out/train.beton")
+    stored = {(beton[n]["image"].tobytes(), beton.classes[beton[n]["label"]]) for n in range(len(beton))}
+    assert stored == {(np.asarray(decoded(content)).tobytes(), kind) for content, kind in rows}
+
+
+def test_the_api_reference_is_current_and_has_every_public_name():
+    script = runpy.run_path(str(ROOT / "docs/write_api.py"))
+    assert sorted(" ".join(script["SECTIONS"].values()).split()) == sorted(fastload.__all__)
+    assert script["PAGE"].read_text() == script["page"](), "Run python docs/write_api.py"
 
 
 def test_settings_files_are_valid(tmp_path):

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 def convert(
     source: Annotated[str, Argument(help="A folder, a tar or zip archive, or WebDataset, Parquet or IDX files.")],
-    out: Annotated[str | None, Option(metavar="DIR|URL", help="Default: betons/<source name>.")] = None,
+    out: Annotated[str | None, Option(metavar="DIR|URL", help="Where to write. Default: betons/<source name>.")] = None,
     append: Annotated[bool, Option("--append", help="Add the images that are not there yet, as new parts.")] = False,
     part: Annotated[
         str | None, Option(metavar="K/N", help="Convert one of N shares of the source. K counts from 1.")
@@ -15,7 +15,7 @@ def convert(
         str | None, Option(metavar="FILE|none", help="A table of paths and labels, or none to ignore folders.")
     ] = None,
     labels_encoding: Annotated[
-        str | None, Option(metavar="NAME", help="Of a table that is not Unicode. Default: windows-1252.")
+        str | None, Option(metavar="NAME", help="The encoding of a table that is not Unicode. Default: windows-1252.")
     ] = None,
     exclude: Annotated[
         Path | None, Option(metavar="FILE", help="Leave out the images in a table from `similar`, or in a list.")
@@ -32,7 +32,8 @@ def convert(
         str, Option(metavar="auto|rgb8|native", help="native keeps every band and bit. auto does where RGB cannot.")
     ] = "auto",
     value_range: Annotated[
-        str | None, Option("--range", metavar="LOW:HIGH", help="Black and white of deep images. Default: measured.")
+        str | None,
+        Option("--range", metavar="LOW:HIGH", help="The values for black and white in deep images. Default: measured."),
     ] = None,
     bands: Annotated[
         str | None, Option(metavar="PATTERN", help="Join one file for each band, as in '*_{band}.tif'.")
@@ -42,11 +43,11 @@ def convert(
     ] = None,
     tile: Annotated[int | None, Option(metavar="PX", help="Cut slides and large scenes into tiles.")] = None,
     mpp: Annotated[float | None, Option(metavar="M", help="Microns per pixel of a slide's tiles.")] = None,
-    downsample: Annotated[float | None, Option(metavar="F", help="Or make tiles this many times coarser.")] = None,
+    downsample: Annotated[float | None, Option(metavar="F", help="Make tiles this many times coarser.")] = None,
     min_foreground: Annotated[
-        float | None, Option(metavar="F", help="Keep tiles with at least this share of it. Default: 0.25.")
+        float | None, Option(metavar="F", help="The least share of a tile that is not background. Default: 0.25.")
     ] = None,
-    workers: Annotated[int | None, Option(metavar="N", help="Default: all usable cores.")] = None,
+    workers: Annotated[int | None, Option(metavar="N", help="Threads. Default: all usable cores.")] = None,
     on_error: Annotated[str, Option(metavar="skip|fail|skip-unreadable", help="What an unusable image does.")] = "skip",
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace an earlier output, once the new one is whole.")

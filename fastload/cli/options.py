@@ -8,28 +8,31 @@ from typer import Argument, Option
 from fastload.errors import UsageError
 
 Config = Annotated[
-    str | None, Option("--config", "--config-file", metavar="PRESET|FILE", help="Default: a preset for this hardware.")
+    str | None,
+    Option(
+        "--config", "--config-file", metavar="PRESET|FILE", help="The settings. Default: a preset for this hardware."
+    ),
 ]
 Data = Annotated[
     list[str] | None, Argument(help="Converted folders or betons, local or at URLs. Default: the only one in betons/.")
 ]
 Weights = Annotated[str | None, Option(metavar="7,3", help="Mix the data sets in these proportions.")]
 CacheDir = Annotated[
-    Path | None, Option("--cache", metavar="DIR", help="For data from URLs. Default: ~/.cache/fastload.")
+    Path | None, Option("--cache", metavar="DIR", help="Where data from URLs is kept. Default: ~/.cache/fastload.")
 ]
 CacheGb = Annotated[float | None, Option(metavar="N", help="The cache's limit. Default: half of the free space.")]
 Model = Annotated[str, Argument(help="A run's folder, a weights file or folder, or a model's name.")]
 Images = Annotated[str, Argument(help="A folder of images, or a converted folder or beton, local or at a URL.")]
 Size = Annotated[int | None, Option(metavar="PX", help="The side of the crops. Default: the model's own.")]
-Split = Annotated[str | None, Option(metavar="NAME", help="Default: train, or all images of a plain folder.")]
+Split = Annotated[str | None, Option(metavar="NAME", help="Which split. Default: train, or all of a plain folder.")]
 Heads = Annotated[int | None, Option(metavar="N", min=1, help="Attention heads, if the file does not say.")]
 MethodName = Annotated[str | None, Option("--method", metavar="dinov2|distill|module:Class", help="Default: dinov2.")]
-Init = Annotated[str | None, Option(metavar="WEIGHTS", help="A Hugging Face name or folder, a .pth, or a run.")]
+Init = Annotated[str | None, Option(metavar="WEIGHTS", help="Weights to start from: a model's name, a file or a run.")]
 Adapt = Annotated[str | None, Option(metavar="full|lora", help="What --init trains. Default: full.")]
 Teacher = Annotated[str | None, Option(metavar="MODEL", help="To distil from: as for --init, or a timm model.")]
 Student = Annotated[str | None, Option(metavar="NAME", help="To distil into: a ViT preset, a timm model, or weights.")]
 Augment = Annotated[
-    str | None, Option(metavar="satellite|microscopy|xray|pathology", help="That field's usual operations.")
+    str | None, Option(metavar="satellite|microscopy|xray|pathology", help="Use that field's usual augmentation.")
 ]
 SyncEvery = Annotated[int | None, Option(metavar="STEPS", help="Local steps between merges, for slow links.")]
 SyncOverlap = Annotated[int | None, Option(metavar="STEPS", help="Go on for this many steps while a merge is sent.")]
@@ -39,10 +42,12 @@ Balance = Annotated[bool | None, Option("--balance/--no-balance", help="Give fas
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting.")]
 BatchSize = Annotated[int | None, Option(metavar="GLOBAL", help="Samples per step, over all ranks.")]
 Nodes = Annotated[int, Option(metavar="N", help="How many machines run this command.")]
-Addr = Annotated[str | None, Option(metavar="HOST[:PORT]", help="One of the nodes; the same on all.")]
-NodeRank = Annotated[int | None, Option(metavar="R", help="Default: assigned when the nodes meet.")]
-ProcsPerNode = Annotated[int | None, Option(metavar="N", help="Default: one per GPU, or 1.")]
-Sharding = Annotated[str | None, Option(metavar="hybrid|full|none", help="Default: hybrid, inside each node.")]
+Addr = Annotated[str | None, Option(metavar="HOST[:PORT]", help="One node's address, given alike on all.")]
+NodeRank = Annotated[int | None, Option(metavar="R", help="This node's number. Default: given when they meet.")]
+ProcsPerNode = Annotated[int | None, Option(metavar="N", help="Ranks on this node. Default: one per GPU, or 1.")]
+Sharding = Annotated[
+    str | None, Option(metavar="hybrid|full|none", help="How weights are split. Default: hybrid, inside each node.")
+]
 JoinTimeout = Annotated[float, Option(metavar="SECONDS", min=1, help="How long to wait for the other nodes.")]
 
 

@@ -23,7 +23,7 @@ def train(
         str | None, Option(metavar="DATA", help="Labelled data for k-NN. Default: the val split.")
     ] = None,
     out: Annotated[
-        Path | None, Option("--out", "--output-dir", metavar="DIR", help="Default: runs/<data name>.")
+        Path | None, Option("--out", "--output-dir", metavar="DIR", help="The run's folder. Default: runs/<data name>.")
     ] = None,
     stop_after: Annotated[int | None, Option(metavar="STEP", min=1, help="Save and exit at this step.")] = None,
     extend: Annotated[bool, Option("--extend", help="Let a finished run go on, to more --epochs.")] = False,

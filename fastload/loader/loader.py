@@ -43,21 +43,23 @@ class Loader:
         path: a beton from `convert` or from FFCV, a folder that `convert` wrote, a URL of either, a list of
             these, or a `Mixture`.
         recipe: `MultiCrop()` (the default), `Supervised()`, `CenterCrop()` or `Views(...)`.
-        batch_size: per rank.
+        batch_size: the samples in one rank's batch.
+        seed: it decides the order and the augmentation.
+        device: where the batches are made and delivered.
         order: "random", "paged" for data larger than memory (the default with URLs), or "sequential" (the default with
             CenterCrop).
         drop_last: drop the last short global batch; true except with CenterCrop. Otherwise each sample comes exactly
             once, and a rank's last batch may be short or empty.
-        num_workers: threads; "auto" measures and adapts.
+        num_workers: the number of threads. "auto" measures how many are needed.
         decoder: "auto", "cpu", "dali" or "nvimgcodec".
         dtype: floats are normalised; torch.uint8 gives plain pixels of 8-bit RGB.
         rank, world_size: by default from torch.distributed.
-        image_field, label_field: for betons with several such fields.
+        image_field, label_field: the fields to take, in betons that have several of a kind.
         transform: called with each Batch in the consumer's thread; the loop yields what it returns.
         shuffle_window_mb: for the paged order, what all ranks together shuffle at a time. Two windows are in memory,
             or up to three from object storage.
         fields: further fields for `batch.fields`. Pictures and masks follow the image's geometry.
-        split: of a folder, "train" (the default), "val" or "test".
+        split: which split of a folder to take: "train" (the default), "val" or "test".
         cache_dir, cache_gb: where fetched data is kept, and at most how much. By default it is in ~/.cache/fastload,
             and takes up to half of the free space.
     """

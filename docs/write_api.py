@@ -1,0 +1,101 @@
+"""Writes api.md from the public names' signatures and docstrings: python docs/write_api.py"""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import docstring_parser
+import typer.main
+
+import fastload
+from fastload import cli
+from fastload.settings import Settings
+
+PAGE = Path(__file__).with_name("api.md")
+_OPENING = """# API reference
+
+`python docs/write_api.py` makes this page from the docstrings. All names are in the package `fastload`. A keyword that is also a flag has that
+flag's help. A mistake in any call raises `FastloadError`."""
+# Each section has its names, in the order in which one meets them.
+SECTIONS = {
+    "Commands": "convert train evaluate embed similar show export load_model",
+    "Loading": "Loader Batch Beton Mixture RankAwareSampler ffcv_order",
+    "Recipes": "MultiCrop Supervised CenterCrop Views View Recipe",
+    "Operations": "ops",
+    "Your own training": "Method launch FastloadError",
+}
+# The other members of these classes are internal.
+_MEMBERS = {
+    "Loader": "set_epoch state_dict load_state_dict stats close classes beton sampler rank world_size",
+    "Beton": "classes pixels source fingerprint",
+    "RankAwareSampler": "set_epoch padding",
+    "Recipe": "views",
+    "Method": """build loss recipe recipes size_multiple dataset collate prepare build_frozen initial_value setup state
+        stacks weighted_loss group schedule after_step describe summarise warnings backbone evaluation_view baselines
+        choose_settings cost regions stand_in smaller_models""",
+}
+
+
+def _in_one_line(text: str) -> str:
+    return " ".join(text.split()).replace("|", "\\|").replace("<", "&lt;")
+
+
+def _call(function: Callable[..., Any]) -> str:
+    """Gives the parameters and their defaults, without the types."""
+    if inspect.isclass(function) and issubclass(function, Settings) and function is not fastload.Views:
+        fields = function.model_fields.items()
+        return f"(*, {', '.join(key if each.is_required() else f'{key}={each.default!r}' for key, each in fields)})"
+    parameters = inspect.signature(function).parameters.values()
+    plain = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return str(inspect.Signature(plain))
+
+
+def _help_by_keyword(name: str) -> dict[str, str]:
+    command = typer.main.get_command(cli.app).commands.get("eval" if name == "evaluate" else name)
+    if command is None:
+        return {}
+    keywords = inspect.signature(getattr(fastload, name)).parameters
+    helps = {each.opts[0].lstrip("-").replace("-", "_"): each.help for each in command.params}
+    return {keyword: helps.get(keyword, "") for keyword in keywords}
+
+
+def _entry(name: str) -> Iterator[str]:
+    member = getattr(fastload, name)
+    parsed = docstring_parser.parse(inspect.getdoc(member), docstring_parser.DocstringStyle.GOOGLE)
+    yield f"### {name}"
+    if name not in ("Batch", "FastloadError", "Method"):
+        yield f"`{name}{_call(member)}`"
+    yield parsed.description.strip()
+    meanings = _help_by_keyword(name) | {each.arg_name: each.description for each in parsed.params}
+    if meanings:
+        assert all(meanings.values()), f"Describe every argument of {name} in its docstring: {meanings}"
+        rows = (f"| `{key}` | {_in_one_line(text[0].upper() + text[1:])} |" for key, text in meanings.items())
+        yield "\n".join(["| Argument | Meaning |", "|---|---|", *rows])
+    if name in _MEMBERS:
+        yield _table("Member", {key: getattr(member, key) for key in _MEMBERS[name].split()})
+
+
+def _table(heading: str, members: dict[str, Any]) -> str:
+    rows = (
+        f"| `{name}{re.sub(r'[*], (?=[)])', '', _call(member)) if callable(member) else ''}` | "
+        f"{_in_one_line(inspect.getdoc(member))} |"
+        for name, member in members.items()
+    )
+    return "\n".join([f"| {heading} | Meaning |", "|---|---|", *rows])
+
+
+def page() -> str:
+    paragraphs = [_OPENING]
+    for title, names in SECTIONS.items():
+        paragraphs.append(f"## {title}")
+        if names == "ops":
+            paragraphs.append(_table("`ops.`", {name: getattr(fastload.ops, name) for name in fastload.ops.__all__}))
+        else:
+            paragraphs += [paragraph for name in names.split() for paragraph in _entry(name)]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

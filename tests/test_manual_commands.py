@@ -1,0 +1,144 @@
+"""Every `fastload` line of the manual runs, on small stand-ins for the files, models and machines that it names."""
+
+import re
+import shlex
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+
+import fastload
+from fastload.runs.export import export
+from tests import rasters
+from tests.commands import FASTLOAD, finished, free_address, settings, started
+from tests.conftest import require
+from tests.pictures import write_tree
+from tests.runs.backbones import random_weights
+from tests.test_docs import PAGES
+
+SMALL_HEAD = {"head__prototypes": 32, "head__hidden": 32, "head__bottleneck": 16, "crops__local_crops": 1}
+SMALL_VIT = {"model__width": 32, "model__depth": 1, "model__heads": 1}
+
+
+def scripts():
+    """Each block of commands stands alone, except that those of the tutorial build on each other."""
+    for page in PAGES:
+        blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.M | re.S)
+        for number, code in enumerate(["".join(blocks)] if page.name == "tutorial.md" else blocks):
+            if lines := [shlex.split(line, comments=True)[1:] for line in re.findall("^fastload .*", code, re.M)]:
+                yield pytest.param(lines, id=f"{page.name}-{number}")
+
+
+def write_files(folder, contents):
+    folder.mkdir(exist_ok=True)
+    for name, content in contents.items():
+        (folder / name).write_bytes(content)
+
+
+def write_photos(folder, splits=("",)):
+    write_tree(folder, [f"./{split}/{kind}/{n}.jpg" for split in splits for kind in ("cat", "dog") for n in range(12)])
+
+
+def write_archive(path):
+    write_photos(loose := path.with_name("loose"))
+    with zipfile.ZipFile(path, "w") as archive:
+        for number, file in enumerate(sorted(loose.rglob("*.jpg"))):
+            archive.write(file, f"{number}.jpg")
+    path.with_name("labels.csv").write_text("".join(f"{number}.jpg,{'ab'[number % 2]}\n" for number in range(24)))
+
+
+def write_converted(path):
+    write_photos(source := path.parent.with_name(path.name), ("train", "val"))
+    fastload.convert(source, out=path, quiet=True)
+
+
+def write_model(path):
+    """A local folder comes before a model of that name on Hugging Face, so nothing is downloaded."""
+    path.parent.mkdir(exist_ok=True)
+    export(random_weights(), "huggingface", path)
+
+
+def write_run(path):
+    provide(data := path.parents[1] / "betons/imagenet", "betons/imagenet")
+    fastload.train(data, config="tiny", batch_size=8, set={"steps": 2}, out=path)
+
+
+def write_dicoms(folder):
+    require("pydicom")
+    write_files(folder, {f"{n}.dcm": rasters.dicom(rasters.scene(n, white=400)[..., 0]) for n in range(4)})
+
+
+def write_slides(folder):
+    require("openslide")
+    write_files(folder, {f"{n}.svs": rasters.slide(n) for n in range(10)})
+
+
+STAND_INS = {
+    "imagenet/": lambda path: write_photos(path, ("train", "val")),
+    "photos/": write_photos,
+    "new/": lambda path: write_tree(path, [f"cat/new-{number}.jpg" for number in range(4)]),
+    "/data/images": lambda path: write_tree(path, [f"cat/{number}.jpg" for number in range(64)]),
+    "scans.zip": write_archive,
+    "eurosat/": lambda path: write_files(
+        path, {f"{n}.tif": rasters.tiff(rasters.scene(n, bands=13)) for n in range(9)}
+    ),
+    "plates/": lambda path: write_files(
+        path, {f"r0{n}-ch{band}sk1fk1fl1.tiff": rasters.tiff(rasters.scene(n)) for n in range(3) for band in (1, 2)}
+    ),
+    "scans/": write_dicoms,
+    "slides/": write_slides,
+    "vitl16_short.yaml": lambda path: path.write_text("train:\n  batch_size_per_gpu: 8\nstudent:\n  block_chunks: 4\n"),
+    "runs/imagenet": write_run,
+    **dict.fromkeys(["betons/imagenet", "betons/photos", "betons/scans"], write_converted),
+    **dict.fromkeys(["facebook/dinov2-small", "facebook/dinov2-base"], write_model),
+}
+
+
+def provide(path, name):
+    if name in STAND_INS and not path.exists():
+        STAND_INS[name](path)
+
+
+def small(words):
+    """Adds options to `train` and `doctor` that shrink the batch and the model."""
+    if "distill" in words:
+        require("timm")
+        return [*words, "--batch-size", "8"]
+    return [*words, "--batch-size", "8", *settings(**SMALL_HEAD, **({} if "--init" in words else SMALL_VIT))]
+
+
+def run(words, folder):
+    """A line for several nodes is run that many times, and they meet on loopback."""
+    nodes = int(words[words.index("--nodes") + 1]) if "--nodes" in words else 1
+    if "--addr" in words:
+        words[words.index("--addr") + 1] = free_address()
+    with started(*[[*FASTLOAD, *words]] * nodes, cwd=folder, env={"HF_HUB_OFFLINE": "1"}) as processes:
+        finished(processes)
+
+
+def train(words, folder):
+    shutil.rmtree(folder / "runs", ignore_errors=True)
+    if words[1:] == [] or words[1].startswith("--"):
+        # The line names no data, so it takes the only data set there is.
+        provide(folder / "betons/imagenet", "betons/imagenet")
+    if "--extend" in words:
+        run(small([*(word for word in words if word != "--extend"), "--epochs", "1"]), folder)
+    run([*small(words), "--stop-after", "4" if "--extend" in words else "1"], folder)
+
+
+@pytest.mark.parametrize("lines", scripts())
+def test_the_commands_run(lines, tmp_path, request):
+    bucket = request.getfixturevalue("bucket").url if "s3://" in str(lines) else ""
+    for line in lines:
+        for word in line:
+            provide(tmp_path / word.lstrip("/"), word)
+        words = [word.lstrip("/").replace("s3://bucket", bucket) for word in line]
+        if words[0] == "train":
+            train(words, tmp_path)
+        elif words[0] == "doctor":
+            run([*small(words), "--config", "tiny"], tmp_path)
+        else:
+            run(words, tmp_path)
+    if (tmp_path / "vectors.npz").exists():
+        assert np.load(tmp_path / "vectors.npz")["embeddings"].shape[0] == 24
