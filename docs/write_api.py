@@ -16,8 +16,8 @@ from fastload.settings import Settings
 PAGE = Path(__file__).with_name("api.md")
 _OPENING = """# API reference
 
-`python docs/write_api.py` makes this page from the docstrings. All names are in the package `fastload`. A keyword that is also a flag has that
-flag's help. A mistake in any call raises `FastloadError`."""
+`python docs/write_api.py` makes this page from the docstrings. All names are in the package `fastload`.
+A keyword that is also a flag has that flag's help. A mistake in any call raises `FastloadError`."""
 # Each section has its names, in the order in which one meets them.
 SECTIONS = {
     "Commands": "convert train evaluate embed similar show export load_model",

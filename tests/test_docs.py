@@ -92,6 +92,6 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             assert anchor in [
-                re.sub(r"[^\w ]", "", h).lower().replace(" ", "-")
+                re.sub(r"[^\w -]", "", h).lower().replace(" ", "-")
                 for h in re.findall(r"^#+ (.*)", target.read_text(), re.M)
             ]

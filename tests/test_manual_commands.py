@@ -56,7 +56,12 @@ def write_converted(path):
 def write_model(path):
     """A local folder comes before a model of that name on Hugging Face, so nothing is downloaded."""
     path.parent.mkdir(exist_ok=True)
-    export(random_weights(), "huggingface", path)
+    weights = random_weights()
+    # Without these constants the vectors differ from image to image, so that `similar` does not pair them all.
+    for name, tensor in weights.tensors.items():
+        if name.endswith(("bias", "cls_token", "pos_embed")):
+            tensor.zero_()
+    export(weights, "huggingface", path)
 
 
 def write_run(path):

@@ -237,7 +237,7 @@ class Supervised(Augmentation):
 
 
 class CenterCrop(Recipe):
-    """The evaluation view. It resizes the short side to `resize`, by default 256/224 of `size`, and keeps the centre."""
+    """The evaluation view. It resizes the short side to `resize`, or 256/224 of `size`, and keeps the centre."""
 
     size: Shape = 224
     resize: int | None = Field(default=None, ge=1, le=16_384)
