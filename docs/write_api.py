@@ -57,7 +57,12 @@ def _help_by_keyword(name: str) -> dict[str, str]:
     if command is None:
         return {}
     keywords = inspect.signature(getattr(fastload, name)).parameters
-    helps = {each.opts[0].lstrip("-").replace("-", "_"): each.help for each in command.params}
+    helps = {}
+    for each in command.params:
+        choices = (each.metavar or "").split("|")
+        helps[each.opts[0].lstrip("-").replace("-", "_")] = each.help
+        if len(choices) > 1 and each.metavar.islower():
+            helps[each.name] += f" One of {', '.join(choices)}."
     return {keyword: helps.get(keyword, "") for keyword in keywords}
 
 

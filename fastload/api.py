@@ -225,7 +225,6 @@ def export(
 
     Args:
         run: A run's folder, a weights file or folder, or a model's name.
-        format: The library to write for, or "onnx".
     """
     require_choice("format", format, exporting.FORMATS)
     exporting.export_run(_name(run), format, Path(out), student, size, heads)

@@ -132,7 +132,7 @@ def train(words, folder):
     run([*small(words), "--stop-after", "4" if "--extend" in words else "1"], folder)
 
 
-@pytest.mark.parametrize("lines", scripts())
+@pytest.mark.parametrize("lines", list(scripts()))
 def test_the_commands_run(lines, tmp_path, request):
     bucket = request.getfixturevalue("bucket").url if "s3://" in str(lines) else ""
     for line in lines:

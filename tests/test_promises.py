@@ -6,6 +6,7 @@ import json
 import shutil
 import tarfile
 
+import numpy as np
 import pytest
 import torch
 import typer.main
@@ -20,7 +21,7 @@ from fastload.runs.models import read_weights
 from fastload.settings import Settings
 from fastload.training import config_files
 from tests import commands
-from tests.conftest import DATA
+from tests.conftest import DATA, require
 
 STORED = DATA / "stored"
 RECIPE = MultiCrop(global_size=8, local_size=4, local_crops=1)
@@ -167,3 +168,38 @@ def test_catalog_version_3_and_a_run_on_its_bands(tmp_path, monkeypatch):
     assert fastload.load_model("exported").recipe.mean == opened.pixels.mean
     run = fastload.train("native", out="run", procs_per_node=1)
     assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(expected["last_loss"], rel=1e-3)
+
+
+def test_a_run_with_each_nodes_own_state_resumes(beton, tmp_path):
+    """Two nodes shared its folder, with --balance and two-bit merges that are sent early. It has step 0's answers."""
+    with tarfile.open(STORED / "nodes-1.tar.xz") as archive:
+        archive.extractall(tmp_path)
+    # The recorded shares are equal. On other hardware, --balance would measure them again.
+    commands.on_nodes(["train", beton, "--eval-data", beton, "--no-balance"], [tmp_path / "run"] * 2)
+    expected, state = json.loads((STORED / "nodes-1.json").read_text()), commands.final_state(tmp_path / "run")
+    assert state[expected["tensor"]].flatten().tolist() == pytest.approx(expected["values"], abs=1e-4)
+    assert "at the start" in commands.metric_lines(tmp_path / "run")[-1]["verdict"]
+
+
+def test_embeddings_keep_their_arrays_and_columns(beton, tmp_path):
+    """fastload does not read these files, so the promise is that it goes on writing the same ones."""
+    parquet = require("pyarrow.parquet")
+    for name in ("embeddings-1.npz", "embeddings-1.parquet"):
+        fastload.embed(STORED / "run-2/vit.safetensors", beton, out=tmp_path / name, patches=True)
+    written = np.load(tmp_path / "embeddings-1.npz")
+    for name, stored in np.load(STORED / "embeddings-1.npz").items():
+        assert (written[name].dtype, written[name].shape) == (stored.dtype, stored.shape)
+        assert written[name] == pytest.approx(stored, abs=0.02)
+    written, stored = (parquet.read_schema(folder / "embeddings-1.parquet") for folder in (tmp_path, STORED))
+    assert written.equals(stored, check_metadata=True)
+
+
+def test_an_onnx_export_keeps_its_names_and_its_description(tmp_path):
+    onnx = require("onnx")
+    written = onnx.load(fastload.export(STORED / "run-2", format="onnx", out=tmp_path / "model.onnx"))
+    stored = onnx.load(STORED / "export-1.onnx")
+    for part in ("input", "output"):
+        assert [(each.name, each.type) for each in getattr(written.graph, part)] == [
+            (each.name, each.type) for each in getattr(stored.graph, part)
+        ]
+    assert list(written.metadata_props) == list(stored.metadata_props)

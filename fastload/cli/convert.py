@@ -29,7 +29,7 @@ def convert(
         str | None, Option(metavar="jpeg|raw", help="Default: JPEG, but raw for images of up to 64×64 that are not.")
     ] = None,
     pixels: Annotated[
-        str, Option(metavar="auto|rgb8|native", help="native keeps every band and bit. auto does where RGB cannot.")
+        str, Option(metavar="auto|rgb8|native", help="With native, every band and bit is kept. auto chooses.")
     ] = "auto",
     value_range: Annotated[
         str | None,

@@ -7,7 +7,7 @@ from typer import Option
 
 from fastload.cli import options
 
-Precision = Annotated[str, Option(metavar="fp32|bf16", help="bf16 is for speed on GPUs, and keeps two digits.")]
+Precision = Annotated[str, Option(metavar="fp32|bf16", help="With bf16, GPUs are faster and two digits are kept.")]
 
 
 def embed(

@@ -48,7 +48,8 @@ class Cost(NamedTuple):
 class Method:
     """What is learnt. A subclass writes `build` and `loss`; everything else has a default.
 
-    The trainer works on copies of the object, one on each rank, and gives them the attributes below.
+    The trainer works on copies of the object, one on each rank, and gives them attributes such as `settings` and
+    `model`.
     """
 
     Group: TypeAlias = Group
