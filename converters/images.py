@@ -51,6 +51,12 @@ class Encoding:
         """Whether a JPEG of this size may be decoded at a reduced scale, which is fast but not exact."""
         return True
 
+    def decode_jpeg(self, content: bytes, size: tuple[int, int], shrink: int) -> NDArray[np.uint8]:
+        """Decodes a JPEG of that size at 1/shrink scale. Raises ValueError if libjpeg-turbo gives a warning."""
+        least_width, least_height = (math.ceil(side / shrink) for side in size)
+        smallest = {"min_width": least_width, "min_height": least_height} if shrink > 1 else {}
+        return simplejpeg.decode_jpeg(content, **smallest)
+
 
 class Prepared(NamedTuple):
     stored: bytes
@@ -201,9 +207,7 @@ def _prepare_plain_jpeg(content: bytes, encoding: Encoding) -> Prepared | None:
         if b"ICC_PROFILE" in content and pictures.to_srgb(open_image(content)):
             return None
         shrink = _shrink(size, fitted) if encoding.may_reduce(*size) else 1
-        least_width, least_height = (math.ceil(side / shrink) for side in size)
-        smallest = {"min_width": least_width, "min_height": least_height} if shrink > 1 else {}
-        pixels = simplejpeg.decode_jpeg(content, **smallest)
+        pixels = encoding.decode_jpeg(content, size, shrink)
     except ValueError:
         return None
     if pixels.shape[:2] != (height, width):

@@ -28,6 +28,7 @@ from fastload.converters.splits import name_hash
 from fastload.converters.tree import UnclearLabelsError
 from fastload.errors import require_choice
 from fastload.hardware.budget import usable_cores
+from fastload.inference import large_jpegs
 from fastload.inference.inputs import Crops, Indices, Inputs
 from fastload.loader.recipes import CenterCrop
 from fastload.terminal import say, warn
@@ -48,6 +49,11 @@ class _ToShortSide(Encoding):
 
     def may_reduce(self, width: int, height: int) -> bool:
         return min(width, height) >= _LARGE_SIDE
+
+    def decode_jpeg(self, content: bytes, size: tuple[int, int], shrink: int) -> NDArray[np.uint8]:
+        # Small files gain too little to wait for the decoder to be compiled.
+        pixels = large_jpegs.decode(content, size, shrink) if self.may_reduce(*size) else None
+        return super().decode_jpeg(content, size, shrink) if pixels is None else pixels
 
 
 class PlainFiles:

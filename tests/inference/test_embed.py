@@ -63,7 +63,10 @@ def test_large_and_turned_photographs(model, tmp_path):
         (exif := Image.Exif())[0x0112] = orientation
         picture(orientation, 1603, 1101).save(tmp_path / f"{orientation}.jpg", exif=exif)
     expected = by_transformers(model, official_view(sorted(tmp_path.iterdir())))[:, 0]
-    assert cosines(fastload.embed(model, tmp_path)["embeddings"], expected).min() > 0.999
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "1.jpg").read_bytes()[:-2000] + b"\xff\xd9")
+    found = fastload.embed(model, tmp_path)
+    assert found["sources"].tolist() == ["1.jpg", "6.jpg"]
+    assert cosines(found["embeddings"], expected).min() > 0.999
 
 
 def test_native_bands_of_a_folder_equal_those_of_its_data_set(tmp_path):
