@@ -120,6 +120,8 @@ def convert(
         raise UsageError("fields goes with a Python data set, whose samples have keys. A path gives images and labels.")
     if path is None and (pattern or tiling):
         raise UsageError("bands and tile go with a path. A data set joins or cuts its own images.")
+    if not isinstance(exclude, str | os.PathLike | None):
+        raise UsageError("--exclude takes the path of a file. Write the names into one, with a line for each.")
     exclusion = None if exclude is None else Exclusion(Path(exclude))
     if exclusion and share:
         raise UsageError("--exclude needs the whole source in view, so it does not go with --part. Leave one out.")
@@ -141,7 +143,7 @@ def convert(
             output.take_files(opened)
             _make_samples(opened, reading, tiling, workers, cleanup)
             if exclusion:
-                exclusion.apply(opened, name)
+                exclusion.apply(opened, path, name)
             return _write(opened, path or "the source", output, quiet)
 
         cleanup.enter_context(library_settings())

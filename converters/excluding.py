@@ -1,8 +1,10 @@
 """`convert --exclude`: leaving out the images that a table names."""
 
+import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 from fastload.converters import pair_tables
@@ -16,7 +18,7 @@ class Exclusion:
     def __init__(self, table: Path) -> None:
         self._table, self._columns = table, pair_tables.read(table)
 
-    def apply(self, source: Source, source_name: str) -> None:
+    def apply(self, source: Source, path: Path | None, source_name: str) -> None:
         """Leaves out the second image of each pair.
 
         If the source has none of those, it is the table's other set, and the first images are left out.
@@ -24,7 +26,7 @@ class Exclusion:
         if not any(self._columns.values()):
             source.notes.append(f"{self._table} lists no image, so none is left out.")
             return
-        heading, matches = self._best_column(source, source_name)
+        heading, matches = self._best_column(source, path, source_name)
         if unclear := [cell for cell, names in matches.items() if len(names) > 1]:
             raise FastloadError(
                 f"In {self._table}, {unclear[0]!r} fits several images. Give its whole path in the source."
@@ -38,42 +40,57 @@ class Exclusion:
         if unknown := [cell for cell in self._columns[heading] if cell not in matches]:
             warn(f"No image fits {counted(len(unknown), 'name')} in {where}: {examples(map(repr, unknown))}.")
 
-    def _best_column(self, source: Source, source_name: str) -> tuple[str, dict[str, set[str]]]:
+    def _best_column(self, source: Source, path: Path | None, source_name: str) -> tuple[str, dict[str, set[str]]]:
         """Finds the column to use, and returns its heading and the images that it names.
 
-        Whole paths are tried before the ends of paths.
+        The ways to read a cell are tried from the surest to the loosest, and the first that fits decides the column.
         """
         names = [item.name for items in source.splits.values() for item in items]
-        for is_whole in (True, False):
-            for heading, cells in self._columns.items():
-                if matches := _match(cells, names, source_name, is_whole):
-                    rest = [cell for cell in cells if cell not in matches]
-                    return heading, matches | (_match(rest, names, source_name, False) if is_whole and rest else {})
+        # `similar` may put a set's path before each name. That is the source's own, or that of its converted folder.
+        is_source = cache(lambda folder: path is not None and os.path.realpath(folder) == os.path.realpath(path))
+        after_path = partial(_match, names, is_prefix=is_source)
+        after_name = partial(_match, names, is_prefix=lambda folder: _parts(folder)[-1:] == _parts(source_name))
+        ways = [after_path, partial(_match, names), after_name, partial(_match, names, takes_ends=True)]
+        for way in ways:
+            fitting = {heading: found for heading, cells in self._columns.items() if (found := way(cells))}
+            if way is after_name and len({_prefix(*next(iter(found.items()))) for found in fitting.values()}) > 1:
+                raise FastloadError(
+                    f"In {self._table}, the names in both columns fit {source_name}, though they are of two different "
+                    "sets. Delete the column of the other set."
+                )
+            for heading, matches in fitting.items():
+                for other_way in ways:
+                    if rest := [cell for cell in self._columns[heading] if cell not in matches]:
+                        matches |= other_way(rest)
+                return heading, matches
         shown = examples(repr(cells[0][:80]) for cells in self._columns.values() if cells)
         raise FastloadError(
             f"None of the names in {self._table}, such as {shown}, is an image of the source. Pass a table that "
-            "`fastload similar` wrote for these images, or a list of their paths within the source."
+            "`fastload similar` wrote for these images, or a file that lists their paths within the source."
         )
 
 
-def _match(cells: list[str], names: list[str], source_name: str, is_whole: bool) -> dict[str, set[str]]:
+def _match(
+    names: list[str], cells: list[str], is_prefix: Callable[[str], bool] | None = None, takes_ends: bool = False
+) -> dict[str, set[str]]:
+    """Finds the names that each cell fits. With `is_prefix`, a cell must begin with a folder that passes that test."""
     cells_by_path = defaultdict(list)
     for cell in cells:
-        for path in _readings(cell, source_name):
-            cells_by_path[path].append(cell)
+        parts, root = _parts(cell), "/" if cell.startswith("/") else ""
+        starts = [n for n in range(1, len(parts)) if is_prefix(root + "/".join(parts[:n]))] if is_prefix else [0]
+        for start in starts:
+            cells_by_path[parts[start:]].append(cell)
     matches = defaultdict(set)
-    for name in names:
+    for name in names if cells_by_path else ():
         parts = _parts(name)
-        for start in range(1 if is_whole else len(parts)):
+        for start in range(len(parts) if takes_ends else 1):
             for cell in cells_by_path.get(parts[start:], ()):
                 matches[cell].add(name)
     return dict(matches)
 
 
-def _readings(cell: str, source_name: str) -> Iterator[tuple[str, ...]]:
-    """A path may begin with the folders that lead to the source, or to the data set that was converted from it."""
-    yield (parts := _parts(cell))
-    yield from (parts[place + 1 :] for place, part in enumerate(parts) if (part,) == _parts(source_name))
+def _prefix(cell: str, names: set[str]) -> tuple[str, ...]:
+    return _parts(cell)[: -len(_parts(min(names)))]
 
 
 def _parts(path: str) -> tuple[str, ...]:

@@ -113,7 +113,11 @@ class Output:
         # Readers look for the train split first, so it comes last.
         files = {writer.split: destination.publish(writer, writer.path.name) for writer in reversed(writers)}
         # These are left from the conversion that is being overwritten.
-        for name in [*(f"{split}.beton" for split in SPLITS if split not in files), *destination.names_of_parts()]:
+        outdated = [f"{split}.beton" for split in SPLITS if split not in files]
+        for name in outdated:
+            if (destination.place / name).exists():
+                self.options.tell(f"Removed the earlier {name}, since this conversion has no such split.")
+        for name in [*outdated, *destination.names_of_parts()]:
             (destination.place / name).unlink(missing_ok=True)
         return dict(reversed(files.items()))
 

@@ -295,5 +295,5 @@ def _text(name: AnyPath | None) -> str | None:
 
 def _name(name: AnyPath) -> str:
     if not isinstance(name, str | PathLike):
-        raise UsageError(f"Expected a name or a path, not a {type(name).__name__}. Save it to a file first.")
+        raise UsageError(f"Expected one name or path, and got an object of the type {type(name).__name__}.")
     return str(name)

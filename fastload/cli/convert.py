@@ -18,7 +18,7 @@ def convert(
         str | None, Option(metavar="NAME", help="The encoding of a table that is not Unicode. Default: windows-1252.")
     ] = None,
     exclude: Annotated[
-        Path | None, Option(metavar="FILE", help="Leave out the images in a table from `similar`, or in a list.")
+        Path | None, Option(metavar="FILE", help="A table from `similar`, or a file of paths, to leave out.")
     ] = None,
     val_fraction: Annotated[
         float | None, Option(metavar="F", help="Hold out this share of each class as val.beton.")

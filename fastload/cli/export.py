@@ -10,7 +10,9 @@ from fastload.errors import require_choice
 def export(
     run: Annotated[str, Argument(help="A run's folder, one of its checkpoints, or any other model that eval reads.")],
     format: Annotated[str, Option(metavar="huggingface|dinov2|timm|onnx", help="What to write it for.")],
-    out: Annotated[Path, Option(metavar="PATH", help="A folder for huggingface, either for timm, or else a file.")],
+    out: Annotated[
+        Path, Option(metavar="PATH", help="A folder for huggingface, a folder or a file for timm, else a file.")
+    ],
     student: Annotated[bool, Option("--student", help="Of DINOv2, the student instead of the teacher.")] = False,
     size: options.Size = None,
     heads: options.Heads = None,

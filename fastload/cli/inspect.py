@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from fastload.cli import options
 from fastload.errors import FastloadError, UsageError, require_choice
-from fastload.terminal import counted, format_bytes, printable, progress
+from fastload.terminal import counted, format_bytes, printable, progress, say
 
 _MOST_PROBLEMS, _MOST_PARTS = 100, 10
 
@@ -45,6 +45,7 @@ def inspect(
         raise FastloadError(*summary["problems"])
     if preview:
         _draw(data, summary, crops).save(preview, "PNG")
+        say(f"Wrote {preview}.")
 
 
 def _recipe(name: str | None, config: str | None, changes: dict[str, Any], data: Any) -> Any:

@@ -23,7 +23,7 @@ CacheDir = Annotated[
 CacheGb = Annotated[float | None, Option(metavar="N", help="The cache's limit. Default: half of the free space.")]
 Model = Annotated[str, Argument(help="A run's folder, a weights file or folder, or a model's name.")]
 Images = Annotated[str, Argument(help="A folder of images, or a converted folder or beton, local or at a URL.")]
-Size = Annotated[int | None, Option(metavar="PX", help="The side of the crops. Default: the model's own.")]
+Size = Annotated[int | None, Option(metavar="PX", help="The model's input size. Default: its own.")]
 Split = Annotated[str | None, Option(metavar="NAME", help="Which split. Default: train, or all of a plain folder.")]
 Heads = Annotated[int | None, Option(metavar="N", min=1, help="Attention heads, if the file does not say.")]
 MethodName = Annotated[str | None, Option("--method", metavar="dinov2|distill|module:Class", help="Default: dinov2.")]

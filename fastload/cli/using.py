@@ -7,7 +7,7 @@ from typer import Option
 
 from fastload.cli import options
 
-Precision = Annotated[str, Option(metavar="fp32|bf16", help="With bf16, GPUs are faster and two digits are kept.")]
+Precision = Annotated[str, Option(metavar="fp32|bf16", help="On GPUs bf16 is faster, but exact to only two digits.")]
 
 
 def embed(

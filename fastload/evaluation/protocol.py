@@ -88,9 +88,14 @@ def _accuracies(**named: Answers) -> dict[str, Any]:
 
 def _compared(first: _Measured, second: _Measured, name: str, other_name: str) -> dict[str, Any]:
     against = {"model": other_name, **second.results, **verdict.compare(first.knn, second.knn)._asdict()}
-    sentences = [verdict.sentence("k-NN accuracy", first.knn, f"for {name}", second.knn, f"for {other_name}")]
+    sizes = first.results["image_size"], second.results["image_size"]
+    ours, theirs = (
+        f"for {each}" if sizes[0] == sizes[1] else f"for {each} at {size} px"
+        for each, size in zip((name, other_name), sizes, strict=True)
+    )
+    sentences = [verdict.sentence("k-NN accuracy", first.knn, ours, second.knn, theirs)]
     if first.linear is not None and second.linear is not None:
         against |= {f"linear_{key}": v for key, v in verdict.compare(first.linear, second.linear)._asdict().items()}
         measure = "The linear probe's accuracy"
-        sentences.append(verdict.sentence(measure, first.linear, f"for {name}", second.linear, f"for {other_name}"))
+        sentences.append(verdict.sentence(measure, first.linear, ours, second.linear, theirs))
     return {"against": against, "verdict": " ".join(sentences)}

@@ -47,10 +47,10 @@ def compare(first: Answers, second: Answers) -> Comparison:
 def sentence(measure: str, first: Answers, of_first: str, second: Answers, of_second: str) -> str:
     """`of_first` and `of_second` say whose answers they are, as "at the start" does."""
     difference, p_value, beyond_noise = compare(first, second)
-    change = f"{abs(100 * difference):.1f} points {'higher' if difference > 0 else 'lower'}" if difference else "equal"
+    change = f"{abs(100 * difference):.1f} points {'higher' if difference > 0 else 'lower'}"
+    finding = f"that is {change}" if difference else "the difference is zero"
     chance = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
     return (
         f"{measure} is {with_interval(first)} {of_first}, against {with_interval(second)} {of_second}. On the same "
-        f"{len(first):,} images that is {change}, which is {'beyond' if beyond_noise else 'within'} the noise "
-        f"({chance})."
+        f"{len(first):,} images {finding}, which is {'beyond' if beyond_noise else 'within'} the noise ({chance})."
     )

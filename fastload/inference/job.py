@@ -24,6 +24,7 @@ from fastload.runs import models
 from fastload.runs.backbones import view_of
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
+from fastload.terminal import say
 from fastload.training.settings import DTYPES
 
 Result = TypeVar("Result")
@@ -103,3 +104,5 @@ def working_folder(out: Path | None, suffixes: Sequence[str]) -> Iterator[Path]:
         finally:
             if out.exists() or not any(folder.glob("*/progress.json")):
                 shutil.rmtree(folder, ignore_errors=True)
+            else:
+                say(f"The work so far is kept in {folder}. The same command resumes it.")

@@ -2,6 +2,7 @@
 
 import hashlib
 import heapq
+import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -124,6 +125,15 @@ class PlainFiles:
         kept = [item for index, item in enumerate(self._items) if index not in gone]
         return PlainFiles(self._source, kept, self.name, self.pixels) if gone else self
 
+    def apart_from(self, other: "PlainFiles") -> Inputs:
+        """Leaves out the very files that `other` has too, as when its folder lies inside this one."""
+        theirs = set(other._paths())
+        return self.without(index for index, path in enumerate(self._paths()) if path in theirs)
+
+    def _paths(self) -> Iterator[str]:
+        root = os.path.realpath(self._source.folder or self.name)
+        return (f"{root}/{name}" for name in self.sources())
+
     def _crop(self, prepared: Prepared, view: CenterCrop) -> Tensor:
         """(bands, size, size). RGB comes as bytes, and native bands as normalised floats."""
         width, height, size = prepared.info.width, prepared.info.height, view.largest_size
@@ -142,7 +152,8 @@ class PlainFiles:
     def _pass_on(self, remarks: Sequence[str], index: int) -> None:
         for remark in set(remarks) - self._remarks:
             self._remarks.add(remark)
-            warn(f"Some images, such as {self.source(index)}, {remark}.")
+            advice = " To use such an option, convert the images first." if "--" in remark else ""
+            warn(f"Some images, such as {self.source(index)}, {remark}.{advice}")
 
 
 def _normalised(crops: Tensor, view: CenterCrop, like: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from fastload.inference import neighbours, vectors
 from fastload.inference.inputs import Inputs
 from fastload.inference.job import PRECISIONS, Job, working_folder
 from fastload.inference.neighbours import Found, Pairs
+from fastload.inference.plain_files import PlainFiles
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.terminal import counted, progress, say, warn
@@ -42,7 +43,10 @@ def similar(model: str, data: Location, out: Path | None, cache: Cache, options:
         job = Job(model, options.size, options.heads, options.precision, folder, cleanup)
         own = job.open(data, options.split, cache)
         other = None if options.to is None else job.open(options.to, None, cache)
-        if other is not None and other.fingerprint == own.fingerprint:
+        if isinstance(own, PlainFiles) and isinstance(other, PlainFiles):
+            # A file that is in both sets would be paired with itself, so it stays only in the smaller one.
+            own, other = (own.apart_from(other), other) if len(own) > len(other) else (own, other.apart_from(own))
+        if other is not None and (other.fingerprint == own.fingerprint or not len(other)):
             raise UsageError(f"{own.name} and {other.name} are the same images. To search within them, leave out --to.")
         is_exact = neighbours.is_exact(len(own), None if other is None else len(other), job.devices)
         firsts = vectors.compute(job, own, "data", for_cosines=True)
@@ -50,7 +54,7 @@ def similar(model: str, data: Location, out: Path | None, cache: Cache, options:
         searched = firsts.arrays["embeddings"], seconds.arrays["embeddings"], threshold
         pairs = _collected(neighbours.exact(*searched, job.devices) if is_exact else neighbours.indexed(*searched))
         rows = _named(pairs, firsts.inputs, seconds.inputs)
-        _summarise(pairs, firsts.inputs, seconds.inputs, threshold, is_exact)
+        _summarise(pairs, firsts.inputs, seconds.inputs, options, is_exact)
         if out is None:
             return list(rows)
         with replacing(out, folder) as partial:
@@ -90,11 +94,12 @@ def _any_in(searched: Inputs, owner: Inputs, indices: np.ndarray) -> bool:
     return not {owner.source(index) for index in np.unique(indices).tolist()}.isdisjoint(searched.sources())
 
 
-def _summarise(pairs: Pairs, firsts: Inputs, seconds: Inputs, threshold: float, is_exact: bool) -> None:
+def _summarise(pairs: Pairs, firsts: Inputs, seconds: Inputs, options: Options, is_exact: bool) -> None:
     repeats = len(np.unique(pairs.second))
-    where = "an earlier one" if firsts is seconds else f"one in {firsts.name}"
+    first_set = f"the {options.split} split of {firsts.name}" if options.split else firsts.name
+    where = "an earlier one" if firsts is seconds else f"one in {first_set}"
     say(
-        f"{counted(len(pairs.first), 'pair')} with a similarity of at least {threshold:g}: {repeats:,} of the "
+        f"{counted(len(pairs.first), 'pair')} with a similarity of at least {options.threshold:g}: {repeats:,} of the "
         f"{counted(len(seconds), 'image')} in {seconds.name} resemble{'s' * (repeats == 1)} {where}."
         + ("" if is_exact else " So many images are searched with an index, which may miss a few pairs.")
     )

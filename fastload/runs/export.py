@@ -46,6 +46,8 @@ def export(weights: AnyWeights, format: str, out: Path) -> list[str]:
     """Returns what the user should know. `out` appears only when it is whole."""
     if isinstance(weights, TimmWeights) and format not in ("timm", "onnx"):
         raise UsageError(f"The model is timm's {weights.model.name}, not a DINOv2 ViT. Pass --format timm, or onnx.")
+    if (format == "onnx") != (out.suffix.lower() == ".onnx"):
+        raise UsageError(f"--format onnx goes with a name that ends in .onnx, and no other format does. Change {out}.")
     if out.exists() and (format == "onnx" or not (out.is_dir() and not any(out.iterdir()))):
         raise FastloadError(f"{out} already exists. Remove it, or name another --out.")
     make_output_folder(out.parent)

@@ -75,6 +75,24 @@ def test_between_two_sets_with_the_same_names_each_loses_only_its_own_copy(model
         assert everything - converted_names(tmp_path / side, tmp_path / "out", exclude=table) == {copy}
 
 
+def test_of_two_sets_whose_folders_have_one_name_each_loses_only_its_own_copy(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_tree(tmp_path, [f"{side}/{number}.jpg" for side in ("pics", "new/pics") for number in range(3)])
+    shutil.copy("pics/0.jpg", "new/pics/2.jpg")
+    table = fastload.similar(model, "new/pics", to="pics", threshold=0.99999, out="p.csv")
+    assert converted_names("new/pics", tmp_path / "out", exclude=table) == {"0.jpg", "1.jpg"}
+    assert converted_names("pics", tmp_path / "out", exclude=table) == {"1.jpg", "2.jpg"}
+    with pytest.raises(FastloadError, match="both columns fit"):
+        converted_names(shutil.copytree("pics", "moved/pics"), tmp_path / "out", exclude=table)
+
+
+def test_a_file_that_is_in_both_sets_is_not_its_own_copy(model, folder):
+    shutil.copy(folder / "cat/1.jpg", folder / "猫/copy.jpg")
+    [inner_first] = fastload.similar(model, folder / "cat", to=folder, threshold=0.99999)
+    [outer_first] = fastload.similar(model, folder, to=folder / "cat", threshold=0.99999)
+    assert inner_first[:2] == outer_first[1::-1] == ("1.jpg", "猫/copy.jpg")
+
+
 @pytest.mark.parametrize(
     "saved",
     [
