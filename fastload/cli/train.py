@@ -25,7 +25,9 @@ def train(
     out: Annotated[
         Path | None, Option("--out", "--output-dir", metavar="DIR", help="The run's folder. Default: runs/<data name>.")
     ] = None,
-    stop_after: Annotated[int | None, Option(metavar="STEP", min=1, help="Save and exit at this step.")] = None,
+    stop_after: Annotated[
+        int | None, Option(metavar="STEP", min=1, help="Save and exit at this step, or at the next merge.")
+    ] = None,
     extend: Annotated[bool, Option("--extend", help="Let a finished run go on, to more --epochs.")] = False,
     add_new_data: Annotated[
         bool, Option("--add-new-data", help="On resuming, take in what was appended to the data.")

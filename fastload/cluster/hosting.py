@@ -110,7 +110,7 @@ class Host:
             else:
                 self._waiting[peer] = hello
                 if is_running:
-                    peer.send("waiting", status="The job is running. This node joins as soon as it has room.")
+                    peer.send("waiting", status="The job is running. This node joins once a place is free.")
         if time.monotonic() - self._beaten_at > _BEAT_S:
             self._beaten_at = time.monotonic()
             for peer in self._waiting:
@@ -144,6 +144,6 @@ class Host:
         missing = [node for node in range(nodes) if node not in [hello.node for hello in hellos]]
         are_numbered = len(missing) + len(hellos) == nodes
         who = f"node {', '.join(map(str, missing))}" if are_numbered else f"{nodes - len(hellos)} more"
-        enough = f" It takes {self.hello.min_nodes} to train." if self.hello.min_nodes else ""
+        enough = f" Training needs at least {self.hello.min_nodes}." if self.hello.min_nodes else ""
         names = "; ".join(hello.name for hello in hellos)
         return f"{len(hellos)} of {nodes} nodes have joined ({names}). Missing: {who}.{enough}"

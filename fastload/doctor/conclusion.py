@@ -6,6 +6,7 @@ from typing import Any
 
 from fastload.doctor.scaling import THINNEST_FLAGS, Prediction, ScalingModel
 from fastload.loader.advice import FASTER_NETWORK
+from fastload.terminal import counted
 from fastload.training.health import faster_loading
 
 _NODE_COUNTS = (1, 2, 4, 8, 16, 32, 64)
@@ -33,7 +34,10 @@ def where_adding_stops_paying(model: ScalingModel) -> dict[str, Any]:
     for fewer, more in pairwise(predictions):
         if (gain := more.images_per_s / fewer.images_per_s) < _WORTH_DOUBLING:
             cause = "the link" if more.link_share > more.fixed_share else "each rank's part of the batch is too small"
-            text = f"Adding nodes stops paying at {fewer.nodes}: {more.nodes} are {gain:.2f}× as fast ({cause})."
+            text = (
+                f"With the options as given, adding nodes stops paying at {counted(fewer.nodes, 'node')}: "
+                f"{more.nodes} nodes would be {gain:.2f}× as fast ({cause})."
+            )
             return {"worthwhile_nodes": fewer.nodes, "outlook": text + caveat}
     most = predictions[-1].nodes
     limit = "" if most == _NODE_COUNTS[-1] else " Twice as many need a larger --batch-size."

@@ -39,6 +39,7 @@ def train(
     method, settings, data, out = resolve(arguments, launch)
     launch.warn_of_unused_gpus()
     _mention_other_parts(data, launch)
+    _mention_idle_link_options(settings, launch)
     if isinstance(data, DataSet) and launch.speaks:
         for other in data.sources[1:]:
             other.pixels.warn_if_far_from(data.sources[0].pixels, other.path, data.sources[0].path)
@@ -94,6 +95,12 @@ def _reporting_failure(run: Path) -> Iterator[None]:
             if page.stat().st_mtime_ns != written_before:
                 report.record_failure(run, error.lines)
         raise
+
+
+def _mention_idle_link_options(settings: RunSettings, launch: Launch) -> None:
+    """They are not refused, since a run that began on several nodes may go on with one."""
+    if launch.nodes == 1 and (settings.sync_every > 1 or settings.compute.wire in ("int8", "int2")):
+        launch.say("This job has one node, so --wire and --sync-every save nothing. For several, pass --nodes.")
 
 
 def _mention_other_parts(data: Data, launch: Launch) -> None:

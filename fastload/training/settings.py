@@ -100,7 +100,10 @@ class RunSettings(Settings):
         if self.compute.wire == "int8" and self.compute.sharding == "full":
             raise ValueError("--wire int8 needs a whole model on each node; leave out --sharding full")
         if self.sync_overlap >= self.sync_every:
-            raise ValueError(f"--sync-overlap {self.sync_overlap} needs a --sync-every that is larger. Raise that")
+            raise ValueError(
+                f"--sync-overlap {self.sync_overlap} needs a --sync-every that is larger; "
+                f"pass --sync-every {4 * self.sync_overlap}"
+            )
         if self.sync_warmup and self.sync_every == 1:
             raise ValueError("--sync-warmup needs --sync-every, which is the period that it leads up to")
         return self
