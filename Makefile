@@ -8,7 +8,9 @@ JOBS ?= 2
 demo: .venv/.base
 	$(BIN)/fastload demo
 
+# The tests start hundreds of processes, each of which would otherwise compile the package's bytecode again.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q fastload fastload/converters/
 	$(BIN)/pytest -n $(JOBS) --dist worksteal
 
 lint: .venv/.dev

@@ -28,8 +28,9 @@ def rclone_server(protocol, root, *options):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [rclone(), "serve", protocol, root, "--addr", f"127.0.0.1:{port}", "--config", os.devnull]
-    # Without a directory cache, files that a test changes on disk change in the bucket at once.
-    command += ["--dir-cache-time", "0s", "--cache-dir", Path(root, ".rclone"), "--buffer-size", "0", "-q"]
+    # With so short a directory cache, files that a test changes on disk change in the bucket at once. With none at all,
+    # rclone keeps a core busy from its first upload on.
+    command += ["--dir-cache-time", "1ms", "--cache-dir", Path(root, ".rclone"), "--buffer-size", "0", "-q"]
     if protocol == "s3":
         command += ["--auth-key", f"{KEY},{SECRET}"]
     with subprocess.Popen(list(map(str, [*command, *options])), stderr=subprocess.DEVNULL) as server:

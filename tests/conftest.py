@@ -71,8 +71,9 @@ def ffcv_files(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def s3_server(tmp_path_factory):
+    """Each test gets its own, since a server spends time on every folder that it has ever written to."""
     require("obstore")
     if not buckets.rclone() and not os.environ.get("CI"):
         pytest.skip("needs rclone, which serves S3")

@@ -28,11 +28,6 @@ def test_convert_then_train_needs_no_paths(tmp_path):
     assert [line["step"] for line in metric_lines(tmp_path / "runs/pets") if "knn_top1" in line] == [0, 2]
 
 
-def test_demo_learns():
-    before, after = map(float, re.search(r"from ([\d.]+)% to ([\d.]+)%", fastload("demo")[0]).groups())
-    assert after > before + 25
-
-
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [

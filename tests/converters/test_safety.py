@@ -126,7 +126,7 @@ def test_finding_nothing_or_losing_most_says_what_was_found(tmp_path):
     root = write_tree(tmp_path / "in", ["good.jpg"])
     for name in ("a.jpg", "b.jpg", "c.mp4"):
         (root / name).write_text("no picture")
-    with pytest.raises(FastloadError, match=r"Only 1 of 3 .* not an image in a known format \(2\)"):
+    with pytest.raises(FastloadError, match=r"Only 1 of 3 .* not an image in a known format \(2 files\)"):
         convert(root, out=tmp_path / "out")
     assert not list((tmp_path / "out").glob("train*"))
     for path in root.glob("*.jpg"):

@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 
+from fastload.beton.pixels import RGB
 from fastload.cluster.launcher import Launch
 from fastload.methods.dinov2.continuing import initial_tensors
 from fastload.runs.export import export
@@ -25,7 +26,7 @@ def resolved(photos, tmp_path):
 
 
 def given_tensors(settings):
-    return initial_tensors(settings, dinov2(settings).build())
+    return initial_tensors(settings, dinov2(settings).build(), RGB)
 
 
 def test_derived_sizes_follow_the_global_crop(resolved, tmp_path):

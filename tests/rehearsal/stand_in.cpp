@@ -245,6 +245,10 @@ cudaError_t cudaMemcpyAsync(void* target, const void*, size_t bytes, cudaMemcpyK
   return cudaSuccess;
 }
 
+cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) {
+  *can = 1;
+  return cudaSuccess;
+}
 cudaError_t cudaMemcpy(void* target, const void* source, size_t bytes, cudaMemcpyKind kind) {
   wait_for_device();
   return cudaMemcpyAsync(target, source, bytes, kind, nullptr);
@@ -296,6 +300,8 @@ DOES_NOTHING(cudaStreamDestroy)
 DOES_NOTHING(cudaStreamGetPriority)
 DOES_NOTHING(cudaStreamQuery)
 DOES_NOTHING(cudaStreamWaitEvent)
+DOES_NOTHING(cudaDeviceEnablePeerAccess)
+DOES_NOTHING(cudaMemcpyPeerAsync)
 DOES_NOTHING(cudaThreadExchangeStreamCaptureMode)
 WAITS(cudaEventSynchronize)
 WAITS(cudaStreamSynchronize)

@@ -37,7 +37,7 @@ def test_a_missing_compiler_is_named_once(labelled, tmp_path):
     _, log = fastload(
         "train", labelled, *SMALL, *settings(steps=2, eval__every=1), "--out", tmp_path / "run", env=broken
     )
-    assert (log.count("Triton"), log.count("apt install gcc"), log.count("k-NN accuracy")) == (1, 1, 3)
+    assert (log.count("Triton"), log.count("apt install gcc"), log.count(": k-NN accuracy")) == (1, 1, 3)
     assert "on cuda, bf16, eager" in log
 
 

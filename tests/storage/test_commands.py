@@ -57,7 +57,7 @@ def test_an_outage_saves_the_run_and_it_ends_as_the_local_one(bucket, url, local
     assert metric_lines(run)[-1]["knn_top1"] == metric_lines(local_run)[-1]["knn_top1"]
 
 
-def test_a_fresh_machine_resumes_from_the_mirror(bucket, data, local_run, tmp_path):
+def test_a_fresh_machine_resumes_from_the_mirror(bucket, data, local_run, tmp_path, capfd):
     mirror = f"{bucket.url}/mirror"
     train(data, tmp_path / "first", mirror=mirror, stop_after=7)
     assert max(bucket.folder.glob("mirror/checkpoints/*")).name == "step-00000007.safetensors"
@@ -65,8 +65,9 @@ def test_a_fresh_machine_resumes_from_the_mirror(bucket, data, local_run, tmp_pa
     assert [line["step"] for line in metric_lines(tmp_path / "second")] == list(range(13))
     older, newest = sorted(bucket.folder.glob("mirror/checkpoints/*"))
     newest.write_bytes(newest.read_bytes()[:-100] + bytes(99) + b"x")
+    capfd.readouterr()
     fastload.train(data, out=tmp_path / "third", mirror=mirror, procs_per_node=1)  # The settings come from the mirror.
-    assert (tmp_path / "third/checkpoints" / older.name).exists()
+    assert f"resuming after step {int(older.stem[5:])}\n" in capfd.readouterr().err
     assert_same_weights(tmp_path / "third", local_run)
     with pytest.raises(FastloadError, match="holds another run"):
         train(data, shutil.copytree(local_run, tmp_path / "other"), mirror=mirror)
