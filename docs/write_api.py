@@ -44,7 +44,9 @@ def _in_one_line(text: str) -> str:
 
 def _call(function: Callable[..., Any]) -> str:
     """Gives the parameters and their defaults, without the types."""
-    if inspect.isclass(function) and issubclass(function, Settings) and function is not fastload.Views:
+    if function is fastload.Views:  # pydantic gives the class another signature once it has been used.
+        function = fastload.Views.__init__
+    if inspect.isclass(function) and issubclass(function, Settings):
         fields = function.model_fields.items()
         return f"(*, {', '.join(key if each.is_required() else f'{key}={each.default!r}' for key, each in fields)})"
     parameters = inspect.signature(function).parameters.values()

@@ -2,11 +2,13 @@
 
 import weakref
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fastload import Beton, FastloadError
+from fastload.beton.pixels import RGB
 from fastload.loader.image_set import ImageSet
 from fastload.training import execution
 from fastload.training.costs import Costs
@@ -55,7 +57,7 @@ def test_uneven_micro_batches_are_padded_without_recompiling_or_changing_the_ste
 
 
 def costs(*assignments):
-    return Costs(dinov2(from_set(*assignments)), None, ALONE.device)
+    return Costs(dinov2(from_set(*assignments)), SimpleNamespace(pixels=RGB), ALONE.device)
 
 
 def noting(method, references):
