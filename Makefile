@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Test files run side by side. Most of them start several ranks, so more than a few gains nothing.
 JOBS ?= 2
+SELECTION = -m 'not slow'
 
-.PHONY: demo test lint bench gpu-check gpu-kit
+.PHONY: demo test test-all lint bench gpu-check gpu-kit
 
 demo: .venv/.base
 	$(BIN)/fastload demo
@@ -11,7 +12,10 @@ demo: .venv/.base
 # The tests start hundreds of processes, each of which would otherwise compile the package's bytecode again.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q fastload fastload/converters/
-	$(BIN)/pytest -n $(JOBS) --dist worksteal
+	$(BIN)/pytest -n $(JOBS) --dist worksteal $(SELECTION)
+
+test-all: SELECTION =
+test-all: test
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

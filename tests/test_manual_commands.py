@@ -19,15 +19,17 @@ from tests.test_docs import PAGES
 
 SMALL_HEAD = {"head__prototypes": 32, "head__hidden": 32, "head__bottleneck": 16, "crops__local_crops": 1}
 SMALL_VIT = {"model__width": 32, "model__depth": 1, "model__heads": 1}
+SLOW_PAGES = ("distilling.md", "nodes.md", "training.md")
 
 
 def scripts():
     """Each block of commands stands alone, except that those of the tutorial build on each other."""
     for page in PAGES:
         blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.M | re.S)
+        is_slow = page.name in SLOW_PAGES
         for number, code in enumerate(["".join(blocks)] if page.name == "tutorial.md" else blocks):
             if lines := [shlex.split(line, comments=True)[1:] for line in re.findall("^fastload .*", code, re.M)]:
-                yield pytest.param(lines, id=f"{page.name}-{number}")
+                yield pytest.param(lines, id=f"{page.name}-{number}", marks=[pytest.mark.slow] if is_slow else [])
 
 
 def write_files(folder, contents):

@@ -176,6 +176,7 @@ def test_a_timm_model_that_cannot_be_rebuilt_is_not_exported_as_another(photos, 
         fastload.export(run, format="timm", out=tmp_path / "exported")
 
 
+@pytest.mark.slow
 def test_the_bert_example_takes_local_steps_and_sees_the_doctor(tmp_path):
     require("transformers")
     (tmp_path / "lines.txt").write_text("".join(f"line {n} of a text that repeats itself\n" for n in range(200)))

@@ -52,6 +52,7 @@ def test_native_bands_are_rendered_by_triton(tmp_path):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_two_hosts_with_unlike_gpus_train_compiled_in_one_precision(hosts, labelled, tmp_path):
     """Seven images a rank make micro-batches of three and four."""
     train = ["train", labelled, *SMALL, "--batch-size", 14, *settings(steps=3, compute__micro_batch=4)]

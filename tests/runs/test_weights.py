@@ -107,6 +107,7 @@ def test_a_pickle_with_code_is_not_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_continue_then_evaluate_and_export(tmp_path):
     from fastload import convert
     from fastload.converters.patterns import write_patterns
