@@ -18,6 +18,7 @@ from fastload.errors import FastloadError, UsageError, missing_extra, require_ch
 from fastload.hardware.compilers import missing_for_triton
 from fastload.hardware.torch_build import usable_gpus
 from fastload.loader.decoders import DecoderOptions, tuning
+from fastload.loader.decoders.guard import DecoderHealth
 from fastload.loader.engine import Engine, NativeEngine
 from fastload.loader.fetching import locate_and_fetch
 from fastload.loader.image_set import ImageSet
@@ -46,11 +47,12 @@ class Selection:
     decoder: str = "cpu"
     renderer: str = "numba"
     details: dict[str, Any] = field(default_factory=dict)
+    decoding: DecoderHealth | None = None
 
     def stats(self) -> dict[str, Any]:
-        fallbacks = self.engine.fallbacks if isinstance(self.engine, StagedEngine) else 0
-        names = {"device": str(self.device), "decoder": self.decoder, "renderer": self.renderer}
-        return {**names, "decoder_fallbacks": fallbacks, **self.details}
+        decoder = "cpu" if self.decoding and self.decoding.is_given_up else self.decoder
+        names = {"device": str(self.device), "decoder": decoder, "renderer": self.renderer}
+        return {**names, "decoder_fallbacks": self.decoding.refused if self.decoding else 0, **self.details}
 
     @property
     def faster_decoding(self) -> str | None:
@@ -104,6 +106,8 @@ def select_engine(
             threads = fixed_workers or max(round(cores), 1)
             selection = _build(jpegs, layers, device, name, on_gpu, threads, not fixed_workers)
             _prove(selection, examples[:4], layers, planner)
+            if selection.decoding:
+                selection.decoding.trust(may_fall_back=decoder == "auto")
             break
         except Exception as error:  # Drivers, compilers and three libraries each raise errors of their own.
             if device.type == "cuda" and (missing := missing_for_triton()):
@@ -165,7 +169,7 @@ def _build(
     threads: int,
     tune_threads: bool,
 ) -> Selection:
-    make_decoder, details = None, {}
+    decoding, details = None, {}
     if name != "cpu":
         kind = importlib.import_module(f"fastload.loader.decoders.{name}").Decoder
         options = DecoderOptions(math.ceil(threads / CONVEYORS))
@@ -175,13 +179,13 @@ def _build(
                 rate_of = functools.partial(tuning.decoding_rate, kind, device, jpegs)
                 _tuned[key] = tuning.search(rate_of, options.threads, tune_threads)
             options = _tuned[key]
-        make_decoder = functools.partial(kind, device, options)
+        decoding = DecoderHealth(name, device, functools.partial(kind, device, options))
         details = {
             "decoder_threads": CONVEYORS * options.threads,
             "hw_decoder_load": options.hardware_load if use_triton else None,
         }
-    engine = StagedEngine(NativeEngine(layers), device, make_decoder, use_triton)
-    return Selection(engine, device, name, "triton" if use_triton else "numba", details)
+    engine = StagedEngine(NativeEngine(layers), device, decoding, use_triton)
+    return Selection(engine, device, name, "triton" if use_triton else "numba", details, decoding)
 
 
 def _jpegs_among(images: ImageSet, examples: Located) -> list[Any]:
@@ -216,11 +220,9 @@ def _prove(selection: Selection, examples: Located, layers: Sequence[Layer], pla
     if not len(sound):
         return
     found, samples = render(selection.engine, sound)
-    if 0 < np.count_nonzero(samples["mode"] == JPEG) == selection.stats()["decoder_fallbacks"]:
-        raise FastloadError("it refused every image")
+    if selection.decoding and 0 < np.count_nonzero(samples["mode"] == JPEG) == selection.decoding.refused:
+        raise FastloadError(selection.decoding.last_error or "it refused every image")
     level = torch.from_numpy(layer.grey_level)
     error = float(((found - expected[sound]).abs() / level.to(found.device)[:, None]).mean())
     if not error <= _TOLERANCE:
         raise FastloadError(f"its crops differ from the CPU's by {error:.1f} grey levels")
-    assert isinstance(selection.engine, StagedEngine)
-    selection.engine.fallbacks = 0

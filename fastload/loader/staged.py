@@ -17,7 +17,8 @@ import torch
 from numpy.typing import NDArray
 
 from fastload.beton.layout import JPEG
-from fastload.loader.decoders import MOST_IMAGES, Decoder
+from fastload.loader.decoders import MOST_IMAGES
+from fastload.loader.decoders.guard import DecoderHealth, GuardedDecoder
 from fastload.loader.engine import NativeEngine, Pending, Work
 from fastload.loader.layers import Layer, PictureLayer
 from fastload.loader.native import worker
@@ -33,17 +34,15 @@ Rows = NDArray[np.intp]
 
 class StagedEngine:
     def __init__(
-        self, native: NativeEngine, device: torch.device, make_decoder: Callable[[], Decoder] | None, use_triton: bool
+        self, native: NativeEngine, device: torch.device, decoding: DecoderHealth | None, use_triton: bool
     ) -> None:
-        """Without `make_decoder` the workers decode; without `use_triton` they render."""
-        self.native, self.device, self.make_decoder, self.use_triton = native, device, make_decoder, use_triton
+        """Without `decoding` the workers decode; without `use_triton` they render."""
+        self.native, self.device, self.decoding, self.use_triton = native, device, decoding, use_triton
         # The conveyors are kept here, so that their decoders and streams outlive a loop.
         self._conveyors = [_Conveyor(self) for _ in range(CONVEYORS)]
         self._threads: list[ThreadPoolExecutor] = []
         self._submitted: Counter[Layer] = Counter()
-        # This counts the JPEGs that the workers decoded because the decoder refused them or their chunk.
-        self.fallbacks = 0
-        # The lock also guards kernel launches, because Triton compiles on first use, which is not thread-safe.
+        # The lock guards kernel launches, because Triton compiles on first use, which is not thread-safe.
         self.lock = threading.Lock()
 
     def set_workers(self, count: int) -> None:
@@ -81,7 +80,7 @@ class _Conveyor:
     def __init__(self, engine: StagedEngine) -> None:
         self._engine, self._native, self._device = engine, engine.native, engine.device
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
-        self._decoder: Decoder | None = None
+        self._decoder = GuardedDecoder(engine.decoding, self._stream) if engine.decoding else None
         # Each pair is an event and the memory that must stay alive until it, because earlier kernels read that memory.
         self._in_use: deque[tuple[Any, object]] = deque()
         self._work = Work()
@@ -102,6 +101,9 @@ class _Conveyor:
     def release(self, keep: int) -> None:
         while len(self._in_use) > keep:
             if event := self._in_use[0][0]:
+                # The host must wait before the decoder gets this memory back. Ordering the streams would not do,
+                # because nvJPEG's hardware engine is reported to ignore stream order, and could overwrite pixels
+                # that a kernel has yet to read.
                 event.synchronize()
             self._in_use.popleft()
 
@@ -124,7 +126,7 @@ class _Conveyor:
         from fastload.loader.gpu.canvas import Canvas
 
         canvas = Canvas(layer, plan, self._device)
-        if self._engine.make_decoder is None:
+        if not (self._decoder and self._decoder.still_serves()):
             layer.choose_shrink(samples, plan)
         sizes = _pixel_bytes(layer, samples)
         for rows in _chunks(np.flatnonzero(sizes <= CHUNK_BYTES), sizes):
@@ -151,7 +153,7 @@ class _Conveyor:
         """Addresses of pixels, 0 where the workers must decode after all, and the memory's owner."""
         addresses = np.zeros(len(chunk), np.int64)
         rows = np.flatnonzero((chunk["mode"] == JPEG) & (_pixel_bytes(layer, chunk) <= CHUNK_BYTES))
-        if self._engine.make_decoder is None or not len(rows):
+        if not (self._decoder and self._decoder.still_serves() and len(rows)):
             return addresses, None
         jpegs, ends = chunk[rows], np.cumsum(chunk["length"][rows])
         stored = np.empty(ends[-1], np.uint8)
@@ -160,15 +162,10 @@ class _Conveyor:
         if jpegs["status"].any():
             return addresses, None
         started = time.perf_counter()
-        self._decoder = self._decoder or self._engine.make_decoder()
-        decoded = self._decoder.decode(np.split(stored, ends[:-1]), self._stream.cuda_stream if self._stream else None)
+        sides = np.stack([jpegs["height"], jpegs["width"]], 1)
+        addresses[rows], memory = self._decoder.decode(np.split(stored, ends[:-1]), sides)
         self._count(Work(decode_s=time.perf_counter() - started))
-        # The plan's boxes lie inside the size that the row states; kernels must not meet a smaller picture.
-        accepted = (decoded.pictures[:, 1] == jpegs["height"]) & (decoded.pictures[:, 2] == jpegs["width"])
-        addresses[rows[accepted]] = decoded.pictures[accepted, 0]
-        with self._engine.lock:
-            self._engine.fallbacks += int(np.count_nonzero(~accepted))
-        return addresses, decoded.memory
+        return addresses, memory
 
     def _decode_in_workers(
         self, layer: PictureLayer, samples: NDArray[np.void], plan: NDArray[np.void]

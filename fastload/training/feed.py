@@ -1,10 +1,13 @@
 """This rank's micro-batches from a given step on, with no pause between epochs."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from fastload.cluster.hangs import name_ranks
+from fastload.errors import FastloadError
 from fastload.loader import epochs
 from fastload.loader.image_set import ImageSet
 from fastload.loader.layering import require_large_enough
@@ -38,6 +41,17 @@ class Waits(NamedTuple):
 def phase_of(phases: Sequence[Phase], step: int) -> Phase:
     """A step after the run's end counts to the last phase."""
     return next((phase for phase in phases if step in phase.steps), phases[-1])
+
+
+def _next_batch(batches: Iterator[Any]) -> Any:
+    """A loader that runs out of memory has harmed no weight, so this counts as a failure of the data, which saves."""
+    try:
+        return next(batches)
+    except torch.OutOfMemoryError as error:
+        raise FastloadError(
+            "The GPU ran out of memory while loading a batch. Lower compute.micro_batch (the overview at the start "
+            "shows it), or pass --set compute.activation_checkpointing=true."
+        ) from error
 
 
 class Feed:
@@ -112,7 +126,7 @@ class Feed:
             for step in steps:
                 for slots in all_slots:
                     micro_step = MicroStep(step, slots, longest, len(slots) / self._settings.batch_size)
-                    yield MicroBatch(self._method.prepare(next(batches), micro_step), micro_step)
+                    yield MicroBatch(self._method.prepare(_next_batch(batches), micro_step), micro_step)
 
     def _request(self, step: int, slots: range) -> Request:
         epoch, start = self._era.place(step, self._settings.batch_size)

@@ -28,4 +28,7 @@ class Decoder(Protocol):
     def __init__(self, device: torch.device, options: DecoderOptions) -> None: ...
 
     def decode(self, jpegs: Sequence[NDArray[np.uint8]], stream: int | None) -> Decoded:
-        """Work that is queued on `stream` afterwards sees the pixels, for as long as the result is referenced."""
+        """Work that is queued on `stream` afterwards sees the pixels, for as long as the result is referenced.
+
+        The library's errors pass through, whatever their cause. A decoder that has raised is not used again.
+        """

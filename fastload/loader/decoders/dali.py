@@ -30,20 +30,11 @@ def define_pipeline(device: torch.device, options: DecoderOptions) -> Any:
 
 class Decoder:
     def __init__(self, device: torch.device, options: DecoderOptions) -> None:
-        self._device, self._options = device, options
-        self._pipeline = self._build()
+        self._pipeline = define_pipeline(device, options)
+        self._pipeline.build()
 
     def decode(self, jpegs: Sequence[NDArray[np.uint8]], stream: int | None) -> Decoded:
-        try:
-            [images] = self._pipeline.run(stream, jpegs=list(jpegs))
-        except (RuntimeError, ValueError):
-            # One bad image breaks the pipeline, and the other images of the call are lost with it.
-            self._pipeline = self._build()
-            return Decoded(np.zeros((len(jpegs), 3), np.int64), None)
+        """One bad image raises, and the other images of the call are lost with it."""
+        [images] = self._pipeline.run(stream, jpegs=list(jpegs))
         pictures = [(image.data_ptr(), *shape[:2]) for image, shape in zip(images, images.shape(), strict=True)]
         return Decoded(np.array(pictures, np.int64), (images, jpegs, self._pipeline))
-
-    def _build(self) -> Any:
-        pipeline = define_pipeline(self._device, self._options)
-        pipeline.build()
-        return pipeline

@@ -28,10 +28,7 @@ class Decoder:
         self._parameters = nvimgcodec.DecodeParams(apply_exif_orientation=False, color_spec=nvimgcodec.ColorSpec.SRGB)
 
     def decode(self, jpegs: Sequence[NDArray[np.uint8]], stream: int | None) -> Decoded:
-        try:
-            images = self._decoder.decode(list(jpegs), params=self._parameters, cuda_stream=stream or 0)
-        except (RuntimeError, ValueError):
-            images = []
+        images = self._decoder.decode(list(jpegs), params=self._parameters, cuda_stream=stream or 0)
         # If refused images are left out instead of being None, there is no telling which they are.
         if len(images) != len(jpegs):
             images = [None] * len(jpegs)

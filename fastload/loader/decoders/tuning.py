@@ -38,7 +38,10 @@ def decoding_rate(
     stream = torch.cuda.Stream(device) if device.type == "cuda" else None
     for _ in range(4):
         started = time.perf_counter()
-        decoded = decoder.decode(jpegs, stream.cuda_stream if stream else None)
+        try:
+            decoded = decoder.decode(jpegs, stream.cuda_stream if stream else None)
+        except (RuntimeError, ValueError):  # Other options may work. If none does, the start-up check says why.
+            return 0.0
         if stream:
             stream.synchronize()
         rates.append(np.count_nonzero(decoded.pictures[:, 0]) / (time.perf_counter() - started))
