@@ -32,7 +32,8 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.scale "$(IMAGES)"
 
 gpu-check: .venv/.dev
-	$(BIN)/python benchmarks/gpu_check.py $(if $(IMAGES),--images "$(IMAGES)") $(if $(DEVICE),--device $(DEVICE))
+	$(BIN)/python benchmarks/gpu_check.py $(if $(IMAGES),--images "$(IMAGES)") $(if $(DEVICE),--device $(DEVICE)) \
+		$(if $(PARTS),--parts $(PARTS))
 
 # Gathers in gpu-kit/ what a GPU machine without a network lacks for gpu-check.
 gpu-kit:

@@ -1,5 +1,9 @@
 """What only a real device can show. Plain functions, so that benchmarks/gpu_check.py runs them without pytest."""
 
+import os
+import re
+import subprocess
+
 import psutil
 import torch
 
@@ -19,10 +23,13 @@ def _loader(path, recipe, **options):
 
 def parity(path, recipe, device, decoder):
     """Every crop against the numba renderer's. nvJPEG's arithmetic differs a little from libjpeg-turbo's."""
+    worst = {}
     for dtype, level in ((torch.uint8, 1), (torch.bfloat16, 1 / 58)):
         loader = _loader(path, recipe, device=device, decoder=decoder, dtype=dtype)
-        assert worst_error(loader, _loader(path, recipe, dtype=dtype)) < level * (1 if decoder == "cpu" else 6)
+        worst[str(dtype)] = float(worst_error(loader, _loader(path, recipe, dtype=dtype))) / level
+        assert worst[str(dtype)] < (1 if decoder == "cpu" else 6), worst
         assert loader.stats()["renderer"] == "triton"
+    return {"worst_crop_in_grey_levels": worst, "decoder_fallbacks": loader.stats()["decoder_fallbacks"]}
 
 
 def parity_of_every_operation(path, recipe, device, decoder, epochs=5):
@@ -31,7 +38,9 @@ def parity_of_every_operation(path, recipe, device, decoder, epochs=5):
     ours, theirs = _loader(path, recipe, device=device, decoder=decoder), _loader(path, recipe)
     found = torch.cat([errors(ours, theirs) for _ in range(epochs)])
     assert ours.stats()["renderer"] == "triton"
-    assert found.median() < (1 if decoder == "cpu" else 6) and found.mean() < (2 if decoder == "cpu" else 8)
+    levels = {"median": float(found.median()), "mean": float(found.mean())}
+    assert levels["median"] < (1 if decoder == "cpu" else 6) and levels["mean"] < (2 if decoder == "cpu" else 8), levels
+    return levels
 
 
 def no_stream_races(path, recipe, device, decoder, epochs=20):
@@ -56,18 +65,38 @@ def no_stream_races(path, recipe, device, decoder, epochs=20):
             assert torch.equal(sums(lagging=True), expected)
 
 
+def own_gpu_memory():
+    """This process's bytes on the GPU, and who says so. Only the driver also sees what a decoder allocates."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        listed = ""
+    rows = [(int(pid), int(mib) << 20) for pid, mib in re.findall(r"^(\d+), *(\d+)$", listed, re.MULTILINE)]
+    own = [used for pid, used in rows if pid == os.getpid()]
+    # In a container the driver knows this process by another number, but if it lists only one, that is this one.
+    if own or len(rows) == 1:
+        return sum(own) or rows[0][1], "the driver"
+    return torch.cuda.memory_reserved(), "torch's allocator"
+
+
 def flat_memory(path, recipe, device, decoder, epochs=20):
+    """This process's memory does not grow, on the host or on the GPU."""
+
     def used_after_epochs():
         for _ in range(epochs):
             for _ in loader:
                 pass
-        free, total = torch.cuda.mem_get_info() if device == "cuda" else (0, 0)
-        return total - free + psutil.Process().memory_info().rss
+        return psutil.Process().memory_info().rss, *(own_gpu_memory() if device == "cuda" else (0, None))
 
     loader = _loader(path, recipe, device=device, decoder=decoder, dtype=torch.float32)
-    early = used_after_epochs()
+    early_host, early_gpu, early_source = used_after_epochs()
     used_after_epochs()
-    assert used_after_epochs() - early < 64 << 20
+    host, gpu, source = used_after_epochs()
+    assert source == early_source, "Another process came to the GPU or left it."
+    growth = {"host_growth_mb": (host - early_host) / 1e6, "gpu_growth_mb": (gpu - early_gpu) / 1e6}
+    assert max(growth.values()) < 64, growth
+    return growth | {"gpu_measured_by": source}
 
 
 def parity_of_native_bands(folder, device, size):
@@ -78,7 +107,9 @@ def parity_of_native_bands(folder, device, size):
     ours, theirs = (_loader(path, recipe, dtype=torch.float32, device=each) for each in (device, "cpu"))
     found = (next(iter(ours)).images[0].cpu() - next(iter(theirs)).images[0]).abs()
     assert ours.stats()["renderer"] == "triton"
-    assert (found > 1e-4).float().mean() < 1e-3
+    share = float((found > 1e-4).float().mean())
+    assert share < 1e-3, share
+    return {"share_of_values_off_by_1e-4": share}
 
 
 CHECKS = (parity, parity_of_every_operation, no_stream_races, flat_memory)
