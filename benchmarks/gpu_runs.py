@@ -19,7 +19,6 @@ from benchmarks.gpu_schedule import record
 from benchmarks.gpu_setup import Attempts, Setup
 from fastload.hardware.budget import allowed_cpus
 from fastload.runs import checkpoints, metrics
-from tests.traces import TRACES
 
 
 def _settings(setup: Setup, *assignments: str) -> list[str]:
@@ -75,6 +74,8 @@ def train_on_four_cores(setup: Setup) -> None:
 
 def traces(setup: Setup) -> None:
     """The largest errors against the official trainer's recorded steps. The command fails beyond its tolerances."""
+    from tests.traces import TRACES  # This imports the whole trainer, which would slow the start of every part.
+
     half = "bf16" if not setup.on_gpu or torch.cuda.is_bf16_supported(False) else "fp16"
     fast = ["--compiled", "--captured"] if setup.on_gpu else []
 

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from unittest import mock
 
 import psutil
 import torch
@@ -21,12 +22,20 @@ def _loader(path, recipe, **options):
     return Loader(path, **{"recipe": recipe, "batch_size": 4, "drop_last": False, "dtype": torch.uint8, **options})
 
 
+def _reference(path, recipe, **options):
+    """The numba renderer's loader, also in a rehearsal that asks for Triton's interpreter."""
+    with mock.patch.dict(os.environ, FASTLOAD_RENDERER=""):
+        loader = _loader(path, recipe, **options)
+    assert loader.stats()["renderer"] == "numba"
+    return loader
+
+
 def parity(path, recipe, device, decoder):
     """Every crop against the numba renderer's. nvJPEG's arithmetic differs a little from libjpeg-turbo's."""
     worst = {}
     for dtype, level in ((torch.uint8, 1), (torch.bfloat16, 1 / 58)):
         loader = _loader(path, recipe, device=device, decoder=decoder, dtype=dtype)
-        worst[str(dtype)] = float(worst_error(loader, _loader(path, recipe, dtype=dtype))) / level
+        worst[str(dtype)] = float(worst_error(loader, _reference(path, recipe, dtype=dtype))) / level
         assert worst[str(dtype)] < (1 if decoder == "cpu" else 6), worst
         assert loader.stats()["renderer"] == "triton"
     return {"worst_crop_in_grey_levels": worst, "decoder_fallbacks": loader.stats()["decoder_fallbacks"]}
@@ -35,7 +44,7 @@ def parity(path, recipe, device, decoder):
 def parity_of_every_operation(path, recipe, device, decoder, epochs=5):
     """Thresholds and equalising magnify rounding in a few crops, so here the median counts, and the mean."""
     recipe = recipe.model_copy(update=_EVERY_OPERATION)
-    ours, theirs = _loader(path, recipe, device=device, decoder=decoder), _loader(path, recipe)
+    ours, theirs = _loader(path, recipe, device=device, decoder=decoder), _reference(path, recipe)
     found = torch.cat([errors(ours, theirs) for _ in range(epochs)])
     assert ours.stats()["renderer"] == "triton"
     levels = {"median": float(found.median()), "mean": float(found.mean())}
@@ -104,7 +113,10 @@ def parity_of_native_bands(folder, device, size):
     samples = [scene(seed, size + 9 * seed, size + 20, 13 if device == "cuda" else 2) for seed in range(4)]
     path = convert(samples, out=folder, pixels="native", quiet=True)["train"]
     recipe = Views(View(size=size, count=8 if device == "cuda" else 1, ops=EVERY_BAND_OPERATION))
-    ours, theirs = (_loader(path, recipe, dtype=torch.float32, device=each) for each in (device, "cpu"))
+    ours, theirs = (
+        _loader(path, recipe, dtype=torch.float32, device=device),
+        _reference(path, recipe, dtype=torch.float32),
+    )
     found = (next(iter(ours)).images[0].cpu() - next(iter(theirs)).images[0]).abs()
     assert ours.stats()["renderer"] == "triton"
     share = float((found > 1e-4).float().mean())

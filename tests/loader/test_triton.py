@@ -1,8 +1,11 @@
 """The GPU path on a CPU: its kernels in Triton's interpreter, and compiled for real GPUs."""
 
+import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -146,28 +149,28 @@ def test_wrong_kernels_are_caught_at_start_up(few, on_triton, monkeypatch, caplo
 
 
 COMPILE = """
-import sys, triton
-from triton.backends.compiler import GPUTarget
-from fastload.loader.gpu import bands, kernels, steps
-types = {"crops": "*i32", "pictures": "*i64", "normalisation": "*fp32"}
-constants = {"height": 98, "width": 112, "steps": 3, "kinds": (True,) * 17, "erases": True, "bands": 13}
-finishes = [(kernels.finish, output) for output in ("bf16", "fp16", "fp32", "u8")]
-of_bytes = [(*pair, "u8") for pair in [(kernels.resize, ""), (steps.apply_steps, ""), *finishes]]
-of_floats = [(*pair, "fp32") for pair in [(bands.resize, ""), (bands.apply_steps, ""), finishes[0]]]
-for kernel, output, staged in of_bytes + of_floats:
-    types |= {"staged": "*" + staged, "spares": "*" + staged, "means": "*fp32"}
-    types |= {"output": "*" + output, "noise": "*" + output} | dict.fromkeys(constants, "constexpr")
-    signature = {name: types.get(name, "i32") for name in kernel.arg_names}
-    source = triton.compiler.ASTSource(kernel, signature, {k: v for k, v in constants.items() if k in signature})
-    options = {"num_warps": steps.WARPS if kernel in (steps.apply_steps, bands.apply_steps) else 4}
-    compiled = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), options)
-    assert compiled.asm["cubin"] and compiled.metadata.shared <= 48 << 10
-    assert ("mma" in compiled.asm["ptx"]) == (kernel is kernels.resize)
+import json, sys
+from benchmarks.gpu_kernels import resources, variants
+architecture, size = map(int, sys.argv[1:])
+print(json.dumps({variant.name: resources(variant, architecture, size)._asdict() for variant in variants()}))
 """
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_kernels_compile(architecture, tmp_path):
+@pytest.mark.parametrize(("architecture", "size"), [(75, 98), (80, 98), (90, 224)])
+def test_kernels_compile_and_spill_little(architecture, size, tmp_path):
     require("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", COMPILE, str(architecture)], env=environment, check=True)
+    command = [sys.executable, "-c", COMPILE, str(architecture), str(size)]
+    found = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
+    assert all(0 < each["registers"] <= 255 and each["spilled_bytes"] <= 128 for each in found.values()), found
+    assert all(each["shared_bytes"] <= 48 << 10 for each in found.values()), found
+    # Triton uses tensor cores only from sm_80 on, and the products of bands need more bits than those keep.
+    on_tensor_cores = [name for name, each in found.items() if each["uses_tensor_cores"]]
+    assert on_tensor_cores == (["RGB, resize"] if architecture >= 80 else [])
+
+
+def test_the_compiled_kernels_are_all_that_the_canvas_launches():
+    variants = require("benchmarks.gpu_kernels").variants()
+    source = Path(require("fastload.loader.gpu.canvas").__file__).read_text()
+    names = {f"{each.kernel.fn.__module__.rpartition('.')[2]}.{each.kernel.fn.__name__}" for each in variants}
+    assert names == set(re.findall(r"\b((?:bands|kernels|steps)\.\w+)\[", source))
