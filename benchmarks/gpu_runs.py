@@ -38,9 +38,13 @@ def _texts(pattern: str, lines: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(match[1] for line in lines if (match := re.fullmatch(pattern, line))))
 
 
+def _steps_of(run: Path) -> list[dict[str, Any]]:
+    return [line for line in metrics.read(run) if "loss" in line]
+
+
 def _record_metrics(run: Path) -> None:
     """The speeds are medians over the run's second half."""
-    lines = [line for line in metrics.read(run) if "loss" in line]
+    lines = _steps_of(run)
     late = lines[len(lines) // 2 :]
     keys = [key for key in ("images_per_s", "data_wait", "tflops", "mfu") if key in late[0]]
     medians = {key: statistics.median(line[key] for line in late) for key in keys}
@@ -145,12 +149,13 @@ def min_nodes(setup: Setup) -> None:
     def start(node: int, out: object) -> Command:
         return cluster.start_node(node, [*train, "--node-rank", node, "--out", out])[0]
 
-    def wait_for_steps_on(name: str, *nodes: Command) -> None:
-        wait_until(lambda: [line["world_size"] for line in metrics.read(run)[-3:]] == [len(nodes)] * 3, nodes)
-        record(name, {"step": metrics.read(run)[-1]["step"]})
+    def wait_for_steps_on(name: str, *nodes: Command) -> int:
+        wait_until(lambda: [line["world_size"] for line in _steps_of(run)[-3:]] == [len(nodes)] * 3, nodes)
+        record(name, {"step": (step := _steps_of(run)[-1]["step"])})
+        return step
 
     first, second = start(0, run), start(1, "node1")
-    wait_for_steps_on("both nodes train", first, second)
+    reached = wait_for_steps_on("both nodes train", first, second)
     second.kill()
     wait_for_steps_on("one goes on alone", first)
     fresh = start(1, "fresh")
@@ -159,7 +164,7 @@ def min_nodes(setup: Setup) -> None:
     finish(first, fresh)
     _record_what_it_said("the run", setup, [first, second, fresh])
     record("replicas", require_identical(run, Path("fresh")))
-    # No checkpoint is due so soon, so a step that is missing or that came twice would mean that the live state failed.
-    steps = [line["step"] for line in metrics.read(run) if "loss" in line]
-    assert steps == sorted(set(steps)) and any("resuming after step" in line for line in first.lines), steps
     _record_metrics(run)
+    # No checkpoint is due so soon, so only the copy in the launcher's memory can have kept those steps.
+    resumed = _texts(r"work .*resuming after step ([\d,]+)", first.lines)
+    assert resumed and int(resumed[0].replace(",", "")) >= reached, f"It resumed after {resumed}, not after {reached}."
