@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,10 +34,8 @@ COLLECTIVE_TIMEOUT = timedelta(minutes=60)
 TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)
 
 stop_requested = threading.Event()  # It is set in a rank when its job should save and end.
-# This is the time limit of the rank's present activity, if it has one. The heartbeat passes it to the launcher.
-time_limit = SimpleNamespace(seconds=None)
 # In a rank that our launcher spawned, `report` sends a fault's text to that launcher.
-_launcher = SimpleNamespace(report=None, is_absent=False, signals=None)
+_launcher = SimpleNamespace(report=None, is_absent=False, signals=None, limit_calls=None)
 
 
 class Signals(ctypes.Structure):
@@ -68,7 +67,7 @@ class Assignment:
     beats: Any  # This shared memory holds a heartbeat counter for each rank.
     signals: Signals
     have_returned: Any  # This shared memory says of each rank whether its function has ended well.
-    time_limits: Any  # This shared memory holds each rank's time limit in seconds, or 0 for none.
+    time_limits: Any  # This shared memory holds the seconds for which each rank's heart may stand, or 0 for any.
     # This is a queue of (local rank, exit status, text). The status is 0 for a fault and None for an unexpected
     # exception.
     failures: Any
@@ -83,6 +82,12 @@ def note_progress() -> None:
     """A fault that follows some progress is worth another try."""
     if _launcher.signals is not None:
         _launcher.signals.progress = True
+
+
+def limit_calls(seconds: float) -> None:
+    """Has the launcher end this rank if one call keeps the GIL for that long. 0 lifts the limit."""
+    if _launcher.limit_calls:
+        _launcher.limit_calls(seconds)
 
 
 def is_regrouping() -> bool:
@@ -123,6 +128,7 @@ def run_spawned(local_rank: int, assignment: Assignment) -> None:
         signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
     _launcher.report = lambda reason: assignment.failures.put((local_rank, 0, reason))
     _launcher.signals = assignment.signals
+    _launcher.limit_calls = partial(_publish_limit, local_rank, assignment)
     # The launcher sends this signal to ask a stuck rank for its stack.
     faulthandler.register(signal.SIGUSR2, all_threads=True)
     threading.Thread(target=_beat, args=(local_rank, assignment), name="fastload-heartbeat", daemon=True).start()
@@ -199,10 +205,18 @@ def run_alone(function: Callable[..., object], args: tuple[Any, ...], gpu: int |
             del os.environ["GLOO_SOCKET_IFNAME"]
 
 
+def _publish_limit(local_rank: int, assignment: Assignment, seconds: float) -> None:
+    """The thread that may get stuck writes its limit itself, because no other thread runs once it keeps the GIL.
+
+    The beat comes first, so that a long call under the earlier limit is not held against the new one.
+    """
+    assignment.beats[local_rank] += 1
+    assignment.time_limits[local_rank] = seconds
+
+
 def _beat(local_rank: int, assignment: Assignment) -> None:
     while os.getppid() == assignment.launcher_pid:
         assignment.beats[local_rank] += 1
-        assignment.time_limits[local_rank] = time_limit.seconds or 0
         if assignment.signals.stop:
             stop_requested.set()
         time.sleep(0.25)

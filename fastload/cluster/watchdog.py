@@ -16,7 +16,7 @@ from fastload.cluster.meeting import Meeting
 from fastload.cluster.rank import Assignment
 from fastload.cluster.sockets import Peer, wait_for_any
 from fastload.errors import FastloadError, UsageError
-from fastload.terminal import say
+from fastload.terminal import format_duration, say
 
 SILENCE_S = 20.0
 _TICK_S, _BEAT_S = 0.1, 1.0
@@ -184,7 +184,8 @@ class Watchdog:
             elif code is None and self._is_stuck_in_a_call(local_rank, elapsed_s):
                 os.kill(self._processes[local_rank].pid, signal.SIGUSR2)
                 time.sleep(_TICK_S)
-                how = "has been inside one call for longer than its whole step may take; its stack is printed there"
+                duration = format_duration(self._last_beats[local_rank][1])
+                how = f"has been inside one call for {duration}, which is over its limit; its stack is printed there"
                 self._report(Failure(f"The job hangs: {self._name(local_rank)} {how}. {NCCL_ADVICE}"))
             elif code and local_rank not in self._failed_ranks:
                 self._failed_ranks.add(local_rank)
@@ -218,10 +219,11 @@ class Watchdog:
 
     def _is_stuck_in_a_call(self, local_rank: int, elapsed_s: float) -> bool:
         """A launch into a hung GPU's full queue can spin with the GIL held, so the rank's own HangWatch never runs."""
+        limit_s = self._assignment.time_limits[local_rank]  # It is read first, since the rank writes it after a beat.
         beats, (earlier, standing_s) = self._assignment.beats[local_rank], self._last_beats.get(local_rank, (0, 0.0))
         standing_s = standing_s + elapsed_s if beats == earlier else 0.0
         self._last_beats[local_rank] = beats, standing_s
-        return bool(0 < self._assignment.time_limits[local_rank] < standing_s)
+        return bool(0 < limit_s < standing_s)
 
     def _name(self, local_rank: int) -> str:
         node = self._meeting.node

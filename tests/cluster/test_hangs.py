@@ -2,11 +2,19 @@
 
 import re
 import sys
+from functools import partial
+from types import SimpleNamespace
 
-from fastload.cluster.hangs import name_ranks
+import pytest
+import torch.distributed as dist
+
+from fastload.cluster import hangs, rank
+from fastload.cluster.hangs import HangWatch, name_ranks, waiting_for_data
+from fastload.cluster.watchdog import Watchdog
 from tests.commands import SMALL, finished, metric_lines, settings, started
 
 # The ranks import this file too. Rank 1 evaluates slowly, waits long for data, and then gets stuck in its 12th step.
+# With the GIL, it gets stuck the moment that a pause without a limit has ended, and rank 0 never has a limit.
 STUCK = """
 import ctypes, itertools, os, time
 from fastload import cli
@@ -26,8 +34,13 @@ def get_stuck():
     (ctypes.PyDLL if os.environ["HOLDS_GIL"] else ctypes.CDLL)(None).sleep(300)
 
 pace._TIMES_THE_USUAL = 2
-run.Run.evaluate = slowed(run.Run.evaluate, [2], lambda: time.sleep(7))
-pipeline.Pipeline._finish = slowed(pipeline.Pipeline._finish, [10], lambda: time.sleep(7))
+if os.environ["HOLDS_GIL"]:
+    limit_s = pace.Pace._limit_s
+    pace.Pace._limit_s = lambda self: limit_s(self) if os.environ["RANK"] == "1" else None
+    run.Run.require_learning = slowed(run.Run.require_learning, [11], lambda: time.sleep(1))
+else:
+    run.Run.evaluate = slowed(run.Run.evaluate, [2], lambda: time.sleep(7))
+    pipeline.Pipeline._finish = slowed(pipeline.Pipeline._finish, [10], lambda: time.sleep(7))
 learner.Learner.accumulate_gradients = slowed(learner.Learner.accumulate_gradients, [12], get_stuck)
 if __name__ == "__main__":
     cli.main()
@@ -60,7 +73,77 @@ def test_a_stuck_rank_is_named_and_a_restart_goes_on(photos, tmp_path):
 
 def test_a_rank_that_is_stuck_with_the_gil_is_ended_too(photos, tmp_path):
     log = run_stuck(photos, tmp_path, holds_gil="yes", status=1)
-    assert re.search(r"in get_stuck.*Rank 1 on node 0 .* inside one call|rank 1: no answer", log, re.S)
+    assert re.search(r"in get_stuck.*Rank 1 on node 0 .* inside one call", log, re.S)
+
+
+@pytest.fixture
+def job(monkeypatch):
+    """Two ranks' watches without their threads. A rank that gets no ticks is one that is stuck with the GIL."""
+    store, verdicts, watches = dist.HashStore(), [], []
+    world = SimpleNamespace(get_group_store=lambda: store)
+    monkeypatch.setattr(HangWatch, "_watch", lambda _: None)
+    for number in range(2):
+        group = SimpleNamespace(
+            get_rank=partial(int, number), get_world_size=lambda: 2, group=SimpleNamespace(WORLD=world)
+        )
+        monkeypatch.setattr(hangs, "dist", group)
+        watches.append(HangWatch(verdicts.append))
+
+    def wait(seconds, *ranks):
+        """Returns the first verdict, if there is one by then."""
+        for _ in range(round(seconds / hangs._TICK_S)):
+            for number in ranks:
+                watches[number]._tick()
+        return verdicts[0] if verdicts else None
+
+    return SimpleNamespace(first=watches[0], second=watches[1], wait=wait)
+
+
+@pytest.mark.parametrize("waited_s", [3, 90])
+def test_the_excuse_of_a_rank_that_has_fallen_silent_runs_out(job, waited_s):
+    with job.first.doing("step 1", 60), job.second.doing("step 1", 60):
+        with waiting_for_data():
+            job.wait(waited_s, 1)
+        assert "rank 1: no answer" in job.wait(75, 0)
+
+
+def test_a_rank_that_waits_for_data_is_excused_for_ten_minutes_and_a_step(job):
+    with job.first.doing("step 1", 5), job.second.doing("step 1", 5), waiting_for_data():
+        assert job.wait(600, 0, 1) is None
+        assert "ranks 0–1: step 1, waiting for data in" in job.wait(20, 0, 1)
+
+
+def test_an_excuse_covers_the_others_until_they_have_ended_the_step_too(job):
+    with job.first.doing("step 1", 5):
+        with job.second.doing("step 1", 5):
+            for _ in range(100):
+                with waiting_for_data():
+                    job.wait(0.5, 1)
+                assert job.wait(0.5, 0) is None
+        assert job.wait(4, 1, 0) is None
+        assert "rank 0: step 1" in job.wait(20, 1, 0)
+
+
+@pytest.fixture
+def stands_too_long(monkeypatch):
+    """Whether the launcher ends a rank whose heartbeat thread does not run for that many more seconds."""
+    shared = SimpleNamespace(beats=[1], time_limits=[0.0], signals=None)
+    monkeypatch.setattr(rank._launcher, "limit_calls", partial(rank._publish_limit, 0, shared))
+    watchdog = Watchdog(SimpleNamespace(node=0), shared, [], None, False)
+    return lambda seconds: any(watchdog._is_stuck_in_a_call(0, 1.0) for _ in range(seconds))
+
+
+def test_the_launcher_knows_each_limit_at_once(stands_too_long, job):
+    with job.first.doing("saving"):
+        assert not stands_too_long(1000)
+    with job.first.doing("step 2", 5):
+        assert not stands_too_long(5)
+        assert stands_too_long(2)
+    with job.first.doing("evaluating"):
+        assert not stands_too_long(1200)
+        assert stands_too_long(2)
+    job.first.close()
+    assert not stands_too_long(5000)
 
 
 def test_ranks_are_named_in_runs():
