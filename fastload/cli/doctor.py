@@ -1,7 +1,7 @@
 import json
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Exit, Option
 
 from fastload.cli import options
 from fastload.terminal import printable
@@ -44,8 +44,12 @@ def doctor(
     changes = options.changes(assignments, flags | link | models | of_data)
     arguments = Arguments(data or (), method, config, changes)
     report = examine(Launch(nodes, addr, node_rank, procs_per_node, 0, join_timeout), arguments)
-    if report is not None:
-        print(json.dumps(report) if as_json else "\n".join(map(printable, _lines(report))))
+    # A process that does not print must not fail first, or torchrun would end the one that does.
+    if report is None:
+        return
+    print(json.dumps(report) if as_json else "\n".join(map(printable, _lines(report))))
+    if "predictions" not in report:  # Nothing was measured, because the GPUs cannot be used.
+        raise Exit(1)
 
 
 def _lines(report: dict[str, Any]) -> list[str]:

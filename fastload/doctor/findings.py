@@ -20,16 +20,29 @@ def findings(machine: Machine, nodes: int) -> list[Finding]:
     return [*_gpus(machine), *_peer_to_peer(machine), *between_nodes, *_limits(machine)]
 
 
+def has_unusable_gpus(m: Machine) -> bool:
+    has_gpus = bool(m.torch_problem or m.installed_gpus or m.has_mismatched_driver)
+    return has_gpus and not m.capabilities and not m.asks_for_cpu
+
+
 def _gpus(m: Machine) -> Iterator[Finding]:
     visible = len(m.capabilities)
     if m.torch_problem:
         problem, _, fix = m.torch_problem.partition(". ")
         yield Finding("torch-build", f"{problem}.", fix)
+    elif m.has_mismatched_driver and not visible:
+        yield Finding(
+            "driver-mismatch",
+            "The NVIDIA driver that is loaded is not the one that is installed.",
+            "Reboot, as is needed after an update of the driver.",
+        )
     elif m.installed_gpus and not visible:
         yield Finding(
             "no-cuda",
             f"torch sees none of the {m.installed_gpus} GPUs.",
-            "Check CUDA_VISIBLE_DEVICES.",
+            "Check CUDA_VISIBLE_DEVICES."
+            if m.asks_for_cpu
+            else "Check CUDA_VISIBLE_DEVICES, that torch was built with CUDA, and that the driver suits that build.",
         )
     elif m.installed_gpus > m.ranks:
         fix = (

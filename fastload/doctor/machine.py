@@ -36,6 +36,8 @@ class Machine:
     installed_gpus: int = 0  # This is the count that nvidia-smi gives.
     capabilities: list[tuple[int, int]] = field(default_factory=list)  # These cover only the GPUs that torch sees.
     torch_problem: str | None = None  # This says why torch can use none of the GPUs, and how to fix that.
+    asks_for_cpu: bool = False  # The user has hidden all GPUs on purpose.
+    has_mismatched_driver: bool = False  # The loaded kernel module is not the one of the installed libraries.
     triton_problem: str | None = None
     topology: str = ""  # This is the output of `nvidia-smi topo -m`.
     peer_access: str = ""  # This is the output of `nvidia-smi topo -p2p p`.
@@ -48,7 +50,8 @@ def probe(ranks: int, root: Path = cgroups.ROOT) -> Machine:
     status = dict(line.partition(":")[::2] for line in cgroups.read_text(root / "proc/self/status").splitlines())
     memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     may_lock = memlock == resource.RLIM_INFINITY or int(status.get("CapEff", "0"), 16) >> _CAP_IPC_LOCK & 1
-    installed = sum(line.startswith("GPU ") for line in _output("nvidia-smi", "-L").splitlines())
+    listing = _output("nvidia-smi", "-L")
+    installed = sum(line.startswith("GPU ") for line in listing.splitlines())
     usable, torch_problem = usable_gpus()
     gpus = range(usable)
     near = [budget.cpus_near(budget.pci_address(torch.cuda.get_device_properties(gpu)), root) for gpu in gpus]
@@ -67,6 +70,8 @@ def probe(ranks: int, root: Path = cgroups.ROOT) -> Machine:
         installed_gpus=installed,
         capabilities=[torch.cuda.get_device_capability(gpu) for gpu in gpus],
         torch_problem=torch_problem,
+        asks_for_cpu=os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"),
+        has_mismatched_driver="version mismatch" in listing,
         triton_problem=missing_for_triton() if usable else None,
         topology=_output("nvidia-smi", "topo", "-m") if installed > 1 else "",
         peer_access=_output("nvidia-smi", "topo", "-p2p", "p") if installed > 1 else "",

@@ -1,15 +1,22 @@
 """Hardware that is absent here, from files and outputs in their documented formats."""
 
+import json
+import os
 from dataclasses import replace
 
 import pytest
+import torch
+from typer.testing import CliRunner
 
+from fastload.cli import app
+from fastload.cluster.launcher import Launch
 from fastload.doctor.conclusion import conclude, node_counts, where_adding_stops_paying
 from fastload.doctor.findings import findings
 from fastload.doctor.machine import probe
 from fastload.doctor.scaling import LinkSpeed, ScalingModel, Step
 from fastload.hardware import network
 from fastload.hardware.gpus import peak_tflops
+from fastload.hardware.torch_build import usable_gpus
 from tests.commands import fastload
 from tests.hardware.test_budget import machine as lay_out
 from tests.training.learners import from_set
@@ -107,6 +114,21 @@ def test_the_bottleneck_is_named(fixed_s, gbit, loader, storage, bottleneck):
     assert conclude(model, 2, loader, storage)["bottleneck"] == bottleneck
 
 
+@pytest.mark.parametrize(
+    ("loader", "storage", "waits_for_network", "bottleneck"),
+    [
+        (5000, 300, False, "network"),
+        (200, 5000, True, "network"),
+        (200, 5000, False, "loader"),
+        (5000, 5000, True, "compute"),
+    ],
+)
+def test_the_network_is_named_only_where_it_limits(loader, storage, waits_for_network, bottleneck):
+    model = ScalingModel(from_set("batch_size=2048"), 8, True, Step(0.01, 0.004, 128, 330_000_000, 2), None)
+    found = conclude(model, 1, loader, storage, is_remote=True, waits_for_network=waits_for_network)
+    assert found["bottleneck"] == bottleneck
+
+
 def test_a_slow_node_and_the_end_of_adding_nodes_are_named():
     def model(gbit=100, batch=2048, speeds=()):
         step = Step(0.01, 0.004, 128, 330_000_000, 2, node_speeds=speeds)
@@ -121,6 +143,45 @@ def test_a_slow_node_and_the_end_of_adding_nodes_are_named():
     assert "the link" in slow["outlook"]
 
 
-def test_doctor_runs_without_data(tmp_path):
-    output, _ = fastload("doctor", "--procs-per-node", 2, cwd=tmp_path)
+LISTS_A_GPU = '[ "$1" = -L ] && echo "GPU 0: Tesla T4 (UUID: GPU-1)"'
+DESCRIBES_IT = f"{LISTS_A_GPU} || echo '7.5, 580.65.06'"
+
+
+def with_nvidia_smi(folder, script):
+    (folder / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+    (folder / "nvidia-smi").chmod(0o755)
+    return f"{folder}:{os.environ['PATH']}"
+
+
+@pytest.mark.parametrize(
+    ("nvidia_smi", "cuda", "kind", "cause"),
+    [
+        (DESCRIBES_IT, None, "torch-build", "built without CUDA"),
+        (DESCRIBES_IT, "13.0", "torch-build", "sees none"),
+        (LISTS_A_GPU, None, "no-cuda", "sees none"),  # An old nvidia-smi cannot be asked for the architecture.
+        ("echo 'Failed to initialize NVML: Driver/library version mismatch'", None, "driver-mismatch", "is loaded"),
+    ],
+    ids=["CPU build", "hidden GPUs", "old nvidia-smi", "updated driver"],
+)
+def test_doctor_fails_beside_gpus_that_torch_does_not_see(
+    tmp_path, monkeypatch, request, nvidia_smi, cuda, kind, cause
+):
+    monkeypatch.setenv("PATH", with_nvidia_smi(tmp_path, nvidia_smi))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    usable_gpus.cache_clear()
+    request.addfinalizer(usable_gpus.cache_clear)
+    as_text, as_json = (CliRunner().invoke(app, ["doctor", *flags]) for flags in ([], ["--json"]))
+    assert (as_text.exit_code, as_json.exit_code) == (1, 1)
+    assert cause in as_text.stdout
+    assert json.loads(as_json.stdout)["findings"][0]["kind"] == kind
+    monkeypatch.setattr(Launch, "speaks", False)
+    other_task = CliRunner().invoke(app, ["doctor", "--json"])
+    assert (other_task.exit_code, other_task.stdout) == (0, "")
+
+
+def test_doctor_runs_without_data_and_on_the_cpu_if_that_was_asked_for(tmp_path):
+    beside_a_gpu = {"PATH": with_nvidia_smi(tmp_path, DESCRIBES_IT), "CUDA_VISIBLE_DEVICES": ""}
+    output, _ = fastload("doctor", "--procs-per-node", 2, cwd=tmp_path, env=beside_a_gpu)
     assert all(text in output for text in ("inside nodes", "sums verified", "Predicted images/s", "Bottleneck: "))

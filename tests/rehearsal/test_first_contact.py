@@ -1,5 +1,6 @@
 """Machines that are broken as users' are: an old driver, no compiler, too little memory, NCCL that hangs or lies."""
 
+import json
 import re
 import sys
 
@@ -30,6 +31,8 @@ def test_gpus_that_torch_cannot_use_never_change_the_preset_quietly(labelled, tm
         assert re.match(rf"{opening}.*{cause}.*\n  pip install torch==[\d.]+\+cu126 --index-url \S+/cu126\n", text)
     assert "on cpu, fp32" in log
     assert "UserWarning" not in log
+    output, _ = fastload("doctor", labelled, "--json", env=environment(**machine), status=1)
+    assert cause in json.loads(output)["findings"][0]["problem"]
 
 
 def test_a_missing_compiler_is_named_once(labelled, tmp_path):
