@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import sys
 
 import psutil
 import pytest
@@ -110,9 +111,9 @@ def test_one_node_listens_on_loopback_only_and_keeps_a_second_job_out(hosts, pho
 
 def test_doctor_finds_a_slow_link(hosts, photos):
     hosts.limit(20)
-    with started(
-        *host_commands(hosts, ["doctor", photos, *SMALL, *settings(head__hidden=1024), "--json"], [None] * 2)
-    ) as nodes:
+    doctor = ["doctor", photos, *SMALL, *settings(head__hidden=1024), "--json", "--nodes", 2, "--addr", ADDRESS]
+    command = [sys.executable, "-m", "tests.doctor.known_speed", *doctor]
+    with started(hosts.on(0, command), hosts.on(1, command)) as nodes:
         first, second = (json.loads(output) for output, _ in finished(nodes))
     assert first["predictions"] == second["predictions"]
     assert first["links"]["across"]["gbit_per_s"] < 0.025

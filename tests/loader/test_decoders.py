@@ -66,6 +66,7 @@ def test_a_damaged_sample_is_named_and_the_next_loop_works(tmp_path, decoder):
 @pytest.fixture(autouse=True)
 def nothing_said_yet(monkeypatch):
     monkeypatch.setattr(guard, "_remarks_made", set())
+    monkeypatch.setattr("fastload.loader.pipeline._STARVED_FOR_S", math.inf)  # A slow CPU must not add a warning.
 
 
 def spoil(monkeypatch, decoder, fault):

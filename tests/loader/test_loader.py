@@ -4,7 +4,7 @@ import os
 import select
 import struct
 import threading
-import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -229,13 +229,22 @@ def test_only_a_loop_that_works_is_told_of_a_slow_loader(photos, consumer_s, wai
 
 
 def test_a_loader_that_cannot_keep_up_says_so_once(photos, caplog, monkeypatch):
-    monkeypatch.setattr("fastload.loader.pipeline._STARVED_FOR_S", 0)
-    monkeypatch.setattr("fastload.loader.autotune._WINDOW_S", 0)
-    loader = Loader(photos, recipe=MultiCrop(global_size=1024, local_size=448), batch_size=4, num_workers=1)
+    """The clock is the test's own: a worker needs a second for a batch, and the loop a tenth."""
+    clock, finish = SimpleNamespace(now=0.0), Pipeline._finish
+    clock.perf_counter, clock.process_time = lambda: clock.now, lambda: clock.now
+
+    def finish_in_a_second(*arguments):
+        batch, work, assembly_s = finish(*arguments)
+        clock.now += 1
+        return batch, Work(*(seconds / work.worker_s for seconds in work[:3]), worker_s=1, cpu_s=1), assembly_s
+
+    monkeypatch.setattr("fastload.loader.pipeline.time", clock)
+    monkeypatch.setattr(Pipeline, "_finish", finish_in_a_second)
+    loader = small(photos, batch_size=2, num_workers=1)
     for _ in loader:
-        time.sleep(0.002)
+        clock.now += 0.1
     stats = loader.stats()
     assert caplog.messages == [stats["advice"]]
-    assert "cannot keep up" in stats["advice"]
+    assert "cannot keep up: 91% of the time" in stats["advice"]
     assert "cores" in stats["advice"]
     assert all(stats[f"{stage}_s"] > 0 for stage in ("read", "decode", "render", "wait"))

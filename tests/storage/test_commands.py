@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sys
+import time
 
 import pytest
 import torch
@@ -53,6 +55,7 @@ def test_an_outage_saves_the_run_and_it_ends_as_the_local_one(bucket, url, local
     [saved] = run.glob("checkpoints/*")
     assert 3 <= int(saved.stem[5:]) == metric_lines(run)[-1]["step"] < 12
     bucket.proxy.fault = lambda _: None
+    monkeypatch.delenv("FASTLOAD_NETWORK_TIMEOUT")  # On a busy machine, a sound reply can take longer than that.
     assert_same_weights(train(url, run, seldom), local_run)
     assert metric_lines(run)[-1]["knn_top1"] == metric_lines(local_run)[-1]["knn_top1"]
 
@@ -80,18 +83,32 @@ def test_a_failing_mirror_loses_no_step_and_catches_up(bucket, data, local_run, 
         train(data, tmp_path / "run", mirror=bucket.url)
     assert_same_weights(tmp_path / "run", local_run)
     bucket.proxy.fault = lambda _: None
+    monkeypatch.delenv("FASTLOAD_NETWORK_TIMEOUT")
     train(data, tmp_path / "run", mirror=bucket.url)
     assert json.loads((bucket.folder / "mirror.json").read_text())["steps"] == [12]
+
+
+def computing_s(run):
+    """What the quickest step so far took without its waits."""
+    steps = [line for line in metric_lines(run) if "images_per_s" in line]
+    return min((max(line["rank_compute"]) * line["global_batch"] / line["images_per_s"] for line in steps), default=0)
 
 
 def test_two_nodes_on_a_slow_network_say_so_and_keep_their_secrets(bucket, url, tmp_path):
     convert([(picture(seed), seed % 3) for seed in range(100)], out=tmp_path / "web")
     with buckets.rclone_server("http", tmp_path / "web") as port, buckets.Proxy(port, delay_s=0.25) as proxy:
         signed = f"http://me:pass-77@127.0.0.1:{proxy.port}/train.beton?Signature=sign-88"
-        requests = []
-        proxy.fault = lambda request: requests.append(request.path) or (503 if len(requests) % 9 == 0 else None)
+        requests, runs = [], [tmp_path / "node0", tmp_path / "node1"]
+
+        def slow_and_flaky(request):
+            """A reply takes as long as several steps on any CPU, so that fetching ahead cannot hide it."""
+            requests.append(request.path)
+            is_refused = len(requests) % 9 == 0
+            time.sleep(max(4 * computing_s(runs[0]) - proxy.delay_s, 0))
+            return 503 if is_refused else None
+
+        proxy.fault = slow_and_flaky
         arguments = ["train", signed, url, *SMALL, *settings(steps=10, trackers="[tensorboard]"), "--cache-gb", 0]
-        runs = [tmp_path / "node0", tmp_path / "node1"]
         outputs = commands.on_nodes([*arguments, "--procs-per-node", 1, "--mirror", f"{bucket.url}/mirror"], runs)
         proxy.fault = lambda _: 403
         outputs.append(commands.fastload("inspect", signed, status=1))
@@ -135,6 +152,10 @@ def test_inspect_bench_and_eval_agree_with_local_files(bucket, url, data, local_
 
 
 def test_doctor_names_a_slow_network(bucket, url):
+    """The link brings about 40 images a second, and the step is given as 170. A slow CPU can only lower the first."""
     bucket.proxy.bytes_per_s = 500_000
-    found = json.loads(commands.fastload("doctor", url, *SMALL, "--procs-per-node", 1, "--json")[0])
+    doctor = [sys.executable, "-m", "tests.doctor.known_speed", "doctor", url, *SMALL, "--procs-per-node", 1, "--json"]
+    with commands.started(doctor) as processes:
+        found = json.loads(commands.finished(processes)[0][0])
+    assert 0 < found["storage"]["sequential_mb_per_s"] <= 0.5
     assert found["bottleneck"] == "network"
