@@ -33,7 +33,9 @@ class Command:
         if (code := self.process.poll()) is not None:
             self._reader.join(5)  # A child that outlives it may keep the pipe open.
         if code:
-            raise RuntimeError(f"{self.name} exited with {code}: {' '.join(self.lines[-3:])}")
+            # Libraries often print warnings as the process ends, so its very last line may not be the cause.
+            causes = [line for line in self.lines if "Error" in line] or self.lines
+            raise RuntimeError(f"{self.name} exited with {code}: {' '.join(causes[-2:])}")
         return code == 0
 
     def kill(self) -> None:

@@ -76,7 +76,8 @@ def loader_speed(setup: Setup) -> None:
     decoders, cores = _decoders(setup), round(usable_cores())
     count, batch, seconds, recipe = (8, 2, 0.1, _SMALL_RECIPE) if setup.is_small else (4096, 256, 4.0, MultiCrop())
     images, sizes = ImageSet(Beton(setup.beton(count))), (recipe.global_size, recipe.local_size)
-    folder = datasets.linked(sorted(Path("photos").rglob("*.jpg")), Path("flat"))
+    # The peers are timed in whole epochs, which must be short enough for the official pipeline on few cores.
+    folder = datasets.linked(sorted(Path("photos").rglob("*.jpg"))[: 256 * cores], Path("flat"))
     record("cores that other programs kept busy", round(sum(psutil.cpu_percent(1, percpu=True)) / 100, 1))
 
     def peer_rate(set_up: Callable[..., peers.Epoch], *arguments: Any) -> float:

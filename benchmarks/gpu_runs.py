@@ -166,5 +166,6 @@ def min_nodes(setup: Setup) -> None:
     record("replicas", require_identical(run, Path("fresh")))
     _record_metrics(run)
     # No checkpoint is due so soon, so only the copy in the launcher's memory can have kept those steps.
-    resumed = _texts(r"work .*resuming after step ([\d,]+)", first.lines)
-    assert resumed and int(resumed[0].replace(",", "")) >= reached, f"It resumed after {resumed}, not after {reached}."
+    second_start = [line for line in first.lines if line.startswith("work ")][1]
+    resumed = int(second_start.partition("resuming after step ")[2].replace(",", "") or 0)
+    assert resumed >= reached, f"The job had reached step {reached}, but went on from step {resumed}."
