@@ -21,8 +21,9 @@ from fastload.methods.dinov2.network import Network
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.training import config_files
 from fastload.training.feed import Feed, Phase
-from fastload.training.learner import Learner, MicroBatch
+from fastload.training.learner import Learner
 from fastload.training.method import Cost
+from fastload.training.micro_batches import MicroBatch
 from fastload.training.settings import Execution
 from fastload.training.topology import Topology
 
@@ -48,7 +49,7 @@ def _gradient(settings: Dinov2Settings, run: Learner, batch: MicroBatch, precisi
     learner.use_new_weights()
     if fp32_stream:
         _keep_stream_in_fp32(learner.trained.module)
-    flat, _ = learner.accumulate_gradients(iter([batch]), 1)
+    flat = learner.accumulate_gradients(iter([batch]), 1).gradient
     parts = learner.trained.moving.layout.views(flat)
     return torch.cat([part.flatten() for name, part in parts.items() if name.startswith("backbone.")])
 

@@ -28,6 +28,7 @@ class _Plain(Distill):
     """Distillation's models, with a `loss` as any method has."""
 
     measure_names = ()
+    allows_cuda_graph = False  # Some of these keep Python state between steps.
     weighted_loss, summarise = Method.weighted_loss, Method.summarise
     state, after_step = Method.state, Method.after_step
 

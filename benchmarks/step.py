@@ -1,4 +1,4 @@
-"""A training step beside a plain version and beside the first release: python -m benchmarks.step [cpu|gpu|host]
+"""A training step beside plainer versions of it: python -m benchmarks.step [cpu|gpu|host]
 
 `cpu` and `gpu` measure time and peak memory. `host` rehearses the GPU step on the tests' stand-in, which computes
 nothing, and so counts launches and measures the host's part alone. Contenders take turns, each in its own process.
@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 import typer
 
-from benchmarks import gpu_kit, reporting
+from benchmarks import reporting
 
+ROOT, FIRST_RELEASE = Path(__file__).resolve().parent.parent, "4c3fe51"
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 
@@ -74,10 +75,10 @@ def compare(workers: Mapping[str, Worker], rounds: int, steps: int) -> dict[str,
 
 @contextmanager
 def first_release() -> Iterator[str | None]:
-    """A folder with its code, from the GPU kit or the git history. None in a copy that has neither."""
-    archive = gpu_kit.FIRST_RELEASE_ARCHIVE
+    """A folder with its code, or None in a copy without the git history."""
+    command = ["git", "archive", "--format=tar.gz", FIRST_RELEASE, "fastload", "converters", "configs"]
     try:
-        packed = archive.read_bytes() if archive.exists() else gpu_kit.pack_first_release()
+        packed = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
     except (OSError, subprocess.CalledProcessError):
         yield None
         return
@@ -87,18 +88,24 @@ def first_release() -> Iterator[str | None]:
 
 
 def _as_first_release(ours: Contender, tree: str | None) -> dict[str, Contender]:
-    return {gpu_kit.FIRST_RELEASE: ours._replace(tree=tree)} if tree else {}
+    return {FIRST_RELEASE: ours._replace(tree=tree)} if tree else {}
 
 
-def gpu_workers(preset: str, images: int, tree: str | None, cleanup: ExitStack) -> dict[str, Worker]:
+def gpu_workers(preset: str, images: int, cleanup: ExitStack) -> dict[str, Worker]:
     ours = Contender("gpu", preset, images)
     contenders = {
         "plain": ours._replace(is_plain=True),
-        **_as_first_release(ours, tree),
-        "fastload, eager": ours._replace(changes={"compute": {"compile": False}}),
+        **_with_fewer_speedups(ours),
         "fastload": ours,
     }
     return {name: Worker(contender, cleanup) for name, contender in contenders.items()}
+
+
+def _with_fewer_speedups(ours: Contender) -> dict[str, Contender]:
+    return {
+        "compiled, no graph": ours._replace(changes={"compute": {"cuda_graphs": False}}),
+        "eager, no graph": ours._replace(changes={"compute": {"compile": False, "cuda_graphs": False}}),
+    }
 
 
 def compare_on_gpu(workers: Mapping[str, Worker], rounds: int = 3) -> dict[str, Any]:
@@ -133,8 +140,8 @@ def cpu(rounds: int = 5, checkpointing: bool = False) -> None:
 @app.command()
 def gpu(preset: str = "vitb16", images: int = 128, rounds: int = 3) -> None:
     """In bf16 on one GPU. A table of its kernels goes to results/ too."""
-    with first_release() as tree, ExitStack() as cleanup:
-        workers = gpu_workers(preset, images, tree, cleanup)
+    with ExitStack() as cleanup:
+        workers = gpu_workers(preset, images, cleanup)
         _publish("step-gpu", compare_on_gpu(workers, rounds))
         workers["fastload"].turn(1, reporting.RESULTS / "step-gpu-kernels.txt")
 
@@ -147,8 +154,8 @@ def host(rounds: int = 9) -> None:
     results = {}
     for shards in (1, 8):
         ours = Contender("stand-in", "vits14", 64, shards=shards)
-        with first_release() as tree, ExitStack() as cleanup:
-            contenders = {**_as_first_release(ours, tree), "fastload": ours}
+        with ExitStack() as cleanup:
+            contenders = {**_with_fewer_speedups(ours), "fastload": ours}
             workers = {name: Worker(one, cleanup, stand_in.environment()) for name, one in contenders.items()}
             results[f"{shards} shard(s)"] = compare(workers, rounds, steps=5)
     _publish("step-host", results)

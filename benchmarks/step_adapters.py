@@ -4,8 +4,9 @@ Only one of the two can be imported in a process, so each imports what it needs 
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -34,39 +35,45 @@ class Current:
     def __init__(self, values: dict[str, Any], images: int, device: torch.device, dtype: torch.dtype) -> None:
         from fastload.methods.dinov2 import cost, masking
         from fastload.methods.dinov2.method import Dinov2
-        from fastload.methods.dinov2.objective import Crops
-        from fastload.training.learner import MicroBatch
-        from fastload.training.method import MicroStep
 
         self._settings = settings = Dinov2.Settings(**values)
         self._method, self.flops_per_image = Dinov2().bound(settings, _TOTAL_STEPS), cost.flops_per_image(settings)
-        self._crops = Crops(*_inputs(settings, masking, images, device, dtype), 0)
-        micro_step = MicroStep(_STEP, range(images), images, images / settings.batch_size)
-        self._batches = itertools.repeat(MicroBatch(self._crops, micro_step))
+        *self._crops, self._masks = _inputs(settings, masking, images, device, dtype)
 
     def start(self, topology: Topology) -> None:
         from fastload.training.settings import Execution
 
-        on_gpu, wanted = topology.device.type == "cuda", self._settings.compute.compile
-        execution = Execution("bf16" if on_gpu else "fp32", on_gpu if wanted == "auto" else wanted, holds_weights=True)
-        self._learner = Learner(self._method, topology, execution)
+        on_gpu, compute = topology.device.type == "cuda", self._settings.compute
+        compiled, captured = (on_gpu if each == "auto" else each for each in (compute.compile, compute.cuda_graphs))
+        self._learner = Learner(
+            self._method, topology, Execution("bf16" if on_gpu else "fp32", compiled, True, captured)
+        )
         self._learner.initialise()
 
-    def step(self, micro_batches: int = 1) -> None:
-        self._learner.step(self._batches, micro_batches, _STEP)
+    def step(self) -> None:
+        self._learner.step(self._batches(), 1, _STEP)
 
-    def pending_update(self) -> Callable[[], object]:
-        return partial(self._learner.update, *self._learner.accumulate_gradients(self._batches, 1), _STEP)
+    def release(self) -> None:
+        self._learner.release_graph()
+
+    def _batches(self) -> Iterator[Any]:
+        """Drawing the masks and the drop path is a part of every step."""
+        from fastload.training.method import MicroStep
+        from fastload.training.micro_batches import MicroBatch
+
+        images = self._crops[0].shape[1]
+        micro_step = MicroStep(_STEP, range(images), images, images / self._settings.batch_size)
+        yield MicroBatch(self._learner.method.prepare(SimpleNamespace(images=self._crops), micro_step), micro_step)
 
     def plain_step(self) -> Callable[[], object]:
         """The same step in plain PyTorch."""
         from benchmarks import plain_dinov2
 
-        student, crops = plain_dinov2.Network(self._settings), self._crops
+        student = plain_dinov2.Network(self._settings)
         student.load_state_dict({n: self._method.initial_value(n, p.shape) for n, p in student.named_parameters()})
-        trainer = plain_dinov2.Trainer(self._settings, student.to(crops.global_crops.device))
+        trainer = plain_dinov2.Trainer(self._settings, student.to(self._crops[0].device))
         values = self._method.schedule(_STEP)
-        return partial(trainer.step, crops.global_crops, crops.local_crops, crops.masks.cells, values)
+        return partial(trainer.step, *self._crops, self._masks.cells, values)
 
 
 class FirstRelease:
@@ -87,9 +94,5 @@ class FirstRelease:
         self._learner = Learner(self._settings, topology)
         self._learner.initialise()
 
-    def step(self, micro_batches: int = 1) -> None:
-        self._learner.step(self._batches, micro_batches, self._values)
-
-    def pending_update(self) -> Callable[[], object]:
-        sums = self._learner.accumulate_gradients(self._batches, 1, self._values.teacher_temperature)
-        return partial(self._learner.update, sums, self._values)
+    def step(self) -> None:
+        self._learner.step(self._batches, 1, self._values)

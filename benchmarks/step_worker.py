@@ -9,7 +9,6 @@ import resource
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 CONTENDER = json.loads(sys.argv[1])
@@ -18,7 +17,6 @@ sys.path[:1] = filter(None, [CONTENDER["tree"], str(Path(__file__).resolve().par
 
 import psutil
 import torch
-import torch.distributed as dist
 
 from benchmarks.step_adapters import Current, FirstRelease, settings_values
 from fastload.training.topology import Topology
@@ -28,25 +26,16 @@ DEVICE, DTYPE = (torch.device("cpu"), torch.float32) if ON_CPU else (torch.devic
 
 
 def _topology() -> Topology:
-    if ON_CPU:
+    if not REHEARSED:
         return Topology(DEVICE)
-    # The stand-in's NCCL needs no peers, so one process can play the first of several shards.
-    shards = CONTENDER["shards"]
-    dist.init_process_group("nccl", rank=0, world_size=shards, store=dist.HashStore())
-    return Topology(DEVICE, 0, shards, shards, shards, dist.group.WORLD)
+    from tests.rehearsal import lone_rank
 
-
-def _rehearsed_counts(trainer: Current | FirstRelease) -> dict[str, int]:
-    from tests.rehearsal.stand_in import count
-
-    one, two = (count(partial(trainer.step, micro_batches)) for micro_batches in (1, 2))
-    update = count(trainer.pending_update())
-    return one | {"update_launches": update["launches"], "collectives_of_two_micro_batches": two["collectives"]}
+    return lone_rank.topology(CONTENDER["shards"])
 
 
 def _turn(step: Callable[[], object], steps: int) -> dict[str, float]:
     wait = (lambda: None) if ON_CPU else torch.cuda.synchronize
-    for _ in range(0 if ON_CPU else 2):  # these refill the allocator's cache, which each turn leaves empty
+    for _ in range(0 if ON_CPU else 2):  # These refill the allocator's cache, or warm up and capture a graph.
         step()
     wait()
     started = time.perf_counter()
@@ -56,10 +45,7 @@ def _turn(step: Callable[[], object], steps: int) -> dict[str, float]:
     seconds = (time.perf_counter() - started) / steps
     if ON_CPU:
         return {"seconds": seconds, "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9}
-    peak = torch.cuda.max_memory_allocated()
-    torch.cuda.empty_cache()  # the contenders share the GPU
-    torch.cuda.reset_peak_memory_stats()
-    return {"seconds": seconds, "peak_gb": peak / 1e9}
+    return {"seconds": seconds, "peak_gb": torch.cuda.max_memory_allocated() / 1e9}
 
 
 def _write_profile(step: Callable[[], object], path: str) -> None:
@@ -67,7 +53,6 @@ def _write_profile(step: Callable[[], object], path: str) -> None:
         step()
     key = "self_cpu_time_total" if ON_CPU else "self_device_time_total"
     Path(path).write_text(profiler.key_averages().table(sort_by=key, row_limit=120, max_name_column_width=110))
-    torch.cuda.empty_cache()
 
 
 def main() -> None:
@@ -87,9 +72,16 @@ def main() -> None:
         request = json.loads(line)
         figures = constant | _turn(step, request["steps"])
         if REHEARSED:
-            figures |= _rehearsed_counts(trainer)
+            from tests.rehearsal.stand_in import count
+
+            figures |= count(step)
         if request["profile"]:
             _write_profile(step, request["profile"])
+        if not ON_CPU:  # The contenders share the GPU.
+            if isinstance(trainer, Current) and not CONTENDER["is_plain"]:
+                trainer.release()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
         print(json.dumps(figures), file=answers)
     os._exit(0)  # a process group of absent peers cannot be closed
 

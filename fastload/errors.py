@@ -25,6 +25,13 @@ class UsageError(FastloadError, ValueError):
     """A wrong argument, flag or setting."""
 
 
+def summary_of(error: BaseException) -> str:
+    """The start of a library's error, in one line."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    text = " ".join(lines[:2])[:300].removesuffix(".")
+    return text if isinstance(error, FastloadError) else f"{type(error).__name__}: {text}"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or else all of them."""
     known = list(known)

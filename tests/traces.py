@@ -1,7 +1,7 @@
 """Replaying recorded steps of the official DINOv2 through the trainer's own step.
 
 It needs no pytest, so that benchmarks/gpu_check.py can use it. As a program, it checks a trace on any layout:
-python -m tests.traces NAME [--precision bf16] [--compiled] [--procs-per-node 2] [--nodes 2 --addr HOST:PORT]
+python -m tests.traces NAME [--precision bf16] [--compiled] [--captured] [--procs-per-node 2]
 """
 
 import json
@@ -19,8 +19,9 @@ from fastload.methods.dinov2.masking import Masks
 from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.dinov2.objective import TERMS, Crops
 from fastload.methods.dinov2.settings import Dinov2Settings
-from fastload.training.learner import Learner, MicroBatch
+from fastload.training.learner import Learner
 from fastload.training.method import MicroStep
+from fastload.training.micro_batches import MicroBatch
 from fastload.training.settings import Execution
 from fastload.training.topology import Topology
 
@@ -88,21 +89,23 @@ def replay(name, topology, execution, **compute):
             assert abs(values[key] - expected[key]) <= 1e-9 * expected[key], key
         crops = (tensors[f"step{step}.{kind}_crops"].to(device, execution.dtype) for kind in ("global", "local"))
         masks = Masks.pack(tensors[f"step{step}.masks"], capacity, device)
-        batch = MicroBatch(Crops(*crops, masks, 0), MicroStep(step, range(size), size, 1 / topology.world_size))
+        temperature = torch.full((), values["teacher_temperature"], device=device)
+        batch = MicroBatch(
+            Crops(*crops, masks, temperature), MicroStep(step, range(size), size, 1 / topology.world_size)
+        )
         # The schedules move at every step, and nothing may be compiled again for that.
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
-            gradient, statistics = learner.accumulate_gradients(iter([batch]), 1)
+            sums = learner.accumulate_gradients(iter([batch]), 1)
             if step == 0:
-                unscaled = gradient / learner.optimizer.loss_scale
+                unscaled = sums.gradient / learner.optimizer.loss_scale
                 errors["gradients"] += tensor_errors(learner, unscaled, tensors, "step0.grad.")
-            measures = dict(
-                zip(learner.measure_names, learner.update(gradient, statistics, step).tolist(), strict=True)
-            )
+            measures = dict(zip(learner.measure_names, learner.update(*sums, step).tolist(), strict=True))
         measures["loss"] = sum(measures[term] for term in TERMS)
         for term, value in (expected["terms"] | {"loss": expected["loss"]}).items():
             errors["losses"].append(abs(measures[term] - value) / max(abs(value), 0.01))
         for part, norm in expected["grad_norm_before_clipping"].items():
             errors["norms"].append(abs(measures[f"grad_norm_{part}"] - norm) / norm)
+    learner.release_graph()
     for role, side in (("student", learner.trained), ("teacher", learner.averaged)):
         errors["weights"] += tensor_errors(learner, side.moving.master, tensors, f"final.{role}.")
     largest = {kind: float(torch.tensor(found).max()) for kind, found in errors.items()}  # torch's max keeps a NaN
@@ -122,12 +125,13 @@ def main(
     name: str,
     precision: str = "fp32",
     compiled: bool = False,
+    captured: bool = False,
     layout: str = "hybrid",
     procs_per_node: int = 1,
     nodes: int = 1,
     addr: str | None = None,
 ):
-    arguments = name, Execution(precision, compiled), layout
+    arguments = name, Execution(precision, compiled, captured=captured), layout
     fastload.launch(replay_as_rank, args=arguments, nodes=nodes, addr=addr, procs_per_node=procs_per_node)
 
 

@@ -16,7 +16,7 @@ from fastload.converters.patterns import stand_in_images
 from fastload.data.finding import converted_sets
 from fastload.doctor import measurements, storage
 from fastload.doctor.conclusion import conclude, node_counts, where_adding_stops_paying
-from fastload.doctor.findings import Finding, findings
+from fastload.doctor.findings import Finding, findings, has_unusable_gpus
 from fastload.doctor.machine import Machine, probe
 from fastload.doctor.scaling import AS_GIVEN, CHOICES, LinkSpeed, ScalingModel
 from fastload.hardware import cgroups
@@ -43,8 +43,9 @@ def examine(launch: Launch, arguments: Arguments) -> Report | None:
     machine = probe(launch.ranks_per_node)
     early = findings(machine, launch.nodes)
     # Nothing can be measured with a torch that cannot use the GPUs.
-    if any(finding.kind == "torch-build" for finding in early):
-        return {"findings": [{"node": machine.host, **finding._asdict()} for finding in early]}
+    if has_unusable_gpus(machine):
+        found = [{"node": machine.host, **finding._asdict()} for finding in early]
+        return {"findings": found} if launch.speaks else None
     _say_findings(launch.say, early)  # These come first, since they may explain a measurement that hangs.
     with tempfile.TemporaryDirectory(prefix="fastload-doctor-") as name:
         scratch = Path(name)
@@ -111,7 +112,7 @@ def _measure_and_report(
     measured = settings.changed(
         {"sync_every": 1, "sync_overlap": 0, "batch_size": max(settings.batch_size, topology.world_size)}
     )
-    step = measurements.measure_step(method.with_settings(measured), samples, topology)
+    step = measurements.measure_step(method.with_settings(measured), samples, topology, watch)
 
     log = "\n".join(cgroups.read_text(path) for path in scratch.glob("nccl-*.log"))
     machine = replace(machine, nccl_log=log)

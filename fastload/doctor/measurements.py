@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -67,10 +67,10 @@ def measure_link(topology: Topology, group: Any, parallel: int, watch: HangWatch
     return LinkSpeed(latency_s, sent / max(seconds - latency_s, seconds / 2), cpu_s_per_byte, size)
 
 
-def measure_step(method: Method, samples: Samples, topology: Topology) -> Step:
+def measure_step(method: Method, samples: Samples, topology: Topology, watch: HangWatch) -> Step:
     """The real step with the real loader, but inside each node, so that no link between nodes is in it."""
     costs = Costs(method, samples, topology.device)
-    chosen, phases = execution.choose(costs, topology, say if topology.leads_node else lambda _: None)
+    chosen, phases = execution.choose(costs, topology, say if topology.leads_node else lambda _: None, watch=watch)
     phase = max(phases, key=lambda phase: len(phase.steps))
     needs = memory.needs(costs, phase.recipe, topology, chosen)
     largest, sizes = execution.largest_micro_batch(method.settings, needs, memory.budget(topology)), costs.sizes
@@ -98,12 +98,16 @@ def measure_step(method: Method, samples: Samples, topology: Topology) -> Step:
 
 def _time_step(learner: Learner, samples: Samples, phase: Phase, count: int, topology: Topology) -> list[float]:
     """Each rank's seconds for a step that is one micro-batch of `count` samples."""
-    steps = range(balancing.MOST_TURNS)
+    steps = range(balancing.MOST_TURNS + 1)
     # Each rank has a seed of its own, so that they read different samples.
     method = learner.method.with_settings(learner.method.settings.changed({"batch_size": count, "seed": topology.rank}))
     feed = Feed(samples, method, [phase._replace(steps=steps, slots=[range(count)])])
-    with closing(feed.micro_batches(steps)) as batches:
-        return balancing.seconds_by_rank(partial(learner.step, batches, 1, 0), topology)
+    with closing(feed.micro_batches(steps)) as batches, ExitStack() as cleanup:
+        cleanup.callback(learner.release_graph)
+        take_step = partial(learner.step, batches, 1, 0)
+        if learner.graph:  # This step warms it up. The next, which is not timed either, captures it.
+            take_step()
+        return balancing.seconds_by_rank(take_step, topology)
 
 
 def measure_data_set(data: IndexedData, workers: int) -> dict[str, float]:

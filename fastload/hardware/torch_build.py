@@ -28,7 +28,7 @@ class Gpus(NamedTuple):
 class Build(NamedTuple):
     version: str  # This is the version of torch.
     cuda: int  # This is the major version, or 0 for a build without CUDA.
-    architectures: list[str]  # The list is empty if torch sees no GPU.
+    architectures: list[str]  # The list may be empty if torch sees no GPU.
 
 
 @functools.cache
@@ -51,6 +51,7 @@ def explain(gpus: Gpus, build: Build) -> str | None:
     too_old = 0 < gpus.driver_cuda < build.cuda
     if not gpus.capabilities and not too_old:
         return None
+    lacking = [each for each in gpus.capabilities if not has_kernels_for(each, build.architectures)]
     if not build.cuda:
         cause = f"torch {build.version} was built without CUDA"
     elif too_old:
@@ -59,8 +60,8 @@ def explain(gpus: Gpus, build: Build) -> str | None:
             f"torch {build.version} was built for CUDA {build.cuda}, which needs NVIDIA {needed}, and this driver "
             f"only runs CUDA {gpus.driver_cuda}"
         )
-    elif build.architectures:
-        major, minor = next(c for c in gpus.capabilities if not has_kernels_for(c, build.architectures))
+    elif build.architectures and lacking:
+        major, minor = lacking[0]
         cause = f"torch {build.version} has no kernels for sm_{major}{minor}, only for {', '.join(build.architectures)}"
     else:
         return (

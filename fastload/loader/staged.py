@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fastload import capturing
 from fastload.beton.layout import JPEG
 from fastload.loader.decoders import MOST_IMAGES
 from fastload.loader.decoders.guard import DecoderHealth, GuardedDecoder
@@ -28,6 +29,9 @@ CONVEYORS = 2
 # A chunk holds this many bytes of decoded pixels, and a conveyor holds at most two chunks. A larger image is rendered
 # by the workers.
 CHUNK_BYTES = 256 << 20
+# torch hands out the same 32 streams of each priority in turn. FSDP, NCCL and CUDA graphs take theirs at 0 and -1, so
+# at this one a conveyor never shares a stream with the step, however many loaders a run has opened.
+_PRIORITY = -2
 
 Rows = NDArray[np.intp]
 
@@ -79,7 +83,7 @@ class StagedEngine:
 class _Conveyor:
     def __init__(self, engine: StagedEngine) -> None:
         self._engine, self._native, self._device = engine, engine.native, engine.device
-        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(self._device, _PRIORITY) if self._device.type == "cuda" else None
         self._decoder = GuardedDecoder(engine.decoding, self._stream) if engine.decoding else None
         # Each pair is an event and the memory that must stay alive until it, because earlier kernels read that memory.
         self._in_use: deque[tuple[Any, object]] = deque()
@@ -91,7 +95,7 @@ class _Conveyor:
         self._work = Work()
         if self._stream:
             torch.cuda.set_device(self._device)
-        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+        with capturing.between_captures(), torch.cuda.stream(self._stream) if self._stream else nullcontext():
             if not isinstance(layer, PictureLayer):
                 crops = self._render_in_workers(layer, samples, plan)
             else:

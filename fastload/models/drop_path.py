@@ -1,6 +1,5 @@
 """Drop path (Huang et al., 2016, arXiv 1603.09382) that saves the work: a branch runs on a fixed number of crops."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -38,7 +37,9 @@ class Subset(NamedTuple):
 
 
 def _spread(values: Tensor, places: Tensor, is_dropped: Tensor) -> Tensor:
-    return values.index_select(0, places).masked_fill_(is_dropped[:, None], 0)
+    rows = values.index_select(0, places)
+    # Filling in place saves the eager step a tensor. A compiled block is checkpointed, which forbids it.
+    return (rows.masked_fill if torch.compiler.is_compiling() else rows.masked_fill_)(is_dropped[:, None], 0)
 
 
 # Taking and spreading are each other's gradient, and both only gather. Autograd's own gradient of a gather is a
@@ -65,10 +66,33 @@ class _Spread(torch.autograd.Function):
         return grad.index_select(0, *ctx.saved_tensors), None, None, None
 
 
-def draw_subsets(
+class KeptCrops(NamedTuple):
+    """A draw of the crops that each branch runs on. The host works with crops, and the device expands them to rows."""
+
+    first_rows: Tensor  # The shape is (branches, kept crops). Each entry is that crop's first row among all rows.
+    # The shape is (branches, all crops). Each entry is that crop's first row among the kept rows. For a dropped crop
+    # it is so far below 0 that its last row is too.
+    first_places: Tensor
+    groups: Groups  # These describe only the kept crops.
+    scales: tuple[float, ...]  # Each is all crops ÷ kept crops in that group.
+
+    def subsets(self, all_groups: Groups) -> list[Subset]:
+        """One for each branch. Nothing is uploaded or cached here, so that a CUDA graph can hold it."""
+        rows, places = _expanded(self.first_rows, self.groups), _expanded(self.first_places, all_groups)
+        is_dropped = places < 0
+        places.clamp_(min=0)
+        lengths = [crops * tokens for crops, tokens in self.groups]
+        parts = zip(lengths, self.scales, strict=True)
+        scale = torch.cat([rows.new_full((length, 1), value, dtype=torch.float32) for length, value in parts])
+        kept, total = sum(lengths), sum(crops * tokens for crops, tokens in all_groups)
+        tables = zip(rows[:, :kept], places[:, :total], is_dropped[:, :total], strict=True)
+        return [Subset(*table, scale, self.groups) for table in tables]
+
+
+def draw_kept_crops(
     groups: Groups, is_real: Sequence[NDArray[np.bool_]], rate: float, branches: int, seed: int, device: torch.device
-) -> list[Subset]:
-    """A subset for each branch, drawn separately within each group.
+) -> KeptCrops:
+    """Draws separately within each group.
 
     `is_real` tells each group's crops from padding. The draw is among the real crops alone, so padding changes
     nothing, and crops of the padding fill the subset up to its fixed size.
@@ -84,49 +108,26 @@ def draw_subsets(
         scales.append(len(real) / count)
         first_crop += len(flags)
 
-    # The host works with the first row of each crop, and the device expands that to all rows.
-    kept_crops, everything = np.hstack(chosen), _layout(groups, device)
-    kept = _layout(kept_groups, device)
+    kept_crops = np.hstack(chosen)
     first_places = np.full((branches, first_crop), -max(tokens for _, tokens in groups))
-    np.put_along_axis(first_places, kept_crops, kept.first_rows, axis=1)
-    rows, places = kept.expand(everything.first_rows[kept_crops]), everything.expand(first_places)
-    is_dropped = places < 0
-    tables = rows[:, : kept.rows], places.clamp_(min=0)[:, : everything.rows], is_dropped[:, : everything.rows]
-    scale = _row_scales(kept_groups, tuple(scales), device)
-    return [
-        Subset(rows, places, is_dropped, scale, kept_groups) for rows, places, is_dropped in zip(*tables, strict=True)
-    ]
+    np.put_along_axis(first_places, kept_crops, _first_rows(kept_groups), axis=1)
+    rows, places = (torch.from_numpy(table) for table in (_first_rows(groups)[kept_crops], first_places))
+    return KeptCrops(upload(rows, device), upload(places, device), kept_groups, tuple(scales))
 
 
 def _kept_count(crops: int, rate: float) -> int:
     return max(int(crops * (1 - rate)), 1)
 
 
-class _Layout(NamedTuple):
-    """Which crop and token each row of a packed tensor holds."""
-
-    rows: int
-    first_rows: NDArray[np.int64]  # Each crop starts at this row.
-    crop_of_row: Tensor
-    token_of_row: Tensor
-
-    def expand(self, firsts: NDArray[np.int64]) -> Tensor:
-        """(branches, crops) → (branches, rows and a few more): each crop's number, counting up over its tokens."""
-        table = upload(torch.from_numpy(firsts), self.crop_of_row.device)
-        return table.index_select(1, self.crop_of_row).add_(self.token_of_row)
-
-
-@functools.lru_cache(maxsize=8)
-def _layout(groups: Groups, device: torch.device) -> _Layout:
+def _first_rows(groups: Groups) -> NDArray[np.int64]:
     lengths = np.repeat([tokens for _, tokens in groups], [crops for crops, _ in groups])
-    first_rows, crop_of_row = np.cumsum(lengths) - lengths, np.repeat(np.arange(len(lengths)), lengths)
-    token_of_row = np.arange(len(crop_of_row)) - first_rows[crop_of_row]
+    return np.cumsum(lengths) - lengths
+
+
+def _expanded(firsts: Tensor, groups: Groups) -> Tensor:
+    """(branches, crops) → (branches, rows and a few more): each crop's number, counting up over its tokens."""
+    by_group = zip(firsts.split([crops for crops, _ in groups], 1), groups, strict=True)
+    parts = [(part[..., None] + torch.arange(tokens, device=part.device)).flatten(1) for part, (_, tokens) in by_group]
     # The extra columns start each branch's table at a multiple of 16 bytes. Compiled code copies inputs that do not.
-    columns = (np.pad(column, (0, -len(column) % 16)) for column in (crop_of_row, token_of_row))
-    return _Layout(len(crop_of_row), first_rows, *(upload(torch.from_numpy(column), device) for column in columns))
-
-
-@functools.lru_cache(maxsize=8)
-def _row_scales(groups: Groups, scales: tuple[float, ...], device: torch.device) -> Tensor:
-    column = np.repeat(np.array(scales, np.float32), [crops * tokens for crops, tokens in groups])
-    return upload(torch.from_numpy(column[:, None]), device)
+    extra = -sum(part.shape[1] for part in parts) % 16
+    return torch.cat([*parts, firsts.new_zeros(len(firsts), extra)], 1)

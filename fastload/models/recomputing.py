@@ -1,15 +1,38 @@
-"""Keeping less for the backward pass of eager blocks. It is applied from outside."""
+"""Keeping less for the backward pass of blocks. It is applied from outside."""
 
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from fastload.hardware import products
 from fastload.models.blocks import Gate, LayerScale
 from fastload.models.vit import ViT
+
+
+def keep_only_products(backbone: ViT) -> None:
+    """Makes blocks that will be compiled keep as little as slim ones: their input, and the results of their products.
+
+    The compiler fuses the norms and activations that are made again into the kernels of the backward pass.
+    """
+    contexts = partial(create_selective_checkpoint_contexts, _keeps_products)
+
+    def forward(block: nn.Module, *inputs: Any) -> Tensor:
+        plain = type(block).forward
+        return checkpoint(plain, block, *inputs, use_reentrant=False, preserve_rng_state=False, context_fn=contexts)
+
+    for block in backbone.blocks:
+        block.forward = MethodType(forward, block)
+
+
+def _keeps_products(_context: Any, operation: Any, *_arguments: Any, **_options: Any) -> CheckpointPolicy:
+    name = operation.name()
+    is_product = name in ("aten::mm", "aten::addmm") or "scaled_dot_product" in name
+    return CheckpointPolicy.MUST_SAVE if is_product else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def slim_blocks(backbone: ViT) -> None:

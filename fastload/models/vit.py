@@ -12,7 +12,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from fastload.models.blocks import NORM_EPS, Block
-from fastload.models.drop_path import Groups, Subset, draw_subsets
+from fastload.models.drop_path import Groups, KeptCrops, Subset, draw_kept_crops
 from fastload.settings import Settings
 
 
@@ -99,25 +99,32 @@ class ViT(nn.Module):
         *,
         masks: Tensor | None = None,
         patches: Tensor | None = None,
-        drop_path_seed: int | None = None,
-        is_real: NDArray[np.bool_] | None = None,
+        kept: KeptCrops | None = None,
     ) -> Tensor:
         """The CLS feature of every crop, then the features of `patches`, as (rows, width).
 
         crops: batches of (crops, bands, size, size). `masks` (crops, patches) and `patches`, which indexes them flat,
-        belong to the first. Where each batch is whole views of the same images, `is_real` tells those from padding.
+        belong to the first. `kept` is from `draw_drop_path`.
         """
         groups = self._groups(crops)
         x, wanted = self.embed(crops, masks, patches)
         pairs: Sequence[tuple[Subset, Subset] | None] = [None] * len(self.blocks)
-        if drop_path_seed is not None and self.settings.drop_path:
-            flags = [np.resize(True if is_real is None else is_real, len(images)) for images in crops]
-            rate, branches = self.settings.drop_path, 2 * len(self.blocks)
-            subsets = draw_subsets(groups, flags, rate, branches, drop_path_seed, x.device)
+        if kept is not None:
+            subsets = kept.subsets(groups)
             pairs = list(zip(subsets[::2], subsets[1::2], strict=True))
         for depth, (block, pair) in enumerate(zip(self.blocks, pairs, strict=True), 1):
             x = block(x, groups, pair, wanted if depth == len(self.blocks) else None)
         return self.norm(x)
+
+    def draw_drop_path(
+        self, crops: Sequence[Tensor], seed: int, is_real: NDArray[np.bool_] | None = None
+    ) -> KeptCrops | None:
+        """Where each batch of `crops` is whole views of the same images, `is_real` tells those from padding."""
+        if not self.settings.drop_path:
+            return None
+        flags = [np.resize(True if is_real is None else is_real, len(images)) for images in crops]
+        rate, branches = self.settings.drop_path, 2 * len(self.blocks)
+        return draw_kept_crops(self._groups(crops), flags, rate, branches, seed, crops[0].device)
 
     def last_layers(self, images: Tensor, count: int = 1) -> list[Tensor]:
         """All tokens (CLS, registers, patches) of the last `count` blocks, each through the final norm."""

@@ -13,8 +13,9 @@ import torch
 
 from fastload.hardware import budget
 from fastload.loader.recipes import Recipe
-from fastload.training.learner import Learner, MicroBatch
+from fastload.training.learner import Learner
 from fastload.training.method import MicroStep
+from fastload.training.micro_batches import MicroBatch
 from fastload.training.samples import Samples, example_batch
 from fastload.training.topology import Topology
 

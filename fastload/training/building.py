@@ -1,5 +1,6 @@
 """Calling a method's own code in the conditions that it is promised: seeded, and in the step's precision."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from fastload.errors import FastloadError
 from fastload.randomness import derive_key
 from fastload.training.method import Method, MicroStep
+from fastload.training.micro_batches import ReplayedMicroStep
 
 
 def seed_host(key: int) -> None:
@@ -18,6 +20,11 @@ def seed_host(key: int) -> None:
     torch.default_generator.manual_seed(key)
     random.seed(key)
     np.random.seed(key % 2**32)
+
+
+def host_random_state() -> bytes:
+    """It changes with every draw from one of the generators that `seed_host` seeds."""
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
 
 
 @contextmanager
@@ -59,14 +66,22 @@ def starting_value(method: Method, name: str, parameter: Tensor) -> Tensor:
     return method.initial_value(name, parameter.shape) if parameter.is_meta else parameter.detach()
 
 
+def seed_device(method: Method, first: MicroStep) -> None:
+    """A GPU's generator is seeded once a step, since a CUDA graph cannot seed it between its micro-batches."""
+    if method.device.type == "cuda":
+        torch.cuda.manual_seed(_key_of(method, first))
+
+
 def weighted_loss(method: Method, batch: object, micro_step: MicroStep) -> tuple[Tensor, Tensor]:
     """Dropout and the like draw from the micro-batch's own seed, so a resumed run draws what an unbroken one does."""
-    key = derive_key(method.settings.seed, "loss", micro_step.step, micro_step.slots.start)
-    seed_host(key)
-    if method.device.type == "cuda":
-        torch.cuda.manual_seed(key)
+    if not isinstance(micro_step, ReplayedMicroStep):
+        seed_host(_key_of(method, micro_step))
     with _precision(method):
         return method.weighted_loss(batch, micro_step)
+
+
+def _key_of(method: Method, micro_step: MicroStep) -> int:
+    return derive_key(method.settings.seed, "loss", micro_step.step, micro_step.slots.start)
 
 
 def _precision(method: Method) -> AbstractContextManager[object]:

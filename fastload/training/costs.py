@@ -57,16 +57,6 @@ class Costs:
         frozen = 0 if self._frozen is None else modules.parameter_count([self._frozen])
         return Sizes(moving, total - moving, frozen, max([outside_units, *map(modules.parameter_count, units)]))
 
-    @property
-    def can_compile(self) -> bool:
-        if type(self.method).regions is Method.regions:
-            return False
-        probe = copy.copy(self.method)
-        probe.model, probe.averaged, probe.frozen = self._model, self._model, self._frozen
-        probe.device, probe.execution, probe.sum_over_ranks = torch.device("cpu"), Execution(), lambda _: None
-        probe.setup()
-        return bool(probe.regions())
-
     def of(self, recipe: Recipe, execution: Execution) -> Cost:
         if (own := self.method.cost(recipe, execution)) is not None:
             return own

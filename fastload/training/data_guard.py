@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from fastload.errors import FastloadError
-from fastload.training.learner import MicroBatch
+from fastload.training.micro_batches import MicroBatch
 from fastload.training.topology import Topology
 
 

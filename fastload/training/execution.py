@@ -1,19 +1,21 @@
 """What `compute.*` comes to where it says "auto". All ranks agree on each choice, so all must call these."""
 
-import math
-import socket
+import gc
 from collections.abc import Callable, Sequence
 
 import torch
 
+from fastload.cluster.hangs import HangWatch
 from fastload.errors import FastloadError, UsageError
 from fastload.hardware.compilers import missing_for_triton
 from fastload.loader.recipes import Recipe
-from fastload.training import balancing, compile_check, memory
+from fastload.training import balancing, memory, step_graph
+from fastload.training.checks import attention, captured, compiled
 from fastload.training.costs import Costs
-from fastload.training.feed import Phase, phase_of
+from fastload.training.feed import Phase
 from fastload.training.learner import Learner
 from fastload.training.method import Method
+from fastload.training.pace import first_steps
 from fastload.training.settings import Execution, RunSettings
 from fastload.training.topology import Topology
 
@@ -27,17 +29,15 @@ def choose(
     say: Callable[[str], None],
     first_step: int | None = 0,
     speeds: Sequence[float] = (),
+    watch: HangWatch | None = None,
 ) -> tuple[Execution, list[Phase]]:
     """How the step is computed, and the run's phases. `first_step` is None if no step will be taken.
 
-    With each rank's speed, batches are shared by speed and memory. Without, they are shared evenly.
+    With each rank's speed, batches are shared by speed and memory. Without, they are shared evenly. A GPU needs the
+    `watch`, since its checks hold collectives.
     """
     settings, budget = costs.method.settings, memory.budget(topology)
-    execution = Execution(agree_on_precision(settings, topology), _wants_compiling(costs, topology))
-    if execution.compiled and settings.compute.compile == "auto" and not _fits(costs, topology, execution, budget):
-        execution = execution._replace(compiled=False)
-        if _fits(costs, topology, execution, budget):
-            say("The step runs uncompiled, since only then does a micro-batch fit in memory.")
+    execution = Execution(agree_on_precision(settings, topology), _wants_compiling(settings, topology))
     for recipe in _steps_and_recipes(costs.method).values():
         memory.require_fit(costs, recipe, topology, execution, budget)
     if costs.called_from_outside and topology.shards > 1:
@@ -46,18 +46,61 @@ def choose(
             "a call of self.model itself. Move that work into its forward, or pass --sharding none."
         )
     execution, phases = _split(costs, topology, execution, speeds)
-    if not execution.compiled or first_step is None:
+    if first_step is None:
         return execution, phases
+    ahead = [phase for phase in phases if phase.steps.stop > first_step]
+    # Nodes that take local steps have no collective between them in a step, so their checks need none either.
+    stepping = topology.of_node() if settings.sync_every > 1 else topology
+    if topology.device.type == "cuda":
+        assert watch is not None
+        with first_steps(watch, "the check of attention", topology.device, settings.compute.hang_seconds):
+            for warning in attention.switch_off_wrong_kernels(costs, stepping, execution, ahead, topology):
+                say(warning)
+    if execution.compiled:
+        execution = execution._replace(compiled=_passes_compiled(costs, topology, execution, ahead[0], say))
+    if phase := _phase_to_capture(costs.method, topology, ahead):
+        assert watch is not None
+        with first_steps(watch, "the check of the CUDA graph", topology.device, settings.compute.hang_seconds):
+            problem = topology.first_problem(captured.find_problem(costs, stepping, execution, phase, watch))
+        _report_fallback(problem, settings.compute.cuda_graphs, "cuda_graphs", "without a CUDA graph", say)
+        execution = execution._replace(captured=not problem)
+    gc.collect()  # The checks' models must leave the device before the run's own is built.
+    return execution, phases
+
+
+def _passes_compiled(
+    costs: Costs, topology: Topology, execution: Execution, phase: Phase, say: Callable[[str], None]
+) -> bool:
     where = f"{topology.world_size} rank(s) on {topology.device.type}, {execution.precision}"
     say(f"{where}: compiling the step and checking it against the eager one. At first this takes a few minutes.")
-    problem = compile_check.find_problem(costs, topology.device, execution, phase_of(phases, first_step))
-    problems = topology.gather(problem and f"on rank {topology.rank} ({socket.gethostname()}), {problem}")
-    if not (first := next(filter(None, problems), None)):
-        return execution, phases
-    if settings.compute.compile is True:
-        raise FastloadError(f"The compiled step cannot be used: {first}. Pass --set compute.compile=false.")
-    say(f"Warning: the step runs uncompiled, which is slower: {first}. compute.compile=false skips this attempt.")
-    return _split(costs, topology, execution._replace(compiled=False), speeds)
+    problem = topology.first_problem(compiled.find_problem(costs, topology, execution, phase))
+    _report_fallback(problem, costs.method.settings.compute.compile, "compile", "uncompiled", say)
+    return not problem
+
+
+def _report_fallback(problem: str | None, wanted: object, setting: str, how: str, say: Callable[[str], None]) -> None:
+    """A failed check is an error if the user asked for that speed-up, and a warning if it was left on "auto"."""
+    if problem and wanted is True:
+        raise FastloadError(f"The step can only run {how}: {problem}. Pass --set compute.{setting}=false.")
+    if problem:
+        say(f"Warning: the step runs {how}, which is slower: {problem}. compute.{setting}=false skips this attempt.")
+
+
+def _phase_to_capture(method: Method, topology: Topology, phases: Sequence[Phase]) -> Phase | None:
+    """The first phase that a CUDA graph would serve. Every rank has equally many micro-batches, so all agree."""
+    wanted, most = method.settings.compute.cuda_graphs, step_graph.MOST_MICRO_BATCHES
+    phase = next((phase for phase in phases if len(phase.slots) <= most), None)
+    if topology.device.type != "cuda":
+        obstacle = "needs a GPU"
+    elif not method.allows_cuda_graph:
+        obstacle = f"needs a method that sets allows_cuda_graph, and {type(method).__name__} does not"
+    elif phase is None:
+        obstacle = f"needs at most {most} micro-batches in a step, and there are {len(phases[0].slots)}"
+    else:
+        return phase if wanted else None
+    if wanted is True:
+        raise UsageError(f"compute.cuda_graphs=true {obstacle}. Leave it on auto.")
+    return None
 
 
 def measure_speeds(costs: Costs, topology: Topology) -> list[float]:
@@ -96,13 +139,8 @@ def largest_micro_batch(settings: RunSettings, needs: memory.Needs, budget: floa
     return settings.compute.micro_batch
 
 
-def _wants_compiling(costs: Costs, topology: Topology) -> bool:
-    wanted = costs.method.settings.compute.compile
-    if wanted is True and not costs.can_compile:
-        raise UsageError(f"{costs.method.describe()} names no regions to compile. Leave compute.compile on auto.")
-    if wanted != "auto":
-        return wanted
-    return costs.can_compile and _compiles_by_default(topology)
+def _wants_compiling(settings: RunSettings, topology: Topology) -> bool:
+    return _compiles_by_default(topology) if settings.compute.compile == "auto" else settings.compute.compile
 
 
 def _compiles_by_default(topology: Topology) -> bool:
@@ -124,15 +162,6 @@ def _steps_and_recipes(method: Method) -> dict[range, Recipe]:
     recipes = {step: recipe for step, recipe in sorted(given.items()) if step < method.total_steps}
     ends = [*list(recipes)[1:], method.total_steps]
     return {range(start, end): recipes[start] for start, end in zip(recipes, ends, strict=True)}
-
-
-def _fits(costs: Costs, topology: Topology, execution: Execution, budget: float) -> bool:
-    settings = costs.method.settings
-    own_share = math.ceil(settings.batch_size / topology.world_size)
-    each = (memory.needs(costs, recipe, topology, execution) for recipe in _steps_and_recipes(costs.method).values())
-    return all(
-        needs.samples_within(budget) >= min(largest_micro_batch(settings, needs, budget), own_share) for needs in each
-    )
 
 
 def _split(

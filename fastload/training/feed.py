@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastload.cluster.hangs import name_ranks
+from fastload.cluster.hangs import name_ranks, waiting_for_data
 from fastload.errors import FastloadError
 from fastload.loader import epochs
 from fastload.loader.image_set import ImageSet
@@ -17,8 +17,8 @@ from fastload.loader.recipes import Recipe
 from fastload.loader.requests import Request
 from fastload.training.data_history import Era
 from fastload.training.indexed_data import IndexedPipeline, worker_processes
-from fastload.training.learner import MicroBatch
 from fastload.training.method import Cost, Method, MicroStep
+from fastload.training.micro_batches import MicroBatch
 from fastload.training.samples import Samples
 from fastload.training.topology import Topology
 
@@ -46,7 +46,8 @@ def phase_of(phases: Sequence[Phase], step: int) -> Phase:
 def _next_batch(batches: Iterator[Any]) -> Any:
     """A loader that runs out of memory has harmed no weight, so this counts as a failure of the data, which saves."""
     try:
-        return next(batches)
+        with waiting_for_data():
+            return next(batches)
     except torch.OutOfMemoryError as error:
         raise FastloadError(
             "The GPU ran out of memory while loading a batch. Lower compute.micro_batch (the overview at the start "

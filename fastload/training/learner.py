@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterator
 from functools import reduce
-from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,20 +12,17 @@ from fastload.training import building, habits, modules, speedups
 from fastload.training.backbone import BackboneCopier
 from fastload.training.gradients import Gradients
 from fastload.training.merging import MergePlan, Merger
-from fastload.training.method import Method, MicroStep
+from fastload.training.method import Method
+from fastload.training.micro_batches import MicroBatch, StepSums
 from fastload.training.optimizer import Optimizer
 from fastload.training.running_statistics import RunningStatistics
 from fastload.training.settings import Execution
 from fastload.training.sharding import ShardedModule
 from fastload.training.signature import Signature
+from fastload.training.step_graph import StepGraph
 from fastload.training.stopwatch import Stopwatch
 from fastload.training.topology import Topology
 from fastload.training.wire import Wire
-
-
-class MicroBatch(NamedTuple):
-    batch: Any  # This is what the method's `prepare` returned.
-    micro_step: MicroStep
 
 
 class Learner:
@@ -58,7 +54,9 @@ class Learner:
         self._merger = Merger(weights.master, wire, self.merges.overlap > 0) if wire and self.is_local else None
         self._running_statistics = RunningStatistics(self.trained.module)
         self._momentum = 1.0  # This is the product over the steps since the average last moved.
+        self._is_in_a_step = False
         speedups.apply(method, self.optimizer)
+        self.graph = StepGraph(topology, self.communication) if execution.captured else None
 
     @property
     def measure_names(self) -> list[str]:
@@ -102,36 +100,27 @@ class Learner:
         """Takes `count` micro-batches. Returns the values of `measure_names`, still on the device."""
         return self.update(*self.accumulate_gradients(batches, count), step)
 
-    def accumulate_gradients(self, batches: Iterator[MicroBatch], count: int) -> tuple[Tensor, Tensor]:
-        """The flat gradient, still times the loss scale, and the statistics. Both are summed over the ranks."""
-        parts, own_share = [], 0.0
+    def accumulate_gradients(self, batches: Iterator[MicroBatch], count: int) -> StepSums:
+        """With a graph, the result's gradient is valid only until the next call."""
         if self._merger and self._merger.before_step():
             self.trained.moving.refresh()
-        self._running_statistics.before_step()
-        for left in reversed(range(count)):
-            batch, micro_step = next(batches)
-            if self.is_local:
-                micro_step = micro_step._replace(share=micro_step.share / self.node_share)
-            own_share += micro_step.share
-            if count > 1 and self.execution.holds_weights:
-                for sharded in self.sharded_modules:
-                    sharded.hold(more_micro_batches=left > 0)
-            loss, statistics = building.weighted_loss(self.method, batch, micro_step)
-            parts.append(statistics)
-            self._gradients.expect_backward(is_last=left == 0)
-            # The loss is weighted to be summed over ranks, and FSDP averages over the shards.
-            loss.backward(self.optimizer.loss_scale * self._topology.shards)
-        with self.communication.running():
-            gradient = self._gradients.finish()
-        total = sum(parts[1:], parts[0])
-        self._sum_over_ranks(total)
-        self._running_statistics.after_step(self._sum_over_ranks, own_share)
-        return gradient, total
+        own = self._own_micro_batches(batches, count)
+        self._is_in_a_step = True
+        return self.graph.run(self._passes, own, count) if self.graph else self._passes(own, count)
+
+    def release_graph(self) -> None:
+        """Gives a CUDA graph's memory back, and lets the next step have other shapes. All ranks must call this.
+
+        It must also come before the process groups are closed, since NCCL waits for graphs that hold its collectives.
+        """
+        if self.graph:
+            self.graph.release()
 
     @torch.no_grad()
-    def update(self, gradient: Tensor, statistics: Tensor, step: int) -> Tensor:
+    def update(self, gradient: Tensor, statistics: Tensor, squared_norms: Tensor, step: int) -> Tensor:
         values, merge = self.values_at(step), self.merges.is_merge(step + 1)
-        norms_and_skipped = self.optimizer.step(gradient, values)
+        self._is_in_a_step = False
+        norms_and_skipped = self.optimizer.step(gradient, squared_norms, values)
         self._after_step(statistics)
         if self.averaged:
             self._momentum *= values["momentum"]
@@ -151,7 +140,49 @@ class Learner:
 
     def abandon_step(self) -> None:
         """Takes the place of `update`, and undoes what the step's forward passes did to the running statistics."""
-        self._running_statistics.restore()
+        if self._is_in_a_step:
+            self._running_statistics.restore()
+
+    def _own_micro_batches(self, batches: Iterator[MicroBatch], count: int) -> Iterator[MicroBatch]:
+        for number in range(count):
+            batch, micro_step = next(batches)
+            if number == 0:
+                building.seed_device(self.method, micro_step)
+            if self.is_local:
+                micro_step = micro_step._replace(share=micro_step.share / self.node_share)
+            yield MicroBatch(batch, micro_step)
+
+    def _passes(self, batches: Iterator[MicroBatch], count: int) -> StepSums:
+        """A step's forward and backward passes, with their collectives. This is what a CUDA graph holds."""
+        parts, own_share = [], 0.0
+        self._running_statistics.before_step()
+        for left in reversed(range(count)):
+            batch, micro_step = next(batches)
+            own_share += micro_step.share
+            if count > 1 and self.execution.holds_weights:
+                for sharded in self.sharded_modules:
+                    sharded.hold(more_micro_batches=left > 0)
+            loss, statistics = building.weighted_loss(self.method, batch, micro_step)
+            parts.append(statistics)
+            self._gradients.expect_backward(is_last=left == 0)
+            # The loss is weighted to be summed over ranks, and FSDP averages over the shards.
+            loss.backward(self.optimizer.loss_scale * self._topology.shards)
+        with self.communication.running():
+            gradient = self._gradients.finish()
+        self._running_statistics.after_step(self._sum_over_ranks, own_share)
+        return self._summed(gradient, sum(parts[1:], parts[0]))
+
+    @torch.no_grad()
+    def _summed(self, gradient: Tensor, statistics: Tensor) -> StepSums:
+        """Sums the statistics and the gradient's squared norms over the ranks, in one collective.
+
+        Replicas hold the same gradient, but their kernels may round its norm differently. Each would then clip by its
+        own, and they would drift apart. So all take the mean of their norms.
+        """
+        replicas = self._step_ranks // self._topology.shards
+        both = torch.cat([statistics, self.optimizer.squared_norms(gradient) / replicas])
+        self._sum_over_ranks(both)
+        return StepSums(gradient, both[: len(statistics)], both[len(statistics) :].float())
 
     def _after_step(self, statistics: Tensor) -> None:
         """A method that clamps or renormalises weights changes the module's copy, so the masters must follow."""

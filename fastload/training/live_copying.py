@@ -1,11 +1,12 @@
 """Keeping a rank's part of the live state up to date."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastload.terminal import format_bytes, warn
 from fastload.training import saved_state
 from fastload.training.learner import Learner
 from fastload.training.live_state import Header, LiveState, Place, aligned, view_at
@@ -88,8 +89,17 @@ def _place(offset: int, tensor: Tensor, is_sharded: bool = False) -> Place:
 def _lock_pages(tensor: Tensor, cleanup: ExitStack) -> None:
     """Locks the pages of the tensor's whole storage in memory.
 
-    A GPU can copy to other memory only while the host waits.
+    A GPU can copy to other memory only while the host waits, which is slower but gives the same copy.
     """
     storage, runtime = tensor.untyped_storage(), torch.cuda.cudart()
-    torch.cuda.check_error(runtime.cudaHostRegister(storage.data_ptr(), storage.nbytes(), 0))
-    cleanup.callback(lambda: runtime.cudaHostUnregister(storage.data_ptr()))
+    try:
+        torch.cuda.check_error(runtime.cudaHostRegister(storage.data_ptr(), storage.nbytes(), 0))
+    except torch.cuda.CudaError as error:
+        with suppress(RuntimeError):  # CUDA would report the same error again for the next kernel, so this is that one.
+            torch.ones(1, device="cuda")
+        warn(
+            f"The GPU's driver cannot lock {format_bytes(storage.nbytes())} of memory for --min-nodes ({error}), so "
+            "every step waits for the copy of its state. A higher `ulimit -l` may allow it."
+        )
+    else:
+        cleanup.callback(lambda: runtime.cudaHostUnregister(storage.data_ptr()))

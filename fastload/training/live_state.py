@@ -9,6 +9,7 @@ and a node's ranks may be one step apart, but some step is always whole in all t
     two marks: the step that each slot holds, or 0 | the header's length | the header, as JSON | slot 0 | slot 1
 """
 
+import ctypes
 import json
 import os
 import struct
@@ -22,6 +23,7 @@ from torch import Tensor
 
 _START = struct.Struct("<qqq")
 _PAGE = 4096
+_CLOSE_ON_EXEC = 1  # This is MFD_CLOEXEC.
 
 
 class Place(NamedTuple):
@@ -52,7 +54,7 @@ class LiveState:
         They do not count against /dev/shm, which is tiny in a container.
         """
         with ExitStack() as cleanup:
-            files = [cleanup.enter_context(os.fdopen(os.memfd_create("fastload-state"))) for _ in range(ranks)]
+            files = [cleanup.enter_context(os.fdopen(_file_in_memory())) for _ in range(ranks)]
             yield cls([Path(f"/proc/{os.getpid()}/fd/{file.fileno()}") for file in files])
 
     def create(self, shard: int, header: Header) -> tuple[Tensor, Tensor]:
@@ -97,6 +99,14 @@ class LiveState:
     def _mapped(self, shard: int) -> Tensor:
         path = self._paths[shard]
         return torch.from_file(str(path), shared=True, size=path.stat().st_size, dtype=torch.uint8, device="cpu")
+
+
+def _file_in_memory() -> int:
+    """This calls the C library, since conda's builds of Python lack `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"fastload-state", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "the state for --min-nodes")
+    return descriptor
 
 
 def view_at(slot: Tensor, place: Place) -> Tensor:

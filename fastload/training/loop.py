@@ -1,7 +1,7 @@
 """One rank's training loop: step, and in between log, save and evaluate."""
 
 import gc
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 
 import torch
 
@@ -10,6 +10,7 @@ from fastload.cluster.hangs import HangWatch
 from fastload.errors import FastloadError
 from fastload.storage.client import patience_s
 from fastload.terminal import progress
+from fastload.training import speedups
 from fastload.training.data_guard import DataFailure, DataGuard
 from fastload.training.feed import Phase, phase_of
 from fastload.training.monitor import Monitor
@@ -69,13 +70,21 @@ def take_steps(run: Run, watch: HangWatch) -> tuple[int, bool]:
 
 def _take_step(run: Run, guard: DataGuard, step: int, phase: Phase) -> torch.Tensor:
     learner, copier, count = run.learner, run.live_copier, len(phase.slots)
-    if step in (phase.steps.start, run.cadence.steps.start):
+    has_new_shapes = step in (phase.steps.start, run.cadence.steps.start)
+    if has_new_shapes:
         learner.node_share = run.topology.node_share(phase.shares)
-    gradient, statistics = learner.accumulate_gradients(guard.take(count), count)
-    guard.raise_any_failure(step)
-    if copier:
-        copier.wait()
-    measures = learner.update(gradient, statistics, step)
+        learner.release_graph()
+    batches = guard.take(count)
+    if learner.graph and learner.graph.takes(count):
+        # A graph needs all its micro-batches first, and could not take an earlier one in place of one that failed.
+        batches = iter(list(batches))
+        guard.raise_any_failure(step)
+    with nullcontext() if has_new_shapes else speedups.without_compiling(learner.execution):
+        sums = learner.accumulate_gradients(batches, count)
+        guard.raise_any_failure(step)
+        if copier:
+            copier.wait()
+        measures = learner.update(*sums, step)
     if copier and run.cadence.should_merge(step + 1):
         copier.copy(step + 1)
     return measures
@@ -102,7 +111,8 @@ def run_rank(request: RunRequest) -> None:
     try:
         with ExitStack() as cleanup:
             watch = cleanup.enter_context(closing(HangWatch()))
-            run = Run(request, Topology.join(request.settings.sharding, watch), cleanup)
+            run = Run(request, Topology.join(request.settings.sharding, watch), watch, cleanup)
+            cleanup.callback(run.learner.release_graph)
             gc.freeze()  # Otherwise each full collection walks through all of torch's objects, and every rank waits.
             cleanup.callback(gc.unfreeze)
             train(run, watch)

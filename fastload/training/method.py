@@ -59,6 +59,9 @@ class Method:
     keeps_average = False  # If true, `averaged` follows `model` with the schedule's "momentum".
     after_step_changes_weights = True  # If false, the trainer saves the work of looking for such changes.
     uses_autocast = True  # If false, all weights are cast to the step's precision, which is faster.
+    # If true, a GPU may replay the loss's kernels without calling it again. Then whatever changes from step to step
+    # must reach the loss as a tensor on the device, of a fixed shape: in the batch, or changed in place.
+    allows_cuda_graph = False
 
     # These are set before `build` is called.
     settings: Any
@@ -216,11 +219,18 @@ class Method:
         return None
 
     def regions(self) -> list[tuple[object, str]]:
-        """The functions to compile, as (owner, attribute). Each must be one graph without collectives."""
-        return []
+        """The functions to compile, as (owner, attribute). None may hold a collective.
+
+        By default they are each module's stacked blocks, or the whole module if it has none.
+        """
+        stacks = {module: self.stacks(module) for module in (self.model, self.averaged) if module is not None}
+        if self.frozen is not None:
+            stacks[self.frozen] = modules.find_stacks(self.frozen)
+        blocks = [block for module, found in stacks.items() for stack in found or [[module]] for block in stack]
+        return [(block, "forward") for block in blocks]
 
     def stand_in(self) -> RunSettings:
-        """Settings for a small run with the same regions, on which compiled code is checked against eager code."""
+        """Settings for a small run with the same regions, on which the fast step is checked against the plain one."""
         return self.settings
 
     def smaller_models(self) -> Iterator[tuple[str, RunSettings]]:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fastload.errors import FastloadError
@@ -48,11 +47,11 @@ class Optimizer:
         self._part_of_row = for_each_row(lambda group: self.parts.index(group.part))
 
     @torch.no_grad()
-    def step(self, gradient: Tensor, values: Mapping[str, float]) -> Tensor:
-        """Uses up `gradient`. Returns each part's norm, then 1 if the step was skipped since one was not finite."""
-        squares = self.squared_norms(gradient)
-        if self._topology.shards > 1:
-            dist.all_reduce(squares, group=self._topology.shard_group)
+    def step(self, gradient: Tensor, squares: Tensor, values: Mapping[str, float]) -> Tensor:
+        """Uses up `gradient`. Returns each part's norm, then 1 if the step was skipped since one was not finite.
+
+        `squares` are the `squared_norms` of all shards together, and must be the same bits on every rank.
+        """
         rates = np.array([_rates(group, values) for group in self._groups], np.float32)
         return self.descend(gradient, squares, upload(torch.from_numpy(rates), gradient.device))
 

@@ -67,6 +67,7 @@ def _ranks(learner: Learner, topology: Topology) -> str:
         f"{topology.world_size} = {topology.nodes} node(s) × {topology.ranks_per_node} on {topology.device.type}",
         learner.execution.precision,
         "compiled" if learner.execution.compiled else "eager",
+        *(["one CUDA graph"] if learner.execution.captured else []),
         f"{learner.method.settings.sharding} sharding",
     ]
     if learner.is_local:

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -13,6 +13,11 @@ from fastload.cluster.proof import advice_for
 _TIMES_THE_USUAL = 20
 _FIRST_STEPS_ON_GPUS_S = 1200.0  # They may still compile. On a CPU they can take hours, and have no limit.
 _STEPS_REMEMBERED = 50
+
+
+def first_steps(watch: HangWatch, name: str, device: torch.device, least_s: float) -> AbstractContextManager[None]:
+    """Watches steps on a GPU whose usual length is not known yet."""
+    return watch.doing(name, max(_FIRST_STEPS_ON_GPUS_S, least_s), advice_for(device))
 
 
 class Pace:

@@ -9,11 +9,12 @@ from typing import Any, NoReturn
 import torch
 
 from fastload.cluster import rank
+from fastload.cluster.hangs import HangWatch
 from fastload.errors import FastloadError, UsageError
 from fastload.runs import backbones, report
 from fastload.runs.checkpoints import Checkpoint
 from fastload.runs.metrics import Line
-from fastload.training import balancing, data_history, execution, ordering, resuming, saved_state
+from fastload.training import balancing, data_history, execution, ordering, resuming, saved_state, speedups
 from fastload.training.cadence import Cadence
 from fastload.training.costs import Costs
 from fastload.training.evaluator import Evaluator
@@ -33,7 +34,7 @@ from fastload.training.topology import Topology
 class Run:
     """All ranks must make it, and call its methods, together."""
 
-    def __init__(self, request: RunRequest, topology: Topology, cleanup: ExitStack) -> None:
+    def __init__(self, request: RunRequest, topology: Topology, watch: HangWatch, cleanup: ExitStack) -> None:
         self.request, self.topology, self._cleanup = request, topology, cleanup
         self.folder = RunFolder(request.out, topology, cleanup, request.mirror)
         data, evaluation = request.data.open(request.method)
@@ -59,8 +60,9 @@ class Run:
         will_step = first_step < min(request.stop_after or method.total_steps, method.total_steps)
         costs = Costs(method, samples, topology.device)
         self._balance = self._find_balance(costs, checkpoint) if will_step else {}
+        speeds = self._balance.get("speeds", ())
         chosen, self.phases = execution.choose(
-            costs, topology, self.recorder.say, first_step if will_step else None, self._balance.get("speeds", ())
+            costs, topology, self.recorder.say, first_step if will_step else None, speeds, watch
         )
         del costs  # It holds a whole copy of the model.
         self.learner = Learner(method, topology, chosen)
@@ -104,9 +106,11 @@ class Run:
     def evaluate(self, done: int, line: Line) -> bool:
         """Logs the line with the results. False if a stop cut the evaluation short."""
         self.finish_saving()  # An evaluation that fails ends every rank at once.
+        self.learner.release_graph()  # Evaluating needs its memory. The steps that follow capture it again.
         results = None
         try:
-            results, picture = self.evaluator.evaluate(done, self.feed.decoder_to_reuse) or (None, None)
+            with speedups.without_compiling(self.learner.execution):
+                results, picture = self.evaluator.evaluate(done, self.feed.decoder_to_reuse) or (None, None)
             if picture and self.folder.is_writer:
                 report.keep_picture(self.folder.path, done, picture)
         finally:
@@ -130,15 +134,13 @@ class Run:
             raise divergence(line["step"], problem, self.learner.execution)
 
     def save_and_fail(self, done: int, failure: FastloadError) -> NoReturn:
-        """The step after `done` has been computed, but not applied."""
+        """The step after `done` may have been computed, but has not been applied."""
         self.learner.abandon_step()
         self.save(done)
         self.finish_saving()
         self.folder.update_mirror(wait=True)  # The mirror may be out of reach as the data is, and has then warned.
         self.topology.gather(None)
-        raise FastloadError(
-            *failure.lines, f"Step {done:,} is saved. Once the data can be read, the same command resumes."
-        )
+        raise FastloadError(*failure.lines, f"Step {done:,} is saved. Once that is mended, the same command resumes.")
 
     def end(self, done: int, is_finished: bool) -> None:
         self.recorder.write_report()

@@ -94,11 +94,13 @@ def noun_for(samples: Samples) -> str:
     return "images" if isinstance(samples, ImageSet) else "samples"
 
 
-def example_batch(samples: Samples, recipe: Recipe, count: int, device: torch.device, dtype: torch.dtype) -> Any:
+def example_batch(
+    samples: Samples, recipe: Recipe, count: int, device: torch.device, dtype: torch.dtype, seed: int = 0
+) -> Any:
     """A batch like the loader's, for measuring and checking."""
     if isinstance(samples, IndexedData):
         return on_device(samples.example(count), device)
-    batch = random_images(suited(recipe, samples.pixels), count, device, dtype)
+    batch = random_images(suited(recipe, samples.pixels), count, device, dtype, seed)
     # Only the loader knows the shapes of such labels and fields.
     if isinstance(samples, ImageSet) and (recipe.mixing or samples.fields or samples.has_other_labels):
         pipeline = Pipeline(samples, recipe, batch_size=count, num_workers=1, dtype=dtype)
@@ -108,9 +110,9 @@ def example_batch(samples: Samples, recipe: Recipe, count: int, device: torch.de
     return batch
 
 
-def random_images(recipe: Recipe, count: int, device: torch.device, dtype: torch.dtype) -> Batch:
+def random_images(recipe: Recipe, count: int, device: torch.device, dtype: torch.dtype, seed: int = 0) -> Batch:
     """Each image is a colour with noise, so that their features differ."""
-    generator = torch.Generator(device).manual_seed(0)
+    generator = torch.Generator(device).manual_seed(seed)
     bands = len(recipe.mean)
     colours = torch.randn(count, bands, 1, 1, generator=generator, device=device)
     groups = [

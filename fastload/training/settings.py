@@ -43,6 +43,7 @@ class ComputeSettings(Settings):
     balance: bool = False  # If true, faster ranks take more of each batch.
     activation_checkpointing: bool = False
     compile: Literal["auto"] | bool = "auto"  # "auto" compiles on GPUs.
+    cuda_graphs: Literal["auto"] | bool = "auto"  # "auto" replays each step as one graph, if the method allows it.
     hang_seconds: PositiveFloat = 60.0  # A step hangs if it takes this long, and twenty times as long as usual.
 
 
@@ -52,6 +53,7 @@ class Execution(NamedTuple):
     precision: str = "fp32"
     compiled: bool = False
     holds_weights: bool = False  # If true, a step's micro-batches share one gathering and one reduction.
+    captured: bool = False  # If true, a step's forward and backward passes are replayed as one CUDA graph.
 
     @property
     def dtype(self) -> torch.dtype:

@@ -15,14 +15,28 @@ class Stopwatch:
         self._device, self._on_gpu = device, device.type == "cuda"
         self._marks: list[Any] = []
         self._total_s = 0.0
+        self._graph_marks: list[Any] = []  # A CUDA graph records these again at each replay.
+        self._replays = 0
 
     def mark(self, *_: object) -> None:
         """Starts, or stops if it is running."""
-        self._marks.append(
-            torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
-            if self._on_gpu
-            else time.perf_counter()
-        )
+        if self._on_gpu:  # Only an external event can be read after a graph has recorded it.
+            event = torch.cuda.Event(enable_timing=True, external=True)
+            self._marks.append(torch.cuda.current_stream(self._device).record_event(event))
+        else:
+            self._marks.append(time.perf_counter())
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """The marks made inside belong to a new CUDA graph, which takes the place of any earlier one."""
+        self.total_s()
+        try:
+            yield
+        finally:
+            self._graph_marks, self._marks = self._marks, []
+
+    def note_replay(self) -> None:
+        self._replays += 1
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -31,9 +45,15 @@ class Stopwatch:
         self.mark()
 
     def total_s(self) -> float:
-        marks, self._marks = self._marks, []
-        if self._on_gpu and marks:
-            marks[-1].synchronize()
-        for start, stop in zip(marks[::2], marks[1::2], strict=True):
-            self._total_s += start.elapsed_time(stop) / 1000 if self._on_gpu else stop - start
+        """A graph's events hold the times of its latest replay, which stands for all replays since the last call."""
+        if self._on_gpu and (self._marks or self._replays):
+            torch.cuda.current_stream(self._device).synchronize()
+        self._total_s += self._seconds(self._marks)
+        if self._replays:
+            self._total_s += self._replays * self._seconds(self._graph_marks)
+        self._marks, self._replays = [], 0
         return self._total_s
+
+    def _seconds(self, marks: list[Any]) -> float:
+        pairs = zip(marks[::2], marks[1::2], strict=True)
+        return sum(start.elapsed_time(stop) / 1000 if self._on_gpu else stop - start for start, stop in pairs)

@@ -93,6 +93,11 @@ class Topology:
             return [json.loads(json.dumps(value))]
         return exchange.gather(value, self.control_group)
 
+    def first_problem(self, own: str | None) -> str | None:
+        """The lowest rank's problem, with its place, or None if no rank has one. All ranks must call this."""
+        problems = self.gather(own and f"on rank {self.rank} ({socket.gethostname()}), {own}")
+        return next(filter(None, problems), None)
+
     def of_node(self) -> Self:
         """Gives the topology of this node as if it were alone. The sharding must not reach beyond the node."""
         rank, group = self.position % self.shards, self.shard_group

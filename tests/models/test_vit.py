@@ -1,8 +1,6 @@
-import numpy as np
 import pytest
 import torch
 
-from fastload.models.drop_path import draw_subsets
 from fastload.models.initial import initial_value
 from fastload.models.vit import ViT, ViTSettings
 
@@ -32,7 +30,7 @@ def test_drop_path_runs_each_branch_on_a_rescaled_subset_of_each_group():
     model = small_model(drop_path=0.4)
     crops, groups = [torch.randn(4, 3, 8, 8), torch.randn(10, 3, 4, 4)], ((4, 5), (10, 2))
     x, _ = model.embed(crops, None, None)
-    subsets = iter(draw_subsets(groups, [np.ones(4, bool), np.ones(10, bool)], 0.4, 4, 5, x.device))
+    subsets = iter(model.draw_drop_path(crops, 5).subsets(groups))
     for block in model.blocks:
         for branch in (lambda x, block=block: block.attend(x, groups), block.feed):
             kept = torch.zeros(40).index_fill(0, next(subsets).rows, 1)
@@ -40,9 +38,9 @@ def test_drop_path_runs_each_branch_on_a_rescaled_subset_of_each_group():
             assert (first.sum(0).tolist(), first.var(1).sum(), second.sum(0).tolist()) == ([2] * 5, 0, [6] * 2)
             x = x + branch(x) * torch.cat([first.flatten() * 4 / 2, second.flatten() * 10 / 6])[:, None]
     expected = model.norm(torch.cat([x[:20:5], x[20::2], x[[1, 9]]]))
-    found = model(crops, patches=torch.tensor([0, 7]), drop_path_seed=5)
+    found = model(crops, patches=torch.tensor([0, 7]), kept=model.draw_drop_path(crops, 5))
     torch.testing.assert_close(found, expected)
-    assert not torch.allclose(model(crops, drop_path_seed=6), expected[:14])
+    assert not torch.allclose(model(crops, kept=model.draw_drop_path(crops, 6)), expected[:14])
     direction, weights = torch.randn_like(found), [model.pos_embed, *model.blocks.parameters()]
     gradients = (torch.autograd.grad(features, weights, direction) for features in (found, expected))
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
@@ -54,7 +52,7 @@ def test_every_module_is_called_and_can_be_swapped(ffn):
     modules = set(model.modules()) - {model.blocks}
     for module in modules:
         module.register_forward_hook(lambda module, *_: called.add(module))
-    before = model(crops, drop_path_seed=0)
+    before = model(crops)
     assert called == modules
     model.blocks[0].attn.proj = torch.nn.Identity()
-    assert not torch.allclose(model(crops, drop_path_seed=0), before)
+    assert not torch.allclose(model(crops), before)

@@ -3,20 +3,30 @@
 import sys
 from pathlib import Path
 
-import torch
-
 import fastload
 from fastload.runs.export import export
 from tests.methods.own import Own
 from tests.runs.backbones import random_weights
 
-torch.backends.cudnn.enabled = False  # The stand-in has none. The ranks import this file too.
+
+class ReadsItsLoss(Own):
+    """It claims to allow a graph, but CUDA rejects its capture. The run goes on without, and dropout still draws."""
+
+    allows_cuda_graph = True
+
+    def loss(self, batch):
+        loss, measures = super().loss(batch)
+        self.latest = loss.item()
+        return loss, measures
+
 
 if __name__ == "__main__":
     data, folder = map(Path, sys.argv[1:])
     export(random_weights(), "huggingface", vit := folder / "vit")
-    short = {"steps": 2, "batch_size": 8, "compute.compile": False, "data.decoder": "cpu"}
+    short = {"steps": 3, "batch_size": 8, "compute.compile": False, "data.decoder": "cpu"}
     distilling = {"teacher": vit, "student": "test_resnet", "set": short | {"crops.size": 32}}
     fastload.train(data, **distilling, procs_per_node=2, out=folder / "distilled")
     fastload.train(data, init=vit, adapt="lora", set=short, procs_per_node=1, out=folder / "adapted")
     fastload.train(method=Own(), procs_per_node=1, out=folder / "own")
+    with_dropout = {"dropout": 0.1, "compute.compile": False}
+    fastload.train(method=ReadsItsLoss(), set=with_dropout, procs_per_node=1, out=folder / "uncaptured")

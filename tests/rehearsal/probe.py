@@ -1,46 +1,58 @@
 """Counts of the real step and loader. The tests run this on the stand-in GPU, and it prints one line of JSON."""
 
 import gc
-import itertools
 import json
 import os
 from contextlib import closing
 from functools import partial
 
 import torch
-import torch.distributed as dist
 import typer
 
 from fastload import Loader, MultiCrop, View, Views, convert, ops
 from fastload.training import memory
 from fastload.training.costs import Costs
 from fastload.training.learner import Learner
+from fastload.training.method import MicroStep
+from fastload.training.micro_batches import MicroBatch
+from fastload.training.samples import random_images
 from fastload.training.settings import Execution
-from fastload.training.topology import Topology
 from tests.pictures import picture
+from tests.rehearsal import lone_rank
+from tests.rehearsal.lone_rank import GPU
 from tests.rehearsal.stand_in import count
-from tests.training.learners import dinov2, from_set, random_batch
+from tests.training.learners import dinov2, from_set
 
-GPU = torch.device("cuda", 0)
 app = typer.Typer()
 
 
-def count_step(preset, assignments, images, shards, precision, compiled):
+def count_step(preset, assignments, images, shards, precision, compiled, captured=False):
     settings = from_set(*assignments, f"batch_size={8 * images}", preset=preset)
-    topology = Topology(GPU, 0, shards, shards, shards, dist.group.WORLD)
-    execution = Execution(precision, compiled, holds_weights=True)
+    topology = lone_rank.topology(shards)
+    execution = Execution(precision, compiled, holds_weights=True, captured=captured)
     learner = Learner(dinov2(settings, 100), topology, execution)
-    batches = itertools.repeat(random_batch(learner, range(images)))
-    learner.step(batches, 1, 0)
-    torch.cuda.reset_peak_memory_stats()
-    with torch.compiler.set_stance("fail_on_recompile"):
-        counts = {
-            "step": count(partial(learner.step, batches, 1, 1)),
-            "peak": torch.cuda.max_memory_allocated(),
-        }
-        counts["two_micro_batches"] = count(partial(learner.step, batches, 2, 2))
-        counts["peak_of_two"] = torch.cuda.max_memory_allocated()
-        counts["update"] = count(partial(learner.update, *learner.accumulate_gradients(batches, 1), 3))
+    pixels = random_images(settings.crops, images, GPU, execution.dtype)
+
+    def step(number, micro_batches=1):
+        """It includes all that the method prepares for a step."""
+        places = [MicroStep(number, range(n * images, (n + 1) * images), images, 1.0) for n in range(micro_batches)]
+        batches = (MicroBatch(learner.method.prepare(pixels, place), place) for place in places)
+        return learner.accumulate_gradients(batches, micro_batches)
+
+    def count_settled_step(micro_batches):
+        """The two steps before it compile, warm up and capture."""
+        learner.release_graph()
+        learner.update(*step(0, micro_batches), 0)
+        torch.cuda.reset_peak_memory_stats()
+        with torch.compiler.set_stance("fail_on_recompile"):
+            learner.update(*step(1, micro_batches), 1)
+            return count(lambda: learner.update(*step(2, micro_batches), 2)), torch.cuda.max_memory_allocated()
+
+    counts = dict(zip(("step", "peak"), count_settled_step(1), strict=True))
+    counts["reserved"] = torch.cuda.memory_reserved()
+    counts["two_micro_batches"], counts["peak_of_two"] = count_settled_step(2)
+    counts["update"] = count(partial(learner.update, *step(3, 2), 3))
+    learner.release_graph()
     counts["reading_a_value"] = count(learner.optimizer.updates.item)
     needs = memory.needs(Costs(dinov2(settings), None, GPU), settings.crops, topology, execution)
     return counts | {"estimate": needs.fixed + images * needs.per_sample, "holding": needs.holding}
@@ -48,12 +60,12 @@ def count_step(preset, assignments, images, shards, precision, compiled):
 
 @app.command()
 def steps(cases: str):
-    """Each case is the arguments of `count_step`. This process is the first of eight ranks; it needs no others."""
-    dist.init_process_group("nccl", rank=0, world_size=8, store=dist.HashStore())
+    """Each case is the arguments of `count_step`."""
     results = []
     for case in json.loads(cases):
         results.append(count_step(*case))
         gc.collect()
+        torch.cuda.empty_cache()
     print(json.dumps(results), flush=True)
     os._exit(0)
 

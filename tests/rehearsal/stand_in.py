@@ -2,7 +2,7 @@
 
 torch's real CUDA host code runs: its checks of devices and arguments, the allocator, streams, FSDP2, the NCCL process
 group, Inductor and Triton's compiler. That shows crashes in CUDA's branches, launches, waits and peak memory. It cannot
-show whether a kernel's result is right, nor a GPU's speed, cuDNN, real NCCL or GPU decoding.
+show whether a kernel's result is right, nor a GPU's speed, the real cuDNN, NCCL or GPU decoding.
 """
 
 import ctypes
@@ -16,10 +16,10 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-SOURCE = Path(__file__).with_suffix(".cpp")
+SOURCES = Path(__file__).with_name("native")
 SITE = Path(sysconfig.get_path("purelib"))
 HEADERS = SITE / "nvidia/cu13/include", SITE / "triton/backends/nvidia/include"
-COUNTERS = ("kernels", "products", "copies", "collectives")
+COUNTERS = ("kernels", "products", "copies", "graphs", "nodes", "collectives", "cudnn_calls", "strays", "races")
 
 
 def can_be_built():
@@ -30,13 +30,14 @@ def can_be_built():
 @functools.cache
 def built():
     """A folder with the library. Compiled kernels are cached there too, away from those of a real GPU."""
-    digest = hashlib.sha256(SOURCE.read_bytes() + bytes(SITE.resolve())).hexdigest()[:16]
+    sources = b"".join(path.read_bytes() for path in sorted(SOURCES.iterdir()))
+    digest = hashlib.sha256(sources + bytes(SITE.resolve())).hexdigest()[:16]
     folder = Path(tempfile.gettempdir(), f"fastload-stand-in-{os.getuid()}-{digest}")
     if not (folder / "libcuda.so.1").exists():
         folder.mkdir(exist_ok=True)
         draft = folder / f"draft-{os.getpid()}"  # tests that run side by side may both build it
         options = ["-std=c++17", "-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *(f"-I{h}" for h in HEADERS)]
-        subprocess.run(["g++", *options, "-o", draft, SOURCE], check=True)
+        subprocess.run(["g++", *options, "-o", draft, SOURCES / "runtime.cpp"], check=True)
         shutil.copy(draft, folder / "libcuda.so")
         draft.replace(folder / "libcuda.so.1")
     return folder
@@ -46,7 +47,8 @@ def environment(**machine):
     """The variables that give a process the stand-in. Each keyword becomes a STAND_IN_* variable:
 
     gpus (1), sm (90), gb (80), name; driver, as in 12040 for CUDA 12.4; reads, the byte that the device reads back as
-    (0); hangs_after, the number of collectives that succeed before one hangs.
+    (0); hangs_after, the number of collectives that succeed before one hangs; locks_pages (1), whether
+    cudaHostRegister succeeds; lags (0), whether work stays unfinished until the host waits for it, as races.py needs.
     """
     folder = built()
     return {
@@ -57,7 +59,6 @@ def environment(**machine):
         # Stand-ins of all generations have one name, so a shared cache would hand one the graphs of another.
         "TORCHINDUCTOR_CACHE_DIR": str(folder / f"inductor-sm{machine.get('sm', 90)}"),
         "TRITON_INTERPRET": "0",
-        "TORCH_CUDNN_SDPA_DEPRIORITIZED": "1",  # cuDNN is not imitated, so attention keeps to torch's own kernels
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(machine.get("gpus", 1)))),
         **{f"STAND_IN_{name.upper()}": str(value) for name, value in machine.items()},
     }
@@ -69,7 +70,7 @@ def count(function):
 
     def read():
         counts = {name: ctypes.c_long.in_dll(library, f"stand_in_{name}").value for name in COUNTERS}
-        launches = counts["kernels"] + counts["products"] + counts["copies"]
+        launches = counts["kernels"] + counts["products"] + counts["copies"] + counts["graphs"]
         return counts | {"launches": launches, "waits": library.stand_in_waits()}
 
     before = read()

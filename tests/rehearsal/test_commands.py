@@ -1,6 +1,7 @@
 """The commands, rehearsed on the stand-in GPU. All that it computes reads back as 0."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -35,7 +36,7 @@ def test_train_stops_resumes_and_evaluates(labelled, tmp_path, machine, precisio
     train = ["train", labelled, *EAGER, *settings(compute__micro_batch=4, model__drop_path=0.2), "--out", tmp_path]
     fastload(*train, "--stop-after", 2, env=environment(**machine))
     _, log = fastload(*train, env=environment(**machine))
-    assert f"on cuda, {precision}, eager" in log
+    assert f"on cuda, {precision}, eager, one CUDA graph" in log
     assert "triton renderer" in log
     assert "resuming after step 2" in log
     last = metric_lines(tmp_path)[-1]
@@ -59,16 +60,17 @@ def test_two_hosts_with_unlike_gpus_train_compiled_in_one_precision(hosts, label
     commands = host_commands(hosts, [*train, *settings(model__drop_path=0.2)], [tmp_path / "0", tmp_path / "1"])
     with started(commands[0], env=environment(sm=90)) as first, started(commands[1], env=environment(sm=75)) as second:
         for _, log in finished([*first, *second], timeout=800):
-            assert "2 node(s) × 1 on cuda, fp16, compiled" in log, log
+            assert "2 node(s) × 1 on cuda, fp16, compiled, one CUDA graph" in log, log
             assert "Finished" in log
     assert final_state(tmp_path / "0").keys() == final_state(tmp_path / "1").keys()
 
 
-def test_bytes_on_the_wire_balance_and_the_live_state(hosts, labelled, tmp_path):
+def test_bytes_on_the_wire_balance_and_a_live_state_whose_pages_cannot_be_locked(hosts, labelled, tmp_path):
     train = ["train", labelled, *EAGER, "--wire", "int8", "--balance", "--min-nodes", 1]
-    with started(*host_commands(hosts, train, [tmp_path] * 2), env=environment()) as nodes:
+    with started(*host_commands(hosts, train, [tmp_path] * 2), env=environment(locks_pages=0)) as nodes:
         for _, log in finished(nodes):
-            assert all(text in log for text in ("on cuda", "int8 between nodes", "by rank", "Finished")), log
+            assert all(text in log for text in ("one CUDA graph", "int8 between nodes", "by rank", "Finished")), log
+            assert log.count("every step waits for the copy of its state") == 1
             assert "meet again" not in log
 
 
@@ -106,5 +108,10 @@ def test_the_other_methods(labelled, tmp_path):
     command = [sys.executable, "-m", "tests.rehearsal.other_methods", labelled, tmp_path]
     with started(command, env=environment(gpus=2)) as processes:
         [(_, log)] = finished(processes)
-    assert (log.count("on cuda, bf16, eager"), log.count("Finished")) == (3, 3)
+    steps = ["eager, one CUDA graph"] * 2 + ["compiled", "eager"]
+    assert re.findall(r"on cuda, bf16, (.*), hybrid sharding", log) == steps
+    assert log.count("Finished") == 4
+    assert re.fullmatch(
+        r"Warning: the step runs without a CUDA graph.*its capture failed.*", *re.findall("Warning.*", log)
+    )
     assert metric_lines(tmp_path / "distilled")[-1]["knn_top1_teacher"] == 0

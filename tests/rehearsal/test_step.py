@@ -25,12 +25,26 @@ def assert_lean(counts):
 
 
 @pytest.mark.timeout(900)
-def test_the_compiled_step_is_few_launches_and_gathers_once():
-    alone, sharded = probe("steps", json.dumps([["vits14", [], 64, shards, "bf16", True] for shards in (1, 8)]))
-    for counts in (alone, sharded):
-        assert_lean(counts)
-        assert 0 < counts["update"]["launches"] <= 40 < counts["step"]["launches"] <= 1000
-    assert sharded["two_micro_batches"]["collectives"] == sharded["step"]["collectives"] > 0
+def test_the_fast_step_is_few_launches_gathers_once_and_needs_little_memory():
+    kinds = [(False, False), (True, False), (True, True)]  # Each is (compiled, captured).
+    found = probe(
+        "steps", json.dumps([["vits14", [], 64, shards, "bf16", *kind] for shards in (1, 8) for kind in kinds])
+    )
+    for eager, compiled, captured in (found[:3], found[3:]):
+        for counts in (compiled, captured):
+            assert_lean(counts)
+            assert 0 < counts["update"]["launches"] <= 40
+            assert counts["peak"] <= 1.15 * eager["peak"]
+            assert counts["two_micro_batches"]["collectives"] == counts["step"]["collectives"]
+        assert 150 < compiled["step"]["launches"] <= 1000
+        assert compiled["step"]["cudnn_calls"] > 0  # The stand-in is an H100, which takes cuDNN's attention.
+        for key in ("step", "two_micro_batches"):
+            assert (captured[key]["graphs"], captured[key]["collectives"]) == (1, compiled[key]["collectives"])
+            assert captured[key]["launches"] <= 150
+            # The graph holds all the work that is no longer launched.
+            assert captured[key]["nodes"] + captured[key]["launches"] >= compiled[key]["launches"]
+        assert captured["reserved"] <= captured["estimate"]
+    assert found[-1]["step"]["collectives"] > 0
 
 
 def test_eager_steps_never_wait_and_keep_within_the_estimate():

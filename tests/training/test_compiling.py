@@ -1,5 +1,6 @@
 """What surrounds the compiler. These use Dynamo without Inductor; tests/test_traces.py compiles for real."""
 
+import copy
 import weakref
 from contextlib import closing
 from types import SimpleNamespace
@@ -7,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fastload import Beton, FastloadError
+from fastload import Beton, FastloadError, train
 from fastload.beton.pixels import RGB
 from fastload.loader.image_set import ImageSet
 from fastload.training import execution
@@ -15,6 +16,8 @@ from fastload.training.costs import Costs
 from fastload.training.feed import Feed, Phase
 from fastload.training.learner import Learner
 from fastload.training.settings import Execution
+from tests.commands import final_state
+from tests.methods.own import Own
 from tests.training.learners import ALONE, dinov2, from_set, started_learner
 
 
@@ -39,7 +42,7 @@ def test_uneven_micro_batches_are_padded_without_recompiling_or_changing_the_ste
     slots = ALONE.micro_batches(settings.batch_size, 4 if settings.batch_size > 4 else 2)
     assert len(set(map(len, slots))) == 2
 
-    def train(how):
+    def steps(how):
         learner = started_learner(settings, how, total_steps=3)
         feed = Feed(ImageSet(Beton(photos)), learner.method, [Phase(range(3), settings.crops, slots, None)])
         with closing(feed.micro_batches(range(3))) as batches:
@@ -50,7 +53,7 @@ def test_uneven_micro_batches_are_padded_without_recompiling_or_changing_the_ste
                     yield sums[0].clone(), learner.update(*sums, step)
 
     for (gradient, measures), (expected, expected_measures) in zip(
-        list(train(Execution(compiled=True))), list(train(Execution())), strict=True
+        list(steps(Execution(compiled=True))), list(steps(Execution())), strict=True
     ):
         assert (gradient - expected).norm() <= 1e-3 * expected.norm()
         torch.testing.assert_close(measures, expected_measures, rtol=1e-3, atol=1e-5)
@@ -92,6 +95,36 @@ def test_auto_falls_back_where_the_compiled_step_fails_its_check(compile_with, m
     assert chosen.compiled == (warning is None)
     assert [warning in text for text in said if text.startswith("Warning")] == [True] * bool(warning)
     assert [weights() for weights in learners] == [None, None]  # the check leaves its memory to the run
+
+
+class Varying(Own):
+    """Its batches differ in length, as those of text do."""
+
+    def prepare(self, batch, micro_step):
+        return [part[: 12 - micro_step.step] for part in batch]
+
+
+def test_a_users_method_is_compiled_once_and_learns_as_it_does_eagerly(compile_with, tmp_path):
+    graphs = []
+    compile_with(lambda graph, inputs: graphs.append(inputs) or graph.forward)
+    runs = [
+        train(method=Varying(), set={"compute.compile": compiled, "dropout": 0.2}, out=tmp_path / str(compiled))
+        for compiled in (True, False)
+    ]
+    torch.testing.assert_close(*map(final_state, runs))
+    rows = {len(tensor) for inputs in graphs for tensor in inputs if tensor.shape[1:] == (8,) and len(tensor) != 8}
+    assert rows == {12}  # The later, shorter batches ran eagerly, since compiling would look like a hang.
+
+
+def test_a_copy_of_a_compiled_module_computes_with_its_own_weights(compile_with):
+    compile_with("eager")
+    method = Own().bound(Own.Settings(), 1)
+    learner = Learner(method, ALONE, Execution(compiled=True))
+    learner.initialise()
+    block = copy.deepcopy(learner.method.model.blocks[0]).requires_grad_(False)
+    for parameter in block.parameters():
+        parameter.zero_()
+    assert not block(torch.ones(2, 8)).any()
 
 
 def test_an_explicit_choice_fails_instead(compile_with):

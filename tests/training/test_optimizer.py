@@ -23,7 +23,8 @@ def test_loss_scaling_skips_an_overflow_and_otherwise_is_torchs_adamw():
         flat = torch.zeros(layout.size)
         for name, part in layout.views(flat).items():
             theirs[name].grad = part.normal_().mul_(size).clone()
-        *_, skipped = optimizer.step(flat * optimizer.loss_scale, VALUES)
+        scaled = flat * optimizer.loss_scale
+        *_, skipped = optimizer.step(scaled, optimizer.squared_norms(scaled), VALUES)
         assert skipped == (size > 1)
         if not skipped:
             for part in ("backbone", "dino_head"):

@@ -36,7 +36,9 @@ def test_run_folder_and_output(unbroken):
     assert last["images_per_s"] > 0 < last["loss"]
     assert all(text in log for text in ("global batch 12", "images/s", "data wait", "left"))
     assert max(len(line) for line in log.splitlines() if line.endswith(" left")) <= PROGRESS_COLUMNS
-    assert (log.count("step 7/7"), "\x1b" in log, "Warning" in log) == (1, False, False)
+    assert (log.count("step 7/7"), "\x1b" in log) == (1, False)
+    # A busy machine can make a rank a straggler, or have it wait for data. No other warning is in order.
+    assert not re.findall(r"Warning(?!: Rank \d+ (?:waits for data|on node \d+ is a straggler)).*", log)
 
 
 def test_resuming_past_a_damaged_checkpoint_is_bit_identical(photos, unbroken, tmp_path):

@@ -4,7 +4,6 @@ The libraries report all three alike, with one type of error or with a missing i
 decoder is given JPEGs that are known to be good, and the device is asked whether it still works.
 """
 
-import io
 import logging
 import math
 import threading
@@ -12,10 +11,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import simplejpeg
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-from PIL import Image
 
 from fastload.errors import FastloadError
 from fastload.loader.decoders import Decoded, Decoder
@@ -159,9 +158,8 @@ class GuardedDecoder:
 
 
 def _plain_jpeg(side: int) -> NDArray[np.uint8]:
-    file = io.BytesIO()
-    Image.new("RGB", (side, side), "orange").save(file, "JPEG")
-    return np.frombuffer(file.getbuffer(), np.uint8)
+    orange = np.full((side, side, 3), (255, 165, 0), np.uint8)
+    return np.frombuffer(bytearray(simplejpeg.encode_jpeg(orange, colorsubsampling="420")), np.uint8)
 
 
 def _in_one_line(error: Exception) -> str:

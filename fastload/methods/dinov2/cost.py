@@ -10,8 +10,7 @@ def estimate(settings: Dinov2Settings, execution: Execution) -> Cost:
     heads = [settings.head, settings.ibot_head] if settings.separate_ibot_head else [settings.head]
     # The prototypes exist again at unit length, and have gradients there.
     fixed = sum((3 * execution.dtype.itemsize + 12) * head.prototypes * head.bottleneck for head in heads)
-    if not execution.compiled:  # The loss works on a chunk of logits at a time.
-        fixed += 16 * min(4096 * max(head.prototypes for head in heads), 1 << 26)
+    fixed += 16 * min(4096 * max(head.prototypes for head in heads), 1 << 26)  # This is one chunk of logits.
     one_iteration = 8 * (settings.head.prototypes + settings.patch_head.prototypes)
     summed = (one_iteration,) * 3 if settings.loss.centering == "sinkhorn_knopp" else ()
     return Cost(flops_per_image(settings), _bytes_per_image(settings, execution), fixed, summed)
@@ -53,19 +52,16 @@ def _bytes_per_image(settings: Dinov2Settings, execution: Execution) -> float:
     tokens = patches + (2 + crops.local_crops) * (1 + model.registers)
     # These count a token's values in multiples of the width. A block makes `made` and keeps `saved` for its backward.
     made = 11 + model.mlp_ratio * (2 if model.ffn == "mlp" else 8 / 3)
-    saved = made * (1 - model.drop_path)
     if settings.compute.activation_checkpointing:
-        saved = 1
-    elif not execution.compiled:  # See recomputing.slim_blocks.
+        saved = 1.0
+    else:  # See models/recomputing.py.
         hidden = model.mlp_ratio * (1 if model.ffn == "mlp" else 2)
         saved = (hidden + (9 if execution.precision == "fp16" else 7)) * (1 - model.drop_path)
     activations = tokens * model.width * itemsize * (model.depth * saved + made)
     masked = _masked_patches(settings)
     patch_logits = masked * settings.patch_head.prototypes
     logits: float = 4 * settings.head.prototypes * 8  # These are the targets of CLS.
-    if execution.compiled:  # Both networks' logits and their gradient exist at once.
-        logits += (8 + itemsize) * ((2 + crops.local_crops) * settings.head.prototypes + patch_logits)
-    elif settings.loss.centering == "sinkhorn_knopp":
+    if settings.loss.centering == "sinkhorn_knopp":
         logits += 4 * patch_logits
     pixels = settings.band_count * patches * model.patch_size**2 * itemsize * 6  # This counts the batches in flight.
     return activations + logits + pixels + masked * 4 * settings.patch_head.hidden * itemsize

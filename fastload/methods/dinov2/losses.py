@@ -1,7 +1,7 @@
 """Cross-entropy over many prototypes, and KoLeo. Both are computed in fp32."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +16,8 @@ _BOOST = 2.0**14
 
 def chunks(rows: int, prototypes: Tensor) -> list[slice]:
     """The rows of logits that exist at a time: enough for an efficient product, but only a little memory."""
-    if torch.compiler.is_compiling():  # The compiler would fuse the chunks into one kernel, and keep them all anyway.
-        return [slice(0, rows)]
-    size = max((1 << 26 if prototypes.is_cuda else 6 << 20) // len(prototypes), 16)
+    # A multiple of 16 rows keeps each chunk aligned, as compiled code wants its inputs.
+    size = 16 * max((1 << 26 if prototypes.is_cuda else 6 << 20) // len(prototypes) // 16, 1)
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
@@ -32,38 +31,58 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return left.float() @ right.float()
 
 
+class Targets(NamedTuple):
+    """The distributions of a student's rows. They are made a chunk at a time, as `of(sources[chunk])`."""
+
+    of: Callable[[Tensor], Tensor]
+    sources: Tensor
+
+
 def cross_entropy(
     student: Projection,
     weights: Tensor,
-    targets_of: Callable[[slice], Tensor],
+    targets: Targets,
     temperature: float,
     prototype_grads: Tensor,
+    of_chunk: Callable[..., None],
 ) -> tuple[Tensor, Tensor]:
     """weight × H(target, softmax(logits / temperature)) of each row, and their sum's gradient for the features.
 
     The gradient for the prototypes is added to `prototype_grads`. Both follow from softmax − target, a chunk of rows
-    at a time, so no logits are kept for a backward pass. `targets_of` gives the distributions of those rows.
+    at a time, so no logits are kept for a backward pass. `of_chunk` is `cross_entropy_of_chunk`, compiled or not. The
+    loop stays outside it, since the compiler would fuse the chunks and hold all their logits at once.
     """
     features, prototypes = student
-    largest = weights.max().clamp(min=1e-30)
     # These are made first, since small tensors made between the large ones would break up a CPU's heap.
     losses, feature_grads = torch.empty_like(weights), torch.empty_like(features)
     for rows in chunks(len(features), prototypes):
-        target = targets_of(rows)
-        log_probabilities = product(features[rows] / temperature, prototypes.T).log_softmax(1)
-        losses[rows] = -torch.linalg.vecdot(target, log_probabilities)
-        grads = log_probabilities.exp_().sub_(target)
-        if prototypes.dtype == torch.float32:
-            prototype_grads.addmm_(grads.T, features[rows] * (weights[rows, None] / temperature))
-            feature_grads[rows] = grads @ prototypes
-        else:
-            grads = grads.mul_(_BOOST).to(prototypes.dtype)
-            weighted = (features[rows] * (weights[rows, None] / largest)).to(prototypes.dtype)
-            prototype_grads.addcmul_(product(grads.T, weighted), largest / (_BOOST * temperature))
-            feature_grads[rows] = product(grads, prototypes) / _BOOST
-        # These are freed before the next chunk's are made, to lower the peak of memory.
-        del target, log_probabilities, grads
-    return losses * weights, feature_grads * (weights[:, None] / temperature)
+        chunk, its_targets = Projection(features[rows], prototypes), Targets(targets.of, targets.sources[rows])
+        of_chunk(chunk, weights[rows], its_targets, temperature, losses[rows], feature_grads[rows], prototype_grads)
+    return losses, feature_grads
+
+
+def cross_entropy_of_chunk(
+    student: Projection,
+    weights: Tensor,
+    targets: Targets,
+    temperature: float,
+    losses: Tensor,
+    feature_grads: Tensor,
+    prototype_grads: Tensor,
+) -> None:
+    """Fills `losses` and `feature_grads`, and adds to `prototype_grads`."""
+    (features, prototypes), target = student, targets.of(targets.sources)
+    log_probabilities = product(features / temperature, prototypes.T).log_softmax(1)
+    losses.copy_(-torch.linalg.vecdot(target, log_probabilities) * weights)
+    grads, row_factors = log_probabilities.exp_().sub_(target), weights[:, None] / temperature
+    if prototypes.dtype == torch.float32:
+        prototype_grads.addmm_(grads.T, features * row_factors)
+        feature_grads.copy_(grads @ prototypes * row_factors)
+    else:
+        grads, largest = grads.mul_(_BOOST).to(prototypes.dtype), weights.max().clamp(min=1e-30)
+        weighted = (features * (weights[:, None] / largest)).to(prototypes.dtype)
+        prototype_grads.addcmul_(product(grads.T, weighted), largest / (_BOOST * temperature))
+        feature_grads.copy_(product(grads, prototypes) / _BOOST * row_factors)
 
 
 def with_gradients(value: Tensor, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Tensor:

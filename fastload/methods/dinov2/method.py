@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from fastload.loader.recipes import MultiCrop, Recipe
 from fastload.loader.suiting import suited
 from fastload.methods.dinov2 import choosing, continuing, cost, masking, network, schedule
 from fastload.methods.dinov2.network import Network
-from fastload.methods.dinov2.objective import MEASURES, TERMS, Crops, Objective
+from fastload.methods.dinov2.objective import MEASURES, TERMS, Crops, Objective, flat_views
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models import lora
 from fastload.randomness import derive_key
@@ -29,6 +30,7 @@ class Dinov2(Method):
     keeps_average = True
     uses_autocast = False
     after_step_changes_weights = False
+    allows_cuda_graph = True
     measure_names = MEASURES
 
     def build(self) -> Network:
@@ -78,13 +80,14 @@ class Dinov2(Method):
         cells = masking.draw_masks(settings.masks, (rows, columns), settings.seed, step, settings.batch_size, slots)
         capacity = masking.capacity(settings.masks, (rows, columns), settings.batch_size, longest)
         masks = masking.Masks.pack(_padded(cells, padding), capacity, self.device)
-        return Crops(
-            global_crops, local_crops, masks, derive_key(settings.seed, "drop path", step, slots.start), padding
-        )
+        is_real = np.arange(len(slots) + padding) < len(slots)
+        seed = derive_key(settings.seed, "drop path", step, slots.start)
+        kept = self.model.backbone.draw_drop_path(flat_views(global_crops, local_crops), seed, is_real)
+        temperature = torch.full((), self.schedule(step)["teacher_temperature"], device=self.device)
+        return Crops(global_crops, local_crops, masks, temperature, kept, padding)
 
     def weighted_loss(self, batch: Crops, micro_step: MicroStep) -> tuple[Tensor, Tensor]:
-        temperature = self.schedule(micro_step.step)["teacher_temperature"]
-        return self.objective.loss(self.model, self.averaged, batch, micro_step.share, temperature)
+        return self.objective.loss(self.model, self.averaged, batch, micro_step.share)
 
     def group(self, name: str, shape: torch.Size) -> Group:
         optim = self.settings.optim
@@ -148,7 +151,7 @@ class Dinov2(Method):
             "optim.freeze_backbone": 0.0,
             "optim.freeze_last_layer_steps": 0,
             "optim.backbone_lr_multiplier": 1.0,
-            "teacher.temperature": (0.07, 0.07),
+            "teacher.temperature": (0.07, 0.1),  # It moves, so that a CUDA graph that froze it would show.
         }
         return self.settings.changed(changes)
 

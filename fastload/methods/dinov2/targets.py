@@ -14,8 +14,8 @@ from fastload.methods.dinov2.head import Projection
 from fastload.methods.dinov2.losses import product
 
 
-def distributions(teacher: Projection, centre: Tensor, temperature: Tensor, rows: slice) -> Tensor:
-    logits = product(teacher.features[rows] / temperature, teacher.prototypes.T)
+def distributions(prototypes: Tensor, centre: Tensor, temperature: Tensor, features: Tensor) -> Tensor:
+    logits = product(features / temperature, prototypes.T)
     return logits.sub_(centre / temperature).softmax(1)
 
 

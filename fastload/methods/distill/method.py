@@ -1,18 +1,19 @@
 """Distillation as a Method. The student is `model`, and the teacher is `frozen`."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastload.errors import UsageError
+from fastload.loader.batch import Batch
 from fastload.loader.recipes import CenterCrop
 from fastload.methods.distill import checking, losses, student
 from fastload.methods.distill.settings import DistillSettings, OneCrop
 from fastload.methods.distill.student import Student
 from fastload.methods.distill.teacher import Teacher, suitable_size
 from fastload.models import bands
-from fastload.models.vit import ViT
 from fastload.runs import models
 from fastload.training import config_files
 from fastload.training.config_files import Wishes, layered
@@ -23,6 +24,7 @@ class Distill(Method):
     Settings = DistillSettings
     settings: DistillSettings
     after_step_changes_weights = False
+    allows_cuda_graph = True
     measure_names = ("vector", "map")
 
     def build(self) -> Student:
@@ -46,8 +48,13 @@ class Distill(Method):
     def state(self) -> dict[str, Tensor]:
         return {"queue": self._queue.vectors}
 
-    def weighted_loss(self, batch: Any, micro_step: MicroStep) -> tuple[Tensor, Tensor]:
-        settings, self._step = self.settings.loss, micro_step.step
+    def prepare(self, batch: Batch, micro_step: MicroStep) -> Batch:
+        """The step's number is noted here, since a CUDA graph replays the loss without calling it."""
+        self._step = micro_step.step
+        return replace(batch, fields={})
+
+    def weighted_loss(self, batch: Batch, micro_step: MicroStep) -> tuple[Tensor, Tensor]:
+        settings = self.settings.loss
         vectors, features = self.model(batch.images)
         with torch.autocast(self.device.type, enabled=False):  # The teacher is in 16 bits, and the losses need fp32.
             with torch.no_grad():
@@ -77,11 +84,6 @@ class Distill(Method):
 
     def baselines(self) -> dict[str, tuple[nn.Module, CenterCrop]]:
         return {"teacher": self.frozen.as_baseline(self.evaluation_view())}
-
-    def regions(self) -> list[tuple[object, str]]:
-        """The teacher is most of the work."""
-        teacher = self.frozen.backbone
-        return [(block, "forward") for block in teacher.blocks] if isinstance(teacher, ViT) else []
 
     def choose_settings(self, wishes: Wishes) -> DistillSettings:
         preset, own = wishes.preset, layered(wishes.file, wishes.changes)

@@ -1,98 +1,17 @@
-// A GPU that computes nothing. Preloaded, this library answers for the CUDA runtime, the driver, cuBLAS and NCCL, so
-// that torch's own CUDA host code runs on a machine without a GPU. Kernels are counted and never executed, and the
+// A GPU that computes nothing. Preloaded, this library answers for the CUDA runtime, the driver, cuBLAS, cuDNN and NCCL,
+// so that torch's own CUDA host code runs on a machine without a GPU. Kernels are counted and never executed, and the
 // device reads back as zeros. stand_in.py builds it, and documents the STAND_IN_* variables.
 
-#include <cuda_runtime_api.h>
 #include <dlfcn.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
-#include <atomic>
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
-#include <map>
-#include <mutex>
 
-// Python reads these through ctypes.
-extern "C" {
-std::atomic<long> stand_in_kernels, stand_in_products, stand_in_copies, stand_in_collectives;
-}
+#include "order.h"
 
 namespace {
 
-constexpr int kMultiprocessors = 132, kSharedMemory = 227 << 10, kMostThreads = 1024;
-constexpr int kLongestGrid = 2147483647, kWidestGrid = 65535;
-
-int setting(const char* name, int otherwise) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : otherwise;
-}
-
-int architecture() { return setting("STAND_IN_SM", 90); }
-int driver_version() { return setting("STAND_IN_DRIVER", CUDART_VERSION); }
-size_t device_bytes() { return size_t(setting("STAND_IN_GB", 80)) << 30; }
-
-thread_local int current_device;
-thread_local cudaError_t last_error;
 thread_local long waits_of_this_thread;
-
-// Streams, events, modules and communicators only need addresses that differ.
-template <typename Handle>
-int make_handle(Handle* handle) {
-  static std::atomic<long> next{0x1000};
-  *handle = reinterpret_cast<Handle>(next += 64);
-  return 0;
-}
-
-// Memory is mapped and never touched, so 80 GB of it cost nothing.
-class Memory {
- public:
-  cudaError_t allocate(void** address, size_t bytes, cudaMemoryType type) {
-    std::lock_guard lock(mutex_);
-    if (type == cudaMemoryTypeDevice && used_ + bytes > device_bytes()) return last_error = cudaErrorMemoryAllocation;
-    *address = mmap(nullptr, bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    blocks_[static_cast<char*>(*address)] = {bytes, type};
-    if (type == cudaMemoryTypeDevice) used_ += bytes;
-    return cudaSuccess;
-  }
-
-  cudaError_t release(void* address) {
-    std::lock_guard lock(mutex_);
-    auto found = blocks_.find(static_cast<char*>(address));
-    if (found == blocks_.end()) return cudaSuccess;
-    munmap(address, found->second.bytes + 1);
-    if (found->second.type == cudaMemoryTypeDevice) used_ -= found->second.bytes;
-    blocks_.erase(found);
-    return cudaSuccess;
-  }
-
-  cudaMemoryType type_of(const void* pointer) {
-    std::lock_guard lock(mutex_);
-    char* address = static_cast<char*>(const_cast<void*>(pointer));
-    auto after = blocks_.upper_bound(address);
-    if (after == blocks_.begin()) return cudaMemoryTypeUnregistered;
-    auto [start, block] = *std::prev(after);
-    return address < start + block.bytes ? block.type : cudaMemoryTypeUnregistered;
-  }
-
-  size_t used() const { return used_; }
-
- private:
-  struct Block {
-    size_t bytes;
-    cudaMemoryType type;
-  };
-  std::mutex mutex_;
-  std::map<char*, Block> blocks_;
-  size_t used_ = 0;
-};
-
-// It is never destroyed, since torch frees memory while the process exits.
-Memory& memory() {
-  static Memory* instance = new Memory;
-  return *instance;
-}
 
 // A collective that hangs returns at once, as a real one does. It is the next wait for the device that never ends.
 bool has_hung() {
@@ -100,16 +19,15 @@ bool has_hung() {
   return collectives >= 0 && stand_in_collectives > collectives;
 }
 
-cudaError_t wait_for_device() {
+void wait_for_device() {
   waits_of_this_thread++;
   while (has_hung()) sleep(1);
-  return cudaSuccess;
 }
 
-cudaError_t launch(dim3 grid, dim3 block) {
-  stand_in_kernels++;
+cudaError_t launch(dim3 grid, dim3 block, cudaStream_t stream) {
+  order().add_work(stream, stand_in_kernels);
   bool fits = grid.y <= kWidestGrid && grid.z <= kWidestGrid && block.x * block.y * block.z <= kMostThreads;
-  return grid.x && grid.y && grid.z && fits ? cudaSuccess : last_error = cudaErrorInvalidConfiguration;
+  return grid.x && grid.y && grid.z && fits ? cudaSuccess : fail(cudaErrorInvalidConfiguration);
 }
 
 // What kernel<<<...>>> passes from the caller to the kernel's host function.
@@ -123,23 +41,19 @@ int succeed() { return 0; }
 
 }  // namespace
 
-// These define an entry point by its symbol alone, since its arguments are ignored.
-#define ENTRY_POINT(name, statement)   \
-  int stand_in_for_##name() asm(#name); \
-  int stand_in_for_##name() {           \
-    statement;                          \
-    return 0;                           \
-  }
-#define DOES_NOTHING(name) ENTRY_POINT(name, )
-#define COUNTS(name, counter) ENTRY_POINT(name, counter++)
-#define WAITS(name) ENTRY_POINT(name, wait_for_device())
-#define MAKES_HANDLE(name) \
-  int name(void** handle) { return make_handle(handle); }
-
 extern "C" {
 
 // The loader's threads may wait for the device, and the training thread may not, so each thread has its own count.
 long stand_in_waits() { return waits_of_this_thread; }
+
+// A kernel's arguments are opaque here, so races.py says which memory each one touches.
+void stand_in_touch(cudaStream_t stream, const void* address, size_t bytes, bool writes, const char* name) {
+  order().touch(stream, address, bytes, writes, name);
+}
+
+void stand_in_touch_from_host(const void* address, size_t bytes, bool writes, const char* name) {
+  order().touch_from_host(address, bytes, writes, name);
+}
 
 // The runtime: devices.
 
@@ -214,16 +128,41 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
 }
 
 DOES_NOTHING(cudaPeekAtLastError)
-WAITS(cudaDeviceSynchronize)
+
+cudaError_t cudaDeviceSynchronize() {
+  wait_for_device();
+  return order().host_waits_for_all();
+}
 
 // The runtime: memory.
 
-cudaError_t cudaMalloc(void** address, size_t bytes) { return memory().allocate(address, bytes, cudaMemoryTypeDevice); }
-cudaError_t cudaFree(void* address) { return memory().release(address); }
-cudaError_t cudaFreeHost(void* address) { return memory().release(address); }
+cudaError_t cudaMalloc(void** address, size_t bytes) {
+  if (cudaError_t error = order().allow_unsafe_call()) return error;
+  return memory().allocate(address, bytes, cudaMemoryTypeDevice);
+}
 
 cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned) {
+  if (cudaError_t error = order().allow_unsafe_call()) return error;
   return memory().allocate(address, bytes, cudaMemoryTypeHost);
+}
+
+// Freeing waits for the whole device.
+cudaError_t cudaFree(void* address) {
+  if (cudaError_t error = address ? order().host_waits_for_all() : cudaSuccess) return error;
+  return memory().release(address);
+}
+
+cudaError_t cudaFreeHost(void* address) { return cudaFree(address); }
+
+cudaError_t cudaHostRegister(void* address, size_t bytes, unsigned) {
+  if (!setting("STAND_IN_LOCKS_PAGES", 1)) return fail(cudaErrorInvalidValue);
+  memory().lock_pages(address, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* address) {
+  memory().unlock_pages(address);
+  return cudaSuccess;
 }
 
 cudaError_t cudaMemGetInfo(size_t* free_bytes, size_t* total_bytes) {
@@ -239,9 +178,23 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
   return cudaSuccess;
 }
 
-cudaError_t cudaMemcpyAsync(void* target, const void*, size_t bytes, cudaMemcpyKind kind, cudaStream_t) {
-  stand_in_copies++;
+// A copy to pageable memory makes the host wait, and one from it is staged before the call returns.
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
+  order().add_work(stream, stand_in_copies);
+  if (memory().type_of(source) != cudaMemoryTypeUnregistered) order().touch(stream, source, bytes, false, "a copy");
+  order().touch(stream, target, bytes, true, "a copy");
   if (kind == cudaMemcpyDeviceToHost) memset(target, setting("STAND_IN_READS", 0), bytes);
+  return memory().type_of(target) == cudaMemoryTypeUnregistered ? order().host_waits_for(stream, true) : cudaSuccess;
+}
+
+cudaError_t cudaMemcpy(void* target, const void* source, size_t bytes, cudaMemcpyKind kind) {
+  wait_for_device();
+  return cudaMemcpyAsync(target, source, bytes, kind, nullptr);
+}
+
+cudaError_t cudaMemsetAsync(void* target, int, size_t bytes, cudaStream_t stream) {
+  order().add_work(stream, stand_in_copies);
+  order().touch(stream, target, bytes, true, "a memset");
   return cudaSuccess;
 }
 
@@ -249,15 +202,12 @@ cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) {
   *can = 1;
   return cudaSuccess;
 }
-cudaError_t cudaMemcpy(void* target, const void* source, size_t bytes, cudaMemcpyKind kind) {
-  wait_for_device();
-  return cudaMemcpyAsync(target, source, bytes, kind, nullptr);
-}
 
-COUNTS(cudaMemsetAsync, stand_in_copies)
+DOES_NOTHING(cudaDeviceEnablePeerAccess)
+DOES_NOTHING(cudaMemcpyPeerAsync)
 DOES_NOTHING(cudaMemset)
 
-// The runtime: streams and events. All work is done as soon as it is queued, and takes no time.
+// The runtime: streams and events. Work takes no time.
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
   *lowest = 0;
@@ -275,36 +225,96 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t, cudaEvent_t) {
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  order().forget(event);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+  order().record(event, stream, flags & cudaEventRecordExternal);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return cudaEventRecordWithFlags(event, stream, 0);
+}
+
+cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
   *ms = 0;
-  return cudaSuccess;
+  if (!order().has_time(start) || !order().has_time(end)) return fail(cudaErrorInvalidResourceHandle);
+  if (cudaError_t error = cudaEventQuery(start)) return error;
+  return cudaEventQuery(end);
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  *status = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  wait_for_device();
+  return order().host_waits_for(event, true);
 }
 
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long*,
-                                     cudaGraph_t*, const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
-  return cudaStreamIsCapturing(stream, status);
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  wait_for_device();
+  return order().host_waits_for(stream, true);
 }
 
-DOES_NOTHING(cudaEventDestroy)
-DOES_NOTHING(cudaEventQuery)
-DOES_NOTHING(cudaEventRecord)
-DOES_NOTHING(cudaEventRecordWithFlags)
-DOES_NOTHING(cudaHostRegister)
-DOES_NOTHING(cudaHostUnregister)
+cudaError_t cudaEventQuery(cudaEvent_t event) { return order().host_waits_for(event, false); }
+cudaError_t cudaStreamQuery(cudaStream_t stream) { return order().host_waits_for(stream, false); }
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) { return order().wait(stream, event); }
+
 DOES_NOTHING(cudaStreamDestroy)
 DOES_NOTHING(cudaStreamGetPriority)
-DOES_NOTHING(cudaStreamQuery)
-DOES_NOTHING(cudaStreamWaitEvent)
-DOES_NOTHING(cudaDeviceEnablePeerAccess)
-DOES_NOTHING(cudaMemcpyPeerAsync)
-DOES_NOTHING(cudaThreadExchangeStreamCaptureMode)
-WAITS(cudaEventSynchronize)
-WAITS(cudaStreamSynchronize)
+
+// The runtime: graphs. A graph is its own executable, and is never freed.
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  return order().begin_capture(stream, mode);
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  return order().end_capture(stream, reinterpret_cast<Graph**>(graph));
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id,
+                                     cudaGraph_t* result, const cudaGraphNode_t**, const cudaGraphEdgeData**,
+                                     size_t* dependencies) {
+  Graph* graph;
+  *status = order().capture_status(stream, &graph);
+  if (id && graph) *id = graph->id;
+  if (result) *result = reinterpret_cast<cudaGraph_t>(graph);
+  if (dependencies) *dependencies = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return cudaStreamGetCaptureInfo(stream, status, nullptr, nullptr, nullptr, nullptr, nullptr);
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, mode_of_this_thread);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t*, size_t* count) {
+  *count = reinterpret_cast<Graph*>(graph)->nodes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long) {
+  *executable = reinterpret_cast<cudaGraphExec_t>(graph);
+  graphs_with_collectives += reinterpret_cast<Graph*>(graph)->collectives > 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+  graphs_with_collectives -= reinterpret_cast<Graph*>(executable)->collectives > 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
+  order().launch(*reinterpret_cast<Graph*>(executable), stream);
+  return cudaSuccess;
+}
+
+DOES_NOTHING(cudaGraphDestroy)
 
 // The runtime: kernels.
 
@@ -339,14 +349,16 @@ cudaError_t __cudaGetKernel(const void** kernel, const void* function) {
   return cudaSuccess;
 }
 
-cudaError_t __cudaLaunchKernel(void*, dim3 grid, dim3 block, void**, size_t, void*) { return launch(grid, block); }
+cudaError_t __cudaLaunchKernel(void*, dim3 grid, dim3 block, void**, size_t, cudaStream_t stream) {
+  return launch(grid, block, stream);
+}
 
-cudaError_t cudaLaunchKernel(const void*, dim3 grid, dim3 block, void**, size_t, cudaStream_t) {
-  return launch(grid, block);
+cudaError_t cudaLaunchKernel(const void*, dim3 grid, dim3 block, void**, size_t, cudaStream_t stream) {
+  return launch(grid, block, stream);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void*, void**) {
-  return launch(config->gridDim, config->blockDim);
+  return launch(config->gridDim, config->blockDim, config->stream);
 }
 
 DOES_NOTHING(cudaFuncSetAttribute)
@@ -409,59 +421,28 @@ DOES_NOTHING(cuCtxSetLimit)
 DOES_NOTHING(cuFuncSetAttribute)
 DOES_NOTHING(cuFuncSetCacheConfig)
 DOES_NOTHING(cuModuleUnload)
-COUNTS(cuLaunchKernel, stand_in_kernels)
-COUNTS(cuLaunchKernelEx, stand_in_kernels)
 
-// cuBLAS.
+int cuStreamBeginCapture_v2(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  return order().begin_capture(stream, mode);
+}
 
-int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, void*, int, void*, int* found) {
-  *found = 1;
+int cuStreamEndCapture(cudaStream_t stream, Graph** graph) { return order().end_capture(stream, graph); }
+
+int cuLaunchKernel(void*, int, int, int, int, int, int, int, cudaStream_t stream) {
+  order().add_work(stream, stand_in_kernels);
   return 0;
 }
 
-MAKES_HANDLE(cublasCreate_v2)
-DOES_NOTHING(cublasDestroy_v2)
-DOES_NOTHING(cublasGetMathMode)
-DOES_NOTHING(cublasGetPointerMode_v2)
-DOES_NOTHING(cublasSetMathMode)
-DOES_NOTHING(cublasSetPointerMode_v2)
-DOES_NOTHING(cublasSetStream_v2)
-DOES_NOTHING(cublasSetWorkspace_v2)
-COUNTS(cublasDgemm_v2, stand_in_products)
-COUNTS(cublasGemmEx, stand_in_products)
-COUNTS(cublasGemmStridedBatchedEx, stand_in_products)
-COUNTS(cublasLtMatmul, stand_in_products)
-COUNTS(cublasSdot_v2, stand_in_products)
-COUNTS(cublasSgemm_v2, stand_in_products)
-COUNTS(cublasSgemmEx, stand_in_products)
-COUNTS(cublasSgemmStridedBatched, stand_in_products)
-COUNTS(cublasSgemv_v2, stand_in_products)
+struct DriverLaunch {
+  unsigned grid[3], block[3], shared_bytes;
+  cudaStream_t stream;
+};
 
-// NCCL. Nothing is sent, so a rank needs no peers.
-
-int ncclGetUniqueId(char* id) {
-  memset(id, 1, 128);
+int cuLaunchKernelEx(const DriverLaunch* launch) {
+  order().add_work(launch->stream, stand_in_kernels);
   return 0;
 }
-
-int ncclCommGetAsyncError(void*, int* error) {
-  *error = 0;
-  return 0;
-}
-
-MAKES_HANDLE(ncclCommInitRank)
-MAKES_HANDLE(ncclCommInitRankConfig)
-DOES_NOTHING(ncclCommAbort)
-DOES_NOTHING(ncclCommDestroy)
-DOES_NOTHING(ncclCommFinalize)
-DOES_NOTHING(ncclGroupEnd)
-DOES_NOTHING(ncclGroupStart)
-COUNTS(ncclAllGather, stand_in_collectives)
-COUNTS(ncclAllReduce, stand_in_collectives)
-COUNTS(ncclAlltoAll, stand_in_collectives)
-COUNTS(ncclBcast, stand_in_collectives)
-COUNTS(ncclRecv, stand_in_collectives)
-COUNTS(ncclReduceScatter, stand_in_collectives)
-COUNTS(ncclSend, stand_in_collectives)
 
 }  // extern "C"
+
+#include "libraries.h"

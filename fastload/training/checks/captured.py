@@ -1,0 +1,79 @@
+"""Comparing a CUDA graph's replays with the uncaptured step, over several steps from all parts of the run.
+
+It runs on the run's own ranks, so the graph holds the same kinds of collectives as the run's will.
+"""
+
+import gc
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+
+import torch
+
+from fastload.cluster.hangs import HangWatch
+from fastload.errors import summary_of
+from fastload.training import building
+from fastload.training.checks.trial import Outcome, Trial, largest_error
+from fastload.training.costs import Costs
+from fastload.training.feed import Phase
+from fastload.training.settings import Execution
+from fastload.training.step_graph import CaptureFailure, Stage
+from fastload.training.topology import Topology
+
+# The kernels are the same, so only the order of their atomic additions makes the two differ.
+_TOLERANCE, _NEGLIGIBLE_SHARE = 0.03, 0.01
+_TIMES_THE_UNCAPTURED = 20  # A replay hangs if it takes this many times as long as a step without the graph.
+_LEAST_LIMIT_S = 60.0
+_ADVICE = "The same steps ended without a graph, so pass --set compute.cuda_graphs=false."
+
+
+def find_problem(costs: Costs, topology: Topology, execution: Execution, phase: Phase, watch: HangWatch) -> str | None:
+    """Why a graph cannot be trusted, or None. All ranks must call this."""
+    total = costs.method.total_steps
+    # The first warms up, and the second is captured. By the last two, every schedule has moved.
+    steps = [0, min(1, total - 1), total // 2, total - 1]
+    try:
+        trial, expected, seconds = Trial(costs, topology, execution), [], 0.0
+        for step in steps:
+            started = time.monotonic()
+            expected.append((step, trial.step(trial.micro_batches(phase.recipe, phase.slots, step))))
+            seconds = time.monotonic() - started
+        del trial
+        gc.collect()  # Hooks and compiled regions keep a trial in cycles.
+        trial = Trial(costs, topology, execution._replace(captured=True))
+        topology.gather(None)  # The time limit starts once every rank has built its model.
+        limit_s = max(_LEAST_LIMIT_S, _TIMES_THE_UNCAPTURED * seconds)
+        return _compare(
+            trial, phase, expected, partial(watch.doing, "a step of the CUDA graph's check", limit_s, _ADVICE)
+        )
+    except CaptureFailure as failure:
+        return f"its capture failed ({failure.reason})"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # The method's own code may raise anything, given a graph's inputs.
+        return f"it failed ({summary_of(failure)})"
+
+
+def _compare(
+    trial: Trial, phase: Phase, expected: list[tuple[int, Outcome]], watched: Callable[[], AbstractContextManager[None]]
+) -> str | None:
+    """Every step is taken even after a difference, since the other ranks may have seen none."""
+    problems, graph = [], trial.learner.graph
+    assert graph
+    try:
+        for step, reference in expected:
+            micro_batches = trial.micro_batches(phase.recipe, phase.slots, step)
+            host_state = building.host_random_state()
+            with watched():
+                outcome = trial.step(micro_batches, reference)
+            error, name = largest_error(outcome, reference, _NEGLIGIBLE_SHARE)
+            if building.host_random_state() != host_state and graph.stage is not Stage.NO_ROOM:
+                problems.append("the step draws random numbers on the host, and a graph would repeat one draw")
+            if not error <= _TOLERANCE:
+                problems.append(f"at step {step + 1:,}, {name} differs from the uncaptured step's by {error:.0%}")
+        if graph.stage is Stage.NO_ROOM:
+            return "its check needs more memory than is free"
+    finally:
+        graph.release()
+    return next(iter(problems), None)

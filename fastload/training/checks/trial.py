@@ -1,0 +1,85 @@
+"""Steps of a method's stand-in, such as two blocks of the run's own shapes, and the comparison of their results."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastload.loader.recipes import Recipe
+from fastload.training.costs import Costs
+from fastload.training.learner import Learner
+from fastload.training.method import Method, MicroStep
+from fastload.training.micro_batches import MicroBatch, StepSums
+from fastload.training.samples import example_batch
+from fastload.training.settings import Execution
+from fastload.training.topology import Topology
+
+# With these, one step moves every weight by far more than its rounding.
+_LARGE_STEP = {"optim.peak_lr": 1e-3, "optim.warmup_steps": 0, "optim.weight_decay": (0.1, 0.1), "extended_from": ()}
+
+
+class Outcome(NamedTuple):
+    sums: StepSums
+    gradients: dict[str, Tensor]  # These are views of the flat gradient. A message calls them by these names.
+    others: dict[str, Tensor]
+
+
+def stand_in_of(method: Method) -> Method:
+    return method.with_settings(method.stand_in().changed(_LARGE_STEP))
+
+
+class Trial:
+    def __init__(self, costs: Costs, topology: Topology, execution: Execution) -> None:
+        self._samples, self._ranks = costs.samples, topology.world_size
+        self.learner = Learner(stand_in_of(costs.method), topology, execution)
+        self.learner.initialise()
+        self.learner.optimizer.loss_scale.clamp_(max=256)  # A run's first scale is meant to overflow.
+
+    def micro_batches(self, recipe: Recipe, all_slots: Sequence[range], step: int) -> list[MicroBatch]:
+        """Other steps and other slots get other images."""
+        method, found = self.learner.method, []
+        samples, longest = sum(map(len, all_slots)) * self._ranks, max(map(len, all_slots))
+        for slots in all_slots:
+            micro_step = MicroStep(step, slots, longest, len(slots) / samples)
+            seed = step * method.settings.batch_size + slots.start
+            batch = example_batch(self._samples, recipe, len(slots), method.device, method.execution.dtype, seed)
+            found.append(MicroBatch(method.prepare(batch, micro_step), micro_step))
+        return found
+
+    def step(self, micro_batches: list[MicroBatch], reference: Outcome | None = None) -> Outcome:
+        """The update takes the reference's gradient, if given: Adam's first steps would magnify any rounding."""
+        learner, method, weights = self.learner, self.learner.method, self.learner.trained.moving
+        sums = learner.accumulate_gradients(iter(micro_batches), len(micro_batches))
+        before, applied = weights.master.clone(), reference.sums if reference else sums
+        gradient, squared_norms = (
+            part.to(method.device, copy=True) for part in (applied.gradient, applied.squared_norms)
+        )
+        learner.update(gradient, sums.statistics, squared_norms, micro_batches[0].micro_step.step)
+        others = {"the measures": sums.statistics[: len(method.measure_names)], "the update": weights.master - before}
+        others |= {"the gradient's norm": sums.squared_norms.sqrt(), **method.state()}
+        # The results wait on the host, since the next trial may need all of the device's memory.
+        sums = StepSums(*(tensor.to("cpu", copy=True) for tensor in sums))
+        return Outcome(
+            sums,
+            {f"the gradient of {name}": part for name, part in weights.layout.views(sums.gradient).items()},
+            {name: tensor.to("cpu", torch.float32, copy=True) for name, tensor in others.items()},
+        )
+
+
+def largest_error(found: Outcome, expected: Outcome, negligible_share: float) -> tuple[float, str]:
+    """The largest relative error, and what has it.
+
+    A gradient below `negligible_share` of the whole is only rounding, as is that of a bias before BatchNorm.
+    """
+    least = max(negligible_share * float(expected.sums.gradient.norm()), 1e-12)
+    errors = _errors(found.gradients, expected.gradients, least) | _errors(found.others, expected.others, 1e-12)
+    name = max(errors, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name])
+    return errors[name], name
+
+
+def _errors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], least: float) -> dict[str, float]:
+    return {
+        name: float((found[name] - value).norm() / value.norm().clamp(min=least)) for name, value in expected.items()
+    }

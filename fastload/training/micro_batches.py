@@ -1,0 +1,33 @@
+"""What goes into a step's forward and backward passes, and what comes out."""
+
+from typing import Any, NamedTuple, NoReturn
+
+from torch import Tensor
+
+from fastload.errors import FastloadError
+from fastload.training.method import MicroStep
+
+
+class MicroBatch(NamedTuple):
+    batch: Any  # This is what the method's `prepare` returned.
+    micro_step: MicroStep
+
+
+class ReplayedMicroStep(MicroStep):
+    """A micro-batch's place in every step that a CUDA graph will replay. So it has no step of its own."""
+
+    @classmethod
+    def like(cls, micro_step: MicroStep) -> "ReplayedMicroStep":
+        return cls._make((None, *micro_step[1:]))
+
+    @property
+    def step(self) -> NoReturn:
+        raise FastloadError("The loss reads micro_step.step, which a CUDA graph would freeze. Read it in `prepare`.")
+
+
+class StepSums(NamedTuple):
+    """They are summed over the ranks that take the step together."""
+
+    gradient: Tensor  # It is flat, and still times the loss scale.
+    statistics: Tensor
+    squared_norms: Tensor  # There is one for each part of the gradient that is clipped on its own.

@@ -1,0 +1,39 @@
+import sys
+
+from tests.commands import finished, started
+
+# Rank 1 rounds the norm otherwise, as a kernel with another block size does. Every step is clipped.
+SCRIPT = """
+from contextlib import closing
+
+import torch
+
+import fastload
+from fastload.cluster.hangs import HangWatch
+from fastload.training.learner import Learner
+from fastload.training.topology import Topology
+from tests.training.learners import EAGER, dinov2, from_set, random_batch
+
+def take_steps():
+    with closing(HangWatch()) as watch:
+        topology = Topology.join("none", watch)
+    learner = Learner(dinov2(from_set("optim.clip_grad=0.001", "optim.warmup=0")), topology, EAGER)
+    learner.initialise()
+    exact = learner.optimizer.squared_norms
+    learner.optimizer.squared_norms = lambda gradient: exact(gradient) * (1 + 1e-6 * topology.rank)
+    for step in range(3):
+        sums = learner.accumulate_gradients(iter([random_batch(learner, range(4), step)]), 1)
+        torch.testing.assert_close(sums.squared_norms, exact(sums.gradient), rtol=1e-5, atol=0)
+        learner.update(*sums, step)
+    first, second = topology.gather([learner.trained.moving.master.tolist(), learner.optimizer.mean.tolist()])
+    assert first == second
+
+if __name__ == "__main__":
+    fastload.launch(take_steps, procs_per_node=2)
+"""
+
+
+def test_replicas_whose_norms_round_differently_keep_the_same_bits(tmp_path, pytestconfig):
+    (tmp_path / "replicas.py").write_text(SCRIPT)
+    with started([sys.executable, tmp_path / "replicas.py"], env={"PYTHONPATH": str(pytestconfig.rootpath)}) as ranks:
+        finished(ranks, status=0)
