@@ -27,7 +27,8 @@ class UsageError(FastloadError, ValueError):
 
 def summary_of(error: BaseException) -> str:
     """The start of a library's error, in one line."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # The lines that follow the first of a CUDA error only give general advice.
+    lines = [line.strip() for line in str(error).partition("\nSearch for `cuda")[0].splitlines() if line.strip()]
     text = " ".join(lines[:2])[:300].removesuffix(".")
     return text if isinstance(error, FastloadError) else f"{type(error).__name__}: {text}"
 

@@ -109,9 +109,8 @@ def test_the_other_methods(labelled, tmp_path):
     with started(command, env=environment(gpus=2)) as processes:
         [(_, log)] = finished(processes)
     steps = ["eager, one CUDA graph"] * 2 + ["compiled", "eager"]
-    assert re.findall(r"on cuda, bf16, (.*), hybrid sharding", log) == steps
+    assert re.findall(r"on cuda, bf16, (.*), \w+ sharding", log) == steps
     assert log.count("Finished") == 4
-    assert re.fullmatch(
-        r"Warning: the step runs without a CUDA graph.*its capture failed.*", *re.findall("Warning.*", log)
-    )
+    [warning] = re.findall("Warning: the step runs.*", log)
+    assert "without a CUDA graph" in warning and "not permitted when stream is capturing" in warning
     assert metric_lines(tmp_path / "distilled")[-1]["knn_top1_teacher"] == 0

@@ -7,14 +7,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import nn
 
 from fastload import Beton, FastloadError, train
 from fastload.beton.pixels import RGB
 from fastload.loader.image_set import ImageSet
 from fastload.training import execution
+from fastload.training.checks import compiled
 from fastload.training.costs import Costs
 from fastload.training.feed import Feed, Phase
 from fastload.training.learner import Learner
+from fastload.training.samples import open_own_data
 from fastload.training.settings import Execution
 from tests.commands import final_state
 from tests.methods.own import Own
@@ -108,8 +111,8 @@ def test_a_users_method_is_compiled_once_and_learns_as_it_does_eagerly(compile_w
     graphs = []
     compile_with(lambda graph, inputs: graphs.append(inputs) or graph.forward)
     runs = [
-        train(method=Varying(), set={"compute.compile": compiled, "dropout": 0.2}, out=tmp_path / str(compiled))
-        for compiled in (True, False)
+        train(method=Varying(), set={"compute.compile": choice, "dropout": 0.2}, out=tmp_path / str(choice))
+        for choice in (True, False)
     ]
     torch.testing.assert_close(*map(final_state, runs))
     rows = {len(tensor) for inputs in graphs for tensor in inputs if tensor.shape[1:] == (8,) and len(tensor) != 8}
@@ -125,6 +128,41 @@ def test_a_copy_of_a_compiled_module_computes_with_its_own_weights(compile_with)
     for parameter in block.parameters():
         parameter.zero_()
     assert not block(torch.ones(2, 8)).any()
+
+
+def in_fp32(graph, inputs):
+    """It rounds less than the eager step, as fused kernels do."""
+
+    def run(*arguments):
+        with torch.autocast("cpu", enabled=False):
+            return graph.forward(*(tensor.float() if tensor.is_floating_point() else tensor for tensor in arguments))
+
+    return run
+
+
+def negating(graph, inputs):
+    return lambda *arguments: [-tensor for tensor in graph.forward(*arguments)]
+
+
+class DeepWithBatchNorm(Own):
+    def build(self):
+        blocks = (nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU()) for _ in range(12))
+        return nn.Sequential(nn.Linear(8, 64), nn.Sequential(*blocks), nn.Linear(64, 8))
+
+
+@pytest.mark.parametrize(
+    ("backend", "allowance", "passes"), [(in_fp32, 1.5, True), (in_fp32, 0, False), (negating, 1.5, False)]
+)
+def test_the_check_allows_for_the_rounding_that_a_network_magnifies(
+    compile_with, monkeypatch, backend, allowance, passes
+):
+    compile_with(backend)
+    monkeypatch.setattr(compiled, "_TIMES_THE_ROUNDING", allowance)
+    method = DeepWithBatchNorm().bound(Own.Settings(batch_size=48), 1)
+    costs = Costs(method, open_own_data(method, ()), ALONE.device)
+    phase = Phase(range(1), method.recipe(), [range(48)], None)
+    problem = compiled.find_problem(costs, ALONE, Execution("bf16", compiled=True), phase)
+    assert problem is None if passes else "differs from the eager" in problem
 
 
 def test_an_explicit_choice_fails_instead(compile_with):

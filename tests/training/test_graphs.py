@@ -180,7 +180,7 @@ def problem_of(costs):
     [
         (WithATensorWeight, None),
         (WithAPythonWeight, "at step 501, the .* differs"),
-        (ReplacingATensor, "differs from the uncaptured step's"),
+        (ReplacingATensor, "differs from the uncaptured one"),
         (ReadingTheStep, "reads micro_step.step"),
         (SeldomSkipping, "random numbers on the host"),
         (ReadingItsLoss, "capture failed.*not permitted"),

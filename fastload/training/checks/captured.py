@@ -14,7 +14,7 @@ import torch
 from fastload.cluster.hangs import HangWatch
 from fastload.errors import summary_of
 from fastload.training import building
-from fastload.training.checks.trial import Outcome, Trial, largest_error
+from fastload.training.checks.trial import Outcome, Trial, relative_errors, worst_beyond
 from fastload.training.costs import Costs
 from fastload.training.feed import Phase
 from fastload.training.settings import Execution
@@ -67,11 +67,11 @@ def _compare(
             host_state = building.host_random_state()
             with watched():
                 outcome = trial.step(micro_batches, reference)
-            error, name = largest_error(outcome, reference, _NEGLIGIBLE_SHARE)
+            errors = relative_errors(outcome, reference, _NEGLIGIBLE_SHARE)
             if building.host_random_state() != host_state and graph.stage is not Stage.NO_ROOM:
                 problems.append("the step draws random numbers on the host, and a graph would repeat one draw")
-            if not error <= _TOLERANCE:
-                problems.append(f"at step {step + 1:,}, {name} differs from the uncaptured step's by {error:.0%}")
+            if name := worst_beyond(errors, dict.fromkeys(errors, _TOLERANCE)):
+                problems.append(f"at step {step + 1:,}, {name} differs from the uncaptured one by {errors[name]:.0%}")
         if graph.stage is Stage.NO_ROOM:
             return "its check needs more memory than is free"
     finally:

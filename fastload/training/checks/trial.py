@@ -68,15 +68,16 @@ class Trial:
         )
 
 
-def largest_error(found: Outcome, expected: Outcome, negligible_share: float) -> tuple[float, str]:
-    """The largest relative error, and what has it.
-
-    A gradient below `negligible_share` of the whole is only rounding, as is that of a bias before BatchNorm.
-    """
+def relative_errors(found: Outcome, expected: Outcome, negligible_share: float) -> dict[str, float]:
+    """A gradient below `negligible_share` of the whole is only rounding, as is that of a bias before BatchNorm."""
     least = max(negligible_share * float(expected.sums.gradient.norm()), 1e-12)
-    errors = _errors(found.gradients, expected.gradients, least) | _errors(found.others, expected.others, 1e-12)
-    name = max(errors, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name])
-    return errors[name], name
+    return _errors(found.gradients, expected.gradients, least) | _errors(found.others, expected.others, 1e-12)
+
+
+def worst_beyond(errors: Mapping[str, float], limits: Mapping[str, float]) -> str | None:
+    """The name of the largest error among those beyond their limits, or None. An error that is NaN is beyond any."""
+    beyond = [name for name, error in errors.items() if not error <= limits[name]]
+    return max(beyond, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name], default=None)
 
 
 def _errors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], least: float) -> dict[str, float]:
