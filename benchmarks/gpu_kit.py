@@ -115,7 +115,8 @@ def check(options: list[str]) -> int:
     if missing := [name for name, module in PRESENT.items() if not importlib.util.find_spec(module)]:
         sys.exit(f"The kit takes these packages for present, and {sys.executable} lacks them: {', '.join(missing)}.")
     if sys.version_info[:2] != PYTHON:
-        sys.exit("The kit is for Python {}.{}, and this is {}.{}.".format(*PYTHON, *sys.version_info[:2]))
+        versions = "The kit is for Python {}.{}, and this is {}.{}.".format(*PYTHON, *sys.version_info[:2])
+        sys.exit(f"{versions} Where the dependencies are installed, run benchmarks/gpu_check.py itself.")
     if not ARCHIVE.exists():
         sys.exit(f"{ARCHIVE} is missing. Run `make gpu-kit` where there is a network, and copy that folder here.")
     with tempfile.TemporaryDirectory() as site:

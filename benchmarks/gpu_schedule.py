@@ -161,5 +161,5 @@ def conclude(statuses: Mapping[str, str]) -> None:
             print(f"{status.capitalize()}: {', '.join(names)}")
     # A part that was cut may hang again, so it comes after those that have had no turn.
     if rest := [name for status in (NOT_REACHED, CUT) for name in statuses if statuses[name] == status]:
-        print(f"To go on, pass --parts {','.join(rest)}")
+        print(f"To go on, keep --out and pass --parts {','.join(rest)}")
     sys.exit(not set(statuses.values()) <= {PASSED, LEFT_OUT})

@@ -95,7 +95,7 @@ def _phase_to_capture(method: Method, topology: Topology, phases: Sequence[Phase
     elif not method.allows_cuda_graph:
         obstacle = f"needs a method that sets allows_cuda_graph, and {type(method).__name__} does not"
     elif phase is None:
-        obstacle = f"needs at most {most} micro-batches in a step, and there are {len(phases[0].slots)}"
+        obstacle = f"needs at most {most} micro-batches, and compute.micro_batch makes {len(phases[0].slots)}"
     else:
         return phase if wanted else None
     if wanted is True:

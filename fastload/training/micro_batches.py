@@ -22,7 +22,7 @@ class ReplayedMicroStep(MicroStep):
 
     @property
     def step(self) -> NoReturn:
-        raise FastloadError("The loss reads micro_step.step, which a CUDA graph would freeze. Read it in `prepare`.")
+        raise FastloadError("the loss reads micro_step.step, which a CUDA graph would freeze. Read it in `prepare`")
 
 
 class StepSums(NamedTuple):

@@ -5,9 +5,12 @@ the batch, or is changed in place as the weights are. The update stays outside, 
 `after_step`: it is only a few launches.
 """
 
+import sysconfig
+import traceback
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -38,6 +41,17 @@ class CaptureFailure(FastloadError):
             "Pass --set compute.cuda_graphs=false. The run resumes from its last checkpoint.",
         )
         self.reason = reason
+
+
+def explained(error: Exception) -> str:
+    """Why a step failed under a graph, with the last line of the user's own code on the way, if there is one."""
+    libraries = str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, libraries))]
+    text = summary_of(error)
+    if "not permitted when stream is capturing" in text:
+        text = "the step waits for the GPU, as item() and `if tensor` do. Keep such values in tensors"
+    return f"in {Path(own[-1].filename).name}:{own[-1].lineno}, {text}" if own else text
 
 
 class Stage(Enum):
@@ -113,7 +127,7 @@ class StepGraph:
             with self._communication.capturing():
                 self._captured = capturing.capture(passes, self._stream)
         except Exception as error:  # CUDA, NCCL, FSDP and the method's own code each have errors of their own.
-            own = summary_of(error)
+            own = explained(error)
         if problem := self._topology.first_problem(own):
             self.release()
             raise CaptureFailure(own or problem)

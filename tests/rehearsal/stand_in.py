@@ -79,4 +79,7 @@ def count(function):
 
 
 if __name__ == "__main__":
-    os.execvpe(sys.argv[1], sys.argv[1:], os.environ | environment(gpus=int(os.environ.get("STAND_IN_GPUS", 1))))
+    variables = os.environ | environment(gpus=int(os.environ.get("STAND_IN_GPUS", 1)))
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # The user asks for the CPU, as they may beside a real GPU.
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    os.execvpe(sys.argv[1], sys.argv[1:], variables)

@@ -19,6 +19,7 @@ from tests.commands import (
     settings,
     started,
 )
+from tests.methods.test_distill import saved_by_timm
 from tests.pictures import write_tree
 from tests.rasters import scene
 from tests.rehearsal.stand_in import environment
@@ -104,6 +105,24 @@ def test_doctor_on_two_gpus(labelled):
     assert report["links"]["inside"]["gbit_per_s"] > 0
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_convolutional_students_and_teachers_are_compiled_and_captured(labelled, tmp_path):
+    saved_by_timm("test_convnext", tmp_path / "teacher")
+    models = ["--teacher", tmp_path / "teacher", "--student", "test_resnet", "--sharding", "hybrid", "--batch-size", 8]
+    train = [
+        "train",
+        labelled,
+        *models,
+        *settings(steps=4, crops__size=32, data__decoder="cpu"),
+        "--out",
+        tmp_path / "run",
+    ]
+    with started([*FASTLOAD, *train], env=environment(gpus=2)) as processes:
+        [(_, log)] = finished(processes, timeout=800)
+    assert "bf16, compiled, one CUDA graph, hybrid sharding" in log, log
+
+
 def test_the_other_methods(labelled, tmp_path):
     command = [sys.executable, "-m", "tests.rehearsal.other_methods", labelled, tmp_path]
     with started(command, env=environment(gpus=2)) as processes:
@@ -112,5 +131,5 @@ def test_the_other_methods(labelled, tmp_path):
     assert re.findall(r"on cuda, bf16, (.*), \w+ sharding", log) == steps
     assert log.count("Finished") == 4
     [warning] = re.findall("Warning: the step runs.*", log)
-    assert "without a CUDA graph" in warning and "not permitted when stream is capturing" in warning
+    assert "without a CUDA graph" in warning and re.search(r"in other_methods.py:\d+, the step waits", warning)
     assert metric_lines(tmp_path / "distilled")[-1]["knn_top1_teacher"] == 0

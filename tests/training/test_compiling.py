@@ -21,6 +21,7 @@ from fastload.training.samples import open_own_data
 from fastload.training.settings import Execution
 from tests.commands import final_state
 from tests.methods.own import Own
+from tests.methods.test_distill import saved_by_timm
 from tests.training.learners import ALONE, dinov2, from_set, started_learner
 
 
@@ -117,6 +118,22 @@ def test_a_users_method_is_compiled_once_and_learns_as_it_does_eagerly(compile_w
     torch.testing.assert_close(*map(final_state, runs))
     rows = {len(tensor) for inputs in graphs for tensor in inputs if tensor.shape[1:] == (8,) and len(tensor) != 8}
     assert rows == {12}  # The later, shorter batches ran eagerly, since compiling would look like a hang.
+
+
+def test_the_blocks_of_timms_students_and_teachers_are_compiled(compile_with, photos, tmp_path):
+    learning = set()
+
+    def noting_convolutions(graph, inputs):
+        learning.update(
+            tensor.requires_grad for tensor in inputs if isinstance(tensor, nn.Parameter) and tensor.ndim == 4
+        )
+        return graph.forward
+
+    compile_with(noting_convolutions)
+    saved_by_timm("test_convnext", tmp_path / "teacher")
+    values = {"steps": 1, "batch_size": 4, "crops.size": 32, "compute.compile": True}
+    train(photos, teacher=tmp_path / "teacher", student="test_convnext", set=values, out=tmp_path / "run")
+    assert learning == {True, False}
 
 
 def test_a_copy_of_a_compiled_module_computes_with_its_own_weights(compile_with):

@@ -6,6 +6,7 @@ import shutil
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -121,7 +122,9 @@ def test_a_batch_of_another_shape_is_refused(tmp_path, replays):
         def prepare(self, batch, micro_step):
             return [part[: 11 if micro_step.step == 4 else 12] for part in batch]
 
-    with pytest.raises(FastloadError, match=r"\(12, 8\)\) became .*\(11, 8\).*cuda_graphs"):
+    with pytest.raises(
+        FastloadError, match=r"batch\[0\] was \(12, 8\).*is \(11, 8\).*at step 5\. Pad.*\n.*cuda_graphs"
+    ):
         fastload.train(method=Shrinking(), out=tmp_path)
 
 
@@ -140,6 +143,29 @@ class WithATensorWeight(Allowing):
 
     def loss(self, batch):
         return super().loss(batch[0])[0] * batch[1]
+
+
+class WithANumberInTheBatch(WithATensorWeight):
+    def prepare(self, batch, micro_step):
+        return batch, micro_step.step
+
+
+class WithAnArrayInTheBatch(WithATensorWeight):
+    def prepare(self, batch, micro_step):
+        return batch, np.ones(())
+
+    def loss(self, batch):
+        return super().loss((batch[0], float(batch[1])))
+
+
+class WithATensorElsewhere(WithATensorWeight):
+    """The graph's device is the CPU here, so the meta device stands for the host."""
+
+    def prepare(self, batch, micro_step):
+        return batch, torch.ones((), device="meta")
+
+    def loss(self, batch):
+        return super().loss((batch[0], torch.ones_like(batch[1], device="cpu")))
 
 
 class ReplacingATensor(Allowing):
@@ -183,7 +209,10 @@ def problem_of(costs):
         (ReplacingATensor, "differs from the uncaptured one"),
         (ReadingTheStep, "reads micro_step.step"),
         (SeldomSkipping, "random numbers on the host"),
-        (ReadingItsLoss, "capture failed.*not permitted"),
+        (ReadingItsLoss, "the step waits for the GPU"),
+        (WithANumberInTheBatch, r"batch\[1\] was 0, and is 1 at step 2\. Have `prepare` give it as a tensor"),
+        (WithATensorElsewhere, r"in test_graphs.py:\d+, the loss uses batch\[1\], which is on the host"),
+        (WithAnArrayInTheBatch, r"cannot follow changes in batch\[1\], a ndarray"),
     ],
 )
 def test_the_check_finds_what_a_graph_would_freeze(kind, problem):

@@ -12,13 +12,13 @@ from functools import partial
 import torch
 
 from fastload.cluster.hangs import HangWatch
-from fastload.errors import summary_of
 from fastload.training import building
 from fastload.training.checks.trial import Outcome, Trial, relative_errors, worst_beyond
 from fastload.training.costs import Costs
 from fastload.training.feed import Phase
+from fastload.training.graph_inputs import BatchChanged
 from fastload.training.settings import Execution
-from fastload.training.step_graph import CaptureFailure, Stage
+from fastload.training.step_graph import CaptureFailure, Stage, explained
 from fastload.training.topology import Topology
 
 # The kernels are the same, so only the order of their atomic additions makes the two differ.
@@ -47,12 +47,12 @@ def find_problem(costs: Costs, topology: Topology, execution: Execution, phase: 
         return _compare(
             trial, phase, expected, partial(watch.doing, "a step of the CUDA graph's check", limit_s, _ADVICE)
         )
-    except CaptureFailure as failure:
-        return f"its capture failed ({failure.reason})"
+    except (CaptureFailure, BatchChanged) as failure:
+        return failure.reason
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # The method's own code may raise anything, given a graph's inputs.
-        return f"it failed ({summary_of(failure)})"
+        return explained(failure)
 
 
 def _compare(
@@ -69,9 +69,12 @@ def _compare(
                 outcome = trial.step(micro_batches, reference)
             errors = relative_errors(outcome, reference, _NEGLIGIBLE_SHARE)
             if building.host_random_state() != host_state and graph.stage is not Stage.NO_ROOM:
-                problems.append("the step draws random numbers on the host, and a graph would repeat one draw")
+                problems.append(
+                    "the step draws random numbers on the host, which a graph would repeat. Draw on the GPU"
+                )
             if name := worst_beyond(errors, dict.fromkeys(errors, _TOLERANCE)):
-                problems.append(f"at step {step + 1:,}, {name} differs from the uncaptured one by {errors[name]:.0%}")
+                difference = f"at step {step + 1:,}, {name} differs from the uncaptured one by {errors[name]:.0%}"
+                problems.append(f"{difference}. Whatever changes must reach the loss in the batch, or change in place")
         if graph.stage is Stage.NO_ROOM:
             return "its check needs more memory than is free"
     finally:
