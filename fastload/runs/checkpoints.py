@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,13 +12,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from zlib_ng import zlib_ng
 
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, UsageError
 from fastload.files import plain_path, publish
+from fastload.runs import metrics
+from fastload.runs.scores import Score, best_scores
 from fastload.runs.tensor_files import write_safetensors
 from fastload.terminal import warn
 
 VERSION = 2
-KEPT = 2
+_NEWEST_KEPT = 2
 _CHUNK_BYTES = 16 << 20
 
 
@@ -36,6 +38,20 @@ def saved_steps(run: Path) -> list[int]:
     """Lists the steps that have a checkpoint, the newest first."""
     names = (re.fullmatch(r"step-(\d{8,})\.safetensors", path.name) for path in run.glob("checkpoints/*"))
     return sorted((int(name[1]) for name in names if name), reverse=True)
+
+
+def best_of(run: Path, steps: Collection[int] | None = None) -> list[Score]:
+    """The best of the saved steps, or of `steps`. There are several only if the way of evaluating has changed."""
+    return best_scores(metrics.evaluations(run), saved_steps(run) if steps is None else steps)
+
+
+def worth_keeping(run: Path, steps: Collection[int]) -> list[int]:
+    """Of those steps, the newest two and the best, the newest first."""
+    newest = sorted(steps, reverse=True)[:_NEWEST_KEPT]
+    # If the metrics were lost, a checkpoint from before those that are there now may be the best.
+    known_from = metrics.first_step(run)
+    unknown = [step for step in steps if known_from is None or step < known_from]
+    return sorted({*newest, *unknown, *(score.step for score in best_of(run, steps))}, reverse=True)
 
 
 def run_in(folder: Path) -> str | None:
@@ -63,8 +79,14 @@ def save(
         publish(partial, path)
     finally:
         shutil.rmtree(partial.parent, ignore_errors=True)
-    for old in [saved for saved in saved_steps(run) if saved <= step][KEPT:]:
-        for outdated in path.parent.glob(f"{path_of(run, old).stem}.*"):
+    if node is None:  # Of the nodes that share a folder, only the one that writes its metrics knows the best step.
+        _delete_outdated(run, step)
+
+
+def _delete_outdated(run: Path, newest: int) -> None:
+    steps = [step for step in saved_steps(run) if step <= newest]
+    for step in set(steps) - set(worth_keeping(run, steps)):
+        for outdated in run.glob(f"checkpoints/{path_of(run, step).stem}.*"):
             outdated.unlink(missing_ok=True)
 
 
@@ -120,6 +142,30 @@ class Checkpoint:
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         tensor: Tensor = self._file.get_tensor(name) if rows is None else self._file.get_slice(name)[rows]
         return tensor
+
+
+def kept(run: Path, which: str) -> Checkpoint:
+    """The verified checkpoint that RUN@which names. `which` is "best", "last" or a step."""
+    steps = saved_steps(run)
+    if not steps:
+        raise UsageError(f"{run} holds no checkpoint. Only a run's folder can be followed by @{which}.")
+    choices = f"Name one of the kept steps, {', '.join(map(str, reversed(steps)))}, as in {run}@{steps[0]}."
+    if which == "last":
+        step = steps[0]
+    elif which == "best":
+        if not (best := best_of(run)):
+            raise UsageError(f"No kept step of {run} has been evaluated, so none is known to be the best. {choices}")
+        step = best[0].step
+    elif which.isascii() and which.isdigit() and int(which) in steps:
+        step = int(which)
+    else:
+        raise UsageError(f"{run} has no step {which!r}. {choices} There are also @best and @last.")
+    try:
+        checkpoint = Checkpoint(path_of(run, step))
+        checkpoint.verify()
+    except DamagedCheckpointError as error:
+        raise FastloadError(f"{error} {choices}") from None
+    return checkpoint
 
 
 def newest_intact(run: Path, set_aside: bool = False) -> Checkpoint | None:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ TRAINER_KEYS = frozenset(
         "advice",
         "verdict",
         "right_answers",
+        "measured_on",
         "global_batch",
         "world_size",
         "effective_rank",
@@ -37,16 +38,33 @@ TRAINER_KEYS = frozenset(
 
 
 def read(run: Path) -> list[Line]:
+    return list(_parsed(_texts(run)))
+
+
+def evaluations(run: Path) -> list[Line]:
+    """The lines with an evaluation's results. Only those are parsed, since a thread beside the training asks this."""
+    return list(_parsed(text for text in _texts(run) if b'"effective_rank":' in text))
+
+
+def first_step(run: Path) -> int | None:
+    return next((line["step"] for line in _parsed(_texts(run))), None)
+
+
+def _texts(run: Path) -> Iterator[bytes]:
+    if (path := run / "metrics.jsonl").exists():
+        with path.open("rb") as file:
+            yield from file
+
+
+def _parsed(texts: Iterable[bytes]) -> Iterator[Line]:
     """Leaves out a line that a crash cut short."""
-    path, lines = run / "metrics.jsonl", []
-    for text in path.read_bytes().splitlines() if path.exists() else ():
+    for text in texts:
         try:
             line = json.loads(text)
         except ValueError:
             continue
         if isinstance(line, dict) and isinstance(line.get("step"), int):
-            lines.append(line)
-    return lines
+            yield line
 
 
 def latest_verdict(lines: Sequence[Line]) -> str:

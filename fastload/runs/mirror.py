@@ -83,7 +83,7 @@ class Mirror:
             earlier = held.steps if held else []
             if step not in earlier:
                 folders.store(file, _checkpoint_in(self._place, step))
-                kept = [step, *(old for old in earlier if old < step)][: checkpoints.KEPT]
+                kept = [step, *(old for old in earlier if old < step)][:2]
                 folders.store(json.dumps({"version": VERSION, "run": run, "steps": kept}).encode(), self._place / _LIST)
                 for old in set(earlier) - set(kept):
                     _checkpoint_in(self._place, old).unlink(missing_ok=True)

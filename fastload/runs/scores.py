@@ -1,0 +1,30 @@
+"""Which of a run's evaluations was the best: by k-NN accuracy, or without labels by the features' effective rank."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from fastload.runs.metrics import Line
+
+
+class Score(NamedTuple):
+    step: int
+    value: float
+    is_accuracy: bool
+
+    def __str__(self) -> str:
+        return f"k-NN accuracy {self.value:.1%}" if self.is_accuracy else f"effective rank {self.value:.1f}"
+
+
+def best_scores(evaluations: Iterable[Line], among_steps: Collection[int]) -> list[Score]:
+    """The best score for each way in which the run was evaluated, the latest way first. A tie goes to the later step.
+
+    Scores on other images or with other settings cannot be compared, so such a change must not cost the earlier best.
+    """
+    best: dict[object, Score] = {}
+    for line in evaluations:
+        if line["step"] in among_steps and line["effective_rank"] is not None:
+            score = Score(line["step"], line.get("knn_top1", line["effective_rank"]), "knn_top1" in line)
+            way = line.get("measured_on"), score.is_accuracy
+            earlier = best.pop(way, score)
+            best[way] = score if score.value >= earlier.value else earlier
+    return list(reversed(best.values()))
