@@ -48,6 +48,9 @@ class Inputs(Protocol):
 
     def without(self, skipped: Iterable[int]) -> "Inputs": ...
 
+    def sizes(self, indices: Indices) -> NDArray[np.int64]:
+        """The heights and widths of usable images, as (images, 2)."""
+
 
 class StoredInputs:
     def __init__(self, data: DataSet, name: str) -> None:
@@ -57,6 +60,10 @@ class StoredInputs:
 
     def __len__(self) -> int:
         return len(self._images)
+
+    def sizes(self, indices: Indices) -> NDArray[np.int64]:
+        widths, heights = self._images.sizes(self._images.locate(indices))
+        return np.column_stack([heights, widths])
 
     def source(self, index: int) -> str:
         """FFCV's files store no paths, so their images go by their numbers."""

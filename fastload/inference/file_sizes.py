@@ -1,0 +1,31 @@
+"""The size of an image that was never converted, as a viewer shows it."""
+
+import numpy as np
+from PIL import Image
+
+from fastload.converters import pictures
+from fastload.converters.rasters import reading
+from fastload.converters.retrying import retrying
+from fastload.converters.source import Item, Labelled, Source
+
+_SWAPPING_TURNS = (
+    Image.Transpose.TRANSPOSE,
+    Image.Transpose.TRANSVERSE,
+    Image.Transpose.ROTATE_90,
+    Image.Transpose.ROTATE_270,
+)
+
+
+def size_of(source: Source, item: Item) -> tuple[int, int]:
+    """The height and the width. The image must be known to be usable."""
+    read = retrying(lambda: source.read(item), item.name)
+    content = read.content if isinstance(read, Labelled) else read
+    if (raster := reading.read(content)) is not None:
+        return raster.height, raster.width
+    if isinstance(content, np.ndarray):
+        return content.shape[0], content.shape[1]
+    assert isinstance(content, bytes | Image.Image)
+    image = pictures.open_image(content) if isinstance(content, bytes) else content
+    # Pillow turns a TIFF itself as it decodes it. Other formats need not be decoded.
+    turn = pictures.loaded(image) if image.format == "TIFF" else pictures.turn_of(image)
+    return (image.width, image.height) if turn in _SWAPPING_TURNS else (image.height, image.width)
