@@ -8,7 +8,7 @@ from fastload.errors import require_choice
 
 
 def export(
-    run: Annotated[str, Argument(help="A run's folder, one of its checkpoints, or any other model that eval reads.")],
+    run: Annotated[str, Argument(help="A run's folder, RUN@best, RUN@STEP, or any other model that eval reads.")],
     format: Annotated[str, Option(metavar="huggingface|dinov2|timm|onnx", help="What to write it for.")],
     out: Annotated[
         Path, Option(metavar="PATH", help="A folder for huggingface, a folder or a file for timm, else a file.")

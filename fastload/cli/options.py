@@ -21,7 +21,7 @@ CacheDir = Annotated[
     Path | None, Option("--cache", metavar="DIR", help="Where data from URLs is kept. Default: ~/.cache/fastload.")
 ]
 CacheGb = Annotated[float | None, Option(metavar="N", help="The cache's limit. Default: half of the free space.")]
-Model = Annotated[str, Argument(help="A run's folder, a weights file or folder, or a model's name.")]
+Model = Annotated[str, Argument(help="A run, RUN@best, a weights file or folder, or a model's name.")]
 Images = Annotated[str, Argument(help="A folder of images, or a converted folder or beton, local or at a URL.")]
 Size = Annotated[int | None, Option(metavar="PX", help="The model's input size. Default: its own.")]
 Split = Annotated[str | None, Option(metavar="NAME", help="Which split. Default: train, or all of a plain folder.")]

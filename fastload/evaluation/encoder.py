@@ -1,11 +1,16 @@
 """What `load_model` returns."""
 
+from dataclasses import replace
+from functools import cached_property
+
 import torch
 from torch import Tensor, nn
 
 from fastload.errors import UsageError
+from fastload.loader.recipes import CenterCrop
 from fastload.models import outputs
-from fastload.runs.backbones import AnyWeights, view_of
+from fastload.models.timm_models import AnyWeights
+from fastload.weights.descriptions import view_of
 
 
 class Encoder(nn.Module):
@@ -14,8 +19,13 @@ class Encoder(nn.Module):
     def __init__(self, weights: AnyWeights, device: torch.device) -> None:
         super().__init__()
         self.backbone = weights.build(device).requires_grad_(True)
-        self.recipe, self.pixels = view_of(weights), weights.pixels
+        self.pixels, self._without_tensors = weights.pixels, replace(weights, tensors={}, head_tensors={})
         self.eval()
+
+    @cached_property
+    def recipe(self) -> CenterCrop:
+        """It is made only when asked for, so that a model with another kind of preprocessing still loads."""
+        return view_of(self._without_tensors)
 
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[1] != len(self.pixels.bands):

@@ -21,11 +21,11 @@ from fastload.files import exclusive_use, make_output_folder
 from fastload.inference.inputs import Crops, Indices, Inputs, StoredInputs, is_converted
 from fastload.inference.plain_files import PlainFiles
 from fastload.runs import models
-from fastload.runs.backbones import view_of
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.terminal import say
 from fastload.training.settings import DTYPES
+from fastload.weights.descriptions import view_of
 
 Result = TypeVar("Result")
 PRECISIONS = ("fp32", "bf16")

@@ -4,22 +4,18 @@ import hashlib
 import heapq
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from itertools import chain, tee
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fastload.beton import layout, packing
 from fastload.beton.pixels import PixelFormat
-from fastload.converters.images import Encoding, Prepared
-from fastload.converters.parallel import prepare_all
 from fastload.converters.pictures import library_settings
 from fastload.converters.rasters import survey
 from fastload.converters.rasters.survey import PixelWishes
@@ -29,32 +25,11 @@ from fastload.converters.splits import name_hash
 from fastload.converters.tree import UnclearLabelsError
 from fastload.errors import require_choice
 from fastload.hardware.budget import usable_cores
-from fastload.inference import large_jpegs
+from fastload.inference.file_crops import Crop, crop_of
+from fastload.inference.file_sizes import size_of
 from fastload.inference.inputs import Crops, Indices, Inputs
 from fastload.loader.recipes import CenterCrop
 from fastload.terminal import say, warn
-
-_LARGE_SIDE = 1024  # From this short side on, decoding a JPEG in full would take longer than the model.
-
-
-@dataclass(frozen=True)
-class _ToShortSide(Encoding):
-    """The first half of the evaluation view."""
-
-    short_side: int = 0
-    always_reduces_jpegs: ClassVar = True
-
-    def fitted(self, width: int, height: int) -> tuple[int, int]:
-        shorter = min(width, height)
-        return self.short_side * width // shorter, self.short_side * height // shorter
-
-    def may_reduce(self, width: int, height: int) -> bool:
-        return min(width, height) >= _LARGE_SIDE
-
-    def decode_jpeg(self, content: bytes, size: tuple[int, int], shrink: int) -> NDArray[np.uint8]:
-        # Small files gain too little to wait for the decoder to be compiled.
-        pixels = large_jpegs.decode(content, size, shrink) if self.may_reduce(*size) else None
-        return super().decode_jpeg(content, size, shrink) if pixels is None else pixels
 
 
 class PlainFiles:
@@ -88,6 +63,9 @@ class PlainFiles:
     def __len__(self) -> int:
         return len(self._items)
 
+    def sizes(self, indices: Indices) -> NDArray[np.int64]:
+        return np.array([size_of(self._source, self._items[index]) for index in indices.tolist()], np.int64)
+
     def source(self, index: int) -> str:
         return self._items[index].name
 
@@ -104,21 +82,27 @@ class PlainFiles:
     def crops(
         self, model: nn.Module, view: CenterCrop, size: int, batches: Iterable[Indices]
     ) -> Generator[Crops, None, None]:
-        like, (batches, ahead) = next(model.parameters()), tee(batches)
+        like = next(model.parameters())
         workers = max(round(usable_cores()) // (torch.cuda.device_count() if like.is_cuda else 1), 1)
-        for_rgb = _ToShortSide(format="raw", pixels=PixelFormat(scaled=self.pixels.scaled), short_side=view.short_side)
-        encoding = for_rgb if self.pixels.is_rgb8 else Encoding(format="raw", pixels=self.pixels)
-        items = (self._items[index] for indices in ahead for index in indices.tolist())
-        with closing(prepare_all(self._source, items, encoding, workers, skips_unreadable=False)) as results:
-            for indices in batches:
+        pool = ThreadPoolExecutor(workers, "fastload-crop")
+
+        def started(indices: Indices) -> list[tuple[int, Future[Crop | str]]]:
+            work = partial(crop_of, self._source, view=view, pixels=self.pixels)
+            return [(index, pool.submit(work, self._items[index])) for index in indices.tolist()]
+
+        try:
+            # The workers have the next batch in hand while the model works on this one.
+            for batch, _ in pairwise(chain(map(started, batches), [[]])):
                 crops, skipped = [], {}
-                for index, result in zip(indices.tolist(), results, strict=False):
-                    if isinstance(result, str):
+                for index, future in batch:
+                    if isinstance(result := future.result(), str):
                         skipped[index] = result
                     else:
-                        crops.append(self._crop(result, view))
+                        crops.append(result.image)
                         self._pass_on(result.remarks, index)
                 yield Crops(_normalised(torch.stack(crops), view, like) if crops else like.new_empty(0), skipped)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def without(self, skipped: Iterable[int]) -> Inputs:
         gone = set(skipped)
@@ -133,21 +117,6 @@ class PlainFiles:
     def _paths(self) -> Iterator[str]:
         root = os.path.realpath(self._source.folder or self.name)
         return (f"{root}/{name}" for name in self.sources())
-
-    def _crop(self, prepared: Prepared, view: CenterCrop) -> Tensor:
-        """(bands, size, size). RGB comes as bytes, and native bands as normalised floats."""
-        width, height, size = prepared.info.width, prepared.info.height, view.largest_size
-        if prepared.info.mode == layout.RAW:
-            image = torch.frombuffer(bytearray(prepared.stored), dtype=torch.uint8).view(height, width, 3).movedim(2, 0)
-        else:
-            values, no_data = packing.unpack(prepared.stored)
-            values = values[..., self.pixels.places_of(view.bands)]
-            is_present = (values != no_data) & (np.abs(values, dtype=float) < packing.LARGEST_VALUE)
-            image = torch.from_numpy(np.where(is_present, (values - view.mean) / view.std, 0)).float().movedim(2, 0)
-            width, height = _ToShortSide(short_side=view.short_side).fitted(width, height)
-            image = F.interpolate(image[None], (height, width), mode="bicubic", antialias=True)[0]
-        top, left = round((height - size) / 2), round((width - size) / 2)
-        return image[:, top : top + size, left : left + size]
 
     def _pass_on(self, remarks: Sequence[str], index: int) -> None:
         for remark in set(remarks) - self._remarks:
@@ -166,10 +135,6 @@ def _normalised(crops: Tensor, view: CenterCrop, like: Tensor) -> Tensor:
 
 def _pixels_of(source: Source, wanted: PixelFormat) -> PixelFormat:
     """Deep images are scaled to 8 bits as the model's training data was, where that is known."""
-    if wanted.is_rgb8 and wanted.scaled:
+    if wanted.is_rgb8:
         return PixelFormat(scaled=wanted.scaled)
-    workers = max(round(usable_cores()), 1)
-    found = survey.choose(source, PixelWishes("rgb8" if wanted.is_rgb8 else "native"), workers, visible=True)
-    for kind, (low, high) in found.scaled.items():
-        say(f"Of {kind} images, {low:g} to {high:g} becomes 0 to 255. For another range, convert them with --range.")
-    return found
+    return survey.choose(source, PixelWishes("native"), max(round(usable_cores()), 1), visible=True)

@@ -11,11 +11,12 @@ import numpy as np
 from fastload.jit import inlined
 
 # The box is cut out and resized. Of that, the window of width × height at the offset is kept. It is flipped, and then
-# transposed. The box's edges are whole numbers, except in a second picture of another scale.
+# transposed. The box's edges are whole numbers, except in a second picture of another scale. The filter is
+# antialiased, and bicubic unless `bilinear` is set.
 GEOMETRY = np.dtype(
     [(name, "f4") for name in ("left", "top", "right", "bottom")]
     + [(name, "f4") for name in ("resized_width", "resized_height", "offset_x", "offset_y")]
-    + [(name, "i4") for name in ("width", "height", "flip_x", "flip_y", "transpose")]
+    + [(name, "i4") for name in ("width", "height", "flip_x", "flip_y", "transpose", "bilinear")]
 )
 STEP = np.dtype([("kind", "i4"), ("values", "f4", 7)])
 GEOMETRY_BYTES, STEP_BYTES = GEOMETRY.itemsize, STEP.itemsize

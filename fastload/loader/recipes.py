@@ -237,18 +237,28 @@ class Supervised(Augmentation):
 
 
 class CenterCrop(Recipe):
-    """The evaluation view. It resizes the short side to `resize`, or 256/224 of `size`, and keeps the centre."""
+    """The evaluation view. It resizes the short side to `resize`, or 256/224 of `size`, and keeps the centre.
+
+    `squash`, `interpolation` and `rounding` are those of `ops.CenterCrop`.
+    """
 
     size: Shape = 224
     resize: int | None = Field(default=None, ge=1, le=16_384)
+    squash: bool = False
+    interpolation: cropping.Interpolation = "bicubic"
+    rounding: cropping.Rounding = "even"
     unwraps_one_crop: ClassVar = True
 
     def views(self) -> Sequence[View]:
-        return [View(size=self.size, ops=[cropping.CenterCrop(resize=self.resize)])]
+        return [View(size=self.size, ops=[self.operation])]
+
+    @property
+    def operation(self) -> cropping.CenterCrop:
+        return cropping.CenterCrop(**{name: getattr(self, name) for name in cropping.CenterCrop.model_fields})
 
     @property
     def short_side(self) -> int:
-        return cropping.CenterCrop(resize=self.resize).short_side(*sides_of(self.size))
+        return self.operation.short_side(*sides_of(self.size))
 
     def resized(self, size: int, multiple: int) -> Self:
         shape = self._scaled(self.size, size, multiple)

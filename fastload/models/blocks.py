@@ -48,11 +48,15 @@ class Gate(nn.Module):
         return F.silu(gate) * value
 
 
+def swiglu_width(hidden: int) -> int:
+    """Three matrices of two thirds the size hold as many weights as an Mlp. DINOv2 rounds up to a multiple of 8."""
+    return (int(hidden * 2 / 3) + 7) // 8 * 8
+
+
 class SwiGLU(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
-        # Three matrices of two thirds the size hold as many weights as an Mlp. DINOv2 rounds up to a multiple of 8.
-        hidden = (int(hidden * 2 / 3) + 7) // 8 * 8
+        hidden = swiglu_width(hidden)
         self.w12 = nn.Linear(width, 2 * hidden)
         self.act = Gate()
         self.w3 = nn.Linear(hidden, width)

@@ -1,7 +1,8 @@
 """Finding a backbone among a file's tensors, and translating between the official names and other libraries'."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,8 @@ _JOINED = (
 )
 _TIMM_SWIGLU = {".w12.": ".fc1.", ".w3.": ".fc2."}
 _HEADS = ("dino_head.", "ibot_head.", "head.", "linear_head.", "classifier.", "fc.")
+# Of a trainer's checkpoint, timm loads the first of these parts that it has. So the averaged weights win.
+_PARTS_IN_TIMM = ("state_dict_ema", "model_ema", "state_dict", "model")
 _WRAPPERS = re.compile(r"(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 # Each key is part of a tensor's name, and its value says what a file with that tensor holds. The first match counts.
 _OTHER_MODELS = {
@@ -59,16 +62,28 @@ _OTHER_MODELS = {
 class Backbone(NamedTuple):
     tensors: Tensors  # They have the official names.
     is_hugging_face: bool
+    role: str
 
 
-def find_backbone(state: Any, origin: object) -> Backbone:
-    """`state` is what a weights file holds. Of a teacher and a student, the teacher is taken."""
-    everything = {_WRAPPERS.sub("", name): tensor for name, tensor in _flattened(state, "")}
+class NoBackboneError(FastloadError):
+    pass
+
+
+def model_in(state: Any) -> Tensors:
+    """Gives the tensors that timm would load from a file that holds `state`, whatever the model is."""
+    parts = (state.get(part) for part in _PARTS_IN_TIMM) if isinstance(state, Mapping) else ()
+    tensors = next(filter(None, map(_flattened, parts)), None) or _flattened(state)
+    return {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
+
+
+def find_backbone(state: Any, origin: object, student: bool = False) -> Backbone:
+    """`state` is what a weights file holds. A teacher or an average is taken, or with `student` what it follows."""
+    everything = _flattened(state)
     starts = (re.fullmatch(r"(|.*?\.)(embeddings\.)?cls_token", name) for name in everything)
     prefixes = {start[1]: bool(start[2]) for start in starts if start}
     if not prefixes:
         raise not_a_backbone(everything, origin)
-    prefix = _preferred(list(prefixes), origin)
+    prefix = _preferred(list(prefixes), origin, student)
     tensors = {name.removeprefix(prefix): tensor for name, tensor in everything.items() if name.startswith(prefix)}
     tensors = {name: tensor.detach() for name, tensor in tensors.items() if not name.startswith(_HEADS)}
     tensors = _from_hugging_face(tensors) if prefixes[prefix] else _from_timm(_without_chunks(tensors))
@@ -76,10 +91,11 @@ def find_backbone(state: Any, origin: object) -> Backbone:
         raise not_a_backbone(everything, origin)
     # Only training uses the mask token, and it starts as zeros there too.
     tensors.setdefault("mask_token", tensors["cls_token"].new_zeros(1, tensors["cls_token"].shape[-1]))
-    return Backbone(tensors, prefixes[prefix])
+    is_student = student and (len(prefixes) > 1 or "student" in prefix)
+    return Backbone(tensors, prefixes[prefix], "student" if is_student else "model")
 
 
-def not_a_backbone(tensors: Tensors, origin: object) -> FastloadError:
+def not_a_backbone(tensors: Tensors, origin: object) -> NoBackboneError:
     what = next((text for part, text in _OTHER_MODELS.items() if any(part in name for name in tensors)), None)
     if what is None and any(name.endswith("cls_token") for name in tensors):
         has_scales = any(re.search(r"ls1\.gamma|layer_scale1", name) for name in tensors)
@@ -88,7 +104,7 @@ def not_a_backbone(tensors: Tensors, origin: object) -> FastloadError:
         what = (
             f"{len(tensors):,} tensors such as {next(iter(tensors))!r}, and no CLS token" if tensors else "no tensors"
         )
-    return FastloadError(f"{origin} holds {what}. {SUPPORTED}")
+    return NoBackboneError(f"{origin} holds {what}. {SUPPORTED}")
 
 
 def to_hugging_face(tensors: Tensors) -> Tensors:
@@ -109,17 +125,23 @@ def to_timm(tensors: Tensors) -> Tensors:
     return result
 
 
-def _flattened(state: Any, prefix: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(state, Tensor):
-        yield prefix.removesuffix("."), state
-    elif isinstance(state, Mapping):
-        for key, value in state.items():
-            yield from _flattened(value, f"{prefix}{key}.")
+def _flattened(state: Any) -> Tensors:
+    """Names each tensor by the keys that lead to it."""
+    tensors, waiting, seen = {}, deque([("", state)]), set()
+    while waiting:
+        prefix, value = waiting.popleft()
+        if isinstance(value, Tensor):
+            tensors[_WRAPPERS.sub("", prefix).removesuffix(".")] = value
+        elif isinstance(value, Mapping) and id(value) not in seen:  # A dict may hold itself.
+            seen.add(id(value))
+            waiting += ((f"{prefix}{key}.", each) for key, each in value.items() if isinstance(key, str | int))
+    return tensors
 
 
-def _preferred(prefixes: list[str], origin: object) -> str:
-    for pattern in (".*", ".*teacher.*", r"(model|state_dict)\..*"):
-        prefixes = [prefix for prefix in prefixes if re.fullmatch(pattern, prefix)] or prefixes
+def _preferred(prefixes: list[str], origin: object, student: bool) -> str:
+    parts = [rf"{part}\." for part in _PARTS_IN_TIMM if not (student and "ema" in part)]
+    for pattern in (".*student" if student else ".*teacher", *parts):
+        prefixes = [prefix for prefix in prefixes if re.match(pattern, prefix)] or prefixes
         if len(prefixes) == 1:
             return prefixes[0]
     raise FastloadError(

@@ -10,7 +10,7 @@ from torch import nn
 
 from fastload.errors import FastloadError, missing_extra
 from fastload.models.namings import Tensors
-from fastload.models.weights import Weights
+from fastload.models.weights import ViTWeights, Weights
 
 
 def is_installed() -> bool:
@@ -78,11 +78,18 @@ class TimmArchitecture(NamedTuple):
 
 @dataclass(frozen=True)
 class TimmWeights(Weights[TimmArchitecture]):
+    @property
+    def band_count(self) -> int:
+        return self.model.arguments.get("in_chans", 3)
+
     def at_size(self, size: int) -> Self:
         return replace(super().at_size(size), model=self.model.at_size(size))
 
     def build(self, device: torch.device) -> nn.Module:
         return self.model.build(self.tensors).to(device).eval().requires_grad_(False)
+
+
+AnyWeights = ViTWeights | TimmWeights
 
 
 def drop_classifier(model: Any) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError, UsageError
+from fastload.models.blocks import swiglu_width
 from fastload.models.namings import SUPPORTED, Tensors
 from fastload.models.vit import ViT, ViTSettings, resize_positions
 
@@ -24,11 +25,16 @@ Architecture = TypeVar("Architecture")
 class Weights(Generic[Architecture]):
     model: Architecture
     tensors: Tensors
-    image_size: int  # This is the size of the global crops that the model was trained on.
+    image_size: int  # This is the evaluation view's size. For a run, it is that of the global crops.
     resize: int | None = None  # This is the evaluation view's short side, where it is not the usual one.
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     pixels: PixelFormat = RGB  # It was trained on these, normalised by `mean` and `std`.
+    resizing: dict[str, Any] = field(default_factory=dict)  # These are the view's further settings, as in CenterCrop.
+    crop_share: float | None = None  # timm derives the short side from this, for any size.
+    # If the model's own preprocessing is one that no CenterCrop gives, this quotes the key that makes it so.
+    unmatched_view: str | None = None
+    trained_size: int | None = None  # It is set where the model's library shows it larger images than training did.
     # The remaining fields are known only where the weights come from a run.
     run_settings: dict[str, Any] | None = None
     head_tensors: Tensors = field(default_factory=dict)
@@ -51,11 +57,38 @@ class Weights(Generic[Architecture]):
 
     def at_size(self, size: int) -> Self:
         """Gives the weights for images of another size. The crop stays the same share of the image."""
+        if self.crop_share:
+            return replace(self, image_size=size, resize=math.floor(size / self.crop_share))
         return replace(self, image_size=size, resize=max(round(self.short_side * size / self.image_size), size))
+
+    def as_trained(self) -> Self:
+        """Gives the weights with the size at which to train them further."""
+        return replace(self, image_size=self.trained_size, resize=None, crop_share=None) if self.trained_size else self
+
+    @property
+    def band_count(self) -> int:
+        """The number of channels that the first layer takes."""
+        raise NotImplementedError
+
+    def require_known_bands(self, origin: object) -> None:
+        if self.band_count != len(self.pixels.bands):
+            raise FastloadError(
+                f"{origin} takes images of {self.band_count} channel(s), and does not say which bands those are. Name "
+                "a model for RGB images, or one that fastload has trained."
+            )
 
     def build(self, device: torch.device) -> nn.Module:
         """Builds the model in fp32, ready for inference."""
         raise NotImplementedError
+
+
+def _mlp_ratio(width: int, hidden: int, is_swiglu: bool) -> float:
+    """Finds a ratio from which the model's rounding gives exactly `hidden` units."""
+    if is_swiglu and swiglu_width(4 * width) == hidden:
+        return 4
+    units = 1.5 * hidden if is_swiglu else hidden
+    ratio = units / width
+    return ratio if width * ratio >= units else math.nextafter(ratio, math.inf)
 
 
 @dataclass(frozen=True)
@@ -63,13 +96,13 @@ class ViTWeights(Weights[ViTSettings]):
     """The weights of a DINOv2 backbone, under the official names."""
 
     @classmethod
-    def inferred(cls, tensors: Tensors, origin: object, image_size: int | None = None, **known: Any) -> Self:
+    def inferred(cls, tensors: Tensors, origin: object, **known: Any) -> Self:
         """Reads the architecture off the shapes, and requires every tensor to fit it."""
         try:
             width, _, patch, _ = tensors[PATCH_FILTERS].shape
             registers = tensors["register_tokens"].shape[1] if "register_tokens" in tensors else 0
             swiglu = "blocks.0.mlp.w3.weight" in tensors
-            ratio = tensors[f"blocks.0.mlp.{'w3' if swiglu else 'fc2'}.weight"].shape[1] / width
+            hidden = tensors[f"blocks.0.mlp.{'w3' if swiglu else 'fc2'}.weight"].shape[1]
             grid = math.isqrt(tensors["pos_embed"].shape[1] - 1)
         except (KeyError, ValueError, IndexError) as error:
             raise FastloadError(
@@ -87,13 +120,13 @@ class ViTWeights(Weights[ViTSettings]):
             "patch_size": patch,
             "registers": registers,
             "ffn": "swiglu" if swiglu else "mlp",
-            "mlp_ratio": (4 if abs(1.5 * ratio - 4) < 12 / width else 1.5 * ratio) if swiglu else ratio,
+            "mlp_ratio": _mlp_ratio(width, hidden, swiglu),
             "position_grid": grid,
             "position_offset": 0.0 if registers else 0.1,
             "position_antialias": bool(registers),
         }
         # Released tables are for 518 px, but the models were trained, and are evaluated, at 224.
-        weights = cls(ViTSettings(**shape | known), tensors, image_size or (224 if grid == 37 else grid * patch))
+        weights = cls(ViTSettings(**shape | known), tensors, 224 if grid == 37 else grid * patch)
         weights.require_fit(weights.model, origin)
         return weights
 

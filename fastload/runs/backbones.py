@@ -5,24 +5,26 @@ from typing import Any
 
 from torch import nn
 
-from fastload.beton.pixels import RGB, PixelFormat
+from fastload.beton.pixels import PixelFormat
 from fastload.errors import FastloadError, UsageError
 from fastload.loader.recipes import CenterCrop
 from fastload.models import lora, timm_models
-from fastload.models.timm_models import TimmArchitecture, TimmWeights
+from fastload.models.timm_models import AnyWeights, TimmArchitecture, TimmWeights
 from fastload.models.vit import ViT, ViTSettings
 from fastload.models.weights import ViTWeights
 from fastload.runs import report
 from fastload.runs.checkpoints import Checkpoint
+from fastload.weights.descriptions import RESIZING_KEYS, noted, pixels_in, unusual_resizing, view_of
 
-AnyWeights = ViTWeights | TimmWeights
+__all__ = ["AnyWeights", "describe", "load_into", "noted", "pixels_in", "read", "view_of"]
 
 
 def describe(
     backbone: nn.Module, role: str, prefix: str, view: CenterCrop, pixels: PixelFormat
 ) -> dict[str, Any] | None:
     """Its tensors are saved as ROLE.PREFIX…. None for a backbone that only the method's own code can build."""
-    common = {"role": role, "prefix": prefix, "view": view.model_dump(mode="json"), **noted(pixels.only(view.bands))}
+    settings = view.model_dump(mode="json", exclude=set(RESIZING_KEYS)) | unusual_resizing(view)
+    common = {"role": role, "prefix": prefix, "view": settings, **noted(pixels.only(view.bands))}
     if isinstance(backbone, ViT):
         return common | {"vit": backbone.settings.model_dump(mode="json")}
     if timm_models.is_timm_model(backbone) and (
@@ -30,33 +32,6 @@ def describe(
     ):
         return common | {"timm": architecture._asdict()}
     return None
-
-
-def noted(pixels: PixelFormat) -> dict[str, Any]:
-    """Gives the entry for the pixel format in a model's description. Plain RGB needs none."""
-    return {} if pixels == RGB else {"pixel_format": pixels.model_dump(mode="json")}
-
-
-def pixels_in(description: dict[str, Any], origin: object) -> PixelFormat:
-    try:
-        return PixelFormat(**description.get("pixel_format", {}))
-    except (ValueError, TypeError):
-        raise FastloadError(f"The pixel_format in {origin} is damaged. Export the model again.") from None
-
-
-def noted_steps(weights: AnyWeights) -> dict[str, Any]:
-    """Gives the entry in an exported model's description that says how far its run had come."""
-    return {} if weights.step is None else {"training": {"step": weights.step, "total_steps": weights.total_steps}}
-
-
-def steps_in(description: dict[str, Any]) -> dict[str, Any]:
-    noted = description.get("training")
-    return {key: noted.get(key) for key in ("step", "total_steps")} if isinstance(noted, dict) else {}
-
-
-def view_of(weights: AnyWeights) -> CenterCrop:
-    normalisation: dict[str, Any] = {"mean": weights.mean, "std": weights.std, "bands": weights.native_bands}
-    return CenterCrop(size=weights.image_size, resize=weights.resize, **normalisation)
 
 
 def read(checkpoint: Checkpoint, student: bool = False) -> AnyWeights:
@@ -78,7 +53,7 @@ def read(checkpoint: Checkpoint, student: bool = False) -> AnyWeights:
     else:
         weights = TimmWeights(TimmArchitecture(**description["timm"]), tensors, view.largest_size)
     heads = {name: tensor for name, tensor in everything.items() if not name.startswith(prefix)}
-    weights = replace(weights, pixels=pixels_in(description, checkpoint.path))
+    weights = replace(weights, pixels=pixels_in(description, checkpoint.path), resizing=unusual_resizing(view))
     weights = replace(weights, step=checkpoint.step, total_steps=_total_steps(checkpoint))
     return replace(
         weights, resize=view.resize, mean=view.mean, std=view.std, run_settings=settings, head_tensors=heads, role=role

@@ -19,11 +19,9 @@ def by_transformers(model, images):
         return network(pixel_values=images).last_hidden_state.numpy()
 
 
-def official_view(paths, size=28, resize=32):
-    t = require("torchvision").transforms
-    steps = [t.Resize(resize, t.InterpolationMode.BICUBIC), t.CenterCrop(size), t.ToTensor()]
-    view = t.Compose([*steps, t.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))])
-    return torch.stack([view(ImageOps.exif_transpose(Image.open(path)).convert("RGB")) for path in paths])
+def processed(model, paths, **sizes):
+    processor = require("transformers").AutoImageProcessor.from_pretrained(model, backend="pil", **sizes)
+    return processor([ImageOps.exif_transpose(Image.open(path)) for path in paths], return_tensors="pt").pixel_values
 
 
 def cosines(ours, theirs):
@@ -41,7 +39,8 @@ def test_a_folder_gives_the_features_of_transformers(model, folder, tmp_path):
         {str(p.relative_to(folder)) for p in folder.glob("*/*")} - {"cat/broken.jpg"}
     )
     assert found["classes"][found["labels"]].tolist() == [name.split("/")[0] for name in found["sources"]]
-    expected = by_transformers(model, official_view([folder / name for name in found["sources"]], 56, 64))
+    paths = [folder / name for name in found["sources"]]
+    expected = by_transformers(model, processed(model, paths, size=64, crop_size=56))
     np.testing.assert_allclose(found["embeddings"], expected[:, 0], atol=1e-4)
     np.testing.assert_allclose(found["patches"], expected[:, 3:].reshape(21, 8, 8, 48), atol=1e-4)
     assert not list(folder.glob(".*"))
@@ -50,7 +49,7 @@ def test_a_folder_gives_the_features_of_transformers(model, folder, tmp_path):
 def test_a_data_set_as_parquet(model, folder, tmp_path):
     beton = fastload.convert(folder, out=tmp_path / "betons", quiet=True)["train"]
     table = require("pyarrow.parquet").read_table(fastload.embed(model, beton.parent, out=tmp_path / "a.parquet"))
-    [batch] = fastload.Loader(beton, recipe=fastload.CenterCrop(size=28), batch_size=20, order="sequential")
+    [batch] = fastload.Loader(beton, recipe=fastload.load_model(model).recipe, batch_size=20, order="sequential")
     found = np.array(table["embeddings"].to_pylist(), np.float32)
     np.testing.assert_allclose(found, by_transformers(model, batch.images)[:, 0], atol=1e-4)
     assert table["labels"].to_pylist() == batch.labels.tolist()
@@ -62,8 +61,9 @@ def test_large_and_turned_photographs(model, tmp_path):
     for orientation in (1, 6):
         (exif := Image.Exif())[0x0112] = orientation
         picture(orientation, 1603, 1101).save(tmp_path / f"{orientation}.jpg", exif=exif)
-    expected = by_transformers(model, official_view(sorted(tmp_path.iterdir())))[:, 0]
+    expected = by_transformers(model, processed(model, sorted(tmp_path.iterdir())))[:, 0]
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "1.jpg").read_bytes()[:-2000] + b"\xff\xd9")
+    Image.new("RGB", (60_000, 1)).save(tmp_path / "thread.png")
     found = fastload.embed(model, tmp_path)
     assert found["sources"].tolist() == ["1.jpg", "6.jpg"]
     assert cosines(found["embeddings"], expected).min() > 0.999
@@ -104,7 +104,7 @@ def test_it_resumes_on_other_devices_unless_the_images_have_changed(model, folde
     monkeypatch.setattr(job, "inference_devices", lambda: [torch.device("cpu")] * 3)
     fastload.embed(model, folder, out=out)
     assert sum(seen[6:]) == (20 if changes else 12)
-    expected = by_transformers(model, official_view(folder / name for name in np.load(out)["sources"]))[:, 0]
+    expected = by_transformers(model, processed(model, [folder / name for name in np.load(out)["sources"]]))[:, 0]
     np.testing.assert_allclose(np.load(out)["embeddings"], expected, atol=1e-4)
 
 

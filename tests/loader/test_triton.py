@@ -51,6 +51,7 @@ def on_triton(monkeypatch):
         MultiCrop(global_size=35, local_size=14, local_crops=5, solarize_probabilities=(0, 0.5, 0.3)),
         MultiCrop(global_size=6, local_crops=0),
         CenterCrop(size=33),
+        CenterCrop(size=20, interpolation="bilinear", squash=True),
         MultiCrop(
             global_size=(20, 37),
             local_size=(34, 9),
@@ -89,6 +90,9 @@ def test_native_bands_agree_with_the_numba_renderer(tmp_path, on_triton, count, 
     assert ours.dtype == dtype
     # A pixel on the very edge of a turned crop, or of the solarising threshold, may fall on either side.
     assert ((ours - theirs).abs() > (1e-4 if dtype == torch.float32 else 0.04)).float().mean() < 1e-3
+    bilinear = CenterCrop(size=19, interpolation="bilinear")
+    ours, theirs = (next(iter(make(path, recipe=bilinear, dtype=dtype))).images for make in (on_triton, small))
+    assert (ours - theirs).abs().max() < (1e-4 if dtype == torch.float32 else 0.04)
 
 
 def test_further_fields_and_mixing(tmp_path, on_triton):

@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 
+from fastload import FastloadError
 from fastload.beton.pixels import RGB
 from fastload.cluster.launcher import Launch
 from fastload.methods.dinov2.continuing import initial_tensors
@@ -35,6 +36,12 @@ def test_derived_sizes_follow_the_global_crop(resolved, tmp_path):
     assert (settings.eval.resize, settings.crops.local_size) == (None, 49)
     assert resolved("crops.global_size=56", config="small-images").eval.resize == 56
     assert resolved("crops.global_size=56", "eval.resize=60", config="small-images").eval.resize == 60
+
+
+def test_other_heads_than_the_weights_have_are_refused(resolved, tmp_path):
+    export(random_weights(), "huggingface", tmp_path / "hf")
+    with pytest.raises(FastloadError, match="has 3 heads"):
+        resolved(f"init={tmp_path / 'hf'}", "model.heads=4")
 
 
 def test_starting_from_a_run_keeps_its_heads_and_crops(resolved, tmp_path):

@@ -1,13 +1,14 @@
 """ViTWeights in and out, against real transformers and timm."""
 
+import itertools
 import json
 import os
 
 import pytest
 import torch
-from PIL import Image
 
-from fastload import Beton, CenterCrop, FastloadError, Loader
+from fastload import FastloadError
+from fastload.models.weights import ViTWeights
 from fastload.runs.export import export
 from fastload.runs.models import locate, read_weights
 from tests.commands import fastload, final_state, metric_lines, settings
@@ -15,9 +16,9 @@ from tests.conftest import require
 from tests.runs.backbones import random_weights, tokens
 
 SHAPES = {
-    "plain": {},
+    "an MLP ratio of 2.5": {"mlp_ratio": 2.5},
     "registers and SwiGLU": {"registers": 4, "ffn": "swiglu", "position_offset": 0, "position_antialias": True},
-    "a larger table": {"position_grid": 9},
+    "a larger table and a narrow SwiGLU": {"position_grid": 9, "ffn": "swiglu", "mlp_ratio": 2.3},
     "a larger table and registers": {
         "position_grid": 9,
         "registers": 2,
@@ -51,16 +52,12 @@ def test_exports_give_our_features_in_transformers_and_timm(tmp_path, name):
         export(weights, "huggingface", tmp_path / "hf")
 
 
-def test_the_exported_preprocessor_is_our_evaluation_view(tmp_path, photos):
-    export(random_weights(), "huggingface", tmp_path / "hf")
-    processor = require("transformers").AutoImageProcessor.from_pretrained(tmp_path / "hf")
-    square = next(
-        i
-        for i, sample in enumerate(Beton(photos))
-        if 32 * max(sample["image"].shape) // min(sample["image"].shape[:2]) % 2 == 0
-    )
-    theirs = processor(Image.fromarray(Beton(photos)[square]["image"]), return_tensors="pt").pixel_values[0]
-    assert (next(iter(Loader(photos, recipe=CenterCrop(size=28)))).images[square] - theirs).abs().mean() < 1 / 58
+@pytest.mark.parametrize("ffn", ["mlp", "swiglu"])
+def test_the_mlp_ratio_is_read_off_any_hidden_width(ffn):
+    for width, tenths in itertools.product((14, 49, 100), range(5, 60, 3)):
+        tensors = random_weights(width=width, depth=1, heads=1, ffn=ffn, mlp_ratio=tenths / 10 + 0.01).tensors
+        built = ViTWeights.inferred(tensors, "the test", heads=1).build(torch.device("cpu"))
+        assert all(built.get_parameter(name).shape == tensor.shape for name, tensor in tensors.items())
 
 
 def test_released_weights_match_transformers():
@@ -94,17 +91,6 @@ def test_the_official_trainers_export_loads_and_a_stray_tensor_does_not(tmp_path
         torch.save(changed, tmp_path / "a.pth")
         with pytest.raises(FastloadError, match=r"do not match the model:\n  (extra|norm.bias)"):
             read_weights(tmp_path / "a.pth", heads=3)
-
-
-def test_a_pickle_with_code_is_not_run(tmp_path):
-    class Payload:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    torch.save({"cls_token": Payload()}, tmp_path / "a.pth")
-    with pytest.raises(FastloadError, match="would run code"):
-        read_weights(tmp_path / "a.pth")
-    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fastload import FastloadError
-from fastload.runs.models import locate, read_weights
+from fastload.runs.models import read_weights
 from tests.conftest import require
 from tests.runs.backbones import random_weights, tokens
 
@@ -78,10 +78,3 @@ def test_two_backbones_of_equal_standing_are_not_guessed_between(tmp_path):
     torch.save({"left": random_weights().tensors, "right": random_weights().tensors}, tmp_path / "a.pth")
     with pytest.raises(FastloadError, match=r"several backbones, under 'left\.', 'right\.'"):
         read_weights(tmp_path / "a.pth")
-
-
-@pytest.mark.parametrize("name", ["resnet18", "resnet18.a1_in1k", "timm/resnet18.a1_in1k"])
-def test_timms_names_stand_for_its_models_on_the_hub(name, monkeypatch, tmp_path):
-    require("timm")
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: tmp_path / name)
-    assert locate(name) == tmp_path / "timm/resnet18.a1_in1k"

@@ -11,9 +11,10 @@ from fastload.loader.gpu.kernels import (
     VARYING,
     axis,
     crop_at,
-    cubic,
+    is_bilinear,
     load_float,
     noise_level,
+    tap_weights,
     tile_at,
     tile_places,
 )
@@ -45,6 +46,7 @@ def resize(
     ys, xs = tile_at(crop, tl.program_id(2))
     x_centres, x_stretch, left, right = axis(crop, xs, 1)
     y_centres, y_stretch, top, bottom = axis(crop + 1, ys, 1)
+    bilinear = is_bilinear(crop)
 
     # The tensor cores' own formats would keep only ten bits, so the products are in full precision.
     total, x_sums = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE,), tl.float32)
@@ -53,12 +55,16 @@ def resize(
         mixed, y_sums = tl.zeros_like(total), tl.zeros_like(x_sums)
         for y in range(top, bottom, TILE):
             rows = y + tl.arange(0, TILE)
-            y_weights = cubic(rows[None, :] + 0.5 - y_centres[:, None], y_stretch, rows[None, :] < bottom)
+            y_weights = tap_weights(
+                rows[None, :] + 0.5 - y_centres[:, None], y_stretch, rows[None, :] < bottom, bilinear
+            )
             y_sums += tl.sum(y_weights, 1)
             inside = (rows[:, None] < bottom) & (columns[None, :] < right)
             levels = tl.load(plane + rows[:, None] * pitch + columns[None, :], inside, 0.0)
             mixed = tl.dot(y_weights, levels, mixed, input_precision="ieee")
-        x_weights = cubic(columns[:, None] + 0.5 - x_centres[None, :], x_stretch, columns[:, None] < right)
+        x_weights = tap_weights(
+            columns[:, None] + 0.5 - x_centres[None, :], x_stretch, columns[:, None] < right, bilinear
+        )
         x_sums += tl.sum(x_weights, 0)
         total = tl.dot(mixed / y_sums[:, None], x_weights, total, input_precision="ieee")
     places, visible = tile_places(crop, ys, xs, width)

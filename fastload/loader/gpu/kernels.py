@@ -23,7 +23,9 @@ def _column(name: str) -> tl.constexpr:
 # In a crop's record, each of these columns is followed by its vertical counterpart.
 _START, _END, _RESIZED, _OFFSET = map(_column, ("left", "right", "resized_width", "offset_x"))
 _SIDE, _FLIP = map(_column, ("width", "flip_x"))
-_TRANSPOSE, _ERASE, _NOISE_LEVELS = _column("transpose"), tl.constexpr(plan.ERASE), tl.constexpr(plan.NOISE_LEVELS)
+
+_TRANSPOSE, _BILINEAR = map(_column, ("transpose", "bilinear"))
+_ERASE, _NOISE_LEVELS = tl.constexpr(plan.ERASE), tl.constexpr(plan.NOISE_LEVELS)
 _FIRST_FACTOR, _SECOND_FACTOR, _THIRD_FACTOR = map(tl.constexpr, plan.NOISE_FACTORS)
 
 
@@ -59,9 +61,15 @@ def axis(crop: tl.tensor, outputs: tl.tensor, shrink: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def cubic(distance: tl.tensor, stretch: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def is_bilinear(crop: tl.tensor) -> tl.tensor:
+    return tl.load(crop + _BILINEAR) != 0
+
+
+@triton.jit
+def tap_weights(distance: tl.tensor, stretch: tl.tensor, inside: tl.tensor, bilinear: tl.tensor) -> tl.tensor:
     x = tl.abs(distance / stretch)
-    weight = tl.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+    cubic = tl.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+    weight = tl.where(bilinear, tl.maximum(1 - x, 0.0), cubic)
     return tl.where(inside & (x < 2), weight, 0.0)
 
 
@@ -106,6 +114,7 @@ def resize(
     ys, xs = tile_at(crop, tl.program_id(2))
     x_centres, x_stretch, left, right = axis(crop, xs, shrink)
     y_centres, y_stretch, top, bottom = axis(crop + 1, ys, shrink)
+    bilinear = is_bilinear(crop)
 
     red, green, blue = (
         tl.zeros((TILE, TILE), tl.float32),
@@ -119,18 +128,18 @@ def resize(
         y_sums = tl.zeros((TILE,), tl.float32)
         for y in range(top, bottom, TILE):
             rows = y + in_tile
-            y_weights = cubic(rows[None, :] + 0.5 - y_centres[:, None], y_stretch, rows[None, :] < bottom).to(
-                tl.float16
-            )
+            y_weights = tap_weights(
+                rows[None, :] + 0.5 - y_centres[:, None], y_stretch, rows[None, :] < bottom, bilinear
+            ).to(tl.float16)
             y_sums += tl.sum(y_weights.to(tl.float32), 1)
             source = pixels + rows[:, None] * pitch + 3 * columns[None, :]
             inside = (rows[:, None] < bottom) & (columns[None, :] < right)
             reds = tl.dot(y_weights, tl.load(source, inside, 0).to(tl.float16), reds)
             greens = tl.dot(y_weights, tl.load(source + 1, inside, 0).to(tl.float16), greens)
             blues = tl.dot(y_weights, tl.load(source + 2, inside, 0).to(tl.float16), blues)
-        x_weights = cubic(columns[:, None] + 0.5 - x_centres[None, :], x_stretch, columns[:, None] < right).to(
-            tl.float16
-        )
+        x_weights = tap_weights(
+            columns[:, None] + 0.5 - x_centres[None, :], x_stretch, columns[:, None] < right, bilinear
+        ).to(tl.float16)
         x_sums += tl.sum(x_weights.to(tl.float32), 0)
         red = _mix_columns(red, reds, y_sums, x_weights)
         green = _mix_columns(green, greens, y_sums, x_weights)

@@ -1,4 +1,4 @@
-"""Pillow's antialiased bicubic resize, in 14-bit fixed point.
+"""Pillow's antialiased bicubic and bilinear resize, in 14-bit fixed point.
 
 Mixing whole rows vectorises perfectly and mixing columns does not. So each band of 32 output rows is filtered
 vertically, transposed, filtered "vertically" again and transposed back, all within the first-level cache or near it.
@@ -71,14 +71,19 @@ def _filter_column(target: int, source: int, weights: int, weight_pitch: int, pa
 
 
 @inlined
-def _cubic(distance: Any) -> Any:
+def _weight(distance: Any, bilinear: int) -> Any:
+    """The bilinear filter is rare, so it shares the bicubic one's taps, and gives the outer ones no weight."""
     x = simd.magnitude(distance)
+    if bilinear:
+        return simd.where(x < 1, 1 - x, 0)
     outer = simd.where(x < 2, ((2.5 - x * 0.5) * x - 4) * x + 2, 0)
     return simd.where(x < 1, (x * 1.5 - 2.5) * x * x + 1, outer)
 
 
 @kernel
-def _axis_filter(table: int, start: float, end: float, resized: float, offset: float, size: int) -> tuple[int, int]:
+def _axis_filter(
+    table: int, start: float, end: float, resized: float, offset: float, size: int, bilinear: int
+) -> tuple[int, int]:
     """Fills int32 rows of `size` rounded up to 8: first taps, pair counts, then the weights pair by pair.
 
     Taps stay inside [start, end). Returns the table's row pitch and its end.
@@ -98,12 +103,12 @@ def _axis_filter(table: int, start: float, end: float, resized: float, offset: f
         distances = (simd.to_floats(firsts) + 0.5 - centres) / stretch
         total = distances * 0
         for tap in range(2 * most_pairs):
-            total = total + simd.where(tap < counts, _cubic(distances + tap / stretch), 0)
+            total = total + simd.where(tap < counts, _weight(distances + tap / stretch, bilinear), 0)
         # Rounding the running sum keeps the total exact, however many small weights there are.
         unit = (1 << WEIGHT_BITS) / total
         running, given, earlier = distances * 0, counts * 0, counts * 0
         for tap in range(2 * most_pairs):
-            running = running + simd.where(tap < counts, _cubic(distances + tap / stretch), 0)
+            running = running + simd.where(tap < counts, _weight(distances + tap / stretch, bilinear), 0)
             weight = simd.to_ints(running * unit + 8192.5) - 8192 - given
             given = given + weight
             if tap & 1:
@@ -122,12 +127,12 @@ def resize(canvas_address: int, crop_address: int, pixels: int, pitch: int, shri
     canvas, crop = record(canvas_address, 0, CANVAS), record(crop_address, 0, GEOMETRY)
     planes, plane_pitch, rows = canvas["planes"], canvas["plane_pitch"], canvas["scratch"]
     width, height = to_int(crop["width"]), to_int(crop["height"])
-    flip_x, flip_y = crop["flip_x"], crop["flip_y"]
+    flip_x, flip_y, bilinear = crop["flip_x"], crop["flip_y"], crop["bilinear"]
     row_pitch, columns = _axis_filter(
-        rows, crop["top"] / shrink, crop["bottom"] / shrink, crop["resized_height"], crop["offset_y"], height
+        rows, crop["top"] / shrink, crop["bottom"] / shrink, crop["resized_height"], crop["offset_y"], height, bilinear
     )
     column_pitch, band = _axis_filter(
-        columns, crop["left"] / shrink, crop["right"] / shrink, crop["resized_width"], crop["offset_x"], width
+        columns, crop["left"] / shrink, crop["right"] / shrink, crop["resized_width"], crop["offset_x"], width, bilinear
     )
     first_rows, row_pairs = pointer(rows, np.int32), pointer(rows + row_pitch, np.int32)
     first_columns, column_pairs = pointer(columns, np.int32), pointer(columns + column_pitch, np.int32)

@@ -1,7 +1,7 @@
 """Operations that say which part of the image a crop shows. A view starts with one of them."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -12,6 +12,9 @@ from fastload.loader.native.memory import pointer, record
 from fastload.loader.operations.base import Bits, Drawing, Operation, Stage
 from fastload.randomness import below, below_from, uniform
 from fastload.settings import PositiveRange
+
+Interpolation = Literal["bicubic", "bilinear"]
+Rounding = Literal["even", "down"]
 
 _BOX = np.dtype([(name, "i8") for name in ("key", "left", "top", "width", "height")])
 
@@ -86,26 +89,50 @@ class RandomCrop(Cropping):
         _put_box(drawing, left, top, width, height)
 
 
+class Placement(NamedTuple):
+    """The size that an image is resized to, and the crop's corner in the result. The plan has the same names."""
+
+    resized_width: Any
+    resized_height: Any
+    offset_x: Any
+    offset_y: Any
+
+
 class CenterCrop(Cropping):
     """The image is resized so that a square view's side would be `resize`, and its centre is kept.
 
-    By default that is 256/224 of the view's size. For other views, `resize` goes with their shorter side.
+    By default that is 256/224 of the view's size. For other views, `resize` goes with their shorter side. With
+    `squash`, both sides are brought to that length, whatever the image's shape. `rounding` says where a margin of half
+    a pixel goes: to the even number as in torchvision and timm, or down as in transformers.
     """
 
     resize: int | None = Field(default=None, ge=1, le=16_384)
+    squash: bool = False
+    interpolation: Interpolation = "bicubic"
+    rounding: Rounding = "even"
 
     def short_side(self, height: int, width: int) -> int:
         return self.resize or round(min(height, width) * 256 / 224)
 
+    def placement(
+        self, image_width: Any, image_height: Any, width: Any, height: Any, sides: tuple[int, int]
+    ) -> Placement:
+        """Takes whole numbers, or arrays of them. `width` and `height` are the view's `sides`, in any order."""
+        short_side, shorter = self.short_side(*sides), min(sides)
+        resized_width = frame_width = short_side * width // shorter
+        resized_height = frame_height = short_side * height // shorter
+        if not self.squash:  # The resized image just covers a frame of the view's shape.
+            is_wider = image_width * frame_height >= image_height * frame_width
+            resized_width = np.where(is_wider, frame_height * image_width // image_height, frame_width)
+            resized_height = np.where(is_wider, frame_height, frame_width * image_height // image_width)
+        rounded = np.rint if self.rounding == "even" else np.floor
+        left, top = rounded((resized_width - width) / 2), rounded((resized_height - height) / 2)
+        return Placement(resized_width, resized_height, left, top)
+
     def draw(self, bits: Bits, drawing: Drawing) -> None:
         crops, widths, heights = drawing.crops, drawing.image_widths, drawing.image_heights
-        short_side, shorter = self.short_side(drawing.height, drawing.width), min(drawing.height, drawing.width)
-        # The resized image just covers a frame of the view's shape.
-        frame_width, frame_height = (short_side * crops[side] // shorter for side in ("width", "height"))
-        is_wider = widths * frame_height >= heights * frame_width
-        resized_width = np.where(is_wider, frame_height * widths // heights, frame_width)
-        resized_height = np.where(is_wider, frame_height, frame_width * heights // widths)
         _put_box(drawing, 0, 0, widths, heights)
-        crops["resized_width"], crops["resized_height"] = resized_width, resized_height
-        crops["offset_x"] = np.rint((resized_width - crops["width"]) / 2)
-        crops["offset_y"] = np.rint((resized_height - crops["height"]) / 2)
+        placement = self.placement(widths, heights, crops["width"], crops["height"], (drawing.height, drawing.width))
+        for name, value in placement._asdict().items():
+            crops[name] = value
+        crops["bilinear"] = self.interpolation == "bilinear"

@@ -24,6 +24,10 @@ def choose(wishes: Wishes) -> Dinov2Settings:
         return Dinov2Settings(**layered(preset, own))
     settings = Dinov2Settings(**layered(_suited_to_weights(preset, weights, own, wishes), own))
     weights.require_fit(settings.backbone, own["init"])
+    if settings.model.heads != weights.model.heads and not wishes.saved:  # The tensors' shapes cannot show this.
+        raise UsageError(
+            f"{own['init']} has {weights.model.heads} heads, and model.heads is {settings.model.heads}. Leave it out."
+        )
     return _for_the_bands(settings, weights, own, wishes)
 
 

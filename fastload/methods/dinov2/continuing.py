@@ -87,7 +87,7 @@ def read_backbone(name: str, heads: int | None) -> ViTWeights:
             f"{name} is timm's {weights.model.name}, and --init needs a DINOv2 ViT. Other models can be the teacher or "
             "the student of --method distill."
         )
-    return weights
+    return weights.as_trained()
 
 
 def initial_tensors(settings: Dinov2Settings, network: nn.Module, pixels: PixelFormat) -> dict[str, Tensor]:

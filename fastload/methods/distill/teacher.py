@@ -9,9 +9,8 @@ from fastload.errors import UsageError
 from fastload.loader.recipes import CenterCrop
 from fastload.methods.distill.settings import DistillSettings
 from fastload.models import bands, outputs
-from fastload.models.timm_models import TimmWeights
+from fastload.models.timm_models import AnyWeights, TimmWeights
 from fastload.runs import models
-from fastload.runs.backbones import AnyWeights
 
 
 def suitable_size(weights: AnyWeights, wanted: int) -> int:
@@ -19,7 +18,7 @@ def suitable_size(weights: AnyWeights, wanted: int) -> int:
     if isinstance(weights, TimmWeights) and weights.model.has_fixed_size:
         return weights.image_size
     multiple = _size_multiple(weights)
-    return max(round(min(wanted, weights.image_size) / multiple), 1) * multiple
+    return max(round(min(wanted, weights.as_trained().image_size) / multiple), 1) * multiple
 
 
 def _size_multiple(weights: AnyWeights) -> int:
@@ -38,7 +37,7 @@ class Teacher(nn.Module):
 
     def __init__(self, settings: DistillSettings, pixels: PixelFormat) -> None:
         super().__init__()
-        weights, crops = models.read_weights(models.locate(settings.teacher)), settings.crops
+        weights, crops = models.read_named(settings.teacher), settings.crops
         self._crop_size, self._multiple = crops.largest_size, _size_multiple(weights)
         self._has_fixed_size = isinstance(weights, TimmWeights) and weights.model.has_fixed_size
         self.size = self._rounded(settings.teacher_size or suitable_size(weights, crops.largest_size))

@@ -1,4 +1,4 @@
-"""Pillow's antialiased bicubic resize, in floats.
+"""Pillow's antialiased bicubic and bilinear resize, in floats.
 
 As for bytes, only rows are ever mixed. A strip of as many output rows as a vector has lanes is filtered vertically,
 transposed, filtered "vertically" again and transposed back.
@@ -36,8 +36,15 @@ def mix_rows(target: int, source: int, tap_pitch: int, weights: int, taps: int, 
         simd.store(target + x, total)
 
 
+@inlined
+def _weight(x: float, bilinear: int) -> float:
+    if bilinear:
+        return 1 - x if x < 1 else 0.0
+    return (1.5 * x - 2.5) * x * x + 1 if x < 1 else ((2.5 - 0.5 * x) * x - 4) * x + 2 if x < 2 else 0.0
+
+
 @kernel
-def _axis_filter(table: int, start: float, end: float, resized: float, offset: float, size: int) -> int:
+def _axis_filter(table: int, start: float, end: float, resized: float, offset: float, size: int, bilinear: int) -> int:
     """Fills an entry for each output, and returns their pitch. Taps stay inside [start, end)."""
     scale = (np.float64(end) - start) / resized
     stretch = scale if scale > 1 else 1.0
@@ -49,8 +56,7 @@ def _axis_filter(table: int, start: float, end: float, resized: float, offset: f
         pointer(entry, np.int32)[0], pointer(entry, np.int32)[1] = first, taps
         weights, total = pointer(entry + _WEIGHTS, np.float32), 0.0
         for tap in range(taps):
-            x = abs(first + tap + 0.5 - centre) / stretch
-            weights[tap] = (1.5 * x - 2.5) * x * x + 1 if x < 1 else ((2.5 - 0.5 * x) * x - 4) * x + 2 if x < 2 else 0
+            weights[tap] = _weight(abs(first + tap + 0.5 - centre) / stretch, bilinear)
             total += weights[tap]
         for tap in range(taps):
             weights[tap] /= total
@@ -62,9 +68,13 @@ def resize(canvas_address: int, crop_address: int, pixels: int, image_width: int
     """Fills the canvas's planes, and writes up to a strip and a vector of junk after each. It reads a vector more."""
     canvas, crop = record(canvas_address, 0, CANVAS), record(crop_address, 0, GEOMETRY)
     width, height, rows = to_int(crop["width"]), to_int(crop["height"]), canvas["scratch"]
-    row_pitch = _axis_filter(rows, crop["top"], crop["bottom"], crop["resized_height"], crop["offset_y"], height)
+    row_pitch = _axis_filter(
+        rows, crop["top"], crop["bottom"], crop["resized_height"], crop["offset_y"], height, crop["bilinear"]
+    )
     columns = rows + height * row_pitch
-    column_pitch = _axis_filter(columns, crop["left"], crop["right"], crop["resized_width"], crop["offset_x"], width)
+    column_pitch = _axis_filter(
+        columns, crop["left"], crop["right"], crop["resized_width"], crop["offset_x"], width, crop["bilinear"]
+    )
     left, last = to_int(pointer(columns, np.int32)[0]), pointer(columns + (width - 1) * column_pitch, np.int32)
     span = last[0] + last[1] - left
     # The pitch is an odd multiple of 64, so that rows fall in different cache sets.

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from fastload.errors import FastloadError, missing_extra
 from fastload.models import outputs
+from fastload.models.timm_models import AnyWeights
 from fastload.models.vit import ViT
-from fastload.runs import backbones
-from fastload.runs.backbones import AnyWeights
+from fastload.weights import descriptions, files
 
 _MOST_EMBEDDED_BYTES = 1_900_000_000  # An ONNX file holds up to 2 GiB. Larger weights go into a file beside it.
 _TOLERANCE = 1e-4  # This is a share of the largest value of the vectors.
@@ -56,9 +56,8 @@ def write(weights: AnyWeights, path: Path) -> str:
         reason = " ".join(str(error.__cause__ or error).split())[:300]
         raise FastloadError(f"torch cannot write this model as ONNX: {reason} Use --format timm.") from None
     assert program is not None
-    view = {"image_size": size, "resize": weights.short_side, "mean": weights.mean, "std": weights.std}
-    description = {"version": 1, **view, **backbones.noted(weights.pixels), **backbones.noted_steps(weights)}
-    program.model.metadata_props["fastload_export"] = json.dumps(description)
+    description = descriptions.view_entries(weights) | descriptions.own_entries(weights)
+    program.model.metadata_props[files.DESCRIPTION_KEY] = json.dumps(description)
     for node in program.model.graph.all_nodes():  # Their stack traces would give away the paths of this machine.
         node.metadata_props.clear()
     program.save(path, external_data=sum(t.nbytes for t in backbone.state_dict().values()) > _MOST_EMBEDDED_BYTES)
@@ -68,10 +67,12 @@ def write(weights: AnyWeights, path: Path) -> str:
             f"onnxruntime's features differ from the model's by {worst:.1e} of their size, so nothing was written. "
             "Upgrade onnxscript and onnxruntime, or use another --format."
         )
+    view = descriptions.view_of(weights)
+    sides = "both sides" if view.squash else "the short side"
     scaling = f", divide by 255, and normalise with mean={list(weights.mean)} and std={list(weights.std)}"
     return (
         f"It maps float32 'images' of (batch, {bands}, {size}, {size}) to 'embeddings'. onnxruntime gives our features "
-        f"within {worst:.0e}. Resize the short side to {weights.short_side}, crop the centre"
+        f"within {worst:.0e}. Resize {sides} to {weights.short_side} ({view.interpolation}), crop the centre"
         f"{scaling if weights.pixels.is_rgb8 else ', and normalise'}."
     )
 

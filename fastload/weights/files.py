@@ -1,0 +1,50 @@
+"""What one weights file holds, whether safetensors or torch.save wrote it."""
+
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from fastload.errors import FastloadError
+from fastload.files import plain_path
+from fastload.weights import pickles
+
+DESCRIPTION_KEY = "fastload_export"
+SUFFIXES = (".pth", ".pt", ".bin", ".safetensors")
+
+
+class Content(NamedTuple):
+    state: Any
+    description: str | None = None  # `export` gives a file this.
+    skipped: tuple[str, ...] = ()  # These classes and functions were named in the file, and were not loaded.
+    is_checkpoint: bool = False  # A run's checkpoint has its own reader, so its tensors are left unread.
+
+
+def read(path: Path) -> Content:
+    with path.open("rb") as file:
+        try:
+            if file.read(9)[8:] == b"{":
+                with plain_path(path) as name, safe_open(name, "pt") as opened:
+                    metadata = opened.metadata() or {}
+                    if "fastload" in metadata:
+                        return Content({}, is_checkpoint=True)
+                    return Content(load_file(name), metadata.get(DESCRIPTION_KEY))
+            return _unpickled(file)
+        except Exception as error:  # A damaged pickle can raise any type of error.
+            reason = " ".join(str(error).split())[:100] or type(error).__name__
+            raise FastloadError(f"{path} is not a whole weights file ({reason}). Download it again.") from None
+
+
+def _unpickled(file: BinaryIO) -> Content:
+    file.seek(0)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch warns of pickle protocols that it then refuses.
+            state = torch.load(file, "cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        state, skipped = pickles.load(file)
+        return Content(state, skipped=tuple(dict.fromkeys(skipped)))
+    return Content(state, getattr(state, DESCRIPTION_KEY, None))
