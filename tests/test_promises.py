@@ -125,6 +125,22 @@ def test_checkpoint_version_2_resumes(beton, tmp_path, monkeypatch):
     assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.parametrize("version", [2, 3])
+def test_an_extended_run_resumes_and_its_config_starts_a_plain_one(beton, tmp_path, monkeypatch, version):
+    """It began from the run "start", ended at step 2, and is at step 3 of 10. Version 2 has that among its settings."""
+    with tarfile.open(STORED / f"extended-{version}.tar.xz") as archive:
+        archive.extractall(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    expected, run = json.loads((STORED / f"extended-{version}.json").read_text()), f"extended-{version}"
+    new = fastload.train(beton, config=f"{run}/config.yaml", set={"steps": 2}, out="new")
+    assert [line["lr"] for line in commands.metric_lines(new) if line["step"]] == [0, pytest.approx(0.00025)]
+    with pytest.raises(fastload.FastloadError, match="began with"):
+        fastload.train(beton, init=new, out=run)
+    lines = [line for line in commands.metric_lines(fastload.train(beton, init="start", out=run)) if line["step"] > 3]
+    assert [line["lr"] for line in lines] == pytest.approx(expected["rates"])
+    assert lines[-1]["loss"] == pytest.approx(expected["last_loss"], rel=1e-3)
+
+
 @pytest.fixture
 def with_parts(tmp_path, monkeypatch):
     """It has two data sets: "grown" was converted in parts and appended to, and "shares" has only its parts' own lists.

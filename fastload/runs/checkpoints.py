@@ -19,7 +19,7 @@ from fastload.runs.scores import Score, best_scores
 from fastload.runs.tensor_files import write_safetensors
 from fastload.terminal import warn
 
-VERSION = 2
+VERSION = 3
 _NEWEST_KEPT = 2
 _CHUNK_BYTES = 16 << 20
 
@@ -91,7 +91,7 @@ def _delete_outdated(run: Path, newest: int) -> None:
 
 
 def partial_path(run: Path, node: int | None = None) -> Path:
-    return run / "checkpoints" / f"unfinished{node or ''}" / "checkpoint.partial"
+    return run / "checkpoints" / ("unfinished" if node is None else f"unfinished{node}") / "checkpoint.partial"
 
 
 def _checksum(file: BinaryIO) -> tuple[int, int]:
@@ -115,6 +115,8 @@ class Checkpoint:
             self._crc = int(header["crc32"], 16)
             self.step: int = self.metadata["step"]
             newer = self.metadata["version"] > VERSION
+            if self.metadata["version"] < 3:  # Those kept this part of a run's history among its settings.
+                self.metadata["earlier_lengths"] = self.metadata["settings"].pop("extended_from", [])
         except (SafetensorError, ValueError, KeyError, TypeError) as error:
             # An OSError is not caught, because it does not show that the file is damaged.
             raise DamagedCheckpointError(path, error) from None
@@ -142,6 +144,15 @@ class Checkpoint:
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         tensor: Tensor = self._file.get_tensor(name) if rows is None else self._file.get_slice(name)[rows]
         return tensor
+
+
+def is_intact(path: Path) -> bool:
+    try:
+        Checkpoint(path).verify()
+    except DamagedCheckpointError as error:
+        warn(str(error))
+        return False
+    return True
 
 
 def kept(run: Path, which: str) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""A copy of a run's newest checkpoints in another place, from which a fresh machine resumes.
+"""A copy of a run's newest and best checkpoints in another place, from which a fresh machine resumes.
 
 `mirror.json` names the run and the steps whose files are whole. It is written after them, and they are deleted only
 once it names them no more. So a copy that is cut short at any point leaves a mirror that works.
@@ -6,6 +6,7 @@ once it names them no more. So a copy that is cut short at any point leaves a mi
 
 import fcntl
 import json
+import os
 import secrets
 import threading
 from pathlib import Path
@@ -30,6 +31,13 @@ class Contents(NamedTuple):
     steps: list[int]  # The newest comes first.
 
 
+class _Sent(NamedTuple):
+    """Tells a local file from another of the same step."""
+
+    size: int
+    changed_ns: int
+
+
 class Mirror:
     """It copies in a thread of its own. A checkpoint that is outdated before its turn comes is left out."""
 
@@ -38,6 +46,7 @@ class Mirror:
         self._changed = threading.Condition()
         self._is_wanted = self._is_copying = self._is_closed = False
         self._problem: str | None = None
+        self._sent: dict[int, _Sent] = {}
         threading.Thread(target=self._copy_when_wanted, name="fastload-mirror", daemon=True).start()
 
     def update(self) -> None:
@@ -75,25 +84,48 @@ class Mirror:
     def _copy(self) -> None:
         if not (steps := checkpoints.saved_steps(self._run)):
             return
-        step, path = steps[0], checkpoints.path_of(self._run, steps[0])
+        newest = checkpoints.path_of(self._run, steps[0])
+        run, held = Checkpoint(newest).metadata["run"], _read_contents(self._place)
+        _require_same_run(held, run, self._place)
+        listed = held.steps if held else []
+        if not self._send(steps[0]):
+            raise FastloadError(f"{newest} is damaged on this machine.")
+        whole = {steps[0], *(step for step in listed if step < steps[0])}
+        self._publish(run, whole, listed)
+        # The best comes second, since the newest is what a machine that may soon be gone must not lose.
+        best = [score.step for score in checkpoints.best_of(self._run, whole | set(steps)) if score.step in steps]
+        if sent := {step for step in best if self._send(step)} - whole:
+            listed = checkpoints.worth_keeping(self._run, whole)
+            self._publish(run, {*listed, *sent}, listed)
+
+    def _send(self, step: int) -> bool:
+        """False if the local file is damaged. A copy that this job did not make may be damaged, so it is made again."""
+        path, target = checkpoints.path_of(self._run, step), _checkpoint_in(self._place, step)
         # The file is opened first, so it stays readable if newer checkpoints push it out in the meantime.
         with path.open("rb") as file:
-            run, held = Checkpoint(path).metadata["run"], _read_contents(self._place)
-            _require_same_run(held, run, self._place)
-            earlier = held.steps if held else []
-            if step not in earlier:
-                folders.store(file, _checkpoint_in(self._place, step))
-                kept = [step, *(old for old in earlier if old < step)][:2]
-                folders.store(json.dumps({"version": VERSION, "run": run, "steps": kept}).encode(), self._place / _LIST)
-                for old in set(earlier) - set(kept):
-                    _checkpoint_in(self._place, old).unlink(missing_ok=True)
+            status = os.fstat(file.fileno())
+            local = _Sent(status.st_size, status.st_mtime_ns)
+            if self._sent.get(step) == local and folders.size_of(target) == local.size:
+                return True
+            if not checkpoints.is_intact(path):
+                return False
+            folders.store(file, target)
+        self._sent[step] = local
+        return True
+
+    def _publish(self, run: str, whole: set[int], listed: list[int]) -> None:
+        """Lists those of the `whole` steps that are worth keeping. The metrics go first: they say which is best."""
         for name in _RECORDS:
             if (content := folders.read_if_present(self._run / name)) is not None:
                 folders.store(content, self._place / name)
+        if (kept := checkpoints.worth_keeping(self._run, whole)) != listed:
+            folders.store(json.dumps({"version": VERSION, "run": run, "steps": kept}).encode(), self._place / _LIST)
+        for step in {*listed, *whole} - set(kept):
+            _checkpoint_in(self._place, step).unlink(missing_ok=True)
 
 
 def restore(place: Location, run: Path) -> None:
-    """Brings the mirror's newest checkpoint into the run's folder, unless that has one as new."""
+    """Brings the mirror's newest checkpoint and its best into the run's folder, unless that has them."""
     if isinstance(place, Path) and place.resolve() == run.resolve():
         raise UsageError(f"--mirror names the run's own folder, {run}. Name another place.")
     # A mirror that cannot be written is refused now, and not at the first checkpoint.
@@ -107,14 +139,16 @@ def restore(place: Location, run: Path) -> None:
         own = checkpoints.newest_intact(run)
         if own:
             _require_same_run(held, own.metadata["run"], place)
-        for step in held.steps:
-            if (own and own.step >= step) or _fetch(place, run, step):
-                return
-        if own is None:
+        newest = next((step for step in held.steps if (own and own.step >= step) or _fetch(place, run, step)), None)
+        if own is None and newest is None:
             raise FastloadError(f"No checkpoint in {place} is intact. Name another --mirror to start again.")
+        saved = checkpoints.saved_steps(run)
+        for best in checkpoints.best_of(run, {*saved, *(step for step in held.steps if step <= (newest or 0))}):
+            if best.step not in saved:
+                _fetch(place, run, best.step, with_metrics=False)
 
 
-def _fetch(place: Location, run: Path, step: int) -> bool:
+def _fetch(place: Location, run: Path, step: int, with_metrics: bool = True) -> bool:
     say(f"Fetching step {step:,} from {place}.")
     path = checkpoints.path_of(run, step)
     path.parent.mkdir(exist_ok=True)
@@ -122,10 +156,10 @@ def _fetch(place: Location, run: Path, step: int) -> bool:
         with replacing(path) as partial:
             folders.fetch(_checkpoint_in(place, step), partial)
             Checkpoint(partial).verify()
-            if (metrics := folders.read_if_present(place / "metrics.jsonl")) is not None:
+            if with_metrics and (metrics := folders.read_if_present(place / "metrics.jsonl")) is not None:
                 write_atomically(run / "metrics.jsonl", metrics)
     except (DamagedCheckpointError, MissingObjectError, FileNotFoundError):
-        warn(f"{_checkpoint_in(place, step)} is damaged or missing. Trying the one before.")
+        warn(f"{_checkpoint_in(place, step)} is damaged or missing. Going on without it.")
         return False
     return True
 

@@ -13,6 +13,7 @@ from fastload.runs.metrics import Line
 from fastload.terminal import printable
 
 _TITLES = {
+    "lr": "Learning rate",
     "images_per_s": "Samples per second, all ranks",
     "mfu": "MFU: the share of the GPUs' peak arithmetic",
     "network_wait": "Time spent waiting for the network",

@@ -23,8 +23,9 @@ def best_scores(evaluations: Iterable[Line], among_steps: Collection[int]) -> li
     best: dict[object, Score] = {}
     for line in evaluations:
         if line["step"] in among_steps and line["effective_rank"] is not None:
-            score = Score(line["step"], line.get("knn_top1", line["effective_rank"]), "knn_top1" in line)
-            way = line.get("measured_on"), score.is_accuracy
+            is_accuracy = "knn_top1" in line
+            score = Score(line["step"], line["knn_top1" if is_accuracy else "effective_rank"], is_accuracy)
+            way = line.get("measured_on"), is_accuracy
             earlier = best.pop(way, score)
             best[way] = score if score.value >= earlier.value else earlier
     return list(reversed(best.values()))

@@ -60,6 +60,7 @@ def _wandb(run: Path, _: int, metadata: dict[str, Any], cleanup: ExitStack) -> T
             name=run.absolute().name,
             config=metadata["settings"],
             resume="allow",
+            allow_val_change=True,
             settings=options,
         )
     except wandb.Error as error:
@@ -67,4 +68,6 @@ def _wandb(run: Path, _: int, metadata: dict[str, Any], cleanup: ExitStack) -> T
             f"Weights & Biases did not start: {error} Run `wandb login`, or set WANDB_MODE=offline."
         ) from None
     cleanup.callback(session.finish)
-    return lambda step, numbers: session.log(numbers, step=step)
+    # W&B's own step never goes back, so it would drop the steps that a resumed run takes again.
+    session.define_metric("*", step_metric="step")
+    return lambda step, numbers: session.log({"step": step, **numbers})

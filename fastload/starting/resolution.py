@@ -18,6 +18,7 @@ from fastload.storage.urls import Location, Url, location_of, writable
 from fastload.training import config_files
 from fastload.training.config_files import Wishes
 from fastload.training.method import Method
+from fastload.training.origins import Origins, hash_of
 from fastload.training.resuming import require_same_method
 from fastload.training.samples import Data, Name, open_training_data
 from fastload.training.settings import OwnMethodSettings, RunSettings
@@ -46,6 +47,8 @@ class Resolved(NamedTuple):
 def resolve(arguments: Arguments, launch: Launch) -> Resolved:
     config, changes = arguments.config, arguments.changes or {}
     preset, file = config_files.read_layers(config) if config else ({}, {})
+    if file.pop(config_files.HISTORY_KEY, None):
+        launch.say(f"{config} notes in {config_files.HISTORY_KEY} how its run was extended. That is not a setting.")
     _require_local(arguments.out)
     if arguments.mirror and arguments.out:  # The run that the mirror holds may be what names the method.
         mirror.restore(writable(arguments.mirror, "--mirror"), arguments.out)
@@ -72,6 +75,16 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
     settings = method.choose_settings(wishes)
     _require_crops_to_count(method, settings, wishes)
     return Resolved(method, wishes.suited(settings), data, out)
+
+
+def given_origins(method: Method, settings: RunSettings, arguments: Arguments, out: Path) -> Origins:
+    """Weights that only the run's own settings name are not read, since they need not exist any more."""
+    if (key := settings.origin_key) is None:
+        return {}
+    is_named = arguments.config is not None or key in (arguments.changes or {})
+    if not is_named and (saved := _saved_metadata(out)) and saved["settings"].get(key) == getattr(settings, key):
+        return {}
+    return {key: hash_of(method.bound(settings, 1).origin_tensors())}
 
 
 def _require_crops_to_count(method: Method, settings: RunSettings, wishes: Wishes) -> None:
@@ -119,16 +132,21 @@ def _require_local(out: Path | None) -> None:
 
 def _samples_at_start(data: Data, run: Path) -> int:
     """Defaults that follow the data's size must not change when the data of a run grows."""
+    eras = _saved_metadata(run).get("data_history")
+    return eras[0]["samples"] if eras else len(data)
+
+
+def _saved_metadata(run: Path) -> dict[str, Any]:
     for step in checkpoints.saved_steps(run):
         with suppress(checkpoints.DamagedCheckpointError):
-            if eras := checkpoints.Checkpoint(checkpoints.path_of(run, step)).metadata.get("data_history"):
-                return eras[0]["samples"]
-    return len(data)
+            return checkpoints.Checkpoint(checkpoints.path_of(run, step)).metadata
+    return {}
 
 
 def _saved_settings(run: Path) -> dict[str, Any] | None:
-    if not (steps := checkpoints.saved_steps(run)):
+    if not checkpoints.saved_steps(run):
         return None
     if (run / "config.yaml").exists():
-        return config_files.read_config(str(run / "config.yaml"))
-    return checkpoints.Checkpoint(checkpoints.path_of(run, steps[0])).metadata["settings"]
+        values = config_files.read_config(str(run / "config.yaml"))
+        return {key: value for key, value in values.items() if key != config_files.HISTORY_KEY}
+    return _saved_metadata(run).get("settings")

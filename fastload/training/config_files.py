@@ -22,6 +22,15 @@ from fastload.training.settings import RunSettings
 
 AnySettings = TypeVar("AnySettings", bound=RunSettings)
 
+HISTORY_KEY = "extended_from"  # The config.yaml of an earlier release has this, which its checkpoints hold too.
+# Each setting on the left counts only while the one on the right is none.
+_OVERRULED_BY = {
+    "epochs": "steps",
+    "optim.base_lr": "optim.peak_lr",
+    "optim.warmup": "optim.warmup_steps",
+    "optim.freeze_last_layer": "optim.freeze_last_layer_steps",
+    "teacher.temperature_warmup": "teacher.temperature_warmup_steps",
+}
 _LARGEST_FILE = 1 << 20
 _PRESETS = resources.files("fastload.configs")
 
@@ -153,10 +162,17 @@ def layered(*layers: dict[str, Any]) -> dict[str, Any]:
         before, after, resize = given_crop_size(values), given_crop_size(layer), _given(values, "eval", "resize")
         if before and after and resize:
             values = merged(values, {"eval": {"resize": round(resize * after / before)}})
-        if "epochs" in layer:  # Without the reset, an earlier length in steps would silently override the epochs.
-            values = values | {"steps": None}
+        for key, stronger in _OVERRULED_BY.items():  # An earlier source must not silently overrule a later one.
+            if _has(layer, key) and _has(values, stronger):
+                values = merged(values, nested([(stronger, None)]))
         values = merged(values, layer)
     return values
+
+
+def _has(values: dict[str, Any], dotted_key: str) -> bool:
+    section, _, key = dotted_key.rpartition(".")
+    inner = values.get(section) if section else values
+    return isinstance(inner, dict) and key in inner
 
 
 def given_crop_size(values: dict[str, Any]) -> int | None:

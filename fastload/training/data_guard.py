@@ -1,7 +1,8 @@
 """Keeping a run's work when its data fails in mid-run.
 
 Saving needs every rank, but the others are already inside the step. So the rank whose data failed goes through the
-step with its last good batch, and all ranks learn of the failure before any weight changes.
+step with its last good batch, and all ranks learn of the failure before any weight changes. Nodes that take local steps
+learn of it before their next merge, and save the copy that they hold of the last one.
 """
 
 from collections.abc import Iterator
@@ -24,26 +25,25 @@ class DataFailure(FastloadError):
 
 
 class DataGuard:
-    def __init__(self, batches: Iterator[MicroBatch], topology: Topology, can_save: bool) -> None:
-        """Nodes that take local steps can save only at a merge. For them a failure ends the run at once."""
-        self._batches, self._topology, self._can_save = batches, topology, can_save
+    def __init__(self, batches: Iterator[MicroBatch], topology: Topology) -> None:
+        self._batches, self._topology = batches, topology
         self._last_good: MicroBatch | None = None
         self._error: FastloadError | None = None
         self._failures = torch.zeros(1)
         self._counting: Any = None
 
-    def take(self, count: int) -> Iterator[MicroBatch]:
-        """One step's micro-batches. The ranks count their failures while they compute the last of them."""
+    def take(self, count: int, ends_in_merge: bool) -> Iterator[MicroBatch]:
+        """One step's micro-batches. Before a merge, the ranks count their failures while they compute the last."""
         for left in reversed(range(count)):
             batch = self._next()
-            if left == 0 and self._can_save:
+            if left == 0 and ends_in_merge:
                 self._failures.fill_(self._error is not None)
                 if self._topology.world_size > 1:
                     self._counting = dist.all_reduce(self._failures, group=self._topology.control_group, async_op=True)
             yield batch
 
     def raise_any_failure(self, step: int) -> None:
-        """Raises if any rank's data failed in the micro-batches just taken. All ranks must call this."""
+        """Raises if the last count found that some rank's data had failed. All ranks must call this."""
         if self._counting:
             self._counting.wait()
         if self._failures[0]:
@@ -54,7 +54,7 @@ class DataGuard:
             try:
                 self._last_good = next(self._batches)
             except FastloadError as error:
-                if self._last_good is None or not self._can_save:
+                if self._last_good is None:
                     raise
                 self._error = error
         assert self._last_good is not None

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from fastload.data.data_set import DataSet
 from fastload.errors import UsageError
 from fastload.runs.checkpoints import Checkpoint
+from fastload.training.indexed_data import FINGERPRINTED_SAMPLES, IndexedData
 from fastload.training.samples import Data
 
 
@@ -30,7 +32,8 @@ class Era(NamedTuple):
 class DataInUse(NamedTuple):
     data: Data
     eras: list[Era]
-    news: str = ""  # This tells the user of images that have been appended since the checkpoint.
+    news: str = ""  # This tells the user of appended images, or of how little could be compared.
+    has_grown: bool = False
 
 
 def first_era(data: Data) -> Era:
@@ -41,10 +44,9 @@ def continued(present: Data, checkpoint: Checkpoint, adds_new_data: bool) -> Dat
     metadata, run = checkpoint.metadata, checkpoint.path.parent.parent
     eras = [Era(**era) for era in metadata.get("data_history", ())]
     fingerprints = eras[-1].sources if eras else [metadata["data"]]
-    if isinstance(present, DataSet):
-        saved: Data | None = present.as_it_was(fingerprints)
-    else:
-        saved = present if _fingerprints(present) == list(fingerprints) else None
+    if isinstance(present, IndexedData):
+        return _continued_on_own_data(present, fingerprints[0], run)
+    saved = present.as_it_was(fingerprints)
     if saved is None:
         order = ", or on the same in another order" if len(fingerprints) > 1 else ""
         raise UsageError(f"{run} holds a run on other data than {present}{order}. Start a new run with --out.")
@@ -58,10 +60,22 @@ def continued(present: Data, checkpoint: Checkpoint, adds_new_data: bool) -> Dat
             news += f". They are used from step {checkpoint.step + 1:,} on, which begins a new epoch."
         else:
             news += ". The run goes on without them; --add-new-data takes them in from the next step."
-    if isinstance(data, DataSet) and data.classes:
+    if data.classes:
         # A class that one source has gained must not renumber those of the sources after it.
         data = data.numbered_after(metadata.get("classes", ()))
-    return DataInUse(data, eras, news)
+    return DataInUse(data, eras, news, has_grown=bool(added))
+
+
+def _continued_on_own_data(data: IndexedData, saved_fingerprint: str, run: Path) -> DataInUse:
+    """A data set may gain an identity in mid-run. Its samples are then compared one last time."""
+    era, by_samples = first_era(data), f"its length and the tensors of about {FINGERPRINTED_SAMPLES} samples"
+    if data.identity is not None and era.sources[0] == saved_fingerprint:
+        return DataInUse(data, [era])
+    if saved_fingerprint != (era.sources[0] if data.identity is None else data.fingerprint_of_samples()):
+        compared = by_samples if data.identity is None else "its length and its `identity`"
+        raise UsageError(f"{run} holds a run on other data than {data}, by {compared}. Start a new run with --out.")
+    advice = " To have any change noticed, give the data set an `identity`." if data.identity is None else ""
+    return DataInUse(data, [era], f"Resuming has compared {data} only by {by_samples}.{advice}")
 
 
 def _fingerprints(data: Data) -> list[str]:

@@ -54,7 +54,10 @@ class Evaluator:
         self._width = 0
 
     def reuse_results(self, history: Sequence[Line]) -> None:
-        """Takes up the baselines and the results at step 0. They must have been measured with the same settings."""
+        """Takes up the baselines and the results at step 0, if they were measured in the same way."""
+        if not self.is_possible:
+            return
+        history = [line for line in history if line.get("measured_on") in (None, self._way_of_measuring())]
         keys = list(map(_key_of, self._baselines))
         self._baseline_results = {key: line[key] for line in history for key in keys if key in line}
         self._first_line = next((line for line in history if line["step"] == 0 and "effective_rank" in line), {})
@@ -107,7 +110,7 @@ class Evaluator:
         return queries, knn_answers(extract([model], self._bank, view, decoder, watch), queries, [k], watch).get(k)
 
     def _results(self, step: int, rank: float, answers: KnnAnswers | None) -> dict[str, Any]:
-        results: dict[str, Any] = {"effective_rank": rank}
+        results: dict[str, Any] = {"effective_rank": rank, "measured_on": self._way_of_measuring()}
         if answers:
             results |= {"knn_top1": float(answers.top1.mean()), "knn_top5": float(answers.top5.mean())}
         if step:
@@ -136,9 +139,13 @@ class Evaluator:
 
     def _name_of_queries(self) -> str:
         """Two evaluations can be compared query by query only if this is the same."""
-        assert self._queries is not None and self._bank is not None
-        sets = "-".join(f"{images.data.fingerprint[:8]}-{len(some)}" for images, some in (self._queries, self._bank))
+        used = filter(None, (self._queries, self._bank))
+        sets = "-".join(f"{images.data.fingerprint[:8]}-{len(some)}" for images, some in used)
         return f"{sets}-{self._settings.eval.k}"
+
+    def _way_of_measuring(self) -> str:
+        """Two scores can be compared only if this is the same."""
+        return f"{self._name_of_queries()}-{self._settings.eval.resize}"
 
 
 def _key_of(baseline: str) -> str:

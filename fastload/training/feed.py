@@ -1,5 +1,6 @@
 """This rank's micro-batches from a given step on, with no pause between epochs."""
 
+import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -44,7 +45,7 @@ def phase_of(phases: Sequence[Phase], step: int) -> Phase:
 
 
 def _next_batch(batches: Iterator[Any]) -> Any:
-    """A loader that runs out of memory has harmed no weight, so this counts as a failure of the data, which saves."""
+    """Whatever goes wrong in here has harmed no weight, so it counts as a failure of the data, which saves."""
     try:
         with waiting_for_data():
             return next(batches)
@@ -53,6 +54,10 @@ def _next_batch(batches: Iterator[Any]) -> Any:
             "The GPU ran out of memory while loading a batch. Lower compute.micro_batch (the overview at the start "
             "shows it), or pass --set compute.activation_checkpointing=true."
         ) from error
+    except FastloadError:
+        raise
+    except Exception as error:  # A data set of the user's own may raise anything, and its traceback shows where.
+        raise FastloadError("Loading a batch failed:", *traceback.format_exc().splitlines()[-40:]) from error
 
 
 class Feed:

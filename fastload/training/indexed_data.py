@@ -1,6 +1,7 @@
 """A method's own data set, in place of a beton, and the loader for it."""
 
 import hashlib
+import reprlib
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
@@ -18,7 +19,7 @@ from fastload.storage.urls import Location
 from fastload.training.building import seed_host
 from fastload.transfer import upload
 
-_FINGERPRINTED_SAMPLES, _MOST_AUTOMATIC_WORKERS = 32, 4
+FINGERPRINTED_SAMPLES, _MOST_AUTOMATIC_WORKERS = 32, 4
 
 
 class IndexedData(Dataset[Any]):
@@ -33,6 +34,7 @@ class IndexedData(Dataset[Any]):
         self._samples, self._collate, self.seed = samples, collate, seed
         self.path = path or Path(type(samples).__name__)
         self.classes: list[str] = list(getattr(samples, "classes", ()))
+        self.identity = _identity_of(samples)
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -48,6 +50,11 @@ class IndexedData(Dataset[Any]):
 
     @property
     def fingerprint(self) -> str:
+        if self.identity is None:
+            return self.fingerprint_of_samples()
+        return hashlib.sha256(f"{len(self)} samples of ".encode() + self.identity).hexdigest()
+
+    def fingerprint_of_samples(self) -> str:
         """Hashes the length and a few samples. Real numbers count in 16 bits, since CPUs may round them differently."""
         digest = hashlib.sha256(str(len(self)).encode())
 
@@ -56,7 +63,7 @@ class IndexedData(Dataset[Any]):
             digest.update(values.contiguous().numpy().tobytes())
             return tensor
 
-        for index in range(0, len(self), max(len(self) // _FINGERPRINTED_SAMPLES, 1)):
+        for index in range(0, len(self), max(len(self) // FINGERPRINTED_SAMPLES, 1)):
             map_tensors(add, self._batch([index], 0))
         return digest.hexdigest()
 
@@ -67,6 +74,19 @@ class IndexedData(Dataset[Any]):
             seed_host(derive_key(key, "sample", index))
             samples.append(self._samples[index])
         return self._collate(samples)
+
+
+def _identity_of(samples: Any) -> bytes | None:
+    identity = getattr(samples, "identity", None)
+    identity = identity() if callable(identity) else identity
+    if isinstance(identity, str):
+        identity = identity.encode(errors="surrogateescape")
+    if not isinstance(identity, bytes | None) or identity == b"":
+        raise FastloadError(
+            f"{type(samples).__name__}.identity must be a string or bytes that change whenever the samples do, such as "
+            f"a hash of their files. It is {reprlib.repr(identity)}. If it means something else, give it another name."
+        )
+    return identity
 
 
 class IndexedPipeline:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastload.training import building, habits, modules, speedups
 from fastload.training.backbone import BackboneCopier
+from fastload.training.checks import schedules
 from fastload.training.gradients import Gradients
 from fastload.training.merging import MergePlan, Merger
 from fastload.training.method import Method
@@ -119,6 +120,8 @@ class Learner:
     @torch.no_grad()
     def update(self, gradient: Tensor, statistics: Tensor, squared_norms: Tensor, step: int) -> Tensor:
         values, merge = self.values_at(step), self.merges.is_merge(step + 1)
+        if problem := schedules.problem_in(values, self.optimizer.rate_names, step):
+            raise schedules.refusal(problem)
         self._is_in_a_step = False
         norms_and_skipped = self.optimizer.step(gradient, squared_norms, values)
         self._after_step(statistics)

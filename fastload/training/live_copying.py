@@ -1,6 +1,7 @@
 """Keeping a rank's part of the live state up to date."""
 
 from contextlib import ExitStack, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,30 @@ from fastload.training import saved_state
 from fastload.training.learner import Learner
 from fastload.training.live_state import Header, LiveState, Place, aligned, view_at
 from fastload.training.topology import Topology
+
+
+def of_the_node(own: LiveState, topology: Topology) -> LiveState | None:
+    """Under another launcher each rank has made files of its own, and all of a node's then use its first rank's.
+
+    All ranks must call this.
+    """
+    offers = topology.gather([(str(path), _inode(path)) for path in own.paths] if topology.leads_node else None)
+    files = next(offer for rank, offer in enumerate(offers) if offer and topology.node_of(rank) == topology.node)
+    if not topology.any(any(_inode(Path(path)) != inode for path, inode in files)):
+        return LiveState([Path(path) for path, _ in files])
+    if topology.leads_node:
+        warn(
+            "A node's ranks cannot share memory, as in separate containers, so a fault will lose the steps since the "
+            "last checkpoint. Start one task on each node."
+        )
+    return None
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
 
 
 class LiveCopier:
@@ -32,7 +57,8 @@ class LiveCopier:
             places[name] = _place(size, tensor)
             self._whole_places.append(places[name])
             size += aligned(tensor.nbytes)
-        self._marks, slots = live.create(topology.shard_number, Header(topology.shards, size, places, metadata))
+        header = Header(topology.shards, size, places, metadata, topology.node)
+        self._marks, slots = live.create(topology.shard_number, header)
         self._targets = [[view_at(slot, place) for place in self._whole_places] for slot in slots]
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         if self._stream:
@@ -66,10 +92,14 @@ class LiveCopier:
             torch.cuda.current_stream().wait_stream(self._stream)
         self._being_copied = []
 
-    def forget(self) -> None:
-        """Drops the copy, so that the launcher does not save it as the job ends."""
+    def finish(self) -> None:
+        """Returns once the host can read the last copy."""
         if self._stream:
             self._stream.synchronize()
+
+    def forget(self) -> None:
+        """Drops the copy, so that the launcher does not save it as the job ends."""
+        self.finish()
         self._marks.zero_()
 
     def _sources(self) -> list[Tensor]:
@@ -98,8 +128,8 @@ def _lock_pages(tensor: Tensor, cleanup: ExitStack) -> None:
         with suppress(RuntimeError):  # CUDA would report the same error again for the next kernel, so this is that one.
             torch.ones(1, device="cuda")
         warn(
-            f"The GPU's driver cannot lock {format_bytes(storage.nbytes())} of memory for --min-nodes ({error}), so "
-            "every step waits for the copy of its state. A higher `ulimit -l` may allow it."
+            f"The GPU's driver cannot lock {format_bytes(storage.nbytes())} of memory ({error}), so "
+            "training waits for each copy of the run's state. A higher `ulimit -l` may allow it."
         )
     else:
         cleanup.callback(lambda: runtime.cudaHostUnregister(storage.data_ptr()))

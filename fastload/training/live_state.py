@@ -1,7 +1,7 @@
-"""--min-nodes: a copy of a node's state in its launcher's memory, which outlives the ranks.
+"""--min-nodes and --sync-every: a copy of a node's state in its launcher's memory, which outlives the ranks.
 
 When a node is lost, the other nodes' ranks are stuck in collectives, and are ended. Their successors start from this
-copy, so no finished step is taken again.
+copy, or the launcher saves it, so no finished step is taken again. Under --sync-every it is of the last merge.
 
 Each shard has a file in memory with two slots, which are written in turn. A kill may leave one of them half written,
 and a node's ranks may be one step apart, but some step is always whole in all the files.
@@ -40,11 +40,12 @@ class Header(NamedTuple):
     slot_bytes: int
     places: dict[str, Any]  # Each is the values of a Place, by the tensor's name in a checkpoint.
     metadata: dict[str, Any]
+    node: int
 
 
 class LiveState:
     def __init__(self, paths: list[Path]) -> None:
-        self._paths = paths
+        self.paths = paths
 
     @classmethod
     @contextmanager
@@ -60,7 +61,7 @@ class LiveState:
     def create(self, shard: int, header: Header) -> tuple[Tensor, Tensor]:
         """Drops what the shard's file held. Returns its two marks, and its two slots as rows of bytes."""
         text = json.dumps(header).encode()
-        with self._paths[shard].open("wb") as file:
+        with self.paths[shard].open("wb") as file:
             file.write(_START.pack(0, 0, len(text)) + text)
             file.truncate(aligned(_START.size + len(text)) + 2 * header.slot_bytes)
         content = self._mapped(shard)
@@ -73,7 +74,7 @@ class LiveState:
         return max(set.intersection(*(set(self._marks(shard)) for shard in range(self.header().shards))), default=0)
 
     def header(self, shard: int = 0) -> Header:
-        with self._paths[shard].open("rb") as file:
+        with self.paths[shard].open("rb") as file:
             return Header(*json.loads(file.read(_START.unpack(file.read(_START.size))[2])))
 
     def tensors(self) -> dict[str, Tensor]:
@@ -93,11 +94,11 @@ class LiveState:
         return {name: view_at(slot, Place(*place)) for name, place in header.places.items()}
 
     def _marks(self, shard: int) -> tuple[int, ...]:
-        with self._paths[shard].open("rb") as file:
+        with self.paths[shard].open("rb") as file:
             return _START.unpack(file.read(_START.size).ljust(_START.size, b"\0"))[:2]
 
     def _mapped(self, shard: int) -> Tensor:
-        path = self._paths[shard]
+        path = self.paths[shard]
         return torch.from_file(str(path), shared=True, size=path.stat().st_size, dtype=torch.uint8, device="cpu")
 
 
@@ -105,7 +106,7 @@ def _file_in_memory() -> int:
     """This calls the C library, since conda's builds of Python lack `os.memfd_create`."""
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"fastload-state", _CLOSE_ON_EXEC)
     if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "the state for --min-nodes")
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "the copy of the run's state")
     return descriptor
 
 

@@ -35,7 +35,7 @@ def take_steps(run: Run, watch: HangWatch) -> tuple[int, bool]:
         progress(cadence.total_steps, visible=topology.leads_node) as show,
         profiling(run.request.out if run.request.profile else None, cadence.steps, topology) as note_steps,
     ):
-        guard, is_complete = DataGuard(batches, topology, can_save=not learner.is_local), True
+        guard, is_complete = DataGuard(batches, topology), True
         for step in cadence.steps:
             done, phase = step + 1, phase_of(run.phases, step)
             with pace.step(done, has_new_shapes=step == phase.steps.start):
@@ -74,7 +74,7 @@ def _take_step(run: Run, guard: DataGuard, step: int, phase: Phase) -> torch.Ten
     if has_new_shapes:
         learner.node_share = run.topology.node_share(phase.shares)
         learner.release_graph()
-    batches = guard.take(count)
+    batches = guard.take(count, run.cadence.should_merge(step + 1))
     if learner.graph and learner.graph.takes(count):
         # A graph needs all its micro-batches first, and could not take an earlier one in place of one that failed.
         batches = iter(list(batches))

@@ -77,6 +77,7 @@ class Method:
     sum_over_ranks: Callable[[Tensor], object]  # It works in place, and every rank must call it equally often.
 
     measure_names: tuple[str, ...] = ()
+    earlier_lengths: tuple[int, ...] = ()  # The run had finished at these steps, and was then made longer.
 
     # ---- The modules
 
@@ -90,6 +91,10 @@ class Method:
 
     def build_frozen(self) -> nn.Module | None:
         """A module that never changes, such as a teacher. It is not saved, but built again on resuming."""
+        return None
+
+    def origin_tensors(self) -> Mapping[str, Tensor] | None:
+        """The weights that the settings' `origin_key` names, if any. Resuming with other ones is refused."""
         return None
 
     def setup(self) -> None:
@@ -251,10 +256,16 @@ class Method:
         method.pixel_format = pixels.only(self.settings.chosen_bands)
         return method
 
+    def extended_after(self, earlier_lengths: Sequence[int]) -> Self:
+        """A copy that knows its run's history too."""
+        method = copy.copy(self)
+        method.earlier_lengths = tuple(earlier_lengths)
+        return method
+
     def with_settings(self, settings: RunSettings) -> Self:
         return self.bound(settings, self.total_steps, self.classes)
 
     @property
     def lengths(self) -> tuple[int, ...]:
         """The steps that the run was first given, then those after each extension."""
-        return *self.settings.extended_from, self.total_steps
+        return *self.earlier_lengths, self.total_steps

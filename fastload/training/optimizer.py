@@ -37,6 +37,7 @@ class Optimizer:
             raise FastloadError(f"A group has the rate {unknown!r}, but the method's schedule gives no such value.")
         row_counts = [(span.stop - span.start) // ROW for span in layout.spans.values()]
         self._groups = list(dict.fromkeys(groups))
+        self.rate_names = sorted({"lr", *(group.rate for group in groups)})
         self.parts = sorted({group.part for group in self._groups})
 
         def for_each_row(number_of: Callable[[Group], int]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -16,7 +16,9 @@ from fastload.errors import FastloadError
 from fastload.files import exclusive_use, publish
 from fastload.runs import checkpoints
 from fastload.runs.checkpoints import Checkpoint
+from fastload.runs.metrics import Line
 from fastload.runs.mirror import Mirror
+from fastload.runs.scores import best_scores
 from fastload.storage.urls import Location
 from fastload.training import saved_state
 from fastload.training.learner import Learner
@@ -41,7 +43,7 @@ class RunFolder:
     def find_checkpoint(self, live: LiveState | None = None) -> Checkpoint | None:
         """The newest intact one on any node, copied to the folders that lack it. A newer live state becomes one."""
         if live:
-            self._save_live_state(live)
+            self.save_live_state(live)
         own = checkpoints.newest_intact(self.path, set_aside=True) if self.is_writer else None
         offer = [own.step, own.metadata["run"], own.path.stat().st_size] if own else None
         offers = self._topology.gather(
@@ -61,6 +63,20 @@ class RunFolder:
         if any(is_writer and other != found[source] for other, is_writer, _ in offers):
             self._copy(source, step, size, receives=self.is_writer and offer != found[source])
         return Checkpoint(checkpoints.path_of(self.path, step))
+
+    def share_best(self, evaluations: Sequence[Line]) -> None:
+        """Copies the best checkpoint to the folders that lack it, such as that of a node that has just joined."""
+        topology = self._topology
+        held = topology.gather(checkpoints.saved_steps(self.path) if self.is_writer else None)
+        folders = {rank: steps for rank, steps in enumerate(held) if steps is not None}
+        for step, *_ in best_scores(evaluations, {step for steps in folders.values() for step in steps}):
+            if all(step in steps for steps in folders.values()):
+                continue
+            has_it = step in folders.get(topology.rank, ())
+            path = checkpoints.path_of(self.path, step)
+            sizes = topology.gather(path.stat().st_size if has_it and checkpoints.is_intact(path) else 0)
+            if any(sizes):
+                self._copy(sizes.index(max(sizes)), step, max(sizes), receives=self.is_writer and not has_it)
 
     def files_by_tensor(self, checkpoint: Checkpoint, is_local: bool) -> dict[str, Checkpoint]:
         """Where to read each tensor. A node without optimiser state of its own takes the checkpoint's."""
@@ -94,8 +110,11 @@ class RunFolder:
         if common:
             checkpoints.save(self.path, step, common, metadata)
 
-    def _save_live_state(self, live: LiveState) -> None:
-        """Each writer that holds the newest step saves it, which spares the link. If none does, another node does."""
+    def save_live_state(self, live: LiveState) -> int:
+        """Each writer that holds the newest step saves it, which spares the link. If none does, another node does.
+
+        Returns the newest step that some folder has.
+        """
         topology = self._topology
         step = live.step() if topology.leads_node else 0
         steps, writers, saved = zip(*topology.gather((step, self.is_writer, _newest_saved(self.path))), strict=True)
@@ -110,6 +129,7 @@ class RunFolder:
             self._saving = self._background.submit(self._write, step, tensors, metadata, is_whole)
             self.finish_saving()
         topology.gather(None)
+        return max(*steps, *saved)
 
     def update_mirror(self, wait: bool = False) -> str | None:
         """A rank may call this alone. With `wait`, it returns what went wrong, if anything did."""
@@ -179,14 +199,23 @@ def _newest_saved(run: Path) -> int:
     return max(checkpoints.saved_steps(run), default=0)
 
 
-def save_live_state(run: Path, live: LiveState) -> int | None:
+def save_live_state(run: Path, live: LiveState, others_go_on: bool) -> int | None:
     """Saves the live state from a launcher whose ranks are gone.
 
     Returns the step, unless the folder has it or a job is using it.
     """
+    if not (step := live.step()):
+        return None
+    header, tensors = live.header(), live.tensors()
+    is_local = header.metadata["settings"]["sync_every"] > 1
     with suppress(OSError, FastloadError):
-        if (step := live.step()) > _newest_saved(run):
-            with exclusive_use(run, "training job"):
-                checkpoints.save(run, step, _without_own(live.tensors()), live.header().metadata)
-            return step
+        # Nodes that share a folder each save what is their own, whichever of them then writes the checkpoint.
+        # If the others may go on, though, this node's number is another's by now.
+        own = {name: tensor for name, tensor in tensors.items() if _differs_by_node(name, is_local)}
+        if own and not others_go_on and step >= _newest_saved(run):
+            checkpoints.save(run, step, own, header.metadata, header.node)
+        with exclusive_use(run, "training job"):
+            if step > _newest_saved(run):
+                checkpoints.save(run, step, _without_own(tensors), header.metadata)
+                return step
     return None

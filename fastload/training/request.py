@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from fastload.data.data_set import DataSet
 from fastload.storage.urls import Location
 from fastload.training.live_state import LiveState
 from fastload.training.method import Method
+from fastload.training.origins import Origins
 from fastload.training.samples import Data, Name, open_own_data
 from fastload.training.settings import RunSettings
 
@@ -45,6 +46,7 @@ class RunRequest:
     add_new_data: bool = False
     mirror: Location | None = None
     live: LiveState | None = None
+    origins: Origins = field(default_factory=dict)  # These are only those that this start names.
 
 
 def carry_out(request: RunRequest) -> None:

@@ -1,23 +1,58 @@
-"""Comparing the settings of a start with those of the run that it resumes."""
+"""Comparing a start with the run that it resumes. Whatever differs is used or refused."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastload.errors import UsageError
 from fastload.runs.checkpoints import Checkpoint
+from fastload.training import data_history, origins
+from fastload.training.data_history import Era
 from fastload.training.method import Method
+from fastload.training.origins import Origins
+from fastload.training.request import RunRequest
+from fastload.training.samples import Data
 from fastload.training.settings import RunSettings
 
-_LENGTH = ("epochs", "steps", "extended_from")
+_LENGTH = ("epochs", "steps")
 # These say how a run is computed and watched, not what it computes.
 _FREE = ("compute.", "eval.", "trackers", "log_", "checkpoint_", "data.num_workers", "data.decoder")
 
 
-def continued(
+class Past(NamedTuple):
+    """What a start takes over from the run that it resumes. A new run has only what it was given."""
+
+    data: Data
+    eras: list[Era]
+    settings: RunSettings  # These have the run's automatic choices.
+    origins: Origins
+    changes: dict[str, str]  # These are the words for each harmless change of a setting, by its key.
+    earlier_lengths: tuple[int, ...] = ()
+    is_newly_extended: bool = False
+    news_of_data: str = ""
+    data_has_grown: bool = False
+
+
+def past_of(request: RunRequest, data: Data, checkpoint: Checkpoint | None) -> Past:
+    if checkpoint is None:
+        if request.extend:
+            raise UsageError(
+                f"{request.out} holds no run to extend. Name its folder with --out, or leave out --extend."
+            )
+        return Past(data, [data_history.first_era(data)], request.settings, request.origins, {})
+    with _mentioning(request.mirror):
+        data, eras, news, has_grown = data_history.continued(data, checkpoint, request.add_new_data)
+        _require_same_attributes(request.method, checkpoint)
+        run_origins = origins.continued(request.origins, request.settings, checkpoint)
+        settings, changes, extends = _continued(request.settings, checkpoint, eras[0].samples, request.extend)
+    lengths = (*checkpoint.metadata["earlier_lengths"], *([checkpoint.step] if extends else []))
+    return Past(data, eras, settings, run_origins, changes, lengths, extends, news, has_grown)
+
+
+def _continued(
     settings: RunSettings, checkpoint: Checkpoint, samples: int, extend: bool
-) -> tuple[RunSettings, dict[str, str]]:
-    """`settings` with the run's automatic choices, and the words for each harmless change. Any other is refused."""
+) -> tuple[RunSettings, dict[str, str], bool]:
+    """The settings, the harmless changes, and whether this start extends the run. Any other change is refused."""
     run, saved = checkpoint.path.parent.parent, _saved_settings(settings, checkpoint)
     if settings.data.order == "auto":
         settings = settings.changed({"data.order": saved.data.order})
@@ -27,11 +62,7 @@ def continued(
     old_length = saved.total_steps(samples)
     is_longer = settings.total_steps(samples) > old_length
     can_extend = is_longer and checkpoint.step == old_length
-    # An extension that stopped before its first checkpoint is known only from config.yaml.
-    extends = can_extend and (extend or old_length in settings.extended_from)
-    settings = settings.changed(
-        {"extended_from": (*saved.extended_from, old_length) if extends else saved.extended_from}
-    )
+    extends = extend and can_extend
 
     before, now = saved.flat(), settings.flat()
     changed = [key for key in now if now[key] != before[key] and key not in (*settings.weight_sources, "method")]
@@ -45,11 +76,14 @@ def continued(
         elif extend and not is_longer:
             advice = f"The run has {old_length:,} steps, and --extend needs more. {advice}"
         raise UsageError(f"{run} holds a run with other settings:", *(changes[key] for key in refused[:20]), advice)
-    return settings, changes
+    # The command that extended a run must also resume it.
+    if extend and not extends and not checkpoint.metadata["earlier_lengths"]:
+        raise UsageError(f"{run} has {old_length:,} steps, and --extend needs more. Raise --epochs, or leave it out.")
+    return settings, changes, extends
 
 
 @contextmanager
-def mentioning(mirror: object) -> Iterator[None]:
+def _mentioning(mirror: object) -> Iterator[None]:
     """With a mirror, a new --out alone would only fetch the same run again."""
     try:
         yield
@@ -66,7 +100,7 @@ def plain_attributes(method: Method) -> dict[str, Any]:
     return {name: repr(value) for name, value in vars(method).items() if isinstance(value, int | float | str)}
 
 
-def require_same_attributes(method: Method, checkpoint: Checkpoint) -> None:
+def _require_same_attributes(method: Method, checkpoint: Checkpoint) -> None:
     before, now = checkpoint.metadata.get("attributes", {}), plain_attributes(method)
     changed = [name for name in now if name in before and before[name] != now[name]]
     if changed:

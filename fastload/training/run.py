@@ -11,11 +11,12 @@ import torch
 from fastload.cluster import rank
 from fastload.cluster.hangs import HangWatch
 from fastload.errors import FastloadError, UsageError
-from fastload.runs import backbones, report
+from fastload.runs import backbones, checkpoints, metrics, report
 from fastload.runs.checkpoints import Checkpoint
 from fastload.runs.metrics import Line
-from fastload.training import balancing, data_history, execution, ordering, resuming, saved_state, speedups
+from fastload.training import balancing, execution, live_copying, ordering, resuming, saved_state, speedups
 from fastload.training.cadence import Cadence
+from fastload.training.checks import schedules
 from fastload.training.costs import Costs
 from fastload.training.evaluator import Evaluator
 from fastload.training.feed import Feed
@@ -38,23 +39,19 @@ class Run:
         self.request, self.topology, self._cleanup = request, topology, cleanup
         self.folder = RunFolder(request.out, topology, cleanup, request.mirror)
         data, evaluation = request.data.open(request.method)
-        checkpoint = self.folder.find_checkpoint(request.live)
+        self._live = request.live and live_copying.of_the_node(request.live, topology)
+        checkpoint = self.folder.find_checkpoint(self._live)
         first_step = checkpoint.step if checkpoint else 0
-        settings, self._changes = request.settings, dict[str, str]()
-        self.eras, self._news = [data_history.first_era(data)], ""
-        if checkpoint:
-            with resuming.mentioning(request.mirror):
-                data, self.eras, self._news = data_history.continued(data, checkpoint, request.add_new_data)
-                resuming.require_same_attributes(request.method, checkpoint)
-                settings, self._changes = resuming.continued(settings, checkpoint, self.eras[0].samples, request.extend)
-            evaluation = evaluation if request.add_new_data else _as_it_was(evaluation, checkpoint)
+        self._past = past = resuming.past_of(request, data, checkpoint)
+        data, settings, self.eras = past.data, past.settings, past.eras
+        if checkpoint and not request.add_new_data:
+            evaluation = _as_it_was(evaluation, checkpoint)
         self.samples = samples = samples_of(data, settings)
         self.settings, order = ordering.with_order(settings, samples, topology)
         # Data that is added later changes neither the run's length nor its schedules.
         length = self.settings.total_steps(self.eras[0].samples)
-        method = request.method.bound(self.settings, length, classes_of(data)).bound_to_pixels(
-            pixels_of(data, settings)
-        )
+        method = request.method.bound(self.settings, length, classes_of(data)).extended_after(past.earlier_lengths)
+        method = method.bound_to_pixels(pixels_of(data, settings))
         self.recorder = Recorder(self.folder, topology, method, samples)
 
         will_step = first_step < min(request.stop_after or method.total_steps, method.total_steps)
@@ -72,25 +69,34 @@ class Run:
         self.feed = Feed(samples, self.learner.method, self.phases, first_step, advise, self.eras[-1])
         self.feed.agree_on_decoder(topology, self.recorder.say)
         self.cadence = Cadence(self.settings, self.phases, self.learner.merges, first_step, request.stop_after)
+        steps_left, rates = range(first_step, length), self.learner.optimizer.rate_names
+        schedules.require_in_range(self.learner.values_at, rates, steps_left, topology)
         self._metadata = self._checkpoint_metadata(checkpoint, data, evaluation)
         self._overview = overview(samples, order, self.learner, topology, self.feed, self.phases, first_step)
         self.live_copier = None
-        if request.live and LiveCopier.is_needed(topology):
-            self.live_copier = LiveCopier(request.live, self.learner, topology, self._metadata, cleanup)
+        if self._live and LiveCopier.is_needed(topology):
+            self.live_copier = LiveCopier(self._live, self.learner, topology, self._metadata, cleanup)
 
     def begin(self) -> None:
         """Introduces the run, and opens its records."""
-        if self.cadence.steps:
+        past, steps = self._past, self.cadence.steps
+        if steps:
             self.recorder.say(*self._overview)
-        if self.cadence.steps and self._changes:
-            self.recorder.say("Resuming with these changes:", *self._changes.values())
-        if self._news and self.cadence.steps.start == self.cadence.total_steps:
+        if steps and past.changes:
+            self.recorder.say("Resuming with these changes:", *past.changes.values())
+        if past.data_has_grown and steps.start == self.cadence.total_steps:
             self.recorder.say("The data has grown. To train on it, pass --add-new-data, --extend and more --epochs.")
-        elif self._news:
-            self.recorder.say(self._news)
-        self.recorder.start(self.cadence.steps.start, self._overview, self._metadata, self._cleanup)
+        elif past.news_of_data:
+            self.recorder.say(past.news_of_data)
+        for text in schedules.unfinished_stages(self.settings, self.cadence.total_steps) if steps else ():
+            self.recorder.advise(text)
+        if past.is_newly_extended:  # Only checkpoints hold a run's history, and config.yaml must not be ahead of it.
+            self.save(steps.start)
+            self.finish_saving()
+        self.recorder.start(steps.start, self._overview, self._metadata, self._cleanup)
+        self.folder.share_best([line for line in self.recorder.history if "effective_rank" in line])
         self.folder.update_mirror()
-        if not any(key.startswith("eval.") for key in self._changes):
+        if not any(key.startswith("eval.") for key in past.changes):
             self.evaluator.reuse_results(self.recorder.history)
 
     def owes_evaluation(self) -> bool:
@@ -120,7 +126,7 @@ class Run:
             return False
         self.recorder.say(f"step {done:,}: {self.evaluator.describe(results)}")
         if not math.isfinite(results["effective_rank"]):
-            raise divergence(done, "the backbone's features are not finite", self.learner.execution)
+            raise self._divergence(done, "the backbone's features are not finite")
         return True
 
     def require_learning(self, line: Line, skipped_in_a_row: int) -> None:
@@ -131,16 +137,20 @@ class Run:
             if self.live_copier:
                 self.live_copier.forget()
             self.finish_saving()
-            raise divergence(line["step"], problem, self.learner.execution)
+            raise self._divergence(line["step"], problem)
 
     def save_and_fail(self, done: int, failure: FastloadError) -> NoReturn:
         """The step after `done` may have been computed, but has not been applied."""
-        self.learner.abandon_step()
-        self.save(done)
+        if self.learner.is_local:
+            done = self._save_last_merge()
+        else:
+            self.learner.abandon_step()
+            self.save(done)
         self.finish_saving()
         self.folder.update_mirror(wait=True)  # The mirror may be out of reach as the data is, and has then warned.
         self.topology.gather(None)
-        raise FastloadError(*failure.lines, f"Step {done:,} is saved. Once that is mended, the same command resumes.")
+        saved = f"Step {done:,} is saved. Once that is mended, the same command resumes."
+        raise FastloadError(*failure.lines, saved) if done else FastloadError(*failure.lines)
 
     def end(self, done: int, is_finished: bool) -> None:
         self.recorder.write_report()
@@ -152,6 +162,9 @@ class Run:
         self.recorder.say(f"{'Finished' if is_finished else stopped}. See {self.request.out / 'report.html'}")
         if is_finished and self.recorder.verdict:
             self.recorder.say(self.recorder.verdict)
+        if self.topology.leads_node:
+            evaluated = [line["step"] for line in metrics.evaluations(self.request.out)]
+            self.recorder.say(*self._naming_the_best(max(evaluated, default=done)))
 
     def finish_saving(self) -> None:
         """Returns once every folder has its checkpoint."""
@@ -162,6 +175,25 @@ class Run:
         """A run must not end as if all were well while its last checkpoint exists only on this machine."""
         if problem := self.folder.update_mirror(wait=True):
             raise FastloadError(problem, f"The run is saved in {self.request.out}. The same command copies it again.")
+
+    def _save_last_merge(self) -> int:
+        """The nodes have gone different ways since then, and one of them with a batch that was not its own."""
+        self.finish_saving()
+        if self.live_copier:
+            self.live_copier.finish()
+        self.topology.gather(None)
+        return self.folder.save_live_state(self._live) if self._live else 0
+
+    def _divergence(self, step: int, problem: str) -> FastloadError:
+        return FastloadError(*divergence(step, problem, self.learner.execution).lines, *self._naming_the_best(step))
+
+    def _naming_the_best(self, last_step: int) -> list[str]:
+        """A line that names the best checkpoint, unless it is that of `last_step`."""
+        run = self.request.out
+        best = next(iter(checkpoints.best_of(run)), None)
+        if best is None or best.step == last_step:
+            return []
+        return [f"The best checkpoint is that of step {best.step:,}, with {best}. To use it, name {run}@best."]
 
     def _find_balance(self, costs: Costs, checkpoint: Checkpoint | None) -> dict[str, Any]:
         """The ranks' hardware and speeds. On the same hardware the recorded speeds hold, so that resuming is exact."""
@@ -209,6 +241,8 @@ class Run:
             "classes": self.learner.method.classes,
             **backbones.noted(self.learner.method.pixel_format),
             "total_steps": self.cadence.total_steps,
+            "earlier_lengths": self._past.earlier_lengths,
+            "origins": self._past.origins,
             "nodes": self.topology.nodes,
             "balance": self._balance,
             "frozen": self.learner.frozen_signature,

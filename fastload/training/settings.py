@@ -71,13 +71,13 @@ class EvalSettings(Settings):
 class RunSettings(Settings):
     # These settings name weights to read. The name may differ between nodes and starts; the weights are compared.
     weight_sources: ClassVar[tuple[str, ...]] = ()
+    origin_key: ClassVar[str | None] = None  # This setting can name the weights that the model starts from.
 
     version: Literal[1] = 1
     method: str = ""
     seed: int = 0
     epochs: PositiveFloat = 10.0
     steps: PositiveInt | None = None  # If given, this is the run's length in place of `epochs`.
-    extended_from: tuple[PositiveInt, ...] = ()  # The run had finished at these steps, and was then made longer.
     batch_size: PositiveInt = 64  # This counts the samples of all ranks.
     sync_every: PositiveInt = 1  # Nodes take this many local steps between merges.
     sync_overlap: NonNegativeInt = 0  # A merge crosses the link during this many steps.
@@ -148,8 +148,8 @@ class RunSettings(Settings):
         return values | {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
 
     def alike_on_all_nodes(self) -> dict[str, Any]:
-        """Only some nodes may know a resumed run's order and extensions. The ranks agree on those later."""
-        own = (*self.weight_sources, "data.num_workers", "data.order", "data.shuffle_window_mb", "extended_from")
+        """Only some nodes may know a resumed run's order. The ranks agree on that later."""
+        own = (*self.weight_sources, "data.num_workers", "data.order", "data.shuffle_window_mb")
         return {key: value for key, value in self.flat().items() if key not in own}
 
     def changed(self, changes: dict[str, Any]) -> Self:

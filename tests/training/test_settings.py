@@ -22,6 +22,15 @@ def test_set_changes_one_key_and_keeps_its_neighbours():
     assert (settings.ibot_head.hidden, settings.ibot_head.prototypes) == (7, 9)
 
 
+def test_a_later_source_is_not_overruled_by_an_earlier_ones_stronger_setting():
+    earlier = {"steps": 5, "optim": {"peak_lr": 1, "warmup_steps": 2, "freeze_last_layer_steps": 3}}
+    later = {"epochs": 2, "optim": {"base_lr": 0.5, "warmup": 0.5}}
+    settings = Dinov2Settings(**config_files.layered(earlier, later))
+    optim = settings.optim
+    assert (settings.steps, optim.peak_lr, optim.warmup_steps, optim.freeze_last_layer_steps) == (None, None, None, 3)
+    assert Dinov2Settings(**config_files.layered(later, earlier)).optim.peak_lr == 1
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_yaml_as_people_save_it(tmp_path, encoding):
     (tmp_path / "a.yaml").write_bytes(CLEAN.replace("\n", "\r\n").encode(encoding))

@@ -55,6 +55,12 @@ class Dinov2(Method):
     def _given_tensors(self) -> dict[str, Tensor]:
         return continuing.initial_tensors(self.settings, self.build(), self.pixel_format) if self.settings.init else {}
 
+    def origin_tensors(self) -> dict[str, Tensor] | None:
+        if not self.settings.init:
+            return None
+        weights = continuing.read_backbone(self.settings.init, self.settings.model.heads)
+        return {**weights.tensors, **weights.head_tensors}
+
     def setup(self) -> None:
         prototypes = self.settings.head.prototypes, self.settings.patch_head.prototypes
         self.objective = Objective(self.settings.loss, prototypes, self.device, self.sum_over_ranks)

@@ -17,6 +17,7 @@ from fastload.training.settings import RunSettings
 
 class Dinov2Settings(RunSettings):
     weight_sources = ("init",)
+    origin_key = "init"
 
     method: str = "dinov2"
     epochs: PositiveFloat = 200.0

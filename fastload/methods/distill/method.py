@@ -34,6 +34,10 @@ class Distill(Method):
     def build_frozen(self) -> Teacher:
         return Teacher(self.settings, self.pixel_format)
 
+    def origin_tensors(self) -> dict[str, Tensor] | None:
+        weights = student.pretrained_weights(self.settings.student)
+        return None if weights is None else dict(weights.tensors)
+
     def recipe(self) -> OneCrop:
         return self.settings.crops
 

@@ -38,6 +38,7 @@ class DistillOptimSettings(OptimSettings):
 
 class DistillSettings(RunSettings):
     weight_sources = ("teacher",)
+    origin_key = "student"
 
     method: str = "distill"
     epochs: PositiveFloat = 100.0

@@ -17,7 +17,7 @@ from fastload.training.settings import Execution
 from fastload.training.topology import Topology
 
 # With these, one step moves every weight by far more than its rounding.
-_LARGE_STEP = {"optim.peak_lr": 1e-3, "optim.warmup_steps": 0, "optim.weight_decay": (0.1, 0.1), "extended_from": ()}
+_LARGE_STEP = {"optim.peak_lr": 1e-3, "optim.warmup_steps": 0, "optim.weight_decay": (0.1, 0.1)}
 
 
 class Outcome(NamedTuple):
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 
 def stand_in_of(method: Method) -> Method:
-    return method.with_settings(method.stand_in().changed(_LARGE_STEP))
+    return method.with_settings(method.stand_in().changed(_LARGE_STEP)).extended_after(())
 
 
 class Trial:
