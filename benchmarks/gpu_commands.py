@@ -20,6 +20,7 @@ class Command:
         command, variables = [sys.executable, "-m", *map(str, words)], {**os.environ, **environment}
         self.name, self.process = name, subprocess.Popen(command, env=variables, errors="replace", **streams)
         self.lines: list[str] = []
+        self.status = 0  # It is expected to exit with this.
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
@@ -32,11 +33,11 @@ class Command:
         """Raises if it has failed."""
         if (code := self.process.poll()) is not None:
             self._reader.join(5)  # A child that outlives it may keep the pipe open.
-        if code:
+        if code not in (None, self.status):
             # Libraries often print warnings as the process ends, so its very last line may not be the cause.
             causes = [line for line in self.lines if "Error" in line] or self.lines
             raise RuntimeError(f"{self.name} exited with {code}: {' '.join(causes[-2:])}")
-        return code == 0
+        return code is not None
 
     def kill(self) -> None:
         end_with_descendants(self.process)

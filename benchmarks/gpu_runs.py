@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import signal
 import statistics
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -160,6 +161,7 @@ def min_nodes(setup: Setup) -> None:
     wait_for_steps_on("one goes on alone", first)
     fresh = start(1, "fresh")
     wait_for_steps_on("a fresh node has joined", first, fresh)
+    first.status = fresh.status = 128 + signal.SIGTERM
     first.process.terminate()
     finish(first, fresh)
     _record_what_it_said("the run", setup, [first, second, fresh])

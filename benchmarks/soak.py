@@ -123,7 +123,7 @@ def departures(count: int = 20, seed: int = 0) -> None:
             pauses.setdefault(event, []).append(time.monotonic() - began)
             print(f"node {host}: {event}; training again after {pauses[event][-1]:.0f} s", flush=True)
         nodes[0].terminate()
-        finished(nodes)
+        finished(nodes, 128 + signal.SIGTERM)
         ledger.assert_each_sample_counted_once(run, steps := saved_steps(run)[0])
     print(f"Each sample of each of {steps:,} steps counted exactly once.")
     seconds = {event: reporting.summary(values) | {"count": len(values)} for event, values in pauses.items()}

@@ -8,6 +8,7 @@ import typer
 
 from fastload import __version__
 from fastload.cli import bench, convert, demo, doctor, evaluate, export, inspect, train, using
+from fastload.cli.signals import exiting_on_signals
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import say
 
@@ -43,6 +44,7 @@ def _root(
     """Convert images once, load them fast, and train DINOv2 or your own model on any number of nodes."""
 
 
+@exiting_on_signals()
 def main() -> None:
     try:
         # torch.distributed.launch adds this flag. It can be dropped, because the environment holds the same number.

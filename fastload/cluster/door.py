@@ -1,12 +1,13 @@
 """Node 0's listening socket. Anything may connect to it, so nothing here waits, raises, or grows without bound.
 
-    without a secret    node: hello
-    with one            node: knock, with a challenge      node 0: challenge
-                        node: proof                        node 0: proof
-                        node: hello
+    with a key                      node: knock, with a challenge      node 0: challenge
+                                    node: proof                        node 0: proof
+                                    node: hello
+    without one, on loopback only   node: hello
 
 A node proves itself first, so a stranger gets nothing to try guesses against. It sends its settings last, so a
-stranger that poses as node 0 does not get them.
+stranger that poses as node 0 does not get them. Both proofs cover node 0's IP address, so that stranger cannot pass
+them on to a true node 0 either.
 """
 
 import socket
@@ -16,7 +17,7 @@ from dataclasses import dataclass, field
 from pydantic import ValidationError
 
 from fastload.cluster.meeting import Hello
-from fastload.cluster.secret import VARIABLE, Secret, challenge
+from fastload.cluster.secret import Secret, challenge, refusal
 from fastload.cluster.sockets import Message, Peer
 from fastload.terminal import warn
 
@@ -28,7 +29,7 @@ _MOST_WARNINGS = 20
 @dataclass
 class _Caller:
     arrived_at: float = field(default_factory=time.monotonic)
-    challenges: tuple[object, str] | None = None
+    context: tuple[str, object, str] | None = None  # Both proofs cover this: node 0's address and the two challenges.
     is_proved: bool = False
 
 
@@ -36,6 +37,7 @@ class Door:
     def __init__(self, listener: socket.socket, secret: Secret | None) -> None:
         listener.setblocking(False)
         self._listener, self._secret = listener, secret
+        self._ip: str = listener.getsockname()[0]
         self._callers: dict[Peer, _Caller] = {}
         self._warnings: set[str] = set()
 
@@ -82,25 +84,28 @@ class Door:
 
     def _hear(self, peer: Peer, caller: _Caller, message: Message) -> Hello | None:
         kind, secret, reason = message["fastload"], self._secret, None
+        source = secret.source if secret else None
         if kind == "hello" and (caller.is_proved or not secret):
             try:
                 return Hello.model_validate(message | {"ip": peer.name})
             except ValidationError:
                 reason = "that job runs another version of fastload. Install the same on all nodes."
         elif kind == "hello":
-            reason = f"that job is closed by {VARIABLE}. Set it alike on all nodes."
-        elif kind == "knock" and not secret:
-            reason = f"that job has no {VARIABLE}, and this node has one. Set it alike on all nodes."
-        elif kind == "knock" and not caller.challenges:
-            caller.challenges = message.get("challenge"), challenge()
-            peer.closed = not isinstance(caller.challenges[0], str)
-            peer.send("challenge", challenge=caller.challenges[1])
-        elif kind == "proof" and secret and caller.challenges and not caller.is_proved:
-            caller.is_proved = secret.accepts(message.get("proof"), "node", *caller.challenges)
+            reason = refusal(source, None)
+        elif kind == "knock" and not (source and source == message.get("source")):
+            reason = refusal(source, message.get("source"))
+        elif kind == "knock" and message.get("ip") != self._ip:
+            reason = "--addr leads there through a proxy or NAT. Give all nodes the address that node 0 itself has."
+        elif kind == "knock" and not caller.context:
+            caller.context = self._ip, message.get("challenge"), challenge()
+            peer.closed = not isinstance(caller.context[1], str)
+            peer.send("challenge", challenge=caller.context[2])
+        elif kind == "proof" and secret and caller.context and not caller.is_proved:
+            caller.is_proved = secret.accepts(message.get("proof"), "node", *caller.context)
             if caller.is_proved:
-                peer.send("proof", proof=secret.proof("node 0", *caller.challenges))
+                peer.send("proof", proof=secret.proof("node 0", *caller.context))
             else:
-                reason = f"that job has another {VARIABLE}. Set it alike on all nodes."
+                reason = refusal(source, source)
         else:
             peer.closed = True
         if reason:

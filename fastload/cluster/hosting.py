@@ -4,6 +4,7 @@ import socket
 import time
 
 from fastload.cluster.door import Door
+from fastload.cluster.interrupts import InterruptError
 from fastload.cluster.meeting import Hello, Meeting, require_equal_facts
 from fastload.cluster.secret import Secret
 from fastload.cluster.sockets import Address, Peer, wait_for_any
@@ -32,12 +33,15 @@ class Host:
             self._members = self._choose(expected)
             hellos = [self.hello, *self._members.values()]
             require_equal_facts(hellos)
+        except InterruptError as error:
+            self.close(f"Node 0: {error}", error.number)
+            raise
         except BaseException as error:
             self.close(str(error) or "Node 0 was interrupted.")
             raise
         machines = [hello.machine for hello in hellos]
         places = [(machines[:node].count(machine), machines.count(machine)) for node, machine in enumerate(machines)]
-        self._meeting = meeting = Meeting.hosted(self._address.ip, len(hellos))
+        self._meeting = meeting = Meeting.hosted(self._address.ip, [hello.ip for hello in hellos[1:]])
         meeting.peers, meeting.place_on_machine, meeting.setbacks = list(self._members), places[0], setbacks
         for node, peer in enumerate(meeting.peers, 1):
             del self._waiting[peer]
@@ -52,10 +56,10 @@ class Host:
         has_room = len(self._members) + 1 < self.hello.nodes
         return next((hello.name for hello in self._waiting.values() if has_room), None)
 
-    def close(self, reason: str = "The job has ended without this node.") -> None:
+    def close(self, reason: str = "The job has ended without this node.", signal: int | None = None) -> None:
         self._door.close()
         for peer in self._waiting:
-            peer.send("failed", reason=reason)
+            peer.send("failed", reason=reason, signal=signal)
             peer.close()
         self._waiting.clear()
 

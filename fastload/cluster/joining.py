@@ -4,8 +4,9 @@ import socket
 import time
 from collections.abc import Iterator
 
+from fastload.cluster.interrupts import InterruptError
 from fastload.cluster.meeting import Hello, Meeting
-from fastload.cluster.secret import VARIABLE, Secret, challenge
+from fastload.cluster.secret import Secret, challenge
 from fastload.cluster.sockets import Address, Message, Peer, wait_for_any
 from fastload.errors import FastloadError
 from fastload.terminal import format_duration, say
@@ -44,6 +45,8 @@ def _ask(peer: Peer, address: Address, hello: Hello, secret: Secret | None, dead
     while (message := next(messages))["fastload"] != "start":
         if message["fastload"] == "waiting":
             say(message["status"])
+        elif message["fastload"] == "failed" and message.get("signal"):
+            raise InterruptError(message["reason"], message["signal"])
         elif message["fastload"] == "failed":
             raise FastloadError(*message["reason"].split("\n"))
         if hello.min_nodes and time.monotonic() > deadline:
@@ -54,11 +57,13 @@ def _ask(peer: Peer, address: Address, hello: Hello, secret: Secret | None, dead
 
 
 def _prove_each_other(peer: Peer, address: Address, secret: Secret, messages: Iterator[Message]) -> None:
-    peer.send("knock", challenge=(ours := challenge()))
-    theirs = str(next(messages).get("challenge"))
-    peer.send("proof", proof=secret.proof("node", ours, theirs))
-    if not secret.accepts(next(messages).get("proof"), "node 0", ours, theirs):
-        raise FastloadError(f"What listens on {address} cannot prove this node's {VARIABLE}. Check --addr.")
+    peer.send("knock", source=secret.source, ip=address.ip, challenge=(ours := challenge()))
+    context = address.ip, ours, str(next(messages).get("challenge"))
+    peer.send("proof", proof=secret.proof("node", *context))
+    if not secret.accepts(next(messages).get("proof"), "node 0", *context):
+        raise FastloadError(
+            f"What listens on {address} cannot prove that it has this node's {secret.source}. Check --addr."
+        )
 
 
 def _messages(peer: Peer, address: Address) -> Iterator[Message]:

@@ -2,19 +2,19 @@
 
 import signal
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from fastload import __version__
-from fastload.cluster import agreement, importable, outside, rank, sockets
-from fastload.cluster.interrupts import handling_interrupts
+from fastload.cluster import agreement, exchange, importable, outside, rank, sockets
+from fastload.cluster.interrupts import Interrupts
 from fastload.cluster.meeting import Hello
 from fastload.cluster.placement import place
 from fastload.cluster.rendezvous import Rendezvous
-from fastload.cluster.secret import Secret
+from fastload.cluster.secret import VARIABLE, Secret
 from fastload.cluster.store import open_store
 from fastload.cluster.supervisor import Supervisor, Work
 from fastload.errors import UsageError, require_integer
@@ -41,7 +41,8 @@ def launch(
 
     Call it under `if __name__ == "__main__":`, with the same arguments on every node. Under torchrun, srun or mpirun it
     joins their ranks instead of spawning. It raises FastloadError on every node if any rank fails. A function that was
-    defined interactively can run on one rank only.
+    defined interactively can run on one rank only. Several machines need the same FASTLOAD_SECRET in their environment.
+    Ctrl-C raises KeyboardInterrupt, and other signals that stop the ranks raise SystemExit with 128 + their number.
 
     Args:
         addr: HOST or HOST:PORT of one of the nodes, which becomes node 0.
@@ -52,6 +53,7 @@ def launch(
     job = Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout_s)
     job.warn_of_unused_gpus()
     job.run(function, tuple(args))
+    job.pass_on_interrupt()
 
 
 class Launch:
@@ -84,7 +86,7 @@ class Launch:
         self.min_nodes = self._checked_min_nodes(min_nodes)
         self._secret = Secret.from_environment()
         self._shares_process = may_share_process and self.world_size == 1 and not max_restarts
-        self._signals: list[int] = []  # These signals have asked the job to stop.
+        self.interrupts = Interrupts()
         self._warn_of_idle_gpus(gpus)
 
     @property
@@ -104,9 +106,26 @@ class Launch:
             self.say(*f"Warning: running on the CPU. {self.gpu_problem}".splitlines())
 
     def pass_on_interrupt(self) -> None:
-        """A job that was asked to stop has saved. The program around it must not go on as if it had finished."""
-        if self._signals:
-            signal.raise_signal(self._signals[0])
+        """Call it from Python's interface, after the job. A command that has finished just exits with 0."""
+        self.interrupts.pass_on()
+
+    def use_data_as_key(self, key_of_data: Callable[[], bytes | None]) -> None:
+        """Without FASTLOAD_SECRET, the nodes then prove to each other that they hold the same data."""
+        meets_others = self._address is not None or (self._task is not None and self.world_size > 1)
+        if meets_others and self._secret is None and (key := key_of_data()):
+            self._secret = Secret(key, is_data=True)
+
+    def require_key(self) -> None:
+        """Only a job that no other host can reach may be without a key."""
+        if self._address is not None:
+            is_reachable = not self._address.is_loopback
+        else:
+            is_reachable = bool(self._task and sockets.interface_towards(self._task.address) != "lo" and self.nodes > 1)
+        if is_reachable and self._secret is None:
+            raise UsageError(
+                f"Set {VARIABLE} to the same long random text on every node, such as the output of `openssl rand -hex "
+                "16`. This job has no data by which its nodes could tell each other from strangers."
+            )
 
     def run(
         self,
@@ -118,11 +137,13 @@ class Launch:
     ) -> None:
         """`facts` must be equal on all nodes. A function that `stops_gracefully` polls `rank.stop_requested`.
 
+        If a signal stops the job, on whichever node, this raises KeyboardInterrupt or SystemExit.
+
         With `min_nodes`, a node is refused if `run_in_folder` names another run there than on node 0.
         """
         if dist.is_initialized():
-            function(*args)
-            return
+            return self._run_in_this_process(function, args, {}, stops_gracefully)
+        self.require_key()
         shared = {
             "fastload version": __version__,
             "torch version": ".".join(torch.__version__.split(".")[:2]),
@@ -141,8 +162,9 @@ class Launch:
             return self._run_in_this_process(function, args, shared, stops_gracefully)
         work = Work(function, args, names, stops_gracefully, self.ranks_per_node, self.use_gpus)
         hello = Hello(nodes=self.nodes, min_nodes=self.min_nodes, node=self._node_rank, facts=shared)
-        with closing(Rendezvous(self._address, hello, self._secret, self._join_timeout_s, run_in_folder)) as rendezvous:
-            Supervisor(work, rendezvous, hello, self._max_restarts, self._signals).run()
+        rendezvous = Rendezvous(self._address, hello, self._secret, self._join_timeout_s, run_in_folder)
+        with self.interrupts.heeded(), closing(rendezvous):
+            Supervisor(work, rendezvous, hello, self._max_restarts, self.interrupts).run()
 
     def _checked_min_nodes(self, min_nodes: int | None) -> int | None:
         if min_nodes is None:
@@ -165,27 +187,45 @@ class Launch:
     def _run_in_this_process(
         self, function: Callable[..., object], args: tuple[Any, ...], facts: dict[str, Any], graceful: bool
     ) -> None:
+        """Unless the function is `graceful`, signals are left to the program."""
+
         def request_stop(number: int) -> None:
-            if self._signals and number == signal.SIGINT and not self._task:
+            if self.interrupts.is_insistent and number == signal.SIGINT and not self._task:
                 raise KeyboardInterrupt
-            self._signals.append(number)
             rank.stop_requested.set()
 
-        rank.stop_requested.clear()
-        with handling_interrupts(request_stop if graceful else None):
-            if self._task:
-                self._run_as_rank(self._task, function, args, facts)
-            else:
-                rank.run_alone(function, args, torch.cuda.current_device() if self.use_gpus else None)
+        def run_function() -> None:
+            function(*args)
+            if graceful:
+                self._agree_on_outcome()
 
-    def _run_as_rank(
-        self, task: outside.Task, function: Callable[..., object], args: tuple[Any, ...], facts: dict[str, Any]
-    ) -> None:
+        rank.stop_requested.clear()
+        rank.work_is_done.clear()
+        self.interrupts.on_signal = request_stop
+        with self.interrupts.heeded() if graceful else nullcontext():
+            if self.interrupts.number:
+                rank.stop_requested.set()
+            if dist.is_initialized():
+                run_function()
+            elif self._task:
+                self._run_as_rank(self._task, run_function, facts)
+            else:
+                rank.run_alone(run_function, (), torch.cuda.current_device() if self.use_gpus else None)
+
+    def _agree_on_outcome(self) -> None:
+        """Ranks that have only followed another's request to stop learn which signal it was."""
+        self.interrupts.came_too_late = rank.work_is_done.is_set()
+        if not self.interrupts.came_too_late and dist.get_world_size() > 1:
+            group = None if "gloo" in dist.get_backend_config() else dist.new_group(backend="gloo")
+            for number in exchange.gather(self.interrupts.number, group):
+                self.interrupts.hear_from_peer(number)
+
+    def _run_as_rank(self, task: outside.Task, function: Callable[[], None], facts: dict[str, Any]) -> None:
         """This process is one of another launcher's ranks, and that launcher watches it."""
 
         def compare_then_run() -> None:
             agreement.require_one_job(Hello(nodes=task.nodes, facts=facts), self._secret, task.local_rank)
-            function(*args)
+            function()
 
         gpus = torch.cuda.device_count() if self.use_gpus else 0  # A scheduler may show each task only its own.
         gpu = task.local_rank % gpus if gpus else None
@@ -196,7 +236,10 @@ class Launch:
             return rank.run_in_group(compare_then_run, (), gpu)
         hello = Hello(nodes=task.size, node=self._node_rank, facts={})
         rendezvous = Rendezvous(self._address, hello, self._secret, self._join_timeout_s)
-        with closing(rendezvous), closing(rendezvous.meet()) as meeting:
+        with ExitStack() as cleanup:
+            cleanup.enter_context(closing(rendezvous))
+            with self.interrupts.ending_the_wait():
+                meeting = cleanup.enter_context(closing(rendezvous.meet()))
             rank.take_place(
                 task.rank, task.size, task.local_rank, task.local_size, sockets.interface_of(meeting.local_ip)
             )

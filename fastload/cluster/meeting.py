@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from torch.distributed import TCPStore
 
 from fastload.cluster.sockets import Address, Peer
-from fastload.cluster.store import open_store
+from fastload.cluster.store import serve_store
 from fastload.errors import FastloadError
 from fastload.hardware import budget, cgroups
 
@@ -67,11 +67,10 @@ class Meeting:
     store: TCPStore | None = None
 
     @classmethod
-    def hosted(cls, ip: str, nodes: int = 1) -> Self:
-        listener = Address(ip, 0).listen()  # Without a socket of ours, the store would listen on every interface.
-        address = Address(ip, listener.getsockname()[1])
-        store = open_store(address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-        return cls(0, nodes, address, ip, store=store)
+    def hosted(cls, ip: str, others: Sequence[str] = ()) -> Self:
+        """`others` has the IP address of each further node."""
+        store, address = serve_store(ip, others)
+        return cls(0, 1 + len(others), address, ip, store=store)
 
     def close(self) -> None:
         for peer in self.peers:

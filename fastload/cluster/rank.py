@@ -21,6 +21,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fastload.cluster import gloo_ports, interrupts
 from fastload.cluster.sockets import Address
 from fastload.cluster.store import open_store
 from fastload.errors import FastloadError, UsageError
@@ -30,10 +31,10 @@ from fastload.terminal import say
 
 # This is a last resort. The watchdog catches dead and frozen ranks, and a HangWatch catches those stuck in a step.
 COLLECTIVE_TIMEOUT = timedelta(minutes=60)
-# Ctrl-C and a closed terminal reach every process of a job. Ranks ignore them, and their launcher decides.
-TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)
+STACK_SIGNAL = signal.SIGRTMIN  # The launcher sends this to ask a stuck rank for its stack. No scheduler uses it.
 
 stop_requested = threading.Event()  # It is set in a rank when its job should save and end.
+work_is_done = threading.Event()  # It is set once a stop can no longer leave anything undone.
 # In a rank that our launcher spawned, `report` sends a fault's text to that launcher.
 _launcher = SimpleNamespace(report=None, is_absent=False, signals=None, limit_calls=None)
 
@@ -45,6 +46,8 @@ class Signals(ctypes.Structure):
         ("stop", ctypes.c_bool),  # The ranks are to save and end.
         ("regroup", ctypes.c_bool),  # The job will then go on, with other nodes.
         ("progress", ctypes.c_bool),  # A rank has finished a step.
+        ("done", ctypes.c_bool),  # The ranks have done all that they were asked to do.
+        ("received", ctypes.c_int),  # A rank has received the signal with this number.
     )
 
 
@@ -82,6 +85,16 @@ def note_progress() -> None:
     """A fault that follows some progress is worth another try."""
     if _launcher.signals is not None:
         _launcher.signals.progress = True
+
+
+def note_done() -> None:
+    """A function that stops gracefully calls this on every rank once all its work is done.
+
+    Without that, a job that was asked to stop counts as stopped.
+    """
+    work_is_done.set()
+    if _launcher.signals is not None:
+        _launcher.signals.done = True
 
 
 def limit_calls(seconds: float) -> None:
@@ -122,15 +135,11 @@ def take_place(rank: int, world_size: int, local_rank: int, ranks_per_node: int,
 
 
 def run_spawned(local_rank: int, assignment: Assignment) -> None:
-    for number in TERMINAL_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    if assignment.stops_gracefully:
-        signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
+    _leave_signals_to_launcher(assignment)
     _launcher.report = lambda reason: assignment.failures.put((local_rank, 0, reason))
     _launcher.signals = assignment.signals
     _launcher.limit_calls = partial(_publish_limit, local_rank, assignment)
-    # The launcher sends this signal to ask a stuck rank for its stack.
-    faulthandler.register(signal.SIGUSR2, all_threads=True)
+    faulthandler.register(STACK_SIGNAL, all_threads=True)
     threading.Thread(target=_beat, args=(local_rank, assignment), name="fastload-heartbeat", daemon=True).start()
     rank, world_size = (
         assignment.node * assignment.ranks_per_node + local_rank,
@@ -165,11 +174,29 @@ def run_spawned(local_rank: int, assignment: Assignment) -> None:
         os._exit(1)  # A normal exit would wait for collectives that will never finish.
 
 
+def _leave_signals_to_launcher(assignment: Assignment) -> None:
+    """The launcher decides what a signal means. Those that came while this process started have been held back."""
+
+    def tell_launcher(number: int) -> None:
+        assignment.signals.received = assignment.signals.received or number
+
+    if assignment.stops_gracefully:
+        interrupts.handle_interrupts(tell_launcher)
+    else:  # Ctrl-C and a closed terminal reach the launcher too. It sees any other signal in this rank's exit.
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, interrupts.STOP_SIGNALS)
+
+
 def run_in_group(function: Callable[..., object], args: tuple[Any, ...], gpu: int | None, **group: Any) -> None:
     if gpu is not None:
         torch.cuda.set_device(gpu)
-    dist.init_process_group("gloo" if gpu is None else "cpu:gloo,cuda:nccl", timeout=COLLECTIVE_TIMEOUT, **group)
-    function(*args)
+    with gloo_ports.trusting(group.get("store")):
+        with gloo_ports.closed_to_strangers():
+            dist.init_process_group(
+                "gloo" if gpu is None else "cpu:gloo,cuda:nccl", timeout=COLLECTIVE_TIMEOUT, **group
+            )
+        function(*args)
     if dist.is_initialized():
         _last_barrier()
         dist.destroy_process_group()

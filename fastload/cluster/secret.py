@@ -1,4 +1,4 @@
-"""FASTLOAD_SECRET: proving that one knows it, without sending it."""
+"""A job's key, from FASTLOAD_SECRET or else from its data: proving that one knows it, without sending it."""
 
 import hashlib
 import hmac
@@ -9,11 +9,12 @@ from typing import Self
 
 from fastload.errors import UsageError
 
-VARIABLE = "FASTLOAD_SECRET"
+VARIABLE, DATA = "FASTLOAD_SECRET", "data"  # These are the sources of a key.
 
 
 class Secret:
-    def __init__(self, text: bytes) -> None:
+    def __init__(self, text: bytes, is_data: bool = False) -> None:
+        self.source = DATA if is_data else VARIABLE
         # Whoever overhears a proof can try guesses against it. scrypt makes each guess slow.
         self._key = hashlib.scrypt(text, salt=b"fastload job", n=2**14, r=8, p=1)
 
@@ -23,7 +24,7 @@ class Secret:
         if (text := os.environ.get(VARIABLE)) is None:
             return None
         if not text.strip():
-            raise UsageError(f"{VARIABLE} is set, but empty. Give it a value, or unset it to leave the job open.")
+            raise UsageError(f"{VARIABLE} is set, but empty. Give it a value, or unset it.")
         return cls(os.fsencode(text.strip()))
 
     def proof(self, *context: object) -> str:
@@ -32,6 +33,20 @@ class Secret:
 
     def accepts(self, proof: object, *context: object) -> bool:
         return isinstance(proof, str) and proof.isascii() and hmac.compare_digest(proof, self.proof(*context))
+
+
+def refusal(of_job: str | None, of_node: object) -> str:
+    """Why a node that has not proved the job's key is refused, given the sources of the two keys. It tells no more."""
+    if of_job == VARIABLE:
+        how = "has another" if of_node == VARIABLE else "is closed by"
+        return f"that job {how} {VARIABLE}. Set it alike on all nodes."
+    if of_node == VARIABLE:
+        return f"that job has no {VARIABLE}, and this node has one. Set it alike on all nodes."
+    return (
+        "that job has other data than this node. Name the same data sets on all nodes, in the same order, and compare "
+        "their fingerprints with `fastload inspect`: one may have been converted anew or appended to. Or the nodes "
+        "belong to two jobs, which need a port each, or have different versions of fastload."
+    )
 
 
 def challenge() -> str:

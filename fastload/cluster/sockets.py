@@ -28,6 +28,10 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         return f"[{self.ip}]:{self.port}" if ":" in self.ip else f"{self.ip}:{self.port}"
 
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.ip).is_loopback
+
     def listen(self) -> socket.socket:
         return socket.create_server(self, family=socket.AF_INET6 if ":" in self.ip else socket.AF_INET, backlog=1024)
 
@@ -59,13 +63,17 @@ def interface_of(ip: str) -> str | None:
     return next(found, None)
 
 
+def own_ip_towards(address: Address) -> str:
+    """The address from which this host would call that one. Connecting a UDP socket sends nothing."""
+    with socket.socket(socket.AF_INET6 if ":" in address.ip else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        return probe.getsockname()[0]
+
+
 def interface_towards(text: str | None) -> str | None:
-    """The interface of the route to HOST:PORT, or None if unknown. Connecting a UDP socket sends nothing."""
+    """The interface of the route to HOST:PORT, or None if unknown."""
     try:
-        address = resolve(text or "")
-        with socket.socket(socket.AF_INET6 if ":" in address.ip else socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            probe.connect(address)
-            return interface_of(probe.getsockname()[0])
+        return interface_of(own_ip_towards(resolve(text or "")))
     except (OSError, FastloadError):
         return None
 

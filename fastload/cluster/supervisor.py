@@ -5,15 +5,14 @@ Ranks are started afresh for each meeting, as torchrun's are. That needs nothing
 
 import multiprocessing
 import os
-import signal
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from torch.multiprocessing.spawn import spawn
 
 from fastload.cluster import importable, rank, sockets
-from fastload.cluster.interrupts import handling_interrupts
+from fastload.cluster.interrupts import Interrupts, holding_back_interrupts
 from fastload.cluster.meeting import Hello, Meeting
 from fastload.cluster.rendezvous import Rendezvous
 from fastload.cluster.watchdog import JobFault, Watchdog
@@ -33,9 +32,11 @@ class Work(NamedTuple):
 
 
 class Supervisor:
-    def __init__(self, work: Work, rendezvous: Rendezvous, hello: Hello, max_restarts: int, signals: list[int]) -> None:
-        """It adds to `signals` those that interrupt the job."""
-        self._work, self._rendezvous, self._max_restarts, self._signals = work, rendezvous, max_restarts, signals
+    def __init__(
+        self, work: Work, rendezvous: Rendezvous, hello: Hello, max_restarts: int, interrupts: Interrupts
+    ) -> None:
+        """The caller heeds the `interrupts`."""
+        self._work, self._rendezvous, self._max_restarts, self._interrupts = work, rendezvous, max_restarts, interrupts
         self._most_nodes, self._is_elastic = hello.nodes, hello.min_nodes is not None
         self._restarts = self._setbacks = 0
 
@@ -44,18 +45,15 @@ class Supervisor:
             with closing(self._meet()) as meeting:
                 assignment = self._assignment(meeting)
                 try:
-                    if not self._run_ranks(meeting, assignment) or self._signals:
+                    if not self._run_ranks(meeting, assignment) or self._interrupts.number:
+                        self._interrupts.came_too_late = assignment.signals.done or not self._work.stops_gracefully
                         return
                     self._setbacks = 0
                 except JobFault as fault:
                     self._decide(fault, meeting, assignment.signals.progress)
 
     def _meet(self) -> Meeting:
-        def give_up(number: int) -> NoReturn:  # Unlike the signal itself, an error lets the caller save what it holds.
-            self._signals.append(number)
-            raise FastloadError("Interrupted while waiting for the other nodes.")
-
-        with handling_interrupts(give_up if self._is_elastic and self._rendezvous.has_met else None):
+        with self._interrupts.ending_the_wait():
             meeting = self._rendezvous.meet(self._setbacks)
         if self._is_elastic:
             say(f"Training on {meeting.nodes} of {self._most_nodes} nodes. This is node {meeting.node}.")
@@ -63,7 +61,7 @@ class Supervisor:
 
     def _decide(self, fault: JobFault, meeting: Meeting, has_progressed: bool) -> None:
         """Raises the fault, unless this node is to try again."""
-        if self._signals:
+        if self._interrupts.number:
             raise fault
         if not self._is_elastic:
             if self._restarts == self._max_restarts:
@@ -80,8 +78,8 @@ class Supervisor:
 
     def _assignment(self, meeting: Meeting) -> rank.Assignment:
         work, context = self._work, multiprocessing.get_context("spawn")
-        # The queue starts multiprocessing's resource tracker, which must outlive a closed terminal.
-        with handling_interrupts(signal.SIG_IGN, [signal.SIGHUP]):
+        # The queue starts multiprocessing's resource tracker, which must outlive a signal to the process group.
+        with holding_back_interrupts():
             failures = context.SimpleQueue()
         return rank.Assignment(
             check=importable.CheckedOnArrival(work.names_from_main, failures),
@@ -106,20 +104,14 @@ class Supervisor:
     def _run_ranks(self, meeting: Meeting, assignment: rank.Assignment) -> bool:
         """Returns whether the nodes are to meet again."""
         processes: list[Any] = []
-        watchdog = Watchdog(meeting, assignment, processes, self._rendezvous.answer_latecomers, self._is_elastic)
-
-        def interrupt(number: int) -> None:
-            self._signals.append(number)
-            watchdog.interrupt(number)
-
-        with handling_interrupts(interrupt):
-            try:
-                # The ranks inherit the ignoring of these signals, so that none interrupts their imports.
-                with handling_interrupts(signal.SIG_IGN, rank.TERMINAL_SIGNALS):
-                    processes += spawn(rank.run_spawned, (assignment,), assignment.ranks_per_node, join=False).processes
-                return watchdog.watch()
-            finally:
-                for process in processes:
-                    process.kill()
-                for process in processes:
-                    process.join(10)
+        latecomers = self._rendezvous.answer_latecomers
+        watchdog = Watchdog(meeting, assignment, processes, latecomers, self._is_elastic, self._interrupts)
+        try:
+            with holding_back_interrupts():  # A signal must not kill a rank that is still importing.
+                processes += spawn(rank.run_spawned, (assignment,), assignment.ranks_per_node, join=False).processes
+            return watchdog.watch()
+        finally:
+            for process in processes:
+                process.kill()
+            for process in processes:
+                process.join(10)

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import psutil
 
 from fastload.cluster.hangs import NCCL_ADVICE
+from fastload.cluster.interrupts import STOP_SIGNALS, Interrupts
 from fastload.cluster.meeting import Meeting
-from fastload.cluster.rank import Assignment
+from fastload.cluster.rank import STACK_SIGNAL, Assignment
 from fastload.cluster.sockets import Peer, wait_for_any
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import format_duration, say
 
 SILENCE_S = 20.0
 _TICK_S, _BEAT_S = 0.1, 1.0
-_SAME_INTERRUPT_S = 0.1
 _SUSPECT_S = 5.0  # When a job fails, a node that has been silent this long is taken to be gone too.
 _GRACE_S = 1.5  # An error that may only be a consequence waits this long for its cause to be reported.
 
@@ -53,6 +53,7 @@ class Watchdog:
         processes: Sequence[Any],
         answer_latecomers: Callable[[], str | None],
         is_elastic: bool,
+        interrupts: Interrupts | None = None,
     ) -> None:
         """In a job that `is_elastic`, an interrupt on any node but node 0 only takes that node out."""
         self._meeting, self._assignment, self._processes = meeting, assignment, processes
@@ -67,13 +68,7 @@ class Watchdog:
         self._silence_s: dict[Peer | int, float] = defaultdict(float)
         # This holds each rank's heartbeat count, and the seconds for which it has not changed.
         self._last_beats: dict[int, tuple[int, float]] = {}
-        self._interrupts, self._interrupted_at = 0, 0.0
-
-    def interrupt(self, number: int) -> None:
-        """A second interrupt ends the job at once. But `timeout` and a closed terminal each send two at a time."""
-        now = time.monotonic()
-        if not self._interrupts or (number != signal.SIGHUP and now - self._interrupted_at > _SAME_INTERRUPT_S):
-            self._interrupts, self._interrupted_at = self._interrupts + 1, now
+        self._interrupts = interrupts or Interrupts()
 
     def watch(self) -> bool:
         """Returns when every rank of every node has ended well: with true if the nodes are to meet again."""
@@ -94,7 +89,7 @@ class Watchdog:
                 give_up_at = min(give_up_at, now + _GRACE_S)
                 failure = max(self._failures, key=lambda failure: failure.is_cause)
                 if failure.is_cause or now > give_up_at:
-                    self._tell_all("failed", **failure._asdict())
+                    self._tell_of(failure)
                     self._meeting.gone |= {peer for peer in peers if self._silence_s[peer] > _SUSPECT_S}
                     raise failure.error()
             elif all(code == 0 for code in self._exit_codes()):
@@ -113,11 +108,15 @@ class Watchdog:
         for peer in self._meeting.peers:
             peer.send(kind, **content)
 
-    def _stop(self) -> None:
+    def _tell_of(self, failure: Failure) -> None:
+        """A failure after a signal ends the other nodes as that signal would, unless this node was only leaving."""
+        self._tell_all("failed", signal=None if self._may_leave else self._interrupts.number, **failure._asdict())
+
+    def _stop(self, number: int) -> None:
         if self._signals.regroup or not self._signals.stop:
             self._signals.regroup, self._signals.stop = False, True
-            say("Stopping: saving first. Press Ctrl-C again to end at once.")
-            self._tell_all("stop")
+            say(f"Stopping on {signal.Signals(number).name}: saving first. Press Ctrl-C again to end at once.")
+            self._tell_all("stop", signal=number)
 
     def _regroup(self, why: str) -> None:
         if not self._signals.stop:
@@ -127,29 +126,34 @@ class Watchdog:
                 self._tell_all("regroup", why=why)
 
     def _check_interrupts(self) -> None:
-        if self._interrupts > self._assignment.stops_gracefully:
-            failure = Failure(f"Interrupted on node {self._meeting.node}.", status=1)
+        if self._signals.received:
+            self._interrupts.hear_from_rank(self._signals.received)
+        if not (self._interrupts.is_here and (number := self._interrupts.number)):
+            return
+        if self._interrupts.is_insistent or not self._assignment.stops_gracefully:
+            failure = Failure(f"Stopped by {signal.Signals(number).name} on node {self._meeting.node}.", status=1)
             if self._may_leave:  # The others are not told, so to them this node is merely lost.
                 raise failure.error()
             self._failures.append(failure)
-        elif self._interrupts and self._may_leave:
+        elif self._may_leave:
             if not self._is_leaving:
                 self._is_leaving = True
                 say("Leaving the job, which goes on without this node. To stop all of it, interrupt node 0.")
                 self._tell_all("leave")
-        elif self._interrupts:
-            self._stop()
+        else:
+            self._stop(number)
 
     def _check_peers(self, elapsed_s: float) -> None:
         for peer in set(self._meeting.peers) - self._finished:
             self._silence_s[peer] += elapsed_s
             for message in peer.receive():
                 self._silence_s[peer], kind = 0, message.pop("fastload")
+                self._interrupts.hear_from_peer(number := message.pop("signal", None))
                 if kind == "failed":
                     self._failures.append(Failure(**message))
                     self._failed_peers.add(peer)
                 elif kind == "stop":
-                    self._stop()
+                    self._stop(number)
                 elif kind == "leave":
                     self._meeting.gone.add(peer)
                     self._regroup(f"{peer.name.replace('node', 'Node', 1)} is leaving")
@@ -182,13 +186,15 @@ class Watchdog:
                 how = f"is frozen: no sign of life for {SILENCE_S:.0f} s"
                 self._report(Failure(f"{self._name(local_rank)} {how}.", culprit=self._meeting.node))
             elif code is None and self._is_stuck_in_a_call(local_rank, elapsed_s):
-                os.kill(self._processes[local_rank].pid, signal.SIGUSR2)
+                os.kill(self._processes[local_rank].pid, STACK_SIGNAL)
                 time.sleep(_TICK_S)
                 duration = format_duration(self._last_beats[local_rank][1])
                 how = f"has been inside one call for {duration}, which is over its limit; its stack is printed there"
                 self._report(Failure(f"The job hangs: {self._name(local_rank)} {how}. {NCCL_ADVICE}"))
             elif code and local_rank not in self._failed_ranks:
                 self._failed_ranks.add(local_rank)
+                if -code in STOP_SIGNALS:
+                    self._interrupts.hear_from_rank(-code)
                 how = f"was killed by {signal.Signals(-code).name}" if -32 < code < 0 else f"ended with status {code}"
                 hint = " If nobody sent that, the machine ran out of memory." if code == -signal.SIGKILL else ""
                 is_cause = code != -signal.SIGABRT  # NCCL aborts a rank whose peer has died.
@@ -196,15 +202,17 @@ class Watchdog:
                 self._report(Failure(f"{self._name(local_rank)} {how}.{hint}", is_cause, culprit=culprit))
 
     def _exit_codes(self) -> list[int | None]:
-        """A library's thread that wants the GIL while Python shuts down aborts the process. That harms no result."""
+        """While Python shuts down, a signal kills, and a library's thread that wants the GIL aborts the process.
+
+        That harms no result.
+        """
+        harmless = [-number for number in (signal.SIGABRT, *STOP_SIGNALS)]
         codes = [process.exitcode for process in self._processes]
-        return [
-            0 if code == -signal.SIGABRT and self._assignment.have_returned[n] else code for n, code in enumerate(codes)
-        ]
+        return [0 if code in harmless and self._assignment.have_returned[n] else code for n, code in enumerate(codes)]
 
     def _report(self, failure: Failure) -> None:
         self._failures.append(failure)
-        self._tell_all("failed", **failure._asdict())
+        self._tell_of(failure)
 
     def _is_frozen(self, local_rank: int, elapsed_s: float) -> bool:
         """A rank counts as alive while it sends heartbeats or uses CPU time, so slow work is not silence."""

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from fastload.doctor.scaling import AS_GIVEN, CHOICES, LinkSpeed, ScalingModel
 from fastload.hardware import cgroups
 from fastload.loader import throughput
 from fastload.loader.image_set import ImageSet
+from fastload.starting.data_key import data_key
 from fastload.starting.finding import given_method
 from fastload.starting.resolution import Arguments, resolve
 from fastload.starting.start import require_runnable
@@ -51,12 +53,14 @@ def examine(launch: Launch, arguments: Arguments) -> Report | None:
         scratch = Path(name)
         has_data = _has_data(arguments)
         if not has_data:
+            launch.require_key()  # Anyone can draw the same images.
             launch.say("No data set was named or found, so the loader is measured on drawn images.")
             arguments = replace(arguments, data=[convert(stand_in_images(), out=scratch, quiet=True)["train"]])
         # Without a cache, the loader is measured as in a first epoch.
         method, settings, data, _ = resolve(replace(arguments, out=scratch, cache=Cache(limit_gb=0)), launch)
         if has_data:
             require_runnable(settings, data, launch)
+            launch.use_data_as_key(partial(data_key, data))
         if launch.use_gpus:
             os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(scratch / "nccl-%p.log"))
         facts = settings.alike_on_all_nodes() | {"data fingerprint": has_data and data.fingerprint}

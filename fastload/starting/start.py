@@ -12,12 +12,12 @@ from fastload.errors import FastloadError, UsageError
 from fastload.files import exclusive_use, make_output_folder
 from fastload.loader import selection
 from fastload.runs import checkpoints, report, trackers
+from fastload.starting.data_key import data_key
 from fastload.starting.evaluation_data import find_evaluation_data
-from fastload.starting.resolution import Arguments, resolve
+from fastload.starting.rescue import holding_live_state
+from fastload.starting.resolution import Arguments, given_origins, resolve
 from fastload.storage.urls import Location
-from fastload.terminal import say
 from fastload.training.building import keeping_random_state
-from fastload.training.live_state import LiveState
 from fastload.training.method import Method
 from fastload.training.request import HandedData, RunRequest, carry_out
 from fastload.training.samples import Data, noun_for, samples_of
@@ -35,7 +35,7 @@ def train(
     profile: bool = False,
     add_new_data: bool = False,
 ) -> Path:
-    """Returns the run's folder."""
+    """Returns the run's folder. If a signal stops the run, it raises KeyboardInterrupt or SystemExit."""
     method, settings, data, out = resolve(arguments, launch)
     launch.warn_of_unused_gpus()
     _mention_other_parts(data, launch)
@@ -47,6 +47,8 @@ def train(
     if eval_data and type(method).backbone is Method.backbone:
         raise UsageError(f"--eval-data is for k-NN, which needs {type(method).__name__} to have a `backbone`.")
     evaluation = find_evaluation_data(data, eval_data, settings, arguments.cache)
+    launch.use_data_as_key(partial(data_key, data))
+    launch.require_key()
     make_output_folder(out)
     facts = {
         "data fingerprint": data.fingerprint,
@@ -60,27 +62,15 @@ def train(
     handed = HandedData(arguments.data, data, evaluation)
     del data, evaluation  # Each rank opens its own.
     options = stop_after, extend, profile, add_new_data, arguments.mirror
-    with _reporting_failure(out), _holding_live_state(launch, out) as live:
-        request = RunRequest(method, settings, handed, out, *options, live)
+    origins = given_origins(method, settings, arguments, out)
+    with (
+        launch.interrupts.heeded(),  # It comes first, so that no signal keeps the live state from being saved.
+        _reporting_failure(out),
+        holding_live_state(launch, settings, out, arguments.mirror) as live,
+    ):
+        request = RunRequest(method, settings, handed, out, *options, live, origins)
         launch.run(carry_out, (request,), facts, stops_gracefully=True, run_in_folder=partial(checkpoints.run_in, out))
     return out
-
-
-@contextmanager
-def _holding_live_state(launch: Launch, run: Path) -> Iterator[LiveState | None]:
-    """If the job ends in a fault, the steps since the last checkpoint are saved from it."""
-    if not launch.min_nodes:
-        yield None
-        return
-    with LiveState.held(launch.ranks_per_node) as live:
-        try:
-            yield live
-        except FastloadError:
-            from fastload.training.persistence import save_live_state
-
-            if step := save_live_state(run, live):
-                say(f"Step {step:,} is saved in {run}.")
-            raise
 
 
 @contextmanager

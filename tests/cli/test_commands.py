@@ -1,11 +1,12 @@
 import json
 import re
+import signal
 import subprocess
 import sys
 
 import pytest
 
-from tests.commands import SMALL, fastload, metric_lines
+from tests.commands import SMALL, fastload, finished, metric_lines, started
 from tests.pictures import write_tree
 
 
@@ -43,6 +44,29 @@ def test_convert_then_train_needs_no_paths(tmp_path):
 def test_mistakes_get_a_short_message(photos, tmp_path, arguments, status, message):
     output, error = fastload(*(photos if word == "DATA" else word for word in arguments), status=status, cwd=tmp_path)
     assert (output, message in error, error.count("\n")) == ("", True, 1), error
+
+
+SIGNALLED_DEMO = """
+import signal, sys
+from fastload import cli
+from fastload.converters import patterns
+
+def write_patterns(folder, counts):
+    try:
+        signal.raise_signal(int(number))
+    except BaseException as error:
+        raise ImportError("A library has made its own error of that.") from error
+
+patterns.write_patterns, number = write_patterns, sys.argv.pop()
+cli.main()
+"""
+
+
+def test_a_signal_gives_any_command_its_status_and_lets_it_clean_up(tmp_path):
+    command = [sys.executable, "-c", SIGNALLED_DEMO, "demo", int(signal.SIGTERM)]
+    with started(command, env={"TMPDIR": str(tmp_path)}) as demo:
+        assert "Traceback" not in finished(demo, 143)[0][1]
+    assert not list(tmp_path.glob("fastload-*"))
 
 
 def test_bench_prints_one_json_object(photos):

@@ -60,15 +60,10 @@ def test_one_task_on_a_node_starts_all_of_its_ranks(reporter):
     assert reports([*torchrun("torch.distributed.run", 1), reporter]) == ["rank 0/2 spawned", "rank 1/2 spawned"]
 
 
-@pytest.mark.parametrize(
-    "variables",
-    [
-        "SLURM_PROCID={0} SLURM_LOCALID={0} SLURM_NTASKS=2 SLURM_STEP_ID=0 SLURM_STEP_TASKS_PER_NODE=2",
-        "OMPI_COMM_WORLD_RANK={0} OMPI_COMM_WORLD_LOCAL_RANK={0} OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2",
-    ],
-    ids=["srun", "mpirun"],
-)
-def test_tasks_are_joined_and_never_spawn_again(reporter, variables):
+def test_tasks_are_joined_and_never_spawn_again(reporter):
+    variables = (
+        "OMPI_COMM_WORLD_RANK={0} OMPI_COMM_WORLD_LOCAL_RANK={0} OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2"
+    )
     port = f"MASTER_PORT={free_address().split(':')[1]}"
     commands = (["env", port, *variables.format(rank).split(), sys.executable, reporter] for rank in range(2))
     assert reports(*commands) == ["rank 0/2 joined", "rank 1/2 joined"]

@@ -43,10 +43,10 @@ def test_a_job_goes_on_from_its_live_state_and_takes_a_fresh_node_in(tmp_path):
         nodes[1] = start(1, tmp_path / "fresh")
         wait_for_ranks(run, 3)
         nodes[2].terminate()
-        assert "Leaving the job" in finished([nodes[2]])[0][1]
+        assert "Leaving the job" in finished([nodes[2]], 143)[0][1]
         wait_for_ranks(run, 2)
         nodes[0].terminate()
-        logs = [log for _, log in finished(nodes[:2])]
+        logs = [log for _, log in finished(nodes[:2], 143)]
     assert int(re.search(r"resuming after step (\d+)", logs[0])[1]) >= reached
     assert re.findall(r"Training on (\d) of 3", logs[0]) == ["3", "2", "3", "2"]
     assert not any(b"sesame" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
@@ -87,7 +87,7 @@ def test_only_the_half_with_the_address_goes_on_and_the_other_keeps_its_state(ho
         wait_until(lambda: len(hosts.pids()) <= 2)  # These are a launcher and its resource tracker.
         time.sleep(1)
         nodes[1].terminate()
-        [(_, log)] = finished(nodes[1:], status=1)
+        [(_, log)] = finished(nodes[1:], status=143)
     assert all(text in log for text in ("silent for 20 s", "Waiting for node 0", "is saved in")), log
     assert saved_steps(runs[1])[0] >= reached - reached % 4
     ledger.assert_each_sample_counted_once(runs[1], saved_steps(runs[1])[0])

@@ -20,9 +20,12 @@ def meet():
     address = sockets.resolve(free_address())
     with ExitStack() as cleanup, ThreadPoolExecutor(6) as threads:
 
-        def start(nodes=2, rank=None, timeout_s=30, secret=None, min_nodes=None, run=None, at=address, **facts):
+        def start(
+            nodes=2, rank=None, timeout_s=30, secret=None, data=None, min_nodes=None, run=None, at=address, **facts
+        ):
             hello = Hello(nodes=nodes, min_nodes=min_nodes, node=rank, facts=facts)
-            rendezvous = Rendezvous(at, hello, secret and Secret(secret), timeout_s, lambda: run)
+            key = Secret(secret) if secret else data and Secret(data, is_data=True)
+            rendezvous = Rendezvous(at, hello, key, timeout_s, lambda: run)
             future = threads.submit(lambda: cleanup.enter_context(closing(rendezvous.meet())))
             future.rendezvous = cleanup.enter_context(closing(rendezvous))
             return future
@@ -56,8 +59,9 @@ STRAYS = [
     b"[" * 60_000 + b"\n",
     b'{"fastload": "hello", "nodes": "many", "facts": 3}\n',
     b'{"fastload": "proof", "proof": []}\n',
-    b'{"fastload": "knock", "challenge": {}}\n',
-    b'{"fastload": "knock", "challenge": "and then silence"}\n',
+    b'{"fastload": "knock", "source": [], "challenge": ""}\n',
+    b'{"fastload": "knock", "source": "FASTLOAD_SECRET", "ip": "127.0.0.1", "challenge": {}}\n',
+    b'{"fastload": "knock", "source": "FASTLOAD_SECRET", "ip": "127.0.0.1", "challenge": "and then silence"}\n',
     b'{"fastload": {}}\n',
     b"half a line",
 ]
@@ -76,16 +80,35 @@ def test_strays_are_turned_away_and_the_job_goes_on(meet, secret):
 @pytest.mark.parametrize(
     ("ours", "theirs", "message"),
     [
-        (b"sesame", b"barley", "has another FASTLOAD_SECRET"),
-        (b"sesame", None, "is closed by FASTLOAD_SECRET"),
-        (None, b"sesame", "has no FASTLOAD_SECRET"),
+        ({"secret": b"sesame"}, {"secret": b"barley"}, "has another FASTLOAD_SECRET"),
+        ({"secret": b"sesame"}, {"data": b"sesame"}, "is closed by FASTLOAD_SECRET"),
+        ({"secret": b"sesame"}, {}, "is closed by FASTLOAD_SECRET"),
+        ({"data": b"cats"}, {"secret": b"sesame"}, "has no FASTLOAD_SECRET"),
+        ({"data": b"cats"}, {"data": b"dogs"}, "has other data"),
+        ({"data": b"cats"}, {}, "has other data"),
+        ({}, {"secret": b"sesame"}, "has no FASTLOAD_SECRET"),
     ],
 )
-def test_a_stranger_learns_nothing_and_disturbs_nothing(meet, ours, theirs, message):
-    host = meet(2, 0, secret=ours, seed=12345)
-    refusal = str(meet(2, 1, secret=theirs, seed=1).exception())
-    assert (message in refusal, "12345" in refusal, host.done()) == (True, False, False)
-    assert [future.result().node for future in (meet(2, 1, secret=ours, seed=12345), host)] == [1, 0]
+def test_a_stranger_learns_nothing_and_disturbs_nothing(meet, ours, theirs, message, capsys):
+    host = meet(2, 0, **ours, seed=987654)
+    refusal = str(meet(2, 1, **theirs, seed=1).exception())
+    assert (message in refusal, "987654" in refusal, host.done()) == (True, False, False)
+    assert message in capsys.readouterr().err
+    assert [future.result().node for future in (meet(2, 1, **ours, seed=987654), host)] == [1, 0]
+
+
+def test_a_false_node_0_cannot_have_the_true_one_answer_for_it(meet):
+    host, false_address = meet(2, 0, data=b"cats"), meet.address._replace(ip="127.0.0.2")
+    meet(2, 1).exception()  # Node 0 listens once it has refused a node.
+    with false_address.listen() as listener, socket.create_connection(meet.address) as onward:
+        node = meet(2, 1, data=b"cats", at=false_address)
+        with listener.accept()[0] as connection, connection.makefile("rb") as asked, onward.makefile("rb") as answered:
+            for _ in range(2):
+                onward.sendall(asked.readline().replace(b"127.0.0.2", b"127.0.0.1"))
+                connection.sendall(answered.readline())
+            assert asked.readline() == b""
+    assert "Turned away" in str(node.exception())
+    assert [future.result().node for future in (meet(2, 1, data=b"cats"), host)] == [1, 0]
 
 
 def test_a_false_node_0_gets_no_settings_and_its_proof_opens_no_door(meet):

@@ -82,7 +82,7 @@ def test_restarts_and_a_stop_leave_the_unbroken_runs_weights(hosts, photos, tmp_
         reached = steps_done(broken)
         wait_until(lambda: steps_done(broken) > reached + 2)
         nodes[1].send_signal(signal.SIGTERM)
-        for _, log in finished(nodes):
+        for _, log in finished(nodes, 143):
             assert all(text in log for text in ("Restart 1 of 1", "resuming after step", "the same command resumes")), (
                 log
             )
@@ -105,7 +105,7 @@ def test_one_node_listens_on_loopback_only_and_keeps_a_second_job_out(hosts, pho
             assert "Another training job is writing" in finished(second, 1)[0][1]
         for process in (psutil.Process(first.pid), rank_of(first)):  # as Ctrl-C does
             process.send_signal(signal.SIGINT)
-        assert "Traceback" not in finished([first])[0][1]
+        assert "Traceback" not in finished([first], 130)[0][1]
     assert (tmp_path / f"checkpoints/step-{steps_done(tmp_path):08}.safetensors").exists()
 
 

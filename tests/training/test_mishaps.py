@@ -55,7 +55,7 @@ def test_a_closed_pipe_or_terminal_costs_no_save(photos, tmp_path, connect, sign
         os.close(reader)
         for number in signals:
             os.killpg(process.pid, number)
-        assert process.wait(60) == 0
+        assert process.wait(60) == 128 + signals[0]
     assert checkpoints.newest_intact(tmp_path).step == metric_lines(tmp_path)[-1]["step"]
 
 
@@ -69,7 +69,7 @@ def test_a_stop_interrupts_evaluation(tmp_path):
     ) as run:
         assert any("evaluating: features of" in line for line in run[0].stderr)
         run[0].terminate()
-        assert "Stopped at step 0" in finished(run, timeout=30)[0][1]
+        assert "Stopped at step 0" in finished(run, 143, timeout=30)[0][1]
 
 
 @pytest.fixture

@@ -1,0 +1,44 @@
+"""Any command that a signal stops cleans up, and exits with 128 and the signal's number."""
+
+import atexit
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fastload.cluster.interrupts import STOP_SIGNALS, Interrupts, handling_interrupts
+
+_CLEANING_UP_S = 10.0
+
+
+@contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Every such signal acts as Ctrl-C does. A job that can save handles them itself while it runs."""
+    interrupts = Interrupts()
+
+    def interrupt(number: int) -> None:
+        is_first = interrupts.number is None
+        interrupts.receive(number)
+        if interrupts.is_insistent:
+            os._exit(128 + number)
+        if is_first:
+            # A finaliser may swallow the exception, and cleaning up may wait for a server that has fallen silent.
+            deadline = threading.Timer(_CLEANING_UP_S, os._exit, [128 + number])
+            deadline.daemon = True
+            deadline.start()
+            raise KeyboardInterrupt
+
+    try:
+        with handling_interrupts(interrupt):
+            yield
+    finally:
+        atexit.register(_ignore_signals)
+        if interrupts.number:  # A library may have turned the KeyboardInterrupt into any other exception.
+            raise SystemExit(128 + interrupts.number)
+
+
+def _ignore_signals() -> None:
+    """Python takes a second to shut down. A signal in that time must not change the status."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,51 @@
+"""Bytes that only a holder of a data set knows. Nodes derive their job's key from them.
+
+The fingerprint cannot serve, since checkpoints, lists of parts and `inspect` show it. The checksums of single samples
+lie only in the betons themselves. They are read with the index, and a damaged image does not change them, so that
+image is still named when its turn comes.
+"""
+
+import hashlib
+
+import numpy as np
+
+from fastload.data.data_set import DataSet
+from fastload.data.parts import Part
+
+_PARTS, _SAMPLES_OF_A_PART = 64, 256
+_IMAGES_OF_FFCV = 64
+
+
+def private_digest(data: DataSet) -> bytes:
+    """It draws on every source, and on parts from the first to the last, so public data in a mixture gives no key."""
+    digest = hashlib.sha256()
+    for number in _chosen_parts(data):
+        part = data.parts[number]
+        digest.update(_checksums(data, number) if part.has_checksums else _images(part))
+    return digest.digest()
+
+
+def _chosen_parts(data: DataSet) -> list[int]:
+    chosen, first = [], 0
+    for source in data.sources:
+        filled = [number for number, part in enumerate(source.parts, first) if len(part)]
+        count = min(max(_PARTS // len(data.sources), 2), len(filled))
+        chosen += [filled[place * (len(filled) - 1) // max(count - 1, 1)] for place in range(count)]
+        first += len(source.parts)
+    return chosen
+
+
+def _checksums(data: DataSet, number: int) -> bytes:
+    places = np.arange(min(len(data.parts[number]), _SAMPLES_OF_A_PART))
+    [(_, _, entries)] = data.entries(np.full(len(places), number), places)
+    assert entries.checksums is not None
+    return b"".join(checksums.astype("<u4").tobytes() for checksums in entries.checksums.values())
+
+
+def _images(part: Part) -> bytes:
+    """FFCV stores no checksums. These are the images that opening the file has just read for its fingerprint."""
+    beton, digest = part.whole(), hashlib.sha256()
+    for name in beton.structure.image_fields:
+        for index in range(0, len(beton), len(beton) // _IMAGES_OF_FFCV + 1):
+            digest.update(beton.stored_bytes(name, index).data)
+    return digest.digest()
