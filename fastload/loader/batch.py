@@ -1,9 +1,11 @@
 """What the Loader yields."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 
@@ -19,7 +21,7 @@ class Batch:
     labels: Tensor
     """On the images' device; -1 where there is none. With mixup or CutMix they are (batch, classes) of shares."""
     indices: Tensor
-    """The samples' indices in the beton, on the CPU."""
+    """The samples' indices in the beton. They are on the CPU, until `to` moves them."""
     fields: dict[str, Any] = field(default_factory=dict)
     """The further fields that were asked for, by name."""
 
@@ -31,3 +33,33 @@ class Batch:
 
     def __len__(self) -> int:
         return 2
+
+    def to(self, device: str | int | torch.device, non_blocking: bool = False) -> Self:
+        """Gives a batch with all the tensors on that device."""
+        device = torch.device(device)  # This refuses a dtype, which would round the labels and the indices.
+        return self._with_each(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        """Gives a batch with the CPU's tensors in pinned memory."""
+        return self._with_each(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
+
+    def _with_each(self, change: Callable[[Tensor], Tensor]) -> Self:
+        other = copy.copy(self)  # A transform may have added attributes.
+        vars(other).update(map_tensors(change, vars(self)))
+        return other
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Goes through mappings, lists and tuples."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_tensors(function, item) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    return value
+
+
+# This makes a batch a node of torch's pytrees.
+torch.export.register_dataclass(Batch, serialized_type_name="fastload.Batch")

@@ -51,7 +51,7 @@ class Engine(Protocol):
         """
 
     def stop(self) -> None:
-        """Drops unfinished work and ends every thread."""
+        """Drops unfinished work and ends every thread. If it is interrupted, it may be called again."""
 
 
 class NativeEngine:
@@ -113,6 +113,6 @@ class NativeEngine:
         self._pool.submit(parcel)
 
     def stop(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool:
-            pool.close()
+        if self._pool:
+            self._pool.close()
+        self._pool = None

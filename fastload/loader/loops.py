@@ -27,25 +27,29 @@ class Loops:
     def choose(self, place: Place) -> None:
         self.current = self.chosen = place
 
-    def begin(self) -> Place:
+    def upcoming(self) -> Place:
+        """Where the next loop would start."""
         place = self.chosen or self.current
-        if place.is_taken:
-            place = Place(1 + max(other.epoch for other in [self.current, *self._running]))
+        return Place(1 + max(other.epoch for other in [self.current, *self._running])) if place.is_taken else place
+
+    def begin(self, place: Place) -> None:
+        if self.chosen:
+            self.current = place
         place.is_taken, self.chosen = True, None
         self._running.append(place)
-        return place
 
-    def advance(self, place: Place, position: int) -> None:
-        """Moves a loop on by one batch, and decides which loop leads.
+    def note_step(self, place: Place) -> None:
+        """Decides which loop leads, as one is about to move on by a batch.
 
         That is the oldest, unless a younger one takes two batches in a row, since then the older is idle.
         """
-        place.position = position
         if self._leads(place) or self._last_to_advance is place:
             self.current = place
         self._last_to_advance = place
 
     def end(self, place: Place, exhausted: bool) -> None:
+        if place not in self._running:
+            return
         if exhausted and self.chosen is None and self._leads(place):
             # A loop that kept pace with this one, as in zip(loader, loader), has used its epoch up too.
             used_up = [other.epoch for other in self._running if other.position == place.position]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fastload import interrupts
 from fastload.errors import UsageError, require_integer
 from fastload.loader import page_cache
 from fastload.loader.advice import network_advice, starvation_advice
@@ -61,6 +62,7 @@ class Pipeline:
         dtype: torch.dtype = torch.float32,
         on_advice: Callable[[str], None] | None = None,
     ) -> None:
+        interrupts.rescue_from_finalisers()
         if dtype not in _DTYPES:
             raise UsageError(f"dtype cannot be {dtype!r}. Choose from: {', '.join(map(str, _DTYPES))}.")
         # DataLoader's num_workers=0 means the least parallelism, which here is one thread.
@@ -80,36 +82,21 @@ class Pipeline:
         self.wait_s = 0.0
         self.network_wait_s = 0.0  # This part of `wait_s` was spent on object storage.
         self.advice: str | None = None
+        # These two belong to the running loop. Workers may read their memory until `_stop` has run to its end.
+        self._supply: Supply | None = None
+        self._in_flight: deque[_Underway] = deque()
         weakref.finalize(self, self._engine.stop)  # This also runs at exit, before the workers' memory is freed.
 
     def batches(self, requests: Iterator[Request]) -> Generator[Batch, None, None]:
-        self._engine.set_workers(self._tuner.workers)
-        page_cache.expect_reads(self._images.data, "NORMAL" if self._order == "sequential" else "RANDOM")
-        supply = self._supply(requests)
-        in_flight: deque[_Underway] = deque()
-        asked = handed = time.perf_counter()
-        process_cpu_s = time.process_time()
-        self._tuner.restart()
+        interrupts.rescue_from_finalisers()
+        self._stop()  # Repeated Ctrl-Cs may have kept an earlier loop from stopping.
         try:
-            self._top_up(in_flight, supply, block=True)
-            while in_flight:
-                batch, work, assembly_s = self._finish(in_flight[0])
-                in_flight.popleft()
-                supply.done()
-                self._top_up(in_flight, supply, block=False)
-                now, earlier_cpu_s, process_cpu_s = time.perf_counter(), process_cpu_s, time.process_time()
-                self.network_wait_s, supply.network_wait_s = self.network_wait_s + supply.network_wait_s, 0.0
-                times = asked - handed, now - asked, process_cpu_s - earlier_cpu_s
-                self._account(len(batch.indices), work, *times, assembly_s)
-                handed = now
-                yield batch
-                asked = time.perf_counter()
-                del batch  # Dropping the batch lets its memory serve the next one.
-                self._top_up(in_flight, supply, block=not in_flight)
+            try:
+                yield from self._batches_of(requests)
+            finally:
+                self._stop()
         finally:
-            self._engine.stop()
-            supply.close()
-            self._work = self._work.plus(Work(read_s=supply.read_s))
+            self._stop()  # This does nothing, unless a Ctrl-C landed in the call above.
 
     def stats(self) -> dict[str, Any]:
         return {
@@ -130,12 +117,44 @@ class Pipeline:
             **self._selection.stats(),
         }
 
-    def _supply(self, requests: Iterator[Request]) -> Supply:
+    def _batches_of(self, requests: Iterator[Request]) -> Generator[Batch, None, None]:
+        self._engine.set_workers(self._tuner.workers)
+        page_cache.expect_reads(self._images.data, "NORMAL" if self._order == "sequential" else "RANDOM")
+        self._supply = supply = self._supply_of(requests)
+        supply.start()
+        asked = handed = time.perf_counter()
+        process_cpu_s = time.process_time()
+        self._tuner.restart()
+        self._top_up(supply, block=True)
+        while self._in_flight:
+            batch, work, assembly_s = self._finish(self._in_flight[0])
+            self._in_flight.popleft()
+            supply.done()
+            self._top_up(supply, block=False)
+            now, earlier_cpu_s, process_cpu_s = time.perf_counter(), process_cpu_s, time.process_time()
+            self.network_wait_s, supply.network_wait_s = self.network_wait_s + supply.network_wait_s, 0.0
+            times = asked - handed, now - asked, process_cpu_s - earlier_cpu_s
+            self._account(len(batch.indices), work, *times, assembly_s)
+            handed = now
+            yield batch
+            asked = time.perf_counter()
+            del batch  # Dropping the batch lets its memory serve the next one.
+            self._top_up(supply, block=not self._in_flight)
+
+    def _stop(self) -> None:
+        self._engine.stop()
+        self._in_flight.clear()
+        if supply := self._supply:
+            supply.close()
+            self._supply, self._work = None, self._work.plus(Work(read_s=supply.read_s))
+
+    def _supply_of(self, requests: Iterator[Request]) -> Supply:
         if self._order == "paged" or self._images.data.is_remote:
             return ReadAhead(requests, self._images, self._assembler.needed_for, is_paged=self._order == "paged")
         return Supply(requests, self._images, self._assembler.needed_for)
 
-    def _top_up(self, in_flight: deque[_Underway], supply: Supply, block: bool) -> None:
+    def _top_up(self, supply: Supply, block: bool) -> None:
+        in_flight = self._in_flight
         while len(in_flight) < self._tuner.prefetch and (ready := supply.next(block and not in_flight)):
             self._engine.set_workers(self._tuner.workers)
             sizes, underway = self._images.sizes(ready.located), _Underway(ready, [])

@@ -2,6 +2,7 @@
 
 import math
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,6 +30,32 @@ def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return require_integer("rank", rank or 0, 0, world_size - 1), world_size
 
 
+class Ranks:
+    """It follows the process group once there is one. Under Lightning, or by pickling, a loader comes before that."""
+
+    def __init__(self, rank: int | None, world_size: int | None) -> None:
+        self._given = rank, world_size
+        self._last_known = resolve_rank(rank, world_size)
+
+    @property
+    def rank(self) -> int:
+        return self._resolved()[0]
+
+    @property
+    def world_size(self) -> int:
+        return self._resolved()[1]
+
+    def _resolved(self) -> tuple[int, int]:
+        if in_process_group():
+            self._last_known = resolve_rank(*self._given)
+        return self._last_known
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        """A copy may be in another process, with another rank."""
+        self._given = values["_given"]
+        self._last_known = resolve_rank(*self._given)
+
+
 def cores_for_this_rank() -> float:
     ranks = budget.ranks_on_this_node()
     if ranks is None:  # The ranks were started by hand or by torch.multiprocessing.spawn.
@@ -46,4 +73,12 @@ def require_one_batch(count: int, batch_size: int, world_size: int) -> None:
         raise UsageError(
             f"There are {count} samples, fewer than one global batch of {batch_size} × {world_size} ranks. "
             "Lower batch_size, or pass drop_last=False."
+        )
+
+
+def require_one_sample(count: int, world_size: int) -> None:
+    if 0 < count < world_size:
+        raise UsageError(
+            f"There are {count} samples for {world_size} ranks, so some ranks would get none. Pass world_size=1 to "
+            "give every rank all of them, or use fewer ranks."
         )

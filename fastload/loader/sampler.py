@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sized
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils.data import Sampler
+from torch.utils.data import DistributedSampler
 
 from fastload.errors import require_integer
 from fastload.loader.order import Order, RandomOrder, SequentialOrder
-from fastload.loader.ranks import require_one_batch, resolve_rank, steps_in
+from fastload.loader.ranks import Ranks, require_one_batch, steps_in
 
 
-class RankAwareSampler(Sampler[int]):
+class RankAwareSampler(DistributedSampler[int]):
     """Gives a plain DataLoader the Loader's order, in place of DistributedSampler. Give both the same `batch_size`.
 
     The ranks' batches, joined in rank order, do not depend on the number of ranks. Each loop is the next epoch;
@@ -30,17 +30,23 @@ class RankAwareSampler(Sampler[int]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
+        # The base class only tells Lightning and Fabric not to split the samples among the ranks again.
         self.batch_size = require_integer("batch_size", batch_size, 1)
-        self.rank, self.world_size = resolve_rank(rank, world_size)
-        self._count = len(dataset)
-        if drop_last:
-            require_one_batch(self._count, self.batch_size, self.world_size)
+        self._ranks, self._count, self.drop_last = Ranks(rank, world_size), len(dataset), drop_last
+        len(self)  # This reports a batch that is too large now, not in the first loop.
         seed = require_integer("seed", seed, -(2**63), 2**64)
         self._order: Order = RandomOrder(self._count, seed) if shuffle else SequentialOrder()
-        global_batch = self.batch_size * self.world_size
-        end = min(steps_in(self._count, global_batch, drop_last) * global_batch, self._count)
-        self._first_rank_starts = range(0, end, global_batch)
         self._epoch = 0
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return self._ranks.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks.world_size
+
+    num_replicas = world_size
 
     def __len__(self) -> int:
         starts = self._first_rank_starts
@@ -68,6 +74,14 @@ class RankAwareSampler(Sampler[int]):
             last = self._positions(self._first_rank_starts[-1])
             flags[-len(last) :] = np.array(last) >= self._count
         return flags
+
+    @property
+    def _first_rank_starts(self) -> range:
+        if self.drop_last:
+            require_one_batch(self._count, self.batch_size, self.world_size)
+        global_batch = self.batch_size * self.world_size
+        end = min(steps_in(self._count, global_batch, self.drop_last) * global_batch, self._count)
+        return range(0, end, global_batch)
 
     def _positions(self, step_start: int) -> range:
         start = step_start + self.rank * self.batch_size

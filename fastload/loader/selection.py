@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastload import interrupts
 from fastload.beton.layout import JPEG
 from fastload.errors import FastloadError, UsageError, missing_extra, require_choice
 from fastload.hardware.compilers import missing_for_triton
@@ -203,9 +204,10 @@ def _prove(selection: Selection, examples: Located, layers: Sequence[Layer], pla
     assert isinstance(layer, PictureLayer)
     sizes = (examples.samples[layer.column.field][side] for side in ("width", "height"))
 
+    @interrupts.deferred()
     def render(engine: Engine, indices: Any) -> tuple[torch.Tensor, Any]:
-        engine.set_workers(1)
         try:
+            engine.set_workers(1)
             samples = examples.samples[layer.column.field][indices]
             crops, _ = engine.submit(layer, samples, plan[indices])()
             return torch.cat(

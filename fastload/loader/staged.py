@@ -16,13 +16,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fastload import capturing
+from fastload import capturing, interrupts
 from fastload.beton.layout import JPEG
 from fastload.loader.decoders import MOST_IMAGES
 from fastload.loader.decoders.guard import DecoderHealth, GuardedDecoder
 from fastload.loader.engine import NativeEngine, Pending, Work
 from fastload.loader.layers import Layer, PictureLayer
-from fastload.loader.native import worker
+from fastload.loader.native import loading, worker
+from fastload.loader.native.jpeg.completeness import mark_complete
 from fastload.transfer import upload
 
 CONVEYORS = 2
@@ -51,15 +52,18 @@ class StagedEngine:
 
     def set_workers(self, count: int) -> None:
         self.native.set_workers(count)
+        loading.load([mark_complete] if self.decoding else [])
         self._threads = self._threads or [ThreadPoolExecutor(1, "fastload-conveyor") for _ in self._conveyors]
 
     def submit(self, layer: Layer, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:
         turn = self._submitted[layer] % CONVEYORS
         self._submitted[layer] += 1
-        future = self._threads[turn].submit(self._conveyors[turn].make_batch, layer, samples, plan)
+        with interrupts.deferred():
+            future = self._threads[turn].submit(self._conveyors[turn].make_batch, layer, samples, plan)
 
         def result() -> tuple[list[torch.Tensor], Work]:
-            crops, ready, work = future.result()
+            with interrupts.deferred():  # This costs Ctrl-C no time, since `stop` would wait for the batch too.
+                crops, ready, work = future.result()
             if ready is not None:
                 consumer = torch.cuda.current_stream(self.device)
                 consumer.wait_event(ready)
@@ -71,13 +75,14 @@ class StagedEngine:
         return result
 
     def stop(self) -> None:
-        threads, self._threads = self._threads, []
-        for thread in threads:
-            thread.shutdown(wait=False, cancel_futures=True)
-        for thread, conveyor in zip(threads, self._conveyors, strict=False):
-            thread.shutdown()
-            conveyor.release(keep=0)
-        self.native.stop()
+        with interrupts.deferred():
+            for thread in self._threads:
+                thread.shutdown(wait=False, cancel_futures=True)
+            for thread, conveyor in zip(self._threads, self._conveyors, strict=False):
+                thread.shutdown()
+                conveyor.release(keep=0)
+            self._threads = []
+            self.native.stop()
 
 
 class _Conveyor:
@@ -166,8 +171,13 @@ class _Conveyor:
         if jpegs["status"].any():
             return addresses, None
         started = time.perf_counter()
-        sides = np.stack([jpegs["height"], jpegs["width"]], 1)
-        addresses[rows], memory = self._decoder.decode(np.split(stored, ends[:-1]), sides)
+        is_complete = np.zeros(len(jpegs), np.bool_)
+        mark_complete(stored.ctypes.data, ends.ctypes.data, len(jpegs), is_complete.ctypes.data)
+        offered = np.flatnonzero(is_complete)
+        if not len(offered):
+            return addresses, None
+        files, sides = np.split(stored, ends[:-1]), np.stack([jpegs["height"], jpegs["width"]], 1)
+        addresses[rows[offered]], memory = self._decoder.decode([files[row] for row in offered], sides[offered])
         self._count(Work(decode_s=time.perf_counter() - started))
         return addresses, memory
 

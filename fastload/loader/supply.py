@@ -9,6 +9,7 @@ from itertools import groupby, islice
 
 import numpy as np
 
+from fastload import interrupts
 from fastload.errors import FastloadError
 from fastload.loader import page_cache
 from fastload.loader.fetching import Fetcher
@@ -18,6 +19,7 @@ from fastload.loader.requests import Needed, Ready, Request
 
 # Requests of an order without windows are fetched in groups. The first are small, so that a loop starts soon.
 _FIRST_GROUP_BYTES, _MOST_GROUP_BYTES = 2 << 20, 64 << 20
+_WINDOWS_HELD = 2
 
 Expand = Callable[[Request], Needed]
 
@@ -30,6 +32,9 @@ class Supply:
 
     def __init__(self, requests: Iterator[Request], images: ImageSet, expand: Expand) -> None:
         self._requests, self._images, self._expand = requests, images, expand
+
+    def start(self) -> None:
+        """It is apart from the constructor, so that no thread runs before the caller has an object to close."""
 
     def next(self, block: bool) -> Ready | None:
         """Gives the next request that is ready.
@@ -45,7 +50,7 @@ class Supply:
         """The oldest request that was handed on needs its bytes no more."""
 
     def close(self) -> None:
-        pass
+        """If it is interrupted, it may be called again."""
 
 
 class ReadAhead(Supply):
@@ -58,7 +63,8 @@ class ReadAhead(Supply):
     def __init__(self, requests: Iterator[Request], images: ImageSet, expand: Expand, is_paged: bool) -> None:
         super().__init__(requests, images, expand)
         self._is_paged = is_paged
-        self._room = threading.Semaphore(2)
+        # It has an item for each window that may be read. Ctrl-C could leave a semaphore locked, but not this queue.
+        self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._ready: queue.SimpleQueue[Ready | Exception | None] = queue.SimpleQueue()
         # Each request has an entry. It holds the window's runs for a window's last request, and is None for the others.
         self._to_evict: deque[list[page_cache.Run] | None] = deque()
@@ -66,7 +72,12 @@ class ReadAhead(Supply):
         self._closed, self._ended = threading.Event(), False
         self._fetcher = Fetcher(images, self._closed) if images.data.is_remote else None
         self._thread = threading.Thread(target=self._read_windows, name="fastload-read-ahead", daemon=True)
-        self._thread.start()
+
+    def start(self) -> None:
+        for _ in range(_WINDOWS_HELD):
+            self._room.put(None)
+        with interrupts.deferred():
+            self._thread.start()
 
     def next(self, block: bool) -> Ready | None:
         if self._ended or (not block and self._ready.empty()):
@@ -89,12 +100,14 @@ class ReadAhead(Supply):
     def done(self) -> None:
         if (runs := self._to_evict.popleft()) is not None:
             self._spent.append(runs)
-            self._room.release()
+            self._room.put(None)
 
     def close(self) -> None:
-        self._closed.set()
-        self._room.release()
-        self._thread.join()
+        with interrupts.deferred():
+            self._closed.set()
+            self._room.put(None)
+            if self._thread.is_alive():
+                self._thread.join()
         self._evict()
 
     def _evict(self) -> None:
@@ -124,7 +137,7 @@ class ReadAhead(Supply):
 
     def _read_window(self, window: list[Needed], located: Located, following: Located | None) -> None:
         runs = page_cache.runs_of(self._images.data, located) if self._is_paged else []
-        self._room.acquire()
+        self._room.get()
         self._evict()
         if self._fetcher:
             self._fetcher.fetch(located, following)

@@ -9,6 +9,7 @@ from typing import Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from fastload import interrupts
 from fastload.errors import FastloadError
 from fastload.storage.cache import Cache, gaps
 from fastload.storage.client import EmptyRangeError, MissingObjectError
@@ -28,7 +29,8 @@ def results_of(requests: Sequence[Future[Result]], cancel: threading.Event | Non
     while left:
         if cancel and cancel.is_set():
             raise CancelledError
-        finished, left = wait(left, 0.1, FIRST_EXCEPTION)
+        with interrupts.deferred():
+            finished, left = wait(left, 0.1, FIRST_EXCEPTION)
         for request in finished:
             request.result()
     return [request.result() for request in requests]

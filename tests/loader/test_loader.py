@@ -1,9 +1,11 @@
 import ctypes
+import itertools
 import json
 import os
 import select
 import struct
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +19,7 @@ from fastload.loader.layering import layers_of
 from fastload.loader.native.jpeg import library
 from fastload.loader.pipeline import Pipeline
 from fastload.loader.planner import Planner
+from fastload.loader.steps import Steps
 from tests.loader.reference import plan_of
 from tests.loader.views import crops_of
 from tests.pictures import encoded, picture, write_beton
@@ -58,14 +61,46 @@ def test_batches_depend_on_neither_workers_nor_ranks(photos, order, drop_last):
     indices = torch.cat([step[0] for step in alone]).tolist()
     assert len(indices) == len(set(indices)) == (48 if drop_last else 53)
     assert len(alone) == len(small(photos, **options))
-    for count, workers in ((1, 5), (2, "auto"), (3, 0), (12, 2)):
+    for count, workers in ((1, 5), (2, "auto"), (3, 0), (12 if drop_last else 4, 2)):
         assert same(joined(ranks(photos, count, num_workers=workers, **options)), alone)
 
 
-def test_evaluation_counts_each_sample_once(photos):
-    loaders = ranks(photos, 4, recipe=CenterCrop(size=8))
-    assert torch.cat([step[0] for step in joined(loaders)]).tolist() == list(range(53))
-    assert [list(loader)[-1].images.shape[0] for loader in loaders] == [3, 2, 0, 0]
+@pytest.mark.parametrize(
+    ("count", "last_sizes"), [(4, [[3] * 4, [2, 1, 1, 1]]), (6, [[2, 2, 2, 1, 1, 1], [2, 2, 1, 1, 1, 1]])]
+)
+def test_evaluation_gives_each_sample_once_and_no_empty_batch(photos, count, last_sizes):
+    loaders = ranks(photos, count, recipe=CenterCrop(size=8))
+    ours, alone = (
+        [torch.cat(parts) for parts in zip(*joined(each), strict=True)]
+        for each in (loaders, ranks(photos, 1, recipe=CenterCrop(size=8)))
+    )
+    assert ours[0].tolist() == list(range(53))
+    assert same([ours], [alone])
+    assert [[len(batch.labels) for batch in step] for step in zip(*loaders, strict=True)][-2:] == last_sizes
+
+
+def test_any_epoch_is_split_into_batches_that_are_not_empty():
+    for count, batch_size, world_size in itertools.product(range(1, 40), range(1, 5), range(1, 8)):
+        if count < world_size:
+            continue
+        steps = Steps(0, count, batch_size, world_size, drop_last=False)
+        batches = [steps.positions_of_rank(step, rank) for step in range(len(steps)) for rank in range(world_size)]
+        assert [position for batch in batches for position in batch] == list(range(count))
+        assert all(1 <= len(batch) <= max(batch_size, 2) for batch in batches)
+        for step in range(len(steps)):  # A resumed epoch has the same steps.
+            resumed = replace(steps, start=steps.start_of(step))
+            assert list(map(resumed.positions, range(len(resumed)))) == list(
+                map(steps.positions, range(step, len(steps)))
+            )
+
+
+def test_resuming_on_more_ranks_than_there_are_samples_left_loses_none(photos):
+    first = small(photos, batch_size=52, recipe=CenterCrop(size=8))
+    next(iter(first))
+    resumed = ranks(photos, 3, recipe=CenterCrop(size=8))
+    for loader in resumed:
+        loader.load_state_dict(first.state_dict())
+    assert [step[0].tolist() for step in joined(resumed)] == [[50, 51, 52]]
 
 
 def test_each_loop_is_the_next_epoch_even_after_break(photos):
@@ -148,7 +183,7 @@ def test_a_damaged_sample_is_named(tmp_path):
 
 
 def test_a_dead_worker_is_noticed(photos, monkeypatch):
-    monkeypatch.setattr(library, "open_decoder", lambda _: 1 / 0)
+    monkeypatch.setattr(library, "decoder_record", lambda: 1 / 0)
     with pytest.raises(FastloadError, match="worker died: ZeroDivisionError"):
         list(small(photos))
 
@@ -182,6 +217,7 @@ def test_ffcv_files_with_other_fields(ffcv_files):
     ("options", "message"),
     [
         ({"batch_size": 54}, "53 samples, fewer than one global batch"),
+        ({"rank": 0, "world_size": 54, "drop_last": False}, "53 samples for 54 ranks"),
         ({"batch_size": 0}, "batch_size must be"),
         ({"order": "randon"}, "Did you mean 'random'"),
         ({"num_workers": "many"}, "num_workers must be"),

@@ -14,6 +14,7 @@ from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any
 
+from fastload import interrupts
 from fastload.hardware import budget
 from fastload.jit import Routine
 
@@ -29,7 +30,8 @@ def load(wanted: Iterable[Routine], later: Iterable[Routine] = ()) -> None:
     _start_helpers([routine for routine in (*reversed(missing), *_missing(later)) if not routine.seems_cached])
     for wait in (False, True):  # The first round passes over what another process is compiling.
         for routine in missing:
-            routine.load(wait)
+            with interrupts.deferred():  # numba takes locks, and LLVM calls back into Python, which loses exceptions.
+                routine.load(wait)
     if not _missing(later):
         _end_helpers()
 

@@ -5,11 +5,13 @@ import os
 import select
 import struct
 import threading
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastload import interrupts
 from fastload.errors import FastloadError
 from fastload.loader.native import worker
 from fastload.loader.native.c_functions import from_zlib, function_address
@@ -53,28 +55,37 @@ class Parcel:
 
 
 class WorkerPool:
-    """Any thread may submit and wait; only one resizes and closes. The routines that it runs must be loaded."""
+    """Any thread may submit and wait; only one resizes and closes. The routines that it runs must be loaded.
+
+    After an exception in any method, the pool can only be closed. If `close` is interrupted, it may be called again.
+    """
 
     def __init__(self, sizes: ScratchSizes) -> None:
         self.size = 0
         self._sizes = sizes
         self._tickets, self._post_ticket = os.pipe()
         self._reports, self._post_report = os.pipe()
+        self._descriptors = [self._tickets, self._post_ticket, self._reports, self._post_report]
         self._poller = select.poll()
         self._poller.register(self._reports, select.POLLIN)
         self._reading = threading.Lock()
         self._threads: list[threading.Thread] = []
+        # Workers enter and leave this set themselves. Once `start` or `join` has been interrupted, nobody else can tell
+        # whether a thread runs.
+        self._serving: set[int] = set()
         self._running: dict[int, Parcel] = {}
         self._failure: BaseException | None = None
-        self._owner: int | None = os.getpid()
+        self._owner, self._is_stopping = os.getpid(), False
 
     def resize(self, size: int) -> None:
-        self._threads = [thread for thread in self._threads if thread.is_alive()]
-        while self.size < size:
-            thread = threading.Thread(target=self._work, name="fastload-worker", daemon=True)
-            thread.start()
-            self._threads.append(thread)
-            self.size += 1
+        if self.size < size:
+            with interrupts.deferred():
+                self._threads = [thread for thread in self._threads if thread.is_alive()]
+                while self.size < size:
+                    thread = threading.Thread(target=self._work, name="fastload-worker", daemon=True)
+                    self._threads.append(thread)
+                    thread.start()
+                    self.size += 1
         if self.size > size:
             leaving, self.size = self.size - size, size
             os.write(self._post_ticket, _TICKET.pack(0) * leaving)
@@ -88,7 +99,7 @@ class WorkerPool:
 
     def wait(self, parcel: Parcel) -> None:
         while parcel.address in self._running:
-            if self._owner != os.getpid():
+            if self._owner != os.getpid() or not self._descriptors:
                 raise FastloadError("This loop's workers are gone: it was closed or forked. Start a new loop.")
             if self._failure:
                 self._abandon()  # The other workers may still write into memory that the caller is about to free.
@@ -104,27 +115,40 @@ class WorkerPool:
         """Each worker finishes at most the sample that it holds."""
         if self._owner != os.getpid():
             return
-        self._owner = None
         self._abandon()
-        for descriptor in (self._tickets, self._post_ticket, self._reports, self._post_report):
-            os.close(descriptor)
+        while self._descriptors:
+            os.close(self._descriptors.pop())
 
     def _abandon(self) -> None:
-        for parcel in list(self._running.values()):
-            parcel.record["count"] = 0
-        os.write(self._post_ticket, _TICKET.pack(0) * len(self._threads))
-        for thread in self._threads:
-            thread.join()
+        with interrupts.deferred():
+            self._is_stopping = True
+            for parcel in list(self._running.values()):
+                parcel.record["count"] = 0
+            if self._descriptors and (serving := len(self._serving)):
+                os.write(self._post_ticket, _TICKET.pack(0) * serving)
+            for thread in self._threads:
+                if thread.is_alive():
+                    thread.join()
+            while self._serving:  # Up to Python 3.12, a `join` that is interrupted marks its thread as ended.
+                time.sleep(0.001)
 
     def _work(self) -> None:
+        # A worker enters the set before it looks at the flag, and `_abandon` sets the flag before it counts the set.
+        # So a worker either gets a ticket to leave, or never reads the pipe.
+        self._serving.add(threading.get_ident())
         try:
-            arrays: dict[str, Any] = {name: aligned_bytes(size) for name, size in self._sizes._asdict().items()}
-            arrays |= {"decoder": np.zeros((), library.DECODER), "request": np.zeros((), baseline.REQUEST)}
-            values = {"tickets": self._tickets, "reports": self._post_report, **FUNCTIONS}
-            state = np.zeros((), worker.WORKER)
-            for name, value in (values | {name: address_of(array) for name, array in arrays.items()}).items():
-                state[name] = value
-            with library.open_decoder(arrays["decoder"]):
-                worker.serve(address_of(state))
+            if not self._is_stopping:
+                self._serve()
         except BaseException as error:
             self._failure = error
+        finally:
+            self._serving.remove(threading.get_ident())
+
+    def _serve(self) -> None:
+        arrays: dict[str, Any] = {name: aligned_bytes(size) for name, size in self._sizes._asdict().items()}
+        arrays |= {"decoder": library.decoder_record(), "request": np.zeros((), baseline.REQUEST)}
+        values = {"tickets": self._tickets, "reports": self._post_report, **FUNCTIONS}
+        state = np.zeros((), worker.WORKER)
+        for name, value in (values | {name: address_of(array) for name, array in arrays.items()}).items():
+            state[name] = value
+        worker.serve(address_of(state))

@@ -4,21 +4,23 @@ import ctypes
 import functools
 import importlib.util
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import simplejpeg
+from numpy.typing import NDArray
 
-from fastload.jit import routine
+from fastload.jit import kernel, routine
 from fastload.loader.native.c_functions import function_address
 from fastload.loader.native.jpeg.baseline import REQUEST
 from fastload.loader.native.memory import call, record
 
-_FUNCTIONS = ("tj3DecompressHeader", "tj3Get", "tj3SetScalingFactor", "tj3SetCroppingRegion", "tj3Decompress8")
-DECODER = np.dtype([(name, "i8") for name in ("handle", "fallback", *_FUNCTIONS)])
+_FUNCTIONS = (
+    *("tj3Init", "tj3Set", "tj3Get", "tj3Destroy"),
+    *("tj3DecompressHeader", "tj3SetScalingFactor", "tj3SetCroppingRegion", "tj3Decompress8"),
+)
+DECODER = np.dtype([(name, "i8") for name in ("fallback", *_FUNCTIONS)])
 # These constants come from turbojpeg.h.
 _DECOMPRESS, _RGB = 1, 0
 _STOP_ON_WARNING, _SUBSAMPLING, _WIDTH, _HEIGHT, _SCAN_LIMIT = 0, 4, 5, 6, 13
@@ -34,10 +36,10 @@ def turbojpeg() -> ctypes.CDLL | None:
     for name in (*map(str, bundled), "libturbojpeg.so.0", "libturbojpeg.0.dylib"):
         try:
             library = ctypes.CDLL(name)
-            library.tj3Init.restype = ctypes.c_void_p
-        except (OSError, AttributeError):  # The library is absent, or older than version 3.
+        except OSError:
             continue
-        return library
+        if hasattr(library, "tj3Init"):  # Versions before 3 lack it.
+            return library
     return None
 
 
@@ -59,43 +61,46 @@ def _decode_with_simplejpeg(stored: int, length: int, width: int, height: int, s
         return 0
 
 
-@contextmanager
-def open_decoder(decoder: Any) -> Iterator[None]:
-    """Fills a DECODER record for one thread."""
-    library = turbojpeg()
+def decoder_record() -> NDArray[np.void]:
+    """Makes a DECODER, which has the addresses of the library's functions and no state."""
+    decoder, library = np.zeros((), DECODER), turbojpeg()
     if library is None:
         decoder["fallback"] = function_address(_decode_with_simplejpeg)
-        yield
-        return
-    handle = ctypes.c_void_p(library.tj3Init(_DECOMPRESS))
-    if not handle:
-        raise MemoryError("TurboJPEG could not start")
-    try:
-        library.tj3Set(handle, _STOP_ON_WARNING, 1)
-        library.tj3Set(handle, _SCAN_LIMIT, 500)
-        decoder["handle"] = handle.value
+    else:
         for name in _FUNCTIONS:
             decoder[name] = function_address(getattr(library, name))
-        yield
-    finally:
-        library.tj3Destroy(handle)
+    return decoder
 
 
 @routine
 def decode(address: int, decoder_address: int) -> int:
     """Carries out a REQUEST with a DECODER. Returns 0 if the JPEG is damaged, or has another size."""
     request, decoder = record(address, 0, REQUEST), record(decoder_address, 0, DECODER)
+    if decoder["fallback"]:
+        sides = request["width"], request["height"], request["shrink"]
+        return call(decoder["fallback"], (request["stored"], request["length"], *sides, request["pixels"]))
+    # Each image gets a new handle. A used one has the tables of earlier images, and would apply them to a file that
+    # leaves out the standard tables, as a webcam's frames do.
+    handle = call(decoder["tj3Init"], (_DECOMPRESS,))
+    if not handle:
+        return 0
+    call(decoder["tj3Set"], (handle, _STOP_ON_WARNING, 1))
+    call(decoder["tj3Set"], (handle, _SCAN_LIMIT, 500))
+    is_decoded = _decode_with_handle(request, decoder, handle)
+    call(decoder["tj3Destroy"], (handle,))
+    return is_decoded
+
+
+@kernel
+def _decode_with_handle(request: Any, decoder: Any, handle: int) -> bool:
     stored, length, pixels = request["stored"], request["length"], request["pixels"]
     width, height, shrink = request["width"], request["height"], request["shrink"]
-    if decoder["fallback"]:
-        return call(decoder["fallback"], (stored, length, width, height, shrink, pixels))
-    handle = decoder["handle"]
     if (
         np.int32(call(decoder["tj3DecompressHeader"], (handle, stored, length)))
         or np.int32(call(decoder["tj3Get"], (handle, _WIDTH))) != width
         or np.int32(call(decoder["tj3Get"], (handle, _HEIGHT))) != height
     ):
-        return 0
+        return False
     width = (width + shrink - 1) // shrink
     left, top, right, bottom = request["left"], request["top"], request["right"], request["bottom"]
     subsampling = np.int32(call(decoder["tj3Get"], (handle, _SUBSAMPLING)))
