@@ -82,21 +82,21 @@ class Mirror:
                 warn(self._problem)
 
     def _copy(self) -> None:
-        if not (steps := checkpoints.saved_steps(self._run)):
+        if not checkpoints.saved_steps(self._run):
             return
-        newest = checkpoints.path_of(self._run, steps[0])
-        run, held = Checkpoint(newest).metadata["run"], _read_contents(self._place)
-        _require_same_run(held, run, self._place)
-        listed = held.steps if held else []
-        if not self._send(steps[0]):
-            raise FastloadError(f"{newest} is damaged on this machine.")
-        whole = {steps[0], *(step for step in listed if step < steps[0])}
-        self._publish(run, whole, listed)
+        held = _read_contents(self._place)
+        # The local steps are looked up only now, since newer ones may have pushed them out during that request.
+        newest = checkpoints.saved_steps(self._run)[0]
+        path, listed = checkpoints.path_of(self._run, newest), held.steps if held else []
+        _require_same_run(held, run := Checkpoint(path).metadata["run"], self._place)
+        if not self._send(newest):
+            raise FastloadError(f"{path} is damaged on this machine.")
+        listed = self._publish(run, {newest, *(step for step in listed if step < newest)}, listed)
         # The best comes second, since the newest is what a machine that may soon be gone must not lose.
-        best = [score.step for score in checkpoints.best_of(self._run, whole | set(steps)) if score.step in steps]
-        if sent := {step for step in best if self._send(step)} - whole:
-            listed = checkpoints.worth_keeping(self._run, whole)
-            self._publish(run, {*listed, *sent}, listed)
+        local = checkpoints.saved_steps(self._run)
+        for best, *_ in checkpoints.best_of(self._run, {*listed, *local}):
+            if best in local and self._send(best) and best not in listed:
+                listed = self._publish(run, {*listed, best}, listed)
 
     def _send(self, step: int) -> bool:
         """False if the local file is damaged. A copy that this job did not make may be damaged, so it is made again."""
@@ -113,15 +113,16 @@ class Mirror:
         self._sent[step] = local
         return True
 
-    def _publish(self, run: str, whole: set[int], listed: list[int]) -> None:
-        """Lists those of the `whole` steps that are worth keeping. The metrics go first: they say which is best."""
-        for name in _RECORDS:
+    def _publish(self, run: str, whole: set[int], listed: list[int]) -> list[int]:
+        """Lists those of the `whole` steps that are worth keeping in place of the `listed` ones, and returns them."""
+        for name in _RECORDS:  # These go first, since the metrics say which step is the best.
             if (content := folders.read_if_present(self._run / name)) is not None:
                 folders.store(content, self._place / name)
         if (kept := checkpoints.worth_keeping(self._run, whole)) != listed:
             folders.store(json.dumps({"version": VERSION, "run": run, "steps": kept}).encode(), self._place / _LIST)
         for step in {*listed, *whole} - set(kept):
             _checkpoint_in(self._place, step).unlink(missing_ok=True)
+        return kept
 
 
 def restore(place: Location, run: Path) -> None:

@@ -62,6 +62,11 @@ class Evaluator:
         self._baseline_results = {key: line[key] for line in history for key in keys if key in line}
         self._first_line = next((line for line in history if line["step"] == 0 and "effective_rank" in line), {})
 
+    def measures_unlike(self, history: Sequence[Line]) -> bool:
+        """Whether the last evaluation on record was made in another way than the next one will be."""
+        last = next((line["measured_on"] for line in reversed(history) if "measured_on" in line), None)
+        return last is not None and (not self.is_possible or last != self._way_of_measuring())
+
     def evaluate(self, step: int, decoder: str) -> Evaluation | None:
         """Measures the backbone, or returns None if a request to stop cut that short. All ranks must call this."""
         assert self._learner.backbone is not None and self._queries is not None

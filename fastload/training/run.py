@@ -96,6 +96,11 @@ class Run:
         self.recorder.start(steps.start, self._overview, self._metadata, self._cleanup)
         self.folder.share_best([line for line in self.recorder.history if "effective_rank" in line])
         self.folder.update_mirror()
+        if steps and self.evaluator.measures_unlike(self.recorder.history):
+            self.recorder.advise(
+                "The run was last evaluated on other images or with other settings, so its earlier scores are not "
+                "compared with those to come. To compare them, give the same --eval-data and eval.* settings as before."
+            )
         if not any(key.startswith("eval.") for key in past.changes):
             self.evaluator.reuse_results(self.recorder.history)
 
@@ -185,6 +190,9 @@ class Run:
         return self.folder.save_live_state(self._live) if self._live else 0
 
     def _divergence(self, step: int, problem: str) -> FastloadError:
+        """The good checkpoints reach the mirror first, since the first rank to fail ends them all."""
+        self.folder.update_mirror(wait=True)
+        self.topology.gather(None)
         return FastloadError(*divergence(step, problem, self.learner.execution).lines, *self._naming_the_best(step))
 
     def _naming_the_best(self, last_step: int) -> list[str]:

@@ -69,6 +69,14 @@ def test_with_labels_accuracy_decides_and_scores_of_other_evaluations_are_not_co
     assert [score.step for score in best_scores(lines, range(1, 8))] == [6, 3]
 
 
+def test_another_evaluation_is_named_and_costs_no_best(photos, tmp_path, capfd):
+    train(photos, tmp_path, stop_after=3)
+    train(photos, tmp_path, eval_data=photos)
+    assert "last evaluated on other images" in capfd.readouterr().err
+    assert {2, 4} < set(checkpoints.saved_steps(tmp_path))
+    assert checkpoints.kept(tmp_path, "best").step == 4
+
+
 def test_lost_metrics_do_not_cost_the_best(photos, tmp_path):
     train(photos, tmp_path, stop_after=4)
     (tmp_path / "metrics.jsonl").unlink()
