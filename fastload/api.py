@@ -173,7 +173,7 @@ def similar(
     *,
     out: AnyPath | None = None,
     to: AnyPath | None = None,
-    threshold: float = 0.95,
+    threshold: float = 0.9,
     size: int | None = None,
     split: str | None = None,
     precision: Literal["fp32", "bf16"] = "fp32",
@@ -181,7 +181,7 @@ def similar(
     cache: AnyPath | None = None,
     cache_gb: float | None = None,
 ) -> Any:
-    """Finds near-duplicates within `data`, or between it and `to`.
+    """Finds near-duplicates within `data`, or between it and `to`. The model proposes pairs, and their pixels decide.
 
     It returns a list of (first, second, similarity), the most similar first. With `out`, a .csv file, it writes them
     there instead, and returns that path.

@@ -31,7 +31,7 @@ _ROUNDING_MARGIN = 0.02  # The index holds a byte for each value, so its cosines
 class Pairs(NamedTuple):
     first: NDArray[np.int64]
     second: NDArray[np.int64]
-    cosines: NDArray[np.float32]
+    scores: NDArray[np.float32]  # A search gives cosines.
 
 
 Found = tuple[float, Pairs]  # This has the share of the search that is done, and the pairs found since the last one.

@@ -1,4 +1,7 @@
-"""`fastload similar`: near-duplicates within a set of images, or between two."""
+"""`fastload similar`: near-duplicates within a set of images, or between two.
+
+A search among the model's vectors proposes pairs, and the pixels of the two whole images decide.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -11,22 +14,25 @@ import numpy as np
 from fastload.converters import pair_tables
 from fastload.errors import FastloadError, UsageError, require_choice
 from fastload.files import replacing
-from fastload.inference import neighbours, vectors
-from fastload.inference.inputs import Inputs
+from fastload.inference import neighbours, originals, vectors
+from fastload.inference.candidates import WholeImageJob
+from fastload.inference.inputs import Indices, Inputs
 from fastload.inference.job import PRECISIONS, Job, working_folder
+from fastload.inference.miniatures import Miniatures, similarities
 from fastload.inference.neighbours import Found, Pairs
 from fastload.inference.plain_files import PlainFiles
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
-from fastload.terminal import counted, progress, say, warn
+from fastload.terminal import counted, progress, say
 
 _MOST_PAIRS = 50_000_000  # They are sorted in memory, at about 50 bytes each.
-_SUSPICIOUS_SHARE, _FEWEST_TO_JUDGE = 0.5, 20
+_CANDIDATE_MARGIN = 0.2  # A pair's pixels are compared if its vectors' cosine is at most this far below the threshold.
+_ROUNDING = 1e-5  # The similarity of two equal images is 1 only up to this.
 
 
 class Options(NamedTuple):
     to: Location | None = None
-    threshold: float = 0.95
+    threshold: float = 0.9
     size: int | None = None
     split: str | None = None
     precision: str = "fp32"
@@ -38,9 +44,9 @@ def similar(model: str, data: Location, out: Path | None, cache: Cache, options:
     require_choice("--precision", options.precision, PRECISIONS)
     threshold = options.threshold
     if not (isinstance(threshold, Real) and 0 < threshold <= 1):
-        raise UsageError(f"--threshold is a cosine above 0 and up to 1, such as 0.95, and not {threshold!r}.")
+        raise UsageError(f"--threshold is a similarity above 0 and up to 1, such as 0.9, and not {threshold!r}.")
     with working_folder(out, (".csv",)) as folder, ExitStack() as cleanup:
-        job = Job(model, options.size, options.heads, options.precision, folder, cleanup)
+        job = WholeImageJob(model, options.size, options.heads, options.precision, folder, cleanup)
         own = job.open(data, options.split, cache)
         other = None if options.to is None else job.open(options.to, None, cache)
         if isinstance(own, PlainFiles) and isinstance(other, PlainFiles):
@@ -51,8 +57,12 @@ def similar(model: str, data: Location, out: Path | None, cache: Cache, options:
         is_exact = neighbours.is_exact(len(own), None if other is None else len(other), job.devices)
         firsts = vectors.compute(job, own, "data", for_cosines=True)
         seconds = firsts if other is None else vectors.compute(job, other, "other", for_cosines=True)
-        searched = firsts.arrays["embeddings"], seconds.arrays["embeddings"], threshold
+        searched = firsts.arrays["embeddings"], seconds.arrays["embeddings"], threshold - _CANDIDATE_MARGIN
         pairs = _collected(neighbours.exact(*searched, job.devices) if is_exact else neighbours.indexed(*searched))
+        if len(pairs.first) and other is None:
+            pairs = _copies_within(pairs, job, firsts.inputs, threshold)
+        elif len(pairs.first):
+            pairs = _copies_between(pairs, job, firsts.inputs, seconds.inputs, threshold)
         rows = _named(pairs, firsts.inputs, seconds.inputs)
         _summarise(pairs, firsts.inputs, seconds.inputs, options, is_exact)
         if out is None:
@@ -65,19 +75,56 @@ def similar(model: str, data: Location, out: Path | None, cache: Cache, options:
 
 
 def _collected(search: Iterator[Found]) -> Pairs:
-    """The most similar come first."""
     parts, count = [], 0
     with progress(100, passing=True) as show:
         for share, pairs in search:
             parts.append(pairs)
             if (count := count + len(pairs.first)) > _MOST_PAIRS:
                 raise FastloadError(
-                    f"There are more than {_MOST_PAIRS:,} pairs. Raise --threshold. The vectors are kept."
+                    f"There are more than {_MOST_PAIRS:,} pairs to compare. Raise --threshold, or search a part of the "
+                    "images at a time. The vectors are kept."
                 )
-            show(round(100 * share), f"searching: {share:.0%}, {counted(count, 'pair')} so far")
-    first, second, cosines = map(np.concatenate, zip(*parts, strict=True))
-    order = np.lexsort((second, first, -cosines.round(pair_tables.DIGITS)))
-    return Pairs(first[order], second[order], cosines[order])
+            show(round(100 * share), f"searching: {share:.0%}, {counted(count, 'candidate')} so far")
+    return _joined(parts)
+
+
+def _copies_between(candidates: Pairs, job: Job, firsts: Inputs, seconds: Inputs, threshold: float) -> Pairs:
+    first, second, _ = candidates
+    ours = Miniatures(firsts, first, job.view, job.folder / "data.f16")
+    theirs = Miniatures(seconds, second, job.view, job.folder / "other.f16")
+    return _sorted(_reaching(threshold, Pairs(first, second, similarities(ours, first, theirs, second, job.devices))))
+
+
+def _copies_within(candidates: Pairs, job: Job, inputs: Inputs, threshold: float) -> Pairs:
+    indices = np.union1d(candidates.first, candidates.second)
+    images = Miniatures(inputs, indices, job.view, job.folder / "data.f16")
+    by_rank = indices[np.argsort(-images.sizes(indices).prod(1), kind="stable")]
+    ranks = np.zeros(len(inputs), np.int64)
+    ranks[by_rank] = np.arange(len(by_rank))
+
+    def copies_among(better: Indices, worse: Indices) -> Pairs:
+        scores = similarities(images, by_rank[better], images, by_rank[worse], job.devices)
+        return _reaching(threshold, Pairs(better, worse, scores))
+
+    found = copies_among(*np.sort([ranks[candidates.first], ranks[candidates.second]], axis=0))
+    found = _joined([found, copies_among(*originals.shortcuts(found.first, found.second, len(by_rank)))])
+    first, second = originals.with_the_copy_second(found.first, found.second, len(by_rank))
+    return _sorted(Pairs(by_rank[first], by_rank[second], found.scores))
+
+
+def _joined(parts: list[Pairs]) -> Pairs:
+    return Pairs(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _reaching(threshold: float, pairs: Pairs) -> Pairs:
+    is_copy = pairs.scores >= threshold - _ROUNDING
+    return Pairs(pairs.first[is_copy], pairs.second[is_copy], pairs.scores[is_copy])
+
+
+def _sorted(pairs: Pairs) -> Pairs:
+    """The most similar come first."""
+    order = np.lexsort((pairs.second, pairs.first, -pairs.scores.round(pair_tables.DIGITS)))
+    return Pairs(pairs.first[order], pairs.second[order], pairs.scores[order])
 
 
 def _named(pairs: Pairs, firsts: Inputs, seconds: Inputs) -> Iterator[pair_tables.Pair]:
@@ -85,8 +132,8 @@ def _named(pairs: Pairs, firsts: Inputs, seconds: Inputs) -> Iterator[pair_table
     before_first = before_second = ""
     if firsts is not seconds and (_any_in(seconds, firsts, pairs.first) or _any_in(firsts, seconds, pairs.second)):
         before_first, before_second = f"{firsts.name}/", f"{seconds.name}/"
-    for first, second, cosine in zip(*pairs, strict=True):
-        yield before_first + firsts.source(int(first)), before_second + seconds.source(int(second)), float(cosine)
+    for first, second, score in zip(*pairs, strict=True):
+        yield before_first + firsts.source(int(first)), before_second + seconds.source(int(second)), float(score)
 
 
 def _any_in(searched: Inputs, owner: Inputs, indices: np.ndarray) -> bool:
@@ -97,14 +144,9 @@ def _any_in(searched: Inputs, owner: Inputs, indices: np.ndarray) -> bool:
 def _summarise(pairs: Pairs, firsts: Inputs, seconds: Inputs, options: Options, is_exact: bool) -> None:
     repeats = len(np.unique(pairs.second))
     first_set = f"the {options.split} split of {firsts.name}" if options.split else firsts.name
-    where = "an earlier one" if firsts is seconds else f"one in {first_set}"
+    where = "another one" if firsts is seconds else f"one in {first_set}"
     say(
         f"{counted(len(pairs.first), 'pair')} with a similarity of at least {options.threshold:g}: {repeats:,} of the "
         f"{counted(len(seconds), 'image')} in {seconds.name} resemble{'s' * (repeats == 1)} {where}."
         + ("" if is_exact else " So many images are searched with an index, which may miss a few pairs.")
     )
-    if len(seconds) >= _FEWEST_TO_JUDGE and repeats > _SUSPICIOUS_SHARE * len(seconds):
-        warn(
-            "Most images have a partner. A model that has hardly been trained finds all images alike. Look at a few "
-            "pairs before you exclude any, and try a higher --threshold or facebook/dinov2-small."
-        )

@@ -1,0 +1,78 @@
+"""Small whole images, kept in a file, from which pairs are judged."""
+
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fastload.errors import FastloadError
+from fastload.evaluation.devices import spread
+from fastload.inference.candidates import whole_view
+from fastload.inference.inputs import Indices, Inputs
+from fastload.inference.pixel_agreement import SIDE, agreement
+from fastload.loader.recipes import IMAGENET, CenterCrop
+from fastload.terminal import progress
+
+_IMAGES_AT_ONCE, _PAIRS_AT_ONCE = 64, {"cpu": 64, "cuda": 1024}
+
+
+class Miniatures:
+    def __init__(self, inputs: Inputs, indices: Indices, model_view: CenterCrop, path: Path) -> None:
+        """Reads the images with those `indices`, of which there must be some."""
+        self._indices = np.unique(indices)
+        self._sizes = np.zeros((len(self._indices), 2), np.int64)
+        # RGB is normalised alike for every model, so that a pair's similarity does not depend on the model.
+        mean, std = (model_view.mean, model_view.std) if model_view.bands else (IMAGENET["mean"], IMAGENET["std"])
+        view = whole_view(SIDE, mean, std, model_view.bands)
+        with path.open("wb") as file, closing(self._read(inputs, view)) as batches:
+            for images in batches:
+                file.write(images.half().contiguous().numpy().data)
+        self._pixels = np.memmap(path, np.float16, "r").reshape(len(self._indices), -1, SIDE, SIDE)
+
+    def sizes(self, indices: Indices) -> NDArray[np.int64]:
+        """The heights and widths of the images themselves, as (images, 2)."""
+        return self._sizes[np.searchsorted(self._indices, indices)]
+
+    def pixels(self, indices: Indices, device: torch.device) -> Tensor:
+        return torch.from_numpy(self._pixels[np.searchsorted(self._indices, indices)]).to(device).float()
+
+    def _read(self, inputs: Inputs, view: CenterCrop) -> Generator[Tensor, None, None]:
+        count = len(self._indices)
+        spans = [slice(start, start + _IMAGES_AT_ONCE) for start in range(0, count, _IMAGES_AT_ONCE)]
+        on_the_cpu = nn.LayerNorm(1)  # Crops come on the device, and in the type, of a module's parameters.
+        loaded = inputs.crops(on_the_cpu, view, _IMAGES_AT_ONCE, (self._indices[span] for span in spans))
+        with closing(loaded), progress(count, passing=True) as show:
+            for span, crops in zip(spans, loaded, strict=True):
+                for index, reason in crops.skipped.items():
+                    raise FastloadError(
+                        f"{inputs.source(index)} in {inputs.name} could be read before, but not now: {reason}. Run "
+                        "the command again when the images no longer change."
+                    )
+                self._sizes[span] = inputs.sizes(self._indices[span])
+                show(span.start, f"reading the images that have a candidate: {span.start:,}/{count:,}")
+                yield crops.images
+
+
+def similarities(
+    firsts: Miniatures, first: Indices, seconds: Miniatures, second: Indices, devices: Sequence[torch.device]
+) -> NDArray[np.float32]:
+    """Compares the images of each pair. `first` has indices into `firsts`, and `second` into `seconds`."""
+    size, results = _PAIRS_AT_ONCE[devices[0].type], np.zeros(len(first), np.float32)
+
+    def work(place: int, starts: range) -> Generator[NDArray[np.float32], None, None]:
+        device = devices[place]
+        for start in starts:
+            ones, others = first[start : start + size], second[start : start + size]
+            sizes = torch.from_numpy(np.minimum(firsts.sizes(ones), seconds.sizes(others))).to(device)
+            yield agreement(firsts.pixels(ones, device), seconds.pixels(others, device), sizes).cpu().numpy()
+
+    starts = range(0, len(first), size)
+    with closing(spread(work, starts, devices)) as batches, progress(len(first), passing=True) as show:
+        for start, batch in zip(starts, batches, strict=True):
+            results[start : start + size] = batch
+            show(start, f"comparing pixels: {start:,}/{len(first):,} candidates")
+    return results
