@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fastload.beton import layout, packing
 from fastload.beton.pixels import PixelFormat, Range
+from fastload.converters import pictures
 from fastload.converters.images import Encoding, Prepared, reading_errors
 from fastload.converters.parallel import prepare_item
 from fastload.converters.rasters import reading, survey
@@ -27,6 +28,7 @@ from fastload.loader.recipes import CenterCrop
 from fastload.loader.views import sides_of
 
 _LARGE_SIDE = 1024  # From this short side on, decoding a JPEG in full would take longer than the model.
+_PROFILE_MARK = b"ICC_PROFILE\0"  # Decoders pass over a segment that does not start with this.
 
 
 class Crop(NamedTuple):
@@ -101,8 +103,17 @@ def _content_of(source: Source, item: Item) -> reading.Content:
     content = source.read(item)
     content = content.content if isinstance(content, Labelled) else content
     with suppress(BadImageError, OSError), reading_errors():  # `prepare_item` words what is wrong with the file.
-        return reading.read(content) or content
+        return reading.read(content) or _without_profile(content)
     return content
+
+
+def _without_profile(content: reading.Content) -> reading.Content:
+    """An upright JPEG keeps its stored colours, as in a converted data set and in transformers and timm."""
+    if not (isinstance(content, bytes) and content.startswith(b"\xff\xd8") and _PROFILE_MARK in content):
+        return content
+    image = pictures.open_image(content)
+    is_copied = image.mode in ("RGB", "L") and pictures.turn_of(image) is None
+    return content.replace(_PROFILE_MARK, bytes(len(_PROFILE_MARK))) if is_copied else content
 
 
 def _resized_picture(prepared: Prepared, view: CenterCrop, place: Placement) -> Tensor:

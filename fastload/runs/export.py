@@ -77,7 +77,7 @@ def _onnx(weights: AnyWeights, folder: Path, out: Path) -> list[str]:
 
 def _notes_on_pixels(weights: AnyWeights) -> list[str]:
     if weights.pixels.is_rgb8:
-        scaled = weights.pixels.scaled.items()
+        scaled = [(kind, ends) for kind, ends in weights.pixels.scaled.items() if ends != (0, 255)]
         return [f"In training, {low:g} to {high:g} of {kind} images was 0 to 255." for kind, (low, high) in scaled]
     mean, std = ([float(f"{value:.6g}") for value in values] for values in (weights.mean, weights.std))
     return [f"It takes {weights.pixels}, as (value − mean) / std with mean={mean} and std={std}."]

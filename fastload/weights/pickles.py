@@ -23,6 +23,7 @@ _STORAGE_TYPES = {
     "CharStorage": torch.int8,
     "ByteStorage": torch.uint8,
     "BoolStorage": torch.bool,
+    "UntypedStorage": torch.uint8,  # Tensors of newer types lie in these. They are left out, but their bytes count.
 }
 _LEGACY_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 
@@ -48,7 +49,7 @@ class _Unpickler(pickle.Unpickler):
         self.skipped: list[str] = []
 
     def find_class(self, module: str, name: str) -> Any:
-        if module in ("torch", "torch.cuda") and name in _STORAGE_TYPES:
+        if module in ("torch", "torch.cuda", "torch.storage") and name in _STORAGE_TYPES:
             return _STORAGE_TYPES[name]
         if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
             return self._tensor

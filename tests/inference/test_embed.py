@@ -3,7 +3,7 @@ import importlib.util
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 import fastload
 from fastload import FastloadError
@@ -126,3 +126,13 @@ def test_mistakes_leave_nothing_behind(model, folder, tmp_path, monkeypatch, opt
     with pytest.raises(FastloadError, match=message):
         fastload.embed(model, folder, **{"out": "a.npz"} | options)
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_a_jpeg_keeps_its_stored_colours_as_in_transformers(model, tmp_path):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"----").replace(b"bXYZ", b"rXYZ").replace(b"----", b"bXYZ")
+    for name in ("a.jpg", "b.png"):
+        picture(0, 50, 40).save(tmp_path / name, icc_profile=swapped)
+    expected = by_transformers(model, processed(model, sorted(tmp_path.iterdir())))[:, 0]
+    copied, transcoded = np.abs(fastload.embed(model, tmp_path)["embeddings"] - expected).max(1)
+    assert copied < 1e-4 < transcoded
