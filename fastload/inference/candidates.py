@@ -13,7 +13,7 @@ from fastload.loader.recipes import CenterCrop
 from fastload.models import outputs
 from fastload.models.weights import ViTWeights
 
-# Even a thumbnail has this much detail, so it looks to the model as its original does. See docs/benchmarks.md.
+# Even a thumbnail has this much detail, so it looks to the model as its original does.
 _USUAL_SIZE = 56
 _LAYOUT_SIDE = 8
 _LEAST_LAYOUT_NORM = 0.01  # Below this an image is blank, and its layout would be only rounding errors.

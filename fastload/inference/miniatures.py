@@ -37,8 +37,8 @@ class Miniatures:
         """The heights and widths of the images themselves, as (images, 2)."""
         return self._sizes[np.searchsorted(self._indices, indices)]
 
-    def pixels(self, indices: Indices, device: torch.device) -> Tensor:
-        return torch.from_numpy(self._pixels[np.searchsorted(self._indices, indices)]).to(device).float()
+    def pixels(self, indices: Indices) -> NDArray[np.float16]:
+        return self._pixels[np.searchsorted(self._indices, indices)]
 
     def _read(self, inputs: Inputs, view: CenterCrop) -> Generator[Tensor, None, None]:
         count = len(self._indices)
@@ -64,11 +64,10 @@ def similarities(
     size, results = _PAIRS_AT_ONCE[devices[0].type], np.zeros(len(first), np.float32)
 
     def work(place: int, starts: range) -> Generator[NDArray[np.float32], None, None]:
-        device = devices[place]
         for start in starts:
             ones, others = first[start : start + size], second[start : start + size]
-            sizes = torch.from_numpy(np.minimum(firsts.sizes(ones), seconds.sizes(others))).to(device)
-            yield agreement(firsts.pixels(ones, device), seconds.pixels(others, device), sizes).cpu().numpy()
+            arrays = firsts.pixels(ones), seconds.pixels(others), firsts.sizes(ones), seconds.sizes(others)
+            yield agreement(*(torch.from_numpy(each).to(devices[place]).float() for each in arrays)).cpu().numpy()
 
     starts = range(0, len(first), size)
     with closing(spread(work, starts, devices)) as batches, progress(len(first), passing=True) as show:

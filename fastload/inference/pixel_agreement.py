@@ -1,8 +1,7 @@
 """How well the pixels of two images agree, in the place where they agree least.
 
 A model's vector says what an image is about, so it hardly changes when a side or a small subject is replaced. This
-measure does change, and it owes nothing to the model's training. docs/benchmarks.md has the figures behind the
-constants.
+measure does change, and it owes nothing to the model's training. The constants were chosen with benchmarks/copies.py.
 """
 
 import torch
@@ -22,16 +21,24 @@ _BLANK_VARIANCE = 1e-5
 _TONE_WEIGHT = 0.1
 
 
-def agreement(firsts: Tensor, seconds: Tensor, sizes: Tensor) -> Tensor:
-    """One number for each pair, which is 1 for equal images, and 0 or less for unrelated ones.
+def agreement(firsts: Tensor, seconds: Tensor, first_sizes: Tensor, second_sizes: Tensor) -> Tensor:
+    """One number for each pair, which is 1 for equal images, and about 0 or less for unrelated ones.
 
-    The images are (pairs, bands, SIDE, SIDE). `sizes` has the lesser height and the lesser width of each pair's
-    originals, since finer detail than that is in only one of them.
+    The images are (pairs, bands, SIDE, SIDE). The sizes are the heights and widths of their originals.
     """
+    sizes = torch.minimum(first_sizes, second_sizes)  # Finer detail than this is in only one of the two.
     seconds = _mirrored_where_closer(firsts, seconds, sizes)
     cuts = _aligning_cuts(firsts.mean(1, keepdim=True), seconds.mean(1, keepdim=True), sizes)
-    firsts, seconds = _shared_part(firsts, cuts, sizes, SIDE), _shared_part(seconds, -cuts, sizes, SIDE)
-    shared_side = (1 - cuts.abs().sum(2)).prod(1).sqrt()
+    # Of two tiny images of one size, neither was resized from the other, so their few pixels need not be blurred.
+    grey_sizes = torch.where((first_sizes == second_sizes).all(1, keepdim=True), SIDE, sizes)
+
+    def as_compared(images: Tensor, own_cuts: Tensor) -> Tensor:
+        """JPEG and WebP keep colour at half the resolution, so it is trusted only that far."""
+        grey = images.mean(1, keepdim=True)
+        return _shared_part(grey, own_cuts, grey_sizes, SIDE) + _shared_part(images - grey, own_cuts, sizes / 2, SIDE)
+
+    firsts, seconds = as_compared(firsts, cuts), as_compared(seconds, -cuts)
+    shared_side = (1 - cuts.abs().sum(2)).prod(1).sqrt()  # A cut costs what it takes from a side, on average.
     return torch.stack([_in_worst_window(firsts, seconds), _in_tone(firsts, seconds), shared_side]).amin(0)
 
 
@@ -39,7 +46,7 @@ def _shared_part(images: Tensor, cuts: Tensor, sizes: Tensor, side: int) -> Tens
     """Cuts the edges off, and resamples the rest to a square of `side` with a Gaussian filter.
 
     `cuts` is (pairs, 2, 2), with the shares to cut from the top and bottom, and from the left and right. A negative
-    share is one that the pair's other image loses.
+    share is one that the pair's other image loses. The filter keeps no finer detail than an image of `sizes` has.
     """
     before, after = cuts.clamp(min=0)[..., None, None].unbind(2)
     extent = 1 - before - after

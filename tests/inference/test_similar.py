@@ -1,18 +1,23 @@
 import csv
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from PIL import ExifTags, Image, ImageOps
 
 import fastload
 from fastload import Beton, FastloadError
 from fastload.inference import neighbours
 from fastload.inference.vectors import Rows
-from tests import commands
+from fastload.models.weights import PATCH_FILTERS
+from fastload.runs.export import export
+from tests import rasters
 from tests.conftest import DATA, require
-from tests.pictures import write_tree
+from tests.pictures import picture, write_tree
+from tests.runs.backbones import random_weights
 
 
 def stored(path, vectors):
@@ -51,13 +56,90 @@ def test_of_many_copies_all_but_the_first_are_listed_and_the_table_stays_small(t
     assert (set(pairs.second), np.bincount(pairs.second).max()) == (set(range(1, 300)), neighbours.MOST_PARTNERS)
 
 
+def side_by_side(*seeds):
+    return Image.fromarray(np.hstack([picture(seed, 160, 160) for seed in seeds]))
+
+
+def saved(folder, images):
+    folder.mkdir()
+    for name, image in images.items():
+        image.save(folder / name, exif=image.getexif())
+    return folder
+
+
+def model_of(tmp_path, **changed):
+    """Its patches of 16 px do not divide the size at which `similar` shows it the images."""
+    weights = random_weights(patch_size=16).at_size(64)
+    for name, value in changed.items():
+        weights.tensors[name].fill_(value)
+    export(weights, "huggingface", tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("case", ["plain", "converted", "collapsed model"])
+def test_copies_are_paired_with_their_larger_originals_and_near_misses_are_not(tmp_path, case):
+    photo, wide, strip = picture(0, 400, 300), side_by_side(1, 2, 3), side_by_side(*range(10, 19))
+    tall = side_by_side(4, 5, 6).transpose(Image.Transpose.TRANSPOSE)
+    turned = ImageOps.contain(strip, (120, 120)).transpose(Image.Transpose.ROTATE_90)
+    turned.getexif()[ExifTags.Base.Orientation] = 6
+    originals = {"photo.png": photo, "wide.png": wide, "tall.png": tall, "strip.png": strip}
+    originals |= {f"{seed}.png": picture(seed, 200, 150) for seed in range(20, 40)}
+    copies = {name: ImageOps.contain(originals[name], (120, 120)) for name in ("photo.png", "wide.png", "tall.png")}
+    copies |= {"strip.png": turned, "37.png": ImageOps.mirror(originals["37.png"]).resize((100, 100))}
+    copies |= {"38.png": originals["38.png"].crop((8, 0, 200, 144))}
+    copies |= {"39.png": originals["39.png"].resize((160, 120)).point(lambda value: 0.9 * value + 5)}
+    with_subject = photo.copy()
+    with_subject.paste(picture(7, 50, 50), (10, 240))
+    near_misses = [side_by_side(7, 2, 8), side_by_side(7, 5, 8).transpose(Image.Transpose.TRANSPOSE), with_subject]
+    near_misses += [side_by_side(1, 2, 9), photo.crop((0, 0, 300, 300)), photo.crop((100, 0, 400, 300))]
+    near_misses += [Image.new("RGB", (50, 50), colour) for colour in ("red", "blue", "#505050", "#606060")]
+    images = originals | {f"!{name}.jpg": image for name, image in copies.items()}
+    data = saved(tmp_path / "in", images | {f"near{number}.png": image for number, image in enumerate(near_misses)})
+    if case == "converted":
+        fastload.convert(data, out=(data := tmp_path / "out"), quiet=True)
+    model = model_of(tmp_path, **{"norm.weight": 0} if case == "collapsed model" else {})
+    assert {pair[:2] for pair in fastload.similar(model, data)} == {(name, f"!{name}.jpg") for name in copies}
+
+
+def test_whole_images_of_other_bands_are_compared(tmp_path):
+    parts = [np.dstack([picture(seed, 64, 64), picture(seed + 9, 64, 64)]).astype(np.uint16) * 9 for seed in range(5)]
+    wide, near_miss = np.hstack(parts[:3]), np.hstack([parts[3], parts[1], parts[4]])
+    half_size = wide.reshape(32, 2, 96, 2, 6).mean((1, 3)).astype(np.uint16)
+    (folder := tmp_path / "in").mkdir()
+    for name, values in {"a.tif": half_size, "b.tif": wide, "c.tif": near_miss}.items():
+        (folder / name).write_bytes(rasters.tiff(values))
+    fastload.convert(folder, out=tmp_path / "out", quiet=True)
+    weights = random_weights()
+    pixels = Beton(tmp_path / "out/train.beton").pixels
+    weights.tensors[PATCH_FILTERS] = weights.tensors[PATCH_FILTERS].repeat(1, 2, 1, 1)
+    export(replace(weights, pixels=pixels, mean=pixels.mean, std=pixels.std), "huggingface", tmp_path / "model")
+    for data in (folder, tmp_path / "out"):
+        assert [pair[:2] for pair in fastload.similar(tmp_path / "model", data)] == [("b.tif", "a.tif")]
+
+
+def test_of_a_chain_only_the_copies_of_images_that_stay_are_left_out(model, tmp_path):
+    """Each frame of a pan shares 93% with the next, and 86% with the one after that."""
+    scene = side_by_side(0, 1)
+    frames = {f"{number}.png": scene.crop((14 * number, 0, 14 * number + 200, 160)) for number in range(6)}
+    table = fastload.similar(model, folder := saved(tmp_path / "in", frames), out=tmp_path / "pairs.csv")
+    assert len(table.read_text().splitlines()) == 1 + 5
+    assert converted_names(folder, tmp_path / "out", exclude=table) == {"0.png", "2.png", "4.png"}
+
+
+def test_of_more_copies_than_an_image_has_partners_one_stays(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(neighbours, "MOST_PARTNERS", 1)
+    copies = {f"{number}.png": picture(0, 90, 90).resize((90 - 5 * number, 90)) for number in range(8)}
+    table = fastload.similar(model, folder := saved(tmp_path / "in", copies), out=tmp_path / "pairs.csv")
+    assert converted_names(folder, tmp_path / "out", exclude=table) == {"0.png"}
+
+
 def test_names_stay_text_and_convert_leaves_out_the_copies(model, tmp_path):
     originals = [f"!{number}.jpg" for number in range(7)]
     copies = ["=1+1.jpg", "@a.jpg", "-2", "007", 'a,"b";\n.jpg', "猫.jpg", os.fsdecode(b"caf\xe9.jpg")]
     folder, table = write_tree(tmp_path / "images", originals), tmp_path / "pairs.csv"
     for original, copy in zip(originals, copies, strict=True):
         shutil.copy(folder / original, folder / copy)
-    commands.fastload("similar", model, folder, "--out", table, "--threshold", 0.99999)
+    fastload.similar(model, folder, out=table, threshold=0.99999)
     with table.open(encoding="utf-8-sig", newline="") as file:
         heading, *rows = csv.reader(file)
     assert heading == ["first", "second", "similarity"]
@@ -94,7 +176,7 @@ def test_a_file_that_is_in_both_sets_is_not_its_own_copy(model, folder):
 
 
 @pytest.mark.parametrize(
-    "saved",
+    "as_saved",
     [
         lambda text: (DATA / "stored/pairs-1.csv").read_bytes(),
         lambda text: text.encode("utf-16"),
@@ -103,9 +185,9 @@ def test_a_file_that_is_in_both_sets_is_not_its_own_copy(model, folder):
         lambda text: "cat/1.jpg\r\n\r\n./猫/2.jpg\r\n".encode("utf-8-sig"),
     ],
 )
-def test_tables_as_users_save_them(folder, tmp_path, saved):
+def test_tables_as_users_save_them(folder, tmp_path, as_saved):
     (table := tmp_path / "t.csv").write_bytes(
-        saved("first,second,similarity\ncat/0.jpg,cat/1.jpg,1\ncat/3.jpg,猫/2.jpg,0.96\n")
+        as_saved("first,second,similarity\ncat/0.jpg,cat/1.jpg,1\ncat/3.jpg,猫/2.jpg,0.96\n")
     )
     names = converted_names(folder, tmp_path / "out", exclude=table)
     assert (len(names), names & {"cat/1.jpg", "猫/2.jpg"}) == (18, set())
