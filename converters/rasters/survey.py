@@ -75,10 +75,11 @@ def choose(source: Source, wishes: PixelWishes, workers: int, visible: bool) -> 
     new_share = sum(map(_needs_native, found)) / max(len(seen), 1) * len(doubtful) / max(len(items), 1)
     if found and (is_native or (wishes.pixels == "auto" and new_share > 0.5)):
         return _native_format(found, wishes)
-    if wishes.range:
-        return PixelFormat(scaled={ALL_KINDS: wishes.range})
     kinds = sorted({glimpse.raster.kind for glimpse in found} - {EIGHT_BITS})
-    return PixelFormat(scaled={kind: _range_of_kind(found, kind) for kind in kinds})
+    scaled = {ALL_KINDS: wishes.range} if wishes.range else {kind: _range_of_kind(found, kind) for kind in kinds}
+    # An exported processor takes deep values only if the model has seen nothing else, so 8-bit images are noted too.
+    has_8_bits = len(doubtful) < len(items) or any(not each or each.raster.kind == EIGHT_BITS for each in seen)
+    return PixelFormat(scaled=scaled | {EIGHT_BITS: (0, 255)} if scaled and has_8_bits else scaled)
 
 
 def _needs_native(glimpse: _Glimpse) -> bool:

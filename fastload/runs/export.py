@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections import OrderedDict
 from pathlib import Path
@@ -34,7 +35,8 @@ def export_run(
     step, total = weights.step, weights.total_steps
     when = "" if step is None else f", from step {step:,}{f' of {total:,}' if total else ''}"
     say(f"Wrote the {weights.role if is_dinov2 else 'backbone'} to {out}{when}.", *notes)
-    if step is not None and total and step < total:
+    is_chosen_step = re.search(r"@(best|\d+)$", name) and not Path(name).exists()
+    if step is not None and total and step < total and not is_chosen_step:
         warn(f"The run is unfinished at that step: {total - step:,} more were planned. `fastload train` resumes it.")
 
 

@@ -43,7 +43,7 @@ def pretrained_weights(name: str) -> AnyWeights | None:
     """Reads the student's weights. It returns None for the name of an architecture, which starts from scratch."""
     if name in vit_presets():
         return None
-    if Path(name).exists() or "/" in name or "." in name:
+    if Path(name).exists() or any(sign in name for sign in "/.@"):
         return models.read_weights(models.locate(name))
     timm = timm_models.library(f"The student {name}, which is none of fastload's presets,")
     if not timm.is_model(name):
