@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 import torch
 
+from fastload import interrupts
 from fastload.beton.reader import Beton
 from fastload.data.data_set import DataSet
 from fastload.data.finding import open_data
@@ -84,6 +85,7 @@ class Loader(AsDataLoader):
         cache_gb: float | None = None,
         **dataloader_parts: Any,
     ) -> None:
+        interrupts.rescue_from_finalisers()
         if dataloader_parts:  # Lightning's own calls end in `__new__`.
             raise TypeError(f"Loader() got an unexpected keyword argument {next(iter(dataloader_parts))!r}")
         recipe = MultiCrop() if recipe is None else recipe

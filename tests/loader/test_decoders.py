@@ -12,15 +12,12 @@ import pytest
 import torch
 from PIL import Image
 
-from fastload import Beton, CenterCrop, FastloadError, Loader, MultiCrop
+from fastload import CenterCrop, FastloadError, Loader, MultiCrop
 from fastload.loader import selection, staged
 from fastload.loader.decoders import Decoded, DecoderOptions, guard, tuning
-from fastload.loader.image_set import ImageSet
-from fastload.loader.pipeline import Pipeline
-from fastload.loader.requests import Request
 from tests.commands import SMALL, finished, metric_lines, settings, started
 from tests.conftest import require
-from tests.loader.views import worst_error
+from tests.loader.views import empty_batch, worst_error
 from tests.pictures import encoded, picture, write_beton
 
 RECIPE = MultiCrop(global_size=40, local_size=20, local_crops=2)
@@ -42,9 +39,7 @@ def test_agrees_with_libjpeg_turbo_on_every_kind_of_sample(photos, decoder, monk
     assert worst_error(loader, small(photos)) < 0.5
     assert (loader.stats()["decoder"], loader.stats()["decoder_fallbacks"]) == (decoder, 0)
     assert threading.active_count() == threads
-    pipeline = Pipeline(ImageSet(Beton(photos)), RECIPE, batch_size=13, decoder=decoder)
-    [empty] = pipeline.batches(iter([Request(0, np.arange(0))]))  # Evaluation asks for such batches.
-    assert empty.images[0].shape == (2, 0, 3, 40, 40)
+    assert empty_batch(loader).images[0].shape == (2, 0, 3, 40, 40)
 
 
 def test_exif_orientation_is_ignored_alike(tmp_path, decoder):

@@ -41,12 +41,12 @@ def raise_interrupt():
 
 @contextmanager
 def tracing(on_point):
-    """Calls `on_point` before each line of the loader, and of the standard library's threads and finalisers."""
+    """Calls `on_point` before each line of the loader, of threads and of finalisers, and in all other functions."""
     traced = ("fastload/", "threading.py", "weakref", "concurrent/futures", "contextlib.py")
 
     def trace(frame, event, _):
         if not any(name in frame.f_code.co_filename for name in traced):
-            return None
+            return None if frame.f_code.co_filename == __file__ else on_point(frame)
         if event == "line":
             on_point(frame)
         return trace

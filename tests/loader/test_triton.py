@@ -15,7 +15,7 @@ from fastload import CenterCrop, FastloadError, MultiCrop, Supervised, View, Vie
 from fastload.loader import selection, staged
 from tests.conftest import require
 from tests.loader.test_decoders import small
-from tests.loader.views import worst_error
+from tests.loader.views import empty_batch, worst_error
 from tests.pictures import encoded, picture, write_beton
 from tests.rasters import EVERY_BAND_OPERATION, scene
 
@@ -132,7 +132,7 @@ def test_each_decoder_in_chunks_with_an_oversized_image_and_an_empty_batch(few, 
     loader = on_triton(few, recipe=TINY, decoder=decoder)
     assert worst_error(loader, small(few, recipe=TINY)) < 0.5
     assert [loader.stats()[key] for key in ("decoder", "renderer", "decoder_fallbacks")] == [decoder, "triton", 0]
-    assert next(iter(on_triton(few, recipe=TINY, decoder=decoder, rank=1, world_size=2))).images.shape == (0, 3, 8, 8)
+    assert empty_batch(loader).images.shape == (0, 3, 8, 8)
 
 
 def test_a_decoder_that_fails_is_passed_over_with_a_warning(few, on_triton, monkeypatch, caplog):

@@ -1,12 +1,20 @@
 """Comparing batches view by view."""
 
+import numpy as np
 import torch
 
 from fastload import Loader
+from fastload.loader.requests import Request
 
 
 def pixels(path, recipe, **options):
     return Loader(path, recipe=recipe, **{"batch_size": 16, "drop_last": False, "dtype": torch.uint8, **options})
+
+
+def empty_batch(loader):
+    """A Loader never asks its pipeline for one, but evaluation does."""
+    [batch] = loader._runner._pipelines[0].batches(iter([Request(0, np.arange(0))]))
+    return batch
 
 
 def crops_of(batch):

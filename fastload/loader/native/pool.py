@@ -31,7 +31,8 @@ class ScratchSizes(NamedTuple):
 
 
 def address_of(array: NDArray[Any]) -> int:
-    return int(array.__array_interface__["data"][0])
+    """`__array_interface__` would describe a record's fields in Python code, and drop a Ctrl-C that lands there."""
+    return array.ctypes.data
 
 
 def aligned_bytes(count: int) -> NDArray[np.uint8]:
