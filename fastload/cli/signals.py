@@ -3,13 +3,19 @@
 import atexit
 import os
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fastload.cluster.interrupts import STOP_SIGNALS, Interrupts, handling_interrupts
 
 _CLEANING_UP_S = 10.0
+
+
+class _Interrupt(KeyboardInterrupt):
+    """If a plain KeyboardInterrupt has passed through `exec`, Python kills itself with SIGINT as it exits."""
 
 
 @contextmanager
@@ -20,14 +26,15 @@ def exiting_on_signals() -> Iterator[None]:
     def interrupt(number: int) -> None:
         is_first = interrupts.number is None
         interrupts.receive(number)
-        if interrupts.is_insistent:
+        # An exception in the midst of importing torch can abort the process, and so change its status.
+        if interrupts.is_insistent or _is_importing():
             os._exit(128 + number)
         if is_first:
             # A finaliser may swallow the exception, and cleaning up may wait for a server that has fallen silent.
             deadline = threading.Timer(_CLEANING_UP_S, os._exit, [128 + number])
             deadline.daemon = True
             deadline.start()
-            raise KeyboardInterrupt
+            raise _Interrupt
 
     try:
         with handling_interrupts(interrupt):
@@ -36,6 +43,13 @@ def exiting_on_signals() -> Iterator[None]:
         atexit.register(_ignore_signals)
         if interrupts.number:  # A library may have turned the KeyboardInterrupt into any other exception.
             raise SystemExit(128 + interrupts.number)
+
+
+def _is_importing() -> bool:
+    return any(
+        frame.f_code.co_filename == "<frozen importlib._bootstrap>"
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def _ignore_signals() -> None:

@@ -53,7 +53,7 @@ from fastload.converters import patterns
 
 def write_patterns(folder, counts):
     try:
-        signal.raise_signal(int(number))
+        exec("signal.raise_signal(int(number))")
     except BaseException as error:
         raise ImportError("A library has made its own error of that.") from error
 
@@ -67,6 +67,13 @@ def test_a_signal_gives_any_command_its_status_and_lets_it_clean_up(tmp_path):
     with started(command, env={"TMPDIR": str(tmp_path)}) as demo:
         assert "Traceback" not in finished(demo, 143)[0][1]
     assert not list(tmp_path.glob("fastload-*"))
+
+
+def test_no_exception_is_raised_into_an_import_since_torchs_would_abort(tmp_path):
+    (tmp_path / "fragile.py").write_text(
+        "import os, signal\ntry:\n    signal.raise_signal(signal.SIGUSR1)\nfinally:\n    os._exit(134)\n"
+    )
+    fastload("train", "--method", "fragile:Method", status=138, cwd=tmp_path)
 
 
 def test_bench_prints_one_json_object(photos):
