@@ -97,6 +97,7 @@ def train(run: Run, watch: HangWatch) -> None:
     if not run.cadence.steps and not owes_evaluation:
         run.recorder.say(f"{run.request.out} is already at step {done:,} of {total:,}. Nothing to do.")
         run.finish_mirroring()
+        rank.note_done()
         return
     is_complete = run.evaluate(done, {}) if owes_evaluation else True
     if is_complete and run.cadence.steps:
@@ -105,6 +106,8 @@ def train(run: Run, watch: HangWatch) -> None:
         except DataFailure as failure:
             run.save_and_fail(failure.step, failure)
     run.end(done, is_finished=is_complete and done == total)
+    if is_complete and done >= run.cadence.steps.stop:
+        rank.note_done()
 
 
 def run_rank(request: RunRequest) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from fastload.cluster import exchange, proof
+from fastload.cluster import exchange, gloo_ports, proof
 from fastload.cluster.hangs import GLOO_ADVICE, HangWatch
 from fastload.cluster.rank import COLLECTIVE_TIMEOUT, current_device
 
@@ -43,7 +43,7 @@ class Topology:
         def own_group(members: torch.Tensor) -> Any:
             return dist.new_subgroups_by_enumeration(members.tolist(), timeout=COLLECTIVE_TIMEOUT)[0]
 
-        with watch.doing("connecting the ranks", proof.deadline_s(), GLOO_ADVICE):
+        with watch.doing("connecting the ranks", proof.deadline_s(), GLOO_ADVICE), gloo_ports.closed_to_strangers():
             control_group: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
             seats = exchange.gather((socket.gethostname(), os.environ.get("LOCAL_RANK")), control_group)
             by_node = ranks_by_node(seats, per_node)
