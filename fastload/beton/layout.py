@@ -64,7 +64,7 @@ class Field:
 def parse_field(descriptor: np.void) -> Field:
     """Raises ValueError with what is wrong."""
     name = bytes(descriptor["name"]).decode("latin-1")
-    if descriptor["kind"] not in list(Kind):
+    if int(descriptor["kind"]) not in list(Kind):
         raise ValueError(
             f"field {name!r} has the custom or unknown type {descriptor['kind']}, whose size is not stored"
         )

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from fastload.data.data_set import DataSet
 from fastload.data.possession import private_digest
+from fastload.loader.batch import map_tensors
 from fastload.loader.requests import Request
-from fastload.training.indexed_data import FINGERPRINTED_SAMPLES, IndexedData, map_tensors
+from fastload.training.indexed_data import FINGERPRINTED_SAMPLES, IndexedData
 from fastload.training.samples import Data
 
 _VALUES_OF_A_TENSOR = 4096

@@ -3,7 +3,7 @@
 import hashlib
 import reprlib
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fastload.errors import FastloadError
+from fastload.loader.batch import map_tensors
 from fastload.loader.ranks import cores_for_this_rank
 from fastload.loader.requests import Request
 from fastload.randomness import derive_key
@@ -118,15 +119,3 @@ def worker_processes(wanted: int | str, device: torch.device) -> int:
 
 def on_device(batch: Any, device: torch.device) -> Any:
     return map_tensors(lambda tensor: upload(tensor, device), batch)
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Goes through mappings, lists and tuples."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
-        return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    return value
