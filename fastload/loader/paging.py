@@ -14,6 +14,7 @@ from fastload.loader.order import Order, PagedOrder, RandomOrder
 _LARGEST_DEFAULT_WINDOW_MB = 2000.0
 _RUN_BYTES = (256 << 10, 4 << 20)  # A run of the first length amortises a seek, and one above the second gains nothing.
 _RUNS_PER_WINDOW = 4096
+_ENOUGH_MIXING = 0.9  # This is a share of the distinct classes that a full shuffle gives.
 
 
 def default_window_mb(images: ImageSet) -> float:
@@ -77,10 +78,24 @@ def _by_offset(images: ImageSet, parts: Sequence[Part]) -> NDArray[np.int64] | N
 def checked_order(images: ImageSet, seed: int, global_batch: int, window_mb: float | None, warn: bool) -> PagedOrder:
     window_mb = window_mb or default_window_mb(images)
     order = paged_order(images, seed, global_batch, window_mb)
-    # Judging the mixing reads labels from all over the data, which only an index in memory can afford.
-    if warn and all(part.beton is not None for part in images.data.parts):
+    if warn and _can_judge_mixing(images):
         _warn_of_poor_mixing(images, order, window_mb)
     return order
+
+
+def window_that_mixes_mb(images: ImageSet, seed: int, global_batch: int, least_mb: float) -> float:
+    """Doubles the window until it mixes the classes well enough, or holds all the data."""
+    window_mb = least_mb
+    while _can_judge_mixing(images) and window_mb * 1e6 < images.stored_bytes:
+        if class_mixing(images, paged_order(images, seed, global_batch, window_mb)) >= _ENOUGH_MIXING:
+            break
+        window_mb *= 2
+    return window_mb
+
+
+def _can_judge_mixing(images: ImageSet) -> bool:
+    """That reads labels from all over the data, which only an index in memory can afford."""
+    return all(part.beton is not None for part in images.data.parts)
 
 
 def class_mixing(images: ImageSet, order: PagedOrder) -> float:
@@ -103,13 +118,9 @@ def class_mixing(images: ImageSet, order: PagedOrder) -> float:
 
 def _warn_of_poor_mixing(images: ImageSet, order: PagedOrder, window_mb: float) -> None:
     mixing = class_mixing(images, order)
-    if mixing >= 0.9:
+    if mixing >= _ENOUGH_MIXING:
         return
-    needed = window_mb * 2
-    while needed * 1e6 < images.stored_bytes:
-        if class_mixing(images, paged_order(images, order.seed, order.lanes, needed)) >= 0.9:
-            break
-        needed *= 2
+    needed = window_that_mixes_mb(images, order.seed, order.lanes, 2 * window_mb)
     fix = f"Raise shuffle_window_mb to {needed:.3g}" if needed * 1e6 < images.stored_bytes else 'Use order="random"'
     logging.getLogger("fastload").warning(
         f"{str(images.data)!r} is sorted by class: with a shuffle window of {window_mb:.3g} MB, batches see only "

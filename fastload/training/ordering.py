@@ -27,9 +27,19 @@ def with_order(settings: RunSettings, samples: Samples, topology: Topology) -> t
         fits = samples.stored_bytes <= _CACHEABLE_SHARE * memory
         order, verb = ("random", "fit") if fits else ("paged", "do not fit")
         words = f", as {format_bytes(samples.stored_bytes)} {verb} in {format_bytes(memory)} of memory"
+    # All ranks gather this, also one whose settings differ from the others', which is refused below.
+    wanted_mb = max(topology.gather(_wanted_window_mb(samples, settings) if order == "paged" and not window_mb else 0))
     if order == "paged":
-        window_mb = window_mb or min(paging.default_window_mb(samples), memory * topology.nodes / 8e6)
+        window_mb = window_mb or min(wanted_mb, memory * topology.nodes / 8e6)
         words = f" in windows of {format_bytes(window_mb * 1e6)}{words}"
     if len(orders := set(map(tuple, topology.gather((order, window_mb))))) > 1:
         raise UsageError(f"The nodes differ in data.order or data.shuffle_window_mb: {orders}. Make them the same.")
     return settings.changed({"data.order": order, "data.shuffle_window_mb": window_mb}), f"{order} order{words}"
+
+
+def _wanted_window_mb(images: ImageSet, settings: RunSettings) -> float:
+    """A file that is sorted by class, as FFCV's often are, needs a larger window than the usual one."""
+    usual_mb = paging.default_window_mb(images)
+    if images.data.weights:  # A mixture takes its runs in another way.
+        return usual_mb
+    return paging.window_that_mixes_mb(images, settings.seed, settings.batch_size, usual_mb)

@@ -8,7 +8,9 @@ from PIL import Image
 from fastload import Beton, Loader, Supervised
 from fastload.loader import paging
 from fastload.loader.image_set import ImageSet
+from fastload.training import ordering
 from tests.pictures import write_beton
+from tests.training.learners import ALONE, from_set
 
 TINY = Supervised(size=4)
 
@@ -59,6 +61,16 @@ def test_a_sorted_file_gets_a_warning_with_a_window_that_works(sorted_file, capl
     caplog.clear()
     assert min(distinct_classes(sorted_file, order="paged", shuffle_window_mb=float(needed)) / full) >= 0.9
     assert "sorted by class" not in caplog.text
+
+
+def test_training_takes_a_window_that_mixes_a_sorted_file(sorted_file, monkeypatch):
+    monkeypatch.setattr(paging, "_RUN_BYTES", (60_000, 60_000))
+    settings, _ = ordering.with_order(
+        from_set("batch_size=24", "data.order=paged"), ImageSet(Beton(sorted_file)), ALONE
+    )
+    full, chosen = distinct_classes(sorted_file), settings.data.shuffle_window_mb
+    assert min(distinct_classes(sorted_file, order="paged") / full) < 0.9
+    assert min(distinct_classes(sorted_file, order="paged", shuffle_window_mb=chosen) / full) >= 0.9
 
 
 def test_a_shuffled_file_mixes_with_any_window(tmp_path, caplog):
