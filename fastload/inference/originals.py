@@ -16,16 +16,15 @@ def shortcuts(better: Indices, worse: Indices, count: int) -> tuple[Indices, Ind
     ranks = np.arange(count)
     best = ranks.copy()
     np.minimum.at(best, worse, better)
-    is_settled = np.zeros(count, bool)
     while not np.array_equal(further := best[best], best):
         best = further
-    is_settled[worse[best[worse] == better]] = True
-    is_new = (best != ranks) & ~is_settled
+    is_new = best != ranks
+    is_new[worse[best[worse] == better]] = False
     return best[is_new], ranks[is_new]
 
 
 def with_the_copy_second(better: Indices, worse: Indices, count: int) -> tuple[Indices, Indices]:
-    """Turns the pairs so that every second image is itself a partner of an image that is never second.
+    """Orders each pair so that every image that comes second has a partner that never does.
 
     In a chain, as in the frames of a video, each image resembles the next, but the ends differ. So an image stays
     unless a better partner stays, and then it comes first in all its pairs.

@@ -89,8 +89,9 @@ def _aligning_cuts(firsts: Tensor, seconds: Tensor, sizes: Tensor) -> Tensor:
         x, y = _centres(side, firsts), _centres(side, firsts)[:, None]
         slopes = torch.stack([down * (1 - y), -down * y, across * (1 - x), -across * x], 1).flatten(2)
         curvature = slopes @ slopes.mT / side**2 + _DAMPING * torch.eye(4, device=firsts.device)
-        step, _ = torch.linalg.solve_ex(curvature, slopes @ (second - first).flatten(1)[..., None] / side**2)
-        cuts = (cuts + step.view(-1, 2, 2)).clamp(-_LARGEST_CUT, _LARGEST_CUT)
+        pull = slopes @ (second - first).flatten(1)[..., None] / side**2
+        step, _ = torch.linalg.solve_ex(curvature.cpu(), pull.cpu())  # Four unknowns are not worth a GPU's solver.
+        cuts = (cuts + step.to(cuts.device).view(-1, 2, 2)).clamp(-_LARGEST_CUT, _LARGEST_CUT)
     return cuts
 
 

@@ -87,7 +87,8 @@ def test_using_a_model_on_two_gpus(labelled, tmp_path):
     write_tree(tmp_path / "images", [f"{number}.jpg" for number in range(5)])
     script = f"""
 import fastload
-from fastload.inference import job, neighbours
+from fastload.inference import job, neighbours, similar
+similar._CANDIDATE_MARGIN = 2  # Every cosine reads as 0 here, and some pixels are to be compared.
 job.batch_size_for, neighbours._QUERY_ROWS["cuda"] = lambda *_: 2, 4
 for number, data in enumerate([{str(labelled)!r}, "images"]):
     print(fastload.embed("m.pth", data, patches=True, precision="bf16")["patches"].shape[1:])
