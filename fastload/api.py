@@ -70,7 +70,8 @@ def train(
     """Trains or resumes as `fastload train` does, and returns the run's folder.
 
     One rank runs in this process, so it works in a notebook. For more, call it from a script, under
-    `if __name__ == "__main__":`. After Ctrl-C it saves, and then raises KeyboardInterrupt.
+    `if __name__ == "__main__":`. After Ctrl-C it saves, and then raises KeyboardInterrupt. Other signals that
+    stop it raise SystemExit, with 128 and their number.
 
     Args:
         data: A converted folder, a beton, a URL of either, a list of these, or a `Mixture`. The default is the only
