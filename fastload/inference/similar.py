@@ -144,7 +144,7 @@ def _any_in(searched: Inputs, owner: Inputs, indices: np.ndarray) -> bool:
 def _summarise(pairs: Pairs, firsts: Inputs, seconds: Inputs, options: Options, is_exact: bool) -> None:
     repeats = len(np.unique(pairs.second))
     first_set = f"the {options.split} split of {firsts.name}" if options.split else firsts.name
-    where = "another one" if firsts is seconds else f"one in {first_set}"
+    where = "another one, which stays" if firsts is seconds else f"one in {first_set}"
     say(
         f"{counted(len(pairs.first), 'pair')} with a similarity of at least {options.threshold:g}: {repeats:,} of the "
         f"{counted(len(seconds), 'image')} in {seconds.name} resemble{'s' * (repeats == 1)} {where}."

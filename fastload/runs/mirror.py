@@ -130,7 +130,10 @@ def restore(place: Location, run: Path) -> None:
     if isinstance(place, Path) and place.resolve() == run.resolve():
         raise UsageError(f"--mirror names the run's own folder, {run}. Name another place.")
     # A mirror that cannot be written is refused now, and not at the first checkpoint.
-    folders.store(b"", probe := place / f".probe-{secrets.token_hex(4)}")
+    try:
+        folders.store(b"", probe := place / f".probe-{secrets.token_hex(4)}")
+    except OSError as error:
+        raise FastloadError(f"Cannot write to {place}: {error.strerror}. Name another --mirror.") from None
     probe.unlink(missing_ok=True)
     if (held := _read_contents(place)) is None:
         return

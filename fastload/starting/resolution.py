@@ -111,11 +111,18 @@ def _find_method(arguments: Arguments, in_settings: object) -> Method:
         return finding.given_method(arguments.method)
     if in_settings:
         return finding.named_in_settings(in_settings, arguments.config or "--set")
-    if arguments.config is None and arguments.out and (saved := _saved_settings(arguments.out)):
-        return finding.named_in_settings(saved.get("method", "dinov2"), arguments.out)
     changes = arguments.changes or {}
-    has_distill_flags = "student" in changes or isinstance(changes.get("teacher"), str)
-    return finding.given_method("distill" if has_distill_flags else "dinov2")
+    if "student" in changes or isinstance(changes.get("teacher"), str):
+        return finding.given_method("distill")
+    has_dinov2_flags = "init" in changes or "adapt" in changes
+    if (
+        not has_dinov2_flags
+        and arguments.config is None
+        and arguments.out
+        and (saved := _saved_settings(arguments.out))
+    ):
+        return finding.named_in_settings(saved.get("method", "dinov2"), arguments.out)
+    return finding.given_method("dinov2")
 
 
 def _default_folder(data: Data, method: str) -> Path:

@@ -82,8 +82,9 @@ class Run:
         past, steps = self._past, self.cadence.steps
         if steps:
             self.recorder.say(*self._overview)
-        if steps and past.changes:
-            self.recorder.say("Resuming with these changes:", *past.changes.values())
+        if past.changes:
+            heading = "Resuming with these changes:" if steps else "No step is due, but these changes are kept:"
+            self.recorder.say(heading, *past.changes.values())
         if past.data_has_grown and steps.start == self.cadence.total_steps:
             self.recorder.say("The data has grown. To train on it, pass --add-new-data, --extend and more --epochs.")
         elif past.news_of_data:
@@ -196,12 +197,18 @@ class Run:
         return FastloadError(*divergence(step, problem, self.learner.execution).lines, *self._naming_the_best(step))
 
     def _naming_the_best(self, last_step: int) -> list[str]:
-        """A line that names the best checkpoint, unless it is that of `last_step`."""
+        """Lines that name the best checkpoint, unless it is that of `last_step`, and a start that was better."""
         run = self.request.out
         best = next(iter(checkpoints.best_of(run)), None)
-        if best is None or best.step == last_step:
+        if best is None:
             return []
-        return [f"The best checkpoint is that of step {best.step:,}, with {best}. To use it, name {run}@best."]
+        lines = [f"The best checkpoint is that of step {best.step:,}, with {best}. To use it, name {run}@best."]
+        if best.step == last_step:
+            lines = []
+        start = next(iter(checkpoints.best_of(run, (0, best.step))), best)
+        if start.step == 0 and start.is_accuracy:  # The features of random weights often have the highest rank.
+            lines.append(f"No checkpoint is as good as the weights that the run started from, with {start}.")
+        return lines
 
     def _find_balance(self, costs: Costs, checkpoint: Checkpoint | None) -> dict[str, Any]:
         """The ranks' hardware and speeds. On the same hardware the recorded speeds hold, so that resuming is exact."""

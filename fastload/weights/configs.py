@@ -11,10 +11,15 @@ from fastload.errors import FastloadError
 
 
 class Config:
-    """A reader takes or requires each key that it honours, and then refuses the others. A null counts as no key."""
+    """A reader takes or requires each key that it honours, and then refuses the others.
+
+    A switch that is null is off, as it is for the libraries, which only ask whether it is true. Any other null counts
+    as no key.
+    """
 
     def __init__(self, values: dict[str, Any], origin: Path) -> None:
         self.values, self.origin = {key: value for key, value in values.items() if value is not None}, origin
+        self.nulls = {key: None for key, value in values.items() if value is None}
         self._seen: set[str] = set()
 
     @classmethod
@@ -35,7 +40,7 @@ class Config:
         """Gives the key's value, which must be of the type `kind`."""
         self._seen.add(key)
         if key not in self.values:
-            return default
+            return False if kind is bool and key in self.nulls else default
         try:
             return TypeAdapter(kind).validate_json(json.dumps(self.values[key]), strict=True)
         except ValidationError as error:

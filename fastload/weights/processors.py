@@ -43,6 +43,11 @@ _HARMLESS = {
 }
 # Keys that do nothing at these values, and otherwise give a view that fastload does not have.
 _NEUTRAL = {"do_resize": True, "keep_aspect_ratio": False, "ensure_multiple_of": 1, "use_square_size": False}
+_NEEDED_BY = {
+    "do_resize": ("size", "resample"),
+    "do_rescale": ("rescale_factor",),
+    "do_normalize": ("image_mean", "image_std"),
+}
 # fastload adds this key to a processor that takes deep values. It has the two values that are black and white.
 _INPUT_RANGE = "fastload_input_range"
 
@@ -57,7 +62,10 @@ def read(folder: Path, pixels: PixelFormat) -> dict[str, Any]:
     kind = re.sub(r"(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", given.take(key, str, "Bit"))
     if kind not in _DEFAULTS:
         raise given.refusal(key, f"fastload knows only the steps of the processors {', '.join(_DEFAULTS)}.")
-    config = Config(_DEFAULTS[kind] | given.values, given.origin)
+    config = Config(_DEFAULTS[kind] | given.values | given.nulls, given.origin)
+    for switch, needed in _NEEDED_BY.items():
+        if config.take(switch, bool, True) and (unset := next((key for key in needed if key in config.nulls), None)):
+            raise config.refusal(unset, f"{switch} is on and needs it. Give it a value.")
     fields = _normalisation(config, pixels) | _geometry(config)
     config.refuse_others({key, *_HARMLESS})
     return fields

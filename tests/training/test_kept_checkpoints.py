@@ -69,6 +69,26 @@ def test_with_labels_accuracy_decides_and_scores_of_other_evaluations_are_not_co
     assert [score.step for score in best_scores(lines, range(1, 8))] == [6, 3]
 
 
+def test_a_start_that_was_more_accurate_is_named(photos, tmp_path, capfd):
+    train(photos, tmp_path, eval_data=photos, stop_after=5)
+    lines = [line | {"knn_top1": 1.0 if line["step"] == 0 else 0.0} for line in metric_lines(tmp_path)]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    train(photos, tmp_path, eval_data=photos)
+    assert "the weights that the run started from, with k-NN accuracy 100.0%" in capfd.readouterr().err
+
+
+def test_a_change_to_a_finished_run_is_named(photos, tmp_path, capfd):
+    train(photos, tmp_path)
+    train(photos, tmp_path, set={"log_every": 3})
+    assert "these changes are kept:\n  log_every" in capfd.readouterr().err
+
+
+def test_a_mirror_that_cannot_be_a_folder_is_refused(photos, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(FastloadError, match=r"Cannot write to .*file/mirror.*mirror"):
+        train(photos, tmp_path / "run", mirror=tmp_path / "file/mirror")
+
+
 def test_another_evaluation_is_named_and_costs_no_best(photos, tmp_path, capfd):
     train(photos, tmp_path, stop_after=3)
     train(photos, tmp_path, eval_data=photos)

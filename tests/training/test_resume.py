@@ -69,6 +69,11 @@ def test_changed_settings_and_data_are_named(photos, unbroken, tmp_path):
     assert metric_lines(run) == metric_lines(unbroken[0])
 
 
+def test_the_flags_of_another_method_are_refused_as_such(photos, unbroken):
+    _, log = fastload("train", photos, "--teacher", unbroken[0], "--out", unbroken[0], status=2)
+    assert "holds a run of the method dinov2, not distill" in log
+
+
 def test_a_full_disk_during_a_save_leaves_the_one_before(photos, tmp_path):
     fastload("train", photos, *COMMAND, "--out", tmp_path, "--stop-after", 1)
     with started(["prlimit", "--fsize=200000", *FASTLOAD, "train", photos, *COMMAND, "--out", tmp_path]) as process:

@@ -8,14 +8,17 @@ SMALL_VIT = {"embed_dim": 48, "depth": 1, "num_heads": 3, "patch_size": 7, "img_
 IMAGES = torch.randn(2, 3, 28, 28, generator=torch.Generator().manual_seed(0))
 
 
+NULL = object()
+
+
 def edit(path, changes, section=None):
-    """Changes a JSON file's keys. None removes one."""
+    """Changes a JSON file's keys. None removes one, and NULL sets it to null."""
     whole = json.loads(path.read_text())
     part = whole[section] if section else whole
     part.update(changes)
     for key in [key for key, value in changes.items() if value is None]:
         del part[key]
-    path.write_text(json.dumps(whole))
+    path.write_text(json.dumps(whole, default=lambda null: None))
 
 
 def randomised(model, seed=0):

@@ -16,7 +16,7 @@ from fastload.runs.export import export
 from tests.conftest import DATA, require
 from tests.pictures import picture
 from tests.runs.backbones import random_weights
-from tests.weights.saving import SMALL_VIT, edit, saved_by_timm
+from tests.weights.saving import NULL, SMALL_VIT, edit, saved_by_timm
 
 
 def pictures_in(folder):
@@ -46,6 +46,8 @@ def assert_sees(model, noise, expected, vectors):
         {"do_center_crop": False, "size": {"height": 42, "width": 42}},
         {"size": 31, "crop_size": 28, "image_mean": None, "image_std": None, "image_processor_type": None},
         {"image_processor_type": "ViTImageProcessor", "size": 35, "resample": None, "do_center_crop": None},
+        {"do_rescale": NULL, "rescale_factor": NULL, "image_mean": [120.0] * 3, "image_std": [58.0] * 3},
+        {"do_normalize": NULL, "image_mean": NULL, "do_center_crop": NULL, "size": {"height": 35, "width": 35}},
     ],
 )
 def test_transformers_processor_is_honoured(exported, noise, changes):
@@ -54,6 +56,13 @@ def test_transformers_processor_is_honoured(exported, noise, changes):
     processor = transformers.AutoImageProcessor.from_pretrained(exported, backend="pil")
     expected = processor(pictures_in(noise[0]), return_tensors="pt").pixel_values
     assert_sees(exported, noise, expected, transformers.AutoModel.from_pretrained(exported)(expected).pooler_output)
+
+
+@pytest.mark.parametrize("key", ["size", "resample", "rescale_factor", "image_mean", "image_std"])
+def test_a_step_whose_value_is_null_is_refused(exported, key):
+    edit(exported / "preprocessor_config.json", {key: NULL})
+    with pytest.raises(FastloadError, match=f"has {key} = null"):
+        fastload.load_model(exported)
 
 
 def test_a_processor_inside_a_combined_file_wins(exported):
@@ -67,6 +76,7 @@ def test_a_processor_inside_a_combined_file_wins(exported):
     "changes",
     [
         {"do_resize": False},
+        {"do_resize": NULL},
         {"do_center_crop": False},
         {"resample": 1},
         {"crop_size": 35},
