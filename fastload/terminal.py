@@ -56,7 +56,8 @@ def printable(text: object) -> str:
 
 
 def say(*lines: object) -> None:
-    _console.print("\n".join(map(printable, lines)), soft_wrap=True)
+    if lines:
+        _console.print("\n".join(map(printable, lines)), soft_wrap=True)
 
 
 def warn(first: object, *more: object) -> None:

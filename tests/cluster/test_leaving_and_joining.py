@@ -57,6 +57,7 @@ def test_a_job_goes_on_from_its_live_state_and_takes_a_fresh_node_in(tmp_path):
     torch.testing.assert_close(final_state(run), final_state(tmp_path / "alone"), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_only_the_half_with_the_address_goes_on_and_the_other_keeps_its_state(hosts, tmp_path):
     """Each node's state is sharded, and it has some that is its own."""
     options = [

@@ -54,7 +54,9 @@ def test_a_run_ends_with_its_verdict_and_the_report_opens_with_it(browser, tmp_p
     options = {"config": "tiny", "batch_size": 16, "set": {"steps": 6}, "out": tmp_path / "run"}
     start = shutil.copytree(fastload.train(tmp_path / "data", stop_after=1, **options), tmp_path / "early")
     run = fastload.train(tmp_path / "data", **options)
-    verdict = capfd.readouterr().err.splitlines()[-1]
+    closing = capfd.readouterr().err.partition("Finished. See ")[2].splitlines()
+    verdict = closing[1]
+    assert all(closing)
     first, last = (line["knn_top1"] for line in fastload.runs.metrics.read(run) if "knn_top1" in line)
     assert verdict.startswith(f"k-NN accuracy is {last:.1%} (")
     assert f"at step 6, against {first:.1%} (" in verdict

@@ -85,6 +85,7 @@ def test_a_pretrained_student_starts_from_its_weights(photos, tmp_path):
     torch.testing.assert_close(ours(IMAGES), theirs.forward_head(theirs.forward_features(IMAGES), pre_logits=True))
 
 
+@pytest.mark.slow
 def test_batch_norm_is_sharded_saved_and_resumed_exactly(photos, vit, tmp_path):
     command = ["train", photos, "--method", "distill", "--teacher", vit, "--student", "test_resnet"]
     command += [*commands.settings(**SHORT, compute__micro_batch=3, compute__precision="bf16"), "--procs-per-node", 2]

@@ -71,7 +71,7 @@ def test_bytes_on_the_wire_balance_and_a_live_state_whose_pages_cannot_be_locked
     with started(*host_commands(hosts, train, [tmp_path] * 2), env=environment(locks_pages=0)) as nodes:
         for _, log in finished(nodes):
             assert all(text in log for text in ("one CUDA graph", "int8 between nodes", "by rank", "Finished")), log
-            assert log.count("every step waits for the copy of its state") == 1
+            assert log.count("training waits for each copy of the run's state") == 1
             assert "meet again" not in log
 
 
@@ -124,6 +124,7 @@ def test_convolutional_students_and_teachers_are_compiled_and_captured(labelled,
     assert "bf16, compiled, one CUDA graph, hybrid sharding" in log, log
 
 
+@pytest.mark.slow
 def test_the_other_methods(labelled, tmp_path):
     command = [sys.executable, "-m", "tests.rehearsal.other_methods", labelled, tmp_path]
     with started(command, env=environment(gpus=2)) as processes:

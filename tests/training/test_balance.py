@@ -3,6 +3,7 @@
 import itertools
 import re
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -40,6 +41,7 @@ def two_nodes(arguments, out, seconds_per_sample):
         return finished(nodes)[0][1]
 
 
+@pytest.mark.slow
 def test_a_slow_node_gets_less_and_keeps_that_share_on_resuming(tmp_path):
     first = two_nodes(["--balance", "--stop-after", 4], tmp_path / "run", (0.01, 0.03))
     fast, slow = re.search(r"global batch 24 = (\d+) \+ (\d+) by rank", first).groups()

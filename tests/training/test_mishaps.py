@@ -104,7 +104,7 @@ def test_a_failed_evaluation_is_reported_and_made_up_for(data, tmp_path):
 
     (data / "val.beton").write_bytes(whole)
     _, log = fastload(*command)
-    assert log.splitlines()[-2].endswith("caf\\udce9\\n\\x1b[1mrun/report.html")
+    assert log.partition("Finished. See ")[2].splitlines()[0].endswith("caf\\udce9\\n\\x1b[1mrun/report.html")
     assert metric_lines(run)[-1].keys() >= {"step", "knn_top1"}
     assert "The run failed" not in (run / "report.html").read_text()
     fastload("export", run, "--format", "huggingface", "--out", run / "exported")

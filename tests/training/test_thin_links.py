@@ -101,6 +101,7 @@ def test_the_period_doubles_during_the_warm_up():
     [["--wire", "int8"], ["--wire", "int2", "--sync-every", 3, "--sync-overlap", 1, "--sync-warmup", 0.3]],
     ids=["every step", "local steps"],
 )
+@pytest.mark.slow
 def test_what_a_node_has_not_sent_is_saved_so_that_resuming_is_exact(tmp_path, options):
     arguments = ["train", "--method", "tests.methods.own:Own", *settings(steps=10), *options]
     broken, unbroken = [tmp_path / "shared"] * 2, [tmp_path / "0", tmp_path / "1"]
