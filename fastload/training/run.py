@@ -202,9 +202,9 @@ class Run:
         best = next(iter(checkpoints.best_of(run)), None)
         if best is None:
             return []
-        lines = [f"The best checkpoint is that of step {best.step:,}, with {best}. To use it, name {run}@best."]
-        if best.step == last_step:
-            lines = []
+        lines = []
+        if best.step != last_step:
+            lines.append(f"The best checkpoint is that of step {best.step:,}, with {best}. To use it, name {run}@best.")
         start = next(iter(checkpoints.best_of(run, (0, best.step))), best)
         if start.step == 0 and start.is_accuracy:  # The features of random weights often have the highest rank.
             lines.append(f"No checkpoint is as good as the weights that the run started from, with {start}.")
