@@ -4,8 +4,9 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from fastload.converters import pair_tables
 from fastload.converters.source import Source, examples
@@ -21,7 +22,7 @@ class Exclusion:
     def apply(self, source: Source, path: Path | None, source_name: str) -> None:
         """Leaves out the second image of each pair.
 
-        If the source has none of those, it is the table's other set, and the first images are left out.
+        The first images are left out instead only where the table shows that the source is their set alone.
         """
         if not any(self._columns.values()):
             source.notes.append(f"{self._table} lists no image, so none is left out.")
@@ -48,20 +49,29 @@ class Exclusion:
         names = [item.name for items in source.splits.values() for item in items]
         # `similar` may put a set's path before each name. That is the source's own, or that of its converted folder.
         is_source = cache(lambda folder: path is not None and os.path.realpath(folder) == os.path.realpath(path))
-        after_path = partial(_match, names, is_prefix=is_source)
-        after_name = partial(_match, names, is_prefix=lambda folder: _parts(folder)[-1:] == _parts(source_name))
-        ways = [after_path, partial(_match, names), after_name, partial(_match, names, takes_ends=True)]
+
+        def has_its_name(folder: str) -> bool:
+            return _parts(folder)[-1:] == _parts(source_name)
+
+        ways = [_Way(is_source), _Way(), _Way(has_its_name), _Way(takes_ends=True)]
         for way in ways:
-            fitting = {heading: found for heading, cells in self._columns.items() if (found := way(cells))}
-            if way is after_name and len({_prefix(*next(iter(found.items()))) for found in fitting.values()}) > 1:
+            fitting = {heading: found for heading, cells in self._columns.items() if (found := way.match(names, cells))}
+            prefixes = {_prefix(*next(iter(found.items()))) for found in fitting.values()}
+            if way.is_prefix is has_its_name and len(prefixes) > 1:
                 raise FastloadError(
                     f"In {self._table}, the names in both columns fit {source_name}, though they are of two different "
                     "sets. Delete the column of the other set."
                 )
             for heading, matches in fitting.items():
+                if heading == "first" and any(map(way.may_be_in_source, self._columns.get("second", ()))):
+                    raise FastloadError(
+                        f"{source_name} has images of the column 'first' in {self._table}, but none of 'second'. If "
+                        "those copies are already removed, leave out --exclude. To leave out the 'first' images, "
+                        "delete the column 'second'."
+                    )
                 for other_way in ways:
                     if rest := [cell for cell in self._columns[heading] if cell not in matches]:
-                        matches |= other_way(rest)
+                        matches |= other_way.match(names, rest)
                 return heading, matches
         shown = examples(repr(cells[0][:80]) for cells in self._columns.values() if cells)
         raise FastloadError(
@@ -70,23 +80,35 @@ class Exclusion:
         )
 
 
-def _match(
-    names: list[str], cells: list[str], is_prefix: Callable[[str], bool] | None = None, takes_ends: bool = False
-) -> dict[str, set[str]]:
-    """Finds the names that each cell fits. With `is_prefix`, a cell must begin with a folder that passes that test."""
-    cells_by_path = defaultdict(list)
-    for cell in cells:
+class _Way(NamedTuple):
+    """One way to read a cell as an image's name."""
+
+    is_prefix: Callable[[str], bool] | None = None  # If set, a cell must begin with a folder that passes this test.
+    takes_ends: bool = False  # If true, a cell may be just the end of a name.
+
+    def match(self, names: list[str], cells: list[str]) -> dict[str, set[str]]:
+        """Finds the names that each cell fits."""
+        cells_by_path = defaultdict(list)
+        for cell in cells:
+            for path in self._paths(cell):
+                cells_by_path[path].append(cell)
+        matches = defaultdict(set)
+        for name in names if cells_by_path else ():
+            parts = _parts(name)
+            for start in range(len(parts) if self.takes_ends else 1):
+                for cell in cells_by_path.get(parts[start:], ()):
+                    matches[cell].add(name)
+        return dict(matches)
+
+    def may_be_in_source(self, cell: str) -> bool:
+        """Whether the cell can mean a file of the source, be that file still there or not."""
+        return bool(self._paths(cell))
+
+    def _paths(self, cell: str) -> list[tuple[str, ...]]:
         parts, root = _parts(cell), "/" if cell.startswith("/") else ""
-        starts = [n for n in range(1, len(parts)) if is_prefix(root + "/".join(parts[:n]))] if is_prefix else [0]
-        for start in starts:
-            cells_by_path[parts[start:]].append(cell)
-    matches = defaultdict(set)
-    for name in names if cells_by_path else ():
-        parts = _parts(name)
-        for start in range(len(parts) if takes_ends else 1):
-            for cell in cells_by_path.get(parts[start:], ()):
-                matches[cell].add(name)
-    return dict(matches)
+        if self.is_prefix is None:
+            return [parts]
+        return [parts[n:] for n in range(1, len(parts)) if self.is_prefix(root + "/".join(parts[:n]))]
 
 
 def _prefix(cell: str, names: set[str]) -> tuple[str, ...]:

@@ -168,6 +168,19 @@ def test_of_two_sets_whose_folders_have_one_name_each_loses_only_its_own_copy(mo
         converted_names(shutil.copytree("pics", "moved/pics"), tmp_path / "out", exclude=table)
 
 
+@pytest.mark.parametrize(
+    "row",
+    ["0.jpg,gone.jpg", "pics/0.jpg,pics/gone.jpg", "new/pics/0.jpg,pics/gone.jpg", "pics/0.jpg,old/pics/gone.jpg"],
+)
+def test_once_the_copies_are_deleted_their_originals_are_not_left_out_instead(tmp_path, row):
+    folder = write_tree(tmp_path / "pics", ["0.jpg", "1.jpg"])
+    (table := tmp_path / "t.csv").write_text(f"first,second\n{row}\n")
+    with pytest.raises(FastloadError, match="delete the column 'second'"):
+        converted_names(folder, tmp_path / "out", exclude=table)
+    table.write_text(f"first\n{row.partition(',')[0]}\n")
+    assert converted_names(folder, tmp_path / "out", exclude=table) == {"1.jpg"}
+
+
 def test_a_file_that_is_in_both_sets_is_not_its_own_copy(model, folder):
     shutil.copy(folder / "cat/1.jpg", folder / "猫/copy.jpg")
     [inner_first] = fastload.similar(model, folder / "cat", to=folder, threshold=0.99999)
