@@ -14,7 +14,7 @@ from PIL import Image
 
 from benchmarks import datasets, reporting
 from fastload import convert
-from fastload.converters.appending import held_in
+from fastload.converters.write.appending import held_in
 from fastload.data import manifest
 
 _FIRST_BATCH = "import sys, fastload; next(iter(fastload.Loader(sys.argv[1], batch_size=50)))"

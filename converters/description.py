@@ -1,17 +1,12 @@
 """Telling the user how a source was understood. This is written from the final state, so it cannot be out of date."""
 
 import posixpath
-import re
 from collections import defaultdict
-from collections.abc import Iterator
 
-from fastload.beton.pixels import PixelFormat, Range
-from fastload.converters.rasters import slides
 from fastload.converters.source import Item, Source, examples
 from fastload.terminal import counted
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
-_BAND_IN_NAME = re.compile(r"(?:^|[/_-])(B\d\d?A?|ch\d\d?|w\d)(?!\d)[^/]*$")
 
 
 def describe(source: Source, name: object, wants_labels: bool, is_only_some: bool = False) -> list[str]:
@@ -29,28 +24,6 @@ def describe(source: Source, name: object, wants_labels: bool, is_only_some: boo
         )
         lines.append(f"Left unused: {examples(unused, 8)}.{hint}")
     return lines + _on_labels(source, is_only_some)
-
-
-def describe_pixels(pixels: PixelFormat, given_range: Range | None) -> list[str]:
-    if pixels.is_native:
-        unclipped = (
-            " --range only sets their black and white; to clip to it, pass --pixels rgb8." if given_range else ""
-        )
-        return [f"Storing {pixels} without loss.{unclipped}", *pixels.table()[1:]]
-    ranges = (f"{kind} images from {low:g}:{high:g}" for kind, (low, high) in pixels.scaled.items())
-    advice = "--range chooses another range, and --pixels native keeps their values."
-    return [f"Scaling to 8-bit RGB: {', '.join(ranges)}. {advice}"] if pixels.scaled else []
-
-
-def forgotten_options(source: Source, pixels: PixelFormat) -> Iterator[str]:
-    """Hints at --tile or --bands where the files' names suggest that the user has forgotten them."""
-    items = [item for split in source.splits.values() for item in split]
-    if whole := [item.name for item in items if item.name.lower().endswith(slides.SUFFIXES) and item.size]:
-        yield f"{counted(len(whole), 'slide')}, such as {whole[0]}, would be stored whole. --tile 256 cuts slides up."
-    if len(pixels.bands) == 1 or pixels.scaled:
-        bands = {found and found[1] for found in (_BAND_IN_NAME.search(item.name) for item in items[:1000])}
-        if None not in bands and len(bands) > 1:
-            yield f"Each file becomes a sample. If {examples(sorted(map(str, bands)))} are bands, --bands joins them."
 
 
 def kinds(files: list[Item]) -> list[str]:

@@ -5,16 +5,17 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from fastload.beton.further import Mask
 from fastload.beton.layout import Field
 from fastload.errors import FastloadError, missing_extra
 
 if TYPE_CHECKING:
-    from fastload.converters.rasters.reading import Content
+    from fastload.converters.encode.rasters.reading import Content
 
 # Tables and records keep their labels under these names.
 LABEL_KEYS = ("label", "labels", "fine_label", "cls", "class", "target")
@@ -52,6 +53,8 @@ class Item(NamedTuple):
     label: str | int | None  # This is the class's name, or its number if the source numbers its classes.
     size: int  # The size is in bytes, and 0 if it is unknown.
     key: Any = None  # This holds whatever the source needs to find the item.
+    # Items of one group, such as a slide's tiles or a photograph's copies, never lie on both sides of a held-out split.
+    group: str | None = None
 
 
 class Labelled(NamedTuple):
@@ -84,7 +87,12 @@ class Source:
     # By key, these say what is lost or doubtful. Reading may add to them, and even a quiet conversion shows them.
     key_warnings: dict[str, str] = field(default_factory=dict)
     folder: Path | None = None  # It is set if the items are files of their own, which lie under it by their names.
-    group_of: Callable[[str], str] | None = None  # By an item's name. A group never lies in two splits.
+
+    def items(self) -> Iterator[Item]:
+        return chain.from_iterable(self.splits.values())
+
+    def noting(self, *notes: str) -> Self:
+        return replace(self, notes=[*self.notes, *notes])
 
 
 def split_named(name: str) -> str | None:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from fastload.api import embed, evaluate, export, load_model, show, similar, train
     from fastload.beton.reader import Beton
     from fastload.cluster.launcher import launch
-    from fastload.converters.conversion import convert
+    from fastload.converters.convert import convert
     from fastload.data.mixture import Mixture
     from fastload.loader.batch import Batch
     from fastload.loader.ffcv import ffcv_order
@@ -62,7 +62,7 @@ _MODULES = {
     "Supervised": "loader.recipes",
     "View": "loader.views",
     "Views": "loader.recipes",
-    "convert": "converters.conversion",
+    "convert": "converters.convert",
     "embed": "api",
     "evaluate": "api",
     "export": "api",

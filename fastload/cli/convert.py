@@ -15,7 +15,22 @@ def convert(
         str | None, Option(metavar="FILE|none", help="A table of paths and labels, or none to ignore folders.")
     ] = None,
     labels_encoding: Annotated[
-        str | None, Option(metavar="NAME", help="The encoding of a table that is not Unicode. Default: windows-1252.")
+        str | None, Option(metavar="NAME", help="The encoding of a table that is not Unicode, such as cp1252.")
+    ] = None,
+    label_columns: Annotated[
+        str | None, Option(metavar="A,B", help="The table's column of labels, or its one-hot columns.")
+    ] = None,
+    split_column: Annotated[
+        str | None, Option(metavar="NAME|none", help="The table's column that says train, val or test.")
+    ] = None,
+    folders: Annotated[
+        str | None, Option(metavar="ROLES", help="What each level of folders is, as in split/any/class.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Files or folders to leave unread. It may be repeated.")
+    ] = None,
+    zip_encoding: Annotated[
+        str | None, Option(metavar="NAME", help="The encoding of a zip's names, if they are not Unicode.")
     ] = None,
     exclude: Annotated[
         Path | None, Option(metavar="FILE", help="A table from `similar`, or a file of paths, to leave out.")
@@ -58,9 +73,9 @@ def convert(
     ] = None,
 ) -> None:
     """Write a data set as beton files, one per split."""
-    from fastload.converters import conversion
+    from fastload.converters.convert import convert
 
-    conversion.convert(
+    convert(
         source,
         out=out,
         labels=labels,
@@ -84,4 +99,9 @@ def convert(
         downsample=downsample,
         min_foreground=min_foreground,
         exclude=exclude,
+        folders=folders,
+        label_columns=label_columns,
+        split_column=split_column,
+        ignore=ignore,
+        zip_encoding=zip_encoding,
     )

@@ -12,7 +12,7 @@ def demo(
 ) -> None:
     """Draw a small data set, convert it, and train on two CPU ranks."""
     from fastload.cluster.launcher import Launch
-    from fastload.converters.conversion import convert
+    from fastload.converters.convert import convert
     from fastload.converters.patterns import KINDS, write_patterns
     from fastload.runs import metrics
     from fastload.starting.resolution import Arguments

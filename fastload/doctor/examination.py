@@ -12,7 +12,7 @@ from typing import Any
 
 from fastload.cluster.hangs import HangWatch
 from fastload.cluster.launcher import Launch
-from fastload.converters.conversion import convert
+from fastload.converters.convert import convert
 from fastload.converters.patterns import stand_in_images
 from fastload.data.finding import converted_sets
 from fastload.doctor import measurements, storage

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from fastload.converters.rasters.tiling import slide_of
+from fastload.converters.encode.rasters.tiling import slide_of
 from fastload.converters.source import Item
-from fastload.converters.splits import hold_out, hold_out_groups, shuffled
+from fastload.converters.write.splits import hold_out, hold_out_groups, shuffled
 from fastload.data.finding import open_bank_and_queries
 from fastload.errors import FastloadError, UsageError
 from fastload.evaluation.features import Chosen, choose

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from fastload.beton import layout, packing
 from fastload.beton.pixels import PixelFormat, Range
-from fastload.converters import pictures
-from fastload.converters.images import Encoding, Prepared, reading_errors
-from fastload.converters.parallel import prepare_item
-from fastload.converters.rasters import reading, survey
-from fastload.converters.rasters.eight_bits import ALL_KINDS
-from fastload.converters.rasters.raster import EIGHT_BITS, Raster
-from fastload.converters.rasters.survey import PixelWishes
+from fastload.converters.encode import pictures
+from fastload.converters.encode.images import Encoding, Prepared, reading_errors
+from fastload.converters.encode.parallel import prepare_item
+from fastload.converters.encode.rasters import reading, survey
+from fastload.converters.encode.rasters.eight_bits import ALL_KINDS
+from fastload.converters.encode.rasters.raster import EIGHT_BITS, Raster
+from fastload.converters.encode.rasters.survey import PixelWishes
 from fastload.converters.source import BadImageError, Item, Labelled, Source
 from fastload.inference import large_jpegs
 from fastload.loader.operations.cropping import Placement

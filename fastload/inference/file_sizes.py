@@ -3,8 +3,8 @@
 import numpy as np
 from PIL import Image
 
-from fastload.converters import pictures
-from fastload.converters.rasters import reading
+from fastload.converters.encode import pictures
+from fastload.converters.encode.rasters import reading
 from fastload.converters.retrying import retrying
 from fastload.converters.source import Item, Labelled, Source
 

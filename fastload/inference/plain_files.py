@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fastload.beton.pixels import PixelFormat
-from fastload.converters.pictures import library_settings
-from fastload.converters.rasters import survey
-from fastload.converters.rasters.survey import PixelWishes
-from fastload.converters.recognition import Reading, open_source
+from fastload.converters.encode.pictures import library_settings
+from fastload.converters.encode.rasters import survey
+from fastload.converters.encode.rasters.survey import PixelWishes
+from fastload.converters.labels.options import LayoutOptions
+from fastload.converters.labels.tree import UnclearLabelsError
 from fastload.converters.source import Item, Source
-from fastload.converters.splits import name_hash
-from fastload.converters.tree import UnclearLabelsError
+from fastload.converters.sources.registry import Reading, open_source
+from fastload.converters.write.splits import name_hash
 from fastload.errors import require_choice
 from fastload.hardware.budget import usable_cores
 from fastload.inference.file_crops import Crop, crop_of
@@ -47,12 +48,12 @@ class PlainFiles:
     def open(cls, path: Path, split: str | None, wanted: PixelFormat, scratch: Path, cleanup: ExitStack) -> Inputs:
         """`wanted` is the model's format."""
         cleanup.enter_context(library_settings())
-        reading = Reading(True, None, scratch, skips_unreadable=False, quiet=False)
+        reading = Reading(LayoutOptions(), scratch, skips_unreadable=False, quiet=False)
         try:
             source = open_source(path, reading, cleanup)
         except UnclearLabelsError:
             warn(f"The folders in {path} are not clearly classes, so its images get no labels.")
-            source = open_source(path, reading._replace(labels=False), cleanup)
+            source = open_source(path, reading._replace(layout=LayoutOptions(labels=False)), cleanup)
         for note in source.notes:
             say(note)
         if split is not None:

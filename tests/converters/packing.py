@@ -14,7 +14,7 @@ MISHAP = """
 import os, resource, signal, sys
 from fastload import cli
 from fastload.beton.writer import BetonWriter
-from fastload.converters import destination
+from fastload.converters.write import destination
 from fastload.storage import folders
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 name, count, action = sys.argv[1], int(sys.argv[2]), sys.argv[3]

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from fastload import FastloadError
 from fastload.converters.description import describe
-from fastload.converters.labelling import apply_labels
+from fastload.converters.labels.labelling import apply_labels
+from fastload.converters.labels.tables import Table
 from fastload.converters.source import Item, Source
-from fastload.converters.tables import Table
 
 NAMES = ["2023/a.jpg", "2023/my b.jpg", "2024/café.JPG"]
 EXPECTED = dict(zip(NAMES, ["tabby cat", "dog", "été"], strict=True))

@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from fastload import Beton, FastloadError, convert
-from fastload.converters import parallel, retrying
-from fastload.converters.folders import Folder
+from fastload.converters import retrying
+from fastload.converters.encode import parallel
+from fastload.converters.sources.folders import Folder
 from fastload.files import exclusive_use
 from tests.commands import finished, started
 from tests.converters.packing import MISHAP, files_in
@@ -176,7 +177,7 @@ def test_an_image_too_large_for_memory_is_named(images, tmp_path, monkeypatch):
     def exhausted(*_):
         raise MemoryError
 
-    monkeypatch.setattr("fastload.converters.pictures.as_viewed", exhausted)
+    monkeypatch.setattr("fastload.converters.encode.pictures.as_viewed", exhausted)
     with pytest.raises(FastloadError, match=r"not enough memory to convert b/other\.png"):
         convert(images, out=tmp_path)
 

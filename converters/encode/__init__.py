@@ -1,0 +1,1 @@
+"""Turning one sample's image and fields into the bytes that are stored."""

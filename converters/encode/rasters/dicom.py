@@ -1,0 +1,87 @@
+"""DICOM through pydicom: the values in their modality's units, such as Hounsfield's."""
+
+import io
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastload.beton.pixels import COLOURS, MOST_BANDS, numbered_bands
+from fastload.converters.encode.rasters.raster import Raster, require_within_limits
+from fastload.converters.source import BadImageError, needing_extra
+
+
+def is_dicom(content: bytes) -> bool:
+    return content[128:132] == b"DICM"
+
+
+def read(content: bytes) -> Raster:
+    """The frames of a file are further bands."""
+    with needing_extra("DICOM", "dicom"):
+        import pydicom
+        from pydicom import pixels
+    header = pydicom.dcmread(io.BytesIO(content))
+    if not {"PixelData", "FloatPixelData", "DoubleFloatPixelData"} & set(header.dir()):
+        raise BadImageError("a DICOM file without an image, such as a report or a directory")
+    photometric, all_frames = header.PhotometricInterpretation, int(header.get("NumberOfFrames") or 1)
+    is_grey = photometric.startswith("MONOCHROME")
+    samples = 1 if is_grey else 3
+    frames = all_frames if all_frames * samples <= MOST_BANDS else 1
+    require_within_limits(header.Columns, header.Rows, frames * samples, 8 if is_grey else 2)
+    stored = [pixels.pixel_array(header, index=frame) for frame in range(frames)]
+    if is_grey:
+        return replace(_grey(header, stored), pages_left_out=all_frames - frames)
+    is_palette = photometric == "PALETTE COLOR"
+    values = np.dstack([pixels.apply_color_lut(frame, header)[..., :3] if is_palette else frame for frame in stored])
+    names, bits = (*COLOURS, *numbered_bands(3 * frames)[3:]), 0 if is_palette else header.BitsStored
+    return Raster.of(values, names, bits, pages_left_out=all_frames - frames)
+
+
+def _grey(header: Any, stored: list[NDArray[Any]]) -> Raster:
+    values = np.dstack([_in_units(frame, header, number) for number, frame in enumerate(stored)])
+    no_data = math.nan
+    # CT scanners pad with a negative value outside their field of view. In unsigned images it is often just black.
+    if (padding := header.get("PixelPaddingValue")) is not None and stored[0].dtype.kind == "i":
+        as_stored = np.array([int.from_bytes(padding, "little") if isinstance(padding, bytes) else padding])
+        no_data = float(_in_units(as_stored.astype(stored[0].dtype), header, 0)[0])
+    # A slope makes every value a float64. The narrowest type that holds them all exactly is kept.
+    for element in (stored[0].dtype, np.int16, np.int32, np.float32) if values.dtype == np.float64 else ():
+        with np.errstate(invalid="ignore"):
+            if np.array_equal(narrower := values.astype(element), values):
+                values = narrower
+                break
+    # Values in a unit share their scale. A detector's plain counts have a scale for each depth.
+    has_unit = header.get("Modality") in ("CT", "PT") or _rescales(_scaling_of(header, 0))
+    kind = "DICOM" if has_unit or stored[0].dtype.kind == "f" else f"{header.BitsStored}-bit DICOM"
+    return replace(Raster.of(values, no_data=no_data), kind=kind, full_range=None)
+
+
+def _in_units(stored: NDArray[Any], header: Any, frame: int) -> NDArray[Any]:
+    from pydicom.pixels import apply_modality_lut
+
+    scaling = _scaling_of(header, frame)
+    values = apply_modality_lut(stored, scaling)
+    if header.PhotometricInterpretation != "MONOCHROME1":
+        return values
+    # In such an image the lowest value is white, so it is mirrored within the range that its bits span.
+    if stored.dtype.kind == "f":
+        return -values
+    lowest = -(2 ** (header.BitsStored - 1)) if stored.dtype.kind == "i" else 0
+    ends = apply_modality_lut(np.array([lowest, lowest + 2**header.BitsStored - 1], stored.dtype), scaling)
+    return ends.astype(np.float64).sum() - values
+
+
+def _rescales(scaling: Any) -> bool:
+    slope, intercept = scaling.get("RescaleSlope") or 1, scaling.get("RescaleIntercept") or 0
+    return bool(scaling.get("ModalityLUTSequence")) or (slope, intercept) != (1, 0)
+
+
+def _scaling_of(header: Any, frame: int) -> Any:
+    """An enhanced file keeps the slope and the intercept with each frame, or in a group that all frames share."""
+    per_frame = list(header.get("PerFrameFunctionalGroupsSequence", ()))[frame : frame + 1]
+    for group in (*per_frame, *header.get("SharedFunctionalGroupsSequence", ())):
+        if group.get("PixelValueTransformationSequence"):
+            return group.PixelValueTransformationSequence[0]
+    return header

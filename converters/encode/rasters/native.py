@@ -1,0 +1,92 @@
+"""`--pixels native`: fitting a raster to its data set's bands, without loss."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fastload.beton import layout, packing
+from fastload.beton.pixels import COLOURS, FAR_IN_DEVIATIONS, MOST_BANDS, PixelFormat, numbered_bands
+from fastload.converters.encode.rasters.eight_bits import is_opaque
+from fastload.converters.encode.rasters.raster import ALPHA, Raster
+from fastload.converters.source import BadImageError
+
+
+def with_bands(raster: Raster, bands: tuple[str, ...], goes_by_place: bool) -> Raster:
+    """Puts a raster's bands in the order of `bands`.
+
+    With `goes_by_place`, the file's bands are renamed, but never to each other's names.
+    """
+    places, values = places_in(raster, bands, goes_by_place), raster.values
+    if len(raster.bands) in places:
+        assert raster.full_range is not None
+        values = np.dstack([values, np.full(values.shape[:2], raster.full_range[1], values.dtype)])
+    return replace(
+        raster, values=values if places == list(range(values.shape[2])) else values[..., places], bands=bands
+    )
+
+
+def places_in(raster: Raster, bands: tuple[str, ...], goes_by_place: bool) -> list[int]:
+    """Where the raster has each of `bands`. The place after its last stands for an alpha that hides nothing."""
+    names, places = list(raster.bands), list(range(len(raster.bands)))
+    if len(names) != len(bands) and ALPHA in names and ALPHA not in bands and is_opaque(raster):
+        del places[names.index(ALPHA)], names[names.index(ALPHA)]
+    if len(names) == 1 and bands in (COLOURS, (*COLOURS, ALPHA)):  # It is a grey photograph.
+        names, places = list(COLOURS), 3 * places
+    if (*names, ALPHA) == bands and raster.full_range:
+        names, places = list(bands), [*places, len(raster.bands)]
+    if len(names) != len(bands):
+        raise BadImageError(f"it has {len(names)} band(s), and the data set has {len(bands)}")
+    has_own_names = not _says_nothing(tuple(names)) and tuple(names[:3]) != COLOURS
+    if set(names) == set(bands) and (has_own_names or not goes_by_place):
+        return [places[names.index(name)] for name in bands]
+    if has_own_names and any(name in bands and name != wanted for name, wanted in zip(names, bands, strict=True)):
+        raise BadImageError(f"its bands are {', '.join(names)}, and the data set's are {', '.join(bands)}")
+    if not (goes_by_place or _says_nothing(tuple(names)) or _says_nothing(bands)):
+        raise BadImageError(
+            f"its bands are {', '.join(names)}, and the data set's are {', '.join(bands)}; if they are the same, name "
+            "them with --band-names"
+        )
+    return places
+
+
+def require_storable(raster: Raster, pixels: PixelFormat) -> list[str]:
+    """Returns remarks, each of which continues "N images ..."."""
+    values, element = raster.values, np.dtype(pixels.element)
+    if (
+        max(values.shape[:2]) > layout.MAX_SIDE
+        or values.size > packing.MOST_VALUES
+        or values.nbytes > packing.MOST_BYTES
+    ):
+        raise BadImageError(
+            f"{raster.width}×{raster.height}×{len(raster.bands)} is above the limits of {layout.MAX_SIDE:,} px a side, "
+            f"{packing.MOST_VALUES // 10**6} million values and {packing.MOST_BYTES >> 30} GiB; cut it up with --tile"
+        )
+    if (values.itemsize == 1) != (element.itemsize == 1) and not raster.kind.endswith("DICOM"):
+        raise BadImageError(f"its values are {values.dtype.name}, on another scale than the data set's {element.name}")
+    if pixels.is_rgb8 and values.dtype != element:
+        raise BadImageError(f"its values are {values.dtype.name}, and the data set is 8-bit RGB")
+    is_other_scale = (values.dtype.kind == "f") != (element.kind == "f") and not raster.kind.endswith("DICOM")
+    mixed = f"hold {values.dtype.name} among images of {element.name}. Their values were kept; check their scale"
+    far = "have values far outside the data set's usual ones. They were kept; check their scale"
+    return [mixed] if is_other_scale else [far] if _lies_far_out(raster, pixels) else []
+
+
+def _lies_far_out(raster: Raster, pixels: PixelFormat) -> bool:
+    """Whether most of a band's values lie far outside the data set's range, as when they were scaled otherwise."""
+    if pixels.is_rgb8:
+        return False
+    some = replace(raster, values=raster.values[:: 1 + raster.height // 16, :: 1 + raster.width // 16])
+    distances = np.abs((some.values - np.array(pixels.mean)) / np.array(pixels.std))[some.is_present()]
+    return bool(distances.size and np.median(distances) > FAR_IN_DEVIATIONS)
+
+
+def require_all_pages(raster: Raster) -> None:
+    if raster.pages_left_out:
+        raise BadImageError(
+            f"its pages or frames cannot be bands, as they differ in size or type, or make more than {MOST_BANDS}; "
+            "save them as files of their own, or keep only the first with --pixels rgb8"
+        )
+
+
+def _says_nothing(bands: tuple[str, ...]) -> bool:
+    return bands == numbered_bands(len(bands))

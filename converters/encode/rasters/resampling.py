@@ -1,0 +1,42 @@
+"""Bringing a scene to another resolution, a few rows at a time."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from fastload.converters.encode.rasters.raster import Raster, Scene
+
+
+class Resampled:
+    """The filter is antialiased bilinear, which gives no value beyond those around it. Missing values do not mix in."""
+
+    def __init__(self, scene: Scene, width: int, height: int) -> None:
+        self._scene, self.width, self.height = scene, width, height
+
+    def rows(self, top: int, bottom: int) -> Raster:
+        scene = self._scene
+        if (scene.width, scene.height) == (self.width, self.height):
+            return scene.rows(top, bottom)
+        scale = scene.height / self.height
+        reach = max(scale, 1) + 1
+        first, stop = max(math.floor(top * scale - reach), 0), min(math.ceil(bottom * scale + reach), scene.height)
+        source = scene.rows(first, stop)
+        box = 0, top * scale - first, scene.width, min(bottom * scale, scene.height) - first
+
+        def resized(plane: NDArray[Any]) -> NDArray[Any]:
+            image = Image.fromarray(plane.astype(np.float32))
+            return np.asarray(image.resize((self.width, bottom - top), Image.Resampling.BILINEAR, box))
+
+        values = np.empty((bottom - top, self.width, len(source.bands)), source.values.dtype)
+        for band, is_present in enumerate(np.moveaxis(source.is_present(), 2, 0)):
+            plane = resized(np.where(is_present, source.values[..., band], 0))
+            shares = None if is_present.all() else resized(is_present)
+            plane = plane if shares is None else plane / np.maximum(shares, 0.5)
+            values[..., band] = plane if values.dtype.kind == "f" else np.rint(plane)
+            if shares is not None:
+                values[shares < 0.5, band] = source.no_data
+        return replace(source, values=values)

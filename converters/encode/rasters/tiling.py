@@ -1,0 +1,208 @@
+"""`--tile`: replacing each slide or scene of a source by its tiles.
+
+Samples are stored shuffled, but most formats can only be read from top to bottom. So a scene is cut one row of tiles at
+a time, and its tiles wait in scratch space.
+"""
+
+import math
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastload.beton import packing
+from fastload.beton.pixels import COLOURS
+from fastload.converters.encode.images import reading_errors
+from fastload.converters.encode.rasters import slides
+from fastload.converters.encode.rasters.raster import ALPHA, EIGHT_BITS, Raster, Scene
+from fastload.converters.encode.rasters.resampling import Resampled
+from fastload.converters.encode.rasters.scenes import Scenes
+from fastload.converters.retrying import UNREADABLE, UnreadableError, retrying
+from fastload.converters.scratch import Scratch, Span
+from fastload.converters.source import BadImageError, Item, Source
+from fastload.errors import UsageError, require_integer
+from fastload.terminal import progress
+
+MOST_SIDE, MOST_TILES = 1_000_000, 5_000_000  # These are the limits of one slide or scene.
+_MOST_AT_ONCE = 4  # Each holds a row of tiles in memory.
+_LOOKS_PER_SIDE = 16  # A slide's background is judged from this many pixels along a tile's side.
+_TILES_PER_LOOK = 64
+# Of 8-bit RGB, the background is bright with little colour, as glass is, or it is black.
+_LEAST_BRIGHT, _MOST_COLOUR, _MOST_BLACK = 200, 15, 8
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The options `--tile`, `--mpp`, `--downsample` and `--min-foreground`."""
+
+    side: int
+    microns_per_pixel: float | None
+    downsample: float
+    least_foreground: float
+
+    @classmethod
+    def of(cls, side: Any, mpp: Any, downsample: Any, least_foreground: Any) -> "Tiling | None":
+        limits = {"--mpp": (mpp, 0.01, 1000), "--downsample": (downsample, 1, 1000)}
+        for flag, (value, lowest, highest) in (limits | {"--min-foreground": (least_foreground, 0, 1)}).items():
+            if value is not None and side is None:
+                raise UsageError(f"{flag} goes with --tile. Give the tiles' side, as in --tile 256.")
+            if value is not None and not (isinstance(value, int | float) and lowest <= value <= highest):
+                raise UsageError(f"{flag} must be a number from {lowest} to {highest}, not {value!r}.")
+        if mpp and downsample:
+            raise UsageError("--mpp and --downsample both choose the tiles' resolution. Leave one out.")
+        if side is None:
+            return None
+        least = 0.25 if least_foreground is None else float(least_foreground)
+        return cls(require_integer("--tile", side, 8, 8192), mpp and float(mpp), float(downsample or 1), least)
+
+
+class _SlideTile(NamedTuple):
+    path: Path
+    left: int
+    top: int
+    reduction: float
+
+
+class _WaitingTile(NamedTuple):
+    span: Span
+    like: Raster  # This is the scene, without its values.
+
+
+class _Cut(NamedTuple):
+    tiles: list[Item]
+    background: int = 0
+
+
+def slide_of(name: str) -> str:
+    """Gives the slide that a tile was cut from, which the tile's name says."""
+    return name.rpartition("#x=")[0] or name
+
+
+class Tiler:
+    def __init__(self, tiling: Tiling, scenes: Scenes, scratch: Scratch, skips_unreadable: bool) -> None:
+        self._tiling, self._scenes, self._scratch, self._skips_unreadable = tiling, scenes, scratch, skips_unreadable
+        self._slides, self._keeping = slides.Slides(), threading.Lock()
+
+    def cut(self, source: Source, workers: int, visible: bool) -> Source:
+        """A file that gives no tile stays as an item, so that it is listed with its reason."""
+        done = background = tile_count = 0
+        splits: dict[str, list[Item]] = {}
+        total, threads = sum(map(len, source.splits.values())), ThreadPoolExecutor(min(workers, _MOST_AT_ONCE))
+        try:
+            with progress(total, visible=visible, passing=True) as show:
+                for name, items in source.splits.items():
+                    splits[name] = tiles = []
+                    for item, cut in zip(items, threads.map(self._cut_or_explain, items), strict=True):
+                        group = item.group or item.name
+                        tiles += [tile._replace(group=group) for tile in cut.tiles]
+                        done, background = done + 1, background + cut.background
+                        tile_count += sum(not isinstance(tile.key, str) for tile in cut.tiles)
+                        show(done, f"Cutting tiles: {done:,}/{total:,} files")
+        finally:
+            threads.shutdown(cancel_futures=True)
+        cut_up = replace(source, splits=splits, read=self._read, stamp=f"{source.stamp} {self._tiling}")
+        return cut_up.noting(
+            f"Cut {total:,} file(s) into {tile_count:,} tiles of {self._tiling.side} px. {background:,} more are "
+            "background and left out; --min-foreground 0 keeps them."
+        )
+
+    def _read(self, item: Item) -> Raster:
+        if isinstance(item.key, str):
+            raise BadImageError(item.key)
+        if isinstance(item.key, _WaitingTile):
+            return replace(item.key.like, values=packing.unpack(self._scratch.read(item.key.span)).values)
+        path, left, top, reduction = item.key
+        span = self._tiling.side * reduction
+        with reading_errors():
+            try:
+                return Raster.of(self._slides.opened(path).read(left, top, span, span, reduction), COLOURS)
+            except Exception:  # After one damaged tile, an open slide refuses all others, so this one gets a new one.
+                self._slides.opened.cache_clear()
+                return Raster.of(self._slides.opened.__wrapped__(path).read(left, top, span, span, reduction), COLOURS)
+
+    def _cut_or_explain(self, item: Item) -> _Cut:
+        try:
+            cut = retrying(partial(self._cut, item), item.name)
+        except BadImageError as error:
+            return _Cut([item._replace(size=0, key=str(error))])
+        except UnreadableError as error:
+            if not self._skips_unreadable or error.filename != str(self._scenes.path_of(item)):
+                raise
+            return _Cut([item._replace(size=0, key=f"{UNREADABLE}: {error.strerror}")])
+        reason = "all its tiles are background; lower --min-foreground"
+        return cut if cut.tiles else cut._replace(tiles=[item._replace(size=0, key=reason)])
+
+    def _cut(self, item: Item) -> _Cut:
+        with reading_errors(), ExitStack() as cleanup:
+            path = self._scenes.path_of(item)
+            if path and slides.is_slide(path):
+                found: list[tuple[int, int, object]] = list(self._tiles_of_slide(path))
+            elif item.name.lower().endswith(slides.SUFFIXES):
+                raise BadImageError("a slide must be a file of its own; unpack the archive")
+            else:
+                found = list(self._tiles_of_scene(self._scenes.open(item, cleanup)))
+        tiles = [Item(f"{item.name}#x={x},y={y}", item.label, 0, key) for x, y, key in found if key]
+        return _Cut(tiles, len(found) - len(tiles))
+
+    def _grid(self, width: int, height: int, microns_per_pixel: float) -> tuple[float, int, int]:
+        """The reduction, and the tiles across and down. What is left at the right and the bottom is not used."""
+        wanted, reduction = self._tiling.microns_per_pixel, self._tiling.downsample
+        if wanted and not microns_per_pixel:
+            raise BadImageError("it is no slide that records its microns per pixel; use --downsample in place of --mpp")
+        if wanted and (reduction := wanted / microns_per_pixel) < 0.9:
+            raise BadImageError(f"it was scanned at {microns_per_pixel:.3g} µm a pixel, which is coarser than --mpp")
+        across, down = (math.floor(side / reduction) // self._tiling.side for side in (width, height))
+        if max(width, height) > MOST_SIDE or across * down > MOST_TILES:
+            raise BadImageError(
+                f"{width}×{height} is above the limit of {MOST_SIDE:,} px a side or {MOST_TILES:,} tiles"
+            )
+        if not across * down:
+            raise BadImageError(f"{width}×{height} is smaller than a tile")
+        return reduction, across, down
+
+    def _tiles_of_slide(self, path: Path) -> Iterator[tuple[int, int, _SlideTile | None]]:
+        slide = self._slides.opened(path)
+        reduction, across, down = self._grid(slide.width, slide.height, slide.microns_per_pixel)
+        span, looks = self._tiling.side * reduction, min(_LOOKS_PER_SIDE, self._tiling.side)
+        for first_row in range(0, down, _TILES_PER_LOOK):
+            for first_column in range(0, across, _TILES_PER_LOOK):
+                rows, columns = min(_TILES_PER_LOOK, down - first_row), min(_TILES_PER_LOOK, across - first_column)
+                shares = np.ones((rows, columns))
+                if self._tiling.least_foreground:
+                    corner = round(first_column * span), round(first_row * span)
+                    overview = slide.read(*corner, columns * span, rows * span, span / looks)
+                    shares = _is_foreground(Raster.of(overview, COLOURS)).reshape(rows, looks, columns, -1).mean((1, 3))
+                for (row, column), share in np.ndenumerate(shares):
+                    x, y = round((first_column + column) * span), round((first_row + row) * span)
+                    yield x, y, _SlideTile(path, x, y, reduction) if share >= self._tiling.least_foreground else None
+
+    def _tiles_of_scene(self, scene: Scene) -> Iterator[tuple[int, int, _WaitingTile | None]]:
+        side, (reduction, across, down) = self._tiling.side, self._grid(scene.width, scene.height, 0)
+        reduced = Resampled(scene, math.floor(scene.width / reduction), math.floor(scene.height / reduction))
+        for top in range(0, down * side, side):
+            row = reduced.rows(top, top + side)
+            like = replace(row, values=np.empty((0, 0, 0)))
+            for left in range(0, across * side, side):
+                tile, key = replace(row, values=row.values[:, left : left + side]), None
+                if _is_foreground(tile).mean() >= self._tiling.least_foreground:
+                    packed = packing.pack(tile.values, tile.no_data)
+                    with self._keeping:
+                        key = _WaitingTile(self._scratch.keep(packed), like)
+                yield round(left * reduction), round(top * reduction), key
+
+
+def _is_foreground(raster: Raster) -> NDArray[np.bool_]:
+    """(height, width). Beyond 8-bit RGB, the background is what has no data, or is zero in every band."""
+    is_data = (raster.is_present() & (raster.values != 0)).any(2)
+    if raster.kind != EIGHT_BITS or raster.bands not in (COLOURS, (*COLOURS, ALPHA)):
+        return is_data
+    darkest, brightest = raster.values[..., :3].min(2), raster.values[..., :3].max(2)
+    is_glass = (darkest >= _LEAST_BRIGHT) & (brightest - darkest <= _MOST_COLOUR)
+    return is_data & ~is_glass & (brightest > _MOST_BLACK)

@@ -1,0 +1,1 @@
+"""Working out splits, classes and masks from folders, tables and lists."""

@@ -1,0 +1,61 @@
+"""The options by which a user says what a source's folders, columns and lists mean."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from fastload.errors import UsageError
+
+FOLDER_ROLES = ("split", "class", "any")
+
+
+@dataclass(frozen=True)
+class LayoutOptions:
+    labels: Path | bool = True  # It is either a table's path, or says whether to take the source's own labels.
+    labels_encoding: str | None = None
+    label_columns: tuple[str, ...] = ()
+    split_column: str | None = None  # "none" says that no column gives the splits.
+    folders: tuple[str, ...] = ()  # Each level of folders has one of FOLDER_ROLES, from the top.
+    ignore: tuple[str, ...] = ()
+    zip_encoding: str | None = None
+
+    @classmethod
+    def of(
+        cls,
+        labels: str | os.PathLike[str] | None,
+        labels_encoding: str | None,
+        label_columns: str | Sequence[str] | None,
+        split_column: str | None,
+        folders: str | None,
+        ignore: str | Sequence[str] | None,
+        zip_encoding: str | None,
+    ) -> Self:
+        table = labels is None if labels is None or str(labels).lower() == "none" else Path(labels)
+        columns = label_columns.split(",") if isinstance(label_columns, str) else label_columns or ()
+        if columns and table is False:
+            raise UsageError("--label-columns names labels, and --labels none keeps none. Leave one out.")
+        roles = () if folders is None else tuple(str(folders).strip("/").lower().split("/"))
+        if not set(roles) <= set(FOLDER_ROLES) or roles.count("split") > 1:
+            raise UsageError(
+                "--folders says of each level of folders whether it is the split, a class or any other, as in "
+                f"split/class or any/class, not {folders!r}."
+            )
+        return cls(
+            table,
+            _text_encoding(labels_encoding),
+            tuple(str(column).strip() for column in columns),
+            split_column,
+            roles,
+            (ignore,) if isinstance(ignore, str) else tuple(map(str, ignore or ())),
+            _text_encoding(zip_encoding),
+        )
+
+
+def _text_encoding(name: str | None) -> str | None:
+    try:
+        b"a".decode(name or "utf-8", "ignore")
+    except LookupError:
+        raise UsageError(f"There is no text encoding {name!r}. Name one such as cp1251, gbk or utf-16.") from None
+    return name

@@ -1,0 +1,72 @@
+"""IDX files, as MNIST and Fashion-MNIST come."""
+
+import gzip
+import math
+import re
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from fastload.converters.labels.classes import number_classes
+from fastload.converters.source import Item, Source, in_split_order, split_in
+from fastload.errors import FastloadError
+
+MOST_BYTES = 8 << 30
+_IMAGES = re.compile(r"images([-._])idx3(?=-ubyte(\.gz)?$)")
+
+
+def is_images_file(name: str) -> bool:
+    return bool(_IMAGES.search(name))
+
+
+def is_idx_file(name: str) -> bool:
+    return bool(re.search(r"idx[13]-ubyte(\.gz)?$", name))
+
+
+def open_files(root: Path, names: list[str]) -> Source:
+    splits: dict[str, list[Item]] = {}
+    notes: list[str] = []
+    arrays: list[NDArray[np.uint8]] = []
+    for name in names:
+        if f"{name}.gz" in names:  # torchvision keeps both the packed and the unpacked file, and one is enough.
+            continue
+        images = _read(root / name, 3)
+        plain = root / _IMAGES.sub(r"labels\1idx1", name).removesuffix(".gz")
+        labels_path = plain if plain.exists() else plain.with_name(f"{plain.name}.gz")
+        notes += [f"There is no {plain.name}, so {name} has no labels."] if not labels_path.exists() else []
+        labels = list(map(str, _read(labels_path, 1))) if labels_path.exists() else [None] * len(images)
+        if len(labels) != len(images):
+            raise FastloadError(
+                f"{labels_path} has {len(labels):,} labels for {len(images):,} images. Download both again."
+            )
+        split = "test" if "t10k" in name else split_in(name) or "train"
+        items = (Item(f"{name}/{row}", label, images[row].size, (len(arrays), row)) for row, label in enumerate(labels))
+        splits.setdefault(split, []).extend(items)
+        arrays.append(images)
+    source = Source(
+        in_split_order(splits),
+        lambda item: Image.fromarray(arrays[item.key[0]][item.key[1]]),
+        notes=notes,
+        layout="IDX files",
+    )
+    source.label_origins = dict.fromkeys(splits, "the labels files")
+    number_classes(source, [])
+    return source
+
+
+def _read(path: Path, dimensions: int) -> NDArray[np.uint8]:
+    with path.open("rb") as plain:
+        file = gzip.GzipFile(fileobj=plain) if plain.peek(2)[:2] == b"\x1f\x8b" else plain
+        try:
+            magic, *shape = struct.unpack(f">{1 + dimensions}I", file.read(4 + 4 * dimensions))
+            if magic != 0x800 + dimensions or not 0 < math.prod(shape) <= MOST_BYTES:
+                raise ValueError(
+                    f"its header is not that of up to {MOST_BYTES >> 30} GiB of bytes in {dimensions} dimensions"
+                )
+            return np.frombuffer(file.read(math.prod(shape) + 1), np.uint8).reshape(shape)
+        except (ValueError, EOFError, struct.error, zlib.error, gzip.BadGzipFile) as error:
+            raise FastloadError(f"{path} is not a whole IDX file: {error}. Download it again.") from None

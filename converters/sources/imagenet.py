@@ -1,0 +1,63 @@
+"""ImageNet as it is distributed: Kaggle's tree, and the validation set's list of bare labels."""
+
+import io
+import struct
+from pathlib import Path
+
+from fastload.converters.labels.tables import Entry, Table
+from fastload.converters.source import Source
+from fastload.errors import FastloadError
+
+_KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
+_DEVKIT_LABELS = "ILSVRC2012_validation_ground_truth.txt"
+# These are in order of preference.
+LABEL_FILES = ("LOC_val_solution.csv", "imagenet_2012_validation_synset_labels.txt", _DEVKIT_LABELS)
+
+
+def images_folder(root: Path) -> Path:
+    """Kaggle's download also holds half a million annotation files, which need not be listed."""
+    inner = (root / _KAGGLE_IMAGES, root / _KAGGLE_IMAGES.partition("/")[2])
+    return next((folder for folder in inner if folder.is_dir()), root)
+
+
+def labels_above(root: Path) -> list[Path]:
+    """In Kaggle's download, the validation labels lie three folders above the images."""
+    folders = root.resolve().parents[:3] if root.resolve().name in ("CLS-LOC", "Data", "ILSVRC") else ()
+    return [folder / name for folder in folders for name in LABEL_FILES if (folder / name).is_file()]
+
+
+def pair_bare_labels(source: Source, entries: list[Entry], file: Table) -> list[Entry]:
+    """Line n labels the n-th image by name, of the one split that has that many and no labels."""
+    fitting = [s for s in source.splits.values() if len(s) == len(entries) and all(item.label is None for item in s)]
+    if len(fitting) != 1:
+        sizes = ", ".join(f"{name} has {len(items):,}" for name, items in source.splits.items())
+        raise FastloadError(
+            f"{file} has {len(entries):,} labels and no paths, so exactly one unlabelled split must have that many "
+            f"images, but {sizes}. Give a path beside each label."
+        )
+    names = sorted(item.name for item in fitting[0])
+    if len({len(name) for name in names}) > 1:
+        raise FastloadError(
+            f"{file} has no paths, and the images' names have no certain order. Give a path beside each label."
+        )
+    labels = [entry.label for entry in entries]
+    if file.file_name == _DEVKIT_LABELS or (
+        "ILSVRC2012_val_" in names[0] and all(label.isdecimal() for label in labels)
+    ):
+        synsets = _devkit_synsets(file)
+        labels = [synsets.get(int(label), f"ILSVRC id {label}") for label in labels]
+    return [Entry(entry.line, name, label) for entry, name, label in zip(entries, names, labels, strict=True)]
+
+
+def _devkit_synsets(labels: Table) -> dict[int, str]:
+    """The devkit numbers classes in an order of its own, not that of the sorted folders."""
+    problem = f"{labels} numbers the classes in the devkit's own order, which only meta.mat beside it explains"
+    try:
+        from scipy.io import loadmat
+
+        synsets = loadmat(io.BytesIO(labels.read_beside("meta.mat")), squeeze_me=True)["synsets"]
+        return {int(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in synsets}
+    except ImportError:
+        raise FastloadError(f"{problem}. Reading that needs SciPy: pip install scipy") from None
+    except (OSError, ValueError, KeyError, IndexError, TypeError, struct.error):
+        raise FastloadError(f"{problem}. Put that file there, or pass Kaggle's LOC_val_solution.csv.") from None

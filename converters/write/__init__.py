@@ -1,0 +1,1 @@
+"""Choosing which samples go into which file, and writing those files safely."""

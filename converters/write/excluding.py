@@ -1,0 +1,120 @@
+"""`convert --exclude`: leaving out the images that a table names."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from fastload.converters.source import Source, examples
+from fastload.converters.write import pair_tables
+from fastload.errors import FastloadError
+from fastload.files import as_unicode
+from fastload.terminal import counted, warn
+
+
+class Exclusion:
+    def __init__(self, table: Path) -> None:
+        self._table, self._columns = table, pair_tables.read(table)
+
+    def apply(self, source: Source, path: Path | None, source_name: str) -> None:
+        """Leaves out the second image of each pair.
+
+        The first images are left out instead only where the table shows that the source is their set alone.
+        """
+        if not any(self._columns.values()):
+            source.notes.append(f"{self._table} lists no image, so none is left out.")
+            return
+        heading, matches = self._best_column(source, path, source_name)
+        if unclear := [cell for cell, names in matches.items() if len(names) > 1]:
+            raise FastloadError(
+                f"In {self._table}, {unclear[0]!r} fits several images. Give its whole path in the source."
+            )
+        gone = {name for names in matches.values() for name in names}
+        source.splits = {
+            name: [item for item in items if item.name not in gone] for name, items in source.splits.items()
+        }
+        where = f"the column {heading!r} of {self._table}" if heading else self._table
+        source.notes.append(f"Left out {counted(len(gone), 'image')} that {where} names.")
+        if unknown := [cell for cell in self._columns[heading] if cell not in matches]:
+            warn(f"No image fits {counted(len(unknown), 'name')} in {where}: {examples(map(repr, unknown))}.")
+
+    def _best_column(self, source: Source, path: Path | None, source_name: str) -> tuple[str, dict[str, set[str]]]:
+        """Finds the column to use, and returns its heading and the images that it names.
+
+        The ways to read a cell are tried from the surest to the loosest, and the first that fits decides the column.
+        """
+        names = [item.name for items in source.splits.values() for item in items]
+        # `similar` may put a set's path before each name. That is the source's own, or that of its converted folder.
+        is_source = cache(lambda folder: path is not None and os.path.realpath(folder) == os.path.realpath(path))
+
+        def has_its_name(folder: str) -> bool:
+            return _parts(folder)[-1:] == _parts(source_name)
+
+        ways = [_Way(is_source), _Way(), _Way(has_its_name), _Way(takes_ends=True)]
+        for way in ways:
+            fitting = {heading: found for heading, cells in self._columns.items() if (found := way.match(names, cells))}
+            prefixes = {_prefix(*next(iter(found.items()))) for found in fitting.values()}
+            if way.is_prefix is has_its_name and len(prefixes) > 1:
+                raise FastloadError(
+                    f"In {self._table}, the names in both columns fit {source_name}, though they are of two different "
+                    "sets. Delete the column of the other set."
+                )
+            for heading, matches in fitting.items():
+                if heading == "first" and any(map(way.may_be_in_source, self._columns.get("second", ()))):
+                    raise FastloadError(
+                        f"{source_name} has images of the column 'first' in {self._table}, but none of 'second'. If "
+                        "those copies are already removed, leave out --exclude. To leave out the 'first' images, "
+                        "delete the column 'second'."
+                    )
+                for other_way in ways:
+                    if rest := [cell for cell in self._columns[heading] if cell not in matches]:
+                        matches |= other_way.match(names, rest)
+                return heading, matches
+        shown = examples(repr(cells[0][:80]) for cells in self._columns.values() if cells)
+        raise FastloadError(
+            f"None of the names in {self._table}, such as {shown}, is an image of the source. Pass a table that "
+            "`fastload similar` wrote for these images, or a file that lists their paths within the source."
+        )
+
+
+class _Way(NamedTuple):
+    """One way to read a cell as an image's name."""
+
+    is_prefix: Callable[[str], bool] | None = None  # If set, a cell must begin with a folder that passes this test.
+    takes_ends: bool = False  # If true, a cell may be just the end of a name.
+
+    def match(self, names: list[str], cells: list[str]) -> dict[str, set[str]]:
+        """Finds the names that each cell fits."""
+        cells_by_path = defaultdict(list)
+        for cell in cells:
+            for path in self._paths(cell):
+                cells_by_path[path].append(cell)
+        matches = defaultdict(set)
+        for name in names if cells_by_path else ():
+            parts = _parts(name)
+            for start in range(len(parts) if self.takes_ends else 1):
+                for cell in cells_by_path.get(parts[start:], ()):
+                    matches[cell].add(name)
+        return dict(matches)
+
+    def may_be_in_source(self, cell: str) -> bool:
+        """Whether the cell can mean a file of the source, be that file still there or not."""
+        return bool(self._paths(cell))
+
+    def _paths(self, cell: str) -> list[tuple[str, ...]]:
+        parts, root = _parts(cell), "/" if cell.startswith("/") else ""
+        if self.is_prefix is None:
+            return [parts]
+        return [parts[n:] for n in range(1, len(parts)) if self.is_prefix(root + "/".join(parts[:n]))]
+
+
+def _prefix(cell: str, names: set[str]) -> tuple[str, ...]:
+    return _parts(cell)[: -len(_parts(min(names)))]
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    parts = unicodedata.normalize("NFC", as_unicode(path)).replace("\\", "/").split("/")
+    return tuple(part.strip() for part in parts if part not in ("", "."))
