@@ -44,10 +44,17 @@ def open_dataset(
     reader = _Reader(dataset, wanted, bool(layout.labels), schema)
     items = [Item(str(index), None, 0, index) for index in range(len(dataset)) if not share or share.takes(str(index))]
     # Nothing shows whether an object still holds what it held in an earlier run, so it never resumes.
-    source = Source({"train": items}, reader.read, classes, reader.schema.notes(), secrets.token_hex())
-    source.overlooked = len(dataset) - len(items)
-    source.further, source.masks, source.key_warnings = reader.schema.fields, reader.schema.masks, reader.warnings
-    return source
+    return Source(
+        {"train": items},
+        reader.read,
+        classes=classes,
+        notes=reader.schema.notes(),
+        stamp=secrets.token_hex(),
+        overlooked=len(dataset) - len(items),
+        further=reader.schema.fields,
+        masks=reader.schema.masks,
+        key_warnings=reader.warnings,
+    )
 
 
 class _Reader:
@@ -128,7 +135,7 @@ class _Reader:
         if name is None or not _may_be_class(values[name]):
             return -1
         label = values.pop(name)
-        return -1 if label is None else operator.index(label)
+        return -1 if label is None else operator.index(_without_axis(label))
 
     def _open(
         self, given: Any, image: Any, values: dict[str, Any]
@@ -147,7 +154,12 @@ class _Reader:
 
 
 def _may_be_class(value: Any) -> bool:
-    return value is None or field_types.is_whole_number(value)
+    return value is None or field_types.is_whole_number(_without_axis(value))
+
+
+def _without_axis(value: Any) -> Any:
+    """Some data sets, such as MedMNIST's, give a class as an array of one number."""
+    return value[0] if getattr(value, "shape", None) == (1,) else value
 
 
 def _may_be_label(value: Any) -> bool:
