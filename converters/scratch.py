@@ -52,6 +52,13 @@ class Scratch:
         self._file.flush()
         return Span("", offset, len(content))
 
+    def copy_of(self, content: IO[bytes]) -> Path:
+        """Copies a stream to a nameless file of its own, and gives a path by which a library can open that."""
+        file = self._cleanup.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
+        shutil.copyfileobj(content, file, 1 << 20)
+        file.flush()
+        return Path(f"/proc/self/fd/{file.fileno()}")
+
     def read(self, span: Span, most: int | None = None) -> bytes:
         if span.path:
             return span.read(most)

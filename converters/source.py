@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from fastload.beton.further import Mask
 from fastload.beton.layout import Field
-from fastload.errors import FastloadError, missing_extra
+from fastload.errors import missing_extra
 
 if TYPE_CHECKING:
     from fastload.converters.encode.rasters.reading import Content
@@ -20,13 +19,13 @@ if TYPE_CHECKING:
 # Tables and records keep their labels under these names.
 LABEL_KEYS = ("label", "labels", "fine_label", "cls", "class", "target")
 SPLITS = ("train", "val", "test")
-_SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _JUNK = {"thumbs.db", "desktop.ini", "__macosx", "lost+found", "@eadir"}
 # Files with these suffixes commonly lie beside images. Any other file is tried as an image, whatever its name.
 _COMPANIONS = {
     *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".cls", ".html", ".pdf", ".xmp"),
     *(".py", ".sh", ".ipynb", ".log", ".mat", ".npy", ".beton", ".partial", ".journal", ".zip", ".tar", ".gz"),
     *(".mp4", ".mov", ".avi", ".mkv", ".aae", ".tgz", ".parquet", ".pt", ".pth", ".pkl", ".npz", ".h5", ".db"),
+    *(".xlsx", ".xls", ".ods", ".docx", ".lst", ".list"),
 }
 _IMAGE_SUFFIX = re.compile(
     r"\.(jpe?g|jfif|png|webp|tiff?|bmp|gif|avif|p[pgb]m|jp2|jxl|hei[cf]|dcm|svs|ndpi)$", re.IGNORECASE
@@ -66,19 +65,27 @@ class Labelled(NamedTuple):
     encode_further: Callable[[Any], dict[str, Any]] | None = None
 
 
+@dataclass(frozen=True)
+class Plan:
+    """How a source was understood, in words for the user."""
+
+    layout: str = "a Python data set"
+    meanings: Sequence[str] = ()  # Each says what a level of folders, a table or a list means.
+    label_origins: Mapping[str, str] = field(default_factory=dict)  # These say where each split's labels came from.
+    unused: Sequence[str] = ()  # These name the files and fields that are not stored.
+
+
 @dataclass
 class Source:
+    """A step that changes a source makes a new one."""
+
     splits: dict[str, list[Item]]
     # Several threads call this at once. It may raise BadImageError.
     read: Callable[[Item], "Content | Labelled"]
     classes: list[str] = field(default_factory=list)  # A name's index is its class number.
-    notes: list[str] = field(default_factory=list)  # These tell the user how the source was understood.
+    notes: list[str] = field(default_factory=list)
     stamp: str = ""  # It changes when the content does. A conversion resumes only if it is unchanged.
-    layout: str = "a Python data set"  # This tells the user what the source was recognised as.
-    label_origins: dict[str, str] = field(default_factory=dict)  # This says where each split's labels came from.
-    others: list[Item] = field(default_factory=list)  # These files are not samples, and have not been used.
-    read_other: Callable[[Item], bytes] = lambda _: b""
-    unused_fields: Counter[str] = field(default_factory=Counter)  # This counts the samples that have each unused field.
+    plan: Plan = Plan()
     further: list[Field] = field(default_factory=list)  # These fields are stored beside the image and its class.
     masks: dict[str, Mask] = field(default_factory=dict)
     # If a share of `convert --part` has taken whole shards, these are the names of all shares' shards.
@@ -93,29 +100,6 @@ class Source:
 
     def noting(self, *notes: str) -> Self:
         return replace(self, notes=[*self.notes, *notes])
-
-
-def split_named(name: str) -> str | None:
-    """Gives the split that a name stands for. The name may end with a year, as COCO's train2017 does."""
-    return _SPLIT_NAMES.get(re.sub(r"[-_]?(19|20)\d\d$", "", name.lower()))
-
-
-def split_in(name: str) -> str | None:
-    """The split that a file's path mentions last, as in "imagenet-train-0001.tar"."""
-    return next(filter(None, map(split_named, reversed(re.findall("[A-Za-z]+", name)))), None)
-
-
-def split_among(name: str, all_names: list[str]) -> str:
-    """A shard's split. One without a split's name beside others that have one may be held-out data."""
-    if split_in(name) is None and any(map(split_in, all_names)):
-        raise FastloadError(
-            f"Other files name their split, but {name} does not. Put train, val or test in its name, or move it away."
-        )
-    return split_in(name) or "train"
-
-
-def in_split_order(splits: dict[str, list[Item]]) -> dict[str, list[Item]]:
-    return {name: splits[name] for name in SPLITS if splits.get(name)}
 
 
 def is_junk(name: str) -> bool:

@@ -89,6 +89,21 @@ def as_unicode(name: str) -> str:
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
+class NotUnicodeError(ValueError):
+    """The message says where, and how to mend it."""
+
+
+def decoded(content: bytes, encoding: str | None = None, flag: str | None = None) -> str:
+    """Decodes Unicode, or the `encoding` that the user gave with `flag`. A byte-order mark overrides that."""
+    unicode = json.detect_encoding(content)
+    try:
+        return content.decode(encoding if encoding and unicode == "utf-8" else unicode)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        choice = f", or name its encoding, as with {flag} cp1252 (Western), cp1251, gbk or shift_jis" if flag else ""
+        raise NotUnicodeError(f"line {line} is not {encoding or 'Unicode'} text. Save it as UTF-8{choice}.") from None
+
+
 class Text(NamedTuple):
     content: str
     assumed_encoding: str | None  # It is set only if the bytes were not Unicode.

@@ -1,17 +1,142 @@
-"""Numbering the classes."""
+"""From labels as they were written to the list of classes."""
 
 import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 
-from fastload.converters.source import Source
+from fastload.converters.labels.names import class_name
+from fastload.converters.listing import Arrangement
+from fastload.converters.source import SPLITS, Item, examples
+from fastload.files import as_unicode
+
+# Numbers below this are class numbers however few of them occur, as in a part of ImageNet. Higher ones must be dense.
+_USUAL_MOST_CLASSES = 1000
+_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,15}([.,]0{1,2})?|[0-9]([.,][0-9]+)?[eE]\+0?[0-5]")
+_STRAY = re.compile(r"[-\d.,\s]*\d[\d.,\s]*|#?n/?a|nan|null|none|\?|#\w+[!?]", re.IGNORECASE)
+
+Renaming = dict[str, str | None]  # It maps a label as it was written to its class, or to None for no class.
 
 
-def number_classes(source: Source, names: list[str]) -> None:
-    """For sources that store a label with each image. Whole numbers stay class numbers, and index `names` if given."""
-    labels = {item.label for items in source.splits.values() for item in items if isinstance(item.label, str)}
-    if not all(re.fullmatch(r"-1|\d{1,6}", label) for label in labels):
-        source.classes = sorted(labels)
-        return
-    count = max(map(int, labels), default=-1) + 1
-    source.classes = [*names, *map(str, range(len(names), count))]
-    for items in source.splits.values():
-        items[:] = [item._replace(label=None if item.label in (None, "-1") else int(item.label or 0)) for item in items]
+def whole_number(label: str) -> int | None:
+    """Also as spreadsheets write it: 3.0 or 3E+00. Not 1.000, which may be a thousand."""
+    text = label.replace("−", "-")
+    number = float(text.replace(",", ".")) if _WHOLE_NUMBER.fullmatch(text) else 0.5
+    return int(number) if number.is_integer() else None
+
+
+def name_classes(training: Collection[str], held_out: Collection[str]) -> tuple[list[str], Renaming]:
+    """Gives the training classes in order, for labels that come without a list of them."""
+    numbers = {label: number for label in {*training, *held_out} if (number := whole_number(label)) is not None}
+    if len(numbers) < len({*training, *held_out}):
+        return sorted(training), {}
+    values = set(numbers.values())
+    highest, are_signs = max(values, default=-1), {numbers[label] for label in training} == values == {-1, 1}
+    if min(values, default=0) >= -1 and highest < max(_USUAL_MOST_CLASSES, 2 * len(values)) and not are_signs:
+        classes = [str(number) for number in range(highest + 1)]
+        return classes, by_number(numbers.keys(), classes)
+    # These are catalogue numbers, years or signs. Each is the name of a class.
+    values -= {-1} if min(values) == -1 and not are_signs else set()
+    return list(map(str, sorted(values))), {text: str(n) if n in values else None for text, n in numbers.items()}
+
+
+def by_number(labels: Collection[str], classes: Sequence[str]) -> Renaming:
+    """Takes whole numbers for places among known classes, unless they are those classes' names."""
+    numbers = {label: number for label in labels if (number := whole_number(label)) is not None}
+    if len(numbers) < len(labels) or set(labels) <= set(classes):
+        return {}
+    are_names = all(name.lstrip("-").isdecimal() for name in classes) and set(map(str, numbers.values())) <= set(
+        classes
+    )
+    if are_names:
+        return {label: str(number) for label, number in numbers.items()}
+    return {label: _class_at(number, classes) for label, number in numbers.items()}
+
+
+def arrange_stored_labels(
+    splits: Mapping[str, list[Item]],
+    origin: str,
+    listed: Sequence[str] = (),
+    meanings: Sequence[str] = (),
+    used_options: Sequence[str] = (),
+) -> Arrangement:
+    """For a format that stores a label with each image. Its numbers are places among the `listed` classes, if any."""
+    splits = {split: splits[split] for split in SPLITS if splits.get(split)}
+    written = [{str(item.label) for item in items if item.label is not None} for items in splits.values()]
+    forms = {label: class_name(label) for labels in written for label in labels}
+    training = {forms[label] for label in next(filter(None, written), ())}
+    classes = list(map(class_name, listed))
+    if classes:
+        numbers = {label: whole_number(label) for label in forms.values()}
+        renaming = {text: _class_at(number, classes) for text, number in numbers.items() if number is not None}
+    else:
+        classes, renaming = name_classes(training, forms.values())
+    names = {label: renaming.get(form, form) for label, form in forms.items()}
+    classes += sorted(set(filter(None, names.values())).difference(classes))
+    doubts, labelled = {}, [item for items in splits.values() for item in items if item.label is not None]
+    try:
+        places = {str(item.label): item.name for item in reversed(labelled)}
+        check_labels(places, Counter(str(item.label) for item in labelled))
+    except ValueError as error:
+        doubts = dict.fromkeys(splits, f"Cannot use the labels from {origin}: {error}")
+    named = {
+        split: [item._replace(label=names.get(str(item.label))) if item.label is not None else item for item in items]
+        for split, items in splits.items()
+    }
+    return Arrangement(named, origin, classes, meanings, meanings, doubts, used_options=used_options)
+
+
+def _class_at(number: int, classes: Sequence[str]) -> str | None:
+    return None if number == -1 else classes[number] if 0 <= number < len(classes) else str(number)
+
+
+def check_labels(places: Mapping[str, str], counts: Mapping[str, int]) -> list[str]:
+    """`places` says where each label first stands. Returns warnings, and raises ValueError."""
+    if broken := next((label for label in places if "\n" in label), None):
+        raise ValueError(f"the label that ends on {places[broken]} spans several lines. Close its quotes.")
+    if garbled := next((label for label in places if as_unicode(label) != label), None):
+        raise ValueError(
+            f"{places[garbled]} has the label {as_unicode(garbled)!r}, which is not Unicode. Save the labels as UTF-8."
+        )
+    if combined := _combination_among(places):
+        raise ValueError(
+            f"{places[combined]} has several labels, {combined[:80]!r}, and an image can have only one. Keep one in "
+            "each cell, or pass --labels none."
+        )
+    others = [label for label in places if whole_number(label) is None]
+    # A word among numbers may be a class, as a plus sign among digits is. Then it recurs, and is no mark of a gap.
+    strays = [label for label in others if counts[label] < 2 or _STRAY.fullmatch(label)]
+    if strays and len(others) <= 3 and 2 * len(others) < len(places):
+        raise ValueError(
+            f"{places[strays[0]]}: {strays[0]!r} is not a class number like the other labels. Write it as plain "
+            "digits, leave it empty, or use names throughout."
+        )
+    alike = defaultdict(list)
+    for label in others:
+        likeness = " ".join(unicodedata.normalize("NFKC", label).casefold().rstrip(".").split())
+        alike[likeness].append(f"{label!r} ({places[label]})")
+    doubles = [" and ".join(group) for group in alike.values() if len(group) > 1]
+    return [f"these labels look alike, but are kept as different classes: {examples(doubles)}."] if doubles else []
+
+
+def _combination_among(labels: Collection[str]) -> str | None:
+    """Finds a label such as Edema|Mass or [3, 7].
+
+    Other separators also occur in names, as in "sea lion", so most labels that have one must be made of other labels.
+    """
+    if listed := next(
+        (label for label in labels if re.search(r"\w\s*\|\s*\w|^[\[({].*\w.*[,\s].*\w.*[\])}]$", label)), None
+    ):
+        return listed
+    for separator in ";,+ ":
+        pieces = {label: [piece.strip() for piece in label.split(separator)] for label in labels if separator in label}
+        pieces = {label: own for label, own in pieces.items() if whole_number(label) is None}
+        may_be_numbers = separator != ","  # 0,5 is a half.
+        made = [
+            label
+            for label, own in pieces.items()
+            if all(piece in labels or (may_be_numbers and piece.isdecimal()) for piece in own)
+        ]
+        if 2 * len(made) > len(pieces) and (len(made) > 1 or separator in ";,"):
+            return made[0]
+    return None

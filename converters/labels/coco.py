@@ -5,7 +5,8 @@ import re
 from collections import Counter, defaultdict
 from typing import Any
 
-from fastload.converters.labels.tables import Entry, Labels
+from fastload.converters.labels.names import class_name
+from fastload.converters.labels.tables import Row, Sheet
 
 _KEPT_KEYS = {"images", "annotations", "categories", "id", "file_name", "name", "image_id", "category_id", "area"}
 
@@ -15,7 +16,7 @@ def is_coco(text: str) -> bool:
     return has_lists and bool(re.match(r"\s*\{", text))
 
 
-def read(text: str, name: str) -> Labels:
+def read(text: str, name: str) -> Sheet:
     """An image with objects of several categories gets that of the largest. Raises ValueError."""
     try:
         # The outlines are most of the file. Dropping them while parsing saves gigabytes.
@@ -26,8 +27,8 @@ def read(text: str, name: str) -> Labels:
         for annotation in document.get("annotations", ()):
             own, category = areas[annotation["image_id"]], categories[annotation["category_id"]]
             own[category] = max(own.get(category, 0.0), float(annotation.get("area") or 0))
-        entries = [
-            Entry(number, str(image["file_name"]), _largest(areas[image["id"]]))
+        rows = [
+            Row(number, [str(image["file_name"]), _largest(areas[image["id"]])])
             for number, image in enumerate(document["images"], 1)
         ]
     except (KeyError, TypeError, AttributeError) as error:
@@ -38,13 +39,13 @@ def read(text: str, name: str) -> Labels:
             f"{mixed:,} images have objects of several categories in {name}. Each gets its largest object's, or none "
             "where the areas do not decide."
         )
-    return Labels(entries, list(categories.values()), notes)
+    return Sheet(["file_name", "category"], rows, 0, list(categories.values()), notes)
 
 
 def _category_names(categories: list[dict[str, Any]]) -> dict[Any, str]:
     """Names the categories, in the order of their ids. Two categories with one name stay two classes."""
     ordered = sorted(categories, key=lambda category: category["id"])
-    names = {category["id"]: str(category.get("name") or category["id"]).strip() for category in ordered}
+    names = {category["id"]: class_name(str(category.get("name") or category["id"]).strip()) for category in ordered}
     counts = Counter(names.values())
     return {number: name if counts[name] == 1 else f"{name} ({number})" for number, name in names.items()}
 

@@ -1,88 +1,78 @@
-"""Finding the image that a table's row means."""
+"""Finding the images that a table's row may mean."""
 
-import posixpath
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
 from fastload.converters.source import Item
 
-AMBIGUOUS = -1
 
-Find = Callable[[str], int | None]  # It maps a row's path to an index among the items.
-
-
-def _parts(path: str) -> list[str]:
+def path_parts(path: str) -> list[str]:
     if not path.isascii():  # In an ASCII locale, a file's UTF-8 name arrives as escaped bytes.
         with suppress(UnicodeError):
             path = path.encode(errors="surrogateescape").decode()
-    return [part for part in unicodedata.normalize("NFC", path).replace("\\", "/").split("/") if part not in ("", ".")]
+        path = unicodedata.normalize("NFC", path)
+    return [part for part in path.replace("\\", "/").split("/") if part not in ("", ".")]
 
 
 def _without_extension(path: str) -> str:
     return re.sub(r"\.\w{1,4}$", "", path).casefold()
 
 
+def _without_zeros(path: str) -> str:
+    """A spreadsheet saves the id 00007 as 7."""
+    return re.sub(r"(^|/)0+(?=\d+$)", r"\1", _without_extension(path))
+
+
 class Finder:
-    """Finds an image by any end of its path, or a longer path that ends in it; else without extension or case."""
+    """Finds an image by any end of its path, or by a longer path that ends in it.
 
-    def __init__(self, items: list[Item]) -> None:
+    Failing that, the extension and the letter case do not count, and then neither do a number's leading zeros.
+    """
+
+    def __init__(self, items: Sequence[Item]) -> None:
         self._items = items
-        self._tables: dict[tuple[int, bool], dict[str, int]] = {}
+        self._tables: dict[tuple[int, Callable[[str], str]], dict[str, int | list[int]]] = {}
 
-    def find(self, path: str) -> int | None:
-        parts = _parts(path)
-        for loose in (False, True):
+    def find(self, path: str) -> Sequence[int]:
+        """Gives the places of all the items that fit equally well."""
+        parts = path_parts(path)
+        is_number = bool(parts) and _without_extension(parts[-1]).isdecimal()
+        for simplify in (str, _without_extension, _without_zeros)[: 2 + is_number]:
             for depth in range(min(len(parts), self._deepest), 0, -1):
-                key = "/".join(parts[-depth:])
-                table = self._table(depth, loose)
-                index = table.get(key.casefold(), table.get(_without_extension(key))) if loose else table.get(key)
+                key, table = "/".join(parts[-depth:]), self._table(depth, simplify)
+                # An id such as 1.2.840 has no extension to lose.
+                whole = key.casefold() if simplify is _without_extension and key.casefold() in table else simplify(key)
+                found = table.get(whole, [])
+                places = [found] if isinstance(found, int) else found
                 # Leading folders may be dropped only where the image's own path has none left to disagree with them.
-                if index is not None and (
-                    depth == len(parts) or (index >= 0 and len(_parts(self._items[index].name)) == depth)
-                ):
-                    return index
-        return None
+                if depth < len(parts):
+                    places = places if len(places) == 1 and self._items[places[0]].name.count("/") < depth else []
+                if places:
+                    return places
+        return ()
 
     @cached_property
     def _deepest(self) -> int:
         return max((item.name.count("/") for item in self._items), default=0) + 1
 
-    def _table(self, depth: int, loose: bool) -> dict[str, int]:
-        if (depth, loose) not in self._tables:
-            table = self._tables[depth, loose] = {}
-            simplify: Callable[[str], str] = _without_extension if loose else str
-            whole = set()
-            for index, item in enumerate(self._items):
-                if (
-                    len(parts := _parts(item.name)) >= depth
-                    and (key := simplify("/".join(parts[-depth:]))) not in whole
-                ):
-                    is_whole = len(parts) == depth and not loose  # An exact path wins over the end of a longer one.
-                    table[key] = AMBIGUOUS if key in table and not is_whole else index
-                    if is_whole:
-                        whole.add(key)
-        return self._tables[depth, loose]
-
-
-def seen_from(folder: str, items: list[Item], anywhere: Finder) -> Find | None:
-    """Makes a finder for paths that are relative to a table's own folder.
-
-    It is None if that folder is the top of the source.
-    """
-    if not folder:
-        return None
-    inside = [index for index, item in enumerate(items) if item.name.startswith(f"{folder}/")]
-    finder = Finder([items[index] for index in inside])
-
-    def find(path: str) -> int | None:
-        joined = posixpath.normpath(posixpath.join(folder, path.replace("\\", "/")))
-        if not joined.startswith(f"{folder}/"):
-            return anywhere.find(joined)
-        index = finder.find(joined)
-        index = finder.find(path) if index is None else index
-        return index if index is None or index == AMBIGUOUS else inside[index]
-
-    return find
+    def _table(self, depth: int, simplify: Callable[[str], str]) -> dict[str, int | list[int]]:
+        """Most keys fit one item, and a list for each would take much memory."""
+        if (depth, simplify) not in self._tables:
+            table = self._tables[depth, simplify] = {}
+            whole_paths = {}
+            for place, item in enumerate(self._items):
+                if len(parts := path_parts(item.name)) < depth:
+                    continue
+                key = simplify("/".join(parts[-depth:]))
+                earlier = table.setdefault(key, place)
+                if isinstance(earlier, list):
+                    earlier.append(place)
+                elif earlier != place:
+                    table[key] = [earlier, place]
+                if len(parts) == depth and simplify is str:
+                    whole_paths[key] = place
+            table.update(whole_paths)  # An exact path wins over the end of a longer one.
+        return self._tables[depth, simplify]

@@ -20,6 +20,8 @@ class LayoutOptions:
     folders: tuple[str, ...] = ()  # Each level of folders has one of FOLDER_ROLES, from the top.
     ignore: tuple[str, ...] = ()
     zip_encoding: str | None = None
+    masks_are_samples: bool = False
+    ignores_tables: bool = False
 
     @classmethod
     def of(
@@ -51,6 +53,10 @@ class LayoutOptions:
             (ignore,) if isinstance(ignore, str) else tuple(map(str, ignore or ())),
             _text_encoding(zip_encoding),
         )
+
+
+# These read every image of a source, and nothing beside them.
+ONLY_IMAGES = LayoutOptions(labels=False, folders=("any",), masks_are_samples=True, ignores_tables=True)
 
 
 def _text_encoding(name: str | None) -> str | None:

@@ -1,89 +1,79 @@
-"""A table of paths and labels, however it was saved: CSV, TSV, JSON Lines or a plain list."""
+"""The rows of a table or a list, however it was saved: CSV, TSV, JSON, Parquet or plain lines."""
 
-import codecs
 import csv
 import io
 import json
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastload.converters.labels import coco
-from fastload.converters.labels.tables import Entry, Labels, Table
+from fastload.converters.labels.columns import LABEL_HEADINGS, is_index_heading, plain_heading
+from fastload.converters.labels.tables import Row, Sheet, Table, as_cell
+from fastload.converters.source import is_image_name
 from fastload.converters.sources import parquet
-from fastload.errors import FastloadError
-from fastload.files import decode_text
+from fastload.files import decoded
 
-_LABEL_HEADINGS = ("label", "labels", "class", "classname", "classid", "category", "target", "synset", "wnid")
-_KAGGLE_HEADING = "predictionstring"  # This column holds a class and then boxes, as in "n01440764 5 8 120 90 ...".
-_PROBED_ROWS = 200
+NamesAnImage = Callable[[str], bool]
 
-
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
+# The column of paths is chosen on this many rows, spread over the file. Every row is then matched, or else reported.
+_PROBED_ROWS = 500
+_ROWS_ABOVE_THE_DATA = 20
+_NUMBERS = re.compile(r"-?[\d.]+(\s+-?[\d.]+)+")
 
 
-def read_labels(table: Table, names_an_image: Callable[[str], bool], needs_heading: bool = False) -> Labels:
+def read_text(table: Table) -> str:
+    """Raises ValueError."""
+    content = table.read()
+    if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
+        return parquet.as_json_lines(content)
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise ValueError("it is a spreadsheet or an archive. Save the table as CSV.")
+    text = decoded(content, table.encoding, "--labels-encoding")
+    return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a\0"))
+
+
+def read_sheet(text: str, name: str, names_an_image: NamesAnImage, tries_all_rows: bool) -> Sheet | None:
     """The column of paths is the one whose cells name images, so separators and headings are tested, not guessed.
 
-    A file with one column that names no image gives entries with an empty path.
+    It gives None if no row names an image, and raises ValueError.
     """
+    if coco.is_coco(text):
+        return coco.read(text, name)
     try:
-        text, notes = _read_text(table)
-        if coco.is_coco(text):
-            found = coco.read(text, table.name)
-            return found._replace(notes=notes + found.notes)
         is_json = re.search(r'^[\s\[]*\{\s*"', text[:1000], re.MULTILINE)
-        candidates = [list(_json_rows(text))] if is_json else _splittings(text)
-        ranked = [(*_path_column(rows[:_PROBED_ROWS], names_an_image), rows) for rows in candidates]
+        candidates = [_json_rows(text)] if is_json else _splittings(text)
+    except (csv.Error, RecursionError) as error:
+        raise ValueError(f"{error}. Close its quotes, or save it as CSV.") from None
+    for most in (_PROBED_ROWS, len(text)) if tries_all_rows else (_PROBED_ROWS,):
+        top = _ROWS_ABOVE_THE_DATA
+        probes = [rows[:top] + rows[top :: len(rows) // max(most, 1) + 1] for rows in candidates]
+        ranked = [(*_path_column(probe, names_an_image), _regularity(probe)) for probe in probes]
         # The splitting that names the most images wins. A label may hold another separator, so ties go to the most
         # regular splitting.
-        hits, column, rows = max(ranked, key=lambda entry: (entry[0], _regularity(entry[2][:_PROBED_ROWS])))
-        return Labels(_entries(rows, column, names_an_image, needs_heading) if hits else _bare_labels(text), [], notes)
-    except (ValueError, csv.Error, RecursionError) as error:
-        raise FastloadError(f"Cannot use the labels in {table}: {error}") from None
+        best = max(range(len(ranked)), key=lambda number: (ranked[number][0], ranked[number][2]))
+        if ranked[best][0]:
+            return _with_heading(candidates[best], ranked[best][1], names_an_image)
+    return None
 
 
-def _read_text(table: Table) -> tuple[str, list[str]]:
-    """The text, and a note if its encoding had to be assumed."""
-    content, notes = table.read(), list[str]()
-    if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
-        return parquet.as_json_lines(content), notes
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise FastloadError(f"{table} is a spreadsheet or an archive. Save the table as CSV.")
-    text, assumed = decode_text(content)
-    has_mark = content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if table.encoding and not has_mark:  # A byte-order mark says for certain what the encoding is.
-        try:
-            text, assumed = content.decode(table.encoding), None
-        except UnicodeDecodeError as error:
-            raise ValueError(f"byte {error.start:,} is not {table.encoding}. Name another --labels-encoding.") from None
-    if assumed:
-        example = re.search(r"\w*[^\0-\x7f]+\w*", text)
-        notes.append(
-            f"Warning: {table} is not Unicode, so it was read as {assumed}, which gives "
-            f"{example and example[0][:40]!r}. If that is wrong, pass --labels-encoding, such as cp1251 or shift_jis."
-        )
-    return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a\0")), notes
-
-
-def _json_rows(text: str) -> Iterator[Row]:
+def _json_rows(text: str) -> list[Row]:
     """JSON Lines, or one array of objects. The keys make a heading row."""
     is_array, records = text.lstrip().startswith("["), []
     for number, line in enumerate(json.loads(text) if is_array else text.split("\n"), 1):
         try:
             if is_array or line.strip():
                 record: Any = line if is_array else json.loads(line)
-                records.append((number, {_heading(key): value for key, value in record.items()}))
-        except (ValueError, AttributeError):
+                records.append((number, {**record}))
+        except (ValueError, TypeError):
             raise ValueError(f"line {number} is not a JSON object. JSON Lines has one object on each line.") from None
-    keys = list(dict.fromkeys(key for _, record in records for key in record))
-    yield Row(0, keys)
+    titles = {plain_heading(key): key for _, record in records for key in record}
+    rows = [Row(0, list(titles.values()))]
     for number, record in records:
-        yield Row(number, ["" if record.get(key) is None else str(record[key]).strip() for key in keys])
+        cells = {plain_heading(key): as_cell(value) for key, value in record.items()}
+        rows.append(Row(number, [cells.get(key, "") for key in titles]))
+    return rows
 
 
 def _splittings(text: str) -> list[list[Row]]:
@@ -93,99 +83,96 @@ def _splittings(text: str) -> list[list[Row]]:
             if any(cells := [cell.strip() for cell in cells]):
                 yield Row(reader.line_num, cells)
 
-    def by_space() -> Iterator[Row]:
-        """The path ends at its extension if it has one, else at the first space."""
-        for number, line in enumerate(text.split("\n"), 1):
-            if parts := re.fullmatch(r"(.+?\.[A-Za-z]\w{1,3})\s+(.*)", line.strip()):
-                yield Row(number, list(parts.groups()))
-            elif line.strip():
-                yield Row(number, line.strip().split(None, 1))
-
     sample = text[: 1 << 16]
     separated = [
         list(by_separator(separator))
         for separator in "\t,;|"
         if sample.count(separator) * 3 >= sample.strip().count("\n") + 1
     ]
-    return separated if separated and len(text) > len(sample) else [*separated, list(by_space())]
+    if separated and len(text) > len(sample):
+        return separated
+    lines = [Row(number, [line.strip()]) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    return [*separated, _by_spaces(lines), [Row(number, [line.strip('"')]) for number, [line] in lines]]
 
 
-def _path_column(rows: list[Row], names_an_image: Callable[[str], bool]) -> tuple[int, int]:
-    """How many distinct images its cells name, and its number. A row number may name 7.jpg too, so file names win."""
+def _by_spaces(lines: list[Row]) -> list[Row]:
+    """The path ends at its extension if it has one, else at the first space. The rest is a label, or numbers."""
+    rows = []
+    for number, [line] in lines:
+        parts = re.fullmatch(r"(.+?\.[A-Za-z]\w{1,3})\s+(.*)", line)
+        rows.append(Row(number, list(parts.groups()) if parts else line.split(None, 1)))
+    if 2 * sum(bool(_NUMBERS.fullmatch(row.cell(1))) for row in rows) <= len(rows):
+        return rows
+    rows = [Row(row.line, [row.cells[0], *row.cell(1).split()]) for row in rows]
+    for row in rows[:2]:  # CelebA's heading, under the number of rows, names only the columns after the path.
+        if len(row.cells) == len(rows[-1].cells) - 1 and row.cells[-1][0].isalpha():
+            row.cells.insert(0, "file")
+    return rows
+
+
+def _path_column(rows: list[Row], names_an_image: NamesAnImage) -> tuple[int, int]:
+    """How many distinct images its cells name, and its number.
+
+    Row numbers and class numbers may name 7.jpg too. So file names win, and a heading may rule a column out.
+    """
     named: dict[int, list[str]] = defaultdict(list)
     for _, cells in rows:
-        for column, cell in enumerate(cells if len(cells) > 1 else ()):
-            named[column] += [cell] if names_an_image(cell) else []
-    ranks = {column: (any("." in cell[:-2] for cell in cells), len(set(cells))) for column, cells in named.items()}
-    best = max(ranks, key=ranks.__getitem__, default=0)
-    for other, rank in ranks.items():
-        if rank == ranks[best] and rank[1] > 1 and named[other] != named[best] and "".join(named[other]).isdecimal():
+        for column, cell in enumerate(cells):
+            if cell and names_an_image(cell):
+                named[column].append(cell)
+    titled = (row for row in rows[:_ROWS_ABOVE_THE_DATA] if any(row.cells[1:]))
+    heading = next((row for row in titled if not any(map(names_an_image, filter(None, row.cells)))), None)
+
+    def rank(column: int) -> tuple[bool, bool, bool, int]:
+        title = heading.cell(column) if heading else "?"
+        has_extensions = any("." in cell[:-2] for cell in named[column])
+        may_be_paths = plain_heading(title) not in LABEL_HEADINGS
+        return has_extensions, may_be_paths, not is_index_heading(title), len(set(named[column]))
+
+    ranks = {column: rank(column) for column in named}
+    best = max(ranks, key=ranks.__getitem__, default=None)
+    if best is None or not (ranks[best][0] or ranks[best][1]):
+        return 0, 0
+    for other, own in ranks.items():
+        if own == ranks[best] and own[-1] > 1 and named[other] != named[best] and "".join(named[other]).isdecimal():
             raise ValueError(
                 f"columns {best + 1} and {other + 1} could both name the images. Give the names their extensions."
             )
-    return len(set(named[best])), best
+    return ranks[best][-1], best
 
 
 def _regularity(rows: list[Row]) -> int:
     return max(Counter(len(cells) for _, cells in rows if len(cells) > 1).values(), default=0)
 
 
-def _heading(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell).casefold()
+def _with_heading(rows: list[Row], path_column: int, names_an_image: NamesAnImage) -> Sheet:
+    """Above the first row that names an image, there may be a title, the heading, and rows of missing images."""
+    start = next(number for number, row in enumerate(rows) if names_an_image(row.cell(path_column)))
+    width = len(rows[start].cells)
 
-
-def _entries(
-    rows: list[Row], path_column: int, names_an_image: Callable[[str], bool], needs_heading: bool
-) -> list[Entry]:
-    def cell(row: Row, column: int) -> str:
-        return row.cells[column] if column < len(row.cells) else ""
-
-    start = next(number for number, row in enumerate(rows) if names_an_image(cell(row, path_column)))
-    body = [row for row in rows[start:] if names_an_image(cell(row, path_column))]
-    filled = sorted({column for row in body for column, text in enumerate(row.cells) if text} - {path_column})
-    above = [row for row in rows[:start] if cell(row, path_column) and any(cell(row, column) for column in filled)]
-    known = (*_LABEL_HEADINGS, _KAGGLE_HEADING)
-    heading = next(
-        (row for row in above if any(_heading(text) in known for text in row.cells)), above[-1] if above else None
-    )
-    names = {column: _heading(cell(heading, column)) if heading else "" for column in filled}
-    if heading and (spilled := next((row for row in body if any(row.cells[len(heading.cells) :])), None)):
-        raise ValueError(
-            f"line {spilled.line} has more cells than the heading. Put quotes around a label that holds the separator."
+    def is_data(row: Row) -> bool:
+        return is_image_name(path := row.cell(path_column)) or (
+            bool(re.search(r"\d", path)) and len(row.cells) == width > 1
         )
-    choices = [c for c in filled if names[c] == "label"] or [c for c in filled if names[c] in known]
-    if needs_heading and not choices:
-        raise ValueError("it has no column headed 'label' or 'class'. If one holds the classes, head it 'label'.")
-    is_class_and_box = (
-        not heading and len(filled) == 5 and all(cell(r, c).isdecimal() for r in body for c in filled[1:])
-    )
-    choices = choices or (filled[:1] if is_class_and_box and not cell(body[0], filled[0]).isdecimal() else filled)
-    if len(choices) != 1:
-        shown = ", ".join(repr(cell(heading or body[0], column)) for column in choices[:8])
-        raise ValueError(
-            f"any of the columns {shown} could hold the labels. Head the right one 'label'."
-            if choices
-            else "it has no labels."
-        )
-    [column] = choices
-    entries = []
-    for row in rows[rows.index(heading) + 1 if heading else start :]:
-        label = unicodedata.normalize("NFKC", cell(row, column)).strip("\0 ")
-        if "\n" in label:
-            raise ValueError(f"the label that ends on line {row.line} spans several lines. Close its quotes.")
-        if needs_heading and label.startswith(("[", "{")):
-            raise ValueError(f"line {row.line} has a list of labels, and an image can have only one.")
-        if names[column] == _KAGGLE_HEADING:
-            label = label.partition(" ")[0]
-        entries.append(Entry(row.line, cell(row, path_column), label))
-    return entries
+
+    above = [
+        number for number, row in enumerate(rows[:start]) if not is_data(row) and (width == 1 or any(row.cells[1:]))
+    ]
+    known = [number for number in above if not LABEL_HEADINGS.isdisjoint(map(plain_heading, rows[number].cells))]
+    # Of equally full rows the first is the heading, since any later one is the row of a missing image.
+    fullest = max(above, key=lambda number: sum(map(bool, rows[number].cells)), default=None)
+    place = known[0] if known else fullest
+    if place is None:
+        return Sheet([], [row for row in rows[:start] if is_data(row)] + rows[start:], path_column)
+    return Sheet(rows[place].cells, rows[place + 1 :], path_column)
 
 
-def _bare_labels(text: str) -> list[Entry]:
-    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if not lines or not all(re.fullmatch(r"n?\d+", line) for _, line in lines):
-        example = f", such as {lines[len(lines) // 2][1][:80]!r}," if lines else ""
+def bare_labels(text: str) -> list[Row]:
+    """The lines of a file that has a class number or a synset on each, and no paths. Raises ValueError."""
+    lines = [Row(number, [line.strip()]) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if not lines or not all(re.fullmatch(r"n?\d+", line) for _, [line] in lines):
+        example = f", such as {lines[len(lines) // 2].cells[0][:80]!r}," if lines else ""
         raise ValueError(
             f"none of its lines{example} has an image's path and a label. Give paths relative to the source."
         )
-    return [Entry(number, "", line) for number, line in lines]
+    return lines

@@ -1,112 +1,70 @@
-"""Labels that come with the data: Hugging Face's metadata, Tiny ImageNet's table, COCO's JSON and ImageNet's lists."""
+"""Picking the tables and lists that may say something about the images, from the other files of a source."""
 
 import posixpath
 import re
+from typing import NamedTuple
 
 from fastload.converters.labels import coco
-from fastload.converters.labels.labelling import Matched, Matcher, relabel
+from fastload.converters.labels.names import splits_mentioned, stem_of, words
 from fastload.converters.labels.tables import MOST_BYTES, Table
-from fastload.converters.source import Item, Source, in_split_order, split_named
+from fastload.converters.listing import Listing
+from fastload.converters.source import Item
 from fastload.converters.sources import imagenet
-from fastload.errors import FastloadError
 
-_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
-_TINY_IMAGENET = "val_annotations.txt"
-# These files of COCO have the same form, but their categories are missing or are not the images' classes.
+# Hugging Face, Roboflow and Tiny ImageNet define these files as the images' labels.
+_STANDARD_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "_classes.csv", "val_annotations.txt")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
+_LIST_SUFFIXES = (".txt", ".lst", ".list", ".json", ".parquet")
+_UNREADABLE_SUFFIXES = (".mat", ".xlsx", ".xls", ".ods", ".npy", ".npz", ".pkl")
+# COCO's files with these starts have its form, but their categories are missing or are not the images' classes.
 _NOT_CLASSES = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
+_NOT_TRUE_LABELS = frozenset({"submission", "prediction", "predictions", "preds"})
 # Where there are more JSON files, most describe single samples, so only those named like annotations are tried.
 _MOST_JSON_FILES = 32
 
 
-def find_tables(source: Source, encoding: str | None) -> list[Table]:
-    def file_name(item: Item) -> str:
-        return posixpath.basename(item.name)
-
-    plain = [item for item in source.others if item.size]
-    named = [item for item in plain if file_name(item) in (*_METADATA, _TINY_IMAGENET)]
-    documents = [item for item in plain if item.name.endswith(".json") and not file_name(item).startswith(_NOT_CLASSES)]
-    if len(documents) > _MOST_JSON_FILES:
-        documents = [
-            item
-            for item in documents
-            if re.search(r"annotations|instances|(^|/)(train|val|test)\D*\d{0,4}\.", item.name)
-        ]
-    documents = [item for item in documents[:_MOST_JSON_FILES] if item.size <= MOST_BYTES]
-    named += [item for item in documents if coco.is_coco(source.read_other(item).decode("latin-1").lstrip("ï»¿"))]
-    return [Table.within(source, item, encoding) for item in named]
+class Shipped(NamedTuple):
+    table: Table
+    is_standard: bool  # If true, its format defines it as the images' labels, so it outranks the folders.
 
 
-def apply_tables(source: Source, tables: list[Table]) -> None:
-    """Nobody named these tables, so one that cannot be used is reported and passed over."""
-    matcher, used = Matcher(source), list[Matched]()
-    in_folders = sum(item.label is not None for split in source.splits.values() for item in split)
-    labels: dict[Item, str] = {}
-    for table in tables:
-        try:
-            matched = matcher.match(table, needs_heading=table.file_name in _METADATA)
-        except FastloadError as error:
-            source.notes.append(str(error))
-            continue
-        if any(label and labels.get(item) and labels[item] != label for item, label in matched.labels.items()):
-            source.notes.append(f"{table} disagrees with the tables before it. To use it, name it with --labels.")
-            continue
-        labels |= matched.labels
-        used.append(matched)
-    if in_folders and (lost := _would_lose_labels(source, labels)):
-        source.notes.append(
-            f"The class folders label more of {lost} than the tables do. --labels FILE uses a table instead."
-        )
-        return
-    _split_by_tables(source, used)
-    relabel(source, used, adds_classes=True)
-    _mark_used(source, [matched.table for matched in used])
+def find_tables(listing: Listing, encoding: str | None) -> list[Shipped]:
+    files = [item for item in about_all_images(listing) if 0 < item.size <= MOST_BYTES]
+    has_few_documents = sum(item.name.endswith(".json") for item in files) <= _MOST_JSON_FILES
+    by_name, found = {item.name: item for item in listing.others}, []
+    for item in files:
+        name = posixpath.basename(item.name)
+        is_telling = is_named_for_labels(name) or is_named_for_splits(name) or bool(splits_mentioned(name))
+        is_standard = name in _STANDARD_NAMES
+        if name.endswith(".json") and (
+            has_few_documents or is_telling or re.search("annotations|instances", item.name)
+        ):
+            is_standard = coco.is_coco(listing.read_other(item).decode("latin-1").lstrip("ï»¿"))
+        if is_standard or name.lower().endswith(_TABLE_SUFFIXES + (_LIST_SUFFIXES if is_telling else ())):
+            found.append(Shipped(Table.within(by_name, listing.read_other, item, encoding), is_standard))
+    return found
 
 
-def apply_imagenets_list(source: Source, outside: list[Table]) -> None:
-    """`outside` are lists that lie above the source's folder."""
-    if "val" not in source.splits or any(item.label is not None for item in source.splits["val"]):
-        return
-    inside = (item for item in source.others if posixpath.basename(item.name) in imagenet.LABEL_FILES)
-    tables = [*(Table.within(source, item) for item in inside), *outside]
-    if tables:
-        best = min(tables, key=lambda table: imagenet.LABEL_FILES.index(table.file_name))
-        relabel(source, [Matcher(source).match(best)])
-        _mark_used(source, [best])
-    elif "ILSVRC2012_val_" in source.splits["val"][0].name:
-        source.notes.append("The validation images have no labels. Put the devkit beside them, or pass --labels.")
+def about_all_images(listing: Listing) -> list[Item]:
+    """The files that may be tables or lists. One that has an image's name is only about that image."""
+    suffixes = _TABLE_SUFFIXES + _LIST_SUFFIXES + _UNREADABLE_SUFFIXES
+    files = [item for item in listing.others if item.name.lower().endswith(suffixes)]
+    image_stems = {stem_of(item.name) for item in listing.tree} if files else set()
+    return [
+        item
+        for item in files
+        if not (stem_of(item.name) in image_stems or stem_of(stem_of(item.name)) in image_stems)
+        and not (name := posixpath.basename(item.name)).startswith(_NOT_CLASSES)
+        and name not in imagenet.LABEL_FILES
+        and _NOT_TRUE_LABELS.isdisjoint(words(name))
+    ]
 
 
-def _would_lose_labels(source: Source, labels: dict[Item, str]) -> str | None:
-    """A split of which the tables label less than half, while its folders are several classes."""
-    for name, split in source.splits.items():
-        has_classes = len({item.label for item in split} - {None}) > 1
-        if has_classes and 0 < sum(item in labels for item in split) < len(split) / 2:
-            return name
-    return None
+def is_named_for_labels(name: str) -> bool:
+    return bool(re.search("label|ground_?truth", name, re.IGNORECASE))
 
 
-def _split_by_tables(source: Source, tables: list[Matched]) -> None:
-    """iNaturalist keeps all images in one folder, and says in train2018.json and val2018.json which are held out."""
-    splits = {matched.table.name: _split_of(matched.table) for matched in tables}
-    if len(source.splits) > 1 or len(set(splits.values()) - {None}) < 2:
-        return
-    # A held-out image stays held out even if a training table lists it too.
-    held_out = {
-        item: split for m in tables if (split := splits[m.table.name]) not in (None, "train") for item in m.labels
-    }
-    [items] = source.splits.values()
-    moved: dict[str, list[Item]] = {}
-    for item in items:
-        moved.setdefault(held_out.get(item) or "train", []).append(item)
-    source.splits = in_split_order(moved)
-    source.label_origins = dict.fromkeys(source.splits, "the folders")
-
-
-def _split_of(table: Table) -> str | None:
-    named = set(filter(None, map(split_named, re.findall("[A-Za-z]+", table.file_name))))
-    return named.pop() if len(named) == 1 else None
-
-
-def _mark_used(source: Source, tables: list[Table]) -> None:
-    names = {table.name for table in tables}
-    source.others = [item for item in source.others if item.name not in names]
+def is_named_for_splits(name: str) -> bool:
+    """Whether a file's name says that it holds images out. Oxford's Flowers calls that file setid.mat."""
+    has_word = {"split", "splits", "partition", "setid"} & set(words(name))
+    return bool(has_word or splits_mentioned(name) - {"train"})

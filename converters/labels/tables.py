@@ -1,27 +1,45 @@
-"""A file of labels, on disk or inside an archive, and what is read from one."""
+"""A table or a list, on disk or inside an archive, and what is read from one."""
 
+import math
 import os
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from fastload.converters.source import Item, Source
+from fastload.converters.source import Item
 from fastload.errors import FastloadError
 
 MOST_BYTES = 2 << 30
 
 
-class Entry(NamedTuple):
+def as_cell(value: object) -> str:
+    """Spells a value from JSON or Parquet as a CSV file would hold it. A list of one is its element."""
+    if isinstance(value, list) and len(value) < 2:
+        return as_cell(value[0] if value else None)
+    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value).strip()
+
+
+class Row(NamedTuple):
     line: int
-    path: str
-    label: str  # It is "" if the row has no label.
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
 
 
-class Labels(NamedTuple):
-    entries: list[Entry]
-    classes: list[str]  # They are in the file's own order, if it has one.
-    notes: list[str]
+class Sheet(NamedTuple):
+    """A table's content, whatever its format."""
+
+    heading: list[str]  # It is empty if the table has none.
+    rows: list[Row]
+    path_column: int
+    classes: Sequence[str] = ()  # They are in the file's own order, if it has one.
+    notes: Sequence[str] = ()
+
+    def title(self, column: int) -> str:
+        """A column without a heading goes by its number, from 1."""
+        return Row(0, self.heading).cell(column) or str(column + 1)
 
 
 class Table(NamedTuple):
@@ -50,15 +68,18 @@ class Table(NamedTuple):
         return cls(str(file), "" if folder == os.curdir else folder, read_beside, encoding)
 
     @classmethod
-    def within(cls, source: Source, item: Item, encoding: str | None = None) -> Self:
-        folder, others = posixpath.dirname(item.name), source.others
+    def within(
+        cls, files: Mapping[str, Item], read: Callable[[Item], bytes], item: Item, encoding: str | None = None
+    ) -> Self:
+        """`item` is one of a source's `files`, which are given by their names."""
+        folder = posixpath.dirname(item.name)
 
         def read_beside(name: str) -> bytes:
             path = posixpath.join(folder, name)
-            if (found := next((other for other in others if other.name == path), None)) is None:
+            if (found := files.get(path)) is None:
                 raise FileNotFoundError(path)
             _require_size(path, found.size)
-            return source.read_other(found)
+            return read(found)
 
         return cls(item.name, folder, read_beside, encoding)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from fastload.converters.retrying import retrying
 from fastload.converters.scratch import Scratch, Span
@@ -23,10 +23,9 @@ from fastload.converters.source import (
     Item,
     is_junk,
     may_be_image,
-    split_in,
-    split_named,
 )
 from fastload.errors import FastloadError
+from fastload.files import as_unicode
 
 _SUFFIX = re.compile(r"\.(tar|tgz|zip|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
@@ -45,11 +44,22 @@ def is_archive(path: Path) -> bool:
     return is_archive_name(path.name) or tarfile.is_tarfile(path) or zipfile.is_zipfile(path)
 
 
+class Member(NamedTuple):
+    item: Item
+    may_be_image: bool
+
+
 class Archives:
     def __init__(
-        self, scratch: Scratch, cleanup: ExitStack, tell: Callable[[str], None], count_one: Callable[[], None]
+        self,
+        scratch: Scratch,
+        cleanup: ExitStack,
+        tell: Callable[[str], None],
+        count_one: Callable[[], None],
+        zip_encoding: str | None,
     ) -> None:
         self._scratch, self._cleanup, self._tell, self._count_one = scratch, cleanup, tell, count_one
+        self._zip_encoding = zip_encoding
         self._opening = threading.Lock()
 
     def announce(self, paths: list[Path]) -> None:
@@ -58,16 +68,12 @@ class Archives:
             size = int(1.1 * sum(path.stat().st_size for path in compressed))
             self._tell(self._scratch.reserve(size, f"{len(compressed)} compressed archive(s)"))
 
-    def members(self, path: Path) -> tuple[list[Item], list[Item]]:
-        """Lists the members that may be images, and the other members.
-
-        A tar inside a tar counts as a folder, as in ImageNet.
-        """
+    def members(self, path: Path) -> list[Member]:
+        """Lists the members in their order. A tar inside a tar counts as a folder, as in ImageNet."""
         return retrying(lambda: self._members(path), path)
 
-    def _members(self, path: Path) -> tuple[list[Item], list[Item]]:
-        images: list[Item] = []
-        others: list[Item] = []
+    def _members(self, path: Path) -> list[Member]:
+        members = []
         try:
             with path.open("rb") as file:
                 is_zip = file.read(2) == b"PK" and zipfile.is_zipfile(file)
@@ -77,13 +83,13 @@ class Archives:
                     # Label files are numerous, so their bytes are not checked for being an image.
                     is_label = item.name.endswith((".cls", ".json"))
                     is_image = item.key and not is_label and may_be_image(item.name, partial(self.head, item))
-                    (images if is_image else others).append(item)
+                    members.append(Member(item, bool(is_image)))
         except (*_DAMAGE, OSError) as error:
             if getattr(error, "errno", None):
                 raise
             reason = str(error).splitlines()[0].rstrip(":")
             raise FastloadError(f"{path} is truncated or damaged ({reason}). Download or copy it again.") from None
-        return images, others
+        return members
 
     def read(self, item: Item, most: int | None = None) -> bytes:
         if item.size > MAX_FILE_BYTES:
@@ -113,7 +119,7 @@ class Archives:
     def _zip_members(self, path: Path) -> Iterator[Item]:
         archive = self._cleanup.enter_context(zipfile.ZipFile(path))
         for info in archive.infolist():
-            if not info.is_dir() and (name := _clean(_zip_name(info))):
+            if not info.is_dir() and (name := _clean(_zip_name(info, self._zip_encoding))):
                 yield Item(name, None, info.file_size, (archive, info))
 
     def _tar_members(self, file: IO[bytes], path: str, offset: int, prefix: str) -> Iterator[Item]:
@@ -161,26 +167,29 @@ def _require_end(archive: tarfile.TarFile) -> None:
             raise tarfile.ReadError("it goes on after its end marker, as if several were joined")
 
 
-def _zip_name(info: zipfile.ZipInfo) -> str:
-    """Many tools write UTF-8 without setting its flag."""
-    try:
-        return info.filename if info.flag_bits & 0x800 else info.filename.encode("cp437").decode()
-    except UnicodeError:
+def _zip_name(info: zipfile.ZipInfo, encoding: str | None) -> str:
+    """Without the flag for UTF-8, a name is in UTF-8 all the same, or in a code page that the zip does not name.
+
+    Such a name keeps its bytes, as a file's name on disk does.
+    """
+    if info.flag_bits & 0x800:
         return info.filename
+    raw = info.orig_filename.encode("cp437")
+    # Info-ZIP's extra field has a version, the checksum of the name that it stands for, and that name in UTF-8.
+    if (start := info.extra.find(b"\x01" + zlib.crc32(raw).to_bytes(4, "little"))) >= 4:
+        length = int.from_bytes(info.extra[start - 2 : start], "little")
+        raw, encoding = info.extra[start + 5 : start + length], None
+    try:
+        return raw.decode(encoding or "utf-8", "strict" if encoding else "surrogateescape")
+    except UnicodeDecodeError:
+        raise FastloadError(f"The zip's name {raw!r} is not {encoding}. Name another --zip-encoding.") from None
+
+
+def has_undecoded_name(item: Item) -> bool:
+    return not isinstance(item.key, Span) and as_unicode(item.name) != item.name
 
 
 def _clean(name: str) -> str:
     """Normalises a member's path. It is empty for a hidden file, or for one that an operating system left behind."""
     parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
     return "" if any(map(is_junk, parts)) else "/".join(parts)
-
-
-def folder_in_tree(archive_name: str, images: list[Item]) -> str:
-    """Among several archives, one that holds a split or a class becomes its folder."""
-    folder, base = posixpath.split(stem(archive_name))
-    tops = {item.name.partition("/")[0] if "/" in item.name else "" for item in images}
-    if all(map(split_named, tops)) or split_named(folder.partition("/")[0]):
-        base = base if "" in tops and not split_in(base) else ""
-    else:
-        base = split_in(base) or (base if "" in tops else "")
-    return posixpath.join(folder, base)

@@ -33,7 +33,8 @@ class Folder:
         output: Path,
         count_one: Callable[[], None],
         skips_unreadable: bool,
-        share: Share | None = None,
+        share: Share | None,
+        ignored: Callable[[str], bool],
     ) -> None:
         """With a `share`, it keeps only as many of other shares' images as show the splits and classes."""
         self.root, self._count_one, self._skips_unreadable = root, count_one, skips_unreadable
@@ -43,6 +44,7 @@ class Folder:
         self.folders: list[str] = []
         self.notes: list[str] = []
         self._changes, self._share, self.overlooked = 0, share, 0
+        self._ignored = ignored
         self._walk()
         if lost := [item.name for item in self.files if item.key and item.name in self.folders]:
             self.notes.append(
@@ -90,9 +92,9 @@ class Folder:
 
     def _list(self, folder: str, pending: deque[str], links: deque[str]) -> None:
         for entry in self._patiently(partial(self._entries, folder), f"{folder}/") or ():
-            if not is_junk(entry.name):
+            name = f"{folder}/{entry.name}" if folder else entry.name
+            if not (is_junk(entry.name) or self._ignored(name)):
                 self._count_one()
-                name = f"{folder}/{entry.name}" if folder else entry.name
                 self._patiently(partial(self._add, entry, name, pending, links), name)
 
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
@@ -106,7 +108,8 @@ class Folder:
         for entry in entries:
             if is_junk(entry.name) or entry.name.endswith((".partial", ".journal")):  # Other shares rename these.
                 continue
-            if not self._share.can_overlook(f"{folder}/{entry.name}" if folder else entry.name) or entry.is_dir():
+            name = f"{folder}/{entry.name}" if folder else entry.name
+            if not self._share.can_overlook(name) or entry.is_dir() or self._ignored(name):
                 yield entry
             elif is_image_name(entry.name) and witnesses:
                 witnesses -= 1

@@ -11,23 +11,26 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fastload.converters.labels.classes import number_classes
-from fastload.converters.source import Item, Source, in_split_order, split_in
+from fastload.converters.labels.classes import arrange_stored_labels
+from fastload.converters.labels.names import split_in
+from fastload.converters.listing import Listing
+from fastload.converters.source import Item
+from fastload.converters.sources.kind import Files
 from fastload.errors import FastloadError
 
 MOST_BYTES = 8 << 30
 _IMAGES = re.compile(r"images([-._])idx3(?=-ubyte(\.gz)?$)")
+_ANY = re.compile(r"idx[13]-ubyte(\.gz)?$")
 
 
-def is_images_file(name: str) -> bool:
-    return bool(_IMAGES.search(name))
+def list_files(files: Files) -> Listing | None:
+    all_names = [item.name for item in (*files.images, *files.others) if "-ubyte" in item.name]
+    if not (names := list(filter(_IMAGES.search, all_names))):
+        return None
+    return files.unpacked_from(filter(_ANY.search, all_names), _open(files.root, names))
 
 
-def is_idx_file(name: str) -> bool:
-    return bool(re.search(r"idx[13]-ubyte(\.gz)?$", name))
-
-
-def open_files(root: Path, names: list[str]) -> Source:
+def _open(root: Path, names: list[str]) -> Listing:
     splits: dict[str, list[Item]] = {}
     notes: list[str] = []
     arrays: list[NDArray[np.uint8]] = []
@@ -47,15 +50,12 @@ def open_files(root: Path, names: list[str]) -> Source:
         items = (Item(f"{name}/{row}", label, images[row].size, (len(arrays), row)) for row, label in enumerate(labels))
         splits.setdefault(split, []).extend(items)
         arrays.append(images)
-    source = Source(
-        in_split_order(splits),
+    return Listing(
+        "IDX files",
         lambda item: Image.fromarray(arrays[item.key[0]][item.key[1]]),
+        arrange_stored_labels(splits, "the labels files"),
         notes=notes,
-        layout="IDX files",
     )
-    source.label_origins = dict.fromkeys(splits, "the labels files")
-    number_classes(source, [])
-    return source
 
 
 def _read(path: Path, dimensions: int) -> NDArray[np.uint8]:

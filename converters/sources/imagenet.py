@@ -1,11 +1,13 @@
 """ImageNet as it is distributed: Kaggle's tree, and the validation set's list of bare labels."""
 
 import io
+import posixpath
 import struct
 from pathlib import Path
 
-from fastload.converters.labels.tables import Entry, Table
-from fastload.converters.source import Source
+from fastload.converters.labels.tables import Row, Sheet, Table
+from fastload.converters.listing import Listing
+from fastload.converters.source import Item
 from fastload.errors import FastloadError
 
 _KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
@@ -26,13 +28,26 @@ def labels_above(root: Path) -> list[Path]:
     return [folder / name for folder in folders for name in LABEL_FILES if (folder / name).is_file()]
 
 
-def pair_bare_labels(source: Source, entries: list[Entry], file: Table) -> list[Entry]:
+def lists_in(listing: Listing) -> list[Table]:
+    found = [item for item in listing.others if posixpath.basename(item.name) in LABEL_FILES]
+    files = {item.name: item for item in listing.others} if found else {}
+    return [Table.within(files, listing.read_other, item) for item in found]
+
+
+def notes_on(splits: dict[str, list[Item]], wants_labels: bool) -> list[str]:
+    lacks_labels = wants_labels and "val" in splits and all(item.label is None for item in splits["val"])
+    if lacks_labels and "ILSVRC2012_val_" in splits["val"][0].name:
+        return ["The validation images have no labels. Put the devkit beside them, or pass --labels."]
+    return []
+
+
+def pair_bare_labels(splits: dict[str, list[Item]], lines: list[Row], file: Table) -> Sheet:
     """Line n labels the n-th image by name, of the one split that has that many and no labels."""
-    fitting = [s for s in source.splits.values() if len(s) == len(entries) and all(item.label is None for item in s)]
+    fitting = [s for s in splits.values() if len(s) == len(lines) and all(item.label is None for item in s)]
     if len(fitting) != 1:
-        sizes = ", ".join(f"{name} has {len(items):,}" for name, items in source.splits.items())
+        sizes = ", ".join(f"{name} has {len(items):,}" for name, items in splits.items())
         raise FastloadError(
-            f"{file} has {len(entries):,} labels and no paths, so exactly one unlabelled split must have that many "
+            f"{file} has {len(lines):,} labels and no paths, so exactly one unlabelled split must have that many "
             f"images, but {sizes}. Give a path beside each label."
         )
     names = sorted(item.name for item in fitting[0])
@@ -40,13 +55,14 @@ def pair_bare_labels(source: Source, entries: list[Entry], file: Table) -> list[
         raise FastloadError(
             f"{file} has no paths, and the images' names have no certain order. Give a path beside each label."
         )
-    labels = [entry.label for entry in entries]
+    labels = [line.cells[0] for line in lines]
     if file.file_name == _DEVKIT_LABELS or (
         "ILSVRC2012_val_" in names[0] and all(label.isdecimal() for label in labels)
     ):
         synsets = _devkit_synsets(file)
         labels = [synsets.get(int(label), f"ILSVRC id {label}") for label in labels]
-    return [Entry(entry.line, name, label) for entry, name, label in zip(entries, names, labels, strict=True)]
+    rows = [Row(row.line, [name, label]) for row, name, label in zip(lines, names, labels, strict=True)]
+    return Sheet(["path", "label"], rows, 0)
 
 
 def _devkit_synsets(labels: Table) -> dict[int, str]:

@@ -2,48 +2,74 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastload.converters.labels.classes import number_classes
+from fastload.converters.labels.classes import arrange_stored_labels
+from fastload.converters.labels.columns import find_split_column, is_split_heading
+from fastload.converters.labels.names import split_among
+from fastload.converters.labels.options import LayoutOptions
+from fastload.converters.labels.tables import Row, Sheet, as_cell
+from fastload.converters.listing import Listing
 from fastload.converters.scratch import Scratch, Span
-from fastload.converters.share import Share
-from fastload.converters.source import (
-    LABEL_KEYS,
-    MAX_FILE_BYTES,
-    BadImageError,
-    Item,
-    Source,
-    examples,
-    in_split_order,
-    split_among,
-)
-from fastload.errors import FastloadError, missing_extra
+from fastload.converters.source import LABEL_KEYS, MAX_FILE_BYTES, BadImageError, Item, examples
+from fastload.converters.sources import archives, shards
+from fastload.converters.sources.kind import Files
+from fastload.errors import FastloadError, UsageError, missing_extra
 
 
-def open_shards(
-    root: Path, names: list[str], scratch: Scratch, tell: Callable[[str], None], share: Share | None = None
-) -> Source:
-    pyarrow, all_names = _import_pyarrow(), names
-    own = share and share.own_shards(names)
-    names = own or names
-    tell(scratch.reserve(sum((root / name).stat().st_size for name in names), f"{len(names)} Parquet file(s)"))
+class _Columns(NamedTuple):
+    image: str
+    label: str | None
+    split: str | None
+    class_names: dict[str, list[str]]  # Hugging Face stores numbers in these columns, and lists their names.
+
+
+def list_shards(files: Files) -> Listing | None:
+    # img2dataset writes a Parquet file of metadata beside each tar.
+    beside_tars = {
+        f"{archives.stem(item.name)}.parquet" for item in files.others if archives.is_archive_name(item.name)
+    }
+    found = [item for item in files.others if item.name.endswith(".parquet") and item.name not in beside_tars]
+    names = files.outweighing_images([item for item in found if Path(item.name).name != "metadata.parquet"])
+    if not names:
+        return None
+    reading = files.reading
+    if not reading.layout.folders:
+        shards.require_one_configuration(names)
+    notes = shards.check_none_is_missing(names, reading.skips_unreadable) if files.folder else []
+    own = reading.share and reading.share.own_shards(names)
+    listing = replace(_open(files, own or names, names), notes=notes, all_shards=sorted(names) if own else [])
+    return files.unpacked_from(names, listing)
+
+
+def _open(files: Files, names: list[str], all_names: list[str]) -> Listing:
+    """`names` are those of `all_names` that are read."""
+    pyarrow, root, scratch = _import_pyarrow(), files.root, files.scratch
+    size = sum((root / name).stat().st_size for name in names)
+    files.reading.tell(scratch.reserve(size, f"{len(names)} Parquet file(s)"))
     splits: dict[str, list[Item]] = defaultdict(list)
-    class_lists, origins, unused = set(), {}, Counter[str]()
+    class_lists, label_columns, meanings, unused = set(), set(), set(), Counter[str]()
     for name in names:
         try:
             with (root / name).open("rb") as opened, pyarrow.parquet.ParquetFile(opened) as file:
-                image, label, classes = _columns(file.schema_arrow, name)
-                class_lists.add(classes)
-                split = split_among(name, all_names)
-                splits[split] += _items(file, root, name, (image, label), scratch)
-                origins[split] = f"the column {label!r}"
-                unused.update(dict.fromkeys(set(file.schema_arrow.names) - {image, label}, file.metadata.num_rows))
+                columns = _columns(file.schema_arrow, name, files.reading.layout)
+                items = _items(file, root, name, (columns.image, columns.label), scratch)
+                declared = _splits(file, name, columns)
+                final = {split: split_among(name, all_names, split) for split in set(declared)}
+                for item, split in zip(items, declared, strict=True):
+                    splits[final[split]].append(item)
+                others = set(file.schema_arrow.names) - {columns.image, columns.label, columns.split}
+                unused.update(dict.fromkeys(others, file.metadata.num_rows))
         except (pyarrow.ArrowException, OSError) as error:
             if getattr(error, "errno", None):
                 raise
             raise FastloadError(f"{root / name} is not a whole Parquet file ({error}). Download it again.") from None
+        class_lists.add(tuple(columns.class_names.get(columns.label or "", ())))
+        label_columns |= {repr(columns.label)} if columns.label else set()
+        meanings |= {f"The column {columns.split!r}: the split."} if columns.split else set()
     if len(class_lists - {()}) > 1:
         raise FastloadError(f"The Parquet files in {root} have different class lists. Convert one data set at a time.")
 
@@ -54,10 +80,9 @@ def open_shards(
             return item.key.read_bytes()
         raise BadImageError(item.key)
 
-    source = Source(in_split_order(splits), read, layout="Parquet files", label_origins=origins, unused_fields=unused)
-    source.all_shards = sorted(all_names) if own else []
-    number_classes(source, list(max(class_lists)))
-    return source
+    origin, flags = f"the column {examples(sorted(label_columns))}", ["--label-columns", "--split-column"]
+    arranged = arrange_stored_labels(splits, origin, max(class_lists), sorted(meanings), flags)
+    return Listing("Parquet files", read, arranged, unused_fields=unused)
 
 
 def as_json_lines(content: bytes) -> str:
@@ -76,8 +101,7 @@ def _import_pyarrow() -> Any:
     return pyarrow
 
 
-def _columns(schema: Any, name: str) -> tuple[str, str | None, tuple[str, ...]]:
-    """The image column, the label column, and the class names."""
+def _columns(schema: Any, name: str, options: LayoutOptions) -> _Columns:
     features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
     named = {
         column: feature["names"]
@@ -89,11 +113,42 @@ def _columns(schema: Any, name: str) -> tuple[str, str | None, tuple[str, ...]]:
         raise FastloadError(
             f"{name} needs one column of encoded images, or one called 'image', but has: {examples(schema.names, 8)}."
         )
-    labels = [
-        column for column in LABEL_KEYS if column in schema.names and not schema.field(column).type.num_fields
-    ] or list(named)
-    label = labels[0] if labels else None
-    return "image" if "image" in images else images[0], label, tuple(named.get(label, ()))
+    ignores_splits = (options.split_column or "").lower() == "none"
+    wanted = [*options.label_columns, *([] if ignores_splits else filter(None, [options.split_column]))]
+    if len(options.label_columns) > 1 or not set(wanted) <= set(schema.names):
+        raise UsageError(
+            f"Name one column of {name} for the labels or the split. It has: {examples(schema.names, 12)}."
+        )
+    splits = (
+        []
+        if ignores_splits
+        else [options.split_column]
+        if options.split_column
+        else list(filter(is_split_heading, schema.names))
+    )
+    labels = list(options.label_columns) or [column for column in LABEL_KEYS if column in schema.names][:1]
+    labels = labels or [column for column in named if column not in splits]
+    if len(labels) > 1 and options.labels is True:
+        raise UsageError(
+            f"Any of the columns {examples(map(repr, labels), 8)} of {name} could hold the labels. Name one with "
+            "--label-columns, or pass --labels none."
+        )
+    label = labels[0] if labels and "binary" not in str(schema.field(labels[0]).type) else None
+    return _Columns("image" if "image" in images else images[0], label, splits[0] if splits else None, named)
+
+
+def _splits(file: Any, name: str, columns: _Columns) -> list[str | None]:
+    """Gives the split of each row, or None where only the file's name can tell."""
+    if columns.split is None:
+        return [None] * file.metadata.num_rows
+    names = dict(enumerate(columns.class_names.get(columns.split, ())))
+    values = file.read([columns.split]).column(0).to_pylist()
+    rows = [Row(number, ["", as_cell(names.get(value, value))]) for number, value in enumerate(values, 1)]
+    try:
+        found = find_split_column(Sheet(["image", columns.split], rows, 0), columns.split) if rows else None
+    except ValueError as error:
+        raise FastloadError(f"Cannot use {name}: {error}") from None
+    return found.splits if found else []
 
 
 def _items(file: Any, root: Path, name: str, columns: tuple[str, str | None], scratch: Scratch) -> Iterator[Item]:
@@ -108,7 +163,7 @@ def _items(file: Any, root: Path, name: str, columns: tuple[str, str | None], sc
         else:
             size, key = _file_named(cell.get("path"), [(root / name).parent, root])
         original = f"/{cell['path']}" if cell.get("path") else ""
-        yield Item(f"{name}/{number}{original}", None if row.get(label) is None else str(row[label]), size, key)
+        yield Item(f"{name}/{number}{original}", as_cell(row.get(label)) or None, size, key)
 
 
 def _file_named(path: str | None, folders: list[Path]) -> tuple[int, Any]:

@@ -1,12 +1,22 @@
 """WebDataset's samples: the members KEY.FIELD with one KEY belong together, as one image and perhaps a label."""
 
 import json
+import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from fastload.converters.source import LABEL_KEYS, Item, is_image_name
+from fastload.converters.labels.classes import arrange_stored_labels
+from fastload.converters.labels.names import declared_split, split_among
+from fastload.converters.labels.options import LayoutOptions
+from fastload.converters.labels.tables import as_cell
+from fastload.converters.listing import Arrangement, Listing
+from fastload.converters.source import LABEL_KEYS, Item, examples, is_image_name
+from fastload.converters.sources.archives import Member
+from fastload.errors import FastloadError
+from fastload.files import NotUnicodeError, decoded
 
 Read = Callable[[Item], bytes]
 
@@ -17,11 +27,12 @@ _LABEL_FIELD = re.compile(r"(.*\.)?(cls2?|class|label)(\.txt)?")
 _WORD = re.compile(r"[A-Za-z][\w-]*")
 _MAIN_IMAGE_NAMES = ("", "image", "img", "input", "rgb")
 _MASK_NAME = re.compile("seg|mask|depth|label|target|output|normal")
-_MOST_LABEL_BYTES, _PROBED_SAMPLES = 1 << 20, 100
+_MOST_LABEL_BYTES = 1 << 20
 
 
 class Samples(NamedTuple):
     images: list[Item]
+    splits: list[str | None]  # There is one for each image, if its record names one.
     used_fields: set[str]  # The labels were read from these fields.
     unused_fields: Counter[str]
 
@@ -35,34 +46,69 @@ def is_shard(name: str, images: list[Item], others: list[Item], samples: Samples
     return all("/" not in item.name for item in images) and (has_records or bool(_SHARD_NAME.search(name)))
 
 
-def is_img2dataset_folder(images: list[Item]) -> bool:
-    return all(_IMG2DATASET_FILE.fullmatch(item.name) for item in images)
+def arranged(splits: dict[str, list[Item]], label_fields: set[str]) -> Arrangement:
+    origin = f"the field {examples(map(repr, sorted(label_fields)))}"
+    return arrange_stored_labels(
+        splits, origin, used_options=["--split-column", *["--label-columns"] * bool(label_fields)]
+    )
+
+
+def as_img2dataset_folders(listing: Listing, read: Read, options: LayoutOptions) -> Listing | None:
+    """img2dataset may write each shard as a numbered folder. This gives None for any other tree."""
+    if options.folders or not (listing.tree and all(_IMG2DATASET_FILE.fullmatch(item.name) for item in listing.tree)):
+        return None
+    members = [*(Member(item, True) for item in listing.tree), *(Member(item, False) for item in listing.others)]
+    samples, splits = group(members, read, options, lambda _: True), defaultdict[str, list[Item]](list)
+    for item, split in zip(samples.images, samples.splits, strict=True):
+        splits[split_among(posixpath.dirname(item.name), (), split)].append(item)
+    return replace(
+        listing,
+        layout="img2dataset's numbered folders",
+        arranged=arranged(splits, samples.used_fields),
+        tree=[],
+        others=[item for item in listing.others if posixpath.splitext(item.name)[1][1:] not in samples.used_fields],
+    )
 
 
 def group(
-    candidates: list[Item], others: list[Item], read: Read, has_image_signature: Callable[[Item], bool]
+    members: Sequence[Member], read: Read, options: LayoutOptions, has_image_signature: Callable[[Item], bool]
 ) -> Samples:
-    """`candidates` may be images, and `others` are not."""
-    members = {item.name: item for item in (*candidates, *others)}
-    samples: dict[str, dict[str, Item]] = defaultdict(dict)
-    for name, (key, field) in _keys_and_fields(members).items():
-        samples[key][field] = members[name]
-    possible = {item.name for item in candidates}
-    reads_records = _records_have_labels(list(samples.values()), read)
-    found = Samples([], set(), Counter())
-    for fields in samples.values():
-        maybe = {field: item for field, item in fields.items() if item.name in possible}
-        images = [field for field, item in maybe.items() if is_image_name(item.name)]
-        images = images or [field for field, item in maybe.items() if has_image_signature(item)]
+    found = Samples([], [], set(), Counter())
+    for sample in _samples(members):
+        fields = {field: member.item for field, member in sample.items()}
+        maybe = [field for field, member in sample.items() if member.may_be_image]
+        images = [field for field in maybe if is_image_name(fields[field].name)]
+        images = images or [field for field in maybe if has_image_signature(fields[field])]
         if images:
             image = fields.pop(min(images, key=_distance_from_main_image))
-            label_field, label = _label(fields, read, reads_records)
+            label_field, label, split = _label_and_split(fields, read, options)
             found.images.append(image._replace(label=label))
+            found.splits.append(split)
             if label_field:
                 found.used_fields.add(label_field)
                 del fields[label_field]
         found.unused_fields.update(fields.keys())
     return found
+
+
+def _samples(members: Sequence[Member]) -> list[dict[str, Member]]:
+    """Gives each sample's members by their fields.
+
+    Only neighbours need different keys, so a key may recur. Where it does so without repeating a field, as when all
+    images come before all labels, its members are one sample.
+    """
+    parts = _keys_and_fields(member.item.name for member in members)
+    runs, last_key = defaultdict[str, list[dict[str, Member]]](list), None
+    for member in members:
+        key, field = parts[member.item.name]
+        if key != last_key or field in runs[key][-1]:
+            runs[key].append({})
+        runs[key][-1][field], last_key = member, key
+    samples = []
+    for own in runs.values():
+        joined = {field: member for run in own for field, member in run.items()}
+        samples += [joined] if len(joined) == sum(map(len, own)) else own
+    return samples
 
 
 def _keys_and_fields(names: Iterable[str]) -> dict[str, tuple[str, str]]:
@@ -94,29 +140,38 @@ def _distance_from_main_image(field: str) -> tuple[bool, bool, bool, str]:
     return word not in _MAIN_IMAGE_NAMES, bool(_MASK_NAME.search(word)), extension not in ("jpg", "jpeg"), field
 
 
-def _label(fields: dict[str, Item], read: Read, reads_records: bool) -> tuple[str | None, str | None]:
-    """The field that has the label, and the label."""
-    small = sorted(
-        (field for field, item in fields.items() if item.size <= _MOST_LABEL_BYTES), key=lambda f: (len(f), f)
-    )
-    for field in filter(_LABEL_FIELD.fullmatch, small):
-        return field, read(fields[field]).decode("utf-8-sig", "replace").strip() or None
-    for field in small if reads_records else ():
-        if field.endswith("json") and (label := _label_in_record(read(fields[field]))) is not None:
-            return field, label
-    return None, None
+def _label_and_split(
+    fields: dict[str, Item], read: Read, options: LayoutOptions
+) -> tuple[str | None, str | None, str | None]:
+    """Gives the field that has the label, the label, and the split that the sample's record names."""
+    small = sorted((name for name, item in fields.items() if item.size <= _MOST_LABEL_BYTES), key=lambda f: (len(f), f))
+    records = {field: _record(read(fields[field])) for field in small if field.endswith("json")}
+    split_key = options.split_column or "split"
+    written = next((as_cell(record[split_key]) for record in records.values() if split_key in record), "")
+    if (split := declared_split(written) if written else None) is None and written:
+        raise FastloadError(
+            f"{fields[min(records)].name} gives the {split_key} {written[:40]!r}, which is none of train, val and "
+            "test. To do without that key, pass --split-column none."
+        )
+    for field in small:
+        if field in options.label_columns or (not options.label_columns and _LABEL_FIELD.fullmatch(field)):
+            return field, _text(fields[field], read, options) or None, split
+    for field, record in records.items():
+        for key in options.label_columns or LABEL_KEYS:
+            if isinstance(record.get(key), str | int | list) and (label := as_cell(record[key])):
+                return field, label, split
+    return None, None, split
 
 
-def _records_have_labels(samples: list[dict[str, Item]], read: Read) -> bool:
-    """Most JSON records hold only a caption and an address, and reading millions of those would take long."""
-    probed = samples[:: len(samples) // _PROBED_SAMPLES + 1]
-    records = ({field: item for field, item in fields.items() if field.endswith("json")} for fields in probed)
-    return any(_label(fields, read, reads_records=True)[0] for fields in records)
-
-
-def _label_in_record(content: bytes) -> str | None:
+def _text(item: Item, read: Read, options: LayoutOptions) -> str:
     try:
-        record = json.loads(content)
-        return next((str(record[key]) for key in LABEL_KEYS if isinstance(record.get(key), str | int)), None)
-    except (ValueError, AttributeError, RecursionError):
-        return None
+        return decoded(read(item), options.labels_encoding, "--labels-encoding").strip() if options.labels else ""
+    except NotUnicodeError as error:
+        raise FastloadError(f"Cannot use the label in {item.name}: {error}") from None
+
+
+def _record(content: bytes) -> dict[str, Any]:
+    try:
+        return {**json.loads(content)}
+    except (ValueError, TypeError, RecursionError):
+        return {}

@@ -19,8 +19,8 @@ from fastload.beton.pixels import PixelFormat
 from fastload.converters.encode.pictures import library_settings
 from fastload.converters.encode.rasters import survey
 from fastload.converters.encode.rasters.survey import PixelWishes
-from fastload.converters.labels.options import LayoutOptions
-from fastload.converters.labels.tree import UnclearLabelsError
+from fastload.converters.labels.names import UnclearLayoutError
+from fastload.converters.labels.options import ONLY_IMAGES, LayoutOptions
 from fastload.converters.source import Item, Source
 from fastload.converters.sources.registry import Reading, open_source
 from fastload.converters.write.splits import name_hash
@@ -48,12 +48,7 @@ class PlainFiles:
     def open(cls, path: Path, split: str | None, wanted: PixelFormat, scratch: Path, cleanup: ExitStack) -> Inputs:
         """`wanted` is the model's format."""
         cleanup.enter_context(library_settings())
-        reading = Reading(LayoutOptions(), scratch, skips_unreadable=False, quiet=False)
-        try:
-            source = open_source(path, reading, cleanup)
-        except UnclearLabelsError:
-            warn(f"The folders in {path} are not clearly classes, so its images get no labels.")
-            source = open_source(path, reading._replace(layout=LayoutOptions(labels=False)), cleanup)
+        source = _open(path, scratch, cleanup)
         for note in source.notes:
             say(note)
         if split is not None:
@@ -124,6 +119,18 @@ class PlainFiles:
             self._remarks.add(remark)
             advice = " To use such an option, convert the images first." if "--" in remark else ""
             warn(f"Some images, such as {self.source(index)}, {remark}.{advice}")
+
+
+def _open(path: Path, scratch: Path, cleanup: ExitStack) -> Source:
+    """Where `convert` would ask what something means, this does without the labels, and then without the splits."""
+    reading = Reading(LayoutOptions(), scratch, skips_unreadable=False, quiet=False)
+    for lacking, simpler in (("labels", LayoutOptions(labels=False)), ("splits or masks", ONLY_IMAGES)):
+        try:
+            return open_source(path, reading, cleanup)
+        except UnclearLayoutError as error:
+            warn(f"{path} is read as images with no {lacking}. `fastload convert` can settle this: {error}")
+            reading = reading._replace(layout=simpler)
+    return open_source(path, reading, cleanup)
 
 
 def _normalised(crops: Tensor, view: CenterCrop, like: Tensor) -> Tensor:

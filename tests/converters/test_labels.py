@@ -6,26 +6,28 @@ from hypothesis import strategies as st
 
 from fastload import FastloadError
 from fastload.converters.description import describe
-from fastload.converters.labels.labelling import apply_labels
+from fastload.converters.labels.options import LayoutOptions
+from fastload.converters.labels.plan import make_source
 from fastload.converters.labels.tables import Table
-from fastload.converters.source import Item, Source
+from fastload.converters.listing import Listing
+from fastload.converters.source import Item
 
 NAMES = ["2023/a.jpg", "2023/my b.jpg", "2024/café.JPG"]
 EXPECTED = dict(zip(NAMES, ["tabby cat", "dog", "été"], strict=True))
 CLEAN = "path,label\n2023/a.jpg,tabby cat\n2023/my b.jpg,dog\n2024/café.JPG,été\n"
 
 
-def labelled(tmp_path, content, names=NAMES, encoding=None):
-    (tmp_path / "labels").write_bytes(content if isinstance(content, bytes) else content.encode())
-    source = Source({"train": [Item(name, None, 0) for name in names]}, None)
-    apply_labels(source, Table.on_disk(tmp_path / "labels", tmp_path, encoding))
+def labelled(tmp_path, content, names=NAMES, encoding=None, **options):
+    (file := tmp_path / "labels").write_bytes(content if isinstance(content, bytes) else content.encode())
+    listing = Listing("a folder", None, tree=[Item(name, None, 0) for name in names])
+    source = make_source(listing, LayoutOptions(file, **options), Table.on_disk(file, tmp_path, encoding), [])
     return {item.name: item.label for item in source.splits["train"]}, source
 
 
 VARIANTS = {
     "clean": CLEAN,
     **{f"separator {separator!r}": CLEAN.replace(",", separator) for separator in (";", "\t", "|", " , ", " ")},
-    **{encoding: CLEAN.replace("\n", "\r\n").encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")},
+    **{encoding: CLEAN.replace("\n", "\r\n").encode(encoding) for encoding in ("utf-8-sig", "utf-16")},
     **{encoding: CLEAN.encode(encoding) for encoding in ("utf-16-le", "utf-16-be")},
     "no heading": CLEAN.partition("\n")[2],
     "title rows": "My labels, 2026\n,\n" + CLEAN.replace("path,label", "File Name,CLASS") + ",\n",
@@ -33,7 +35,7 @@ VARIANTS = {
     "windows paths": CLEAN.replace("\n20", "\nC:\\Users\\me\\20").replace("/", "\\"),
     "bare names": "id,label\nA,tabby cat\nmy b,dog\ncafe\u0301,e\u0301te\u0301\n",
     "other columns": ',label,path,note\n0,tabby cat,./2023/a.jpg,"x,y"\n1,dog,2023/my b.jpg,\n2,été,2024/café.JPG,z\n',
-    "odd spaces and letters": CLEAN.replace("tabby cat", "tabby\xa0cat\0").replace("dog", "\uff44og"),
+    "odd spaces": CLEAN.replace("tabby cat", "tabby\xa0cat\0"),
     "json array": json.dumps([{"path": name, "label": label} for name, label in EXPECTED.items()], indent=1),
     "json lines": "\n".join(f'{{"file_name": "{name}", "Label": "{label}"}}' for name, label in EXPECTED.items()),
 }
@@ -43,7 +45,7 @@ VARIANTS = {
 def test_every_form_equals_the_clean_file(tmp_path, name):
     labels, source = labelled(tmp_path, VARIANTS[name])
     assert (labels, source.classes) == (EXPECTED, ["dog", "tabby cat", "été"])
-    assert ["read as windows-1252, which gives 'café'" in note for note in source.notes] == [True] * (name == "cp1252")
+    assert source.notes == []
 
 
 def test_a_named_encoding_gives_way_to_a_byte_order_mark(tmp_path):
@@ -51,13 +53,14 @@ def test_a_named_encoding_gives_way_to_a_byte_order_mark(tmp_path):
     assert "кошка" in labelled(tmp_path, text.encode("utf-8-sig"), names, "cp1251")[1].classes
 
 
-@pytest.mark.parametrize(("encoding", "label"), [("cp1251", "кошка"), ("shift_jis", "ねこ")])
-def test_another_encoding_is_announced_and_can_be_named(tmp_path, encoding, label):
+@pytest.mark.parametrize(("encoding", "label"), [("cp1252", "été"), ("cp1251", "кошка"), ("shift_jis", "ねこ")])
+def test_another_encoding_is_refused_and_can_be_named(tmp_path, encoding, label):
     content = f"a.jpg,{label}\nb.jpg,dog\n".encode(encoding)
-    assert "--labels-encoding" in labelled(tmp_path, content, ["a.jpg", "b.jpg"])[1].notes[0]
+    with pytest.raises(FastloadError, match=r"line 1 is not Unicode.*--labels-encoding"):
+        labelled(tmp_path, content, ["a.jpg", "b.jpg"])
     labels, source = labelled(tmp_path, content, ["a.jpg", "b.jpg"], encoding)
     assert (labels["a.jpg"], source.notes) == (label, [])
-    with pytest.raises(FastloadError, match="byte 6 is not utf-8"):
+    with pytest.raises(FastloadError, match="line 1 is not utf-8"):
         labelled(tmp_path, content, ["a.jpg", "b.jpg"], "utf-8")
 
 
@@ -67,14 +70,15 @@ def test_numbers_stay_class_numbers(tmp_path):
 
 
 def test_labels_that_look_alike_are_named(tmp_path):
-    assert "'Dog.' (line 4) and 'dog' (line 3)" in labelled(tmp_path, CLEAN.replace("été", "Dog."))[1].notes[0]
+    assert "'dog' (line 3) and 'Dog.' (line 4)" in labelled(tmp_path, CLEAN.replace("été", "Dog."))[1].notes[0]
 
 
 def test_row_numbers_are_not_taken_for_numbered_files(tmp_path):
     names = ["0.jpg", "1.jpg"]
     assert labelled(tmp_path, ",file,label\n0,1.jpg,cat\n1,0.jpg,dog\n", names)[0] == {"0.jpg": "dog", "1.jpg": "cat"}
+    assert labelled(tmp_path, ",id,label\n0,1,cat\n1,0,dog\n", names)[0] == {"0.jpg": "dog", "1.jpg": "cat"}
     with pytest.raises(FastloadError, match="could both name the images"):
-        labelled(tmp_path, ",id,label\n0,1,cat\n1,0,dog\n", names)
+        labelled(tmp_path, "0,1,cat\n1,0,dog\n", names)
 
 
 def test_rows_and_images_without_a_partner_are_reported(tmp_path):

@@ -126,11 +126,11 @@ def test_hugging_faces_metadata_in_each_split(shipped, name):
     assert found == {"train": {0: "a", 1: "b"}, "test": {2: "c", 3: "a"}}
 
 
-@pytest.mark.parametrize("cell", [{"text": "a caption"}, {"labels": [1, 2]}])
-def test_captions_and_lists_are_no_classes(shipped, cell, capsys):
-    files = {"a/0.jpg": JPEGS[0], "b/1.jpg": JPEGS[1], "metadata.jsonl": json_lines({"file_name": "a/0.jpg", **cell})}
-    assert shipped(files) == {"train": {0: "a", 1: "b"}}
-    assert "metadata.jsonl" in capsys.readouterr().err.partition("Left unused")[2]
+def test_captions_are_no_classes(shipped, capsys):
+    captions = json_lines(*({"file_name": f"{n}.jpg", "text": f"a photo of {'ab'[n % 2]}"} for n in range(6)))
+    files = {f"{n}.jpg": JPEGS[n] for n in range(6)} | {"metadata.jsonl": captions}
+    assert shipped(files) == {"train": dict.fromkeys(range(6))}
+    assert "metadata.jsonl names 6 image(s); unused: 'text'" in capsys.readouterr().err
 
 
 def test_a_stray_table_does_not_wipe_out_class_folders(shipped):

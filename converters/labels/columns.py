@@ -1,0 +1,220 @@
+"""What each column of a table means: the split, the label, a row number, or something that is not stored.
+
+Errors are ValueErrors, whose messages follow the table's name.
+"""
+
+import re
+import shlex
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from fastload.converters.labels.names import class_name, declared_split, split_named
+from fastload.converters.labels.tables import Sheet
+from fastload.converters.source import examples
+
+_KAGGLE_HEADING = "predictionstring"  # This column holds a class and then boxes, as in "n01440764 5 8 120 90 ...".
+LABEL_HEADINGS = frozenset(
+    {"label", "labels", "class", "classname", "classid", "category", "target", "synset", "wnid", _KAGGLE_HEADING}
+)
+_SPLIT_HEADING = re.compile(r"(data|dataset|traintest|trainval|trainvaltest)?(split|partition)\d*")
+_IS_IN_SPLIT = re.compile(r"is(train|val|valid|validation|test)(ing)?(image|set)?")
+_TRUTH = {"1": True, "1.0": True, "1,0": True, "true": True, "0": False, "0.0": False, "0,0": False, "false": False}
+
+
+class SplitColumn(NamedTuple):
+    column: int
+    splits: list[str | None]  # There is one for each row.
+
+
+class LabelColumns(NamedTuple):
+    columns: list[int]  # There are several if the table is one-hot.
+    labels: list[str]  # There is one for each row, which is "" if the row has none.
+    classes: Sequence[str]  # They are empty unless the table lists its classes.
+    is_declared: bool  # If false, this is merely the only column that could hold the labels.
+    is_chosen: bool = False  # If true, --label-columns named it.
+
+
+class WhichColumnError(ValueError):
+    """No column is declared to hold the labels, and not exactly one could."""
+
+    def __init__(self, message: str, has_categories: bool) -> None:
+        super().__init__(message)
+        self.has_categories = has_categories
+
+
+def plain_heading(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell).casefold()
+
+
+def is_index_heading(cell: str) -> bool:
+    """pandas and R save their row numbers under these headings."""
+    return bool(re.fullmatch(r"|unnamed\d+|index|indexlevel\d|level\d", plain_heading(cell)))
+
+
+def is_split_heading(cell: str) -> bool:
+    return bool(_SPLIT_HEADING.fullmatch(plain_heading(cell)) or _IS_IN_SPLIT.fullmatch(plain_heading(cell)))
+
+
+def column_called(sheet: Sheet, title: str) -> int | None:
+    titles = [sheet.title(column) for column in range(max(len(row.cells) for row in sheet.rows))]
+    if title in titles:
+        return titles.index(title)
+    return next((n for n, own in enumerate(titles) if plain_heading(own) == plain_heading(title) != ""), None)
+
+
+def are_categories(cells: Collection[str]) -> bool:
+    """Labels recur, unlike captions, addresses and ids."""
+    return 2 <= len(set(cells) - {""}) <= len(cells) / 2
+
+
+def find_split_column(sheet: Sheet, wanted: str | None) -> SplitColumn | None:
+    """`wanted` is the value of --split-column."""
+    if wanted is not None:
+        column = None if wanted.lower() == "none" else column_called(sheet, wanted)
+        return None if column is None else _splits_in(sheet, column)
+    found = []
+    for column in _filled(sheet, ()):
+        heading = plain_heading(sheet.title(column))
+        named = {split_named(cell) or cell for cell in _cells(sheet, column)} - {""}
+        has_splits = "train" in named and len(named) <= 4 and len(set(map(declared_split, named)) - {None}) > 1
+        if is_split_heading(heading) or ((has_splits or named <= {"train", "test"}) and heading not in LABEL_HEADINGS):
+            found.append(_splits_in(sheet, column))
+    if any(other.splits != found[0].splits for other in found):
+        shown = examples(repr(sheet.title(each.column)) for each in found)
+        raise ValueError(f"the columns {shown} give different splits. Choose one with --split-column.")
+    if (
+        found
+        and plain_heading(sheet.title(found[0].column)) == "isvalid"
+        and found[0].splits.count("val") * 2 > len(sheet.rows)
+    ):
+        raise ValueError(
+            f"its column {sheet.title(found[0].column)!r} would hold out most images. If it should, name it with "
+            "--split-column. If it is no split, pass --split-column none."
+        )
+    return found[0] if found else None
+
+
+def _splits_in(sheet: Sheet, column: int) -> SplitColumn:
+    cells, flag = _cells(sheet, column), _IS_IN_SPLIT.fullmatch(plain_heading(sheet.title(column)))
+    meanings = {cell: declared_split(cell) for cell in set(cells) - {""}}
+    if flag:
+        if_true = split_named(flag[1])
+        sides = {True: if_true, False: "test" if if_true == "train" else "train", None: None}
+        meanings = {cell: sides[_TRUTH.get(cell.lower())] for cell in meanings}
+    if unknown := next((row for row, cell in zip(sheet.rows, cells, strict=True) if cell and not meanings[cell]), None):
+        raise ValueError(
+            f"its column {sheet.title(column)!r} looks like the split, but line {unknown.line} has "
+            f"{unknown.cell(column)[:40]!r}. Write {'1 or 0' if flag else 'train, val or test'} there, or pass "
+            "--split-column none to do without the column."
+        )
+    return SplitColumn(column, [meanings.get(cell) for cell in cells])
+
+
+def find_label_columns(sheet: Sheet, wanted: Sequence[str], split_column: int | None) -> LabelColumns:
+    """`wanted` are the columns of --label-columns."""
+    if sheet.heading and (spilled := next((row for row in sheet.rows if any(row.cells[len(sheet.heading) :])), None)):
+        raise ValueError(
+            f"line {spilled.line} has more cells than the heading. Put quotes around a label that holds the separator."
+        )
+    if wanted:
+        chosen = [column_called(sheet, title) for title in wanted]
+        if None in chosen:
+            shown = examples((repr(sheet.title(column)) for column in _filled(sheet, ())), 8)
+            raise WhichColumnError(f"it has no column {wanted[chosen.index(None)]!r}, only {shown}.", False)
+        columns = [column for column in chosen if column is not None]
+        found = _one_hot(sheet, columns) if len(columns) > 1 else _labels_in(sheet, columns[0], is_declared=True)
+        return found._replace(is_chosen=True)
+    candidates = _filled(sheet, [split_column])
+    candidates = [column for column in candidates if not _is_row_number(sheet, column, len(candidates))]
+    flags = [column for column in candidates if _is_flag(sheet, column)]
+    headings = {column: plain_heading(sheet.title(column)) for column in candidates}
+    declared = [c for c in candidates if headings[c] == "label"] or [
+        c for c in candidates if headings[c] in LABEL_HEADINGS
+    ]
+    is_one_hot = len(flags) > 1 and all(sum(_TRUTH.get(r.cell(c).lower(), 0) for c in flags) == 1 for r in sheet.rows)
+    # A one-hot table may have a class that is called "label" or "target".
+    if sheet.heading and len(flags) > 1 and flags == candidates and (is_one_hot or not declared):
+        return _one_hot(sheet, flags)
+    if len(declared) == 1:
+        return _labels_in(sheet, declared[0], is_declared=True)
+    if len(candidates) == 1 or _is_class_and_box(sheet, candidates):
+        return _labels_in(sheet, candidates[0], is_declared=False)
+    if not candidates:
+        raise WhichColumnError("it has no labels.", False)
+    categories = [column for column in declared or candidates if are_categories(_cells(sheet, column))]
+    likely = flags if is_one_hot and not declared else (categories or declared or candidates)[:1]
+    raise WhichColumnError(
+        f"any of the columns {examples((repr(sheet.title(c)) for c in declared or candidates), 8)} could hold the "
+        f"labels. Name the right one{', or the one-hot ones' if is_one_hot else ''}, as in --label-columns "
+        f"{shlex.quote(','.join(map(sheet.title, likely)))}.",
+        bool(categories or declared),
+    )
+
+
+def unused_columns(sheet: Sheet, used: Collection[int | None]) -> list[str]:
+    return [sheet.title(column) for column in _filled(sheet, used) if not _is_row_number(sheet, column, 1)]
+
+
+def _cells(sheet: Sheet, column: int) -> list[str]:
+    return [row.cell(column) for row in sheet.rows]
+
+
+def _filled(sheet: Sheet, taken: Collection[int | None]) -> list[int]:
+    columns = range(max(len(row.cells) for row in sheet.rows))
+    free = (column for column in columns if column != sheet.path_column and column not in taken)
+    return [column for column in free if any(row.cell(column) for row in sheet.rows)]
+
+
+def _is_row_number(sheet: Sheet, column: int, candidates: int) -> bool:
+    """pandas keeps its row numbers when rows are dropped, shuffled or joined, so under a heading any numbers count."""
+    if sheet.heading:
+        is_index = (
+            column < len(sheet.heading)
+            and is_index_heading(sheet.heading[column])
+            and column < max(sheet.path_column, 1) + 1
+        )
+        return is_index and all(cell.isdecimal() for cell in _cells(sheet, column))
+    offsets = {int(cell) - row.line if (cell := row.cell(0)).isdecimal() else None for row in sheet.rows}
+    return column == 0 and candidates > 1 and offsets in ({-1}, {0})
+
+
+def _is_flag(sheet: Sheet, column: int) -> bool:
+    return all(not cell or cell.lower() in _TRUTH for cell in set(_cells(sheet, column)))
+
+
+def _is_class_and_box(sheet: Sheet, columns: list[int]) -> bool:
+    """Tiny ImageNet's table has no heading, and four numbers after each class."""
+    if sheet.heading or len(columns) != 5 or sheet.rows[0].cell(columns[0]).isdecimal():
+        return False
+    return all(row.cell(column).isdecimal() for row in sheet.rows for column in columns[1:])
+
+
+def _labels_in(sheet: Sheet, column: int, is_declared: bool) -> LabelColumns:
+    cells = _cells(sheet, column)
+    if plain_heading(sheet.title(column)) == _KAGGLE_HEADING:
+        cells = [cell.partition(" ")[0] for cell in cells]
+    labels = {cell: _as_label(cell) for cell in set(cells)}
+    return LabelColumns([column], [labels[cell] for cell in cells], sheet.classes, is_declared)
+
+
+def _as_label(cell: str) -> str:
+    return class_name(cell.replace("\xa0", " ").strip("\0 \u200b"))
+
+
+def _one_hot(sheet: Sheet, columns: list[int]) -> LabelColumns:
+    titles, labels = {column: _as_label(sheet.title(column)) for column in columns}, []
+    for row in sheet.rows:
+        if odd := [column for column in columns if row.cell(column) and row.cell(column).lower() not in _TRUTH]:
+            raise ValueError(
+                f"line {row.line} has {row.cell(odd[0])[:40]!r} in the column {titles[odd[0]]!r}. Several label "
+                "columns must hold only 0 and 1. Give --label-columns one column, or only the one-hot ones."
+            )
+        marked = [titles[column] for column in columns if _TRUTH.get(row.cell(column).lower())]
+        if len(marked) > 1:
+            raise ValueError(
+                f"line {row.line} has several labels ({examples(marked)}), and an image can have only one. For the "
+                f"two classes 0 and 1 of one column, pass --label-columns {shlex.quote(marked[0])}; or pass --labels "
+                "none."
+            )
+        labels.append(marked[0] if marked else "")
+    return LabelColumns(columns, labels, sorted(titles.values()), is_declared=True)

@@ -1,0 +1,129 @@
+"""What each table or list says about the images: their splits, their labels, or nothing."""
+
+import enum
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from fastload.converters.labels import columns
+from fastload.converters.labels.classes import check_labels
+from fastload.converters.labels.columns import LabelColumns, WhichColumnError
+from fastload.converters.labels.matching import AmbiguousRowError, Matched, Matcher, split_of_table
+from fastload.converters.labels.names import UnclearLayoutError, ignoring
+from fastload.converters.labels.options import LayoutOptions
+from fastload.converters.labels.tables import Table
+from fastload.converters.source import examples
+from fastload.errors import FastloadError
+from fastload.files import NotUnicodeError
+
+
+class Standing(enum.Enum):
+    NAMED = "The user named the table, or it is the list that ImageNet's validation images cannot do without."
+    STANDARD = "The table's format defines it as the labels, so it outranks the folders."
+    FOUND = "The table merely lies beside the images."
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    matched: Matched
+    standing: Standing
+    split_column: int | None
+    splits: Sequence[str | None]  # There is one for each row, or none at all.
+    labels: LabelColumns | None
+    question: WhichColumnError | None = None  # This says why there are no labels, if they were wanted.
+
+    @property
+    def table(self) -> Table:
+        return self.matched.table
+
+    def checked_labels(self) -> tuple[dict[int, str], list[str]]:
+        """Gives the label of each image by its place, and warnings."""
+        assert self.labels
+        by_place, lines = dict[int, str](), dict[str, str]()
+        with blaming(self.table, self.standing):
+            for row, place, label in zip(self.matched.sheet.rows, self.matched.places, self.labels.labels, strict=True):
+                if by_place.setdefault(place, label) != label:
+                    raise ValueError(
+                        f"line {row.line}: {row.cell(self.matched.sheet.path_column)} is labelled both "
+                        f"{by_place[place]!r} and {label!r}, and an image can have only one label. Keep one."
+                    )
+                if label and label not in lines:
+                    lines[label] = f"line {row.line}"
+            warnings = [] if self.labels.classes else check_labels(lines, Counter(by_place.values()))
+        return by_place, [f"Warning: in {self.table}, {warning}" for warning in warnings]
+
+    def meaning(self, use_of_labels: str | None, gives_splits: bool) -> str:
+        """This is the table's line in the plan."""
+        sheet, parts = self.matched.sheet, []
+        label_columns = self.labels.columns if self.labels and use_of_labels else []
+        if label_columns:
+            kind = "the one-hot columns" if len(label_columns) > 1 else "the column"
+            parts.append(f"{kind} {examples(repr(sheet.title(column)) for column in label_columns)}: {use_of_labels}")
+        if gives_splits:
+            where = "its name" if self.split_column is None else f"the column {sheet.title(self.split_column)!r}"
+            parts.append(f"{where}: the split")
+        if unused := columns.unused_columns(sheet, [self.split_column, *label_columns]):
+            parts.append(f"unused: {examples(map(repr, unused), 8)}")
+        return f"{self.table} names {len(set(self.matched.places)):,} image(s){''.join(f'; {part}' for part in parts)}."
+
+
+@contextmanager
+def blaming(table: Table, standing: Standing) -> Iterator[None]:
+    """Turns a ValueError about the table's content into the message for the user."""
+    try:
+        yield
+    except ValueError as error:
+        if standing is Standing.NAMED:
+            raise FastloadError(f"Cannot use the labels in {table}: {error}") from None
+        raise UnclearLayoutError(
+            f"Cannot use {table}: {error} To convert without this file, pass {ignoring(table.name)}."
+        ) from None
+
+
+def read_evidence(table: Table, standing: Standing, matcher: Matcher, options: LayoutOptions) -> Evidence | None:
+    """Gives None if the table is not about these images."""
+    with blaming(table, standing):
+        matched = _match(table, standing, matcher)
+        if matched is None:
+            return None
+        split_column = columns.find_split_column(matched.sheet, options.split_column)
+        column = split_column and split_column.column
+        by_name = split_of_table(table)
+        splits = split_column.splits if split_column else [by_name] * len(matched.places) if by_name else []
+        if options.labels is False:
+            return Evidence(matched, standing, column, splits, None)
+        try:
+            labels = columns.find_label_columns(matched.sheet, options.label_columns, column)
+        except WhichColumnError as question:
+            if standing is Standing.NAMED:
+                raise
+            return Evidence(matched, standing, column, splits, None, question)
+        except ValueError as error:
+            if standing is Standing.NAMED or (standing is Standing.STANDARD and options.labels is True):
+                raise
+            # This matters only if nothing else gives the images their labels.
+            return Evidence(matched, standing, column, splits, None, WhichColumnError(str(error), True))
+        return Evidence(matched, standing, column, splits, labels)
+
+
+def _match(table: Table, standing: Standing, matcher: Matcher) -> Matched | None:
+    if standing is not Standing.FOUND:
+        # COCO's download has the annotations of all splits, whichever images came with it.
+        return matcher.match(table, is_expected=standing is Standing.NAMED or not table.name.endswith(".json"))
+    try:
+        matched = matcher.match(table, is_expected=False)
+    except NotUnicodeError:
+        # Any encoding shows whether it is worth asking for the right one.
+        if _match(table._replace(encoding="latin-1"), standing, matcher) is None:
+            return None
+        raise
+    except AmbiguousRowError as error:
+        if error.is_about_the_images:
+            raise
+        return None
+    except ValueError:
+        return None
+    # The lines of a list of bare labels may name 0.jpg and 1.jpg again and again.
+    is_list = matched and all(len(row.cells) == 1 for row in matched.sheet.rows)
+    return None if matched and is_list and 2 * len(set(matched.places)) <= len(matched.places) else matched

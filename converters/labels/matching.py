@@ -1,0 +1,119 @@
+"""Matching a table's rows to a source's images."""
+
+import posixpath
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from fastload.converters.labels import parsing
+from fastload.converters.labels.finding import Finder
+from fastload.converters.labels.names import declared_split, split_named, splits_mentioned
+from fastload.converters.labels.tables import Row, Sheet, Table
+from fastload.converters.source import Item, examples
+from fastload.converters.sources import imagenet
+
+_PROBED_ROWS = 1000
+
+
+class AmbiguousRowError(ValueError):
+    def __init__(self, message: str, is_about_the_images: bool) -> None:
+        super().__init__(message)
+        self.is_about_the_images = is_about_the_images  # If false, it may be a list of classes by their numbers.
+
+
+class Matched(NamedTuple):
+    table: Table
+    sheet: Sheet  # It has only the rows that name an image.
+    places: list[int]  # Each row's image has this place among all images.
+    unmatched: list[Row]
+
+    def notes(self) -> list[str]:
+        shown = examples(f"line {row.line} ({row.cell(self.sheet.path_column)})" for row in self.unmatched)
+        missing = [f"{len(self.unmatched):,} rows of {self.table} name no image: {shown}."] if self.unmatched else []
+        return [*self.sheet.notes, *missing]
+
+
+def split_of_table(table: Table) -> str | None:
+    """The split that the table's name mentions, as meta/test.txt does."""
+    mentioned = splits_mentioned(table.file_name)
+    if not mentioned:
+        return split_named(posixpath.basename(table.folder))
+    return mentioned.pop() if len(mentioned) == 1 else None
+
+
+class Matcher:
+    def __init__(self, splits: dict[str, list[Item]]) -> None:
+        self._splits = splits
+        self.items = [item for items in splits.values() for item in items]
+        self.split_of = [split for split, items in splits.items() for _ in items]
+        self._finder = Finder(self.items)
+
+    def match(self, table: Table, is_expected: bool) -> Matched | None:
+        """Gives None for a table that is not about these images, unless it `is_expected` to be. Raises ValueError."""
+        text = parsing.read_text(table)
+        sheet = parsing.read_sheet(text, table.name, lambda cell: bool(self._find(cell, table)), is_expected)
+        if is_expected and (sheet is None or all(len(row.cells) == 1 for row in sheet.rows)):
+            sheet = imagenet.pair_bare_labels(self._splits, parsing.bare_labels(text), table)
+        if sheet is None:
+            return None
+        is_in_scope, rows, places, unmatched = self._scope(sheet, table), [], [], []
+        for row in sheet.rows:
+            found = self._find(row.cell(sheet.path_column), table)
+            if len(found) > 1:
+                found = self._by_other_cells(row, sheet.path_column, found)
+            found = list(filter(is_in_scope, found))
+            if len(found) > 1:
+                raise AmbiguousRowError(
+                    f"line {row.line}: {row.cell(sheet.path_column)!r} fits several images, such as "
+                    f"{examples(self.items[place].name for place in found[:2])}. Give its whole path in the source, "
+                    "or put the split in the table's name.",
+                    4 * len(sheet.rows) > min(map(len, self._splits.values())),
+                )
+            if found:
+                rows.append(row)
+                places.append(found[0])
+            else:
+                unmatched.append(row)
+        if not rows and is_expected:
+            shown = examples(row.cell(sheet.path_column) for row in unmatched[:1])
+            raise ValueError(f"none of its paths, such as {shown}, names an image.")
+        return Matched(table, sheet._replace(rows=rows), places, unmatched) if rows else None
+
+    def _find(self, path: str, table: Table) -> Sequence[int]:
+        """A path may be relative to the table's own folder."""
+        if table.folder and path:
+            joined = posixpath.normpath(posixpath.join(table.folder, path.replace("\\", "/")))
+            if not joined.startswith("..") and (found := self._finder.find(joined)):
+                return found
+        return self._finder.find(path)
+
+    def _scope(self, sheet: Sheet, table: Table) -> Callable[[int], bool]:
+        """A table is only about the images of its own folder, and of its split, if nearly all its rows fit those."""
+        split, prefix = split_of_table(table), f"{table.folder}/"
+        paths = [row.cell(sheet.path_column) for row in sheet.rows[:: len(sheet.rows) // _PROBED_ROWS + 1]]
+        fitting = [found for path in paths if (found := self._find(path, table))]
+        # A bare name may fit another split's image by chance, where its own is missing. A path cannot.
+        least_share = 1 if any("/" in path or "\\" in path for path in paths) else 0.8
+
+        def holds(is_inside: Callable[[int], bool]) -> bool:
+            return sum(any(map(is_inside, found)) for found in fitting) >= max(least_share * len(fitting), 1)
+
+        def is_in_folder(place: int) -> bool:
+            return self.items[place].name.startswith(prefix)
+
+        def is_in_split(place: int) -> bool:
+            return self.split_of[place] == split
+
+        def is_in_both(place: int) -> bool:
+            return is_in_folder(place) and is_in_split(place)
+
+        return next(filter(holds, (is_in_both, is_in_folder, is_in_split)), lambda _: True)
+
+    def _by_other_cells(self, row: Row, path_column: int, found: Sequence[int]) -> Sequence[int]:
+        """Among images of one name, the row may give the right one's folder or split in another column."""
+        others = [cell for column, cell in enumerate(row.cells) if cell and column != path_column]
+        for cell in others:
+            if inside := self._finder.find(f"{cell}/{row.cell(path_column)}"):
+                found = min(found, inside, key=len)
+        for split in filter(None, map(declared_split, others)):
+            found = [place for place in found if self.split_of[place] == split] or found
+        return found

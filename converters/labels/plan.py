@@ -1,0 +1,184 @@
+"""Working out what every folder level, column and list beside the images means.
+
+Masks are set aside first. The folders, or the format itself, then arrange the images, and tables and lists may move and
+relabel them. Each step adds its lines to the plan that is printed. Where something that looks like a split, a label or
+a mask would go unused, a step raises UnclearLayoutError with the flag that settles it.
+"""
+
+import posixpath
+import shlex
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from fastload.converters.labels import folder_levels, masks, shipped
+from fastload.converters.labels.evidence import Evidence, Standing, read_evidence
+from fastload.converters.labels.matching import Matcher
+from fastload.converters.labels.names import UnclearLayoutError, ignoring, original_of
+from fastload.converters.labels.options import LayoutOptions
+from fastload.converters.labels.table_labels import Labeller, Labelling
+from fastload.converters.labels.table_splits import settle_splits
+from fastload.converters.labels.tables import Table
+from fastload.converters.listing import Arrangement, Listing, summary_of_files
+from fastload.converters.source import SPLITS, Item, Plan, Source, examples
+from fastload.converters.sources import imagenet
+from fastload.errors import UsageError
+
+
+def needs_all_names(listing: Listing, options: LayoutOptions, lists_above: Sequence[Table]) -> bool:
+    """Among only one share's images, a row might be matched to the wrong one, and a mask might lack its image."""
+    has_tables = lists_above or imagenet.lists_in(listing) or shipped.find_tables(listing, options.labels_encoding)
+    is_named = not isinstance(options.labels, bool)
+    return bool(is_named or has_tables or (not options.masks_are_samples and masks.may_have_masks(listing.tree)))
+
+
+def make_source(listing: Listing, options: LayoutOptions, named: Table | None, lists_above: Sequence[Table]) -> Source:
+    """`named` is the table of --labels, and `lists_above` are ImageNet's lists outside the source."""
+    listing = replace(listing, others=[]) if options.ignores_tables else listing
+    listing, mask_meanings = (listing, []) if options.masks_are_samples else _without_masks(listing)
+    arrangement, left_out = _arranged(listing, options)
+    images = Matcher(arrangement.splits)
+    tables = _read_tables(listing, images, options, named, lists_above)
+    _require_decoded_names(listing, options, arrangement, tables)
+    splitting = settle_splits(images, tables)
+    if options.labels is False or not images.items:
+        labelling = Labelling([None] * len(images.items), [], {}, {}, [])
+    else:
+        labelling = Labeller(images.items, splitting.split_of, arrangement).settle(tables)
+
+    splits: dict[str, list[Item]] = {split: [] for split in SPLITS}
+    for item, split, label in zip(images.items, splitting.split_of, labelling.label_of, strict=True):
+        splits[split].append(Item(item.name, label, item.size, item.key, original_of(item.name)))
+    splits = {split: items for split, items in splits.items() if items}
+    read_names = {posixpath.join(table.table.folder, table.table.file_name) for table in tables}
+    unread = replace(listing, others=[item for item in listing.others if item.name not in read_names])
+    if listing.tree and not (arrangement.names_splits or any(any(table.splits) for table in tables)):
+        _ask_about_unread_splits(unread)
+    if options.labels is True and listing.tree and not labelling.classes:
+        _ask_about_unread_labels(unread)
+
+    uses_own_labels = arrangement.label_origin in labelling.origins.values()
+    meanings = [
+        *(arrangement.meanings if uses_own_labels else arrangement.meanings_without_labels),
+        *mask_meanings,
+        *(table.meaning(labelling.uses.get(table), table in splitting.used) for table in tables),
+        *_on_copies(splits),
+    ]
+    fields = [f"the field {field!r} of {count:,} samples" for field, count in sorted(listing.unused_fields.items())]
+    notes = [
+        *listing.notes,
+        *([f"Left out, as they are in no split's folder: {examples(i.name for i in left_out)}."] if left_out else []),
+        *(note for table in tables for note in table.matched.notes()),
+        *splitting.notes,
+        *labelling.notes,
+        *_on_unused_options(options, arrangement, tables),
+        *imagenet.notes_on(splits, bool(options.labels)),
+    ]
+    return Source(
+        splits,
+        listing.read,
+        labelling.classes,
+        notes,
+        listing.stamp,
+        plan=Plan(listing.layout, meanings, labelling.origins, [*fields, *summary_of_files(unread.others)]),
+        all_shards=listing.all_shards,
+        overlooked=listing.overlooked,
+        folder=listing.folder,
+    )
+
+
+def _without_masks(listing: Listing) -> tuple[Listing, list[str]]:
+    found = masks.find_masks(listing.tree)
+    if not found.files:
+        return listing, []
+    names = {item.name for item in found.files}
+    tree = [item for item in listing.tree if item.name not in names]
+    meaning = (
+        f"{len(names):,} images, such as {found.files[0].name}, are taken for masks and left out. If they are "
+        "samples, pass --masks none."
+    )
+    return replace(listing, tree=tree, folders=sorted(set(listing.folders) - set(found.folders))), [meaning]
+
+
+def _arranged(listing: Listing, options: LayoutOptions) -> tuple[Arrangement, list[Item]]:
+    if listing.arranged is None:
+        return folder_levels.arrange(listing, options.folders, labelled=bool(options.labels))
+    if set(options.folders) - {"any"}:
+        raise UsageError(f"{listing.layout} take no splits or classes from folders. Leave out --folders.")
+    return listing.arranged, []
+
+
+def _read_tables(
+    listing: Listing, images: Matcher, options: LayoutOptions, named: Table | None, lists_above: Sequence[Table]
+) -> list[Evidence]:
+    candidates = [(named, Standing.NAMED)] if named else []
+    for table, is_standard in shipped.find_tables(listing, options.labels_encoding):
+        if not named or (table.folder, table.file_name) != (named.folder, named.file_name):
+            candidates.append((table, Standing.STANDARD if is_standard else Standing.FOUND))
+    found = [read_evidence(table, standing, images, options) for table, standing in candidates]
+    tables = list(filter(None, found))
+    validation = {place for place, split in enumerate(images.split_of) if split == "val"}
+    has_labels = any(images.items[place].label is not None for place in validation) or any(
+        table.standing is Standing.NAMED and not validation.isdisjoint(table.matched.places) for table in tables
+    )
+    if options.labels and validation and not has_labels and (lists := [*imagenet.lists_in(listing), *lists_above]):
+        best = min(lists, key=lambda table: imagenet.LABEL_FILES.index(table.file_name))
+        tables += filter(None, [read_evidence(best, Standing.NAMED, images, LayoutOptions())])
+    return tables
+
+
+def _require_decoded_names(
+    listing: Listing, options: LayoutOptions, arrangement: Arrangement, tables: Collection[Evidence]
+) -> None:
+    """Names that serve only to tell the files apart may keep their bytes."""
+    if not listing.undecoded:
+        return
+    # A short name in a code page may happen to be valid UTF-8 too, so no class beyond ASCII is trusted.
+    if not "".join(arrangement.classes).isascii() or tables or shipped.find_tables(listing, options.labels_encoding):
+        undecoded = listing.undecoded[0].encode(errors="surrogateescape")
+        raise UnclearLayoutError(
+            f"The zip does not say in which encoding its names are, such as {undecoded!r}. Name it with "
+            "--zip-encoding: gbk, big5, cp932 (Japanese), cp949 (Korean), cp866 (Russian) or cp850 (Western), for "
+            "example."
+        )
+
+
+def _ask_about_unread_splits(unread: Listing) -> None:
+    for item in shipped.about_all_images(unread):
+        if shipped.is_named_for_splits(posixpath.basename(item.name)):
+            raise UnclearLayoutError(
+                f"{item.name} seems to hold images out, but it is no table or list of these images' paths. Write one "
+                f"with the columns path and split beside it, or pass {ignoring(item.name)} to put all into train."
+            )
+
+
+def _ask_about_unread_labels(unread: Listing) -> None:
+    for item in shipped.about_all_images(unread):
+        if shipped.is_named_for_labels(posixpath.basename(item.name)):
+            raise UnclearLayoutError(
+                f"The images have no labels, and {item.name} may hold them. Name it with --labels "
+                f"{shlex.quote(item.name)}, or pass --labels none."
+            )
+
+
+def _on_copies(splits: dict[str, list[Item]]) -> list[str]:
+    groups = [item.group for items in splits.values() for item in items if item.group]
+    if len(set(groups)) == len(groups):
+        return []
+    return [f"{len(groups):,} files are Roboflow's copies of {len(set(groups)):,} photographs, which are never parted."]
+
+
+def _on_unused_options(options: LayoutOptions, arrangement: Arrangement, tables: Sequence[Evidence]) -> list[str]:
+    """A source without any table may be appended to a data set that remembers these options, so that is no error."""
+    wants_splits = options.split_column and options.split_column.lower() != "none"
+    unused = {
+        "--label-columns": options.label_columns and not any(table.labels for table in tables),
+        "--split-column": wants_splits and all(table.split_column is None for table in tables),
+    }
+    flags = [flag for flag, is_unused in unused.items() if is_unused and flag not in arrangement.used_options]
+    if flags and tables:
+        sheet = tables[0].matched.sheet
+        raise UsageError(
+            f"No table has what {flags[0]} names. {tables[0].table} has the columns "
+            f"{examples((repr(sheet.title(n)) for n in range(len(sheet.rows[0].cells))), 8)}."
+        )
+    return [f"Warning: {flag} was not used, since no table names these images." for flag in flags]

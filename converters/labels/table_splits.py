@@ -1,0 +1,58 @@
+"""Moving images to the splits that columns and lists give them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
+
+from fastload.converters.labels.evidence import Evidence
+from fastload.converters.labels.matching import Matcher
+from fastload.converters.labels.names import UnclearLayoutError, ignoring
+from fastload.converters.source import examples
+
+
+class Splitting(NamedTuple):
+    split_of: list[str]  # There is one for each image.
+    used: Sequence[Evidence]
+    notes: list[str]
+
+
+def settle_splits(images: Matcher, tables: Sequence[Evidence]) -> Splitting:
+    """An image that anything holds out stays out of train."""
+    tables = [table for table in tables if any(table.splits)]
+    for_training, held_out = dict[int, Evidence](), dict[int, tuple[str, Evidence]]()
+    for table in tables:
+        for place, split in zip(table.matched.places, table.splits, strict=True):
+            if split == "train":
+                for_training[place] = table
+            elif split and held_out.setdefault(place, (split, table))[0] != split:
+                _refuse_conflict(images.items[place].name, held_out[place], (split, table))
+    in_both = sorted(for_training.keys() & held_out.keys())
+    if in_both and 2 * len(in_both) >= len(for_training):  # These are rather the folds of a cross-validation.
+        _refuse_conflict(images.items[in_both[0]].name, ("train", for_training[in_both[0]]), held_out[in_both[0]])
+    split_of = [held_out[place][0] if place in held_out else own for place, own in enumerate(images.split_of)]
+    if len(set(split_of)) == 1 and all(table.split_column is None for table in tables):
+        return Splitting(images.split_of, [], [])  # A name such as val.csv divides nothing if it lists every image.
+
+    notes = []
+    if disputed := [images.items[place].name for place in for_training if split_of[place] != "train"]:
+        notes.append(
+            f"{len(disputed):,} image(s) are listed for training but also held out, and stay held out: "
+            f"{examples(disputed)}."
+        )
+    if for_training and split_of != images.split_of:
+        unlisted = [
+            item.name for n, item in enumerate(images.items) if split_of[n] == "train" and n not in for_training
+        ]
+        if unlisted:
+            notes.append(
+                f"Warning: no table gives a split to {len(unlisted):,} image(s), which go to train: "
+                f"{examples(unlisted)}."
+            )
+    return Splitting(split_of, tables, notes)
+
+
+def _refuse_conflict(image: str, first: tuple[str, Evidence], second: tuple[str, Evidence]) -> NoReturn:
+    other_table = f", or do without one file, as with {ignoring(second[1].table.name)}" if first[1] != second[1] else ""
+    raise UnclearLayoutError(
+        f"{image} is in {first[0]} according to {first[1].table}, and in {second[0]} according to {second[1].table}. "
+        f"Give each image one split{other_table}."
+    )

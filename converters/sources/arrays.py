@@ -1,0 +1,209 @@
+"""NumPy's files: stacks of images with their labels, as MedMNIST and Keras save them, or one image a file."""
+
+import zipfile
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastload.beton.pixels import MOST_BANDS
+from fastload.converters.labels import names
+from fastload.converters.labels.classes import arrange_stored_labels
+from fastload.converters.listing import Listing
+from fastload.converters.scratch import Scratch
+from fastload.converters.source import BadImageError, Item, examples
+from fastload.converters.sources import archives
+from fastload.converters.sources.kind import Files
+from fastload.errors import FastloadError, UsageError
+
+SUFFIXES = (".npy", ".npz")
+_STACK_WORDS = frozenset({"images", "imgs", "x", "data"})
+_LABEL_WORDS = frozenset({"label", "labels", "y", "target", "targets"})
+_CLASS_LISTS = ("classes", "class_names", "label_names")
+_DAMAGE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+
+
+class _Array(NamedTuple):
+    name: str  # This is the path of a .npy file, or that of a .npz file and the key.
+    values: NDArray[Any]
+
+    @property
+    def words(self) -> set[str]:
+        return set(names.words(self.name.removesuffix(".npy").rpartition("/")[2]))
+
+
+def list_arrays(files: Files) -> Listing | None:
+    found = [item for item in files.others if item.name.endswith(SUFFIXES)]
+    in_archives = sum(item.size for item in files.others if archives.is_archive_name(item.name))
+    paths = files.outweighing_images(found) if sum(item.size for item in found) > in_archives else []
+    # Beside a few pictures, arrays are rather their features, unless their names say otherwise.
+    if not paths or (files.images and not any(_STACK_WORDS & set(names.words(path)) for path in paths)):
+        return None
+    if files.folder and not any(map(_is_named_as_stack, paths)):
+        return Listing(
+            "a folder of NumPy arrays",
+            lambda item: _read_image(files.root / item.name),
+            tree=[item for item in files.others if item.name.endswith(".npy")],
+            folders=files.folder.folders,
+            others=[item for item in files.others if not item.name.endswith(".npy")],
+            stamp=files.stamp_of(paths),
+        )
+    if not files.folder and files.path.suffix == ".npy":  # The labels of images.npy lie beside it.
+        paths += sorted(path.name for path in files.root.glob("*.npy") if _LABEL_WORDS & set(names.words(path.stem)))
+    [label_key, *more] = files.reading.layout.label_columns or [None]
+    if more:
+        raise UsageError("--label-columns names one array here. That array may be one-hot.")
+    return files.unpacked_from(paths, _open_stacks(files.root, list(dict.fromkeys(paths)), files.scratch, label_key))
+
+
+def _is_named_as_stack(path: str) -> bool:
+    """Tells x_train.npy from a file with one image, such as cat/17.npy."""
+    own = set(names.words(names.stem_of(path)))
+    is_numbered = any(map(str.isdecimal, own)) and not own & {"images", "imgs"}
+    return path.endswith(".npz") or (not is_numbered and bool(own & (_STACK_WORDS | names.SPLIT_WORDS.keys())))
+
+
+def _read_image(path: Path) -> NDArray[Any]:
+    try:
+        values = np.load(path, mmap_mode="r")
+    except _DAMAGE as error:
+        raise BadImageError(f"it is not a whole NumPy array of numbers ({error})") from None
+    if (stack := _as_stack(values[None])) is None:
+        raise BadImageError(f"an array of {values.dtype} with the shape {values.shape} is not one image")
+    return np.ascontiguousarray(stack[0])
+
+
+def _open_stacks(root: Path, paths: Sequence[str], scratch: Scratch, label_key: str | None) -> Listing:
+    arrays = [array for path in paths for array in _arrays_in(root, path, scratch)]
+    stacks = _image_stacks(arrays)
+    class_list = next((array for array in arrays if names.stem_of(array.name) in _CLASS_LISTS), None)
+    splits, meanings = defaultdict[str, list[Item]](list), []
+    used = {class_list.name} if class_list else set()
+    for number, stack in enumerate(stacks):
+        split = names.split_among(stack.name, [each.name for each in stacks])
+        labels = _labels_for(stack, [array for array in arrays if array is not class_list], label_key)
+        texts = _as_texts(labels) if labels else [None] * len(stack.values)
+        size = stack.values[0].nbytes
+        splits[split] += [Item(f"{stack.name}/{row}", text, size, (number, row)) for row, text in enumerate(texts)]
+        used |= {stack.name, labels.name} if labels else {stack.name}
+        height, width, *bands = stack.values.shape[1:]
+        meanings.append(
+            f"{stack.name}: {len(texts):,} images of {width}×{height} with {bands[0] if bands else 1} band(s), for "
+            f"{split}{f', labelled by {labels.name}' if labels else ''}."
+        )
+    classes = [_as_text(name) or "" for name in class_list.values.ravel().tolist()] if class_list else []
+    return Listing(
+        "NumPy arrays",
+        lambda item: np.ascontiguousarray(stacks[item.key[0]].values[item.key[1]]),
+        arrange_stored_labels(splits, "the arrays", classes, meanings, ["--label-columns"]),
+        unused_fields=Counter({a.name: len(np.atleast_1d(a.values)) for a in arrays if a.name not in used}),
+    )
+
+
+def _arrays_in(root: Path, path: str, scratch: Scratch) -> Iterator[_Array]:
+    """The arrays are mapped and not loaded, so they may be larger than the memory."""
+    try:
+        if path.endswith(".npy"):
+            yield _Array(path, np.load(root / path, mmap_mode="r"))
+            return
+        with zipfile.ZipFile(root / path) as archive:
+            scratch.reserve(sum(member.file_size for member in archive.infolist()), path)
+            for name in archive.namelist():
+                with archive.open(name) as member:
+                    yield _Array(f"{path}/{name.removesuffix('.npy')}", np.load(scratch.copy_of(member), mmap_mode="r"))
+    except _DAMAGE as error:
+        if "Python objects" in str(error):
+            raise FastloadError(
+                f"{root / path} holds Python objects, and loading those can run code. Save it again with only arrays "
+                "of numbers and strings."
+            ) from None
+        raise FastloadError(f"{root / path} is truncated or damaged ({error}). Download or copy it again.") from None
+
+
+def _image_stacks(arrays: list[_Array]) -> list[_Array]:
+    deep = [array for array in arrays if array.values.ndim > 2 and not array.words & (_LABEL_WORDS | {"mask", "masks"})]
+    named = [array for array in deep if array.words & (_STACK_WORDS | {"image", "img"})]
+    chosen = named or deep
+    shown = examples((f"{array.name} {array.values.shape}" for array in deep or arrays), 6)
+    # Two stacks of one split and one length may be images and their masks.
+    lengths = Counter((names.split_in(each.name), each.name.rpartition("/")[0], len(each.values)) for each in chosen)
+    if not chosen or (not named and max(lengths.values()) > 1):
+        raise FastloadError(
+            f"Cannot tell which of these arrays holds the images: {shown}. Call it 'images', and give it the shape "
+            "(images, height, width) or (images, height, width, bands)."
+        )
+    stacks = []
+    for name, values in chosen:
+        if (stack := _as_stack(values)) is None:
+            raise FastloadError(
+                f"{name} has the shape {values.shape} and the type {values.dtype}, which is not clearly a stack of "
+                f"images. Save it as (images, height, width), or as (images, height, width, bands) with up to "
+                f"{MOST_BANDS} bands."
+            )
+        stacks.append(_Array(name, stack))
+    return stacks
+
+
+def _as_stack(values: NDArray[Any]) -> NDArray[Any] | None:
+    """Gives the images with their bands last, or None if the shape does not say which axis has those."""
+    if values.dtype.kind not in "buif" or not values.size or values.ndim not in (3, 4):
+        return None
+    if values.ndim == 3:
+        return values if min(values.shape[1:]) > 4 else None  # Otherwise it is rather one picture in colour.
+    first, middle, last = values.shape[1:]
+    if last <= 4 or (last < min(first, middle) and last <= MOST_BANDS):
+        return values
+    return values.transpose(0, 2, 3, 1) if first < min(middle, last) and first <= MOST_BANDS else None
+
+
+def _labels_for(stack: _Array, arrays: list[_Array], key: str | None) -> _Array | None:
+    """The labels lie in the same file or folder as the images, name the same split, and have one row for each."""
+    beside = [
+        array
+        for array in arrays
+        if array.name.rpartition("/")[0] == stack.name.rpartition("/")[0]
+        and names.split_in(array.name) == names.split_in(stack.name)
+        and 0 < array.values.ndim <= 2
+    ]
+    if key:
+        declared = [array for array in beside if set(names.words(key)) - names.SPLIT_WORDS.keys() <= array.words]
+    else:
+        declared = [array for array in beside if array.words & _LABEL_WORDS]
+    # images_1.npy goes with labels_1.npy.
+    declared = [a for a in declared if a.words - _LABEL_WORDS == stack.words - _STACK_WORDS] or declared
+    fitting = [array for array in beside if len(array.values) == len(stack.values)]
+    # np.savez calls arrays that were given no names arr_0 and arr_1.
+    choices = declared or ([] if key else [array for array in fitting if "arr" in array.words])
+    if len(choices) > 1 or (key and beside and not choices):
+        raise UsageError(
+            f"Any of {examples((array.name for array in choices or beside), 6)} could hold the labels of "
+            f"{stack.name}. Name one with --label-columns."
+        )
+    if choices and len(choices[0].values) != len(stack.values):
+        raise FastloadError(
+            f"{choices[0].name} has {len(choices[0].values):,} labels for the {len(stack.values):,} images of "
+            f"{stack.name}. Save both again."
+        )
+    return choices[0] if choices else None
+
+
+def _as_texts(labels: _Array) -> list[str | None]:
+    """Several labels of one image are spelt as a list, which is refused if labels are wanted."""
+    rows = np.asarray(labels.values).reshape(len(labels.values), -1)
+    if rows.shape[1] > 1 and rows.dtype.kind in "buif" and np.isin(rows, (0, 1)).all():
+        found = [np.flatnonzero(row).tolist() for row in rows]
+    else:
+        found = rows.tolist()
+    return [str(row) if len(row) > 1 else _as_text(row[0]) if row else None for row in found]
+
+
+def _as_text(value: object) -> str | None:
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return (
+        None if isinstance(value, float) and np.isnan(value) else str(int(value) if isinstance(value, bool) else value)
+    )
