@@ -54,13 +54,14 @@ def dicom(values, photometric="MONOCHROME2", bits=16, compression=None, **attrib
     return file.getvalue()
 
 
-def slide(seed, height=512, width=768):
+def slide(seed, height=512, width=768, profile=None):
     """An Aperio pyramid at 0.5 µm a pixel. It has tissue in its upper left quarter, and glass elsewhere."""
     pixels = np.full((height, width, 3), 240, np.uint8)
     pixels[: height // 2, : width // 2] = scene(seed, height // 2, width // 2, 3, np.uint8, 120) + np.array(
         [100, 20, 90]
     )
     options = {"photometric": "rgb", "tile": (128, 128), "compression": "deflate", "metadata": None}
+    options["iccprofile"] = profile
     with tifffile.TiffWriter(file := io.BytesIO()) as writer:
         writer.write(pixels, description=f"Aperio Image Library\n{width}x{height} |AppMag = 20|MPP = 0.5", **options)
         writer.write(pixels[::4, ::4], description="Aperio Image Library\nreduced", **options)

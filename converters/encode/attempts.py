@@ -1,10 +1,13 @@
 """Starting a conversion again when a sample does not fit the form that was chosen from earlier ones."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from fastload.converters.encode.fields import OutgrownError, Schema
+from fastload.converters.encode.rasters.losses import UnforeseenImageError
 from fastload.converters.encode.rasters.survey import PixelWishes
+from fastload.errors import FastloadError
 
 Result = TypeVar("Result")
 
@@ -19,7 +22,7 @@ class Attempt(NamedTuple):
 def until_all_samples_fit(
     write: Callable[[Attempt], Result], wishes: PixelWishes, tell: Callable[[str], None]
 ) -> Result:
-    """Each new attempt stores some key in a wider form, or gives it up, so there are few."""
+    """Each new attempt stores some key or the pixels in a wider form, or gives up, so there are few."""
     attempt = Attempt(Schema(), wishes)
     while True:
         try:
@@ -27,3 +30,11 @@ def until_all_samples_fit(
         except OutgrownError as error:
             tell(str(error))
             attempt = attempt._replace(schema=error.schema)
+        except UnforeseenImageError as error:
+            if error.name in (known := attempt.pixel_wishes.unforeseen):  # Appending keeps the data set's format.
+                fix = (
+                    "native to leave such images out" if error.is_native else "rgb8 to reduce such images to 8-bit RGB"
+                )
+                raise FastloadError(f"{error} Convert it to another --out, or pass --pixels {fix}.") from None
+            tell(f"{error} Starting again.")
+            attempt = attempt._replace(pixel_wishes=replace(wishes, unforeseen=(*known, error.name)))

@@ -13,10 +13,10 @@ _BAND_IN_NAME = re.compile(r"(?:^|[/_-])(B\d\d?A?|ch\d\d?|w\d)(?!\d)[^/]*$")
 
 def describe_pixels(pixels: PixelFormat, given_range: Range | None) -> list[str]:
     if pixels.is_native:
-        unclipped = (
-            " --range only sets their black and white; to clip to it, pass --pixels rgb8." if given_range else ""
-        )
-        return [f"Storing {pixels} without loss.{unclipped}", *pixels.table()[1:]]
+        unclipped = "--range only sets their black and white; to clip to it, pass --pixels rgb8."
+        for_rgb = "To evaluate a model of photographs on them, pass --pixels rgb8."
+        advice = f" {unclipped}" if given_range else "" if pixels.is_rgb8 else f" {for_rgb}"
+        return [f"Storing {pixels} without loss.{advice}", *pixels.table()[1:]]
     ranges = (f"{kind} images from {low:g}:{high:g}" for kind, (low, high) in pixels.scaled.items())
     advice = "--range chooses another range, and --pixels native keeps their values."
     return [f"Scaling to 8-bit RGB: {', '.join(ranges)}. {advice}"] if pixels.scaled else []

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fastload.converters.encode.pictures import open_image
+from fastload.converters.encode.rasters import losses, reading
 from fastload.converters.source import HEAD_BYTES, has_image_signature, is_image_name
 
 PICTURE, MASK, INT, FLOAT, ARRAY, JSON, BYTES, UNSTORABLE = (
@@ -32,7 +33,7 @@ class Form(NamedTuple):
     kind: str
     element: str = ""  # Masks and arrays have a NumPy type.
     shape: tuple[int, ...] | None = None  # It is set as long as all values are arrays of one shape.
-    channels: int = 0
+    channels: int = 0  # Pictures have it too, as long as they could be stored as masks instead.
     reason: str = ""  # This says why an unstorable value is so.
 
     def stores_like(self, other: "Form") -> bool:
@@ -78,10 +79,11 @@ def join(first: Form, second: Form) -> Form:
     element = np.result_type(first.element, second.element).str if first.element and second.element else ""
     if ARRAY in kinds and shape:
         return Form(ARRAY, element, shape)
-    if kinds == {MASK} and first.channels == second.channels:
+    # A mask holds a picture's values exactly, whereas a picture would blend a mask's.
+    if kinds in ({MASK}, {PICTURE, MASK}) and first.channels == second.channels:
         return Form(MASK, element, shape, first.channels)
     if kinds == {PICTURE} or (kinds == {PICTURE, MASK} and _could_be_picture(first) and _could_be_picture(second)):
-        return Form(PICTURE, element, shape)
+        return Form(PICTURE, element, shape, first.channels if first.channels == second.channels else 0)
     if kinds == {INT, FLOAT}:
         return Form(FLOAT)
     is_small = all(
@@ -150,7 +152,11 @@ def opened(value: Any, image: Any) -> tuple[Any, bytes | None]:
     if is_path and is_image_name(str(value)) and str(value) != str(image) and Path(value).is_file():
         value = Path(value).read_bytes()
     if isinstance(value, bytes) and has_image_signature(value[:HEAD_BYTES]):
-        return open_image(value), value
+        picture = open_image(value)
+        # Pillow would cut 16-bit colour down to 8 bits, and optical flow is stored so.
+        if picture.mode in ("RGB", "RGBA") and (raster := reading.read(value)) and not raster.is_shallow:
+            return raster.values, None
+        return picture, value
     return value, None
 
 
@@ -181,7 +187,7 @@ def _form_of_image(name: str, image: Image.Image, given: str | None) -> Form:
         or _looks_like_a_mask(values)
     )
     channels = values.size // (image.width * image.height)
-    return Form(MASK, values.dtype.newbyteorder("<").str, None, channels) if is_mask else Form(PICTURE)
+    return Form(MASK if is_mask else PICTURE, values.dtype.newbyteorder("<").str, None, channels)
 
 
 def _form_of_array(
@@ -192,7 +198,7 @@ def _form_of_array(
         return plain if given in (None, ARRAY) else unstorable(f"{plain} is no {given}")
     values, fits = as_map(array, is_tensor, image_size)
     height, width, channels = values.shape
-    mask, picture = plain._replace(kind=MASK, channels=channels), plain._replace(kind=PICTURE)
+    mask, picture = (plain._replace(kind=kind, channels=channels) for kind in (MASK, PICTURE))
     if given:
         return mask if given == MASK else picture
     if (min(height, width) < _SMALLEST_SIDE and (width, height) != image_size) or channels > _MOST_CHANNELS:
@@ -201,13 +207,11 @@ def _form_of_array(
     if _MASK_WORDS.search(name) and 1 / 3 < (width / height) / (image_size[0] / image_size[1]) < 3:
         return mask
     # Floats count as pixels in the form that torchvision's ToTensor gives them.
-    is_from_tensor = array.dtype.kind == "f" and array.ndim == 3 and 0 <= array.min() <= array.max() <= 1
-    if channels == 3 and (array.dtype == np.uint8 or is_from_tensor):
+    is_from_tensor = array.dtype.kind == "f" and array.ndim == 3
+    # A map such as depth or flow has values between a byte's levels, which a picture would lose.
+    holds_bytes = array.dtype == np.uint8 or (is_from_tensor and losses.holds_bytes(array))
+    if channels == 3 and holds_bytes:
         return picture
-    # A map such as depth has values between a byte's levels, which a picture would lose.
-    holds_bytes = array.dtype == np.uint8 or (
-        is_from_tensor and np.allclose(255 * array, np.rint(255 * array), 0, 1e-3)
-    )
     if channels == 1 and holds_bytes and fits and not _looks_like_a_mask(values):
         return picture
     return mask if fits else plain
@@ -220,7 +224,7 @@ def _looks_like_a_mask(values: NDArray[Any]) -> bool:
 
 
 def _could_be_picture(form: Form) -> bool:
-    """A grey picture that happens to have few levels looks like a mask."""
+    """Among colour pictures, a grey one that happens to have few levels looks like a mask."""
     return form.kind == PICTURE or (form.channels == 1 and form.element[1:] in ("u1", "f4"))
 
 

@@ -102,8 +102,8 @@ class Sample:
             width, height = value.size if isinstance(value, Image.Image) else self._as_map(value).shape[1::-1]
             if found[name].kind != form.kind and name not in wanted.kinds:
                 doubts[name] = (
-                    "looks like a mask in some samples, but is stored as a picture, which is blended and may be "
-                    f'compressed. If it is a mask, pass fields={{{name!r}: "mask"}}'
+                    f"looks like a {found[name].kind} in some samples, but is stored as a {form.kind}. Only masks are "
+                    f"exact and never blended. To choose, pass fields={{{name!r}: {found[name].kind!r}}}"
                 )
             elif not any(field_types.in_proportion((width, height), size) for size in image_sizes):
                 doubts[name] = (
@@ -138,7 +138,7 @@ class Sample:
         if pictures.turn_of(image) is None and (turn := self._turn_for(image.size)) is not None:
             content = image.transpose(turn)
         max_side = max(round(max(image.size) * reduction), 1) if reduction < 1 else None
-        prepared = images.prepare(content, replace(encoding, max_side=max_side, pixels=RGB))
+        prepared = images.prepare(content, replace(encoding, max_side=max_side, pixels=RGB, keeps_all=False))
         return Blob(prepared.stored, prepared.info.width, prepared.info.height, prepared.info.mode)
 
     def _mask(self, value: Any, form: Form, reduction: float) -> Blob:

@@ -6,21 +6,21 @@ Those of 8-bit RGB are decoded alike by FFCV, DALI and fastload, to what a viewe
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageCms
 
 from fastload.beton import layout, packing
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.beton.writer import Blob, ImageInfo
 from fastload.converters.encode import jpegs, pictures
 from fastload.converters.encode.pictures import open_image, turn_of
-from fastload.converters.encode.rasters import eight_bits, native, reading
-from fastload.converters.encode.rasters.raster import require_within_limits
+from fastload.converters.encode.rasters import eight_bits, losses, native, reading
+from fastload.converters.encode.rasters.raster import EIGHT_BITS, Raster, require_within_limits
 from fastload.converters.encode.rasters.reading import Content
 from fastload.converters.encode.rasters.resampling import Resampled
 from fastload.converters.source import BadImageError
@@ -29,6 +29,8 @@ _DEFAULT_QUALITY = 95
 # Images up to this size are stored raw, because so small a JPEG is mostly header and its artefacts hide the details.
 _RAW_UP_TO_PIXELS = 64 * 64
 _JPEG_MAX_SIDE = 65_500
+_PROFILE_MARK = b"ICC_PROFILE\0"
+_REDUCED = "were reduced to 8-bit RGB; --pixels native keeps their values"
 _FIRST_PAGE_ONLY = "have further pages or frames, of which only the first was kept"
 
 
@@ -40,8 +42,14 @@ class Encoding:
     format: str | None = None
     pixels: PixelFormat = RGB
     renames_bands: bool = False  # If true, native images get the format's names by their bands' places.
-    # If true, also a JPEG that must be turned or has a colour profile is decoded at a reduced scale.
+    # If true, an image that the format cannot hold ends the attempt. It is no part of what a conversion resumes by.
+    keeps_all: bool = field(default=False, repr=False)
+    # If true, also a JPEG that must be turned is decoded at a reduced scale.
     always_reduces_jpegs: ClassVar[bool] = False
+
+    @property
+    def asks_for_pictures(self) -> bool:
+        return bool(self.format or self.quality)
 
     def fitted(self, width: int, height: int) -> tuple[int, int]:
         scale = min((self.max_side or layout.MAX_SIDE) / max(width, height), 1) if self.max_side else 1
@@ -104,7 +112,12 @@ def _prepare(content: Content, encoding: Encoding) -> Prepared:
         return _prepare_native(content, encoding)
     if isinstance(content, bytes) and (prepared := _prepare_plain_jpeg(content, encoding)):
         return prepared
-    if (raster := reading.read(content)) is not None:
+    raster = reading.read(content)
+    is_guarded = encoding.keeps_all and not _is_scaled(raster, encoding.pixels)
+    loss = losses.lost_in_rgb8(content, raster) if is_guarded else None
+    if loss and not encoding.asks_for_pictures:
+        raise losses.MisfitError(loss)
+    if raster is not None:
         _check_size(raster.width, raster.height, encoding)
         image, remarks = eight_bits.as_picture(raster, encoding.pixels)
         remarks += [_FIRST_PAGE_ONLY] if raster.pages_left_out else []
@@ -112,7 +125,7 @@ def _prepare(content: Content, encoding: Encoding) -> Prepared:
         image = _opened(content)
         _check_size(*image.size, encoding)
         remarks = [_FIRST_PAGE_ONLY] if pictures.has_further_frames(image) else []
-        remarks += [eight_bits.FLATTENED] if _is_tiff_with_transparency(image, content) else []
+        remarks += [_REDUCED] if loss else []
     if isinstance(content, bytes) and image.format in ("JPEG", "MPO") and (whole := jpegs.whole(content)) != content:
         if prepared := _prepare_plain_jpeg(whole, encoding):
             return prepared
@@ -123,11 +136,11 @@ def _prepare(content: Content, encoding: Encoding) -> Prepared:
     return _encode(pictures.as_viewed(image, (width, height)), encoding)._replace(remarks=tuple(remarks))
 
 
-def _is_tiff_with_transparency(image: Image.Image, content: Content) -> bool:
-    """Programs often mark a fourth band so by default, though it may be infrared."""
-    if not (isinstance(content, bytes) and image.format == "TIFF" and image.mode in ("RGBA", "LA")):
+def _is_scaled(raster: Raster | None, pixels: PixelFormat) -> bool:
+    """A data set that has a range for such images was made to reduce them."""
+    if raster is None or raster.kind == EIGHT_BITS:
         return False
-    return open_image(content).getchannel("A").getextrema()[0] != 255  # Loading `image` itself would turn it.
+    return raster.kind in pixels.scaled or eight_bits.ALL_KINDS in pixels.scaled
 
 
 def _opened(content: Content) -> Image.Image:
@@ -142,8 +155,12 @@ def _prepare_native(content: Content, encoding: Encoding) -> Prepared:
     pixels = encoding.pixels
     if isinstance(content, bytes) and content.startswith(b"\xff\xd8"):
         content = jpegs.whole(content) if open_image(content).format in ("JPEG", "MPO") else content
-        size = _plain_jpeg_size(content) if pixels.is_rgb8 else None
-        if size and size == encoding.fitted(*size) and (prepared := _prepare_plain_jpeg(content, encoding)):
+        plain = _plain_jpeg(content) if pixels.is_rgb8 else None
+        if (
+            plain
+            and plain.size == encoding.fitted(*plain.size)
+            and (prepared := _prepare_plain_jpeg(content, encoding))
+        ):
             return prepared
     raster = reading.read_any(content)
     native.require_all_pages(raster)
@@ -164,15 +181,22 @@ def _check_size(width: int, height: int, encoding: Encoding) -> None:
         raise BadImageError(f"{width}×{height} has a side above the limit of {_JPEG_MAX_SIDE:,}; use --max-side")
 
 
-def _plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
-    """Gives the size of a JPEG that every decoder reads alike: upright, 8-bit, Huffman-coded, and grey or YCbCr."""
+class _PlainJpeg(NamedTuple):
+    size: tuple[int, int]
+    to_srgb: ImageCms.ImageCmsTransform | None
+
+
+def _plain_jpeg(content: bytes) -> _PlainJpeg | None:
+    """Describes a JPEG that every decoder reads alike: upright, 8-bit, Huffman-coded, and grey or YCbCr."""
     if not content.startswith(b"\xff\xd8\xff"):
         return None
-    position, frame, has_metadata = 2, b"", False
+    position, frame, has_metadata, profile_parts = 2, b"", False, []
     while content[position : position + 1] == b"\xff" and content[position + 1 : position + 2] not in (b"\xda", b""):
         marker, length = content[position + 1], int.from_bytes(content[position + 2 : position + 4], "big")
         if marker in (0xC0, 0xC1, 0xC2):
             frame = content[position + 4 : position + 2 + length]
+        elif marker == 0xE2 and content.startswith(_PROFILE_MARK, position + 4):
+            profile_parts.append(content[position + 4 + len(_PROFILE_MARK) : position + 2 + length])
         has_metadata |= marker == 0xE1
         position += 1 if marker == 0xFF else 2 + length
     samplings = frame[7::3]
@@ -187,7 +211,9 @@ def _plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
         return None
     if colours not in ("YCbCr", "Gray") or (has_metadata and turn_of(open_image(content)) is not None):
         return None
-    return width, height
+    # Each part of a profile starts with its number and the count of the parts.
+    profile, mode = b"".join(part[2:] for part in sorted(profile_parts)), "L" if colours == "Gray" else "RGB"
+    return _PlainJpeg((width, height), pictures.transform_of(profile, mode) if profile else None)
 
 
 def _prepare_plain_jpeg(content: bytes, encoding: Encoding) -> Prepared | None:
@@ -195,21 +221,22 @@ def _prepare_plain_jpeg(content: bytes, encoding: Encoding) -> Prepared | None:
 
     It returns None for any other kind of image, and if libjpeg-turbo gives a warning.
     """
-    if (size := _plain_jpeg_size(content)) is None:
+    if (plain := _plain_jpeg(content)) is None:
         return None
+    size, to_srgb = plain.size, None if encoding.pixels.is_native else plain.to_srgb
     _check_size(*size, encoding)
     width, height = fitted = encoding.fitted(*size)
     try:
-        if fitted == size and encoding.quality is None and encoding.format != "raw":
+        if fitted == size and not to_srgb and encoding.quality is None and encoding.format != "raw":
             if jpegs.first_warning(content):
                 return None
             return Prepared(content, ImageInfo.of(content, layout.JPEG, *size), copied=True)
-        if b"ICC_PROFILE" in content and pictures.to_srgb(open_image(content)):
-            return None
         shrink = _shrink(size, fitted) if encoding.may_reduce(*size) else 1
         pixels = encoding.decode_jpeg(content, size, shrink)
     except ValueError:
         return None
+    if to_srgb:
+        pixels = pictures.transformed(pixels, to_srgb)
     if pixels.shape[:2] != (height, width):
         box = (0, 0, size[0] / shrink, size[1] / shrink)
         pixels = np.asarray(Image.fromarray(pixels).resize(fitted, Image.Resampling.BICUBIC, box))

@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from fastload.beton.layout import MAX_PAGE_BYTES
 from fastload.converters.encode.images import Encoding, Prepared, prepare, reading_errors
+from fastload.converters.encode.rasters.losses import MisfitError, UnforeseenImageError
 from fastload.converters.retrying import UNREADABLE, UnreadableError, retrying
 from fastload.converters.source import BadImageError, Item, Labelled, Source
 from fastload.errors import FastloadError
@@ -35,6 +36,8 @@ def prepare_item(source: Source, item: Item, encoding: Encoding, skips_unreadabl
     try:
         return attempt() if skips_unreadable else retrying(attempt, item.name)
     except BadImageError as error:
+        if encoding.keeps_all and isinstance(error, MisfitError):
+            raise UnforeseenImageError(item.name, str(error), encoding.pixels.is_native) from None
         return str(error)
     except UnreadableError:
         raise

@@ -77,7 +77,9 @@ def from_array(array: NDArray[Any]) -> Image.Image:
             f"its {array.dtype} values lie outside 0 to {full}; convert the data set without normalising, or with "
             'pixels="native"'
         )
-    array = array if array.dtype == np.uint8 else np.rint(array * (255 / full)).astype(np.uint8)
+    if array.dtype != np.uint8:
+        levels = array * (255 / full)
+        array = np.rint(levels, out=levels).astype(np.uint8, order="C")
     return Image.fromarray(array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array)
 
 
@@ -127,19 +129,32 @@ def to_srgb(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
     """None if the image has no colour profile, or one that changes nothing."""
     mode = {"L": "L", "LA": "L", "CMYK": "CMYK", "RGB": "RGB", "RGBA": "RGB", "P": "RGB"}.get(image.mode)
     profile = image.info.get("icc_profile")
-    return _transform(profile, mode) if mode and profile and isinstance(profile, bytes) else None
+    return transform_of(profile, mode) if mode and profile and isinstance(profile, bytes) else None
 
 
-@functools.lru_cache(maxsize=32)
+def transform_of(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """From that profile to sRGB. It is None if that changes nothing, whatever the profile is called."""
+    # Some programs stamp each copy of a profile with a date and an ID, and building a transform takes milliseconds.
+    return _transform(profile[:24] + bytes(12) + profile[36:84] + bytes(16) + profile[100:], mode)
+
+
+@functools.lru_cache(maxsize=256)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     try:
         transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
     except ImageCms.PyCMSError:  # Viewers also ignore a profile that is damaged, or is for other colours.
         return None
+    if mode == "CMYK":
+        return transform
     grid = np.moveaxis(np.indices((8, 8, 8)) * 36, 0, -1).reshape(1, -1, 3).astype(np.uint8)
     colours = Image.fromarray(grid).convert(mode)
     change = np.abs(np.asarray(transform.apply(colours), int) - np.asarray(colours.convert("RGB"))).max()
     return transform if change > _ROUNDING_LEVELS else None
+
+
+def transformed(pixels: NDArray[np.uint8], transform: ImageCms.ImageCmsTransform) -> NDArray[np.uint8]:
+    """`pixels` are RGB, also if the transform is of grey."""
+    return np.asarray(transform.apply(Image.fromarray(pixels[..., 0] if transform.input_mode == "L" else pixels)))
 
 
 def _rescale_transparent_colour(image: Image.Image) -> None:

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from fastload.beton import layout, packing
 from fastload.beton.pixels import PixelFormat, Range
-from fastload.converters.encode import pictures
 from fastload.converters.encode.images import Encoding, Prepared, reading_errors
 from fastload.converters.encode.parallel import prepare_item
 from fastload.converters.encode.rasters import reading, survey
@@ -28,7 +27,6 @@ from fastload.loader.recipes import CenterCrop
 from fastload.loader.views import sides_of
 
 _LARGE_SIDE = 1024  # From this short side on, decoding a JPEG in full would take longer than the model.
-_PROFILE_MARK = b"ICC_PROFILE\0"  # Decoders pass over a segment that does not start with this.
 
 
 class Crop(NamedTuple):
@@ -67,10 +65,11 @@ class _Decoding(Encoding):
 
 def crop_of(source: Source, item: Item, view: CenterCrop, pixels: PixelFormat) -> Crop | str:
     """Gives the crop, or why the file has none. `pixels` is the format to read it in."""
-    if pixels.is_rgb8:
-        prepared = _as_picture(source, item, view, pixels.scaled)
-    else:
+    prepared: Prepared | str = ""
+    if pixels.is_native:
         prepared = prepare_item(source, item, Encoding(format="raw", pixels=pixels), skips_unreadable=False)
+    if pixels.is_rgb8 and isinstance(prepared, str):  # A model of native 8-bit RGB takes any other picture too.
+        prepared = _as_picture(source, item, view, pixels.scaled)
     if isinstance(prepared, str):
         return prepared
     width, height = prepared.info.width, prepared.info.height
@@ -103,17 +102,8 @@ def _content_of(source: Source, item: Item) -> reading.Content:
     content = source.read(item)
     content = content.content if isinstance(content, Labelled) else content
     with suppress(BadImageError, OSError), reading_errors():  # `prepare_item` words what is wrong with the file.
-        return reading.read(content) or _without_profile(content)
+        return reading.read(content) or content
     return content
-
-
-def _without_profile(content: reading.Content) -> reading.Content:
-    """An upright JPEG keeps its stored colours, as in a converted data set and in transformers and timm."""
-    if not (isinstance(content, bytes) and content.startswith(b"\xff\xd8") and _PROFILE_MARK in content):
-        return content
-    image = pictures.open_image(content)
-    is_copied = image.mode in ("RGB", "L") and pictures.turn_of(image) is None
-    return content.replace(_PROFILE_MARK, bytes(len(_PROFILE_MARK))) if is_copied else content
 
 
 def _resized_picture(prepared: Prepared, view: CenterCrop, place: Placement) -> Tensor:

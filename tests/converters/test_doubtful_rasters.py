@@ -74,11 +74,6 @@ def test_another_scale_of_the_same_type_is_named(converted, tmp_path, capsys):
     [
         (lambda: {"a.svs": slide(0)}, "--tile 256 cuts slides"),
         (lambda: {f"B{n}.tif": tiff(scene(n)) for n in (2, 3, 4)}, "--bands joins them"),
-        (
-            lambda: {"a.tif": tiff(scene(0, bands=4, dtype=np.uint8, white=255), photometric="rgb")},
-            "flattened on white",
-        ),
-        (lambda: {"a.tif": tiff(scene(0, bands=3).transpose(2, 0, 1), imagej=True)}, "as red, green and blue"),
     ],
 )
 def test_a_likely_misunderstanding_gets_a_warning(converted, files, words):

@@ -1,5 +1,6 @@
 """Further fields of a Python data set."""
 
+import imagecodecs
 import numpy as np
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tests.pictures import encoded, mean_error, picture
 
 IMAGE = picture(0, 24, 16)
 REGIONS = np.arange(16 * 24).reshape(16, 24) // 100
+FLOW = np.arange(16 * 24 * 3, dtype=np.uint16).reshape(16, 24, 3)
 
 
 def stored(samples, tmp_path, **options):
@@ -32,6 +34,8 @@ def stored(samples, tmp_path, **options):
         ("y", torch.linspace(0, 0.2, 384).view(1, 16, 24), "a mask", torch.linspace(0, 0.2, 384).view(16, 24)),
         ("y", Image.fromarray(np.arange(64, dtype=np.uint8).reshape(8, 8)).resize((240, 160), 0), "a mask", None),
         ("y", F.to_tensor(IMAGE.convert("L")), "a picture", IMAGE.convert("L").convert("RGB")),
+        ("y", F.to_tensor(IMAGE) * 0.9, "a mask", (F.to_tensor(IMAGE) * 0.9).permute(1, 2, 0)),
+        ("y", imagecodecs.png_encode(FLOW), "a mask", FLOW),
         ("annotation", IMAGE, "a mask", None),
         ("masks", torch.rand(30, 16, 24).round().bool(), "a mask", "channels last"),
         ("target", picture(1, 48, 32), "a picture", None),
@@ -67,7 +71,8 @@ def test_each_kind_of_value_is_recognised_and_kept(tmp_path, capsys, name, value
         (np.zeros((2, 4)), np.zeros((0, 4)), []),
         (0.5, None, None),
         (REGIONS.astype(np.uint8), REGIONS * 1000, REGIONS * 1000),
-        (Image.new("L", (24, 16)), IMAGE.convert("L"), np.asarray(IMAGE.convert("L").convert("RGB"))),
+        (IMAGE.convert("L"), Image.fromarray(REGIONS.astype(np.uint8)), REGIONS),
+        (F.to_tensor(IMAGE), torch.full((3, 16, 24), 7.5), np.full((16, 24, 3), 7.5)),
     ],
 )
 def test_a_late_sample_of_another_form_loses_nothing(tmp_path, capsys, usual, odd, expected):
@@ -91,7 +96,7 @@ def test_keys_that_cannot_be_stored_are_named_even_when_quiet(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("usual", "odd", "warning"),
     [
-        ({"y": Image.new("L", (24, 16))}, {"y": IMAGE.convert("L")}, "'y' looks like a mask in some samples"),
+        ({"y": Image.new("L", (24, 16))}, {"y": IMAGE.convert("L")}, "'y' looks like a picture in some samples"),
         ({"mask": REGIONS}, {"mask": REGIONS.T}, "'mask' is 16 px wide and 24 px high where its image is 24 by 16"),
         ({"label": 2.5}, {"label": None}, "'label' is stored as JSON, so `batch.labels` is -1"),
         ({"masks": torch.ones(2, 16, 24)}, {"masks": torch.ones(3, 16, 24)}, "a mask of 2 channels in one sample"),

@@ -63,7 +63,7 @@ def test_deep_samples_are_scaled_not_clipped(tmp_path):
     files += [encoded(Image.fromarray(deep.astype(np.float32) / scale), "TIFF") for scale in (65_535, 3)]
     files += [png(4, 1, 16, 2, [deep.repeat(3).astype(">u2").tobytes()])]
     for content in files:
-        assert stored(tmp_path, content)[0][0, :, 1].tolist() == levels
+        assert stored(tmp_path, content, pixels="rgb8")[0][0, :, 1].tolist() == levels
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,8 @@ def test_deep_samples_are_scaled_not_clipped(tmp_path):
     ],
 )
 def test_alpha_is_flattened_on_white(tmp_path, content, expected):
-    assert stored(tmp_path, content, range=(0, 65_535))[0][0, :, 0].tolist() == expected
+    options = {"pixels": "rgb8", "range": (0, 65_535)} if content[24] == 16 else {}
+    assert stored(tmp_path, content, **options)[0][0, :, 0].tolist() == expected
 
 
 def test_max_side_and_quality(tmp_path):

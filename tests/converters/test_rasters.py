@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageOps
 
 from fastload import Beton, CenterCrop, FastloadError, Loader, convert
 from fastload.beton import packing
@@ -25,6 +25,7 @@ RAMP = np.linspace(0, 255, 48 * 64).round().reshape(48, 64)
 COLOUR = np.dstack([RAMP, RAMP[::-1], RAMP[:, ::-1]])
 FIVE = scene(0, bands=5)
 PLANES = FIVE.transpose(2, 0, 1)
+BYTES = (FIVE // 16).astype("u1")
 
 
 def converted(tmp_path, files, **options):
@@ -57,14 +58,16 @@ def test_packing_keeps_every_bit(values):
         (tiff(FIVE[..., 0], photometric="miniswhite"), 65_535 - FIVE[..., :1]),
         (tiff(FIVE[..., 0], photometric="minisblack", extratags=[(274, "H", 1, 6, True)]), np.rot90(FIVE[..., :1], -1)),
         (tiff(scene(1, 9, 9, 64)), scene(1, 9, 9, 64)),
+        (tiff(BYTES[..., :4], photometric="rgb"), BYTES[..., :4]),
+        (tiff(BYTES[..., :2]), BYTES[..., :2]),
         (imagecodecs.png_encode(FIVE[..., :3].copy()), FIVE[..., :3]),
         (imagecodecs.jpeg2k_encode(FIVE[..., 0].copy(), reversible=True, bitspersample=12), FIVE[..., :1]),
         (b"P5\n# a comment\n50 40\n4095\n" + FIVE[..., 0].astype(">u2").tobytes(), FIVE[..., :1]),
     ],
-    ids=range(17),
+    ids=range(19),
 )
-def test_native_samples_are_exact(tmp_path, content, expected):
-    found, _ = stored(tmp_path, bytes(content), pixels="native")
+def test_the_default_keeps_every_value(tmp_path, content, expected):
+    found, _ = stored(tmp_path, bytes(content))
     assert found.dtype == expected.dtype and np.array_equal(found, expected)
 
 
@@ -141,25 +144,25 @@ def test_names_ranges_and_statistics_are_stored(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "bands", "said"),
+    ("content", "said"),
     [
-        (tiff(FIVE[..., 0]), 3, "--pixels native keeps their values"),
-        (tiff(PLANES, imagej=True), 3, "lost 4 band(s) or page(s)"),
-        (tiff(np.zeros((70, 8, 8), "u1"), photometric="minisblack"), 3, "only the first was kept"),
-        (encoded(picture(0), "GIF", save_all=True, append_images=[picture(0).rotate(90)]), 3, "only the first"),
-        (tiff(FIVE[..., :4], photometric="rgb"), 3, "marked as transparency"),
-        (tiff(scene(0, bands=13)), 13, "Storing 13 bands of uint16"),
+        (tiff(FIVE[..., 0]), "--pixels native keeps their values"),
+        (tiff(PLANES, imagej=True), "lost 4 band(s) or page(s)"),
+        (tiff(PLANES[:3], imagej=True), "as red, green and blue"),
+        (tiff(np.zeros((70, 8, 8), "u1"), photometric="minisblack"), "only the first was kept"),
+        (encoded(picture(0), "GIF", save_all=True, append_images=[picture(0).rotate(90)]), "only the first"),
+        (tiff(FIVE[..., :4], photometric="rgb"), "marked as transparency"),
     ],
     ids=range(6),
 )
-def test_auto_keeps_old_shapes_and_says_what_is_lost(tmp_path, capsys, content, bands, said):
-    assert stored(tmp_path, content)[0].shape[2] == bands
+def test_rgb8_says_what_is_lost(tmp_path, capsys, content, said):
+    assert stored(tmp_path, content, pixels="rgb8")[0].shape[2] == 3
     assert said in capsys.readouterr().err
 
 
 def test_one_range_serves_the_whole_set_and_what_is_appended(tmp_path, capsys):
     dim, bright = ((1000 + factor * RAMP).astype("u2") for factor in (1, 10))
-    images, pixels = converted(tmp_path, {"dim.tif": tiff(dim), "bright.tif": tiff(bright)})
+    images, pixels = converted(tmp_path, {"dim.tif": tiff(dim), "bright.tif": tiff(bright)}, pixels="rgb8")
     [(low, high)] = pixels.scaled.values()
     assert f"16-bit images from {low:g}:{high:g}" in capsys.readouterr().err
     assert images["dim.tif"].max() < 30 and images["bright.tif"].max() == 255
@@ -168,9 +171,9 @@ def test_one_range_serves_the_whole_set_and_what_is_appended(tmp_path, capsys):
     assert "such as white.tif, came out nearly white" in capsys.readouterr().err
     with pytest.raises(FastloadError, match=r"appending keeps its format and its range\. --range"):
         converted(tmp_path, {}, append=True, range="0:9")
-    images, _ = converted(tmp_path, {}, overwrite=True, range="1000:1255", quiet=True)
+    images, _ = converted(tmp_path, {}, overwrite=True, pixels="rgb8", range="1000:1255", quiet=True)
     assert np.array_equal(images["dim.tif"][..., 0], RAMP)
-    converted(tmp_path, {}, overwrite=True, range=(0, 65_535), quiet=True)
+    converted(tmp_path, {}, overwrite=True, pixels="rgb8", range=(0, 65_535), quiet=True)
     assert "came out nearly black" in capsys.readouterr().err
 
 
@@ -179,7 +182,7 @@ def test_native_sets_grow_convert_in_parts_and_refuse_other_bands(tmp_path):
     convert(folder(tmp_path, files), out=tmp_path / "out", part="1/2")
     _, first = converted(tmp_path, {}, part="2/2")
     images, pixels = converted(
-        tmp_path, {"8.tif": tiff(scene(8, bands=5)), "odd.tif": tiff(FIVE[..., :2])}, append=True
+        tmp_path, {"8.tif": tiff(scene(8, bands=5)), "odd.tif": tiff(FIVE[..., :2])}, append=True, pixels="native"
     )
     assert pixels == first and len(images) == 9
     assert all(np.array_equal(images[f"{n}.tif"], scene(n, bands=5)) for n in range(9))
@@ -287,21 +290,3 @@ def test_heic_and_jpeg_xl_come_out_upright(tmp_path, format):
         content = bytes(imagecodecs.jpegxl_encode_jpeg(encoded(photo, quality=95, exif=exif)))
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded(photo, "PNG", exif=exif))))
     assert mean_error(stored(tmp_path, content)[0], upright) < 10
-
-
-def test_colour_profiles_are_applied_when_transcoding(tmp_path):
-    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    # This profile is sRGB with its red and blue primaries exchanged.
-    swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
-    photo = picture(3, 60, 50)
-    seen = Image.merge("RGB", photo.split()[::-1])
-    assert mean_error(stored(tmp_path, encoded(photo, "PNG", icc_profile=swapped))[0], seen) < 1
-    assert (
-        mean_error(
-            stored(tmp_path, encoded(photo, quality=98, subsampling=0, icc_profile=swapped), format="raw")[0], seen
-        )
-        < 3
-    )
-    assert stored(tmp_path, encoded(photo, icc_profile=swapped))[1]
-    for harmless in (srgb, b"damaged"):
-        assert np.array_equal(stored(tmp_path, encoded(photo, "PNG", icc_profile=harmless))[0], photo)

@@ -155,7 +155,7 @@ def test_indexed_data_sets(tmp_path):
                 fake[original][1],
             )
     with pytest.raises(FastloadError, match="without normalising"):
-        convert([(image - 0.5, label) for image, label in tensors], out=tmp_path / "bad")
+        convert([(image - 0.5, label) for image, label in tensors], out=tmp_path / "bad", pixels="rgb8")
     images = ImageFolder(folder(tmp_path, {"a/1.jpg": JPEGS[0], "b/1.jpg": JPEGS[1]}))
     assert contents(images, tmp_path) == {"train": {0: "a", 1: "b"}}
 

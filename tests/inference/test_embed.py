@@ -128,11 +128,10 @@ def test_mistakes_leave_nothing_behind(model, folder, tmp_path, monkeypatch, opt
     assert list(tmp_path.iterdir()) == [folder]
 
 
-def test_a_jpeg_keeps_its_stored_colours_as_in_transformers(model, tmp_path):
+def test_colour_profiles_are_applied_to_plain_files(model, tmp_path):
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = profile.replace(b"rXYZ", b"----").replace(b"bXYZ", b"rXYZ").replace(b"----", b"bXYZ")
     for name in ("a.jpg", "b.png"):
         picture(0, 50, 40).save(tmp_path / name, icc_profile=swapped)
-    expected = by_transformers(model, processed(model, sorted(tmp_path.iterdir())))[:, 0]
-    copied, transcoded = np.abs(fastload.embed(model, tmp_path)["embeddings"] - expected).max(1)
-    assert copied < 1e-4 < transcoded
+    as_stored = by_transformers(model, processed(model, sorted(tmp_path.iterdir())))[:, 0]
+    assert (np.abs(fastload.embed(model, tmp_path)["embeddings"] - as_stored).max(1) > 1e-4).all()

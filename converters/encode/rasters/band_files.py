@@ -98,11 +98,11 @@ class JoinedScene:
         require_within_limits(self.width, bottom - top, len(names))
         values = np.dstack([raster.values for raster in rasters])
         no_data = next((raster.no_data for raster in rasters if not np.isnan(raster.no_data)), np.nan)
-        if not np.isnan(no_data):  # A sample has one such value, though its files may each have their own.
-            values[~np.dstack([raster.is_present() for raster in rasters])] = no_data
-        deepest = max(rasters, key=lambda raster: raster.values.itemsize)
+        deepest = max(rasters, key=lambda raster: (not raster.is_shallow, raster.values.itemsize))
         left_out = sum(raster.pages_left_out for raster in rasters)
         joined = Raster.of(values, tuple(names), no_data=no_data, pages_left_out=left_out)
+        if not np.isnan(no_data):  # A sample has one such value, though its files may each have their own.
+            joined = joined.missing_at(~np.dstack([raster.is_present() for raster in rasters]))
         return replace(joined, kind=deepest.kind, full_range=deepest.full_range)
 
 

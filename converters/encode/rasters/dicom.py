@@ -1,7 +1,6 @@
 """DICOM through pydicom: the values in their modality's units, such as Hounsfield's."""
 
 import io
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -41,11 +40,6 @@ def read(content: bytes) -> Raster:
 
 def _grey(header: Any, stored: list[NDArray[Any]]) -> Raster:
     values = np.dstack([_in_units(frame, header, number) for number, frame in enumerate(stored)])
-    no_data = math.nan
-    # CT scanners pad with a negative value outside their field of view. In unsigned images it is often just black.
-    if (padding := header.get("PixelPaddingValue")) is not None and stored[0].dtype.kind == "i":
-        as_stored = np.array([int.from_bytes(padding, "little") if isinstance(padding, bytes) else padding])
-        no_data = float(_in_units(as_stored.astype(stored[0].dtype), header, 0)[0])
     # A slope makes every value a float64. The narrowest type that holds them all exactly is kept.
     for element in (stored[0].dtype, np.int16, np.int32, np.float32) if values.dtype == np.float64 else ():
         with np.errstate(invalid="ignore"):
@@ -55,7 +49,23 @@ def _grey(header: Any, stored: list[NDArray[Any]]) -> Raster:
     # Values in a unit share their scale. A detector's plain counts have a scale for each depth.
     has_unit = header.get("Modality") in ("CT", "PT") or _rescales(_scaling_of(header, 0))
     kind = "DICOM" if has_unit or stored[0].dtype.kind == "f" else f"{header.BitsStored}-bit DICOM"
-    return replace(Raster.of(values, no_data=no_data), kind=kind, full_range=None)
+    raster = replace(Raster.of(values), kind=kind, full_range=None)
+    if not (ends := _padding_of(header, stored[0].dtype)).size:
+        return raster
+    is_padding = np.dstack([(ends.min() <= frame) & (frame <= ends.max()) for frame in stored])
+    if not is_padding.any():
+        return raster
+    return replace(raster, no_data=float(raster.values.flat[is_padding.argmax()])).missing_at(is_padding)
+
+
+def _padding_of(header: Any, element: np.dtype[Any]) -> NDArray[Any]:
+    """Gives the stored values at the ends of the range that is padding, as outside a scanner's field of view."""
+    prefix = {"float32": "Float", "float64": "DoubleFloat"}.get(element.name, "")
+    given = (header.get(f"{prefix}PixelPadding{end}") for end in ("Value", "RangeLimit"))
+    ends = [int.from_bytes(end, "little") if isinstance(end, bytes) else end for end in given if end is not None]
+    # Many radiographs name plain black as their padding, though the picture itself has black too.
+    black = 2**header.BitsStored - 1 if element.kind == "u" and header.PhotometricInterpretation == "MONOCHROME1" else 0
+    return np.array([] if element.kind == "u" and ends == [black] else ends).astype(element)
 
 
 def _in_units(stored: NDArray[Any], header: Any, frame: int) -> NDArray[Any]:

@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fastload.beton.pixels import COLOURS, PixelFormat, Range, rgb_among
-from fastload.converters.encode.rasters.raster import ALPHA, EIGHT_BITS, Raster
+from fastload.beton.pixels import PixelFormat, Range, rgb_among
+from fastload.converters.encode.rasters.raster import ALPHA, EIGHT_BITS, Raster, are_colours
 
 ALL_KINDS = "all deep"  # A range that the user gives is stored under this kind.
 _KEEP_THEM = "--pixels native keeps them all"
-FLATTENED = f"have a band that is marked as transparency, and were flattened on white; {_KEEP_THEM}"
+_FLATTENED = f"have a band that is marked as transparency, and were flattened on white; {_KEEP_THEM}"
 _NEARLY_BLACK = 12  # This is a mean level, of 255.
 _ROWS_AT_ONCE = 512
 
@@ -29,15 +29,19 @@ def as_picture(raster: Raster, pixels: PixelFormat) -> tuple[Image.Image, list[s
     if left_out := len(set(raster.bands) - {ALPHA}) - len(shown):
         names = ", ".join(raster.bands[place] for place in shown)
         remarks.append(f"lost {left_out} band(s) or page(s), and show only {names}; {_KEEP_THEM}")
-    elif len(shown) == 3 and raster.bands[:3] != COLOURS:
+    elif len(shown) == 3 and not are_colours(raster.bands[:3]):
         names = ", ".join(raster.bands[place] for place in shown)
         remarks.append(f"show their bands or pages {names} as red, green and blue; --pixels native keeps them apart")
     low, high = _range_for(raster, pixels, shown, remarks)
+    is_flattened = ALPHA in raster.bands and not is_opaque(raster)
     levels = np.empty((raster.height, raster.width, len(shown)), np.uint8)
-    for top in range(0, raster.height, _ROWS_AT_ONCE):
-        levels[top : top + _ROWS_AT_ONCE] = _levels(raster.rows(top, top + _ROWS_AT_ONCE), shown, low, high)
-    if ALPHA in raster.bands and not is_opaque(raster):
-        remarks.append(FLATTENED)
+    if raster.kind == EIGHT_BITS and not is_flattened and np.isnan(raster.no_data):
+        levels[:] = raster.values if shown == list(range(len(raster.bands))) else raster.values[..., shown]
+    else:
+        for top in range(0, raster.height, _ROWS_AT_ONCE):
+            levels[top : top + _ROWS_AT_ONCE] = _levels(raster.rows(top, top + _ROWS_AT_ONCE), shown, low, high)
+    if is_flattened:
+        remarks.append(_FLATTENED)
     elif raster.kind != EIGHT_BITS and (look := _how_it_came_out(levels)):
         remarks.append(f"came out nearly {look}; try --range, --pixels native, or --bands for files of channels")
     picture = Image.fromarray(levels[..., 0] if len(shown) == 1 else levels)
@@ -59,6 +63,8 @@ def _range_for(raster: Raster, pixels: PixelFormat, shown: list[int], remarks: l
     values = raster.values[..., shown][raster.is_present()[..., shown]]
     low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 1.0)
     if raster.full_range and raster.full_range[0] <= low and high <= raster.full_range[1]:
+        if not raster.is_shallow:
+            remarks.append(f"are {raster.kind}, and were scaled by their type's whole range; --range gives another")
         return raster.full_range
     remarks.append(f"are {raster.kind}, and were each scaled by their own extremes; --range gives all one scale")
     return low, high if high > low else low + 1
@@ -69,6 +75,7 @@ def _levels(raster: Raster, shown: list[int], low: float, high: float) -> NDArra
     levels = ((values - low) * (255 / (high - low))).clip(0, 255)
     if ALPHA in raster.bands and raster.full_range:
         alpha = np.nan_to_num(raster.values[..., [raster.bands.index(ALPHA)]] / raster.full_range[1]).clip(0, 1)
+        alpha = np.where(raster.is_present()[..., [raster.bands.index(ALPHA)]], alpha, 0)
         levels = ((levels if raster.is_premultiplied else levels * alpha) + 255 * (1 - alpha)).clip(0, 255)
     return np.rint(levels)
 

@@ -7,7 +7,8 @@ import numpy as np
 from fastload.beton import layout, packing
 from fastload.beton.pixels import COLOURS, FAR_IN_DEVIATIONS, MOST_BANDS, PixelFormat, numbered_bands
 from fastload.converters.encode.rasters.eight_bits import is_opaque
-from fastload.converters.encode.rasters.raster import ALPHA, Raster
+from fastload.converters.encode.rasters.losses import MisfitError
+from fastload.converters.encode.rasters.raster import ALPHA, CALIBRATED, Raster
 from fastload.converters.source import BadImageError
 
 
@@ -35,14 +36,14 @@ def places_in(raster: Raster, bands: tuple[str, ...], goes_by_place: bool) -> li
     if (*names, ALPHA) == bands and raster.full_range:
         names, places = list(bands), [*places, len(raster.bands)]
     if len(names) != len(bands):
-        raise BadImageError(f"it has {len(names)} band(s), and the data set has {len(bands)}")
+        raise MisfitError(f"it has {len(names)} band(s), and the data set has {len(bands)}")
     has_own_names = not _says_nothing(tuple(names)) and tuple(names[:3]) != COLOURS
     if set(names) == set(bands) and (has_own_names or not goes_by_place):
         return [places[names.index(name)] for name in bands]
     if has_own_names and any(name in bands and name != wanted for name, wanted in zip(names, bands, strict=True)):
-        raise BadImageError(f"its bands are {', '.join(names)}, and the data set's are {', '.join(bands)}")
+        raise MisfitError(f"its bands are {', '.join(names)}, and the data set's are {', '.join(bands)}")
     if not (goes_by_place or _says_nothing(tuple(names)) or _says_nothing(bands)):
-        raise BadImageError(
+        raise MisfitError(
             f"its bands are {', '.join(names)}, and the data set's are {', '.join(bands)}; if they are the same, name "
             "them with --band-names"
         )
@@ -61,14 +62,21 @@ def require_storable(raster: Raster, pixels: PixelFormat) -> list[str]:
             f"{raster.width}×{raster.height}×{len(raster.bands)} is above the limits of {layout.MAX_SIDE:,} px a side, "
             f"{packing.MOST_VALUES // 10**6} million values and {packing.MOST_BYTES >> 30} GiB; cut it up with --tile"
         )
-    if (values.itemsize == 1) != (element.itemsize == 1) and not raster.kind.endswith("DICOM"):
-        raise BadImageError(f"its values are {values.dtype.name}, on another scale than the data set's {element.name}")
-    if pixels.is_rgb8 and values.dtype != element:
-        raise BadImageError(f"its values are {values.dtype.name}, and the data set is 8-bit RGB")
+    require_scale(raster, pixels)
     is_other_scale = (values.dtype.kind == "f") != (element.kind == "f") and not raster.kind.endswith("DICOM")
     mixed = f"hold {values.dtype.name} among images of {element.name}. Their values were kept; check their scale"
     far = "have values far outside the data set's usual ones. They were kept; check their scale"
     return [mixed] if is_other_scale else [far] if _lies_far_out(raster, pixels) else []
+
+
+def require_scale(raster: Raster, pixels: PixelFormat) -> None:
+    own, element = raster.values.dtype, np.dtype(pixels.element)
+    if raster.is_shallow != (element.itemsize == 1) and not raster.kind.endswith("DICOM"):
+        raise MisfitError(f"its values are {own.name}, on another scale than the data set's {element.name}")
+    if pixels.is_rgb8 and own != element:
+        raise MisfitError(f"its values are {own.name}, and the data set is 8-bit RGB")
+    if raster.kind == CALIBRATED and element.kind != "f":
+        raise MisfitError(f"it has a scale or an offset, and the data set's values are plain {element.name}")
 
 
 def _lies_far_out(raster: Raster, pixels: PixelFormat) -> bool:
@@ -82,7 +90,7 @@ def _lies_far_out(raster: Raster, pixels: PixelFormat) -> bool:
 
 def require_all_pages(raster: Raster) -> None:
     if raster.pages_left_out:
-        raise BadImageError(
+        raise MisfitError(
             f"its pages or frames cannot be bands, as they differ in size or type, or make more than {MOST_BANDS}; "
             "save them as files of their own, or keep only the first with --pixels rgb8"
         )

@@ -1,6 +1,7 @@
 """An image's values as its own field's library reads them, and the limits on its size."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
 
@@ -13,6 +14,7 @@ from fastload.beton.pixels import COLOURS, MOST_BANDS, Range, numbered_bands
 from fastload.converters.source import BadImageError
 
 ALPHA, EIGHT_BITS = "alpha", "8-bit"
+CALIBRATED = "calibrated"  # This is the kind of values that a scale and an offset have brought into their unit.
 _MOST_DECODED_BYTES = 4 << 30
 _TURNS = Image.Transpose
 SWAPS_SIDES = (_TURNS.TRANSPOSE, _TURNS.ROTATE_90, _TURNS.ROTATE_270, _TURNS.TRANSVERSE)
@@ -65,8 +67,26 @@ class Raster:
     def height(self) -> int:
         return self.values.shape[0]
 
+    @property
+    def is_shallow(self) -> bool:
+        """Whether its values have at most 8 bits, even if marking the missing ones took a wider type."""
+        return self.values.itemsize == 1 or self.kind.split()[-1] == EIGHT_BITS
+
     def rows(self, top: int, bottom: int) -> "Raster":
         return replace(self, values=self.values[top:bottom])
+
+    def missing_at(self, is_missing: NDArray[np.bool_]) -> "Raster":
+        """Marks just those values as missing, by a no-data value that none of the others has.
+
+        8-bit RGB is stored without such a value, so there they become black.
+        """
+        values, is_missing = self.values, np.broadcast_to(is_missing, self.values.shape)
+        if not is_missing.any():
+            return replace(self, no_data=math.nan) if (values == self.no_data).any() else self
+        if values.dtype == np.uint8 and are_colours(self.bands):
+            return replace(self, values=np.where(is_missing, np.uint8(0), values), no_data=math.nan)
+        element, no_data = _unused_value(values[~is_missing], self.no_data)
+        return replace(self, values=np.where(is_missing, np.array(no_data, element), values), no_data=no_data)
 
     def is_present(self) -> NDArray[np.bool_]:
         """For each value, whether it is data."""
@@ -92,6 +112,10 @@ def picture_bands(count: int) -> tuple[str, ...]:
     Other counts of bands are only numbered.
     """
     return {2: ("1", ALPHA), 3: COLOURS, 4: (*COLOURS, ALPHA)}.get(count) or numbered_bands(count)
+
+
+def are_colours(bands: Sequence[str]) -> bool:
+    return tuple(name.lower() for name in bands) == COLOURS
 
 
 def turned(values: NDArray[Any], turn: Image.Transpose | None) -> NDArray[Any]:
@@ -121,7 +145,22 @@ def _storable_type(values: NDArray[Any]) -> str:
     name = {"bool": "uint8", "float16": "float32"}.get(values.dtype.name, values.dtype.name)
     if name in packing.ELEMENTS:
         return name
-    narrower = "float64" if values.dtype.kind == "f" else "int32"
-    if not np.array_equal(values.astype(narrower), values, equal_nan=True):
-        raise BadImageError(f"its {name} values do not fit in {narrower}")
-    return narrower
+    for narrower in ("float64",) if values.dtype.kind == "f" else ("int32", "uint32"):
+        if np.array_equal(values.astype(narrower), values, equal_nan=True):
+            return narrower
+    raise BadImageError(f"its {name} values do not fit in {narrower}")
+
+
+def _unused_value(values: NDArray[Any], preferred: float) -> tuple[np.dtype[Any], float]:
+    """Finds a value that is not among these, and its type, which is theirs unless they use all that it holds."""
+    if not math.isnan(preferred) and not (values == preferred).any():
+        return values.dtype, preferred
+    if values.dtype.kind == "f":
+        return values.dtype, math.nan
+    limits = np.iinfo(values.dtype)
+    if values.max(initial=limits.min) < limits.max:
+        return values.dtype, float(limits.max)
+    used = np.concatenate([[limits.min - 1], np.unique(values).astype(np.int64)])
+    if (before_gaps := used[:-1][np.diff(used) > 1]).size:
+        return values.dtype, float(before_gaps[0] + 1)
+    return np.dtype(f"i{2 * values.itemsize}"), float(limits.min - 1)

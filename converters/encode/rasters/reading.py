@@ -49,24 +49,6 @@ def read_any(content: Content) -> Raster:
     return _from_picture(pictures.open_image(content) if isinstance(content, bytes) else content)
 
 
-def pillow_reads(content: Content) -> bool:
-    """Such images have always been converted to RGB, so `--pixels auto` keeps to that."""
-    if isinstance(content, np.ndarray):
-        return content.dtype == np.uint16 and np.atleast_3d(content).shape[2] <= 4
-    if not isinstance(content, bytes):
-        return isinstance(content, Image.Image)
-    Image.init()
-    try:
-        with Image.open(
-            io.BytesIO(content), formats=[name for name in pictures.FORMATS if name in Image.OPEN]
-        ) as image:
-            require_within_limits(*image.size)
-            image.load()
-    except Exception:  # Pillow's parsers raise many types of error.
-        return False
-    return True
-
-
 def _is_picture(array: NDArray[Any]) -> bool:
     """Three bands of floats count as one even outside 0 to 1, since they most likely were normalised by mistake."""
     bands = np.atleast_3d(array).shape[2]
@@ -86,6 +68,8 @@ def _from_picture(image: Image.Image) -> Raster:
     require_within_limits(*image.size)
     further_frames, turn = pictures.has_further_frames(image), pictures.loaded(image)
     profile = image.info.get("icc_profile")
+    if image.mode == "CMYK" and (transform := pictures.to_srgb(image)):  # Its profile says nothing of RGB.
+        image, profile = transform.apply(image), None
     if not image.mode.startswith(("I", "F")):
         base = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
         image = image.convert(f"{base}A" if image.has_transparency_data else base)

@@ -32,11 +32,17 @@ class Resampled:
             return np.asarray(image.resize((self.width, bottom - top), Image.Resampling.BILINEAR, box))
 
         values = np.empty((bottom - top, self.width, len(source.bands)), source.values.dtype)
+        is_missing = np.zeros(values.shape, bool)
         for band, is_present in enumerate(np.moveaxis(source.is_present(), 2, 0)):
-            plane = resized(np.where(is_present, source.values[..., band], 0))
-            shares = None if is_present.all() else resized(is_present)
-            plane = plane if shares is None else plane / np.maximum(shares, 0.5)
+            plane, low, high = np.where(is_present, source.values[..., band], 0), np.float64(0), np.float64(0)
+            # Pillow works in float32, which has too few digits for wider types unless their common part is taken out.
+            if is_wide := plane.itemsize >= 4 and plane.dtype != np.float32 and is_present.any():
+                low, high = np.float64(plane[is_present].min()), np.float64(plane[is_present].max())
+                plane = np.where(is_present, plane - low, 0)
+            plane = resized(plane)
+            if not is_present.all():
+                shares = resized(is_present)
+                plane, is_missing[..., band] = plane / np.maximum(shares, 0.5), shares < 0.5
+            plane = (plane + low).clip(low, high) if is_wide else plane
             values[..., band] = plane if values.dtype.kind == "f" else np.rint(plane)
-            if shares is not None:
-                values[shares < 0.5, band] = source.no_data
-        return replace(source, values=values)
+        return replace(source, values=values).missing_at(is_missing)

@@ -23,7 +23,7 @@ class Scenes:
         return self._folder / item.name if self._folder and item.key is None else None
 
     def open(self, item: Item, cleanup: ExitStack) -> Scene:
-        """A TIFF on disk is read only as far as it is asked for. Any other file is decoded whole."""
+        """An upright TIFF on disk is read only as far as it is asked for. Any other file is decoded whole."""
         if isinstance(item.key, BandFiles):
             return self._joined(item.key, lambda file: self.open(file, cleanup))
         if path := self.path_of(item):
@@ -32,7 +32,7 @@ class Scenes:
                 from fastload.converters.encode.rasters.tiff import Tiff
 
                 file.seek(0)
-                if not (tiff := Tiff(file)).needs_colour_conversion:
+                if not (tiff := Tiff(file)).needs_colour_conversion and tiff.turn is None:
                     return tiff
         return self._whole(item)
 

@@ -74,6 +74,7 @@ class Slide:
         self._handle = handle
         self.width, self.height = handle.dimensions
         self.microns_per_pixel = float(handle.properties.get("openslide.mpp-x") or 0)
+        self.profile: bytes | None = profile.tobytes() if (profile := handle.color_profile) else None
 
     def read(self, left: int, top: int, width: float, height: float, reduction: float) -> NDArray[np.uint8]:
         """That area of the full resolution, made smaller by `reduction`, as RGB. What was not scanned is white."""

@@ -7,21 +7,21 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastload.beton.pixels import COLOURS, MOST_BANDS, PixelFormat, Range
-from fastload.converters.encode.images import reading_errors
-from fastload.converters.encode.rasters import native, reading
+from fastload.beton.pixels import MOST_BANDS, PixelFormat, Range
+from fastload.converters.encode.images import Encoding, reading_errors
+from fastload.converters.encode.rasters import losses, native, reading
 from fastload.converters.encode.rasters.eight_bits import ALL_KINDS, shown_bands
-from fastload.converters.encode.rasters.raster import ALPHA, EIGHT_BITS, Raster
-from fastload.converters.source import BadImageError, Item, Labelled, Source
+from fastload.converters.encode.rasters.raster import EIGHT_BITS, Raster
+from fastload.converters.source import BadImageError, Item, Labelled, Source, examples
 from fastload.converters.write.splits import name_hash
-from fastload.errors import UsageError, require_choice
+from fastload.errors import FastloadError, UsageError, require_choice
 from fastload.terminal import progress, warn
 
 # The survey ends after this many images or values. If the first few are all ordinary pictures, it ends there.
@@ -42,6 +42,9 @@ class PixelWishes:
     pixels: str = "auto"
     range: Range | None = None
     band_names: tuple[str, ...] = ()
+    # Neither of these is an option, so they do not tell two conversions apart.
+    prefers_pictures: bool = field(default=True, repr=False)  # If true, a few deep images among pictures are reduced.
+    unforeseen: tuple[str, ...] = field(default=(), repr=False)  # These images did not fit an earlier attempt's format.
 
     @classmethod
     def of(cls, pixels: str, given_range: object, band_names: str | Sequence[str] | None) -> Self:
@@ -54,27 +57,49 @@ class PixelWishes:
             )
         return cls(pixels, None if given_range is None else _parse_range(given_range), names)
 
+    def under(self, encoding: Encoding) -> Self:
+        """`--format` and `--quality` say how to store pictures, so whoever gives one has chosen pictures."""
+        return replace(self, prefers_pictures=encoding.asks_for_pictures)
+
 
 class _Glimpse(NamedTuple):
     """What the survey keeps of an image."""
 
+    name: str
     raster: Raster  # It has only some of the pixels, in one row.
     pixel_count: int
     moments: NDArray[np.float64]  # For each band: the share of its values that are data, their mean and their variance.
-    pillow_reads: bool
+    loss: str | None  # This says why 8-bit RGB cannot hold it.
+    is_photograph: bool  # It is an ordinary picture in a format for the eye, such as JPEG or PNG.
 
 
 def choose(source: Source, wishes: PixelWishes, workers: int, visible: bool) -> PixelFormat:
-    """The same source always gives the same result."""
-    items = [item for split in source.splits.values() for item in split]
-    is_native = wishes.pixels == "native"
-    doubtful = items if is_native else [item for item in items if not _JPEG_NAME.search(item.name)]
-    chosen = heapq.nsmallest(_MOST_IMAGES, doubtful, key=lambda item: name_hash(item.name))
-    seen = list(_glimpses(source, chosen, is_native, workers, visible))
+    """The same source always gives the same result.
+
+    With `auto`, one image that 8-bit RGB cannot hold makes the data set native. The workers find any beyond the sample.
+    """
+    items = list(source.items())
+    glimpses = partial(_glimpses, source, workers=workers, visible=visible)
+    if wishes.pixels == "native":
+        found = list(filter(None, glimpses(_sample_of(items), is_native=True)))
+        return _native_format(found, wishes) if found else PixelFormat()
+    doubtful = [item for item in items if not _JPEG_NAME.search(item.name)]
+    sample = _sample_of(doubtful)
+    if wishes.pixels == "auto":
+        unforeseen = [item for item in items if item.name in wishes.unforeseen] if wishes.unforeseen else []
+        if not (first := _first_with_loss(source, [*unforeseen, *sample[:_FIRST_IMAGES]], workers)):
+            return PixelFormat()
+        jpeg = next((item for item in items if _JPEG_NAME.search(item.name)), first)
+        chosen = {item.name: item for item in (first, *unforeseen, jpeg, *sample)}
+        if not (found := list(filter(None, glimpses(list(chosen.values()), is_native=True)))):
+            return PixelFormat()
+        if not (mixture := _mixture(found, pixels := _native_format(found, wishes))):
+            return pixels
+        deep_share = np.mean([bool(glimpse.loss) for glimpse in found]) * len(doubtful) / len(items)
+        if deep_share > 0.5 or not wishes.prefers_pictures:
+            raise FastloadError(mixture)
+    seen = list(glimpses(sample, is_native=False))
     found = [glimpse for glimpse in seen if glimpse]
-    new_share = sum(map(_needs_native, found)) / max(len(seen), 1) * len(doubtful) / max(len(items), 1)
-    if found and (is_native or (wishes.pixels == "auto" and new_share > 0.5)):
-        return _native_format(found, wishes)
     kinds = sorted({glimpse.raster.kind for glimpse in found} - {EIGHT_BITS})
     scaled = {ALL_KINDS: wishes.range} if wishes.range else {kind: _range_of_kind(found, kind) for kind in kinds}
     # An exported processor takes deep values only if the model has seen nothing else, so 8-bit images are noted too.
@@ -82,18 +107,64 @@ def choose(source: Source, wishes: PixelWishes, workers: int, visible: bool) -> 
     return PixelFormat(scaled=scaled | {EIGHT_BITS: (0, 255)} if scaled and has_8_bits else scaled)
 
 
-def _needs_native(glimpse: _Glimpse) -> bool:
-    colours = tuple(name for name in glimpse.raster.bands if name != ALPHA)
-    is_rgb8 = glimpse.raster.kind == EIGHT_BITS and colours == COLOURS
-    return not (glimpse.pillow_reads or is_rgb8)
+def _sample_of(items: list[Item]) -> list[Item]:
+    return heapq.nsmallest(_MOST_IMAGES, items, key=lambda item: name_hash(item.name))
+
+
+def _first_with_loss(source: Source, items: list[Item], workers: int) -> Item | None:
+    """Finds the first image that 8-bit RGB cannot hold. Of an ordinary picture, only the header is parsed."""
+
+    def loss_of(item: Item) -> str | None:
+        with suppress(BadImageError, OSError, MemoryError):
+            content = _content_of(source, item)
+            with reading_errors():
+                return losses.lost_in_rgb8(content, reading.read(content))
+        return None
+
+    # The very first image decides for most scientific data, so no others are decoded beside it.
+    batches = [items[:1], *(items[start : start + _IMAGES_AT_ONCE] for start in range(1, len(items), _IMAGES_AT_ONCE))]
+    with ThreadPoolExecutor(workers) as threads:
+        for batch in batches:
+            for item, loss in zip(batch, threads.map(loss_of, batch), strict=True):
+                if loss:
+                    return item
+    return None
+
+
+def _mixture(found: list[_Glimpse], pixels: PixelFormat) -> str | None:
+    """Words why no one format holds all these images, or gives None if `pixels` does.
+
+    Photographs are never made native unasked, since they would take many times their room.
+    """
+    deep, photographs = [each for each in found if each.loss], [each for each in found if each.is_photograph]
+    if deep and photographs:
+        return (
+            f"8-bit RGB cannot hold {examples(each.name for each in deep)} ({deep[0].loss}), and other images, such as "
+            f"{photographs[0].name}, are ordinary pictures. Pass --pixels rgb8 to reduce all to 8-bit RGB, or --pixels "
+            "native to keep the most common kind exactly and leave out the rest, or convert them apart."
+        )
+    misfits = {}
+    for glimpse in found:
+        try:
+            native.require_all_pages(glimpse.raster)
+            native.require_scale(native.with_bands(glimpse.raster, pixels.bands, goes_by_place=False), pixels)
+        except losses.MisfitError as error:
+            misfits[glimpse.name] = error
+    if not misfits:
+        return None
+    return (
+        f"{pixels}, the most common format, cannot hold {examples(misfits)} ({next(iter(misfits.values()))}). Pass "
+        "--pixels native to leave such images out, or --pixels rgb8 to reduce all to 8-bit RGB, or convert them apart."
+    )
 
 
 def _glimpses(
-    source: Source, items: list[Item], is_native: bool, workers: int, visible: bool
+    source: Source, items: list[Item], *, is_native: bool, workers: int, visible: bool
 ) -> Iterator[_Glimpse | None]:
     """Looks at a sample of the images.
 
-    An ordinary picture gives None. Unusable files are passed over, since the conversion will report them.
+    Unless `is_native`, an ordinary picture gives None. Unusable files are passed over, since the conversion will report
+    them.
     """
     values = 0
     with ThreadPoolExecutor(workers) as threads, progress(None, visible=visible, passing=True) as show:
@@ -107,13 +178,21 @@ def _glimpses(
                 show(0, f"Measuring the pixels: {min(start + _IMAGES_AT_ONCE, len(items)):,} images so far")
 
 
+def _content_of(source: Source, item: Item) -> reading.Content:
+    content = source.read(item)
+    return content.content if isinstance(content, Labelled) else content
+
+
 def _glimpse(source: Source, is_native: bool, item: Item) -> list[_Glimpse | None]:
     """Empty if the image is unusable."""
     with suppress(BadImageError, OSError, MemoryError):
-        content = source.read(item)
-        content = content.content if isinstance(content, Labelled) else content
+        content = _content_of(source, item)
         with reading_errors():
-            raster = reading.read_any(content) if is_native else reading.read(content)
+            raster = reading.read(content)
+            is_tiff = isinstance(content, bytes) and content.startswith(reading.TIFF_SIGNATURES)
+            is_photograph = raster is None and not (is_tiff or isinstance(content, np.ndarray))
+            loss = losses.lost_in_rgb8(content, raster)
+            raster = reading.read_any(content) if raster is None and is_native else raster
         if raster is None:
             return [None]
         count = raster.height * raster.width
@@ -121,7 +200,7 @@ def _glimpse(source: Source, is_native: bool, item: Item) -> list[_Glimpse | Non
         places = (np.arange(_PIXELS_PER_IMAGE) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(np.int64)
         rows, columns = np.divmod(np.arange(count) if count <= _PIXELS_PER_IMAGE else places, raster.width)
         some = replace(raster, values=raster.values[rows, columns][None], profile=None)
-        return [_Glimpse(some, count, _moments(raster), not is_native and reading.pillow_reads(content))]
+        return [_Glimpse(item.name, some, count, _moments(raster), loss, is_photograph)]
     return []
 
 
@@ -140,7 +219,7 @@ def _moments(raster: Raster) -> NDArray[np.float64]:
 
 def _native_format(found: list[_Glimpse], wishes: PixelWishes) -> PixelFormat:
     """The most common bands and depth decide. Every image counts alike, as it does in training."""
-    [((bands, is_shallow), _)] = Counter((g.raster.bands, g.raster.values.itemsize == 1) for g in found).most_common(1)
+    [((bands, is_shallow), _)] = Counter((g.raster.bands, g.raster.is_shallow) for g in found).most_common(1)
     if wishes.band_names and len(wishes.band_names) != len(bands):
         raise UsageError(
             f"--band-names has {len(wishes.band_names)} name(s), and the images have {len(bands)} band(s). Name each."
@@ -154,7 +233,7 @@ def _native_format(found: list[_Glimpse], wishes: PixelWishes) -> PixelFormat:
         )
     _warn_of_several_depths(found)
     rasters, moments = [], []
-    for glimpse in (glimpse for glimpse in found if (glimpse.raster.values.itemsize == 1) == is_shallow):
+    for glimpse in (glimpse for glimpse in found if glimpse.raster.is_shallow == is_shallow):
         with suppress(BadImageError):
             moments.append(
                 glimpse.moments[native.places_in(glimpse.raster, wishes.band_names or bands, bool(wishes.band_names))]
@@ -162,7 +241,7 @@ def _native_format(found: list[_Glimpse], wishes: PixelWishes) -> PixelFormat:
             rasters.append(native.with_bands(glimpse.raster, wishes.band_names or bands, bool(wishes.band_names)))
     if not rasters:
         raise UsageError(f"The images' bands are {', '.join(bands)}. --band-names must not give one another's name.")
-    [(element, _)] = Counter(raster.values.dtype.name for raster in rasters).most_common(1)
+    [(element, _)] = Counter(map(_element_of, rasters)).most_common(1)
     shares, means, variances = np.array(moments).transpose(2, 0, 1)  # Each is (images, bands).
     weights = shares / np.maximum(shares.sum(0), np.finfo(float).tiny)
     mean = (weights * means).sum(0)
@@ -177,8 +256,21 @@ def _native_format(found: list[_Glimpse], wishes: PixelWishes) -> PixelFormat:
     return PixelFormat(bands=wishes.band_names or bands, **measured)
 
 
+def _element_of(raster: Raster) -> str:
+    """Bytes count as such, also where marking the missing ones took a wider type."""
+    if raster.is_shallow and raster.values.itemsize > 1:
+        return "uint8" if raster.full_range else "int8"
+    return raster.values.dtype.name
+
+
 def _warn_of_several_depths(found: list[_Glimpse]) -> None:
-    kinds = sorted({g.raster.kind for g in found if g.raster.values.itemsize == 2 and "-bit" in g.raster.kind})
+    kinds = sorted(
+        {
+            g.raster.kind
+            for g in found
+            if g.raster.values.itemsize == 2 and not g.raster.is_shallow and "-bit" in g.raster.kind
+        }
+    )
     if len({kind.split("-bit")[0].split()[-1] for kind in kinds}) > 1:
         warn(
             f"The images are {', '.join(kinds)}. Their values are kept, so those with fewer bits will look dark and "

@@ -120,12 +120,16 @@ class Tiler:
             return replace(item.key.like, values=packing.unpack(self._scratch.read(item.key.span)).values)
         path, left, top, reduction = item.key
         span = self._tiling.side * reduction
+
+        def read(slide: slides.Slide) -> Raster:
+            return Raster.of(slide.read(left, top, span, span, reduction), COLOURS, profile=slide.profile)
+
         with reading_errors():
             try:
-                return Raster.of(self._slides.opened(path).read(left, top, span, span, reduction), COLOURS)
+                return read(self._slides.opened(path))
             except Exception:  # After one damaged tile, an open slide refuses all others, so this one gets a new one.
                 self._slides.opened.cache_clear()
-                return Raster.of(self._slides.opened.__wrapped__(path).read(left, top, span, span, reduction), COLOURS)
+                return read(self._slides.opened.__wrapped__(path))
 
     def _cut_or_explain(self, item: Item) -> _Cut:
         try:
