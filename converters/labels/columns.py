@@ -5,9 +5,12 @@ Errors are ValueErrors, whose messages follow the table's name.
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
+from fastload.converters.labels.classes import whole_number
 from fastload.converters.labels.names import class_name, declared_split, split_named
 from fastload.converters.labels.tables import Sheet
 from fastload.converters.source import examples
@@ -18,7 +21,6 @@ LABEL_HEADINGS = frozenset(
 )
 _SPLIT_HEADING = re.compile(r"(data|dataset|traintest|trainval|trainvaltest)?(split|partition)\d*")
 _IS_IN_SPLIT = re.compile(r"is(train|val|valid|validation|test)(ing)?(image|set)?")
-_TRUTH = {"1": True, "1.0": True, "1,0": True, "true": True, "0": False, "0.0": False, "0,0": False, "false": False}
 
 
 class SplitColumn(NamedTuple):
@@ -75,7 +77,7 @@ def find_split_column(sheet: Sheet, wanted: str | None) -> SplitColumn | None:
     found = []
     for column in _filled(sheet, ()):
         heading = plain_heading(sheet.title(column))
-        named = {split_named(cell) or cell for cell in _cells(sheet, column)} - {""}
+        named = {split_named(cell) or cell for cell in set(_cells(sheet, column))} - {""}
         has_splits = "train" in named and len(named) <= 4 and len(set(map(declared_split, named)) - {None}) > 1
         if is_split_heading(heading) or ((has_splits or named <= {"train", "test"}) and heading not in LABEL_HEADINGS):
             found.append(_splits_in(sheet, column))
@@ -100,7 +102,7 @@ def _splits_in(sheet: Sheet, column: int) -> SplitColumn:
     if flag:
         if_true = split_named(flag[1])
         sides = {True: if_true, False: "test" if if_true == "train" else "train", None: None}
-        meanings = {cell: sides[_TRUTH.get(cell.lower())] for cell in meanings}
+        meanings = {cell: sides[_truth(cell)] for cell in meanings}
     if unknown := next((row for row, cell in zip(sheet.rows, cells, strict=True) if cell and not meanings[cell]), None):
         raise ValueError(
             f"its column {sheet.title(column)!r} looks like the split, but line {unknown.line} has "
@@ -131,7 +133,7 @@ def find_label_columns(sheet: Sheet, wanted: Sequence[str], split_column: int | 
     declared = [c for c in candidates if headings[c] == "label"] or [
         c for c in candidates if headings[c] in LABEL_HEADINGS
     ]
-    is_one_hot = len(flags) > 1 and all(sum(_TRUTH.get(r.cell(c).lower(), 0) for c in flags) == 1 for r in sheet.rows)
+    is_one_hot = _are_one_hot(sheet, flags)
     # A one-hot table may have a class that is called "label" or "target".
     if sheet.heading and len(flags) > 1 and flags == candidates and (is_one_hot or not declared):
         return _one_hot(sheet, flags)
@@ -178,8 +180,22 @@ def _is_row_number(sheet: Sheet, column: int, candidates: int) -> bool:
     return column == 0 and candidates > 1 and offsets in ({-1}, {0})
 
 
+@lru_cache(64)
+def _truth(cell: str) -> bool | None:
+    """Reads 1 or 0, also as a word or as a spreadsheet writes it."""
+    number = {"true": 1, "false": 0}.get(cell.lower(), whole_number(cell))
+    return bool(number) if number in (0, 1) else None
+
+
 def _is_flag(sheet: Sheet, column: int) -> bool:
-    return all(not cell or cell.lower() in _TRUTH for cell in set(_cells(sheet, column)))
+    """A few other values are faults, which are named once the column is read."""
+    counts = Counter(filter(None, _cells(sheet, column)))
+    return sum(count for cell, count in counts.items() if _truth(cell) is not None) >= 0.75 * counts.total()
+
+
+def _are_one_hot(sheet: Sheet, columns: list[int]) -> bool:
+    marks = [sum(bool(_truth(row.cell(column))) for column in columns) for row in sheet.rows]
+    return len(columns) > 1 and max(marks) == 1 and sum(marks) >= 0.75 * len(marks)
 
 
 def _is_class_and_box(sheet: Sheet, columns: list[int]) -> bool:
@@ -204,12 +220,12 @@ def _as_label(cell: str) -> str:
 def _one_hot(sheet: Sheet, columns: list[int]) -> LabelColumns:
     titles, labels = {column: _as_label(sheet.title(column)) for column in columns}, []
     for row in sheet.rows:
-        if odd := [column for column in columns if row.cell(column) and row.cell(column).lower() not in _TRUTH]:
+        if odd := [column for column in columns if row.cell(column) and _truth(row.cell(column)) is None]:
             raise ValueError(
                 f"line {row.line} has {row.cell(odd[0])[:40]!r} in the column {titles[odd[0]]!r}. Several label "
                 "columns must hold only 0 and 1. Give --label-columns one column, or only the one-hot ones."
             )
-        marked = [titles[column] for column in columns if _TRUTH.get(row.cell(column).lower())]
+        marked = [titles[column] for column in columns if _truth(row.cell(column))]
         if len(marked) > 1:
             raise ValueError(
                 f"line {row.line} has several labels ({examples(marked)}), and an image can have only one. For the "

@@ -8,6 +8,8 @@ from functools import cached_property
 
 from fastload.converters.source import Item
 
+_EXTENSION = re.compile(r"\.\w{1,4}$")
+
 
 def path_parts(path: str) -> list[str]:
     if not path.isascii():  # In an ASCII locale, a file's UTF-8 name arrives as escaped bytes.
@@ -18,7 +20,7 @@ def path_parts(path: str) -> list[str]:
 
 
 def _without_extension(path: str) -> str:
-    return re.sub(r"\.\w{1,4}$", "", path).casefold()
+    return _EXTENSION.sub("", path).casefold()
 
 
 def _without_zeros(path: str) -> str:
@@ -39,8 +41,9 @@ class Finder:
     def find(self, path: str) -> Sequence[int]:
         """Gives the places of all the items that fit equally well."""
         parts = path_parts(path)
-        is_number = bool(parts) and _without_extension(parts[-1]).isdecimal()
-        for simplify in (str, _without_extension, _without_zeros)[: 2 + is_number]:
+        for simplify in (str, _without_extension, _without_zeros):
+            if simplify is _without_zeros and not (parts and _without_extension(parts[-1]).isdecimal()):
+                break
             for depth in range(min(len(parts), self._deepest), 0, -1):
                 key, table = "/".join(parts[-depth:]), self._table(depth, simplify)
                 # An id such as 1.2.840 has no extension to lose.

@@ -129,7 +129,10 @@ def _most_are_paired(masks: Collection[Item], images: Iterable[Item]) -> bool:
 
 def _named_as_masks(files: list[Item]) -> list[Item]:
     """Finds files such as 17_mask.png beside 17.jpg, in one folder."""
-    masks = [item for item in files if _has_mask_word(item.name.rpartition("/")[2])]
+    start = files[0].name.rfind("/") + 1
+    if not _MAY_HAVE_MASK_WORD.search("/".join([item.name[start:] for item in files]).lower()):
+        return []
+    masks = [item for item in files if _has_mask_word(item.name[start:])]
     if not masks:
         return []
     images = sorted(set(files).difference(masks))

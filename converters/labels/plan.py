@@ -45,10 +45,7 @@ def make_source(listing: Listing, options: LayoutOptions, named: Table | None, l
     else:
         labelling = Labeller(images.items, splitting.split_of, arrangement).settle(tables)
 
-    splits: dict[str, list[Item]] = {split: [] for split in SPLITS}
-    for item, split, label in zip(images.items, splitting.split_of, labelling.label_of, strict=True):
-        splits[split].append(Item(item.name, label, item.size, item.key, original_of(item.name)))
-    splits = {split: items for split, items in splits.items() if items}
+    splits = _samples(images.items, splitting.split_of, labelling.label_of)
     read_names = {posixpath.join(table.table.folder, table.table.file_name) for table in tables}
     unread = replace(listing, others=[item for item in listing.others if item.name not in read_names])
     if listing.tree and not (arrangement.names_splits or any(any(table.splits) for table in tables)):
@@ -84,6 +81,16 @@ def make_source(listing: Listing, options: LayoutOptions, named: Table | None, l
         overlooked=listing.overlooked,
         folder=listing.folder,
     )
+
+
+def _samples(items: list[Item], split_of: list[str], label_of: list[str | None]) -> dict[str, list[Item]]:
+    splits: dict[str, list[Item]] = {split: [] for split in SPLITS}
+    for item, split, label in zip(items, split_of, label_of, strict=True):
+        group = original_of(item.name)
+        # Copying millions of items that are already right would cost time and memory.
+        is_right = label == item.label and group is None
+        splits[split].append(item if is_right else Item(item.name, label, item.size, item.key, group))
+    return {split: samples for split, samples in splits.items() if samples}
 
 
 def _without_masks(listing: Listing) -> tuple[Listing, list[str]]:

@@ -29,7 +29,7 @@ class Shipped(NamedTuple):
 
 
 def find_tables(listing: Listing, encoding: str | None) -> list[Shipped]:
-    files = [item for item in about_all_images(listing) if 0 < item.size <= MOST_BYTES]
+    files = [item for item in about_all_images(listing) if item.size <= MOST_BYTES]
     has_few_documents = sum(item.name.endswith(".json") for item in files) <= _MOST_JSON_FILES
     by_name, found = {item.name: item for item in listing.others}, []
     for item in files:

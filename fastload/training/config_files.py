@@ -15,7 +15,7 @@ from fastload.beton.layout import Kind
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.data.data_set import DataSet
 from fastload.errors import UsageError, suggestion
-from fastload.files import decode_text
+from fastload.files import NotUnicodeError, decoded
 from fastload.loader import suiting
 from fastload.loader.recipes import Recipe
 from fastload.training.settings import RunSettings
@@ -116,7 +116,10 @@ def read_layers(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
         raise UsageError(f"--config {name} is neither a file nor a preset. {suggestion(name, preset_names())}")
     if len(content) > _LARGEST_FILE:
         raise UsageError(f"{name} is above 1 MiB, so it is no settings file. Name a YAML file or a preset.")
-    values = _parse(decode_text(content).content.replace("\xa0", " "), name)
+    try:
+        values = _parse(decoded(content).replace("\xa0", " "), name)
+    except NotUnicodeError as error:
+        raise UsageError(f"Cannot read {name}: {error}") from None
     if not isinstance(values, dict):
         raise UsageError(f"{name} must hold settings as `key: value` lines.")
     values = nested(values.items())

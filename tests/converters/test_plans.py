@@ -212,6 +212,13 @@ UNKNOWN = {
         "--label-columns a,b",
         {"label_columns": ["a", "b"]},
     ),
+    "one-hot with a bad cell": Case(
+        flat(*["train"] * 4),
+        {"t.csv": "file,a,b\n0.jpg,1.0E+00,0\n1.jpg,0,1\n2.jpg,1,#REF!\n3.jpg,0,1\n"},
+        "line 4 has '#REF!' in the column 'b'",
+        {"labels": "none"},
+    ),
+    "empty metadata": Case(flat("train"), {"metadata.csv": ""}, "metadata.csv", {"ignore": "metadata.csv"}),
     "CelebA's attributes": Case(
         flat("train -1", "train 1", "train 1", "train -1"),
         {"attribute_labels.txt": "4\nSmiling Young\n0.jpg -1  1\n1.jpg  1  1\n2.jpg  1 -1\n3.jpg -1 -1\n"},

@@ -31,12 +31,18 @@ def test_a_later_source_is_not_overruled_by_an_earlier_ones_stronger_setting():
     assert Dinov2Settings(**config_files.layered(later, earlier)).optim.peak_lr == 1
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_yaml_as_people_save_it(tmp_path, encoding):
     (tmp_path / "a.yaml").write_bytes(CLEAN.replace("\n", "\r\n").encode(encoding))
     values = config_files.read_config(str(tmp_path / "a.yaml"))
     assert values["optim"]["base_lr"] == 0.0001
     assert Dinov2Settings(**values) == from_set("seed=3", "optim.base_lr=0.0001")
+
+
+def test_yaml_that_is_not_unicode_is_refused(tmp_path):
+    (tmp_path / "a.yaml").write_bytes("seed: 3\ninit: модель.pth\n".encode("cp1251"))
+    with pytest.raises(UsageError, match="line 2 is not Unicode"):
+        config_files.read_config(str(tmp_path / "a.yaml"))
 
 
 @pytest.mark.parametrize(
