@@ -56,10 +56,14 @@ class Listing:
 
 
 class Ignored:
-    """The patterns of `--ignore`. Each fits the end of a file's path, or of a folder's and so all that it holds."""
+    """The patterns of `--ignore`.
+
+    Each fits the end of a file's path, or of a folder's and so all that it holds. With a leading slash, it must fit the
+    whole path.
+    """
 
     def __init__(self, patterns: Sequence[str]) -> None:
-        self._patterns = {pattern: re.compile(f"(^|/){_as_regex(pattern)}($|/)") for pattern in patterns}
+        self._patterns = {pattern: _as_regex(pattern) for pattern in patterns}
         self._counts = Counter[str]()
 
     def __call__(self, path: str) -> bool:
@@ -78,8 +82,10 @@ class Ignored:
         ]
 
 
-def _as_regex(pattern: str) -> str:
-    return re.escape(posixpath.normpath(pattern).strip("/")).replace(r"\*", "[^/]*").replace(r"\?", "[^/]")
+def _as_regex(pattern: str) -> re.Pattern[str]:
+    path = posixpath.normpath(pattern)
+    inner = re.escape(path.lstrip("/")).replace(r"\*", "[^/]*").replace(r"\?", "[^/]")
+    return re.compile(f"{'^/?' if path.startswith('/') else '(^|/)'}{inner}($|/)")
 
 
 def summary_of_files(files: Iterable[Item]) -> list[str]:

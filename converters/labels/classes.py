@@ -104,6 +104,12 @@ def check_labels(places: Mapping[str, str], counts: Mapping[str, int]) -> list[s
             "each cell, or pass --labels none."
         )
     others = [label for label in places if whole_number(label) is None]
+    fractions = [label for label in others if re.fullmatch(r"-?\d*[.,]\d+([eE][-+]?\d+)?", label)]
+    if 2 * len(fractions) > len(places) > sum(counts.values()) / 2:
+        raise ValueError(
+            f"its labels, such as {fractions[0]} ({places[fractions[0]]}), look like measurements, and each would "
+            "become a class. Choose a column of classes with --label-columns, or pass --labels none."
+        )
     # A word among numbers may be a class, as a plus sign among digits is. Then it recurs, and is no mark of a gap.
     strays = [label for label in others if counts[label] < 2 or _STRAY.fullmatch(label)]
     if strays and len(others) <= 3 and 2 * len(others) < len(places):

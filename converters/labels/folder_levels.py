@@ -10,7 +10,7 @@ from itertools import starmap
 from typing import NamedTuple
 
 from fastload.converters.labels import names
-from fastload.converters.labels.names import IMAGE_WORDS, PIECE_WORDS, class_name, words
+from fastload.converters.labels.names import IMAGE_WORDS, PIECE_WORDS, SPLIT_WORDS, class_name, words
 from fastload.converters.labels.split_folders import Folder, find_split_folders
 from fastload.converters.listing import Arrangement, Listing
 from fastload.converters.source import SPLITS, Item, examples
@@ -112,11 +112,17 @@ def _class_levels(branches: list[_Branch], known: Collection[str], is_archive: b
 def _is_wrapper(branches: list[_Branch], depth: int, has_loose_images: bool, cannot_be_class: bool) -> bool:
     """Whether a level's only folder just holds the rest, as in pets/cat/ or val/images/."""
     name = next(branch.name(depth) for branch in branches if branch.name(depth))
-    if cannot_be_class or not IMAGE_WORDS.isdisjoint(words(name)):
+    if cannot_be_class or _is_just_images(name):
         return True
     inside = {branch.name(depth + 1) for branch in branches}
-    is_only_images = len(inside) == 1 and all(set(words(each)) <= IMAGE_WORDS for each in inside)
+    is_only_images = len(inside) == 1 and all(map(_is_just_images, inside))
     return not has_loose_images and "" not in inside and not is_only_images
+
+
+def _is_just_images(name: str) -> bool:
+    """Whether a name says only that the folder holds images, as JPEGImages and train_images do."""
+    own = {word for word in words(name) if not (word.isdecimal() or word in SPLIT_WORDS)}
+    return bool(own) and own <= IMAGE_WORDS
 
 
 def _are_initials(branches: list[_Branch], depth: int) -> bool:
@@ -190,7 +196,7 @@ def _doubt(branches: list[_Branch], here: set[str], depth: int) -> str:
 
 def _look_like_classes(pairs: set[tuple[str, str]], outer_count: int) -> bool:
     """Whether the inner folders do: they have words for names, or each outer folder has the same few."""
-    counts = Counter(inner for _, inner in pairs if not set(words(inner)) <= IMAGE_WORDS)
+    counts = Counter(inner for _, inner in pairs if not _is_just_images(inner))
     if len(counts) < 2 or len(pairs) == outer_count:
         return False
     are_words = not any(re.search(r"\d", name) for name in counts)

@@ -9,6 +9,7 @@ import posixpath
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from fastload.converters.labels import folder_levels, masks, shipped
 from fastload.converters.labels.evidence import Evidence, Standing, read_evidence
@@ -24,6 +25,14 @@ from fastload.converters.sources import imagenet
 from fastload.errors import UsageError
 
 
+class GivenTables(NamedTuple):
+    """The tables that do not come from a search of the source."""
+
+    named: Table | None = None  # This is the table of --labels.
+    beside_named: Sequence[Table] = ()  # These lie outside the source, and are named alike for other splits.
+    imagenets_lists: Sequence[Table] = ()
+
+
 def needs_all_names(listing: Listing, options: LayoutOptions, lists_above: Sequence[Table]) -> bool:
     """Among only one share's images, a row might be matched to the wrong one, and a mask might lack its image."""
     has_tables = lists_above or imagenet.lists_in(listing) or shipped.find_tables(listing, options.labels_encoding)
@@ -31,38 +40,37 @@ def needs_all_names(listing: Listing, options: LayoutOptions, lists_above: Seque
     return bool(is_named or has_tables or (not options.masks_are_samples and masks.may_have_masks(listing.tree)))
 
 
-def make_source(listing: Listing, options: LayoutOptions, named: Table | None, lists_above: Sequence[Table]) -> Source:
-    """`named` is the table of --labels, and `lists_above` are ImageNet's lists outside the source."""
+def make_source(listing: Listing, options: LayoutOptions, given: GivenTables) -> Source:
     listing = replace(listing, others=[]) if options.ignores_tables else listing
-    listing, mask_meanings = (listing, []) if options.masks_are_samples else _without_masks(listing)
+    listing, mask_notes = (listing, []) if options.masks_are_samples else _without_masks(listing)
     arrangement, left_out = _arranged(listing, options)
     images = Matcher(arrangement.splits)
-    tables = _read_tables(listing, images, options, named, lists_above)
+    tables = _read_tables(listing, images, options, given)
     _require_decoded_names(listing, options, arrangement, tables)
     splitting = settle_splits(images, tables)
+    if listing.tree and not (arrangement.names_splits or splitting.used or options.split_column):
+        _ask_about_unused_splits(listing, tables)
     if options.labels is False or not images.items:
         labelling = Labelling([None] * len(images.items), [], {}, {}, [])
     else:
         labelling = Labeller(images.items, splitting.split_of, arrangement).settle(tables)
 
     splits = _samples(images.items, splitting.split_of, labelling.label_of)
-    read_names = {posixpath.join(table.table.folder, table.table.file_name) for table in tables}
+    read_names = {table.table.path for table in tables}
     unread = replace(listing, others=[item for item in listing.others if item.name not in read_names])
-    if listing.tree and not (arrangement.names_splits or any(any(table.splits) for table in tables)):
-        _ask_about_unread_splits(unread)
-    if options.labels is True and listing.tree and not labelling.classes:
+    if options.labels is True and listing.tree and len(labelling.classes) < 2 and not labelling.uses:
         _ask_about_unread_labels(unread)
 
     uses_own_labels = arrangement.label_origin in labelling.origins.values()
     meanings = [
         *(arrangement.meanings if uses_own_labels else arrangement.meanings_without_labels),
-        *mask_meanings,
         *(table.meaning(labelling.uses.get(table), table in splitting.used) for table in tables),
         *_on_copies(splits),
     ]
     fields = [f"the field {field!r} of {count:,} samples" for field, count in sorted(listing.unused_fields.items())]
     notes = [
         *listing.notes,
+        *mask_notes,
         *([f"Left out, as they are in no split's folder: {examples(i.name for i in left_out)}."] if left_out else []),
         *(note for table in tables for note in table.matched.notes()),
         *splitting.notes,
@@ -99,11 +107,11 @@ def _without_masks(listing: Listing) -> tuple[Listing, list[str]]:
         return listing, []
     names = {item.name for item in found.files}
     tree = [item for item in listing.tree if item.name not in names]
-    meaning = (
+    note = (
         f"{len(names):,} images, such as {found.files[0].name}, are taken for masks and left out. If they are "
-        "samples, pass --masks none."
+        "samples, convert with --masks none."
     )
-    return replace(listing, tree=tree, folders=sorted(set(listing.folders) - set(found.folders))), [meaning]
+    return replace(listing, tree=tree, folders=sorted(set(listing.folders) - set(found.folders))), [note]
 
 
 def _arranged(listing: Listing, options: LayoutOptions) -> tuple[Arrangement, list[Item]]:
@@ -114,12 +122,11 @@ def _arranged(listing: Listing, options: LayoutOptions) -> tuple[Arrangement, li
     return listing.arranged, []
 
 
-def _read_tables(
-    listing: Listing, images: Matcher, options: LayoutOptions, named: Table | None, lists_above: Sequence[Table]
-) -> list[Evidence]:
-    candidates = [(named, Standing.NAMED)] if named else []
+def _read_tables(listing: Listing, images: Matcher, options: LayoutOptions, given: GivenTables) -> list[Evidence]:
+    candidates = [(given.named, Standing.NAMED)] if given.named else []
+    candidates += [(table, Standing.FOUND) for table in given.beside_named]
     for table, is_standard in shipped.find_tables(listing, options.labels_encoding):
-        if not named or (table.folder, table.file_name) != (named.folder, named.file_name):
+        if not given.named or table.path != given.named.path:
             candidates.append((table, Standing.STANDARD if is_standard else Standing.FOUND))
     found = [read_evidence(table, standing, images, options) for table, standing in candidates]
     tables = list(filter(None, found))
@@ -127,7 +134,12 @@ def _read_tables(
     has_labels = any(images.items[place].label is not None for place in validation) or any(
         table.standing is Standing.NAMED and not validation.isdisjoint(table.matched.places) for table in tables
     )
-    if options.labels and validation and not has_labels and (lists := [*imagenet.lists_in(listing), *lists_above]):
+    if (
+        options.labels
+        and validation
+        and not has_labels
+        and (lists := [*imagenet.lists_in(listing), *given.imagenets_lists])
+    ):
         best = min(lists, key=lambda table: imagenet.LABEL_FILES.index(table.file_name))
         tables += filter(None, [read_evidence(best, Standing.NAMED, images, LayoutOptions())])
     return tables
@@ -149,12 +161,13 @@ def _require_decoded_names(
         )
 
 
-def _ask_about_unread_splits(unread: Listing) -> None:
-    for item in shipped.about_all_images(unread):
-        if shipped.is_named_for_splits(posixpath.basename(item.name)):
+def _ask_about_unused_splits(listing: Listing, tables: Collection[Evidence]) -> None:
+    understood = {table.table.path for table in tables if any(table.splits) or table.standing is not Standing.FOUND}
+    for item in shipped.about_all_images(listing):
+        if item.name not in understood and shipped.is_named_for_splits(posixpath.basename(item.name)):
             raise UnclearLayoutError(
-                f"{item.name} seems to hold images out, but it is no table or list of these images' paths. Write one "
-                f"with the columns path and split beside it, or pass {ignoring(item.name)} to put all into train."
+                f"{item.name} seems to hold images out, but does not name these images with train, val or test. Put a "
+                f"table with the columns path and split beside it, or pass {ignoring(item.name)} to do without it."
             )
 
 

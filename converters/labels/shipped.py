@@ -2,10 +2,11 @@
 
 import posixpath
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from fastload.converters.labels import coco
-from fastload.converters.labels.names import splits_mentioned, stem_of, words
+from fastload.converters.labels.names import SPLIT_WORDS, splits_mentioned, stem_of, words
 from fastload.converters.labels.tables import MOST_BYTES, Table
 from fastload.converters.listing import Listing
 from fastload.converters.source import Item
@@ -58,6 +59,16 @@ def about_all_images(listing: Listing) -> list[Item]:
         and name not in imagenet.LABEL_FILES
         and _NOT_TRUE_LABELS.isdisjoint(words(name))
     ]
+
+
+def tables_of_other_splits(file: Path) -> list[Path]:
+    """Finds test.csv beside train.csv."""
+
+    def likeness(path: Path) -> list[str]:
+        return ["" if word in SPLIT_WORDS else word for word in words(path.name)]
+
+    beside = sorted(file.parent.iterdir()) if splits_mentioned(file.name) else []
+    return [path for path in beside if path.name != file.name and likeness(path) == likeness(file) and path.is_file()]
 
 
 def is_named_for_labels(name: str) -> bool:

@@ -38,7 +38,7 @@ def find_split_folders(
         tops = dict.fromkeys(next(f[:n] for n in range(len(f) + 1) if f[:n] not in above) for f in strangers)
         raise UnclearLayoutError(
             f"{examples(map(_path, tops))} lie(s) beside the splits' folders {examples(map(_path, sorted(splits)))}. "
-            f"Move the images into a split, or pass {ignoring('/'.join(next(iter(tops))))} to leave them out. To put "
+            f"Move the images into a split, or pass {_ignoring(next(iter(tops)))} to leave them out. To put "
             "all images into train, pass --folders any."
         )
     if len(left_out) > _MOST_PREVIEWS:
@@ -57,7 +57,7 @@ def _as_told(folders: Collection[Folder], roles: Sequence[str]) -> dict[Folder, 
         if (split := names.declared_split(folder[-1])) is None:
             raise UnclearLayoutError(
                 f"--folders says that {_path(folder)} is a split, but its name has none of train, val and test. "
-                f"Rename it, change --folders, or pass {ignoring('/'.join(folder))}."
+                f"Rename it, change --folders, or pass {_ignoring(folder)}."
             )
         splits[folder] = split
     return splits
@@ -154,7 +154,7 @@ def _ask_if_split(folder: Folder) -> None:
     above = "any/" * (len(folder) - 1)
     raise UnclearLayoutError(
         f"{_path(folder)} is named as a split, but no train/ lies beside it. If it is held out, move the other images "
-        f"into train/, or pass {ignoring('/'.join(folder))}. If it is not, say which level has the classes, as with "
+        f"into train/, or pass {_ignoring(folder)}. If it is not, say which level has the classes, as with "
         f"--folders {above}class, or pass --folders any."
     )
 
@@ -167,6 +167,11 @@ def _refuse_folds(splits: Collection[Folder]) -> None:
             f"{examples(map(_path, parents))} look like folds, which divide the same images in several ways. Name one "
             f"of them as the source. To join them, pass --folders {'any/' * len(parents[0])}split/class."
         )
+
+
+def _ignoring(folder: Folder) -> str:
+    """The leading slash spares any class of the same name."""
+    return ignoring("/" + "/".join(folder))
 
 
 def _path(folder: Folder) -> str:

@@ -16,6 +16,7 @@ from fastload.converters.source import SPLITS, Item, examples
 from fastload.errors import FastloadError
 
 _CAPTION_HEADINGS = ("text", "caption", "captions", "prompt", "description", "comment")
+_MOST_UNIQUE_LABELS = 10  # If more images than this all have different labels, those are rather serial numbers.
 
 Given = dict[int, tuple[str, Evidence]]  # By an image's place, this has its label and the table that gave it.
 
@@ -77,17 +78,19 @@ class Labeller:
         covers_most = all(2 * count >= self._sizes[split] for split, count in self._touched(table).items())
         if self._has_own_classes(table):
             return table.standing is Standing.STANDARD and table.labels.is_declared and covers_most
-        recur = columns.are_categories(table.labels.labels)
-        if table.labels.is_declared:
-            # A list of the classes by their numbers may happen to name 0.jpg and 1.jpg.
-            return table.standing is Standing.STANDARD or covers_most or recur
-        if _has_captions(table):
+        if table.standing is Standing.STANDARD and table.labels.is_declared:
+            return True
+        is_named, labels = is_named_for_labels(table.table.file_name), table.labels.labels
+        # A list such as val.txt has no heading that could declare its labels.
+        is_list = bool(split_of_table(table.table)) and not table.matched.sheet.heading
+        is_likely = is_named or table.standing is Standing.STANDARD or bool(split_of_table(table.table))
+        if not table.labels.is_declared and (_has_captions(table) or not is_likely):
             return False
-        is_named = is_named_for_labels(table.table.file_name)
-        is_telling = is_named or table.standing is Standing.STANDARD or bool(split_of_table(table.table))
-        return (is_telling and recur) or (
-            covers_most and (is_named or (is_telling and not table.matched.sheet.heading))
-        )
+        if columns.are_categories(labels):
+            return True
+        # Labels that seldom recur may be ids, or a list of the classes whose numbers happen to name 0.jpg and 1.jpg.
+        are_ids = len(set(labels)) == len(labels) > _MOST_UNIQUE_LABELS
+        return covers_most and (is_named or ((table.labels.is_declared or is_list) and not are_ids))
 
     def _agreement(self, table: Evidence) -> Renaming:
         """If the table divides its images just as their own labels do, this maps its labels to those."""

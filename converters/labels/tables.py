@@ -55,6 +55,11 @@ class Table(NamedTuple):
     def file_name(self) -> str:
         return posixpath.basename(self.name)
 
+    @property
+    def path(self) -> str:
+        """It is relative to the source's images."""
+        return posixpath.join(self.folder, self.file_name)
+
     def read(self) -> bytes:
         return self.read_beside(self.file_name)
 

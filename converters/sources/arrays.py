@@ -105,7 +105,7 @@ def _open_stacks(root: Path, paths: Sequence[str], scratch: Scratch, label_key: 
 
 
 def _arrays_in(root: Path, path: str, scratch: Scratch) -> Iterator[_Array]:
-    """The arrays are mapped and not loaded, so they may be larger than the memory."""
+    """Large arrays are mapped and not loaded, so they may be larger than the memory."""
     try:
         if path.endswith(".npy"):
             yield _Array(path, np.load(root / path, mmap_mode="r"))
@@ -114,9 +114,11 @@ def _arrays_in(root: Path, path: str, scratch: Scratch) -> Iterator[_Array]:
             scratch.reserve(sum(member.file_size for member in archive.infolist()), path)
             for name in archive.namelist():
                 with archive.open(name) as member:
-                    yield _Array(f"{path}/{name.removesuffix('.npy')}", np.load(scratch.copy_of(member), mmap_mode="r"))
+                    is_small = archive.getinfo(name).file_size < 1 << 20  # Each mapped array holds a file open.
+                    values = np.load(member) if is_small else np.load(scratch.copy_of(member), mmap_mode="r")
+                yield _Array(f"{path}/{name.removesuffix('.npy')}", values)
     except _DAMAGE as error:
-        if "Python objects" in str(error):
+        if "object" in str(error).lower():
             raise FastloadError(
                 f"{root / path} holds Python objects, and loading those can run code. Save it again with only arrays "
                 "of numbers and strings."
@@ -137,15 +139,27 @@ def _image_stacks(arrays: list[_Array]) -> list[_Array]:
             "(images, height, width) or (images, height, width, bands)."
         )
     stacks = []
-    for name, values in chosen:
-        if (stack := _as_stack(values)) is None:
+    for array in chosen:
+        name, values = array
+        if (stack := _as_stack(values)) is None or _may_be_one_image(array, arrays):
             raise FastloadError(
                 f"{name} has the shape {values.shape} and the type {values.dtype}, which is not clearly a stack of "
-                f"images. Save it as (images, height, width), or as (images, height, width, bands) with up to "
-                f"{MOST_BANDS} bands."
+                f"images. Save a stack under the name 'images', as (images, height, width) or with up to {MOST_BANDS} "
+                "bands after those. Save single images as .npy files in a folder."
             )
         stacks.append(_Array(name, stack))
     return stacks
+
+
+def _may_be_one_image(array: _Array, arrays: list[_Array]) -> bool:
+    """Three axes may also be one image with bands, unless the name or a label for each image says otherwise."""
+    shape = array.values.shape
+    is_told = array.words & {"images", "imgs", *names.SPLIT_WORDS} or any(
+        other.values.ndim in (1, 2) and len(other.values) == shape[0] and other.values.size < shape[0] * shape[1]
+        for other in arrays
+    )
+    is_many = shape[0] > MOST_BANDS and (shape[-1] > MOST_BANDS or shape[1] == shape[-1])
+    return len(shape) == 3 and not (is_told or is_many)
 
 
 def _as_stack(values: NDArray[Any]) -> NDArray[Any] | None:

@@ -53,8 +53,8 @@ def _list(files: Files, names: list[str], all_names: list[str]) -> Listing:
             unused_fields += samples.unused_fields
         else:
             place = _folder_in_tree(name, images) if len(with_images) > 1 and name in with_images else ""
-            tree += _inside(place, images)
-            others += _inside(place, rest)
+            tree += [item for item in _inside(place, images) if not (place and files.ignored(item.name))]
+            others += [item for item in _inside(place, rest) if not (place and files.ignored(item.name))]
     if sharded:
         arranged = webdataset.arranged({split: _told_apart(items) for split, items in sharded.items()}, label_fields)
         return Listing("WebDataset shards", reader.read, arranged, others=others + tree, unused_fields=unused_fields)

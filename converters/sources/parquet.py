@@ -57,7 +57,7 @@ def _open(files: Files, names: list[str], all_names: list[str]) -> Listing:
             with (root / name).open("rb") as opened, pyarrow.parquet.ParquetFile(opened) as file:
                 columns = _columns(file.schema_arrow, name, files.reading.layout)
                 items = _items(file, root, name, (columns.image, columns.label), scratch)
-                declared = _splits(file, name, columns)
+                declared = _splits(file, name, columns, files.reading.layout)
                 final = {split: split_among(name, all_names, split) for split in set(declared)}
                 for item, split in zip(items, declared, strict=True):
                     splits[final[split]].append(item)
@@ -137,7 +137,7 @@ def _columns(schema: Any, name: str, options: LayoutOptions) -> _Columns:
     return _Columns("image" if "image" in images else images[0], label, splits[0] if splits else None, named)
 
 
-def _splits(file: Any, name: str, columns: _Columns) -> list[str | None]:
+def _splits(file: Any, name: str, columns: _Columns, options: LayoutOptions) -> list[str | None]:
     """Gives the split of each row, or None where only the file's name can tell."""
     if columns.split is None:
         return [None] * file.metadata.num_rows
@@ -145,10 +145,10 @@ def _splits(file: Any, name: str, columns: _Columns) -> list[str | None]:
     values = file.read([columns.split]).column(0).to_pylist()
     rows = [Row(number, ["", as_cell(names.get(value, value))]) for number, value in enumerate(values, 1)]
     try:
-        found = find_split_column(Sheet(["image", columns.split], rows, 0), columns.split) if rows else None
+        found = find_split_column(Sheet(["image", columns.split], rows, 0), options.split_column) if rows else None
     except ValueError as error:
         raise FastloadError(f"Cannot use {name}: {error}") from None
-    return found.splits if found else []
+    return found.splits if found else [None] * len(rows)
 
 
 def _items(file: Any, root: Path, name: str, columns: tuple[str, str | None], scratch: Scratch) -> Iterator[Item]:

@@ -1,13 +1,14 @@
 """Opening a path: the first kind of source that knows its files lists them, and the plan gives them their meaning."""
 
 import itertools
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from fastload.converters.encode.rasters import band_files, slides
-from fastload.converters.labels import plan
+from fastload.converters.labels import plan, shipped
 from fastload.converters.labels.tables import Table
 from fastload.converters.listing import Ignored, Listing, summary_of_files
 from fastload.converters.scratch import Scratch
@@ -56,7 +57,10 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Source:
             notes=[*listing.notes, "Of the files outside that folder, only a list of validation labels is read."],
         )
     listing = _with_joined_bands(_without_slides_files(listing), reading)
-    return plan.make_source(listing, reading.layout, _named_table(listing, root, reading), lists_above)
+    named = _named_table(listing, root, reading)
+    is_outer = named and Path(named.name).is_file() and (path.is_file() or named.folder.startswith(".."))
+    beside = _beside_outer_table(named, root, reading) if is_outer and named else []
+    return plan.make_source(listing, reading.layout, plan.GivenTables(named, beside, lists_above))
 
 
 def _list(path: Path, root: Path, reading: Reading, cleanup: ExitStack, count_one: Callable[[], None]) -> Listing:
@@ -98,6 +102,12 @@ def _with_joined_bands(listing: Listing, reading: Reading) -> Listing:
     above = {item.name[:end] for item in samples for end, letter in enumerate(item.name) if letter == "/"}
     folders = [name for name in listing.folders if name in above]
     return replace(listing, tree=samples, folders=folders, others=listing.others + unused, notes=[*listing.notes, note])
+
+
+def _beside_outer_table(named: Table, root: Path, reading: Reading) -> list[Table]:
+    """A search of the source would miss test.csv beside a train.csv that lies outside."""
+    ignored, files = Ignored(reading.layout.ignore), shipped.tables_of_other_splits(Path(named.name))
+    return [Table.on_disk(file, root, named.encoding) for file in files if not ignored(os.path.normpath(file))]
 
 
 def _named_table(listing: Listing, root: Path, reading: Reading) -> Table | None:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from fastload import FastloadError
 from fastload.converters.description import describe
 from fastload.converters.labels.options import LayoutOptions
-from fastload.converters.labels.plan import make_source
+from fastload.converters.labels.plan import GivenTables, make_source
 from fastload.converters.labels.tables import Table
 from fastload.converters.listing import Listing
 from fastload.converters.source import Item
@@ -20,7 +20,7 @@ CLEAN = "path,label\n2023/a.jpg,tabby cat\n2023/my b.jpg,dog\n2024/café.JPG,ét
 def labelled(tmp_path, content, names=NAMES, encoding=None, **options):
     (file := tmp_path / "labels").write_bytes(content if isinstance(content, bytes) else content.encode())
     listing = Listing("a folder", None, tree=[Item(name, None, 0) for name in names])
-    source = make_source(listing, LayoutOptions(file, **options), Table.on_disk(file, tmp_path, encoding), [])
+    source = make_source(listing, LayoutOptions(file, **options), GivenTables(Table.on_disk(file, tmp_path, encoding)))
     return {item.name: item.label for item in source.splits["train"]}, source
 
 

@@ -131,6 +131,7 @@ KNOWN = {
         flat("train sea lion", "train lion", "train sea", "train tench, Tinca tinca"),
         {"labels.tsv": "0.jpg\tsea lion\n1.jpg\tlion\n2.jpg\tsea\n3.jpg\ttench, Tinca tinca\n"},
     ),
+    "serial numbers": Case(flat(*["test"] * 12, "train"), {"test.txt": "".join(f"{n} {n + 101}\n" for n in range(12))}),
     "a list of the classes": Case(
         each("{c}/{n}.jpg", "train {c}", count=20), {"classes.csv": "id,name\n0,a\n1,b\n", "notes.csv": b"caf\xe9,1\n"}
     ),
@@ -158,9 +159,9 @@ UNKNOWN = {
         answer={"folders": "split/class"},
     ),
     "a folder beside the splits": Case(
-        {"train/1.jpg": "train", "test/1.jpg": "test", "extra/1.jpg": LEFT_OUT},
-        question="--ignore extra",
-        answer={"ignore": "extra"},
+        {"train/other/1.jpg": "train other", "test/1.jpg": "test", "other/1.jpg": LEFT_OUT},
+        question="--ignore /other",
+        answer={"ignore": "/other"},
     ),
     "folds": Case(
         {"fold1/train/1.jpg": "train", "fold1/val/2.jpg": "val", "fold2/train/2.jpg": None, "fold2/val/1.jpg": None},
@@ -192,6 +193,15 @@ UNKNOWN = {
         {"t.csv": "file,split1,split2\n0.jpg,train,test\n1.jpg,test,train\n"},
         "--split-column",
         {"split_column": "split2"},
+    ),
+    "numbered splits without a heading": Case(
+        each("{c}/{c}{n}.jpg", "train {c}"),
+        {"list_eval_partition.txt": "a0.jpg 0\na1.jpg 1\nb0.jpg 0\nb1.jpg 1\n"},
+        "seems to hold images out",
+        {"ignore": "list_*"},
+    ),
+    "measurements": Case(
+        flat("train", "train"), {"t.csv": "file,target\n0.jpg,0.37\n1.jpg,0.52\n"}, "measurements", {"labels": "none"}
     ),
     "splits by ids": Case(
         flat("train", pattern="a{}.jpg"),
@@ -313,6 +323,12 @@ def test_parts_see_the_same_masks_and_lists(tmp_path, masks):
     for number in (1, 2, 3):
         convert(source, out=tmp_path / "out", part=(number, 3), workers=1)
     assert held(tmp_path / "out") == {name: name[0] for name in images}
+
+
+def test_a_named_table_outside_the_source_brings_its_other_splits(tmp_path):
+    tables = {"meta/train.csv": "0.jpg,a\n1.jpg,b\n", "meta/val.csv": "2.jpg,a\n", "meta/test.csv": "3.jpg,b\n"}
+    root = folder(tmp_path, files_of(Case({f"images/{name}": "" for name in HELD}, tables)))
+    assert stored(root / "images", tmp_path / "out", labels=root / "meta/train.csv") == HELD
 
 
 def test_the_plan_is_printed(tmp_path, capsys):

@@ -128,6 +128,15 @@ def test_stacks_of_images(tmp_path, arrays, expected, as_one_file):
     assert samples(convert(source, out=tmp_path / "out")) == expected
 
 
+def test_a_large_compressed_stack_of_grey_images(tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (300, 64, 64), np.uint8)
+    np.savez_compressed(tmp_path / "a.npz", images, np.arange(300) % 7)
+    beton = Beton(convert(tmp_path / "a.npz", out=tmp_path / "out")["train"])
+    for index, sample in enumerate(beton):
+        row = int(beton.source(index).rpartition("/")[2])
+        assert ((sample["image"] == images[row, ..., None]).all(), sample["label"]) == (True, row % 7)
+
+
 def test_a_stack_named_alone_finds_its_labels(tmp_path):
     for name, values in {"x_train": IMAGES, "y_train": LABELS, "y_test": LABELS[:2]}.items():
         np.save(tmp_path / name, values)
@@ -149,6 +158,7 @@ def test_one_array_for_each_image(tmp_path, name):
         ({"images": IMAGES, "labels": np.ones((6, 3))}, "several labels"),
         ({"images": np.zeros((6, 9, 9, 9))}, "not clearly a stack"),
         ({"images": IMAGES[0]}, "not clearly a stack"),
+        ({"image": np.zeros((13, 32, 32))}, "not clearly a stack"),
         ({"a": IMAGES, "b": IMAGES}, "which of these arrays"),
         ({"images": IMAGES, "labels": LABELS.astype(object)}, "can run code"),
     ],

@@ -41,7 +41,7 @@ def test_yaml_as_people_save_it(tmp_path, encoding):
 
 def test_yaml_that_is_not_unicode_is_refused(tmp_path):
     (tmp_path / "a.yaml").write_bytes("seed: 3\ninit: модель.pth\n".encode("cp1251"))
-    with pytest.raises(UsageError, match="line 2 is not Unicode"):
+    with pytest.raises(FastloadError, match="line 2 is not Unicode"):
         config_files.read_config(str(tmp_path / "a.yaml"))
 
 
