@@ -186,6 +186,19 @@ def test_catalog_version_3_and_a_run_on_its_bands(tmp_path, monkeypatch):
     assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(expected["last_loss"], rel=1e-3)
 
 
+@pytest.mark.parametrize(("name", "new_tiles"), [("plain", 2), ("grown", 0)])
+def test_catalog_version_4_and_lists_of_parts_version_2(tmp_path, monkeypatch, name, new_tiles):
+    """Both are tiles of "scenes", with one excluded. Only "grown", which has a list of parts, has the last scene."""
+    with tarfile.open(STORED / "catalog-4.tar.xz") as archive:
+        archive.extractall(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    opened = Beton(f"{name}/train.beton")
+    assert list(find_damage(opened, int)) == []
+    assert opened.structure.catalog.groups == [source.partition("#")[0] for source in opened.sources()]
+    added = fastload.convert("scenes", out=name, append=True)
+    assert [source[:10] for file in added.values() for source in Beton(file).sources()] == ["a/8.png#x="] * new_tiles
+
+
 def test_a_run_with_each_nodes_own_state_resumes(beton, tmp_path):
     """Two nodes shared its folder, with --balance and two-bit merges that are sent early. It has step 0's answers."""
     with tarfile.open(STORED / "nodes-1.tar.xz") as archive:

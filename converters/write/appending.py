@@ -3,42 +3,60 @@
 That list is replaced in one step, so a kill at any point leaves the data set as it was.
 """
 
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from fastload.beton.file import open_file
 from fastload.beton.pixels import PixelFormat
+from fastload.beton.provenance import Provenance
 from fastload.beton.reader import Beton
 from fastload.beton.writer import all_fields
+from fastload.converters.encode.images import Encoding
 from fastload.converters.encode.rasters.eight_bits import ALL_KINDS
-from fastload.converters.source import SPLITS, Source, examples
-from fastload.converters.write import identity
+from fastload.converters.encode.rasters.survey import PixelWishes
+from fastload.converters.labels.names import class_name, split_named
+from fastload.converters.options import Options, Task
+from fastload.converters.source import SPLITS, Item, Source, examples
+from fastload.converters.write import splits
 from fastload.converters.write.destination import Destination, facts_of_written
-from fastload.converters.write.output import Options, Output
+from fastload.converters.write.excluding import EarlierExclusions
+from fastload.converters.write.held import held_samples
+from fastload.converters.write.identity import Comparison
+from fastload.converters.write.output import Output, Samples
 from fastload.converters.write.split_writer import SplitWriter
+from fastload.converters.write.unhashed import compare_as_stored
 from fastload.data import manifest
 from fastload.data.classes import join_classes, numbered
 from fastload.data.facts import listing_of
-from fastload.data.finding import listed_source, read_manifest
+from fastload.data.finding import listed_source, read_manifest, require_finished
 from fastload.data.manifest import FieldType, Manifest
 from fastload.errors import FastloadError, UsageError
 from fastload.storage import folders
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
+from fastload.terminal import counted, printable, warn
 
 
 class AppendedOutput(Output):
     name_suffix, is_only_some = "-new", True
 
-    def __init__(self, destination: Destination, options: Options, held: Manifest) -> None:
-        super().__init__(destination, options)
+    def __init__(self, task: Task, destination: Destination, options: Options, held: Manifest) -> None:
+        super().__init__(task, destination, options)
         self._held = self._result = held
+        self._made = held.provenance or Provenance(is_complete=False)
+        self._provenance = self._made.model_copy(update={"options": options.to_remember})
+        self._folder_above = ""  # The names of a class's own folder lack this beginning.
+        place, cache = destination.place, Cache(limit_gb=0)
+        self._parts = {split: listed_source(place, held, split, cache).parts for split in held.splits}
 
-    def check_before_listing(self) -> None:
-        pass
+    def begin(self) -> bool:
+        return True
 
-    def _choose_pixels(self, source: Source, visible: bool) -> PixelFormat:
+    def _choose_pixels(self, source: Source, wishes: PixelWishes) -> PixelFormat:
         """The data set keeps its format. Only one without a range may be given one."""
-        held, wishes = self._held.pixels, self.options.pixel_wishes
+        held = self._held.pixels
         if wishes.range and not (held.is_native or held.scaled):
             held = PixelFormat(scaled={ALL_KINDS: wishes.range})
         differences = {
@@ -53,52 +71,125 @@ class AppendedOutput(Output):
             )
         return held
 
-    def narrow(self, source: Source) -> None:
+    def own_samples(self, samples: Samples, encoding: Encoding) -> Source:
+        source, place = super().own_samples(samples, encoding), self.destination.place
         self._require_same_fields(source)
-        place, cache = self.destination.place, Cache(limit_gb=0)
-        parts = [part for split in self._held.splits for part in listed_source(place, self._held, split, cache).parts]
-        held, namesakes = identity.keep_only_new(source, parts, self.options)
-        if held:
-            source.notes.append(f"{held:,} of the source's images are already in {place}.")
-        if namesakes:
-            source.notes.append(f"{namesakes:,} have the path of an image there but another picture, and are added.")
+        source = self._as_class_folder(source)
+        items = list(source.items())
+        self._names = {item.name for item in chain(items, samples.left_out.items)}
+        self._comparison = comparison = Comparison(items, self._hashed(samples, items, encoding), source.classes)
+        comparison.look_through(held_samples(self._parts), {*self._provenance.excluded} - {*self._made.excluded})
+        held = len(items) - len(comparison.new)
+        left_out = comparison.leave_out(EarlierExclusions(self._made.excluded).cover)
+        held += compare_as_stored(comparison, source, encoding, self.task, place)
+        namesakes = comparison.count_namesakes()
+        notes = {
+            f"{held:,} of the source's images are already in {place}.": held,
+            f"Left out {counted(left_out, 'image')} that an earlier --exclude named.": left_out,
+            f"{namesakes:,} have the path of an image there but other bytes, and are added.": namesakes,
+        }
+        for names, what in (
+            (comparison.relabelled if self.options.keeps_labels else [], "with another class"),
+            (comparison.held_though_excluded, "though --exclude names them"),
+        ):
+            if names:
+                warn(
+                    f"{place} holds {counted(len(names), 'image')} {what}: {examples(names)}. Appending changes no "
+                    "image that is there; for that, convert again with --overwrite."
+                )
+        new = {split: list(filter(comparison.is_new, items)) for split, items in source.splits.items()}
+        return replace(source, splits=new).noting(*filter(notes.get, notes))
 
-    def writers(self, source: Source, **further: Any) -> list[SplitWriter]:
+    def divided(self, source: Source) -> Source:
+        """What the data set already has of an image or of its group decides before the source and the fraction do."""
+        home = self._comparison.enclosing_split or self._split_by_name()
+        has_splits, source = list(source.splits) != ["train"], super().divided(source)
+        if not has_splits and home in ("val", "test"):
+            source = replace(source, splits={home: list(source.items())})
+            source = source.noting(f"The source is a folder of the {home} split, so its images go there.")
+        sides = splits.reassigned(source.splits, self._comparison.sides(has_splits))
+        if moved := sum(len({*map(id, items)} - {*map(id, source.splits.get(s, ()))}) for s, items in sides.items()):
+            source = source.noting(f"{moved:,} go to the split that already has their group, their path or a copy.")
+        source = replace(source, splits=sides)
         highest = max((part.fields["label"].highest for part in self._held.parts if part.samples), default=-1)
         known = self._held.classes or (numbered(highest) if source.classes else [])
-        self._classes, numbers = join_classes(known, source.classes)
-        if new := self._classes[len(known) :]:
-            source.notes.append(f"New classes, numbered after the {len(known):,} that are there: {examples(new)}.")
-        if known and not source.classes and all(item.label is None for s in source.splits.values() for item in s):
-            source.notes.append("The data set has classes, and these images have none. They get the label -1.")
-        # The files that were skipped before are all tried again, so most of what is tried may be unusable.
-        return super().writers(source, classes=self._classes, class_numbers=numbers, may_give_up=False)
+        # An earlier release may have stored a name in another Unicode form.
+        joined, self._class_numbers = join_classes(list(map(class_name, known)), list(map(class_name, source.classes)))
+        self._classes = [*known, *joined[len(known) :]]
+        if (new := self._classes[len(known) :]) and any(sides.values()):
+            source = source.noting(f"New classes, numbered after the {len(known):,} that are there: {examples(new)}.")
+        if known and not source.classes and {item.label for item in source.items()} == {None}:
+            source = source.noting("The data set has classes, and these images have none. They get the label -1.")
+        return source
 
-    def check_before_writing(self, writers: list[SplitWriter]) -> None:
+    def writers(self, samples: Samples, encoding: Encoding, **further: Any) -> list[SplitWriter]:
+        # The files that were skipped before are all tried again, so most of what is tried may be unusable.
+        further |= {"classes": self._classes, "class_numbers": self._class_numbers, "may_give_up": False}
+        return super().writers(samples, encoding, **further)
+
+    def check_place(self) -> None:
         if held_in(self.destination.place) != self._held:
             raise FastloadError(f"{self.destination.place} has changed during this conversion. Run it again.")
 
-    def publish(self, writers: list[SplitWriter]) -> dict[str, Location]:
-        destination, splits, files = self.destination, dict(self._held.splits), {}
-        destination.list_skipped(writers, self.skipped_name)
+    def publish(self, writers: list[SplitWriter], pixels: PixelFormat) -> dict[str, Location]:
+        destination, parts, files = self.destination, dict(self._held.splits), {}
+        destination.list_skipped(writers, self.skipped_name, self._skipped_of_other_sources())
         for writer in (writer for writer in writers if writer.kept):
-            earlier, facts = splits.get(writer.split, ()), facts_of_written(writer, "unnamed")
+            earlier, facts = parts.get(writer.split, ()), facts_of_written(writer, "unnamed")
             # With the fingerprint in its name, no part can ever take the place of another.
             name = f"{writer.split}-{len(earlier):05}-{facts.fingerprint[:8]}.beton"
-            splits[writer.split] = (*earlier, facts.model_copy(update={"file": name}))
+            parts[writer.split] = (*earlier, facts.model_copy(update={"file": name}))
             files[writer.split] = destination.publish(writer, name)
-        if files:
-            self.check_before_writing(writers)  # Object storage has no lock that keeps another conversion out.
-            self._result = self._held.model_copy(
-                update={"classes": tuple(self._classes), "splits": splits, "pixels": self.options.encoding.pixels}
-            )
+        changes = {"classes": tuple(self._classes), "splits": parts, "pixels": pixels} if files else {}
+        if changes or self._provenance != self._made:
+            self.check_place()  # Object storage has no lock that keeps another conversion out.
+            self._result = self._held.model_copy(update=changes | {"provenance": self._provenance})
             folders.store(self._result.encode(), destination.place / manifest.FILE_NAME)
+        destination.clean_up(self.name_suffix, manifest.FILE_NAME, self.skipped_name)
         return files
 
-    def last_words(self) -> list[str]:
+    def conclude(self) -> list[str]:
         sizes = (f"{split} {sum(part.samples for part in parts):,}" for split, parts in self._result.splits.items())
-        state = "Nothing was added. {} has" if self._result is self._held else "{} now has"
+        state = "Nothing was added. {} has" if self._result.splits == self._held.splits else "{} now has"
         return [f"{state.format(self.destination.place)} these images: {', '.join(sizes)}."]
+
+    def _as_class_folder(self, source: Source) -> Source:
+        """A folder of loose images that bears the name of one of the classes is that class's folder."""
+        if self.options.layout.labels is not True or not source.folder or source.classes:
+            return source
+        is_class = class_name(self.task.name) in map(class_name, self._held.classes)
+        if not is_class or any(item.label is not None for item in source.items()):
+            return source
+        self._folder_above = f"{self.task.name}/"
+        labelled = {
+            split: [item._replace(label=self.task.name) for item in items] for split, items in source.splits.items()
+        }
+        note = f"The folder's name is that of the class {self.task.name}, so its images get that class."
+        return replace(source, splits=labelled, classes=[self.task.name]).noting(note)
+
+    def _split_by_name(self) -> str | None:
+        """Gives the split that the source is named after, or lies in as a class's folder."""
+        if self.task.path is None:
+            return None
+        return split_named(self.task.path.resolve().parent.name if self._folder_above else self.task.name)
+
+    def _holds_out(self, source: Source) -> bool:
+        """A remembered fraction gives way to a source that has a val split of its own."""
+        return "val_fraction" not in self.options.reused or ("train" in source.splits and "val" not in source.splits)
+
+    def _key_of(self, item: Item) -> str:
+        return self._folder_above + super()._key_of(item)
+
+    def _keys_of_data_set(self, items: list[Item]) -> Iterable[str]:
+        earlier = held_samples({split: parts for split, parts in self._parts.items() if split != "test"}, False)
+        return chain(super()._keys_of_data_set(items), (sample.group or sample.name for sample in earlier))
+
+    def _skipped_of_other_sources(self) -> list[str]:
+        """Picks the earlier lines of skipped.txt whose files have not been tried again."""
+        if not (text := folders.read_if_present(self.destination.place / self.skipped_name)):
+            return []
+        names = {printable(name).partition(": ")[0] for name in self._names}
+        return [line for line in text.decode(errors="replace").splitlines() if line.partition(": ")[0] not in names]
 
     def _require_same_fields(self, source: Source) -> None:
         facts = next((part.fields for part in self._held.parts if part.samples), {})
@@ -120,6 +211,7 @@ class AppendedOutput(Output):
 
 def held_in(place: Location) -> Manifest | None:
     """A folder of plain betons is listed as if each were its split's first part. None if there is no data."""
+    require_finished(place)
     if listed := read_manifest(place):
         return listed
     files = {split: file for split in SPLITS if (file := place / f"{split}.beton").exists()}
@@ -137,7 +229,9 @@ def held_in(place: Location) -> Manifest | None:
             raise FastloadError(
                 f"{first.path} and {beton.path} differ in their classes or fields. Move one to another folder."
             )
+    catalog = first.intact_catalog()
     return Manifest(
+        provenance=catalog.provenance() if catalog else None,
         classes=tuple(first.classes),
         pixels=first.pixels,
         fields=tuple(map(FieldType.of, first.structure.fields.values())),

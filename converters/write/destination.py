@@ -4,22 +4,27 @@ import hashlib
 import os
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from fastload.beton.file import OpenFile
 from fastload.beton.reader import Beton
+from fastload.converters.source import SPLITS
 from fastload.converters.write.split_writer import SplitWriter
 from fastload.data import manifest
 from fastload.data.facts import PartFacts, listing_of
-from fastload.files import publish
+from fastload.files import flush_to_disk, publish
 from fastload.storage import cache, folders
 from fastload.storage.urls import Location, Url, writable
 from fastload.terminal import printable
 
-# Appending and `--part` write these, and the first is the list of them.
-_FILES_OF_PARTS = re.compile(
-    rf"{re.escape(manifest.FILE_NAME)}|part-\d{{5}}-of-\d{{5}}\.json|skipped-part-\d{{5}}-of-\d{{5}}\.txt"
-    r"|(train|val|test)-(part-\d{5}-of-\d{5}|\d{5,}-[0-9a-f]{8})\.beton"
+_BETON = r"(train|val|test)(|-part-\d{5}-of-\d{5}|-\d{5,}-[0-9a-f]{8})\.beton"
+_DATA_FILE = re.compile(rf"{_BETON}|{re.escape(manifest.FILE_NAME)}|part-\d{{5}}-of-\d{{5}}\.json")
+_SKIPPED_OF_A_SHARE = re.compile(r"skipped-part-\d{5}-of-\d{5}\.txt")
+# A kill leaves these behind: unfinished betons with their journals, and small files that were being stored.
+_WORKING_FILE = re.compile(
+    r"(train|val|test)(-[\w-]+)?\.beton\.(partial|journal)|\.lock-part-\d{5}-of-\d{5}"
+    rf"|\.({_DATA_FILE.pattern}|skipped[\w-]*\.txt|{re.escape(manifest.UNFINISHED)})\.\w+\.partial"
 )
 
 
@@ -40,9 +45,24 @@ class Destination:
     def names(self) -> list[str]:
         return folders.names_in(self.place)
 
-    def names_of_parts(self) -> list[str]:
-        """The lists come before the betons, so that deleting in this order never leaves a list that names a gap."""
-        return sorted(filter(_FILES_OF_PARTS.fullmatch, self.names()), key=lambda name: name.endswith(".beton"))
+    def data_files(self) -> list[str]:
+        """Lists the data set that is there, in an order for deleting it.
+
+        Readers start from the train split, so that goes first. The lists of parts go last: while they name a missing
+        beton, readers stop, whereas without them train.beton would pass for the whole.
+        """
+        names = [name for name in self.names() if _DATA_FILE.fullmatch(name)]
+        order = (*(f"{split}.beton" for split in SPLITS), *SPLITS, "part", manifest.FILE_NAME)
+        return sorted(names, key=lambda name: next(n for n, start in enumerate(order) if name.startswith(start)))
+
+    def skipped_lists_of_shares(self) -> list[str]:
+        return list(filter(_SKIPPED_OF_A_SHARE.fullmatch, self.names()))
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self.place / name).unlink(missing_ok=True)
+        if isinstance(self.place, Path):  # After a power cut, no later step may have outlived this one.
+            flush_to_disk(self.place)
 
     def publish(self, writer: SplitWriter, name: str) -> Location:
         target = self.place / name
@@ -53,15 +73,23 @@ class Destination:
                 target.upload(file)
         return target
 
-    def list_skipped(self, writers: list[SplitWriter], name: str) -> Location:
-        if skipped := sorted(entry for writer in writers for entry in writer.skipped):
-            lines = (printable(f"{file}: {reason}") + "\n" for file, reason in skipped)
-            folders.store("".join(lines).encode(errors="backslashreplace"), self.place / name)
+    def list_skipped(self, writers: list[SplitWriter], name: str, earlier_lines: Iterable[str] = ()) -> Location:
+        skipped = sorted(entry for writer in writers for entry in writer.skipped)
+        if lines := [*earlier_lines, *(printable(f"{file}: {reason}") for file, reason in skipped)]:
+            folders.store("".join(f"{line}\n" for line in lines).encode(errors="backslashreplace"), self.place / name)
         else:
             (self.place / name).unlink(missing_ok=True)
         return self.place / name
 
-    def clean_up(self) -> None:
+    def working_files(self, *marks: str) -> list[Path]:
+        """Lists the files of unfinished work that have one of the `marks` in their names, or else all of them."""
+        names = filter(_WORKING_FILE.fullmatch, folders.names_in(self.folder))
+        return [self.folder / name for name in names if not marks or any(mark in name for mark in marks)]
+
+    def clean_up(self, *marks: str) -> None:
+        """Removes those files, also where an earlier run has left them."""
+        for file in self.working_files(*marks):
+            file.unlink(missing_ok=True)
         if self.is_remote:
             shutil.rmtree(self.folder, ignore_errors=True)
 

@@ -1,124 +1,157 @@
-"""Telling which of a source's images a data set already holds.
+"""Telling which of a source's samples a data set already holds.
 
-An image is held if one of the same path and the same picture is. Paths alone would not do, because cameras and Python
-data sets number every batch from the start again. A path also matches one that it ends, since the source may now be a
-folder inside the earlier one, or the folder around it.
+A sample is held if one with the same digest is, under any path. Each held sample stands for only one of the source's,
+so a source keeps its duplicates, as it does in a whole conversion. Paths decide only which of them is the new one.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
+from fastload.converters.encode.rasters.tiling import slide_of
+from fastload.converters.labels.names import class_name, split_in
+from fastload.converters.source import Item
+from fastload.converters.write.digests import Hashed
+from fastload.converters.write.held import Held
+from fastload.data.classes import name_of_label
 
-from fastload.beton import layout
-from fastload.beton.reader import Beton, decode_image
-from fastload.converters.encode.images import Prepared
-from fastload.converters.encode.parallel import prepare_all
-from fastload.converters.source import Item, Source
-from fastload.converters.write import splits
-from fastload.converters.write.output import Options
-from fastload.data.parts import Part
-
-# Comparing pictures costs as much as converting them. So if this many of the doubtful ones are all held, the others are
-# taken to be held too.
-_PROBED = 256
-# Two pictures are the same if their thumbnails of this side differ by no more than other settings of `convert` explain.
-_THUMBNAIL_SIDE, _MOST_DIFFERENCE = 16, 12
+# Samples with equal digests are paired by their whole paths first, and then by ever fewer of their last components.
+_PATH_ENDS = (0, 3, 2, 1)
 
 
-class Namesake(NamedTuple):
-    part: int
-    place: int
+class _SplitsByPath:
+    """Finds the splits that hold a path, also when the source is now named from further up or further down."""
+
+    def __init__(self) -> None:
+        self._whole: dict[str, set[str]] = defaultdict(set)
+        self._ends: dict[str, set[str]] = defaultdict(set)
+
+    def add(self, path: str, split: str) -> None:
+        if split not in self._whole[path]:
+            self._whole[path].add(split)
+            for end in endings(path):
+                self._ends[end].add(split)
+
+    def get(self, path: str, is_exact: bool) -> set[str] | None:
+        if is_exact or path in self._whole:
+            return self._whole.get(path)
+        return self._ends.get(path) or next((self._whole[end] for end in endings(path) if end in self._whole), None)
 
 
-def keep_only_new(source: Source, parts: Sequence[Part], options: Options) -> tuple[int, int]:
-    """Returns how many images were held, and how many of the new ones have the path of another that is held."""
-    items = {item.name: item for split in source.splits.values() for item in split}
-    held, doubtful = _by_name_and_size(items, parts)
-    probed = splits.shuffled([items[name] for name in doubtful])[:_PROBED]
-    different = _different(source, probed, doubtful, parts, options)
-    if different and len(doubtful) > len(probed):
-        different = _different(source, [items[name] for name in doubtful], doubtful, parts, options)
-    held |= doubtful.keys() - different
-    if any(
-        item.group for item in items.values()
-    ):  # A further tile of a slide that is held might end up in another split.
-        group_of = {name: item.group or name for name, item in items.items()}.__getitem__
-        groups = set(map(group_of, held)) - set(map(group_of, different))
-        held |= {name for name in items if group_of(name) in groups}
-    source.splits = {name: [item for item in split if item.name not in held] for name, split in source.splits.items()}
-    return len(held), len(different)
+class Comparison:
+    """Samples are known by their places among the items. Of the held ones, it keeps only those that may matter."""
+
+    def __init__(self, items: Sequence[Item], hashed: Sequence[Hashed], classes: Sequence[str]) -> None:
+        self.items, self._hashed, self._classes = items, hashed, classes
+        self._places = {id(item): place for place, item in enumerate(items)}
+        self.new = dict.fromkeys(range(len(items)))  # This is an ordered set.
+        self.relabelled: list[str] = []
+        self.held_though_excluded: list[str] = []
+        self.has_unhashed = False
+        self._unpaired: dict[bytes, list[Held]] = defaultdict(list)
+        self._digests = {place: each.digest for place, each in enumerate(hashed)}
+        self._enclosing: set[str] = set()
+        # These say which splits hold each digest, each path and each group.
+        self._copies: dict[bytes, set[str]] = defaultdict(set)
+        self._paths: dict[str, set[str]] = defaultdict(set)
+        self._groups, self._unhashed_paths = _SplitsByPath(), _SplitsByPath()
+
+    def look_through(self, held: Iterable[Held], excluded: Iterable[tuple[str, str]]) -> None:
+        digests, names = set(self._digests.values()), {item.name for item in self.items}
+        unwanted = {(name, bytes.fromhex(digest)) for name, digest in excluded}
+        for sample in held:
+            if not sample.is_hashed:
+                self.has_unhashed = True
+                self._unhashed_paths.add(sample.name, sample.split)
+            if sample.digest in digests or not sample.is_hashed:
+                self._unpaired[sample.digest].append(sample)
+                self._copies[sample.digest].add(sample.split)
+            if sample.name in names:
+                self._paths[sample.name].add(sample.split)
+            if sample.group:
+                self._groups.add(sample.group, sample.split)
+            if unwanted and (sample.name, sample.digest) in unwanted:
+                self.held_though_excluded.append(sample.name)
+        self.pair({})
+
+    def pair(self, other_digests: Mapping[int, bytes]) -> None:
+        """Takes from the new samples those that are held. Some may have other digests to be looked up by."""
+        self._digests |= {p: digest for p, digest in other_digests.items() if digest in self._copies}
+        for components in _PATH_ENDS:
+            self._pair_by(list(self.new), slice(-components, None))
+        # Blank tiles are alike in all slides, so a slide is held under another name only if all of its tiles are.
+        slides = {slide_of(self.items[p].name) for p in self.new if not self._unpaired.get(self._digests[p])}
+        self._pair_by([p for p in self.new if slide_of(self.items[p].name) not in slides], slice(0))
+
+    def leave_out(self, is_excluded: Callable[[Item, bytes], bool]) -> int:
+        gone = [place for place in self.new if is_excluded(self.items[place], self._hashed[place].digest)]
+        for place in gone:
+            del self.new[place]
+        return len(gone)
+
+    def is_new(self, item: Item) -> bool:
+        return self._places[id(item)] in self.new
+
+    def unpaired(self) -> Iterator[Held]:
+        return (sample for samples in self._unpaired.values() for sample in samples)
+
+    def count_namesakes(self) -> int:
+        return sum(self.items[place].name in self._paths for place in self.new if self._digests[place])
+
+    @property
+    def enclosing_split(self) -> str | None:
+        """Gives the split in whose folder the source lies, if the held samples' longer paths show one."""
+        return next(iter(self._enclosing)) if len(self._enclosing) == 1 else None
+
+    def sides(self, source_has_splits: bool) -> Callable[[Item, str], str]:
+        """Gives the split of a new sample, from the one that it would otherwise go to.
+
+        A group stays with its held members, and a copy with its original. A changed file stays with its earlier
+        state, unless the source says where it belongs.
+        """
+        of_copies: dict[str | int, set[str]] = {}
+        for place, item in enumerate(self.items):
+            if held_in := self._copies.get(self._digests[place], set()):
+                of_copies[item.group or place] = of_copies.get(item.group or place, held_in) & held_in
+
+        def side(item: Item, split: str) -> str:
+            allowed = self._groups.get(item.group, is_exact=source_has_splits) if item.group else None
+            allowed = allowed or of_copies.get(item.group or self._places[id(item)])
+            if not (allowed or source_has_splits):
+                allowed = self._paths.get(item.name) or self._unhashed_paths.get(item.name, is_exact=False)
+            return split if not allowed or split in allowed else min(allowed)
+
+        return side
+
+    def _pair_by(self, places: list[int], components: slice) -> None:
+        """Pairs samples whose digests are equal, and whose paths are equal in those components."""
+
+        def end_of(name: str) -> tuple[str, ...]:
+            return tuple(name.split("/")[components])
+
+        by_digest = defaultdict(list)
+        for place in places:
+            if self._unpaired.get(self._digests[place]):
+                by_digest[self._digests[place]].append(place)
+        for digest, alike in by_digest.items():
+            by_end = defaultdict(list)
+            for sample in self._unpaired[digest]:
+                by_end[end_of(sample.name)].append(sample)
+            for place in alike:
+                if samples := by_end.get(end_of(self.items[place].name)):
+                    self._found(place, samples.pop())
+            self._unpaired[digest] = [sample for samples in by_end.values() for sample in samples]
+
+    def _found(self, place: int, held: Held) -> None:
+        del self.new[place]
+        name, label = self.items[place].name, name_of_label(self._hashed[place].label, self._classes)
+        if label and class_name(label) != class_name(held.label):
+            self.relabelled.append(name)
+        if held.name.endswith(f"/{name}") and split_in(held.name.removesuffix(name)) == held.split:
+            self._enclosing.add(held.split)
 
 
-def _by_name_and_size(items: dict[str, Item], parts: Sequence[Part]) -> tuple[set[str], dict[str, list[Namesake]]]:
-    """Sorts the images by whether the data set holds them, as far as names and sizes tell.
-
-    A JPEG that was copied still has its file's size, which is proof enough. Any other image with a known name is
-    doubtful.
-    """
-    held, doubtful = set[str](), defaultdict[str, list[Namesake]](list)
-    from_inner_folder = defaultdict[str, list[str]](list)  # These are the items' names, without their first folder.
-    for name in items:
-        from_inner_folder[name.partition("/")[2]].append(name)
-    for number, part in enumerate(parts):
-        beton = part.whole()
-        is_jpeg = beton.structure.rows["image"]["mode"] == layout.JPEG
-        sizes = np.where(is_jpeg, beton.structure.lengths["image"].astype(np.int64), -1).tolist()
-        for place, stored in enumerate(beton.sources()):
-            if stored in items and items[stored].size == sizes[place]:
-                held.add(stored)
-            elif stored:
-                for name in [*filter(items.__contains__, _endings(stored)), *from_inner_folder.get(stored, ())]:
-                    doubtful[name].append(Namesake(number, place))
-    return held, {name: namesakes for name, namesakes in doubtful.items() if name not in held}
-
-
-def _endings(path: str) -> Iterator[str]:
+def endings(path: str) -> Iterator[str]:
+    """Gives the path as each folder above the file would name it."""
     while path:
         yield path
         path = path.partition("/")[2]
-
-
-def _different(
-    source: Source, items: list[Item], namesakes: dict[str, list[Namesake]], parts: Sequence[Part], options: Options
-) -> set[str]:
-    """Picks the doubtful images whose pictures differ from the stored ones.
-
-    An image that can no longer be read counts as held.
-    """
-    items = sorted(items, key=lambda item: namesakes[item.name])  # Then few parts need to be open at a time.
-    opened: dict[int, Beton] = {}
-    different = set()
-    with closing(prepare_all(source, items, options.encoding, options.workers, skips_unreadable=True)) as results:
-        for item, result in zip(items, results, strict=True):
-            opened = {n: opened[n] if n in opened else parts[n].whole() for n, _ in namesakes[item.name]}
-            pairs = ((opened[number], place) for number, place in namesakes[item.name])
-            if isinstance(result, Prepared) and not any(_is_same(result, *pair) for pair in pairs):
-                different.add(item.name)
-    return different
-
-
-def _is_same(new: Prepared, beton: Beton, place: int) -> bool:
-    length, slot = beton.structure.lengths["image"][place], beton.structure.rows["image"][place]
-    if length == new.info.length and beton.stored_bytes("image", place).tobytes() == new.stored:
-        return True
-    if new.info.mode == slot["mode"] == layout.RAW and (new.info.width, new.info.height) == (
-        slot["width"],
-        slot["height"],
-    ):
-        return False  # Neither has lost anything, so their bytes would be equal.
-    pixels = decode_image(np.frombuffer(new.stored, np.uint8), *new.info[:3])
-    if new.info.mode == layout.PACKED:  # Another version of the compressor may have packed the same values.
-        return np.array_equal(pixels, beton.value("image", place), equal_nan=True)
-    return bool(np.abs(_thumbnail(pixels) - _thumbnail(beton.value("image", place))).max() <= _MOST_DIFFERENCE)
-
-
-def _thumbnail(pixels: NDArray[np.uint8]) -> NDArray[Any]:
-    """Makes a small grey copy to compare. It is grey because JPEG keeps colours only coarsely."""
-    return np.asarray(
-        Image.fromarray(pixels).convert("L").resize((_THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR), int
-    )

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from fastload.beton.writer import ImageInfo
 
-# An outcome is either the stored image, whether it was copied and the remarks on it, or the reason why it was skipped.
-Outcome = tuple[ImageInfo, bool, Sequence[str]] | str
+# An outcome is either a stored image, or the reason why it was skipped. A stored image comes with whether it was
+# copied, the remarks on it, and its source's digest.
+Outcome = tuple[ImageInfo, bool, Sequence[str], bytes] | str
+_BUFFERED_BYTES = 4096
 
 
 class Journal:
@@ -20,21 +22,20 @@ class Journal:
         self._header = f"{identity}\n".encode()
         self._buffer = bytearray()
 
-    def is_resumable(self) -> bool:
-        if not self.path.exists():
-            return False
-        with self.path.open("rb") as file:
-            return file.read(len(self._header)) == self._header
-
     def replay(self) -> Iterator[Outcome]:
-        if not self.is_resumable():
+        if not self.path.exists():
             return
         with self.path.open("rb") as file:
-            file.readline()
+            if file.readline() != self._header:
+                return
             for line in file:
                 try:
                     entry = json.loads(line if line.endswith(b"\n") else b"")
-                    outcome = entry if isinstance(entry, str) else (ImageInfo(*entry[0]), entry[1], entry[2])
+                    outcome = (
+                        entry
+                        if isinstance(entry, str)
+                        else (ImageInfo(*entry[0]), entry[1], entry[2], bytes.fromhex(entry[3]))
+                    )
                 except (ValueError, TypeError, LookupError):
                     # The earlier run was interrupted in the middle of this line.
                     return
@@ -49,8 +50,13 @@ class Journal:
             file.truncate(sum(map(len, islice(file, 1 + after))))
 
     def append(self, outcome: Outcome) -> None:
-        self._buffer += f"{json.dumps(outcome)}\n".encode()
-        if len(self._buffer) > 2048:
+        if isinstance(outcome, str):
+            line = json.dumps(outcome)
+        else:  # This is JSON too. For tiny images, `json.dumps` would take a noticeable share of the time.
+            info, copied, remarks, digest = outcome
+            line = f'[{list(map(int, info))}, {copied:d}, {json.dumps(remarks) if remarks else "[]"}, "{digest.hex()}"]'
+        self._buffer += f"{line}\n".encode()
+        if len(self._buffer) > _BUFFERED_BYTES:
             self.flush()
 
     def flush(self) -> None:

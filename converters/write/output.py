@@ -1,101 +1,163 @@
 """A whole conversion's output: one beton for each split. Appending and `--part` each change some of its steps."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from fastload.beton.pixels import PixelFormat
+from fastload.beton.provenance import Provenance
 from fastload.converters.encode.images import Encoding
 from fastload.converters.encode.rasters import survey
 from fastload.converters.encode.rasters.survey import PixelWishes
-from fastload.converters.source import SPLITS, Source, examples
+from fastload.converters.options import Options, Task
+from fastload.converters.source import SPLITS, Item, Source, examples
 from fastload.converters.write import splits
 from fastload.converters.write.destination import Destination
+from fastload.converters.write.digests import Hashed, Hasher
+from fastload.converters.write.excluding import LeftOut
 from fastload.converters.write.split_writer import SplitWriter
+from fastload.converters.write.splits import HoldOut, key_of
+from fastload.data import manifest
+from fastload.data.classes import name_of_label
 from fastload.errors import FastloadError, UsageError
+from fastload.storage import folders
 from fastload.storage.urls import Location
-from fastload.terminal import counted
+from fastload.terminal import counted, warn
 
 
-@dataclass(frozen=True)
-class Options:
-    encoding: Encoding
-    val_fraction: float | None
-    keeps_labels: bool
-    on_error: str
-    overwrite: bool
-    workers: int
-    tell: Callable[[str], None]
-    pixel_wishes: PixelWishes
-    shaping: str  # This says how files are joined or cut into samples, for comparing two conversions.
+class Samples(NamedTuple):
+    """A source whose files have been joined or cut into samples."""
+
+    source: Source
+    hasher: Hasher
+    left_out: LeftOut
 
 
 class Output:
+    """Its public methods are the steps of a conversion, in their order."""
+
     lock_name, skipped_name = ".lock", "skipped.txt"
     name_suffix = ""  # This follows the split in the names of the files.
     is_only_some = False  # If true, the images are only some of the data set's, so a split may get none of them.
 
-    def __init__(self, destination: Destination, options: Options) -> None:
-        self.destination, self.options = destination, options
+    def __init__(self, task: Task, destination: Destination, options: Options) -> None:
+        self.task, self.destination, self.options = task, destination, options
+        self._provenance = Provenance(options=options.to_remember)
 
-    def check_before_listing(self) -> None:
-        """Refuses at once what it can, because listing the source can take minutes."""
-        if not any(self.destination.folder.glob("*.beton.journal")):
-            self.check_before_writing([])
+    def begin(self) -> bool:
+        """Returns whether there is anything to convert. It refuses what it can, because listing can take minutes."""
+        self.check_place()
+        return True
 
-    def take_files(self, source: Source) -> None:
-        """Leaves the source only the files that are to be read."""
+    def own_files(self, source: Source) -> Source:
+        """Keeps only the files that are to be read."""
+        return source
 
-    def settle_pixels(self, source: Source, wishes: PixelWishes, visible: bool) -> None:
-        self.options = replace(self.options, pixel_wishes=wishes)
-        pixels, encoding = self._choose_pixels(source, visible), self.options.encoding
+    def encoding_for(self, source: Source, wishes: PixelWishes) -> Encoding:
+        pixels, encoding = self._choose_pixels(source, wishes), self.options.encoding
         if pixels.is_native and (encoding.quality or encoding.format == "jpeg"):
             raise UsageError(
                 "Native images are stored without loss, so --quality and --format jpeg do not apply. Leave them out, "
                 "or pass --pixels rgb8."
             )
-        self.options = replace(self.options, encoding=replace(encoding, pixels=pixels))
+        return replace(encoding, pixels=pixels)
 
-    def _choose_pixels(self, source: Source, visible: bool) -> PixelFormat:
-        return survey.choose(source, self.options.pixel_wishes, self.options.workers, visible)
+    def own_samples(self, samples: Samples, encoding: Encoding) -> Source:
+        """Keeps only the samples that are to be written, and remembers those that `--exclude` has named."""
+        items, absent = samples.left_out
+        hashed = self._hashed(samples, items, encoding)
+        excluded = {(item.name, each.digest.hex()) for item, each in zip(items, hashed, strict=True)}
+        excluded |= {*self._provenance.excluded, *((path, "") for path in absent)}
+        self._provenance = self._provenance.model_copy(update={"excluded": tuple(sorted(excluded))})
+        return samples.source
 
-    def narrow(self, source: Source) -> None:
-        """Leaves the source only the samples that are to be written."""
+    def divided(self, source: Source) -> Source:
+        """Gives each sample its split."""
+        source = source if self.options.keeps_labels else replace(source, classes=[])
+        if not (fraction := self.options.val_fraction) or not self._holds_out(source):
+            return source
+        if "val" in source.splits or "train" not in source.splits:
+            raise UsageError(
+                f"--val-fraction splits a train split, but this source has: {', '.join(source.splits)}. Leave it out."
+            )
+        items = source.splits["train"]
+        rule = HoldOut.among(self._keys_of_data_set(items), fraction)
+        sides = splits.reassigned(
+            {"train": items}, lambda item, _: "val" if rule.takes(self._key_of(item)) else "train"
+        )
+        if not self.is_only_some:
+            source = source.noting(*_on_hold_out(rule, sides["train"], sides.get("val", []), source))
+        divided = source.splits | sides
+        return replace(source, splits={split: divided[split] for split in SPLITS if split in divided})
 
-    def writers(self, source: Source, **further: Any) -> list[SplitWriter]:
-        options = self.options
-        source.splits = {name: splits.shuffled(items) for name, items in source.splits.items()}
-        if options.val_fraction and not (self.is_only_some and "train" not in source.splits and source.all_shards):
-            if groups := {item.name: item.group or item.name for item in source.items() if item.group}:
-                splits.hold_out_groups(source.splits, options.val_fraction, self.is_only_some, groups.__getitem__)
-            else:
-                splits.hold_out(source.splits, options.val_fraction, self.is_only_some)
-        settings = source, options.encoding, not options.keeps_labels, options.on_error
+    def writers(self, samples: Samples, encoding: Encoding, **further: Any) -> list[SplitWriter]:
+        source, folder, drops_labels = samples.source, self.destination.folder, not self.options.keeps_labels
+        settings = source, encoding, samples.hasher, self._provenance, drops_labels, self.task.on_error
         return [
-            SplitWriter(self.destination.folder / f"{name}{self.name_suffix}.beton", items, *settings, **further)
-            for name, items in source.splits.items()
+            SplitWriter(folder / f"{split}{self.name_suffix}.beton", splits.shuffled(items), *settings, **further)
+            for split, items in source.splits.items()
             if items
         ]
 
-    def check_before_writing(self, writers: list[SplitWriter]) -> None:
-        if self.options.overwrite:
+    def check_place(self) -> None:
+        """What an unfinished conversion has left is no data set, so any conversion may replace it."""
+        if self.task.overwrite or manifest.UNFINISHED in self.destination.names():
             return
-        # A split that has its journal but no partial file was published by a run that died just before its end. A file
-        # that was uploaded keeps its partial file.
-        resumable = (writer for writer in writers if writer.journal.is_resumable())
-        ours = {w.path.name for w in resumable if self.destination.is_remote or not w.partial_path.exists()}
-        names = self.destination.names()
-        existing = [name for split in SPLITS if (name := f"{split}.beton") in names and name not in ours]
-        if existing := existing or self.destination.names_of_parts():
+        if existing := self.destination.data_files():
             raise FastloadError(
                 f"{self.destination.place / existing[0]} already exists. Pass --overwrite to replace it or --append to "
                 "add to it, or name another --out."
             )
 
-    def require_mostly_usable(self, writers: list[SplitWriter], listing: Location, allowed: int = 0) -> None:
+    def publish(self, writers: list[SplitWriter], pixels: PixelFormat) -> dict[str, Location]:
+        """No split gets its name until all are whole. Returns the files by split.
+
+        Several files cannot be replaced in one step. So all old ones go before any new one comes, and the train split,
+        which readers start from, is the first to go and the last to come.
+        """
+        destination, names = self.destination, [writer.path.name for writer in writers]
+        self._require_mostly_usable(writers)
+        folders.store(b"Run the same `fastload convert` again.\n", destination.place / manifest.UNFINISHED)
+        old = destination.data_files()
+        if not (old == names and len(old) == 1):  # A lone file takes the place of another in one step.
+            destination.remove([*old, *destination.skipped_lists_of_shares()])
+        for name in (name for split in SPLITS if (name := f"{split}.beton") in old and name not in names):
+            self.task.tell(f"Removed the earlier {name}, since this conversion has no such split.")
+        destination.list_skipped(writers, self.skipped_name)
+        files = {writer.split: destination.publish(writer, writer.path.name) for writer in reversed(writers)}
+        destination.clean_up()
+        destination.remove([manifest.UNFINISHED])
+        return dict(reversed(files.items()))
+
+    def conclude(self) -> list[str]:
+        """Does what remains once the files are there, and returns the last lines for the user."""
+        return []
+
+    def _choose_pixels(self, source: Source, wishes: PixelWishes) -> PixelFormat:
+        return survey.choose(source, wishes, self.task.workers, not self.task.quiet)
+
+    def _hashed(self, samples: Samples, items: Iterable[Item], encoding: Encoding) -> list[Hashed]:
+        task = self.task
+        return samples.hasher.scan(
+            samples.source, list(items), encoding, task.workers, task.skips_unreadable, not task.quiet
+        )
+
+    def _holds_out(self, source: Source) -> bool:
+        return True
+
+    def _key_of(self, item: Item) -> str:
+        return key_of(item)
+
+    def _keys_of_data_set(self, items: list[Item]) -> Iterable[str]:
+        return map(self._key_of, items)
+
+    def _require_mostly_usable(self, writers: list[SplitWriter], allowed: int = 0) -> None:
+        if not writers and not self.is_only_some:
+            raise FastloadError("--exclude names every image of the source, so nothing was written. Check the list.")
         if losing := [writer for writer in writers if len(writer.skipped) > max(writer.kept, allowed)]:
             kept, skipped = losing[0].kept, losing[0].skipped
+            listing = self.destination.list_skipped(writers, self.skipped_name)
             for writer in losing:
                 writer.discard()
             reasons = (
@@ -107,20 +169,21 @@ class Output:
                 "away, or change the option that is named."
             )
 
-    def publish(self, writers: list[SplitWriter]) -> dict[str, Location]:
-        """No split gets its name until all are whole. Returns the files by split."""
-        destination = self.destination
-        self.require_mostly_usable(writers, destination.list_skipped(writers, self.skipped_name))
-        # Readers look for the train split first, so it comes last.
-        files = {writer.split: destination.publish(writer, writer.path.name) for writer in reversed(writers)}
-        # These are left from the conversion that is being overwritten.
-        outdated = [f"{split}.beton" for split in SPLITS if split not in files]
-        for name in outdated:
-            if (destination.place / name).exists():
-                self.options.tell(f"Removed the earlier {name}, since this conversion has no such split.")
-        for name in [*outdated, *destination.names_of_parts()]:
-            (destination.place / name).unlink(missing_ok=True)
-        return dict(reversed(files.items()))
 
-    def last_words(self) -> list[str]:
-        return []
+def _on_hold_out(rule: HoldOut, train: list[Item], val: list[Item], source: Source) -> list[str]:
+    """Refuses an empty side, and otherwise says what was held out."""
+    everything = [*train, *val]
+    keys = set(map(key_of, everything)) if not (train and val) or any(item.group for item in val) else set()
+    if not (train and val):
+        what = counted(len(keys), "group" if any(item.group for item in everything) else "image")
+        raise UsageError(f"--val-fraction {rule.fraction} of {what} leaves a split empty. {rule.advice(keys)}")
+    groups = f", in {len(set(map(key_of, val))):,} of {counted(len(keys), 'whole group')}" if keys else ""
+    lines = [f"Held out {len(val):,} of {len(everything):,} images as val ({len(val) / len(everything):.1%}){groups}."]
+    trained, judged = (
+        {name_of_label(label, source.classes) for label in {item.label for item in side}} for side in (train, val)
+    )
+    if unjudged := sorted(trained - judged - {""}):
+        lines.append(f"{counted(len(unjudged), 'class')} got no val image: {examples(unjudged)}.")
+    if untrained := sorted(judged - trained - {""}):
+        warn(f"all images of {counted(len(untrained), 'class')} are held out: {examples(untrained)}. Add more of them.")
+    return lines

@@ -1,19 +1,22 @@
 """The output of `convert --part K/N`: its betons, and then a list of them that marks the share as finished."""
 
 import hashlib
+from dataclasses import replace
 
 from fastload.beton.pixels import PixelFormat
 from fastload.beton.writer import all_fields
-from fastload.converters.share import Share
+from fastload.converters.encode.rasters.survey import PixelWishes
+from fastload.converters.options import Options, Task
 from fastload.converters.source import SPLITS, Source
 from fastload.converters.write.destination import Destination, facts_of_written
-from fastload.converters.write.output import Options, Output
+from fastload.converters.write.output import Output
 from fastload.converters.write.split_writer import SplitWriter
 from fastload.data import manifest
 from fastload.data.manifest import FieldType, Manifest
 from fastload.errors import FastloadError, UsageError
+from fastload.files import exclusive_use, make_output_folder, publish
 from fastload.storage import folders
-from fastload.storage.urls import Location
+from fastload.storage.urls import Location, Url
 from fastload.terminal import warn
 
 _HARMLESS_SKIPS = 10  # A small share may by chance hold more bad files than good ones.
@@ -22,28 +25,45 @@ _HARMLESS_SKIPS = 10  # A small share may by chance hold more bad files than goo
 class ShareOutput(Output):
     is_only_some = True
 
-    def __init__(self, destination: Destination, options: Options, share: Share) -> None:
-        super().__init__(destination, options)
-        self._share, self._name = share, manifest.share_name(*share)
+    def __init__(self, task: Task, destination: Destination, options: Options) -> None:
+        super().__init__(task, destination, options)
+        assert task.share is not None
+        self._share, self._name = task.share, manifest.share_name(*task.share)
         self.name_suffix = f"-{self._name}"
         self.lock_name, self.skipped_name = f".lock-{self._name}", f"skipped-{self._name}.txt"
-        self._outcome = ""
+        self._was_joined = False  # If true, the joined list must stay, since it may have been appended to.
 
-    def check_before_listing(self) -> None:
-        self.check_before_writing([])
+    def begin(self) -> bool:
+        """A run that was killed after it had stored its list has only its last steps left."""
+        destination, total = self.destination, self._share.total
+        own = None if self.task.overwrite else manifest.read(destination.place / f"{self._name}.json")
+        if own and own.provenance == self._provenance:
+            is_last = len(manifest.shares_in(destination.place)[total]) == total
+            is_joined = manifest.FILE_NAME in destination.names()
+            if destination.working_files(self._name) or (is_last and not is_joined):
+                self._was_joined = is_joined
+                make_output_folder(destination.folder)
+                with exclusive_use(destination.folder, "conversion", self.lock_name):
+                    destination.clean_up(self._name)
+                return False
+        return super().begin()
 
-    def take_files(self, source: Source) -> None:
+    def own_files(self, source: Source) -> Source:
         self._source, self._seen = source, 0
-        if not source.all_shards:
-            self._seen = source.overlooked + sum(map(len, source.splits.values()))
-            source.splits = {
-                split: [item for item in items if self._share.takes(item.name)]
-                for split, items in source.splits.items()
-            }
+        if source.all_shards:
+            return source
+        self._seen = source.overlooked + sum(map(len, source.splits.values()))
+        takes = self._share.takes
+        own = {split: [item for item in items if takes(item.name)] for split, items in source.splits.items()}
+        return replace(source, splits=own)
 
-    def _choose_pixels(self, source: Source, visible: bool) -> PixelFormat:
-        pixels = super()._choose_pixels(source, visible)
-        if pixels.scaled and not self.options.pixel_wishes.range:
+    def _holds_out(self, source: Source) -> bool:
+        """A share of whole shards may have none of the train split."""
+        return "train" in source.splits or not source.all_shards
+
+    def _choose_pixels(self, source: Source, wishes: PixelWishes) -> PixelFormat:
+        pixels = super()._choose_pixels(source, wishes)
+        if pixels.scaled and not wishes.range:
             low, high = next(iter(pixels.scaled.values()))
             raise UsageError(
                 "These images are deeper than 8 bits, and each part would measure another range for them. Give all "
@@ -51,49 +71,61 @@ class ShareOutput(Output):
             )
         return pixels
 
-    def check_before_writing(self, writers: list[SplitWriter]) -> None:
+    def check_place(self) -> None:
         place, (number, total) = self.destination.place, self._share
         shares, names = manifest.shares_in(place), set(self.destination.names())
         listed = manifest.read(place / manifest.FILE_NAME)
         has_other_parts = listed and not all(f"-of-{total:05}." in part.file for part in listed.parts)
-        if has_other_parts or shares.keys() - {total} or names & {f"{split}.beton" for split in SPLITS}:
+        if (
+            has_other_parts
+            or shares.keys() - {total}
+            or names & {manifest.UNFINISHED, *(f"{split}.beton" for split in SPLITS)}
+        ):
             raise FastloadError(
                 f"{place} holds other data than that of a conversion into {total:,} parts. Empty it, or name another "
                 "--out."
             )
-        if number in shares.get(total, ()) and not self.options.overwrite:
+        if number in shares.get(total, ()) and not self.task.overwrite:
             raise FastloadError(
                 f"Part {number} of {total} is already in {place}. Pass --overwrite to convert it again."
             )
 
-    def publish(self, writers: list[SplitWriter]) -> dict[str, Location]:
-        destination, place = self.destination, self.destination.place
-        self.require_mostly_usable(writers, destination.list_skipped(writers, self.skipped_name), _HARMLESS_SKIPS)
-        writers, pixels = [writer for writer in writers if writer.kept], self.options.encoding.pixels
+    def publish(self, writers: list[SplitWriter], pixels: PixelFormat) -> dict[str, Location]:
+        destination, own_list = self.destination, f"{self._name}.json"
+        self._require_mostly_usable(writers, _HARMLESS_SKIPS)
+        filled = [writer for writer in writers if writer.kept]
         own = Manifest(
-            classes=tuple(self._source.classes),
+            classes=tuple(self._source.classes if self.options.keeps_labels else ()),
             fields=tuple(map(FieldType.of, all_fields(self._source.further, pixels))),
             pixels=pixels,
-            splits={writer.split: (facts_of_written(writer, writer.path.name),) for writer in writers},
+            splits={writer.split: (facts_of_written(writer, writer.path.name),) for writer in filled},
             conversion=self._digest(),
             seen=self._seen,
+            provenance=self._provenance,
         )
-        if (place / f"{self._name}.json").exists():  # While it is being overwritten, this share counts as missing.
-            for name in (f"{self._name}.json", manifest.FILE_NAME, *(f"{s}{self.name_suffix}.beton" for s in SPLITS)):
-                (place / name).unlink(missing_ok=True)
-        files = {writer.split: destination.publish(writer, writer.path.name) for writer in writers}
-        folders.store(own.encode(), place / f"{self._name}.json")
-        (destination.folder / self.lock_name).unlink()
+        # While it is being overwritten, this share counts as missing. So the lists go first, the joined one foremost.
+        if earlier := [name for name in destination.data_files() if self._name in name]:
+            destination.remove([manifest.FILE_NAME, own_list, *earlier])
+        destination.list_skipped(writers, self.skipped_name)
+        files = {writer.split: destination.publish(writer, writer.path.name) for writer in filled}
+        folders.store(own.encode(), destination.place / own_list)
+        destination.clean_up(self._name)
         return files
 
-    def last_words(self) -> list[str]:
+    def conclude(self) -> list[str]:
         """The share that finishes last joins the lists, which saves every later reader from fetching them all."""
         place, total = self.destination.place, self._share.total
         if missing := manifest.missing_shares(manifest.shares_in(place).get(total, set()), total):
             return [f"Part {self._share.number} of {total} is done. Still missing: {missing}."]
         shares = manifest.read_shares(place)
         joined = manifest.join(shares, place)
-        folders.store(joined.encode(), place / manifest.FILE_NAME)
+        if (fraction := self.options.val_fraction) and not {"train", "val"} <= joined.splits.keys():
+            raise UsageError(
+                f"--val-fraction {fraction} leaves a split of {place} empty. Convert all parts again with --overwrite "
+                "and another share."
+            )
+        if not self._was_joined:
+            self._store_joined(joined)
         if len(counts := {share.seen for share in shares}) > 1:
             warn(
                 f"the parts saw between {min(counts):,} and {max(counts):,} images in the source. If it has grown, or "
@@ -101,10 +133,16 @@ class ShareOutput(Output):
             )
         return [f"All {total:,} parts are there: {place} has {sum(part.samples for part in joined.parts):,} images."]
 
+    def _store_joined(self, joined: Manifest) -> None:
+        file = self.destination.place / manifest.FILE_NAME
+        if isinstance(file, Url):
+            folders.store(joined.encode(), file)
+            return
+        # Two shares may join at once. With its share in its name, a kill's leftover is cleaned up by the right one.
+        partial = file.with_name(f".{self._name}.json.joined.partial")
+        partial.write_bytes(joined.encode())
+        publish(partial, file)
+
     def _digest(self) -> str:
-        options, source = self.options, self._source
-        alike = options.encoding.max_side, options.encoding.quality, options.encoding.format, options.val_fraction
-        samples = options.pixel_wishes, options.shaping
-        return hashlib.sha256(repr((*alike, options.keeps_labels, source.all_shards, *samples)).encode()).hexdigest()[
-            :16
-        ]
+        alike = self.options.to_remember, self.options.pixel_wishes.range, self._source.all_shards
+        return hashlib.sha256(repr(alike).encode()).hexdigest()[:16]

@@ -9,11 +9,13 @@ from itertools import chain, islice
 from pathlib import Path
 
 from fastload import __version__
-from fastload.beton.writer import BetonWriter
+from fastload.beton.provenance import Provenance
+from fastload.beton.writer import BetonWriter, Origin
 from fastload.converters.encode.images import Encoding, Prepared
 from fastload.converters.encode.parallel import prepare_all
 from fastload.converters.retrying import UNREADABLE
 from fastload.converters.source import Item, Source
+from fastload.converters.write.digests import Hasher
 from fastload.converters.write.journal import Journal, Outcome
 from fastload.errors import FastloadError
 from fastload.terminal import format_duration, progress
@@ -28,6 +30,8 @@ class SplitWriter:
     items: list[Item]
     source: Source
     encoding: Encoding
+    hasher: Hasher
+    provenance: Provenance
     drops_labels: bool = False
     on_error: str = "skip"
     # A part that is appended stores the whole data set's classes, and for each of the source's, its number among them.
@@ -45,6 +49,7 @@ class SplitWriter:
     def __post_init__(self) -> None:
         self.classes = self.classes or self.source.classes
         identity = hashlib.sha256(repr((__version__, self.source.stamp, self.classes, self.encoding)).encode())
+        identity.update(repr(self.provenance.options).encode())
         for item in self.items:
             identity.update(repr(item[:3]).encode())
         self.journal = Journal(self.path.with_name(f"{self.path.name}.journal"), identity.hexdigest())
@@ -53,13 +58,13 @@ class SplitWriter:
 
     def write(self, workers: int, visible: bool) -> None:
         fields = self.source.further, self.source.masks, self.encoding.pixels
-        with BetonWriter(self.path, len(self.items), self.classes, *fields) as writer:
+        with BetonWriter(self.path, len(self.items), self.classes, *fields, provenance=self.provenance) as writer:
             # An item that the earlier run skipped is tried again if this run may not skip it.
             for item, outcome in zip(self.items, self.journal.replay(), strict=False):
                 if isinstance(outcome, str):
                     stands = self._may_skip(outcome)
                 else:
-                    stands = writer.adopt(outcome[0], self._label(item), item.name)
+                    stands = writer.adopt(outcome[0], self._label(item), item.name, Origin(outcome[3], item.group))
                 if not stands:
                     break
                 self._count(item, outcome)
@@ -73,7 +78,9 @@ class SplitWriter:
             writer.finish()
 
     def prepare(self, items: Iterable[Item], workers: int) -> Generator[Prepared | str, None, None]:
-        return prepare_all(self.source, items, self.encoding, workers, self.on_error == "skip-unreadable")
+        return prepare_all(
+            self.hasher.watching(self.source), items, self.encoding, workers, self.on_error == "skip-unreadable"
+        )
 
     @property
     def split(self) -> str:
@@ -90,12 +97,15 @@ class SplitWriter:
         with closing(self.prepare(rest, workers)) as results:
             for done, result in enumerate(chain(self.prepared[self.resumed :], results), self.resumed + 1):
                 item = self.items[done - 1]
+                digest = self.hasher.take(item)
                 if not isinstance(result, str):
                     label = self._label(item, None if self.drops_labels else result.label)
-                    writer.add(result.stored, result.info, label, item.name, result.further)
+                    writer.add(result.stored, result.info, label, item.name, result.further, Origin(digest, item.group))
                 elif self.on_error == "fail":
                     raise FastloadError(f"{item.name}: {result}. Mend or remove it, or pass --on-error skip.")
-                outcome: Outcome = result if isinstance(result, str) else (result.info, result.copied, result.remarks)
+                outcome: Outcome = (
+                    result if isinstance(result, str) else (result.info, result.copied, result.remarks, digest)
+                )
                 self.journal.append(outcome)
                 self._count(item, outcome)
                 if self.may_give_up and done >= _HOPELESS_AFTER and self.kept < 0.1 * done:

@@ -1,12 +1,22 @@
 """Holding out a validation split, and shuffling. Both depend only on names."""
 
 import hashlib
-from collections.abc import Callable
+import math
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
 
 import numpy as np
 
-from fastload.converters.source import Item
-from fastload.errors import UsageError
+from fastload.beton.reader import Beton
+from fastload.converters.encode.rasters.tiling import slide_of
+from fastload.converters.labels.names import split_named
+from fastload.converters.source import SPLITS, Item, is_image_name
+
+# The ends of the paths cannot divide a set if there are fewer than this many, and each stands for that many paths.
+_ENOUGH_ENDS, _PATHS_PER_END = 100, 4
 
 
 def name_hash(name: str) -> int:
@@ -22,37 +32,74 @@ def shuffled(items: list[Item]) -> list[Item]:
     return [items[index] for index in np.argsort(keys, kind="stable")]
 
 
-def hold_out_groups(
-    splits: dict[str, list[Item]], fraction: float, may_be_few: bool, group_of: Callable[[str], str]
-) -> None:
-    """Like `hold_out`, but the share is of whole slides or scenes."""
-    groups = {
-        name: shuffled(list({(group := group_of(item.name)): Item(group, item.label, 0) for item in items}.values()))
-        for name, items in splits.items()
-    }
-    hold_out(groups, fraction, may_be_few, "slides or scenes")
-    held, items = {group.name for group in groups["val"]}, splits["train"]
-    splits["train"] = [item for item in items if group_of(item.name) not in held]
-    splits["val"] = [item for item in items if group_of(item.name) in held]
+@dataclass(frozen=True)
+class HoldOut:
+    """Decides a sample's side from its key, which is its group's path or else its own.
 
-
-def hold_out(splits: dict[str, list[Item]], fraction: float, may_be_few: bool = False, noun: str = "images") -> None:
-    """Moves that share of every class from a shuffled train split to val.
-
-    With `may_be_few`, these are only some of a data set's images, and a split may get none of them.
+    No other sample and no label has a say, so the side stays as the source grows, and is the same on every machine.
+    Only the file's name and its folder's count, so it also stays when the source is named from further up.
     """
-    if "val" in splits or "train" not in splits:
-        raise UsageError(
-            f"--val-fraction splits a train split, but this source has: {', '.join(splits)}. Leave it out."
-        )
-    items = splits["train"]
-    by_class = sorted(range(len(items)), key=lambda index: str(items[index].label))
-    held = {
-        index for place, index in enumerate(by_class) if int((place + 1) * fraction + 0.5) > int(place * fraction + 0.5)
-    }
-    if not may_be_few and not 0 < len(held) < len(items):
-        raise UsageError(
-            f"--val-fraction {fraction} of {len(items)} {noun} leaves a split empty. Choose another share."
-        )
-    splits["train"] = [item for index, item in enumerate(items) if index not in held]
-    splits["val"] = [items[index] for index in sorted(held)]
+
+    fraction: float
+    uses_whole_paths: bool = False
+
+    @classmethod
+    def among(cls, keys: Iterable[str], fraction: float) -> Self:
+        """Where all paths end alike, as in patient/images/scan.png, only the whole paths tell the samples apart."""
+        ends, paths = set(), set()
+        for key in keys:
+            ends.add(_end_of(key))
+            paths.add(key)
+            if len(ends) >= _ENOUGH_ENDS:
+                return cls(fraction)
+        return cls(fraction, len(paths) >= _PATHS_PER_END * len(ends))
+
+    def takes(self, key: str) -> bool:
+        return self._draw(key) < self.fraction
+
+    def advice(self, keys: Iterable[str]) -> str:
+        """Says which fractions would give each side something."""
+        draws = list(map(self._draw, keys))
+        least, most = (math.floor(100 * min(draws, default=1)) + 1) / 100, math.floor(100 * max(draws, default=0)) / 100
+        if least > most:
+            return "Add images, or leave it out."
+        return f"Choose a share from {least:g} to {most:g}, or put the validation images into a val folder."
+
+    def _draw(self, key: str) -> float:
+        """A number from 0 to 1. It is independent of the hashes that order the samples and deal them out to parts."""
+        text = unicodedata.normalize("NFC", key if self.uses_whole_paths else _end_of(key))
+        digest = hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=6, person=b"val").digest()
+        return int.from_bytes(digest) / 2**48
+
+
+def key_of(item: Item) -> str:
+    return item.group or item.name
+
+
+def reassigned(splits: Mapping[str, list[Item]], side_of: Callable[[Item, str], str]) -> dict[str, list[Item]]:
+    """`side_of` is given each item with its present split."""
+    result: dict[str, list[Item]] = {split: [] for split in SPLITS}
+    for split, items in splits.items():
+        for item in items:
+            result[side_of(item, split)].append(item)
+    return {split: items for split, items in result.items() if items or split in splits}
+
+
+def stored_group(beton: Beton, place: int, name: str) -> str | None:
+    """Gives the group of a stored sample. Earlier releases stored none, but a tile's name says its slide."""
+    catalog = beton.structure.catalog
+    if catalog and catalog.has_origins:
+        return catalog.groups[place] if catalog.groups else None
+    return None if slide_of(name) == name else slide_of(name)
+
+
+def _end_of(path: str) -> str:
+    """The extension does not count, so an image keeps its side when it is saved in another format."""
+    above, _, file = path.rpartition("/")
+    stem = file.rpartition(".")[0] if is_image_name(file) else file
+    return f"{_unless_a_split(above.rpartition('/')[2])}/{stem}"
+
+
+@lru_cache(4096)
+def _unless_a_split(folder: str) -> str:
+    return "" if split_named(folder) else folder

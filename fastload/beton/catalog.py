@@ -1,8 +1,8 @@
 """fastload's own block, just before the allocation table, where FFCV never looks.
 
-    checksums u32[N] for each field with blobs | source ends u64[N] | source bytes | head (JSON) | footer
+    checksums u32[N] for each field with blobs | source ends u64[N] | source bytes | origins | head (JSON) | footer
 
-Opening reads the footer, the head and the checksums. The source paths are read and checked when they are first used.
+Opening reads the footer, the head and the checksums. The rest is read and checked when it is first used.
 """
 
 import json
@@ -10,8 +10,8 @@ import struct
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import pairwise
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,17 +19,34 @@ from numpy.typing import NDArray
 from fastload.beton.file import File
 from fastload.beton.further import Mask
 from fastload.beton.pixels import PixelFormat
+from fastload.beton.provenance import Provenance
 
-VERSION = 3  # A file is written as the first version that has all that it needs.
+VERSION = 4  # A file is written as the first version that has all that it needs.
 # This ends the footer. It also starts the image field's arguments, so that a lost footer is noticed.
 MAGIC = b"FASTLOAD"
 _SIZES = struct.Struct("<QQI")  # These are the sections' length, the head's length and the version.
 _FOOTER_BYTES = _SIZES.size + 4 + len(MAGIC)
 _PIECE_BYTES = 16 << 20
+DIGEST_BYTES = 16
 
 
 class NewerCatalogError(ValueError):
     pass
+
+
+class Origins(NamedTuple):
+    """Where the samples came from, which version 4 adds. Each member becomes a section."""
+
+    digests: bytes | bytearray  # Each sample has the hash of its source.
+    groups: Sequence[str | None]
+    provenance: Provenance
+
+    def sections(self) -> list[bytes | bytearray]:
+        numbers = {group: number for number, group in enumerate(dict.fromkeys([None, *self.groups]))}
+        groups = b""
+        if len(numbers) > 1:
+            groups = np.array([numbers[g] for g in self.groups], "<u4").tobytes() + json.dumps(list(numbers)).encode()
+        return [self.digests, groups, json.dumps(self.provenance.model_dump(), sort_keys=True).encode()]
 
 
 def encode(
@@ -40,19 +57,23 @@ def encode(
     source_ends: NDArray[np.uint64],
     sources: bytes | bytearray,
     further: Mapping[str, Any],
+    origins: Origins | None,
 ) -> list[bytes | bytearray]:
     """`further` is what version 2 adds to the head, `fields`, `checked` and `masks`, and version 3's `pixels`."""
+    of_origins = origins.sections() if origins else []
     sections: list[bytes | bytearray] = [
         checksums.astype("<u4").tobytes(),
         source_ends.astype("<u8").tobytes(),
         sources,
+        *of_origins,
     ]
     sections_crc = 0
     for section in sections:
         sections_crc = zlib.crc32(section, sections_crc)
     summary = {"classes": list(classes), "fingerprint": fingerprint, "preamble": preamble_crc, "sections": sections_crc}
-    head = json.dumps({**summary, **further}).encode()
-    head += _SIZES.pack(sum(map(len, sections)), len(head), 3 if "pixels" in further else 2 if further else 1)
+    head = json.dumps({**summary, **further, **({"origins": list(map(len, of_origins))} if origins else {})}).encode()
+    version = 4 if origins else 3 if "pixels" in further else 2 if further else 1
+    head += _SIZES.pack(sum(map(len, sections)), len(head), version)
     return [*sections, head + zlib.crc32(head).to_bytes(4, "little") + MAGIC]
 
 
@@ -97,6 +118,10 @@ class Catalog:
         self._ends_at = self._sections.start + 4 * samples * len(checked)
         checksums = file.read(self._sections.start, self._ends_at).view("<u4").reshape(len(checked), samples)
         self.checksums = dict(zip(checked, checksums, strict=True))
+        self.has_origins = "origins" in summary
+        lengths = summary.get("origins", [0, 0, 0])
+        self._paths_end = self._sections.stop - sum(lengths)
+        self._digests, self._groups, self._provenance = pairwise(accumulate(lengths, initial=self._paths_end))
 
     @cached_property
     def sections_intact(self) -> bool:
@@ -108,10 +133,26 @@ class Catalog:
     def sources(self) -> Iterator[bytes]:
         """Reads the source paths of all samples, in order."""
         ends = self._file.read(self._ends_at, self._ends_at + 8 * self._samples).view("<u8").tolist()
-        paths = self._file.read(self._ends_at + 8 * self._samples, self._sections.stop).tobytes()
+        paths = self._file.read(self._ends_at + 8 * self._samples, self._paths_end).tobytes()
         return (paths[start:stop] for start, stop in pairwise([0, *ends]))
 
     def source(self, index: int) -> bytes:
         ends, paths = self._ends_at, self._ends_at + 8 * self._samples
         bounds = [0, *self._file.read(ends + 8 * max(index - 1, 0), ends + 8 * (index + 1)).view("<u8").tolist()]
-        return self._file.read(paths + bounds[-2], min(paths + bounds[-1], self._sections.stop)).tobytes()
+        return self._file.read(paths + bounds[-2], min(paths + bounds[-1], self._paths_end)).tobytes()
+
+    def digests(self) -> list[bytes]:
+        """Reads the hash of each sample's source. The list is empty in a file without origins."""
+        return self._file.read(*self._digests).view(f"V{DIGEST_BYTES}").tolist()
+
+    @cached_property
+    def groups(self) -> list[str | None]:
+        """Each sample's group. The list is empty if no sample has one."""
+        if not (content := self._file.read(*self._groups)).size:
+            return []
+        names = json.loads(content[4 * self._samples :].tobytes())
+        return [names[number] for number in content[: 4 * self._samples].view("<u4").tolist()]
+
+    def provenance(self) -> Provenance | None:
+        text = self._file.read(*self._provenance).tobytes()
+        return Provenance(**json.loads(text)) if text else None

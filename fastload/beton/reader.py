@@ -77,11 +77,11 @@ class Beton:
 
     def source(self, index: int) -> str | None:
         """The sample's path within what was converted. None for FFCV's files."""
-        catalog, position = self._intact_catalog(), self._position(index)
+        catalog, position = self.intact_catalog(), self._position(index)
         return catalog.source(position).decode(errors="surrogateescape") if catalog else None
 
     def sources(self) -> Iterator[str]:
-        catalog = self._intact_catalog()
+        catalog = self.intact_catalog()
         return (path.decode(errors="surrogateescape") for path in (catalog.sources() if catalog else ()))
 
     @property
@@ -121,7 +121,7 @@ class Beton:
         source = f" ({self.source(index)})" if catalog and catalog.sections_intact else ""
         return f"Sample {index}{source} of {self.path}"
 
-    def _intact_catalog(self) -> Catalog | None:
+    def intact_catalog(self) -> Catalog | None:
         catalog = self.structure.catalog
         self.require_unchanged()
         if catalog and not catalog.sections_intact:

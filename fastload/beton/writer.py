@@ -16,9 +16,12 @@ from fastload.beton import catalog, layout
 from fastload.beton.further import Mask, common_scale
 from fastload.beton.layout import Field, Kind
 from fastload.beton.pixels import RGB, PixelFormat
+from fastload.beton.provenance import Provenance
 from fastload.files import publish
 
 _PLAIN_FIELDS = [Field("image", Kind.IMAGE), Field("label", Kind.INT)]
+# Small samples are written together, since each call of the system hands the GIL to the workers and must wait for it.
+_GATHERED_BYTES = 64 << 10
 
 
 class Blob(NamedTuple):
@@ -42,6 +45,13 @@ class ImageInfo(NamedTuple):
         return cls(mode, width, height, len(stored), zlib_ng.crc32(stored))
 
 
+class Origin(NamedTuple):
+    """Where a sample came from."""
+
+    digest: bytes
+    group: str | None
+
+
 def all_fields(further: Sequence[Field], pixels: PixelFormat) -> list[Field]:
     """A further field that is named "label" takes the place of the class's number."""
     image = Field("image", Kind.IMAGE, is_packed=not pixels.is_rgb8)
@@ -51,7 +61,8 @@ def all_fields(further: Sequence[Field], pixels: PixelFormat) -> list[Field]:
 class BetonWriter:
     """Writes to `NAME.partial`. The header comes last, and `publish` gives the whole file its name.
 
-    Rows are reserved for `capacity` samples, and fewer may be added. The bytes depend only on what is added.
+    Rows are reserved for `capacity` samples, and fewer may be added. The bytes depend only on what is added. With a
+    `provenance`, every sample needs its origin.
     """
 
     def __init__(
@@ -64,6 +75,7 @@ class BetonWriter:
         pixels: PixelFormat = RGB,
         *,
         page_bytes: int = layout.DEFAULT_PAGE_BYTES,
+        provenance: Provenance | None = None,
     ) -> None:
         self.path = path
         self.partial_path = self.partial_path_of(path)
@@ -76,16 +88,19 @@ class BetonWriter:
             np.zeros(capacity, layout.row_type(self._fields)),
             layout.rows_offset(len(self._descriptors)),
         )
+        self._row_bytes = self._rows.view(np.uint8).data
         self._blob_names = [field.name for field in self._fields if field.has_blob]
         self._lengths = np.zeros((len(self._blob_names), capacity), np.uint32)
         self._checksums = np.zeros_like(self._lengths)
         self._mask_sizes = {name: np.zeros((2, capacity), np.uint16) for name in self._masks}
         self._source_ends = np.zeros(capacity, np.uint64)
         self._sources = bytearray()
+        self._provenance, self._digests, self._groups = provenance, bytearray(), list[str | None]()
         self._end = math.ceil((self._rows_start + self._rows.nbytes) / page_bytes) * page_bytes
         self._descriptor = os.open(self.partial_path, os.O_RDWR | os.O_CREAT, 0o666)
         # The file may hold bytes of an interrupted run, until the first write cuts them off.
         self._has_leftovers = True
+        self._gathered, self._gathered_at = bytearray(), 0
         self._write(bytes(layout.HEADER.itemsize), 0)
 
     @staticmethod
@@ -99,36 +114,45 @@ class BetonWriter:
         os.close(self._descriptor)
 
     def add(
-        self, stored: bytes, image: ImageInfo, label: int, source: str, further: Mapping[str, Any] | None = None
+        self,
+        stored: bytes,
+        image: ImageInfo,
+        label: int,
+        source: str,
+        further: Mapping[str, Any] | None = None,
+        origin: Origin | None = None,
     ) -> None:
         """`further` has a number or a Blob for each further field."""
         self._drop_leftovers()
         values = {"label": label, **(further or {})}
         # FFCV finds a blob by its pointer, so even an empty one takes a byte.
         content = b"".join([stored, *(values[name].content or b"\0" for name in self._blob_names[1:])])
-        self._write(content, self._place(len(content))[0])
-        self._record(image, values, len(content), source)
+        self._record(image, values, len(content), source, origin)
+        self._gather(content, self._end - len(content))
 
-    def adopt(self, image: ImageInfo, label: int, source: str) -> bool:
+    def adopt(self, image: ImageInfo, label: int, source: str, origin: Origin | None = None) -> bool:
         """Like `add`, for a lone image that an interrupted run already wrote. False if it did not reach the disk."""
         present = os.pread(self._descriptor, image.length, self._place(image.length)[0])
         if len(present) != image.length or zlib_ng.crc32(present) != image.crc:
             return False
-        self._record(image, {"label": label}, image.length, source)
+        self._record(image, {"label": label}, image.length, source, origin)
         return True
 
     def finish(self) -> None:
         self._drop_leftovers()
+        self._write_gathered()
         checksums, further = self._checksums[:, : self.count], self._describe_further()
         descriptors = self._descriptors
         header = np.array((layout.VERSION, len(descriptors), self._page_bytes, self.count, 0), layout.HEADER)
         descriptors[0] = descriptors[0]["kind"], "image", catalog.MAGIC
         names = json.dumps([self._classes, further] if further else self._classes).encode()
+        # The origins do not count, so a checkpoint knows its samples again, whichever release has converted them.
         fingerprint = hashlib.sha256(names + checksums.tobytes()).hexdigest()[:32]
         preamble_crc = catalog.preamble_crc(header.tobytes() + descriptors.tobytes())
         end, source_ends = self._end, self._source_ends[: self.count]
+        origins = catalog.Origins(self._digests, self._groups, self._provenance) if self._provenance else None
         for part in catalog.encode(
-            self._classes, fingerprint, preamble_crc, checksums, source_ends, self._sources, further
+            self._classes, fingerprint, preamble_crc, checksums, source_ends, self._sources, further, origins
         ):
             end = self._write(part, end)
         table = np.empty((self.count, len(self._blob_names)), layout.TABLE_ENTRY)
@@ -167,7 +191,9 @@ class BetonWriter:
         names = [field.name for field in self._fields]
         return {"fields": names, "checked": self._blob_names, "masks": masks, **pixels}
 
-    def _record(self, image: ImageInfo, values: Mapping[str, Any], length: int, source: str) -> None:
+    def _record(
+        self, image: ImageInfo, values: Mapping[str, Any], length: int, source: str, origin: Origin | None
+    ) -> None:
         """The sample's blobs take `length` bytes, and lie one after the other in one page."""
         pointer, self._page_bytes = self._place(length)
         self._end, index = pointer + length, self.count
@@ -183,17 +209,33 @@ class BetonWriter:
             if field.name in self._masks:
                 self._mask_sizes[field.name][:, index] = value.width, value.height
         self._rows[index] = tuple(slots)
-        row = self._rows[index : index + 1].view(np.uint8).data
+        row = self._row_bytes[index * self._rows.itemsize : (index + 1) * self._rows.itemsize]
         for number, (blob_length, crc) in enumerate(blobs):
             self._lengths[number, index], self._checksums[number, index] = blob_length, zlib_ng.crc32(row, crc)
         self._sources += source.encode(errors="surrogateescape")
         self._source_ends[index] = len(self._sources)
+        if origin:
+            self._digests += origin.digest
+            self._groups.append(origin.group)
         self.count += 1
 
     def _drop_leftovers(self) -> None:
         if self._has_leftovers:
             os.ftruncate(self._descriptor, self._end if self.count else 0)
             self._has_leftovers = False
+
+    def _gather(self, content: bytes, offset: int) -> None:
+        if offset != self._gathered_at + len(self._gathered) or len(self._gathered) + len(content) > _GATHERED_BYTES:
+            self._write_gathered()
+            self._gathered_at = offset
+        if len(content) > _GATHERED_BYTES:
+            self._write(content, offset)
+        else:
+            self._gathered += content
+
+    def _write_gathered(self) -> None:
+        self._write(self._gathered, self._gathered_at)
+        self._gathered = bytearray()
 
     def _write(self, content: bytes | bytearray, offset: int) -> int:
         rest = memoryview(content)

@@ -36,7 +36,7 @@ def convert(
         Path | None, Option(metavar="FILE", help="A table from `similar`, or a file of paths, to leave out.")
     ] = None,
     val_fraction: Annotated[
-        float | None, Option(metavar="F", help="Hold out this share of each class as val.beton.")
+        float | None, Option(metavar="F", help="Hold out about this share, by the files' names, as val.beton.")
     ] = None,
     max_side: Annotated[int | None, Option(metavar="N", help="Shrink larger images to this longest side.")] = None,
     quality: Annotated[int | None, Option(metavar="Q", help="Re-encode every image at this JPEG quality.")] = None,

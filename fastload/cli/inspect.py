@@ -36,6 +36,8 @@ def inspect(
     data = open_data(file, Cache(limit_gb=0))
     crops = _recipe(recipe, config, options.changes(assignments, {"crops.augment": augment}), data) if preview else None
     summary = inspection.describe(data)
+    if made := inspection.provenance_of(location_of(file), data):
+        summary["made_with"] = {"options": made.options, "excluded": len(made.excluded)}
     if verify:
         files = inspection.files_in(location_of(file))
         problems = (problem for each in files for problem in _damage_in(inspection.open_to_verify(*each)))
@@ -100,6 +102,7 @@ def _damage_in(beton: Any) -> Iterator[str]:
 
 def _lines(summary: dict[str, Any]) -> list[str]:
     from fastload.beton.pixels import PixelFormat
+    from fastload.beton.provenance import as_flags
 
     def span(values: dict[str, int]) -> str:
         return f"{values['min']:,} to {values['max']:,}, median {values['median']:,}"
@@ -114,6 +117,9 @@ def _lines(summary: dict[str, Any]) -> list[str]:
         + (f": {', '.join(classes[:6])}{', …' if len(classes) > 6 else ''}" if classes else " named"),
     ]
     lines += PixelFormat(**summary["pixels"]).table()
+    if (made := summary.get("made_with")) and any(made.values()):
+        excluded = [f"--exclude of {counted(made['excluded'], 'image')}"] if made["excluded"] else []
+        lines.append("made with    " + " ".join(filter(None, [as_flags(made["options"]), *excluded])))
     if parts := summary.get("parts"):
         lines.append(f"parts        {len(parts):,}; inspect one for its labels and sizes")
         lines += [f"  {part['file']}: {counted(part['samples'], 'sample')}" for part in parts[:_MOST_PARTS]]

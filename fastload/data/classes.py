@@ -26,6 +26,13 @@ def join_classes(known: Sequence[str], others: Sequence[str]) -> tuple[list[str]
     return classes, tuple(numbers)
 
 
+def name_of_label(label: str | int | None, classes: Sequence[str]) -> str:
+    """It is empty for an image without a class."""
+    if label is None or isinstance(label, str):
+        return label or ""
+    return "" if label < 0 else classes[label] if label < len(classes) else str(label)
+
+
 def numbered(highest_label: int) -> list[str]:
     """Classes without names are named by their numbers."""
     return [str(number) for number in range(highest_label + 1)] if highest_label < MOST_NUMBERED_CLASSES else []

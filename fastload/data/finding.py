@@ -27,7 +27,7 @@ _PARALLEL_CHECKS = 64
 
 
 def converted_sets() -> list[Path]:
-    marks = ("train.beton", manifest.FILE_NAME, "part-*-of-*.json")
+    marks = ("train.beton", manifest.FILE_NAME, "part-*-of-*.json", manifest.UNFINISHED)
     converted = {path.parent for mark in marks for path in Path().glob(f"betons/*/{mark}")}
     return sorted([*converted, *Path().glob("betons/*.beton")])
 
@@ -66,6 +66,14 @@ def read_manifest(folder: Location) -> Manifest | None:
     return manifest.read(folder / manifest.FILE_NAME) or manifest.from_shares(folder)
 
 
+def require_finished(folder: Location) -> None:
+    if manifest.UNFINISHED in folders.names_in(folder):
+        raise FastloadError(
+            f"The conversion into {folder} has not finished. If it was interrupted, run the same `fastload convert` "
+            "again."
+        )
+
+
 def open_split(folder: Location, split: str, cache: Cache, stays_open: bool = True) -> Source | None:
     listed, file = manifest.read(folder / manifest.FILE_NAME), folder / f"{split}.beton"
     if listed is None and (isinstance(file, Url) or file.exists()):
@@ -81,6 +89,7 @@ def listed_source(folder: Location, listed: Manifest, split: str, cache: Cache) 
     with ThreadPoolExecutor(_PARALLEL_CHECKS) as threads:
         sizes = list((threads.map if isinstance(folder, Url) else map)(folders.size_of, [p.path for p in parts]))
     if missing := [part.facts.file for part, size in zip(parts, sizes, strict=True) if size is None]:
+        require_finished(folder)
         more = f" and {len(missing) - 3:,} more" if len(missing) > 3 else ""
         raise FastloadError(
             f"{folder} lacks {', '.join(missing[:3])}{more}, which its {manifest.FILE_NAME} lists. Copy what is "
@@ -147,6 +156,7 @@ def _open_source(name: Any, cache: Cache, split: str | None, stays_open: bool) -
 
 
 def _no_such_split(folder: Location, split: str | None) -> FastloadError:
+    require_finished(folder)
     listed = read_manifest(folder)
     betons = [name for name in folders.names_in(folder) if name.endswith(".beton")]
     splits = list(listed.splits) if listed else [name.removesuffix(".beton") for name in betons]

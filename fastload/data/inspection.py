@@ -4,6 +4,7 @@ from typing import Any
 
 from fastload.beton import inspection
 from fastload.beton.file import OpenFile
+from fastload.beton.provenance import Provenance
 from fastload.beton.reader import Beton
 from fastload.data.data_set import DataSet
 from fastload.data.finding import SPLITS, read_manifest
@@ -35,6 +36,14 @@ def describe(data: DataSet) -> dict[str, Any]:
         "labels": {},
         "parts": [{"file": part.facts.file, "samples": len(part), "bytes": part.facts.size} for part in data.parts],
     }
+
+
+def provenance_of(named: Location, data: DataSet) -> Provenance | None:
+    """Gives what `--append` would reuse. Damage is left to the check of the files, which can say more about it."""
+    if named.is_dir() and (listed := read_manifest(named)):
+        return listed.provenance
+    catalog = data.parts[0].whole().structure.catalog
+    return catalog.provenance() if catalog and catalog.has_origins and catalog.sections_intact else None
 
 
 def files_in(named: Location) -> list[tuple[Location, str | None]]:

@@ -15,6 +15,7 @@ from pydantic import NonNegativeInt, ValidationError, model_validator
 
 from fastload.beton.layout import Field, Kind
 from fastload.beton.pixels import RGB, PixelFormat
+from fastload.beton.provenance import Provenance
 from fastload.data.classes import join_classes
 from fastload.data.facts import PartFacts, Stored
 from fastload.errors import FastloadError
@@ -22,8 +23,10 @@ from fastload.storage import folders
 from fastload.storage.remote_file import PARALLEL_REQUESTS
 from fastload.storage.urls import Location
 
-VERSION = 1
+VERSION = 2
 FILE_NAME = "fastload.json"
+# A folder has a file of this name while a conversion takes the old betons away and puts its own there.
+UNFINISHED = ".unfinished"
 MOST_SHARES = 99_999
 _SHARE_NAME = re.compile(r"part-(\d{5})-of-(\d{5})\.json")
 _RESTORE = "Copy it again from where the data set was converted."
@@ -61,6 +64,7 @@ class Manifest(Stored):
     # The machines of one `convert --part` all write the same digest of the options that they were given.
     conversion: str = ""
     seen: NonNegativeInt = 0  # A share's machine saw this many images in the whole source.
+    provenance: Provenance | None = None  # Version 2 adds this.
 
     @model_validator(mode="after")
     def _parts_are_described(self) -> Self:
@@ -75,7 +79,7 @@ class Manifest(Stored):
         return [part for parts in self.splits.values() for part in parts]
 
     def encode(self) -> bytes:
-        content = self.model_dump(mode="json", exclude_defaults=True)
+        content = json.loads(json.dumps(self.model_dump(exclude_defaults=True)))
         return json.dumps({"version": VERSION, "checksum": _checksum(content), **content}).encode()
 
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from fastload.converters.encode.rasters.tiling import slide_of
+from fastload.beton.reader import Beton
 from fastload.converters.source import Item
-from fastload.converters.write.splits import hold_out, hold_out_groups, shuffled
+from fastload.converters.write.splits import HoldOut, stored_group
 from fastload.data.finding import open_bank_and_queries
-from fastload.errors import FastloadError, UsageError
+from fastload.errors import FastloadError
 from fastload.evaluation.features import Chosen, choose
 from fastload.loader.image_set import ImageSet
 from fastload.storage.cache import Cache
@@ -39,22 +39,23 @@ def thinned(train: Chosen, most: int | None) -> Chosen:
 
 
 def _held_out(images: ImageSet) -> tuple[Chosen, Chosen]:
-    """The share is that which `convert --val-fraction` would take: of every class, and by whole slides."""
+    """The share is that which `convert --val-fraction` would take, so a group stays whole."""
     data, candidates = images.data, choose(images, _MOST_CANDIDATES).labelled().indices
-    labelled = zip(candidates.tolist(), images.labels(candidates).tolist(), strict=True)
-    items = shuffled([Item(data.source(index) or str(index), label, 0, index) for index, label in labelled])
-    splits, has_tiles = {"train": items}, any(slide_of(item.name) != item.name for item in items)
-    try:
-        if has_tiles:
-            hold_out_groups(splits, _HELD_OUT_SHARE, False, slide_of)
-        else:
-            hold_out(splits, _HELD_OUT_SHARE)
-    except UsageError:
+    items = [_as_converted(*data.find(index), index) for index in candidates.tolist()]
+    has_groups, keys = any(item.group for item in items), [item.group or item.name for item in items]
+    is_held_out = np.array(list(map(HoldOut.among(keys, _HELD_OUT_SHARE).takes, keys)), bool)
+    if is_held_out.all() or not is_held_out.any():
         raise FastloadError(
-            f"{data} has no val or test split, and too few labelled {'slides' if has_tiles else 'images'} to hold "
-            "some out. Convert it with a val/ folder."
-        ) from None
-    voters, queries = (np.sort([item.key for item in splits[name]]) for name in ("train", "val"))
-    # An image beyond the candidates votes too, unless it might be a tile of a slide that is held out.
-    others = voters if has_tiles else np.delete(np.arange(len(images)), queries)
+            f"{data} has no val or test split, and too few labelled {'slides or groups' if has_groups else 'images'} "
+            "to hold some out. Convert it with a val/ folder."
+        )
+    voters, queries = np.sort(candidates[~is_held_out]), np.sort(candidates[is_held_out])
+    # An image beyond the candidates votes too, unless it might belong to a group that is held out.
+    others = voters if has_groups else np.delete(np.arange(len(images)), queries)
     return Chosen(images, others), Chosen(images, queries)
+
+
+def _as_converted(beton: Beton, place: int, index: int) -> Item:
+    """FFCV's files store no paths, so their samples are named by their numbers."""
+    name = beton.source(place) or str(index)
+    return Item(name, None, 0, group=stored_group(beton, place, name))

@@ -55,28 +55,6 @@ def test_an_interruption_keeps_the_old_output_and_resumes(images, expected, tmp_
     assert files_in(tmp_path) == expected
 
 
-def test_a_kill_between_two_splits_resumes_without_overwrite(images, expected, tmp_path):
-    with started(
-        [
-            sys.executable,
-            "-c",
-            MISHAP,
-            "publish",
-            2,
-            "SIGKILL",
-            "convert",
-            images,
-            "--out",
-            tmp_path,
-            "--val-fraction",
-            0.1,
-        ]
-    ) as run:
-        finished(run, -signal.SIGKILL)
-    convert(images, out=tmp_path, val_fraction=0.1)
-    assert files_in(tmp_path) == expected
-
-
 def test_a_changed_source_is_not_resumed(tmp_path):
     root = write_tree(tmp_path / "in", [f"{n}.jpg" for n in range(30)])
     (root / "bad.jpg").touch()

@@ -165,7 +165,7 @@ def test_labels_none_and_val_fraction(tmp_path):
         tmp_path / "in", [f"{name}/{n}.jpg" for name, count in (("a", 20), ("b", 10)) for n in range(count)]
     )
     train, val = map(Beton, convert(root, out=tmp_path / "held", val_fraction=0.2).values())
-    assert sorted(sample["label"] for sample in val) == [0, 0, 0, 0, 1, 1]
-    assert len({beton.source(index) for beton in (train, val) for index in range(len(beton))}) == 30 == len(train) + 6
+    assert sorted(sample["label"] for sample in val) == [0, 0, 0, 0, 1]
+    assert len({beton.source(index) for beton in (train, val) for index in range(len(beton))}) == 30 == len(train) + 5
     plain = Beton(convert(root, out=tmp_path / "plain", labels="none")["train"])
     assert (plain.classes, {sample["label"] for sample in plain}) == ([], {-1})

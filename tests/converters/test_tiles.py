@@ -91,7 +91,7 @@ def test_no_slide_is_on_both_sides_also_in_parts_and_after_appending(tmp_path):
     folder(tmp_path, {"ill/new.svs": slide(9, 256, 256)})
     convert(source, append=True, min_foreground=0, **options)
     train, val = (held(tmp_path / "out", split) for split in ("train", "val"))
-    assert len(train) + len(val) == 8 * 4 + 16 and all(name.startswith(label) for name, label in train.items())
+    assert len(train) + len(val) == 9 * 16 and all(name.startswith(label) for name, label in train.items())
     assert val and not {name.split("#")[0] for name in train} & {name.split("#")[0] for name in val}
 
 

@@ -34,12 +34,12 @@ def test_a_blind_model_loses_beyond_the_noise_on_a_held_out_share(tmp_path, monk
     weights.tensors["patch_embed.proj.weight"].zero_()
     export(weights, "dinov2", blind)
     output, _ = commands.fastload("eval", seeing, tmp_path / "data", "--against", seeing, "--size", 14)
-    assert all(text in output for text in ("held out", "at 14 px", "100.0% (91.2% to 100.0%)", "within the noise"))
+    assert all(text in output for text in ("held out", "at 14 px", "100.0% (92.9% to 100.0%)", "within the noise"))
     monkeypatch.setattr(protocol, "inference_devices", lambda: [torch.device("cpu")] * 2)
     results = fastload.evaluate(seeing, tmp_path / "data", against=blind, linear_steps=40)
-    assert (results["queries"], results["bank"], results["knn_top1"], results["linear_top1"]) == (40, 160, 1, 1)
-    assert (results["against"]["difference"], results["against"]["linear_beyond_noise"]) == (0.75, True)
-    assert "75.0 points higher, which is beyond the noise" in results["verdict"]
+    assert (results["queries"], results["bank"], results["knn_top1"], results["linear_top1"]) == (50, 150, 1, 1)
+    assert (results["against"]["difference"], results["against"]["linear_beyond_noise"]) == (pytest.approx(0.78), True)
+    assert "78.0 points higher, which is beyond the noise" in results["verdict"]
 
 
 def test_no_slide_is_on_both_sides_of_a_held_out_share(tmp_path):
@@ -51,4 +51,4 @@ def test_no_slide_is_on_both_sides_of_a_held_out_share(tmp_path):
         {images.data.source(index).partition("#")[0] for index in indices}
         for images, indices in open_splits(tmp_path / "data", Cache())
     )
-    assert (len(bank), len(queries), bank & queries) == (8, 2, set())
+    assert (len(bank), len(queries), bank & queries) == (9, 1, set())

@@ -1,0 +1,189 @@
+"""The keywords of `convert`, checked once: what the call is to do, and how its images are to be made."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from fastload.beton.layout import MAX_SIDE
+from fastload.converters.encode.fields import Wanted
+from fastload.converters.encode.images import Encoding
+from fastload.converters.encode.rasters.band_files import parse_pattern
+from fastload.converters.encode.rasters.survey import PixelWishes
+from fastload.converters.encode.rasters.tiling import Tiling
+from fastload.converters.labels.options import LayoutOptions
+from fastload.converters.share import Share
+from fastload.converters.sources import archives
+from fastload.converters.sources.registry import Reading
+from fastload.converters.write.excluding import Exclusion
+from fastload.errors import UsageError, require_choice, require_integer
+from fastload.hardware.budget import usable_cores
+from fastload.storage.urls import Url, location_of
+from fastload.terminal import say
+
+# These are in the order in which `LayoutOptions.of` takes them.
+LAYOUT_KEYWORDS = ("labels", "labels_encoding", "label_columns", "split_column", "folders", "ignore", "zip_encoding")
+TILING_KEYWORDS = ("tile", "mpp", "downsample", "min_foreground")
+
+
+@dataclass(frozen=True)
+class Task:
+    """What concerns only this call."""
+
+    path: Path | None  # It is None for a Python data set.
+    name: str
+    share: Share | None
+    append: bool
+    overwrite: bool
+    on_error: str
+    workers: int
+    quiet: bool
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        source, part, workers = keywords["source"], keywords["part"], keywords["workers"]
+        path = location_of(source) if isinstance(source, str | os.PathLike) else None
+        if isinstance(path, Url):
+            raise UsageError(f"The source must be on this machine. Download or mount {path} first.")
+        require_choice("on_error", keywords["on_error"], ("skip", "fail", "skip-unreadable"))
+        share = None if part is None else Share.of(part)
+        if keywords["append"] and (share or keywords["overwrite"]):
+            raise UsageError(f"--append does not go with {'--part' if share else '--overwrite'}. Leave one out.")
+        return cls(
+            path=path,
+            name=archives.stem(path.resolve().name).removesuffix(".parquet") if path else type(source).__name__,
+            share=share,
+            append=keywords["append"],
+            overwrite=keywords["overwrite"],
+            on_error=keywords["on_error"],
+            workers=max(round(usable_cores()), 1) if workers is None else require_integer("workers", workers, 1, 1024),
+            quiet=keywords["quiet"],
+        )
+
+    @property
+    def skips_unreadable(self) -> bool:
+        return self.on_error == "skip-unreadable"
+
+    def tell(self, *lines: str) -> None:
+        if not self.quiet:
+            say(*lines)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What decides the samples, their pixels and their splits."""
+
+    layout: LayoutOptions
+    encoding: Encoding  # Its pixel format is chosen later, from the images.
+    pixel_wishes: PixelWishes
+    band_pattern: re.Pattern[str] | None
+    band_names: tuple[str, ...]
+    tiling: Tiling | None
+    wanted: Wanted
+    val_fraction: float | None
+    exclusion: Exclusion | None
+    to_remember: dict[str, Any]  # The data set stores these keywords.
+    reused: frozenset[str] = frozenset()  # These keywords came from the data set, and not from the user.
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any], task: Task, has_pixel_format: bool = False) -> Self:
+        """`has_pixel_format` says that the images join a data set whose format is already settled."""
+        val_fraction, bands, fields = keywords["val_fraction"], keywords["bands"], keywords["fields"]
+        if val_fraction is not None and not (isinstance(val_fraction, float) and 0 < val_fraction < 1):
+            raise UsageError(f"--val-fraction must lie between 0 and 1, as in 0.1, not {val_fraction!r}.")
+        wishes = PixelWishes.of(keywords["pixels"], keywords["range"], keywords["band_names"])
+        tiling = Tiling.of(*(keywords[name] for name in TILING_KEYWORDS))
+        if task.path and fields is not None:
+            raise UsageError(
+                "fields goes with a Python data set, whose samples have keys. A path gives images and labels."
+            )
+        if task.path is None and (bands is not None or tiling):
+            raise UsageError("bands and tile go with a path. A data set joins or cuts its own images.")
+        options = cls(
+            layout=LayoutOptions.of(*(keywords[name] for name in LAYOUT_KEYWORDS)),
+            encoding=_encoding(keywords),
+            pixel_wishes=_with_bands_in_mind(wishes, bands is not None, has_pixel_format),
+            band_pattern=None if bands is None else parse_pattern(bands),
+            band_names=wishes.band_names,
+            tiling=tiling,
+            wanted=Wanted.of(fields),
+            val_fraction=val_fraction,
+            exclusion=_exclusion(keywords["exclude"], task),
+            to_remember={},
+        )
+        return replace(options, to_remember=options._as_stored(keywords, task))
+
+    @property
+    def keeps_labels(self) -> bool:
+        return bool(self.layout.labels)
+
+    def reading(self, task: Task, folder: Path) -> Reading:
+        reading = Reading(self.layout, folder, task.skips_unreadable, task.quiet, task.share)
+        return reading._replace(
+            band_pattern=self.band_pattern, band_names=self.band_names, cuts_tiles=self.tiling is not None
+        )
+
+    def _as_stored(self, keywords: Mapping[str, Any], task: Task) -> dict[str, Any]:
+        """Gives each value one spelling in JSON, so that equal conversions have equal bytes."""
+        layout, tiling = self.layout, self.tiling
+        values = {
+            "max_side": self.encoding.max_side,
+            "quality": self.encoding.quality,
+            "format": self.encoding.format,
+            "pixels": None if keywords["pixels"] == "auto" else keywords["pixels"],
+            "bands": keywords["bands"],
+            "band_names": list(self.band_names) or None,
+            "val_fraction": self.val_fraction and float(self.val_fraction),
+            "labels": _table_name(layout.labels, task.path),
+            "labels_encoding": layout.labels_encoding,
+            "label_columns": list(layout.label_columns) or None,
+            "split_column": layout.split_column,
+            "folders": "/".join(layout.folders) or None,
+            "ignore": list(layout.ignore) or None,
+            "zip_encoding": layout.zip_encoding,
+        }
+        if tiling:
+            downsample = None if tiling.downsample == 1 else tiling.downsample
+            given = tiling.side, tiling.microns_per_pixel, downsample, tiling.least_foreground
+            values |= zip(TILING_KEYWORDS, given, strict=True)
+        return {name: value for name, value in sorted(values.items()) if value is not None}
+
+
+def _encoding(keywords: Mapping[str, Any]) -> Encoding:
+    max_side, quality, format = keywords["max_side"], keywords["quality"], keywords["format"]
+    if format is not None:
+        require_choice("format", format, ("jpeg", "raw"))
+    return Encoding(
+        None if max_side is None else require_integer("max_side", max_side, 1, MAX_SIDE),
+        None if quality is None else require_integer("quality", quality, 1, 100),
+        format,
+        renames_bands=bool(keywords["band_names"]) and keywords["bands"] is None,
+    )
+
+
+def _with_bands_in_mind(wishes: PixelWishes, joins_files: bool, has_pixel_format: bool) -> PixelWishes:
+    if joins_files:  # There the names choose among the files.
+        return PixelWishes("native" if wishes.pixels == "auto" else wishes.pixels, wishes.range)
+    if wishes.band_names and wishes.pixels == "rgb8":
+        raise UsageError("--band-names names bands that are kept, and --pixels rgb8 keeps none. Leave one out.")
+    return replace(wishes, pixels="native") if wishes.band_names and not has_pixel_format else wishes
+
+
+def _exclusion(table: object, task: Task) -> Exclusion | None:
+    if table is None:
+        return None
+    if not isinstance(table, str | os.PathLike):
+        raise UsageError("--exclude takes the path of a file. Write the names into one, with a line for each.")
+    if task.share:
+        raise UsageError("--exclude needs the whole source in view, so it does not go with --part. Leave one out.")
+    return Exclusion(Path(table))
+
+
+def _table_name(labels: Path | bool, source: Path | None) -> str | None:
+    """A table in the source folder has its path there. Any other has "../" and its name, wherever it lies."""
+    if isinstance(labels, bool):
+        return None if labels else "none"
+    table, root = (Path(os.path.abspath(path)) for path in (labels, source or labels))  # noqa: PTH100
+    return f"./{table.relative_to(root)}" if root in table.parents else f"../{table.name}"

@@ -1,0 +1,65 @@
+"""Going through the samples that a data set holds, one part at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastload.beton import layout
+from fastload.beton.reader import Beton, decode_image
+from fastload.beton.writer import Blob
+from fastload.converters.write.digests import digest_of, with_fields
+from fastload.converters.write.splits import stored_group
+from fastload.data.classes import name_of_label
+from fastload.data.parts import Part
+
+
+class Held(NamedTuple):
+    split: str
+    name: str
+    group: str | None
+    label: str  # This is the name of its class, if it has one.
+    digest: bytes  # This is of its source if it `is_hashed`, and otherwise of what is stored.
+    is_hashed: bool
+    part: Part
+    place: int
+
+
+def held_samples(parts: Mapping[str, Sequence[Part]], with_digests: bool = True) -> Iterator[Held]:
+    """Earlier releases stored no digests, so the samples of their parts are read in full."""
+    for split, part in [(name, each) for name in parts for each in parts[name]]:
+        beton = part.whole()
+        catalog, labels = beton.intact_catalog(), beton.structure.rows["label"]
+        digests = catalog.digests() if catalog else []
+        numbers = labels.tolist() if labels.dtype.kind == "i" else [-1] * len(beton)
+        names = {number: name_of_label(number, beton.classes) for number in set(numbers)}
+        for place, name in enumerate(beton.sources()):
+            digest = digests[place] if digests else _of_stored(beton, place) if with_digests else b""
+            group = stored_group(beton, place, name)
+            yield Held(split, name, group, names[numbers[place]], digest, bool(digests), part, place)
+
+
+def stored_digest(
+    stored: NDArray[np.uint8], mode: int, width: int, height: int, further: Mapping[str, Blob | float]
+) -> bytes:
+    """For a JPEG that was copied, this equals its source's digest.
+
+    Other forms are hashed by their values, since another version of the compressor may pack them otherwise.
+    """
+    image = stored.tobytes() if mode == layout.JPEG else decode_image(stored, mode, width, height)
+    fields = {name: value for name, value in further.items() if name != "label"}
+    return with_fields(digest_of(image), fields)
+
+
+def _of_stored(beton: Beton, place: int) -> bytes:
+    row, stored = beton.structure.rows[place], beton.stored_bytes("image", place)
+    if not beton.passes_checksum("image", place, stored):
+        raise beton.sample_error(place, "it fails its checksum")
+    further = {
+        name: Blob(beton.stored_bytes(name, place).tobytes()) if field.has_blob else row[name].item()
+        for name, field in beton.structure.fields.items()
+        if name != "image"
+    }
+    mode, width, height = (int(row["image"][key]) for key in ("mode", "width", "height"))
+    return stored_digest(stored, mode, width, height, further)

@@ -1,0 +1,76 @@
+"""The options of `convert --append`: those that the data set was made with, and those that are given now."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from fastload.beton.provenance import Provenance, as_flags
+from fastload.converters.options import LAYOUT_KEYWORDS, TILING_KEYWORDS, Options, Task
+from fastload.data.manifest import Manifest
+from fastload.errors import UsageError
+from fastload.storage.urls import Location
+from fastload.terminal import warn
+
+# All of a data set's images share these. The other options say how a source is laid out, so they may change.
+_FIXED = ("max_side", "quality", "format", "tile", "mpp", "downsample", "val_fraction")
+_ONLY_FOR_PATHS = {*LAYOUT_KEYWORDS, *TILING_KEYWORDS, "bands"} - {"labels"}
+_ABOUT_A_TABLE = {"labels_encoding", "label_columns"}
+
+
+def options_for(held: Manifest, keywords: Mapping[str, Any], task: Task, place: Location) -> Options:
+    """A keyword that is given as an empty string is not reused in this call."""
+    made = held.provenance or Provenance(is_complete=False)
+    given = {name for name, value in keywords.items() if value is not None and name != "source"}
+    given -= {"pixels"} if keywords["pixels"] == "auto" else set()
+    emptied = {name for name in given & {*LAYOUT_KEYWORDS, "bands", "band_names"} if keywords[name] in ("", [""])}
+    _refuse_conflicts(made, {name: keywords[name] for name in _FIXED if name in given}, place)
+    unfit = set() if task.path else _ONLY_FOR_PATHS
+    if "labels" in emptied or str(keywords["labels"]).lower() == "none":
+        unfit = unfit | _ABOUT_A_TABLE
+    reused: dict[str, Any] = {name: value for name, value in made.options.items() if name not in given | unfit}
+    if (table := reused.get("labels", "none")) != "none":
+        reused["labels"] = _table_again(table, task, place)
+    reused = {name: value for name, value in reused.items() if value is not None}
+    options = Options.of({**keywords, **dict.fromkeys(emptied), **reused}, task, has_pixel_format=True)
+    if reused:
+        task.tell(f"Reusing what {place} was made with: {as_flags(reused)}.")
+    if held.provenance is None:
+        warn(
+            f"an earlier release began {place}, and did not store its options. Repeat any that it was made with, such "
+            "as --max-side, --val-fraction and --exclude. Those that you give are remembered."
+        )
+    remembered = made.options | options.to_remember
+    # One batch of images without labels must not cost all later ones theirs.
+    if not options.keeps_labels and made.options.get("labels") != "none":
+        del remembered["labels"]
+        remembered |= {name: value for name, value in made.options.items() if name == "labels"}
+    return replace(options, to_remember=dict(sorted(remembered.items())), reused=frozenset(reused))
+
+
+def _refuse_conflicts(made: Provenance, given: Mapping[str, Any], place: Location) -> None:
+    for name, value in given.items():
+        if name in made.options:
+            if value == made.options[name]:
+                continue
+            how = f"with {as_flags({name: made.options[name]})}"
+        # A data set may begin to hold out images at any time, and `--downsample 1` changes nothing.
+        elif name == "val_fraction" or (name, value) == ("downsample", 1) or not made.is_complete:
+            continue
+        else:
+            how = f"without --{name.replace('_', '-')}"
+        raise UsageError(
+            f"{place} was made {how}, and appending makes its images alike. Leave out {as_flags({name: value})}, or "
+            "convert to another --out and train on both."
+        )
+
+
+def _table_again(table: str, task: Task, place: Location) -> str | None:
+    """Without the table, the folders would silently become the labels. A Python data set has labels of its own."""
+    if task.path is None:
+        return None
+    if table.startswith("./") and (task.path / table).is_file():
+        return str(task.path / table)
+    raise UsageError(
+        f"The labels of {place} came from the table {table.rpartition('/')[2]}. Name the new images' table with "
+        "--labels FILE, or pass --labels '' for their own folders or metadata, or --labels none."
+    )

@@ -1,0 +1,103 @@
+"""Appending to parts from earlier releases, which know neither their sources' digests nor their options.
+
+There a sample is held only if converting it gives exactly what is stored.
+"""
+
+import io
+from collections import defaultdict
+from contextlib import closing
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+import numpy as np
+from PIL import Image
+
+from fastload.beton import layout
+from fastload.converters.encode.images import Encoding, Prepared
+from fastload.converters.encode.parallel import prepare_all
+from fastload.converters.encode.rasters.tiling import slide_of
+from fastload.converters.options import Task
+from fastload.converters.source import Source, examples
+from fastload.converters.write.held import Held, stored_digest
+from fastload.converters.write.identity import Comparison, endings
+from fastload.data.parts import Part
+from fastload.errors import FastloadError
+from fastload.storage.urls import Location
+from fastload.terminal import counted, progress
+
+
+class _Form(NamedTuple):
+    """What the options of `convert` decide of a stored image."""
+
+    mode: int
+    width: int
+    height: int
+    quantisation: str
+
+    @classmethod
+    def of(cls, stored: bytes, mode: int, width: int, height: int) -> Self:
+        tables = getattr(Image.open(io.BytesIO(stored)), "quantization", "") if mode == layout.JPEG else ""
+        return cls(mode, width, height, str(tables))
+
+    def may_be_other_options(self, other: Self) -> bool:
+        """Whether one picture could have been stored in both forms. Shrinking keeps its shape, but for rounding."""
+        rounding = max(self.width + self.height, other.width + other.height)
+        return self != other and abs(self.width * other.height - self.height * other.width) <= rounding
+
+
+def compare_as_stored(comparison: Comparison, source: Source, encoding: Encoding, task: Task, place: Location) -> int:
+    """Converts the samples that still seem new, and returns how many of them turn out to be held.
+
+    It stops if one may be a held image that was stored with other options.
+    """
+    if not comparison.has_unhashed:
+        return 0
+    places, digests, forms = list(comparison.new), {}, {}
+    items = [comparison.items[at] for at in places]
+    files = {_file_of(sample.name) for sample in comparison.unpaired() if not sample.is_hashed}
+    with (
+        closing(prepare_all(source, items, encoding, task.workers, task.skips_unreadable)) as results,
+        progress(len(items), visible=not task.quiet, passing=True) as show,
+    ):
+        for done, (at, item, result) in enumerate(zip(places, items, results, strict=True), 1):
+            if isinstance(result, Prepared):
+                digests[at] = stored_digest(
+                    np.frombuffer(result.stored, np.uint8), *result.info[:3], result.further or {}
+                )
+                if _file_of(item.name) in files:
+                    forms[at] = _Form.of(result.stored, *result.info[:3])
+            show(done, f"Comparing with {place}: {done:,}/{len(items):,} images")
+    comparison.pair(digests)
+    if doubtful := _doubtful(comparison, {at: form for at, form in forms.items() if at in comparison.new}):
+        raise FastloadError(
+            f"{counted(len(doubtful), 'image')} would be stored otherwise than those of the same paths in {place}: "
+            f"{examples(doubtful)}. An earlier release wrote it without hashes, so nothing shows whether they are new. "
+            "If it was made with options such as --max-side, --quality or --tile, repeat them. Otherwise convert all "
+            "again with --overwrite, or these to another --out and train on both."
+        )
+    return len(places) - len(comparison.new)
+
+
+def _doubtful(comparison: Comparison, forms: dict[int, _Form]) -> list[str]:
+    by_file: dict[str, list[Held]] = defaultdict(list)
+    for sample in comparison.unpaired() if forms else ():
+        if not sample.is_hashed:
+            by_file[_file_of(sample.name)].append(sample)
+    opened = lru_cache(8)(Part.whole)
+
+    def may_be_held(name: str, form: _Form, held: Held) -> bool:
+        file, other = slide_of(name), slide_of(held.name)
+        if file not in endings(other) and other not in endings(file):
+            return False
+        if (file, other) != (name, held.name):  # Tiles have one size at every resolution, so that proves nothing.
+            return True
+        beton = opened(held.part)
+        sides = (int(beton.structure.rows["image"][held.place][key]) for key in ("mode", "width", "height"))
+        return form.may_be_other_options(_Form.of(beton.stored_bytes("image", held.place).tobytes(), *sides))
+
+    named = ((comparison.items[at].name, form) for at, form in forms.items())
+    return [name for name, form in named if any(may_be_held(name, form, held) for held in by_file[_file_of(name)])]
+
+
+def _file_of(name: str) -> str:
+    return slide_of(name).rpartition("/")[2]
