@@ -154,7 +154,11 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 def transformed(pixels: NDArray[np.uint8], transform: ImageCms.ImageCmsTransform) -> NDArray[np.uint8]:
     """`pixels` are RGB, also if the transform is of grey."""
-    return np.asarray(transform.apply(Image.fromarray(pixels[..., 0] if transform.input_mode == "L" else pixels)))
+    if transform.input_mode == "L":
+        return np.asarray(transform.apply(Image.fromarray(pixels[..., 0])))
+    image = Image.fromarray(pixels)  # Pillow copies RGB pixels, so the caller's stay as they are.
+    transform.apply_in_place(image)
+    return np.asarray(image)
 
 
 def _rescale_transparent_colour(image: Image.Image) -> None:
