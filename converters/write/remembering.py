@@ -41,7 +41,8 @@ def options_for(held: Manifest, keywords: Mapping[str, Any], task: Task, place: 
         )
     remembered = made.options | options.to_remember
     # One batch of images without labels must not cost all later ones theirs.
-    if not options.keeps_labels and made.options.get("labels") != "none":
+    has_labels = held.classes or any(part.fields["label"].highest >= 0 for part in held.parts if part.samples)
+    if has_labels and not options.keeps_labels:
         del remembered["labels"]
         remembered |= {name: value for name, value in made.options.items() if name == "labels"}
     return replace(options, to_remember=dict(sorted(remembered.items())), reused=frozenset(reused))

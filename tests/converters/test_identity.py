@@ -7,6 +7,8 @@ import pytest
 from PIL import Image
 
 from fastload import Beton, convert
+from fastload.beton.writer import Blob
+from fastload.converters.write.digests import digest_of, with_fields
 from tests.converters.packing import folder, zipped
 from tests.converters.stored import names_in, samples_in
 from tests.pictures import encoded, picture
@@ -20,6 +22,14 @@ def jpegs(names, first_seed=0):
 def added(source, out, **options):
     files = convert(source, out=out, append=True, **options)
     return {split: sorted(Beton(file).sources()) for split, file in files.items()}
+
+
+def test_digests_never_change():
+    """Data sets have stored them."""
+    values = np.arange(6, dtype="u1").reshape(2, 3)
+    digests = [*map(digest_of, (values.tobytes(), values, Image.fromarray(values)))]
+    digests.append(with_fields(bytes(16), {"a": Blob(b"x"), "b": 0.5, "c": 1}))
+    assert [digest.hex()[:8] for digest in digests] == ["545f093d", "ddfa8350", "3605ebda", "aa5efa4f"]
 
 
 def test_frames_that_differ_in_one_value_or_one_byte_are_new(tmp_path):

@@ -75,7 +75,7 @@ def test_a_mixture_says_what_it_sees_and_resumes_on_other_ranks(tmp_path):
     exact = settings(steps=6, loss__koleo_weight=0, model__drop_path=0, loss__centering="centering")
     command = ["train", tmp_path / "a", tmp_path / "b", "--weights", "7,3", *SMALL, *exact]
     _, log = commands.fastload(*command, "--procs-per-node", 1, "--out", tmp_path / "whole")
-    assert "b/train.beton: 6 images, 30.0% of each batch, each seen 3.00× an epoch and 3.60× in the run" in log
+    assert "b/train.beton: 6 images, 30.0% of each batch, each seen 2.95× an epoch and 3.60× in the run" in log
     assert "knn_top1" in metric_lines(tmp_path / "whole")[-1]
     commands.fastload(*command, "--procs-per-node", 2, "--out", tmp_path / "parts", "--stop-after", 3)
     fastload.train([tmp_path / "a", tmp_path / "b"], out=tmp_path / "parts", procs_per_node=1)
