@@ -61,6 +61,7 @@ def convert(
     split_column: str | None = None,
     ignore: str | Sequence[str] | None = None,
     zip_encoding: str | None = None,
+    masks: str | None = None,
 ) -> dict[str, Any]:
     """Writes `out/train.beton` and one file per other split, and returns their paths by split.
 

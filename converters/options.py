@@ -24,8 +24,18 @@ from fastload.storage.urls import Url, location_of
 from fastload.terminal import say
 
 # These are in the order in which `LayoutOptions.of` takes them.
-LAYOUT_KEYWORDS = ("labels", "labels_encoding", "label_columns", "split_column", "folders", "ignore", "zip_encoding")
+LAYOUT_KEYWORDS = (
+    "labels",
+    "labels_encoding",
+    "label_columns",
+    "split_column",
+    "folders",
+    "ignore",
+    "zip_encoding",
+    "masks",
+)
 TILING_KEYWORDS = ("tile", "mpp", "downsample", "min_foreground")
+_DATA_SUFFIX = re.compile(r"\.(parquet|npz|npy)$")
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,7 @@ class Task:
             raise UsageError(f"--append does not go with {'--part' if share else '--overwrite'}. Leave one out.")
         return cls(
             path=path,
-            name=archives.stem(path.resolve().name).removesuffix(".parquet") if path else type(source).__name__,
+            name=_DATA_SUFFIX.sub("", archives.stem(path.resolve().name)) if path else type(source).__name__,
             share=share,
             append=keywords["append"],
             overwrite=keywords["overwrite"],
@@ -143,6 +153,7 @@ class Options:
             "folders": "/".join(layout.folders) or None,
             "ignore": list(layout.ignore) or None,
             "zip_encoding": layout.zip_encoding,
+            "masks": "none" if layout.masks_are_samples else None,
         }
         if tiling:
             downsample = None if tiling.downsample == 1 else tiling.downsample

@@ -75,7 +75,7 @@ class Plan:
     unused: Sequence[str] = ()  # These name the files and fields that are not stored.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Source:
     """A step that changes a source makes a new one."""
 

@@ -8,7 +8,6 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from fastload.errors import FastloadError
 
@@ -102,17 +101,3 @@ def decoded(content: bytes, encoding: str | None = None, flag: str | None = None
         line = content.count(b"\n", 0, error.start) + 1
         choice = f", or name its encoding, as with {flag} cp1252 (Western), cp1251, gbk or shift_jis" if flag else ""
         raise NotUnicodeError(f"line {line} is not {encoding or 'Unicode'} text. Save it as UTF-8{choice}.") from None
-
-
-class Text(NamedTuple):
-    content: str
-    assumed_encoding: str | None  # It is set only if the bytes were not Unicode.
-
-
-def decode_text(content: bytes) -> Text:
-    """UTF-8 or UTF-16, or else Windows-1252, which Excel and Notepad write in the West."""
-    from bs4.dammit import UnicodeDammit
-
-    found = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "windows-1252", "iso-8859-1"])
-    encoding = found.original_encoding or "utf-8"
-    return Text(found.unicode_markup or "", None if encoding.startswith("utf") else encoding)

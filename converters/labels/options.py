@@ -33,6 +33,7 @@ class LayoutOptions:
         folders: str | None,
         ignore: str | Sequence[str] | None,
         zip_encoding: str | None,
+        masks: str | None,
     ) -> Self:
         table = labels is None if labels is None or str(labels).lower() == "none" else Path(labels)
         columns = label_columns.split(",") if isinstance(label_columns, str) else label_columns or ()
@@ -44,6 +45,8 @@ class LayoutOptions:
                 "--folders says of each level of folders whether it is the split, a class or any other, as in "
                 f"split/class or any/class, not {folders!r}."
             )
+        if masks is not None and str(masks).lower() != "none":
+            raise UsageError(f"--masks takes only none, which makes every image a sample, and not {masks!r}.")
         return cls(
             table,
             _text_encoding(labels_encoding),
@@ -52,6 +55,7 @@ class LayoutOptions:
             roles,
             (ignore,) if isinstance(ignore, str) else tuple(map(str, ignore or ())),
             _text_encoding(zip_encoding),
+            masks_are_samples=masks is not None,
         )
 
 

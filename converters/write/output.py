@@ -55,13 +55,14 @@ class Output:
         return source
 
     def encoding_for(self, source: Source, wishes: PixelWishes) -> Encoding:
-        pixels, encoding = self._choose_pixels(source, wishes), self.options.encoding
+        encoding = self.options.encoding
+        pixels = self._choose_pixels(source, wishes.under(encoding))
         if pixels.is_native and (encoding.quality or encoding.format == "jpeg"):
             raise UsageError(
                 "Native images are stored without loss, so --quality and --format jpeg do not apply. Leave them out, "
                 "or pass --pixels rgb8."
             )
-        return replace(encoding, pixels=pixels)
+        return replace(encoding, pixels=pixels, keeps_all=wishes.pixels == "auto")
 
     def own_samples(self, samples: Samples, encoding: Encoding) -> Source:
         """Keeps only the samples that are to be written, and remembers those that `--exclude` has named."""

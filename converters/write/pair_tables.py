@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fastload.converters.labels.tables import Table
 from fastload.errors import FastloadError, UsageError
-from fastload.files import as_unicode, decode_text
+from fastload.files import NotUnicodeError, as_unicode, decoded
 
 HEADINGS = ("first", "second", "similarity")
 DIGITS = 4
@@ -44,8 +44,8 @@ def read(path: Path) -> dict[str, list[str]]:
     content = Table.on_disk(path, path.parent).read()
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise FastloadError(f"{path} is a spreadsheet or an archive. Save the table as CSV.")
-    text = decode_text(content).content.replace("\ufeff", "").rstrip("\x1a\0")
     try:
+        text = decoded(content).replace("\ufeff", "").rstrip("\x1a\0")
         for separator in ",;\t|":
             lines = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
             for cells in lines:
@@ -53,6 +53,8 @@ def read(path: Path) -> dict[str, list[str]]:
                 if columns := {name: headings.index(name) for name in ("second", "first") if name in headings}:
                     rows = list(lines)
                     return {name: _cells(rows, column) for name, column in columns.items()}
+    except NotUnicodeError as error:
+        raise FastloadError(f"Cannot read the table {path}: {error}") from None
     except csv.Error as error:
         raise FastloadError(f"Cannot read the table {path}: {error}. Save it as CSV.") from None
     return {"": _cells([[line.strip('"')] for line in text.splitlines()], 0)}

@@ -5,7 +5,9 @@ from typer import Argument, Option
 
 
 def convert(
-    source: Annotated[str, Argument(help="A folder, a tar or zip archive, or WebDataset, Parquet or IDX files.")],
+    source: Annotated[
+        str, Argument(help="A folder, a tar or zip archive, or WebDataset, Parquet, NumPy or IDX files.")
+    ],
     out: Annotated[str | None, Option(metavar="DIR|URL", help="Where to write. Default: betons/<source name>.")] = None,
     append: Annotated[bool, Option("--append", help="Add the images that are not there yet, as new parts.")] = False,
     part: Annotated[
@@ -26,6 +28,7 @@ def convert(
     folders: Annotated[
         str | None, Option(metavar="ROLES", help="What each level of folders is, as in split/any/class.")
     ] = None,
+    masks: Annotated[str | None, Option(metavar="none", help="Take files that look like masks for samples.")] = None,
     ignore: Annotated[
         list[str] | None, Option(metavar="PATTERN", help="Files or folders to leave unread. It may be repeated.")
     ] = None,
@@ -102,6 +105,7 @@ def convert(
         folders=folders,
         label_columns=label_columns,
         split_column=split_column,
+        masks=masks,
         ignore=ignore,
         zip_encoding=zip_encoding,
     )

@@ -1,5 +1,6 @@
 """Joining lists of classes by name."""
 
+import unicodedata
 from collections.abc import Sequence
 
 MOST_NUMBERED_CLASSES = 100_000  # Labels beyond this are rather the ids of things than classes.
@@ -9,17 +10,17 @@ def join_classes(known: Sequence[str], others: Sequence[str]) -> tuple[list[str]
     """The known classes followed by the new ones, and the number in that list of each of the others.
 
     The numbers are None if they are the others' own. A name that a list has twice, as ImageNet has "crane", is two
-    classes, and its second in one list is its second in the other.
+    classes, and its second in one list is its second in the other. A name is the same however Unicode spells it.
     """
     if list(known[: len(others)]) == list(others[: len(known)]):
         return list(known if len(known) > len(others) else others), None
     places: dict[str, list[int]] = {}
     for number, name in enumerate(known):
-        places.setdefault(name, []).append(number)
+        places.setdefault(unicodedata.normalize("NFC", name), []).append(number)
     classes, numbers = list(known), []
     for name in others:
-        if places.get(name):
-            numbers.append(places[name].pop(0))
+        if free := places.get(unicodedata.normalize("NFC", name)):
+            numbers.append(free.pop(0))
         else:
             numbers.append(len(classes))
             classes.append(name)

@@ -168,7 +168,9 @@ def join(shares: Sequence[Manifest], folder: Location) -> Manifest:
     lists = {id(share.classes): share.classes for share in shares}
     classes: Sequence[str] = max(lists.values(), key=len)
     if any(own != classes[: len(own)] for own in lists.values()):
-        classes = sorted(set[str]().union(*lists.values()))
+        names = set[str]().union(*lists.values())
+        are_numbers = all(name.removeprefix("-").isdecimal() for name in names)
+        classes = sorted(sorted(names), key=int) if are_numbers else sorted(names)
     numbers = {key: join_classes(classes, own)[1] for key, own in lists.items()}
     splits: dict[str, list[PartFacts]] = {}
     for share in shares:

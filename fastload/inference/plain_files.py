@@ -144,5 +144,5 @@ def _normalised(crops: Tensor, view: CenterCrop, like: Tensor) -> Tensor:
 def _pixels_of(source: Source, wanted: PixelFormat) -> PixelFormat:
     """Deep images are scaled to 8 bits as the model's training data was, where that is known."""
     if wanted.is_rgb8:
-        return PixelFormat(scaled=wanted.scaled)
+        return wanted
     return survey.choose(source, PixelWishes("native"), max(round(usable_cores()), 1), visible=True)

@@ -182,6 +182,11 @@ UNKNOWN = {
     "twins": Case(
         each("{n}.jpg", "train") | each("{n}.png", LEFT_OUT), question=r"--ignore '\*.png'", answer={"ignore": "*.png"}
     ),
+    "portraits with and without a mask": Case(
+        each("{c}{n}.jpg", "train") | each("{c}{n}_mask.jpg", "train"),
+        question="--masks none",
+        answer={"masks": "none"},
+    ),
     "numbered splits": Case(
         flat("train", "train"),
         {"eval_partition.csv": "image_id,partition\n0.jpg,0\n1.jpg,2\n"},
@@ -329,6 +334,13 @@ def test_a_named_table_outside_the_source_brings_its_other_splits(tmp_path):
     tables = {"meta/train.csv": "0.jpg,a\n1.jpg,b\n", "meta/val.csv": "2.jpg,a\n", "meta/test.csv": "3.jpg,b\n"}
     root = folder(tmp_path, files_of(Case({f"images/{name}": "" for name in HELD}, tables)))
     assert stored(root / "images", tmp_path / "out", labels=root / "meta/train.csv") == HELD
+
+
+def test_appending_joins_a_class_that_was_stored_in_the_other_unicode_form(tmp_path):
+    samples = type("Samples", (list,), {"classes": ["a", NFD]})([(picture(1), 0), (picture(2), 1)])
+    convert(samples, out=tmp_path / "out")
+    convert(folder(tmp_path, {"été/1.jpg": JPEG}), out=tmp_path / "out", append=True)
+    assert held(tmp_path / "out") == {"0": "a", "1": NFD, "été/1.jpg": NFD}
 
 
 def test_the_plan_is_printed(tmp_path, capsys):

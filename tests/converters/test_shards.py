@@ -7,7 +7,7 @@ import tarfile
 import numpy as np
 import pytest
 
-from fastload import Beton, FastloadError, convert
+from fastload import Beton, FastloadError, Loader, convert
 from tests.converters.packing import JPEGS, contents, folder, tar
 from tests.converters.test_layouts import parquet
 
@@ -52,6 +52,14 @@ def test_configurations_are_not_merged(tmp_path, pattern):
 def test_numbered_folders_of_shards_are_one_set(tmp_path):
     source = shards(tmp_path, ["train/part-0/0000.parquet", "train/part-1/0000.parquet", "test/0000.parquet"])
     assert contents(source, tmp_path) == {"train": {0: "0", 1: "0"}, "test": {2: "0"}}
+
+
+def test_parts_number_catalogue_numbers_as_a_whole_conversion_does(tmp_path):
+    labels = {"s-000.tar": b"180543", "s-001.tar": b"52479"}
+    source = folder(tmp_path, {name: tar({"a.jpg": JPEGS[0], "a.cls": label}) for name, label in labels.items()})
+    for number in (1, 2):
+        convert(source, out=tmp_path / "out", part=(number, 2))
+    assert Loader(tmp_path / "out", batch_size=1).classes == ["52479", "180543"]
 
 
 def test_parquets_columns_of_splits_and_labels(tmp_path):
