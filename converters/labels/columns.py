@@ -84,16 +84,16 @@ def find_split_column(sheet: Sheet, wanted: str | None) -> SplitColumn | None:
     if any(other.splits != found[0].splits for other in found):
         shown = examples(repr(sheet.title(each.column)) for each in found)
         raise ValueError(f"the columns {shown} give different splits. Choose one with --split-column.")
-    if (
-        found
-        and plain_heading(sheet.title(found[0].column)) == "isvalid"
-        and found[0].splits.count("val") * 2 > len(sheet.rows)
-    ):
+    if not found:
+        return None
+    # For fastai, is_valid marks the validation images. Elsewhere it may mark the usable ones.
+    is_valid = plain_heading(sheet.title(found[0].column)) == "isvalid"
+    if is_valid and 2 * found[0].splits.count("val") > len(sheet.rows):
         raise ValueError(
             f"its column {sheet.title(found[0].column)!r} would hold out most images. If it should, name it with "
             "--split-column. If it is no split, pass --split-column none."
         )
-    return found[0] if found else None
+    return found[0]
 
 
 def _splits_in(sheet: Sheet, column: int) -> SplitColumn:
@@ -130,11 +130,10 @@ def find_label_columns(sheet: Sheet, wanted: Sequence[str], split_column: int | 
     candidates = [column for column in candidates if not _is_row_number(sheet, column, len(candidates))]
     flags = [column for column in candidates if _is_flag(sheet, column)]
     headings = {column: plain_heading(sheet.title(column)) for column in candidates}
-    declared = [c for c in candidates if headings[c] == "label"] or [
-        c for c in candidates if headings[c] in LABEL_HEADINGS
-    ]
-    is_one_hot = _are_one_hot(sheet, flags)
-    # A one-hot table may have a class that is called "label" or "target".
+    declared = [column for column in candidates if headings[column] == "label"]
+    declared = declared or [column for column in candidates if headings[column] in LABEL_HEADINGS]
+    # A one-hot table may have a class that is called "label" or "target". Then every row must show that it is one.
+    is_one_hot = _are_one_hot(sheet, flags, least_share=1 if declared else 0.75)
     if sheet.heading and len(flags) > 1 and flags == candidates and (is_one_hot or not declared):
         return _one_hot(sheet, flags)
     if len(declared) == 1:
@@ -170,12 +169,8 @@ def _filled(sheet: Sheet, taken: Collection[int | None]) -> list[int]:
 def _is_row_number(sheet: Sheet, column: int, candidates: int) -> bool:
     """pandas keeps its row numbers when rows are dropped, shuffled or joined, so under a heading any numbers count."""
     if sheet.heading:
-        is_index = (
-            column < len(sheet.heading)
-            and is_index_heading(sheet.heading[column])
-            and column < max(sheet.path_column, 1) + 1
-        )
-        return is_index and all(cell.isdecimal() for cell in _cells(sheet, column))
+        is_leading = column <= max(sheet.path_column, 1) and column < len(sheet.heading)
+        return is_leading and is_index_heading(sheet.heading[column]) and all(map(str.isdecimal, _cells(sheet, column)))
     offsets = {int(cell) - row.line if (cell := row.cell(0)).isdecimal() else None for row in sheet.rows}
     return column == 0 and candidates > 1 and offsets in ({-1}, {0})
 
@@ -193,9 +188,10 @@ def _is_flag(sheet: Sheet, column: int) -> bool:
     return sum(count for cell, count in counts.items() if _truth(cell) is not None) >= 0.75 * counts.total()
 
 
-def _are_one_hot(sheet: Sheet, columns: list[int]) -> bool:
+def _are_one_hot(sheet: Sheet, columns: list[int], least_share: float) -> bool:
+    """`least_share` of the rows must have a mark, and none may have two."""
     marks = [sum(bool(_truth(row.cell(column))) for column in columns) for row in sheet.rows]
-    return len(columns) > 1 and max(marks) == 1 and sum(marks) >= 0.75 * len(marks)
+    return len(columns) > 1 and max(marks) == 1 and sum(marks) >= least_share * len(marks)
 
 
 def _is_class_and_box(sheet: Sheet, columns: list[int]) -> bool:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from fastload.converters.labels import columns
 from fastload.converters.labels.classes import check_labels
 from fastload.converters.labels.columns import LabelColumns, WhichColumnError
-from fastload.converters.labels.matching import AmbiguousRowError, Matched, Matcher, split_of_table
+from fastload.converters.labels.matching import Matched, Matcher, split_of_table
 from fastload.converters.labels.names import UnclearLayoutError, ignoring
 from fastload.converters.labels.options import LayoutOptions
-from fastload.converters.labels.tables import Table
+from fastload.converters.labels.tables import AmbiguousTableError, Table
 from fastload.converters.source import examples
 from fastload.errors import FastloadError
 from fastload.files import NotUnicodeError
@@ -118,11 +118,14 @@ def _match(table: Table, standing: Standing, matcher: Matcher) -> Matched | None
         if _match(table._replace(encoding="latin-1"), standing, matcher) is None:
             return None
         raise
-    except AmbiguousRowError as error:
+    except AmbiguousTableError as error:
         if error.is_about_the_images:
             raise
         return None
     except ValueError:
+        # JSON has many forms that are no tables, and those are no damaged tables either.
+        if not table.name.endswith(".json") and matcher.is_mentioned_in(table):
+            raise
         return None
     # The lines of a list of bare labels may name 0.jpg and 1.jpg again and again.
     is_list = matched and all(len(row.cells) == 1 for row in matched.sheet.rows)

@@ -1,23 +1,18 @@
 """Matching a table's rows to a source's images."""
 
 import posixpath
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fastload.converters.labels import parsing
 from fastload.converters.labels.finding import Finder
 from fastload.converters.labels.names import declared_split, split_named, splits_mentioned
-from fastload.converters.labels.tables import Row, Sheet, Table
-from fastload.converters.source import Item, examples
+from fastload.converters.labels.tables import AmbiguousTableError, Row, Sheet, Table
+from fastload.converters.source import Item, examples, is_image_name
 from fastload.converters.sources import imagenet
 
 _PROBED_ROWS = 1000
-
-
-class AmbiguousRowError(ValueError):
-    def __init__(self, message: str, is_about_the_images: bool) -> None:
-        super().__init__(message)
-        self.is_about_the_images = is_about_the_images  # If false, it may be a list of classes by their numbers.
 
 
 class Matched(NamedTuple):
@@ -62,7 +57,7 @@ class Matcher:
                 found = self._by_other_cells(row, sheet.path_column, found)
             found = list(filter(is_in_scope, found))
             if len(found) > 1:
-                raise AmbiguousRowError(
+                raise AmbiguousTableError(
                     f"line {row.line}: {row.cell(sheet.path_column)!r} fits several images, such as "
                     f"{examples(self.items[place].name for place in found[:2])}. Give its whole path in the source, "
                     "or put the split in the table's name.",
@@ -77,6 +72,11 @@ class Matcher:
             shown = examples(row.cell(sheet.path_column) for row in unmatched[:1])
             raise ValueError(f"none of its paths, such as {shown}, names an image.")
         return Matched(table, sheet._replace(rows=rows), places, unmatched) if rows else None
+
+    def is_mentioned_in(self, table: Table) -> bool:
+        """Whether a table that cannot be parsed has the file name of an image near its start."""
+        start = table.read()[: 1 << 16].decode("latin-1")
+        return any(self._find(word, table) for word in re.findall(r'[^\s",;|]+', start) if is_image_name(word))
 
     def _find(self, path: str, table: Table) -> Sequence[int]:
         """A path may be relative to the table's own folder."""

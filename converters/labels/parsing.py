@@ -10,7 +10,7 @@ from typing import Any
 
 from fastload.converters.labels import coco
 from fastload.converters.labels.columns import LABEL_HEADINGS, is_index_heading, plain_heading
-from fastload.converters.labels.tables import Row, Sheet, Table, as_cell
+from fastload.converters.labels.tables import AmbiguousTableError, Row, Sheet, Table, as_cell
 from fastload.converters.source import is_image_name
 from fastload.converters.sources import parquet
 from fastload.files import decoded
@@ -135,8 +135,9 @@ def _path_column(rows: list[Row], names_an_image: NamesAnImage) -> tuple[int, in
         return 0, 0
     for other, own in ranks.items():
         if own == ranks[best] and own[-1] > 1 and named[other] != named[best] and "".join(named[other]).isdecimal():
-            raise ValueError(
-                f"columns {best + 1} and {other + 1} could both name the images. Give the names their extensions."
+            raise AmbiguousTableError(
+                f"columns {best + 1} and {other + 1} could both name the images. Give the names their extensions.",
+                is_about_the_images=2 * own[-1] > len(rows),
             )
     return ranks[best][-1], best
 
@@ -151,14 +152,16 @@ def _with_heading(rows: list[Row], path_column: int, names_an_image: NamesAnImag
     width = len(rows[start].cells)
 
     def is_data(row: Row) -> bool:
-        return is_image_name(path := row.cell(path_column)) or (
-            bool(re.search(r"\d", path)) and len(row.cells) == width > 1
-        )
+        path = row.cell(path_column)
+        is_id = bool(re.search(r"\d", path)) and len(row.cells) == width > 1
+        return is_image_name(path) or (is_id and not has_known_heading(row))
 
-    above = [
-        number for number, row in enumerate(rows[:start]) if not is_data(row) and (width == 1 or any(row.cells[1:]))
-    ]
-    known = [number for number in above if not LABEL_HEADINGS.isdisjoint(map(plain_heading, rows[number].cells))]
+    def has_known_heading(row: Row) -> bool:
+        return not LABEL_HEADINGS.isdisjoint(map(plain_heading, row.cells))
+
+    above = [number for number in range(start) if not is_data(rows[number])]
+    above = [number for number in above if width == 1 or any(rows[number].cells[1:])]
+    known = [number for number in above if has_known_heading(rows[number])]
     # Of equally full rows the first is the heading, since any later one is the row of a missing image.
     fullest = max(above, key=lambda number: sum(map(bool, rows[number].cells)), default=None)
     place = known[0] if known else fullest

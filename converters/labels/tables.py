@@ -20,6 +20,12 @@ def as_cell(value: object) -> str:
     return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value).strip()
 
 
+class AmbiguousTableError(ValueError):
+    def __init__(self, message: str, is_about_the_images: bool) -> None:
+        super().__init__(message)
+        self.is_about_the_images = is_about_the_images  # If false, it may be a list of classes by their numbers.
+
+
 class Row(NamedTuple):
     line: int
     cells: list[str]

@@ -233,6 +233,12 @@ UNKNOWN = {
         "line 4 has '#REF!' in the column 'b'",
         {"labels": "none"},
     ),
+    "a broken line in a table of any name": Case(
+        flat("train", "train"),
+        {"train.jsonl": '{"file": "0.jpg", "label": "a"}\n{"file": "1.jpg"\n'},
+        "line 2 is not a JSON object",
+        {"ignore": "train.jsonl"},
+    ),
     "empty metadata": Case(flat("train"), {"metadata.csv": ""}, "metadata.csv", {"ignore": "metadata.csv"}),
     "CelebA's attributes": Case(
         flat("train -1", "train 1", "train 1", "train -1"),
