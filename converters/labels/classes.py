@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from fastload.converters.labels.names import class_name
+from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.listing import Arrangement
 from fastload.converters.source import SPLITS, Item, examples
 from fastload.files import as_unicode
@@ -25,19 +26,29 @@ def whole_number(label: str) -> int | None:
     return int(number) if number.is_integer() else None
 
 
-def name_classes(training: Collection[str], held_out: Collection[str]) -> tuple[list[str], Renaming]:
-    """Gives the training classes in order, for labels that come without a list of them."""
+def name_classes(
+    training: Collection[str], held_out: Collection[str], known: Sequence[str]
+) -> tuple[list[str], Renaming]:
+    """Gives the training classes in order, for labels that come without a list of them.
+
+    If the `known` classes of a data set are named by numbers, the labels that are appended to it are names too.
+    """
     numbers = {label: number for label in {*training, *held_out} if (number := whole_number(label)) is not None}
     if len(numbers) < len({*training, *held_out}):
         return sorted(training), {}
     values = set(numbers.values())
+    if all(whole_number(name) is not None for name in known) and list(known) != list(map(str, range(len(known)))):
+        return _named_by(numbers, values if "-1" in known else values - {-1})
     highest, are_signs = max(values, default=-1), {numbers[label] for label in training} == values == {-1, 1}
     if min(values, default=0) >= -1 and highest < max(_USUAL_MOST_CLASSES, 2 * len(values)) and not are_signs:
         classes = [str(number) for number in range(highest + 1)]
         return classes, by_number(numbers.keys(), classes)
     # These are catalogue numbers, years or signs. Each is the name of a class.
-    values -= {-1} if min(values) == -1 and not are_signs else set()
-    return list(map(str, sorted(values))), {text: str(n) if n in values else None for text, n in numbers.items()}
+    return _named_by(numbers, values - {-1} if min(values) == -1 and not are_signs else values)
+
+
+def _named_by(numbers: Mapping[str, int], classes: set[int]) -> tuple[list[str], Renaming]:
+    return list(map(str, sorted(classes))), {text: str(n) if n in classes else None for text, n in numbers.items()}
 
 
 def by_number(labels: Collection[str], classes: Sequence[str]) -> Renaming:
@@ -56,6 +67,7 @@ def by_number(labels: Collection[str], classes: Sequence[str]) -> Renaming:
 def arrange_stored_labels(
     splits: Mapping[str, list[Item]],
     origin: str,
+    options: LayoutOptions,
     listed: Sequence[str] = (),
     meanings: Sequence[str] = (),
     used_options: Sequence[str] = (),
@@ -70,7 +82,7 @@ def arrange_stored_labels(
         numbers = {label: whole_number(label) for label in forms.values()}
         renaming = {text: _class_at(number, classes) for text, number in numbers.items() if number is not None}
     else:
-        classes, renaming = name_classes(training, forms.values())
+        classes, renaming = name_classes(training, forms.values(), options.known_classes)
     names = {label: renaming.get(form, form) for label, form in forms.items()}
     classes += sorted(set(filter(None, names.values())).difference(classes))
     doubts, labelled = {}, [item for items in splits.values() for item in items if item.label is not None]

@@ -20,7 +20,7 @@ LABEL_HEADINGS = frozenset(
     {"label", "labels", "class", "classname", "classid", "category", "target", "synset", "wnid", _KAGGLE_HEADING}
 )
 _SPLIT_HEADING = re.compile(r"(data|dataset|traintest|trainval|trainvaltest)?(split|partition)\d*")
-_IS_IN_SPLIT = re.compile(r"is(train|val|valid|validation|test)(ing)?(image|set)?")
+_IS_IN_SPLIT = re.compile(r"(?:is)?(train|val|valid|validation|test)(ing)?(image|set)?")
 
 
 class SplitColumn(NamedTuple):
@@ -54,7 +54,8 @@ def is_index_heading(cell: str) -> bool:
 
 
 def is_split_heading(cell: str) -> bool:
-    return bool(_SPLIT_HEADING.fullmatch(plain_heading(cell)) or _IS_IN_SPLIT.fullmatch(plain_heading(cell)))
+    heading = plain_heading(cell)
+    return bool(_SPLIT_HEADING.fullmatch(heading) or (heading.startswith("is") and _IS_IN_SPLIT.fullmatch(heading)))
 
 
 def column_called(sheet: Sheet, title: str) -> int | None:
@@ -66,28 +67,24 @@ def column_called(sheet: Sheet, title: str) -> int | None:
 
 def are_categories(cells: Collection[str]) -> bool:
     """Labels recur, unlike captions, addresses and ids."""
-    return 2 <= len(set(cells) - {""}) <= len(cells) / 2
+    filled = list(filter(None, cells))
+    return 2 <= len(set(filled)) <= len(filled) / 2
 
 
 def find_split_column(sheet: Sheet, wanted: str | None) -> SplitColumn | None:
     """`wanted` is the value of --split-column."""
     if wanted is not None:
-        column = None if wanted.lower() == "none" else column_called(sheet, wanted)
-        return None if column is None else _splits_in(sheet, column)
-    found = []
-    for column in _filled(sheet, ()):
-        heading = plain_heading(sheet.title(column))
-        named = {split_named(cell) or cell for cell in set(_cells(sheet, column))} - {""}
-        has_splits = "train" in named and len(named) <= 4 and len(set(map(declared_split, named)) - {None}) > 1
-        if is_split_heading(heading) or ((has_splits or named <= {"train", "test"}) and heading not in LABEL_HEADINGS):
-            found.append(_splits_in(sheet, column))
+        title, _, order = wanted.partition(":")
+        column = None if title.lower() == "none" else column_called(sheet, title)
+        return None if column is None else _splits_in(sheet, column, order.split(",") if order else ())
+    found = [_splits_in(sheet, column) for column in _filled(sheet, ()) if _looks_like_split(sheet, column)]
     if any(other.splits != found[0].splits for other in found):
         shown = examples(repr(sheet.title(each.column)) for each in found)
         raise ValueError(f"the columns {shown} give different splits. Choose one with --split-column.")
     if not found:
         return None
     # For fastai, is_valid marks the validation images. Elsewhere it may mark the usable ones.
-    is_valid = plain_heading(sheet.title(found[0].column)) == "isvalid"
+    is_valid = plain_heading(sheet.title(found[0].column)) in ("isvalid", "valid")
     if is_valid and 2 * found[0].splits.count("val") > len(sheet.rows):
         raise ValueError(
             f"its column {sheet.title(found[0].column)!r} would hold out most images. If it should, name it with "
@@ -96,18 +93,37 @@ def find_split_column(sheet: Sheet, wanted: str | None) -> SplitColumn | None:
     return found[0]
 
 
-def _splits_in(sheet: Sheet, column: int) -> SplitColumn:
+def _looks_like_split(sheet: Sheet, column: int) -> bool:
+    heading = plain_heading(sheet.title(column))
+    if is_split_heading(heading) or heading in LABEL_HEADINGS:
+        return heading not in LABEL_HEADINGS
+    if _IS_IN_SPLIT.fullmatch(heading) and _is_flag(sheet, column):  # In a one-hot table, a train is a vehicle.
+        others = [other for other in _filled(sheet, [column]) if _is_flag(sheet, other)]
+        headings = [plain_heading(sheet.title(other)) for other in others]
+        return all(other in LABEL_HEADINGS or _IS_IN_SPLIT.fullmatch(other) for other in headings)
+    named = {split_named(cell) or cell for cell in set(_cells(sheet, column))} - {""}
+    has_splits = "train" in named and len(named) <= 4 and len(set(map(declared_split, named)) - {None}) > 1
+    return has_splits or named <= {"train", "test"}
+
+
+def _splits_in(sheet: Sheet, column: int, order: Sequence[str] = ()) -> SplitColumn:
+    """`order` has the splits that 0, 1 and 2 stand for."""
     cells, flag = _cells(sheet, column), _IS_IN_SPLIT.fullmatch(plain_heading(sheet.title(column)))
     meanings = {cell: declared_split(cell) for cell in set(cells) - {""}}
-    if flag:
+    if order:
+        numbered: dict[int | None, str] = dict(enumerate(order))
+        meanings = {cell: numbered.get(whole_number(cell)) for cell in meanings}
+    elif flag:
         if_true = split_named(flag[1])
         sides = {True: if_true, False: "test" if if_true == "train" else "train", None: None}
         meanings = {cell: sides[_truth(cell)] for cell in meanings}
     if unknown := next((row for row, cell in zip(sheet.rows, cells, strict=True) if cell and not meanings[cell]), None):
+        numbers = shlex.quote(f"{sheet.title(column)}:train,val,test")
         raise ValueError(
             f"its column {sheet.title(column)!r} looks like the split, but line {unknown.line} has "
-            f"{unknown.cell(column)[:40]!r}. Write {'1 or 0' if flag else 'train, val or test'} there, or pass "
-            "--split-column none to do without the column."
+            f"{unknown.cell(column)[:40]!r}. Write {'1 or 0' if flag else 'train, val or test'} there. Or say "
+            f"what 0, 1 and 2 stand for, as with --split-column {numbers}, or pass --split-column none "
+            "to do without the column."
         )
     return SplitColumn(column, [meanings.get(cell) for cell in cells])
 
@@ -126,7 +142,7 @@ def find_label_columns(sheet: Sheet, wanted: Sequence[str], split_column: int | 
         columns = [column for column in chosen if column is not None]
         found = _one_hot(sheet, columns) if len(columns) > 1 else _labels_in(sheet, columns[0], is_declared=True)
         return found._replace(is_chosen=True)
-    candidates = _filled(sheet, [split_column])
+    candidates = [column for column in _filled(sheet, [split_column]) if not is_split_heading(sheet.title(column))]
     candidates = [column for column in candidates if not _is_row_number(sheet, column, len(candidates))]
     flags = [column for column in candidates if _is_flag(sheet, column)]
     headings = {column: plain_heading(sheet.title(column)) for column in candidates}
@@ -205,6 +221,8 @@ def _labels_in(sheet: Sheet, column: int, is_declared: bool) -> LabelColumns:
     cells = _cells(sheet, column)
     if plain_heading(sheet.title(column)) == _KAGGLE_HEADING:
         cells = [cell.partition(" ")[0] for cell in cells]
+    elif plain_heading(sheet.title(column)) == "tags":  # Spaces part these, so they are refused like any other list.
+        cells = ["|".join(cell.split()) for cell in cells]
     labels = {cell: _as_label(cell) for cell in set(cells)}
     return LabelColumns([column], [labels[cell] for cell in cells], sheet.classes, is_declared)
 

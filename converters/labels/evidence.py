@@ -12,6 +12,7 @@ from fastload.converters.labels.columns import LabelColumns, WhichColumnError
 from fastload.converters.labels.matching import Matched, Matcher, split_of_table
 from fastload.converters.labels.names import UnclearLayoutError, ignoring
 from fastload.converters.labels.options import LayoutOptions
+from fastload.converters.labels.shipped import is_named_for_splits
 from fastload.converters.labels.tables import AmbiguousTableError, Table
 from fastload.converters.source import examples
 from fastload.errors import FastloadError
@@ -87,7 +88,10 @@ def read_evidence(table: Table, standing: Standing, matcher: Matcher, options: L
         matched = _match(table, standing, matcher)
         if matched is None:
             return None
-        split_column = columns.find_split_column(matched.sheet, options.split_column)
+        # Every table has a second column, so a column's number applies only to a file that is named for splits.
+        is_by_number = (options.split_column or "").partition(":")[0].isdecimal()
+        applies = not is_by_number or standing is Standing.NAMED or is_named_for_splits(table.file_name)
+        split_column = columns.find_split_column(matched.sheet, options.split_column if applies else None)
         column = split_column and split_column.column
         by_name = split_of_table(table)
         splits = split_column.splits if split_column else [by_name] * len(matched.places) if by_name else []

@@ -32,6 +32,9 @@ class _Branch(NamedTuple):
         """It is "" if the folder is not that deep."""
         return self.folder[self.levels[depth]] if depth < len(self.levels) else ""
 
+    def names_below(self, depth: int) -> list[str]:
+        return [self.folder[level] for level in self.levels[depth + 1 :]]
+
 
 class _ClassLevels(NamedTuple):
     depths: Sequence[int]  # The names at these depths together make a class.
@@ -88,8 +91,7 @@ def _class_levels(branches: list[_Branch], known: Collection[str], is_archive: b
     """The classes are the top folders, as in torchvision's ImageFolder, unless those only hold or group others."""
     deepest = max(len(branch.levels) for branch in branches)
     for depth in range(deepest):
-        here = {branch.name(depth) for branch in branches}
-        has_loose_images, here = "" in here, here - {""}
+        here = {branch.name(depth) for branch in branches} - {""}
         are_all_deeper = all(branch.name(depth + 1) for branch in branches)
         if are_all_deeper and _are_initials(branches, depth):
             return _ClassLevels(range(depth + 1, deepest))  # Places365 has a/alley, and also a/arena/hockey.
@@ -98,7 +100,7 @@ def _class_levels(branches: list[_Branch], known: Collection[str], is_archive: b
         if len(here) == 1:
             is_around_splits = all(depth < len(b.levels) < len(b.folder) and b.levels[depth] == depth for b in branches)
             cannot_be_class = bool(known) or is_around_splits or (is_archive and depth == 0)
-            if _is_wrapper(branches, depth, has_loose_images, cannot_be_class):
+            if _is_wrapper(branches, depth, cannot_be_class):
                 continue
             return _ClassLevels([depth])
         if _are_starts_of_names(branches, depth):
@@ -109,14 +111,14 @@ def _class_levels(branches: list[_Branch], known: Collection[str], is_archive: b
     return _ClassLevels([])
 
 
-def _is_wrapper(branches: list[_Branch], depth: int, has_loose_images: bool, cannot_be_class: bool) -> bool:
+def _is_wrapper(branches: list[_Branch], depth: int, cannot_be_class: bool) -> bool:
     """Whether a level's only folder just holds the rest, as in pets/cat/ or val/images/."""
     name = next(branch.name(depth) for branch in branches if branch.name(depth))
     if cannot_be_class or _is_just_images(name):
         return True
-    inside = {branch.name(depth + 1) for branch in branches}
-    is_only_images = len(inside) == 1 and all(map(_is_just_images, inside))
-    return not has_loose_images and "" not in inside and not is_only_images
+    deeper = [branch for branch in branches if not all(map(_is_just_images, branch.names_below(depth)))]
+    # A cover picture may lie beside the rest.
+    return 2 * sum(len(branch.images) for branch in deeper) > sum(len(branch.images) for branch in branches)
 
 
 def _is_just_images(name: str) -> bool:
@@ -181,6 +183,13 @@ def _doubt(branches: list[_Branch], here: set[str], depth: int) -> str:
             f"The classes may be the folders {shown}, or those inside them: {examples(sorted({i for _, i in below}))}. "
             f"Pass {flag(depth)} for the first, {flag(depth + 1)} for the second, or --labels none."
         )
+    if len(repeating := [outer for outer, inner in below if inner in here - {outer}]) == len(here) - 1 > 1:
+        copy = next(branch for branch in branches if branch.name(depth) == repeating[0])
+        path = "/".join(copy.folder[: copy.levels[depth] + 1])
+        return (
+            f"{path}/ repeats the folders beside it, as a copy would. To leave it out, pass "
+            f"{names.ignoring(f'/{path}')}. If it is a class, pass {flag(depth)}."
+        )
     is_piece = names.are_numbered_alike(here) and not PIECE_WORDS.isdisjoint(words(min(here)))
     is_initial = all(
         len(branch.name(depth)) == 1 and re.match(f"{re.escape(branch.name(depth))}[a-z]", stem, re.IGNORECASE)
@@ -215,9 +224,8 @@ def _meanings(split_levels: dict[Folder, int | None], class_levels: Mapping[Fold
     found = defaultdict[tuple[int, str], set[str]](set)
     for folder, split_level in split_levels.items():
         for level, name in enumerate(folder):
-            found[level, "split" if level == split_level else "class" if level in class_levels[folder] else "any"].add(
-                name
-            )
+            role = "split" if level == split_level else "class" if level in class_levels[folder] else "any"
+            found[level, role].add(name)
     return [
         f"Folders at level {level + 1} ({examples(sorted(members))}): {_MEANINGS[role]}."
         for (level, role), members in sorted(found.items())

@@ -19,10 +19,11 @@ from fastload.converters.source import Item
 
 _MASK_WORDS = frozenset(
     {"mask", "masks", "label", "labels", "annotation", "annotations", "ann", "anno", "gt", "groundtruth", "truth"}
-    | {"seg", "segs", "segmentation", "segmentations", "trimap", "trimaps", "manual"}
+    | {"seg", "segs", "segmentation", "segmentations", "trimap", "trimaps", "manual", "semantic", "instance"}
 )
 # This spares most names from being split into words, which is slower.
-_MAY_HAVE_MASK_WORD = re.compile("mask|label|ann|gt|truth|seg|trimap|manual")
+_MAY_HAVE_MASK_WORD = re.compile("mask|label|ann|gt|truth|seg|trimap|manual|semantic|instance")
+_MOST_SIBLINGS = 10  # Among more folders of any name, one that is named like masks is a class.
 _JPEG_SUFFIXES = (".jpg", ".jpeg")
 
 Folders = dict[str, list[Item]]  # Each folder has the images that lie directly in it.
@@ -37,14 +38,15 @@ def find_masks(images: list[Item]) -> Masks:
     """Stops with a question where files look like masks, but might be samples."""
     folders = _by_folder(images)
     found = Masks([], [])
-    for folder, partners in _folders_beside_images(folders):
+    for folder, partners, are_certain in _folders_beside_images(folders):
         own = _below(folders, [folder])
         is_named = _has_mask_word(posixpath.basename(folder))
         are_paired = _most_are_paired(own, _below(folders, partners))
-        if posixpath.basename(folder).lower() == "annotations" or (is_named and are_paired):
+        if are_certain and is_named and are_paired:
             found.files.extend(own)
             found.folders.append(folder)
-        elif is_named or are_paired:
+        # Classes of numbered photographs pair up by chance, so among several, JPEGs raise no doubt.
+        elif (is_named or are_paired) if are_certain else are_paired and (len(partners) == 1 or _are_lossless(own)):
             _ask(f"{folder}/ lies beside the images and may hold their masks", own[0], posixpath.basename(folder))
     left_out = {item.name for item in found.files}
     for files in folders.values():
@@ -78,8 +80,8 @@ def _below(folders: Folders, tops: Iterable[str]) -> list[Item]:
     return sorted(found)
 
 
-def _folders_beside_images(folders: Folders) -> Iterator[tuple[str, list[str]]]:
-    """Yields each folder that may accompany others, with those others."""
+def _folders_beside_images(folders: Folders) -> Iterator[tuple[str, list[str], bool]]:
+    """Yields each folder that may accompany others, those others, and whether their names say that they are images."""
     children = defaultdict[str, set[str]](set)
     for folder in folders:
         while folder and posixpath.basename(folder) not in children[parent := posixpath.dirname(folder)]:
@@ -92,12 +94,17 @@ def _folders_beside_images(folders: Folders) -> Iterator[tuple[str, list[str]]]:
                 bare = [word for word in words(name) if word not in _MASK_WORDS]
                 partners = of_images or [other for other in names if split_named(other) or words(other) == bare]
                 partners = partners or (["."] if parent in folders and len(names) == 1 else [])
-                if name.lower() == "annotations":
-                    partners = partners or [other for other in names if other != name]
             else:  # Depth maps and thumbnails lie beside a folder that is called just "images", too.
                 partners = [other for other in of_images if set(words(other)) <= IMAGE_WORDS and not split_named(name)]
+            are_certain = bool(partners)
+            if not partners and _has_mask_word(name) and len(names) <= _MOST_SIBLINGS:
+                partners = [other for other in names if "mask" not in other.lower() and not _has_mask_word(other)]
             if partners:
-                yield posixpath.join(parent, name), [posixpath.join(parent, other) for other in partners]
+                yield posixpath.join(parent, name), [posixpath.join(parent, other) for other in partners], are_certain
+
+
+def _are_lossless(files: list[Item]) -> bool:
+    return not any(item.name.lower().endswith(_JPEG_SUFFIXES) for item in files)
 
 
 def _is_folder_of_images(name: str) -> bool:
@@ -140,24 +147,26 @@ def _named_as_masks(files: list[Item]) -> list[Item]:
     if 2 * len(partners) <= len(masks):
         return []
     # A JPEG is seldom a mask, and often a photograph of someone who wears one.
-    are_lossless = not any(item.name.lower().endswith(_JPEG_SUFFIXES) for item in masks)
+    are_lossless = _are_lossless(masks)
     are_common = 2 * len(set(partners)) >= len(images)
     if are_lossless and are_common:
         return masks
     if are_lossless or are_common:
-        word = re.search("|".join(sorted(_MASK_WORDS, key=len, reverse=True)), stem_of(masks[0].name), re.IGNORECASE)
-        pattern = f"*{word[0] if word else ''}*{posixpath.splitext(masks[0].name)[1]}"
-        _ask("Some files are named like masks of the images beside them", masks[0], pattern)
+        example = next(item for item in masks if _partners([item], images))
+        name = example.name[start:]
+        word = list(_MAY_HAVE_MASK_WORD.finditer(name.lower()))[-1]
+        pattern = f"*{name[word.start() - 1 :]}" if word.start() else f"{name[: word.end() + 1]}*"
+        _ask("Some files are named like masks of the images beside them", example, pattern)
     return []
 
 
 def _refuse_twins(images: list[Item]) -> None:
-    """17.png beside 17.jpg may be its mask, its copy or another picture."""
+    """17.png or 17_1stHO.png beside 17.jpg may be its mask, its copy or another picture."""
     pngs = [item for item in images if item.name.endswith(".png")]
     jpegs = {item.name.rpartition(".")[0] for item in images if item.name.endswith(_JPEG_SUFFIXES)} if pngs else set()
-    twins = [item for item in pngs if item.name.removesuffix(".png") in jpegs]
+    twins = [item for item in pngs if not jpegs.isdisjoint((item.name[:-4], item.name.rpartition("_")[0]))]
     if len(twins) > 1 and 2 * len(twins) > max(len(pngs), len(jpegs)):
-        _ask("Most JPEGs have a PNG of the same name, which may be their mask", twins[0], "*.png")
+        _ask("Most JPEGs have a PNG named after them, which may be their mask", twins[0], "*.png")
 
 
 def _ask(problem: str, example: Item, pattern: str) -> NoReturn:

@@ -30,6 +30,8 @@ class Matched(NamedTuple):
 def split_of_table(table: Table) -> str | None:
     """The split that the table's name mentions, as meta/test.txt does."""
     mentioned = splits_mentioned(table.file_name)
+    if "trainval" in table.file_name.lower():  # Another list may say which of these images are for validation.
+        return None
     if not mentioned:
         return split_named(posixpath.basename(table.folder))
     return mentioned.pop() if len(mentioned) == 1 else None

@@ -4,6 +4,7 @@ import posixpath
 import re
 import shlex
 import unicodedata
+from collections import defaultdict
 from collections.abc import Collection
 
 from fastload.errors import FastloadError
@@ -13,8 +14,11 @@ SPLIT_WORDS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-# These mean a split only where something else says that splits are named, as a column's heading does.
-_RARER_SPLIT_WORDS = {"dev": "val", "eval": "val", "evaluation": "val", "holdout": "test"}
+# As a whole folder's name, these may be a class. Beside another split, or in a table's name, they are splits.
+_RARER_SPLIT_WORDS = {"trainval": "train", "dev": "val", "eval": "val", "evaluation": "val", "holdout": "test"}
+# These stand for splits only beside a name that differs in nothing else, as imagesTr does from imagesTs.
+SHORT_SPLIT_WORDS = {"tr": "train", "va": "val", "te": "test", "ts": "test"}
+_RUN_TOGETHER = re.compile(r"(?:mini)?(.+?)(?:list|set|data|images|ids|files)?")
 IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "photos", "pictures", "frames", "rgb", "sat", "jpg", "jpeg"})
 # A numbered folder with one of these words may be a piece of a download.
 PIECE_WORDS = frozenset({"part", "batch", "chunk", "shard", "archive", "download", "volume", "vol", "data", "subset"})
@@ -35,19 +39,48 @@ def split_named(name: str) -> str | None:
     return SPLIT_WORDS.get(re.sub(r"[-_]?(19|20)\d\d$", "", name.lower()))
 
 
+def _split_of_word(word: str) -> str | None:
+    """Another word may be run together with it, as in testlist and minival."""
+    core = found[1] if (found := _RUN_TOGETHER.fullmatch(word)) else word
+    return SPLIT_WORDS.get(core) or _RARER_SPLIT_WORDS.get(core)
+
+
+def _splits_in_order(name: str) -> list[str]:
+    """A usual word outranks a rarer one, as in test-dev. CelebA's eval_partition is no split either."""
+    own = words(name)
+    if not SPLIT_WORDS.keys().isdisjoint(own) or "partition" in own:
+        own = [word for word in own if word not in _RARER_SPLIT_WORDS]
+    return list(filter(None, map(_split_of_word, own)))
+
+
 def splits_mentioned(name: str) -> set[str]:
-    return {SPLIT_WORDS[word] for word in words(name) if word in SPLIT_WORDS}
+    return set(_splits_in_order(name))
 
 
 def declared_split(name: str) -> str | None:
     """Gives the split for a name that is known to stand for one."""
-    mentioned = splits_mentioned(name) or {_RARER_SPLIT_WORDS[w] for w in words(name) if w in _RARER_SPLIT_WORDS}
+    mentioned = splits_mentioned(name)
     return mentioned.pop() if len(mentioned) == 1 else None
 
 
 def split_in(path: str) -> str | None:
     """The split that a file's path mentions last, as in "imagenet-train-0001.tar"."""
-    return next((SPLIT_WORDS[word] for word in reversed(words(path)) if word in SPLIT_WORDS), None)
+    return next(reversed(_splits_in_order(path)), None)
+
+
+def without_split(name: str) -> tuple[str, ...]:
+    """What names such as seg_train and seg_test have in common."""
+    return tuple(word for word in words(name) if not (_split_of_word(word) or word in SHORT_SPLIT_WORDS))
+
+
+def splits_of_alike_names(all_names: Collection[str]) -> dict[str, str]:
+    """Finds the first family of names that differ only in their split."""
+    families = defaultdict[tuple[str, ...], dict[str, str]](dict)
+    for name in sorted(all_names):
+        short = [SHORT_SPLIT_WORDS[word] for word in words(name) if word in SHORT_SPLIT_WORDS]
+        if split := declared_split(name) or (short[0] if short and without_split(name) else None):
+            families[without_split(name)][name] = split
+    return next((family for family in families.values() if len(set(family.values())) > 1), {})
 
 
 def split_among(path: str, all_paths: Collection[str], declared: str | None = None) -> str:

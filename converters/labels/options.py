@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from fastload.converters.source import SPLITS
 from fastload.errors import UsageError
 
 FOLDER_ROLES = ("split", "class", "any")
@@ -16,12 +17,14 @@ class LayoutOptions:
     labels: Path | bool = True  # It is either a table's path, or says whether to take the source's own labels.
     labels_encoding: str | None = None
     label_columns: tuple[str, ...] = ()
-    split_column: str | None = None  # "none" says that no column gives the splits.
+    # This is a column's name, with the splits that 0, 1 and 2 stand for if it has numbers, or else "none".
+    split_column: str | None = None
     folders: tuple[str, ...] = ()  # Each level of folders has one of FOLDER_ROLES, from the top.
     ignore: tuple[str, ...] = ()
     zip_encoding: str | None = None
     masks_are_samples: bool = False
     ignores_tables: bool = False
+    known_classes: Sequence[str] = ()  # These are the classes of the data set that the images are appended to.
 
     @classmethod
     def of(
@@ -47,6 +50,12 @@ class LayoutOptions:
             )
         if masks is not None and str(masks).lower() != "none":
             raise UsageError(f"--masks takes only none, which makes every image a sample, and not {masks!r}.")
+        _, colon, order = (split_column or "").partition(":")
+        if colon and not set(order.split(",")) <= set(SPLITS):
+            raise UsageError(
+                "After the colon, --split-column lists the splits that 0, 1 and 2 stand for, as in "
+                f"partition:train,val,test, not {split_column!r}."
+            )
         return cls(
             table,
             _text_encoding(labels_encoding),

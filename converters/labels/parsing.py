@@ -2,15 +2,13 @@
 
 import csv
 import io
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from fastload.converters.labels import coco
+from fastload.converters.labels import coco, json_tables
 from fastload.converters.labels.columns import LABEL_HEADINGS, is_index_heading, plain_heading
-from fastload.converters.labels.tables import AmbiguousTableError, Row, Sheet, Table, as_cell
+from fastload.converters.labels.tables import AmbiguousTableError, Row, Sheet, Table
 from fastload.converters.source import is_image_name
 from fastload.converters.sources import parquet
 from fastload.files import decoded
@@ -28,8 +26,8 @@ def read_text(table: Table) -> str:
     content = table.read()
     if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
         return parquet.as_json_lines(content)
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise ValueError("it is a spreadsheet or an archive. Save the table as CSV.")
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"MATLAB")):
+        raise ValueError("it is a spreadsheet, an archive or MATLAB's data. Save the table as CSV.")
     text = decoded(content, table.encoding, "--labels-encoding")
     return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a\0"))
 
@@ -42,8 +40,8 @@ def read_sheet(text: str, name: str, names_an_image: NamesAnImage, tries_all_row
     if coco.is_coco(text):
         return coco.read(text, name)
     try:
-        is_json = re.search(r'^[\s\[]*\{\s*"', text[:1000], re.MULTILINE)
-        candidates = [_json_rows(text)] if is_json else _splittings(text)
+        is_json = re.search(r'^[\s\[]*\{\s*"', text[:1000], re.MULTILINE) or re.match(r'\s*\[[\s\[]*"', text)
+        candidates = [json_tables.rows_of(text)] if is_json else _splittings(text)
     except (csv.Error, RecursionError) as error:
         raise ValueError(f"{error}. Close its quotes, or save it as CSV.") from None
     for most in (_PROBED_ROWS, len(text)) if tries_all_rows else (_PROBED_ROWS,):
@@ -56,24 +54,6 @@ def read_sheet(text: str, name: str, names_an_image: NamesAnImage, tries_all_row
         if ranked[best][0]:
             return _with_heading(candidates[best], ranked[best][1], names_an_image)
     return None
-
-
-def _json_rows(text: str) -> list[Row]:
-    """JSON Lines, or one array of objects. The keys make a heading row."""
-    is_array, records = text.lstrip().startswith("["), []
-    for number, line in enumerate(json.loads(text) if is_array else text.split("\n"), 1):
-        try:
-            if is_array or line.strip():
-                record: Any = line if is_array else json.loads(line)
-                records.append((number, {**record}))
-        except (ValueError, TypeError):
-            raise ValueError(f"line {number} is not a JSON object. JSON Lines has one object on each line.") from None
-    titles = {plain_heading(key): key for _, record in records for key in record}
-    rows = [Row(0, list(titles.values()))]
-    for number, record in records:
-        cells = {plain_heading(key): as_cell(value) for key, value in record.items()}
-        rows.append(Row(number, [cells.get(key, "") for key in titles]))
-    return rows
 
 
 def _splittings(text: str) -> list[list[Row]]:
@@ -92,7 +72,8 @@ def _splittings(text: str) -> list[list[Row]]:
     if separated and len(text) > len(sample):
         return separated
     lines = [Row(number, [line.strip()]) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    return [*separated, _by_spaces(lines), [Row(number, [line.strip('"')]) for number, [line] in lines]]
+    by_every_space = [Row(number, line.split()) for number, [line] in lines]
+    return [*separated, _by_spaces(lines), by_every_space, [Row(number, [line.strip('"')]) for number, [line] in lines]]
 
 
 def _by_spaces(lines: list[Row]) -> list[Row]:

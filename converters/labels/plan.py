@@ -6,7 +6,6 @@ a mask would go unused, a step raises UnclearLayoutError with the flag that sett
 """
 
 import posixpath
-import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -48,12 +47,12 @@ def make_source(listing: Listing, options: LayoutOptions, given: GivenTables) ->
     tables = _read_tables(listing, images, options, given)
     _require_decoded_names(listing, options, arrangement, tables)
     splitting = settle_splits(images, tables)
-    if listing.tree and not (arrangement.names_splits or splitting.used or options.split_column):
+    if listing.tree and not (arrangement.names_splits or splitting.used or options.split_column == "none"):
         _ask_about_unused_splits(listing, tables)
     if options.labels is False or not images.items:
         labelling = Labelling([None] * len(images.items), [], {}, {}, [])
     else:
-        labelling = Labeller(images.items, splitting.split_of, arrangement).settle(tables)
+        labelling = Labeller(images.items, splitting.split_of, arrangement, options.known_classes).settle(tables)
 
     splits = _samples(images.items, splitting.split_of, labelling.label_of)
     read_names = {table.table.path for table in tables}
@@ -166,8 +165,9 @@ def _ask_about_unused_splits(listing: Listing, tables: Collection[Evidence]) -> 
     for item in shipped.about_all_images(listing):
         if item.name not in understood and shipped.is_named_for_splits(posixpath.basename(item.name)):
             raise UnclearLayoutError(
-                f"{item.name} seems to hold images out, but does not name these images with train, val or test. Put a "
-                f"table with the columns path and split beside it, or pass {ignoring(item.name)} to do without it."
+                f"{item.name} seems to hold images out, but does not name these images with train, val or test. Name a "
+                "column of numbers as with --split-column 2:train,val,test, put a table with the columns path and "
+                f"split beside it, or pass {ignoring(item.name)} to do without it."
             )
 
 
@@ -175,8 +175,8 @@ def _ask_about_unread_labels(unread: Listing) -> None:
     for item in shipped.about_all_images(unread):
         if shipped.is_named_for_labels(posixpath.basename(item.name)):
             raise UnclearLayoutError(
-                f"The images have no labels, and {item.name} may hold them. Name it with --labels "
-                f"{shlex.quote(item.name)}, or pass --labels none."
+                f"The images have no labels, and {item.name} may hold them, but is no table of these images' paths "
+                "and labels. Save it as one, in CSV, or pass --labels none."
             )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastload.converters.labels import coco
-from fastload.converters.labels.names import SPLIT_WORDS, splits_mentioned, stem_of, words
+from fastload.converters.labels.names import split_named, splits_mentioned, stem_of, without_split, words
 from fastload.converters.labels.tables import MOST_BYTES, Table
 from fastload.converters.listing import Listing
 from fastload.converters.source import Item
@@ -19,7 +19,7 @@ _LIST_SUFFIXES = (".txt", ".lst", ".list", ".json", ".parquet")
 _UNREADABLE_SUFFIXES = (".mat", ".xlsx", ".xls", ".ods", ".npy", ".npz", ".pkl")
 # COCO's files with these starts have its form, but their categories are missing or are not the images' classes.
 _NOT_CLASSES = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
-_NOT_TRUE_LABELS = frozenset({"submission", "prediction", "predictions", "preds"})
+_NOT_TRUE_LABELS = frozenset({"submission", "prediction", "predictions", "preds", "results", "log", "metrics"})
 # Where there are more JSON files, most describe single samples, so only those named like annotations are tried.
 _MOST_JSON_FILES = 32
 
@@ -34,13 +34,14 @@ def find_tables(listing: Listing, encoding: str | None) -> list[Shipped]:
     has_few_documents = sum(item.name.endswith(".json") for item in files) <= _MOST_JSON_FILES
     by_name, found = {item.name: item for item in listing.others}, []
     for item in files:
-        name = posixpath.basename(item.name)
+        folder, name = posixpath.split(item.name)
         is_telling = is_named_for_labels(name) or is_named_for_splits(name) or bool(splits_mentioned(name))
+        is_telling = is_telling or bool(split_named(posixpath.basename(folder)))
         is_standard = name in _STANDARD_NAMES
-        if name.endswith(".json") and (
-            has_few_documents or is_telling or re.search("annotations|instances", item.name)
-        ):
-            is_standard = coco.is_coco(listing.read_other(item).decode("latin-1").lstrip("ï»¿"))
+        is_worth_reading = has_few_documents or is_telling or re.search("annotations|instances", item.name)
+        if name.endswith(".json") and is_worth_reading:
+            text = listing.read_other(item).decode("latin-1").lstrip("ï»¿")
+            is_standard, is_telling = coco.is_coco(text), is_telling or '"train"' in text or '"label"' in text
         if is_standard or name.lower().endswith(_TABLE_SUFFIXES + (_LIST_SUFFIXES if is_telling else ())):
             found.append(Shipped(Table.within(by_name, listing.read_other, item, encoding), is_standard))
     return found
@@ -63,12 +64,9 @@ def about_all_images(listing: Listing) -> list[Item]:
 
 def tables_of_other_splits(file: Path) -> list[Path]:
     """Finds test.csv beside train.csv."""
-
-    def likeness(path: Path) -> list[str]:
-        return ["" if word in SPLIT_WORDS else word for word in words(path.name)]
-
     beside = sorted(file.parent.iterdir()) if splits_mentioned(file.name) else []
-    return [path for path in beside if path.name != file.name and likeness(path) == likeness(file) and path.is_file()]
+    others = (path for path in beside if path.name != file.name and splits_mentioned(path.name) and path.is_file())
+    return [path for path in others if without_split(path.name) == without_split(file.name)]
 
 
 def is_named_for_labels(name: str) -> bool:

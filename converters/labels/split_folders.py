@@ -11,7 +11,6 @@ from fastload.converters.source import Item, examples
 
 Folder = tuple[str, ...]
 
-_SPLIT_WITH_AFFIXES = re.compile(r"(.*[-_ ]|)(train|val|valid|validation|test)(?:ing)?([-_ ].*|set|)", re.IGNORECASE)
 _MOST_PREVIEWS = 10  # Up to this many images may lie loose beside the splits' folders, and are left out.
 
 
@@ -38,8 +37,8 @@ def find_split_folders(
         tops = dict.fromkeys(next(f[:n] for n in range(len(f) + 1) if f[:n] not in above) for f in strangers)
         raise UnclearLayoutError(
             f"{examples(map(_path, tops))} lie(s) beside the splits' folders {examples(map(_path, sorted(splits)))}. "
-            f"Move the images into a split, or pass {_ignoring(next(iter(tops)))} to leave them out. To put "
-            "all images into train, pass --folders any."
+            f"Move the images into a split, or pass {' '.join(map(_ignoring, list(tops)[:20]))} to leave them out. "
+            "To put all images into train, pass --folders any."
         )
     if len(left_out) > _MOST_PREVIEWS:
         raise UnclearLayoutError(
@@ -95,23 +94,15 @@ def _by_their_names(folders: Collection[Folder]) -> dict[Folder, str]:
 
 def _named_as_splits(parent: Folder, children: set[str]) -> dict[str, str]:
     named = {name: split for name in children if (split := split_named(name))}
-    if len(named) < 2:
-        named = _named_alike(children) or named
+    # Any other family of names is left beside these, which stops the conversion.
+    alike = names.splits_of_alike_names(children)
+    named = alike if len(named) < 2 and alike else named
     if len(set(named.values())) < len(named):
         raise UnclearLayoutError(
             f"The folders {examples(sorted(named), 5)} name one split twice. To join them, pass --folders "
             f"{'any/' * len(parent)}split, with /class after it if they hold classes."
         )
     return named
-
-
-def _named_alike(children: Collection[str]) -> dict[str, str]:
-    """Finds names that differ only in the split's word, such as seg_train and seg_test."""
-    families: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    for parts in filter(None, map(_SPLIT_WITH_AFFIXES.fullmatch, sorted(children))):
-        families[parts[1].lower(), parts[3].lower()][parts[0]] = split_named(parts[2]) or ""
-    # Any other family is then left beside these, which stops the conversion.
-    return next((family for family in families.values() if len(set(family.values())) > 1), {})
 
 
 def _is_lone_split(
@@ -125,12 +116,13 @@ def _is_lone_split(
 
 
 def _refuse_splits_as_classes(parent: Folder, children: Mapping[Folder, set[str]]) -> None:
-    """train/ and eval/ are splits under a name that is not certain, or two classes."""
+    """train_256/ and val_large/ are splits under names that are not certain, or two classes."""
     own = sorted(children[parent])
     if not 2 <= len(own) <= 4:
         return
     inside = [children.get((*parent, name), set()) for name in own]
-    are_named_so = len(set(map(names.declared_split, own)) - {None}) > 1
+    declared = set(map(names.declared_split, own))
+    are_named_so = len(declared) > 1 and None not in declared
     hints_at_splits = any(re.search("train|test|(?<!in)val(?!id$)", name, re.IGNORECASE) for name in own)
     if are_named_so or (hints_at_splits and set.intersection(*inside)):
         above = "any/" * len(parent)

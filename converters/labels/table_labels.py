@@ -9,7 +9,7 @@ from fastload.converters.labels import columns
 from fastload.converters.labels.classes import Renaming, by_number, name_classes
 from fastload.converters.labels.evidence import Evidence, Standing, blaming
 from fastload.converters.labels.matching import split_of_table
-from fastload.converters.labels.names import UnclearLayoutError, ignoring
+from fastload.converters.labels.names import UnclearLayoutError, ignoring, splits_mentioned, without_split
 from fastload.converters.labels.shipped import is_named_for_labels
 from fastload.converters.listing import Arrangement
 from fastload.converters.source import SPLITS, Item, examples
@@ -32,7 +32,10 @@ class Labelling(NamedTuple):
 class Labeller:
     """An image's own label is the one from its folder, or from the format of its shard."""
 
-    def __init__(self, items: Sequence[Item], split_of: Sequence[str], arrangement: Arrangement) -> None:
+    def __init__(
+        self, items: Sequence[Item], split_of: Sequence[str], arrangement: Arrangement, known: Sequence[str]
+    ) -> None:
+        self._known = known
         self._items, self._split_of, self._arrangement = items, split_of, arrangement
         self._own = [None if item.label is None else str(item.label) for item in items]
         self._sizes = Counter(split_of)
@@ -43,8 +46,7 @@ class Labeller:
 
     def settle(self, tables: Sequence[Evidence]) -> Labelling:
         """The tables that are used replace the images' own labels in every split that they label."""
-        named = {place for table in tables if table.standing is Standing.NAMED for place in table.matched.places}
-        tables = [t for t in tables if t.standing is Standing.NAMED or named.isdisjoint(t.matched.places)]
+        tables = _that_may_label(tables)
         uses, given = dict[Evidence, str](), Given()
         notes, translation = list[str](), Renaming()
         for table in tables:
@@ -82,8 +84,9 @@ class Labeller:
             return True
         is_named, labels = is_named_for_labels(table.table.file_name), table.labels.labels
         # A list such as val.txt has no heading that could declare its labels.
-        is_list = bool(split_of_table(table.table)) and not table.matched.sheet.heading
-        is_likely = is_named or table.standing is Standing.STANDARD or bool(split_of_table(table.table))
+        is_of_split = bool(splits_mentioned(table.table.file_name) or split_of_table(table.table))
+        is_list = is_of_split and not table.matched.sheet.heading
+        is_likely = is_named or is_of_split or table.standing is Standing.STANDARD
         if not table.labels.is_declared and (_has_captions(table) or not is_likely):
             return False
         if columns.are_categories(labels):
@@ -144,7 +147,7 @@ class Labeller:
             return arrangement.classes, {} if listed else by_number(all_written, arrangement.classes)
         if listed:
             return list(dict.fromkeys([*listed, *sorted(written.get(first, ()))])), {}
-        return name_classes(written.get(first, all_written), all_written)
+        return name_classes(written.get(first, all_written), all_written, self._known)
 
     def _on_classes_that_train_lacks(self, label_of: list[str | None]) -> list[str]:
         trained = {label for label, split in zip(label_of, self._split_of, strict=True) if label and split == "train"}
@@ -161,6 +164,15 @@ class Labeller:
                 "table too."
             )
         return not own.isdisjoint(known)
+
+
+def _that_may_label(tables: Sequence[Evidence]) -> list[Evidence]:
+    """Beside a table that the user has named, others may label only other images. Those named like it come first."""
+    named = [table for table in tables if table.standing is Standing.NAMED]
+    labelled = {place for table in named for place in table.matched.places}
+    others = [table for table in tables if table not in named and labelled.isdisjoint(table.matched.places)]
+    families = {without_split(table.table.file_name) for table in named}
+    return named + ([table for table in others if without_split(table.table.file_name) in families] or others)
 
 
 def _has_captions(table: Evidence) -> bool:

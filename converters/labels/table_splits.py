@@ -1,5 +1,6 @@
 """Moving images to the splits that columns and lists give them."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
@@ -24,10 +25,11 @@ def settle_splits(images: Matcher, tables: Sequence[Evidence]) -> Splitting:
             if split == "train":
                 for_training[place] = table
             elif split and held_out.setdefault(place, (split, table))[0] != split:
-                _refuse_conflict(images.items[place].name, held_out[place], (split, table))
+                _refuse_conflict(images.items[place].name, held_out[place], (split, table), tables)
     in_both = sorted(for_training.keys() & held_out.keys())
     if in_both and 2 * len(in_both) >= len(for_training):  # These are rather the folds of a cross-validation.
-        _refuse_conflict(images.items[in_both[0]].name, ("train", for_training[in_both[0]]), held_out[in_both[0]])
+        place = in_both[0]
+        _refuse_conflict(images.items[place].name, ("train", for_training[place]), held_out[place], tables)
     split_of = [held_out[place][0] if place in held_out else own for place, own in enumerate(images.split_of)]
     if len(set(split_of)) == 1 and all(table.split_column is None for table in tables):
         return Splitting(images.split_of, [], [])  # A name such as val.csv divides nothing if it lists every image.
@@ -50,9 +52,13 @@ def settle_splits(images: Matcher, tables: Sequence[Evidence]) -> Splitting:
     return Splitting(split_of, tables, notes)
 
 
-def _refuse_conflict(image: str, first: tuple[str, Evidence], second: tuple[str, Evidence]) -> NoReturn:
-    other_table = f", or do without one file, as with {ignoring(second[1].table.name)}" if first[1] != second[1] else ""
+def _refuse_conflict(
+    image: str, first: tuple[str, Evidence], second: tuple[str, Evidence], tables: Sequence[Evidence]
+) -> NoReturn:
+    numbers = {table.table.name: list(map(int, re.findall(r"\d+", table.table.name))) for table in tables}
+    later_folds = [name for name, own in numbers.items() if own != min(numbers.values())]
+    dispensable = later_folds or ([second[1].table.name] if first[1] != second[1] else [])
     raise UnclearLayoutError(
         f"{image} is in {first[0]} according to {first[1].table}, and in {second[0]} according to {second[1].table}. "
-        f"Give each image one split{other_table}."
+        f"Give each image one split{f', or pass {ignoring(*dispensable)}' if dispensable else ''}."
     )

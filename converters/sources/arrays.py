@@ -1,5 +1,7 @@
 """NumPy's files: stacks of images with their labels, as MedMNIST and Keras save them, or one image a file."""
 
+import posixpath
+import re
 import zipfile
 import zlib
 from collections import Counter, defaultdict
@@ -13,6 +15,10 @@ from numpy.typing import NDArray
 from fastload.beton.pixels import MOST_BANDS
 from fastload.converters.labels import names
 from fastload.converters.labels.classes import arrange_stored_labels
+from fastload.converters.labels.columns import find_split_column, is_split_heading
+from fastload.converters.labels.options import LayoutOptions
+from fastload.converters.labels.shipped import is_named_for_splits
+from fastload.converters.labels.tables import Row, Sheet
 from fastload.converters.listing import Listing
 from fastload.converters.scratch import Scratch
 from fastload.converters.source import BadImageError, Item, examples
@@ -32,8 +38,24 @@ class _Array(NamedTuple):
     values: NDArray[Any]
 
     @property
+    def title(self) -> str:
+        return _title_of(self.name)
+
+    @property
     def words(self) -> set[str]:
-        return set(names.words(self.name.removesuffix(".npy").rpartition("/")[2]))
+        return set(names.words(self.title))
+
+    @property
+    def path(self) -> str:
+        """This is the name with the title spelt out."""
+        return posixpath.join(posixpath.dirname(self.name), self.title)
+
+
+def _title_of(name: str) -> str:
+    """Gives the last part of an array's name. Some call x_train just Xtr, which is spelt out."""
+    own = re.sub(r"\.np[yz]$", "", name).rpartition("/")[2]
+    short = re.fullmatch(r"([xy])_?(tr|va|te|ts)", own.lower())
+    return f"{short[1]}_{names.SHORT_SPLIT_WORDS[short[2]]}" if short else own
 
 
 def list_arrays(files: Files) -> Listing | None:
@@ -52,19 +74,22 @@ def list_arrays(files: Files) -> Listing | None:
             others=[item for item in files.others if not item.name.endswith(".npy")],
             stamp=files.stamp_of(paths),
         )
-    if not files.folder and files.path.suffix == ".npy":  # The labels of images.npy lie beside it.
-        paths += sorted(path.name for path in files.root.glob("*.npy") if _LABEL_WORDS & set(names.words(path.stem)))
-    [label_key, *more] = files.reading.layout.label_columns or [None]
-    if more:
+    if not files.folder:  # The labels of images.npy lie beside it.
+        beside = files.root.glob(f"*{files.path.suffix}") if _STACK_WORDS & set(names.words(files.path.stem)) else ()
+        paths += sorted(path.name for path in beside if _LABEL_WORDS & set(names.words(path.stem)))
+    if len(files.reading.layout.label_columns) > 1:
         raise UsageError("--label-columns names one array here. That array may be one-hot.")
-    return files.unpacked_from(paths, _open_stacks(files.root, list(dict.fromkeys(paths)), files.scratch, label_key))
+    listing = _open_stacks(files.root, list(dict.fromkeys(paths)), files.scratch, files.reading.layout)
+    return files.unpacked_from(paths, listing)
 
 
 def _is_named_as_stack(path: str) -> bool:
     """Tells x_train.npy from a file with one image, such as cat/17.npy."""
-    own = set(names.words(names.stem_of(path)))
+    own = set(names.words(_title_of(path)))
     is_numbered = any(map(str.isdecimal, own)) and not own & {"images", "imgs"}
-    return path.endswith(".npz") or (not is_numbered and bool(own & (_STACK_WORDS | names.SPLIT_WORDS.keys())))
+    return path.endswith(".npz") or (
+        not is_numbered and bool(own & (_STACK_WORDS | _LABEL_WORDS | names.SPLIT_WORDS.keys()))
+    )
 
 
 def _read_image(path: Path) -> NDArray[Any]:
@@ -77,29 +102,40 @@ def _read_image(path: Path) -> NDArray[Any]:
     return np.ascontiguousarray(stack[0])
 
 
-def _open_stacks(root: Path, paths: Sequence[str], scratch: Scratch, label_key: str | None) -> Listing:
+def _open_stacks(root: Path, paths: Sequence[str], scratch: Scratch, options: LayoutOptions) -> Listing:
     arrays = [array for path in paths for array in _arrays_in(root, path, scratch)]
     stacks = _image_stacks(arrays)
     class_list = next((array for array in arrays if names.stem_of(array.name) in _CLASS_LISTS), None)
     splits, meanings = defaultdict[str, list[Item]](list), []
     used = {class_list.name} if class_list else set()
     for number, stack in enumerate(stacks):
-        split = names.split_among(stack.name, [each.name for each in stacks])
-        labels = _labels_for(stack, [array for array in arrays if array is not class_list], label_key)
+        beside = _beside(stack, [array for array in arrays if array is not class_list])
+        split_array, declared = _splits_for(stack, beside, options.split_column)
+        final = {own: names.split_among(stack.path, [each.path for each in stacks], own) for own in set(declared)}
+        beside = [array for array in beside if array is not split_array]
+        labels = _labels_for(stack, beside, options.label_columns) if options.labels else None
         texts = _as_texts(labels) if labels else [None] * len(stack.values)
         size = stack.values[0].nbytes
-        splits[split] += [Item(f"{stack.name}/{row}", text, size, (number, row)) for row, text in enumerate(texts)]
-        used |= {stack.name, labels.name} if labels else {stack.name}
+        for row, (text, own) in enumerate(zip(texts, declared, strict=True)):
+            splits[final[own]].append(Item(f"{stack.name}/{row}", text, size, (number, row)))
+        used |= {array.name for array in (stack, labels, split_array) if array}
+        split = f"the splits in {split_array.name}" if split_array else final[None]
         height, width, *bands = stack.values.shape[1:]
         meanings.append(
             f"{stack.name}: {len(texts):,} images of {width}×{height} with {bands[0] if bands else 1} band(s), for "
             f"{split}{f', labelled by {labels.name}' if labels else ''}."
         )
+    unused_splits = [array.name for array in arrays if array.name not in used and is_named_for_splits(array.title)]
+    if unused_splits and len(splits) == 1 and options.split_column is None and not names.split_in(stacks[0].path):
+        raise FastloadError(
+            f"{unused_splits[0]} seems to hold images out. Save an array 'split' with train, val or test for each "
+            "image, or pass --split-column none to put all into train."
+        )
     classes = [_as_text(name) or "" for name in class_list.values.ravel().tolist()] if class_list else []
     return Listing(
         "NumPy arrays",
         lambda item: np.ascontiguousarray(stacks[item.key[0]].values[item.key[1]]),
-        arrange_stored_labels(splits, "the arrays", classes, meanings, ["--label-columns"]),
+        arrange_stored_labels(splits, "the arrays", options, classes, meanings, ["--label-columns", "--split-column"]),
         unused_fields=Counter({a.name: len(np.atleast_1d(a.values)) for a in arrays if a.name not in used}),
     )
 
@@ -116,7 +152,9 @@ def _arrays_in(root: Path, path: str, scratch: Scratch) -> Iterator[_Array]:
                 with archive.open(name) as member:
                     is_small = archive.getinfo(name).file_size < 1 << 20  # Each mapped array holds a file open.
                     values = np.load(member) if is_small else np.load(scratch.copy_of(member), mmap_mode="r")
-                yield _Array(f"{path}/{name.removesuffix('.npy')}", values)
+                # A lone array that was saved without a name goes by that of its file.
+                key = "" if archive.namelist() == ["arr_0.npy"] else f"/{name.removesuffix('.npy')}"
+                yield _Array(path + key, values)
     except _DAMAGE as error:
         if "object" in str(error).lower():
             raise FastloadError(
@@ -132,11 +170,11 @@ def _image_stacks(arrays: list[_Array]) -> list[_Array]:
     chosen = named or deep
     shown = examples((f"{array.name} {array.values.shape}" for array in deep or arrays), 6)
     # Two stacks of one split and one length may be images and their masks.
-    lengths = Counter((names.split_in(each.name), each.name.rpartition("/")[0], len(each.values)) for each in chosen)
+    lengths = Counter((names.split_in(each.path), posixpath.dirname(each.name), len(each.values)) for each in chosen)
     if not chosen or (not named and max(lengths.values()) > 1):
         raise FastloadError(
-            f"Cannot tell which of these arrays holds the images: {shown}. Call it 'images', and give it the shape "
-            "(images, height, width) or (images, height, width, bands)."
+            f"Cannot tell which of these arrays holds the images: {shown}. Name its file alone, or call it 'images'. "
+            "Its shape must be (images, height, width) or (images, height, width, bands)."
         )
     stacks = []
     for array in chosen:
@@ -174,28 +212,44 @@ def _as_stack(values: NDArray[Any]) -> NDArray[Any] | None:
     return values.transpose(0, 2, 3, 1) if first < min(middle, last) and first <= MOST_BANDS else None
 
 
-def _labels_for(stack: _Array, arrays: list[_Array], key: str | None) -> _Array | None:
-    """The labels lie in the same file or folder as the images, name the same split, and have one row for each."""
-    beside = [
+def _beside(stack: _Array, arrays: list[_Array]) -> list[_Array]:
+    """The arrays that may be about a stack's images lie in the same file or folder, and name the same split."""
+    return [
         array
         for array in arrays
-        if array.name.rpartition("/")[0] == stack.name.rpartition("/")[0]
-        and names.split_in(array.name) == names.split_in(stack.name)
+        if posixpath.dirname(array.name) == posixpath.dirname(stack.name)
+        and (names.split_in(array.path) == names.split_in(stack.path) or is_split_heading(array.title))
         and 0 < array.values.ndim <= 2
     ]
-    if key:
-        declared = [array for array in beside if set(names.words(key)) - names.SPLIT_WORDS.keys() <= array.words]
+
+
+def _splits_for(stack: _Array, beside: list[_Array], wanted: str | None) -> tuple[_Array | None, list[str | None]]:
+    """Finds an array with a split for each image, and reads it as a table's column would be read."""
+    for array in beside:
+        if array.values.shape == (len(stack.values),) and (wanted or is_split_heading(array.title)):
+            rows = [Row(number, ["", text or ""]) for number, text in enumerate(_as_texts(array), 1)]
+            try:
+                if found := find_split_column(Sheet(["image", array.title], rows, 0), wanted):
+                    return array, found.splits
+            except ValueError as error:
+                raise FastloadError(f"Cannot use {array.name}: {error}") from None
+    return None, [None] * len(stack.values)
+
+
+def _labels_for(stack: _Array, beside: list[_Array], wanted: Sequence[str]) -> _Array | None:
+    if wanted:
+        declared = [array for array in beside if set(names.without_split(wanted[0])) <= array.words]
     else:
         declared = [array for array in beside if array.words & _LABEL_WORDS]
     # images_1.npy goes with labels_1.npy.
     declared = [a for a in declared if a.words - _LABEL_WORDS == stack.words - _STACK_WORDS] or declared
-    fitting = [array for array in beside if len(array.values) == len(stack.values)]
+    fitting = [a for a in beside if len(a.values) == len(stack.values) and not is_named_for_splits(a.title)]
     # np.savez calls arrays that were given no names arr_0 and arr_1.
-    choices = declared or ([] if key else [array for array in fitting if "arr" in array.words])
-    if len(choices) > 1 or (key and beside and not choices):
+    choices = declared or ([] if wanted else [array for array in fitting if "arr" in array.words])
+    if len(choices) > 1 or (not choices and (beside if wanted else fitting)):
         raise UsageError(
-            f"Any of {examples((array.name for array in choices or beside), 6)} could hold the labels of "
-            f"{stack.name}. Name one with --label-columns."
+            f"Any of {examples((array.title for array in choices or fitting or beside), 6)} could hold the labels of "
+            f"{stack.name}. Name one with --label-columns, or pass --labels none."
         )
     if choices and len(choices[0].values) != len(stack.values):
         raise FastloadError(

@@ -13,6 +13,7 @@ from PIL import Image
 
 from fastload.converters.labels.classes import arrange_stored_labels
 from fastload.converters.labels.names import split_in
+from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.listing import Listing
 from fastload.converters.source import Item
 from fastload.converters.sources.kind import Files
@@ -27,10 +28,10 @@ def list_files(files: Files) -> Listing | None:
     all_names = [item.name for item in (*files.images, *files.others) if "-ubyte" in item.name]
     if not (names := list(filter(_IMAGES.search, all_names))):
         return None
-    return files.unpacked_from(filter(_ANY.search, all_names), _open(files.root, names))
+    return files.unpacked_from(filter(_ANY.search, all_names), _open(files.root, names, files.reading.layout))
 
 
-def _open(root: Path, names: list[str]) -> Listing:
+def _open(root: Path, names: list[str], options: LayoutOptions) -> Listing:
     splits: dict[str, list[Item]] = {}
     notes: list[str] = []
     arrays: list[NDArray[np.uint8]] = []
@@ -53,7 +54,7 @@ def _open(root: Path, names: list[str]) -> Listing:
     return Listing(
         "IDX files",
         lambda item: Image.fromarray(arrays[item.key[0]][item.key[1]]),
-        arrange_stored_labels(splits, "the labels files"),
+        arrange_stored_labels(splits, "the labels files", options),
         notes=notes,
     )
 

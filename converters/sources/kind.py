@@ -1,7 +1,7 @@
 """What each kind of source is given: the files that a path names, and the means to read them."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -30,6 +30,7 @@ class Reading(NamedTuple):
     band_pattern: re.Pattern[str] | None = None
     band_names: tuple[str, ...] = ()
     cuts_tiles: bool = False
+    known_classes: Sequence[str] = ()  # These are the classes of the data set that the images are appended to.
 
     def tell(self, text: str) -> None:
         if not self.quiet:

@@ -56,7 +56,8 @@ def _list(files: Files, names: list[str], all_names: list[str]) -> Listing:
             tree += [item for item in _inside(place, images) if not (place and files.ignored(item.name))]
             others += [item for item in _inside(place, rest) if not (place and files.ignored(item.name))]
     if sharded:
-        arranged = webdataset.arranged({split: _told_apart(items) for split, items in sharded.items()}, label_fields)
+        splits = {split: _told_apart(items) for split, items in sharded.items()}
+        arranged = webdataset.arranged(splits, label_fields, files.reading.layout)
         return Listing("WebDataset shards", reader.read, arranged, others=others + tree, unused_fields=unused_fields)
     layout = "an archive" if len(with_images) == 1 else f"{len(with_images):,} archives"
     undecoded = [item.name for item in tree if archives.has_undecoded_name(item)]

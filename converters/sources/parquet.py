@@ -1,6 +1,7 @@
 """Hugging Face's Parquet shards: a column of encoded images, and perhaps one of labels."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -81,7 +82,7 @@ def _open(files: Files, names: list[str], all_names: list[str]) -> Listing:
         raise BadImageError(item.key)
 
     origin, flags = f"the column {examples(sorted(label_columns))}", ["--label-columns", "--split-column"]
-    arranged = arrange_stored_labels(splits, origin, max(class_lists), sorted(meanings), flags)
+    arranged = arrange_stored_labels(splits, origin, files.reading.layout, max(class_lists), sorted(meanings), flags)
     return Listing("Parquet files", read, arranged, unused_fields=unused)
 
 
@@ -109,23 +110,19 @@ def _columns(schema: Any, name: str, options: LayoutOptions) -> _Columns:
         if isinstance(feature, dict) and "names" in feature
     }
     images = [field.name for field in schema if "binary" in str(field.type) and not str(field.type).startswith("list")]
+    if len(images) > 1:  # The others are masks.
+        images = [column for column in images if not re.search("label|mask|annotation|seg|target", column)] or images
     if len(images) != 1 and "image" not in images:
         raise FastloadError(
             f"{name} needs one column of encoded images, or one called 'image', but has: {examples(schema.names, 8)}."
         )
-    ignores_splits = (options.split_column or "").lower() == "none"
-    wanted = [*options.label_columns, *([] if ignores_splits else filter(None, [options.split_column]))]
-    if len(options.label_columns) > 1 or not set(wanted) <= set(schema.names):
+    splits = list(filter(is_split_heading, schema.names))
+    if options.split_column:
+        splits = [] if options.split_column.lower() == "none" else [options.split_column.partition(":")[0]]
+    if len(options.label_columns) > 1 or not {*options.label_columns, *splits} <= set(schema.names):
         raise UsageError(
             f"Name one column of {name} for the labels or the split. It has: {examples(schema.names, 12)}."
         )
-    splits = (
-        []
-        if ignores_splits
-        else [options.split_column]
-        if options.split_column
-        else list(filter(is_split_heading, schema.names))
-    )
     labels = list(options.label_columns) or [column for column in LABEL_KEYS if column in schema.names][:1]
     labels = labels or [column for column in named if column not in splits]
     if len(labels) > 1 and options.labels is True:

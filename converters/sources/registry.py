@@ -35,6 +35,7 @@ KINDS: tuple[Kind, ...] = (
 def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Source:
     if not path.exists():
         raise FastloadError(f"{path} does not exist. Name a folder of images, an archive, or Parquet or NumPy files.")
+    reading = reading._replace(layout=replace(reading.layout, known_classes=reading.known_classes))
     root = imagenet.images_folder(path) if path.is_dir() else path.parent
     lists_above = [Table.on_disk(file, root) for file in imagenet.labels_above(root)]
     with progress(None, visible=not reading.quiet, passing=True) as show:

@@ -46,11 +46,10 @@ def is_shard(name: str, images: list[Item], others: list[Item], samples: Samples
     return all("/" not in item.name for item in images) and (has_records or bool(_SHARD_NAME.search(name)))
 
 
-def arranged(splits: dict[str, list[Item]], label_fields: set[str]) -> Arrangement:
+def arranged(splits: dict[str, list[Item]], label_fields: set[str], options: LayoutOptions) -> Arrangement:
     origin = f"the field {examples(map(repr, sorted(label_fields)))}"
-    return arrange_stored_labels(
-        splits, origin, used_options=["--split-column", *["--label-columns"] * bool(label_fields)]
-    )
+    flags = ["--split-column", "--label-columns"] if label_fields else ["--split-column"]
+    return arrange_stored_labels(splits, origin, options, used_options=flags)
 
 
 def as_img2dataset_folders(listing: Listing, read: Read, options: LayoutOptions) -> Listing | None:
@@ -64,7 +63,7 @@ def as_img2dataset_folders(listing: Listing, read: Read, options: LayoutOptions)
     return replace(
         listing,
         layout="img2dataset's numbered folders",
-        arranged=arranged(splits, samples.used_fields),
+        arranged=arranged(splits, samples.used_fields, options),
         tree=[],
         others=[item for item in listing.others if posixpath.splitext(item.name)[1][1:] not in samples.used_fields],
     )

@@ -59,7 +59,7 @@ def test_validation_classes_must_match(tmp_path):
 
 def test_splits_under_unknown_names_are_not_taken_for_classes(tmp_path):
     with pytest.raises(FastloadError, match="look like splits"):
-        converted(tmp_path, ["train/a/1.jpg", "train/b/1.jpg", "eval/a/1.jpg"])
+        converted(tmp_path, ["train/a/1.jpg", "train/b/1.jpg", "held/a/1.jpg"])
 
 
 def test_a_wrapper_inside_a_split_is_no_class(tmp_path):

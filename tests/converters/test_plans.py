@@ -132,6 +132,45 @@ KNOWN = {
         {"labels.tsv": "0.jpg\tsea lion\n1.jpg\tlion\n2.jpg\tsea\n3.jpg\ttench, Tinca tinca\n"},
     ),
     "serial numbers": Case(flat(*["test"] * 12, "train"), {"test.txt": "".join(f"{n} {n + 101}\n" for n in range(12))}),
+    **{
+        f"the folders {train} and {other}": Case({f"{train}/1.jpg": "train", f"{other}/2.jpg": split})
+        for train, other, split in [
+            ("train", "eval", "val"),
+            ("trainval", "test", "test"),
+            ("imagesTr", "imagesTs", "test"),
+        ]
+    },
+    **{
+        f"the lists {train} and {other}": Case(
+            flat("train a", "train b", f"{split} a", f"{split} b"),
+            {train: "0.jpg a\n1.jpg b\n", other: "2.jpg a\n3.jpg b\n"},
+        )
+        for train, other, split in [
+            ("train.csv", "dev.csv", "val"),
+            ("trainlist01.txt", "testlist01.txt", "test"),
+            ("trainval.txt", "holdout.txt", "test"),
+            ("lists/train/files.txt", "lists/test/files.txt", "test"),
+            ("train.lst", "minival.lst", "val"),
+        ]
+    },
+    "a column called test": Case(flat("train 0", "test 1"), {"t.csv": "f,label,test\n0.jpg,0,False\n1.jpg,1,True\n"}),
+    "a one-hot class called train": Case(
+        flat("train bus", "train train"), {"t.csv": "f,bus,train\n0.jpg,1,0\n1.jpg,0,1\n"}
+    ),
+    "JSON by split": Case(flat("train", "test"), {"dataset.json": '{"train": ["0.jpg"],\n"test": ["1.jpg"]}'}),
+    "JSON by path": Case(flat("train a", "train b"), {"labels.json": '{"0.jpg": "a", "1.jpg": "b"}'}),
+    "Karpathy's JSON": Case(
+        flat("train", "val"),
+        {"d.json": '{"images": [{"filename": "0.jpg", "split": "train"}, {"filename": "1.jpg", "split": "val"}]}'},
+    ),
+    "the path last": Case(flat("train", "test"), {"test.txt": "id kind path\n7 x 1.jpg\n"}),
+    "wrappers and a cover": Case(each("Data/images/{c}/{n}.jpg", "train {c}") | {"cover.jpg": "train"}),
+    "albums": Case(each("{c}/{n}.jpg", "train {c}", ["Paris", "Driving test", "Train trip"])),
+    "a class called annotations": Case(each("{c}/{c}_x{n}.png", "train {c}", ["annotations", "figures", "tables"])),
+    "a column of masks": Case(
+        flat("train", "train", "train", "train"),
+        {"metadata.csv": "file,mask\n0.jpg,m0.gif\n1.jpg,m1.gif\n2.jpg,\n3.jpg,\n"},
+    ),
     "a list of the classes": Case(
         each("{c}/{n}.jpg", "train {c}", count=20), {"classes.csv": "id,name\n0,a\n1,b\n", "notes.csv": b"caf\xe9,1\n"}
     ),
@@ -153,10 +192,42 @@ UNKNOWN = {
     "a lone test folder": Case(
         each("{c}/{n}.jpg", "train {c}", ["control", "test"]), question="--folders class", answer={"folders": "class"}
     ),
-    "train and eval": Case(
-        each("train/{c}/1.jpg", "train {c}") | each("eval/{c}/1.jpg", "val {c}"),
+    "splits that are not named alike": Case(
+        each("train_256/{c}/1.jpg", "train {c}") | each("val_large/{c}/1.jpg", "val {c}"),
         question="--folders split/class",
         answer={"folders": "split/class"},
+    ),
+    "masks beside a folder of any name": Case(
+        each("CXR_png/{n}.png", "train CXR_png") | each("Ground Truth/{n}.png", LEFT_OUT),
+        question="--ignore 'Ground Truth'",
+        answer={"ignore": "Ground Truth"},
+    ),
+    "CHASE": Case(
+        each("{n}L.jpg", "train") | each("{n}L_1stHO.png", LEFT_OUT),
+        question="PNG named after",
+        answer={"ignore": "*.png"},
+    ),
+    "a copy of the whole inside it": Case(
+        each("flowers/{c}/1.jpg", "train {c}") | each("flowers/flowers/{c}/1.jpg", LEFT_OUT),
+        question="--ignore /flowers/flowers",
+        answer={"ignore": "/flowers/flowers"},
+    ),
+    "several lists of labels for each split": Case(
+        flat("train a", "train b", "test a", "test b"),
+        {
+            "variant_train.txt": "0 a\n1 b\n",
+            "variant_test.txt": "2 a\n3 b\n",
+            "family_train.txt": "0 x\n1 x\n",
+            "family_test.txt": "2 x\n3 x\n",
+        },
+        "Choose one table with --labels",
+        {"labels": "variant_train.txt"},
+    ),
+    "tags": Case(
+        flat(*["train"] * 4),
+        {"train.csv": "name,tags\n0,haze primary\n1,clear\n2,haze primary\n3,clear\n"},
+        "several labels",
+        {"labels": "none"},
     ),
     "a folder beside the splits": Case(
         {"train/other/1.jpg": "train other", "test/1.jpg": "test", "other/1.jpg": LEFT_OUT},
@@ -171,8 +242,8 @@ UNKNOWN = {
     "lists of folds": Case(
         flat("train", "test"),
         {"train1.txt": "0.jpg", "test1.txt": "1.jpg", "train2.txt": "1.jpg", "test2.txt": "0.jpg"},
-        "Give each image one split",
-        {"ignore": "*2.txt"},
+        "--ignore test2.txt --ignore train2.txt",
+        {"ignore": ["test2.txt", "train2.txt"]},
     ),
     "depth maps": Case(
         each("images/{n}.png", "train") | each("depth/{n}.png", LEFT_OUT),
@@ -188,10 +259,10 @@ UNKNOWN = {
         answer={"masks": "none"},
     ),
     "numbered splits": Case(
-        flat("train", "train"),
+        flat("train", "test"),
         {"eval_partition.csv": "image_id,partition\n0.jpg,0\n1.jpg,2\n"},
-        "line 2 has '0'",
-        {"split_column": "none"},
+        "--split-column partition:train,val,test",
+        {"split_column": "partition:train,val,test"},
     ),
     "two split columns": Case(
         flat("test", "train"),
@@ -200,10 +271,10 @@ UNKNOWN = {
         {"split_column": "split2"},
     ),
     "numbered splits without a heading": Case(
-        each("{c}/{c}{n}.jpg", "train {c}"),
+        each("{c}/{c}0.jpg", "train {c}") | each("{c}/{c}1.jpg", "val {c}"),
         {"list_eval_partition.txt": "a0.jpg 0\na1.jpg 1\nb0.jpg 0\nb1.jpg 1\n"},
         "seems to hold images out",
-        {"ignore": "list_*"},
+        {"split_column": "2:train,val,test"},
     ),
     "measurements": Case(
         flat("train", "train"), {"t.csv": "file,target\n0.jpg,0.37\n1.jpg,0.52\n"}, "measurements", {"labels": "none"}

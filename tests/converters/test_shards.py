@@ -119,6 +119,9 @@ DIVIDED = {"train": dict(list(ALL["train"].items())[:4]), "test": {4: "2", 5: "1
     ("arrays", "expected"),
     [
         ({"x_train": IMAGES[:4], "y_train": LABELS[:4], "x_test": IMAGES[4:], "y_test": LABELS[4:]}, DIVIDED),
+        ({"Xtr": IMAGES[:4], "Ytr": LABELS[:4], "Xte": IMAGES[4:], "Yte": LABELS[4:]}, DIVIDED),
+        ({"images": IMAGES, "labels": LABELS, "is_test": np.arange(6) > 3}, DIVIDED),
+        ({"images": IMAGES, "labels": LABELS, "split": np.array(["train"] * 4 + ["test"] * 2)}, DIVIDED),
         ({"train_images": IMAGES, "train_labels": LABELS[:, None].astype(np.uint8)}, ALL),
         ({"X": np.asfortranarray(IMAGES.transpose(0, 3, 1, 2)), "Y": np.eye(3)[LABELS]}, ALL),
         ({"images": IMAGES, "masks": IMAGES[..., 0], "labels": LABELS.astype(float), "age": LABELS + 30}, ALL),
@@ -145,6 +148,13 @@ def test_a_large_compressed_stack_of_grey_images(tmp_path):
         assert ((sample["image"] == images[row, ..., None]).all(), sample["label"]) == (True, row % 7)
 
 
+def test_one_nameless_array_in_each_file(tmp_path):
+    (tmp_path / "in").mkdir()
+    np.savez(tmp_path / "in/k-train-imgs.npz", IMAGES)
+    np.savez(tmp_path / "in/k-train-labels.npz", LABELS)
+    assert samples(convert(tmp_path / "in", out=tmp_path / "out")) == ALL
+
+
 def test_a_stack_named_alone_finds_its_labels(tmp_path):
     for name, values in {"x_train": IMAGES, "y_train": LABELS, "y_test": LABELS[:2]}.items():
         np.save(tmp_path / name, values)
@@ -167,6 +177,8 @@ def test_one_array_for_each_image(tmp_path, name):
         ({"images": np.zeros((6, 9, 9, 9))}, "not clearly a stack"),
         ({"images": IMAGES[0]}, "not clearly a stack"),
         ({"image": np.zeros((13, 32, 32))}, "not clearly a stack"),
+        ({"images": IMAGES, "test_idx": np.array([4, 5])}, "seems to hold images out"),
+        ({"images": IMAGES, "diagnosis": LABELS}, "--label-columns"),
         ({"a": IMAGES, "b": IMAGES}, "which of these arrays"),
         ({"images": IMAGES, "labels": LABELS.astype(object)}, "can run code"),
     ],

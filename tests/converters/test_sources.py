@@ -92,8 +92,8 @@ def test_webdataset_shards(tmp_path):
     }
     assert contents(folder(tmp_path, shards), tmp_path) == {"train": {0: "10", 1: "2", 2: None}, "val": {3: "2"}}
     assert Beton(tmp_path / "out/val.beton")[0]["label"] == 2
-    with pytest.raises(FastloadError, match=r"set-dev-0000\.tar does not"):
-        contents(folder(tmp_path, {"set-dev-0000.tar": shards["set-train-0000.tar"]}), tmp_path)
+    with pytest.raises(FastloadError, match=r"set-extra-0000\.tar does not"):
+        contents(folder(tmp_path, {"set-extra-0000.tar": shards["set-train-0000.tar"]}), tmp_path)
 
 
 def test_one_folder_in_several_archives(tmp_path):

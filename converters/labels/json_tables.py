@@ -1,0 +1,54 @@
+"""JSON as a table: one object on each line, or a document in one of the usual forms."""
+
+import json
+from typing import Any
+
+from fastload.converters.labels.columns import plain_heading
+from fastload.converters.labels.names import declared_split
+from fastload.converters.labels.tables import Row, as_cell
+from fastload.converters.source import is_image_name
+
+
+def rows_of(text: str) -> list[Row]:
+    """The keys make a heading row. Raises ValueError."""
+    try:
+        records = list(enumerate(_records_in(json.loads(text)), 1))
+    except json.JSONDecodeError:
+        lines = enumerate(text.split("\n"), 1)
+        records = [(number, _parsed(line)) for number, line in lines if line.strip()]
+    if odd := next((number for number, record in records if not isinstance(record, dict)), None):
+        raise ValueError(f"line {odd} is not a JSON object. JSON Lines has one object on each line.")
+    titles = {plain_heading(key): key for _, record in records for key in record}
+    rows = [Row(0, list(titles.values()))]
+    for number, record in records:
+        cells = {plain_heading(key): as_cell(value) for key, value in record.items()}
+        rows.append(Row(number, [cells.get(key, "") for key in titles]))
+    return rows
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError:
+        return None
+
+
+def _records_in(document: Any) -> list[Any]:
+    if isinstance(document, list):
+        return list(map(_as_record, document))
+    lists = {key: value for key, value in document.items() if isinstance(value, list)}
+    if by_split := {key: members for key, members in lists.items() if declared_split(key)}:
+        return [_as_record(member) | {"split": key} for key, members in by_split.items() for member in members]
+    if all(map(is_image_name, document)):
+        return [{"path": path} | (own if isinstance(own, dict) else {"label": own}) for path, own in document.items()]
+    inner = [members for key, members in lists.items() if key in ("images", "data", "samples", "labels")]
+    # Otherwise the document is JSON Lines with one line.
+    is_one_record = any(isinstance(value, str) and is_image_name(value) for value in document.values())
+    return list(map(_as_record, inner[0])) if len(inner) == 1 and not is_one_record else [document]
+
+
+def _as_record(member: Any) -> dict[str, Any]:
+    """A member of a list may also be a path, or a path and its label."""
+    if isinstance(member, dict):
+        return member
+    return {"path": member[0], "label": member[1:]} if isinstance(member, list) and member else {"path": member}
