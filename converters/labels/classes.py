@@ -13,7 +13,7 @@ from fastload.files import as_unicode
 
 # Numbers below this are class numbers however few of them occur, as in a part of ImageNet. Higher ones must be dense.
 _USUAL_MOST_CLASSES = 1000
-_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,15}([.,]0{1,2})?|[0-9]([.,][0-9]+)?[eE]\+0?[0-5]")
+_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,15}([.,]0{1,2}|\.0{4,})?|[0-9]([.,][0-9]+)?[eE]\+0?[0-5]")
 _STRAY = re.compile(r"[-\d.,\s]*\d[\d.,\s]*|#?n/?a|nan|null|none|\?|#\w+[!?]", re.IGNORECASE)
 
 Renaming = dict[str, str | None]  # It maps a label as it was written to its class, or to None for no class.

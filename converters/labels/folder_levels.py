@@ -118,7 +118,11 @@ def _is_wrapper(branches: list[_Branch], depth: int, cannot_be_class: bool) -> b
         return True
     deeper = [branch for branch in branches if not all(map(_is_just_images, branch.names_below(depth)))]
     # A cover picture may lie beside the rest.
-    return 2 * sum(len(branch.images) for branch in deeper) > sum(len(branch.images) for branch in branches)
+    return 2 * _image_count(deeper) > _image_count(branches)
+
+
+def _image_count(branches: list[_Branch]) -> int:
+    return sum(len(branch.images) for branch in branches)
 
 
 def _is_just_images(name: str) -> bool:
@@ -177,11 +181,15 @@ def _doubt(branches: list[_Branch], here: set[str], depth: int) -> str:
         return f"--folders {'/'.join(roles)}"
 
     shown = examples(sorted(here))
-    below = {(branch.name(depth), branch.name(depth + 1)) for branch in branches}
-    if all(inner for _, inner in below) and _look_like_classes(below, len(here)):
+    # Levels with one name throughout, as in candle/Data/Images/, are passed over.
+    varying = (n for n in range(depth + 1, len(deep.levels)) if len({b.name(n) for b in branches} - {""}) > 1)
+    inner_depth = next(varying, depth + 1)
+    deeper = [branch for branch in branches if branch.name(inner_depth)]
+    below = {(branch.name(depth), branch.name(inner_depth)) for branch in deeper}
+    if _image_count(deeper) > 0.9 * _image_count(branches) and _look_like_classes(below):
         return (
             f"The classes may be the folders {shown}, or those inside them: {examples(sorted({i for _, i in below}))}. "
-            f"Pass {flag(depth)} for the first, {flag(depth + 1)} for the second, or --labels none."
+            f"Pass {flag(depth)} for the first, {flag(inner_depth)} for the second, or --labels none."
         )
     if len(repeating := [outer for outer, inner in below if inner in here - {outer}]) == len(here) - 1 > 1:
         copy = next(branch for branch in branches if branch.name(depth) == repeating[0])
@@ -203,10 +211,10 @@ def _doubt(branches: list[_Branch], here: set[str], depth: int) -> str:
     return ""
 
 
-def _look_like_classes(pairs: set[tuple[str, str]], outer_count: int) -> bool:
+def _look_like_classes(pairs: set[tuple[str, str]]) -> bool:
     """Whether the inner folders do: they have words for names, or each outer folder has the same few."""
     counts = Counter(inner for _, inner in pairs if not _is_just_images(inner))
-    if len(counts) < 2 or len(pairs) == outer_count:
+    if len(counts) < 2 or len(pairs) == len(dict(pairs)):
         return False
     are_words = not any(re.search(r"\d", name) for name in counts)
     return are_words or (min(counts.values()) > 1 and not any(re.search(r"\D\d|\d{4}", name) for name in counts))

@@ -104,11 +104,12 @@ def _path_column(rows: list[Row], names_an_image: NamesAnImage) -> tuple[int, in
     titled = (row for row in rows[:_ROWS_ABOVE_THE_DATA] if any(row.cells[1:]))
     heading = next((row for row in titled if not any(map(names_an_image, filter(None, row.cells)))), None)
 
-    def rank(column: int) -> tuple[bool, bool, bool, int]:
+    def rank(column: int) -> tuple[bool, bool, bool, bool, int]:
         title = heading.cell(column) if heading else "?"
         has_extensions = any("." in cell[:-2] for cell in named[column])
         may_be_paths = plain_heading(title) not in LABEL_HEADINGS
-        return has_extensions, may_be_paths, not is_index_heading(title), len(set(named[column]))
+        is_headed_so = bool(re.search("image|img|file|path", title, re.IGNORECASE))
+        return has_extensions, may_be_paths, not is_index_heading(title), is_headed_so, len(set(named[column]))
 
     ranks = {column: rank(column) for column in named}
     best = max(ranks, key=ranks.__getitem__, default=None)

@@ -13,7 +13,15 @@ from typing import NamedTuple
 from fastload.converters.labels import folder_levels, masks, shipped
 from fastload.converters.labels.evidence import Evidence, Standing, read_evidence
 from fastload.converters.labels.matching import Matcher
-from fastload.converters.labels.names import UnclearLayoutError, ignoring, original_of
+from fastload.converters.labels.names import (
+    SPLIT_WORDS,
+    UnclearLayoutError,
+    ignoring,
+    original_of,
+    splits_mentioned,
+    stem_of,
+    words,
+)
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.labels.table_labels import Labeller, Labelling
 from fastload.converters.labels.table_splits import settle_splits
@@ -36,7 +44,13 @@ def needs_all_names(listing: Listing, options: LayoutOptions, lists_above: Seque
     """Among only one share's images, a row might be matched to the wrong one, and a mask might lack its image."""
     has_tables = lists_above or imagenet.lists_in(listing) or shipped.find_tables(listing, options.labels_encoding)
     is_named = not isinstance(options.labels, bool)
-    return bool(is_named or has_tables or (not options.masks_are_samples and masks.may_have_masks(listing.tree)))
+    has_splits_in_names = bool(listing.tree) and all(splits_mentioned(stem_of(item.name)) for item in listing.tree)
+    return bool(
+        is_named
+        or has_tables
+        or has_splits_in_names
+        or (not options.masks_are_samples and masks.may_have_masks(listing.tree))
+    )
 
 
 def make_source(listing: Listing, options: LayoutOptions, given: GivenTables) -> Source:
@@ -115,10 +129,30 @@ def _without_masks(listing: Listing) -> tuple[Listing, list[str]]:
 
 def _arranged(listing: Listing, options: LayoutOptions) -> tuple[Arrangement, list[Item]]:
     if listing.arranged is None:
-        return folder_levels.arrange(listing, options.folders, labelled=bool(options.labels))
+        arrangement, left_out = folder_levels.arrange(listing, options.folders, labelled=bool(options.labels))
+        return arrangement if arrangement.names_splits or options.folders else _by_file_names(arrangement), left_out
     if set(options.folders) - {"any"}:
         raise UsageError(f"{listing.layout} take no splits or classes from folders. Leave out --folders.")
     return listing.arranged, []
+
+
+def _by_file_names(arrangement: Arrangement) -> Arrangement:
+    """Where every file is named as train_17.png or test_4.png are, those names give the splits."""
+    splits = dict[str, list[Item]]()
+    for item in arrangement.splits["train"]:
+        if (split := SPLIT_WORDS.get("".join(words(stem_of(item.name))[:1]))) is None:
+            return arrangement
+        splits.setdefault(split, []).append(item)
+    if len(splits) == 1:
+        return arrangement
+    meaning = "The first word of each file's name: the split. With --folders, it is not read."
+    return replace(
+        arrangement,
+        splits={split: splits[split] for split in SPLITS if split in splits},
+        meanings=[*arrangement.meanings, meaning],
+        meanings_without_labels=[*arrangement.meanings_without_labels, meaning],
+        names_splits=True,
+    )
 
 
 def _read_tables(listing: Listing, images: Matcher, options: LayoutOptions, given: GivenTables) -> list[Evidence]:

@@ -41,7 +41,7 @@ def find_tables(listing: Listing, encoding: str | None) -> list[Shipped]:
         is_worth_reading = has_few_documents or is_telling or re.search("annotations|instances", item.name)
         if name.endswith(".json") and is_worth_reading:
             text = listing.read_other(item).decode("latin-1").lstrip("ï»¿")
-            is_standard, is_telling = coco.is_coco(text), is_telling or '"train"' in text or '"label"' in text
+            is_standard, is_telling = coco.is_coco(text), is_telling or '"train"' in text or '"label' in text
         if is_standard or name.lower().endswith(_TABLE_SUFFIXES + (_LIST_SUFFIXES if is_telling else ())):
             found.append(Shipped(Table.within(by_name, listing.read_other, item, encoding), is_standard))
     return found

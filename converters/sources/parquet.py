@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,8 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastload.converters.labels.classes import arrange_stored_labels
-from fastload.converters.labels.columns import find_split_column, is_split_heading
-from fastload.converters.labels.names import split_among
+from fastload.converters.labels.columns import (
+    LABEL_HEADINGS,
+    are_categories,
+    find_split_column,
+    is_split_heading,
+    plain_heading,
+)
+from fastload.converters.labels.names import UnclearLayoutError, split_among
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.labels.tables import Row, Sheet, as_cell
 from fastload.converters.listing import Listing
@@ -57,6 +64,8 @@ def _open(files: Files, names: list[str], all_names: list[str]) -> Listing:
         try:
             with (root / name).open("rb") as opened, pyarrow.parquet.ParquetFile(opened) as file:
                 columns = _columns(file.schema_arrow, name, files.reading.layout)
+                if columns.label is None and files.reading.layout.labels:
+                    _ask_about_categories(file, name, columns)
                 items = _items(file, root, name, (columns.image, columns.label), scratch)
                 declared = _splits(file, name, columns, files.reading.layout)
                 final = {split: split_among(name, all_names, split) for split in set(declared)}
@@ -124,6 +133,7 @@ def _columns(schema: Any, name: str, options: LayoutOptions) -> _Columns:
             f"Name one column of {name} for the labels or the split. It has: {examples(schema.names, 12)}."
         )
     labels = list(options.label_columns) or [column for column in LABEL_KEYS if column in schema.names][:1]
+    labels = labels or [column for column in schema.names if plain_heading(column) in LABEL_HEADINGS]
     labels = labels or [column for column in named if column not in splits]
     if len(labels) > 1 and options.labels is True:
         raise UsageError(
@@ -132,6 +142,17 @@ def _columns(schema: Any, name: str, options: LayoutOptions) -> _Columns:
         )
     label = labels[0] if labels and "binary" not in str(schema.field(labels[0]).type) else None
     return _Columns("image" if "image" in images else images[0], label, splits[0] if splits else None, named)
+
+
+def _ask_about_categories(file: Any, name: str, columns: _Columns) -> None:
+    """Without a column of labels, one of recurring words may hold them."""
+    texts = [f.name for f in file.schema_arrow if "string" in str(f.type) and not f.type.num_fields]
+    for column in (column for column in texts if column != columns.split):
+        if are_categories(list(map(as_cell, file.read([column]).column(0).to_pylist()))):
+            raise UnclearLayoutError(
+                f"The column {column!r} of {name} may hold labels. If it does, pass --label-columns "
+                f"{shlex.quote(column)}. If not, pass --labels none."
+            )
 
 
 def _splits(file: Any, name: str, columns: _Columns, options: LayoutOptions) -> list[str | None]:

@@ -165,6 +165,10 @@ KNOWN = {
     ),
     "the path last": Case(flat("train", "test"), {"test.txt": "id kind path\n7 x 1.jpg\n"}),
     "wrappers and a cover": Case(each("Data/images/{c}/{n}.jpg", "train {c}") | {"cover.jpg": "train"}),
+    "splits in the files' names": Case({"train_1.png": "train", "testA_1.png": "test", "Test_2.png": "test"}),
+    "two columns of numbers": Case(
+        flat("train 2", "train 1"), {"train.csv": "patient_id,image_id,target\n1,0,2.000000\n0,1,1.000000\n"}
+    ),
     "albums": Case(each("{c}/{n}.jpg", "train {c}", ["Paris", "Driving test", "Train trip"])),
     "a class called annotations": Case(each("{c}/{c}_x{n}.png", "train {c}", ["annotations", "figures", "tables"])),
     "a column of masks": Case(
@@ -181,6 +185,11 @@ UNKNOWN = {
         each("photo/{c}/{n}.jpg", "train {c}", PETS) | each("sketch/{c}/{n}.jpg", "train {c}", PETS),
         question="--folders any/class for the second",
         answer={"folders": "any/class"},
+    ),
+    "classes far inside, and a stray figure": Case(
+        each("candle/Data/{c}/{n}.jpg", "train {c}", PETS, 6) | {"docs/figure.png": "train"},
+        question="--folders any/any/class for the second",
+        answer={"folders": "any/any/class"},
     ),
     "patients and classes": Case(
         each("train/1025{c}/{n}/1.jpg", "train {n}", "34") | {"val/10259/1/1.jpg": "val 1"},

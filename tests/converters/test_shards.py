@@ -70,6 +70,13 @@ def test_parquets_columns_of_splits_and_labels(tmp_path):
     assert contents(source, tmp_path, label_columns="kind") == {"train": {0: "a", 2: "b"}, "test": {1: "b"}}
 
 
+def test_parquets_column_of_recurring_words_is_asked_about(tmp_path):
+    source = folder(tmp_path, {"all.parquet": parquet(image=JPEGS[:4], caption=list("wxyz"), species=list("abab"))})
+    with pytest.raises(FastloadError, match="--label-columns species"):
+        contents(source, tmp_path)
+    assert contents(source, tmp_path, labels="none") == {"train": dict.fromkeys(range(4))}
+
+
 def tar_of(members):
     """Unlike a dict, a list of members can repeat a name."""
     buffer = io.BytesIO()
