@@ -94,8 +94,7 @@ def convert(
 
 def _output(task: Task, destination: Destination, keywords: Mapping[str, Any]) -> Output:
     if task.append and (held := held_in(destination.place)):
-        options = remembering.options_for(held, keywords, task, destination.place)
-        return AppendedOutput(task, destination, options, held)
+        return AppendedOutput(task, destination, keywords, held)
     options = Options.of(keywords, task)
     if task.append:
         task.tell(f"{destination.place} holds no data set yet, so this starts one.")
@@ -104,9 +103,10 @@ def _output(task: Task, destination: Destination, keywords: Mapping[str, Any]) -
 
 def _read(dataset: Any, output: Output, attempt: Attempt, cleanup: ExitStack) -> Samples:
     task, options = output.task, output.options
-    reading = options.reading(task, output.destination.folder)
-    if task.path:
-        files = open_source(task.path, reading, cleanup)
+    path, reading = output.what_to_read()
+    if path:
+        with remembering.explaining_folders(options):
+            files = open_source(path, reading, cleanup)
     else:
         files = open_dataset(dataset, options.wanted, options.layout, attempt.schema, task.share)
     if not (any(files.splits.values()) or files.overlooked or files.all_shards):
@@ -114,7 +114,7 @@ def _read(dataset: Any, output: Output, attempt: Attempt, cleanup: ExitStack) ->
     source = make_samples(output.own_files(files), reading, options.tiling, task.workers, cleanup)
     left_out = LeftOut()
     if options.exclusion:
-        source, left_out = options.exclusion.apply(source, task.path, task.name)
+        source, left_out = options.exclusion.apply(source, path, task.name)
     return Samples(source, Hasher(files), left_out)
 
 

@@ -3,12 +3,13 @@
 That list is replaced in one step, so a kill at any point leaves the data set as it was.
 """
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
-from fastload.beton.file import open_file
+from fastload.beton.file import open_file, require_finished
 from fastload.beton.pixels import PixelFormat
 from fastload.beton.provenance import Provenance
 from fastload.beton.reader import Beton
@@ -16,11 +17,13 @@ from fastload.beton.writer import all_fields
 from fastload.converters.encode.images import Encoding
 from fastload.converters.encode.rasters.eight_bits import ALL_KINDS
 from fastload.converters.encode.rasters.survey import PixelWishes
-from fastload.converters.labels.names import class_name, split_named
-from fastload.converters.options import Options, Task
+from fastload.converters.labels.names import IMAGE_WORDS, class_name, declared_split, split_named
+from fastload.converters.options import Task
 from fastload.converters.source import SPLITS, Item, Source, examples
-from fastload.converters.write import splits
+from fastload.converters.sources.kind import Reading
+from fastload.converters.write import remembering, splits
 from fastload.converters.write.destination import Destination, facts_of_written
+from fastload.converters.write.enclosing import Enclosing, find_enclosing
 from fastload.converters.write.excluding import EarlierExclusions
 from fastload.converters.write.held import held_samples
 from fastload.converters.write.identity import Comparison
@@ -30,7 +33,7 @@ from fastload.converters.write.unhashed import compare_as_stored
 from fastload.data import manifest
 from fastload.data.classes import join_classes, numbered
 from fastload.data.facts import listing_of
-from fastload.data.finding import listed_source, read_manifest, require_finished
+from fastload.data.finding import listed_source, read_manifest
 from fastload.data.manifest import FieldType, Manifest
 from fastload.errors import FastloadError, UsageError
 from fastload.storage import folders
@@ -42,17 +45,30 @@ from fastload.terminal import counted, printable, warn
 class AppendedOutput(Output):
     name_suffix, is_only_some = "-new", True
 
-    def __init__(self, task: Task, destination: Destination, options: Options, held: Manifest) -> None:
-        super().__init__(task, destination, options)
+    def __init__(self, task: Task, destination: Destination, keywords: Mapping[str, Any], held: Manifest) -> None:
+        place, cache = destination.place, Cache(limit_gb=0)
         self._held = self._result = held
         self._made = held.provenance or Provenance(is_complete=False)
-        self._provenance = self._made.model_copy(update={"options": options.to_remember})
-        self._folder_above = ""  # The names of a class's own folder lack this beginning.
-        place, cache = destination.place, Cache(limit_gb=0)
         self._parts = {split: listed_source(place, held, split, cache).parts for split in held.splits}
+        joins_bands = bool(keywords["bands"] or self._made.options.get("bands"))
+        self._enclosing = task.path and find_enclosing(task.path, held, [*chain(*self._parts.values())], joins_bands)
+        self._around = self._enclosing if self._enclosing and self._enclosing.inner else None
+        whole = replace(task, path=self._around.folder) if self._around else task
+        super().__init__(task, destination, remembering.options_for(held, keywords, whole, place))
+        self._provenance = self._made.model_copy(update={"options": self.options.to_remember})
 
     def begin(self) -> bool:
+        if around := self._around:
+            self._refuse_options_from_inside(around)
+            self.task.tell(f"{self.task.path} is read as a part of {around.folder}, which earlier images came from.")
         return True
+
+    def what_to_read(self) -> tuple[Path | None, Reading]:
+        path, reading = super().what_to_read()
+        return self._around.folder if self._around else path, reading._replace(known_classes=self._held.classes)
+
+    def own_files(self, source: Source) -> Source:
+        return self._around.narrowed(source, self._held.classes) if self._around else source
 
     def _choose_pixels(self, source: Source, wishes: PixelWishes) -> PixelFormat:
         """The data set keeps its format. Only one without a range may be given one."""
@@ -74,8 +90,8 @@ class AppendedOutput(Output):
     def own_samples(self, samples: Samples, encoding: Encoding) -> Source:
         source, place = super().own_samples(samples, encoding), self.destination.place
         self._require_same_fields(source)
-        source = self._as_class_folder(source)
-        items = list(source.items())
+        source = source if self._enclosing else self._placed_by_name(source)
+        samples, items = samples._replace(source=source), list(source.items())
         self._names = {item.name for item in chain(items, samples.left_out.items)}
         self._comparison = comparison = Comparison(items, self._hashed(samples, items, encoding), source.classes)
         comparison.look_through(held_samples(self._parts), {*self._provenance.excluded} - {*self._made.excluded})
@@ -97,16 +113,14 @@ class AppendedOutput(Output):
                     f"{place} holds {counted(len(names), 'image')} {what}: {examples(names)}. Appending changes no "
                     "image that is there; for that, convert again with --overwrite."
                 )
+        if comparison.new and self.task.path and not self._enclosing:
+            self._refuse_unknown_places(source)
         new = {split: list(filter(comparison.is_new, items)) for split, items in source.splits.items()}
         return replace(source, splits=new).noting(*filter(notes.get, notes))
 
     def divided(self, source: Source) -> Source:
         """What the data set already has of an image or of its group decides before the source and the fraction do."""
-        home = self._comparison.enclosing_split or self._split_by_name()
         has_splits, source = list(source.splits) != ["train"], super().divided(source)
-        if not has_splits and home in ("val", "test"):
-            source = replace(source, splits={home: list(source.items())})
-            source = source.noting(f"The source is a folder of the {home} split, so its images go there.")
         sides = splits.reassigned(source.splits, self._comparison.sides(has_splits))
         if moved := sum(len({*map(id, items)} - {*map(id, source.splits.get(s, ()))}) for s, items in sides.items()):
             source = source.noting(f"{moved:,} go to the split that already has their group, their path or a copy.")
@@ -118,8 +132,6 @@ class AppendedOutput(Output):
         self._classes = [*known, *joined[len(known) :]]
         if (new := self._classes[len(known) :]) and any(sides.values()):
             source = source.noting(f"New classes, numbered after the {len(known):,} that are there: {examples(new)}.")
-        if known and not source.classes and {item.label for item in source.items()} == {None}:
-            source = source.noting("The data set has classes, and these images have none. They get the label -1.")
         return source
 
     def writers(self, samples: Samples, encoding: Encoding, **further: Any) -> list[SplitWriter]:
@@ -153,36 +165,88 @@ class AppendedOutput(Output):
         state = "Nothing was added. {} has" if self._result.splits == self._held.splits else "{} now has"
         return [f"{state.format(self.destination.place)} these images: {', '.join(sizes)}."]
 
-    def _as_class_folder(self, source: Source) -> Source:
-        """A folder of loose images that bears the name of one of the classes is that class's folder."""
-        if self.options.layout.labels is not True or not source.folder or source.classes:
-            return source
-        is_class = class_name(self.task.name) in map(class_name, self._held.classes)
-        if not is_class or any(item.label is not None for item in source.items()):
-            return source
-        self._folder_above = f"{self.task.name}/"
-        labelled = {
-            split: [item._replace(label=self.task.name) for item in items] for split, items in source.splits.items()
-        }
-        note = f"The folder's name is that of the class {self.task.name}, so its images get that class."
-        return replace(source, splits=labelled, classes=[self.task.name]).noting(note)
+    def _placed_by_name(self, source: Source) -> Source:
+        """A source from elsewhere may be named for a class or a split, or both, as val/cat is.
 
-    def _split_by_name(self) -> str | None:
-        """Gives the split that the source is named after, or lies in as a class's folder."""
-        if self.task.path is None:
-            return None
-        return split_named(self.task.path.resolve().parent.name if self._folder_above else self.task.name)
+        Those folders then begin its paths, so that val/cat/2.jpg is not taken for another state of train/cat/2.jpg.
+        """
+        items, name = list(source.items()), self.task.name
+        if self.task.path is None or list(source.splits) != ["train"] or not items:
+            return source
+        takes_class = self.options.layout.labels is True and source.folder and not source.classes
+        is_class = bool(takes_class) and class_name(name) in map(class_name, self._held.classes)
+        is_inner = is_class or name.lower() in IMAGE_WORDS
+        outer = self.task.path.resolve().parent.name if is_inner else name
+        has_train_folder = all(split_named(item.name.partition("/")[0]) for item in items)
+        split = None if has_train_folder else self._split_of_folder(outer)
+        folders = [name] if is_class else []
+        if is_class:
+            note = f"The folder's name is that of the class {name}, so its images get that class."
+            source = replace(source, classes=[name]).noting(note)
+        if split in ("val", "test"):
+            folders = [outer, name] if is_inner else [name]
+            source = source.noting(f"The source is a folder of the {split} split, so its images go there.")
+        if not folders:
+            return source
+        start, read = "".join(f"{folder}/" for folder in folders), source.read
+        placed = [
+            Item(start + i.name, name if is_class else i.label, i.size, i.key, i.group and start + i.group)
+            for i in items
+        ]
+        return replace(
+            source,
+            splits={split or "train": placed},
+            read=lambda item: read(item._replace(name=item.name.removeprefix(start))),
+        )
+
+    def _split_of_folder(self, name: str) -> str | None:
+        """A name such as seg_test stands for a split only if that split's images came from such a folder."""
+        if split_named(name) or (split := declared_split(name)) not in self._parts:
+            return split_named(name)
+        paths = (part.whole().source(0) or "" for part in self._parts[split] if len(part))
+        return split if any(name in path.split("/") for path in paths) else None
+
+    def _refuse_options_from_inside(self, around: Enclosing) -> None:
+        """--folders and a leading slash count from the top, and the user may have meant either folder's."""
+        layout, earlier = self.options.layout, self._made.options
+        has_new_folders = layout.folders and "/".join(layout.folders) != earlier.get("folders")
+        anchored = (path.strip("/") for path in layout.ignore if path.startswith("/") and path.strip("/"))
+        is_from_inside = "ignore" not in self.options.reused and any(
+            any((around.folder / around.inner).glob(path)) and not any(around.folder.glob(path)) for path in anchored
+        )
+        if has_new_folders or is_from_inside:
+            flag = "--folders" if has_new_folders else "--ignore"
+            raise UsageError(
+                f"{self.task.path} lies in {around.folder}, which earlier images came from, and {flag} counts from the "
+                f"top of that. Append {around.folder}, with {flag} as it applies there."
+            )
+
+    def _refuse_unknown_places(self, source: Source) -> None:
+        """Appending never moves or relabels an image, so a guess at its split or its class could not be mended."""
+        place, options, comparison = self.destination.place, self.options, self._comparison
+        divided = {"train", "val"} if options.val_fraction else {"train"}
+        anchored = "ignore" in options.reused and any(path.startswith("/") for path in options.layout.ignore)
+        has_splits = list(source.splits) != ["train"]
+        for item, held in comparison.from_above:
+            lacks_split = not has_splits and held.split not in divided
+            lacks_class = held.label and item.label is None and options.keeps_labels
+            if lacks_split or lacks_class or anchored or "folders" in options.reused:
+                raise FastloadError(
+                    f"{place} holds {item.name} as {held.name}, so {self.task.path} is only an inner folder, and what "
+                    "lay above it decided the splits, the classes or what was ignored. Put it back among those files "
+                    "and append it there, or append the folder that held it."
+                )
+        new = [item for split in ("train", "val") for item in source.splits.get(split, ()) if comparison.is_new(item)]
+        if new and self._held.classes and options.keeps_labels and all(item.label is None for item in source.items()):
+            raise UsageError(
+                f"{place} has classes, and nothing gives one to {examples(item.name for item in new)}. Append a folder "
+                "that holds the folders of their classes, or name a table with --labels. To store them without a "
+                "class, pass --labels none."
+            )
 
     def _holds_out(self, source: Source) -> bool:
         """A remembered fraction gives way to a source that has a val split of its own."""
         return "val_fraction" not in self.options.reused or ("train" in source.splits and "val" not in source.splits)
-
-    def _key_of(self, item: Item) -> str:
-        return self._folder_above + super()._key_of(item)
-
-    def _keys_of_data_set(self, items: list[Item]) -> Iterable[str]:
-        earlier = held_samples({split: parts for split, parts in self._parts.items() if split != "test"}, False)
-        return chain(super()._keys_of_data_set(items), (sample.group or sample.name for sample in earlier))
 
     def _skipped_of_other_sources(self) -> list[str]:
         """Picks the earlier lines of skipped.txt whose files have not been tried again."""

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from fastload.beton.file import OpenFile
+from fastload.beton.file import UNFINISHED, OpenFile
 from fastload.beton.reader import Beton
 from fastload.converters.source import SPLITS
 from fastload.converters.write.split_writer import SplitWriter
@@ -24,7 +24,7 @@ _SKIPPED_OF_A_SHARE = re.compile(r"skipped-part-\d{5}-of-\d{5}\.txt")
 # A kill leaves these behind: unfinished betons with their journals, and small files that were being stored.
 _WORKING_FILE = re.compile(
     r"(train|val|test)(-[\w-]+)?\.beton\.(partial|journal)|\.lock-part-\d{5}-of-\d{5}"
-    rf"|\.({_DATA_FILE.pattern}|skipped[\w-]*\.txt|{re.escape(manifest.UNFINISHED)})\.\w+\.partial"
+    rf"|\.({_DATA_FILE.pattern}|skipped[\w-]*\.txt|{re.escape(UNFINISHED)})\.\w+\.partial"
 )
 
 

@@ -26,7 +26,7 @@ class Held(NamedTuple):
     place: int
 
 
-def held_samples(parts: Mapping[str, Sequence[Part]], with_digests: bool = True) -> Iterator[Held]:
+def held_samples(parts: Mapping[str, Sequence[Part]]) -> Iterator[Held]:
     """Earlier releases stored no digests, so the samples of their parts are read in full."""
     for split, part in [(name, each) for name in parts for each in parts[name]]:
         beton = part.whole()
@@ -35,7 +35,7 @@ def held_samples(parts: Mapping[str, Sequence[Part]], with_digests: bool = True)
         numbers = labels.tolist() if labels.dtype.kind == "i" else [-1] * len(beton)
         names = {number: name_of_label(number, beton.classes) for number in set(numbers)}
         for place, name in enumerate(beton.sources()):
-            digest = digests[place] if digests else _of_stored(beton, place) if with_digests else b""
+            digest = digests[place] if digests else _of_stored(beton, place)
             group = stored_group(beton, place, name)
             yield Held(split, name, group, names[numbers[place]], digest, bool(digests), part, place)
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from fastload.converters.encode.rasters.tiling import slide_of
-from fastload.converters.labels.names import class_name, split_in
+from fastload.converters.labels.names import class_name
 from fastload.converters.source import Item
 from fastload.converters.write.digests import Hashed
 from fastload.converters.write.held import Held
@@ -49,7 +49,8 @@ class Comparison:
         self.has_unhashed = False
         self._unpaired: dict[bytes, list[Held]] = defaultdict(list)
         self._digests = {place: each.digest for place, each in enumerate(hashed)}
-        self._enclosing: set[str] = set()
+        # These samples are held under longer paths, so the source is a copy of an inner folder.
+        self.from_above: list[tuple[Item, Held]] = []
         # These say which splits hold each digest, each path and each group.
         self._copies: dict[bytes, set[str]] = defaultdict(set)
         self._paths: dict[str, set[str]] = defaultdict(set)
@@ -97,11 +98,6 @@ class Comparison:
     def count_namesakes(self) -> int:
         return sum(self.items[place].name in self._paths for place in self.new if self._digests[place])
 
-    @property
-    def enclosing_split(self) -> str | None:
-        """Gives the split in whose folder the source lies, if the held samples' longer paths show one."""
-        return next(iter(self._enclosing)) if len(self._enclosing) == 1 else None
-
     def sides(self, source_has_splits: bool) -> Callable[[Item, str], str]:
         """Gives the split of a new sample, from the one that it would otherwise go to.
 
@@ -146,8 +142,8 @@ class Comparison:
         name, label = self.items[place].name, name_of_label(self._hashed[place].label, self._classes)
         if label and class_name(label) != class_name(held.label):
             self.relabelled.append(name)
-        if held.name.endswith(f"/{name}") and split_in(held.name.removesuffix(name)) == held.split:
-            self._enclosing.add(held.split)
+        if held.name.endswith(f"/{name}"):
+            self.from_above.append((self.items[place], held))
 
 
 def endings(path: str) -> Iterator[str]:

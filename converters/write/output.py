@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from fastload.beton.file import UNFINISHED
 from fastload.beton.pixels import PixelFormat
 from fastload.beton.provenance import Provenance
 from fastload.converters.encode.images import Encoding
@@ -12,13 +14,13 @@ from fastload.converters.encode.rasters import survey
 from fastload.converters.encode.rasters.survey import PixelWishes
 from fastload.converters.options import Options, Task
 from fastload.converters.source import SPLITS, Item, Source, examples
+from fastload.converters.sources.kind import Reading
 from fastload.converters.write import splits
 from fastload.converters.write.destination import Destination
 from fastload.converters.write.digests import Hashed, Hasher
 from fastload.converters.write.excluding import LeftOut
 from fastload.converters.write.split_writer import SplitWriter
 from fastload.converters.write.splits import HoldOut, key_of
-from fastload.data import manifest
 from fastload.data.classes import name_of_label
 from fastload.errors import FastloadError, UsageError
 from fastload.storage import folders
@@ -49,6 +51,10 @@ class Output:
         """Returns whether there is anything to convert. It refuses what it can, because listing can take minutes."""
         self.check_place()
         return True
+
+    def what_to_read(self) -> tuple[Path | None, Reading]:
+        """Gives the path to open, which is None for a Python data set, and the options to read it with."""
+        return self.task.path, self.options.reading(self.task, self.destination.folder)
 
     def own_files(self, source: Source) -> Source:
         """Keeps only the files that are to be read."""
@@ -82,11 +88,15 @@ class Output:
             raise UsageError(
                 f"--val-fraction splits a train split, but this source has: {', '.join(source.splits)}. Leave it out."
             )
-        items = source.splits["train"]
-        rule = HoldOut.among(self._keys_of_data_set(items), fraction)
+        rule = HoldOut(fraction)
         sides = splits.reassigned(
-            {"train": items}, lambda item, _: "val" if rule.takes(self._key_of(item)) else "train"
+            {"train": source.splits["train"]}, lambda item, _: "val" if rule.takes(key_of(item)) else "train"
         )
+        if flaw := rule.flaw(*(set(map(key_of, sides.get(split, ()))) for split in ("train", "val"))):
+            raise UsageError(
+                f"--val-fraction cannot divide these images. {flaw} Give the files names of their own, or choose the "
+                "validation images with a val folder or a table with the columns path and split."
+            )
         if not self.is_only_some:
             source = source.noting(*_on_hold_out(rule, sides["train"], sides.get("val", []), source))
         divided = source.splits | sides
@@ -103,7 +113,7 @@ class Output:
 
     def check_place(self) -> None:
         """What an unfinished conversion has left is no data set, so any conversion may replace it."""
-        if self.task.overwrite or manifest.UNFINISHED in self.destination.names():
+        if self.task.overwrite or UNFINISHED in self.destination.names():
             return
         if existing := self.destination.data_files():
             raise FastloadError(
@@ -119,7 +129,7 @@ class Output:
         """
         destination, names = self.destination, [writer.path.name for writer in writers]
         self._require_mostly_usable(writers)
-        folders.store(b"Run the same `fastload convert` again.\n", destination.place / manifest.UNFINISHED)
+        folders.store(b"Run the same `fastload convert` again.\n", destination.place / UNFINISHED)
         old = destination.data_files()
         if not (old == names and len(old) == 1):  # A lone file takes the place of another in one step.
             destination.remove([*old, *destination.skipped_lists_of_shares()])
@@ -128,7 +138,7 @@ class Output:
         destination.list_skipped(writers, self.skipped_name)
         files = {writer.split: destination.publish(writer, writer.path.name) for writer in reversed(writers)}
         destination.clean_up()
-        destination.remove([manifest.UNFINISHED])
+        destination.remove([UNFINISHED])
         return dict(reversed(files.items()))
 
     def conclude(self) -> list[str]:
@@ -146,12 +156,6 @@ class Output:
 
     def _holds_out(self, source: Source) -> bool:
         return True
-
-    def _key_of(self, item: Item) -> str:
-        return key_of(item)
-
-    def _keys_of_data_set(self, items: list[Item]) -> Iterable[str]:
-        return map(self._key_of, items)
 
     def _require_mostly_usable(self, writers: list[SplitWriter], allowed: int = 0) -> None:
         if not writers and not self.is_only_some:

@@ -1,13 +1,14 @@
 """The options of `convert --append`: those that the data set was made with, and those that are given now."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from fastload.beton.provenance import Provenance, as_flags
 from fastload.converters.options import LAYOUT_KEYWORDS, TILING_KEYWORDS, Options, Task
 from fastload.data.manifest import Manifest
-from fastload.errors import UsageError
+from fastload.errors import FastloadError, UsageError
 from fastload.storage.urls import Location
 from fastload.terminal import warn
 
@@ -46,6 +47,17 @@ def options_for(held: Manifest, keywords: Mapping[str, Any], task: Task, place: 
         del remembered["labels"]
         remembered |= {name: value for name, value in made.options.items() if name == "labels"}
     return replace(options, to_remember=dict(sorted(remembered.items())), reused=frozenset(reused))
+
+
+@contextmanager
+def explaining_folders(options: Options) -> Iterator[None]:
+    """An error about --folders would puzzle a user who has not given it."""
+    try:
+        yield
+    except FastloadError as error:
+        if "folders" in options.reused and "--folders" in str(error):
+            error.args += ("The data set remembers --folders. To read this source without it, pass --folders ''.",)
+        raise
 
 
 def _refuse_conflicts(made: Provenance, given: Mapping[str, Any], place: Location) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import replace
 
+from fastload.beton.file import UNFINISHED
 from fastload.beton.pixels import PixelFormat
 from fastload.beton.writer import all_fields
 from fastload.converters.encode.rasters.survey import PixelWishes
@@ -76,11 +77,7 @@ class ShareOutput(Output):
         shares, names = manifest.shares_in(place), set(self.destination.names())
         listed = manifest.read(place / manifest.FILE_NAME)
         has_other_parts = listed and not all(f"-of-{total:05}." in part.file for part in listed.parts)
-        if (
-            has_other_parts
-            or shares.keys() - {total}
-            or names & {manifest.UNFINISHED, *(f"{split}.beton" for split in SPLITS)}
-        ):
+        if has_other_parts or shares.keys() - {total} or names & {UNFINISHED, *(f"{split}.beton" for split in SPLITS)}:
             raise FastloadError(
                 f"{place} holds other data than that of a conversion into {total:,} parts. Empty it, or name another "
                 "--out."

@@ -3,6 +3,7 @@
 import os
 import stat
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,11 +12,15 @@ from numpy.typing import NDArray
 
 from fastload.beton import layout
 from fastload.errors import FastloadError
+from fastload.storage import folders
 from fastload.storage.cache import Cache
+from fastload.storage.client import AccessDeniedError, MissingObjectError
 from fastload.storage.remote_file import RemoteFile
 from fastload.storage.urls import Location, Url
 
 REMEDY = "Copy or convert the file again."
+# A folder has a file of this name while a conversion takes the old betons away and puts its own there.
+UNFINISHED = ".unfinished"
 
 
 class Status(NamedTuple):
@@ -68,6 +73,25 @@ File = OpenFile | RemoteFile
 
 def open_file(location: Location, cache: Cache) -> File:
     return RemoteFile.as_it_is_now(location, cache) if isinstance(location, Url) else OpenFile(location)
+
+
+def open_named_file(location: Location, cache: Cache) -> File:
+    """Opens a file that a user expects to be there. A conversion that was killed may have taken it away."""
+    try:
+        return open_file(location, cache)
+    except FastloadError as error:
+        if isinstance(error, MissingObjectError) or (isinstance(location, Path) and not os.path.lexists(location)):
+            with suppress(AccessDeniedError, OSError):  # Not every folder may be listed.
+                require_finished(location.parent)
+        raise
+
+
+def require_finished(folder: Location) -> None:
+    if UNFINISHED in folders.names_in(folder):
+        raise FastloadError(
+            f"The conversion into {folder} has not finished. If it was interrupted, run the same `fastload convert` "
+            "again."
+        )
 
 
 def _open(path: Path) -> int:

@@ -14,7 +14,7 @@ from zlib_ng import zlib_ng
 
 from fastload.beton import layout, packing, structure
 from fastload.beton.catalog import Catalog, NewerCatalogError
-from fastload.beton.file import REMEDY, File, open_file
+from fastload.beton.file import REMEDY, File, open_file, open_named_file
 from fastload.beton.further import Mask, unpack_mask
 from fastload.beton.layout import Kind
 from fastload.beton.pixels import RGB, PixelFormat
@@ -32,7 +32,7 @@ class Beton:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._parse(open_file(location_of(path), Cache()))
+        self._parse(open_named_file(location_of(path), Cache()))
 
     @classmethod
     def over(cls, file: File) -> Self:

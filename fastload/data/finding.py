@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fastload.beton.file import open_file
+from fastload.beton.file import UNFINISHED, open_file, open_named_file, require_finished
 from fastload.beton.reader import Beton
 from fastload.data import manifest
 from fastload.data.data_set import DataSet, Source
@@ -27,7 +27,7 @@ _PARALLEL_CHECKS = 64
 
 
 def converted_sets() -> list[Path]:
-    marks = ("train.beton", manifest.FILE_NAME, "part-*-of-*.json", manifest.UNFINISHED)
+    marks = ("train.beton", manifest.FILE_NAME, "part-*-of-*.json", UNFINISHED)
     converted = {path.parent for mark in marks for path in Path().glob(f"betons/*/{mark}")}
     return sorted([*converted, *Path().glob("betons/*.beton")])
 
@@ -64,14 +64,6 @@ def require_samples(sources: Sequence[Source]) -> None:
 def read_manifest(folder: Location) -> Manifest | None:
     """None for a folder of plain betons. If shares of `convert --part` are missing, it raises."""
     return manifest.read(folder / manifest.FILE_NAME) or manifest.from_shares(folder)
-
-
-def require_finished(folder: Location) -> None:
-    if manifest.UNFINISHED in folders.names_in(folder):
-        raise FastloadError(
-            f"The conversion into {folder} has not finished. If it was interrupted, run the same `fastload convert` "
-            "again."
-        )
 
 
 def open_split(folder: Location, split: str, cache: Cache, stays_open: bool = True) -> Source | None:
@@ -152,7 +144,7 @@ def _open_source(name: Any, cache: Cache, split: str | None, stays_open: bool) -
     if location is None:
         assert isinstance(name, Beton)
         return Source.of(name, cache)
-    return Source.of(Beton.over(open_file(location, cache)), cache, stays_open)
+    return Source.of(Beton.over(open_named_file(location, cache)), cache, stays_open)
 
 
 def _no_such_split(folder: Location, split: str | None) -> FastloadError:

@@ -25,8 +25,6 @@ from fastload.storage.urls import Location
 
 VERSION = 2
 FILE_NAME = "fastload.json"
-# A folder has a file of this name while a conversion takes the old betons away and puts its own there.
-UNFINISHED = ".unfinished"
 MOST_SHARES = 99_999
 _SHARE_NAME = re.compile(r"part-(\d{5})-of-(\d{5})\.json")
 _RESTORE = "Copy it again from where the data set was converted."

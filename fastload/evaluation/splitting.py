@@ -1,5 +1,7 @@
 """Which images vote and which are asked about. Where the data has no validation split, a share is held out."""
 
+from itertools import compress
+
 import numpy as np
 
 from fastload.beton.reader import Beton
@@ -43,7 +45,12 @@ def _held_out(images: ImageSet) -> tuple[Chosen, Chosen]:
     data, candidates = images.data, choose(images, _MOST_CANDIDATES).labelled().indices
     items = [_as_converted(*data.find(index), index) for index in candidates.tolist()]
     has_groups, keys = any(item.group for item in items), [item.group or item.name for item in items]
-    is_held_out = np.array(list(map(HoldOut.among(keys, _HELD_OUT_SHARE).takes, keys)), bool)
+    rule = HoldOut(_HELD_OUT_SHARE)
+    is_held_out = np.array(list(map(rule.takes, keys)), bool)
+    if flaw := rule.flaw(set(compress(keys, ~is_held_out)), set(compress(keys, is_held_out))):
+        raise FastloadError(
+            f"{data} has no val or test split, and none can be held out. {flaw} Convert it with a val/ folder."
+        )
     if is_held_out.all() or not is_held_out.any():
         raise FastloadError(
             f"{data} has no val or test split, and too few labelled {'slides or groups' if has_groups else 'images'} "

@@ -6,7 +6,7 @@ import pytest
 
 from fastload import Beton, CenterCrop, FastloadError, Loader, convert
 from tests.commands import finished, started
-from tests.converters.packing import MISHAP, files_in, held
+from tests.converters.packing import MISHAP, files_in, folder, held
 from tests.pictures import encoded, picture, write_tree
 
 FIRST = [f"{name}/{n}.jpg" for name in ("cat", "dog") for n in range(15)]
@@ -57,6 +57,19 @@ def test_another_picture_under_a_known_path_is_added(tmp_path, options):
     (source / "cat/3.jpg").write_bytes(encoded(picture(99)))
     added = Beton(convert(source, out=tmp_path / "out", append=True, **options)["train"])
     assert (len(added), added.source(0)) == (1, "cat/3.jpg")
+
+
+@pytest.mark.parametrize(("first", "later"), [(["-1", "1"], ["-1", "-1"]), (["5", "9", "72000"], ["5", "9"])])
+def test_numbers_that_name_known_classes_are_those_classes(tmp_path, first, later):
+    for start, labels in ((0, first), (10, later)):
+        rows = {f"{n}.jpg": label for n, label in enumerate(labels, start)}
+        table = "file,label\n" + "".join(f"{name},{label}\n" for name, label in rows.items())
+        files = {name: encoded(picture(n, 8, 8)) for n, name in enumerate(rows, start)} | {"labels.csv": table.encode()}
+        added = Beton(convert(folder(tmp_path / str(start), files), out=tmp_path / "out", append=True)["train"])
+        assert added.classes == first
+        assert {name: added[place]["label"] for place, name in enumerate(added.sources())} == {
+            name: first.index(label) for name, label in rows.items()
+        }
 
 
 def test_a_kill_leaves_the_data_set_as_it_was(grown, tmp_path):

@@ -62,6 +62,28 @@ def test_paths_that_all_end_alike_are_divided_too(tmp_path):
     assert 8 <= list(sides(source, tmp_path / "out", labels="none").values()).count("val") <= 24
 
 
+def test_patients_with_the_same_file_names_keep_their_sides_as_more_come(tmp_path):
+    earlier = {}
+    for patients in (1, 2, 4):
+        files = {f"p{n // 20}/images/s{n % 20}.jpg": content for n, content in enumerate(first(20 * patients).values())}
+        later = sides(folder(tmp_path, files), tmp_path / str(patients), labels="none")
+        assert earlier.items() < later.items()
+        earlier = later
+    assert len({HoldOut(0.2)._draw(f"{above}images/1.jpg") for above in ("", "train/", "x/train/")}) == 1
+
+
+@pytest.mark.parametrize("own_names", [0, 30])
+def test_paths_that_share_too_few_draws_are_refused(tmp_path, own_names):
+    side = next(name for name in map(str, range(99)) if HoldOut(0.2).takes(f"left/{name}.jpg"))
+    names = (f"{'ab'[n % 2]}/p{n}/left/{f'own{n}' if n < own_names else side}.jpg" for n in range(80))
+    source = folder(tmp_path, dict(zip(names, FILES.values(), strict=True)))
+    with pytest.raises(FastloadError, match=f"end alike: {80 - own_names} in left/{side}.*val folder"):
+        sides(source, tmp_path / "out", folders="class")
+    convert(source, out=tmp_path / "out", folders="class")
+    with pytest.raises(FastloadError, match="end alike"):
+        open_splits(tmp_path / "out", Cache())
+
+
 def test_an_empty_split_is_refused_with_a_share_that_works(tmp_path):
     source = folder(tmp_path, first(4))
     with pytest.raises(FastloadError, match="of 4 images leaves a split empty") as error:

@@ -65,10 +65,10 @@ def test_a_copy_joins_its_original_and_never_the_other_split(tmp_path):
 
 
 @pytest.mark.parametrize("inner", ["set_test", "set_test/b", "test"])
-def test_new_images_of_an_inner_folder_keep_its_split_and_class(tmp_path, inner):
+def test_new_images_of_a_folder_from_elsewhere_get_the_split_and_class_of_its_name(tmp_path, inner):
     files = jpegs([f"set_{split}/{name}/0.jpg" for split in ("train", "test") for name in "ab"])
     convert(folder(tmp_path, files), out=tmp_path / "out")
-    source = folder(tmp_path, jpegs(["set_test/b/new.jpg", "test/b/new.jpg"], 9))
+    source = folder(tmp_path / "elsewhere", jpegs(["set_test/b/new.jpg", "test/b/new.jpg"], 9))
     [(split, file)] = convert(source / inner, out=tmp_path / "out", append=True).items()
     assert (split, [sample["label"] for sample in Beton(file)]) == ("test", [1])
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from fastload import FastloadError, convert
+from fastload import Beton, FastloadError, convert
 from fastload.data.finding import open_data, validation_beside
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Url
@@ -121,3 +121,15 @@ def test_readers_get_the_old_the_new_or_an_error_and_the_same_call_mends_all(tmp
 @pytest.mark.parametrize("case", ["overwriting", "appending", "the last part"])
 def test_in_a_bucket_too(bucket, tmp_path, case):
     check_every_kill(case, tmp_path, bucket.folder, bucket.url)
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_file_that_a_kill_has_taken_away_names_the_rerun(tmp_path, request, is_remote):
+    bucket = request.getfixturevalue("bucket") if is_remote else None
+    out = (bucket.folder if bucket else tmp_path) / "out"
+    out.mkdir()
+    (out / ".unfinished").write_text("Run it again.")
+    file = f"{bucket.url if bucket else tmp_path}/out/train.beton"
+    for opening in (Beton, lambda name: open_data(name, Cache(limit_gb=0))):
+        with pytest.raises(FastloadError, match="run the same `fastload convert` again"):
+            opening(file)
