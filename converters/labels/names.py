@@ -1,4 +1,8 @@
-"""What the words in the name of a file, a folder or a column say about it."""
+"""What the words in the name of a file, a folder or a column say about it.
+
+`--val-fraction` builds its keys with SPLIT_WORDS, IMAGE_WORDS and `words`. Changing those moves users' images between
+train and val.
+"""
 
 import posixpath
 import re
