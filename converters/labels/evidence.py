@@ -127,8 +127,7 @@ def _match(table: Table, standing: Standing, matcher: Matcher) -> Matched | None
             raise
         return None
     except ValueError:
-        # JSON has many forms that are no tables, and those are no damaged tables either.
-        if not table.name.endswith(".json") and matcher.is_mentioned_in(table):
+        if matcher.is_mentioned_in(table):
             raise
         return None
     # The lines of a list of bare labels may name 0.jpg and 1.jpg again and again.

@@ -17,7 +17,10 @@ def rows_of(text: str) -> list[Row]:
         lines = enumerate(text.split("\n"), 1)
         records = [(number, _parsed(line)) for number, line in lines if line.strip()]
     if odd := next((number for number, record in records if not isinstance(record, dict)), None):
-        raise ValueError(f"line {odd} is not a JSON object. JSON Lines has one object on each line.")
+        raise ValueError(
+            f"it is not valid JSON, nor JSON Lines, where line {odd} is not a JSON object. Remove any comment or "
+            "trailing comma."
+        )
     titles = {plain_heading(key): key for _, record in records for key in record}
     rows = [Row(0, list(titles.values()))]
     for number, record in records:

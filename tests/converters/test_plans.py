@@ -319,6 +319,9 @@ UNKNOWN = {
         "line 2 is not a JSON object",
         {"ignore": "train.jsonl"},
     ),
+    "broken JSON": Case(
+        flat("train"), {"d.json": '{"train": [], "test": ["0.jpg",]}'}, "not valid JSON", {"ignore": "d.json"}
+    ),
     "empty metadata": Case(flat("train"), {"metadata.csv": ""}, "metadata.csv", {"ignore": "metadata.csv"}),
     "CelebA's attributes": Case(
         flat("train -1", "train 1", "train 1", "train -1"),
