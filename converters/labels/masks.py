@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple, NoReturn
 
@@ -52,13 +52,17 @@ def find_masks(images: list[Item]) -> Masks:
     for files in folders.values():
         if files[0].name not in left_out:
             found.files.extend(_named_as_masks(files))
-    _refuse_twins([item for item in images if item.name not in left_out])
+    left_out = {item.name for item in found.files}
+    samples = [item for item in images if item.name not in left_out]
+    _refuse_twins(samples)
+    _refuse_companions(samples)
     return Masks(list({item.name: item for item in found.files}.values()), found.folders)
 
 
 def may_have_masks(images: list[Item]) -> bool:
     """Whether `find_masks` would compare the names of files, which takes all of them."""
-    return any(_folders_beside_images(_by_folder(images))) or any(_has_mask_word(stem_of(i.name)) for i in images)
+    has_candidates = any(_folders_beside_images(_by_folder(images))) or bool(_common_endings(images))
+    return has_candidates or any(_has_mask_word(stem_of(i.name)) for i in images)
 
 
 def _by_folder(images: list[Item]) -> Folders:
@@ -161,12 +165,30 @@ def _named_as_masks(files: list[Item]) -> list[Item]:
 
 
 def _refuse_twins(images: list[Item]) -> None:
-    """17.png or 17_1stHO.png beside 17.jpg may be its mask, its copy or another picture."""
+    """17.png beside 17.jpg may be its mask, its copy or another picture."""
     pngs = [item for item in images if item.name.endswith(".png")]
     jpegs = {item.name.rpartition(".")[0] for item in images if item.name.endswith(_JPEG_SUFFIXES)} if pngs else set()
-    twins = [item for item in pngs if not jpegs.isdisjoint((item.name[:-4], item.name.rpartition("_")[0]))]
+    twins = [item for item in pngs if item.name.removesuffix(".png") in jpegs]
     if len(twins) > 1 and 2 * len(twins) > max(len(pngs), len(jpegs)):
-        _ask("Most JPEGs have a PNG named after them, which may be their mask", twins[0], "*.png")
+        _ask("Most JPEGs have a PNG of the same name, which may be their mask", twins[0], "*.png")
+
+
+def _refuse_companions(images: list[Item]) -> None:
+    """Whatever its last word is, 17_lesion.bmp may be the mask of 17.bmp, if most such files have an image."""
+    for ending in _common_endings(images):
+        own = [item for item in images if item.name.endswith(ending)]
+        stems = {stem_of(item.name) for item in images}
+        paired = [item for item in own if posixpath.basename(item.name).removesuffix(ending) in stems]
+        if len(paired) > 1 and 2 * len(paired) > len(own):
+            _ask("Many files are named after an image, and may be its mask", paired[0], f"*{ending}")
+
+
+def _common_endings(images: list[Item]) -> list[str]:
+    """Finds endings such as _lesion.bmp that many lossless files have, but not so many that they lack partners."""
+    lossless = (item.name for item in images if not item.name.lower().endswith(_JPEG_SUFFIXES))
+    counts = Counter(name[name.rfind("_") :] for name in lossless)
+    common = (ending for ending, count in counts.items() if 0.2 * len(images) <= count <= 0.7 * len(images))
+    return sorted(ending for ending in common if re.fullmatch(r"_\w*[A-Za-z]\w*\.\w+", ending))
 
 
 def _ask(problem: str, example: Item, pattern: str) -> NoReturn:

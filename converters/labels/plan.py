@@ -61,6 +61,7 @@ def make_source(listing: Listing, options: LayoutOptions, given: GivenTables) ->
     tables = _read_tables(listing, images, options, given)
     _require_decoded_names(listing, options, arrangement, tables)
     splitting = settle_splits(images, tables)
+    _ask_about_other_lists(listing, images, tables, splitting.split_of, options)
     if listing.tree and not (arrangement.names_splits or splitting.used or options.split_column == "none"):
         _ask_about_unused_splits(listing, tables)
     if options.labels is False or not images.items:
@@ -202,6 +203,26 @@ def _ask_about_unused_splits(listing: Listing, tables: Collection[Evidence]) -> 
                 f"{item.name} seems to hold images out, but does not name these images with train, val or test. Name a "
                 "column of numbers as with --split-column 2:train,val,test, put a table with the columns path and "
                 f"split beside it, or pass {ignoring(item.name)} to do without it."
+            )
+
+
+def _ask_about_other_lists(
+    listing: Listing, images: Matcher, tables: Sequence[Evidence], split_of: Sequence[str], options: LayoutOptions
+) -> None:
+    """Beside train.txt, a list of only other images is a split too, even under a name such as query.txt."""
+    training = [table for table in tables if table.split_column is None and "train" in table.splits]
+    listed = {place for table in training for place in table.matched.places}
+    if not training or all(place in listed for place, split in enumerate(split_of) if split == "train"):
+        return
+    understood = {table.table.path for table in tables if any(table.splits)}
+    for table in shipped.lists_beside(listing, [each.table for each in training], options.labels_encoding):
+        if table.path in understood or splits_mentioned(table.file_name):
+            continue
+        found = read_evidence(table, Standing.FOUND, images, replace(options, labels=False))
+        if found and all(split_of[place] == "train" and place not in listed for place in found.matched.places):
+            raise UnclearLayoutError(
+                f"{table} lists images that {training[0].table} does not, so they may be held out. Put train, val or "
+                f"test in its name, or pass {ignoring(table.name)} to put them into train."
             )
 
 

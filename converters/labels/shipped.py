@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +46,17 @@ def find_tables(listing: Listing, encoding: str | None) -> list[Shipped]:
         if is_standard or name.lower().endswith(_TABLE_SUFFIXES + (_LIST_SUFFIXES if is_telling else ())):
             found.append(Shipped(Table.within(by_name, listing.read_other, item, encoding), is_standard))
     return found
+
+
+def lists_beside(listing: Listing, tables: Collection[Table], encoding: str | None) -> list[Table]:
+    """The other files of the same type in these tables' folders, whatever their names."""
+    kinds = {(table.folder, posixpath.splitext(table.file_name)[1]) for table in tables}
+    by_name = {item.name: item for item in listing.others}
+    return [
+        Table.within(by_name, listing.read_other, item, encoding)
+        for item in about_all_images(listing)
+        if (posixpath.dirname(item.name), posixpath.splitext(item.name)[1]) in kinds and item.size <= MOST_BYTES
+    ]
 
 
 def about_all_images(listing: Listing) -> list[Item]:

@@ -213,7 +213,7 @@ UNKNOWN = {
     ),
     "CHASE": Case(
         each("{n}L.jpg", "train") | each("{n}L_1stHO.png", LEFT_OUT),
-        question="PNG named after",
+        question="named after an image",
         answer={"ignore": "*.png"},
     ),
     "a copy of the whole inside it": Case(
@@ -321,6 +321,17 @@ UNKNOWN = {
     ),
     "broken JSON": Case(
         flat("train"), {"d.json": '{"train": [], "test": ["0.jpg",]}'}, "not valid JSON", {"ignore": "d.json"}
+    ),
+    "PH2": Case(
+        each("I{n}/I{n}.png", "train I{n}") | each("I{n}/lesion/I{n}_lesion.png", LEFT_OUT),
+        question=r"--ignore '\*_lesion.png'",
+        answer={"ignore": "*_lesion.png"},
+    ),
+    "a held-out list of any name": Case(
+        flat("train", "train"),
+        {"train.txt": "0.jpg\n", "query.txt": "1.jpg\n"},
+        "query.txt lists images that train.txt does not",
+        {"ignore": "query.txt"},
     ),
     "empty metadata": Case(flat("train"), {"metadata.csv": ""}, "metadata.csv", {"ignore": "metadata.csv"}),
     "CelebA's attributes": Case(
@@ -430,6 +441,12 @@ def test_appending_joins_a_class_that_was_stored_in_the_other_unicode_form(tmp_p
     convert(samples, out=tmp_path / "out")
     convert(folder(tmp_path, {"été/1.jpg": JPEG}), out=tmp_path / "out", append=True)
     assert held(tmp_path / "out") == {"0": "a", "1": NFD, "été/1.jpg": NFD}
+
+
+def test_a_part_asks_about_masks_whose_images_are_in_other_parts(tmp_path):
+    source = folder(tmp_path, files_of(Case(each("{n}.png", "", count=60) | each("{n}_lesion.png", "", count=60))))
+    with pytest.raises(UnclearLayoutError, match="named after an image"):
+        convert(source, out=tmp_path / "out", part="1/4")
 
 
 def test_the_plan_is_printed(tmp_path, capsys):
