@@ -15,17 +15,17 @@ from torch import Tensor
 
 from benchmarks import reporting
 from fastload import Beton
-from fastload.loader.image_set import ImageSet
+from fastload.loader.io.image_set import ImageSet
 from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.dinov2.network import Network
 from fastload.methods.dinov2.settings import Dinov2Settings
-from fastload.training import config_files
-from fastload.training.feed import Feed, Phase
-from fastload.training.learner import Learner
+from fastload.training.config import config_files
+from fastload.training.config.settings import Execution
+from fastload.training.data.feed import Feed, Phase
+from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.method import Cost
-from fastload.training.micro_batches import MicroBatch
-from fastload.training.settings import Execution
-from fastload.training.topology import Topology
+from fastload.training.parallel.topology import Topology
+from fastload.training.train_step import Learner
 
 ALONE = Topology(torch.device("cpu"))
 STEPS = (0, 10, 20, 30, 40, 60, 80, 100, 150, 200, 300)

@@ -14,7 +14,7 @@ import typer
 from triton.backends.compiler import GPUTarget
 
 from benchmarks import reporting
-from fastload.loader import plan
+from fastload.loader.augment import plan
 from fastload.loader.gpu import bands, kernels, steps
 
 ARCHITECTURES = (75, 80, 90)

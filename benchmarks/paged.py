@@ -16,8 +16,8 @@ import typer
 
 from benchmarks import datasets, reporting
 from fastload import Beton, convert
-from fastload.loader import paging
-from fastload.loader.image_set import ImageSet
+from fastload.loader.io.image_set import ImageSet
+from fastload.loader.order import paged
 
 _EPOCH = """
 import json, sys, time, psutil, torch
@@ -81,9 +81,7 @@ def main(images: Path, file_mb: int = 2400, memory_mb: int = 1000, reads_per_s: 
                 results[name] = _run(path, order, nodes, memory_mb, throttle)
                 print(name, results[name], flush=True)
         big = ImageSet(Beton(path))
-        results["class mixing"] = paging.class_mixing(
-            big, paging.paged_order(big, 0, 96, paging.default_window_mb(big))
-        )
+        results["class mixing"] = paged.class_mixing(big, paged.paged_order(big, 0, 96, paged.default_window_mb(big)))
         print("class mixing", results["class mixing"])
     reporting.save("paged", results)
 

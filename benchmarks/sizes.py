@@ -19,7 +19,7 @@ import fastload
 from benchmarks import fashion_mnist, reporting
 from fastload.methods.dinov2.method import Dinov2
 from fastload.runs import metrics
-from fastload.training import config_files
+from fastload.training.config import config_files
 
 SCHEDULES = {"fixed": [], "from-20": [[0, 20], [0.6, 28]], "from-16": [[0, 16], [0.5, 20], [0.8, 28]]}
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from fastload.training import config_files
-from fastload.training.learner import Learner
-from fastload.training.topology import Topology
+from fastload.training.config import config_files
+from fastload.training.parallel.topology import Topology
+from fastload.training.train_step import Learner
 
 _STEP, _TOTAL_STEPS = 20, 1000
 
@@ -41,7 +41,7 @@ class Current:
         *self._crops, self._masks = _inputs(settings, masking, images, device, dtype)
 
     def start(self, topology: Topology) -> None:
-        from fastload.training.settings import Execution
+        from fastload.training.config.settings import Execution
 
         on_gpu, compute = topology.device.type == "cuda", self._settings.compute
         compiled, captured = (on_gpu if each == "auto" else each for each in (compute.compile, compute.cuda_graphs))
@@ -58,8 +58,8 @@ class Current:
 
     def _batches(self) -> Iterator[Any]:
         """Drawing the masks and the drop path is a part of every step."""
+        from fastload.training.data.micro_batches import MicroBatch
         from fastload.training.method import MicroStep
-        from fastload.training.micro_batches import MicroBatch
 
         images = self._crops[0].shape[1]
         micro_step = MicroStep(_STEP, range(images), images, images / self._settings.batch_size)
@@ -82,7 +82,7 @@ class FirstRelease:
         from fastload.dinov2.objective import MicroBatch
         from fastload.dinov2.schedule import values_at
 
-        from fastload.training.settings import TrainSettings
+        from fastload.training.config.settings import TrainSettings
 
         self._settings = settings = TrainSettings(**values)
         self.flops_per_image = settings.flops_per_image

@@ -19,7 +19,7 @@ import psutil
 import torch
 
 from benchmarks.step_adapters import Current, FirstRelease, settings_values
-from fastload.training.topology import Topology
+from fastload.training.parallel.topology import Topology
 
 ON_CPU, REHEARSED = CONTENDER["machine"] == "cpu", CONTENDER["machine"] == "stand-in"
 DEVICE, DTYPE = (torch.device("cpu"), torch.float32) if ON_CPU else (torch.device("cuda", 0), torch.bfloat16)

@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from fastload.beton.further import Mask
+from fastload.beton.extra_fields import Mask
 from fastload.beton.layout import Field
 from fastload.errors import missing_extra
 

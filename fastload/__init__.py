@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from fastload.cluster.launcher import launch
     from fastload.converters.convert import convert
     from fastload.data.mixture import Mixture
+    from fastload.loader.augment.recipes import CenterCrop, MultiCrop, Recipe, Supervised, Views
+    from fastload.loader.augment.views import View
     from fastload.loader.batch import Batch
-    from fastload.loader.ffcv import ffcv_order
+    from fastload.loader.integrations.ffcv import ffcv_order
+    from fastload.loader.integrations.sampler import RankAwareSampler
     from fastload.loader.loader import Loader
-    from fastload.loader.recipes import CenterCrop, MultiCrop, Recipe, Supervised, Views
-    from fastload.loader.sampler import RankAwareSampler
-    from fastload.loader.views import View
     from fastload.training.method import Method
 
 __version__ = "0.1.0"
@@ -52,21 +52,21 @@ __all__ = [
 _MODULES = {
     "Batch": "loader.batch",
     "Beton": "beton.reader",
-    "CenterCrop": "loader.recipes",
+    "CenterCrop": "loader.augment.recipes",
     "Loader": "loader.loader",
     "Method": "training.method",
     "Mixture": "data.mixture",
-    "MultiCrop": "loader.recipes",
-    "RankAwareSampler": "loader.sampler",
-    "Recipe": "loader.recipes",
-    "Supervised": "loader.recipes",
-    "View": "loader.views",
-    "Views": "loader.recipes",
+    "MultiCrop": "loader.augment.recipes",
+    "RankAwareSampler": "loader.integrations.sampler",
+    "Recipe": "loader.augment.recipes",
+    "Supervised": "loader.augment.recipes",
+    "View": "loader.augment.views",
+    "Views": "loader.augment.recipes",
     "convert": "converters.convert",
     "embed": "api",
     "evaluate": "api",
     "export": "api",
-    "ffcv_order": "loader.ffcv",
+    "ffcv_order": "loader.integrations.ffcv",
     "launch": "cluster.launcher",
     "load_model": "api",
     "show": "api",

@@ -16,14 +16,16 @@ from fastload.evaluation.encoder import Encoder
 from fastload.hardware.torch_build import usable_gpus
 from fastload.inference import embedding, showing
 from fastload.inference import similar as searching
+from fastload.jobs import submit
+from fastload.jobs.resolve_config import Arguments
 from fastload.keywords import naming_keywords
+from fastload.methods import registry
 from fastload.runs import backbones, models
 from fastload.runs import export as exporting
-from fastload.starting import finding, start
-from fastload.starting.resolution import Arguments
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location, location_of
-from fastload.training import building, config_files
+from fastload.training import method_context
+from fastload.training.config import config_files
 from fastload.training.method import Method
 
 AnyPath = str | PathLike[str]
@@ -102,7 +104,7 @@ def train(
     launch = Launch(
         nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout, may_share_process=True, min_nodes=min_nodes
     )
-    folder = start.train(
+    folder = submit.train(
         launch,
         Arguments(sources, method, _text(config), changes, _path(out), Cache(cache, cache_gb), _location(mirror)),
         eval_data=_location(eval_data),
@@ -255,7 +257,7 @@ def load_model(
         if not gpus:
             raise FastloadError(*(problem or "torch sees no GPU.").splitlines(), 'To use the CPU, pass device="cpu".')
     if method is not None:
-        return _load_whole_module(Path(model), finding.given_method(method), student).to(device)
+        return _load_whole_module(Path(model), registry.given_method(method), student).to(device)
     return Encoder(models.read_named(_name(model), student=student, heads=heads), torch.device(device))
 
 
@@ -263,8 +265,8 @@ def _load_whole_module(run: Path, method: Method, student: bool) -> nn.Module:
     checkpoint = models.find_checkpoint(run)
     settings = method.Settings(**checkpoint.metadata["settings"])
     method = method.bound(settings, checkpoint.step, checkpoint.metadata.get("classes", ()))
-    with building.keeping_random_state():
-        module = building.build_model(method.bound_to_pixels(backbones.pixels_in(checkpoint.metadata, run)))
+    with method_context.keeping_random_state():
+        module = method_context.build_model(method.bound_to_pixels(backbones.pixels_in(checkpoint.metadata, run)))
     backbones.load_into(module, checkpoint, "teacher" if method.keeps_average and not student else "student")
     return module.eval()
 

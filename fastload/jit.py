@@ -24,8 +24,8 @@ _KERNEL_SOURCES = (
     "beton/layout.py",
     "beton/packing.py",
     "methods/dinov2/masking.py",
-    "loader/plan.py",
-    "loader/operations/cropping.py",
+    "loader/augment/plan.py",
+    "loader/augment/operations/cropping.py",
     "loader/native/**/*.py",
 )
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}

@@ -1,11 +1,11 @@
 """The built-in operations, for the `ops` of a View. Both renderers fuse them. docs/recipes.md describes them."""
 
-from fastload.loader.operations.bands import BandDrop, BandJitter
-from fastload.loader.operations.colours import ColorJitter, GaussianBlur, Grayscale, Solarize, StainJitter
-from fastload.loader.operations.cropping import CenterCrop, RandomCrop, RandomResizedCrop, Resize
-from fastload.loader.operations.erasing import RandomErasing
-from fastload.loader.operations.randaugment import RandAugment
-from fastload.loader.operations.turning import HorizontalFlip, QuarterTurns, Rotate, VerticalFlip
+from fastload.loader.augment.operations.bands import BandDrop, BandJitter
+from fastload.loader.augment.operations.colours import ColorJitter, GaussianBlur, Grayscale, Solarize, StainJitter
+from fastload.loader.augment.operations.cropping import CenterCrop, RandomCrop, RandomResizedCrop, Resize
+from fastload.loader.augment.operations.erasing import RandomErasing
+from fastload.loader.augment.operations.randaugment import RandAugment
+from fastload.loader.augment.operations.turning import HorizontalFlip, QuarterTurns, Rotate, VerticalFlip
 
 __all__ = [
     "BandDrop",

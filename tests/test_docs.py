@@ -16,8 +16,8 @@ from PIL import Image
 import fastload
 from fastload import Beton
 from fastload.methods.dinov2.settings import Dinov2Settings
-from fastload.starting.finding import BUILT_IN
-from fastload.training import config_files
+from fastload.methods.registry import BUILT_IN
+from fastload.training.config import config_files
 from tests.commands import finished, started
 from tests.pictures import decoded, encoded, picture, write_beton
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from fastload import jit
 from tests.commands import finished, started
 
-SHUFFLE = "from fastload.loader.order import RandomOrder; print(RandomOrder(9, 0).samples(0, 0, 9))"
+SHUFFLE = "from fastload.loader.order.shuffle import RandomOrder; print(RandomOrder(9, 0).samples(0, 0, 9))"
 
 
 def test_a_cache_that_was_cut_short_is_made_again(tmp_path):

@@ -6,8 +6,8 @@ import sys
 import pytest
 import torch
 
-from fastload.training.settings import Execution
-from fastload.training.topology import Topology
+from fastload.training.config.settings import Execution
+from fastload.training.parallel.topology import Topology
 from tests.commands import finished, started
 from tests.traces import FOLDER, TRACES, replay
 

@@ -14,16 +14,16 @@ import typer
 from safetensors.torch import load_file
 
 import fastload
-from fastload.cluster.hangs import HangWatch
+from fastload.cluster.supervision.hangs import HangWatch
 from fastload.methods.dinov2.masking import Masks
 from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.dinov2.objective import TERMS, Crops
 from fastload.methods.dinov2.settings import Dinov2Settings
-from fastload.training.learner import Learner
+from fastload.training.config.settings import Execution
+from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.method import MicroStep
-from fastload.training.micro_batches import MicroBatch
-from fastload.training.settings import Execution
-from fastload.training.topology import Topology
+from fastload.training.parallel.topology import Topology
+from fastload.training.train_step import Learner
 
 FOLDER = Path(os.environ.get("FASTLOAD_TRACES", Path(__file__).parent / "data" / "traces"))
 TRACES = sorted(path.stem for path in FOLDER.glob("*.safetensors"))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fastload.beton import layout
-from fastload.beton.further import Mask, pack_mask
+from fastload.beton.extra_fields import Mask, pack_mask
 from fastload.beton.layout import Field, Kind
 from fastload.beton.pixels import RGB
 from fastload.beton.writer import Blob

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fastload.converters.labels import columns
+from fastload.converters.labels.annotation_files import is_named_for_splits
 from fastload.converters.labels.classes import check_labels
 from fastload.converters.labels.columns import LabelColumns, WhichColumnError
 from fastload.converters.labels.matching import Matched, Matcher, split_of_table
 from fastload.converters.labels.names import UnclearLayoutError, ignoring
 from fastload.converters.labels.options import LayoutOptions
-from fastload.converters.labels.shipped import is_named_for_splits
 from fastload.converters.labels.tables import AmbiguousTableError, Table
 from fastload.converters.source import examples
 from fastload.errors import FastloadError

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fastload.converters.labels import folder_levels, masks, shipped
+from fastload.converters.labels import annotation_files, folder_levels, masks
 from fastload.converters.labels.evidence import Evidence, Standing, read_evidence
 from fastload.converters.labels.matching import Matcher
 from fastload.converters.labels.names import (
@@ -42,7 +42,9 @@ class GivenTables(NamedTuple):
 
 def needs_all_names(listing: Listing, options: LayoutOptions, lists_above: Sequence[Table]) -> bool:
     """Among only one share's images, a row might be matched to the wrong one, and a mask might lack its image."""
-    has_tables = lists_above or imagenet.lists_in(listing) or shipped.find_tables(listing, options.labels_encoding)
+    has_tables = (
+        lists_above or imagenet.lists_in(listing) or annotation_files.find_tables(listing, options.labels_encoding)
+    )
     is_named = not isinstance(options.labels, bool)
     has_splits_in_names = bool(listing.tree) and all(splits_mentioned(stem_of(item.name)) for item in listing.tree)
     return bool(
@@ -159,7 +161,7 @@ def _by_file_names(arrangement: Arrangement) -> Arrangement:
 def _read_tables(listing: Listing, images: Matcher, options: LayoutOptions, given: GivenTables) -> list[Evidence]:
     candidates = [(given.named, Standing.NAMED)] if given.named else []
     candidates += [(table, Standing.FOUND) for table in given.beside_named]
-    for table, is_standard in shipped.find_tables(listing, options.labels_encoding):
+    for table, is_standard in annotation_files.find_tables(listing, options.labels_encoding):
         if not given.named or table.path != given.named.path:
             candidates.append((table, Standing.STANDARD if is_standard else Standing.FOUND))
     found = [read_evidence(table, standing, images, options) for table, standing in candidates]
@@ -186,7 +188,11 @@ def _require_decoded_names(
     if not listing.undecoded:
         return
     # A short name in a code page may happen to be valid UTF-8 too, so no class beyond ASCII is trusted.
-    if not "".join(arrangement.classes).isascii() or tables or shipped.find_tables(listing, options.labels_encoding):
+    if (
+        not "".join(arrangement.classes).isascii()
+        or tables
+        or annotation_files.find_tables(listing, options.labels_encoding)
+    ):
         undecoded = listing.undecoded[0].encode(errors="surrogateescape")
         raise UnclearLayoutError(
             f"The zip does not say in which encoding its names are, such as {undecoded!r}. Name it with "
@@ -197,8 +203,8 @@ def _require_decoded_names(
 
 def _ask_about_unused_splits(listing: Listing, tables: Collection[Evidence]) -> None:
     understood = {table.table.path for table in tables if any(table.splits) or table.standing is not Standing.FOUND}
-    for item in shipped.about_all_images(listing):
-        if item.name not in understood and shipped.is_named_for_splits(posixpath.basename(item.name)):
+    for item in annotation_files.about_all_images(listing):
+        if item.name not in understood and annotation_files.is_named_for_splits(posixpath.basename(item.name)):
             raise UnclearLayoutError(
                 f"{item.name} seems to hold images out, but does not name these images with train, val or test. Name a "
                 "column of numbers as with --split-column 2:train,val,test, put a table with the columns path and "
@@ -215,7 +221,7 @@ def _ask_about_other_lists(
     if not training or all(place in listed for place, split in enumerate(split_of) if split == "train"):
         return
     understood = {table.table.path for table in tables if any(table.splits)}
-    for table in shipped.lists_beside(listing, [each.table for each in training], options.labels_encoding):
+    for table in annotation_files.lists_beside(listing, [each.table for each in training], options.labels_encoding):
         if table.path in understood or splits_mentioned(table.file_name):
             continue
         found = read_evidence(table, Standing.FOUND, images, replace(options, labels=False))
@@ -227,8 +233,8 @@ def _ask_about_other_lists(
 
 
 def _ask_about_unread_labels(unread: Listing) -> None:
-    for item in shipped.about_all_images(unread):
-        if shipped.is_named_for_labels(posixpath.basename(item.name)):
+    for item in annotation_files.about_all_images(unread):
+        if annotation_files.is_named_for_labels(posixpath.basename(item.name)):
             raise UnclearLayoutError(
                 f"The images have no labels, and {item.name} may hold them, but is no table of these images' paths "
                 "and labels. Save it as one, in CSV, or pass --labels none."

@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from fastload.converters.labels import columns
+from fastload.converters.labels.annotation_files import is_named_for_labels
 from fastload.converters.labels.classes import Renaming, by_number, name_classes
 from fastload.converters.labels.evidence import Evidence, Standing, blaming
 from fastload.converters.labels.matching import split_of_table
 from fastload.converters.labels.names import UnclearLayoutError, ignoring, splits_mentioned, without_split
-from fastload.converters.labels.shipped import is_named_for_labels
 from fastload.converters.listing import Arrangement
 from fastload.converters.source import SPLITS, Item, examples
 from fastload.errors import FastloadError

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from fastload.beton.pixels import MOST_BANDS
 from fastload.converters.labels import names
+from fastload.converters.labels.annotation_files import is_named_for_splits
 from fastload.converters.labels.classes import arrange_stored_labels
 from fastload.converters.labels.columns import find_split_column, is_split_heading
 from fastload.converters.labels.options import LayoutOptions
-from fastload.converters.labels.shipped import is_named_for_splits
 from fastload.converters.labels.tables import Row, Sheet
 from fastload.converters.listing import Listing
 from fastload.converters.scratch import Scratch

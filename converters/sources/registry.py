@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastload.converters.encode.rasters import band_files, slides
-from fastload.converters.labels import plan, shipped
+from fastload.converters.labels import annotation_files, plan
 from fastload.converters.labels.tables import Table
 from fastload.converters.listing import Ignored, Listing, summary_of_files
 from fastload.converters.scratch import Scratch
@@ -107,7 +107,7 @@ def _with_joined_bands(listing: Listing, reading: Reading) -> Listing:
 
 def _beside_outer_table(named: Table, root: Path, reading: Reading) -> list[Table]:
     """A search of the source would miss test.csv beside a train.csv that lies outside."""
-    ignored, files = Ignored(reading.layout.ignore), shipped.tables_of_other_splits(Path(named.name))
+    ignored, files = Ignored(reading.layout.ignore), annotation_files.tables_of_other_splits(Path(named.name))
     return [Table.on_disk(file, root, named.encoding) for file in files if not ignored(os.path.normpath(file))]
 
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fastload.beton.extra_fields import Mask
 from fastload.beton.file import File
-from fastload.beton.further import Mask
 from fastload.beton.pixels import PixelFormat
 from fastload.beton.provenance import Provenance
 

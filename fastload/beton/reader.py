@@ -14,8 +14,8 @@ from zlib_ng import zlib_ng
 
 from fastload.beton import layout, packing, structure
 from fastload.beton.catalog import Catalog, NewerCatalogError
+from fastload.beton.extra_fields import Mask, unpack_mask
 from fastload.beton.file import REMEDY, File, open_file, open_named_file
-from fastload.beton.further import Mask, unpack_mask
 from fastload.beton.layout import Kind
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastload.beton import catalog, layout
+from fastload.beton.extra_fields import Mask
 from fastload.beton.file import File
-from fastload.beton.further import Mask
 from fastload.beton.layout import Field, Kind
 
 _CHUNK = 1 << 16  # Checking this many entries at a time keeps temporaries in the cache, whatever the file's size.

@@ -13,7 +13,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from fastload.beton import catalog, layout
-from fastload.beton.further import Mask, common_scale
+from fastload.beton.extra_fields import Mask, common_scale
 from fastload.beton.layout import Field, Kind
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.beton.provenance import Provenance

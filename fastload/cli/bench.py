@@ -21,8 +21,9 @@ def bench(
     if num_workers != "auto" and not num_workers.isdecimal():
         raise UsageError(f"--num-workers must be auto or a number, not {num_workers!r}.")
     from fastload.data.finding import open_data
-    from fastload.loader import recipes, throughput
-    from fastload.loader.image_set import ImageSet
+    from fastload.loader import throughput
+    from fastload.loader.augment import recipes
+    from fastload.loader.io.image_set import ImageSet
     from fastload.storage.cache import Cache
 
     # Without a cache, data at a URL is measured as in a first epoch.

@@ -14,9 +14,9 @@ def demo(
     from fastload.cluster.launcher import Launch
     from fastload.converters.convert import convert
     from fastload.converters.patterns import KINDS, write_patterns
+    from fastload.jobs.resolve_config import Arguments
+    from fastload.jobs.submit import train
     from fastload.runs import metrics
-    from fastload.starting.resolution import Arguments
-    from fastload.starting.start import train
 
     with tempfile.TemporaryDirectory(prefix="fastload-demo-") as scratch:
         folder = out or Path(scratch)

@@ -35,7 +35,7 @@ def doctor(
     """Say what will limit scaling, and the fix. Run it on every node, as you would train."""
     from fastload.cluster.launcher import Launch
     from fastload.doctor.examination import examine
-    from fastload.starting.resolution import Arguments
+    from fastload.jobs.resolve_config import Arguments
 
     flags = {"batch_size": batch_size, "compute.sharding": sharding, "compute.balance": balance}
     link = {"sync_every": sync_every, "sync_overlap": sync_overlap, "sync_warmup": sync_warmup, "compute.wire": wire}

@@ -52,11 +52,11 @@ def inspect(
 
 def _recipe(name: str | None, config: str | None, changes: dict[str, Any], data: Any) -> Any:
     """The `crops` settings, as the method that they name would take them."""
-    from fastload.loader.recipes import NAMED, Supervised
-    from fastload.loader.suiting import suited
+    from fastload.loader.augment.recipes import NAMED, Supervised
+    from fastload.loader.augment.resolving import suited
+    from fastload.methods.registry import BUILT_IN
     from fastload.settings import SettingsError
-    from fastload.starting.finding import BUILT_IN
-    from fastload.training import config_files
+    from fastload.training.config import config_files
 
     if others := [key for key in changes if key != "crops" or not isinstance(changes[key], dict)]:
         raise UsageError(
@@ -78,7 +78,7 @@ def _recipe(name: str | None, config: str | None, changes: dict[str, Any], data:
 
 
 def _draw(data: Any, summary: dict[str, Any], recipe: Any) -> Any:
-    from fastload.loader.image_set import ImageSet
+    from fastload.loader.io.image_set import ImageSet
     from fastload.runs.preview import contact_sheet, drawable_fields
 
     image, label = (next(iter(summary[kind]), None) for kind in ("images", "labels"))

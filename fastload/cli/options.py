@@ -60,6 +60,6 @@ def weights(text: str | None) -> list[float] | None:
 
 def changes(assignments: list[str] | None, flags: dict[str, Any]) -> dict[str, Any]:
     """Flags, by their settings' dotted keys, win over --set."""
-    from fastload.training import config_files
+    from fastload.training.config import config_files
 
     return config_files.with_flags(config_files.parse_assignments(assignments or ()), flags)

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fastload.cluster.interrupts import STOP_SIGNALS, Interrupts, handling_interrupts
+from fastload.cluster.signals import STOP_SIGNALS, Interrupts, handling_interrupts
 
 _CLEANING_UP_S = 10.0
 

@@ -52,8 +52,8 @@ def train(
 ) -> None:
     """Train DINOv2, distil a model, or run your own method. The same command again resumes."""
     from fastload.cluster.launcher import Launch
-    from fastload.starting import start
-    from fastload.starting.resolution import Arguments
+    from fastload.jobs import submit
+    from fastload.jobs.resolve_config import Arguments
     from fastload.storage.cache import Cache
     from fastload.storage.urls import location_of
 
@@ -63,7 +63,7 @@ def train(
     of_data = {"data.weights": options.weights(weights), "crops.augment": augment}
     changes = options.changes(assignments, flags | link | models | of_data)
     places = Cache(cache, cache_gb), location_of(mirror) if mirror else None
-    start.train(
+    submit.train(
         Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout, min_nodes=min_nodes),
         Arguments(data or (), method, config, changes, out, *places),
         eval_data=location_of(eval_data) if eval_data else None,

@@ -9,14 +9,15 @@ import torch
 import torch.distributed as dist
 
 from fastload import __version__
-from fastload.cluster import agreement, exchange, importable, outside, rank, sockets
-from fastload.cluster.interrupts import Interrupts
-from fastload.cluster.meeting import Hello
+from fastload.cluster import environments, exchange, importable, rank
 from fastload.cluster.placement import place
-from fastload.cluster.rendezvous import Rendezvous
-from fastload.cluster.secret import VARIABLE, Secret
-from fastload.cluster.store import open_store
-from fastload.cluster.supervisor import Supervisor, Work
+from fastload.cluster.rendezvous import agreement, sockets
+from fastload.cluster.rendezvous.auth import VARIABLE, Secret
+from fastload.cluster.rendezvous.membership import Hello
+from fastload.cluster.rendezvous.rendezvous import Rendezvous
+from fastload.cluster.rendezvous.store import open_store
+from fastload.cluster.signals import Interrupts
+from fastload.cluster.supervision.supervisor import Supervisor, Work
 from fastload.errors import UsageError, require_integer
 from fastload.hardware.torch_build import usable_gpus
 from fastload.keywords import naming_keywords
@@ -220,7 +221,7 @@ class Launch:
             for number in exchange.gather(self.interrupts.number, group):
                 self.interrupts.hear_from_peer(number)
 
-    def _run_as_rank(self, task: outside.Task, function: Callable[[], None], facts: dict[str, Any]) -> None:
+    def _run_as_rank(self, task: environments.Task, function: Callable[[], None], facts: dict[str, Any]) -> None:
         """This process is one of another launcher's ranks, and that launcher watches it."""
 
         def compare_then_run() -> None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from fastload.cluster import outside
+from fastload.cluster import environments
 from fastload.errors import UsageError, require_integer
 
 
@@ -13,7 +13,7 @@ class Placement(NamedTuple):
     node_rank: int | None
     ranks_per_node: int
     addr: str | None  # The nodes meet here. It is None if there is nobody to meet.
-    task: outside.Task | None  # It is set if this process is itself a rank, started by another launcher.
+    task: environments.Task | None  # It is set if this process is itself a rank, started by another launcher.
 
 
 def place(nodes: int, addr: str | None, node_rank: int | None, procs_per_node: int | None, gpus: int) -> Placement:
@@ -31,8 +31,8 @@ def place(nodes: int, addr: str | None, node_rank: int | None, procs_per_node: i
     return placement
 
 
-def _outside_task(nodes: int) -> outside.Task | None:
-    task = None if dist.is_initialized() else outside.find_task()
+def _outside_task(nodes: int) -> environments.Task | None:
+    task = None if dist.is_initialized() else environments.find_task()
     if task is None:
         return None
     # A lone task is only a shell inside a scheduler's job, not a rank.
@@ -43,7 +43,7 @@ def _outside_task(nodes: int) -> outside.Task | None:
     return task
 
 
-def _under_launcher(task: outside.Task, addr: str | None, ranks: int) -> Placement:
+def _under_launcher(task: environments.Task, addr: str | None, ranks: int) -> Placement:
     """With one task on each node and several ranks to run there, that task becomes the node's launcher."""
     is_rank = task.local_size > 1 or ranks == 1
     has_own_store = is_rank and task.launcher == "torchrun"

@@ -21,9 +21,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fastload.cluster import gloo_ports, interrupts
-from fastload.cluster.sockets import Address
-from fastload.cluster.store import open_store
+from fastload.cluster.rendezvous import gloo_ports
+from fastload.cluster.rendezvous.sockets import Address
+from fastload.cluster.rendezvous.store import open_store
+from fastload.cluster.signals import STOP_SIGNALS, handle_interrupts
 from fastload.errors import FastloadError, UsageError
 from fastload.hardware import budget
 from fastload.hardware.network import nccl_settings
@@ -181,11 +182,11 @@ def _leave_signals_to_launcher(assignment: Assignment) -> None:
         assignment.signals.received = assignment.signals.received or number
 
     if assignment.stops_gracefully:
-        interrupts.handle_interrupts(tell_launcher)
+        handle_interrupts(tell_launcher)
     else:  # Ctrl-C and a closed terminal reach the launcher too. It sees any other signal in this rank's exit.
         for number in (signal.SIGINT, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, interrupts.STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def run_in_group(function: Callable[..., object], args: tuple[Any, ...], gpu: int | None, **group: Any) -> None:

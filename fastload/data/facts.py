@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, StringConstraints
 from zlib_ng import zlib_ng
 
 from fastload.beton import layout
-from fastload.beton.further import Mask, common_scale
+from fastload.beton.extra_fields import Mask, common_scale
 from fastload.beton.layout import Field, Kind
 from fastload.beton.reader import Beton
 

@@ -5,9 +5,9 @@ from itertools import pairwise
 from typing import Any
 
 from fastload.doctor.scaling import THINNEST_FLAGS, Prediction, ScalingModel
-from fastload.loader.advice import FASTER_NETWORK
+from fastload.loader.pipeline.advice import FASTER_NETWORK
 from fastload.terminal import counted
-from fastload.training.health import faster_loading
+from fastload.training.monitoring.health import faster_loading
 
 _NODE_COUNTS = (1, 2, 4, 8, 16, 32, 64)
 _WORTH_DOUBLING = 1.3  # Twice the nodes must be this much faster to count as paying.

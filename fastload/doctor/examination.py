@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastload.cluster.hangs import HangWatch
 from fastload.cluster.launcher import Launch
+from fastload.cluster.supervision.hangs import HangWatch
 from fastload.converters.convert import convert
 from fastload.converters.patterns import stand_in_images
 from fastload.data.finding import converted_sets
@@ -21,21 +21,22 @@ from fastload.doctor.findings import Finding, findings, has_unusable_gpus
 from fastload.doctor.machine import Machine, probe
 from fastload.doctor.scaling import AS_GIVEN, CHOICES, LinkSpeed, ScalingModel
 from fastload.hardware import cgroups
+from fastload.jobs.data_key import data_key
+from fastload.jobs.resolve_config import Arguments, resolve
+from fastload.jobs.submit import require_runnable
 from fastload.loader import throughput
-from fastload.loader.image_set import ImageSet
-from fastload.starting.data_key import data_key
-from fastload.starting.finding import given_method
-from fastload.starting.resolution import Arguments, resolve
-from fastload.starting.start import require_runnable
+from fastload.loader.io.image_set import ImageSet
+from fastload.methods.registry import given_method
 from fastload.storage.cache import Cache
 from fastload.terminal import say
-from fastload.training import execution, ordering
-from fastload.training.indexed_data import worker_processes
+from fastload.training.config.settings import DTYPES
+from fastload.training.data import ordering
+from fastload.training.data.indexed import worker_processes
+from fastload.training.data.samples import Samples, classes_of, is_remote, noun_for, pixels_of, samples_of
 from fastload.training.method import Method
+from fastload.training.parallel.topology import Topology
+from fastload.training.planning import execution
 from fastload.training.request import HandedData
-from fastload.training.samples import Samples, classes_of, is_remote, noun_for, pixels_of, samples_of
-from fastload.training.settings import DTYPES
-from fastload.training.topology import Topology
 
 Report = dict[str, Any]
 

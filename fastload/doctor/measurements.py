@@ -10,19 +10,21 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from fastload.cluster import proof
-from fastload.cluster.hangs import HangWatch
+from fastload.cluster.supervision import collective_check
+from fastload.cluster.supervision.hangs import HangWatch
 from fastload.doctor.scaling import LinkSpeed, Step
-from fastload.loader.requests import Request
+from fastload.loader.pipeline.requests import Request
 from fastload.terminal import format_bytes, say
-from fastload.training import balancing, execution, memory, modules
-from fastload.training.costs import Costs
-from fastload.training.feed import Feed, Phase
-from fastload.training.indexed_data import IndexedData
-from fastload.training.learner import Learner
+from fastload.training import modules
+from fastload.training.data.feed import Feed, Phase
+from fastload.training.data.indexed import IndexedData
+from fastload.training.data.samples import Samples
 from fastload.training.method import Method
-from fastload.training.samples import Samples
-from fastload.training.topology import Topology
+from fastload.training.parallel import balancing
+from fastload.training.parallel.topology import Topology
+from fastload.training.planning import execution, memory
+from fastload.training.planning.costs import Costs
+from fastload.training.train_step import Learner
 
 _LONG_ENOUGH_S, _MOST_ELEMENTS = 0.4, 1 << 25
 
@@ -47,11 +49,13 @@ def measure_link(topology: Topology, group: Any, parallel: int, watch: HangWatch
 
     def all_reduce(elements: int, repeats: int = 1) -> tuple[float, float]:
         with watch.doing(
-            f"an all-reduce of {format_bytes(4 * elements)}", proof.deadline_s(), proof.advice_for(device)
+            f"an all-reduce of {format_bytes(4 * elements)}",
+            collective_check.deadline_s(),
+            collective_check.advice_for(device),
         ):
-            tensors = [proof.own_values(elements, group, device) for _ in range(repeats)]
+            tensors = [collective_check.own_values(elements, group, device) for _ in range(repeats)]
             times = _timed(topology, lambda: [dist.all_reduce(tensor, group=group) for tensor in tensors])
-            proof.require_right_sums(tensors[-1], group)
+            collective_check.require_right_sums(tensors[-1], group)
         return times
 
     all_reduce(8)

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fastload.training.rounding import ROUNDINGS
-from fastload.training.settings import RunSettings
-from fastload.training.wire import BYTES_PER_VALUE
+from fastload.training.config.settings import RunSettings
+from fastload.training.parallel.compression import BYTES_PER_VALUE
+from fastload.training.parallel.quantization import ROUNDINGS
 
 _BACKWARD_SHARE = 0.5  # Gradient buckets can be sent during this share of a micro-batch's time.
 _BUCKETS = 8

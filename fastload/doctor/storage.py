@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from fastload.data.parts import Part
-from fastload.loader.image_set import ImageSet
-from fastload.loader.page_cache import advise
+from fastload.loader.io.image_set import ImageSet
+from fastload.loader.io.page_cache import advise
 from fastload.storage.remote_file import PARALLEL_REQUESTS, RemoteFile
 
 _RUN_BYTES, _MOST_RUNS = 4 << 20, 64

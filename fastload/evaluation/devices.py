@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fastload.hardware.torch_build import usable_gpus
-from fastload.loader.ranks import in_process_group
+from fastload.loader.order.ranks import in_process_group
 from fastload.terminal import warn
 
 Result = TypeVar("Result")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastload.errors import UsageError
-from fastload.loader.recipes import CenterCrop
+from fastload.loader.augment.recipes import CenterCrop
 from fastload.models import outputs
 from fastload.models.timm_models import AnyWeights
 from fastload.weights.descriptions import view_of

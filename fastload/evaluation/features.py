@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fastload.evaluation.devices import device_of, spread
+from fastload.loader.augment.recipes import CenterCrop, Recipe
+from fastload.loader.augment.views import sides_of
 from fastload.loader.batch import Batch
-from fastload.loader.image_set import ImageSet
-from fastload.loader.order import RandomOrder
-from fastload.loader.pipeline import Pipeline
-from fastload.loader.recipes import CenterCrop, Recipe
-from fastload.loader.requests import Request
-from fastload.loader.views import sides_of
+from fastload.loader.io.image_set import ImageSet
+from fastload.loader.order.shuffle import RandomOrder
+from fastload.loader.pipeline.prefetch import Pipeline
+from fastload.loader.pipeline.requests import Request
 from fastload.models import outputs, pieces
 from fastload.models.vit import ViT
 

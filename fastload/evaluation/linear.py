@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from fastload.evaluation.devices import device_of, spread
 from fastload.evaluation.features import Chosen, batches_for, blank_image
 from fastload.evaluation.verdict import Answers
-from fastload.loader.image_set import ImageSet
-from fastload.loader.order import RandomOrder
-from fastload.loader.recipes import CenterCrop, Recipe, Supervised
-from fastload.loader.requests import Request
+from fastload.loader.augment.recipes import CenterCrop, Recipe, Supervised
+from fastload.loader.io.image_set import ImageSet
+from fastload.loader.order.shuffle import RandomOrder
+from fastload.loader.pipeline.requests import Request
 from fastload.models import outputs
 from fastload.models.vit import ViT
 from fastload.terminal import progress

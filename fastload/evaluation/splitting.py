@@ -10,7 +10,7 @@ from fastload.converters.write.splits import HoldOut, stored_group
 from fastload.data.finding import open_bank_and_queries
 from fastload.errors import FastloadError
 from fastload.evaluation.features import Chosen, choose
-from fastload.loader.image_set import ImageSet
+from fastload.loader.io.image_set import ImageSet
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 

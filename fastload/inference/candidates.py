@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastload.inference.job import Job
-from fastload.loader.recipes import CenterCrop
+from fastload.loader.augment.recipes import CenterCrop
 from fastload.models import outputs
 from fastload.models.weights import ViTWeights
 

@@ -22,9 +22,9 @@ from fastload.converters.encode.rasters.raster import EIGHT_BITS, Raster
 from fastload.converters.encode.rasters.survey import PixelWishes
 from fastload.converters.source import BadImageError, Item, Labelled, Source
 from fastload.inference import large_jpegs
-from fastload.loader.operations.cropping import Placement
-from fastload.loader.recipes import CenterCrop
-from fastload.loader.views import sides_of
+from fastload.loader.augment.operations.cropping import Placement
+from fastload.loader.augment.recipes import CenterCrop
+from fastload.loader.augment.views import sides_of
 
 _LARGE_SIDE = 1024  # From this short side on, decoding a JPEG in full would take longer than the model.
 

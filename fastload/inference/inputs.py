@@ -13,9 +13,9 @@ from fastload.beton.pixels import PixelFormat
 from fastload.data import manifest
 from fastload.data.data_set import DataSet
 from fastload.evaluation.features import batches_for, choose
-from fastload.loader.image_set import ImageSet
-from fastload.loader.recipes import CenterCrop
-from fastload.loader.requests import Request
+from fastload.loader.augment.recipes import CenterCrop
+from fastload.loader.io.image_set import ImageSet
+from fastload.loader.pipeline.requests import Request
 
 Indices = NDArray[np.int64]
 

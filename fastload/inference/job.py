@@ -24,7 +24,7 @@ from fastload.runs import models
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.terminal import say
-from fastload.training.settings import DTYPES
+from fastload.training.config.settings import DTYPES
 from fastload.weights.descriptions import view_of
 
 Result = TypeVar("Result")

@@ -14,7 +14,7 @@ from fastload.evaluation.devices import spread
 from fastload.inference.candidates import whole_view
 from fastload.inference.inputs import Indices, Inputs
 from fastload.inference.pixel_agreement import SIDE, agreement
-from fastload.loader.recipes import IMAGENET, CenterCrop
+from fastload.loader.augment.recipes import IMAGENET, CenterCrop
 from fastload.terminal import progress
 
 _IMAGES_AT_ONCE, _PAIRS_AT_ONCE = 64, {"cpu": 64, "cuda": 1024}

@@ -29,7 +29,7 @@ from fastload.hardware.budget import usable_cores
 from fastload.inference.file_crops import Crop, crop_of
 from fastload.inference.file_sizes import size_of
 from fastload.inference.inputs import Crops, Indices, Inputs
-from fastload.loader.recipes import CenterCrop
+from fastload.loader.augment.recipes import CenterCrop
 from fastload.terminal import say, warn
 
 

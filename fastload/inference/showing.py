@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from fastload.errors import require_integer
-from fastload.evaluation import sight
+from fastload.evaluation import feature_maps
 from fastload.files import write_atomically
 from fastload.inference.inputs import Crops, Indices, Inputs
 from fastload.inference.job import Job, working_folder
@@ -82,7 +82,7 @@ def _take_sample(job: Job, inputs: Inputs, display: Display, most: int) -> _Samp
     def look(model: nn.Module, crops: Crops) -> tuple[list[Tensor], list[bytes], dict[int, str]]:
         if not len(crops.images):
             return [], [], crops.skipped
-        thumbnails = [pages.as_jpeg(sight.enlarged(photo, _SMALL)) for photo in _photos(crops.images, display)]
+        thumbnails = [pages.as_jpeg(feature_maps.enlarged(photo, _SMALL)) for photo in _photos(crops.images, display)]
         return list(F.normalize(outputs.vectors(model, crops.images), dim=1).cpu()), thumbnails, crops.skipped
 
     indices, vectors, thumbnails, skipped = inputs.fair_sample(most), [], [], dict[int, str]()
@@ -107,14 +107,16 @@ def _rows(job: Job, inputs: Inputs, display: Display, sample: _Sample, count: in
         rows = []
         for image, photo in zip(crops.images, _photos(crops.images, display), strict=True):
             pictures = {"Image": photo} | dict(
-                zip(("Components", "Attention"), sight.look_at(model, image), strict=True)
+                zip(("Components", "Attention"), feature_maps.look_at(model, image), strict=True)
             )
-            shown = {name: sight.enlarged(each, _LARGE, each is photo) for name, each in pictures.items() if each}
+            shown = {
+                name: feature_maps.enlarged(each, _LARGE, each is photo) for name, each in pictures.items() if each
+            }
             rows.append("".join(_figure(pages.as_jpeg(each), name, name) for name, each in shown.items()))
         return rows
 
     own = [row for _, rows in job.run(look, inputs, sample.indices[:count]) for row in rows]
-    cosines, places = sight.nearest_others(sample.vectors, count, _NEIGHBOURS)
+    cosines, places = feature_maps.nearest_others(sample.vectors, count, _NEIGHBOURS)
     parts = []
     for index, pictures, its_cosines, its_places in zip(sample.indices, own, cosines, places.tolist(), strict=False):
         neighbours = "".join(
@@ -143,7 +145,7 @@ def _class_names(inputs: Inputs, indices: Indices) -> list[str]:
 
 def _map(inputs: Inputs, sample: _Sample) -> str:
     """Every image is a dot in its class's colour. Some are shown in their places too, where they hide no other."""
-    points = sight.principal_components(sample.vectors, 2).numpy()
+    points = feature_maps.principal_components(sample.vectors, 2).numpy()
     points = (points - points.min(0)) / np.maximum(np.ptp(points, axis=0), 1e-12)
     points = points * (_MAP_WIDTH - _ON_MAP, _MAP_HEIGHT - _ON_MAP) + _ON_MAP / 2
     labels = _class_names(inputs, sample.indices)

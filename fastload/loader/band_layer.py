@@ -6,14 +6,14 @@ import torch
 from fastload.beton.pixels import PixelFormat
 from fastload.errors import UsageError
 from fastload.jit import Routine
-from fastload.loader.columns import Column
+from fastload.loader.augment.planner import Planner
+from fastload.loader.augment.recipes import Recipe
+from fastload.loader.io.columns import Column
 from fastload.loader.layers import READ_BEYOND, PictureLayer, Records
 from fastload.loader.native.bands import render, unpacking
 from fastload.loader.native.c_functions import zstd_decompress
 from fastload.loader.native.canvas import BAND
 from fastload.loader.native.pool import ScratchSizes, address_of
-from fastload.loader.planner import Planner
-from fastload.loader.recipes import Recipe
 
 
 class BandLayer(PictureLayer):

@@ -11,17 +11,18 @@ import numpy as np
 
 from fastload.data.data_set import DataSet
 from fastload.errors import FastloadError, UsageError, require_integer
-from fastload.loader import accelerating, epochs
+from fastload.loader.augment.recipes import Recipe
+from fastload.loader.augment.resolving import suited
 from fastload.loader.batch import Batch
-from fastload.loader.image_set import ImageSet
+from fastload.loader.integrations import accelerate
+from fastload.loader.io.image_set import ImageSet
 from fastload.loader.loops import Loops, Place
-from fastload.loader.order import Order
-from fastload.loader.pipeline import Pipeline
-from fastload.loader.ranks import Ranks, require_one_batch, require_one_sample
-from fastload.loader.recipes import Recipe
-from fastload.loader.requests import Request
-from fastload.loader.steps import Steps
-from fastload.loader.suiting import suited
+from fastload.loader.order import epochs
+from fastload.loader.order.ranks import Ranks, require_one_batch, require_one_sample
+from fastload.loader.order.shuffle import Order
+from fastload.loader.order.steps import Steps
+from fastload.loader.pipeline.prefetch import Pipeline
+from fastload.loader.pipeline.requests import Request
 
 STATE_VERSION = 2  # The state of one source without weights is still written as version 1, which has all that it needs.
 _STATE_KEYS = {"version", "data", "seed", "order", "epoch", "position", "paged"}
@@ -232,7 +233,7 @@ class EpochRunner:
                 self._loops.begin(place)
                 with (
                     closing(pipeline.batches(self._requests(place, steps))) as batches,
-                    accelerating.delivering(steps) if self.is_accelerated else nullcontext() as deliver,
+                    accelerate.delivering(steps) if self.is_accelerated else nullcontext() as deliver,
                 ):
                     for step, batch in enumerate(batches):
                         item, stop = self._transformed(batch), steps.positions(step).stop

@@ -4,11 +4,11 @@ import torch
 
 from fastload.beton.layout import Kind
 from fastload.errors import UsageError
+from fastload.loader.augment.planner import Planner
+from fastload.loader.augment.recipes import IMAGENET, Recipe
 from fastload.loader.band_layer import BandLayer
-from fastload.loader.image_set import ImageSet
+from fastload.loader.io.image_set import ImageSet
 from fastload.loader.layers import Layer, MaskLayer, PictureLayer
-from fastload.loader.planner import Planner
-from fastload.loader.recipes import IMAGENET, Recipe
 
 
 def layers_of(images: ImageSet, recipe: Recipe, planner: Planner, dtype: torch.dtype) -> list[Layer]:

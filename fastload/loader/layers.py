@@ -11,17 +11,17 @@ from numpy.typing import NDArray
 from fastload.beton.layout import JPEG
 from fastload.errors import UsageError
 from fastload.jit import Routine
-from fastload.loader.columns import Column
-from fastload.loader.located import Located
+from fastload.loader.augment.plan import ERASE, NOISE_LEVELS, NOTHING, WARP
+from fastload.loader.augment.planner import Planner
+from fastload.loader.augment.recipes import Recipe
+from fastload.loader.augment.views import Group
+from fastload.loader.io.columns import Column
+from fastload.loader.io.locations import Located
 from fastload.loader.native import masks, render
 from fastload.loader.native.c_functions import from_zlib
 from fastload.loader.native.canvas import OUTPUT
 from fastload.loader.native.jpeg import baseline
 from fastload.loader.native.pool import ScratchSizes, address_of
-from fastload.loader.plan import ERASE, NOISE_LEVELS, NOTHING, WARP
-from fastload.loader.planner import Planner
-from fastload.loader.recipes import Recipe
-from fastload.loader.views import Group
 
 Records = NDArray[np.void]
 

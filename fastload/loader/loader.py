@@ -14,13 +14,13 @@ from fastload.data.finding import open_data
 from fastload.data.mixture import Mixture
 from fastload.errors import UsageError, require_choice, require_integer
 from fastload.keywords import naming_keywords
-from fastload.loader import epochs
-from fastload.loader.as_dataloader import AsDataLoader, Positions
+from fastload.loader.augment.recipes import CenterCrop, MultiCrop, Recipe
 from fastload.loader.batch import Batch
 from fastload.loader.epoch_runner import EpochRunner, LoaderOptions
-from fastload.loader.order import ORDERS
-from fastload.loader.ranks import Ranks
-from fastload.loader.recipes import CenterCrop, MultiCrop, Recipe
+from fastload.loader.integrations.dataloader import AsDataLoader, Positions
+from fastload.loader.order import epochs
+from fastload.loader.order.ranks import Ranks
+from fastload.loader.order.shuffle import ORDERS
 from fastload.storage.cache import Cache
 
 Named = str | os.PathLike[str] | Beton

@@ -6,7 +6,7 @@ epoch. So a peek inside a loop changes nothing, also where only one rank peeks.
 
 from dataclasses import dataclass
 
-from fastload.loader.order import Order
+from fastload.loader.order.shuffle import Order
 
 
 @dataclass(eq=False)

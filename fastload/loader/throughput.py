@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from fastload.loader.epochs import default_order, order_for
-from fastload.loader.image_set import ImageSet
-from fastload.loader.paging import default_window_mb
-from fastload.loader.pipeline import Pipeline
-from fastload.loader.recipes import Recipe
-from fastload.loader.requests import Request
+from fastload.loader.augment.recipes import Recipe
+from fastload.loader.io.image_set import ImageSet
+from fastload.loader.order.epochs import default_order, order_for
+from fastload.loader.order.paged import default_window_mb
+from fastload.loader.pipeline.prefetch import Pipeline
+from fastload.loader.pipeline.requests import Request
 
 _WINDOW_MB = 32.0
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from fastload.beton.pixels import PixelFormat
 from fastload.errors import FastloadError, UsageError
-from fastload.loader.recipes import CenterCrop
+from fastload.loader.augment.recipes import CenterCrop
 from fastload.models import lora, timm_models
 from fastload.models.timm_models import AnyWeights, TimmArchitecture, TimmWeights
 from fastload.models.vit import ViT, ViTSettings

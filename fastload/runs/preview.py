@@ -12,12 +12,12 @@ from torch import Tensor
 from fastload.beton.layout import Kind
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.data.data_set import DataSet
-from fastload.loader.fetching import locate_and_fetch
-from fastload.loader.image_set import ImageSet
-from fastload.loader.pipeline import Pipeline
-from fastload.loader.recipes import CenterCrop, Recipe
-from fastload.loader.requests import Request
-from fastload.loader.suiting import suited
+from fastload.loader.augment.recipes import CenterCrop, Recipe
+from fastload.loader.augment.resolving import suited
+from fastload.loader.io.image_set import ImageSet
+from fastload.loader.io.remote_reads import locate_and_fetch
+from fastload.loader.pipeline.prefetch import Pipeline
+from fastload.loader.pipeline.requests import Request
 from fastload.models.bands import rgb_places
 
 _CELL, _GAP = 144, 4

@@ -6,27 +6,27 @@ from contextlib import ExitStack, closing, nullcontext
 import torch
 
 from fastload.cluster import rank
-from fastload.cluster.hangs import HangWatch
+from fastload.cluster.supervision.hangs import HangWatch
 from fastload.errors import FastloadError
 from fastload.storage.client import patience_s
 from fastload.terminal import progress
-from fastload.training import speedups
-from fastload.training.data_guard import DataFailure, DataGuard
-from fastload.training.feed import Phase, phase_of
-from fastload.training.monitor import Monitor
-from fastload.training.pace import Pace
-from fastload.training.profiling import profiling
+from fastload.training.compilation import regions
+from fastload.training.data.failure_guard import DataFailure, DataGuard
+from fastload.training.data.feed import Phase, phase_of
+from fastload.training.data.samples import is_remote
+from fastload.training.monitoring.monitor import Monitor
+from fastload.training.monitoring.profiling import profiling
+from fastload.training.monitoring.step_timeout import Pace
+from fastload.training.parallel.stop_flags import Votes
+from fastload.training.parallel.topology import Topology
 from fastload.training.request import RunRequest
-from fastload.training.run import Run
-from fastload.training.samples import is_remote
-from fastload.training.topology import Topology
-from fastload.training.votes import Votes
+from fastload.training.trainer import Run
 
 
 def take_steps(run: Run, watch: HangWatch) -> tuple[int, bool]:
     """Returns the step reached, and whether all that was due there has been done."""
     learner, cadence, topology = run.learner, run.cadence, run.topology
-    monitor = Monitor(learner, topology, run.samples, run.eras[-1])
+    monitor = Monitor(learner, topology, run.samples, run.periods[-1])
     votes = Votes(topology, 60 * run.settings.checkpoint_minutes)
     outage_s = 2 * patience_s() if is_remote(run.samples) else 0.0
     pace = Pace(watch, topology.device, run.settings.compute.hang_seconds, learner.merges.period, outage_s)
@@ -79,7 +79,7 @@ def _take_step(run: Run, guard: DataGuard, step: int, phase: Phase) -> torch.Ten
         # A graph needs all its micro-batches first, and could not take an earlier one in place of one that failed.
         batches = iter(list(batches))
         guard.raise_any_failure(step)
-    with nullcontext() if has_new_shapes else speedups.without_compiling(learner.execution):
+    with nullcontext() if has_new_shapes else regions.without_compiling(learner.execution):
         sums = learner.accumulate_gradients(batches, count)
         guard.raise_any_failure(step)
         if copier:

@@ -11,11 +11,13 @@ from torch.utils.data import default_collate
 
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError
-from fastload.loader.recipes import CenterCrop, Recipe, Supervised
-from fastload.loader.suiting import suited
-from fastload.training import config_files, modules, schedule
-from fastload.training.config_files import Wishes
-from fastload.training.settings import Execution, OwnMethodSettings, RunSettings
+from fastload.loader.augment.recipes import CenterCrop, Recipe, Supervised
+from fastload.loader.augment.resolving import suited
+from fastload.training import modules
+from fastload.training.config import config_files
+from fastload.training.config.config_files import ConfigOptions
+from fastload.training.config.settings import Execution, OwnMethodSettings, RunSettings
+from fastload.training.optim import schedule
 
 
 class MicroStep(NamedTuple):
@@ -214,10 +216,10 @@ class Method:
 
     # ---- Settings, speed and memory
 
-    def choose_settings(self, wishes: Wishes) -> RunSettings:
+    def choose_settings(self, options: ConfigOptions) -> RunSettings:
         """Runs once on each node, before any rank starts, so it is the place to refuse what cannot work."""
         defaults = config_files.nested(self.defaults.items())
-        return self.Settings(**config_files.layered(defaults, wishes.preset, wishes.file, wishes.changes))
+        return self.Settings(**config_files.layered(defaults, options.preset, options.file, options.changes))
 
     def cost(self, recipe: Recipe, execution: Execution) -> Cost | None:
         """Estimates a step's arithmetic and memory. With None, the trainer measures those on a few samples."""

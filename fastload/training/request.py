@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from fastload.data.data_set import DataSet
 from fastload.storage.urls import Location
-from fastload.training.live_state import LiveState
+from fastload.training.checkpoint.initial_weights import Origins
+from fastload.training.checkpoint.snapshot import LiveState
+from fastload.training.config.settings import RunSettings
+from fastload.training.data.samples import Data, Name, open_own_data
 from fastload.training.method import Method
-from fastload.training.origins import Origins
-from fastload.training.samples import Data, Name, open_own_data
-from fastload.training.settings import RunSettings
 
 
 class EvaluationData(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Any
 
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError
-from fastload.loader.recipes import CenterCrop
+from fastload.loader.augment.recipes import CenterCrop
 from fastload.models.weights import Weights
 
 OWN_KEYS = ("pixel_format", "training")

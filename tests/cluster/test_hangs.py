@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from fastload.cluster import hangs, rank
-from fastload.cluster.hangs import HangWatch, name_ranks, waiting_for_data
-from fastload.cluster.watchdog import Watchdog
+from fastload.cluster import rank
+from fastload.cluster.supervision import hangs
+from fastload.cluster.supervision.hangs import HangWatch, name_ranks, waiting_for_data
+from fastload.cluster.supervision.watchdog import Watchdog
 from tests.commands import SMALL, finished, metric_lines, settings, started
 
 # The ranks import this file too. Rank 1 evaluates slowly, waits long for data, and then gets stuck in its 12th step.

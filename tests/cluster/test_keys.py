@@ -10,9 +10,9 @@ from torch.utils.data import default_collate
 from fastload import Beton, convert
 from fastload.beton import catalog
 from fastload.data.finding import open_data
-from fastload.starting.data_key import data_key
+from fastload.jobs.data_key import data_key
 from fastload.storage.cache import Cache
-from fastload.training.indexed_data import IndexedData
+from fastload.training.data.indexed import IndexedData
 from tests.pictures import encoded, picture, write_beton
 
 

@@ -7,10 +7,11 @@ from contextlib import ExitStack, closing
 import pytest
 
 from fastload import FastloadError
-from fastload.cluster import hosting, joining, outside, sockets
-from fastload.cluster.meeting import Hello
-from fastload.cluster.rendezvous import Rendezvous
-from fastload.cluster.secret import Secret
+from fastload.cluster import environments
+from fastload.cluster.rendezvous import client, server, sockets
+from fastload.cluster.rendezvous.auth import Secret
+from fastload.cluster.rendezvous.membership import Hello
+from fastload.cluster.rendezvous.rendezvous import Rendezvous
 from tests.commands import free_address, wait_until
 
 
@@ -140,7 +141,7 @@ def test_a_secret_is_the_same_with_a_line_break_and_never_empty(monkeypatch):
 
 
 def test_enough_nodes_start_and_only_a_like_one_is_taken_in(meet, monkeypatch):
-    monkeypatch.setattr(hosting, "_FIRST_PATIENCE_S", 0.2)
+    monkeypatch.setattr(server, "_FIRST_PATIENCE_S", 0.2)
     host = meet(3, 0, min_nodes=2, run="ours", seed=1)
     time.sleep(1)
     assert not host.done()
@@ -162,7 +163,7 @@ def test_giving_up_says_who_is_missing(meet):
 
 
 def test_a_port_in_use_is_named(meet, monkeypatch):
-    monkeypatch.setattr(joining, "_ANSWER_S", 0.3)
+    monkeypatch.setattr(client, "_ANSWER_S", 0.3)
     with meet.address.listen():
         assert all("is in use" in str(meet(2, rank).exception()) for rank in (0, None))
 
@@ -199,4 +200,4 @@ TORCHRUN = {
     ],
 )
 def test_other_launchers_are_recognised(environment, task):
-    assert outside.find_task(environment) == task
+    assert environments.find_task(environment) == task

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import fastload
-from fastload.cluster.interrupts import Interrupts
+from fastload.cluster.signals import Interrupts
 from fastload.runs.checkpoints import saved_steps
 from tests.cluster.signalling import ARGUMENTS, Signalling
 from tests.commands import (

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from fastload import Beton
-from fastload.cluster import firewall
+from fastload.cluster.rendezvous import firewall
 from tests.commands import FASTLOAD, SMALL, finished, host_commands, metric_lines, settings, started, wait_until
 from tests.hosts import ADDRESS, joined_hosts
 from tests.pictures import picture, write_beton
@@ -75,7 +75,7 @@ WITHOUT_DATA = """
 import os, fastload
 from fastload.cluster.launcher import Launch
 from fastload.doctor.examination import examine
-from fastload.starting.resolution import Arguments
+from fastload.jobs.resolve_config import Arguments
 
 def attempt(start, **variables):
     os.environ.update(variables)

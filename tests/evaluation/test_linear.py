@@ -4,7 +4,7 @@ from PIL import Image
 from fastload import Beton, CenterCrop
 from fastload.evaluation.features import choose
 from fastload.evaluation.linear import linear_probe
-from fastload.loader.image_set import ImageSet
+from fastload.loader.io.image_set import ImageSet
 from tests.pictures import write_beton
 from tests.runs.backbones import random_weights
 

@@ -1,6 +1,6 @@
 import pytest
 
-from fastload.loader.selection import DECODERS, is_installed
+from fastload.loader.pipeline.engine_choice import DECODERS, is_installed
 from tests.gpu.checks import CHECKS, RECIPE, parity_of_native_bands
 
 

@@ -8,7 +8,7 @@ import torch
 
 import fastload
 from fastload.converters.patterns import write_patterns
-from fastload.evaluation import sight
+from fastload.evaluation import feature_maps
 from fastload.models import outputs
 from fastload.runs import charts
 from tests.conftest import require
@@ -76,7 +76,7 @@ def test_attention_is_that_of_transformers(model):
 def test_components_are_those_of_scikit_learn():
     vectors = torch.randn(40, 9, generator=torch.Generator().manual_seed(0)).double()
     expected = require("sklearn.decomposition").PCA(3).fit_transform(vectors.numpy())
-    torch.testing.assert_close(sight.principal_components(vectors, 3).abs(), torch.from_numpy(expected).abs())
+    torch.testing.assert_close(feature_maps.principal_components(vectors, 3).abs(), torch.from_numpy(expected).abs())
 
 
 @pytest.mark.parametrize("key", ["prototypes_used", "teacher_entropy", "loss"])

@@ -5,8 +5,8 @@ import torch
 import torchvision.transforms.functional as F
 from PIL import Image
 
-from fastload.loader import plan as plans
-from fastload.loader.planner import Planner
+from fastload.loader.augment import plan as plans
+from fastload.loader.augment.planner import Planner
 from tests.loader.views import crops_of
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from fastload.hardware.budget import share_of_cores
-from fastload.loader.autotune import Tuner, Window
+from fastload.loader.pipeline.autotune import Tuner, Window
 
 CORES = share_of_cores(set(range(64)), set(range(64)), None, 8)
 

@@ -14,8 +14,8 @@ from PIL import Image
 
 from fastload import Beton, CenterCrop, FastloadError, Loader, MultiCrop, Supervised, View, Views, convert, ops
 from fastload.beton import packing
-from fastload.loader import plan
-from fastload.loader.planner import Planner
+from fastload.loader.augment import plan
+from fastload.loader.augment.planner import Planner
 from tests.converters.packing import folder
 from tests.loader.fences import fenced
 from tests.rasters import EVERY_BAND_OPERATION, scene, tiff
@@ -178,7 +178,7 @@ def test_no_operation_leaves_its_memory(tmp_path_factory, width, height, rows, c
     recipe = Views(View(size=(rows, columns), count=4, ops=EVERY_BAND_OPERATION))
     [expected] = first_batch(path, recipe).images
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("native.pool", "buffers"):
+        for module in ("native.pool", "pipeline.buffers"):
             patch.setattr(f"fastload.loader.{module}.aligned_bytes", fenced)
         assert expected.isfinite().all() and torch.equal(first_batch(path, recipe).images[0], expected)
 

@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 from fastload import CenterCrop, FastloadError, Loader, MultiCrop
-from fastload.loader import selection, staged
 from fastload.loader.decoders import Decoded, DecoderOptions, guard, tuning
+from fastload.loader.pipeline import engine_choice, gpu_engine
 from tests.commands import SMALL, finished, metric_lines, settings, started
 from tests.conftest import require
 from tests.loader.views import empty_batch, worst_error
@@ -34,7 +34,7 @@ def small(path, **options):
 
 
 def test_agrees_with_libjpeg_turbo_on_every_kind_of_sample(photos, decoder, monkeypatch):
-    monkeypatch.setattr(staged, "CHUNK_BYTES", 100_000)  # several chunks a batch, and some images above a chunk
+    monkeypatch.setattr(gpu_engine, "CHUNK_BYTES", 100_000)  # several chunks a batch, and some images above a chunk
     loader, threads = small(photos, decoder=decoder), threading.active_count()
     assert worst_error(loader, small(photos)) < 0.5
     assert (loader.stats()["decoder"], loader.stats()["decoder_fallbacks"]) == (decoder, 0)
@@ -66,7 +66,9 @@ def test_a_damaged_sample_is_named_and_the_next_loop_works(tmp_path, decoder):
 @pytest.fixture(autouse=True)
 def nothing_said_yet(monkeypatch):
     monkeypatch.setattr(guard, "_remarks_made", set())
-    monkeypatch.setattr("fastload.loader.pipeline._STARVED_FOR_S", math.inf)  # A slow CPU must not add a warning.
+    monkeypatch.setattr(
+        "fastload.loader.pipeline.prefetch._STARVED_FOR_S", math.inf
+    )  # A slow CPU must not add a warning.
 
 
 def spoil(monkeypatch, decoder, fault):
@@ -151,7 +153,7 @@ def test_a_decoder_that_keeps_raising_for_images_is_not_made_anew_for_ever(photo
     for _ in range(4):
         list(loader)
     assert loader.stats()["decoder"] == "cpu"
-    assert len(made) <= 8 + staged.CONVEYORS  # The other conveyor makes its first, and may be in a call at the end.
+    assert len(made) <= 8 + gpu_engine.CONVEYORS  # The other conveyor makes its first, and may be in a call at the end.
     first, second = caplog.messages
     assert re.search("stays in use.*failure #4", first)
     assert re.search("the CPU has taken over.*failure #4", second)
@@ -171,7 +173,7 @@ def test_the_cpu_takes_over_from_a_decoder_that_was_not_named_and_any_rank_says_
     require("nvidia.dali"), require("triton")
     monkeypatch.setenv("FASTLOAD_RENDERER", "triton")
     monkeypatch.setattr(tuning, "search", lambda *_: DecoderOptions(1))
-    monkeypatch.setattr(selection, "_tuned", {})
+    monkeypatch.setattr(engine_choice, "_tuned", {})
     path = write_beton(tmp_path / "a.beton", [encoded(picture(seed, 70, 70)) for seed in range(10)])
     options = {"recipe": CenterCrop(size=16), "batch_size": 1, "rank": 1, "world_size": 2}
     loader = small(path, **options)
@@ -181,7 +183,7 @@ def test_the_cpu_takes_over_from_a_decoder_that_was_not_named_and_any_rank_says_
     [warning] = caplog.messages
     assert re.search("dali decoder on cpu has stopped working, so the CPU has taken over.*Can't allocate", warning)
     assert loader.stats()["decoder"] == "cpu"
-    assert len(made) <= staged.CONVEYORS + 1  # The start-up check had made only the first conveyor's.
+    assert len(made) <= gpu_engine.CONVEYORS + 1  # The start-up check had made only the first conveyor's.
 
 
 def test_a_broken_device_is_a_fault_that_a_restart_may_overcome(caplog):
@@ -239,7 +241,7 @@ def test_training_with_dali_says_what_fails_on_any_rank_and_saves(photos, tmp_pa
 
 
 def test_a_missing_decoder_names_the_install_command(photos, monkeypatch):
-    monkeypatch.setattr(selection, "is_installed", lambda name: name == "cpu")
+    monkeypatch.setattr(engine_choice, "is_installed", lambda name: name == "cpu")
     with pytest.raises(FastloadError, match=r'pip install "\.\[dali(-cu12)?\]"'):
         small(photos, decoder="dali")
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from fastload import Beton, CenterCrop, FastloadError, Loader, MultiCrop, Supervised, convert
 from fastload.beton.inspection import find_damage
-from fastload.loader.plan import WARP
+from fastload.loader.augment.plan import WARP
 from tests.loader.reference import cut_out, plan_of
 from tests.loader.views import pixels
 from tests.pictures import mean_error, picture

@@ -80,7 +80,7 @@ def point_of(frame):
     ("interrupt", "options", "taken", "files"),
     [
         (press_ctrl_c, {"order": "paged"}, 2, ""),
-        (press_ctrl_c, {"decoder": "nvimgcodec"}, 2, ("staged.py", "concurrent/futures")),
+        (press_ctrl_c, {"decoder": "nvimgcodec"}, 2, ("gpu_engine.py", "concurrent/futures")),
         (raise_interrupt, {"order": "paged"}, None, ("loader/", "fastload/interrupts.py")),
     ],
     ids=["signal and break", "signal in the GPU's engine", "exception"],

@@ -13,13 +13,13 @@ import pytest
 import torch
 
 from fastload import Beton, CenterCrop, FastloadError, Loader, MultiCrop, Supervised
-from fastload.loader.engine import NativeEngine, Work
-from fastload.loader.image_set import ImageSet
+from fastload.loader.augment.planner import Planner
+from fastload.loader.io.image_set import ImageSet
 from fastload.loader.layering import layers_of
 from fastload.loader.native.jpeg import library
-from fastload.loader.pipeline import Pipeline
-from fastload.loader.planner import Planner
-from fastload.loader.steps import Steps
+from fastload.loader.order.steps import Steps
+from fastload.loader.pipeline.engine import NativeEngine, Work
+from fastload.loader.pipeline.prefetch import Pipeline
 from tests.loader.reference import plan_of
 from tests.loader.views import crops_of
 from tests.pictures import encoded, picture, write_beton
@@ -274,7 +274,7 @@ def test_a_loader_that_cannot_keep_up_says_so_once(photos, caplog, monkeypatch):
         clock.now += 1
         return batch, Work(*(seconds / work.worker_s for seconds in work[:3]), worker_s=1, cpu_s=1), assembly_s
 
-    monkeypatch.setattr("fastload.loader.pipeline.time", clock)
+    monkeypatch.setattr("fastload.loader.pipeline.prefetch.time", clock)
     monkeypatch.setattr(Pipeline, "_finish", finish_in_a_second)
     loader = small(photos, batch_size=2, num_workers=1)
     for _ in loader:

@@ -5,9 +5,9 @@ from scipy import stats
 from timm.data import mixup as timm_mixup
 
 from fastload import Loader, MultiCrop, Supervised
-from fastload.loader import mixing
-from fastload.loader.recipes import Mixing
-from fastload.loader.views import Group
+from fastload.loader.augment.mixup import draw, mix_all_at_once, mix_crops
+from fastload.loader.augment.recipes import Mixing
+from fastload.loader.augment.views import Group
 from tests.loader.views import crops_of, pixels
 from tests.pictures import picture, write_beton
 
@@ -16,7 +16,7 @@ GROUP = Group(1, 20, 28)
 
 
 def drawn(mixup, cutmix, probability=1.0, indices=range(20_000)):
-    return mixing.draw(Mixing(mixup, cutmix, probability), 0, 0, np.asarray(indices), GROUP)
+    return draw(Mixing(mixup, cutmix, probability), 0, 0, np.asarray(indices), GROUP)
 
 
 def test_images_and_labels_are_timms_on_the_same_choices(photos, monkeypatch):
@@ -74,8 +74,8 @@ def test_batches_do_not_depend_on_the_number_of_ranks(photos, order, world_size,
 def test_the_way_for_gpus_gives_the_same(dtype):
     crops = (torch.rand(2, 30, 3, 20, 28, generator=torch.Generator().manual_seed(0)) * 255).to(dtype)
     mix, at_once = drawn(0.8, 1.0, 0.8, range(30)), crops.clone()
-    mixing.mix_crops(crops, mix)
-    mixing.mix_all_at_once(at_once, mix.taken, np.rint(mix.boxes * (28, 20, 28, 20)).astype(np.int64))
+    mix_crops(crops, mix)
+    mix_all_at_once(at_once, mix.taken, np.rint(mix.boxes * (28, 20, 28, 20)).astype(np.int64))
     assert torch.equal(crops, at_once)
 
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastload import FastloadError, Loader, Mixture, Supervised
-from fastload.loader.mixed_order import MixedOrder
-from fastload.loader.order import RandomOrder
+from fastload.loader.order.mixture import MixedOrder
+from fastload.loader.order.shuffle import RandomOrder
 from tests.pictures import picture, write_beton
 
 COUNTS, WEIGHTS = (150, 23, 60), (5, 3, 2)

@@ -13,8 +13,8 @@ from scipy import stats
 from timm.data import auto_augment
 
 from fastload import Beton, CenterCrop, FastloadError, MultiCrop, Supervised, View, Views, ops
-from fastload.loader import plan as plans
-from fastload.loader.operations import randaugment
+from fastload.loader.augment import plan as plans
+from fastload.loader.augment.operations import randaugment
 from tests.loader import reference
 from tests.loader.reference import errors, plan_of
 from tests.loader.views import pixels

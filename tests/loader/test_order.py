@@ -6,7 +6,7 @@ from scipy import stats
 from torch.utils.data import DataLoader
 
 from fastload import Loader, RankAwareSampler, Supervised
-from fastload.loader.order import PagedOrder, RandomOrder
+from fastload.loader.order.shuffle import PagedOrder, RandomOrder
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**63), st.integers(1, 70), st.integers(1, 20), st.integers(1, 20))

@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 from fastload import Beton, Loader, Supervised
-from fastload.loader import paging
-from fastload.loader.image_set import ImageSet
-from fastload.training import ordering
+from fastload.loader.io.image_set import ImageSet
+from fastload.loader.order import paged
+from fastload.training.data import ordering
 from tests.pictures import write_beton
 from tests.training.learners import ALONE, from_set
 
@@ -54,7 +54,7 @@ def distinct_classes(path, **options):
 
 
 def test_a_sorted_file_gets_a_warning_with_a_window_that_works(sorted_file, caplog, monkeypatch):
-    monkeypatch.setattr(paging, "_RUN_BYTES", (60_000, 60_000))  # in proportion to these small images
+    monkeypatch.setattr(paged, "_RUN_BYTES", (60_000, 60_000))  # in proportion to these small images
     full = distinct_classes(sorted_file)
     assert min(distinct_classes(sorted_file, order="paged", shuffle_window_mb=2) / full) < 0.9
     [needed] = re.findall(r"Raise shuffle_window_mb to ([\d.]+\d)", caplog.text)
@@ -64,7 +64,7 @@ def test_a_sorted_file_gets_a_warning_with_a_window_that_works(sorted_file, capl
 
 
 def test_training_takes_a_window_that_mixes_a_sorted_file(sorted_file, monkeypatch):
-    monkeypatch.setattr(paging, "_RUN_BYTES", (60_000, 60_000))
+    monkeypatch.setattr(paged, "_RUN_BYTES", (60_000, 60_000))
     settings, _ = ordering.with_order(
         from_set("batch_size=24", "data.order=paged"), ImageSet(Beton(sorted_file)), ALONE
     )
@@ -82,4 +82,4 @@ def test_a_shuffled_file_mixes_with_any_window(tmp_path, caplog):
 
 def test_runs_follow_the_file_when_ffcv_wrote_samples_out_of_order(ffcv_files):
     images = ImageSet(Beton(ffcv_files / "jpg_label.beton"))
-    assert paging.paged_order(images, 0, 2, 1).by_offset.tolist() == [2, 3, 4, 5, 8, 9, 0, 1, 6, 7, 10, 11]
+    assert paged.paged_order(images, 0, 2, 1).by_offset.tolist() == [2, 3, 4, 5, 8, 9, 0, 1, 6, 7, 10, 11]

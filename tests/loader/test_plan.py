@@ -9,8 +9,8 @@ from scipy import stats
 from torchvision.transforms import RandomResizedCrop
 
 from fastload import CenterCrop, FastloadError, MultiCrop, Supervised
-from fastload.loader import plan as plans
-from fastload.loader.planner import Planner
+from fastload.loader.augment import plan as plans
+from fastload.loader.augment.planner import Planner
 from tests.conftest import DATA
 
 COUNT = 20_000

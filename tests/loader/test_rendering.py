@@ -127,6 +127,6 @@ def test_no_operation_leaves_its_memory(tmp_path_factory, width, height, rows, c
     recipe = Supervised(size=(rows, columns), randaugment=(6, 9), **dict.fromkeys(chances, 0.7))
     expected = next(iter(pixels(path, recipe, dtype=dtype))).images
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("native.pool", "buffers"):
+        for module in ("native.pool", "pipeline.buffers"):
             patch.setattr(f"fastload.loader.{module}.aligned_bytes", fenced)
         assert torch.equal(next(iter(pixels(path, recipe, dtype=dtype))).images, expected)

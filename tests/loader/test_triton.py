@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from fastload import CenterCrop, FastloadError, MultiCrop, Supervised, View, Views, convert, ops
-from fastload.loader import selection, staged
+from fastload.loader.pipeline import engine_choice, gpu_engine
 from tests.conftest import require
 from tests.loader.test_decoders import small
 from tests.loader.views import empty_batch, worst_error
@@ -34,8 +34,8 @@ def few(tmp_path_factory):
 def on_triton(monkeypatch):
     if require("triton").__version__.startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         pytest.skip("the interpreter of Triton 3.6, which torch 2.11 brings, needs NumPy below 2.4")
-    monkeypatch.setattr(selection, "_tuned", {})
-    selection._warn_once.cache_clear()
+    monkeypatch.setattr(engine_choice, "_tuned", {})
+    engine_choice._warn_once.cache_clear()
 
     def make(path, **options):
         with monkeypatch.context() as patch:
@@ -128,7 +128,7 @@ def test_normalised_outputs(few, on_triton, dtype):
 @pytest.mark.parametrize("decoder", ["cpu", "dali", "nvimgcodec"])
 def test_each_decoder_in_chunks_with_an_oversized_image_and_an_empty_batch(few, on_triton, decoder, monkeypatch):
     require("fastload" if decoder == "cpu" else f"nvidia.{decoder}")
-    monkeypatch.setattr(staged, "CHUNK_BYTES", 20_000)
+    monkeypatch.setattr(gpu_engine, "CHUNK_BYTES", 20_000)
     loader = on_triton(few, recipe=TINY, decoder=decoder)
     assert worst_error(loader, small(few, recipe=TINY)) < 0.5
     assert [loader.stats()[key] for key in ("decoder", "renderer", "decoder_fallbacks")] == [decoder, "triton", 0]

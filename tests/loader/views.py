@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from fastload import Loader
-from fastload.loader.requests import Request
+from fastload.loader.pipeline.requests import Request
 
 
 def pixels(path, recipe, **options):

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import pytest
 
 from fastload import FastloadError
+from fastload.jobs.resolve_config import Arguments, resolve
 from fastload.methods.dinov2.settings import Dinov2Settings
-from fastload.starting.resolution import Arguments, resolve
-from fastload.training import config_files
+from fastload.training.config import config_files
 from tests.conftest import DATA
 
 LONG_RECIPE = """

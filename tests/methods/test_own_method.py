@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 
 import fastload
 from fastload import FastloadError, RankAwareSampler
-from fastload.training import execution
-from fastload.training.costs import Costs
-from fastload.training.samples import open_own_data
+from fastload.training.data.samples import open_own_data
+from fastload.training.planning import execution
+from fastload.training.planning.costs import Costs
 from tests import commands
 from tests.commands import final_state, finished, free_address, metric_lines, on_nodes, settings, started
 from tests.conftest import require

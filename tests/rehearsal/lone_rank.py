@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from fastload.training.topology import Topology
+from fastload.training.parallel.topology import Topology
 
 GPU = torch.device("cuda", 0)
 

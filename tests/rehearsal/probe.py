@@ -10,13 +10,13 @@ import torch
 import typer
 
 from fastload import Loader, MultiCrop, View, Views, convert, ops
-from fastload.training import memory
-from fastload.training.costs import Costs
-from fastload.training.learner import Learner
+from fastload.training.config.settings import Execution
+from fastload.training.data.micro_batches import MicroBatch
+from fastload.training.data.samples import random_images
 from fastload.training.method import MicroStep
-from fastload.training.micro_batches import MicroBatch
-from fastload.training.samples import random_images
-from fastload.training.settings import Execution
+from fastload.training.planning import memory
+from fastload.training.planning.costs import Costs
+from fastload.training.train_step import Learner
 from tests.pictures import picture
 from tests.rehearsal import lone_rank
 from tests.rehearsal.lone_rank import GPU

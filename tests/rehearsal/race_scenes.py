@@ -18,14 +18,14 @@ import torch.distributed as dist
 from PIL import Image
 
 import fastload
-from fastload.loader import selection
 from fastload.loader.decoders import Decoded
-from fastload.loader.image_set import ImageSet
-from fastload.training.feed import Feed, Phase
-from fastload.training.learner import Learner
-from fastload.training.live_copying import LiveCopier
-from fastload.training.live_state import LiveState
-from fastload.training.settings import Execution
+from fastload.loader.io.image_set import ImageSet
+from fastload.loader.pipeline import engine_choice
+from fastload.training.checkpoint.snapshot import LiveState
+from fastload.training.checkpoint.snapshot_writer import LiveCopier
+from fastload.training.config.settings import Execution
+from fastload.training.data.feed import Feed, Phase
+from fastload.training.train_step import Learner
 from tests.rehearsal import lone_rank, races
 from tests.rehearsal.stand_in import count
 from tests.training.learners import dinov2, from_set
@@ -87,7 +87,7 @@ def training(beton):
 
 def main(beton, cases):
     sys.modules["fastload.loader.decoders.dali"] = SimpleNamespace(Decoder=HardwareDecoder)
-    selection.is_installed = lambda name: name in ("dali", "cpu")
+    engine_choice.is_installed = lambda name: name in ("dali", "cpu")
     results = []
     for scene, options, removed in json.loads(cases):
         print(f"{scene} {options}, without {removed}:", file=sys.stderr)

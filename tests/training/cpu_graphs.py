@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastload.training import step_graph
+from fastload.training.compilation import cuda_graph
 
 
 def _tensors(value):
@@ -69,6 +69,6 @@ def capture(function, stream):
 def install(monkeypatch):
     """Returns the stand-in for torch.cuda, whose free memory a test may change."""
     cuda = MagicMock(memory_reserved=lambda: 0, mem_get_info=lambda: (1 << 40, 1 << 40))
-    monkeypatch.setattr(step_graph, "torch", SimpleNamespace(cuda=cuda))
-    monkeypatch.setattr(step_graph.capturing, "capture", capture)
+    monkeypatch.setattr(cuda_graph, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(cuda_graph.capturing, "capture", capture)
     return cuda

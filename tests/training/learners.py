@@ -4,13 +4,13 @@ import torch
 
 from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.dinov2.settings import Dinov2Settings
-from fastload.training import config_files
-from fastload.training.learner import Learner
+from fastload.training.config import config_files
+from fastload.training.config.settings import Execution
+from fastload.training.data.micro_batches import MicroBatch
+from fastload.training.data.samples import random_images
 from fastload.training.method import MicroStep
-from fastload.training.micro_batches import MicroBatch
-from fastload.training.samples import random_images
-from fastload.training.settings import Execution
-from fastload.training.topology import Topology
+from fastload.training.parallel.topology import Topology
+from fastload.training.train_step import Learner
 
 CPU = torch.device("cpu")
 ALONE = Topology(CPU)

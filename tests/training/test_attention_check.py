@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from fastload.beton.pixels import RGB
-from fastload.training import execution
 from fastload.training.checks import attention
-from fastload.training.costs import Costs
+from fastload.training.planning import execution
+from fastload.training.planning.costs import Costs
 from tests.training.learners import ALONE, dinov2, from_set
 
 

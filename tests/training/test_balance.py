@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastload.training.balancing import deal
+from fastload.training.parallel.balancing import deal
 from tests.cluster import ledger
 from tests.commands import fastload, final_state, finished, node_commands, started
 

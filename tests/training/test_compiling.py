@@ -11,14 +11,14 @@ from torch import nn
 
 from fastload import Beton, FastloadError, train
 from fastload.beton.pixels import RGB
-from fastload.loader.image_set import ImageSet
-from fastload.training import execution
+from fastload.loader.io.image_set import ImageSet
 from fastload.training.checks import compiled
-from fastload.training.costs import Costs
-from fastload.training.feed import Feed, Phase
-from fastload.training.learner import Learner
-from fastload.training.samples import open_own_data
-from fastload.training.settings import Execution
+from fastload.training.config.settings import Execution
+from fastload.training.data.feed import Feed, Phase
+from fastload.training.data.samples import open_own_data
+from fastload.training.planning import execution
+from fastload.training.planning.costs import Costs
+from fastload.training.train_step import Learner
 from tests.commands import final_state
 from tests.methods.own import Own
 from tests.methods.test_distill import saved_by_timm

@@ -13,13 +13,13 @@ import torch
 import fastload
 from fastload import FastloadError
 from fastload.beton.pixels import RGB
-from fastload.loader.pipeline import Pipeline
+from fastload.loader.pipeline.prefetch import Pipeline
 from fastload.runs.export import export
-from fastload.training import execution
 from fastload.training.checks import captured
-from fastload.training.costs import Costs
-from fastload.training.samples import open_own_data
-from fastload.training.settings import Execution
+from fastload.training.config.settings import Execution
+from fastload.training.data.samples import open_own_data
+from fastload.training.planning import execution
+from fastload.training.planning.costs import Costs
 from tests.commands import final_state, metric_lines
 from tests.conftest import require
 from tests.methods.own import Own

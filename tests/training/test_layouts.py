@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fastload.training.topology import ranks_by_node
+from fastload.training.parallel.topology import ranks_by_node
 from tests.commands import (
     FASTLOAD,
     SMALL,

@@ -5,9 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastload.models import recomputing
-from fastload.training.health import Health
-from fastload.training.saved_state import whole_tensors
-from fastload.training.topology import Topology
+from fastload.training.checkpoint.state_dict import whole_tensors
+from fastload.training.monitoring.health import Health
+from fastload.training.parallel.topology import Topology
 from tests.models.test_vit import small_model
 from tests.training.learners import dinov2, from_set, random_batch, started_learner
 

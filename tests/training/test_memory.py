@@ -5,10 +5,11 @@ import torch
 
 from fastload import FastloadError
 from fastload.methods.dinov2.settings import Dinov2Settings
-from fastload.training import config_files, execution, memory
-from fastload.training.costs import Costs
-from fastload.training.settings import Execution
-from fastload.training.topology import Topology
+from fastload.training.config import config_files
+from fastload.training.config.settings import Execution
+from fastload.training.parallel.topology import Topology
+from fastload.training.planning import execution, memory
+from fastload.training.planning.costs import Costs
 from tests.training.learners import dinov2, from_set
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")

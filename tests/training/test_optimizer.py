@@ -1,7 +1,7 @@
 import torch
 
 from fastload.methods.dinov2.network import group_of
-from fastload.training.settings import Execution
+from fastload.training.config.settings import Execution
 from tests.training.learners import from_set, started_learner
 
 VALUES = {"lr": 0.1, "backbone_lr": 0.05, "last_layer_lr": 0.02, "weight_decay": 0.5}

@@ -9,9 +9,9 @@ from contextlib import closing
 import torch
 
 import fastload
-from fastload.cluster.hangs import HangWatch
-from fastload.training.learner import Learner
-from fastload.training.topology import Topology
+from fastload.cluster.supervision.hangs import HangWatch
+from fastload.training.train_step import Learner
+from fastload.training.parallel.topology import Topology
 from tests.training.learners import EAGER, dinov2, from_set, random_batch
 
 def take_steps():

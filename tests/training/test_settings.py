@@ -2,8 +2,8 @@ import pytest
 
 from fastload import FastloadError
 from fastload.methods.dinov2.settings import Dinov2Settings
-from fastload.starting.finding import BUILT_IN
-from fastload.training import config_files
+from fastload.methods.registry import BUILT_IN
+from fastload.training.config import config_files
 from tests.training.learners import from_set
 
 CLEAN = "preset: tiny\nseed: 3\noptim:\n  base_lr: 1e-4  # café\nmodel:\n"

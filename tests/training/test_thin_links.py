@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastload import FastloadError, Method, launch
-from fastload.training import sharding, wire
-from fastload.training.merging import MergePlan
-from fastload.training.rounding import ROUNDINGS
+from fastload.training.parallel import compression, fsdp
+from fastload.training.parallel.local_sgd import MergePlan
+from fastload.training.parallel.quantization import ROUNDINGS
 from tests.commands import final_state, finished, node_commands, on_nodes, settings, started
 from tests.training.learners import from_set
 
@@ -46,7 +46,7 @@ def check_sums():
         values[70], exact = 1e-3, values.double()
         exact[70] = 1e-3
         dist.all_reduce(exact, group=group)
-        link, total = wire.Wire(group, "int8", values), torch.zeros(7 * 64, dtype=torch.float64)
+        link, total = compression.Wire(group, "int8", values), torch.zeros(7 * 64, dtype=torch.float64)
         for _ in range(200):
             sums = values.clone()
             for wait in [link.start_summing(sums[:64]), link.start_summing(sums[64:], 64)]:
@@ -88,7 +88,7 @@ def test_gradients_lie_in_the_order_of_the_backward_pass_so_that_sending_can_sta
     for name, parameter in model.named_parameters():
         parameter.register_post_accumulate_grad_hook(lambda _, name=name: ready.append(name))
     model(torch.ones(4)).sum().backward()
-    assert list(sharding._ready_first(model, [blocks] if has_blocks else [])) == ready
+    assert list(fsdp._ready_first(model, [blocks] if has_blocks else [])) == ready
 
 
 def test_the_period_doubles_during_the_warm_up():

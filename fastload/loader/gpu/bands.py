@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fastload.loader import plan
+from fastload.loader.augment import plan
 from fastload.loader.gpu.kernels import (
     FIRST_STEP,
     STEP_COLUMNS,

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fastload.loader.augment.plan import ERASE, KINDS
 from fastload.loader.band_layer import BandLayer
 from fastload.loader.gpu import bands, kernels, steps
 from fastload.loader.layers import PictureLayer
-from fastload.loader.plan import ERASE, KINDS
 from fastload.transfer import upload
 
 

@@ -8,7 +8,7 @@ renderer. The plan is read as int32, and each kernel's last arguments say where 
 import triton
 import triton.language as tl
 
-from fastload.loader import plan
+from fastload.loader.augment import plan
 
 TILE, BLOCK = tl.constexpr(32), tl.constexpr(1024)
 FIRST_STEP, STEP_COLUMNS = tl.constexpr(plan.GEOMETRY_BYTES // 4), tl.constexpr(plan.STEP_BYTES // 4)

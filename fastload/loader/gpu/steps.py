@@ -9,7 +9,7 @@ import math
 import triton
 import triton.language as tl
 
-from fastload.loader import plan
+from fastload.loader.augment import plan
 from fastload.loader.gpu.kernels import FIRST_STEP, STEP_COLUMNS, VARYING, clamp, crop_at, load_float
 
 WARPS = 16

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from fastload.jit import inlined
+from fastload.loader.augment.plan import BLUR_RADIUS, GEOMETRY, KINDS, NOISE_LEVELS
 from fastload.loader.native.memory import record
-from fastload.loader.plan import BLUR_RADIUS, GEOMETRY, KINDS, NOISE_LEVELS
 
 # A crop is a dense plane for each band, `plane_pitch` bytes apart. It ends up at `target`, as its OUTPUT says.
 CANVAS = np.dtype(

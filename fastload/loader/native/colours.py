@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from fastload.jit import inlined, kernel, routine
+from fastload.loader.augment.plan import CONTRAST, STEP
 from fastload.loader.native import simd
 from fastload.loader.native.canvas import CANVAS, planes_of
 from fastload.loader.native.memory import pointer, record, to_int
 from fastload.loader.native.resize import round_up
-from fastload.loader.plan import CONTRAST, STEP
 
 _BLEND_BITS = 12  # Factors reach 5, so more fractional bits would overflow 16 bits.
 

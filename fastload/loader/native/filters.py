@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from fastload.jit import kernel, routine
+from fastload.loader.augment.plan import BLUR_RADIUS, STEP
 from fastload.loader.native import simd
 from fastload.loader.native.canvas import CANVAS, planes_of
 from fastload.loader.native.colours import blend
 from fastload.loader.native.memory import copy_bytes, pointer, record, to_int
 from fastload.loader.native.resize import WEIGHT_BITS, filter_row, round_up
-from fastload.loader.plan import BLUR_RADIUS, STEP
 
 _THIRTEENTH = round(2**16 / 13)
 

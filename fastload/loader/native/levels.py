@@ -3,9 +3,9 @@
 import numpy as np
 
 from fastload.jit import kernel, routine
+from fastload.loader.augment.plan import EQUALIZE, POSTERIZE, SOLARIZE, STEP
 from fastload.loader.native.canvas import CANVAS, planes_of
 from fastload.loader.native.memory import pointer, record, to_int
-from fastload.loader.plan import EQUALIZE, POSTERIZE, SOLARIZE, STEP
 
 
 @routine

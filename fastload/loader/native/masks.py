@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from fastload.jit import routine
+from fastload.loader.augment.plan import GEOMETRY, GEOMETRY_BYTES, STEP, STEP_BYTES, WARP
 from fastload.loader.native.canvas import OUTPUT
 from fastload.loader.native.memory import call, pointer, record, to_int
-from fastload.loader.plan import GEOMETRY, GEOMETRY_BYTES, STEP, STEP_BYTES, WARP
 
 HEAD_BYTES = 24  # An unpacked mask starts with its height, its width and its length in bytes, as int64.
 

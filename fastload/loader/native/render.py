@@ -3,11 +3,11 @@
 import numpy as np
 
 from fastload.jit import Routine, inlined, routine
-from fastload.loader import plan
+from fastload.loader.augment import plan
+from fastload.loader.augment.plan import BLUR_RADIUS, ERASE, GEOMETRY_BYTES, NOISE_LEVELS, STEP
 from fastload.loader.native import colours, filters, levels, resize, simd, stains, warp
 from fastload.loader.native.canvas import CANVAS, NOISE_COLUMNS, OUTPUT, start_canvas
 from fastload.loader.native.memory import call, copy_bytes, pointer, record, to_int
-from fastload.loader.plan import BLUR_RADIUS, ERASE, GEOMETRY_BYTES, NOISE_LEVELS, STEP
 
 _MARGIN_ROWS = resize.BAND + 2 * BLUR_RADIUS
 

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from fastload.jit import inlined, kernel, routine
+from fastload.loader.augment.plan import GEOMETRY
 from fastload.loader.native import simd
 from fastload.loader.native.canvas import CANVAS
 from fastload.loader.native.memory import copy_bytes, pointer, record, to_int
-from fastload.loader.plan import GEOMETRY
 
 BAND = 32
 WEIGHT_BITS = 14

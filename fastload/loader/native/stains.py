@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from fastload.jit import inlined, routine
+from fastload.loader.augment.plan import DARKEST, DENSITY_OF_STAINS, STAINS_OF_DENSITY, STEP
 from fastload.loader.native import simd
 from fastload.loader.native.canvas import CANVAS, planes_of
 from fastload.loader.native.memory import record
-from fastload.loader.plan import DARKEST, DENSITY_OF_STAINS, STAINS_OF_DENSITY, STEP
 
 # A level's optical density is 0 for white and 1 for black.
 _DENSITIES = (np.log(np.maximum(np.arange(256) / 255, DARKEST)) / np.log(DARKEST)).astype(np.float32)

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from fastload.jit import inlined, routine
+from fastload.loader.augment.plan import STEP
 from fastload.loader.native import simd
 from fastload.loader.native.canvas import CANVAS
 from fastload.loader.native.memory import copy_bytes, pointer, record, to_int
-from fastload.loader.plan import STEP
 
 
 @routine

@@ -14,11 +14,11 @@ import numpy as np
 
 from fastload.beton.layout import JPEG, PACKED, RAW
 from fastload.jit import inlined, kernel, routine
+from fastload.loader.augment.plan import GEOMETRY
 from fastload.loader.native.canvas import OUTPUT
 from fastload.loader.native.jpeg import library
 from fastload.loader.native.jpeg.baseline import REQUEST
 from fastload.loader.native.memory import atomic_add, call, copy_bytes, pointer, record
-from fastload.loader.plan import GEOMETRY
 
 READ, DECODE, RENDER = range(3)  # A parcel's work ends after one of these stages.
 # These modes follow those of a beton. In the first, `pointer` is the address of RGB pixels.

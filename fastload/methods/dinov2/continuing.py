@@ -6,13 +6,13 @@ from torch import Tensor, nn
 
 from fastload.beton.pixels import PixelFormat
 from fastload.errors import UsageError
-from fastload.loader.recipes import MultiCrop
-from fastload.loader.views import scaled, sides_of
+from fastload.loader.augment.recipes import MultiCrop
+from fastload.loader.augment.views import scaled, sides_of
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models import bands
 from fastload.models.weights import PATCH_FILTERS, ViTWeights
 from fastload.runs import models
-from fastload.training.config_files import given_crop_size, merged
+from fastload.training.config.config_files import given_crop_size, merged
 
 # The heads learn on a frozen backbone first. The backbone then warms up to a rate far below that of training anew.
 _SCHEDULE = {

@@ -2,8 +2,8 @@
 
 from fastload.methods.dinov2.head import HeadSettings
 from fastload.methods.dinov2.settings import Dinov2Settings
+from fastload.training.config.settings import Execution
 from fastload.training.method import Cost
-from fastload.training.settings import Execution
 
 
 def estimate(settings: Dinov2Settings, execution: Execution) -> Cost:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fastload.jit import entry_point, kernel
-from fastload.loader.views import sides_of
+from fastload.loader.augment.views import sides_of
 from fastload.randomness import below, branch, derive_key, permuted, uniform
 from fastload.settings import Settings, Share, ShareRange
 from fastload.transfer import upload

@@ -10,18 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastload.loader.recipes import MultiCrop, Recipe
-from fastload.loader.suiting import suited
-from fastload.methods.dinov2 import choosing, continuing, cost, masking, network, schedule
+from fastload.loader.augment.recipes import MultiCrop, Recipe
+from fastload.loader.augment.resolving import suited
+from fastload.methods.dinov2 import continuing, cost, masking, network, resolve_config, schedule
 from fastload.methods.dinov2.network import Network
 from fastload.methods.dinov2.objective import MEASURES, TERMS, Crops, Objective, flat_views
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models import lora
 from fastload.randomness import derive_key
-from fastload.training import config_files
-from fastload.training.config_files import Wishes
+from fastload.training.config import config_files
+from fastload.training.config.config_files import ConfigOptions
+from fastload.training.config.settings import Execution
 from fastload.training.method import Cost, Group, Method, MicroStep
-from fastload.training.settings import Execution
 
 
 class Dinov2(Method):
@@ -132,8 +132,8 @@ class Dinov2(Method):
     def backbone(self) -> nn.Module:
         return self.averaged.backbone
 
-    def choose_settings(self, wishes: Wishes) -> Dinov2Settings:
-        return choosing.choose(wishes)
+    def choose_settings(self, options: ConfigOptions) -> Dinov2Settings:
+        return resolve_config.choose(options)
 
     def cost(self, recipe: Recipe, execution: Execution) -> Cost:
         return cost.estimate(self.settings.changed({"crops": recipe}), execution)

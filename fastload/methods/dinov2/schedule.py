@@ -3,7 +3,7 @@
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from fastload.settings import Settings, Share
-from fastload.training.schedule import OptimSettings, cosine, learning_rate, length_of, ramp
+from fastload.training.optim.schedule import OptimSettings, cosine, learning_rate, length_of, ramp
 
 
 class Dinov2OptimSettings(OptimSettings):

@@ -5,14 +5,14 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from fastload.loader.recipes import MultiCrop
-from fastload.loader.views import sides_of
+from fastload.loader.augment.recipes import MultiCrop
+from fastload.loader.augment.views import sides_of
 from fastload.methods.dinov2.head import HeadSettings
 from fastload.methods.dinov2.masking import MaskSettings
 from fastload.methods.dinov2.objective import LossSettings
 from fastload.methods.dinov2.schedule import Dinov2OptimSettings, TeacherSettings
 from fastload.models.vit import ViTSettings
-from fastload.training.settings import RunSettings
+from fastload.training.config.settings import RunSettings
 
 
 class Dinov2Settings(RunSettings):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastload.errors import UsageError
-from fastload.loader.views import sides_of
+from fastload.loader.augment.views import sides_of
 from fastload.methods.distill.settings import DistillSettings
 from fastload.methods.distill.teacher import Teacher
 from fastload.models import outputs, timm_models

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from fastload.errors import UsageError
+from fastload.loader.augment.recipes import CenterCrop
 from fastload.loader.batch import Batch
-from fastload.loader.recipes import CenterCrop
 from fastload.methods.distill import checking, losses, student
 from fastload.methods.distill.settings import DistillSettings, OneCrop
 from fastload.methods.distill.student import Student
 from fastload.methods.distill.teacher import Teacher, suitable_size
 from fastload.models import bands
 from fastload.runs import models
-from fastload.training import config_files
-from fastload.training.config_files import Wishes, layered
+from fastload.training.config import config_files
+from fastload.training.config.config_files import ConfigOptions, layered
 from fastload.training.method import Group, Method, MicroStep
 
 
@@ -89,25 +89,25 @@ class Distill(Method):
     def baselines(self) -> dict[str, tuple[nn.Module, CenterCrop]]:
         return {"teacher": self.frozen.as_baseline(self.evaluation_view())}
 
-    def choose_settings(self, wishes: Wishes) -> DistillSettings:
-        preset, own = wishes.preset, layered(wishes.file, wishes.changes)
+    def choose_settings(self, options: ConfigOptions) -> DistillSettings:
+        preset, own = options.preset, layered(options.file, options.changes)
         if "init" in own:
             raise UsageError(
                 "--init is for DINOv2. To distil into a pretrained student, name its weights as --student."
             )
-        if wishes.config is None:
-            preset = _default_preset(wishes)
+        if options.config is None:
+            preset = _default_preset(options)
         settings = self.Settings(**layered(preset, own))
         settings = self.Settings(**layered(preset, _suited_to_models(settings), own))
-        pixels = wishes.pixels(settings)
+        pixels = options.pixels(settings)
         if (pretrained := student.pretrained_weights(settings.student)) and not pretrained.pixels.is_rgb8:
-            pixels.require_fit_for(pretrained.pixels, settings.student, wishes.data)
-        settings = wishes.suited(settings)
+            pixels.require_fit_for(pretrained.pixels, settings.student, options.data)
+        settings = options.suited(settings)
         method = self.bound(settings, 1).bound_to_pixels(pixels)
         model = method.build()  # This refuses a teacher or a student that cannot be used.
         checking.require_exportable(model.backbone, settings)
         if not pixels.is_rgb8 and models.read_weights(models.locate(settings.teacher)).pixels.is_rgb8:
-            wishes.tell(f"The teacher sees {bands.describe_mix(method.pixel_format, settings.data.rgb_bands)}.")
+            options.tell(f"The teacher sees {bands.describe_mix(method.pixel_format, settings.data.rgb_bands)}.")
         return settings
 
 
@@ -122,11 +122,11 @@ def _suited_to_models(settings: DistillSettings) -> dict[str, Any]:
     return values
 
 
-def _default_preset(wishes: Wishes) -> dict[str, Any]:
-    if wishes.has_small_images:
-        wishes.tell("No --config was given, so using the preset distill-small, for these small images.")
+def _default_preset(options: ConfigOptions) -> dict[str, Any]:
+    if options.has_small_images:
+        options.tell("No --config was given, so using the preset distill-small, for these small images.")
         values = config_files.read_config("distill-small")
     else:
-        wishes.tell("No --config was given, so using the defaults for distilling.")
-        values = {"batch_size": DistillSettings().batch_size if wishes.use_gpus else 32}
-    return values | {"batch_size": wishes.fitting_batch(values["batch_size"])}
+        options.tell("No --config was given, so using the defaults for distilling.")
+        values = {"batch_size": DistillSettings().batch_size if options.use_gpus else 32}
+    return values | {"batch_size": options.fitting_batch(values["batch_size"])}

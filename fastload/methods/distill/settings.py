@@ -2,11 +2,11 @@
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from fastload.loader.recipes import Supervised
-from fastload.loader.views import Size
+from fastload.loader.augment.recipes import Supervised
+from fastload.loader.augment.views import Size
 from fastload.settings import PositiveRange, Settings, Share
-from fastload.training.schedule import OptimSettings
-from fastload.training.settings import RunSettings
+from fastload.training.config.settings import RunSettings
+from fastload.training.optim.schedule import OptimSettings
 
 
 class OneCrop(Supervised):

@@ -15,7 +15,7 @@ from fastload.models.vit import ViT, ViTSettings
 from fastload.models.weights import PATCH_FILTERS
 from fastload.runs import models
 from fastload.runs.backbones import AnyWeights
-from fastload.training import config_files
+from fastload.training.config import config_files
 
 
 class Student(nn.Module):

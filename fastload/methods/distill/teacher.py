@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fastload.beton.pixels import PixelFormat
 from fastload.errors import UsageError
-from fastload.loader.recipes import CenterCrop
+from fastload.loader.augment.recipes import CenterCrop
 from fastload.methods.distill.settings import DistillSettings
 from fastload.models import bands, outputs
 from fastload.models.timm_models import AnyWeights, TimmWeights

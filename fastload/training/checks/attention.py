@@ -16,10 +16,10 @@ from torch.overrides import TorchFunctionMode
 
 from fastload.errors import summary_of
 from fastload.training.checks.trial import Trial
-from fastload.training.costs import Costs
-from fastload.training.feed import Phase
-from fastload.training.settings import Execution
-from fastload.training.topology import Topology
+from fastload.training.config.settings import Execution
+from fastload.training.data.feed import Phase
+from fastload.training.parallel.topology import Topology
+from fastload.training.planning.costs import Costs
 
 # Each kernel has its backend and its switch. Plain attention is what remains when all are switched off.
 _KERNELS: dict[str, tuple[SDPBackend, Callable[[bool], None]]] = {

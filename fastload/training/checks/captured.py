@@ -11,15 +11,15 @@ from functools import partial
 
 import torch
 
-from fastload.cluster.hangs import HangWatch
-from fastload.training import building
+from fastload.cluster.supervision.hangs import HangWatch
+from fastload.training import method_context
 from fastload.training.checks.trial import Outcome, Trial, relative_errors, worst_beyond
-from fastload.training.costs import Costs
-from fastload.training.feed import Phase
-from fastload.training.graph_inputs import BatchChanged
-from fastload.training.settings import Execution
-from fastload.training.step_graph import CaptureFailure, Stage, explained
-from fastload.training.topology import Topology
+from fastload.training.compilation.cuda_graph import CaptureFailure, Stage, explained
+from fastload.training.compilation.graph_inputs import BatchChanged
+from fastload.training.config.settings import Execution
+from fastload.training.data.feed import Phase
+from fastload.training.parallel.topology import Topology
+from fastload.training.planning.costs import Costs
 
 # The kernels are the same, so only the order of their atomic additions makes the two differ.
 _TOLERANCE, _NEGLIGIBLE_SHARE = 0.03, 0.01
@@ -64,11 +64,11 @@ def _compare(
     try:
         for step, reference in expected:
             micro_batches = trial.micro_batches(phase.recipe, phase.slots, step)
-            host_state = building.host_random_state()
+            host_state = method_context.host_random_state()
             with watched():
                 outcome = trial.step(micro_batches, reference)
             errors = relative_errors(outcome, reference, _NEGLIGIBLE_SHARE)
-            if building.host_random_state() != host_state and graph.stage is not Stage.NO_ROOM:
+            if method_context.host_random_state() != host_state and graph.stage is not Stage.NO_ROOM:
                 problems.append(
                     "the step draws random numbers on the host, which a graph would repeat. Draw on the GPU"
                 )

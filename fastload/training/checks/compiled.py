@@ -9,12 +9,12 @@ import gc
 import torch
 
 from fastload.errors import summary_of
-from fastload.training import memory
 from fastload.training.checks.trial import Outcome, Trial, relative_errors, stand_in_of, worst_beyond
-from fastload.training.costs import Costs
-from fastload.training.feed import Phase
-from fastload.training.settings import Execution
-from fastload.training.topology import Topology
+from fastload.training.config.settings import Execution
+from fastload.training.data.feed import Phase
+from fastload.training.parallel.topology import Topology
+from fastload.training.planning import memory
+from fastload.training.planning.costs import Costs
 
 # Relative errors. In 16 bits the two differ by their rounding, since fused kernels keep more in fp32.
 _TOLERANCE = {"fp32": 0.01, "bf16": 0.15, "fp16": 0.15}

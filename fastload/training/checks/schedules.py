@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Collection, Mapping
 
 from fastload.errors import UsageError
-from fastload.training.settings import RunSettings
-from fastload.training.topology import Topology
+from fastload.training.config.settings import RunSettings
+from fastload.training.parallel.topology import Topology
 
 _MOST_STEPS_A_RANK = 200_000  # These take about a second. In a still longer run, each step checks its own values too.
 _STAGES = ("optim.warmup_steps", "optim.freeze_last_layer_steps", "teacher.temperature_warmup_steps")

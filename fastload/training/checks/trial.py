@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastload.loader.recipes import Recipe
-from fastload.training.costs import Costs
-from fastload.training.learner import Learner
+from fastload.loader.augment.recipes import Recipe
+from fastload.training.config.settings import Execution
+from fastload.training.data.micro_batches import MicroBatch, StepSums
+from fastload.training.data.samples import example_batch
 from fastload.training.method import Method, MicroStep
-from fastload.training.micro_batches import MicroBatch, StepSums
-from fastload.training.samples import example_batch
-from fastload.training.settings import Execution
-from fastload.training.topology import Topology
+from fastload.training.parallel.topology import Topology
+from fastload.training.planning.costs import Costs
+from fastload.training.train_step import Learner
 
 # With these, one step moves every weight by far more than its rounding.
 _LARGE_STEP = {"optim.peak_lr": 1e-3, "optim.warmup_steps": 0, "optim.weight_decay": (0.1, 0.1)}

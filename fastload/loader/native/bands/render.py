@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastload.jit import Routine, routine
-from fastload.loader import plan
+from fastload.loader.augment import plan
 from fastload.loader.native import simd
 from fastload.loader.native.bands import resize, steps
 from fastload.loader.native.canvas import BAND, CANVAS, OUTPUT, start_canvas

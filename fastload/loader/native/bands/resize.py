@@ -9,12 +9,12 @@ import math
 import numpy as np
 
 from fastload.jit import inlined, kernel, routine
+from fastload.loader.augment.plan import GEOMETRY
 from fastload.loader.native import simd
 from fastload.loader.native.canvas import CANVAS, OUTPUT
 from fastload.loader.native.memory import copy_bytes, pointer, record, to_int
 from fastload.loader.native.resize import round_up
 from fastload.loader.native.simd import BYTES, LANES
-from fastload.loader.plan import GEOMETRY
 
 _WEIGHTS = 8  # An output's entry in a filter table is its first tap and their count as int32, and then its weights.
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastload.jit import inlined, kernel, routine
-from fastload.loader import plan
+from fastload.loader.augment import plan
+from fastload.loader.augment.plan import BLUR_RADIUS, STEP
 from fastload.loader.native import simd
 from fastload.loader.native.bands.resize import mix_rows
 from fastload.loader.native.canvas import BAND, CANVAS, OUTPUT, planes_of
@@ -14,7 +15,6 @@ from fastload.loader.native.memory import copy_bytes, pointer, record, to_int
 from fastload.loader.native.resize import round_up
 from fastload.loader.native.simd import BYTES, LANES
 from fastload.loader.native.warp import tap_weights
-from fastload.loader.plan import BLUR_RADIUS, STEP
 
 _LEAST_WEIGHT = 1e-7  # A smaller one changes no float32.
 

@@ -1,0 +1,104 @@
+"""The side of a rendezvous of every node but node 0."""
+
+import socket
+import time
+from collections.abc import Iterator
+
+from fastload.cluster.rendezvous.auth import Secret, challenge
+from fastload.cluster.rendezvous.membership import Hello, Meeting
+from fastload.cluster.rendezvous.sockets import Address, Message, Peer, wait_for_any
+from fastload.cluster.signals import InterruptError
+from fastload.errors import FastloadError
+from fastload.terminal import format_duration, say
+
+_ANSWER_S = 10.0
+
+
+class _NotAdmittedError(FastloadError):
+    """Node 0 has not let this node in, but may do so in a moment."""
+
+
+class _HostLostError(FastloadError):
+    pass
+
+
+def join(address: Address, hello: Hello, secret: Secret | None, timeout_s: float, again: bool) -> Meeting:
+    """When meeting `again`, node 0 may not have seen the fault yet."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        peer = Peer(_connect(address, deadline, timeout_s), f"node 0 ({address.ip})")
+        try:
+            return _ask(peer, address, hello, secret, deadline)
+        except BaseException as error:
+            peer.close()
+            was_lost = isinstance(error, _HostLostError) and hello.min_nodes
+            if time.monotonic() > deadline or not (was_lost or (again and isinstance(error, _NotAdmittedError))):
+                raise
+        time.sleep(1)
+
+
+def _ask(peer: Peer, address: Address, hello: Hello, secret: Secret | None, deadline: float) -> Meeting:
+    messages = _messages(peer, address)
+    if secret:
+        _prove_each_other(peer, address, secret, messages)
+    peer.send("hello", **hello.model_dump())
+    while (message := next(messages))["fastload"] != "start":
+        if message["fastload"] == "waiting":
+            say(message["status"])
+        elif message["fastload"] == "failed" and message.get("signal"):
+            raise InterruptError(message["reason"], message["signal"])
+        elif message["fastload"] == "failed":
+            raise FastloadError(*message["reason"].split("\n"))
+        if hello.min_nodes and time.monotonic() > deadline:
+            raise FastloadError(f"Gave up waiting for a place in the job at {address}. --join-timeout sets how long.")
+    peer.name, local_ip = f"node 0 ({message['host']})", peer.connection.getsockname()[0]
+    store, place = Address(address.ip, message["port"]), tuple(message["place"])
+    return Meeting(message["node"], message["nodes"], store, local_ip, place, [peer], setbacks=message["setbacks"])
+
+
+def _prove_each_other(peer: Peer, address: Address, secret: Secret, messages: Iterator[Message]) -> None:
+    peer.send("knock", source=secret.source, ip=address.ip, challenge=(ours := challenge()))
+    context = address.ip, ours, str(next(messages).get("challenge"))
+    peer.send("proof", proof=secret.proof("node", *context))
+    if not secret.accepts(next(messages).get("proof"), "node 0", *context):
+        raise FastloadError(
+            f"What listens on {address} cannot prove that it has this node's {secret.source}. Check --addr."
+        )
+
+
+def _messages(peer: Peer, address: Address) -> Iterator[Message]:
+    """It never ends, but raises once node 0 refuses or falls silent."""
+    has_answered, heard_at = False, time.monotonic()
+    while not peer.closed and wait_for_any([peer], heard_at + _ANSWER_S - time.monotonic()):
+        for message in peer.receive():
+            has_answered, heard_at = True, time.monotonic()
+            if message["fastload"] == "refused":
+                error = FastloadError if message.get("for_good") else _NotAdmittedError
+                raise error(*f"Turned away by {address}: {message.get('reason')}".split("\n"))
+            yield message
+    if has_answered:
+        raise _HostLostError(f"Lost node 0 ({address}) while waiting for the other nodes. Start it again.")
+    raise _NotAdmittedError(
+        f"{address} is in use by another program. Choose another port on all nodes: --addr HOST:PORT."
+    )
+
+
+def _connect(address: Address, deadline: float, timeout_s: float) -> socket.socket:
+    announced = False
+    while True:
+        try:
+            connection = socket.create_connection(address, timeout=3)
+            if connection.getsockname()[:2] != address:  # On loopback, a socket can connect to itself.
+                return connection
+            connection.close()
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise FastloadError(
+                    f"Gave up after {format_duration(timeout_s)}: node 0 is missing at {address} "
+                    f"({error.strerror or error}). "
+                    "Start the same command on the node that has this address, and check the firewall."
+                ) from None
+        if not announced:
+            say(f"Waiting for node 0 at {address} for up to {format_duration(deadline - time.monotonic())}.")
+            announced = True
+        time.sleep(0.25)

@@ -1,0 +1,238 @@
+"""A launcher's watch over its own ranks and over the other launchers. Any failure ends the ranks of every node."""
+
+import os
+import signal
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import psutil
+
+from fastload.cluster.rank import STACK_SIGNAL, Assignment
+from fastload.cluster.rendezvous.membership import Meeting
+from fastload.cluster.rendezvous.sockets import Peer, wait_for_any
+from fastload.cluster.signals import STOP_SIGNALS, Interrupts
+from fastload.cluster.supervision.hangs import NCCL_ADVICE
+from fastload.errors import FastloadError, UsageError
+from fastload.terminal import format_duration, say
+
+SILENCE_S = 20.0
+_TICK_S, _BEAT_S = 0.1, 1.0
+_SUSPECT_S = 5.0  # When a job fails, a node that has been silent this long is taken to be gone too.
+_GRACE_S = 1.5  # An error that may only be a consequence waits this long for its cause to be reported.
+
+
+class JobFault(FastloadError):
+    """A failure that a restart may overcome."""
+
+    failure: "Failure"
+
+
+class Failure(NamedTuple):
+    reason: str
+    is_cause: bool = True  # It is false for an unexpected exception, because a dead peer causes those in a collective.
+    status: int = 0  # This is the exit status of a user's mistake, or 0 for a fault.
+    is_lost_node: bool = False
+    culprit: int | None = None  # A rank of this node has died or frozen.
+
+    def error(self) -> FastloadError:
+        error = (JobFault, FastloadError, UsageError)[self.status](*self.reason.split("\n"))
+        if isinstance(error, JobFault):
+            error.failure = self
+        return error
+
+
+class Watchdog:
+    def __init__(
+        self,
+        meeting: Meeting,
+        assignment: Assignment,
+        processes: Sequence[Any],
+        answer_latecomers: Callable[[], str | None],
+        is_elastic: bool,
+        interrupts: Interrupts | None = None,
+    ) -> None:
+        """In a job that `is_elastic`, an interrupt on any node but node 0 only takes that node out."""
+        self._meeting, self._assignment, self._processes = meeting, assignment, processes
+        self._answer_latecomers, self._may_leave = answer_latecomers, is_elastic and meeting.node > 0
+        self._signals, self._is_leaving = assignment.signals, False
+        self._goes_on = False  # Node 0 decides this as the ranks end.
+        self._failures: list[Failure] = []
+        self._failed_ranks: set[int] = set()
+        self._failed_peers: set[Peer] = set()
+        self._finished: set[Peer] = set()
+        self._signs_of_life: dict[int, tuple[int, float]] = {}
+        self._silence_s: dict[Peer | int, float] = defaultdict(float)
+        # This holds each rank's heartbeat count, and the seconds for which it has not changed.
+        self._last_beats: dict[int, tuple[int, float]] = {}
+        self._interrupts = interrupts or Interrupts()
+
+    def watch(self) -> bool:
+        """Returns when every rank of every node has ended well: with true if the nodes are to meet again."""
+        peers, hosting = self._meeting.peers, self._meeting.node == 0
+        last_tick = last_beat = time.monotonic()
+        give_up_at, reported = float("inf"), False
+        while True:
+            wait_for_any([peer for peer in peers if not peer.closed], _TICK_S)
+            now = time.monotonic()
+            # Time in which this process itself was suspended must not count as the silence of others.
+            elapsed_s, last_tick = min(now - last_tick, _BEAT_S), now
+            self._check_ranks(elapsed_s)
+            self._check_peers(elapsed_s)
+            self._check_interrupts()
+            if latecomer := self._answer_latecomers():
+                self._regroup(f"A node ({latecomer}) is joining")
+            if self._failures:
+                give_up_at = min(give_up_at, now + _GRACE_S)
+                failure = max(self._failures, key=lambda failure: failure.is_cause)
+                if failure.is_cause or now > give_up_at:
+                    self._tell_of(failure)
+                    self._meeting.gone |= {peer for peer in peers if self._silence_s[peer] > _SUSPECT_S}
+                    raise failure.error()
+            elif all(code == 0 for code in self._exit_codes()):
+                everyone = len(self._finished) == len(peers)
+                if not reported and (everyone or not hosting):
+                    self._goes_on = self._signals.regroup if hosting else self._goes_on
+                    self._tell_all("finished", goes_on=self._goes_on)
+                    reported = True
+                if everyone:
+                    return self._goes_on
+            if now - last_beat > _BEAT_S:
+                last_beat = now
+                self._tell_all("beat")
+
+    def _tell_all(self, kind: str, **content: Any) -> None:
+        for peer in self._meeting.peers:
+            peer.send(kind, **content)
+
+    def _tell_of(self, failure: Failure) -> None:
+        """A failure after a signal ends the other nodes as that signal would, unless this node was only leaving."""
+        self._tell_all("failed", signal=None if self._may_leave else self._interrupts.number, **failure._asdict())
+
+    def _stop(self, number: int) -> None:
+        if self._signals.regroup or not self._signals.stop:
+            self._signals.regroup, self._signals.stop = False, True
+            say(f"Stopping on {signal.Signals(number).name}: saving first. Press Ctrl-C again to end at once.")
+            self._tell_all("stop", signal=number)
+
+    def _regroup(self, why: str) -> None:
+        if not self._signals.stop:
+            self._signals.regroup, self._signals.stop = True, True
+            say(f"{why}. Saving first.")
+            if self._meeting.node == 0:
+                self._tell_all("regroup", why=why)
+
+    def _check_interrupts(self) -> None:
+        if self._signals.received:
+            self._interrupts.hear_from_rank(self._signals.received)
+        if not (self._interrupts.is_here and (number := self._interrupts.number)):
+            return
+        if self._interrupts.is_insistent or not self._assignment.stops_gracefully:
+            failure = Failure(f"Stopped by {signal.Signals(number).name} on node {self._meeting.node}.", status=1)
+            if self._may_leave:  # The others are not told, so to them this node is merely lost.
+                raise failure.error()
+            self._failures.append(failure)
+        elif self._may_leave:
+            if not self._is_leaving:
+                self._is_leaving = True
+                say("Leaving the job, which goes on without this node. To stop all of it, interrupt node 0.")
+                self._tell_all("leave")
+        else:
+            self._stop(number)
+
+    def _check_peers(self, elapsed_s: float) -> None:
+        for peer in set(self._meeting.peers) - self._finished:
+            self._silence_s[peer] += elapsed_s
+            for message in peer.receive():
+                self._silence_s[peer], kind = 0, message.pop("fastload")
+                self._interrupts.hear_from_peer(number := message.pop("signal", None))
+                if kind == "failed":
+                    self._failures.append(Failure(**message))
+                    self._failed_peers.add(peer)
+                elif kind == "stop":
+                    self._stop(number)
+                elif kind == "leave":
+                    self._meeting.gone.add(peer)
+                    self._regroup(f"{peer.name.replace('node', 'Node', 1)} is leaving")
+                elif kind == "regroup":
+                    self._regroup(message["why"])
+                elif kind == "finished":
+                    self._finished.add(peer)
+                    self._goes_on = message["goes_on"]
+            if peer.closed and peer not in self._failed_peers:
+                self._lose(peer, "its launcher ended.")
+            elif self._silence_s[peer] > SILENCE_S:
+                self._lose(peer, f"silent for {SILENCE_S:.0f} s. It or its link is down.")
+
+    def _lose(self, peer: Peer, how: str) -> None:
+        self._meeting.gone.add(peer)
+        self._failures.append(Failure(f"Lost {peer.name}: {how}", is_lost_node=True))
+
+    def _check_ranks(self, elapsed_s: float) -> None:
+        # A rank reports before it exits, so reading the exit codes first ensures that no report is missed.
+        exit_codes = self._exit_codes()
+        while not self._assignment.failures.empty():
+            local_rank, status, text = self._assignment.failures.get()
+            self._failed_ranks.add(local_rank)
+            if status is None:
+                self._report(Failure(f"{self._name(local_rank)} failed:\n{text}", is_cause=False))
+            else:
+                self._report(Failure(text, status=status))
+        for local_rank, code in enumerate(exit_codes):
+            if code is None and self._is_frozen(local_rank, elapsed_s):
+                how = f"is frozen: no sign of life for {SILENCE_S:.0f} s"
+                self._report(Failure(f"{self._name(local_rank)} {how}.", culprit=self._meeting.node))
+            elif code is None and self._is_stuck_in_a_call(local_rank, elapsed_s):
+                os.kill(self._processes[local_rank].pid, STACK_SIGNAL)
+                time.sleep(_TICK_S)
+                duration = format_duration(self._last_beats[local_rank][1])
+                how = f"has been inside one call for {duration}, which is over its limit; its stack is printed there"
+                self._report(Failure(f"The job hangs: {self._name(local_rank)} {how}. {NCCL_ADVICE}"))
+            elif code and local_rank not in self._failed_ranks:
+                self._failed_ranks.add(local_rank)
+                if -code in STOP_SIGNALS:
+                    self._interrupts.hear_from_rank(-code)
+                how = f"was killed by {signal.Signals(-code).name}" if -32 < code < 0 else f"ended with status {code}"
+                hint = " If nobody sent that, the machine ran out of memory." if code == -signal.SIGKILL else ""
+                is_cause = code != -signal.SIGABRT  # NCCL aborts a rank whose peer has died.
+                culprit = self._meeting.node if is_cause else None
+                self._report(Failure(f"{self._name(local_rank)} {how}.{hint}", is_cause, culprit=culprit))
+
+    def _exit_codes(self) -> list[int | None]:
+        """While Python shuts down, a signal kills, and a library's thread that wants the GIL aborts the process.
+
+        That harms no result.
+        """
+        harmless = [-number for number in (signal.SIGABRT, *STOP_SIGNALS)]
+        codes = [process.exitcode for process in self._processes]
+        return [0 if code in harmless and self._assignment.have_returned[n] else code for n, code in enumerate(codes)]
+
+    def _report(self, failure: Failure) -> None:
+        self._failures.append(failure)
+        self._tell_of(failure)
+
+    def _is_frozen(self, local_rank: int, elapsed_s: float) -> bool:
+        """A rank counts as alive while it sends heartbeats or uses CPU time, so slow work is not silence."""
+        cpu_s = 0.0
+        with suppress(psutil.Error):
+            cpu_s = sum(psutil.Process(self._processes[local_rank].pid).cpu_times()[:2])
+        sign = self._assignment.beats[local_rank], cpu_s
+        silent = self._signs_of_life.get(local_rank) == sign
+        self._signs_of_life[local_rank] = sign
+        self._silence_s[local_rank] = self._silence_s[local_rank] + elapsed_s if silent else 0
+        return self._silence_s[local_rank] > SILENCE_S
+
+    def _is_stuck_in_a_call(self, local_rank: int, elapsed_s: float) -> bool:
+        """A launch into a hung GPU's full queue can spin with the GIL held, so the rank's own HangWatch never runs."""
+        limit_s = self._assignment.time_limits[local_rank]  # It is read first, since the rank writes it after a beat.
+        beats, (earlier, standing_s) = self._assignment.beats[local_rank], self._last_beats.get(local_rank, (0, 0.0))
+        standing_s = standing_s + elapsed_s if beats == earlier else 0.0
+        self._last_beats[local_rank] = beats, standing_s
+        return bool(0 < limit_s < standing_s)
+
+    def _name(self, local_rank: int) -> str:
+        node = self._meeting.node
+        return f"Rank {node * self._assignment.ranks_per_node + local_rank} on node {node} ({socket.gethostname()})"

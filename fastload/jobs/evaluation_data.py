@@ -1,0 +1,63 @@
+"""Finding the labelled data by which a run is judged."""
+
+from fastload.data.data_set import DataSet
+from fastload.data.finding import open_bank_and_queries, open_data, validation_beside
+from fastload.errors import FastloadError, UsageError
+from fastload.storage.cache import Cache
+from fastload.storage.urls import Location
+from fastload.training.config.settings import RunSettings
+from fastload.training.data.samples import Data, images_of, pixels_of
+from fastload.training.request import EvaluationData
+
+
+def find_evaluation_data(
+    data: Data, named: Location | None, settings: RunSettings, cache: Cache
+) -> EvaluationData | None:
+    """By default, it is the validation splits of the training data."""
+    if named is not None:
+        found: EvaluationData | None = _open_named(data, named, cache)
+    elif isinstance(data, DataSet):
+        splits = [split for source in data.sources if (split := validation_beside(source, cache))]
+        found = EvaluationData(DataSet(splits)) if splits else None
+    else:
+        found = None
+    if found is None:
+        return None
+    bank = data if found.bank is None else found.bank
+    assert isinstance(bank, DataSet)
+    for each in (bank, found.queries):
+        if not images_of(each, settings).has_class_labels():
+            if named:
+                raise UsageError(
+                    f"--eval-data needs class labels, and {each} has none. Name a labelled, converted folder."
+                )
+            return None
+    trained_on = pixels_of(data, settings).only(settings.chosen_bands)
+    for each in (bank, found.queries):
+        pixels_of(each, settings).require_fit_for(trained_on, "This run's model", each)
+    if bank.classes and not _has_classes_of(bank, found.queries):
+        raise UsageError(
+            f"{bank} and {found.queries} have different classes. Convert them together, as train/ and val/."
+        )
+    return found
+
+
+def _open_named(data: Data, named: Location, cache: Cache) -> EvaluationData:
+    if isinstance(data, DataSet) and not named.is_dir():
+        queries = open_data(named, cache)
+        if validation_beside(queries.sources[0], cache) is None:  # The file holds only queries.
+            beside = named.with_name("train.beton")
+            has_bank = beside != named and not getattr(named, "query", "") and beside.exists()
+            return EvaluationData(queries, open_data(beside, cache) if has_bank else None)
+    bank, validation = open_bank_and_queries(named, cache)
+    if validation is None:
+        raise FastloadError(
+            f"{named} has no val.beton or test.beton. Convert it with a val/ folder, or with --val-fraction 0.1."
+        )
+    return EvaluationData(validation, bank)
+
+
+def _has_classes_of(bank: DataSet, queries: DataSet) -> bool:
+    """A folder's splits share their classes, but appending may have given it more than its first files know."""
+    shorter, longer = sorted((set(bank.classes), set(queries.classes)), key=len)
+    return shorter <= longer

@@ -1,0 +1,40 @@
+"""Saving what a job has learnt since its last checkpoint, when a fault has ended its ranks."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from fastload.cluster.launcher import Launch
+from fastload.runs.mirror import Mirror
+from fastload.storage.urls import Location
+from fastload.terminal import say
+from fastload.training.checkpoint.snapshot import LiveState
+from fastload.training.config.settings import RunSettings
+
+
+@contextmanager
+def holding_live_state(
+    launch: Launch, settings: RunSettings, run: Path, mirror: Location | None
+) -> Iterator[LiveState | None]:
+    """Only the jobs that must expect to lose a node or their link pay for the copy of their state."""
+    if not (launch.min_nodes or (settings.sync_every > 1 and launch.nodes > 1)):
+        yield None
+        return
+    with LiveState.held(launch.ranks_per_node) as live:
+        try:
+            yield live
+        except Exception:  # Under another launcher this process is a rank, and gets torch's own errors too.
+            _rescue(live, run, mirror, others_go_on=launch.min_nodes is not None)
+            raise
+
+
+def _rescue(live: LiveState, run: Path, mirror: Location | None, others_go_on: bool) -> None:
+    from fastload.training.checkpoint.checkpointer import save_live_state
+
+    if not (step := save_live_state(run, live, others_go_on)):
+        return
+    say(f"Step {step:,} is saved in {run}.")
+    if mirror and live.header().node == 0:  # As during the run, only one node writes there.
+        with closing(Mirror(run, mirror)) as copier:
+            copier.update()
+            copier.wait()

@@ -1,0 +1,159 @@
+"""Settling a run's method, data, folder and settings."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastload.cluster.launcher import Launch
+from fastload.data.data_set import DataSet
+from fastload.data.finding import beton_name, data_name
+from fastload.errors import FastloadError, UsageError
+from fastload.loader.augment.recipes import Recipe
+from fastload.methods import registry
+from fastload.runs import checkpoints, mirror
+from fastload.storage.cache import Cache
+from fastload.storage.urls import Location, Url, location_of, writable
+from fastload.training.checkpoint.compatibility import require_same_method
+from fastload.training.checkpoint.initial_weights import Origins, hash_of
+from fastload.training.config import config_files
+from fastload.training.config.config_files import ConfigOptions
+from fastload.training.config.settings import OwnMethodSettings, RunSettings
+from fastload.training.data.samples import Data, Name, open_training_data
+from fastload.training.method import Method
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """What `train` and `doctor` are told about a run."""
+
+    data: Sequence[Name] = ()
+    method: object = None
+    config: str | None = None
+    changes: dict[str, Any] | None = None
+    out: Path | None = None
+    cache: Cache = field(default_factory=Cache)
+    mirror: Location | None = None
+
+
+class Resolved(NamedTuple):
+    method: Method
+    settings: RunSettings
+    data: Data
+    out: Path
+
+
+def resolve(arguments: Arguments, launch: Launch) -> Resolved:
+    config, changes = arguments.config, arguments.changes or {}
+    preset, file = config_files.read_layers(config) if config else ({}, {})
+    if file.pop(config_files.HISTORY_KEY, None):
+        launch.say(f"{config} notes in {config_files.HISTORY_KEY} how its run was extended. That is not a setting.")
+    _require_local(arguments.out)
+    if arguments.mirror and arguments.out:  # The run that the mirror holds may be what names the method.
+        mirror.restore(writable(arguments.mirror, "--mirror"), arguments.out)
+    method = _find_method(arguments, config_files.layered(preset, file, changes).get("method"))
+    name = registry.name_of(method)
+    if preset and preset.get("method", "dinov2") != name:
+        raise UsageError(f"{config} is for the method {preset.get('method', 'dinov2')}, not {name}. Leave it out.")
+    data = open_training_data(method, arguments.data, arguments.cache)
+    out = arguments.out or _default_folder(data, name)
+    if arguments.mirror and not arguments.out:
+        mirror.restore(writable(arguments.mirror, "--mirror"), out)
+    saved, changes = _saved_settings(out), changes | {"method": name}
+    if saved:
+        require_same_method(saved.get("method", "dinov2"), name, out)
+    if saved and config is None:
+        launch.say(f"No --config was given, so continuing with the settings of {out}.")
+        return Resolved(method, method.Settings(**config_files.layered(saved, changes)), data, out)
+    if config is None and launch.gpu_problem and name in registry.BUILT_IN:  # A CPU's default would be another run.
+        instead = 'To train on the CPU instead, pass --config, or set CUDA_VISIBLE_DEVICES="".'
+        raise FastloadError(*launch.gpu_problem.splitlines(), instead)
+    converted = data if isinstance(data, DataSet) else None
+    circumstances = saved, _samples_at_start(data, out), converted, launch.world_size, launch.use_gpus, launch.say
+    options = ConfigOptions(config, preset, file, changes, *circumstances)
+    settings = method.choose_settings(options)
+    _require_crops_to_count(method, settings, options)
+    return Resolved(method, options.suited(settings), data, out)
+
+
+def given_origins(method: Method, settings: RunSettings, arguments: Arguments, out: Path) -> Origins:
+    """Weights that only the run's own settings name are not read, since they need not exist any more."""
+    if (key := settings.origin_key) is None:
+        return {}
+    is_named = arguments.config is not None or key in (arguments.changes or {})
+    if not is_named and (saved := _saved_metadata(out)) and saved["settings"].get(key) == getattr(settings, key):
+        return {}
+    return {key: hash_of(method.bound(settings, 1).origin_tensors())}
+
+
+def _require_crops_to_count(method: Method, settings: RunSettings, options: ConfigOptions) -> None:
+    """A method with a recipe or a data set of its own may pay no heed to the `crops` settings."""
+    if not (isinstance(settings, OwnMethodSettings) and "crops" in options.file | options.changes):
+        return
+    file, changes = (
+        {key: value for key, value in layer.items() if key != "crops"} for layer in (options.file, options.changes)
+    )
+    without = settings.changed(
+        {"crops": getattr(method.choose_settings(options._replace(file=file, changes=changes)), "crops", None)}
+    )
+    if without == settings or not isinstance(settings.crops, Recipe):
+        return
+    if options.data is None or method.bound(settings, 1).recipe() == method.bound(without, 1).recipe():
+        raise UsageError(
+            f"{type(method).__name__} does not use the `crops` settings. Leave them out, or let its `recipe` method "
+            "build on self.settings.crops."
+        )
+
+
+def _find_method(arguments: Arguments, in_settings: object) -> Method:
+    if arguments.method is not None:
+        return registry.given_method(arguments.method)
+    if in_settings:
+        return registry.named_in_settings(in_settings, arguments.config or "--set")
+    changes = arguments.changes or {}
+    if "student" in changes or isinstance(changes.get("teacher"), str):
+        return registry.given_method("distill")
+    has_dinov2_flags = "init" in changes or "adapt" in changes
+    if (
+        not has_dinov2_flags
+        and arguments.config is None
+        and arguments.out
+        and (saved := _saved_settings(arguments.out))
+    ):
+        return registry.named_in_settings(saved.get("method", "dinov2"), arguments.out)
+    return registry.given_method("dinov2")
+
+
+def _default_folder(data: Data, method: str) -> Path:
+    """Other methods get a folder beside DINOv2's, which may hold their teacher."""
+    paths = [source.path for source in data.sources] if isinstance(data, DataSet) else [data.path]
+    name = "+".join(map(data_name, paths[:3])) if isinstance(data, DataSet) else beton_name(data.path)
+    return Path("runs", name if method == "dinov2" else f"{name}-{method.rpartition(':')[2].lower()}")
+
+
+def _require_local(out: Path | None) -> None:
+    if out and isinstance(location_of(out), Url):
+        raise UsageError("--out must be a local folder. To keep the run in object storage too, pass --mirror URL.")
+
+
+def _samples_at_start(data: Data, run: Path) -> int:
+    """Defaults that follow the data's size must not change when the data of a run grows."""
+    periods = _saved_metadata(run).get("data_history")
+    return periods[0]["samples"] if periods else len(data)
+
+
+def _saved_metadata(run: Path) -> dict[str, Any]:
+    for step in checkpoints.saved_steps(run):
+        with suppress(checkpoints.DamagedCheckpointError):
+            return checkpoints.Checkpoint(checkpoints.path_of(run, step)).metadata
+    return {}
+
+
+def _saved_settings(run: Path) -> dict[str, Any] | None:
+    if not checkpoints.saved_steps(run):
+        return None
+    if (run / "config.yaml").exists():
+        values = config_files.read_config(str(run / "config.yaml"))
+        return {key: value for key, value in values.items() if key != config_files.HISTORY_KEY}
+    return _saved_metadata(run).get("settings")

@@ -1,0 +1,112 @@
+"""From a command's arguments to a launched job. Whatever can be refused is refused here, before any rank starts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from fastload.cluster.launcher import Launch
+from fastload.data import manifest
+from fastload.data.data_set import DataSet
+from fastload.errors import FastloadError, UsageError
+from fastload.files import exclusive_use, make_output_folder
+from fastload.jobs.data_key import data_key
+from fastload.jobs.evaluation_data import find_evaluation_data
+from fastload.jobs.rescue import holding_live_state
+from fastload.jobs.resolve_config import Arguments, given_origins, resolve
+from fastload.loader.pipeline import engine_choice
+from fastload.runs import checkpoints, report, trackers
+from fastload.storage.urls import Location
+from fastload.training.config.settings import RunSettings
+from fastload.training.data.samples import Data, noun_for, samples_of
+from fastload.training.method import Method
+from fastload.training.method_context import keeping_random_state
+from fastload.training.request import HandedData, RunRequest, carry_out
+
+
+@keeping_random_state()
+def train(
+    launch: Launch,
+    arguments: Arguments,
+    *,
+    eval_data: Location | None = None,
+    stop_after: int | None = None,
+    extend: bool = False,
+    profile: bool = False,
+    add_new_data: bool = False,
+) -> Path:
+    """Returns the run's folder. If a signal stops the run, it raises KeyboardInterrupt or SystemExit."""
+    method, settings, data, out = resolve(arguments, launch)
+    launch.warn_of_unused_gpus()
+    _mention_other_parts(data, launch)
+    _mention_idle_link_options(settings, launch)
+    if isinstance(data, DataSet) and launch.speaks:
+        for other in data.sources[1:]:
+            other.pixels.warn_if_far_from(data.sources[0].pixels, other.path, data.sources[0].path)
+    require_runnable(settings, data, launch)
+    if eval_data and type(method).backbone is Method.backbone:
+        raise UsageError(f"--eval-data is for k-NN, which needs {type(method).__name__} to have a `backbone`.")
+    evaluation = find_evaluation_data(data, eval_data, settings, arguments.cache)
+    launch.use_data_as_key(partial(data_key, data))
+    launch.require_key()
+    make_output_folder(out)
+    facts = {
+        "data fingerprint": data.fingerprint,
+        "evaluation data": [each.fingerprint for each in evaluation or () if each],
+        "--stop-after": stop_after,
+        "--extend": extend,
+        "--add-new-data": add_new_data,
+        "--mirror": arguments.mirror is not None,
+        **settings.alike_on_all_nodes(),
+    }
+    handed = HandedData(arguments.data, data, evaluation)
+    del data, evaluation  # Each rank opens its own.
+    options = stop_after, extend, profile, add_new_data, arguments.mirror
+    origins = given_origins(method, settings, arguments, out)
+    with (
+        launch.interrupts.heeded(),  # It comes first, so that no signal keeps the live state from being saved.
+        _reporting_failure(out),
+        holding_live_state(launch, settings, out, arguments.mirror) as live,
+    ):
+        request = RunRequest(method, settings, handed, out, *options, live, origins)
+        launch.run(carry_out, (request,), facts, stops_gracefully=True, run_in_folder=partial(checkpoints.run_in, out))
+    return out
+
+
+@contextmanager
+def _reporting_failure(run: Path) -> Iterator[None]:
+    """Only a report that this job wrote is changed, not that of a run which it was refused to resume or to join."""
+    page = run / "report.html"
+    written_before = page.stat().st_mtime_ns if page.exists() else None
+    try:
+        yield
+    except FastloadError as error:
+        with suppress(OSError, FastloadError), exclusive_use(run, "training job"):
+            if page.stat().st_mtime_ns != written_before:
+                report.record_failure(run, error.lines)
+        raise
+
+
+def _mention_idle_link_options(settings: RunSettings, launch: Launch) -> None:
+    """They are not refused, since a run that began on several nodes may go on with one."""
+    if launch.nodes == 1 and (settings.sync_every > 1 or settings.compute.wire in ("int8", "int2")):
+        launch.say("This job has one node, so --wire and --sync-every save nothing. For several, pass --nodes.")
+
+
+def _mention_other_parts(data: Data, launch: Launch) -> None:
+    """A command that names train.beton would otherwise miss in silence all that is appended to its folder."""
+    for path in (source.path for source in (data.sources if isinstance(data, DataSet) else ())):
+        if isinstance(path, Path) and path.name == "train.beton" and path.with_name(manifest.FILE_NAME).exists():
+            launch.say(f"{path} is only the first part of {path.parent}. To use all parts, name the folder.")
+
+
+def require_runnable(settings: RunSettings, data: Data, launch: Launch) -> None:
+    engine_choice.require_installed(settings.data.decoder)
+    trackers.require_installed(settings.trackers)
+    samples = samples_of(data, settings)
+    if not launch.world_size <= settings.batch_size <= len(samples):
+        noun = noun_for(samples)
+        raise UsageError(
+            f"The global batch is {settings.batch_size:,}, with {len(samples):,} {noun} in {data} and "
+            f"{launch.world_size} rank(s). Choose a --batch-size between the number of ranks and of {noun}."
+        )

@@ -1,0 +1,1 @@
+"""Recipes, their operations, and the plan of random choices that the renderers carry out."""

@@ -1,0 +1,1 @@
+"""The loader, or only its order, inside other libraries."""

@@ -1,0 +1,1 @@
+"""Finding samples' bytes, and bringing them into memory ahead of the workers."""

@@ -1,0 +1,1 @@
+"""Which sample each rank takes at each step."""

@@ -1,0 +1,1 @@
+"""Keeping batches ahead of their consumer: engines, prefetching and tuning."""

@@ -1,0 +1,89 @@
+"""Putting DINOv2's settings together. Later sources win: preset, defaults for --init, file, --set, flags."""
+
+from typing import Any
+
+from fastload.errors import UsageError
+from fastload.methods.dinov2 import continuing, official
+from fastload.methods.dinov2.settings import Dinov2Settings
+from fastload.models import bands
+from fastload.models.weights import ViTWeights
+from fastload.training.config import config_files
+from fastload.training.config.config_files import ConfigOptions, layered, merged
+
+
+def choose(options: ConfigOptions) -> Dinov2Settings:
+    preset, own = options.preset, layered(_in_our_terms(options), options.changes)
+    weights = None
+    if own.get("init"):
+        heads = own["model"].get("heads") if isinstance(own.get("model"), dict) else None
+        weights = continuing.read_backbone(str(own["init"]), heads)
+    if options.config is None:
+        name, preset = _default_preset(options, has_weights=weights is not None)
+        options.tell(f"No --config was given, so using {name}.")
+    if weights is None:
+        return Dinov2Settings(**layered(preset, own))
+    settings = Dinov2Settings(**layered(_suited_to_weights(preset, weights, own, options), own))
+    weights.require_fit(settings.backbone, own["init"])
+    if settings.model.heads != weights.model.heads and not options.saved:  # The tensors' shapes cannot show this.
+        raise UsageError(
+            f"{own['init']} has {weights.model.heads} heads, and model.heads is {settings.model.heads}. Leave it out."
+        )
+    return _for_the_bands(settings, weights, own, options)
+
+
+def _for_the_bands(
+    settings: Dinov2Settings, weights: ViTWeights, own: dict[str, Any], options: ConfigOptions
+) -> Dinov2Settings:
+    """RGB weights are adapted to any bands. Others need their own."""
+    pixels = options.pixels(settings)
+    if not weights.pixels.is_rgb8:
+        pixels.require_fit_for(weights.pixels, settings.init, options.data)
+        if settings.crops.bands != weights.pixels.bands:
+            raise UsageError(f"{settings.init} takes {weights.pixels}, and crops.bands names others. Leave it out.")
+    if pixels.is_rgb8 or not weights.pixels.is_rgb8:
+        return settings
+    seen = bands.describe_mix(pixels.only(settings.crops.bands), settings.data.rgb_bands)
+    options.tell(f"{settings.init} is for RGB. At first it sees {seen}.")
+    if "patch_embed_lr_multiplier" in (own.get("optim") or {}):
+        return settings
+    # The first layer has the further bands to learn from nothing, so it learns as fast as the last.
+    multiplier = settings.optim.layerwise_decay ** -(settings.model.depth + 1)
+    return settings.changed({"optim.patch_embed_lr_multiplier": multiplier})
+
+
+def _in_our_terms(options: ConfigOptions) -> dict[str, Any]:
+    if not options.config or options.preset or not official.is_official(options.file):
+        return options.file
+    translated, notes = official.translate(options.file, options.world_size, options.config, "steps" in options.changes)
+    options.tell(*notes)
+    return config_files.nested(translated.items())
+
+
+def _suited_to_weights(
+    preset: dict[str, Any], weights: ViTWeights, own: dict[str, Any], options: ConfigOptions
+) -> dict[str, Any]:
+    is_named = bool(options.preset)
+    values = continuing.defaults(preset, weights, own, is_named)
+    if saved := options.saved:  # The run keeps what it began with, even where these defaults have changed since.
+        kept = {} if is_named else {key: saved[key] for key in continuing.KEPT_FROM_A_RUN if key in saved}
+        values = merged(values, kept)
+        if "momentum" in saved.get("teacher", {}):
+            return merged(values, {"teacher": {"momentum": saved["teacher"]["momentum"]}})
+    # The teacher averages over a tenth of a short run. At the usual 0.994 it would hardly move in one.
+    length = Dinov2Settings(**layered(values, own)).total_steps(options.samples)
+    return merged(values, {"teacher": {"momentum": [min(max(1 - 10 / length, 0.9), 0.994), 1.0]}})
+
+
+def _default_preset(options: ConfigOptions, has_weights: bool) -> tuple[str, dict[str, Any]]:
+    if has_weights:
+        batch_size = options.fitting_batch(256 if options.use_gpus else 16)
+        return "the defaults for continuing from weights", {"epochs": 20, "batch_size": batch_size}
+    if not options.use_gpus:
+        return "the preset tiny, since there is no GPU", config_files.read_config("tiny")
+    if options.has_small_images:
+        preset = "small-images"
+    else:
+        preset = "vitl16" if options.world_size >= 16 and options.samples >= 10**6 else "vits16"
+    values = config_files.read_config(preset)
+    values["batch_size"] = options.fitting_batch(Dinov2Settings(**values).batch_size)
+    return f"the preset {preset}, for these images and {options.world_size} GPU(s)", values

@@ -1,0 +1,124 @@
+"""Comparing a start with the run that it resumes. Whatever differs is used or refused."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from fastload.errors import UsageError
+from fastload.runs.checkpoints import Checkpoint
+from fastload.training.checkpoint import initial_weights
+from fastload.training.checkpoint.initial_weights import Origins
+from fastload.training.config.settings import RunSettings
+from fastload.training.data import history
+from fastload.training.data.history import DataPeriod
+from fastload.training.data.samples import Data
+from fastload.training.method import Method
+from fastload.training.request import RunRequest
+
+_LENGTH = ("epochs", "steps")
+# These say how a run is computed and watched, not what it computes.
+_FREE = ("compute.", "eval.", "trackers", "log_", "checkpoint_", "data.num_workers", "data.decoder")
+
+
+class Past(NamedTuple):
+    """What a start takes over from the run that it resumes. A new run has only what it was given."""
+
+    data: Data
+    periods: list[DataPeriod]
+    settings: RunSettings  # These have the run's automatic choices.
+    origins: Origins
+    changes: dict[str, str]  # These are the words for each harmless change of a setting, by its key.
+    earlier_lengths: tuple[int, ...] = ()
+    is_newly_extended: bool = False
+    news_of_data: str = ""
+    data_has_grown: bool = False
+
+
+def past_of(request: RunRequest, data: Data, checkpoint: Checkpoint | None) -> Past:
+    if checkpoint is None:
+        if request.extend:
+            raise UsageError(
+                f"{request.out} holds no run to extend. Name its folder with --out, or leave out --extend."
+            )
+        return Past(data, [history.first_period(data)], request.settings, request.origins, {})
+    with _mentioning(request.mirror):
+        data, periods, news, has_grown = history.continued(data, checkpoint, request.add_new_data)
+        _require_same_attributes(request.method, checkpoint)
+        run_origins = initial_weights.continued(request.origins, request.settings, checkpoint)
+        settings, changes, extends = _continued(request.settings, checkpoint, periods[0].samples, request.extend)
+    lengths = (*checkpoint.metadata["earlier_lengths"], *([checkpoint.step] if extends else []))
+    return Past(data, periods, settings, run_origins, changes, lengths, extends, news, has_grown)
+
+
+def _continued(
+    settings: RunSettings, checkpoint: Checkpoint, samples: int, extend: bool
+) -> tuple[RunSettings, dict[str, str], bool]:
+    """The settings, the harmless changes, and whether this start extends the run. Any other change is refused."""
+    run, saved = checkpoint.path.parent.parent, _saved_settings(settings, checkpoint)
+    if settings.data.order == "auto":
+        settings = settings.changed({"data.order": saved.data.order})
+    if settings.data.shuffle_window_mb is None:
+        settings = settings.changed({"data.shuffle_window_mb": saved.data.shuffle_window_mb})
+
+    old_length = saved.total_steps(samples)
+    is_longer = settings.total_steps(samples) > old_length
+    can_extend = is_longer and checkpoint.step == old_length
+    extends = extend and can_extend
+
+    before, now = saved.flat(), settings.flat()
+    changed = [key for key in now if now[key] != before[key] and key not in (*settings.weight_sources, "method")]
+    changes = {key: f"  {key}: was {before[key]}, is now {now[key]}" for key in changed}
+    refused = [key for key in changed if not key.startswith(_FREE) and not (extends and key in _LENGTH)]
+    if refused:
+        advice = "Restore them to resume, or start a new run with --out."
+        if is_longer and set(refused) <= set(_LENGTH):
+            finish = "" if can_extend else f"let it reach step {old_length:,} first, and then "
+            advice = f"To make the run longer, {finish}pass --extend."
+        elif extend and not is_longer:
+            advice = f"The run has {old_length:,} steps, and --extend needs more. {advice}"
+        raise UsageError(f"{run} holds a run with other settings:", *(changes[key] for key in refused[:20]), advice)
+    # The command that extended a run must also resume it.
+    if extend and not extends and not checkpoint.metadata["earlier_lengths"]:
+        raise UsageError(f"{run} has {old_length:,} steps, and --extend needs more. Raise --epochs, or leave it out.")
+    return settings, changes, extends
+
+
+@contextmanager
+def _mentioning(mirror: object) -> Iterator[None]:
+    """With a mirror, a new --out alone would only fetch the same run again."""
+    try:
+        yield
+    except UsageError as error:
+        if mirror is None:
+            raise
+        raise UsageError(
+            *error.lines, f"{mirror} fills an empty --out, so a new run needs a new --mirror too."
+        ) from None
+
+
+def plain_attributes(method: Method) -> dict[str, Any]:
+    """The numbers and words that a user's method holds before it is bound, such as its constructor's arguments."""
+    return {name: repr(value) for name, value in vars(method).items() if isinstance(value, int | float | str)}
+
+
+def _require_same_attributes(method: Method, checkpoint: Checkpoint) -> None:
+    before, now = checkpoint.metadata.get("attributes", {}), plain_attributes(method)
+    changed = [name for name in now if name in before and before[name] != now[name]]
+    if changed:
+        raise UsageError(
+            f"{checkpoint.path.parent.parent} holds a run of this method with other values:",
+            *(f"  {name}: was {before[name]}, is now {now[name]}" for name in changed),
+            "Restore them to resume, or start a new run with --out.",
+        )
+
+
+def _saved_settings(settings: RunSettings, checkpoint: Checkpoint) -> RunSettings:
+    values: dict[str, Any] = checkpoint.metadata["settings"]
+    require_same_method(values.get("method", "dinov2"), settings.method, checkpoint.path.parent.parent)
+    return type(settings)(**values)
+
+
+def require_same_method(saved: str, given: str, run: object) -> None:
+    """A user's class may move to another module, as it does when its script is imported."""
+    if saved.rpartition(":")[2] != given.rpartition(":")[2]:
+        raise UsageError(f"{run} holds a run of the method {saved}, not {given}. Start a new run with --out.")

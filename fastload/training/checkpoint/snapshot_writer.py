@@ -1,0 +1,135 @@
+"""Keeping a rank's part of the live state up to date."""
+
+from contextlib import ExitStack, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastload.terminal import format_bytes, warn
+from fastload.training.checkpoint import state_dict
+from fastload.training.checkpoint.snapshot import Header, LiveState, Place, aligned, view_at
+from fastload.training.parallel.topology import Topology
+from fastload.training.train_step import Learner
+
+
+def of_the_node(own: LiveState, topology: Topology) -> LiveState | None:
+    """Under another launcher each rank has made files of its own, and all of a node's then use its first rank's.
+
+    All ranks must call this.
+    """
+    offers = topology.gather([(str(path), _inode(path)) for path in own.paths] if topology.leads_node else None)
+    files = next(offer for rank, offer in enumerate(offers) if offer and topology.node_of(rank) == topology.node)
+    if not topology.any(any(_inode(Path(path)) != inode for path, inode in files)):
+        return LiveState([Path(path) for path, _ in files])
+    if topology.leads_node:
+        warn(
+            "A node's ranks cannot share memory, as in separate containers, so a fault will lose the steps since the "
+            "last checkpoint. Start one task on each node."
+        )
+    return None
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
+
+
+class LiveCopier:
+    """On a GPU, a stream of its own copies the state during the next step's forward and backward passes."""
+
+    def __init__(
+        self, live: LiveState, learner: Learner, topology: Topology, metadata: dict[str, Any], cleanup: ExitStack
+    ) -> None:
+        self._learner, self._device = learner, topology.device
+        places: dict[str, Place] = {}
+        self._whole_places, size = list[Place](), 0  # These are in the order of `_sources`.
+        for role, weights, flat in state_dict.vectors(learner):
+            self._whole_places.append(_place(size, flat))
+            for name, rows in weights.layout.views(flat).items():
+                offset = size + weights.layout.spans[name].start * flat.itemsize
+                places[f"{role}.{name}"] = _place(offset, rows, is_sharded=weights.own_rows(name) is not None)
+            size += aligned(flat.nbytes)
+        for name, tensor in state_dict.small_tensors(learner).items():
+            places[name] = _place(size, tensor)
+            self._whole_places.append(places[name])
+            size += aligned(tensor.nbytes)
+        header = Header(topology.shards, size, places, metadata, topology.node)
+        self._marks, slots = live.create(topology.shard_number, header)
+        self._targets = [[view_at(slot, place) for place in self._whole_places] for slot in slots]
+        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+        if self._stream:
+            _lock_pages(self._marks, cleanup)
+        self._copies = 0
+        self._being_copied: list[Tensor] = []  # Their memory must not be given out again before `wait`.
+
+    @staticmethod
+    def is_needed(topology: Topology) -> bool:
+        """A node holds the whole state unless it is sharded among nodes. Of a node's replicas, one is enough."""
+        return topology.position % topology.ranks_per_node < topology.shards <= topology.ranks_per_node
+
+    @torch.no_grad()
+    def copy(self, done: int) -> None:
+        slot, self._copies = self._copies % 2, self._copies + 1
+        self._being_copied = sources = self._sources()
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        # The marks are set by copies too, so that they follow the stream's order and not the host's.
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            self._mark(slot, 0)
+            for target, source in zip(self._targets[slot], sources, strict=True):
+                target.copy_(source, non_blocking=True)
+            self._mark(slot, done)
+        if self._learner.is_local:  # After a merge, the weights may change as soon as the next step begins.
+            self.wait()
+
+    def wait(self) -> None:
+        """It comes before the optimiser's next step. Only the device waits."""
+        if self._stream:
+            torch.cuda.current_stream().wait_stream(self._stream)
+        self._being_copied = []
+
+    def finish(self) -> None:
+        """Returns once the host can read the last copy."""
+        if self._stream:
+            self._stream.synchronize()
+
+    def forget(self) -> None:
+        """Drops the copy, so that the launcher does not save it as the job ends."""
+        self.finish()
+        self._marks.zero_()
+
+    def _sources(self) -> list[Tensor]:
+        """What can change before the optimiser's next step is cloned for a stream to copy."""
+        vectors = [(flat, role.startswith(state_dict.OWN)) for role, _, flat in state_dict.vectors(self._learner)]
+        small = [(tensor, True) for tensor in state_dict.small_tensors(self._learner).values()]
+        return [tensor.clone() if changes and self._stream else tensor for tensor, changes in vectors + small]
+
+    def _mark(self, slot: int, step: int) -> None:
+        self._marks[slot].copy_(torch.full((), step, device=self._device), non_blocking=True)
+
+
+def _place(offset: int, tensor: Tensor, is_sharded: bool = False) -> Place:
+    return Place(offset, list(tensor.shape), str(tensor.dtype).removeprefix("torch."), is_sharded)
+
+
+def _lock_pages(tensor: Tensor, cleanup: ExitStack) -> None:
+    """Locks the pages of the tensor's whole storage in memory.
+
+    A GPU can copy to other memory only while the host waits, which is slower but gives the same copy.
+    """
+    storage, runtime = tensor.untyped_storage(), torch.cuda.cudart()
+    try:
+        torch.cuda.check_error(runtime.cudaHostRegister(storage.data_ptr(), storage.nbytes(), 0))
+    except torch.cuda.CudaError as error:
+        with suppress(RuntimeError):  # CUDA would report the same error again for the next kernel, so this is that one.
+            torch.ones(1, device="cuda")
+        warn(
+            f"The GPU's driver cannot lock {format_bytes(storage.nbytes())} of memory ({error}), so "
+            "training waits for each copy of the run's state. A higher `ulimit -l` may allow it."
+        )
+    else:
+        cleanup.callback(lambda: runtime.cudaHostUnregister(storage.data_ptr()))

@@ -1,0 +1,93 @@
+"""Which of a learner's tensors a checkpoint holds, and under which names. docs/formats.md lists them."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastload.errors import UsageError
+from fastload.runs.checkpoints import Checkpoint
+from fastload.training.parallel.flat_params import FlatWeights
+from fastload.training.train_step import Learner
+
+# Tensors whose names start so hold what a node has not yet told the others. A run can go on without them.
+OWN = "own_"
+
+
+class _Entry(NamedTuple):
+    tensor: Tensor  # Of a sharded parameter, these are only this rank's rows.
+    weights: FlatWeights | None = None
+    parameter: str = ""
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return tuple(self.weights.whole_shapes[self.parameter] if self.weights else self.tensor.shape)
+
+
+@torch.no_grad()
+def whole_tensors(learner: Learner) -> Iterator[tuple[str, Tensor]]:
+    """One gathered tensor at a time, on the device. All ranks must call it together."""
+    for name, (tensor, weights, parameter) in _entries(learner).items():
+        yield name, weights.whole(parameter, tensor) if weights else tensor
+
+
+@torch.no_grad()
+def load(learner: Learner, files: Mapping[str, Checkpoint]) -> None:
+    """`files` gives the file that holds each tensor."""
+    entries, optimizer = _entries(learner), learner.optimizer
+    _require_same_shapes(entries, files)
+    scale = optimizer.loss_scale.clone()
+    for name, (tensor, weights, parameter) in entries.items():
+        if tensor.numel() and name in files:
+            tensor.copy_(files[name].read(name, weights.own_rows(parameter) if weights else None))
+    if learner.execution.precision != "fp16" or optimizer.loss_scale == 1:  # It was saved in another precision.
+        optimizer.loss_scale.copy_(scale)
+    learner.use_new_weights()
+
+
+def is_own(name: str) -> bool:
+    return name.startswith((f"{OWN}unsent.", f"{OWN}ahead."))
+
+
+def vectors(learner: Learner) -> list[tuple[str, FlatWeights, Tensor]]:
+    """Each flat vector, after the prefix of its tensors' names and the weights whose layout it has."""
+    moving, optimizer = learner.trained.moving, learner.optimizer
+    found = [("adam_mean", moving, optimizer.mean), ("adam_square", moving, optimizer.square)]
+    for role, sharded in zip(("student", "teacher"), learner.sharded_modules, strict=False):
+        found += [(role, weights, weights.master) for weights in (sharded.moving, sharded.fixed)]
+    return found + [(f"{OWN}{name}", moving, flat) for name, flat in learner.own_vectors.items()]
+
+
+def small_tensors(learner: Learner) -> dict[str, Tensor]:
+    """Gives the saved tensors that every rank holds whole."""
+    tensors = dict(learner.method.state())
+    for role, sharded in zip(("student", "teacher"), learner.sharded_modules, strict=False):
+        tensors |= {f"{role}.{name}": buffer for name, buffer in sharded.saved_buffers().items()}
+    for name in ("updates", "loss_scale", "good_streak"):
+        tensors[f"optimizer.{name}"] = getattr(learner.optimizer, name)
+    return tensors
+
+
+def _entries(learner: Learner) -> dict[str, _Entry]:
+    entries = {name: _Entry(tensor) for name, tensor in small_tensors(learner).items()}
+    for role, weights, flat in vectors(learner):
+        entries |= {f"{role}.{name}": _Entry(rows, weights, name) for name, rows in weights.layout.views(flat).items()}
+    return entries
+
+
+def _require_same_shapes(entries: Mapping[str, _Entry], files: Mapping[str, Checkpoint]) -> None:
+    """A user's method can change between two starts without any setting showing it."""
+    saved = {name: file.shape(name) for name, file in files.items()}
+    built = {name: entry.whole_shape for name, entry in entries.items()}
+    problems = [
+        f"  {name}: was {saved.get(name, 'absent')}, is now {built.get(name, 'absent')}"
+        for name in sorted(saved | built, reverse=True)
+        if saved.get(name) != built.get(name) and not is_own(name)
+    ]
+    if problems:
+        raise UsageError(
+            f"{len(problems)} tensors of the model differ from those in {next(iter(files.values())).path}:",
+            *problems[:8],
+            "Restore the model to resume, or start a new run with --out.",
+        )

@@ -1,0 +1,1 @@
+"""Making a step faster from outside: torch.compile and CUDA graphs."""

@@ -1,0 +1,1 @@
+"""Watching a run: metrics, warnings, evaluation and profiles."""

@@ -1,0 +1,50 @@
+"""The part of a method's modules that is evaluated and exported."""
+
+from typing import Self
+
+import torch
+from torch import nn
+
+from fastload.errors import FastloadError
+from fastload.runs import backbones
+from fastload.training import modules
+from fastload.training.method import Method
+from fastload.training.parallel.fsdp import ShardedModule
+
+
+class BackboneCopier:
+    def __init__(self, method: Method, source: nn.Module, owner: ShardedModule, role: str, path: str) -> None:
+        """`path` leads to the backbone, in `owner` and in the plain module `source` that it was made from."""
+        self._owner, self._dtype, self._prefix = owner, method.execution.dtype, f"{path}." if path else ""
+        backbone = source.get_submodule(path)
+        self._skeleton = modules.skeleton(backbone)
+        # Checkpoints carry this, so that `eval` and `export` need none of the method's code.
+        self.description = backbones.describe(
+            backbone, role, self._prefix, method.evaluation_view(), method.pixel_format
+        )
+
+    @classmethod
+    def find(
+        cls, method: Method, source: nn.Module, trained: ShardedModule, averaged: ShardedModule | None
+    ) -> Self | None:
+        if (backbone := method.backbone()) is None:
+            return None
+        for role, owner in (("student", trained), ("teacher", averaged)):
+            for path, module in owner.module.named_modules() if owner else ():
+                if owner and module is backbone:
+                    return cls(method, source, owner, role, path)
+        raise FastloadError(f"{type(method).__name__}.backbone must return self.model, self.averaged or a submodule.")
+
+    @torch.no_grad()
+    def whole_copy(self) -> nn.Module:
+        """Gathers an unsharded copy, with which evaluation needs no collective for each batch.
+
+        All ranks must call it together.
+        """
+        tensors = {name: buffer.clone() for name, buffer in self._owner.module.named_buffers()}
+        for weights in (self._owner.moving, self._owner.fixed):
+            for name, rows in weights.layout.views(weights.master).items():
+                if name.startswith(self._prefix):
+                    tensors[name] = weights.whole(name, rows.to(self._dtype))
+        own = {name.removeprefix(self._prefix): t for name, t in tensors.items() if name.startswith(self._prefix)}
+        return modules.with_tensors(self._skeleton, own).to(self._dtype).eval()

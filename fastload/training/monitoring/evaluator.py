@@ -1,0 +1,157 @@
+"""Checking the backbone during a run: k-NN accuracy, the features' effective rank, and a picture of what it sees."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from fastload.cluster.rank import stop_requested
+from fastload.evaluation import feature_maps, verdict
+from fastload.evaluation.features import Features, Watcher, choose, extract, tuned_for_inference
+from fastload.evaluation.knn import KnnAnswers, effective_rank, knn_answers
+from fastload.evaluation.verdict import Answers
+from fastload.loader.augment.recipes import CenterCrop
+from fastload.loader.io.image_set import ImageSet
+from fastload.runs.metrics import Line
+from fastload.terminal import progress
+from fastload.training.data.samples import Samples, images_of
+from fastload.training.parallel.topology import Topology
+from fastload.training.request import EvaluationData
+from fastload.training.train_step import Learner
+
+_UNLABELLED_SAMPLE = 2048
+
+
+class _Stopped(Exception):
+    """Some rank was asked to stop. All ranks raise this together."""
+
+
+class Evaluation(NamedTuple):
+    results: dict[str, Any]  # These go into a line of metrics.
+    picture: Image.Image | None  # Only rank 0 draws it.
+
+
+class Evaluator:
+    """Its files are opened once, so deleting or replacing them in mid-run changes nothing."""
+
+    def __init__(self, learner: Learner, topology: Topology, train: Samples, data: EvaluationData | None) -> None:
+        self._learner, self._topology, self._settings = learner, topology, learner.method.settings
+        limits, own = self._settings.eval, train if isinstance(train, ImageSet) else None
+        self._bank, self._queries = None, choose(own, min(limits.queries, _UNLABELLED_SAMPLE)) if own else None
+        if data:
+            bank = own.data if own and data.bank is None else data.bank
+            assert bank is not None
+            self._bank = choose(images_of(bank, self._settings), limits.bank)
+            self._queries = choose(images_of(data.queries.numbered_after(bank.classes), self._settings), limits.queries)
+        self.is_possible = learner.backbone is not None and self._queries is not None
+        self._baselines = learner.method.baselines() if self._bank else {}
+        self._baseline_results: dict[str, float | None] = {}  # Baselines never change, so each is measured once.
+        self._first_line: Line = {}  # This has the results at step 0.
+        self._width = 0
+
+    def reuse_results(self, history: Sequence[Line]) -> None:
+        """Takes up the baselines and the results at step 0, if they were measured in the same way."""
+        if not self.is_possible:
+            return
+        history = [line for line in history if line.get("measured_on") in (None, self._way_of_measuring())]
+        keys = list(map(_key_of, self._baselines))
+        self._baseline_results = {key: line[key] for line in history for key in keys if key in line}
+        self._first_line = next((line for line in history if line["step"] == 0 and "effective_rank" in line), {})
+
+    def measures_unlike(self, history: Sequence[Line]) -> bool:
+        """Whether the last evaluation on record was made in another way than the next one will be."""
+        last = next((line["measured_on"] for line in reversed(history) if "measured_on" in line), None)
+        return last is not None and (not self.is_possible or last != self._way_of_measuring())
+
+    def evaluate(self, step: int, decoder: str) -> Evaluation | None:
+        """Measures the backbone, or returns None if a request to stop cut that short. All ranks must call this."""
+        assert self._learner.backbone is not None and self._queries is not None
+        backbone = tuned_for_inference(self._learner.backbone.whole_copy())
+        view = self._learner.method.evaluation_view()
+        torch.cuda.empty_cache()  # GPU decoders allocate outside torch, and cannot take from its cache.
+        with progress(100, visible=self._topology.leads_node, passing=True) as show:
+
+            def watch(share: float, text: str) -> None:
+                show(round(100 * share), f"evaluating: {text}")
+                if self._topology.any(stop_requested.is_set()):
+                    raise _Stopped
+
+            try:
+                for name, (model, its_view) in self._baselines.items():
+                    if _key_of(name) not in self._baseline_results:
+                        _, answers = self._measure(model, its_view, decoder, watch)
+                        self._baseline_results[_key_of(name)] = float(answers.top1.mean()) if answers else None
+                queries, answers = self._measure(backbone, view, decoder, watch)
+            except _Stopped:
+                return None
+        self._width, picture = queries.vectors.shape[1], None
+        results = self._results(step, effective_rank(queries.vectors), answers) | self._baseline_results
+        if step == 0:
+            self._first_line = results
+        if self._topology.rank == 0 and len(queries.vectors):
+            picture = feature_maps.sheet(
+                backbone, self._queries, queries.vectors, view, decoder, self._settings.data.rgb_bands
+            )
+        return Evaluation(results, picture)
+
+    def describe(self, results: dict[str, Any]) -> str:
+        rank = f"effective rank {results['effective_rank']:.1f} of {self._width}"
+        if "knn_top1" not in results:
+            return rank
+        beside = "".join(f" ({name} {results[_key_of(name)]:.1%})" for name in self._baselines)
+        return f"k-NN accuracy {results['knn_top1']:.1%}{beside}, {rank}"
+
+    def _measure(
+        self, model: nn.Module, view: CenterCrop, decoder: str, watch: Watcher
+    ) -> tuple[Features, KnnAnswers | None]:
+        assert self._queries is not None
+        queries, k = extract([model], self._queries, view, decoder, watch), self._settings.eval.k
+        if self._bank is None:
+            return queries, None
+        return queries, knn_answers(extract([model], self._bank, view, decoder, watch), queries, [k], watch).get(k)
+
+    def _results(self, step: int, rank: float, answers: KnnAnswers | None) -> dict[str, Any]:
+        results: dict[str, Any] = {"effective_rank": rank, "measured_on": self._way_of_measuring()}
+        if answers:
+            results |= {"knn_top1": float(answers.top1.mean()), "knn_top5": float(answers.top5.mean())}
+        if step:
+            results["verdict"] = self._verdict(step, rank, answers.top1 if answers else None)
+        elif answers:
+            bits = base64.b64encode(np.packbits(answers.top1).tobytes()).decode()
+            results["right_answers"] = f"{self._name_of_queries()}:{bits}"
+        return results
+
+    def _verdict(self, step: int, rank: float, answers: Answers | None) -> str:
+        if answers is None:
+            first_rank = self._first_line.get("effective_rank")
+            beside = f", against {first_rank:.1f} at the start" if first_rank else ""
+            return (
+                f"The features' effective rank is {rank:.1f} of {self._width} at step {step:,}{beside}. For an "
+                "accuracy, run `fastload eval` on labelled images."
+            )
+        queries, _, bits = self._first_line.get("right_answers", "").rpartition(":")
+        if queries != self._name_of_queries():
+            return (
+                f"k-NN accuracy is {verdict.with_interval(answers)} at step {step:,}, on {len(answers):,} images. The "
+                "start was not measured in the same way, so the two are not compared."
+            )
+        at_start = np.unpackbits(np.frombuffer(base64.b64decode(bits), np.uint8), count=len(answers)).astype(bool)
+        return verdict.sentence("k-NN accuracy", answers, f"at step {step:,}", at_start, "at the start")
+
+    def _name_of_queries(self) -> str:
+        """Two evaluations can be compared query by query only if this is the same."""
+        used = filter(None, (self._queries, self._bank))
+        sets = "-".join(f"{images.data.fingerprint[:8]}-{len(some)}" for images, some in used)
+        return f"{sets}-{self._settings.eval.k}"
+
+    def _way_of_measuring(self) -> str:
+        """Two scores can be compared only if this is the same."""
+        return f"{self._name_of_queries()}-{self._settings.eval.resize}"
+
+
+def _key_of(baseline: str) -> str:
+    return f"knn_top1_{baseline}"

@@ -1,0 +1,96 @@
+"""Where a run's news goes: the terminal of each node, metrics.jsonl, report.html and the trackers."""
+
+import time
+from contextlib import ExitStack
+from itertools import count
+from typing import Any
+
+import yaml
+
+from fastload.files import write_atomically
+from fastload.loader.io.image_set import ImageSet
+from fastload.runs import metrics, pages, report
+from fastload.runs.preview import contact_sheet
+from fastload.runs.trackers import open_trackers
+from fastload.terminal import printable, say
+from fastload.training.checkpoint.checkpointer import RunFolder
+from fastload.training.data.samples import Samples
+from fastload.training.method import Method
+from fastload.training.monitoring.health import Health
+from fastload.training.parallel.topology import Topology
+
+_HEADING = "# Every setting of this run. fastload rewrites this file at each start.\n"
+_REPORT_INTERVAL_S = 30.0
+
+
+class Recorder:
+    def __init__(self, folder: RunFolder, topology: Topology, method: Method, samples: Samples) -> None:
+        self._folder, self._topology, self._method = folder, topology, method
+        self._images = samples if isinstance(samples, ImageSet) else None
+        self._health = Health(method, topology, loads_images=self._images is not None)
+        self._advice: list[str] = []
+        self.history: list[metrics.Line] = []
+        self._overview = self._crops = ""
+        self.verdict = ""  # Unlike the history, this is kept up to date on every rank.
+        self._reported_at = -float("inf")
+
+    def start(self, first_step: int, overview: list[str], metadata: dict[str, Any], cleanup: ExitStack) -> None:
+        """Lines after the checkpoint are dropped, and a new or stale folder takes a peer's. All ranks call this."""
+        run, self._overview = self._folder.path, "\n".join(map(printable, overview))
+        own = metrics.read(run) if first_step and self._folder.is_writer else []
+        self.history = max(self._topology.gather([line for line in own if line["step"] <= first_step]), key=len)
+        self.verdict = metrics.latest_verdict(self.history)
+        trackers = self._method.settings.trackers if self._topology.rank == 0 else ()
+        self._track = open_trackers(trackers, run, first_step, metadata, cleanup)
+        if self._folder.is_writer:
+            self._keep_foreign_config()
+            write_atomically(
+                run / "config.yaml",
+                _HEADING + yaml.safe_dump(metadata["settings"], sort_keys=False, default_flow_style=None),
+            )
+            metrics.replace(run, self.history)
+            if self._images:
+                sheet = contact_sheet(self._images, self._method.recipe(), 4, self._method.settings.data.rgb_bands)
+                self._crops = pages.data_url(pages.as_jpeg(sheet))
+            self.write_report()
+
+    def has_evaluated(self, step: int) -> bool:
+        """Whether a step's evaluation is on record.
+
+        All ranks get the same answer from `start` until the first `log`.
+        """
+        return any(line["step"] == step and line.get("effective_rank") is not None for line in self.history)
+
+    def log(self, line: metrics.Line) -> None:
+        for warning in self._health.new_warnings(line) if "loss" in line else ():
+            self.advise(warning)
+        if self._advice:
+            line, self._advice = line | {"advice": self._advice}, []
+        self._track(line)
+        self.verdict = line.get("verdict", self.verdict)
+        if self._folder.is_writer:
+            self.history.append(line)
+            metrics.append(self._folder.path, line)
+            if time.monotonic() - self._reported_at > _REPORT_INTERVAL_S:
+                self.write_report()
+
+    def write_report(self) -> None:
+        if self._folder.is_writer:
+            report.write_report(self._folder.path, self.history, self._method.total_steps, self._overview, self._crops)
+            self._reported_at = time.monotonic()
+
+    def _keep_foreign_config(self) -> None:
+        """The user's own file, or the official trainer's, may have the name that we are about to write."""
+        path = self._folder.path / "config.yaml"
+        if path.exists() and not path.read_bytes().startswith(_HEADING.encode()):
+            kept = next(p for n in count(1) if not (p := path.with_name(f"config.before-{n}.yaml")).exists())
+            path.rename(kept)
+            self.say(f"{path} now holds the run's full settings. The file that was there is {kept}.")
+
+    def advise(self, text: str) -> None:
+        self._advice.append(text)
+        self.say(f"Warning: {text}")
+
+    def say(self, *lines: str) -> None:
+        if self._topology.leads_node:
+            say(*lines)

@@ -1,0 +1,1 @@
+"""Optimisers, and the schedule of their rates."""

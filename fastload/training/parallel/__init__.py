@@ -1,0 +1,1 @@
+"""Spreading a step over ranks: sharding, summing gradients, compressing them, and local SGD."""

@@ -1,0 +1,100 @@
+"""--balance: sharing a batch among ranks of different speed and memory."""
+
+import heapq
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import torch
+
+from fastload.hardware import budget
+from fastload.loader.augment.recipes import Recipe
+from fastload.training.data.micro_batches import MicroBatch
+from fastload.training.data.samples import Samples, example_batch
+from fastload.training.method import MicroStep
+from fastload.training.parallel.topology import Topology
+from fastload.training.train_step import Learner
+
+_CLOSE_ENOUGH = 1.05  # Each further micro-batch has a cost, so it must make a step this much faster.
+_ROUNDS, _FEWEST_TURNS, MOST_TURNS, _LONG_ENOUGH_S = 3, 3, 50, 2.0
+
+
+class Deal(NamedTuple):
+    shares: tuple[int, ...]  # Each rank takes this many samples of a batch.
+    micro_batches: int  # Every rank has equally many, since they hold collectives.
+
+
+def deal(batch: int, speeds: Sequence[float], largest: Sequence[int]) -> Deal:
+    """The shares with which the slowest rank ends soonest. `largest` gives each rank's largest micro-batch."""
+    most = batch // len(speeds)
+    best_s = _slowest_s(_dealt(batch, speeds, [batch] * len(speeds), 1), speeds)
+    deals = []
+    for count in range(min(math.ceil(batch / sum(largest)), most), most + 1):
+        deals.append(Deal(_dealt(batch, speeds, largest, count), count))
+        if _slowest_s(deals[-1].shares, speeds) <= _CLOSE_ENOUGH * best_s:
+            break
+    return min(deals, key=lambda each: _slowest_s(each.shares, speeds))
+
+
+def _dealt(batch: int, speeds: Sequence[float], largest: Sequence[int], count: int) -> tuple[int, ...]:
+    """Each sample goes to the rank that would be done with it first, among those that have room for it."""
+    # BatchNorm, and losses that compare samples, want two in a micro-batch.
+    shares = [count * min(2, batch // (count * len(speeds)), most) for most in largest]
+
+    def offer(rank: int) -> tuple[bool, float, int]:
+        return shares[rank] >= count * largest[rank], (shares[rank] + 1) / speeds[rank], rank
+
+    offers = sorted(map(offer, range(len(speeds))))
+    for _ in range(batch - sum(shares)):
+        rank = offers[0][2]
+        shares[rank] += 1
+        heapq.heapreplace(offers, offer(rank))
+    return tuple(shares)
+
+
+def _slowest_s(shares: Sequence[int], speeds: Sequence[float]) -> float:
+    return max(share / speed for share, speed in zip(shares, speeds, strict=True))
+
+
+def hardware(topology: Topology) -> list[str]:
+    """What each rank computes on. Speeds that were measured on other hardware say nothing. All ranks call this."""
+    on_gpu = topology.device.type == "cuda"
+    return topology.gather(torch.cuda.get_device_name() if on_gpu else f"{len(budget.allowed_cpus())} core(s)")
+
+
+def measure_speeds(
+    learner: Learner, samples: Samples, recipe: Recipe, largest: Sequence[int], topology: Topology
+) -> list[float]:
+    """Each rank's samples per second, on a `learner` that waits for no other node. All ranks must call this.
+
+    A rank is slower on a smaller share, since a part of a step does not shrink with it. So each round measures at the
+    shares that the round before has found.
+    """
+    method, speeds = learner.method, [1.0] * topology.world_size
+    for _ in range(_ROUNDS):
+        shares, count = deal(method.settings.batch_size, speeds, largest)
+        sizes = [math.ceil(share / count) for share in shares]
+        size = sizes[topology.rank]
+        micro_step = MicroStep(0, range(size), size, 1.0)
+        example = example_batch(samples, recipe, size, topology.device, method.execution.dtype)
+        batch = MicroBatch(method.prepare(example, micro_step), micro_step)
+        seconds = seconds_by_rank(partial(learner.step, repeat(batch), 1, 0), topology)
+        speeds = [samples_each / each_s for samples_each, each_s in zip(sizes, seconds, strict=True)]
+    return [round(speed / max(speeds), 3) or 0.001 for speed in speeds]
+
+
+def seconds_by_rank(action: Callable[[], Any], topology: Topology) -> list[float]:
+    """Each rank's median time for `action`, which they all begin together. The first turn only warms up."""
+    turns: list[list[float]] = []
+    topology.gather(None)
+    while len(turns) <= _FEWEST_TURNS or (sum(map(max, turns[1:])) < _LONG_ENOUGH_S and len(turns) < MOST_TURNS):
+        started = time.perf_counter()
+        action()
+        if topology.device.type == "cuda":
+            torch.cuda.synchronize()
+        turns.append(topology.gather(time.perf_counter() - started))
+    return [statistics.median(of_rank) for of_rank in zip(*turns[1:], strict=True)]

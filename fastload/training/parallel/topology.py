@@ -1,0 +1,156 @@
+"""Which ranks share a model's shards, which hold replicas, and how a global batch is split among them."""
+
+import json
+import math
+import os
+import socket
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+
+from fastload.cluster import exchange
+from fastload.cluster.rank import COLLECTIVE_TIMEOUT, current_device
+from fastload.cluster.rendezvous import gloo_ports
+from fastload.cluster.supervision import collective_check
+from fastload.cluster.supervision.hangs import GLOO_ADVICE, HangWatch
+
+
+@dataclass(frozen=True)
+class Topology:
+    """The default is one process with no process group."""
+
+    device: torch.device
+    rank: int = 0
+    world_size: int = 1
+    ranks_per_node: int = 1
+    shards: int = 1
+    shard_group: Any = None  # This group exists even if it has only one member.
+    replica_group: Any = None  # These ranks hold the same shard as this rank.
+    step_group: Any = None  # These ranks take a step together. It is None if all ranks do.
+    control_group: Any = None  # This group joins all ranks on the CPU, for everything that is not part of a step.
+    # This lists the ranks node after node. It is empty if they are already numbered that way.
+    by_node: tuple[int, ...] = ()
+
+    @classmethod
+    def join(cls, sharding: str, watch: HangWatch) -> Self:
+        """Makes the groups and proves each. All ranks must call this."""
+        rank, world_size, device = dist.get_rank(), dist.get_world_size(), current_device()
+        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
+        shards = {"hybrid": per_node, "full": world_size, "none": 1}[sharding]
+
+        def own_group(members: torch.Tensor) -> Any:
+            return dist.new_subgroups_by_enumeration(members.tolist(), timeout=COLLECTIVE_TIMEOUT)[0]
+
+        with (
+            watch.doing("connecting the ranks", collective_check.deadline_s(), GLOO_ADVICE),
+            gloo_ports.closed_to_strangers(),
+        ):
+            control_group: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+            seats = exchange.gather((socket.gethostname(), os.environ.get("LOCAL_RANK")), control_group)
+            by_node = ranks_by_node(seats, per_node)
+            grid = torch.tensor(by_node).view(-1, shards)
+            shard_group = own_group(grid)
+            replica_group = own_group(grid.T) if len(grid) > 1 else None
+        for group in (shard_group, replica_group, dist.group.WORLD):
+            if group is not None:
+                collective_check.prove(group, device, watch)
+        return cls(device, rank, world_size, per_node, shards, shard_group, replica_group, None, control_group, by_node)
+
+    def any(self, flag: bool) -> bool:
+        """Whether it is true on some rank. All ranks must call this."""
+        count = torch.tensor(int(flag), device="cpu")
+        if self.world_size > 1:
+            dist.all_reduce(count, group=self.control_group)
+        return bool(count)
+
+    @property
+    def nodes(self) -> int:
+        return self.world_size // self.ranks_per_node
+
+    @property
+    def position(self) -> int:
+        """This rank's number if ranks were counted node after node."""
+        return self._position_of(self.rank)
+
+    @property
+    def node(self) -> int:
+        return self.node_of(self.rank)
+
+    def node_of(self, rank: int) -> int:
+        return self._position_of(rank) // self.ranks_per_node
+
+    @property
+    def leads_node(self) -> bool:
+        return self.position % self.ranks_per_node == 0
+
+    @property
+    def shard_number(self) -> int:
+        """A group numbers its members in the order of their ranks."""
+        return self.rank if self.shards == self.world_size else self.position % self.shards
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's small value, as JSON gives it back: tuples arrive as lists."""
+        if self.world_size == 1:
+            return [json.loads(json.dumps(value))]
+        return exchange.gather(value, self.control_group)
+
+    def first_problem(self, own: str | None) -> str | None:
+        """The lowest rank's problem, with its place, or None if no rank has one. All ranks must call this."""
+        problems = self.gather(own and f"on rank {self.rank} ({socket.gethostname()}), {own}")
+        return next(filter(None, problems), None)
+
+    def of_node(self) -> Self:
+        """Gives the topology of this node as if it were alone. The sharding must not reach beyond the node."""
+        rank, group = self.position % self.shards, self.shard_group
+        return replace(
+            self,
+            rank=rank,
+            world_size=self.shards,
+            ranks_per_node=self.shards,
+            replica_group=None,
+            step_group=group,
+            by_node=(),
+        )
+
+    def slots_of(self, shares: Sequence[int], count: int) -> list[range]:
+        """This rank's `count` micro-batches, given each rank's samples. A node's slots lie together."""
+        start = sum(share for rank, share in enumerate(shares) if self._position_of(rank) < self.position)
+        return [part(range(start, start + shares[self.rank]), n, count) for n in range(count)]
+
+    def node_share(self, shares: Sequence[int]) -> float:
+        return sum(share for rank, share in enumerate(shares) if self.node_of(rank) == self.node) / sum(shares)
+
+    def micro_batches(self, global_batch: int, largest: int) -> list[range]:
+        """This rank's slots of the global batch. Shares may differ by one; every rank gets equally many parts."""
+        most = math.ceil(global_batch / self.world_size)
+        count = min(math.ceil(most / largest), global_batch // self.world_size)
+        return [part(part(range(global_batch), self.position, self.world_size), n, count) for n in range(count)]
+
+    def _position_of(self, rank: int) -> int:
+        return self.by_node.index(rank) if self.by_node else rank
+
+
+def ranks_by_node(seats: Sequence[tuple[str, str | None]], per_node: int) -> tuple[int, ...]:
+    """Lists the ranks node after node, given each one's host and local rank.
+
+    A launcher may deal ranks to the hosts in any order.
+
+    Several nodes can share a host name. Each local rank occurs once on a node, so its second occurrence is on the
+    second of those nodes. Where that gives no nodes of equal size, the ranks stay in their own order.
+    """
+    nodes: dict[tuple[str, int], list[int]] = defaultdict(list)
+    occurrences: Counter[tuple[str, str | None]] = Counter()
+    for rank, (host, local_rank) in enumerate(seats):
+        nodes[host, occurrences[host, local_rank]].append(rank)
+        occurrences[host, local_rank] += 1
+    if any(len(ranks) != per_node for ranks in nodes.values()):
+        return tuple(range(len(seats)))
+    return tuple(rank for ranks in nodes.values() for rank in ranks)
+
+
+def part(whole: range, number: int, parts: int) -> range:
+    return whole[number * len(whole) // parts : (number + 1) * len(whole) // parts]

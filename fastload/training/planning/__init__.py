@@ -1,0 +1,1 @@
+"""What a step costs, and the precision and micro-batch that follow from it."""

@@ -1,0 +1,102 @@
+"""An estimate of a step's memory, which sizes micro-batches and refuses a model that cannot fit."""
+
+from typing import NamedTuple
+
+import torch
+
+from fastload.errors import UsageError
+from fastload.hardware.budget import usable_memory
+from fastload.loader.augment.recipes import Recipe
+from fastload.terminal import format_bytes
+from fastload.training.config.settings import Execution, RunSettings
+from fastload.training.parallel.topology import Topology
+from fastload.training.planning.costs import Costs
+
+_OUTSIDE_TORCH = 3 << 30  # CUDA's context, NCCL's buffers and decoding take this much.
+_USABLE_SHARE = 0.85  # The allocator loses the rest between its blocks.
+_FEWEST_SAMPLES = 2  # BatchNorm, and losses that compare samples, need a second one.
+
+
+class Needs(NamedTuple):
+    """The bytes that a step needs on one rank."""
+
+    fixed: float
+    per_sample: float
+    holding: float  # This much more is needed if weights stay gathered, and gradients unreduced, between micro-batches.
+
+    def samples_within(self, budget: float) -> int:
+        return int((budget - self.fixed) // self.per_sample)
+
+
+def budget(topology: Topology) -> float:
+    """The bytes that a step may plan with, on the rank that has the fewest. All ranks must call this."""
+    return min(topology.gather(own_budget(topology)))
+
+
+def own_budget(topology: Topology) -> float:
+    if topology.device.type == "cuda":
+        memory = torch.cuda.get_device_properties(topology.device).total_memory - _OUTSIDE_TORCH
+    else:
+        memory = usable_memory() // 2 // topology.ranks_per_node
+    return _USABLE_SHARE * memory
+
+
+def needs(costs: Costs, recipe: Recipe, topology: Topology, execution: Execution, shards: int | None = None) -> Needs:
+    """Estimates a step's memory, for the topology's own number of shards unless `shards` is given."""
+    method, sizes, cost = costs.method, costs.sizes, costs.of(recipe, execution)
+    shards, itemsize = shards or topology.shards, execution.dtype.itemsize
+    parameters, copies = sizes.moving + sizes.fixed, 2 if method.keeps_average else 1
+    # Each copy of the model has master weights in fp32, and may have others to compute with.
+    weight_bytes = copies * (4 + (itemsize if shards > 1 or itemsize < 4 else 0))
+    # The gradient and two moments are in fp32. One bucket of gradients exists twice, until it joins the flat vector.
+    learning_bytes = 12 + itemsize / 4
+    if topology.world_size > shards:
+        learning_bytes += _bytes_for_the_link(method.settings)
+    fixed = (parameters * weight_bytes + sizes.moving * learning_bytes) / shards + sizes.frozen * itemsize
+    if shards > 1:  # The model stays gathered, and the largest unit passes through buffers on its way in and out.
+        fixed += parameters * itemsize + 12 * sizes.largest_unit
+    holding = 4 * sizes.moving + parameters * itemsize if shards > 1 else 0
+    return Needs(fixed + cost.fixed_bytes, cost.bytes_per_sample, holding)
+
+
+def _bytes_for_the_link(settings: RunSettings) -> int:
+    """Counts the bytes that merging and rounding hold for each weight that learns."""
+    on_the_wire = 4 if settings.compute.wire.startswith("int") else 2  # The 4 are what rounding has left unsent.
+    anchor_and_change = 8 if settings.sync_every > 1 else 0
+    return on_the_wire + anchor_and_change + (4 if settings.sync_overlap else 0)
+
+
+def require_fit(costs: Costs, recipe: Recipe, topology: Topology, execution: Execution, budget: float) -> None:
+    """Raises if the step cannot run even on the fewest samples. The same estimate checks each piece of advice."""
+    settings, own = costs.method.settings, needs(costs, recipe, topology, execution)
+    # The budget is cautious, so a model is refused only where it exceeds the memory itself.
+    limit = (
+        budget / _USABLE_SHARE + _OUTSIDE_TORCH / 2 if topology.device.type == "cuda" else budget / _USABLE_SHARE * 2
+    )
+    if own.samples_within(limit) >= _FEWEST_SAMPLES:
+        return
+
+    def fits(shards: int, variant: Costs = costs, its_recipe: Recipe = recipe) -> bool:
+        return needs(variant, its_recipe, topology, execution, shards).samples_within(budget) >= _FEWEST_SAMPLES
+
+    remedies, kind = [], "GPU" if topology.device.type == "cuda" else "rank"
+    if fits(topology.shards, costs.of_variant(settings.changed({"compute.activation_checkpointing": True}))):
+        remedies.append("pass --set compute.activation_checkpointing=true")
+    if fits(topology.ranks_per_node):
+        remedies.append("pass --sharding hybrid")
+    elif fits(topology.world_size):
+        remedies.append("pass --sharding full" + (" without --sync-every" if settings.sync_every > 1 else ""))
+    elif enough := next((count for count in (2, 3, 4, 6, 8, 16, 32, 64) if fits(count)), None):
+        remedies.append(f"use {enough} such {kind}s, in one node or in several with --sharding full")
+    for advice, smaller in costs.method.smaller_models():
+        variant = costs.of_variant(smaller)
+        if fits(topology.shards, variant, variant.method.recipe()):
+            remedies.append(f"train a smaller model, such as {advice}")
+            break
+    raise UsageError(
+        f"The model does not fit. With {topology.shards} {kind}(s) sharing it, each needs {format_bytes(own.fixed)} "
+        "for weights, gradients, optimiser state and buffers, and "
+        f"{format_bytes(_FEWEST_SAMPLES * own.per_sample)} for the smallest micro-batch, but the smallest has "
+        f"{format_bytes(limit)}. To make it fit, "
+        f"{'; or '.join(remedies or ['use more memory'])}."
+    )

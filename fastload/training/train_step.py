@@ -1,0 +1,236 @@
+"""A method's modules and their optimiser on this rank, and one optimiser step over them."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import reduce
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastload.training import method_context, modules
+from fastload.training.checks import method_mistakes, schedules
+from fastload.training.compilation import regions
+from fastload.training.compilation.cuda_graph import StepGraph
+from fastload.training.config.settings import Execution
+from fastload.training.data.micro_batches import MicroBatch, StepSums
+from fastload.training.method import Method
+from fastload.training.monitoring.backbone_copy import BackboneCopier
+from fastload.training.monitoring.stopwatch import Stopwatch
+from fastload.training.optim.adamw import Optimizer
+from fastload.training.parallel.batch_norm import RunningStatistics
+from fastload.training.parallel.compression import Wire
+from fastload.training.parallel.fsdp import ShardedModule
+from fastload.training.parallel.grad_buckets import Gradients
+from fastload.training.parallel.local_sgd import MergePlan, Merger
+from fastload.training.parallel.topology import Topology
+from fastload.training.parallel.weights_checksum import Signature
+
+
+class Learner:
+    """Its weights are unset until `initialise` or `saved_state.load` fills them."""
+
+    def __init__(self, method: Method, topology: Topology, execution: Execution) -> None:
+        self.method = method = copy.copy(method)
+        self._topology, self.execution, settings = topology, execution, method.settings
+        self.communication = Stopwatch(topology.device)
+        self.merges = _merge_plan(method, topology)
+        self.is_local = self.merges.period > 1  # Then a step involves only the ranks of this node.
+        self.node_share = 1 / topology.nodes  # This node's ranks take this share of each batch.
+        self._step_group = topology.shard_group if self.is_local else topology.step_group
+        self._step_ranks = topology.shards if self.is_local else topology.world_size
+        method.device, method.execution, method.sum_over_ranks = topology.device, execution, self._sum_over_ranks
+
+        self._source = method_context.build_model(method)
+        self.trained = ShardedModule(self._source, method, topology, self.communication, trains=True)
+        self.averaged = None
+        if method.keeps_average:
+            self.averaged = ShardedModule(self._source, method, topology, self.communication, trains=False)
+        self.frozen_signature = self._give_modules_to_method()
+        self.backbone = BackboneCopier.find(method, self._source, self.trained, self.averaged)
+
+        weights, precision = self.trained.moving, settings.compute.wire if topology.nodes > 1 else "fp32"
+        self._wire = wire = Wire(topology.replica_group, precision, weights.master) if topology.replica_group else None
+        self.optimizer = Optimizer(weights, method, scales_loss=execution.precision == "fp16")
+        self._gradients = Gradients(weights, None if self.is_local else wire)
+        self._merger = Merger(weights.master, wire, self.merges.overlap > 0) if wire and self.is_local else None
+        self._running_statistics = RunningStatistics(self.trained.module)
+        self._momentum = 1.0  # This is the product over the steps since the average last moved.
+        self._is_in_a_step = False
+        regions.apply(method, self.optimizer)
+        self.graph = StepGraph(topology, self.communication) if execution.captured else None
+
+    @property
+    def measure_names(self) -> list[str]:
+        """Names the values that `step` returns. A method may name its own only during its first step."""
+        return [*self.method.measure_names, *(f"grad_norm_{part}" for part in self.optimizer.parts), "skipped"]
+
+    @property
+    def sharded_modules(self) -> list[ShardedModule]:
+        return [self.trained] if self.averaged is None else [self.trained, self.averaged]
+
+    @property
+    def own_vectors(self) -> dict[str, Tensor]:
+        """What this node has learnt, but has not yet told the others."""
+        found = {"unsent": self._wire and self._wire.unsent, "ahead": self._merger and self._merger.ahead}
+        return {name: vector for name, vector in found.items() if isinstance(vector, Tensor)}
+
+    @torch.no_grad()
+    def initialise(self, given: Callable[[str], Tensor] | None = None) -> Signature:
+        """Starts from the method's own values, unless others are `given`. The average starts as a copy."""
+        signature = Signature()
+        for weights in (self.trained.moving, self.trained.fixed):
+            for name, rows in weights.layout.views(weights.master).items():
+                parameter = self._source.get_parameter(name)
+                value = given(name) if given else method_context.starting_value(self.method, name, parameter)
+                rows.copy_(value[weights.own_rows(name) or ...])
+                signature = signature.plus(value)
+        if self.averaged:
+            self.averaged.moving.master.copy_(self.trained.moving.master)
+            self.averaged.fixed.master.copy_(self.trained.fixed.master)
+        self.use_new_weights()
+        return signature
+
+    def use_new_weights(self) -> None:
+        """Follows the filling of the master weights. From then on, the values that the method built are not needed."""
+        for sharded in self.sharded_modules:
+            sharded.moving.refresh()
+            sharded.fixed.refresh()
+        self._source = modules.skeleton(self._source)
+
+    def step(self, batches: Iterator[MicroBatch], count: int, step: int) -> Tensor:
+        """Takes `count` micro-batches. Returns the values of `measure_names`, still on the device."""
+        return self.update(*self.accumulate_gradients(batches, count), step)
+
+    def accumulate_gradients(self, batches: Iterator[MicroBatch], count: int) -> StepSums:
+        """With a graph, the result's gradient is valid only until the next call."""
+        if self._merger and self._merger.before_step():
+            self.trained.moving.refresh()
+        own = self._own_micro_batches(batches, count)
+        self._is_in_a_step = True
+        return self.graph.run(self._passes, own, count) if self.graph else self._passes(own, count)
+
+    def release_graph(self) -> None:
+        """Gives a CUDA graph's memory back, and lets the next step have other shapes. All ranks must call this.
+
+        It must also come before the process groups are closed, since NCCL waits for graphs that hold its collectives.
+        """
+        if self.graph:
+            self.graph.release()
+
+    @torch.no_grad()
+    def update(self, gradient: Tensor, statistics: Tensor, squared_norms: Tensor, step: int) -> Tensor:
+        values, merge = self.values_at(step), self.merges.is_merge(step + 1)
+        if problem := schedules.problem_in(values, self.optimizer.rate_names, step):
+            raise schedules.refusal(problem)
+        self._is_in_a_step = False
+        norms_and_skipped = self.optimizer.step(gradient, squared_norms, values)
+        self._after_step(statistics)
+        if self.averaged:
+            self._momentum *= values["momentum"]
+        if merge and self._merger:
+            with self.communication.running():
+                self._merger.merge([*self.method.state().values(), *self._running_statistics.tensors], self.node_share)
+        elif self._merger and self.merges.is_early_sending(step + 1):
+            self._merger.send(self.node_share)
+        if merge and self.averaged:
+            self._move_average(self.averaged)
+        self.trained.moving.refresh()
+        return torch.cat([statistics[: len(self.method.measure_names)], norms_and_skipped])
+
+    def values_at(self, step: int) -> dict[str, float]:
+        """The method's schedule, with the usual value for any that it leaves out."""
+        return Method.schedule(self.method, step) | self.method.schedule(step)
+
+    def abandon_step(self) -> None:
+        """Takes the place of `update`, and undoes what the step's forward passes did to the running statistics."""
+        if self._is_in_a_step:
+            self._running_statistics.restore()
+
+    def _own_micro_batches(self, batches: Iterator[MicroBatch], count: int) -> Iterator[MicroBatch]:
+        for number in range(count):
+            batch, micro_step = next(batches)
+            if number == 0:
+                method_context.seed_device(self.method, micro_step)
+            if self.is_local:
+                micro_step = micro_step._replace(share=micro_step.share / self.node_share)
+            yield MicroBatch(batch, micro_step)
+
+    def _passes(self, batches: Iterator[MicroBatch], count: int) -> StepSums:
+        """A step's forward and backward passes, with their collectives. This is what a CUDA graph holds."""
+        parts, own_share = [], 0.0
+        self._running_statistics.before_step()
+        for left in reversed(range(count)):
+            batch, micro_step = next(batches)
+            own_share += micro_step.share
+            if count > 1 and self.execution.holds_weights:
+                for sharded in self.sharded_modules:
+                    sharded.hold(more_micro_batches=left > 0)
+            loss, statistics = method_context.weighted_loss(self.method, batch, micro_step)
+            parts.append(statistics)
+            self._gradients.expect_backward(is_last=left == 0)
+            # The loss is weighted to be summed over ranks, and FSDP averages over the shards.
+            loss.backward(self.optimizer.loss_scale * self._topology.shards)
+        with self.communication.running():
+            gradient = self._gradients.finish()
+        self._running_statistics.after_step(self._sum_over_ranks, own_share)
+        return self._summed(gradient, sum(parts[1:], parts[0]))
+
+    @torch.no_grad()
+    def _summed(self, gradient: Tensor, statistics: Tensor) -> StepSums:
+        """Sums the statistics and the gradient's squared norms over the ranks, in one collective.
+
+        Replicas hold the same gradient, but their kernels may round its norm differently. Each would then clip by its
+        own, and they would drift apart. So all take the mean of their norms.
+        """
+        replicas = self._step_ranks // self._topology.shards
+        both = torch.cat([statistics, self.optimizer.squared_norms(gradient) / replicas])
+        self._sum_over_ranks(both)
+        return StepSums(gradient, both[: len(statistics)], both[len(statistics) :].float())
+
+    def _after_step(self, statistics: Tensor) -> None:
+        """A method that clamps or renormalises weights changes the module's copy, so the masters must follow."""
+        method, moving, fixed = self.method, self.trained.moving, self.trained.fixed
+        if type(method).after_step is Method.after_step or not method.after_step_changes_weights:
+            method.after_step(statistics)
+            return
+        moving.refresh()
+        method.after_step(statistics)
+        moving.adopt_changes()
+        fixed.adopt_changes()
+        method_mistakes.require_same_learners(method, moving, fixed)
+
+    def _move_average(self, averaged: ShardedModule) -> None:
+        """The mean teacher of Tarvainen and Valpola (2017, arXiv 1703.01780). Buffers are copied, not averaged."""
+        averaged.moving.master.lerp_(self.trained.moving.master, 1 - self._momentum)
+        averaged.moving.refresh()
+        self._momentum = 1.0
+        if self._has_buffers:
+            for ours, theirs in zip(averaged.module.buffers(), self.trained.module.buffers(), strict=True):
+                ours.copy_(theirs)
+
+    def _give_modules_to_method(self) -> Signature:
+        """Returns the signature of the frozen module, taken before it is rounded to the step's precision."""
+        method, frozen = self.method, method_context.build_frozen(self.method)
+        signature = reduce(Signature.plus, () if frozen is None else frozen.parameters(), Signature())
+        method.model = self.trained.module
+        method.averaged = self.averaged.module if self.averaged else None
+        method.frozen = None if frozen is None else frozen.to(self._topology.device, self.execution.dtype)
+        self._has_buffers = next(method.model.buffers(), None) is not None
+        with method_mistakes.leaving_weights_alone(method, list(method.model.parameters())):
+            method.setup()
+        method_mistakes.require_live_state(method)
+        return signature
+
+    def _sum_over_ranks(self, tensor: Tensor) -> None:
+        if self._step_ranks > 1:
+            with self.communication.running():
+                dist.all_reduce(tensor, group=self._step_group)
+
+
+def _merge_plan(method: Method, topology: Topology) -> MergePlan:
+    settings = method.settings
+    if topology.nodes == 1:
+        return MergePlan()
+    warmup_steps = round(settings.sync_warmup * method.lengths[0])
+    return MergePlan(settings.sync_every, settings.sync_overlap, warmup_steps, method.total_steps)

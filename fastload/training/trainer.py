@@ -1,0 +1,280 @@
+"""One rank's run, set up or resumed: its parts, and what the loop asks of them between steps."""
+
+import gc
+import math
+import secrets
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+import torch
+
+from fastload.cluster import rank
+from fastload.cluster.supervision.hangs import HangWatch
+from fastload.errors import FastloadError, UsageError
+from fastload.runs import backbones, checkpoints, metrics, report
+from fastload.runs.checkpoints import Checkpoint
+from fastload.runs.metrics import Line
+from fastload.training.checkpoint import compatibility, snapshot_writer, state_dict
+from fastload.training.checkpoint.checkpointer import RunFolder
+from fastload.training.checkpoint.snapshot_writer import LiveCopier
+from fastload.training.checks import schedules
+from fastload.training.compilation import regions
+from fastload.training.data import ordering
+from fastload.training.data.feed import Feed
+from fastload.training.data.samples import Data, classes_of, pixels_of, samples_of
+from fastload.training.intervals import Cadence
+from fastload.training.monitoring.evaluator import Evaluator
+from fastload.training.monitoring.health import divergence, signs_of_divergence
+from fastload.training.monitoring.overview import overview
+from fastload.training.monitoring.recorder import Recorder
+from fastload.training.parallel import balancing
+from fastload.training.parallel.topology import Topology
+from fastload.training.parallel.weights_checksum import Signature
+from fastload.training.planning import execution
+from fastload.training.planning.costs import Costs
+from fastload.training.request import EvaluationData, RunRequest
+from fastload.training.train_step import Learner
+
+
+class Run:
+    """All ranks must make it, and call its methods, together."""
+
+    def __init__(self, request: RunRequest, topology: Topology, watch: HangWatch, cleanup: ExitStack) -> None:
+        self.request, self.topology, self._cleanup = request, topology, cleanup
+        self.folder = RunFolder(request.out, topology, cleanup, request.mirror)
+        data, evaluation = request.data.open(request.method)
+        self._live = request.live and snapshot_writer.of_the_node(request.live, topology)
+        checkpoint = self.folder.find_checkpoint(self._live)
+        first_step = checkpoint.step if checkpoint else 0
+        self._past = past = compatibility.past_of(request, data, checkpoint)
+        data, settings, self.periods = past.data, past.settings, past.periods
+        if checkpoint and not request.add_new_data:
+            evaluation = _as_it_was(evaluation, checkpoint)
+        self.samples = samples = samples_of(data, settings)
+        self.settings, order = ordering.with_order(settings, samples, topology)
+        # Data that is added later changes neither the run's length nor its schedules.
+        length = self.settings.total_steps(self.periods[0].samples)
+        method = request.method.bound(self.settings, length, classes_of(data)).extended_after(past.earlier_lengths)
+        method = method.bound_to_pixels(pixels_of(data, settings))
+        self.recorder = Recorder(self.folder, topology, method, samples)
+
+        will_step = first_step < min(request.stop_after or method.total_steps, method.total_steps)
+        costs = Costs(method, samples, topology.device)
+        self._balance = self._find_balance(costs, checkpoint) if will_step else {}
+        speeds = self._balance.get("speeds", ())
+        chosen, self.phases = execution.choose(
+            costs, topology, self.recorder.say, first_step if will_step else None, speeds, watch
+        )
+        del costs  # It holds a whole copy of the model.
+        self.learner = Learner(method, topology, chosen)
+        self._fill_weights(checkpoint)
+        self.evaluator = Evaluator(self.learner, topology, samples, evaluation)
+        advise = self.recorder.advise if topology.leads_node else None
+        self.feed = Feed(samples, self.learner.method, self.phases, first_step, advise, self.periods[-1])
+        self.feed.agree_on_decoder(topology, self.recorder.say)
+        self.cadence = Cadence(self.settings, self.phases, self.learner.merges, first_step, request.stop_after)
+        steps_left, rates = range(first_step, length), self.learner.optimizer.rate_names
+        schedules.require_in_range(self.learner.values_at, rates, steps_left, topology)
+        self._metadata = self._checkpoint_metadata(checkpoint, data, evaluation)
+        self._overview = overview(samples, order, self.learner, topology, self.feed, self.phases, first_step)
+        self.live_copier = None
+        if self._live and LiveCopier.is_needed(topology):
+            self.live_copier = LiveCopier(self._live, self.learner, topology, self._metadata, cleanup)
+
+    def begin(self) -> None:
+        """Introduces the run, and opens its records."""
+        past, steps = self._past, self.cadence.steps
+        if steps:
+            self.recorder.say(*self._overview)
+        if past.changes:
+            heading = "Resuming with these changes:" if steps else "No step is due, but these changes are kept:"
+            self.recorder.say(heading, *past.changes.values())
+        if past.data_has_grown and steps.start == self.cadence.total_steps:
+            self.recorder.say("The data has grown. To train on it, pass --add-new-data, --extend and more --epochs.")
+        elif past.news_of_data:
+            self.recorder.say(past.news_of_data)
+        for text in schedules.unfinished_stages(self.settings, self.cadence.total_steps) if steps else ():
+            self.recorder.advise(text)
+        if past.is_newly_extended:  # Only checkpoints hold a run's history, and config.yaml must not be ahead of it.
+            self.save(steps.start)
+            self.finish_saving()
+        self.recorder.start(steps.start, self._overview, self._metadata, self._cleanup)
+        self.folder.share_best([line for line in self.recorder.history if "effective_rank" in line])
+        self.folder.update_mirror()
+        if steps and self.evaluator.measures_unlike(self.recorder.history):
+            self.recorder.advise(
+                "The run was last evaluated on other images or with other settings, so its earlier scores are not "
+                "compared with those to come. To compare them, give the same --eval-data and eval.* settings as before."
+            )
+        if not any(key.startswith("eval.") for key in past.changes):
+            self.evaluator.reuse_results(self.recorder.history)
+
+    def owes_evaluation(self) -> bool:
+        """Whether the step that the run starts from has an evaluation due that was never finished."""
+        done = self.cadence.steps.start
+        return (
+            self.evaluator.is_possible and self.cadence.should_evaluate(done) and not self.recorder.has_evaluated(done)
+        )
+
+    def save(self, done: int) -> None:
+        self.folder.save(self.learner, done, self._metadata)
+
+    def evaluate(self, done: int, line: Line) -> bool:
+        """Logs the line with the results. False if a stop cut the evaluation short."""
+        self.finish_saving()  # An evaluation that fails ends every rank at once.
+        self.learner.release_graph()  # Evaluating needs its memory. The steps that follow capture it again.
+        results = None
+        try:
+            with regions.without_compiling(self.learner.execution):
+                results, picture = self.evaluator.evaluate(done, self.feed.decoder_to_reuse) or (None, None)
+            if picture and self.folder.is_writer:
+                report.keep_picture(self.folder.path, done, picture)
+        finally:
+            if line or results:
+                self.recorder.log({"step": done, **line, **(results or {})})
+        if results is None:
+            return False
+        self.recorder.say(f"step {done:,}: {self.evaluator.describe(results)}")
+        if not math.isfinite(results["effective_rank"]):
+            raise self._divergence(done, "the backbone's features are not finite")
+        return True
+
+    def require_learning(self, line: Line, skipped_in_a_row: int) -> None:
+        """A run that has diverged is not saved, since that would push out its good checkpoints."""
+        problem = signs_of_divergence(line, skipped_in_a_row, self.cadence.total_steps)
+        if problem := next(filter(None, self.topology.gather(problem)), None):
+            self.recorder.log(line)
+            if self.live_copier:
+                self.live_copier.forget()
+            self.finish_saving()
+            raise self._divergence(line["step"], problem)
+
+    def save_and_fail(self, done: int, failure: FastloadError) -> NoReturn:
+        """The step after `done` may have been computed, but has not been applied."""
+        if self.learner.is_local:
+            done = self._save_last_merge()
+        else:
+            self.learner.abandon_step()
+            self.save(done)
+        self.finish_saving()
+        self.folder.update_mirror(wait=True)  # The mirror may be out of reach as the data is, and has then warned.
+        self.topology.gather(None)
+        saved = f"Step {done:,} is saved. Once that is mended, the same command resumes."
+        raise FastloadError(*failure.lines, saved) if done else FastloadError(*failure.lines)
+
+    def end(self, done: int, is_finished: bool) -> None:
+        self.recorder.write_report()
+        self.finish_saving()
+        if rank.is_regrouping():  # The job goes on with other nodes, and its launchers say so.
+            return
+        self.finish_mirroring()
+        stopped = f"Stopped at step {done:,} of {self.cadence.total_steps:,}; the same command resumes"
+        self.recorder.say(f"{'Finished' if is_finished else stopped}. See {self.request.out / 'report.html'}")
+        if is_finished and self.recorder.verdict:
+            self.recorder.say(self.recorder.verdict)
+        if self.topology.leads_node:
+            evaluated = [line["step"] for line in metrics.evaluations(self.request.out)]
+            self.recorder.say(*self._naming_the_best(max(evaluated, default=done)))
+
+    def finish_saving(self) -> None:
+        """Returns once every folder has its checkpoint."""
+        self.folder.finish_saving()
+        self.topology.gather(None)
+
+    def finish_mirroring(self) -> None:
+        """A run must not end as if all were well while its last checkpoint exists only on this machine."""
+        if problem := self.folder.update_mirror(wait=True):
+            raise FastloadError(problem, f"The run is saved in {self.request.out}. The same command copies it again.")
+
+    def _save_last_merge(self) -> int:
+        """The nodes have gone different ways since then, and one of them with a batch that was not its own."""
+        self.finish_saving()
+        if self.live_copier:
+            self.live_copier.finish()
+        self.topology.gather(None)
+        return self.folder.save_live_state(self._live) if self._live else 0
+
+    def _divergence(self, step: int, problem: str) -> FastloadError:
+        """The good checkpoints reach the mirror first, since the first rank to fail ends them all."""
+        self.folder.update_mirror(wait=True)
+        self.topology.gather(None)
+        return FastloadError(*divergence(step, problem, self.learner.execution).lines, *self._naming_the_best(step))
+
+    def _naming_the_best(self, last_step: int) -> list[str]:
+        """Lines that name the best checkpoint, unless it is that of `last_step`, and a start that was better."""
+        run = self.request.out
+        best = next(iter(checkpoints.best_of(run)), None)
+        if best is None:
+            return []
+        lines = []
+        if best.step != last_step:
+            lines.append(f"The best checkpoint is that of step {best.step:,}, with {best}. To use it, name {run}@best.")
+        start = next(iter(checkpoints.best_of(run, (0, best.step))), best)
+        if start.step == 0 and start.is_accuracy:  # The features of random weights often have the highest rank.
+            lines.append(f"No checkpoint is as good as the weights that the run started from, with {start}.")
+        return lines
+
+    def _find_balance(self, costs: Costs, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        """The ranks' hardware and speeds. On the same hardware the recorded speeds hold, so that resuming is exact."""
+        if not self.settings.compute.balance or self.topology.world_size == 1:
+            return {}
+        hardware = balancing.hardware(self.topology)
+        recorded = checkpoint.metadata.get("balance", {}) if checkpoint else {}
+        if recorded.get("hardware") == hardware:
+            return recorded
+        self.recorder.say("Measuring each rank's speed.")
+        speeds = execution.measure_speeds(costs, self.topology)
+        gc.collect()  # The model that was timed must leave the device before the run's own is built.
+        torch.cuda.empty_cache()
+        return {"hardware": hardware, "speeds": speeds}
+
+    def _fill_weights(self, checkpoint: Checkpoint | None) -> None:
+        frozen = self.learner.frozen_signature
+        self._require_alike(frozen, "hold different frozen weights, such as a teacher's")
+        if checkpoint is None:
+            self._require_alike(self.learner.initialise(), "start from different initial weights")
+            return
+        if not frozen.matches(Signature(*checkpoint.metadata.get("frozen", ()))):
+            raise UsageError(
+                f"The frozen weights, such as a teacher's, are not those that {self.request.out} began with. Name "
+                "the same ones to resume, or start a new run with --out."
+            )
+        state_dict.load(self.learner, self.folder.files_by_tensor(checkpoint, self.learner.is_local))
+
+    def _require_alike(self, signature: Signature, problem: str) -> None:
+        first, *others = (Signature(*sums) for sums in self.topology.gather(signature))
+        if not all(map(first.matches, others)):
+            raise UsageError(f"The ranks {problem}. Give every node the same files.")
+
+    def _checkpoint_metadata(
+        self, checkpoint: Checkpoint | None, data: Data, evaluation: EvaluationData | None
+    ) -> dict[str, Any]:
+        backbone = self.learner.backbone
+        return {
+            "run": checkpoint.metadata["run"] if checkpoint else self.topology.gather(secrets.token_hex(8))[0],
+            "data": data.fingerprint,
+            "data_history": [period._asdict() for period in self.periods],
+            "evaluation_data": evaluation and [each and each.source_fingerprints for each in evaluation],
+            "settings": self.settings.model_dump(mode="json"),
+            "attributes": compatibility.plain_attributes(self.request.method),
+            "classes": self.learner.method.classes,
+            **backbones.noted(self.learner.method.pixel_format),
+            "total_steps": self.cadence.total_steps,
+            "earlier_lengths": self._past.earlier_lengths,
+            "origins": self._past.origins,
+            "nodes": self.topology.nodes,
+            "balance": self._balance,
+            "frozen": self.learner.frozen_signature,
+            "backbone": backbone.description if backbone else None,
+        }
+
+
+def _as_it_was(evaluation: EvaluationData | None, checkpoint: Checkpoint) -> EvaluationData | None:
+    """Leaves out the parts that were appended, so that the run's accuracies stay comparable.
+
+    Other data stays as it is.
+    """
+    if not evaluation or not (saved := checkpoint.metadata.get("evaluation_data")):
+        return evaluation
+    queries, bank = evaluation
+    return EvaluationData(queries.as_it_was(saved[0]) or queries, bank and (bank.as_it_was(saved[1] or ()) or bank))
