@@ -19,8 +19,9 @@ from tests.commands import SMALL, finished, metric_lines, settings, started
 STUCK = """
 import ctypes, itertools, os, time
 from fastload import cli
-from fastload.loader import pipeline
-from fastload.training import learner, pace, run
+from fastload.loader.pipeline import prefetch
+from fastload.training import train_step, trainer
+from fastload.training.monitoring import step_timeout
 
 def slowed(function, calls, hold_up):
     numbers = itertools.count(1)
@@ -34,15 +35,15 @@ def get_stuck():
     open(os.environ["MARK"], "w").close()
     (ctypes.PyDLL if os.environ["HOLDS_GIL"] else ctypes.CDLL)(None).sleep(300)
 
-pace._TIMES_THE_USUAL = 2
+step_timeout._TIMES_THE_USUAL = 2
 if os.environ["HOLDS_GIL"]:
-    limit_s = pace.Pace._limit_s
-    pace.Pace._limit_s = lambda self: limit_s(self) if os.environ["RANK"] == "1" else None
-    run.Run.require_learning = slowed(run.Run.require_learning, [11], lambda: time.sleep(1))
+    limit_s = step_timeout.Pace._limit_s
+    step_timeout.Pace._limit_s = lambda self: limit_s(self) if os.environ["RANK"] == "1" else None
+    trainer.Run.require_learning = slowed(trainer.Run.require_learning, [11], lambda: time.sleep(1))
 else:
-    run.Run.evaluate = slowed(run.Run.evaluate, [2], lambda: time.sleep(7))
-    pipeline.Pipeline._finish = slowed(pipeline.Pipeline._finish, [10], lambda: time.sleep(7))
-learner.Learner.accumulate_gradients = slowed(learner.Learner.accumulate_gradients, [12], get_stuck)
+    trainer.Run.evaluate = slowed(trainer.Run.evaluate, [2], lambda: time.sleep(7))
+    prefetch.Pipeline._finish = slowed(prefetch.Pipeline._finish, [10], lambda: time.sleep(7))
+train_step.Learner.accumulate_gradients = slowed(train_step.Learner.accumulate_gradients, [12], get_stuck)
 if __name__ == "__main__":
     cli.main()
 """

@@ -12,7 +12,7 @@ from tests.commands import SMALL, finished, free_address, metric_lines, settings
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/supervised.py"
 REPORTER = """
 import os, sys, time, torch.distributed as dist, fastload
-from fastload.cluster import watchdog
+from fastload.cluster.supervision import watchdog
 watchdog.SILENCE_S = 3
 def report(failing):
     if failing and dist.get_rank() == 1:

@@ -100,7 +100,7 @@ def test_a_job_without_data_needs_a_secret_beyond_loopback_under_any_launcher(ho
 # The caller at 127.0.0.9 gets in while gloo connects its group, which is the only time that its port is open.
 EARLY_CALLER = """
 import psutil, socket, torch, torch.distributed as dist, fastload
-from fastload.cluster import gloo_ports
+from fastload.cluster.rendezvous import gloo_ports
 
 def listening():
     return {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}

@@ -209,7 +209,7 @@ def test_the_mixed_pipeline_is_accepted_by_dali():
 FAILING = """
 import itertools, os, torch
 from fastload import cli
-from fastload.loader import pipeline
+from fastload.loader.pipeline import prefetch
 from fastload.loader.decoders import dali
 
 def failing(function, call, error):
@@ -221,7 +221,7 @@ def failing(function, call, error):
     return wrapper
 
 dali.Decoder.decode = failing(dali.Decoder.decode, 4, RuntimeError("failure #4"))
-pipeline.Pipeline._finish = failing(pipeline.Pipeline._finish, 7, torch.OutOfMemoryError())
+prefetch.Pipeline._finish = failing(prefetch.Pipeline._finish, 7, torch.OutOfMemoryError())
 if __name__ == "__main__":
     cli.main()
 """

@@ -13,8 +13,8 @@ from tests.rehearsal.test_commands import EAGER
 # The ranks import this file too, so they get the shorter deadline.
 IMPATIENT = """
 from fastload import cli
-from fastload.cluster import proof
-proof.DEADLINE_S = 12
+from fastload.cluster.supervision import collective_check
+collective_check.DEADLINE_S = 12
 if __name__ == "__main__":
     cli.main()
 """
