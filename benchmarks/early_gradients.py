@@ -25,7 +25,7 @@ from fastload.training.data.feed import Feed, Phase
 from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.method import Cost
 from fastload.training.parallel.topology import Topology
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 
 ALONE = Topology(torch.device("cpu"))
 STEPS = (0, 10, 20, 30, 40, 60, 80, 100, 150, 200, 300)
@@ -42,15 +42,15 @@ def _keep_stream_in_fp32(network: Network) -> None:
     norm.forward = lambda x: F.layer_norm(x, norm.normalized_shape, norm.weight.float(), norm.bias.float(), norm.eps)
 
 
-def _gradient(settings: Dinov2Settings, run: Learner, batch: MicroBatch, precision: str, fp32_stream: bool) -> Tensor:
-    learner = Learner(run.method.with_settings(settings), ALONE, Execution(precision))
-    learner.trained.moving.master.copy_(run.trained.moving.master)
-    learner.averaged.moving.master.copy_(run.averaged.moving.master)  # Sinkhorn-Knopp has no other state.
-    learner.use_new_weights()
+def _gradient(settings: Dinov2Settings, run: TrainStep, batch: MicroBatch, precision: str, fp32_stream: bool) -> Tensor:
+    train_step = TrainStep(run.method.with_settings(settings), ALONE, Execution(precision))
+    train_step.trained.moving.master.copy_(run.trained.moving.master)
+    train_step.averaged.moving.master.copy_(run.averaged.moving.master)  # Sinkhorn-Knopp has no other state.
+    train_step.use_new_weights()
     if fp32_stream:
-        _keep_stream_in_fp32(learner.trained.module)
-    flat = learner.accumulate_gradients(iter([batch]), 1).gradient
-    parts = learner.trained.moving.layout.views(flat)
+        _keep_stream_in_fp32(train_step.trained.module)
+    flat = train_step.accumulate_gradients(iter([batch]), 1).gradient
+    parts = train_step.trained.moving.layout.views(flat)
     return torch.cat([part.flatten() for name, part in parts.items() if name.startswith("backbone.")])
 
 
@@ -60,7 +60,7 @@ def main(beton: Path) -> None:
     without_koleo = settings.model_copy(update={"loss": settings.loss.model_copy(update={"koleo_weight": 0.0})})
     variants = {"bf16": (settings, False), "without KoLeo": (without_koleo, False), "fp32 stream": (settings, True)}
     images = ImageSet(Beton(beton))
-    run = Learner(Dinov2().bound(settings, settings.total_steps(len(images))), ALONE, Execution())
+    run = TrainStep(Dinov2().bound(settings, settings.total_steps(len(images))), ALONE, Execution())
     run.initialise()
     feed = Feed(
         images, run.method, [Phase(range(STEPS[-1] + 1), settings.crops, [range(settings.batch_size)], Cost(0, 0))]

@@ -13,7 +13,7 @@ import torch
 
 from fastload.training.config import config_files
 from fastload.training.parallel.topology import Topology
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 
 _STEP, _TOTAL_STEPS = 20, 1000
 
@@ -45,16 +45,16 @@ class Current:
 
         on_gpu, compute = topology.device.type == "cuda", self._settings.compute
         compiled, captured = (on_gpu if each == "auto" else each for each in (compute.compile, compute.cuda_graphs))
-        self._learner = Learner(
+        self._train_step = TrainStep(
             self._method, topology, Execution("bf16" if on_gpu else "fp32", compiled, True, captured)
         )
-        self._learner.initialise()
+        self._train_step.initialise()
 
     def step(self) -> None:
-        self._learner.step(self._batches(), 1, _STEP)
+        self._train_step.step(self._batches(), 1, _STEP)
 
     def release(self) -> None:
-        self._learner.release_graph()
+        self._train_step.release_graph()
 
     def _batches(self) -> Iterator[Any]:
         """Drawing the masks and the drop path is a part of every step."""
@@ -63,7 +63,7 @@ class Current:
 
         images = self._crops[0].shape[1]
         micro_step = MicroStep(_STEP, range(images), images, images / self._settings.batch_size)
-        yield MicroBatch(self._learner.method.prepare(SimpleNamespace(images=self._crops), micro_step), micro_step)
+        yield MicroBatch(self._train_step.method.prepare(SimpleNamespace(images=self._crops), micro_step), micro_step)
 
     def plain_step(self) -> Callable[[], object]:
         """The same step in plain PyTorch."""
@@ -91,8 +91,8 @@ class FirstRelease:
         self._batches = itertools.repeat(batch)
 
     def start(self, topology: Topology) -> None:
-        self._learner = Learner(self._settings, topology)
-        self._learner.initialise()
+        self._train_step = TrainStep(self._settings, topology)
+        self._train_step.initialise()
 
     def step(self) -> None:
-        self._learner.step(self._batches, 1, self._values)
+        self._train_step.step(self._batches, 1, self._values)

@@ -23,7 +23,7 @@ from fastload.training.config.settings import Execution
 from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.method import MicroStep
 from fastload.training.parallel.topology import Topology
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 
 FOLDER = Path(os.environ.get("FASTLOAD_TRACES", Path(__file__).parent / "data" / "traces"))
 TRACES = sorted(path.stem for path in FOLDER.glob("*.safetensors"))
@@ -58,12 +58,12 @@ def settings_of(trace, **compute):
     )
 
 
-def tensor_errors(learner, flat, recorded, prefix):
+def tensor_errors(train_step, flat, recorded, prefix):
     expected = {name.removeprefix(prefix): tensor for name, tensor in recorded.items() if name.startswith(prefix)}
-    shards = learner.trained.moving.layout.views(flat)
+    shards = train_step.trained.moving.layout.views(flat)
     assert shards.keys() == expected.keys()
     for name, tensor in expected.items():
-        difference = learner.trained.moving.whole(name, shards[name]).cpu() - tensor
+        difference = train_step.trained.moving.whole(name, shards[name]).cpu() - tensor
         if name.endswith("attn.qkv.bias") and prefix.startswith("final"):
             difference.view(3, -1)[1] = 0  # the keys' true gradient is 0, and Adam makes steps of its noise
         yield float(difference.norm() / tensor.norm().clamp(min=1e-30))
@@ -76,14 +76,14 @@ def replay(name, topology, execution, **compute):
     """
     trace, tensors = json.loads((FOLDER / f"{name}.json").read_text()), load_file(FOLDER / f"{name}.safetensors")
     settings, device = settings_of(trace["settings"], **compute), topology.device
-    learner = Learner(Dinov2().bound(settings, settings.steps), topology, execution)
-    learner.initialise(lambda name: tensors[f"initial.{name}"])
-    learner.optimizer.loss_scale.clamp_(max=256)  # the first scale of fp16 overflows, and the trace skips no step
+    train_step = TrainStep(Dinov2().bound(settings, settings.steps), topology, execution)
+    train_step.initialise(lambda name: tensors[f"initial.{name}"])
+    train_step.optimizer.loss_scale.clamp_(max=256)  # the first scale of fp16 overflows, and the trace skips no step
     capacity = max(int(tensor.sum()) for name, tensor in tensors.items() if name.endswith(".masks")) + 3
     size = settings.batch_size
     errors = {kind: [] for kind in TOLERANCES["fp32"]}
     for step, expected in enumerate(trace["steps"]):
-        values = learner.method.schedule(step)
+        values = train_step.method.schedule(step)
         values["teacher_momentum"] = values["momentum"]
         for key in ("lr", "last_layer_lr", "weight_decay", "teacher_momentum", "teacher_temperature"):
             assert abs(values[key] - expected[key]) <= 1e-9 * expected[key], key
@@ -95,19 +95,19 @@ def replay(name, topology, execution, **compute):
         )
         # The schedules move at every step, and nothing may be compiled again for that.
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
-            sums = learner.accumulate_gradients(iter([batch]), 1)
+            sums = train_step.accumulate_gradients(iter([batch]), 1)
             if step == 0:
-                unscaled = sums.gradient / learner.optimizer.loss_scale
-                errors["gradients"] += tensor_errors(learner, unscaled, tensors, "step0.grad.")
-            measures = dict(zip(learner.measure_names, learner.update(*sums, step).tolist(), strict=True))
+                unscaled = sums.gradient / train_step.optimizer.loss_scale
+                errors["gradients"] += tensor_errors(train_step, unscaled, tensors, "step0.grad.")
+            measures = dict(zip(train_step.measure_names, train_step.update(*sums, step).tolist(), strict=True))
         measures["loss"] = sum(measures[term] for term in TERMS)
         for term, value in (expected["terms"] | {"loss": expected["loss"]}).items():
             errors["losses"].append(abs(measures[term] - value) / max(abs(value), 0.01))
         for part, norm in expected["grad_norm_before_clipping"].items():
             errors["norms"].append(abs(measures[f"grad_norm_{part}"] - norm) / norm)
-    learner.release_graph()
-    for role, side in (("student", learner.trained), ("teacher", learner.averaged)):
-        errors["weights"] += tensor_errors(learner, side.moving.master, tensors, f"final.{role}.")
+    train_step.release_graph()
+    for role, side in (("student", train_step.trained), ("teacher", train_step.averaged)):
+        errors["weights"] += tensor_errors(train_step, side.moving.master, tensors, f"final.{role}.")
     largest = {kind: float(torch.tensor(found).max()) for kind, found in errors.items()}  # torch's max keeps a NaN
     assert all(largest[kind] <= limit for kind, limit in TOLERANCES[execution.precision].items()), largest
     return largest

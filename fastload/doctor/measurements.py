@@ -24,7 +24,7 @@ from fastload.training.parallel import balancing
 from fastload.training.parallel.topology import Topology
 from fastload.training.planning import execution, memory
 from fastload.training.planning.costs import Costs
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 
 _LONG_ENOUGH_S, _MOST_ELEMENTS = 0.4, 1 << 25
 
@@ -79,11 +79,11 @@ def measure_step(method: Method, samples: Samples, topology: Topology, watch: Ha
     needs = memory.needs(costs, phase.recipe, topology, chosen)
     largest, sizes = execution.largest_micro_batch(method.settings, needs, memory.budget(topology)), costs.sizes
     del costs
-    learner = Learner(method, topology.of_node(), chosen)
-    learner.initialise()
+    train_step = TrainStep(method, topology.of_node(), chosen)
+    train_step.initialise()
     many = min(max(topology.gather(max(map(len, phase.slots)))), len(samples))
     few = max(many // 4, min(many, 2))  # BatchNorm needs two samples.
-    by_rank, few_by_rank = (_time_step(learner, samples, phase, count, topology) for count in (many, few))
+    by_rank, few_by_rank = (_time_step(train_step, samples, phase, count, topology) for count in (many, few))
     many_s, few_s = max(by_rank), max(few_by_rank)
     by_node = {topology.node_of(rank): seconds for rank, seconds in enumerate(by_rank)}
     per_image_s = min(max((many_s - few_s) / max(many - few, 1), 0.1 * many_s / many), many_s / many)
@@ -93,23 +93,25 @@ def measure_step(method: Method, samples: Samples, topology: Topology, watch: Ha
         largest_micro_batch=largest,
         parameters=sizes.moving,
         itemsize=chosen.dtype.itemsize,
-        units=1 + len(modules.units(method.stacks(learner.trained.module))),
-        gathered_parameters=(sizes.moving + sizes.fixed) * len(learner.sharded_modules),
+        units=1 + len(modules.units(method.stacks(train_step.trained.module))),
+        gathered_parameters=(sizes.moving + sizes.fixed) * len(train_step.sharded_modules),
         summed_bytes=phase.cost.summed_bytes,
         node_speeds=tuple(max(by_node.values()) / by_node[node] for node in range(topology.nodes)),
     )
 
 
-def _time_step(learner: Learner, samples: Samples, phase: Phase, count: int, topology: Topology) -> list[float]:
+def _time_step(train_step: TrainStep, samples: Samples, phase: Phase, count: int, topology: Topology) -> list[float]:
     """Each rank's seconds for a step that is one micro-batch of `count` samples."""
     steps = range(balancing.MOST_TURNS + 1)
     # Each rank has a seed of its own, so that they read different samples.
-    method = learner.method.with_settings(learner.method.settings.changed({"batch_size": count, "seed": topology.rank}))
+    method = train_step.method.with_settings(
+        train_step.method.settings.changed({"batch_size": count, "seed": topology.rank})
+    )
     feed = Feed(samples, method, [phase._replace(steps=steps, slots=[range(count)])])
     with closing(feed.micro_batches(steps)) as batches, ExitStack() as cleanup:
-        cleanup.callback(learner.release_graph)
-        take_step = partial(learner.step, batches, 1, 0)
-        if learner.graph:  # This step warms it up. The next, which is not timed either, captures it.
+        cleanup.callback(train_step.release_graph)
+        take_step = partial(train_step.step, batches, 1, 0)
+        if train_step.graph:  # This step warms it up. The next, which is not timed either, captures it.
             take_step()
         return balancing.seconds_by_rank(take_step, topology)
 

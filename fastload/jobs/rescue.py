@@ -8,19 +8,19 @@ from fastload.cluster.launcher import Launch
 from fastload.runs.mirror import Mirror
 from fastload.storage.urls import Location
 from fastload.terminal import say
-from fastload.training.checkpoint.snapshot import LiveState
+from fastload.training.checkpoint.snapshot import Snapshot
 from fastload.training.config.settings import RunSettings
 
 
 @contextmanager
 def holding_live_state(
     launch: Launch, settings: RunSettings, run: Path, mirror: Location | None
-) -> Iterator[LiveState | None]:
+) -> Iterator[Snapshot | None]:
     """Only the jobs that must expect to lose a node or their link pay for the copy of their state."""
     if not (launch.min_nodes or (settings.sync_every > 1 and launch.nodes > 1)):
         yield None
         return
-    with LiveState.held(launch.ranks_per_node) as live:
+    with Snapshot.held(launch.ranks_per_node) as live:
         try:
             yield live
         except Exception:  # Under another launcher this process is a rank, and gets torch's own errors too.
@@ -28,7 +28,7 @@ def holding_live_state(
             raise
 
 
-def _rescue(live: LiveState, run: Path, mirror: Location | None, others_go_on: bool) -> None:
+def _rescue(live: Snapshot, run: Path, mirror: Location | None, others_go_on: bool) -> None:
     from fastload.training.checkpoint.checkpointer import save_live_state
 
     if not (step := save_live_state(run, live, others_go_on)):

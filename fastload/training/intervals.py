@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.feed import Phase
 from fastload.training.parallel.local_sgd import MergePlan
-from fastload.training.parallel.stop_flags import Votes
+from fastload.training.parallel.stop_flags import StopFlags
 
 _EVALUATIONS, _FEWEST_STEPS_BETWEEN_EVALUATIONS = 10, 50
 
@@ -19,7 +19,7 @@ class Duties(NamedTuple):
     stop: bool
 
 
-class Cadence:
+class Intervals:
     """Nodes that take local steps agree on their weights only at a merge, so everything but logging waits for one."""
 
     def __init__(
@@ -38,11 +38,11 @@ class Cadence:
     def should_evaluate(self, done: int) -> bool:
         return self._has_passed_multiple(done, self._evaluate_every)
 
-    def duties(self, done: int, votes: Votes, can_evaluate: bool) -> Duties:
-        stop = done == self.steps.stop or (votes.stop and self.should_merge(done))
+    def duties(self, done: int, flags: StopFlags, can_evaluate: bool) -> Duties:
+        stop = done == self.steps.stop or (flags.stop and self.should_merge(done))
         evaluate = can_evaluate and self.should_evaluate(done)
         is_scheduled = self._has_passed_multiple(done, self._settings.checkpoint_every or self.total_steps)
-        save = stop or evaluate or is_scheduled or (votes.save and self.should_merge(done))
+        save = stop or evaluate or is_scheduled or (flags.save and self.should_merge(done))
         # A line's rates cover the steps since the last line, so they must be of one phase.
         log = save or done % self._settings.log_every == 0 or done == self.steps.start + 1 or done in self._phase_ends
         return Duties(log, save, evaluate, stop)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fastload.data.data_set import DataSet
 from fastload.storage.urls import Location
 from fastload.training.checkpoint.initial_weights import Origins
-from fastload.training.checkpoint.snapshot import LiveState
+from fastload.training.checkpoint.snapshot import Snapshot
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.samples import Data, Name, open_own_data
 from fastload.training.method import Method
@@ -45,7 +45,7 @@ class RunRequest:
     profile: bool = False
     add_new_data: bool = False
     mirror: Location | None = None
-    live: LiveState | None = None
+    live: Snapshot | None = None
     origins: Origins = field(default_factory=dict)  # These are only those that this start names.
 
 

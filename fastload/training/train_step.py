@@ -19,15 +19,15 @@ from fastload.training.monitoring.backbone_copy import BackboneCopier
 from fastload.training.monitoring.stopwatch import Stopwatch
 from fastload.training.optim.adamw import Optimizer
 from fastload.training.parallel.batch_norm import RunningStatistics
-from fastload.training.parallel.compression import Wire
+from fastload.training.parallel.compression import CompressedSum
 from fastload.training.parallel.fsdp import ShardedModule
-from fastload.training.parallel.grad_buckets import Gradients
-from fastload.training.parallel.local_sgd import MergePlan, Merger
+from fastload.training.parallel.grad_buckets import GradBuckets
+from fastload.training.parallel.local_sgd import LocalSgd, MergePlan
 from fastload.training.parallel.topology import Topology
-from fastload.training.parallel.weights_checksum import Signature
+from fastload.training.parallel.weights_checksum import WeightsChecksum
 
 
-class Learner:
+class TrainStep:
     """Its weights are unset until `initialise` or `saved_state.load` fills them."""
 
     def __init__(self, method: Method, topology: Topology, execution: Execution) -> None:
@@ -46,14 +46,16 @@ class Learner:
         self.averaged = None
         if method.keeps_average:
             self.averaged = ShardedModule(self._source, method, topology, self.communication, trains=False)
-        self.frozen_signature = self._give_modules_to_method()
+        self.frozen_checksum = self._give_modules_to_method()
         self.backbone = BackboneCopier.find(method, self._source, self.trained, self.averaged)
 
         weights, precision = self.trained.moving, settings.compute.wire if topology.nodes > 1 else "fp32"
-        self._wire = wire = Wire(topology.replica_group, precision, weights.master) if topology.replica_group else None
+        self._wire = wire = (
+            CompressedSum(topology.replica_group, precision, weights.master) if topology.replica_group else None
+        )
         self.optimizer = Optimizer(weights, method, scales_loss=execution.precision == "fp16")
-        self._gradients = Gradients(weights, None if self.is_local else wire)
-        self._merger = Merger(weights.master, wire, self.merges.overlap > 0) if wire and self.is_local else None
+        self._gradients = GradBuckets(weights, None if self.is_local else wire)
+        self._local_sgd = LocalSgd(weights.master, wire, self.merges.overlap > 0) if wire and self.is_local else None
         self._running_statistics = RunningStatistics(self.trained.module)
         self._momentum = 1.0  # This is the product over the steps since the average last moved.
         self._is_in_a_step = False
@@ -72,24 +74,24 @@ class Learner:
     @property
     def own_vectors(self) -> dict[str, Tensor]:
         """What this node has learnt, but has not yet told the others."""
-        found = {"unsent": self._wire and self._wire.unsent, "ahead": self._merger and self._merger.ahead}
+        found = {"unsent": self._wire and self._wire.unsent, "ahead": self._local_sgd and self._local_sgd.ahead}
         return {name: vector for name, vector in found.items() if isinstance(vector, Tensor)}
 
     @torch.no_grad()
-    def initialise(self, given: Callable[[str], Tensor] | None = None) -> Signature:
+    def initialise(self, given: Callable[[str], Tensor] | None = None) -> WeightsChecksum:
         """Starts from the method's own values, unless others are `given`. The average starts as a copy."""
-        signature = Signature()
+        checksum = WeightsChecksum()
         for weights in (self.trained.moving, self.trained.fixed):
             for name, rows in weights.layout.views(weights.master).items():
                 parameter = self._source.get_parameter(name)
                 value = given(name) if given else method_context.starting_value(self.method, name, parameter)
                 rows.copy_(value[weights.own_rows(name) or ...])
-                signature = signature.plus(value)
+                checksum = checksum.plus(value)
         if self.averaged:
             self.averaged.moving.master.copy_(self.trained.moving.master)
             self.averaged.fixed.master.copy_(self.trained.fixed.master)
         self.use_new_weights()
-        return signature
+        return checksum
 
     def use_new_weights(self) -> None:
         """Follows the filling of the master weights. From then on, the values that the method built are not needed."""
@@ -104,7 +106,7 @@ class Learner:
 
     def accumulate_gradients(self, batches: Iterator[MicroBatch], count: int) -> StepSums:
         """With a graph, the result's gradient is valid only until the next call."""
-        if self._merger and self._merger.before_step():
+        if self._local_sgd and self._local_sgd.before_step():
             self.trained.moving.refresh()
         own = self._own_micro_batches(batches, count)
         self._is_in_a_step = True
@@ -128,11 +130,13 @@ class Learner:
         self._after_step(statistics)
         if self.averaged:
             self._momentum *= values["momentum"]
-        if merge and self._merger:
+        if merge and self._local_sgd:
             with self.communication.running():
-                self._merger.merge([*self.method.state().values(), *self._running_statistics.tensors], self.node_share)
-        elif self._merger and self.merges.is_early_sending(step + 1):
-            self._merger.send(self.node_share)
+                self._local_sgd.merge(
+                    [*self.method.state().values(), *self._running_statistics.tensors], self.node_share
+                )
+        elif self._local_sgd and self.merges.is_early_sending(step + 1):
+            self._local_sgd.send(self.node_share)
         if merge and self.averaged:
             self._move_average(self.averaged)
         self.trained.moving.refresh()
@@ -209,10 +213,10 @@ class Learner:
             for ours, theirs in zip(averaged.module.buffers(), self.trained.module.buffers(), strict=True):
                 ours.copy_(theirs)
 
-    def _give_modules_to_method(self) -> Signature:
-        """Returns the signature of the frozen module, taken before it is rounded to the step's precision."""
+    def _give_modules_to_method(self) -> WeightsChecksum:
+        """Returns the checksum of the frozen module, taken before it is rounded to the step's precision."""
         method, frozen = self.method, method_context.build_frozen(self.method)
-        signature = reduce(Signature.plus, () if frozen is None else frozen.parameters(), Signature())
+        checksum = reduce(WeightsChecksum.plus, () if frozen is None else frozen.parameters(), WeightsChecksum())
         method.model = self.trained.module
         method.averaged = self.averaged.module if self.averaged else None
         method.frozen = None if frozen is None else frozen.to(self._topology.device, self.execution.dtype)
@@ -220,7 +224,7 @@ class Learner:
         with method_mistakes.leaving_weights_alone(method, list(method.model.parameters())):
             method.setup()
         method_mistakes.require_live_state(method)
-        return signature
+        return checksum
 
     def _sum_over_ranks(self, tensor: Tensor) -> None:
         if self._step_ranks > 1:

@@ -15,36 +15,36 @@ from fastload.runs import backbones, checkpoints, metrics, report
 from fastload.runs.checkpoints import Checkpoint
 from fastload.runs.metrics import Line
 from fastload.training.checkpoint import compatibility, snapshot_writer, state_dict
-from fastload.training.checkpoint.checkpointer import RunFolder
-from fastload.training.checkpoint.snapshot_writer import LiveCopier
+from fastload.training.checkpoint.checkpointer import Checkpointer
+from fastload.training.checkpoint.snapshot_writer import SnapshotWriter
 from fastload.training.checks import schedules
 from fastload.training.compilation import regions
 from fastload.training.data import ordering
 from fastload.training.data.feed import Feed
 from fastload.training.data.samples import Data, classes_of, pixels_of, samples_of
-from fastload.training.intervals import Cadence
+from fastload.training.intervals import Intervals
 from fastload.training.monitoring.evaluator import Evaluator
 from fastload.training.monitoring.health import divergence, signs_of_divergence
 from fastload.training.monitoring.overview import overview
 from fastload.training.monitoring.recorder import Recorder
 from fastload.training.parallel import balancing
 from fastload.training.parallel.topology import Topology
-from fastload.training.parallel.weights_checksum import Signature
+from fastload.training.parallel.weights_checksum import WeightsChecksum
 from fastload.training.planning import execution
 from fastload.training.planning.costs import Costs
 from fastload.training.request import EvaluationData, RunRequest
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 
 
-class Run:
+class Trainer:
     """All ranks must make it, and call its methods, together."""
 
     def __init__(self, request: RunRequest, topology: Topology, watch: HangWatch, cleanup: ExitStack) -> None:
         self.request, self.topology, self._cleanup = request, topology, cleanup
-        self.folder = RunFolder(request.out, topology, cleanup, request.mirror)
+        self.checkpointer = Checkpointer(request.out, topology, cleanup, request.mirror)
         data, evaluation = request.data.open(request.method)
         self._live = request.live and snapshot_writer.of_the_node(request.live, topology)
-        checkpoint = self.folder.find_checkpoint(self._live)
+        checkpoint = self.checkpointer.find_checkpoint(self._live)
         first_step = checkpoint.step if checkpoint else 0
         self._past = past = compatibility.past_of(request, data, checkpoint)
         data, settings, self.periods = past.data, past.settings, past.periods
@@ -56,7 +56,7 @@ class Run:
         length = self.settings.total_steps(self.periods[0].samples)
         method = request.method.bound(self.settings, length, classes_of(data)).extended_after(past.earlier_lengths)
         method = method.bound_to_pixels(pixels_of(data, settings))
-        self.recorder = Recorder(self.folder, topology, method, samples)
+        self.recorder = Recorder(self.checkpointer, topology, method, samples)
 
         will_step = first_step < min(request.stop_after or method.total_steps, method.total_steps)
         costs = Costs(method, samples, topology.device)
@@ -66,41 +66,41 @@ class Run:
             costs, topology, self.recorder.say, first_step if will_step else None, speeds, watch
         )
         del costs  # It holds a whole copy of the model.
-        self.learner = Learner(method, topology, chosen)
+        self.train_step = TrainStep(method, topology, chosen)
         self._fill_weights(checkpoint)
-        self.evaluator = Evaluator(self.learner, topology, samples, evaluation)
+        self.evaluator = Evaluator(self.train_step, topology, samples, evaluation)
         advise = self.recorder.advise if topology.leads_node else None
-        self.feed = Feed(samples, self.learner.method, self.phases, first_step, advise, self.periods[-1])
+        self.feed = Feed(samples, self.train_step.method, self.phases, first_step, advise, self.periods[-1])
         self.feed.agree_on_decoder(topology, self.recorder.say)
-        self.cadence = Cadence(self.settings, self.phases, self.learner.merges, first_step, request.stop_after)
-        steps_left, rates = range(first_step, length), self.learner.optimizer.rate_names
-        schedules.require_in_range(self.learner.values_at, rates, steps_left, topology)
+        self.intervals = Intervals(self.settings, self.phases, self.train_step.merges, first_step, request.stop_after)
+        steps_left, rates = range(first_step, length), self.train_step.optimizer.rate_names
+        schedules.require_in_range(self.train_step.values_at, rates, steps_left, topology)
         self._metadata = self._checkpoint_metadata(checkpoint, data, evaluation)
-        self._overview = overview(samples, order, self.learner, topology, self.feed, self.phases, first_step)
-        self.live_copier = None
-        if self._live and LiveCopier.is_needed(topology):
-            self.live_copier = LiveCopier(self._live, self.learner, topology, self._metadata, cleanup)
+        self._overview = overview(samples, order, self.train_step, topology, self.feed, self.phases, first_step)
+        self.snapshot_writer = None
+        if self._live and SnapshotWriter.is_needed(topology):
+            self.snapshot_writer = SnapshotWriter(self._live, self.train_step, topology, self._metadata, cleanup)
 
     def begin(self) -> None:
         """Introduces the run, and opens its records."""
-        past, steps = self._past, self.cadence.steps
+        past, steps = self._past, self.intervals.steps
         if steps:
             self.recorder.say(*self._overview)
         if past.changes:
             heading = "Resuming with these changes:" if steps else "No step is due, but these changes are kept:"
             self.recorder.say(heading, *past.changes.values())
-        if past.data_has_grown and steps.start == self.cadence.total_steps:
+        if past.data_has_grown and steps.start == self.intervals.total_steps:
             self.recorder.say("The data has grown. To train on it, pass --add-new-data, --extend and more --epochs.")
         elif past.news_of_data:
             self.recorder.say(past.news_of_data)
-        for text in schedules.unfinished_stages(self.settings, self.cadence.total_steps) if steps else ():
+        for text in schedules.unfinished_stages(self.settings, self.intervals.total_steps) if steps else ():
             self.recorder.advise(text)
         if past.is_newly_extended:  # Only checkpoints hold a run's history, and config.yaml must not be ahead of it.
             self.save(steps.start)
             self.finish_saving()
         self.recorder.start(steps.start, self._overview, self._metadata, self._cleanup)
-        self.folder.share_best([line for line in self.recorder.history if "effective_rank" in line])
-        self.folder.update_mirror()
+        self.checkpointer.share_best([line for line in self.recorder.history if "effective_rank" in line])
+        self.checkpointer.update_mirror()
         if steps and self.evaluator.measures_unlike(self.recorder.history):
             self.recorder.advise(
                 "The run was last evaluated on other images or with other settings, so its earlier scores are not "
@@ -111,24 +111,26 @@ class Run:
 
     def owes_evaluation(self) -> bool:
         """Whether the step that the run starts from has an evaluation due that was never finished."""
-        done = self.cadence.steps.start
+        done = self.intervals.steps.start
         return (
-            self.evaluator.is_possible and self.cadence.should_evaluate(done) and not self.recorder.has_evaluated(done)
+            self.evaluator.is_possible
+            and self.intervals.should_evaluate(done)
+            and not self.recorder.has_evaluated(done)
         )
 
     def save(self, done: int) -> None:
-        self.folder.save(self.learner, done, self._metadata)
+        self.checkpointer.save(self.train_step, done, self._metadata)
 
     def evaluate(self, done: int, line: Line) -> bool:
         """Logs the line with the results. False if a stop cut the evaluation short."""
         self.finish_saving()  # An evaluation that fails ends every rank at once.
-        self.learner.release_graph()  # Evaluating needs its memory. The steps that follow capture it again.
+        self.train_step.release_graph()  # Evaluating needs its memory. The steps that follow capture it again.
         results = None
         try:
-            with regions.without_compiling(self.learner.execution):
+            with regions.without_compiling(self.train_step.execution):
                 results, picture = self.evaluator.evaluate(done, self.feed.decoder_to_reuse) or (None, None)
-            if picture and self.folder.is_writer:
-                report.keep_picture(self.folder.path, done, picture)
+            if picture and self.checkpointer.is_writer:
+                report.keep_picture(self.checkpointer.path, done, picture)
         finally:
             if line or results:
                 self.recorder.log({"step": done, **line, **(results or {})})
@@ -141,23 +143,25 @@ class Run:
 
     def require_learning(self, line: Line, skipped_in_a_row: int) -> None:
         """A run that has diverged is not saved, since that would push out its good checkpoints."""
-        problem = signs_of_divergence(line, skipped_in_a_row, self.cadence.total_steps)
+        problem = signs_of_divergence(line, skipped_in_a_row, self.intervals.total_steps)
         if problem := next(filter(None, self.topology.gather(problem)), None):
             self.recorder.log(line)
-            if self.live_copier:
-                self.live_copier.forget()
+            if self.snapshot_writer:
+                self.snapshot_writer.forget()
             self.finish_saving()
             raise self._divergence(line["step"], problem)
 
     def save_and_fail(self, done: int, failure: FastloadError) -> NoReturn:
         """The step after `done` may have been computed, but has not been applied."""
-        if self.learner.is_local:
+        if self.train_step.is_local:
             done = self._save_last_merge()
         else:
-            self.learner.abandon_step()
+            self.train_step.abandon_step()
             self.save(done)
         self.finish_saving()
-        self.folder.update_mirror(wait=True)  # The mirror may be out of reach as the data is, and has then warned.
+        self.checkpointer.update_mirror(
+            wait=True
+        )  # The mirror may be out of reach as the data is, and has then warned.
         self.topology.gather(None)
         saved = f"Step {done:,} is saved. Once that is mended, the same command resumes."
         raise FastloadError(*failure.lines, saved) if done else FastloadError(*failure.lines)
@@ -168,7 +172,7 @@ class Run:
         if rank.is_regrouping():  # The job goes on with other nodes, and its launchers say so.
             return
         self.finish_mirroring()
-        stopped = f"Stopped at step {done:,} of {self.cadence.total_steps:,}; the same command resumes"
+        stopped = f"Stopped at step {done:,} of {self.intervals.total_steps:,}; the same command resumes"
         self.recorder.say(f"{'Finished' if is_finished else stopped}. See {self.request.out / 'report.html'}")
         if is_finished and self.recorder.verdict:
             self.recorder.say(self.recorder.verdict)
@@ -178,27 +182,27 @@ class Run:
 
     def finish_saving(self) -> None:
         """Returns once every folder has its checkpoint."""
-        self.folder.finish_saving()
+        self.checkpointer.finish_saving()
         self.topology.gather(None)
 
     def finish_mirroring(self) -> None:
         """A run must not end as if all were well while its last checkpoint exists only on this machine."""
-        if problem := self.folder.update_mirror(wait=True):
+        if problem := self.checkpointer.update_mirror(wait=True):
             raise FastloadError(problem, f"The run is saved in {self.request.out}. The same command copies it again.")
 
     def _save_last_merge(self) -> int:
         """The nodes have gone different ways since then, and one of them with a batch that was not its own."""
         self.finish_saving()
-        if self.live_copier:
-            self.live_copier.finish()
+        if self.snapshot_writer:
+            self.snapshot_writer.finish()
         self.topology.gather(None)
-        return self.folder.save_live_state(self._live) if self._live else 0
+        return self.checkpointer.save_live_state(self._live) if self._live else 0
 
     def _divergence(self, step: int, problem: str) -> FastloadError:
         """The good checkpoints reach the mirror first, since the first rank to fail ends them all."""
-        self.folder.update_mirror(wait=True)
+        self.checkpointer.update_mirror(wait=True)
         self.topology.gather(None)
-        return FastloadError(*divergence(step, problem, self.learner.execution).lines, *self._naming_the_best(step))
+        return FastloadError(*divergence(step, problem, self.train_step.execution).lines, *self._naming_the_best(step))
 
     def _naming_the_best(self, last_step: int) -> list[str]:
         """Lines that name the best checkpoint, unless it is that of `last_step`, and a start that was better."""
@@ -229,27 +233,27 @@ class Run:
         return {"hardware": hardware, "speeds": speeds}
 
     def _fill_weights(self, checkpoint: Checkpoint | None) -> None:
-        frozen = self.learner.frozen_signature
+        frozen = self.train_step.frozen_checksum
         self._require_alike(frozen, "hold different frozen weights, such as a teacher's")
         if checkpoint is None:
-            self._require_alike(self.learner.initialise(), "start from different initial weights")
+            self._require_alike(self.train_step.initialise(), "start from different initial weights")
             return
-        if not frozen.matches(Signature(*checkpoint.metadata.get("frozen", ()))):
+        if not frozen.matches(WeightsChecksum(*checkpoint.metadata.get("frozen", ()))):
             raise UsageError(
                 f"The frozen weights, such as a teacher's, are not those that {self.request.out} began with. Name "
                 "the same ones to resume, or start a new run with --out."
             )
-        state_dict.load(self.learner, self.folder.files_by_tensor(checkpoint, self.learner.is_local))
+        state_dict.load(self.train_step, self.checkpointer.files_by_tensor(checkpoint, self.train_step.is_local))
 
-    def _require_alike(self, signature: Signature, problem: str) -> None:
-        first, *others = (Signature(*sums) for sums in self.topology.gather(signature))
+    def _require_alike(self, checksum: WeightsChecksum, problem: str) -> None:
+        first, *others = (WeightsChecksum(*sums) for sums in self.topology.gather(checksum))
         if not all(map(first.matches, others)):
             raise UsageError(f"The ranks {problem}. Give every node the same files.")
 
     def _checkpoint_metadata(
         self, checkpoint: Checkpoint | None, data: Data, evaluation: EvaluationData | None
     ) -> dict[str, Any]:
-        backbone = self.learner.backbone
+        backbone = self.train_step.backbone
         return {
             "run": checkpoint.metadata["run"] if checkpoint else self.topology.gather(secrets.token_hex(8))[0],
             "data": data.fingerprint,
@@ -257,14 +261,14 @@ class Run:
             "evaluation_data": evaluation and [each and each.source_fingerprints for each in evaluation],
             "settings": self.settings.model_dump(mode="json"),
             "attributes": compatibility.plain_attributes(self.request.method),
-            "classes": self.learner.method.classes,
-            **backbones.noted(self.learner.method.pixel_format),
-            "total_steps": self.cadence.total_steps,
+            "classes": self.train_step.method.classes,
+            **backbones.noted(self.train_step.method.pixel_format),
+            "total_steps": self.intervals.total_steps,
             "earlier_lengths": self._past.earlier_lengths,
             "origins": self._past.origins,
             "nodes": self.topology.nodes,
             "balance": self._balance,
-            "frozen": self.learner.frozen_signature,
+            "frozen": self.train_step.frozen_checksum,
             "backbone": backbone.description if backbone else None,
         }
 

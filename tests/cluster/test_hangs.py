@@ -37,13 +37,13 @@ def get_stuck():
 
 step_timeout._TIMES_THE_USUAL = 2
 if os.environ["HOLDS_GIL"]:
-    limit_s = step_timeout.Pace._limit_s
-    step_timeout.Pace._limit_s = lambda self: limit_s(self) if os.environ["RANK"] == "1" else None
-    trainer.Run.require_learning = slowed(trainer.Run.require_learning, [11], lambda: time.sleep(1))
+    limit_s = step_timeout.StepTimeout._limit_s
+    step_timeout.StepTimeout._limit_s = lambda self: limit_s(self) if os.environ["RANK"] == "1" else None
+    trainer.Trainer.require_learning = slowed(trainer.Trainer.require_learning, [11], lambda: time.sleep(1))
 else:
-    trainer.Run.evaluate = slowed(trainer.Run.evaluate, [2], lambda: time.sleep(7))
+    trainer.Trainer.evaluate = slowed(trainer.Trainer.evaluate, [2], lambda: time.sleep(7))
     prefetch.Pipeline._finish = slowed(prefetch.Pipeline._finish, [10], lambda: time.sleep(7))
-train_step.Learner.accumulate_gradients = slowed(train_step.Learner.accumulate_gradients, [12], get_stuck)
+train_step.TrainStep.accumulate_gradients = slowed(train_step.TrainStep.accumulate_gradients, [12], get_stuck)
 if __name__ == "__main__":
     cli.main()
 """

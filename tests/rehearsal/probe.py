@@ -16,7 +16,7 @@ from fastload.training.data.samples import random_images
 from fastload.training.method import MicroStep
 from fastload.training.planning import memory
 from fastload.training.planning.costs import Costs
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 from tests.pictures import picture
 from tests.rehearsal import lone_rank
 from tests.rehearsal.lone_rank import GPU
@@ -30,30 +30,30 @@ def count_step(preset, assignments, images, shards, precision, compiled, capture
     settings = from_set(*assignments, f"batch_size={8 * images}", preset=preset)
     topology = lone_rank.topology(shards)
     execution = Execution(precision, compiled, holds_weights=True, captured=captured)
-    learner = Learner(dinov2(settings, 100), topology, execution)
+    train_step = TrainStep(dinov2(settings, 100), topology, execution)
     pixels = random_images(settings.crops, images, GPU, execution.dtype)
 
     def step(number, micro_batches=1):
         """It includes all that the method prepares for a step."""
         places = [MicroStep(number, range(n * images, (n + 1) * images), images, 1.0) for n in range(micro_batches)]
-        batches = (MicroBatch(learner.method.prepare(pixels, place), place) for place in places)
-        return learner.accumulate_gradients(batches, micro_batches)
+        batches = (MicroBatch(train_step.method.prepare(pixels, place), place) for place in places)
+        return train_step.accumulate_gradients(batches, micro_batches)
 
     def count_settled_step(micro_batches):
         """The two steps before it compile, warm up and capture."""
-        learner.release_graph()
-        learner.update(*step(0, micro_batches), 0)
+        train_step.release_graph()
+        train_step.update(*step(0, micro_batches), 0)
         torch.cuda.reset_peak_memory_stats()
         with torch.compiler.set_stance("fail_on_recompile"):
-            learner.update(*step(1, micro_batches), 1)
-            return count(lambda: learner.update(*step(2, micro_batches), 2)), torch.cuda.max_memory_allocated()
+            train_step.update(*step(1, micro_batches), 1)
+            return count(lambda: train_step.update(*step(2, micro_batches), 2)), torch.cuda.max_memory_allocated()
 
     counts = dict(zip(("step", "peak"), count_settled_step(1), strict=True))
     counts["reserved"] = torch.cuda.memory_reserved()
     counts["two_micro_batches"], counts["peak_of_two"] = count_settled_step(2)
-    counts["update"] = count(partial(learner.update, *step(3, 2), 3))
-    learner.release_graph()
-    counts["reading_a_value"] = count(learner.optimizer.updates.item)
+    counts["update"] = count(partial(train_step.update, *step(3, 2), 3))
+    train_step.release_graph()
+    counts["reading_a_value"] = count(train_step.optimizer.updates.item)
     needs = memory.needs(Costs(dinov2(settings), None, GPU), settings.crops, topology, execution)
     return counts | {"estimate": needs.fixed + images * needs.per_sample, "holding": needs.holding}
 

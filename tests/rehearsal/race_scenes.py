@@ -21,11 +21,11 @@ import fastload
 from fastload.loader.decoders import Decoded
 from fastload.loader.io.image_set import ImageSet
 from fastload.loader.pipeline import engine_choice
-from fastload.training.checkpoint.snapshot import LiveState
-from fastload.training.checkpoint.snapshot_writer import LiveCopier
+from fastload.training.checkpoint.snapshot import Snapshot
+from fastload.training.checkpoint.snapshot_writer import SnapshotWriter
 from fastload.training.config.settings import Execution
 from fastload.training.data.feed import Feed, Phase
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 from tests.rehearsal import lone_rank, races
 from tests.rehearsal.stand_in import count
 from tests.training.learners import dinov2, from_set
@@ -60,20 +60,20 @@ def stepping(beton, changes=(), shards=1, nodes=1, captured=False):
     """Four steps of two micro-batches, with the copies that --min-nodes makes."""
     settings = from_set("data.decoder=cpu", "data.order=random", "model.drop_path=0.2", "batch_size=8", *changes)
     topology, steps = lone_rank.topology(shards, nodes), range(4)
-    learner = Learner(dinov2(settings), topology, Execution("bf16", holds_weights=True, captured=captured))
-    learner.initialise()
+    train_step = TrainStep(dinov2(settings), topology, Execution("bf16", holds_weights=True, captured=captured))
+    train_step.initialise()
     phase = Phase(steps, settings.crops, [range(2), range(2, 4)], None)
-    feed = Feed(ImageSet(fastload.Beton(beton)), learner.method, [phase])
-    with LiveState.held(1) as live, ExitStack() as cleanup, closing(feed.micro_batches(steps)) as batches:
-        copier = LiveCopier(live, learner, topology, {}, cleanup)
+    feed = Feed(ImageSet(fastload.Beton(beton)), train_step.method, [phase])
+    with Snapshot.held(1) as live, ExitStack() as cleanup, closing(feed.micro_batches(steps)) as batches:
+        copier = SnapshotWriter(live, train_step, topology, {}, cleanup)
         for step in steps:
-            sums = learner.accumulate_gradients(batches, 2)
+            sums = train_step.accumulate_gradients(batches, 2)
             copier.wait()
-            learner.update(*sums, step)
-            if learner.merges.is_merge(step + 1):
+            train_step.update(*sums, step)
+            if train_step.merges.is_merge(step + 1):
                 copier.copy(step + 1)
-        learner.communication.total_s()
-        learner.release_graph()
+        train_step.communication.total_s()
+        train_step.release_graph()
         torch.cuda.synchronize()
     dist.destroy_process_group()
 

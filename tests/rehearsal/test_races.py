@@ -24,8 +24,8 @@ WITHOUT_A_WAIT = [
     ["loading", {"decoder": "cpu"}, ["Stream.wait_event", "StagedEngine.submit.<locals>.result"]],
     ["loading", {"decoder": "cpu"}, ["Tensor.record_stream", "StagedEngine.submit.<locals>.result"]],
     ["loading", {"decoder": "dali"}, ["Event.synchronize", "_Conveyor.release"]],
-    ["stepping", {}, ["Stream.wait_stream", "LiveCopier.wait"]],
-    ["stepping", {"captured": True}, ["Stream.wait_stream", "LiveCopier.copy"]],
+    ["stepping", {}, ["Stream.wait_stream", "SnapshotWriter.wait"]],
+    ["stepping", {"captured": True}, ["Stream.wait_stream", "SnapshotWriter.copy"]],
     ["stepping", {"captured": True}, ["Stream.wait_stream", "StepGraph._warm_up"]],
     ["stepping", THIN_LINK, ["Stream.wait_stream", "_Background.start"]],
 ]

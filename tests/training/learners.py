@@ -1,4 +1,4 @@
-"""DINOv2's learner and batches, without a run around them."""
+"""DINOv2's training step and batches, without a run around them."""
 
 import torch
 
@@ -10,7 +10,7 @@ from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.data.samples import random_images
 from fastload.training.method import MicroStep
 from fastload.training.parallel.topology import Topology
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 
 CPU = torch.device("cpu")
 ALONE = Topology(CPU)
@@ -27,12 +27,12 @@ def dinov2(settings, total_steps=10):
 
 
 def started_learner(settings, execution=EAGER, total_steps=10):
-    learner = Learner(dinov2(settings, total_steps), ALONE, execution)
-    learner.initialise()
-    return learner
+    train_step = TrainStep(dinov2(settings, total_steps), ALONE, execution)
+    train_step.initialise()
+    return train_step
 
 
-def random_batch(learner, slots, step=0):
-    method, micro_step = learner.method, MicroStep(step, slots, len(slots), 1.0)
+def random_batch(train_step, slots, step=0):
+    method, micro_step = train_step.method, MicroStep(step, slots, len(slots), 1.0)
     images = random_images(method.recipe(), len(slots), method.device, method.execution.dtype)
     return MicroBatch(method.prepare(images, micro_step), micro_step)

@@ -18,7 +18,7 @@ from fastload.training.data.feed import Feed, Phase
 from fastload.training.data.samples import open_own_data
 from fastload.training.planning import execution
 from fastload.training.planning.costs import Costs
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 from tests.commands import final_state
 from tests.methods.own import Own
 from tests.methods.test_distill import saved_by_timm
@@ -47,14 +47,14 @@ def test_uneven_micro_batches_are_padded_without_recompiling_or_changing_the_ste
     assert len(set(map(len, slots))) == 2
 
     def steps(how):
-        learner = started_learner(settings, how, total_steps=3)
-        feed = Feed(ImageSet(Beton(photos)), learner.method, [Phase(range(3), settings.crops, slots, None)])
+        train_step = started_learner(settings, how, total_steps=3)
+        feed = Feed(ImageSet(Beton(photos)), train_step.method, [Phase(range(3), settings.crops, slots, None)])
         with closing(feed.micro_batches(range(3))) as batches:
             for step in range(3):
                 with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
                     # The first step is one micro-batch, so that the other size comes after compiling has ended.
-                    sums = learner.accumulate_gradients(batches, len(slots) if step else 1)
-                    yield sums[0].clone(), learner.update(*sums, step)
+                    sums = train_step.accumulate_gradients(batches, len(slots) if step else 1)
+                    yield sums[0].clone(), train_step.update(*sums, step)
 
     for (gradient, measures), (expected, expected_measures) in zip(
         list(steps(Execution(compiled=True))), list(steps(Execution())), strict=True
@@ -68,9 +68,9 @@ def costs(*assignments):
 
 
 def noting(method, references):
-    def wrapper(learner):
-        references.append(weakref.ref(learner.trained.moving.master))
-        method(learner)
+    def wrapper(train_step):
+        references.append(weakref.ref(train_step.trained.moving.master))
+        method(train_step)
 
     return wrapper
 
@@ -94,7 +94,7 @@ def test_auto_falls_back_where_the_compiled_step_fails_its_check(compile_with, m
     compile_with(backend)
     monkeypatch.setattr(execution, "_compiles_by_default", lambda *_: True)  # as on a GPU
     said, learners = [], []
-    monkeypatch.setattr(Learner, "initialise", noting(Learner.initialise, learners))
+    monkeypatch.setattr(TrainStep, "initialise", noting(TrainStep.initialise, learners))
     chosen, _ = execution.choose(costs("batch_size=4", "model.layerscale=1e-5"), ALONE, said.append)
     assert chosen.compiled == (warning is None)
     assert [warning in text for text in said if text.startswith("Warning")] == [True] * bool(warning)
@@ -139,9 +139,9 @@ def test_the_blocks_of_timms_students_and_teachers_are_compiled(compile_with, ph
 def test_a_copy_of_a_compiled_module_computes_with_its_own_weights(compile_with):
     compile_with("eager")
     method = Own().bound(Own.Settings(), 1)
-    learner = Learner(method, ALONE, Execution(compiled=True))
-    learner.initialise()
-    block = copy.deepcopy(learner.method.model.blocks[0]).requires_grad_(False)
+    train_step = TrainStep(method, ALONE, Execution(compiled=True))
+    train_step.initialise()
+    block = copy.deepcopy(train_step.method.model.blocks[0]).requires_grad_(False)
     for parameter in block.parameters():
         parameter.zero_()
     assert not block(torch.ones(2, 8)).any()

@@ -24,19 +24,19 @@ class Operations(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-def take_step(learner, step, poison=0.0):
-    batch = random_batch(learner, range(2, 6), step)
+def take_step(train_step, step, poison=0.0):
+    batch = random_batch(train_step, range(2, 6), step)
     batch.batch.global_crops.add_(poison)
     with Operations() as operations:
-        measures = learner.step(iter([batch]), 1, step)
-    return operations.seen, dict(zip(learner.measure_names, measures.tolist(), strict=True))
+        measures = train_step.step(iter([batch]), 1, step)
+    return operations.seen, dict(zip(train_step.measure_names, measures.tolist(), strict=True))
 
 
 @pytest.mark.parametrize("centering", ["centering", "sinkhorn_knopp"])
 def test_a_step_reads_nothing_back_and_keeps_its_shapes(centering):
     settings = from_set(f"loss.centering={centering}", "model.drop_path=0.3")
-    learner = started_learner(settings)
-    _, *steps = (take_step(learner, step)[0] for step in range(5))
+    train_step = started_learner(settings)
+    _, *steps = (take_step(train_step, step)[0] for step in range(5))
     assert all(step == steps[0] for step in steps)
     assert any("addmm" in name for name, _ in steps[0])
     assert not [
@@ -48,13 +48,13 @@ def test_a_step_reads_nothing_back_and_keeps_its_shapes(centering):
 
 def test_a_non_finite_step_changes_neither_student_nor_centres():
     settings = from_set("loss.centering=centering")
-    learner = started_learner(settings)
-    assert take_step(learner, 3)[1]["skipped"] == 0
-    before = {name: tensor.clone() for name, tensor in whole_tensors(learner)}
-    assert take_step(learner, 4, poison=torch.nan)[1]["skipped"] == 1
+    train_step = started_learner(settings)
+    assert take_step(train_step, 3)[1]["skipped"] == 0
+    before = {name: tensor.clone() for name, tensor in whole_tensors(train_step)}
+    assert take_step(train_step, 4, poison=torch.nan)[1]["skipped"] == 1
     assert all(
         torch.equal(t, before[name]) or (name.startswith("teacher") and t.isfinite().all())
-        for name, t in whole_tensors(learner)
+        for name, t in whole_tensors(train_step)
     )
 
 

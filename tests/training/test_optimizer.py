@@ -9,9 +9,9 @@ VALUES = {"lr": 0.1, "backbone_lr": 0.05, "last_layer_lr": 0.02, "weight_decay":
 
 def test_loss_scaling_skips_an_overflow_and_otherwise_is_torchs_adamw():
     settings = from_set("optim.layerwise_decay=0.7", "optim.patch_embed_lr_multiplier=0.2")
-    learner = started_learner(settings, Execution("fp16"))
-    layout, optimizer = learner.trained.moving.layout, learner.optimizer
-    ours = layout.views(learner.trained.moving.master)
+    train_step = started_learner(settings, Execution("fp16"))
+    layout, optimizer = train_step.trained.moving.layout, train_step.optimizer
+    ours = layout.views(train_step.trained.moving.master)
     theirs, groups = {name: torch.nn.Parameter(tensor.clone()) for name, tensor in ours.items()}, []
     for name, parameter in theirs.items():
         kind = group_of(name, 2, 0.7, 0.2)

@@ -10,22 +10,22 @@ import torch
 
 import fastload
 from fastload.cluster.supervision.hangs import HangWatch
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 from fastload.training.parallel.topology import Topology
 from tests.training.learners import EAGER, dinov2, from_set, random_batch
 
 def take_steps():
     with closing(HangWatch()) as watch:
         topology = Topology.join("none", watch)
-    learner = Learner(dinov2(from_set("optim.clip_grad=0.001", "optim.warmup=0")), topology, EAGER)
-    learner.initialise()
-    exact = learner.optimizer.squared_norms
-    learner.optimizer.squared_norms = lambda gradient: exact(gradient) * (1 + 1e-6 * topology.rank)
+    train_step = TrainStep(dinov2(from_set("optim.clip_grad=0.001", "optim.warmup=0")), topology, EAGER)
+    train_step.initialise()
+    exact = train_step.optimizer.squared_norms
+    train_step.optimizer.squared_norms = lambda gradient: exact(gradient) * (1 + 1e-6 * topology.rank)
     for step in range(3):
-        sums = learner.accumulate_gradients(iter([random_batch(learner, range(4), step)]), 1)
+        sums = train_step.accumulate_gradients(iter([random_batch(train_step, range(4), step)]), 1)
         torch.testing.assert_close(sums.squared_norms, exact(sums.gradient), rtol=1e-5, atol=0)
-        learner.update(*sums, step)
-    first, second = topology.gather([learner.trained.moving.master.tolist(), learner.optimizer.mean.tolist()])
+        train_step.update(*sums, step)
+    first, second = topology.gather([train_step.trained.moving.master.tolist(), train_step.optimizer.mean.tolist()])
     assert first == second
 
 if __name__ == "__main__":

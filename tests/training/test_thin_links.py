@@ -46,7 +46,7 @@ def check_sums():
         values[70], exact = 1e-3, values.double()
         exact[70] = 1e-3
         dist.all_reduce(exact, group=group)
-        link, total = compression.Wire(group, "int8", values), torch.zeros(7 * 64, dtype=torch.float64)
+        link, total = compression.CompressedSum(group, "int8", values), torch.zeros(7 * 64, dtype=torch.float64)
         for _ in range(200):
             sums = values.clone()
             for wait in [link.start_summing(sums[:64]), link.start_summing(sums[64:], 64)]:

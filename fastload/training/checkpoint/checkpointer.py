@@ -21,14 +21,14 @@ from fastload.runs.mirror import Mirror
 from fastload.runs.scores import best_scores
 from fastload.storage.urls import Location
 from fastload.training.checkpoint import state_dict
-from fastload.training.checkpoint.snapshot import LiveState
+from fastload.training.checkpoint.snapshot import Snapshot
 from fastload.training.parallel.topology import Topology
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 
 _TRANSFER_BYTES = 32 << 20
 
 
-class RunFolder:
+class Checkpointer:
     """All ranks must call its methods together. One rank per distinct folder is its writer."""
 
     def __init__(self, path: Path, topology: Topology, cleanup: ExitStack, mirror: Location | None = None) -> None:
@@ -40,7 +40,7 @@ class RunFolder:
         self._background = cleanup.enter_context(ThreadPoolExecutor(1, "fastload-save"))
         self._saving: Future[None] | None = None
 
-    def find_checkpoint(self, live: LiveState | None = None) -> Checkpoint | None:
+    def find_checkpoint(self, live: Snapshot | None = None) -> Checkpoint | None:
         """The newest intact one on any node, copied to the folders that lack it. A newer live state becomes one."""
         if live:
             self.save_live_state(live)
@@ -90,13 +90,13 @@ class RunFolder:
                 files |= dict.fromkeys(wanted, own)
         return files
 
-    def save(self, learner: Learner, step: int, metadata: dict[str, Any]) -> None:
+    def save(self, train_step: TrainStep, step: int, metadata: dict[str, Any]) -> None:
         """Returns once the state is copied; the files are written in the background."""
         self.finish_saving()
         tensors = {
             name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for name, tensor in state_dict.whole_tensors(learner)
-            if self.is_writer or (self._topology.leads_node and _differs_by_node(name, learner.is_local))
+            for name, tensor in state_dict.whole_tensors(train_step)
+            if self.is_writer or (self._topology.leads_node and _differs_by_node(name, train_step.is_local))
         }
         if tensors:
             self._saving = self._background.submit(self._write, step, tensors, metadata, self.is_writer)
@@ -110,7 +110,7 @@ class RunFolder:
         if common:
             checkpoints.save(self.path, step, common, metadata)
 
-    def save_live_state(self, live: LiveState) -> int:
+    def save_live_state(self, live: Snapshot) -> int:
         """Each writer that holds the newest step saves it, which spares the link. If none does, another node does.
 
         Returns the newest step that some folder has.
@@ -199,7 +199,7 @@ def _newest_saved(run: Path) -> int:
     return max(checkpoints.saved_steps(run), default=0)
 
 
-def save_live_state(run: Path, live: LiveState, others_go_on: bool) -> int | None:
+def save_live_state(run: Path, live: Snapshot, others_go_on: bool) -> int | None:
     """Saves the live state from a launcher whose ranks are gone.
 
     Returns the step, unless the folder has it or a job is using it.

@@ -43,13 +43,13 @@ class Header(NamedTuple):
     node: int
 
 
-class LiveState:
+class Snapshot:
     def __init__(self, paths: list[Path]) -> None:
         self.paths = paths
 
     @classmethod
     @contextmanager
-    def held(cls, ranks: int) -> Iterator["LiveState"]:
+    def held(cls, ranks: int) -> Iterator["Snapshot"]:
         """Makes the files in this process's memory.
 
         They do not count against /dev/shm, which is tiny in a container.

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from fastload.terminal import format_bytes, warn
 from fastload.training.checkpoint import state_dict
-from fastload.training.checkpoint.snapshot import Header, LiveState, Place, aligned, view_at
+from fastload.training.checkpoint.snapshot import Header, Place, Snapshot, aligned, view_at
 from fastload.training.parallel.topology import Topology
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 
 
-def of_the_node(own: LiveState, topology: Topology) -> LiveState | None:
+def of_the_node(own: Snapshot, topology: Topology) -> Snapshot | None:
     """Under another launcher each rank has made files of its own, and all of a node's then use its first rank's.
 
     All ranks must call this.
@@ -22,7 +22,7 @@ def of_the_node(own: LiveState, topology: Topology) -> LiveState | None:
     offers = topology.gather([(str(path), _inode(path)) for path in own.paths] if topology.leads_node else None)
     files = next(offer for rank, offer in enumerate(offers) if offer and topology.node_of(rank) == topology.node)
     if not topology.any(any(_inode(Path(path)) != inode for path, inode in files)):
-        return LiveState([Path(path) for path, _ in files])
+        return Snapshot([Path(path) for path, _ in files])
     if topology.leads_node:
         warn(
             "A node's ranks cannot share memory, as in separate containers, so a fault will lose the steps since the "
@@ -38,22 +38,22 @@ def _inode(path: Path) -> int | None:
         return None
 
 
-class LiveCopier:
+class SnapshotWriter:
     """On a GPU, a stream of its own copies the state during the next step's forward and backward passes."""
 
     def __init__(
-        self, live: LiveState, learner: Learner, topology: Topology, metadata: dict[str, Any], cleanup: ExitStack
+        self, live: Snapshot, train_step: TrainStep, topology: Topology, metadata: dict[str, Any], cleanup: ExitStack
     ) -> None:
-        self._learner, self._device = learner, topology.device
+        self._train_step, self._device = train_step, topology.device
         places: dict[str, Place] = {}
         self._whole_places, size = list[Place](), 0  # These are in the order of `_sources`.
-        for role, weights, flat in state_dict.vectors(learner):
+        for role, weights, flat in state_dict.vectors(train_step):
             self._whole_places.append(_place(size, flat))
             for name, rows in weights.layout.views(flat).items():
                 offset = size + weights.layout.spans[name].start * flat.itemsize
                 places[f"{role}.{name}"] = _place(offset, rows, is_sharded=weights.own_rows(name) is not None)
             size += aligned(flat.nbytes)
-        for name, tensor in state_dict.small_tensors(learner).items():
+        for name, tensor in state_dict.small_tensors(train_step).items():
             places[name] = _place(size, tensor)
             self._whole_places.append(places[name])
             size += aligned(tensor.nbytes)
@@ -83,7 +83,7 @@ class LiveCopier:
             for target, source in zip(self._targets[slot], sources, strict=True):
                 target.copy_(source, non_blocking=True)
             self._mark(slot, done)
-        if self._learner.is_local:  # After a merge, the weights may change as soon as the next step begins.
+        if self._train_step.is_local:  # After a merge, the weights may change as soon as the next step begins.
             self.wait()
 
     def wait(self) -> None:
@@ -104,8 +104,8 @@ class LiveCopier:
 
     def _sources(self) -> list[Tensor]:
         """What can change before the optimiser's next step is cloned for a stream to copy."""
-        vectors = [(flat, role.startswith(state_dict.OWN)) for role, _, flat in state_dict.vectors(self._learner)]
-        small = [(tensor, True) for tensor in state_dict.small_tensors(self._learner).values()]
+        vectors = [(flat, role.startswith(state_dict.OWN)) for role, _, flat in state_dict.vectors(self._train_step)]
+        small = [(tensor, True) for tensor in state_dict.small_tensors(self._train_step).values()]
         return [tensor.clone() if changes and self._stream else tensor for tensor, changes in vectors + small]
 
     def _mark(self, slot: int, step: int) -> None:

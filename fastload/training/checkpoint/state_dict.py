@@ -1,4 +1,4 @@
-"""Which of a learner's tensors a checkpoint holds, and under which names. docs/formats.md lists them."""
+"""Which of a training step's tensors a checkpoint holds, and under which names. docs/formats.md lists them."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fastload.errors import UsageError
 from fastload.runs.checkpoints import Checkpoint
-from fastload.training.parallel.flat_params import FlatWeights
-from fastload.training.train_step import Learner
+from fastload.training.parallel.flat_params import FlatParams
+from fastload.training.train_step import TrainStep
 
 # Tensors whose names start so hold what a node has not yet told the others. A run can go on without them.
 OWN = "own_"
@@ -17,7 +17,7 @@ OWN = "own_"
 
 class _Entry(NamedTuple):
     tensor: Tensor  # Of a sharded parameter, these are only this rank's rows.
-    weights: FlatWeights | None = None
+    weights: FlatParams | None = None
     parameter: str = ""
 
     @property
@@ -26,52 +26,52 @@ class _Entry(NamedTuple):
 
 
 @torch.no_grad()
-def whole_tensors(learner: Learner) -> Iterator[tuple[str, Tensor]]:
+def whole_tensors(train_step: TrainStep) -> Iterator[tuple[str, Tensor]]:
     """One gathered tensor at a time, on the device. All ranks must call it together."""
-    for name, (tensor, weights, parameter) in _entries(learner).items():
+    for name, (tensor, weights, parameter) in _entries(train_step).items():
         yield name, weights.whole(parameter, tensor) if weights else tensor
 
 
 @torch.no_grad()
-def load(learner: Learner, files: Mapping[str, Checkpoint]) -> None:
+def load(train_step: TrainStep, files: Mapping[str, Checkpoint]) -> None:
     """`files` gives the file that holds each tensor."""
-    entries, optimizer = _entries(learner), learner.optimizer
+    entries, optimizer = _entries(train_step), train_step.optimizer
     _require_same_shapes(entries, files)
     scale = optimizer.loss_scale.clone()
     for name, (tensor, weights, parameter) in entries.items():
         if tensor.numel() and name in files:
             tensor.copy_(files[name].read(name, weights.own_rows(parameter) if weights else None))
-    if learner.execution.precision != "fp16" or optimizer.loss_scale == 1:  # It was saved in another precision.
+    if train_step.execution.precision != "fp16" or optimizer.loss_scale == 1:  # It was saved in another precision.
         optimizer.loss_scale.copy_(scale)
-    learner.use_new_weights()
+    train_step.use_new_weights()
 
 
 def is_own(name: str) -> bool:
     return name.startswith((f"{OWN}unsent.", f"{OWN}ahead."))
 
 
-def vectors(learner: Learner) -> list[tuple[str, FlatWeights, Tensor]]:
+def vectors(train_step: TrainStep) -> list[tuple[str, FlatParams, Tensor]]:
     """Each flat vector, after the prefix of its tensors' names and the weights whose layout it has."""
-    moving, optimizer = learner.trained.moving, learner.optimizer
+    moving, optimizer = train_step.trained.moving, train_step.optimizer
     found = [("adam_mean", moving, optimizer.mean), ("adam_square", moving, optimizer.square)]
-    for role, sharded in zip(("student", "teacher"), learner.sharded_modules, strict=False):
+    for role, sharded in zip(("student", "teacher"), train_step.sharded_modules, strict=False):
         found += [(role, weights, weights.master) for weights in (sharded.moving, sharded.fixed)]
-    return found + [(f"{OWN}{name}", moving, flat) for name, flat in learner.own_vectors.items()]
+    return found + [(f"{OWN}{name}", moving, flat) for name, flat in train_step.own_vectors.items()]
 
 
-def small_tensors(learner: Learner) -> dict[str, Tensor]:
+def small_tensors(train_step: TrainStep) -> dict[str, Tensor]:
     """Gives the saved tensors that every rank holds whole."""
-    tensors = dict(learner.method.state())
-    for role, sharded in zip(("student", "teacher"), learner.sharded_modules, strict=False):
+    tensors = dict(train_step.method.state())
+    for role, sharded in zip(("student", "teacher"), train_step.sharded_modules, strict=False):
         tensors |= {f"{role}.{name}": buffer for name, buffer in sharded.saved_buffers().items()}
     for name in ("updates", "loss_scale", "good_streak"):
-        tensors[f"optimizer.{name}"] = getattr(learner.optimizer, name)
+        tensors[f"optimizer.{name}"] = getattr(train_step.optimizer, name)
     return tensors
 
 
-def _entries(learner: Learner) -> dict[str, _Entry]:
-    entries = {name: _Entry(tensor) for name, tensor in small_tensors(learner).items()}
-    for role, weights, flat in vectors(learner):
+def _entries(train_step: TrainStep) -> dict[str, _Entry]:
+    entries = {name: _Entry(tensor) for name, tensor in small_tensors(train_step).items()}
+    for role, weights, flat in vectors(train_step):
         entries |= {f"{role}.{name}": _Entry(rows, weights, name) for name, rows in weights.layout.views(flat).items()}
     return entries
 

@@ -77,7 +77,7 @@ def switch_off_wrong_kernels(
     with noting, sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         for phase in phases:
             micro_batches = trial.micro_batches(phase.recipe, phase.slots[-1:], 0)
-            trial.learner.accumulate_gradients(iter(micro_batches), 1)
+            trial.train_step.accumulate_gradients(iter(micro_batches), 1)
     del trial
 
     def any_problem() -> str | None:

@@ -59,7 +59,7 @@ def _compare(
     trial: Trial, phase: Phase, expected: list[tuple[int, Outcome]], watched: Callable[[], AbstractContextManager[None]]
 ) -> str | None:
     """Every step is taken even after a difference, since the other ranks may have seen none."""
-    problems, graph = [], trial.learner.graph
+    problems, graph = [], trial.train_step.graph
     assert graph
     try:
         for step, reference in expected:

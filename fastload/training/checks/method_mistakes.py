@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fastload.errors import FastloadError
 from fastload.training.method import Method
-from fastload.training.parallel.flat_params import FlatWeights, local
+from fastload.training.parallel.flat_params import FlatParams, local
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def require_live_state(method: Method) -> None:
             )
 
 
-def require_same_learners(method: Method, moving: FlatWeights, fixed: FlatWeights) -> None:
+def require_same_learners(method: Method, moving: FlatParams, fixed: FlatParams) -> None:
     for weights, learns in ((moving, True), (fixed, False)):
         for name, parameter in weights.parameters.items():
             if parameter.requires_grad != learns:

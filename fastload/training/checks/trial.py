@@ -14,7 +14,7 @@ from fastload.training.data.samples import example_batch
 from fastload.training.method import Method, MicroStep
 from fastload.training.parallel.topology import Topology
 from fastload.training.planning.costs import Costs
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 
 # With these, one step moves every weight by far more than its rounding.
 _LARGE_STEP = {"optim.peak_lr": 1e-3, "optim.warmup_steps": 0, "optim.weight_decay": (0.1, 0.1)}
@@ -33,13 +33,13 @@ def stand_in_of(method: Method) -> Method:
 class Trial:
     def __init__(self, costs: Costs, topology: Topology, execution: Execution) -> None:
         self._samples, self._ranks = costs.samples, topology.world_size
-        self.learner = Learner(stand_in_of(costs.method), topology, execution)
-        self.learner.initialise()
-        self.learner.optimizer.loss_scale.clamp_(max=256)  # A run's first scale is meant to overflow.
+        self.train_step = TrainStep(stand_in_of(costs.method), topology, execution)
+        self.train_step.initialise()
+        self.train_step.optimizer.loss_scale.clamp_(max=256)  # A run's first scale is meant to overflow.
 
     def micro_batches(self, recipe: Recipe, all_slots: Sequence[range], step: int) -> list[MicroBatch]:
         """Other steps and other slots get other images."""
-        method, found = self.learner.method, []
+        method, found = self.train_step.method, []
         samples, longest = sum(map(len, all_slots)) * self._ranks, max(map(len, all_slots))
         for slots in all_slots:
             micro_step = MicroStep(step, slots, longest, len(slots) / samples)
@@ -50,13 +50,13 @@ class Trial:
 
     def step(self, micro_batches: list[MicroBatch], reference: Outcome | None = None) -> Outcome:
         """The update takes the reference's gradient, if given: Adam's first steps would magnify any rounding."""
-        learner, method, weights = self.learner, self.learner.method, self.learner.trained.moving
-        sums = learner.accumulate_gradients(iter(micro_batches), len(micro_batches))
+        train_step, method, weights = self.train_step, self.train_step.method, self.train_step.trained.moving
+        sums = train_step.accumulate_gradients(iter(micro_batches), len(micro_batches))
         before, applied = weights.master.clone(), reference.sums if reference else sums
         gradient, squared_norms = (
             part.to(method.device, copy=True) for part in (applied.gradient, applied.squared_norms)
         )
-        learner.update(gradient, sums.statistics, squared_norms, micro_batches[0].micro_step.step)
+        train_step.update(gradient, sums.statistics, squared_norms, micro_batches[0].micro_step.step)
         others = {"the measures": sums.statistics[: len(method.measure_names)], "the update": weights.master - before}
         others |= {"the gradient's norm": sums.squared_norms.sqrt(), **method.state()}
         # The results wait on the host, since the next trial may need all of the device's memory.

@@ -24,7 +24,7 @@ class DataFailure(FastloadError):
         self.step = step
 
 
-class DataGuard:
+class FailureGuard:
     def __init__(self, batches: Iterator[MicroBatch], topology: Topology) -> None:
         self._batches, self._topology = batches, topology
         self._last_good: MicroBatch | None = None

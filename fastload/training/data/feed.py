@@ -70,7 +70,7 @@ class Feed:
         on_advice: Callable[[str], None] | None = None,
         period: DataPeriod | None = None,
     ) -> None:
-        """`method` is a learner's own, and its settings have no "auto" order left."""
+        """`method` is a training step's own, and its settings have no "auto" order left."""
         self._samples, self._method, self._phases, self._on_advice = samples, method, phases, on_advice
         self._settings = settings = method.settings
         self._period = period or DataPeriod(0, 0, len(samples), ())

@@ -21,7 +21,7 @@ from fastload.terminal import progress
 from fastload.training.data.samples import Samples, images_of
 from fastload.training.parallel.topology import Topology
 from fastload.training.request import EvaluationData
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 
 _UNLABELLED_SAMPLE = 2048
 
@@ -38,8 +38,8 @@ class Evaluation(NamedTuple):
 class Evaluator:
     """Its files are opened once, so deleting or replacing them in mid-run changes nothing."""
 
-    def __init__(self, learner: Learner, topology: Topology, train: Samples, data: EvaluationData | None) -> None:
-        self._learner, self._topology, self._settings = learner, topology, learner.method.settings
+    def __init__(self, train_step: TrainStep, topology: Topology, train: Samples, data: EvaluationData | None) -> None:
+        self._train_step, self._topology, self._settings = train_step, topology, train_step.method.settings
         limits, own = self._settings.eval, train if isinstance(train, ImageSet) else None
         self._bank, self._queries = None, choose(own, min(limits.queries, _UNLABELLED_SAMPLE)) if own else None
         if data:
@@ -47,8 +47,8 @@ class Evaluator:
             assert bank is not None
             self._bank = choose(images_of(bank, self._settings), limits.bank)
             self._queries = choose(images_of(data.queries.numbered_after(bank.classes), self._settings), limits.queries)
-        self.is_possible = learner.backbone is not None and self._queries is not None
-        self._baselines = learner.method.baselines() if self._bank else {}
+        self.is_possible = train_step.backbone is not None and self._queries is not None
+        self._baselines = train_step.method.baselines() if self._bank else {}
         self._baseline_results: dict[str, float | None] = {}  # Baselines never change, so each is measured once.
         self._first_line: Line = {}  # This has the results at step 0.
         self._width = 0
@@ -69,9 +69,9 @@ class Evaluator:
 
     def evaluate(self, step: int, decoder: str) -> Evaluation | None:
         """Measures the backbone, or returns None if a request to stop cut that short. All ranks must call this."""
-        assert self._learner.backbone is not None and self._queries is not None
-        backbone = tuned_for_inference(self._learner.backbone.whole_copy())
-        view = self._learner.method.evaluation_view()
+        assert self._train_step.backbone is not None and self._queries is not None
+        backbone = tuned_for_inference(self._train_step.backbone.whole_copy())
+        view = self._train_step.method.evaluation_view()
         torch.cuda.empty_cache()  # GPU decoders allocate outside torch, and cannot take from its cache.
         with progress(100, visible=self._topology.leads_node, passing=True) as show:
 

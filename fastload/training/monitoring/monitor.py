@@ -16,7 +16,7 @@ from fastload.training.data.feed import Phase, Waits
 from fastload.training.data.history import DataPeriod
 from fastload.training.data.samples import Samples, is_remote, noun_for
 from fastload.training.parallel.topology import Topology
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 
 _NOTABLE_WAIT = 0.05
 
@@ -34,11 +34,11 @@ class Clock(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, learner: Learner, topology: Topology, samples: Samples, period: DataPeriod) -> None:
-        self._learner, self._topology, self._noun = learner, topology, noun_for(samples)
-        self._global_batch, self._total_steps = learner.method.settings.batch_size, learner.method.total_steps
+    def __init__(self, train_step: TrainStep, topology: Topology, samples: Samples, period: DataPeriod) -> None:
+        self._train_step, self._topology, self._noun = train_step, topology, noun_for(samples)
+        self._global_batch, self._total_steps = train_step.method.settings.batch_size, train_step.method.total_steps
         self._period, self._is_remote = period, is_remote(samples)
-        on_tensor_cores = topology.device.type == "cuda" and learner.execution.dtype != torch.float32
+        on_tensor_cores = topology.device.type == "cuda" and train_step.execution.dtype != torch.float32
         peaks = topology.gather(peak_tflops(torch.cuda.get_device_name()) if on_tensor_cores else None)
         self._peak_tflops = sum(peaks) if all(peaks) else None  # This is the peak of all GPUs together.
         self._pending: list[Tensor] = []
@@ -62,7 +62,7 @@ class Monitor:
         rows, self._pending = torch.stack(self._pending).tolist(), []
         for *_, skipped in rows:
             self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
-        now = Clock(time.perf_counter(), *waits, self._learner.communication.total_s())
+        now = Clock(time.perf_counter(), *waits, self._train_step.communication.total_s())
         clocks, last_rows = zip(*self._topology.gather((now.since(self._mark), rows[-1])), strict=True)
         ranks, self._mark = [Clock(*clock) for clock in clocks], now
         step_s = ranks[0].wall_s / len(rows)
@@ -82,7 +82,7 @@ class Monitor:
             "global_batch": self._global_batch,
             "world_size": self._topology.world_size,
             "skipped": int(sum(row[-1] for row in rows)),
-            "lr": self._learner.values_at(step - 1)["lr"],
+            "lr": self._train_step.values_at(step - 1)["lr"],
             "tflops": tflops,
             **peak,
             "data_wait": max(rank.data_wait_s / rank.wall_s for rank in ranks),
@@ -109,7 +109,7 @@ class Monitor:
         return "  ".join(filter(None, parts.values()))
 
     def _summarised(self, values: list[float]) -> dict[str, float]:
-        method, measures = self._learner.method, dict(zip(self._learner.measure_names, values, strict=True))
+        method, measures = self._train_step.method, dict(zip(self._train_step.measure_names, values, strict=True))
         own = method.summarise({name: measures.pop(name) for name in method.measure_names})
         if taken := sorted(own.keys() & TRAINER_KEYS):
             raise FastloadError(f"The trainer logs {taken[0]!r} itself. Give the method's measure another name.")

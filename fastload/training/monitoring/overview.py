@@ -9,7 +9,7 @@ from fastload.training.config.settings import RunSettings
 from fastload.training.data.feed import Feed, Phase, phase_of
 from fastload.training.data.samples import Samples, noun_for
 from fastload.training.parallel.topology import Topology
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 
 _MOST_LISTED_SOURCES = 10
 
@@ -17,7 +17,7 @@ _MOST_LISTED_SOURCES = 10
 def overview(
     samples: Samples,
     order: str,
-    learner: Learner,
+    train_step: TrainStep,
     topology: Topology,
     feed: Feed,
     phases: Sequence[Phase],
@@ -27,15 +27,15 @@ def overview(
     lines = {
         "data": f"{data}: {len(samples):,} {noun_for(samples)}, {order}",
         "pixels": _pixels(samples, phase_of(phases, first_step)),
-        "model": _model(learner),
-        "ranks": _ranks(learner, topology),
+        "model": _model(train_step),
+        "ranks": _ranks(train_step, topology),
         "loader": feed.describe(),
-        "work": _work(learner.method.settings, phases, first_step),
+        "work": _work(train_step.method.settings, phases, first_step),
     }
     if len(phases) > 1:
         lines["sizes"] = ", ".join(f"{phase.recipe.largest_size} px to step {phase.steps.stop:,}" for phase in phases)
     first, *others = (f"{name:8} {text}" for name, text in lines.items() if text)
-    drawn = phases[-1].steps.stop * learner.method.settings.batch_size
+    drawn = phases[-1].steps.stop * train_step.method.settings.batch_size
     return [first, *(_sources(data, drawn) if isinstance(data, DataSet) else ()), *others]
 
 
@@ -56,26 +56,26 @@ def _pixels(samples: Samples, phase: Phase) -> str | None:
     return resolving.describe(resolving.suited(phase.recipe, samples.pixels), samples.pixels)
 
 
-def _model(learner: Learner) -> str:
-    moving, fixed = learner.trained.moving.count, learner.trained.fixed.count
-    text = f"{learner.method.describe()}; {(moving + fixed) / 1e6:,.1f} M parameters"
+def _model(train_step: TrainStep) -> str:
+    moving, fixed = train_step.trained.moving.count, train_step.trained.fixed.count
+    text = f"{train_step.method.describe()}; {(moving + fixed) / 1e6:,.1f} M parameters"
     return f"{text}, of which {moving / 1e6:,.1f} M learn" if fixed > 0.01 * moving else text
 
 
-def _ranks(learner: Learner, topology: Topology) -> str:
+def _ranks(train_step: TrainStep, topology: Topology) -> str:
     parts = [
         f"{topology.world_size} = {topology.nodes} node(s) × {topology.ranks_per_node} on {topology.device.type}",
-        learner.execution.precision,
-        "compiled" if learner.execution.compiled else "eager",
-        *(["one CUDA graph"] if learner.execution.captured else []),
-        f"{learner.method.settings.sharding} sharding",
+        train_step.execution.precision,
+        "compiled" if train_step.execution.compiled else "eager",
+        *(["one CUDA graph"] if train_step.execution.captured else []),
+        f"{train_step.method.settings.sharding} sharding",
     ]
-    if learner.is_local:
-        period, overlap, warmup_steps, _ = learner.merges
+    if train_step.is_local:
+        period, overlap, warmup_steps, _ = train_step.merges
         parts.append(f"merging every {period} steps" + (f" from step {warmup_steps:,} on" if warmup_steps else ""))
         parts += [f"sent {overlap} step(s) early"] if overlap else []
-    if "unsent" in learner.own_vectors:
-        parts.append(f"{learner.method.settings.compute.wire} between nodes")
+    if "unsent" in train_step.own_vectors:
+        parts.append(f"{train_step.method.settings.compute.wire} between nodes")
     return ", ".join(parts)
 
 

@@ -13,7 +13,7 @@ from fastload.runs import metrics, pages, report
 from fastload.runs.preview import contact_sheet
 from fastload.runs.trackers import open_trackers
 from fastload.terminal import printable, say
-from fastload.training.checkpoint.checkpointer import RunFolder
+from fastload.training.checkpoint.checkpointer import Checkpointer
 from fastload.training.data.samples import Samples
 from fastload.training.method import Method
 from fastload.training.monitoring.health import Health
@@ -24,7 +24,7 @@ _REPORT_INTERVAL_S = 30.0
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, topology: Topology, method: Method, samples: Samples) -> None:
+    def __init__(self, folder: Checkpointer, topology: Topology, method: Method, samples: Samples) -> None:
         self._folder, self._topology, self._method = folder, topology, method
         self._images = samples if isinstance(samples, ImageSet) else None
         self._health = Health(method, topology, loads_images=self._images is not None)

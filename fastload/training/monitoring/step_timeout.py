@@ -20,7 +20,7 @@ def first_steps(watch: HangWatch, name: str, device: torch.device, least_s: floa
     return watch.doing(name, max(_FIRST_STEPS_ON_GPUS_S, least_s), advice_for(device))
 
 
-class Pace:
+class StepTimeout:
     def __init__(
         self, watch: HangWatch, device: torch.device, least_s: float, sync_every: int, grace_s: float = 0
     ) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fastload.errors import FastloadError
 from fastload.training.method import Group, Method
 from fastload.training.parallel.flat_layout import ROW
-from fastload.training.parallel.flat_params import FlatWeights
+from fastload.training.parallel.flat_params import FlatParams
 from fastload.transfer import upload
 
 _FIRST_LOSS_SCALE, _LOSS_SCALE_PATIENCE = 65_536.0, 2000
@@ -21,7 +21,7 @@ _EPSILON = 1e-8
 
 
 class Optimizer:
-    def __init__(self, flat: FlatWeights, method: Method, scales_loss: bool) -> None:
+    def __init__(self, flat: FlatParams, method: Method, scales_loss: bool) -> None:
         weights, layout, topology = flat.master, flat.layout, flat.topology
         self._weights, self._topology, self._scales_loss = weights, topology, scales_loss
         self._settings, self._first_whole_row = method.settings.optim, flat.first_whole // ROW

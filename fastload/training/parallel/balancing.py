@@ -17,7 +17,7 @@ from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.data.samples import Samples, example_batch
 from fastload.training.method import MicroStep
 from fastload.training.parallel.topology import Topology
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 
 _CLOSE_ENOUGH = 1.05  # Each further micro-batch has a cost, so it must make a step this much faster.
 _ROUNDS, _FEWEST_TURNS, MOST_TURNS, _LONG_ENOUGH_S = 3, 3, 50, 2.0
@@ -67,14 +67,14 @@ def hardware(topology: Topology) -> list[str]:
 
 
 def measure_speeds(
-    learner: Learner, samples: Samples, recipe: Recipe, largest: Sequence[int], topology: Topology
+    train_step: TrainStep, samples: Samples, recipe: Recipe, largest: Sequence[int], topology: Topology
 ) -> list[float]:
-    """Each rank's samples per second, on a `learner` that waits for no other node. All ranks must call this.
+    """Each rank's samples per second, on a `train_step` that waits for no other node. All ranks must call this.
 
     A rank is slower on a smaller share, since a part of a step does not shrink with it. So each round measures at the
     shares that the round before has found.
     """
-    method, speeds = learner.method, [1.0] * topology.world_size
+    method, speeds = train_step.method, [1.0] * topology.world_size
     for _ in range(_ROUNDS):
         shares, count = deal(method.settings.batch_size, speeds, largest)
         sizes = [math.ceil(share / count) for share in shares]
@@ -82,7 +82,7 @@ def measure_speeds(
         micro_step = MicroStep(0, range(size), size, 1.0)
         example = example_batch(samples, recipe, size, topology.device, method.execution.dtype)
         batch = MicroBatch(method.prepare(example, micro_step), micro_step)
-        seconds = seconds_by_rank(partial(learner.step, repeat(batch), 1, 0), topology)
+        seconds = seconds_by_rank(partial(train_step.step, repeat(batch), 1, 0), topology)
         speeds = [samples_each / each_s for samples_each, each_s in zip(sizes, seconds, strict=True)]
     return [round(speed / max(speeds), 3) or 0.001 for speed in speeds]
 

@@ -19,7 +19,7 @@ _MOST_ROWS = (1 << 25) // ROW  # A long vector is sent in pieces, which bounds t
 Wait = Callable[[], object]
 
 
-class Wire:
+class CompressedSum:
     def __init__(self, group: Any, precision: str, weights: Tensor) -> None:
         """It carries vectors that are laid out like `weights`. All ranks of `group` must send the same parts."""
         self.group, self._precision = group, precision

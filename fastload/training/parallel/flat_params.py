@@ -11,7 +11,7 @@ from fastload.training.parallel.flat_layout import FlatLayout
 from fastload.training.parallel.topology import Topology
 
 
-class FlatWeights:
+class FlatParams:
     """The optimiser works on `master`, the vector in fp32. A module computes with a copy in its own precision.
 
     Matrices are sharded over `topology.shard_group`, and lie first in the vector. Biases, norms and tokens follow,

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from fastload.training import modules
 from fastload.training.method import Method
 from fastload.training.monitoring.stopwatch import Stopwatch
-from fastload.training.parallel.flat_params import FlatWeights
+from fastload.training.parallel.flat_params import FlatParams
 from fastload.training.parallel.topology import Topology
 
 
@@ -31,8 +31,8 @@ class ShardedModule:
         parameters = _ready_first(source, method.stacks(source))
         moving_shapes = {name: parameter.shape for name, parameter in parameters.items() if parameter.requires_grad}
         fixed_shapes = {name: parameter.shape for name, parameter in parameters.items() if name not in moving_shapes}
-        self.moving = FlatWeights(moving_shapes, topology, self._dtype, whole_dtype)
-        self.fixed = FlatWeights(fixed_shapes, topology, self._dtype, whole_dtype)
+        self.moving = FlatParams(moving_shapes, topology, self._dtype, whole_dtype)
+        self.fixed = FlatParams(fixed_shapes, topology, self._dtype, whole_dtype)
 
         state = source.state_dict()
         self._saved_buffer_names = [name for name, _ in source.named_buffers() if name in state]

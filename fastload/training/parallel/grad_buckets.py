@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastload.errors import FastloadError
-from fastload.training.parallel.compression import Wait, Wire
-from fastload.training.parallel.flat_params import FlatWeights, local
+from fastload.training.parallel.compression import CompressedSum, Wait
+from fastload.training.parallel.flat_params import FlatParams, local
 
 # About eight buckets are few enough for a link's latency. Only the last cannot overlap with the backward pass.
 _BUCKETS, _FEWEST_ELEMENTS, _MOST_ELEMENTS = 8, 1 << 16, 1 << 25
@@ -30,8 +30,8 @@ class _Bucket:
     has_values: bool = False  # An earlier micro-batch of this step has left its gradients.
 
 
-class Gradients:
-    def __init__(self, weights: FlatWeights, wire: Wire | None) -> None:
+class GradBuckets:
+    def __init__(self, weights: FlatParams, wire: CompressedSum | None) -> None:
         """`wire` leads to the replicas to sum over, if there are any."""
         self._weights, self._wire = weights, wire
         self._flat: Tensor | None = None
@@ -48,7 +48,7 @@ class Gradients:
             bucket.stop, bucket.parameters[name] = span.stop, parameter
             # FSDP2 calls this hook when the parameter's shard has been reduced inside the node. It refers back weakly,
             # since a cycle through a tensor's hooks is never collected, and would keep the whole model in memory.
-            hook = partial(Gradients._on_gradient, weakref.proxy(self), len(self._buckets) - 1, name)
+            hook = partial(GradBuckets._on_gradient, weakref.proxy(self), len(self._buckets) - 1, name)
             parameter.register_post_accumulate_grad_hook(hook)
 
     def expect_backward(self, is_last: bool) -> None:

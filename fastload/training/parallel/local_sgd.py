@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastload.training.parallel.batch_norm import copy_back, joined
-from fastload.training.parallel.compression import Wait, Wire
+from fastload.training.parallel.compression import CompressedSum, Wait
 
 
 class MergePlan(NamedTuple):
@@ -44,7 +44,7 @@ class MergePlan(NamedTuple):
         return 2 ** (done * stages // self.warmup_steps)
 
 
-class Merger:
+class LocalSgd:
     """Only the weights' change since the last merge crosses the link, so the wire rounds that and not the weights.
 
     An average is not sent: it stands still between merges and then follows the merged weights, alike on all nodes.
@@ -55,7 +55,7 @@ class Merger:
     in `ahead`, until the next step begins, so that saving and evaluating see the same weights on all nodes.
     """
 
-    def __init__(self, weights: Tensor, wire: Wire, overlaps: bool) -> None:
+    def __init__(self, weights: Tensor, wire: CompressedSum, overlaps: bool) -> None:
         self._weights, self._wire = weights, wire
         self.ahead = torch.zeros_like(weights) if overlaps else None
         self._anchor: Tensor | None = None  # These are the weights of the last merge.

@@ -10,7 +10,7 @@ from fastload.cluster.rank import stop_requested
 from fastload.training.parallel.topology import Topology
 
 
-class Votes:
+class StopFlags:
     """Any rank's vote counts at the next merge. `stop` and `save` stay set, alike on all ranks, until `saved`."""
 
     def __init__(self, topology: Topology, save_interval_s: float) -> None:

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 
-class Signature(NamedTuple):
+class WeightsChecksum(NamedTuple):
     """Sums over all weights. A checksum would be too strict, since CPUs round their random numbers differently."""
 
     total: float = 0.0
     magnitude: float = 0.0
 
-    def plus(self, tensor: Tensor) -> "Signature":
+    def plus(self, tensor: Tensor) -> "WeightsChecksum":
         total, magnitude = (float(values.sum(dtype=torch.float64)) for values in (tensor, tensor.abs()))
-        return Signature(self.total + total, self.magnitude + magnitude)
+        return WeightsChecksum(self.total + total, self.magnitude + magnitude)
 
-    def matches(self, other: "Signature") -> bool:
+    def matches(self, other: "WeightsChecksum") -> bool:
         return all(abs(ours - theirs) <= 1e-7 * self.magnitude for ours, theirs in zip(self, other, strict=True))

@@ -100,7 +100,7 @@ class Costs:
         return _Pass(counter.get_total_flops(), kept + _OUTPUTS_IN_FLIGHT * max(outputs), tuple(summed))
 
     def _runnable(self, execution: Execution) -> Method:
-        """The method with whole modules on the device, in the precisions that a learner would give them."""
+        """The method with whole modules on the device, in the precisions that a training step would give them."""
         method = copy.copy(self.method)
         method.device, method.execution = self._device, execution
         dtype = torch.float32 if method.uses_autocast else execution.dtype

@@ -19,7 +19,7 @@ from fastload.training.parallel import balancing
 from fastload.training.parallel.topology import Topology
 from fastload.training.planning import memory
 from fastload.training.planning.costs import Costs
-from fastload.training.train_step import Learner
+from fastload.training.train_step import TrainStep
 
 _OLDEST_COMPILED_GPU = (7, 0)  # Triton has no code for older ones.
 _ENOUGH_TO_TIME = 8  # A step on fewer samples says little about a rank's speed.
@@ -117,13 +117,13 @@ def measure_speeds(costs: Costs, topology: Topology) -> list[float]:
     largest = topology.gather(largest_micro_batch(settings, memory.needs(costs, recipe, topology, execution), budget))
     room = topology.gather(memory.needs(costs, recipe, alone, execution).samples_within(budget))
     if min(room) >= _ENOUGH_TO_TIME:
-        learner, largest = Learner(costs.method, alone, execution), list(map(min, largest, room))
+        train_step, largest = TrainStep(costs.method, alone, execution), list(map(min, largest, room))
     elif topology.shards <= topology.ranks_per_node:
-        learner = Learner(costs.method, topology.of_node(), execution)
+        train_step = TrainStep(costs.method, topology.of_node(), execution)
     else:
         raise UsageError("--balance times each node on its own, so it needs a model that fits one. Leave it out.")
-    learner.initialise()
-    return balancing.measure_speeds(learner, costs.samples, recipe, largest, topology)
+    train_step.initialise()
+    return balancing.measure_speeds(train_step, costs.samples, recipe, largest, topology)
 
 
 def agree_on_precision(settings: RunSettings, topology: Topology) -> str:
