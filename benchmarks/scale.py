@@ -14,7 +14,7 @@ from PIL import Image
 
 from benchmarks import datasets, reporting
 from fastload import convert
-from fastload.converters.write.appending import held_in
+from fastload.converters.write.appending import existing_manifest
 from fastload.data import manifest
 
 _FIRST_BATCH = "import sys, fastload; next(iter(fastload.Loader(sys.argv[1], batch_size=50)))"
@@ -119,7 +119,7 @@ def _many_parts(source: Path, folder: Path, count: int, samples: int) -> Path:
     """Each part is a hard link to the same file, which spares the disk and changes nothing for the loader."""
     folder.mkdir()
     first = datasets.repeated(source, folder / "train.beton", samples)
-    listed = held_in(folder)
+    listed = existing_manifest(folder)
     assert listed is not None
     parts = [listed.parts[0].model_copy(update={"file": f"train-{number:05}.beton"}) for number in range(count)]
     for part in parts:

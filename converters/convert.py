@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from fastload.converters.description import describe
-from fastload.converters.encode.attempts import Attempt, until_all_samples_fit
 from fastload.converters.encode.description import describe_pixels, forgotten_options
+from fastload.converters.encode.digests import Hasher
 from fastload.converters.encode.pictures import library_settings
 from fastload.converters.encode.rasters.samples import make_samples
+from fastload.converters.encode.restarts import Attempt, until_all_samples_fit
+from fastload.converters.labels.exclusions import LeftOut
 from fastload.converters.options import Options, Task
 from fastload.converters.retrying import UnreadableError
-from fastload.converters.sources.indexed import open_dataset
+from fastload.converters.sources.python_dataset import open_dataset
 from fastload.converters.sources.registry import open_source
-from fastload.converters.write import forecast, remembering, summary
-from fastload.converters.write.appending import AppendedOutput, held_in
+from fastload.converters.write import disk_space, saved_options, summary
+from fastload.converters.write.appending import AppendedOutput, existing_manifest
 from fastload.converters.write.destination import Destination
-from fastload.converters.write.digests import Hasher
-from fastload.converters.write.excluding import LeftOut
-from fastload.converters.write.output import Output, Samples
-from fastload.converters.write.share_output import ShareOutput
+from fastload.converters.write.output import Hashing, Output
+from fastload.converters.write.partition_output import PartitionOutput
 from fastload.errors import FastloadError
 from fastload.files import exclusive_use, make_output_folder
 from fastload.storage.urls import Location, location_of
@@ -77,7 +77,9 @@ def convert(
     """
     keywords = dict(locals())
     task = Task.of(keywords)
-    destination = Destination(Path("betons", task.name) if out is None else location_of(out), cache, str(task.share))
+    destination = Destination(
+        Path("betons", task.name) if out is None else location_of(out), cache, str(task.partition)
+    )
     output = _output(task, destination, keywords)
     with ExitStack() as cleanup, _explaining_failures(destination):
         files: dict[str, Location] = {}
@@ -85,7 +87,7 @@ def convert(
             cleanup.enter_context(library_settings())
             files = until_all_samples_fit(
                 lambda attempt: _write(_read(source, output, attempt, cleanup), output, attempt),
-                output.options.pixel_wishes,
+                output.options.pixel_options,
                 task.tell,
             )
         task.tell(*output.conclude())
@@ -93,46 +95,46 @@ def convert(
 
 
 def _output(task: Task, destination: Destination, keywords: Mapping[str, Any]) -> Output:
-    if task.append and (held := held_in(destination.place)):
+    if task.append and (held := existing_manifest(destination.place)):
         return AppendedOutput(task, destination, keywords, held)
     options = Options.of(keywords, task)
     if task.append:
         task.tell(f"{destination.place} holds no data set yet, so this starts one.")
-    return (ShareOutput if task.share else Output)(task, destination, options)
+    return (PartitionOutput if task.partition else Output)(task, destination, options)
 
 
-def _read(dataset: Any, output: Output, attempt: Attempt, cleanup: ExitStack) -> Samples:
+def _read(dataset: Any, output: Output, attempt: Attempt, cleanup: ExitStack) -> Hashing:
     task, options = output.task, output.options
     path, reading = output.what_to_read()
     if path:
-        with remembering.explaining_folders(options):
+        with saved_options.explaining_folders(options):
             files = open_source(path, reading, cleanup)
     else:
-        files = open_dataset(dataset, options.wanted, options.layout, attempt.schema, task.share)
+        files = open_dataset(dataset, options.wanted, options.layout, attempt.schema, task.partition)
     if not (any(files.splits.values()) or files.overlooked or files.all_shards):
         raise FastloadError("Found no image: the source is empty.")
     source = make_samples(output.own_files(files), reading, options.tiling, task.workers, cleanup)
     left_out = LeftOut()
     if options.exclusion:
         source, left_out = options.exclusion.apply(source, path, task.name)
-    return Samples(source, Hasher(files), left_out)
+    return Hashing(source, Hasher(files), left_out)
 
 
-def _write(samples: Samples, output: Output, attempt: Attempt) -> dict[str, Location]:
+def _write(hashing: Hashing, output: Output, attempt: Attempt) -> dict[str, Location]:
     task, folder = output.task, output.destination.folder
-    encoding = output.encoding_for(samples.source, attempt.pixel_wishes)
-    source = output.own_samples(samples, encoding)
+    encoding = output.encoding_for(hashing.samples, attempt.pixel_options)
+    source = output.own_samples(hashing, encoding)
     description = describe(source, task.path or "the source", output.options.keeps_labels, output.is_only_some)
     source = output.divided(source)
-    writers = output.writers(samples._replace(source=source), encoding)
-    task.tell(*description, *source.notes, *describe_pixels(encoding.pixels, attempt.pixel_wishes.range))
+    writers = output.writers(hashing._replace(samples=source), encoding)
+    task.tell(*description, *source.notes, *describe_pixels(encoding.pixels, attempt.pixel_options.range))
     for warning in forgotten_options(source, encoding.pixels):
         warn(warning)
     make_output_folder(folder)
     with exclusive_use(folder, "conversion", output.lock_name):
         output.check_place()
         if writers:
-            forecast.check_space(folder, writers, task.workers, task.tell)
+            disk_space.check_space(folder, writers, task.workers, task.tell)
         for writer in writers:
             writer.write(task.workers, not task.quiet)
         sizes = [writer.partial_path.stat().st_size for writer in writers]

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from fastload.beton.layout import MAX_SIDE
-from fastload.converters.encode.fields import Wanted
+from fastload.converters.encode.fields import FieldOptions
 from fastload.converters.encode.images import Encoding
 from fastload.converters.encode.rasters.band_files import parse_pattern
-from fastload.converters.encode.rasters.survey import PixelWishes
+from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.encode.rasters.tiling import Tiling
+from fastload.converters.labels.exclusions import Exclusion
 from fastload.converters.labels.options import LayoutOptions
-from fastload.converters.share import Share
-from fastload.converters.sources import archives
+from fastload.converters.partition import Partition
+from fastload.converters.sources import archive_reader
 from fastload.converters.sources.registry import Reading
-from fastload.converters.write.excluding import Exclusion
 from fastload.errors import UsageError, require_choice, require_integer
 from fastload.hardware.budget import usable_cores
 from fastload.storage.urls import Url, location_of
@@ -44,7 +44,7 @@ class Task:
 
     path: Path | None  # It is None for a Python data set.
     name: str
-    share: Share | None
+    partition: Partition | None
     append: bool
     overwrite: bool
     on_error: str
@@ -58,13 +58,13 @@ class Task:
         if isinstance(path, Url):
             raise UsageError(f"The source must be on this machine. Download or mount {path} first.")
         require_choice("on_error", keywords["on_error"], ("skip", "fail", "skip-unreadable"))
-        share = None if part is None else Share.of(part)
-        if keywords["append"] and (share or keywords["overwrite"]):
-            raise UsageError(f"--append does not go with {'--part' if share else '--overwrite'}. Leave one out.")
+        partition = None if part is None else Partition.of(part)
+        if keywords["append"] and (partition or keywords["overwrite"]):
+            raise UsageError(f"--append does not go with {'--part' if partition else '--overwrite'}. Leave one out.")
         return cls(
             path=path,
-            name=_DATA_SUFFIX.sub("", archives.stem(path.resolve().name)) if path else type(source).__name__,
-            share=share,
+            name=_DATA_SUFFIX.sub("", archive_reader.stem(path.resolve().name)) if path else type(source).__name__,
+            partition=partition,
             append=keywords["append"],
             overwrite=keywords["overwrite"],
             on_error=keywords["on_error"],
@@ -87,11 +87,11 @@ class Options:
 
     layout: LayoutOptions
     encoding: Encoding  # Its pixel format is chosen later, from the images.
-    pixel_wishes: PixelWishes
+    pixel_options: PixelOptions
     band_pattern: re.Pattern[str] | None
     band_names: tuple[str, ...]
     tiling: Tiling | None
-    wanted: Wanted
+    wanted: FieldOptions
     val_fraction: float | None
     exclusion: Exclusion | None
     to_remember: dict[str, Any]  # The data set stores these keywords.
@@ -103,7 +103,7 @@ class Options:
         val_fraction, bands, fields = keywords["val_fraction"], keywords["bands"], keywords["fields"]
         if val_fraction is not None and not (isinstance(val_fraction, float) and 0 < val_fraction < 1):
             raise UsageError(f"--val-fraction must lie between 0 and 1, as in 0.1, not {val_fraction!r}.")
-        wishes = PixelWishes.of(keywords["pixels"], keywords["range"], keywords["band_names"])
+        pixel_options = PixelOptions.of(keywords["pixels"], keywords["range"], keywords["band_names"])
         tiling = Tiling.of(*(keywords[name] for name in TILING_KEYWORDS))
         if task.path and fields is not None:
             raise UsageError(
@@ -114,11 +114,11 @@ class Options:
         options = cls(
             layout=LayoutOptions.of(*(keywords[name] for name in LAYOUT_KEYWORDS)),
             encoding=_encoding(keywords),
-            pixel_wishes=_with_bands_in_mind(wishes, bands is not None, has_pixel_format),
+            pixel_options=_with_bands_in_mind(pixel_options, bands is not None, has_pixel_format),
             band_pattern=None if bands is None else parse_pattern(bands),
-            band_names=wishes.band_names,
+            band_names=pixel_options.band_names,
             tiling=tiling,
-            wanted=Wanted.of(fields),
+            wanted=FieldOptions.of(fields),
             val_fraction=val_fraction,
             exclusion=_exclusion(keywords["exclude"], task),
             to_remember={},
@@ -130,7 +130,7 @@ class Options:
         return bool(self.layout.labels)
 
     def reading(self, task: Task, folder: Path) -> Reading:
-        reading = Reading(self.layout, folder, task.skips_unreadable, task.quiet, task.share)
+        reading = Reading(self.layout, folder, task.skips_unreadable, task.quiet, task.partition)
         return reading._replace(
             band_pattern=self.band_pattern, band_names=self.band_names, cuts_tiles=self.tiling is not None
         )
@@ -174,12 +174,14 @@ def _encoding(keywords: Mapping[str, Any]) -> Encoding:
     )
 
 
-def _with_bands_in_mind(wishes: PixelWishes, joins_files: bool, has_pixel_format: bool) -> PixelWishes:
+def _with_bands_in_mind(pixel_options: PixelOptions, joins_files: bool, has_pixel_format: bool) -> PixelOptions:
     if joins_files:  # There the names choose among the files.
-        return PixelWishes("native" if wishes.pixels == "auto" else wishes.pixels, wishes.range)
-    if wishes.band_names and wishes.pixels == "rgb8":
+        return PixelOptions("native" if pixel_options.pixels == "auto" else pixel_options.pixels, pixel_options.range)
+    if pixel_options.band_names and pixel_options.pixels == "rgb8":
         raise UsageError("--band-names names bands that are kept, and --pixels rgb8 keeps none. Leave one out.")
-    return replace(wishes, pixels="native") if wishes.band_names and not has_pixel_format else wishes
+    return (
+        replace(pixel_options, pixels="native") if pixel_options.band_names and not has_pixel_format else pixel_options
+    )
 
 
 def _exclusion(table: object, task: Task) -> Exclusion | None:
@@ -187,7 +189,7 @@ def _exclusion(table: object, task: Task) -> Exclusion | None:
         return None
     if not isinstance(table, str | os.PathLike):
         raise UsageError("--exclude takes the path of a file. Write the names into one, with a line for each.")
-    if task.share:
+    if task.partition:
         raise UsageError("--exclude needs the whole source in view, so it does not go with --part. Leave one out.")
     return Exclusion(Path(table))
 

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -67,6 +67,12 @@ def warn(first: object, *more: object) -> None:
 def counted(count: int, noun: str) -> str:
     """Words a count, as "1 class" or "1,000 classes"."""
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
+
+
+def examples(names: Iterable[object], shown: int = 3) -> str:
+    """Words a list by its first few members, as "a, b, c and 7 more"."""
+    names = list(names)
+    return ", ".join(map(str, names[:shown])) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
 
 
 def format_bytes(count: float) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from fastload.beton.pixels import PixelFormat, Range
 from fastload.converters.encode.rasters import slides
-from fastload.converters.source import Source, examples
-from fastload.terminal import counted
+from fastload.converters.samples import Samples
+from fastload.terminal import counted, examples
 
 _BAND_IN_NAME = re.compile(r"(?:^|[/_-])(B\d\d?A?|ch\d\d?|w\d)(?!\d)[^/]*$")
 
@@ -22,9 +22,9 @@ def describe_pixels(pixels: PixelFormat, given_range: Range | None) -> list[str]
     return [f"Scaling to 8-bit RGB: {', '.join(ranges)}. {advice}"] if pixels.scaled else []
 
 
-def forgotten_options(source: Source, pixels: PixelFormat) -> Iterator[str]:
+def forgotten_options(samples: Samples, pixels: PixelFormat) -> Iterator[str]:
     """Hints at --tile or --bands where the files' names suggest that the user has forgotten them."""
-    items = [item for split in source.splits.values() for item in split]
+    items = [item for split in samples.splits.values() for item in split]
     if whole := [item.name for item in items if item.name.lower().endswith(slides.SUFFIXES) and item.size]:
         yield f"{counted(len(whole), 'slide')}, such as {whole[0]}, would be stored whole. --tile 256 cuts slides up."
     if len(pixels.bands) == 1 or pixels.scaled:

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fastload.converters.encode.pictures import open_image
-from fastload.converters.encode.rasters import losses, reading
-from fastload.converters.source import HEAD_BYTES, has_image_signature, is_image_name
+from fastload.converters.encode.rasters import lossless, reading
+from fastload.converters.file_types import HEAD_BYTES, has_image_signature, is_image_name
 
 PICTURE, MASK, INT, FLOAT, ARRAY, JSON, BYTES, UNSTORABLE = (
     "picture", "mask", "whole number", "number", "array", "JSON", "bytes", "unstorable"
@@ -209,7 +209,7 @@ def _form_of_array(
     # Floats count as pixels in the form that torchvision's ToTensor gives them.
     is_from_tensor = array.dtype.kind == "f" and array.ndim == 3
     # A map such as depth or flow has values between a byte's levels, which a picture would lose.
-    holds_bytes = array.dtype == np.uint8 or (is_from_tensor and losses.holds_bytes(array))
+    holds_bytes = array.dtype == np.uint8 or (is_from_tensor and lossless.holds_bytes(array))
     if channels == 3 and holds_bytes:
         return picture
     if channels == 1 and holds_bytes and fits and not _looks_like_a_mask(values):

@@ -44,7 +44,7 @@ class OutgrownError(Exception):
 
 
 @dataclass(frozen=True)
-class Wanted:
+class FieldOptions:
     """The `fields` argument of `convert`."""
 
     kinds: Mapping[str, str]
@@ -77,7 +77,7 @@ class Wanted:
         return [*self.kinds, *(self.names or ())]
 
 
-class Sample:
+class FieldValues:
     """The further values of one sample. Image files among them are opened."""
 
     def __init__(self, values: Mapping[str, Any], given_image: Any, image: reading.Content) -> None:
@@ -86,13 +86,13 @@ class Sample:
             self.values[name], self._files[name] = field_types.opened(value, given_image)
         self.size, self._turn = _size_and_turn(image)
 
-    def forms(self, wanted: Wanted) -> dict[str, Form]:
+    def forms(self, wanted: FieldOptions) -> dict[str, Form]:
         return {
             name: field_types.form_of(name, value, self._size_to_compare(value), wanted.kinds.get(name))
             for name, value in self.values.items()
         }
 
-    def doubts(self, found: Mapping[str, Form], schema: "Schema", wanted: Wanted) -> dict[str, str]:
+    def doubts(self, found: Mapping[str, Form], schema: "Schema", wanted: FieldOptions) -> dict[str, str]:
         """Says, by key, what the user should hear about how this sample is stored."""
         doubts, image_sizes = {}, (self.size, self.size[::-1] if self._turn in SWAPS_SIDES else self.size)
         for name, form in schema.stored.items():

@@ -19,7 +19,7 @@ from fastload.beton.pixels import RGB, PixelFormat
 from fastload.beton.writer import Blob, ImageInfo
 from fastload.converters.encode import jpegs, pictures
 from fastload.converters.encode.pictures import open_image, turn_of
-from fastload.converters.encode.rasters import eight_bits, losses, native, reading
+from fastload.converters.encode.rasters import eight_bits, lossless, native, reading
 from fastload.converters.encode.rasters.raster import EIGHT_BITS, Raster, require_within_limits
 from fastload.converters.encode.rasters.reading import Content
 from fastload.converters.encode.rasters.resampling import Resampled
@@ -114,9 +114,9 @@ def _prepare(content: Content, encoding: Encoding) -> Prepared:
         return prepared
     raster = reading.read(content)
     is_guarded = encoding.keeps_all and not _is_scaled(raster, encoding.pixels)
-    loss = losses.lost_in_rgb8(content, raster) if is_guarded else None
+    loss = lossless.lost_in_rgb8(content, raster) if is_guarded else None
     if loss and not encoding.asks_for_pictures:
-        raise losses.MisfitError(loss)
+        raise lossless.MisfitError(loss)
     if raster is not None:
         _check_size(raster.width, raster.height, encoding)
         image, remarks = eight_bits.as_picture(raster, encoding.pixels)

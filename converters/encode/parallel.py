@@ -10,19 +10,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from fastload.beton.layout import MAX_PAGE_BYTES
 from fastload.converters.encode.images import Encoding, Prepared, prepare, reading_errors
-from fastload.converters.encode.rasters.losses import MisfitError, UnforeseenImageError
+from fastload.converters.encode.rasters.lossless import MisfitError, UnforeseenImageError
 from fastload.converters.retrying import UNREADABLE, UnreadableError, retrying
-from fastload.converters.source import BadImageError, Item, Labelled, Source
+from fastload.converters.samples import Samples
+from fastload.converters.source import BadImageError, Item, Labelled
 from fastload.errors import FastloadError
 
 _CHUNK_BYTES, _CHUNK_ITEMS, _UNKNOWN_BYTES = 1 << 20, 64, 1 << 16
 
 
-def prepare_item(source: Source, item: Item, encoding: Encoding, skips_unreadable: bool) -> Prepared | str:
+def prepare_item(samples: Samples, item: Item, encoding: Encoding, skips_unreadable: bool) -> Prepared | str:
     """The image, or why it cannot be kept."""
 
     def attempt() -> Prepared:
-        content = source.read(item)
+        content = samples.read(item)
         if not isinstance(content, Labelled):
             return prepare(content, encoding)
         prepared = prepare(content.content, encoding)._replace(label=content.label)
@@ -51,10 +52,10 @@ def prepare_item(source: Source, item: Item, encoding: Encoding, skips_unreadabl
 
 
 def prepare_all(
-    source: Source, items: Iterable[Item], encoding: Encoding, workers: int, skips_unreadable: bool
+    samples: Samples, items: Iterable[Item], encoding: Encoding, workers: int, skips_unreadable: bool
 ) -> Generator[Prepared | str, None, None]:
     def prepare_chunk(chunk: list[Item]) -> list[Prepared | str]:
-        return [prepare_item(source, item, encoding, skips_unreadable) for item in chunk]
+        return [prepare_item(samples, item, encoding, skips_unreadable) for item in chunk]
 
     pool = ThreadPoolExecutor(workers, "fastload-convert")
     in_flight: deque[Future[list[Prepared | str]]] = deque()

@@ -6,12 +6,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from fastload.converters.labels import coco
+from fastload.converters.labels import coco, imagenet
+from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.names import split_named, splits_mentioned, stem_of, without_split, words
 from fastload.converters.labels.tables import MOST_BYTES, Table
-from fastload.converters.listing import Listing
 from fastload.converters.source import Item
-from fastload.converters.sources import imagenet
 
 # Hugging Face, Roboflow and Tiny ImageNet define these files as the images' labels.
 _STANDARD_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "_classes.csv", "val_annotations.txt")
@@ -25,12 +24,12 @@ _NOT_TRUE_LABELS = frozenset({"submission", "prediction", "predictions", "preds"
 _MOST_JSON_FILES = 32
 
 
-class Shipped(NamedTuple):
+class FoundTable(NamedTuple):
     table: Table
     is_standard: bool  # If true, its format defines it as the images' labels, so it outranks the folders.
 
 
-def find_tables(listing: Listing, encoding: str | None) -> list[Shipped]:
+def find_tables(listing: Listing, encoding: str | None) -> list[FoundTable]:
     files = [item for item in about_all_images(listing) if item.size <= MOST_BYTES]
     has_few_documents = sum(item.name.endswith(".json") for item in files) <= _MOST_JSON_FILES
     by_name, found = {item.name: item for item in listing.others}, []
@@ -44,7 +43,7 @@ def find_tables(listing: Listing, encoding: str | None) -> list[Shipped]:
             text = listing.read_other(item).decode("latin-1").lstrip("ï»¿")
             is_standard, is_telling = coco.is_coco(text), is_telling or '"train"' in text or '"label' in text
         if is_standard or name.lower().endswith(_TABLE_SUFFIXES + (_LIST_SUFFIXES if is_telling else ())):
-            found.append(Shipped(Table.within(by_name, listing.read_other, item, encoding), is_standard))
+            found.append(FoundTable(Table.within(by_name, listing.read_other, item, encoding), is_standard))
     return found
 
 

@@ -5,11 +5,12 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
+from fastload.converters.labels.listing import Arrangement
 from fastload.converters.labels.names import class_name
 from fastload.converters.labels.options import LayoutOptions
-from fastload.converters.listing import Arrangement
-from fastload.converters.source import SPLITS, Item, examples
+from fastload.converters.source import SPLITS, Item
 from fastload.files import as_unicode
+from fastload.terminal import examples
 
 # Numbers below this are class numbers however few of them occur, as in a part of ImageNet. Higher ones must be dense.
 _USUAL_MOST_CLASSES = 1000

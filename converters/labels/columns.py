@@ -13,7 +13,7 @@ from typing import NamedTuple
 from fastload.converters.labels.classes import whole_number
 from fastload.converters.labels.names import class_name, declared_split, split_named
 from fastload.converters.labels.tables import Sheet
-from fastload.converters.source import examples
+from fastload.terminal import examples
 
 _KAGGLE_HEADING = "predictionstring"  # This column holds a class and then boxes, as in "n01440764 5 8 120 90 ...".
 LABEL_HEADINGS = frozenset(

@@ -10,11 +10,12 @@ from itertools import starmap
 from typing import NamedTuple
 
 from fastload.converters.labels import names
+from fastload.converters.labels.listing import Arrangement, Listing
 from fastload.converters.labels.names import IMAGE_WORDS, PIECE_WORDS, SPLIT_WORDS, class_name, words
 from fastload.converters.labels.split_folders import Folder, find_split_folders
-from fastload.converters.listing import Arrangement, Listing
-from fastload.converters.source import SPLITS, Item, examples
+from fastload.converters.source import SPLITS, Item
 from fastload.errors import UsageError
+from fastload.terminal import examples
 
 # An empty folder with one of these names is no class.
 _NEVER_CLASSES = ("annotations", "labels", "metadata")

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
+from fastload.converters.file_types import is_image_name
 from fastload.converters.labels.columns import plain_heading
 from fastload.converters.labels.names import declared_split
 from fastload.converters.labels.tables import Row, as_cell
-from fastload.converters.source import is_image_name
 
 
 def rows_of(text: str) -> list[Row]:

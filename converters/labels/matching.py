@@ -5,12 +5,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fastload.converters.labels import parsing
-from fastload.converters.labels.finding import Finder
+from fastload.converters.file_types import is_image_name
+from fastload.converters.labels import imagenet, parsing
 from fastload.converters.labels.names import declared_split, split_named, splits_mentioned
+from fastload.converters.labels.path_index import PathIndex
 from fastload.converters.labels.tables import AmbiguousTableError, Row, Sheet, Table
-from fastload.converters.source import Item, examples, is_image_name
-from fastload.converters.sources import imagenet
+from fastload.converters.source import Item
+from fastload.terminal import examples
 
 _PROBED_ROWS = 1000
 
@@ -42,7 +43,7 @@ class Matcher:
         self._splits = splits
         self.items = [item for items in splits.values() for item in items]
         self.split_of = [split for split, items in splits.items() for _ in items]
-        self._finder = Finder(self.items)
+        self._index = PathIndex(self.items)
 
     def match(self, table: Table, is_expected: bool) -> Matched | None:
         """Gives None for a table that is not about these images, unless it `is_expected` to be. Raises ValueError."""
@@ -84,9 +85,9 @@ class Matcher:
         """A path may be relative to the table's own folder."""
         if table.folder and path:
             joined = posixpath.normpath(posixpath.join(table.folder, path.replace("\\", "/")))
-            if not joined.startswith("..") and (found := self._finder.find(joined)):
+            if not joined.startswith("..") and (found := self._index.find(joined)):
                 return found
-        return self._finder.find(path)
+        return self._index.find(path)
 
     def _scope(self, sheet: Sheet, table: Table) -> Callable[[int], bool]:
         """A table is only about the images of its own folder, and of its split, if nearly all its rows fit those."""
@@ -114,7 +115,7 @@ class Matcher:
         """Among images of one name, the row may give the right one's folder or split in another column."""
         others = [cell for column, cell in enumerate(row.cells) if cell and column != path_column]
         for cell in others:
-            if inside := self._finder.find(f"{cell}/{row.cell(path_column)}"):
+            if inside := self._index.find(f"{cell}/{row.cell(path_column)}"):
                 found = min(found, inside, key=len)
         for split in filter(None, map(declared_split, others)):
             found = [place for place in found if self.split_of[place] == split] or found

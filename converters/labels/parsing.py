@@ -6,10 +6,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
+from fastload.converters.file_types import is_image_name
 from fastload.converters.labels import coco, json_tables
 from fastload.converters.labels.columns import LABEL_HEADINGS, is_index_heading, plain_heading
 from fastload.converters.labels.tables import AmbiguousTableError, Row, Sheet, Table
-from fastload.converters.source import is_image_name
 from fastload.converters.sources import parquet
 from fastload.files import decoded
 

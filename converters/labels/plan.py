@@ -10,8 +10,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fastload.converters.labels import annotation_files, folder_levels, masks
-from fastload.converters.labels.evidence import Evidence, Standing, read_evidence
+from fastload.converters.labels import annotation_files, folder_levels, imagenet, masks
+from fastload.converters.labels.annotations import Annotation, Priority, read_annotation
+from fastload.converters.labels.listing import Arrangement, Listing, summary_of_files
 from fastload.converters.labels.matching import Matcher
 from fastload.converters.labels.names import (
     SPLIT_WORDS,
@@ -26,10 +27,10 @@ from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.labels.table_labels import Labeller, Labelling
 from fastload.converters.labels.table_splits import settle_splits
 from fastload.converters.labels.tables import Table
-from fastload.converters.listing import Arrangement, Listing, summary_of_files
-from fastload.converters.source import SPLITS, Item, Plan, Source, examples
-from fastload.converters.sources import imagenet
+from fastload.converters.samples import Plan, Samples
+from fastload.converters.source import SPLITS, Item
 from fastload.errors import UsageError
+from fastload.terminal import examples
 
 
 class GivenTables(NamedTuple):
@@ -41,7 +42,7 @@ class GivenTables(NamedTuple):
 
 
 def needs_all_names(listing: Listing, options: LayoutOptions, lists_above: Sequence[Table]) -> bool:
-    """Among only one share's images, a row might be matched to the wrong one, and a mask might lack its image."""
+    """Among only one partition's images, a row might be matched to the wrong one, and a mask might lack its image."""
     has_tables = (
         lists_above or imagenet.lists_in(listing) or annotation_files.find_tables(listing, options.labels_encoding)
     )
@@ -55,7 +56,7 @@ def needs_all_names(listing: Listing, options: LayoutOptions, lists_above: Seque
     )
 
 
-def make_source(listing: Listing, options: LayoutOptions, given: GivenTables) -> Source:
+def make_source(listing: Listing, options: LayoutOptions, given: GivenTables) -> Samples:
     listing = replace(listing, others=[]) if options.ignores_tables else listing
     listing, mask_notes = (listing, []) if options.masks_are_samples else _without_masks(listing)
     arrangement, left_out = _arranged(listing, options)
@@ -94,7 +95,7 @@ def make_source(listing: Listing, options: LayoutOptions, given: GivenTables) ->
         *_on_unused_options(options, arrangement, tables),
         *imagenet.notes_on(splits, bool(options.labels)),
     ]
-    return Source(
+    return Samples(
         splits,
         listing.read,
         labelling.classes,
@@ -158,17 +159,17 @@ def _by_file_names(arrangement: Arrangement) -> Arrangement:
     )
 
 
-def _read_tables(listing: Listing, images: Matcher, options: LayoutOptions, given: GivenTables) -> list[Evidence]:
-    candidates = [(given.named, Standing.NAMED)] if given.named else []
-    candidates += [(table, Standing.FOUND) for table in given.beside_named]
+def _read_tables(listing: Listing, images: Matcher, options: LayoutOptions, given: GivenTables) -> list[Annotation]:
+    candidates = [(given.named, Priority.NAMED)] if given.named else []
+    candidates += [(table, Priority.FOUND) for table in given.beside_named]
     for table, is_standard in annotation_files.find_tables(listing, options.labels_encoding):
         if not given.named or table.path != given.named.path:
-            candidates.append((table, Standing.STANDARD if is_standard else Standing.FOUND))
-    found = [read_evidence(table, standing, images, options) for table, standing in candidates]
+            candidates.append((table, Priority.STANDARD if is_standard else Priority.FOUND))
+    found = [read_annotation(table, priority, images, options) for table, priority in candidates]
     tables = list(filter(None, found))
     validation = {place for place, split in enumerate(images.split_of) if split == "val"}
     has_labels = any(images.items[place].label is not None for place in validation) or any(
-        table.standing is Standing.NAMED and not validation.isdisjoint(table.matched.places) for table in tables
+        table.priority is Priority.NAMED and not validation.isdisjoint(table.matched.places) for table in tables
     )
     if (
         options.labels
@@ -177,12 +178,12 @@ def _read_tables(listing: Listing, images: Matcher, options: LayoutOptions, give
         and (lists := [*imagenet.lists_in(listing), *given.imagenets_lists])
     ):
         best = min(lists, key=lambda table: imagenet.LABEL_FILES.index(table.file_name))
-        tables += filter(None, [read_evidence(best, Standing.NAMED, images, LayoutOptions())])
+        tables += filter(None, [read_annotation(best, Priority.NAMED, images, LayoutOptions())])
     return tables
 
 
 def _require_decoded_names(
-    listing: Listing, options: LayoutOptions, arrangement: Arrangement, tables: Collection[Evidence]
+    listing: Listing, options: LayoutOptions, arrangement: Arrangement, tables: Collection[Annotation]
 ) -> None:
     """Names that serve only to tell the files apart may keep their bytes."""
     if not listing.undecoded:
@@ -201,8 +202,8 @@ def _require_decoded_names(
         )
 
 
-def _ask_about_unused_splits(listing: Listing, tables: Collection[Evidence]) -> None:
-    understood = {table.table.path for table in tables if any(table.splits) or table.standing is not Standing.FOUND}
+def _ask_about_unused_splits(listing: Listing, tables: Collection[Annotation]) -> None:
+    understood = {table.table.path for table in tables if any(table.splits) or table.priority is not Priority.FOUND}
     for item in annotation_files.about_all_images(listing):
         if item.name not in understood and annotation_files.is_named_for_splits(posixpath.basename(item.name)):
             raise UnclearLayoutError(
@@ -213,7 +214,7 @@ def _ask_about_unused_splits(listing: Listing, tables: Collection[Evidence]) -> 
 
 
 def _ask_about_other_lists(
-    listing: Listing, images: Matcher, tables: Sequence[Evidence], split_of: Sequence[str], options: LayoutOptions
+    listing: Listing, images: Matcher, tables: Sequence[Annotation], split_of: Sequence[str], options: LayoutOptions
 ) -> None:
     """Beside train.txt, a list of only other images is a split too, even under a name such as query.txt."""
     training = [table for table in tables if table.split_column is None and "train" in table.splits]
@@ -224,7 +225,7 @@ def _ask_about_other_lists(
     for table in annotation_files.lists_beside(listing, [each.table for each in training], options.labels_encoding):
         if table.path in understood or splits_mentioned(table.file_name):
             continue
-        found = read_evidence(table, Standing.FOUND, images, replace(options, labels=False))
+        found = read_annotation(table, Priority.FOUND, images, replace(options, labels=False))
         if found and all(split_of[place] == "train" and place not in listed for place in found.matched.places):
             raise UnclearLayoutError(
                 f"{table} lists images that {training[0].table} does not, so they may be held out. Put train, val or "
@@ -248,7 +249,7 @@ def _on_copies(splits: dict[str, list[Item]]) -> list[str]:
     return [f"{len(groups):,} files are Roboflow's copies of {len(set(groups)):,} photographs, which are never parted."]
 
 
-def _on_unused_options(options: LayoutOptions, arrangement: Arrangement, tables: Sequence[Evidence]) -> list[str]:
+def _on_unused_options(options: LayoutOptions, arrangement: Arrangement, tables: Sequence[Annotation]) -> list[str]:
     """A source without any table may be appended to a data set that remembers these options, so that is no error."""
     wants_splits = options.split_column and options.split_column.lower() != "none"
     unused = {

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from fastload.converters.labels import names
 from fastload.converters.labels.names import UnclearLayoutError, ignoring, split_named
-from fastload.converters.source import Item, examples
+from fastload.converters.source import Item
+from fastload.terminal import examples
 
 Folder = tuple[str, ...]
 

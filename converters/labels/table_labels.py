@@ -7,25 +7,26 @@ from typing import NamedTuple
 
 from fastload.converters.labels import columns
 from fastload.converters.labels.annotation_files import is_named_for_labels
+from fastload.converters.labels.annotations import Annotation, Priority, blaming
 from fastload.converters.labels.classes import Renaming, by_number, name_classes
-from fastload.converters.labels.evidence import Evidence, Standing, blaming
+from fastload.converters.labels.listing import Arrangement
 from fastload.converters.labels.matching import split_of_table
 from fastload.converters.labels.names import UnclearLayoutError, ignoring, splits_mentioned, without_split
-from fastload.converters.listing import Arrangement
-from fastload.converters.source import SPLITS, Item, examples
+from fastload.converters.source import SPLITS, Item
 from fastload.errors import FastloadError
+from fastload.terminal import examples
 
 _CAPTION_HEADINGS = ("text", "caption", "captions", "prompt", "description", "comment")
 _MOST_UNIQUE_LABELS = 10  # If more images than this all have different labels, those are rather serial numbers.
 
-Given = dict[int, tuple[str, Evidence]]  # By an image's place, this has its label and the table that gave it.
+Given = dict[int, tuple[str, Annotation]]  # By an image's place, this has its label and the table that gave it.
 
 
 class Labelling(NamedTuple):
     label_of: list[str | None]  # There is one for each image.
     classes: list[str]
     origins: dict[str, str]  # These say where each split's labels came from.
-    uses: dict[Evidence, str]  # These say what became of each table's labels.
+    uses: dict[Annotation, str]  # These say what became of each table's labels.
     notes: list[str]
 
 
@@ -44,10 +45,10 @@ class Labeller:
         for split, label in set(zip(split_of, self._own, strict=True)):
             self._own_classes[split] |= {label} if label else set()
 
-    def settle(self, tables: Sequence[Evidence]) -> Labelling:
+    def settle(self, tables: Sequence[Annotation]) -> Labelling:
         """The tables that are used replace the images' own labels in every split that they label."""
         tables = _that_may_label(tables)
-        uses, given = dict[Evidence, str](), Given()
+        uses, given = dict[Annotation, str](), Given()
         notes, translation = list[str](), Renaming()
         for table in tables:
             if self._replaces_own_labels(table):
@@ -67,26 +68,26 @@ class Labeller:
         labelling = self._join(given, translation)
         return labelling._replace(uses=uses, notes=notes + labelling.notes)
 
-    def _touched(self, table: Evidence) -> Counter[str]:
+    def _touched(self, table: Annotation) -> Counter[str]:
         return Counter(self._split_of[place] for place in set(table.matched.places))
 
-    def _has_own_classes(self, table: Evidence) -> bool:
+    def _has_own_classes(self, table: Annotation) -> bool:
         doubts = self._arrangement.doubts
         return any(len(self._own_classes[split]) > 1 and split not in doubts for split in self._touched(table))
 
-    def _replaces_own_labels(self, table: Evidence) -> bool:
-        if table.labels is None or table.standing is Standing.NAMED or table.labels.is_chosen:
+    def _replaces_own_labels(self, table: Annotation) -> bool:
+        if table.labels is None or table.priority is Priority.NAMED or table.labels.is_chosen:
             return table.labels is not None
         covers_most = all(2 * count >= self._sizes[split] for split, count in self._touched(table).items())
         if self._has_own_classes(table):
-            return table.standing is Standing.STANDARD and table.labels.is_declared and covers_most
-        if table.standing is Standing.STANDARD and table.labels.is_declared:
+            return table.priority is Priority.STANDARD and table.labels.is_declared and covers_most
+        if table.priority is Priority.STANDARD and table.labels.is_declared:
             return True
         is_named, labels = is_named_for_labels(table.table.file_name), table.labels.labels
         # A list such as val.txt has no heading that could declare its labels.
         is_of_split = bool(splits_mentioned(table.table.file_name) or split_of_table(table.table))
         is_list = is_of_split and not table.matched.sheet.heading
-        is_likely = is_named or is_of_split or table.standing is Standing.STANDARD
+        is_likely = is_named or is_of_split or table.priority is Priority.STANDARD
         if not table.labels.is_declared and (_has_captions(table) or not is_likely):
             return False
         if columns.are_categories(labels):
@@ -95,7 +96,7 @@ class Labeller:
         are_ids = len(set(labels)) == len(labels) > _MOST_UNIQUE_LABELS
         return covers_most and (is_named or ((table.labels.is_declared or is_list) and not are_ids))
 
-    def _agreement(self, table: Evidence) -> Renaming:
+    def _agreement(self, table: Annotation) -> Renaming:
         """If the table divides its images just as their own labels do, this maps its labels to those."""
         if table.labels is None or not self._has_own_classes(table):
             return {}
@@ -103,7 +104,7 @@ class Labeller:
         pairs = {(label, self._own[place]) for label, place in rows if label}
         return dict(pairs) if len(pairs) == len(dict(pairs)) == len({own for _, own in pairs if own}) else {}
 
-    def _add(self, given: Given, labels: dict[int, str], table: Evidence) -> None:
+    def _add(self, given: Given, labels: dict[int, str], table: Annotation) -> None:
         for place, label in labels.items():
             if label and (earlier := given.setdefault(place, (label, table)))[0] != label:
                 raise UnclearLayoutError(
@@ -112,7 +113,7 @@ class Labeller:
                 )
 
     def _join(self, given: Given, translation: Renaming) -> Labelling:
-        written, tables = defaultdict[str, set[str]](set), defaultdict[str, dict[Evidence, None]](dict)
+        written, tables = defaultdict[str, set[str]](set), defaultdict[str, dict[Annotation, None]](dict)
         for place, (label, table) in given.items():
             written[self._split_of[place]].add(label)
             tables[self._split_of[place]][table] = None
@@ -123,7 +124,7 @@ class Labeller:
         for place, (label, _) in given.items():
             label_of[place] = renaming.get(label, label)
         strangers = sorted({label for label in label_of if label}.difference(known))
-        if strangers and (named := [table.table for table in used if table.standing is Standing.NAMED]):
+        if strangers and (named := [table.table for table in used if table.priority is Priority.NAMED]):
             raise FastloadError(
                 f"With {named[0]}, the labels {examples(strangers)} are not among the training classes "
                 f"({examples(known)}). Use the same names in every split, or class numbers from 0."
@@ -133,7 +134,7 @@ class Labeller:
         return Labelling(label_of, known + strangers, origins, {}, self._on_classes_that_train_lacks(label_of))
 
     def _training_classes(
-        self, written: dict[str, set[str]], used: Sequence[Evidence], translation: Renaming
+        self, written: dict[str, set[str]], used: Sequence[Annotation], translation: Renaming
     ) -> tuple[list[str], Renaming]:
         """`written` has the tables' labels by split. The first split's labels decide, wherever they come from."""
         arrangement, first = self._arrangement, self._splits[0]
@@ -166,23 +167,23 @@ class Labeller:
         return not own.isdisjoint(known)
 
 
-def _that_may_label(tables: Sequence[Evidence]) -> list[Evidence]:
+def _that_may_label(tables: Sequence[Annotation]) -> list[Annotation]:
     """Beside a table that the user has named, others may label only other images. Those named like it come first."""
-    named = [table for table in tables if table.standing is Standing.NAMED]
+    named = [table for table in tables if table.priority is Priority.NAMED]
     labelled = {place for table in named for place in table.matched.places}
     others = [table for table in tables if table not in named and labelled.isdisjoint(table.matched.places)]
     families = {without_split(table.table.file_name) for table in named}
     return named + ([table for table in others if without_split(table.table.file_name) in families] or others)
 
 
-def _has_captions(table: Evidence) -> bool:
+def _has_captions(table: Annotation) -> bool:
     assert table.labels
     return columns.plain_heading(table.matched.sheet.title(table.labels.columns[0])) in _CAPTION_HEADINGS
 
 
-def _ask_about_unused_labels(table: Evidence) -> None:
+def _ask_about_unused_labels(table: Annotation) -> None:
     """The table's images have no labels, so anything in it that looks like some stops the conversion."""
-    with blaming(table.table, table.standing):
+    with blaming(table.table, table.priority):
         if table.question and table.question.has_categories:
             raise table.question
         if table.labels and columns.are_categories(table.labels.labels) and not _has_captions(table):

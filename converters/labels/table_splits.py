@@ -4,22 +4,22 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-from fastload.converters.labels.evidence import Evidence
+from fastload.converters.labels.annotations import Annotation
 from fastload.converters.labels.matching import Matcher
 from fastload.converters.labels.names import UnclearLayoutError, ignoring
-from fastload.converters.source import examples
+from fastload.terminal import examples
 
 
 class Splitting(NamedTuple):
     split_of: list[str]  # There is one for each image.
-    used: Sequence[Evidence]
+    used: Sequence[Annotation]
     notes: list[str]
 
 
-def settle_splits(images: Matcher, tables: Sequence[Evidence]) -> Splitting:
+def settle_splits(images: Matcher, tables: Sequence[Annotation]) -> Splitting:
     """An image that anything holds out stays out of train."""
     tables = [table for table in tables if any(table.splits)]
-    for_training, held_out = dict[int, Evidence](), dict[int, tuple[str, Evidence]]()
+    for_training, held_out = dict[int, Annotation](), dict[int, tuple[str, Annotation]]()
     for table in tables:
         for place, split in zip(table.matched.places, table.splits, strict=True):
             if split == "train":
@@ -53,7 +53,7 @@ def settle_splits(images: Matcher, tables: Sequence[Evidence]) -> Splitting:
 
 
 def _refuse_conflict(
-    image: str, first: tuple[str, Evidence], second: tuple[str, Evidence], tables: Sequence[Evidence]
+    image: str, first: tuple[str, Annotation], second: tuple[str, Annotation], tables: Sequence[Annotation]
 ) -> NoReturn:
     numbers = {table.table.name: list(map(int, re.findall(r"\d+", table.table.name))) for table in tables}
     later_folds = [name for name, own in numbers.items() if own != min(numbers.values())]

@@ -17,14 +17,15 @@ from fastload.converters.labels import names
 from fastload.converters.labels.annotation_files import is_named_for_splits
 from fastload.converters.labels.classes import arrange_stored_labels
 from fastload.converters.labels.columns import find_split_column, is_split_heading
+from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.labels.tables import Row, Sheet
-from fastload.converters.listing import Listing
 from fastload.converters.scratch import Scratch
-from fastload.converters.source import BadImageError, Item, examples
-from fastload.converters.sources import archives
-from fastload.converters.sources.kind import Files
+from fastload.converters.source import BadImageError, Item
+from fastload.converters.sources import archive_reader
+from fastload.converters.sources.file_source import Files
 from fastload.errors import FastloadError, UsageError
+from fastload.terminal import examples
 
 SUFFIXES = (".npy", ".npz")
 _STACK_WORDS = frozenset({"images", "imgs", "x", "data"})
@@ -60,7 +61,7 @@ def _title_of(name: str) -> str:
 
 def list_arrays(files: Files) -> Listing | None:
     found = [item for item in files.others if item.name.endswith(SUFFIXES)]
-    in_archives = sum(item.size for item in files.others if archives.is_archive_name(item.name))
+    in_archives = sum(item.size for item in files.others if archive_reader.is_archive_name(item.name))
     paths = files.outweighing_images(found) if sum(item.size for item in found) > in_archives else []
     # Beside a few pictures, arrays are rather their features, unless their names say otherwise.
     if not paths or (files.images and not any(_STACK_WORDS & set(names.words(path)) for path in paths)):

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fastload.converters.labels.classes import arrange_stored_labels
+from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.names import split_in
 from fastload.converters.labels.options import LayoutOptions
-from fastload.converters.listing import Listing
 from fastload.converters.source import Item
-from fastload.converters.sources.kind import Files
+from fastload.converters.sources.file_source import Files
 from fastload.errors import FastloadError
 
 MOST_BYTES = 8 << 30

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fastload.converters.file_types import MAX_FILE_BYTES
 from fastload.converters.labels.classes import arrange_stored_labels
 from fastload.converters.labels.columns import (
     LABEL_HEADINGS,
@@ -17,15 +18,16 @@ from fastload.converters.labels.columns import (
     is_split_heading,
     plain_heading,
 )
+from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.names import UnclearLayoutError, split_among
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.labels.tables import Row, Sheet, as_cell
-from fastload.converters.listing import Listing
 from fastload.converters.scratch import Scratch, Span
-from fastload.converters.source import LABEL_KEYS, MAX_FILE_BYTES, BadImageError, Item, examples
-from fastload.converters.sources import archives, shards
-from fastload.converters.sources.kind import Files
+from fastload.converters.source import LABEL_KEYS, BadImageError, Item
+from fastload.converters.sources import archive_reader, shards
+from fastload.converters.sources.file_source import Files
 from fastload.errors import FastloadError, UsageError, missing_extra
+from fastload.terminal import examples
 
 
 class _Columns(NamedTuple):
@@ -38,7 +40,9 @@ class _Columns(NamedTuple):
 def list_shards(files: Files) -> Listing | None:
     # img2dataset writes a Parquet file of metadata beside each tar.
     beside_tars = {
-        f"{archives.stem(item.name)}.parquet" for item in files.others if archives.is_archive_name(item.name)
+        f"{archive_reader.stem(item.name)}.parquet"
+        for item in files.others
+        if archive_reader.is_archive_name(item.name)
     }
     found = [item for item in files.others if item.name.endswith(".parquet") and item.name not in beside_tars]
     names = files.outweighing_images([item for item in found if Path(item.name).name != "metadata.parquet"])
@@ -48,7 +52,7 @@ def list_shards(files: Files) -> Listing | None:
     if not reading.layout.folders:
         shards.require_one_configuration(names)
     notes = shards.check_none_is_missing(names, reading.skips_unreadable) if files.folder else []
-    own = reading.share and reading.share.own_shards(names)
+    own = reading.partition and reading.partition.own_shards(names)
     listing = replace(_open(files, own or names, names), notes=notes, all_shards=sorted(names) if own else [])
     return files.unpacked_from(names, listing)
 

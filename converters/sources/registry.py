@@ -8,17 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastload.converters.encode.rasters import band_files, slides
-from fastload.converters.labels import annotation_files, plan
+from fastload.converters.labels import annotation_files, imagenet, plan
+from fastload.converters.labels.listing import Ignored, Listing, summary_of_files
 from fastload.converters.labels.tables import Table
-from fastload.converters.listing import Ignored, Listing, summary_of_files
+from fastload.converters.samples import Samples
 from fastload.converters.scratch import Scratch
-from fastload.converters.source import Item, Source, examples
-from fastload.converters.sources import arrays, idx, imagenet, loose, packed, parquet
-from fastload.converters.sources.archives import Archives
-from fastload.converters.sources.folders import Folder
-from fastload.converters.sources.kind import Files, Kind, Reading
+from fastload.converters.source import Item
+from fastload.converters.sources import archives as packed
+from fastload.converters.sources import arrays, idx, image_files, parquet
+from fastload.converters.sources.archive_reader import ArchiveReader
+from fastload.converters.sources.file_source import Files, Kind, Reading
+from fastload.converters.sources.folder_reader import FolderReader
 from fastload.errors import FastloadError, UsageError
-from fastload.terminal import progress
+from fastload.terminal import examples, progress
 
 __all__ = ["KINDS", "Reading", "open_source"]
 
@@ -27,12 +29,12 @@ KINDS: tuple[Kind, ...] = (
     parquet.list_shards,
     arrays.list_arrays,
     packed.list_archives,
-    loose.list_folder,
-    loose.list_one_image,
+    image_files.list_folder,
+    image_files.list_one_image,
 )
 
 
-def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Source:
+def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Samples:
     if not path.exists():
         raise FastloadError(f"{path} does not exist. Name a folder of images, an archive, or Parquet or NumPy files.")
     reading = reading._replace(layout=replace(reading.layout, known_classes=reading.known_classes))
@@ -45,12 +47,12 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Source:
             if (count := next(counter)) % 256 == 0:
                 show(0, f"Listing {path}: {count:,} files so far")
 
-        # The files of one sample would fall to different shares.
-        reading = reading._replace(share=None) if reading.band_pattern else reading
+        # The files of one sample would fall to different partitions.
+        reading = reading._replace(partition=None) if reading.band_pattern else reading
         listing = _list(path, root, reading, cleanup, count_one)
         if (listing.overlooked or listing.all_shards) and plan.needs_all_names(listing, reading.layout, lists_above):
             reading.tell("Tables or masks must be matched to the images, so this part lists the whole source.")
-            listing = _list(path, root, reading._replace(share=None), cleanup, count_one)
+            listing = _list(path, root, reading._replace(partition=None), cleanup, count_one)
     if path.is_dir() and root != path:
         listing = replace(
             listing,
@@ -66,9 +68,9 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Source:
 
 def _list(path: Path, root: Path, reading: Reading, cleanup: ExitStack, count_one: Callable[[], None]) -> Listing:
     scratch, ignored = Scratch(reading.output, cleanup), Ignored(reading.layout.ignore)
-    archives = Archives(scratch, cleanup, reading.tell, count_one, reading.layout.zip_encoding)
+    archives = ArchiveReader(scratch, cleanup, reading.tell, count_one, reading.layout.zip_encoding)
     if path.is_dir():
-        folder = Folder(root, reading.output, count_one, reading.skips_unreadable, reading.share, ignored)
+        folder = FolderReader(root, reading.output, count_one, reading.skips_unreadable, reading.partition, ignored)
         files = Files(path, root, folder, folder.files, folder.others, reading, ignored, archives, scratch)
     else:
         only = Item(path.name, None, path.stat().st_size)

@@ -8,15 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from fastload.converters.file_types import is_image_name
 from fastload.converters.labels.classes import arrange_stored_labels
+from fastload.converters.labels.listing import Arrangement, Listing
 from fastload.converters.labels.names import declared_split, split_among
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.labels.tables import as_cell
-from fastload.converters.listing import Arrangement, Listing
-from fastload.converters.source import LABEL_KEYS, Item, examples, is_image_name
-from fastload.converters.sources.archives import Member
+from fastload.converters.source import LABEL_KEYS, Item
+from fastload.converters.sources.archive_reader import Member
 from fastload.errors import FastloadError
 from fastload.files import NotUnicodeError, decoded
+from fastload.terminal import examples
 
 Read = Callable[[Item], bytes]
 
@@ -30,14 +32,14 @@ _MASK_NAME = re.compile("seg|mask|depth|label|target|output|normal")
 _MOST_LABEL_BYTES = 1 << 20
 
 
-class Samples(NamedTuple):
+class Shard(NamedTuple):
     images: list[Item]
     splits: list[str | None]  # There is one for each image, if its record names one.
     used_fields: set[str]  # The labels were read from these fields.
     unused_fields: Counter[str]
 
 
-def is_shard(name: str, images: list[Item], others: list[Item], samples: Samples) -> bool:
+def is_shard(name: str, images: list[Item], others: list[Item], samples: Shard) -> bool:
     """Numbered archives of loose files are shards even without labels. ImageNet's n01440764.tar is a class."""
     if samples.used_fields or not images:
         return bool(samples.used_fields)
@@ -71,8 +73,8 @@ def as_img2dataset_folders(listing: Listing, read: Read, options: LayoutOptions)
 
 def group(
     members: Sequence[Member], read: Read, options: LayoutOptions, has_image_signature: Callable[[Item], bool]
-) -> Samples:
-    found = Samples([], [], set(), Counter())
+) -> Shard:
+    found = Shard([], [], set(), Counter())
     for sample in _samples(members):
         fields = {field: member.item for field, member in sample.items()}
         maybe = [field for field, member in sample.items() if member.may_be_image]

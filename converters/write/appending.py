@@ -16,20 +16,21 @@ from fastload.beton.reader import Beton
 from fastload.beton.writer import all_fields
 from fastload.converters.encode.images import Encoding
 from fastload.converters.encode.rasters.eight_bits import ALL_KINDS
-from fastload.converters.encode.rasters.survey import PixelWishes
+from fastload.converters.encode.rasters.survey import PixelOptions
+from fastload.converters.labels.exclusions import EarlierExclusions
 from fastload.converters.labels.names import IMAGE_WORDS, class_name, declared_split, split_named
 from fastload.converters.options import Task
-from fastload.converters.source import SPLITS, Item, Source, examples
-from fastload.converters.sources.kind import Reading
-from fastload.converters.write import remembering, splits
+from fastload.converters.samples import Samples
+from fastload.converters.source import SPLITS, Item
+from fastload.converters.sources.file_source import Reading
+from fastload.converters.write import saved_options, splits
+from fastload.converters.write.deduplication import Deduplicator
 from fastload.converters.write.destination import Destination, facts_of_written
-from fastload.converters.write.enclosing import Enclosing, find_enclosing
-from fastload.converters.write.excluding import EarlierExclusions
-from fastload.converters.write.held import held_samples
-from fastload.converters.write.identity import Comparison
-from fastload.converters.write.output import Output, Samples
+from fastload.converters.write.legacy_parts import compare_as_stored
+from fastload.converters.write.output import Hashing, Output
+from fastload.converters.write.source_root import SourceRoot, find_source_root
 from fastload.converters.write.split_writer import SplitWriter
-from fastload.converters.write.unhashed import compare_as_stored
+from fastload.converters.write.stored_samples import stored_samples
 from fastload.data import manifest
 from fastload.data.classes import join_classes, numbered
 from fastload.data.facts import listing_of
@@ -39,7 +40,7 @@ from fastload.errors import FastloadError, UsageError
 from fastload.storage import folders
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
-from fastload.terminal import counted, printable, warn
+from fastload.terminal import counted, examples, printable, warn
 
 
 class AppendedOutput(Output):
@@ -47,38 +48,40 @@ class AppendedOutput(Output):
 
     def __init__(self, task: Task, destination: Destination, keywords: Mapping[str, Any], held: Manifest) -> None:
         place, cache = destination.place, Cache(limit_gb=0)
-        self._held = self._result = held
-        self._made = held.provenance or Provenance(is_complete=False)
+        self._existing = self._result = held
+        self._earlier = held.provenance or Provenance(is_complete=False)
         self._parts = {split: listed_source(place, held, split, cache).parts for split in held.splits}
-        joins_bands = bool(keywords["bands"] or self._made.options.get("bands"))
-        self._enclosing = task.path and find_enclosing(task.path, held, [*chain(*self._parts.values())], joins_bands)
-        self._around = self._enclosing if self._enclosing and self._enclosing.inner else None
-        whole = replace(task, path=self._around.folder) if self._around else task
-        super().__init__(task, destination, remembering.options_for(held, keywords, whole, place))
-        self._provenance = self._made.model_copy(update={"options": self.options.to_remember})
+        joins_bands = bool(keywords["bands"] or self._earlier.options.get("bands"))
+        self._root = task.path and find_source_root(task.path, held, [*chain(*self._parts.values())], joins_bands)
+        self._outer_root = self._root if self._root and self._root.inner else None
+        whole = replace(task, path=self._outer_root.folder) if self._outer_root else task
+        super().__init__(task, destination, saved_options.options_for(held, keywords, whole, place))
+        self._provenance = self._earlier.model_copy(update={"options": self.options.to_remember})
 
     def begin(self) -> bool:
-        if around := self._around:
-            self._refuse_options_from_inside(around)
-            self.task.tell(f"{self.task.path} is read as a part of {around.folder}, which earlier images came from.")
+        if root := self._outer_root:
+            self._refuse_options_from_inside(root)
+            self.task.tell(f"{self.task.path} is read as a part of {root.folder}, which earlier images came from.")
         return True
 
     def what_to_read(self) -> tuple[Path | None, Reading]:
         path, reading = super().what_to_read()
-        return self._around.folder if self._around else path, reading._replace(known_classes=self._held.classes)
+        return self._outer_root.folder if self._outer_root else path, reading._replace(
+            known_classes=self._existing.classes
+        )
 
-    def own_files(self, source: Source) -> Source:
-        return self._around.narrowed(source, self._held.classes) if self._around else source
+    def own_files(self, samples: Samples) -> Samples:
+        return self._outer_root.narrowed(samples, self._existing.classes) if self._outer_root else samples
 
-    def _choose_pixels(self, source: Source, wishes: PixelWishes) -> PixelFormat:
+    def _choose_pixels(self, samples: Samples, pixel_options: PixelOptions) -> PixelFormat:
         """The data set keeps its format. Only one without a range may be given one."""
-        held = self._held.pixels
-        if wishes.range and not (held.is_native or held.scaled):
-            held = PixelFormat(scaled={ALL_KINDS: wishes.range})
+        held = self._existing.pixels
+        if pixel_options.range and not (held.is_native or held.scaled):
+            held = PixelFormat(scaled={ALL_KINDS: pixel_options.range})
         differences = {
-            "--pixels": wishes.pixels not in ("auto", "native" if held.is_native else "rgb8"),
-            "--range": wishes.range and {wishes.range} != {*held.ranges, *held.scaled.values()},
-            "--band-names": held.is_native and wishes.band_names not in ((), held.bands),
+            "--pixels": pixel_options.pixels not in ("auto", "native" if held.is_native else "rgb8"),
+            "--range": pixel_options.range and {pixel_options.range} != {*held.ranges, *held.scaled.values()},
+            "--band-names": held.is_native and pixel_options.band_names not in ((), held.bands),
         }
         if flag := next((flag for flag, differs in differences.items() if differs), None):
             raise UsageError(
@@ -87,64 +90,64 @@ class AppendedOutput(Output):
             )
         return held
 
-    def own_samples(self, samples: Samples, encoding: Encoding) -> Source:
-        source, place = super().own_samples(samples, encoding), self.destination.place
-        self._require_same_fields(source)
-        source = source if self._enclosing else self._placed_by_name(source)
-        samples, items = samples._replace(source=source), list(source.items())
-        self._names = {item.name for item in chain(items, samples.left_out.items)}
-        self._comparison = comparison = Comparison(items, self._hashed(samples, items, encoding), source.classes)
-        comparison.look_through(held_samples(self._parts), {*self._provenance.excluded} - {*self._made.excluded})
-        held = len(items) - len(comparison.new)
-        left_out = comparison.leave_out(EarlierExclusions(self._made.excluded).cover)
-        held += compare_as_stored(comparison, source, encoding, self.task, place)
-        namesakes = comparison.count_namesakes()
+    def own_samples(self, hashing: Hashing, encoding: Encoding) -> Samples:
+        samples, place = super().own_samples(hashing, encoding), self.destination.place
+        self._require_same_fields(samples)
+        samples = samples if self._root else self._placed_by_name(samples)
+        hashing, items = hashing._replace(samples=samples), list(samples.items())
+        self._names = {item.name for item in chain(items, hashing.left_out.items)}
+        self._deduplicator = deduplicator = Deduplicator(items, self._hashed(hashing, items, encoding), samples.classes)
+        deduplicator.look_through(stored_samples(self._parts), {*self._provenance.excluded} - {*self._earlier.excluded})
+        held = len(items) - len(deduplicator.new)
+        left_out = deduplicator.leave_out(EarlierExclusions(self._earlier.excluded).cover)
+        held += compare_as_stored(deduplicator, samples, encoding, self.task, place)
+        namesakes = deduplicator.count_namesakes()
         notes = {
             f"{held:,} of the source's images are already in {place}.": held,
             f"Left out {counted(left_out, 'image')} that an earlier --exclude named.": left_out,
             f"{namesakes:,} have the path of an image there but other bytes, and are added.": namesakes,
         }
         for names, what in (
-            (comparison.relabelled if self.options.keeps_labels else [], "with another class"),
-            (comparison.held_though_excluded, "though --exclude names them"),
+            (deduplicator.relabelled if self.options.keeps_labels else [], "with another class"),
+            (deduplicator.held_though_excluded, "though --exclude names them"),
         ):
             if names:
                 warn(
                     f"{place} holds {counted(len(names), 'image')} {what}: {examples(names)}. Appending changes no "
                     "image that is there; for that, convert again with --overwrite."
                 )
-        if comparison.new and self.task.path and not self._enclosing:
-            self._refuse_unknown_places(source)
-        new = {split: list(filter(comparison.is_new, items)) for split, items in source.splits.items()}
-        return replace(source, splits=new).noting(*filter(notes.get, notes))
+        if deduplicator.new and self.task.path and not self._root:
+            self._refuse_unknown_places(samples)
+        new = {split: list(filter(deduplicator.is_new, items)) for split, items in samples.splits.items()}
+        return replace(samples, splits=new).noting(*filter(notes.get, notes))
 
-    def divided(self, source: Source) -> Source:
+    def divided(self, samples: Samples) -> Samples:
         """What the data set already has of an image or of its group decides before the source and the fraction do."""
-        has_splits, source = list(source.splits) != ["train"], super().divided(source)
-        sides = splits.reassigned(source.splits, self._comparison.sides(has_splits))
-        if moved := sum(len({*map(id, items)} - {*map(id, source.splits.get(s, ()))}) for s, items in sides.items()):
-            source = source.noting(f"{moved:,} go to the split that already has their group, their path or a copy.")
-        source = replace(source, splits=sides)
-        highest = max((part.fields["label"].highest for part in self._held.parts if part.samples), default=-1)
-        known = self._held.classes or (numbered(highest) if source.classes else [])
+        has_splits, samples = list(samples.splits) != ["train"], super().divided(samples)
+        sides = splits.reassigned(samples.splits, self._deduplicator.sides(has_splits))
+        if moved := sum(len({*map(id, items)} - {*map(id, samples.splits.get(s, ()))}) for s, items in sides.items()):
+            samples = samples.noting(f"{moved:,} go to the split that already has their group, their path or a copy.")
+        samples = replace(samples, splits=sides)
+        highest = max((part.fields["label"].highest for part in self._existing.parts if part.samples), default=-1)
+        known = self._existing.classes or (numbered(highest) if samples.classes else [])
         # An earlier release may have stored a name in another Unicode form.
-        joined, self._class_numbers = join_classes(list(map(class_name, known)), list(map(class_name, source.classes)))
+        joined, self._class_numbers = join_classes(list(map(class_name, known)), list(map(class_name, samples.classes)))
         self._classes = [*known, *joined[len(known) :]]
         if (new := self._classes[len(known) :]) and any(sides.values()):
-            source = source.noting(f"New classes, numbered after the {len(known):,} that are there: {examples(new)}.")
-        return source
+            samples = samples.noting(f"New classes, numbered after the {len(known):,} that are there: {examples(new)}.")
+        return samples
 
-    def writers(self, samples: Samples, encoding: Encoding, **further: Any) -> list[SplitWriter]:
+    def writers(self, hashing: Hashing, encoding: Encoding, **further: Any) -> list[SplitWriter]:
         # The files that were skipped before are all tried again, so most of what is tried may be unusable.
         further |= {"classes": self._classes, "class_numbers": self._class_numbers, "may_give_up": False}
-        return super().writers(samples, encoding, **further)
+        return super().writers(hashing, encoding, **further)
 
     def check_place(self) -> None:
-        if held_in(self.destination.place) != self._held:
+        if existing_manifest(self.destination.place) != self._existing:
             raise FastloadError(f"{self.destination.place} has changed during this conversion. Run it again.")
 
     def publish(self, writers: list[SplitWriter], pixels: PixelFormat) -> dict[str, Location]:
-        destination, parts, files = self.destination, dict(self._held.splits), {}
+        destination, parts, files = self.destination, dict(self._existing.splits), {}
         destination.list_skipped(writers, self.skipped_name, self._skipped_of_other_sources())
         for writer in (writer for writer in writers if writer.kept):
             earlier, facts = parts.get(writer.split, ()), facts_of_written(writer, "unnamed")
@@ -153,28 +156,28 @@ class AppendedOutput(Output):
             parts[writer.split] = (*earlier, facts.model_copy(update={"file": name}))
             files[writer.split] = destination.publish(writer, name)
         changes = {"classes": tuple(self._classes), "splits": parts, "pixels": pixels} if files else {}
-        if changes or self._provenance != self._made:
+        if changes or self._provenance != self._earlier:
             self.check_place()  # Object storage has no lock that keeps another conversion out.
-            self._result = self._held.model_copy(update=changes | {"provenance": self._provenance})
+            self._result = self._existing.model_copy(update=changes | {"provenance": self._provenance})
             folders.store(self._result.encode(), destination.place / manifest.FILE_NAME)
         destination.clean_up(self.name_suffix, manifest.FILE_NAME, self.skipped_name)
         return files
 
     def conclude(self) -> list[str]:
         sizes = (f"{split} {sum(part.samples for part in parts):,}" for split, parts in self._result.splits.items())
-        state = "Nothing was added. {} has" if self._result.splits == self._held.splits else "{} now has"
+        state = "Nothing was added. {} has" if self._result.splits == self._existing.splits else "{} now has"
         return [f"{state.format(self.destination.place)} these images: {', '.join(sizes)}."]
 
-    def _placed_by_name(self, source: Source) -> Source:
+    def _placed_by_name(self, samples: Samples) -> Samples:
         """A source from elsewhere may be named for a class or a split, or both, as val/cat is.
 
         Those folders then begin its paths, so that val/cat/2.jpg is not taken for another state of train/cat/2.jpg.
         """
-        items, name = list(source.items()), self.task.name
-        if self.task.path is None or list(source.splits) != ["train"] or not items:
-            return source
-        takes_class = self.options.layout.labels is True and source.folder and not source.classes
-        is_class = bool(takes_class) and class_name(name) in map(class_name, self._held.classes)
+        items, name = list(samples.items()), self.task.name
+        if self.task.path is None or list(samples.splits) != ["train"] or not items:
+            return samples
+        takes_class = self.options.layout.labels is True and samples.folder and not samples.classes
+        is_class = bool(takes_class) and class_name(name) in map(class_name, self._existing.classes)
         is_inner = is_class or name.lower() in IMAGE_WORDS
         outer = self.task.path.resolve().parent.name if is_inner else name
         has_train_folder = all(split_named(item.name.partition("/")[0]) for item in items)
@@ -182,19 +185,19 @@ class AppendedOutput(Output):
         folders = [name] if is_class else []
         if is_class:
             note = f"The folder's name is that of the class {name}, so its images get that class."
-            source = replace(source, classes=[name]).noting(note)
+            samples = replace(samples, classes=[name]).noting(note)
         if split in ("val", "test"):
             folders = [outer, name] if is_inner else [name]
-            source = source.noting(f"The source is a folder of the {split} split, so its images go there.")
+            samples = samples.noting(f"The source is a folder of the {split} split, so its images go there.")
         if not folders:
-            return source
-        start, read = "".join(f"{folder}/" for folder in folders), source.read
+            return samples
+        start, read = "".join(f"{folder}/" for folder in folders), samples.read
         placed = [
             Item(start + i.name, name if is_class else i.label, i.size, i.key, i.group and start + i.group)
             for i in items
         ]
         return replace(
-            source,
+            samples,
             splits={split or "train": placed},
             read=lambda item: read(item._replace(name=item.name.removeprefix(start))),
         )
@@ -206,28 +209,28 @@ class AppendedOutput(Output):
         paths = (part.whole().source(0) or "" for part in self._parts[split] if len(part))
         return split if any(name in path.split("/") for path in paths) else None
 
-    def _refuse_options_from_inside(self, around: Enclosing) -> None:
+    def _refuse_options_from_inside(self, root: SourceRoot) -> None:
         """--folders and a leading slash count from the top, and the user may have meant either folder's."""
-        layout, earlier = self.options.layout, self._made.options
+        layout, earlier = self.options.layout, self._earlier.options
         has_new_folders = layout.folders and "/".join(layout.folders) != earlier.get("folders")
         anchored = (path.strip("/") for path in layout.ignore if path.startswith("/") and path.strip("/"))
         is_from_inside = "ignore" not in self.options.reused and any(
-            any((around.folder / around.inner).glob(path)) and not any(around.folder.glob(path)) for path in anchored
+            any((root.folder / root.inner).glob(path)) and not any(root.folder.glob(path)) for path in anchored
         )
         if has_new_folders or is_from_inside:
             flag = "--folders" if has_new_folders else "--ignore"
             raise UsageError(
-                f"{self.task.path} lies in {around.folder}, which earlier images came from, and {flag} counts from the "
-                f"top of that. Append {around.folder}, with {flag} as it applies there."
+                f"{self.task.path} lies in {root.folder}, which earlier images came from, and {flag} counts from the "
+                f"top of that. Append {root.folder}, with {flag} as it applies there."
             )
 
-    def _refuse_unknown_places(self, source: Source) -> None:
+    def _refuse_unknown_places(self, samples: Samples) -> None:
         """Appending never moves or relabels an image, so a guess at its split or its class could not be mended."""
-        place, options, comparison = self.destination.place, self.options, self._comparison
+        place, options, deduplicator = self.destination.place, self.options, self._deduplicator
         divided = {"train", "val"} if options.val_fraction else {"train"}
         anchored = "ignore" in options.reused and any(path.startswith("/") for path in options.layout.ignore)
-        has_splits = list(source.splits) != ["train"]
-        for item, held in comparison.from_above:
+        has_splits = list(samples.splits) != ["train"]
+        for item, held in deduplicator.from_above:
             lacks_split = not has_splits and held.split not in divided
             lacks_class = held.label and item.label is None and options.keeps_labels
             if lacks_split or lacks_class or anchored or "folders" in options.reused:
@@ -236,17 +239,24 @@ class AppendedOutput(Output):
                     "lay above it decided the splits, the classes or what was ignored. Put it back among those files "
                     "and append it there, or append the folder that held it."
                 )
-        new = [item for split in ("train", "val") for item in source.splits.get(split, ()) if comparison.is_new(item)]
-        if new and self._held.classes and options.keeps_labels and all(item.label is None for item in source.items()):
+        new = [
+            item for split in ("train", "val") for item in samples.splits.get(split, ()) if deduplicator.is_new(item)
+        ]
+        if (
+            new
+            and self._existing.classes
+            and options.keeps_labels
+            and all(item.label is None for item in samples.items())
+        ):
             raise UsageError(
                 f"{place} has classes, and nothing gives one to {examples(item.name for item in new)}. Append a folder "
                 "that holds the folders of their classes, or name a table with --labels. To store them without a "
                 "class, pass --labels none."
             )
 
-    def _holds_out(self, source: Source) -> bool:
+    def _holds_out(self, samples: Samples) -> bool:
         """A remembered fraction gives way to a source that has a val split of its own."""
-        return "val_fraction" not in self.options.reused or ("train" in source.splits and "val" not in source.splits)
+        return "val_fraction" not in self.options.reused or ("train" in samples.splits and "val" not in samples.splits)
 
     def _skipped_of_other_sources(self) -> list[str]:
         """Picks the earlier lines of skipped.txt whose files have not been tried again."""
@@ -255,14 +265,14 @@ class AppendedOutput(Output):
         names = {printable(name).partition(": ")[0] for name in self._names}
         return [line for line in text.decode(errors="replace").splitlines() if line.partition(": ")[0] not in names]
 
-    def _require_same_fields(self, source: Source) -> None:
-        facts = next((part.fields for part in self._held.parts if part.samples), {})
+    def _require_same_fields(self, samples: Samples) -> None:
+        facts = next((part.fields for part in self._existing.parts if part.samples), {})
         masks = {name: each.mask for name, each in facts.items() if each.mask}
         theirs, ours = (
             [(field, own[field.name][:2] if field.name in own else None) for field in fields]
             for fields, own in (
-                (all_fields(source.further, self._held.pixels), source.masks),
-                ([f.field for f in self._held.fields], masks),
+                (all_fields(samples.further, self._existing.pixels), samples.masks),
+                ([f.field for f in self._existing.fields], masks),
             )
         )
         if theirs != ours:
@@ -273,7 +283,7 @@ class AppendedOutput(Output):
             )
 
 
-def held_in(place: Location) -> Manifest | None:
+def existing_manifest(place: Location) -> Manifest | None:
     """A folder of plain betons is listed as if each were its split's first part. None if there is no data."""
     require_finished(place)
     if listed := read_manifest(place):

@@ -20,7 +20,7 @@ from fastload.terminal import printable
 
 _BETON = r"(train|val|test)(|-part-\d{5}-of-\d{5}|-\d{5,}-[0-9a-f]{8})\.beton"
 _DATA_FILE = re.compile(rf"{_BETON}|{re.escape(manifest.FILE_NAME)}|part-\d{{5}}-of-\d{{5}}\.json")
-_SKIPPED_OF_A_SHARE = re.compile(r"skipped-part-\d{5}-of-\d{5}\.txt")
+_SKIPPED_OF_A_PARTITION = re.compile(r"skipped-part-\d{5}-of-\d{5}\.txt")
 # A kill leaves these behind: unfinished betons with their journals, and small files that were being stored.
 _WORKING_FILE = re.compile(
     r"(train|val|test)(-[\w-]+)?\.beton\.(partial|journal)|\.lock-part-\d{5}-of-\d{5}"
@@ -55,8 +55,8 @@ class Destination:
         order = (*(f"{split}.beton" for split in SPLITS), *SPLITS, "part", manifest.FILE_NAME)
         return sorted(names, key=lambda name: next(n for n, start in enumerate(order) if name.startswith(start)))
 
-    def skipped_lists_of_shares(self) -> list[str]:
-        return list(filter(_SKIPPED_OF_A_SHARE.fullmatch, self.names()))
+    def skipped_lists_of_partitions(self) -> list[str]:
+        return list(filter(_SKIPPED_OF_A_PARTITION.fullmatch, self.names()))
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:

@@ -9,29 +9,30 @@ from typing import Any, NamedTuple
 from fastload.beton.file import UNFINISHED
 from fastload.beton.pixels import PixelFormat
 from fastload.beton.provenance import Provenance
+from fastload.converters.encode.digests import Hashed, Hasher
 from fastload.converters.encode.images import Encoding
 from fastload.converters.encode.rasters import survey
-from fastload.converters.encode.rasters.survey import PixelWishes
+from fastload.converters.encode.rasters.survey import PixelOptions
+from fastload.converters.labels.exclusions import LeftOut
 from fastload.converters.options import Options, Task
-from fastload.converters.source import SPLITS, Item, Source, examples
-from fastload.converters.sources.kind import Reading
+from fastload.converters.samples import Samples
+from fastload.converters.source import SPLITS, Item
+from fastload.converters.sources.file_source import Reading
 from fastload.converters.write import splits
 from fastload.converters.write.destination import Destination
-from fastload.converters.write.digests import Hashed, Hasher
-from fastload.converters.write.excluding import LeftOut
 from fastload.converters.write.split_writer import SplitWriter
 from fastload.converters.write.splits import HoldOut, key_of
 from fastload.data.classes import name_of_label
 from fastload.errors import FastloadError, UsageError
 from fastload.storage import folders
 from fastload.storage.urls import Location
-from fastload.terminal import counted, warn
+from fastload.terminal import counted, examples, warn
 
 
-class Samples(NamedTuple):
+class Hashing(NamedTuple):
     """A source whose files have been joined or cut into samples."""
 
-    source: Source
+    samples: Samples
     hasher: Hasher
     left_out: LeftOut
 
@@ -56,41 +57,41 @@ class Output:
         """Gives the path to open, which is None for a Python data set, and the options to read it with."""
         return self.task.path, self.options.reading(self.task, self.destination.folder)
 
-    def own_files(self, source: Source) -> Source:
+    def own_files(self, samples: Samples) -> Samples:
         """Keeps only the files that are to be read."""
-        return source
+        return samples
 
-    def encoding_for(self, source: Source, wishes: PixelWishes) -> Encoding:
+    def encoding_for(self, samples: Samples, pixel_options: PixelOptions) -> Encoding:
         encoding = self.options.encoding
-        pixels = self._choose_pixels(source, wishes.under(encoding))
+        pixels = self._choose_pixels(samples, pixel_options.under(encoding))
         if pixels.is_native and (encoding.quality or encoding.format == "jpeg"):
             raise UsageError(
                 "Native images are stored without loss, so --quality and --format jpeg do not apply. Leave them out, "
                 "or pass --pixels rgb8."
             )
-        return replace(encoding, pixels=pixels, keeps_all=wishes.pixels == "auto")
+        return replace(encoding, pixels=pixels, keeps_all=pixel_options.pixels == "auto")
 
-    def own_samples(self, samples: Samples, encoding: Encoding) -> Source:
+    def own_samples(self, hashing: Hashing, encoding: Encoding) -> Samples:
         """Keeps only the samples that are to be written, and remembers those that `--exclude` has named."""
-        items, absent = samples.left_out
-        hashed = self._hashed(samples, items, encoding)
+        items, absent = hashing.left_out
+        hashed = self._hashed(hashing, items, encoding)
         excluded = {(item.name, each.digest.hex()) for item, each in zip(items, hashed, strict=True)}
         excluded |= {*self._provenance.excluded, *((path, "") for path in absent)}
         self._provenance = self._provenance.model_copy(update={"excluded": tuple(sorted(excluded))})
-        return samples.source
+        return hashing.samples
 
-    def divided(self, source: Source) -> Source:
+    def divided(self, samples: Samples) -> Samples:
         """Gives each sample its split."""
-        source = source if self.options.keeps_labels else replace(source, classes=[])
-        if not (fraction := self.options.val_fraction) or not self._holds_out(source):
-            return source
-        if "val" in source.splits or "train" not in source.splits:
+        samples = samples if self.options.keeps_labels else replace(samples, classes=[])
+        if not (fraction := self.options.val_fraction) or not self._holds_out(samples):
+            return samples
+        if "val" in samples.splits or "train" not in samples.splits:
             raise UsageError(
-                f"--val-fraction splits a train split, but this source has: {', '.join(source.splits)}. Leave it out."
+                f"--val-fraction splits a train split, but this source has: {', '.join(samples.splits)}. Leave it out."
             )
         rule = HoldOut(fraction)
         sides = splits.reassigned(
-            {"train": source.splits["train"]}, lambda item, _: "val" if rule.takes(key_of(item)) else "train"
+            {"train": samples.splits["train"]}, lambda item, _: "val" if rule.takes(key_of(item)) else "train"
         )
         if flaw := rule.flaw(*(set(map(key_of, sides.get(split, ()))) for split in ("train", "val"))):
             raise UsageError(
@@ -98,16 +99,16 @@ class Output:
                 "validation images with a val folder or a table with the columns path and split."
             )
         if not self.is_only_some:
-            source = source.noting(*_on_hold_out(rule, sides["train"], sides.get("val", []), source))
-        divided = source.splits | sides
-        return replace(source, splits={split: divided[split] for split in SPLITS if split in divided})
+            samples = samples.noting(*_on_hold_out(rule, sides["train"], sides.get("val", []), samples))
+        divided = samples.splits | sides
+        return replace(samples, splits={split: divided[split] for split in SPLITS if split in divided})
 
-    def writers(self, samples: Samples, encoding: Encoding, **further: Any) -> list[SplitWriter]:
-        source, folder, drops_labels = samples.source, self.destination.folder, not self.options.keeps_labels
-        settings = source, encoding, samples.hasher, self._provenance, drops_labels, self.task.on_error
+    def writers(self, hashing: Hashing, encoding: Encoding, **further: Any) -> list[SplitWriter]:
+        samples, folder, drops_labels = hashing.samples, self.destination.folder, not self.options.keeps_labels
+        settings = samples, encoding, hashing.hasher, self._provenance, drops_labels, self.task.on_error
         return [
             SplitWriter(folder / f"{split}{self.name_suffix}.beton", splits.shuffled(items), *settings, **further)
-            for split, items in source.splits.items()
+            for split, items in samples.splits.items()
             if items
         ]
 
@@ -132,7 +133,7 @@ class Output:
         folders.store(b"Run the same `fastload convert` again.\n", destination.place / UNFINISHED)
         old = destination.data_files()
         if not (old == names and len(old) == 1):  # A lone file takes the place of another in one step.
-            destination.remove([*old, *destination.skipped_lists_of_shares()])
+            destination.remove([*old, *destination.skipped_lists_of_partitions()])
         for name in (name for split in SPLITS if (name := f"{split}.beton") in old and name not in names):
             self.task.tell(f"Removed the earlier {name}, since this conversion has no such split.")
         destination.list_skipped(writers, self.skipped_name)
@@ -145,16 +146,16 @@ class Output:
         """Does what remains once the files are there, and returns the last lines for the user."""
         return []
 
-    def _choose_pixels(self, source: Source, wishes: PixelWishes) -> PixelFormat:
-        return survey.choose(source, wishes, self.task.workers, not self.task.quiet)
+    def _choose_pixels(self, samples: Samples, pixel_options: PixelOptions) -> PixelFormat:
+        return survey.choose(samples, pixel_options, self.task.workers, not self.task.quiet)
 
-    def _hashed(self, samples: Samples, items: Iterable[Item], encoding: Encoding) -> list[Hashed]:
+    def _hashed(self, hashing: Hashing, items: Iterable[Item], encoding: Encoding) -> list[Hashed]:
         task = self.task
-        return samples.hasher.scan(
-            samples.source, list(items), encoding, task.workers, task.skips_unreadable, not task.quiet
+        return hashing.hasher.scan(
+            hashing.samples, list(items), encoding, task.workers, task.skips_unreadable, not task.quiet
         )
 
-    def _holds_out(self, source: Source) -> bool:
+    def _holds_out(self, samples: Samples) -> bool:
         return True
 
     def _require_mostly_usable(self, writers: list[SplitWriter], allowed: int = 0) -> None:
@@ -175,7 +176,7 @@ class Output:
             )
 
 
-def _on_hold_out(rule: HoldOut, train: list[Item], val: list[Item], source: Source) -> list[str]:
+def _on_hold_out(rule: HoldOut, train: list[Item], val: list[Item], samples: Samples) -> list[str]:
     """Refuses an empty side, and otherwise says what was held out."""
     everything = [*train, *val]
     keys = set(map(key_of, everything)) if not (train and val) or any(item.group for item in val) else set()
@@ -185,7 +186,7 @@ def _on_hold_out(rule: HoldOut, train: list[Item], val: list[Item], source: Sour
     groups = f", in {len(set(map(key_of, val))):,} of {counted(len(keys), 'whole group')}" if keys else ""
     lines = [f"Held out {len(val):,} of {len(everything):,} images as val ({len(val) / len(everything):.1%}){groups}."]
     trained, judged = (
-        {name_of_label(label, source.classes) for label in {item.label for item in side}} for side in (train, val)
+        {name_of_label(label, samples.classes) for label in {item.label for item in side}} for side in (train, val)
     )
     if unjudged := sorted(trained - judged - {""}):
         lines.append(f"{counted(len(unjudged), 'class')} got no val image: {examples(unjudged)}.")

@@ -11,11 +11,12 @@ from pathlib import Path
 from fastload import __version__
 from fastload.beton.provenance import Provenance
 from fastload.beton.writer import BetonWriter, Origin
+from fastload.converters.encode.digests import Hasher
 from fastload.converters.encode.images import Encoding, Prepared
 from fastload.converters.encode.parallel import prepare_all
 from fastload.converters.retrying import UNREADABLE
-from fastload.converters.source import Item, Source
-from fastload.converters.write.digests import Hasher
+from fastload.converters.samples import Samples
+from fastload.converters.source import Item
 from fastload.converters.write.journal import Journal, Outcome
 from fastload.errors import FastloadError
 from fastload.terminal import format_duration, progress
@@ -28,7 +29,7 @@ _HOPELESS_AFTER = 500
 class SplitWriter:
     path: Path
     items: list[Item]
-    source: Source
+    samples: Samples
     encoding: Encoding
     hasher: Hasher
     provenance: Provenance
@@ -47,17 +48,17 @@ class SplitWriter:
     remarks: dict[str, tuple[int, str]] = field(default_factory=dict)  # Each has its count and its first image.
 
     def __post_init__(self) -> None:
-        self.classes = self.classes or self.source.classes
-        identity = hashlib.sha256(repr((__version__, self.source.stamp, self.classes, self.encoding)).encode())
+        self.classes = self.classes or self.samples.classes
+        identity = hashlib.sha256(repr((__version__, self.samples.stamp, self.classes, self.encoding)).encode())
         identity.update(repr(self.provenance.options).encode())
         for item in self.items:
             identity.update(repr(item[:3]).encode())
         self.journal = Journal(self.path.with_name(f"{self.path.name}.journal"), identity.hexdigest())
         self.partial_path = BetonWriter.partial_path_of(self.path)
-        self._numbers = {name: number for number, name in enumerate(self.source.classes)}
+        self._numbers = {name: number for number, name in enumerate(self.samples.classes)}
 
     def write(self, workers: int, visible: bool) -> None:
-        fields = self.source.further, self.source.masks, self.encoding.pixels
+        fields = self.samples.further, self.samples.masks, self.encoding.pixels
         with BetonWriter(self.path, len(self.items), self.classes, *fields, provenance=self.provenance) as writer:
             # An item that the earlier run skipped is tried again if this run may not skip it.
             for item, outcome in zip(self.items, self.journal.replay(), strict=False):
@@ -79,7 +80,7 @@ class SplitWriter:
 
     def prepare(self, items: Iterable[Item], workers: int) -> Generator[Prepared | str, None, None]:
         return prepare_all(
-            self.hasher.watching(self.source), items, self.encoding, workers, self.on_error == "skip-unreadable"
+            self.hasher.watching(self.samples), items, self.encoding, workers, self.on_error == "skip-unreadable"
         )
 
     @property

@@ -13,17 +13,16 @@ import numpy as np
 
 from fastload.beton.reader import Beton
 from fastload.converters.encode.rasters.tiling import slide_of
+from fastload.converters.file_types import is_image_name
 from fastload.converters.labels.names import IMAGE_WORDS, split_named, words
-from fastload.converters.source import SPLITS, Item, examples, is_image_name
+from fastload.converters.samples import name_hash
+from fastload.converters.source import SPLITS, Item
+from fastload.terminal import examples
 
 # A folder whose name has only these words tells no sample from another. The sides depend on this set.
 _GENERIC_WORDS = IMAGE_WORDS | {"data", "scans", "slices", "dicom", "png", "tif", "tiff"}
 # The ends of the paths cannot divide a set if there are fewer than this many, and each stands for that many paths.
 _ENOUGH_ENDS, _PATHS_PER_END = 20, 4
-
-
-def name_hash(name: str) -> int:
-    return int.from_bytes(hashlib.blake2b(name.encode(errors="surrogateescape"), digest_size=8).digest())
 
 
 def shuffled(items: list[Item]) -> list[Item]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from fastload.converters.source import Source
+from fastload.converters.samples import Samples
 from fastload.converters.write.split_writer import SplitWriter
 from fastload.storage.urls import Location
 from fastload.terminal import counted, format_bytes
@@ -21,9 +21,9 @@ def of_split(writer: SplitWriter, file: Location | None, size: int, listing: Loc
     )
 
 
-def warnings(source: Source, writers: list[SplitWriter]) -> Iterator[str]:
+def warnings(samples: Samples, writers: list[SplitWriter]) -> Iterator[str]:
     """Even a quiet conversion shows these."""
-    yield from (f"the key {key!r} {warning}" for key, warning in source.key_warnings.items())
+    yield from (f"the key {key!r} {warning}" for key, warning in samples.key_warnings.items())
     for remark in dict.fromkeys(remark for writer in writers for remark in writer.remarks):
         counts, names = zip(*(writer.remarks[remark] for writer in writers if remark in writer.remarks), strict=True)
         yield f"{sum(counts):,} image(s), such as {names[0]}, {remark}"

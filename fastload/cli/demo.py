@@ -13,7 +13,7 @@ def demo(
     """Draw a small data set, convert it, and train on two CPU ranks."""
     from fastload.cluster.launcher import Launch
     from fastload.converters.convert import convert
-    from fastload.converters.patterns import KINDS, write_patterns
+    from fastload.converters.synthetic import KINDS, write_patterns
     from fastload.jobs.resolve_config import Arguments
     from fastload.jobs.submit import train
     from fastload.runs import metrics

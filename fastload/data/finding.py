@@ -62,8 +62,8 @@ def require_samples(sources: Sequence[Source]) -> None:
 
 
 def read_manifest(folder: Location) -> Manifest | None:
-    """None for a folder of plain betons. If shares of `convert --part` are missing, it raises."""
-    return manifest.read(folder / manifest.FILE_NAME) or manifest.from_shares(folder)
+    """None for a folder of plain betons. If partitions of `convert --part` are missing, it raises."""
+    return manifest.read(folder / manifest.FILE_NAME) or manifest.from_partitions(folder)
 
 
 def open_split(folder: Location, split: str, cache: Cache, stays_open: bool = True) -> Source | None:
@@ -71,7 +71,7 @@ def open_split(folder: Location, split: str, cache: Cache, stays_open: bool = Tr
     if listed is None and (isinstance(file, Url) or file.exists()):
         with suppress(MissingObjectError):
             return Source.of(Beton.over(open_file(file, cache)), cache, stays_open)
-    listed = listed or manifest.from_shares(folder)
+    listed = listed or manifest.from_partitions(folder)
     return listed_source(folder, listed, split, cache) if listed and listed.splits.get(split) else None
 
 

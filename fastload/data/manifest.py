@@ -25,8 +25,8 @@ from fastload.storage.urls import Location
 
 VERSION = 2
 FILE_NAME = "fastload.json"
-MOST_SHARES = 99_999
-_SHARE_NAME = re.compile(r"part-(\d{5})-of-(\d{5})\.json")
+MOST_PARTITIONS = 99_999
+_PARTITION_NAME = re.compile(r"part-(\d{5})-of-(\d{5})\.json")
 _RESTORE = "Copy it again from where the data set was converted."
 
 
@@ -61,7 +61,7 @@ class Manifest(Stored):
     pixels: PixelFormat = RGB  # These are the first part's. Its statistics stand for all.
     # The machines of one `convert --part` all write the same digest of the options that they were given.
     conversion: str = ""
-    seen: NonNegativeInt = 0  # A share's machine saw this many images in the whole source.
+    seen: NonNegativeInt = 0  # A partition's machine saw this many images in the whole source.
     provenance: Provenance | None = None  # Version 2 adds this.
 
     @model_validator(mode="after")
@@ -81,19 +81,19 @@ class Manifest(Stored):
         return json.dumps({"version": VERSION, "checksum": _checksum(content), **content}).encode()
 
 
-def share_name(number: int, count: int) -> str:
+def partition_name(number: int, count: int) -> str:
     return f"part-{number:05}-of-{count:05}"
 
 
-def shares_in(folder: Location) -> dict[int, set[int]]:
+def partitions_in(folder: Location) -> dict[int, set[int]]:
     """For each N, the K for which `convert --part K/N` has finished there."""
     found: dict[int, set[int]] = {}
-    for match in filter(None, map(_SHARE_NAME.fullmatch, folders.names_in(folder))):
+    for match in filter(None, map(_PARTITION_NAME.fullmatch, folders.names_in(folder))):
         found.setdefault(int(match[2]), set()).add(int(match[1]))
     return found
 
 
-def missing_shares(present: set[int], count: int) -> str:
+def missing_partitions(present: set[int], count: int) -> str:
     missing = [str(number) for number in range(1, count + 1) if number not in present]
     return ", ".join(missing[:10]) + (f" and {len(missing) - 10:,} more" if len(missing) > 10 else "")
 
@@ -113,22 +113,22 @@ def read(file: Location) -> Manifest | None:
         raise FastloadError(f"{file} is damaged, or is not a list of parts that fastload wrote. {_RESTORE}") from None
 
 
-def from_shares(folder: Location) -> Manifest | None:
-    """Joins what the machines of `convert --part` have written. None if there is no such share."""
-    shares = read_shares(folder)
-    return join(shares, folder) if shares else None
+def from_partitions(folder: Location) -> Manifest | None:
+    """Joins what the machines of `convert --part` have written. None if there is no such partition."""
+    partitions = read_partitions(folder)
+    return join(partitions, folder) if partitions else None
 
 
-def read_shares(folder: Location) -> list[Manifest]:
+def read_partitions(folder: Location) -> list[Manifest]:
     """It raises if some are missing."""
-    shares = shares_in(folder)
-    if not shares:
+    partitions = partitions_in(folder)
+    if not partitions:
         return []
-    if len(shares) > 1:
-        counts = " and into ".join(map(str, sorted(shares)))
+    if len(partitions) > 1:
+        counts = " and into ".join(map(str, sorted(partitions)))
         raise FastloadError(f"{folder} holds conversions into {counts} parts. Delete the files of all but one.")
-    [(count, present)] = shares.items()
-    if missing := missing_shares(present, count):
+    [(count, present)] = partitions.items()
+    if missing := missing_partitions(present, count):
         first = missing.partition(",")[0].partition(" ")[0]
         noun, verb = ("part", "is") if missing == first else ("parts", "are")
         raise FastloadError(
@@ -137,33 +137,33 @@ def read_shares(folder: Location) -> list[Manifest]:
         )
     class_lists: dict[tuple[str, ...], tuple[str, ...]] = {}
 
-    def read_share(number: int) -> Manifest:
-        if (share := read(file := folder / f"{share_name(number, count)}.json")) is None:
+    def read_partition(number: int) -> Manifest:
+        if (partition := read(file := folder / f"{partition_name(number, count)}.json")) is None:
             raise FastloadError(f"{file} has just been deleted. Convert that part again.")
-        # Thousands of shares each repeat the classes, so equal lists are held once.
-        return share.model_copy(update={"classes": class_lists.setdefault(share.classes, share.classes)})
+        # Thousands of partitions each repeat the classes, so equal lists are held once.
+        return partition.model_copy(update={"classes": class_lists.setdefault(partition.classes, partition.classes)})
 
     with ThreadPoolExecutor(PARALLEL_REQUESTS) as threads:
-        return list(threads.map(read_share, range(1, count + 1)))
+        return list(threads.map(read_partition, range(1, count + 1)))
 
 
-def join(shares: Sequence[Manifest], folder: Location) -> Manifest:
-    # A share without images has seen no pixels.
-    first_number, first = next((pair for pair in enumerate(shares, 1) if pair[1].parts), (1, shares[0]))
-    for number, share in enumerate(shares, 1):
+def join(partitions: Sequence[Manifest], folder: Location) -> Manifest:
+    # A partition without images has seen no pixels.
+    first_number, first = next((pair for pair in enumerate(partitions, 1) if pair[1].parts), (1, partitions[0]))
+    for number, partition in enumerate(partitions, 1):
         both = f"Parts {first_number} and {number} of {folder}"
-        if share.parts and not share.pixels.is_like(first.pixels):
+        if partition.parts and not partition.pixels.is_like(first.pixels):
             raise FastloadError(
-                f"{both} hold {first.pixels}, and {share.pixels}. Convert them again with --overwrite, and say which "
-                "you want with --pixels and --band-names."
+                f"{both} hold {first.pixels}, and {partition.pixels}. Convert them again with --overwrite, and say "
+                "which you want with --pixels and --band-names."
             )
-        if share.conversion != first.conversion or (share.parts and share.fields != first.fields):
+        if partition.conversion != first.conversion or (partition.parts and partition.fields != first.fields):
             raise FastloadError(
                 f"{both} were converted with different options, or from different sources. Convert the wrong one "
                 "again, with --overwrite."
             )
     # Shards that hold their own labels may each lack some classes. Sorting gives the numbers of a plain conversion.
-    lists = {id(share.classes): share.classes for share in shares}
+    lists = {id(partition.classes): partition.classes for partition in partitions}
     classes: Sequence[str] = max(lists.values(), key=len)
     if any(own != classes[: len(own)] for own in lists.values()):
         names = set[str]().union(*lists.values())
@@ -171,9 +171,9 @@ def join(shares: Sequence[Manifest], folder: Location) -> Manifest:
         classes = sorted(sorted(names), key=int) if are_numbers else sorted(names)
     numbers = {key: join_classes(classes, own)[1] for key, own in lists.items()}
     splits: dict[str, list[PartFacts]] = {}
-    for share in shares:
-        for split, parts in share.splits.items():
-            renumbered = {"class_numbers": numbers[id(share.classes)], "known_classes": len(classes)}
+    for partition in partitions:
+        for split, parts in partition.splits.items():
+            renumbered = {"class_numbers": numbers[id(partition.classes)], "known_classes": len(classes)}
             splits.setdefault(split, []).extend(part.model_copy(update=renumbered) for part in parts)
     return first.model_copy(update={"classes": tuple(classes), "splits": {k: tuple(v) for k, v in splits.items()}})
 

@@ -13,7 +13,7 @@ from typing import Any
 from fastload.cluster.launcher import Launch
 from fastload.cluster.supervision.hangs import HangWatch
 from fastload.converters.convert import convert
-from fastload.converters.patterns import stand_in_images
+from fastload.converters.synthetic import stand_in_images
 from fastload.data.finding import converted_sets
 from fastload.doctor import measurements, storage
 from fastload.doctor.conclusion import conclude, node_counts, where_adding_stops_paying

@@ -19,8 +19,9 @@ from fastload.converters.encode.parallel import prepare_item
 from fastload.converters.encode.rasters import reading, survey
 from fastload.converters.encode.rasters.eight_bits import ALL_KINDS
 from fastload.converters.encode.rasters.raster import EIGHT_BITS, Raster
-from fastload.converters.encode.rasters.survey import PixelWishes
-from fastload.converters.source import BadImageError, Item, Labelled, Source
+from fastload.converters.encode.rasters.survey import PixelOptions
+from fastload.converters.samples import Samples
+from fastload.converters.source import BadImageError, Item, Labelled
 from fastload.inference import large_jpegs
 from fastload.loader.augment.operations.cropping import Placement
 from fastload.loader.augment.recipes import CenterCrop
@@ -63,7 +64,7 @@ class _Decoding(Encoding):
         return super().decode_jpeg(content, size, shrink) if pixels is None else pixels
 
 
-def crop_of(source: Source, item: Item, view: CenterCrop, pixels: PixelFormat) -> Crop | str:
+def crop_of(source: Samples, item: Item, view: CenterCrop, pixels: PixelFormat) -> Crop | str:
     """Gives the crop, or why the file has none. `pixels` is the format to read it in."""
     prepared: Prepared | str = ""
     if pixels.is_native:
@@ -83,21 +84,21 @@ def crop_of(source: Source, item: Item, view: CenterCrop, pixels: PixelFormat) -
     return Crop(resized.narrow(1, place.offset_y, rows).narrow(2, place.offset_x, columns).clone(), prepared.remarks)
 
 
-def _as_picture(source: Source, item: Item, view: CenterCrop, scaled: dict[str, Range]) -> Prepared | str:
+def _as_picture(source: Samples, item: Item, view: CenterCrop, scaled: dict[str, Range]) -> Prepared | str:
     """A deep image of a kind that `scaled` has no range for gets the one that converting it alone would give."""
     read_once = functools.cache(lambda: _content_of(source, item))
-    alone, remarks = Source({"": [item]}, lambda _: read_once()), []
+    alone, remarks = Samples({"": [item]}, lambda _: read_once()), []
     with suppress(BadImageError, OSError, MemoryError):  # `prepare_item` meets these again, and deals with them.
         raster = read_once()
         if isinstance(raster, Raster) and raster.kind not in (EIGHT_BITS, *scaled) and ALL_KINDS not in scaled:
-            scaled = survey.choose(alone, PixelWishes("rgb8"), workers=1, visible=False).scaled
+            scaled = survey.choose(alone, PixelOptions("rgb8"), workers=1, visible=False).scaled
             remarks.append(f"are {raster.kind}, and are each scaled by their own range; --range gives all one")
     decoding = _Decoding(format="raw", pixels=PixelFormat(scaled=scaled), view=view)
     prepared = prepare_item(alone, item, decoding, skips_unreadable=False)
     return prepared if isinstance(prepared, str) else prepared._replace(remarks=(*prepared.remarks, *remarks))
 
 
-def _content_of(source: Source, item: Item) -> reading.Content:
+def _content_of(source: Samples, item: Item) -> reading.Content:
     """A deep image is decoded here, so that measuring it and scaling it share that work."""
     content = source.read(item)
     content = content.content if isinstance(content, Labelled) else content

@@ -6,7 +6,8 @@ from PIL import Image
 from fastload.converters.encode import pictures
 from fastload.converters.encode.rasters import reading
 from fastload.converters.retrying import retrying
-from fastload.converters.source import Item, Labelled, Source
+from fastload.converters.samples import Samples
+from fastload.converters.source import Item, Labelled
 
 _SWAPPING_TURNS = (
     Image.Transpose.TRANSPOSE,
@@ -16,7 +17,7 @@ _SWAPPING_TURNS = (
 )
 
 
-def size_of(source: Source, item: Item) -> tuple[int, int]:
+def size_of(source: Samples, item: Item) -> tuple[int, int]:
     """The height and the width. The image must be known to be usable."""
     read = retrying(lambda: source.read(item), item.name)
     content = read.content if isinstance(read, Labelled) else read

@@ -18,12 +18,12 @@ from torch import Tensor, nn
 from fastload.beton.pixels import PixelFormat
 from fastload.converters.encode.pictures import library_settings
 from fastload.converters.encode.rasters import survey
-from fastload.converters.encode.rasters.survey import PixelWishes
+from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.labels.names import UnclearLayoutError
 from fastload.converters.labels.options import ONLY_IMAGES, LayoutOptions
-from fastload.converters.source import Item, Source
+from fastload.converters.samples import Samples, name_hash
+from fastload.converters.source import Item
 from fastload.converters.sources.registry import Reading, open_source
-from fastload.converters.write.splits import name_hash
 from fastload.errors import require_choice
 from fastload.hardware.budget import usable_cores
 from fastload.inference.file_crops import Crop, crop_of
@@ -34,7 +34,7 @@ from fastload.terminal import say, warn
 
 
 class PlainFiles:
-    def __init__(self, source: Source, items: list[Item], name: str, pixels: PixelFormat) -> None:
+    def __init__(self, source: Samples, items: list[Item], name: str, pixels: PixelFormat) -> None:
         self._source, self._items, self.name, self.pixels = source, items, name, pixels
         self.classes: Sequence[str] = source.classes
         self._numbers = {name: number for number, name in enumerate(source.classes)}
@@ -121,7 +121,7 @@ class PlainFiles:
             warn(f"Some images, such as {self.source(index)}, {remark}.{advice}")
 
 
-def _open(path: Path, scratch: Path, cleanup: ExitStack) -> Source:
+def _open(path: Path, scratch: Path, cleanup: ExitStack) -> Samples:
     """Where `convert` would ask what something means, this does without the labels, and then without the splits."""
     reading = Reading(LayoutOptions(), scratch, skips_unreadable=False, quiet=False)
     for lacking, simpler in (("labels", LayoutOptions(labels=False)), ("splits or masks", ONLY_IMAGES)):
@@ -141,8 +141,8 @@ def _normalised(crops: Tensor, view: CenterCrop, like: Tensor) -> Tensor:
     return crops.to(like.dtype)
 
 
-def _pixels_of(source: Source, wanted: PixelFormat) -> PixelFormat:
+def _pixels_of(source: Samples, wanted: PixelFormat) -> PixelFormat:
     """Deep images are scaled to 8 bits as the model's training data was, where that is known."""
     if wanted.is_rgb8:
         return wanted
-    return survey.choose(source, PixelWishes("native"), max(round(usable_cores()), 1), visible=True)
+    return survey.choose(source, PixelOptions("native"), max(round(usable_cores()), 1), visible=True)

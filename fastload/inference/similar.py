@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastload.converters.write import pair_tables
+from fastload.converters.labels import pair_tables
 from fastload.errors import FastloadError, UsageError, require_choice
 from fastload.files import replacing
 from fastload.inference import neighbours, originals, vectors

@@ -17,14 +17,13 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fastload.converters.source import examples
 from fastload.errors import FastloadError, UsageError
 from fastload.evaluation.features import blank_image
 from fastload.files import write_atomically
 from fastload.inference.inputs import Crops, Inputs
 from fastload.inference.job import Job
 from fastload.models import outputs
-from fastload.terminal import counted, format_bytes, format_duration, progress, say, warn
+from fastload.terminal import counted, examples, format_bytes, format_duration, progress, say, warn
 
 _VERSION = 1  # Unfinished work of another version is done again.
 _SAVING_INTERVAL_S = 5.0

@@ -49,7 +49,7 @@ def test_mistakes_get_a_short_message(photos, tmp_path, arguments, status, messa
 SIGNALLED_DEMO = """
 import signal, sys
 from fastload import cli
-from fastload.converters import patterns
+from fastload.converters import synthetic
 
 def write_patterns(folder, counts):
     try:
@@ -57,7 +57,7 @@ def write_patterns(folder, counts):
     except BaseException as error:
         raise ImportError("A library has made its own error of that.") from error
 
-patterns.write_patterns, number = write_patterns, sys.argv.pop()
+synthetic.write_patterns, number = write_patterns, sys.argv.pop()
 cli.main()
 """
 

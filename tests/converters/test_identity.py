@@ -8,7 +8,7 @@ from PIL import Image
 
 from fastload import Beton, convert
 from fastload.beton.writer import Blob
-from fastload.converters.write.digests import digest_of, with_fields
+from fastload.converters.encode.digests import digest_of, with_fields
 from tests.converters.packing import folder, zipped
 from tests.converters.stored import names_in, samples_in
 from tests.pictures import encoded, picture

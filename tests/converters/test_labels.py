@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from fastload import FastloadError
 from fastload.converters.description import describe
+from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.labels.plan import GivenTables, make_source
 from fastload.converters.labels.tables import Table
-from fastload.converters.listing import Listing
 from fastload.converters.source import Item
 
 NAMES = ["2023/a.jpg", "2023/my b.jpg", "2024/café.JPG"]

@@ -6,7 +6,7 @@ import pytest
 
 from fastload import Beton, FastloadError, convert
 from fastload.converters.encode.rasters import survey
-from fastload.converters.write.splits import name_hash
+from fastload.converters.samples import name_hash
 from tests.converters.test_rasters import converted
 from tests.pictures import encoded, picture
 from tests.rasters import scene, tiff

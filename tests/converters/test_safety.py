@@ -9,7 +9,7 @@ import pytest
 from fastload import Beton, FastloadError, convert
 from fastload.converters import retrying
 from fastload.converters.encode import parallel
-from fastload.converters.sources.folders import Folder
+from fastload.converters.sources.folder_reader import Folder
 from fastload.files import exclusive_use
 from tests.commands import finished, started
 from tests.converters.packing import MISHAP, files_in

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastload
-from fastload.converters.patterns import write_patterns
+from fastload.converters.synthetic import write_patterns
 from fastload.evaluation import feature_maps
 from fastload.models import outputs
 from fastload.runs import charts

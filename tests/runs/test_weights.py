@@ -96,7 +96,7 @@ def test_the_official_trainers_export_loads_and_a_stray_tensor_does_not(tmp_path
 @pytest.mark.slow
 def test_continue_then_evaluate_and_export(tmp_path):
     from fastload import convert
-    from fastload.converters.patterns import write_patterns
+    from fastload.converters.synthetic import write_patterns
 
     require("tensorboard"), require("wandb")
     write_patterns(tmp_path / "images", {"train": 20, "val": 6})

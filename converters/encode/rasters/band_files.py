@@ -12,9 +12,9 @@ import numpy as np
 from fastload.beton.pixels import MOST_BANDS
 from fastload.converters.encode.rasters.raster import Raster, Scene, require_within_limits
 from fastload.converters.encode.rasters.resampling import Resampled
-from fastload.converters.source import BadImageError, Item, examples
+from fastload.converters.source import BadImageError, Item
 from fastload.errors import FastloadError, UsageError, suggestion
-from fastload.terminal import counted
+from fastload.terminal import counted, examples
 
 _PLACEHOLDER, _SEPARATORS = "{band}", "_-. "
 _EXAMPLES = "'{band}.tif' or '*_{band}.png'"

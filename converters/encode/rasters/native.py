@@ -7,7 +7,7 @@ import numpy as np
 from fastload.beton import layout, packing
 from fastload.beton.pixels import COLOURS, FAR_IN_DEVIATIONS, MOST_BANDS, PixelFormat, numbered_bands
 from fastload.converters.encode.rasters.eight_bits import is_opaque
-from fastload.converters.encode.rasters.losses import MisfitError
+from fastload.converters.encode.rasters.lossless import MisfitError
 from fastload.converters.encode.rasters.raster import ALPHA, CALIBRATED, Raster
 from fastload.converters.source import BadImageError
 

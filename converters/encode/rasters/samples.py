@@ -5,16 +5,18 @@ from dataclasses import replace
 
 from fastload.converters.encode.rasters.scenes import Scenes
 from fastload.converters.encode.rasters.tiling import Tiler, Tiling
+from fastload.converters.samples import Samples
 from fastload.converters.scratch import Scratch
-from fastload.converters.source import Source
 from fastload.converters.sources.registry import Reading
 
 
-def make_samples(source: Source, reading: Reading, tiling: Tiling | None, workers: int, cleanup: ExitStack) -> Source:
-    scenes = Scenes(source)
+def make_samples(
+    samples: Samples, reading: Reading, tiling: Tiling | None, workers: int, cleanup: ExitStack
+) -> Samples:
+    scenes = Scenes(samples)
     if reading.band_pattern:
-        source = replace(source, read=scenes.read_joined)
+        samples = replace(samples, read=scenes.read_joined)
     if tiling:
         tiler = Tiler(tiling, scenes, Scratch(reading.output, cleanup), reading.skips_unreadable)
-        source = tiler.cut(source, workers, not reading.quiet)
-    return source
+        samples = tiler.cut(samples, workers, not reading.quiet)
+    return samples

@@ -8,15 +8,16 @@ from fastload.converters.encode.images import reading_errors
 from fastload.converters.encode.rasters import reading
 from fastload.converters.encode.rasters.band_files import BandFiles, JoinedScene
 from fastload.converters.encode.rasters.raster import Raster, Scene
-from fastload.converters.source import BadImageError, Item, Labelled, Source
+from fastload.converters.samples import Samples
+from fastload.converters.source import BadImageError, Item, Labelled
 
 
 class Scenes:
     """It keeps the source's own way of reading files, which joining and tiling then replace."""
 
-    def __init__(self, source: Source) -> None:
-        self._read = source.read
-        self._folder = source.folder
+    def __init__(self, samples: Samples) -> None:
+        self._read = samples.read
+        self._folder = samples.folder
 
     def path_of(self, item: Item) -> Path | None:
         """None unless the item is a readable file of its own."""

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 
-from fastload.converters.source import Item, examples
-from fastload.terminal import warn
+from fastload.converters.source import Item
+from fastload.terminal import examples, warn
 
 _SUFFIXES = (".ovr", ".msk", ".aux.xml")
 _CHANGES_VALUES = re.compile(rb"<(?:NoDataValue|Scale|Offset)\b")

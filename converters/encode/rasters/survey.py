@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 
 from fastload.beton.pixels import MOST_BANDS, PixelFormat, Range
 from fastload.converters.encode.images import Encoding, reading_errors
-from fastload.converters.encode.rasters import losses, native, reading
+from fastload.converters.encode.rasters import lossless, native, reading
 from fastload.converters.encode.rasters.eight_bits import ALL_KINDS, shown_bands
 from fastload.converters.encode.rasters.raster import EIGHT_BITS, Raster
-from fastload.converters.source import BadImageError, Item, Labelled, Source, examples
-from fastload.converters.write.splits import name_hash
+from fastload.converters.samples import Samples, name_hash
+from fastload.converters.source import BadImageError, Item, Labelled
 from fastload.errors import FastloadError, UsageError, require_choice
-from fastload.terminal import progress, warn
+from fastload.terminal import examples, progress, warn
 
 # The survey ends after this many images or values. If the first few are all ordinary pictures, it ends there.
 _MOST_IMAGES, _MOST_VALUES, _FIRST_IMAGES, _IMAGES_AT_ONCE = 1024, 1_000_000_000, 256, 16
@@ -36,7 +36,7 @@ _JPEG_NAME = re.compile(r"\.(jpe?g|jfif)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class PixelWishes:
+class PixelOptions:
     """The options `--pixels`, `--range` and `--band-names`."""
 
     pixels: str = "auto"
@@ -62,7 +62,7 @@ class PixelWishes:
         return replace(self, prefers_pictures=encoding.asks_for_pictures)
 
 
-class _Glimpse(NamedTuple):
+class _ImageStats(NamedTuple):
     """What the survey keeps of an image."""
 
     name: str
@@ -73,35 +73,35 @@ class _Glimpse(NamedTuple):
     is_photograph: bool  # It is an ordinary picture in a format for the eye, such as JPEG or PNG.
 
 
-def choose(source: Source, wishes: PixelWishes, workers: int, visible: bool) -> PixelFormat:
+def choose(samples: Samples, options: PixelOptions, workers: int, visible: bool) -> PixelFormat:
     """The same source always gives the same result.
 
     With `auto`, one image that 8-bit RGB cannot hold makes the data set native. The workers find any beyond the sample.
     """
-    items = list(source.items())
-    glimpses = partial(_glimpses, source, workers=workers, visible=visible)
-    if wishes.pixels == "native":
-        found = list(filter(None, glimpses(_sample_of(items), is_native=True)))
-        return _native_format(found, wishes) if found else PixelFormat()
+    items = list(samples.items())
+    measure_all = partial(_measure_all, samples, workers=workers, visible=visible)
+    if options.pixels == "native":
+        found = list(filter(None, measure_all(_sample_of(items), is_native=True)))
+        return _native_format(found, options) if found else PixelFormat()
     doubtful = [item for item in items if not _JPEG_NAME.search(item.name)]
     sample = _sample_of(doubtful)
-    if wishes.pixels == "auto":
-        unforeseen = [item for item in items if item.name in wishes.unforeseen] if wishes.unforeseen else []
-        if not (first := _first_with_loss(source, [*unforeseen, *sample[:_FIRST_IMAGES]], workers)):
+    if options.pixels == "auto":
+        unforeseen = [item for item in items if item.name in options.unforeseen] if options.unforeseen else []
+        if not (first := _first_with_loss(samples, [*unforeseen, *sample[:_FIRST_IMAGES]], workers)):
             return PixelFormat()
         jpeg = next((item for item in items if _JPEG_NAME.search(item.name)), first)
         chosen = {item.name: item for item in (first, *unforeseen, jpeg, *sample)}
-        if not (found := list(filter(None, glimpses(list(chosen.values()), is_native=True)))):
+        if not (found := list(filter(None, measure_all(list(chosen.values()), is_native=True)))):
             return PixelFormat()
-        if not (mixture := _mixture(found, pixels := _native_format(found, wishes))):
+        if not (mixture := _mixture(found, pixels := _native_format(found, options))):
             return pixels
-        deep_share = np.mean([bool(glimpse.loss) for glimpse in found]) * len(doubtful) / len(items)
-        if deep_share > 0.5 or not wishes.prefers_pictures:
+        deep_share = np.mean([bool(stats.loss) for stats in found]) * len(doubtful) / len(items)
+        if deep_share > 0.5 or not options.prefers_pictures:
             raise FastloadError(mixture)
-    seen = list(glimpses(sample, is_native=False))
-    found = [glimpse for glimpse in seen if glimpse]
-    kinds = sorted({glimpse.raster.kind for glimpse in found} - {EIGHT_BITS})
-    scaled = {ALL_KINDS: wishes.range} if wishes.range else {kind: _range_of_kind(found, kind) for kind in kinds}
+    seen = list(measure_all(sample, is_native=False))
+    found = [stats for stats in seen if stats]
+    kinds = sorted({stats.raster.kind for stats in found} - {EIGHT_BITS})
+    scaled = {ALL_KINDS: options.range} if options.range else {kind: _range_of_kind(found, kind) for kind in kinds}
     # An exported processor takes deep values only if the model has seen nothing else, so 8-bit images are noted too.
     has_8_bits = len(doubtful) < len(items) or any(not each or each.raster.kind == EIGHT_BITS for each in seen)
     return PixelFormat(scaled=scaled | {EIGHT_BITS: (0, 255)} if scaled and has_8_bits else scaled)
@@ -111,14 +111,14 @@ def _sample_of(items: list[Item]) -> list[Item]:
     return heapq.nsmallest(_MOST_IMAGES, items, key=lambda item: name_hash(item.name))
 
 
-def _first_with_loss(source: Source, items: list[Item], workers: int) -> Item | None:
+def _first_with_loss(samples: Samples, items: list[Item], workers: int) -> Item | None:
     """Finds the first image that 8-bit RGB cannot hold. Of an ordinary picture, only the header is parsed."""
 
     def loss_of(item: Item) -> str | None:
         with suppress(BadImageError, OSError, MemoryError):
-            content = _content_of(source, item)
+            content = _content_of(samples, item)
             with reading_errors():
-                return losses.lost_in_rgb8(content, reading.read(content))
+                return lossless.lost_in_rgb8(content, reading.read(content))
         return None
 
     # The very first image decides for most scientific data, so no others are decoded beside it.
@@ -131,7 +131,7 @@ def _first_with_loss(source: Source, items: list[Item], workers: int) -> Item | 
     return None
 
 
-def _mixture(found: list[_Glimpse], pixels: PixelFormat) -> str | None:
+def _mixture(found: list[_ImageStats], pixels: PixelFormat) -> str | None:
     """Words why no one format holds all these images, or gives None if `pixels` does.
 
     Photographs are never made native unasked, since they would take many times their room.
@@ -144,12 +144,12 @@ def _mixture(found: list[_Glimpse], pixels: PixelFormat) -> str | None:
             "native to keep the most common kind exactly and leave out the rest, or convert them apart."
         )
     misfits = {}
-    for glimpse in found:
+    for stats in found:
         try:
-            native.require_all_pages(glimpse.raster)
-            native.require_scale(native.with_bands(glimpse.raster, pixels.bands, goes_by_place=False), pixels)
-        except losses.MisfitError as error:
-            misfits[glimpse.name] = error
+            native.require_all_pages(stats.raster)
+            native.require_scale(native.with_bands(stats.raster, pixels.bands, goes_by_place=False), pixels)
+        except lossless.MisfitError as error:
+            misfits[stats.name] = error
     if not misfits:
         return None
     return (
@@ -158,9 +158,9 @@ def _mixture(found: list[_Glimpse], pixels: PixelFormat) -> str | None:
     )
 
 
-def _glimpses(
-    source: Source, items: list[Item], *, is_native: bool, workers: int, visible: bool
-) -> Iterator[_Glimpse | None]:
+def _measure_all(
+    samples: Samples, items: list[Item], *, is_native: bool, workers: int, visible: bool
+) -> Iterator[_ImageStats | None]:
     """Looks at a sample of the images.
 
     Unless `is_native`, an ordinary picture gives None. Unusable files are passed over, since the conversion will report
@@ -171,27 +171,27 @@ def _glimpses(
         for start in range(0, len(items), _IMAGES_AT_ONCE):
             if values > _MOST_VALUES or (start >= _FIRST_IMAGES and not values):
                 return
-            for usable in threads.map(partial(_glimpse, source, is_native), items[start : start + _IMAGES_AT_ONCE]):
-                values += sum(glimpse.pixel_count * len(glimpse.raster.bands) for glimpse in usable if glimpse)
+            for usable in threads.map(partial(_measure, samples, is_native), items[start : start + _IMAGES_AT_ONCE]):
+                values += sum(stats.pixel_count * len(stats.raster.bands) for stats in usable if stats)
                 yield from usable
             if values:
                 show(0, f"Measuring the pixels: {min(start + _IMAGES_AT_ONCE, len(items)):,} images so far")
 
 
-def _content_of(source: Source, item: Item) -> reading.Content:
-    content = source.read(item)
+def _content_of(samples: Samples, item: Item) -> reading.Content:
+    content = samples.read(item)
     return content.content if isinstance(content, Labelled) else content
 
 
-def _glimpse(source: Source, is_native: bool, item: Item) -> list[_Glimpse | None]:
+def _measure(samples: Samples, is_native: bool, item: Item) -> list[_ImageStats | None]:
     """Empty if the image is unusable."""
     with suppress(BadImageError, OSError, MemoryError):
-        content = _content_of(source, item)
+        content = _content_of(samples, item)
         with reading_errors():
             raster = reading.read(content)
             is_tiff = isinstance(content, bytes) and content.startswith(reading.TIFF_SIGNATURES)
             is_photograph = raster is None and not (is_tiff or isinstance(content, np.ndarray))
-            loss = losses.lost_in_rgb8(content, raster)
+            loss = lossless.lost_in_rgb8(content, raster)
             raster = reading.read_any(content) if raster is None and is_native else raster
         if raster is None:
             return [None]
@@ -200,7 +200,7 @@ def _glimpse(source: Source, is_native: bool, item: Item) -> list[_Glimpse | Non
         places = (np.arange(_PIXELS_PER_IMAGE) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(np.int64)
         rows, columns = np.divmod(np.arange(count) if count <= _PIXELS_PER_IMAGE else places, raster.width)
         some = replace(raster, values=raster.values[rows, columns][None], profile=None)
-        return [_Glimpse(item.name, some, count, _moments(raster), loss, is_photograph)]
+        return [_ImageStats(item.name, some, count, _moments(raster), loss, is_photograph)]
     return []
 
 
@@ -217,28 +217,28 @@ def _moments(raster: Raster) -> NDArray[np.float64]:
     return np.array([*moments, (1, raster.full_range[1] if raster.full_range else 0, 0)], np.float64)
 
 
-def _native_format(found: list[_Glimpse], wishes: PixelWishes) -> PixelFormat:
+def _native_format(found: list[_ImageStats], options: PixelOptions) -> PixelFormat:
     """The most common bands and depth decide. Every image counts alike, as it does in training."""
     [((bands, is_shallow), _)] = Counter((g.raster.bands, g.raster.is_shallow) for g in found).most_common(1)
-    if wishes.band_names and len(wishes.band_names) != len(bands):
+    if options.band_names and len(options.band_names) != len(bands):
         raise UsageError(
-            f"--band-names has {len(wishes.band_names)} name(s), and the images have {len(bands)} band(s). Name each."
+            f"--band-names has {len(options.band_names)} name(s), and the images have {len(bands)} band(s). Name each."
         )
     # Other names by place would make different bands of one, if the files have them in several orders.
     reordered = next((g.raster.bands for g in found if g.raster.bands != bands and {*g.raster.bands} == {*bands}), None)
-    if reordered and set(wishes.band_names) not in (set(), set(bands)):
+    if reordered and set(options.band_names) not in (set(), set(bands)):
         raise UsageError(
             f"The files have their bands in several orders, such as {', '.join(bands)} and {', '.join(reordered)}, so "
             "--band-names cannot rename them. Leave it out, or give it the files' own names."
         )
     _warn_of_several_depths(found)
     rasters, moments = [], []
-    for glimpse in (glimpse for glimpse in found if glimpse.raster.is_shallow == is_shallow):
+    for stats in (stats for stats in found if stats.raster.is_shallow == is_shallow):
         with suppress(BadImageError):
             moments.append(
-                glimpse.moments[native.places_in(glimpse.raster, wishes.band_names or bands, bool(wishes.band_names))]
+                stats.moments[native.places_in(stats.raster, options.band_names or bands, bool(options.band_names))]
             )
-            rasters.append(native.with_bands(glimpse.raster, wishes.band_names or bands, bool(wishes.band_names)))
+            rasters.append(native.with_bands(stats.raster, options.band_names or bands, bool(options.band_names)))
     if not rasters:
         raise UsageError(f"The images' bands are {', '.join(bands)}. --band-names must not give one another's name.")
     [(element, _)] = Counter(map(_element_of, rasters)).most_common(1)
@@ -251,9 +251,9 @@ def _native_format(found: list[_Glimpse], wishes: PixelWishes) -> PixelFormat:
     ranges = []
     for band in range(len(bands)):
         parts = [r.values[..., band][present[..., band]] for r, present in zip(rasters, presences, strict=True)]
-        ranges.append(wishes.range or _robust_range(np.concatenate(parts).astype(np.float64), None))
+        ranges.append(options.range or _robust_range(np.concatenate(parts).astype(np.float64), None))
     measured: dict[str, Any] = {"element": element, "ranges": ranges, "mean": mean.tolist(), "std": deviation.tolist()}
-    return PixelFormat(bands=wishes.band_names or bands, **measured)
+    return PixelFormat(bands=options.band_names or bands, **measured)
 
 
 def _element_of(raster: Raster) -> str:
@@ -263,7 +263,7 @@ def _element_of(raster: Raster) -> str:
     return raster.values.dtype.name
 
 
-def _warn_of_several_depths(found: list[_Glimpse]) -> None:
+def _warn_of_several_depths(found: list[_ImageStats]) -> None:
     kinds = sorted(
         {
             g.raster.kind
@@ -278,9 +278,9 @@ def _warn_of_several_depths(found: list[_Glimpse]) -> None:
         )
 
 
-def _range_of_kind(found: list[_Glimpse], kind: str) -> Range:
+def _range_of_kind(found: list[_ImageStats], kind: str) -> Range:
     """Measures one range for all the bands that are shown, so that their balance stays."""
-    rasters, parts = [glimpse.raster for glimpse in found if glimpse.raster.kind == kind], []
+    rasters, parts = [stats.raster for stats in found if stats.raster.kind == kind], []
     for raster in rasters:
         shown = shown_bands(raster.bands)
         parts.append(raster.values[..., shown][raster.is_present()[..., shown]])

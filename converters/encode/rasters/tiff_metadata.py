@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastload.converters.source import is_image_name
+from fastload.converters.file_types import is_image_name
 
 GDAL_NO_DATA, _GDAL_METADATA = 42113, 42112
 _STACK_AXES = "TZC"  # This is ImageJ's order, in which the channel changes fastest.

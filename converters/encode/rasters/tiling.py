@@ -25,8 +25,9 @@ from fastload.converters.encode.rasters.raster import ALPHA, EIGHT_BITS, Raster,
 from fastload.converters.encode.rasters.resampling import Resampled
 from fastload.converters.encode.rasters.scenes import Scenes
 from fastload.converters.retrying import UNREADABLE, UnreadableError, retrying
+from fastload.converters.samples import Samples
 from fastload.converters.scratch import Scratch, Span
-from fastload.converters.source import BadImageError, Item, Source
+from fastload.converters.source import BadImageError, Item
 from fastload.errors import UsageError, require_integer
 from fastload.terminal import progress
 
@@ -90,14 +91,14 @@ class Tiler:
         self._tiling, self._scenes, self._scratch, self._skips_unreadable = tiling, scenes, scratch, skips_unreadable
         self._slides, self._keeping = slides.Slides(), threading.Lock()
 
-    def cut(self, source: Source, workers: int, visible: bool) -> Source:
+    def cut(self, samples: Samples, workers: int, visible: bool) -> Samples:
         """A file that gives no tile stays as an item, so that it is listed with its reason."""
         done = background = tile_count = 0
         splits: dict[str, list[Item]] = {}
-        total, threads = sum(map(len, source.splits.values())), ThreadPoolExecutor(min(workers, _MOST_AT_ONCE))
+        total, threads = sum(map(len, samples.splits.values())), ThreadPoolExecutor(min(workers, _MOST_AT_ONCE))
         try:
             with progress(total, visible=visible, passing=True) as show:
-                for name, items in source.splits.items():
+                for name, items in samples.splits.items():
                     splits[name] = tiles = []
                     for item, cut in zip(items, threads.map(self._cut_or_explain, items), strict=True):
                         group = item.group or item.name
@@ -107,7 +108,7 @@ class Tiler:
                         show(done, f"Cutting tiles: {done:,}/{total:,} files")
         finally:
             threads.shutdown(cancel_futures=True)
-        cut_up = replace(source, splits=splits, read=self._read, stamp=f"{source.stamp} {self._tiling}")
+        cut_up = replace(samples, splits=splits, read=self._read, stamp=f"{samples.stamp} {self._tiling}")
         return cut_up.noting(
             f"Cut {total:,} file(s) into {tile_count:,} tiles of {self._tiling.side} px. {background:,} more are "
             "background and left out; --min-foreground 0 keeps them."

@@ -5,8 +5,8 @@ import posixpath
 import struct
 from pathlib import Path
 
+from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.tables import Row, Sheet, Table
-from fastload.converters.listing import Listing
 from fastload.converters.source import Item
 from fastload.errors import FastloadError
 

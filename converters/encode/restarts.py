@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from fastload.converters.encode.fields import OutgrownError, Schema
-from fastload.converters.encode.rasters.losses import UnforeseenImageError
-from fastload.converters.encode.rasters.survey import PixelWishes
+from fastload.converters.encode.rasters.lossless import UnforeseenImageError
+from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.errors import FastloadError
 
 Result = TypeVar("Result")
@@ -16,14 +16,14 @@ class Attempt(NamedTuple):
     """What the user asked for, and what earlier attempts have learnt about the samples."""
 
     schema: Schema
-    pixel_wishes: PixelWishes
+    pixel_options: PixelOptions
 
 
 def until_all_samples_fit(
-    write: Callable[[Attempt], Result], wishes: PixelWishes, tell: Callable[[str], None]
+    write: Callable[[Attempt], Result], pixel_options: PixelOptions, tell: Callable[[str], None]
 ) -> Result:
     """Each new attempt stores some key or the pixels in a wider form, or gives up, so there are few."""
-    attempt = Attempt(Schema(), wishes)
+    attempt = Attempt(Schema(), pixel_options)
     while True:
         try:
             return write(attempt)
@@ -31,10 +31,10 @@ def until_all_samples_fit(
             tell(str(error))
             attempt = attempt._replace(schema=error.schema)
         except UnforeseenImageError as error:
-            if error.name in (known := attempt.pixel_wishes.unforeseen):  # Appending keeps the data set's format.
+            if error.name in (known := attempt.pixel_options.unforeseen):  # Appending keeps the data set's format.
                 fix = (
                     "native to leave such images out" if error.is_native else "rgb8 to reduce such images to 8-bit RGB"
                 )
                 raise FastloadError(f"{error} Convert it to another --out, or pass --pixels {fix}.") from None
             tell(f"{error} Starting again.")
-            attempt = attempt._replace(pixel_wishes=replace(wishes, unforeseen=(*known, error.name)))
+            attempt = attempt._replace(pixel_options=replace(pixel_options, unforeseen=(*known, error.name)))

@@ -21,7 +21,8 @@ from fastload.converters.encode.rasters.band_files import BandFiles
 from fastload.converters.encode.rasters.raster import Raster, require_within_limits
 from fastload.converters.encode.rasters.reading import Content
 from fastload.converters.retrying import UnreadableError, retrying
-from fastload.converters.source import BadImageError, Item, Labelled, Source
+from fastload.converters.samples import Samples
+from fastload.converters.source import BadImageError, Item, Labelled
 from fastload.terminal import progress
 
 _ITEMS_AT_ONCE = 32
@@ -35,12 +36,12 @@ class Hashed(NamedTuple):
 
 
 class Hasher:
-    def __init__(self, files: Source) -> None:
+    def __init__(self, files: Samples) -> None:
         """`files` is the source before its files are joined or cut into samples."""
         self._read_file = files.read
         self._digests: dict[int, bytes] = {}  # They are kept by the item's id, since two items may have one name.
 
-    def watching(self, samples: Source) -> Source:
+    def watching(self, samples: Samples) -> Samples:
         """Gives a source that hashes each sample on the thread that reads it."""
         return replace(samples, read=partial(self._read, samples.read))
 
@@ -49,7 +50,7 @@ class Hasher:
         return self._digests.pop(id(item), b"")
 
     def scan(
-        self, samples: Source, items: Sequence[Item], encoding: Encoding, workers: int, skips: bool, visible: bool
+        self, samples: Samples, items: Sequence[Item], encoding: Encoding, workers: int, skips: bool, visible: bool
     ) -> list[Hashed]:
         """Hashes samples without converting them. With `skips`, a failing storage is not tried again."""
 

@@ -28,7 +28,7 @@ def _without_zeros(path: str) -> str:
     return re.sub(r"(^|/)0+(?=\d+$)", r"\1", _without_extension(path))
 
 
-class Finder:
+class PathIndex:
     """Finds an image by any end of its path, or by a longer path that ends in it.
 
     Failing that, the extension and the letter case do not count, and then neither do a number's leading zeros.

@@ -14,21 +14,21 @@ from fastload.converters.labels.matching import Matched, Matcher, split_of_table
 from fastload.converters.labels.names import UnclearLayoutError, ignoring
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.labels.tables import AmbiguousTableError, Table
-from fastload.converters.source import examples
 from fastload.errors import FastloadError
 from fastload.files import NotUnicodeError
+from fastload.terminal import examples
 
 
-class Standing(enum.Enum):
+class Priority(enum.Enum):
     NAMED = "The user named the table, or it is the list that ImageNet's validation images cannot do without."
     STANDARD = "The table's format defines it as the labels, so it outranks the folders."
     FOUND = "The table merely lies beside the images."
 
 
 @dataclass(frozen=True, eq=False)
-class Evidence:
+class Annotation:
     matched: Matched
-    standing: Standing
+    priority: Priority
     split_column: int | None
     splits: Sequence[str | None]  # There is one for each row, or none at all.
     labels: LabelColumns | None
@@ -42,7 +42,7 @@ class Evidence:
         """Gives the label of each image by its place, and warnings."""
         assert self.labels
         by_place, lines = dict[int, str](), dict[str, str]()
-        with blaming(self.table, self.standing):
+        with blaming(self.table, self.priority):
             for row, place, label in zip(self.matched.sheet.rows, self.matched.places, self.labels.labels, strict=True):
                 if by_place.setdefault(place, label) != label:
                     raise ValueError(
@@ -70,56 +70,56 @@ class Evidence:
 
 
 @contextmanager
-def blaming(table: Table, standing: Standing) -> Iterator[None]:
+def blaming(table: Table, priority: Priority) -> Iterator[None]:
     """Turns a ValueError about the table's content into the message for the user."""
     try:
         yield
     except ValueError as error:
-        if standing is Standing.NAMED:
+        if priority is Priority.NAMED:
             raise FastloadError(f"Cannot use the labels in {table}: {error}") from None
         raise UnclearLayoutError(
             f"Cannot use {table}: {error} To convert without this file, pass {ignoring(table.name)}."
         ) from None
 
 
-def read_evidence(table: Table, standing: Standing, matcher: Matcher, options: LayoutOptions) -> Evidence | None:
+def read_annotation(table: Table, priority: Priority, matcher: Matcher, options: LayoutOptions) -> Annotation | None:
     """Gives None if the table is not about these images."""
-    with blaming(table, standing):
-        matched = _match(table, standing, matcher)
+    with blaming(table, priority):
+        matched = _match(table, priority, matcher)
         if matched is None:
             return None
         # Every table has a second column, so a column's number applies only to a file that is named for splits.
         is_by_number = (options.split_column or "").partition(":")[0].isdecimal()
-        applies = not is_by_number or standing is Standing.NAMED or is_named_for_splits(table.file_name)
+        applies = not is_by_number or priority is Priority.NAMED or is_named_for_splits(table.file_name)
         split_column = columns.find_split_column(matched.sheet, options.split_column if applies else None)
         column = split_column and split_column.column
         by_name = split_of_table(table)
         splits = split_column.splits if split_column else [by_name] * len(matched.places) if by_name else []
         if options.labels is False:
-            return Evidence(matched, standing, column, splits, None)
+            return Annotation(matched, priority, column, splits, None)
         try:
             labels = columns.find_label_columns(matched.sheet, options.label_columns, column)
         except WhichColumnError as question:
-            if standing is Standing.NAMED:
+            if priority is Priority.NAMED:
                 raise
-            return Evidence(matched, standing, column, splits, None, question)
+            return Annotation(matched, priority, column, splits, None, question)
         except ValueError as error:
-            if standing is Standing.NAMED or (standing is Standing.STANDARD and options.labels is True):
+            if priority is Priority.NAMED or (priority is Priority.STANDARD and options.labels is True):
                 raise
             # This matters only if nothing else gives the images their labels.
-            return Evidence(matched, standing, column, splits, None, WhichColumnError(str(error), True))
-        return Evidence(matched, standing, column, splits, labels)
+            return Annotation(matched, priority, column, splits, None, WhichColumnError(str(error), True))
+        return Annotation(matched, priority, column, splits, labels)
 
 
-def _match(table: Table, standing: Standing, matcher: Matcher) -> Matched | None:
-    if standing is not Standing.FOUND:
+def _match(table: Table, priority: Priority, matcher: Matcher) -> Matched | None:
+    if priority is not Priority.FOUND:
         # COCO's download has the annotations of all splits, whichever images came with it.
-        return matcher.match(table, is_expected=standing is Standing.NAMED or not table.name.endswith(".json"))
+        return matcher.match(table, is_expected=priority is Priority.NAMED or not table.name.endswith(".json"))
     try:
         matched = matcher.match(table, is_expected=False)
     except NotUnicodeError:
         # Any encoding shows whether it is worth asking for the right one.
-        if _match(table._replace(encoding="latin-1"), standing, matcher) is None:
+        if _match(table._replace(encoding="latin-1"), priority, matcher) is None:
             return None
         raise
     except AmbiguousTableError as error:

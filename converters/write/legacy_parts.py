@@ -17,13 +17,13 @@ from fastload.converters.encode.images import Encoding, Prepared
 from fastload.converters.encode.parallel import prepare_all
 from fastload.converters.encode.rasters.tiling import slide_of
 from fastload.converters.options import Task
-from fastload.converters.source import Source, examples
-from fastload.converters.write.held import Held, stored_digest
-from fastload.converters.write.identity import Comparison, endings
+from fastload.converters.samples import Samples
+from fastload.converters.write.deduplication import Deduplicator, endings
+from fastload.converters.write.stored_samples import StoredSample, stored_digest
 from fastload.data.parts import Part
 from fastload.errors import FastloadError
 from fastload.storage.urls import Location
-from fastload.terminal import counted, progress
+from fastload.terminal import counted, examples, progress
 
 
 class _Form(NamedTuple):
@@ -45,18 +45,20 @@ class _Form(NamedTuple):
         return self != other and abs(self.width * other.height - self.height * other.width) <= rounding
 
 
-def compare_as_stored(comparison: Comparison, source: Source, encoding: Encoding, task: Task, place: Location) -> int:
+def compare_as_stored(
+    deduplicator: Deduplicator, samples: Samples, encoding: Encoding, task: Task, place: Location
+) -> int:
     """Converts the samples that still seem new, and returns how many of them turn out to be held.
 
     It stops if one may be a held image that was stored with other options.
     """
-    if not comparison.has_unhashed:
+    if not deduplicator.has_unhashed:
         return 0
-    places, digests, forms = list(comparison.new), {}, {}
-    items = [comparison.items[at] for at in places]
-    files = {_file_of(sample.name) for sample in comparison.unpaired() if not sample.is_hashed}
+    places, digests, forms = list(deduplicator.new), {}, {}
+    items = [deduplicator.items[at] for at in places]
+    files = {_file_of(sample.name) for sample in deduplicator.unpaired() if not sample.is_hashed}
     with (
-        closing(prepare_all(source, items, encoding, task.workers, task.skips_unreadable)) as results,
+        closing(prepare_all(samples, items, encoding, task.workers, task.skips_unreadable)) as results,
         progress(len(items), visible=not task.quiet, passing=True) as show,
     ):
         for done, (at, item, result) in enumerate(zip(places, items, results, strict=True), 1):
@@ -67,25 +69,25 @@ def compare_as_stored(comparison: Comparison, source: Source, encoding: Encoding
                 if _file_of(item.name) in files:
                     forms[at] = _Form.of(result.stored, *result.info[:3])
             show(done, f"Comparing with {place}: {done:,}/{len(items):,} images")
-    comparison.pair(digests)
-    if doubtful := _doubtful(comparison, {at: form for at, form in forms.items() if at in comparison.new}):
+    deduplicator.pair(digests)
+    if doubtful := _doubtful(deduplicator, {at: form for at, form in forms.items() if at in deduplicator.new}):
         raise FastloadError(
             f"{counted(len(doubtful), 'image')} would be stored otherwise than those of the same paths in {place}: "
             f"{examples(doubtful)}. An earlier release wrote it without hashes, so nothing shows whether they are new. "
             "If it was made with options such as --max-side, --quality or --tile, repeat them. Otherwise convert all "
             "again with --overwrite, or these to another --out and train on both."
         )
-    return len(places) - len(comparison.new)
+    return len(places) - len(deduplicator.new)
 
 
-def _doubtful(comparison: Comparison, forms: dict[int, _Form]) -> list[str]:
-    by_file: dict[str, list[Held]] = defaultdict(list)
-    for sample in comparison.unpaired() if forms else ():
+def _doubtful(deduplicator: Deduplicator, forms: dict[int, _Form]) -> list[str]:
+    by_file: dict[str, list[StoredSample]] = defaultdict(list)
+    for sample in deduplicator.unpaired() if forms else ():
         if not sample.is_hashed:
             by_file[_file_of(sample.name)].append(sample)
     opened = lru_cache(8)(Part.whole)
 
-    def may_be_held(name: str, form: _Form, held: Held) -> bool:
+    def may_be_held(name: str, form: _Form, held: StoredSample) -> bool:
         file, other = slide_of(name), slide_of(held.name)
         if file not in endings(other) and other not in endings(file):
             return False
@@ -95,7 +97,7 @@ def _doubtful(comparison: Comparison, forms: dict[int, _Form]) -> list[str]:
         sides = (int(beton.structure.rows["image"][held.place][key]) for key in ("mode", "width", "height"))
         return form.may_be_other_options(_Form.of(beton.stored_bytes("image", held.place).tobytes(), *sides))
 
-    named = ((comparison.items[at].name, form) for at, form in forms.items())
+    named = ((deduplicator.items[at].name, form) for at, form in forms.items())
     return [name for name, form in named if any(may_be_held(name, form, held) for held in by_file[_file_of(name)])]
 
 

@@ -9,11 +9,12 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from fastload.converters.source import Item, Source, examples
-from fastload.converters.write import pair_tables
+from fastload.converters.labels import pair_tables
+from fastload.converters.samples import Samples
+from fastload.converters.source import Item
 from fastload.errors import FastloadError
 from fastload.files import as_unicode
-from fastload.terminal import counted, warn
+from fastload.terminal import counted, examples, warn
 
 
 class LeftOut(NamedTuple):
@@ -40,35 +41,35 @@ class Exclusion:
     def __init__(self, table: Path) -> None:
         self._table, self._columns = table, pair_tables.read(table)
 
-    def apply(self, source: Source, path: Path | None, source_name: str) -> tuple[Source, LeftOut]:
+    def apply(self, samples: Samples, path: Path | None, source_name: str) -> tuple[Samples, LeftOut]:
         """Leaves out the second image of each pair.
 
         The first images are left out instead only where the table shows that the source is their set alone.
         """
         if not any(self._columns.values()):
-            return source.noting(f"{self._table} lists no image, so none is left out."), LeftOut()
-        heading, matches = self._best_column(source, path, source_name)
+            return samples.noting(f"{self._table} lists no image, so none is left out."), LeftOut()
+        heading, matches = self._best_column(samples, path, source_name)
         if unclear := [cell for cell, names in matches.items() if len(names) > 1]:
             raise FastloadError(
                 f"In {self._table}, {unclear[0]!r} fits several images. Give its whole path in the source."
             )
         gone = {name for names in matches.values() for name in names}
-        kept = {name: [item for item in items if item.name not in gone] for name, items in source.splits.items()}
+        kept = {name: [item for item in items if item.name not in gone] for name, items in samples.splits.items()}
         where = f"the column {heading!r} of {self._table}" if heading else self._table
         if unknown := [cell for cell in self._columns[heading] if cell not in matches]:
             warn(f"No image fits {counted(len(unknown), 'name')} in {where}: {examples(map(repr, unknown))}.")
         absent = ("/".join(_parts(cell)) for cell in unknown if not cell.startswith("/"))
         return (
-            replace(source, splits=kept).noting(f"Left out {counted(len(gone), 'image')} that {where} names."),
-            LeftOut(tuple(item for item in source.items() if item.name in gone), tuple(absent)),
+            replace(samples, splits=kept).noting(f"Left out {counted(len(gone), 'image')} that {where} names."),
+            LeftOut(tuple(item for item in samples.items() if item.name in gone), tuple(absent)),
         )
 
-    def _best_column(self, source: Source, path: Path | None, source_name: str) -> tuple[str, dict[str, set[str]]]:
+    def _best_column(self, samples: Samples, path: Path | None, source_name: str) -> tuple[str, dict[str, set[str]]]:
         """Finds the column to use, and returns its heading and the images that it names.
 
         The ways to read a cell are tried from the surest to the loosest, and the first that fits decides the column.
         """
-        names = [item.name for item in source.items()]
+        names = [item.name for item in samples.items()]
         # `similar` may put a set's path before each name. That is the source's own, or that of its converted folder.
         is_source = cache(lambda folder: path is not None and os.path.realpath(folder) == os.path.realpath(path))
 

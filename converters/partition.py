@@ -5,15 +5,15 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from fastload.converters.source import is_image_name
-from fastload.data.manifest import MOST_SHARES
+from fastload.converters.file_types import is_image_name
+from fastload.data.manifest import MOST_PARTITIONS
 from fastload.errors import UsageError
 
 # A label or a caption beside its image. A table for a whole folder has no such number.
 _SAMPLES_COMPANION = re.compile(r"\d{5}\.(txt|json|cls|xml)$")
 
 
-class Share(NamedTuple):
+class Partition(NamedTuple):
     number: int  # It counts from 1.
     total: int
 
@@ -21,9 +21,9 @@ class Share(NamedTuple):
     def of(cls, part: object) -> Self:
         text = "/".join(map(str, part)) if isinstance(part, tuple | list) else str(part)
         found = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
-        if not found or not 1 <= int(found[1]) <= int(found[2]) <= MOST_SHARES:
+        if not found or not 1 <= int(found[1]) <= int(found[2]) <= MOST_PARTITIONS:
             raise UsageError(
-                f"--part takes K/N, as in 3/16, where K counts from 1 to N and N is at most {MOST_SHARES:,}, "
+                f"--part takes K/N, as in 3/16, where K counts from 1 to N and N is at most {MOST_PARTITIONS:,}, "
                 f"not {part!r}."
             )
         return cls(int(found[1]), int(found[2]))
@@ -35,9 +35,9 @@ class Share(NamedTuple):
         return int.from_bytes(digest) % self.total == self.number - 1
 
     def can_overlook(self, name: str) -> bool:
-        """Whether the file is another share's sample, or belongs to one."""
+        """Whether the file is another partition's sample, or belongs to one."""
         return (is_image_name(name) or bool(_SAMPLES_COMPANION.search(name))) and not self.takes(name)
 
     def own_shards(self, names: Sequence[str]) -> list[str] | None:
-        """Picks this share's shards. It returns None if there are too few to give each share one."""
+        """Picks this partition's shards. It returns None if there are too few to give each partition one."""
         return sorted(names)[self.number - 1 :: self.total] if len(names) >= self.total else None

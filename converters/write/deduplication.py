@@ -7,11 +7,11 @@ so a source keeps its duplicates, as it does in a whole conversion. Paths decide
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+from fastload.converters.encode.digests import Hashed
 from fastload.converters.encode.rasters.tiling import slide_of
 from fastload.converters.labels.names import class_name
 from fastload.converters.source import Item
-from fastload.converters.write.digests import Hashed
-from fastload.converters.write.held import Held
+from fastload.converters.write.stored_samples import StoredSample
 from fastload.data.classes import name_of_label
 
 # Samples with equal digests are paired by their whole paths first, and then by ever fewer of their last components.
@@ -37,7 +37,7 @@ class _SplitsByPath:
         return self._ends.get(path) or next((self._whole[end] for end in endings(path) if end in self._whole), None)
 
 
-class Comparison:
+class Deduplicator:
     """Samples are known by their places among the items. Of the held ones, it keeps only those that may matter."""
 
     def __init__(self, items: Sequence[Item], hashed: Sequence[Hashed], classes: Sequence[str]) -> None:
@@ -47,16 +47,16 @@ class Comparison:
         self.relabelled: list[str] = []
         self.held_though_excluded: list[str] = []
         self.has_unhashed = False
-        self._unpaired: dict[bytes, list[Held]] = defaultdict(list)
+        self._unpaired: dict[bytes, list[StoredSample]] = defaultdict(list)
         self._digests = {place: each.digest for place, each in enumerate(hashed)}
         # These samples are held under longer paths, so the source is a copy of an inner folder.
-        self.from_above: list[tuple[Item, Held]] = []
+        self.from_above: list[tuple[Item, StoredSample]] = []
         # These say which splits hold each digest, each path and each group.
         self._copies: dict[bytes, set[str]] = defaultdict(set)
         self._paths: dict[str, set[str]] = defaultdict(set)
         self._groups, self._unhashed_paths = _SplitsByPath(), _SplitsByPath()
 
-    def look_through(self, held: Iterable[Held], excluded: Iterable[tuple[str, str]]) -> None:
+    def look_through(self, held: Iterable[StoredSample], excluded: Iterable[tuple[str, str]]) -> None:
         digests, names = set(self._digests.values()), {item.name for item in self.items}
         unwanted = {(name, bytes.fromhex(digest)) for name, digest in excluded}
         for sample in held:
@@ -92,7 +92,7 @@ class Comparison:
     def is_new(self, item: Item) -> bool:
         return self._places[id(item)] in self.new
 
-    def unpaired(self) -> Iterator[Held]:
+    def unpaired(self) -> Iterator[StoredSample]:
         return (sample for samples in self._unpaired.values() for sample in samples)
 
     def count_namesakes(self) -> int:
@@ -137,7 +137,7 @@ class Comparison:
                     self._found(place, samples.pop())
             self._unpaired[digest] = [sample for samples in by_end.values() for sample in samples]
 
-    def _found(self, place: int, held: Held) -> None:
+    def _found(self, place: int, held: StoredSample) -> None:
         del self.new[place]
         name, label = self.items[place].name, name_of_label(self._hashed[place].label, self._classes)
         if label and class_name(label) != class_name(held.label):

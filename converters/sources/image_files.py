@@ -1,15 +1,17 @@
 """Images that are files of their own: a folder of them, or just one."""
 
-from fastload.converters.listing import Listing
-from fastload.converters.source import is_image_name
-from fastload.converters.sources import archives, webdataset
-from fastload.converters.sources.kind import Files
+from fastload.converters.file_types import is_image_name
+from fastload.converters.labels.listing import Listing
+from fastload.converters.sources import archive_reader, webdataset
+from fastload.converters.sources.file_source import Files
 
 
 def list_folder(files: Files) -> Listing | None:
     if (folder := files.folder) is None:
         return None
-    devkits = [item.name for item in files.others if "devkit" in item.name and archives.is_archive_name(item.name)]
+    devkits = [
+        item.name for item in files.others if "devkit" in item.name and archive_reader.is_archive_name(item.name)
+    ]
     listing = Listing(
         "a folder",
         folder.read,

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from fastload.beton import layout
 from fastload.beton.reader import Beton, decode_image
 from fastload.beton.writer import Blob
-from fastload.converters.write.digests import digest_of, with_fields
+from fastload.converters.encode.digests import digest_of, with_fields
 from fastload.converters.write.splits import stored_group
 from fastload.data.classes import name_of_label
 from fastload.data.parts import Part
 
 
-class Held(NamedTuple):
+class StoredSample(NamedTuple):
     split: str
     name: str
     group: str | None
@@ -26,7 +26,7 @@ class Held(NamedTuple):
     place: int
 
 
-def held_samples(parts: Mapping[str, Sequence[Part]]) -> Iterator[Held]:
+def stored_samples(parts: Mapping[str, Sequence[Part]]) -> Iterator[StoredSample]:
     """Earlier releases stored no digests, so the samples of their parts are read in full."""
     for split, part in [(name, each) for name in parts for each in parts[name]]:
         beton = part.whole()
@@ -37,7 +37,7 @@ def held_samples(parts: Mapping[str, Sequence[Part]]) -> Iterator[Held]:
         for place, name in enumerate(beton.sources()):
             digest = digests[place] if digests else _of_stored(beton, place)
             group = stored_group(beton, place, name)
-            yield Held(split, name, group, names[numbers[place]], digest, bool(digests), part, place)
+            yield StoredSample(split, name, group, names[numbers[place]], digest, bool(digests), part, place)
 
 
 def stored_digest(

@@ -12,10 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from fastload.converters.encode.digests import digest_of
 from fastload.converters.encode.rasters.tiling import slide_of
+from fastload.converters.file_types import may_be_image
 from fastload.converters.labels.names import class_name, split_named, stem_of
-from fastload.converters.source import Source, may_be_image
-from fastload.converters.write.digests import digest_of
+from fastload.converters.samples import Samples
 from fastload.data.classes import numbered
 from fastload.data.manifest import Manifest
 from fastload.data.parts import Part
@@ -25,24 +26,24 @@ _MOST_PARTS, _FILES_PER_PART = 32, 64  # This many are looked for, since some fi
 _APPENDED_PART = re.compile(r"\w+-\d{5,}-[0-9a-f]{8}\.beton")
 
 
-class Enclosing(NamedTuple):
+class SourceRoot(NamedTuple):
     folder: Path
     inner: str  # This is the source's path within the folder. It is empty if the source is the folder itself.
 
-    def narrowed(self, source: Source, known_classes: Sequence[str]) -> Source:
+    def narrowed(self, samples: Samples, known_classes: Sequence[str]) -> Samples:
         """Keeps the images under the inner path, and no new class that only the others have."""
         start = f"{self.inner}/"
-        kept = {s: [i for i in items if f"{i.name}/".startswith(start)] for s, items in source.splits.items()}
+        kept = {s: [i for i in items if f"{i.name}/".startswith(start)] for s, items in samples.splits.items()}
         if not any(kept.values()):
             raise FastloadError(
                 f"As a part of {self.folder}, {self.inner} gives no image: it is empty, ignored, packed, or taken for "
                 f"masks. To add it as a source of its own, move it out of {self.folder}."
             )
-        own = replace(source, splits=kept)
-        if source.classes == numbered(len(source.classes) - 1):  # Leaving a number out would shift those after it.
+        own = replace(samples, splits=kept)
+        if samples.classes == numbered(len(samples.classes) - 1):  # Leaving a number out would shift those after it.
             return own
-        of_others = {item.label for item in source.items()} - {item.label for item in own.items()} - {*known_classes}
-        return replace(own, classes=[name for name in source.classes if name not in of_others])
+        of_others = {item.label for item in samples.items()} - {item.label for item in own.items()} - {*known_classes}
+        return replace(own, classes=[name for name in samples.classes if name not in of_others])
 
 
 class _Stored(NamedTuple):
@@ -52,7 +53,7 @@ class _Stored(NamedTuple):
     digest: bytes  # It is empty if the file's own hash was not stored, as for tiles and joined bands.
 
 
-def find_enclosing(path: Path, held: Manifest, parts: Sequence[Part], joins_bands: bool) -> Enclosing | None:
+def find_source_root(path: Path, held: Manifest, parts: Sequence[Part], joins_bands: bool) -> SourceRoot | None:
     """Gives the outermost folder, at or above the path, from which one of the parts was made."""
     if not (path.is_dir() or (path.is_file() and may_be_image(path.name, bytes))):
         return None
@@ -63,7 +64,7 @@ def find_enclosing(path: Path, held: Manifest, parts: Sequence[Part], joins_band
         above = [spelling, *spelling.parents]
         roots = {root for files in samples if (root := _root_among(above, files, joins_bands))}
         for root in sorted(roots, key=lambda root: len(root.parts)):
-            found = Enclosing(root, "/".join(spelling.relative_to(root).parts))
+            found = SourceRoot(root, "/".join(spelling.relative_to(root).parts))
             if not (found.inner and _stands_alone(found, held, classes, [f.name for each in samples for f in each])):
                 return found
     return None
@@ -105,7 +106,7 @@ def _has_bands(sample: Path) -> bool:
     return False
 
 
-def _stands_alone(found: Enclosing, held: Manifest, classes: set[str], names: Sequence[str]) -> bool:
+def _stands_alone(found: SourceRoot, held: Manifest, classes: set[str], names: Sequence[str]) -> bool:
     """Whether the inner path is a source of its own, which only happens to lie in the folder."""
     tops = {name.partition("/")[0] for name in names if "/" in name}
     options = held.provenance.options if held.provenance else {}

@@ -1,4 +1,4 @@
-"""The output of `convert --part K/N`: its betons, and then a list of them that marks the share as finished."""
+"""The output of `convert --part K/N`: its betons, and then a list of them that marks the partition as finished."""
 
 import hashlib
 from dataclasses import replace
@@ -6,9 +6,10 @@ from dataclasses import replace
 from fastload.beton.file import UNFINISHED
 from fastload.beton.pixels import PixelFormat
 from fastload.beton.writer import all_fields
-from fastload.converters.encode.rasters.survey import PixelWishes
+from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.options import Options, Task
-from fastload.converters.source import SPLITS, Source
+from fastload.converters.samples import Samples
+from fastload.converters.source import SPLITS
 from fastload.converters.write.destination import Destination, facts_of_written
 from fastload.converters.write.output import Output
 from fastload.converters.write.split_writer import SplitWriter
@@ -20,26 +21,26 @@ from fastload.storage import folders
 from fastload.storage.urls import Location, Url
 from fastload.terminal import warn
 
-_HARMLESS_SKIPS = 10  # A small share may by chance hold more bad files than good ones.
+_HARMLESS_SKIPS = 10  # A small partition may by chance hold more bad files than good ones.
 
 
-class ShareOutput(Output):
+class PartitionOutput(Output):
     is_only_some = True
 
     def __init__(self, task: Task, destination: Destination, options: Options) -> None:
         super().__init__(task, destination, options)
-        assert task.share is not None
-        self._share, self._name = task.share, manifest.share_name(*task.share)
+        assert task.partition is not None
+        self._partition, self._name = task.partition, manifest.partition_name(*task.partition)
         self.name_suffix = f"-{self._name}"
         self.lock_name, self.skipped_name = f".lock-{self._name}", f"skipped-{self._name}.txt"
         self._was_joined = False  # If true, the joined list must stay, since it may have been appended to.
 
     def begin(self) -> bool:
         """A run that was killed after it had stored its list has only its last steps left."""
-        destination, total = self.destination, self._share.total
+        destination, total = self.destination, self._partition.total
         own = None if self.task.overwrite else manifest.read(destination.place / f"{self._name}.json")
         if own and own.provenance == self._provenance:
-            is_last = len(manifest.shares_in(destination.place)[total]) == total
+            is_last = len(manifest.partitions_in(destination.place)[total]) == total
             is_joined = manifest.FILE_NAME in destination.names()
             if destination.working_files(self._name) or (is_last and not is_joined):
                 self._was_joined = is_joined
@@ -49,22 +50,22 @@ class ShareOutput(Output):
                 return False
         return super().begin()
 
-    def own_files(self, source: Source) -> Source:
-        self._source, self._seen = source, 0
-        if source.all_shards:
-            return source
-        self._seen = source.overlooked + sum(map(len, source.splits.values()))
-        takes = self._share.takes
-        own = {split: [item for item in items if takes(item.name)] for split, items in source.splits.items()}
-        return replace(source, splits=own)
+    def own_files(self, samples: Samples) -> Samples:
+        self._samples, self._seen = samples, 0
+        if samples.all_shards:
+            return samples
+        self._seen = samples.overlooked + sum(map(len, samples.splits.values()))
+        takes = self._partition.takes
+        own = {split: [item for item in items if takes(item.name)] for split, items in samples.splits.items()}
+        return replace(samples, splits=own)
 
-    def _holds_out(self, source: Source) -> bool:
-        """A share of whole shards may have none of the train split."""
-        return "train" in source.splits or not source.all_shards
+    def _holds_out(self, samples: Samples) -> bool:
+        """A partition of whole shards may have none of the train split."""
+        return "train" in samples.splits or not samples.all_shards
 
-    def _choose_pixels(self, source: Source, wishes: PixelWishes) -> PixelFormat:
-        pixels = super()._choose_pixels(source, wishes)
-        if pixels.scaled and not wishes.range:
+    def _choose_pixels(self, samples: Samples, pixel_options: PixelOptions) -> PixelFormat:
+        pixels = super()._choose_pixels(samples, pixel_options)
+        if pixels.scaled and not pixel_options.range:
             low, high = next(iter(pixels.scaled.values()))
             raise UsageError(
                 "These images are deeper than 8 bits, and each part would measure another range for them. Give all "
@@ -73,16 +74,20 @@ class ShareOutput(Output):
         return pixels
 
     def check_place(self) -> None:
-        place, (number, total) = self.destination.place, self._share
-        shares, names = manifest.shares_in(place), set(self.destination.names())
+        place, (number, total) = self.destination.place, self._partition
+        partitions, names = manifest.partitions_in(place), set(self.destination.names())
         listed = manifest.read(place / manifest.FILE_NAME)
         has_other_parts = listed and not all(f"-of-{total:05}." in part.file for part in listed.parts)
-        if has_other_parts or shares.keys() - {total} or names & {UNFINISHED, *(f"{split}.beton" for split in SPLITS)}:
+        if (
+            has_other_parts
+            or partitions.keys() - {total}
+            or names & {UNFINISHED, *(f"{split}.beton" for split in SPLITS)}
+        ):
             raise FastloadError(
                 f"{place} holds other data than that of a conversion into {total:,} parts. Empty it, or name another "
                 "--out."
             )
-        if number in shares.get(total, ()) and not self.task.overwrite:
+        if number in partitions.get(total, ()) and not self.task.overwrite:
             raise FastloadError(
                 f"Part {number} of {total} is already in {place}. Pass --overwrite to convert it again."
             )
@@ -92,15 +97,16 @@ class ShareOutput(Output):
         self._require_mostly_usable(writers, _HARMLESS_SKIPS)
         filled = [writer for writer in writers if writer.kept]
         own = Manifest(
-            classes=tuple(self._source.classes if self.options.keeps_labels else ()),
-            fields=tuple(map(FieldType.of, all_fields(self._source.further, pixels))),
+            classes=tuple(self._samples.classes if self.options.keeps_labels else ()),
+            fields=tuple(map(FieldType.of, all_fields(self._samples.further, pixels))),
             pixels=pixels,
             splits={writer.split: (facts_of_written(writer, writer.path.name),) for writer in filled},
             conversion=self._digest(),
             seen=self._seen,
             provenance=self._provenance,
         )
-        # While it is being overwritten, this share counts as missing. So the lists go first, the joined one foremost.
+        # While it is being overwritten, this partition counts as missing. So the lists go first, the joined
+        # one foremost.
         if earlier := [name for name in destination.data_files() if self._name in name]:
             destination.remove([manifest.FILE_NAME, own_list, *earlier])
         destination.list_skipped(writers, self.skipped_name)
@@ -110,12 +116,12 @@ class ShareOutput(Output):
         return files
 
     def conclude(self) -> list[str]:
-        """The share that finishes last joins the lists, which saves every later reader from fetching them all."""
-        place, total = self.destination.place, self._share.total
-        if missing := manifest.missing_shares(manifest.shares_in(place).get(total, set()), total):
-            return [f"Part {self._share.number} of {total} is done. Still missing: {missing}."]
-        shares = manifest.read_shares(place)
-        joined = manifest.join(shares, place)
+        """The partition that finishes last joins the lists, which saves every later reader from fetching them all."""
+        place, total = self.destination.place, self._partition.total
+        if missing := manifest.missing_partitions(manifest.partitions_in(place).get(total, set()), total):
+            return [f"Part {self._partition.number} of {total} is done. Still missing: {missing}."]
+        partitions = manifest.read_partitions(place)
+        joined = manifest.join(partitions, place)
         if (fraction := self.options.val_fraction) and not {"train", "val"} <= joined.splits.keys():
             raise UsageError(
                 f"--val-fraction {fraction} leaves a split of {place} empty. Convert all parts again with --overwrite "
@@ -123,7 +129,7 @@ class ShareOutput(Output):
             )
         if not self._was_joined:
             self._store_joined(joined)
-        if len(counts := {share.seen for share in shares}) > 1:
+        if len(counts := {partition.seen for partition in partitions}) > 1:
             warn(
                 f"the parts saw between {min(counts):,} and {max(counts):,} images in the source. If it has grown, or "
                 "was incomplete on some machine, `fastload convert` with --append adds what is missing."
@@ -135,11 +141,12 @@ class ShareOutput(Output):
         if isinstance(file, Url):
             folders.store(joined.encode(), file)
             return
-        # Two shares may join at once. With its share in its name, a kill's leftover is cleaned up by the right one.
+        # Two partitions may join at once. With its partition in its name, a kill's leftover is cleaned up by the
+        # right one.
         partial = file.with_name(f".{self._name}.json.joined.partial")
         partial.write_bytes(joined.encode())
         publish(partial, file)
 
     def _digest(self) -> str:
-        alike = self.options.to_remember, self.options.pixel_wishes.range, self._source.all_shards
+        alike = self.options.to_remember, self.options.pixel_options.range, self._samples.all_shards
         return hashlib.sha256(repr(alike).encode()).hexdigest()[:16]

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from fastload.converters.labels.listing import Ignored, Listing
 from fastload.converters.labels.options import LayoutOptions
-from fastload.converters.listing import Ignored, Listing
+from fastload.converters.partition import Partition
 from fastload.converters.retrying import retrying
 from fastload.converters.scratch import Scratch
-from fastload.converters.share import Share
 from fastload.converters.source import BadImageError, Item
-from fastload.converters.sources.archives import Archives
-from fastload.converters.sources.folders import MOST_LOOSE_FILES, Folder
+from fastload.converters.sources.archive_reader import ArchiveReader
+from fastload.converters.sources.folder_reader import MOST_LOOSE_FILES, FolderReader
 from fastload.errors import FastloadError
 from fastload.terminal import say
 
@@ -26,7 +26,7 @@ class Reading(NamedTuple):
     output: Path
     skips_unreadable: bool
     quiet: bool
-    share: Share | None = None  # The listing may leave out what is not this share's.
+    partition: Partition | None = None  # The listing may leave out what is not this partition's.
     band_pattern: re.Pattern[str] | None = None
     band_names: tuple[str, ...] = ()
     cuts_tiles: bool = False
@@ -41,12 +41,12 @@ class Reading(NamedTuple):
 class Files:
     path: Path
     root: Path  # The files' names are relative to this folder.
-    folder: Folder | None  # It is None if the path is one file, which is then the only one of `others`.
+    folder: FolderReader | None  # It is None if the path is one file, which is then the only one of `others`.
     images: list[Item]
     others: list[Item]
     reading: Reading
     ignored: Ignored
-    archives: Archives
+    archives: ArchiveReader
     scratch: Scratch
 
     def read_other(self, item: Item) -> bytes:

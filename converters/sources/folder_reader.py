@@ -8,23 +8,16 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from fastload.converters.file_types import HEAD_BYTES, MAX_FILE_BYTES, is_image_name, is_junk, may_be_image
+from fastload.converters.partition import Partition
 from fastload.converters.retrying import UNREADABLE, Result, retrying
-from fastload.converters.share import Share
-from fastload.converters.source import (
-    HEAD_BYTES,
-    MAX_FILE_BYTES,
-    BadImageError,
-    Item,
-    examples,
-    is_image_name,
-    is_junk,
-    may_be_image,
-)
+from fastload.converters.source import BadImageError, Item
+from fastload.terminal import examples
 
 MOST_LOOSE_FILES = 10  # Up to this many images may lie beside shards without making the folder one of images.
 
 
-class Folder:
+class FolderReader:
     """Lists the tree once. Symbolic links are followed, except to a folder that is already part of it."""
 
     def __init__(
@@ -33,17 +26,17 @@ class Folder:
         output: Path,
         count_one: Callable[[], None],
         skips_unreadable: bool,
-        share: Share | None,
+        partition: Partition | None,
         ignored: Callable[[str], bool],
     ) -> None:
-        """With a `share`, it keeps only as many of other shares' images as show the splits and classes."""
+        """With a `partition`, it keeps only as many of other partitions' images as show the splits and classes."""
         self.root, self._count_one, self._skips_unreadable = root, count_one, skips_unreadable
         # These files may be images. If one has a `key`, that is the reason why it cannot be read.
         self.files: list[Item] = []
         self.others: list[Item] = []
         self.folders: list[str] = []
         self.notes: list[str] = []
-        self._changes, self._share, self.overlooked = 0, share, 0
+        self._changes, self._partition, self.overlooked = 0, partition, 0
         self._ignored = ignored
         self._walk()
         if lost := [item.name for item in self.files if item.key and item.name in self.folders]:
@@ -99,17 +92,17 @@ class Folder:
 
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
         with os.scandir(self.root / folder) as entries:
-            return sorted(self._thinned(entries, folder) if self._share else entries, key=lambda entry: entry.name)
+            return sorted(self._thinned(entries, folder) if self._partition else entries, key=lambda entry: entry.name)
 
     def _thinned(self, entries: Iterator[os.DirEntry[str]], folder: str) -> Iterator[os.DirEntry[str]]:
-        assert self._share
+        assert self._partition
         # One image shows that a folder is a class. A few more show that loose images outweigh an archive beside them.
         witnesses, overlooked = max(MOST_LOOSE_FILES + 1 - len(self.files), 1), 0
         for entry in entries:
-            if is_junk(entry.name) or entry.name.endswith((".partial", ".journal")):  # Other shares rename these.
+            if is_junk(entry.name) or entry.name.endswith((".partial", ".journal")):  # Other partitions rename these.
                 continue
             name = f"{folder}/{entry.name}" if folder else entry.name
-            if not self._share.can_overlook(name) or entry.is_dir() or self._ignored(name):
+            if not self._partition.can_overlook(name) or entry.is_dir() or self._ignored(name):
                 yield entry
             elif is_image_name(entry.name) and witnesses:
                 witnesses -= 1

@@ -15,19 +15,21 @@ from PIL import Image
 
 from fastload.beton.pixels import MOST_BANDS
 from fastload.converters.encode import field_types, images
-from fastload.converters.encode.fields import OutgrownError, Sample, Schema, Wanted
+from fastload.converters.encode.fields import FieldOptions, FieldValues, OutgrownError, Schema
 from fastload.converters.encode.rasters.reading import Content
 from fastload.converters.labels.options import LayoutOptions
-from fastload.converters.share import Share
-from fastload.converters.source import LABEL_KEYS, BadImageError, Item, Labelled, Source, examples
+from fastload.converters.partition import Partition
+from fastload.converters.samples import Samples
+from fastload.converters.source import LABEL_KEYS, BadImageError, Item, Labelled
 from fastload.errors import FastloadError, UsageError, suggestion
+from fastload.terminal import examples
 
 _EXAMPLES = 32  # The fields are chosen from this many samples. A later one that does not fit starts the work again.
 
 
 def open_dataset(
-    dataset: Any, wanted: Wanted, layout: LayoutOptions, schema: Schema, share: Share | None = None
-) -> Source:
+    dataset: Any, wanted: FieldOptions, layout: LayoutOptions, schema: Schema, partition: Partition | None = None
+) -> Samples:
     """`schema` is empty, or what an earlier attempt has learnt."""
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise UsageError(
@@ -40,11 +42,15 @@ def open_dataset(
     classes = [str(name) for name in getattr(dataset, "classes", ())]
     if _is_plain_image_folder(dataset):  # Its files can be copied, which is faster and loses nothing.
         items = [Item(os.path.relpath(path, dataset.root), label, 0, path) for path, label in dataset.samples]
-        return Source({"train": items}, lambda item: Path(item.key).read_bytes(), classes, stamp=secrets.token_hex())
+        return Samples({"train": items}, lambda item: Path(item.key).read_bytes(), classes, stamp=secrets.token_hex())
     reader = _Reader(dataset, wanted, bool(layout.labels), schema)
-    items = [Item(str(index), None, 0, index) for index in range(len(dataset)) if not share or share.takes(str(index))]
+    items = [
+        Item(str(index), None, 0, index)
+        for index in range(len(dataset))
+        if not partition or partition.takes(str(index))
+    ]
     # Nothing shows whether an object still holds what it held in an earlier run, so it never resumes.
-    return Source(
+    return Samples(
         {"train": items},
         reader.read,
         classes=classes,
@@ -58,7 +64,7 @@ def open_dataset(
 
 
 class _Reader:
-    def __init__(self, dataset: Any, wanted: Wanted, keeps_labels: bool, schema: Schema) -> None:
+    def __init__(self, dataset: Any, wanted: FieldOptions, keeps_labels: bool, schema: Schema) -> None:
         self._dataset, self._wanted, self._keeps_labels, self.schema = dataset, wanted, keeps_labels, schema
         # A data set need not be thread-safe. Decoding and encoding run outside this lock, and so still in parallel.
         self._lock = threading.Lock()
@@ -139,12 +145,12 @@ class _Reader:
 
     def _open(
         self, given: Any, image: Any, values: dict[str, Any]
-    ) -> tuple[Sample | None, dict[str, field_types.Form]]:
+    ) -> tuple[FieldValues | None, dict[str, field_types.Form]]:
         values = {name: value for name, value in values.items() if self._wanted.includes(name)}
         if not (values or self.schema.stored):
             return None, {}
         with images.reading_errors():
-            sample = Sample(values, given, image)
+            sample = FieldValues(values, given, image)
             found = sample.forms(self._wanted)
         # The user has asked for these, so a sample without them is the odd one out.
         for name in filter(self._wanted.includes, self._wanted.kinds):
