@@ -20,13 +20,13 @@ from fastload.jobs import submit
 from fastload.jobs.resolve_config import Arguments
 from fastload.keywords import naming_keywords
 from fastload.methods import registry
-from fastload.runs import backbones, models
-from fastload.runs import export as exporting
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location, location_of
 from fastload.training import method_context
 from fastload.training.config import config_files
 from fastload.training.method import Method
+from fastload.weights import checkpoint_format, descriptions, reader
+from fastload.weights import export as exporting
 
 AnyPath = str | PathLike[str]
 
@@ -258,16 +258,16 @@ def load_model(
             raise FastloadError(*(problem or "torch sees no GPU.").splitlines(), 'To use the CPU, pass device="cpu".')
     if method is not None:
         return _load_whole_module(Path(model), registry.given_method(method), student).to(device)
-    return Encoder(models.read_named(_name(model), student=student, heads=heads), torch.device(device))
+    return Encoder(reader.read_named(_name(model), student=student, heads=heads), torch.device(device))
 
 
 def _load_whole_module(run: Path, method: Method, student: bool) -> nn.Module:
-    checkpoint = models.find_checkpoint(run)
+    checkpoint = reader.find_checkpoint(run)
     settings = method.Settings(**checkpoint.metadata["settings"])
     method = method.bound(settings, checkpoint.step, checkpoint.metadata.get("classes", ()))
     with method_context.keeping_random_state():
-        module = method_context.build_model(method.bound_to_pixels(backbones.pixels_in(checkpoint.metadata, run)))
-    backbones.load_into(module, checkpoint, "teacher" if method.keeps_average and not student else "student")
+        module = method_context.build_model(method.bound_to_pixels(descriptions.pixels_in(checkpoint.metadata, run)))
+    checkpoint_format.load_into(module, checkpoint, "teacher" if method.keeps_average and not student else "student")
     return module.eval()
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import fastload
 from fastload.inference import neighbours
-from fastload.runs.export import export
+from fastload.weights.export import export
 from tests.runs.backbones import random_weights
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fastload
-from fastload.runs.export import export
+from fastload.weights.export import export
 from tests import rasters
 from tests.commands import FASTLOAD, finished, free_address, settings, started
 from tests.conftest import require

@@ -17,9 +17,9 @@ from fastload.beton.inspection import find_damage
 from fastload.loader.augment.custom_operations import Random
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.methods.distill.settings import DistillSettings
-from fastload.runs.models import read_weights
 from fastload.settings import Settings
 from fastload.training.config import config_files
+from fastload.weights.reader import read_weights
 from tests import commands
 from tests.conftest import DATA, require
 

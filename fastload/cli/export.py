@@ -18,7 +18,7 @@ def export(
     heads: options.Heads = None,
 ) -> None:
     """Write a run's backbone for another library. Needs one CPU."""
-    from fastload.runs.export import FORMATS, export_run
+    from fastload.weights.export import FORMATS, export_run
 
     require_choice("--format", format, FORMATS)
     export_run(run, format, out, student, size, heads)

@@ -13,10 +13,10 @@ from fastload.evaluation.linear import linear_probe
 from fastload.evaluation.splitting import open_splits, thinned
 from fastload.evaluation.verdict import Answers
 from fastload.models.timm_models import AnyWeights
-from fastload.runs import models
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.terminal import progress
+from fastload.weights import reader
 from fastload.weights.descriptions import view_of
 
 _KS, _HEADLINE_K = (10, 20, 100, 200), 20
@@ -42,7 +42,7 @@ def evaluate(name: str, data: Location, cache: Cache, options: Options) -> dict[
     train, queries = open_splits(data, cache)
     names = [name, *filter(None, [options.against])]
     # Both models are read first, so that a mistake in the second shows before any long work.
-    all_weights = models.read_all(names, heads=options.heads, size=options.size)
+    all_weights = reader.read_all(names, heads=options.heads, size=options.size)
     for each, weights in zip(names, all_weights, strict=True):
         view_of(weights)
         for images, _ in (train, queries):

@@ -20,11 +20,11 @@ from fastload.evaluation.features import batch_size_for, tuned_for_inference
 from fastload.files import exclusive_use, make_output_folder
 from fastload.inference.inputs import Crops, Indices, Inputs, StoredInputs, is_converted
 from fastload.inference.plain_files import PlainFiles
-from fastload.runs import models
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.terminal import say
 from fastload.training.config.settings import DTYPES
+from fastload.weights import reader
 from fastload.weights.descriptions import view_of
 
 Result = TypeVar("Result")
@@ -37,7 +37,7 @@ class Job:
     ) -> None:
         """`folder` is from `working_folder`."""
         self.name, self.folder, self._cleanup, self._precision = model, folder, cleanup, precision
-        self.weights = models.read_named(model, heads=heads, size=size)
+        self.weights = reader.read_named(model, heads=heads, size=size)
         self.view, self.devices = view_of(self.weights), inference_devices()
         cleanup.enter_context(allowing_tf32(False))
 

@@ -11,7 +11,7 @@ import torch
 from fastload.cluster import rank
 from fastload.cluster.supervision.hangs import HangWatch
 from fastload.errors import FastloadError, UsageError
-from fastload.runs import backbones, checkpoints, metrics, report
+from fastload.runs import checkpoints, metrics, report
 from fastload.runs.checkpoints import Checkpoint
 from fastload.runs.metrics import Line
 from fastload.training.checkpoint import compatibility, snapshot_writer, state_dict
@@ -34,6 +34,7 @@ from fastload.training.planning import execution
 from fastload.training.planning.costs import Costs
 from fastload.training.request import EvaluationData, RunRequest
 from fastload.training.train_step import TrainStep
+from fastload.weights import descriptions
 
 
 class Trainer:
@@ -262,7 +263,7 @@ class Trainer:
             "settings": self.settings.model_dump(mode="json"),
             "attributes": compatibility.plain_attributes(self.request.method),
             "classes": self.train_step.method.classes,
-            **backbones.noted(self.train_step.method.pixel_format),
+            **descriptions.noted(self.train_step.method.pixel_format),
             "total_steps": self.intervals.total_steps,
             "earlier_lengths": self._past.earlier_lengths,
             "origins": self._past.origins,

@@ -9,8 +9,8 @@ from scipy.stats import binomtest
 import fastload
 from fastload.evaluation import protocol, verdict
 from fastload.evaluation.splitting import open_splits
-from fastload.runs.export import export
 from fastload.storage.cache import Cache
+from fastload.weights.export import export
 from tests import commands
 from tests.pictures import picture
 from tests.runs.backbones import random_weights

@@ -1,6 +1,6 @@
 import pytest
 
-from fastload.runs.export import export
+from fastload.weights.export import export
 from tests.pictures import write_tree
 from tests.runs.backbones import random_weights
 

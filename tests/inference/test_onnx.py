@@ -7,7 +7,7 @@ import torch
 
 import fastload
 from fastload.models.timm_models import TimmArchitecture, TimmWeights
-from fastload.runs.export import export
+from fastload.weights.export import export
 from tests.conftest import DATA, require
 from tests.runs.backbones import random_weights
 

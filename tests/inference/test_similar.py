@@ -13,7 +13,7 @@ from fastload import Beton, FastloadError
 from fastload.inference import neighbours
 from fastload.inference.vectors import Rows
 from fastload.models.weights import PATCH_FILTERS
-from fastload.runs.export import export
+from fastload.weights.export import export
 from tests import rasters
 from tests.conftest import DATA, require
 from tests.pictures import picture, write_tree

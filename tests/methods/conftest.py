@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from fastload.runs.export import export
+from fastload.weights.export import export
 from tests.runs.backbones import random_weights
 
 

@@ -8,9 +8,9 @@ from fastload.beton.pixels import RGB
 from fastload.cluster.launcher import Launch
 from fastload.jobs.resolve_config import Arguments, resolve
 from fastload.methods.dinov2.continuing import initial_tensors
-from fastload.runs.export import export
-from fastload.runs.models import read_weights
 from fastload.training.config import config_files
+from fastload.weights.export import export
+from fastload.weights.reader import read_weights
 from tests.commands import final_state
 from tests.conftest import DATA
 from tests.runs.backbones import random_weights

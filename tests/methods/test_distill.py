@@ -11,7 +11,7 @@ from fastload.beton.pixels import RGB
 from fastload.methods.distill import losses
 from fastload.methods.distill.settings import DistillSettings
 from fastload.methods.distill.teacher import Teacher
-from fastload.runs.export import export
+from fastload.weights.export import export
 from tests import commands
 from tests.commands import final_state, metric_lines
 from tests.conftest import require

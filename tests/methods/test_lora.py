@@ -2,7 +2,7 @@ import torch
 
 import fastload
 from fastload.models import lora
-from fastload.runs.models import read_weights
+from fastload.weights.reader import read_weights
 from tests import commands
 from tests.commands import final_state
 from tests.conftest import require

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import fastload
-from fastload.runs.export import export
+from fastload.weights.export import export
 from tests.methods.own import Own
 from tests.runs.backbones import random_weights
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from fastload import convert
-from fastload.runs.export import export
+from fastload.weights.export import export
 from tests.commands import (
     FASTLOAD,
     SMALL,

@@ -9,8 +9,8 @@ import torch
 
 from fastload import FastloadError
 from fastload.models.weights import ViTWeights
-from fastload.runs.export import export
-from fastload.runs.models import locate, read_weights
+from fastload.weights.export import export
+from fastload.weights.reader import locate, read_weights
 from tests.commands import fastload, final_state, metric_lines, settings
 from tests.conftest import require
 from tests.runs.backbones import random_weights, tokens

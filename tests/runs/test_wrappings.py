@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fastload import FastloadError
-from fastload.runs.models import read_weights
+from fastload.weights.reader import read_weights
 from tests.conftest import require
 from tests.runs.backbones import random_weights, tokens
 

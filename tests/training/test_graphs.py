@@ -14,12 +14,12 @@ import fastload
 from fastload import FastloadError
 from fastload.beton.pixels import RGB
 from fastload.loader.pipeline.prefetch import Pipeline
-from fastload.runs.export import export
 from fastload.training.checks import captured
 from fastload.training.config.settings import Execution
 from fastload.training.data.samples import open_own_data
 from fastload.training.planning import execution
 from fastload.training.planning.costs import Costs
+from fastload.weights.export import export
 from tests.commands import final_state, metric_lines
 from tests.conftest import require
 from tests.methods.own import Own

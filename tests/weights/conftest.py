@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 import fastload
-from fastload.runs.export import export
+from fastload.weights.export import export
 from tests.runs.backbones import random_weights
 
 

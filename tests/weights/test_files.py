@@ -18,8 +18,8 @@ from safetensors.torch import save_file
 import fastload
 from fastload import FastloadError
 from fastload.runs import checkpoints
-from fastload.runs.models import locate, read_named
 from fastload.weights import files
+from fastload.weights.reader import locate, read_named
 from tests.conftest import require
 from tests.runs.backbones import random_weights
 from tests.weights.saving import IMAGES, SMALL_VIT, randomised, saved_by_timm, transformers_model

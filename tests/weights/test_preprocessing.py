@@ -12,7 +12,7 @@ import fastload
 from fastload import FastloadError
 from fastload.beton.pixels import PixelFormat
 from fastload.methods.dinov2.continuing import read_backbone
-from fastload.runs.export import export
+from fastload.weights.export import export
 from tests.conftest import DATA, require
 from tests.pictures import picture
 from tests.runs.backbones import random_weights

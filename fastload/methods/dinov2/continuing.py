@@ -11,8 +11,8 @@ from fastload.loader.augment.views import scaled, sides_of
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models import bands
 from fastload.models.weights import PATCH_FILTERS, ViTWeights
-from fastload.runs import models
 from fastload.training.config.config_files import given_crop_size, merged
+from fastload.weights import reader
 
 # The heads learn on a frozen backbone first. The backbone then warms up to a rate far below that of training anew.
 _SCHEDULE = {
@@ -81,7 +81,7 @@ def defaults(preset: dict[str, Any], weights: ViTWeights, own: dict[str, Any], i
 
 
 def read_backbone(name: str, heads: int | None) -> ViTWeights:
-    weights = models.read_weights(models.locate(name), heads=heads)
+    weights = reader.read_weights(reader.locate(name), heads=heads)
     if not isinstance(weights, ViTWeights):
         raise UsageError(
             f"{name} is timm's {weights.model.name}, and --init needs a DINOv2 ViT. Other models can be the teacher or "

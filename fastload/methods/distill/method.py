@@ -14,10 +14,10 @@ from fastload.methods.distill.settings import DistillSettings, OneCrop
 from fastload.methods.distill.student import Student
 from fastload.methods.distill.teacher import Teacher, suitable_size
 from fastload.models import bands
-from fastload.runs import models
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions, layered
 from fastload.training.method import Group, Method, MicroStep
+from fastload.weights import reader
 
 
 class Distill(Method):
@@ -106,14 +106,14 @@ class Distill(Method):
         method = self.bound(settings, 1).bound_to_pixels(pixels)
         model = method.build()  # This refuses a teacher or a student that cannot be used.
         checking.require_exportable(model.backbone, settings)
-        if not pixels.is_rgb8 and models.read_weights(models.locate(settings.teacher)).pixels.is_rgb8:
+        if not pixels.is_rgb8 and reader.read_weights(reader.locate(settings.teacher)).pixels.is_rgb8:
             options.tell(f"The teacher sees {bands.describe_mix(method.pixel_format, settings.data.rgb_bands)}.")
         return settings
 
 
 def _suited_to_models(settings: DistillSettings) -> dict[str, Any]:
     """A preset's values give way to these, and these to the user's own."""
-    teacher = models.read_weights(models.locate(settings.teacher))
+    teacher = reader.read_weights(reader.locate(settings.teacher))
     values: dict[str, Any] = {
         "teacher_size": suitable_size(teacher, settings.teacher_size or settings.crops.largest_size)
     }

@@ -10,12 +10,11 @@ from fastload.beton.pixels import PixelFormat
 from fastload.errors import UsageError, suggestion
 from fastload.methods.distill.settings import DistillSettings
 from fastload.models import bands, initial, outputs, timm_models
-from fastload.models.timm_models import TimmArchitecture, TimmWeights
+from fastload.models.timm_models import AnyWeights, TimmArchitecture, TimmWeights
 from fastload.models.vit import ViT, ViTSettings
 from fastload.models.weights import PATCH_FILTERS
-from fastload.runs import models
-from fastload.runs.backbones import AnyWeights
 from fastload.training.config import config_files
+from fastload.weights import reader
 
 
 class Student(nn.Module):
@@ -44,7 +43,7 @@ def pretrained_weights(name: str) -> AnyWeights | None:
     if name in vit_presets():
         return None
     if Path(name).exists() or any(sign in name for sign in "/.@"):
-        return models.read_weights(models.locate(name))
+        return reader.read_weights(reader.locate(name))
     timm = timm_models.library(f"The student {name}, which is none of fastload's presets,")
     if not timm.is_model(name):
         known = suggestion(name, [*vit_presets(), *timm.list_models()])

@@ -10,7 +10,7 @@ from fastload.loader.augment.recipes import CenterCrop
 from fastload.methods.distill.settings import DistillSettings
 from fastload.models import bands, outputs
 from fastload.models.timm_models import AnyWeights, TimmWeights
-from fastload.runs import models
+from fastload.weights import reader
 
 
 def suitable_size(weights: AnyWeights, wanted: int) -> int:
@@ -37,7 +37,7 @@ class Teacher(nn.Module):
 
     def __init__(self, settings: DistillSettings, pixels: PixelFormat) -> None:
         super().__init__()
-        weights, crops = models.read_named(settings.teacher), settings.crops
+        weights, crops = reader.read_named(settings.teacher), settings.crops
         self._crop_size, self._multiple = crops.largest_size, _size_multiple(weights)
         self._has_fixed_size = isinstance(weights, TimmWeights) and weights.model.has_fixed_size
         self.size = self._rounded(settings.teacher_size or suitable_size(weights, crops.largest_size))

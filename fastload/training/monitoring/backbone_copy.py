@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from fastload.errors import FastloadError
-from fastload.runs import backbones
 from fastload.training import modules
 from fastload.training.method import Method
 from fastload.training.parallel.fsdp import ShardedModule
+from fastload.weights import checkpoint_format
 
 
 class BackboneCopier:
@@ -19,7 +19,7 @@ class BackboneCopier:
         backbone = source.get_submodule(path)
         self._skeleton = modules.skeleton(backbone)
         # Checkpoints carry this, so that `eval` and `export` need none of the method's code.
-        self.description = backbones.describe(
+        self.description = checkpoint_format.describe(
             backbone, role, self._prefix, method.evaluation_view(), method.pixel_format
         )
 

@@ -15,10 +15,18 @@ from fastload.files import make_output_folder, publish
 from fastload.models.namings import Tensors
 from fastload.models.timm_models import AnyWeights, TimmWeights
 from fastload.models.weights import ViTWeights
-from fastload.runs import models
 from fastload.runs.tensor_files import write_safetensors
 from fastload.terminal import say, warn
-from fastload.weights import files, folders, onnx_format, processors, single_files, timm_format, transformers_format
+from fastload.weights import (
+    files,
+    folders,
+    onnx_format,
+    processors,
+    reader,
+    single_files,
+    timm_format,
+    transformers_format,
+)
 from fastload.weights.descriptions import view_of
 
 FORMATS = ("huggingface", "dinov2", "timm", "onnx")
@@ -29,7 +37,7 @@ def export_run(
 ) -> None:
     if format == "onnx":
         onnx_format.require_installed()
-    weights = models.read_named(name, student=student, heads=heads, size=size)
+    weights = reader.read_named(name, student=student, heads=heads, size=size)
     notes = export(weights, format, out)
     is_dinov2 = (weights.run_settings or {}).get("method", "dinov2") == "dinov2"
     step, total = weights.step, weights.total_steps

@@ -14,9 +14,7 @@ from fastload.models.vit import ViT, ViTSettings
 from fastload.models.weights import ViTWeights
 from fastload.runs import report
 from fastload.runs.checkpoints import Checkpoint
-from fastload.weights.descriptions import RESIZING_KEYS, noted, pixels_in, unusual_resizing, view_of
-
-__all__ = ["AnyWeights", "describe", "load_into", "noted", "pixels_in", "read", "view_of"]
+from fastload.weights.descriptions import RESIZING_KEYS, noted, pixels_in, unusual_resizing
 
 
 def describe(

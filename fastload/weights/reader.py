@@ -7,9 +7,9 @@ from pathlib import Path
 from fastload.errors import FastloadError, UsageError, require_integer
 from fastload.models.timm_models import AnyWeights
 from fastload.models.weights import ViTWeights
-from fastload.runs import backbones, checkpoints
+from fastload.runs import checkpoints
 from fastload.terminal import warn
-from fastload.weights import files, folders, hub, single_files, timm_format, transformers_format
+from fastload.weights import checkpoint_format, files, folders, hub, single_files, timm_format, transformers_format
 from fastload.weights.configs import Config
 
 _LARGEST_SIZE = 4096
@@ -97,7 +97,7 @@ def _read_folder(folder: Path, student: bool) -> AnyWeights:
     config = Config.read(folder / folders.CONFIG)
     if folders.is_for_a_library(config):
         return _read_as_configured(folders.find_weights(folder, config), config)
-    return backbones.read(find_checkpoint(folder), student)
+    return checkpoint_format.read(find_checkpoint(folder), student)
 
 
 def _read_file(path: Path, student: bool, heads: int | None) -> AnyWeights:
@@ -107,7 +107,7 @@ def _read_file(path: Path, student: bool, heads: int | None) -> AnyWeights:
             return _read_as_configured(folders.whole_of(path), config)
     content = files.read(path)
     if content.is_checkpoint:
-        return backbones.read(find_checkpoint(path), student)
+        return checkpoint_format.read(find_checkpoint(path), student)
     return single_files.read(content, path, student, heads)
 
 
