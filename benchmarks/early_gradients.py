@@ -14,13 +14,14 @@ import typer
 from torch import Tensor
 
 from benchmarks import reporting
-from fastload import Beton
-from fastload.loader.io.image_set import ImageSet
+from fastload.data.finding import open_data
 from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.dinov2.network import Network
 from fastload.methods.dinov2.settings import Dinov2Settings
+from fastload.storage.cache import Cache
 from fastload.training.config import config_files
 from fastload.training.config.settings import Execution
+from fastload.training.data.betons import BetonData
 from fastload.training.data.feed import Feed, Phase
 from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.method import Cost
@@ -59,7 +60,7 @@ def main(beton: Path) -> None:
     settings = Dinov2Settings(**config_files.merged(config_files.read_config("small-images"), changes))
     without_koleo = settings.model_copy(update={"loss": settings.loss.model_copy(update={"koleo_weight": 0.0})})
     variants = {"bf16": (settings, False), "without KoLeo": (without_koleo, False), "fp32 stream": (settings, True)}
-    images = ImageSet(Beton(beton))
+    images = BetonData(open_data(beton, Cache())).with_settings(settings)
     run = TrainStep(Dinov2().bound(settings, settings.total_steps(len(images))), ALONE, Execution())
     run.initialise()
     feed = Feed(

@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,22 +20,17 @@ from fastload.doctor.findings import Finding, findings, has_unusable_gpus
 from fastload.doctor.machine import Machine, probe
 from fastload.doctor.scaling import AS_GIVEN, CHOICES, LinkSpeed, ScalingModel
 from fastload.hardware import cgroups
-from fastload.jobs.data_key import data_key
 from fastload.jobs.resolve_config import Arguments, resolve
 from fastload.jobs.submit import require_runnable
-from fastload.loader import throughput
-from fastload.loader.io.image_set import ImageSet
 from fastload.methods.registry import given_method
 from fastload.storage.cache import Cache
 from fastload.terminal import say
 from fastload.training.config.settings import DTYPES
-from fastload.training.data import ordering
-from fastload.training.data.indexed import worker_processes
-from fastload.training.data.samples import Samples, classes_of, is_remote, noun_for, pixels_of, samples_of
+from fastload.training.data.opening import DataHandle
+from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
 from fastload.training.parallel.topology import Topology
 from fastload.training.planning import execution
-from fastload.training.request import HandedData
 
 Report = dict[str, Any]
 
@@ -61,14 +55,14 @@ def examine(launch: Launch, arguments: Arguments) -> Report | None:
         method, settings, data, _ = resolve(replace(arguments, out=scratch, cache=Cache(limit_gb=0)), launch)
         if has_data:
             require_runnable(settings, data, launch)
-            launch.use_data_as_key(partial(data_key, data))
+            launch.use_data_as_key(data.job_key)
         if launch.use_gpus:
             os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(scratch / "nccl-%p.log"))
         facts = settings.alike_on_all_nodes() | {"data fingerprint": has_data and data.fingerprint}
         launch.say("Measuring links, storage, the loader and the step.")
-        method = method.bound(settings, settings.total_steps(len(data)), classes_of(data))
-        method = method.bound_to_pixels(pixels_of(data, settings))
-        launch.run(_measure, (method, HandedData(arguments.data, data), machine, launch.nodes, scratch), facts)
+        method = method.bound(settings, settings.total_steps(len(data)), data.classes)
+        method = method.bound_to_pixels(data.pixels)
+        launch.run(_measure, (method, DataHandle(arguments.data, data), machine, launch.nodes, scratch), facts)
         return json.loads((scratch / "report.json").read_text()) if launch.speaks else None
 
 
@@ -83,29 +77,21 @@ def _say_findings(say: Callable[..., None], found: list[Finding]) -> None:
         say(*f"Found: {finding.problem} {finding.fix}".splitlines())
 
 
-def _measure(method: Method, data: HandedData, machine: Machine, nodes: int, scratch: Path) -> None:
+def _measure(method: Method, handle: DataHandle, machine: Machine, nodes: int, scratch: Path) -> None:
     # Only a rank knows the interface that leads to the other nodes.
     routed = replace(machine, interface=os.environ.get("GLOO_SOCKET_IFNAME", ""))
     if os.environ.get("LOCAL_RANK", "0") == "0":
         _say_findings(say, [finding for finding in findings(routed, nodes) if finding not in findings(machine, nodes)])
     with closing(HangWatch()) as watch:
-        samples = samples_of(data.open(method)[0], method.settings)
-        _measure_and_report(method, samples, routed, Topology.join("hybrid", watch), watch, scratch)
-
-
-def _measure_loader(method: Method, samples: Samples, topology: Topology) -> dict[str, Any]:
-    settings, device = method.settings, topology.device
-    if not isinstance(samples, ImageSet):
-        return measurements.measure_data_set(samples, worker_processes(settings.data.num_workers, device))
-    dtype = DTYPES[execution.agree_on_precision(settings, topology)]
-    return throughput.measure(samples, method.recipe(), 1.0, device=device, dtype=dtype, decoder=settings.data.decoder)
+        data = handle.open(method)[0].with_settings(method.settings)
+        _measure_and_report(method, data, routed, Topology.join("hybrid", watch), watch, scratch)
 
 
 def _measure_and_report(
-    method: Method, samples: Samples, machine: Machine, topology: Topology, watch: HangWatch, scratch: Path
+    method: Method, data: TrainingData, machine: Machine, topology: Topology, watch: HangWatch, scratch: Path
 ) -> None:
-    settings, _ = ordering.with_order(method.settings, samples, topology)
-    images = samples if isinstance(samples, ImageSet) else None
+    settings, _ = data.resolve_order(method.settings, topology)
+    images = data.images
     per_node, device = topology.ranks_per_node, topology.device
     inside = measurements.measure_link(topology, topology.shard_group, 1, watch) if per_node > 1 else None
     across = (
@@ -113,11 +99,11 @@ def _measure_and_report(
     )
     reading = storage.measure(images) if images and topology.leads_node else None
     topology.gather(None)
-    loader = _measure_loader(method, samples, topology)
+    loader = data.measure_loader(method, device, DTYPES[execution.agree_on_precision(settings, topology)])
     measured = settings.changed(
         {"sync_every": 1, "sync_overlap": 0, "batch_size": max(settings.batch_size, topology.world_size)}
     )
-    step = measurements.measure_step(method.with_settings(measured), samples, topology, watch)
+    step = measurements.measure_step(method.with_settings(measured), data, topology, watch)
 
     log = "\n".join(cgroups.read_text(path) for path in scratch.glob("nccl-*.log"))
     machine = replace(machine, nccl_log=log)
@@ -137,7 +123,7 @@ def _measure_and_report(
         "nodes": topology.nodes,
         "ranks_per_node": per_node,
         "device": device.type,
-        "samples_are": noun_for(samples),
+        "samples_are": data.noun,
         "global_batch": settings.batch_size,
         "parameters": step.parameters,
         "links": {
@@ -155,10 +141,10 @@ def _measure_and_report(
     from_storage = None
     if images and settings.data.order == "paged":
         from_storage = report["storage"]["sequential_mb_per_s"] * 1e6 / (images.stored_bytes / len(images))
-    elif is_remote(samples):
+    elif data.is_remote:
         from_storage = report["storage"]["random_images_per_s"]
     waits_for_network = report["loader"].get("network_wait", 0) > 0.5
     rates = report["loader"]["images_per_s"], from_storage
-    report |= conclude(model, topology.nodes, *rates, images is not None, is_remote(samples), waits_for_network)
+    report |= conclude(model, topology.nodes, *rates, images is not None, data.is_remote, waits_for_network)
     if topology.leads_node:
         (scratch / "report.json").write_text(json.dumps(report))

@@ -6,19 +6,16 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from fastload.cluster.supervision import collective_check
 from fastload.cluster.supervision.hangs import HangWatch
 from fastload.doctor.scaling import LinkSpeed, Step
-from fastload.loader.pipeline.requests import Request
 from fastload.terminal import format_bytes, say
 from fastload.training import modules
 from fastload.training.data.feed import Feed, Phase
-from fastload.training.data.indexed import IndexedData
-from fastload.training.data.samples import Samples
+from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
 from fastload.training.parallel import balancing
 from fastload.training.parallel.topology import Topology
@@ -71,9 +68,9 @@ def measure_link(topology: Topology, group: Any, parallel: int, watch: HangWatch
     return LinkSpeed(latency_s, sent / max(seconds - latency_s, seconds / 2), cpu_s_per_byte, size)
 
 
-def measure_step(method: Method, samples: Samples, topology: Topology, watch: HangWatch) -> Step:
+def measure_step(method: Method, data: TrainingData, topology: Topology, watch: HangWatch) -> Step:
     """The real step with the real loader, but inside each node, so that no link between nodes is in it."""
-    costs = Costs(method, samples, topology.device)
+    costs = Costs(method, data, topology.device)
     chosen, phases = execution.choose(costs, topology, say if topology.leads_node else lambda _: None, watch=watch)
     phase = max(phases, key=lambda phase: len(phase.steps))
     needs = memory.needs(costs, phase.recipe, topology, chosen)
@@ -81,9 +78,9 @@ def measure_step(method: Method, samples: Samples, topology: Topology, watch: Ha
     del costs
     train_step = TrainStep(method, topology.of_node(), chosen)
     train_step.initialise()
-    many = min(max(topology.gather(max(map(len, phase.slots)))), len(samples))
+    many = min(max(topology.gather(max(map(len, phase.slots)))), len(data))
     few = max(many // 4, min(many, 2))  # BatchNorm needs two samples.
-    by_rank, few_by_rank = (_time_step(train_step, samples, phase, count, topology) for count in (many, few))
+    by_rank, few_by_rank = (_time_step(train_step, data, phase, count, topology) for count in (many, few))
     many_s, few_s = max(by_rank), max(few_by_rank)
     by_node = {topology.node_of(rank): seconds for rank, seconds in enumerate(by_rank)}
     per_image_s = min(max((many_s - few_s) / max(many - few, 1), 0.1 * many_s / many), many_s / many)
@@ -100,26 +97,17 @@ def measure_step(method: Method, samples: Samples, topology: Topology, watch: Ha
     )
 
 
-def _time_step(train_step: TrainStep, samples: Samples, phase: Phase, count: int, topology: Topology) -> list[float]:
+def _time_step(train_step: TrainStep, data: TrainingData, phase: Phase, count: int, topology: Topology) -> list[float]:
     """Each rank's seconds for a step that is one micro-batch of `count` samples."""
     steps = range(balancing.MOST_TURNS + 1)
     # Each rank has a seed of its own, so that they read different samples.
     method = train_step.method.with_settings(
         train_step.method.settings.changed({"batch_size": count, "seed": topology.rank})
     )
-    feed = Feed(samples, method, [phase._replace(steps=steps, slots=[range(count)])])
+    feed = Feed(data, method, [phase._replace(steps=steps, slots=[range(count)])])
     with closing(feed.micro_batches(steps)) as batches, ExitStack() as cleanup:
         cleanup.callback(train_step.release_graph)
         take_step = partial(train_step.step, batches, 1, 0)
         if train_step.graph:  # This step warms it up. The next, which is not timed either, captures it.
             take_step()
         return balancing.seconds_by_rank(take_step, topology)
-
-
-def measure_data_set(data: IndexedData, workers: int) -> dict[str, float]:
-    """The rate of one process, times the workers."""
-    count, started = 0, time.perf_counter()
-    while time.perf_counter() - started < 1.0:
-        data[Request(0, np.arange(count, count + 32) % len(data))]
-        count += 32
-    return {"images_per_s": max(workers, 1) * count / (time.perf_counter() - started)}

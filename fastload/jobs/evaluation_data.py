@@ -6,25 +6,25 @@ from fastload.errors import FastloadError, UsageError
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.training.config.settings import RunSettings
-from fastload.training.data.samples import Data, images_of, pixels_of
-from fastload.training.request import EvaluationData
+from fastload.training.data.betons import images_of
+from fastload.training.data.opening import EvaluationData
+from fastload.training.data.training_data import TrainingData
 
 
 def find_evaluation_data(
-    data: Data, named: Location | None, settings: RunSettings, cache: Cache
+    data: TrainingData, named: Location | None, settings: RunSettings, cache: Cache
 ) -> EvaluationData | None:
     """By default, it is the validation splits of the training data."""
     if named is not None:
-        found: EvaluationData | None = _open_named(data, named, cache)
-    elif isinstance(data, DataSet):
-        splits = [split for source in data.sources if (split := validation_beside(source, cache))]
-        found = EvaluationData(DataSet(splits)) if splits else None
+        found = _open_named(data, named, cache)
     else:
-        found = None
-    if found is None:
-        return None
-    bank = data if found.bank is None else found.bank
-    assert isinstance(bank, DataSet)
+        sources = data.betons.sources if data.betons else []
+        splits = [split for source in sources if (split := validation_beside(source, cache))]
+        if not splits:
+            return None
+        found = EvaluationData(DataSet(splits))
+    bank = data.betons if found.bank is None else found.bank
+    assert bank is not None
     for each in (bank, found.queries):
         if not images_of(each, settings).has_class_labels():
             if named:
@@ -32,9 +32,9 @@ def find_evaluation_data(
                     f"--eval-data needs class labels, and {each} has none. Name a labelled, converted folder."
                 )
             return None
-    trained_on = pixels_of(data, settings).only(settings.chosen_bands)
+    trained_on = data.pixels.only(settings.chosen_bands)
     for each in (bank, found.queries):
-        pixels_of(each, settings).require_fit_for(trained_on, "This run's model", each)
+        each.pixels_of(settings.data.image_field).require_fit_for(trained_on, "This run's model", each)
     if bank.classes and not _has_classes_of(bank, found.queries):
         raise UsageError(
             f"{bank} and {found.queries} have different classes. Convert them together, as train/ and val/."
@@ -42,8 +42,8 @@ def find_evaluation_data(
     return found
 
 
-def _open_named(data: Data, named: Location, cache: Cache) -> EvaluationData:
-    if isinstance(data, DataSet) and not named.is_dir():
+def _open_named(data: TrainingData, named: Location, cache: Cache) -> EvaluationData:
+    if data.betons and not named.is_dir():
         queries = open_data(named, cache)
         if validation_beside(queries.sources[0], cache) is None:  # The file holds only queries.
             beside = named.with_name("train.beton")

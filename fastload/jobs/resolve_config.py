@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastload.cluster.launcher import Launch
-from fastload.data.data_set import DataSet
-from fastload.data.finding import beton_name, data_name
 from fastload.errors import FastloadError, UsageError
 from fastload.loader.augment.recipes import Recipe
 from fastload.methods import registry
@@ -20,7 +18,8 @@ from fastload.training.checkpoint.initial_weights import Origins, hash_of
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions
 from fastload.training.config.settings import OwnMethodSettings, RunSettings
-from fastload.training.data.samples import Data, Name, open_training_data
+from fastload.training.data.opening import Name, open_training_data
+from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
 
 
@@ -40,7 +39,7 @@ class Arguments:
 class Resolved(NamedTuple):
     method: Method
     settings: RunSettings
-    data: Data
+    data: TrainingData
     out: Path
 
 
@@ -65,16 +64,17 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
         require_same_method(saved.get("method", "dinov2"), name, out)
     if saved and config is None:
         launch.say(f"No --config was given, so continuing with the settings of {out}.")
-        return Resolved(method, method.Settings(**config_files.layered(saved, changes)), data, out)
+        settings = method.Settings(**config_files.layered(saved, changes))
+        return Resolved(method, settings, data.with_settings(settings), out)
     if config is None and launch.gpu_problem and name in registry.BUILT_IN:  # A CPU's default would be another run.
         instead = 'To train on the CPU instead, pass --config, or set CUDA_VISIBLE_DEVICES="".'
         raise FastloadError(*launch.gpu_problem.splitlines(), instead)
-    converted = data if isinstance(data, DataSet) else None
-    circumstances = saved, _samples_at_start(data, out), converted, launch.world_size, launch.use_gpus, launch.say
+    circumstances = saved, _samples_at_start(data, out), data.betons, launch.world_size, launch.use_gpus, launch.say
     options = ConfigOptions(config, preset, file, changes, *circumstances)
     settings = method.choose_settings(options)
     _require_crops_to_count(method, settings, options)
-    return Resolved(method, options.suited(settings), data, out)
+    settings = options.suited(settings)
+    return Resolved(method, settings, data.with_settings(settings), out)
 
 
 def given_origins(method: Method, settings: RunSettings, arguments: Arguments, out: Path) -> Origins:
@@ -125,11 +125,9 @@ def _find_method(arguments: Arguments, in_settings: object) -> Method:
     return registry.given_method("dinov2")
 
 
-def _default_folder(data: Data, method: str) -> Path:
+def _default_folder(data: TrainingData, method: str) -> Path:
     """Other methods get a folder beside DINOv2's, which may hold their teacher."""
-    paths = [source.path for source in data.sources] if isinstance(data, DataSet) else [data.path]
-    name = "+".join(map(data_name, paths[:3])) if isinstance(data, DataSet) else beton_name(data.path)
-    return Path("runs", name if method == "dinov2" else f"{name}-{method.rpartition(':')[2].lower()}")
+    return Path("runs", data.name if method == "dinov2" else f"{data.name}-{method.rpartition(':')[2].lower()}")
 
 
 def _require_local(out: Path | None) -> None:
@@ -137,7 +135,7 @@ def _require_local(out: Path | None) -> None:
         raise UsageError("--out must be a local folder. To keep the run in object storage too, pass --mirror URL.")
 
 
-def _samples_at_start(data: Data, run: Path) -> int:
+def _samples_at_start(data: TrainingData, run: Path) -> int:
     """Defaults that follow the data's size must not change when the data of a run grows."""
     periods = _saved_metadata(run).get("data_history")
     return periods[0]["samples"] if periods else len(data)

@@ -10,7 +10,6 @@ from fastload.data import manifest
 from fastload.data.data_set import DataSet
 from fastload.errors import FastloadError, UsageError
 from fastload.files import exclusive_use, make_output_folder
-from fastload.jobs.data_key import data_key
 from fastload.jobs.evaluation_data import find_evaluation_data
 from fastload.jobs.rescue import holding_live_state
 from fastload.jobs.resolve_config import Arguments, given_origins, resolve
@@ -18,10 +17,11 @@ from fastload.loader.pipeline import engine_choice
 from fastload.runs import checkpoints, report, trackers
 from fastload.storage.urls import Location
 from fastload.training.config.settings import RunSettings
-from fastload.training.data.samples import Data, noun_for, samples_of
+from fastload.training.data.opening import DataHandle
+from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
 from fastload.training.method_context import keeping_random_state
-from fastload.training.request import HandedData, RunRequest, carry_out
+from fastload.training.request import RunRequest, carry_out
 
 
 @keeping_random_state()
@@ -38,16 +38,14 @@ def train(
     """Returns the run's folder. If a signal stops the run, it raises KeyboardInterrupt or SystemExit."""
     method, settings, data, out = resolve(arguments, launch)
     launch.warn_of_unused_gpus()
-    _mention_other_parts(data, launch)
+    if data.betons and launch.speaks:
+        _mention_pitfalls(data.betons, launch)
     _mention_idle_link_options(settings, launch)
-    if isinstance(data, DataSet) and launch.speaks:
-        for other in data.sources[1:]:
-            other.pixels.warn_if_far_from(data.sources[0].pixels, other.path, data.sources[0].path)
     require_runnable(settings, data, launch)
     if eval_data and type(method).backbone is Method.backbone:
         raise UsageError(f"--eval-data is for k-NN, which needs {type(method).__name__} to have a `backbone`.")
     evaluation = find_evaluation_data(data, eval_data, settings, arguments.cache)
-    launch.use_data_as_key(partial(data_key, data))
+    launch.use_data_as_key(data.job_key)
     launch.require_key()
     make_output_folder(out)
     facts = {
@@ -59,7 +57,7 @@ def train(
         "--mirror": arguments.mirror is not None,
         **settings.alike_on_all_nodes(),
     }
-    handed = HandedData(arguments.data, data, evaluation)
+    handed = DataHandle(arguments.data, data, evaluation)
     del data, evaluation  # Each rank opens its own.
     options = stop_after, extend, profile, add_new_data, arguments.mirror
     origins = given_origins(method, settings, arguments, out)
@@ -93,20 +91,21 @@ def _mention_idle_link_options(settings: RunSettings, launch: Launch) -> None:
         launch.say("This job has one node, so --wire and --sync-every save nothing. For several, pass --nodes.")
 
 
-def _mention_other_parts(data: Data, launch: Launch) -> None:
-    """A command that names train.beton would otherwise miss in silence all that is appended to its folder."""
-    for path in (source.path for source in (data.sources if isinstance(data, DataSet) else ())):
+def _mention_pitfalls(betons: DataSet, launch: Launch) -> None:
+    # A command that names train.beton would otherwise miss in silence all that is appended to its folder.
+    for path in (source.path for source in betons.sources):
         if isinstance(path, Path) and path.name == "train.beton" and path.with_name(manifest.FILE_NAME).exists():
             launch.say(f"{path} is only the first part of {path.parent}. To use all parts, name the folder.")
+    first, *others = betons.sources
+    for other in others:
+        other.pixels.warn_if_far_from(first.pixels, other.path, first.path)
 
 
-def require_runnable(settings: RunSettings, data: Data, launch: Launch) -> None:
+def require_runnable(settings: RunSettings, data: TrainingData, launch: Launch) -> None:
     engine_choice.require_installed(settings.data.decoder)
     trackers.require_installed(settings.trackers)
-    samples = samples_of(data, settings)
-    if not launch.world_size <= settings.batch_size <= len(samples):
-        noun = noun_for(samples)
+    if not launch.world_size <= settings.batch_size <= len(data):
         raise UsageError(
-            f"The global batch is {settings.batch_size:,}, with {len(samples):,} {noun} in {data} and "
-            f"{launch.world_size} rank(s). Choose a --batch-size between the number of ranks and of {noun}."
+            f"The global batch is {settings.batch_size:,}, with {len(data):,} {data.noun} in {data} and "
+            f"{launch.world_size} rank(s). Choose a --batch-size between the number of ranks and of {data.noun}."
         )

@@ -13,7 +13,6 @@ from fastload.terminal import progress
 from fastload.training.compilation import regions
 from fastload.training.data.failure_guard import DataFailure, FailureGuard
 from fastload.training.data.feed import Phase, phase_of
-from fastload.training.data.samples import is_remote
 from fastload.training.monitoring.monitor import Monitor
 from fastload.training.monitoring.profiling import profiling
 from fastload.training.monitoring.step_timeout import StepTimeout
@@ -26,9 +25,9 @@ from fastload.training.trainer import Trainer
 def take_steps(trainer: Trainer, watch: HangWatch) -> tuple[int, bool]:
     """Returns the step reached, and whether all that was due there has been done."""
     train_step, intervals, topology = trainer.train_step, trainer.intervals, trainer.topology
-    monitor = Monitor(train_step, topology, trainer.samples, trainer.periods[-1])
+    monitor = Monitor(train_step, topology, trainer.data, trainer.periods[-1])
     flags = StopFlags(topology, 60 * trainer.settings.checkpoint_minutes)
-    outage_s = 2 * patience_s() if is_remote(trainer.samples) else 0.0
+    outage_s = 2 * patience_s() if trainer.data.is_remote else 0.0
     timeout = StepTimeout(
         watch, topology.device, trainer.settings.compute.hang_seconds, train_step.merges.period, outage_s
     )

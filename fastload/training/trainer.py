@@ -19,9 +19,8 @@ from fastload.training.checkpoint.checkpointer import Checkpointer
 from fastload.training.checkpoint.snapshot_writer import SnapshotWriter
 from fastload.training.checks import schedules
 from fastload.training.compilation import regions
-from fastload.training.data import ordering
 from fastload.training.data.feed import Feed
-from fastload.training.data.samples import Data, classes_of, pixels_of, samples_of
+from fastload.training.data.opening import EvaluationData
 from fastload.training.intervals import Intervals
 from fastload.training.monitoring.evaluator import Evaluator
 from fastload.training.monitoring.health import divergence, signs_of_divergence
@@ -32,7 +31,7 @@ from fastload.training.parallel.topology import Topology
 from fastload.training.parallel.weights_checksum import WeightsChecksum
 from fastload.training.planning import execution
 from fastload.training.planning.costs import Costs
-from fastload.training.request import EvaluationData, RunRequest
+from fastload.training.request import RunRequest
 from fastload.training.train_step import TrainStep
 from fastload.weights import descriptions
 
@@ -48,19 +47,19 @@ class Trainer:
         checkpoint = self.checkpointer.find_checkpoint(self._live)
         first_step = checkpoint.step if checkpoint else 0
         self._past = past = compatibility.past_of(request, data, checkpoint)
-        data, settings, self.periods = past.data, past.settings, past.periods
+        self.data = data = past.data.with_settings(past.settings)
+        self.periods = past.periods
         if checkpoint and not request.add_new_data:
             evaluation = _as_it_was(evaluation, checkpoint)
-        self.samples = samples = samples_of(data, settings)
-        self.settings, order = ordering.with_order(settings, samples, topology)
+        self.settings, order = data.resolve_order(past.settings, topology)
         # Data that is added later changes neither the run's length nor its schedules.
         length = self.settings.total_steps(self.periods[0].samples)
-        method = request.method.bound(self.settings, length, classes_of(data)).extended_after(past.earlier_lengths)
-        method = method.bound_to_pixels(pixels_of(data, settings))
-        self.recorder = Recorder(self.checkpointer, topology, method, samples)
+        method = request.method.bound(self.settings, length, data.classes).extended_after(past.earlier_lengths)
+        method = method.bound_to_pixels(data.pixels)
+        self.recorder = Recorder(self.checkpointer, topology, method, data)
 
         will_step = first_step < min(request.stop_after or method.total_steps, method.total_steps)
-        costs = Costs(method, samples, topology.device)
+        costs = Costs(method, data, topology.device)
         self._balance = self._find_balance(costs, checkpoint) if will_step else {}
         speeds = self._balance.get("speeds", ())
         chosen, self.phases = execution.choose(
@@ -69,15 +68,15 @@ class Trainer:
         del costs  # It holds a whole copy of the model.
         self.train_step = TrainStep(method, topology, chosen)
         self._fill_weights(checkpoint)
-        self.evaluator = Evaluator(self.train_step, topology, samples, evaluation)
+        self.evaluator = Evaluator(self.train_step, topology, data, evaluation)
         advise = self.recorder.advise if topology.leads_node else None
-        self.feed = Feed(samples, self.train_step.method, self.phases, first_step, advise, self.periods[-1])
+        self.feed = Feed(data, self.train_step.method, self.phases, first_step, advise, self.periods[-1])
         self.feed.agree_on_decoder(topology, self.recorder.say)
         self.intervals = Intervals(self.settings, self.phases, self.train_step.merges, first_step, request.stop_after)
         steps_left, rates = range(first_step, length), self.train_step.optimizer.rate_names
         schedules.require_in_range(self.train_step.values_at, rates, steps_left, topology)
-        self._metadata = self._checkpoint_metadata(checkpoint, data, evaluation)
-        self._overview = overview(samples, order, self.train_step, topology, self.feed, self.phases, first_step)
+        self._metadata = self._checkpoint_metadata(checkpoint, evaluation)
+        self._overview = overview(data, order, self.train_step, topology, self.feed, self.phases, first_step)
         self.snapshot_writer = None
         if self._live and SnapshotWriter.is_needed(topology):
             self.snapshot_writer = SnapshotWriter(self._live, self.train_step, topology, self._metadata, cleanup)
@@ -251,13 +250,11 @@ class Trainer:
         if not all(map(first.matches, others)):
             raise UsageError(f"The ranks {problem}. Give every node the same files.")
 
-    def _checkpoint_metadata(
-        self, checkpoint: Checkpoint | None, data: Data, evaluation: EvaluationData | None
-    ) -> dict[str, Any]:
+    def _checkpoint_metadata(self, checkpoint: Checkpoint | None, evaluation: EvaluationData | None) -> dict[str, Any]:
         backbone = self.train_step.backbone
         return {
             "run": checkpoint.metadata["run"] if checkpoint else self.topology.gather(secrets.token_hex(8))[0],
-            "data": data.fingerprint,
+            "data": self.data.fingerprint,
             "data_history": [period._asdict() for period in self.periods],
             "evaluation_data": evaluation and [each and each.source_fingerprints for each in evaluation],
             "settings": self.settings.model_dump(mode="json"),

@@ -10,14 +10,15 @@ from torch.utils.data import default_collate
 from fastload import Beton, convert
 from fastload.beton import catalog
 from fastload.data.finding import open_data
-from fastload.jobs.data_key import data_key
 from fastload.storage.cache import Cache
+from fastload.training.config.settings import RunSettings
+from fastload.training.data.betons import BetonData
 from fastload.training.data.indexed import IndexedData
 from tests.pictures import encoded, picture, write_beton
 
 
 def key_of(*names):
-    return data_key(open_data(list(names), Cache()))
+    return BetonData(open_data(list(names), Cache())).job_key()
 
 
 def pictures(first, count=4):
@@ -47,7 +48,7 @@ def test_the_key_draws_on_what_was_appended(forge, tmp_path):
         convert(pictures(first), out=tmp_path / name, quiet=True, append=True)
     private, guess = (open_data(tmp_path / name, Cache()) for name in ("private", "guess"))
     assert (len(private.parts), private.fingerprint) == (2, guess.fingerprint)
-    assert data_key(private) != data_key(guess)
+    assert key_of(tmp_path / "private") != key_of(tmp_path / "guess")
 
 
 def test_a_damaged_image_does_not_keep_a_node_out(photos, tmp_path):
@@ -80,7 +81,7 @@ class Unrepeatable(Named):
 
 
 def own_key(samples, seed=0):
-    return data_key(IndexedData(samples, default_collate, None, seed))
+    return IndexedData(samples, default_collate, None).with_settings(RunSettings(seed=seed)).job_key()
 
 
 def points(seed):

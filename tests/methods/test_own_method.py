@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import fastload
 from fastload import FastloadError, RankAwareSampler
-from fastload.training.data.samples import open_own_data
+from fastload.training.data.opening import open_own_data
 from fastload.training.planning import execution
 from fastload.training.planning.costs import Costs
 from tests import commands

@@ -11,8 +11,8 @@ import typer
 
 from fastload import Loader, MultiCrop, View, Views, convert, ops
 from fastload.training.config.settings import Execution
+from fastload.training.data.betons import random_images
 from fastload.training.data.micro_batches import MicroBatch
-from fastload.training.data.samples import random_images
 from fastload.training.method import MicroStep
 from fastload.training.planning import memory
 from fastload.training.planning.costs import Costs

@@ -19,7 +19,6 @@ from PIL import Image
 
 import fastload
 from fastload.loader.decoders import Decoded
-from fastload.loader.io.image_set import ImageSet
 from fastload.loader.pipeline import engine_choice
 from fastload.training.checkpoint.snapshot import Snapshot
 from fastload.training.checkpoint.snapshot_writer import SnapshotWriter
@@ -28,7 +27,7 @@ from fastload.training.data.feed import Feed, Phase
 from fastload.training.train_step import TrainStep
 from tests.rehearsal import lone_rank, races
 from tests.rehearsal.stand_in import count
-from tests.training.learners import dinov2, from_set
+from tests.training.learners import beton_data, dinov2, from_set
 
 
 class HardwareDecoder:
@@ -63,7 +62,7 @@ def stepping(beton, changes=(), shards=1, nodes=1, captured=False):
     train_step = TrainStep(dinov2(settings), topology, Execution("bf16", holds_weights=True, captured=captured))
     train_step.initialise()
     phase = Phase(steps, settings.crops, [range(2), range(2, 4)], None)
-    feed = Feed(ImageSet(fastload.Beton(beton)), train_step.method, [phase])
+    feed = Feed(beton_data(beton, settings), train_step.method, [phase])
     with Snapshot.held(1) as live, ExitStack() as cleanup, closing(feed.micro_batches(steps)) as batches:
         copier = SnapshotWriter(live, train_step, topology, {}, cleanup)
         for step in steps:

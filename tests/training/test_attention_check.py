@@ -1,17 +1,14 @@
 """The start-up check of attention, with the CPU's kernel posing as cuDNN's."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from fastload.beton.pixels import RGB
 from fastload.training.checks import attention
 from fastload.training.planning import execution
 from fastload.training.planning.costs import Costs
-from tests.training.learners import ALONE, dinov2, from_set
+from tests.training.learners import ALONE, RANDOM_IMAGES, dinov2, from_set
 
 
 class FaultyCudnn(TorchFunctionMode):
@@ -56,7 +53,7 @@ def _restore_the_switches(monkeypatch):
 )
 def test_a_wrong_kernel_is_switched_off_at_any_shape_of_the_run(tokens, fault, warning):
     settings = from_set("batch_size=4", "compute.precision=bf16", "size_schedule=[[0, 32], [0.5, 48]]")
-    costs = Costs(dinov2(settings), SimpleNamespace(pixels=RGB), ALONE.device)
+    costs = Costs(dinov2(settings), RANDOM_IMAGES, ALONE.device)
     how, phases = execution.choose(costs, ALONE, print, None)
     with FaultyCudnn(tokens, fault):
         said = attention.switch_off_wrong_kernels(costs, ALONE, how, phases, ALONE)

@@ -3,26 +3,23 @@
 import copy
 import weakref
 from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
-from fastload import Beton, FastloadError, train
-from fastload.beton.pixels import RGB
-from fastload.loader.io.image_set import ImageSet
+from fastload import FastloadError, train
 from fastload.training.checks import compiled
 from fastload.training.config.settings import Execution
 from fastload.training.data.feed import Feed, Phase
-from fastload.training.data.samples import open_own_data
+from fastload.training.data.opening import open_own_data
 from fastload.training.planning import execution
 from fastload.training.planning.costs import Costs
 from fastload.training.train_step import TrainStep
 from tests.commands import final_state
 from tests.methods.own import Own
 from tests.methods.test_distill import saved_by_timm
-from tests.training.learners import ALONE, dinov2, from_set, started_learner
+from tests.training.learners import ALONE, RANDOM_IMAGES, beton_data, dinov2, from_set, started_learner
 
 
 @pytest.fixture
@@ -48,7 +45,7 @@ def test_uneven_micro_batches_are_padded_without_recompiling_or_changing_the_ste
 
     def steps(how):
         train_step = started_learner(settings, how, total_steps=3)
-        feed = Feed(ImageSet(Beton(photos)), train_step.method, [Phase(range(3), settings.crops, slots, None)])
+        feed = Feed(beton_data(photos, settings), train_step.method, [Phase(range(3), settings.crops, slots, None)])
         with closing(feed.micro_batches(range(3))) as batches:
             for step in range(3):
                 with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
@@ -64,7 +61,7 @@ def test_uneven_micro_batches_are_padded_without_recompiling_or_changing_the_ste
 
 
 def costs(*assignments):
-    return Costs(dinov2(from_set(*assignments)), SimpleNamespace(pixels=RGB), ALONE.device)
+    return Costs(dinov2(from_set(*assignments)), RANDOM_IMAGES, ALONE.device)
 
 
 def noting(method, references):

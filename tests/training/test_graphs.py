@@ -12,11 +12,10 @@ import torch
 
 import fastload
 from fastload import FastloadError
-from fastload.beton.pixels import RGB
 from fastload.loader.pipeline.prefetch import Pipeline
 from fastload.training.checks import captured
 from fastload.training.config.settings import Execution
-from fastload.training.data.samples import open_own_data
+from fastload.training.data.opening import open_own_data
 from fastload.training.planning import execution
 from fastload.training.planning.costs import Costs
 from fastload.weights.export import export
@@ -26,7 +25,7 @@ from tests.methods.own import Own
 from tests.runs.backbones import random_weights
 from tests.traces import TRACES, replay
 from tests.training import cpu_graphs
-from tests.training.learners import ALONE, dinov2, from_set
+from tests.training.learners import ALONE, RANDOM_IMAGES, dinov2, from_set
 
 UNWATCHED = SimpleNamespace(doing=lambda *_: nullcontext())
 DINOV2 = {"steps": 9, "batch_size": 11, "log_every": 1, "model.width": 32, "model.drop_path": 0.3}
@@ -223,7 +222,7 @@ def test_the_check_finds_what_a_graph_would_freeze(kind, problem):
 
 def test_the_check_passes_dinov2_and_would_find_a_frozen_temperature(monkeypatch):
     method = dinov2(from_set("batch_size=4", "model.drop_path=0.3", "loss.centering=centering"), 1000)
-    costs = Costs(method, SimpleNamespace(pixels=RGB), ALONE.device)
+    costs = Costs(method, RANDOM_IMAGES, ALONE.device)
     assert problem_of(costs) is None
 
     real_prepare, real_loss = type(method).prepare, type(method).weighted_loss

@@ -9,9 +9,8 @@ from fastload.runs.checkpoints import Checkpoint
 from fastload.training.checkpoint import initial_weights
 from fastload.training.checkpoint.initial_weights import Origins
 from fastload.training.config.settings import RunSettings
-from fastload.training.data import history
 from fastload.training.data.history import DataPeriod
-from fastload.training.data.samples import Data
+from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
 from fastload.training.request import RunRequest
 
@@ -23,7 +22,7 @@ _FREE = ("compute.", "eval.", "trackers", "log_", "checkpoint_", "data.num_worke
 class Past(NamedTuple):
     """What a start takes over from the run that it resumes. A new run has only what it was given."""
 
-    data: Data
+    data: TrainingData
     periods: list[DataPeriod]
     settings: RunSettings  # These have the run's automatic choices.
     origins: Origins
@@ -34,15 +33,15 @@ class Past(NamedTuple):
     data_has_grown: bool = False
 
 
-def past_of(request: RunRequest, data: Data, checkpoint: Checkpoint | None) -> Past:
+def past_of(request: RunRequest, data: TrainingData, checkpoint: Checkpoint | None) -> Past:
     if checkpoint is None:
         if request.extend:
             raise UsageError(
                 f"{request.out} holds no run to extend. Name its folder with --out, or leave out --extend."
             )
-        return Past(data, [history.first_period(data)], request.settings, request.origins, {})
+        return Past(data, [data.first_period()], request.settings, request.origins, {})
     with _mentioning(request.mirror):
-        data, periods, news, has_grown = history.continued(data, checkpoint, request.add_new_data)
+        data, periods, news, has_grown = data.resumed(checkpoint, request.add_new_data)
         _require_same_attributes(request.method, checkpoint)
         run_origins = initial_weights.continued(request.origins, request.settings, checkpoint)
         settings, changes, extends = _continued(request.settings, checkpoint, periods[0].samples, request.extend)

@@ -10,7 +10,6 @@ from torch import Tensor
 from fastload.loader.augment.recipes import Recipe
 from fastload.training.config.settings import Execution
 from fastload.training.data.micro_batches import MicroBatch, StepSums
-from fastload.training.data.samples import example_batch
 from fastload.training.method import Method, MicroStep
 from fastload.training.parallel.topology import Topology
 from fastload.training.planning.costs import Costs
@@ -32,7 +31,7 @@ def stand_in_of(method: Method) -> Method:
 
 class Trial:
     def __init__(self, costs: Costs, topology: Topology, execution: Execution) -> None:
-        self._samples, self._ranks = costs.samples, topology.world_size
+        self._data, self._ranks = costs.data, topology.world_size
         self.train_step = TrainStep(stand_in_of(costs.method), topology, execution)
         self.train_step.initialise()
         self.train_step.optimizer.loss_scale.clamp_(max=256)  # A run's first scale is meant to overflow.
@@ -44,7 +43,7 @@ class Trial:
         for slots in all_slots:
             micro_step = MicroStep(step, slots, longest, len(slots) / samples)
             seed = step * method.settings.batch_size + slots.start
-            batch = example_batch(self._samples, recipe, len(slots), method.device, method.execution.dtype, seed)
+            batch = self._data.example_batch(recipe, len(slots), method.device, method.execution.dtype, seed)
             found.append(MicroBatch(method.prepare(batch, micro_step), micro_step))
         return found
 

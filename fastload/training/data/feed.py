@@ -10,16 +10,10 @@ import torch
 from fastload.cluster.supervision.hangs import name_ranks, waiting_for_data
 from fastload.errors import FastloadError
 from fastload.loader.augment.recipes import Recipe
-from fastload.loader.io.image_set import ImageSet
-from fastload.loader.layering import require_large_enough
-from fastload.loader.order import epochs
-from fastload.loader.order.shuffle import Order, RandomOrder
-from fastload.loader.pipeline.prefetch import Pipeline
 from fastload.loader.pipeline.requests import Request
 from fastload.training.data.history import DataPeriod
-from fastload.training.data.indexed import IndexedPipeline, worker_processes
 from fastload.training.data.micro_batches import MicroBatch
-from fastload.training.data.samples import Samples
+from fastload.training.data.training_data import Advise, BatchLoader, TrainingData
 from fastload.training.method import Cost, Method, MicroStep
 from fastload.training.parallel.topology import Topology
 
@@ -63,72 +57,59 @@ def _next_batch(batches: Iterator[Any]) -> Any:
 class Feed:
     def __init__(
         self,
-        samples: Samples,
+        data: TrainingData,
         method: Method,
         phases: Sequence[Phase],
         first_step: int = 0,
-        on_advice: Callable[[str], None] | None = None,
+        on_advice: Advise | None = None,
         period: DataPeriod | None = None,
     ) -> None:
         """`method` is a training step's own, and its settings have no "auto" order left."""
-        self._samples, self._method, self._phases, self._on_advice = samples, method, phases, on_advice
+        self._data, self._method, self._phases, self._on_advice = data, method, phases, on_advice
         self._settings = settings = method.settings
-        self._period = period or DataPeriod(0, 0, len(samples), ())
-        # RandomOrder is also the order of RankAwareSampler.
-        self._order: Order = RandomOrder(len(samples), settings.seed)
-        if isinstance(samples, ImageSet):
-            name = "paged" if settings.data.order == "paged" else "random"
-            layout = settings.seed, settings.batch_size, settings.data.shuffle_window_mb
-            self._order = epochs.order_for(samples, name, *layout, warn=on_advice is not None)
-            for phase in phases:  # A later phase's larger crops should not be what ends a run.
-                require_large_enough(samples, phase.recipe)
+        self._period = period or DataPeriod(0, 0, len(data), ())
+        self._order = data.order(settings, [phase.recipe for phase in phases], warn=on_advice is not None)
         self._earlier_waits = Waits()
         self._phase = phase_of(phases, first_step)
-        self._pipeline = self._open(settings.data.decoder)
+        self._loader = self._open(settings.data.decoder)
 
     @property
     def waits(self) -> Waits:
-        earlier, pipeline = self._earlier_waits, self._pipeline
-        return Waits(earlier.data_s + pipeline.wait_s, earlier.network_s + pipeline.network_wait_s)
+        earlier, loader = self._earlier_waits, self._loader
+        return Waits(earlier.data_s + loader.wait_s, earlier.network_s + loader.network_wait_s)
 
     @property
     def decoder_to_reuse(self) -> str:
         """For the run's other loaders, so that they do not try again the decoders that this one passed over."""
-        stats = self._pipeline.stats() if isinstance(self._pipeline, Pipeline) else {}
+        stats = self._loader.stats()
         is_mixed = (stats.get("decoder"), stats.get("renderer")) == ("cpu", "triton")
         return "cpu" if is_mixed else self._settings.data.decoder
 
     def describe(self) -> str:
-        if isinstance(self._pipeline, IndexedPipeline):
-            return f"the method's data set, with {self._pipeline.workers} worker process(es) a rank"
-        stats = self._pipeline.stats()
-        return (
-            f"{stats['decoder']} decoder, {stats['renderer']} renderer, starting with {stats['num_workers']} "
-            "worker(s) a rank"
-        )
+        return self._loader.describe()
 
     def agree_on_decoder(self, topology: Topology, say: Callable[[str], None]) -> None:
         """GPU decoders round differently from the CPU's, so either all ranks use one, or none. All must call this."""
-        own = self._pipeline.stats()["decoder"] if isinstance(self._pipeline, Pipeline) else "cpu"
+        own = self._loader.stats().get("decoder", "cpu")
         on_cpu = [rank for rank, name in enumerate(topology.gather(own)) if name == "cpu"]
         if 0 < len(on_cpu) < topology.world_size:
             say(f"Warning: all ranks decode on the CPU, since {name_ranks(on_cpu)} cannot on the GPU.")
         if on_cpu and own != "cpu":
-            self._pipeline = self._open("cpu")
+            self._loader = self._open("cpu")
 
     def micro_batches(self, steps: range) -> Generator[MicroBatch, None, None]:
         for phase in self._phases:
             own_steps = range(max(phase.steps.start, steps.start), min(phase.steps.stop, steps.stop))
             if own_steps and phase is not self._phase:
                 self._phase, self._earlier_waits = phase, self.waits
-                self._pipeline = self._open(self.decoder_to_reuse)
+                self._loader = self._open(self.decoder_to_reuse)
             if own_steps:
                 yield from self._within_phase(own_steps)
 
     def _within_phase(self, steps: range) -> Generator[MicroBatch, None, None]:
         all_slots, longest = self._phase.slots, max(map(len, self._phase.slots))
         requests = (self._request(step, slots) for step in steps for slots in all_slots)
-        with closing(self._pipeline.batches(requests)) as batches:
+        with closing(self._loader.batches(requests)) as batches:
             for step in steps:
                 for slots in all_slots:
                     micro_step = MicroStep(step, slots, longest, len(slots) / self._settings.batch_size)
@@ -138,19 +119,6 @@ class Feed:
         epoch, start = self._period.place(step, self._settings.batch_size)
         return Request.at(self._order, epoch, start + slots.start, start + slots.stop)
 
-    def _open(self, decoder: str) -> Pipeline | IndexedPipeline:
-        data, device = self._settings.data, self._method.device
-        if not isinstance(self._samples, ImageSet):
-            return IndexedPipeline(self._samples, worker_processes(data.num_workers, device), device)
-        return Pipeline(
-            self._samples,
-            self._phase.recipe,
-            batch_size=max(map(len, self._phase.slots)),
-            seed=self._settings.seed,
-            order=data.order,
-            num_workers=data.num_workers,
-            device=device,
-            decoder=decoder,
-            dtype=self._method.execution.dtype,
-            on_advice=self._on_advice,
-        )
+    def _open(self, decoder: str) -> BatchLoader:
+        longest = max(map(len, self._phase.slots))
+        return self._data.open_loader(self._method, self._phase.recipe, longest, decoder, self._on_advice)

@@ -1,72 +1,163 @@
-"""A method's own data set, in place of a beton, and the loader for it."""
+"""Training on a method's own data set, which is any object with a length and integer indexing."""
 
+import copy
 import hashlib
 import reprlib
 import time
-from collections.abc import Callable, Generator, Iterator
+import zlib
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from fastload.errors import FastloadError
+from fastload.data.finding import beton_name
+from fastload.errors import FastloadError, UsageError
+from fastload.loader.augment.recipes import Recipe
 from fastload.loader.batch import map_tensors
 from fastload.loader.order.ranks import cores_for_this_rank
+from fastload.loader.order.shuffle import Order, RandomOrder
 from fastload.loader.pipeline.requests import Request
 from fastload.randomness import derive_key
+from fastload.runs.checkpoints import Checkpoint
 from fastload.storage.urls import Location
+from fastload.training.config.settings import RunSettings
+from fastload.training.data import history
+from fastload.training.data.micro_batches import on_device
+from fastload.training.data.training_data import Advise, BatchLoader, ResumedData, TrainingData
+from fastload.training.method import Method
 from fastload.training.method_context import seed_host
-from fastload.transfer import upload
+from fastload.training.parallel.topology import Topology
 
-FINGERPRINTED_SAMPLES, _MOST_AUTOMATIC_WORKERS = 32, 4
+_HASHED_SAMPLES, _MOST_AUTOMATIC_WORKERS = 32, 4
+_KEY_VALUES_OF_A_TENSOR = 4096
+_FEWEST_KEY_BYTES = 256  # Samples that compress to less, such as bare indices or labels, could be guessed.
 
 
-class IndexedData(Dataset[Any]):
+class IndexedData(TrainingData, Dataset[Any]):
     """Indexed by a loader's request, it gives the collated batch."""
 
-    def __init__(self, samples: Any, collate: Callable[[list[Any]], Any], path: Location | None, seed: int = 0) -> None:
+    noun = "samples"
+
+    def __init__(self, samples: Any, collate: Callable[[list[Any]], Any], path: Location | None) -> None:
         if not (hasattr(samples, "__len__") and hasattr(samples, "__getitem__")):
             raise FastloadError(
                 f"A method's `dataset` must return an object with `len` and integer indexing, not a "
                 f"{type(samples).__name__}. Exact resuming needs to reach any sample directly."
             )
-        self._samples, self._collate, self.seed = samples, collate, seed
-        self.path = path or Path(type(samples).__name__)
-        self.classes: list[str] = list(getattr(samples, "classes", ()))
-        self.identity = _identity_of(samples)
+        self._samples, self._collate, self._seed = samples, collate, 0
+        self._path = path or Path(type(samples).__name__)
+        self._identity = _identity_of(samples)
 
     def __len__(self) -> int:
         return len(self._samples)
 
     def __str__(self) -> str:
-        return str(self.path)
+        return str(self._path)
 
     def __getitem__(self, request: Request) -> Any:
-        return self._batch(request.indices.tolist(), derive_key(self.seed, "samples", request.epoch))
+        return self._batch(request.indices.tolist(), derive_key(self._seed, "samples", request.epoch))
 
-    def example(self, count: int) -> Any:
-        return self._batch([index % len(self) for index in range(count)], 0)
+    def with_settings(self, settings: RunSettings) -> Self:
+        for is_given, purpose in (
+            (settings.data.weights, "--weights mixes converted data sets"),
+            (settings.data.fields, "data.fields names fields of a beton"),
+            (settings.size_schedule, "size_schedule resizes the crops of betons"),
+        ):
+            if is_given:
+                raise UsageError(f"{purpose}, and this method has a data set of its own.")
+        data = copy.copy(self)
+        data._seed = settings.seed
+        return data
+
+    @property
+    def name(self) -> str:
+        return beton_name(self._path)
+
+    @property
+    def classes(self) -> list[str]:
+        return list(getattr(self._samples, "classes", ()))
 
     @property
     def fingerprint(self) -> str:
-        if self.identity is None:
-            return self.fingerprint_of_samples()
-        return hashlib.sha256(f"{len(self)} samples of ".encode() + self.identity).hexdigest()
+        if self._identity is None:
+            return self._fingerprint_of_samples()
+        return hashlib.sha256(f"{len(self)} samples of ".encode() + self._identity).hexdigest()
 
-    def fingerprint_of_samples(self) -> str:
-        """Hashes the length and a few samples. Real numbers count in 16 bits, since CPUs may round them differently."""
+    def job_key(self) -> bytes | None:
+        def some_values() -> bytes:
+            # The run's seed plays no part, so that nodes which differ only in a setting are told which.
+            tensors = self._some_tensors(derive_key(0, "samples", 0))
+            thinned = (tensor.flatten()[:: tensor.numel() // _KEY_VALUES_OF_A_TENSOR + 1] for tensor in tensors)
+            return b"".join(map(_bytes_of, thinned))
+
+        values = some_values()
+        # One pass of zlib leaves a long run of equal values at a thousandth of its length.
+        if len(zlib.compress(zlib.compress(values))) < _FEWEST_KEY_BYTES:
+            return None
+        if values != some_values():  # Samples that differ from one reading to the next differ between the nodes too.
+            return None
+        # Without the prefix, this could be the very hash that serves as the fingerprint.
+        return hashlib.sha256(b"key of a job" + values).digest() + self.fingerprint.encode()
+
+    def resumed(self, checkpoint: Checkpoint, adds_new_data: bool) -> ResumedData:
+        """A data set may gain an identity in mid-run. Its samples are then compared one last time."""
+        period, saved = self.first_period(), history.saved_in(checkpoint)[1][0]
+        by_samples = f"its length and the tensors of about {_HASHED_SAMPLES} samples"
+        if self._identity is not None and period.sources[0] == saved:
+            return ResumedData(self, [period])
+        if saved != (period.sources[0] if self._identity is None else self._fingerprint_of_samples()):
+            compared = by_samples if self._identity is None else "its length and its `identity`"
+            raise history.other_data_error(checkpoint, f"{self}, by {compared}")
+        advice = " To have any change noticed, give the data set an `identity`." if self._identity is None else ""
+        return ResumedData(self, [period], f"Resuming has compared {self} only by {by_samples}.{advice}")
+
+    def resolve_order(self, settings: RunSettings, topology: Topology) -> tuple[RunSettings, str]:
+        if settings.data.order == "paged":
+            raise UsageError("data.order=paged is for betons. Leave it out for a method's own data set.")
+        return settings.changed({"data.order": "random"}), "random order"
+
+    def order(self, settings: RunSettings, recipes: Sequence[Recipe], warn: bool) -> Order:
+        return RandomOrder(len(self), settings.seed)  # This is also the order of RankAwareSampler.
+
+    def open_loader(
+        self, method: Method, recipe: Recipe, batch_size: int, decoder: str, advise: Advise | None
+    ) -> BatchLoader:
+        return _IndexedLoader(self, _worker_processes(method.settings.data.num_workers, method.device), method.device)
+
+    def example_batch(self, recipe: Recipe, count: int, device: torch.device, dtype: torch.dtype, seed: int = 0) -> Any:
+        return on_device(self._batch([index % len(self) for index in range(count)], 0), device)
+
+    def measure_loader(self, method: Method, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+        """The rate of one process, times the workers."""
+        count, started = 0, time.perf_counter()
+        while time.perf_counter() - started < 1.0:
+            self[Request(0, np.arange(count, count + 32) % len(self))]
+            count += 32
+        workers = max(_worker_processes(method.settings.data.num_workers, device), 1)
+        return {"images_per_s": workers * count / (time.perf_counter() - started)}
+
+    def _fingerprint_of_samples(self) -> str:
         digest = hashlib.sha256(str(len(self)).encode())
+        for tensor in self._some_tensors(0):
+            digest.update(_bytes_of(tensor))
+        return digest.hexdigest()
 
-        def add(tensor: Tensor) -> Tensor:
-            values = tensor.bfloat16().float() if tensor.is_floating_point() else tensor
-            digest.update(values.contiguous().numpy().tobytes())
+    def _some_tensors(self, key: int) -> Iterator[Tensor]:
+        """The tensors of a few samples from all over the data set."""
+        tensors: list[Tensor] = []
+
+        def note(tensor: Tensor) -> Tensor:
+            tensors.append(tensor)
             return tensor
 
-        for index in range(0, len(self), max(len(self) // FINGERPRINTED_SAMPLES, 1)):
-            map_tensors(add, self._batch([index], 0))
-        return digest.hexdigest()
+        for index in range(0, len(self), max(len(self) // _HASHED_SAMPLES, 1)):
+            map_tensors(note, self._batch([index], key))
+            yield from tensors
+            tensors.clear()
 
     def _batch(self, indices: list[int], key: int) -> Any:
         """Each sample has a seed of its own, so its random changes do not depend on the rank or the worker."""
@@ -75,6 +166,11 @@ class IndexedData(Dataset[Any]):
             seed_host(derive_key(key, "sample", index))
             samples.append(self._samples[index])
         return self._collate(samples)
+
+
+def _bytes_of(tensor: Tensor) -> bytes:
+    """Real numbers count in 16 bits, since CPUs may round them differently."""
+    return (tensor.bfloat16().float() if tensor.is_floating_point() else tensor).numpy(force=True).tobytes()
 
 
 def _identity_of(samples: Any) -> bytes | None:
@@ -90,18 +186,16 @@ def _identity_of(samples: Any) -> bytes | None:
     return identity
 
 
-class IndexedPipeline:
-    """It serves a `Feed` as the image loader's `Pipeline` does."""
-
+class _IndexedLoader:
     def __init__(self, data: IndexedData, workers: int, device: torch.device) -> None:
-        self._data, self.workers, self._device = data, workers, device
+        self._data, self._workers, self._device = data, workers, device
         self.wait_s = self.network_wait_s = 0.0
 
     def batches(self, requests: Iterator[Request]) -> Generator[Any, None, None]:
         # Forked workers share the data set, where spawned ones would each get a copy of it.
-        context = "fork" if self.workers else None
+        context = "fork" if self._workers else None
         loader = DataLoader(
-            self._data, None, sampler=requests, num_workers=self.workers, multiprocessing_context=context
+            self._data, None, sampler=requests, num_workers=self._workers, multiprocessing_context=context
         )
         asked = time.perf_counter()
         for batch in loader:
@@ -109,13 +203,15 @@ class IndexedPipeline:
             yield on_device(batch, self._device)
             asked = time.perf_counter()
 
+    def stats(self) -> dict[str, Any]:
+        return {}
 
-def worker_processes(wanted: int | str, device: torch.device) -> int:
+    def describe(self) -> str:
+        return f"the method's data set, with {self._workers} worker process(es) a rank"
+
+
+def _worker_processes(wanted: int | str, device: torch.device) -> int:
     """With 0, a rank makes its samples itself. That is the choice on a CPU, where the model needs every core."""
     if isinstance(wanted, int):
         return wanted
     return min(max(int(cores_for_this_rank()) - 1, 0), _MOST_AUTOMATIC_WORKERS) if device.type == "cuda" else 0
-
-
-def on_device(batch: Any, device: torch.device) -> Any:
-    return map_tensors(lambda tensor: upload(tensor, device), batch)

@@ -2,10 +2,13 @@
 
 from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor
 
 from fastload.errors import FastloadError
+from fastload.loader.batch import map_tensors
 from fastload.training.method import MicroStep
+from fastload.transfer import upload
 
 
 class MicroBatch(NamedTuple):
@@ -31,3 +34,7 @@ class StepSums(NamedTuple):
     gradient: Tensor  # It is flat, and still times the loss scale.
     statistics: Tensor
     squared_norms: Tensor  # There is one for each part of the gradient that is clipped on its own.
+
+
+def on_device(batch: Any, device: torch.device) -> Any:
+    return map_tensors(lambda tensor: upload(tensor, device), batch)

@@ -1,4 +1,4 @@
-"""What `data.order` comes to where it says "auto". All ranks agree on it; it is saved, and reused on resuming."""
+"""What `data.order=auto` comes to for betons. All ranks agree on it; it is saved, and reused on resuming."""
 
 from fastload.errors import UsageError
 from fastload.hardware.budget import usable_memory
@@ -6,29 +6,24 @@ from fastload.loader.io.image_set import ImageSet
 from fastload.loader.order import paged
 from fastload.terminal import format_bytes
 from fastload.training.config.settings import RunSettings
-from fastload.training.data.samples import Samples
 from fastload.training.parallel.topology import Topology
 
 _CACHEABLE_SHARE = 0.6  # The model, the batches and a checkpoint's copy need the rest of the memory.
 
 
-def with_order(settings: RunSettings, samples: Samples, topology: Topology) -> tuple[RunSettings, str]:
+def with_order(settings: RunSettings, images: ImageSet, topology: Topology) -> tuple[RunSettings, str]:
     """The settings with a definite order, and the words for it. All ranks must call this."""
-    if not isinstance(samples, ImageSet):
-        if settings.data.order == "paged":
-            raise UsageError("data.order=paged is for betons. Leave it out for a method's own data set.")
-        return settings.changed({"data.order": "random"}), "random order"
     memory = min(topology.gather(usable_memory()))
     order, window_mb, words = settings.data.order, settings.data.shuffle_window_mb, ""
-    is_remote = any(topology.gather(samples.data.is_remote))
+    is_remote = any(topology.gather(images.data.is_remote))
     if order == "auto" and is_remote:
         order, words = "paged", ", as they come from object storage"
     elif order == "auto":
-        fits = samples.stored_bytes <= _CACHEABLE_SHARE * memory
+        fits = images.stored_bytes <= _CACHEABLE_SHARE * memory
         order, verb = ("random", "fit") if fits else ("paged", "do not fit")
-        words = f", as {format_bytes(samples.stored_bytes)} {verb} in {format_bytes(memory)} of memory"
+        words = f", as {format_bytes(images.stored_bytes)} {verb} in {format_bytes(memory)} of memory"
     # All ranks gather this, also one whose settings differ from the others', which is refused below.
-    wanted_mb = max(topology.gather(_wanted_window_mb(samples, settings) if order == "paged" and not window_mb else 0))
+    wanted_mb = max(topology.gather(_wanted_window_mb(images, settings) if order == "paged" and not window_mb else 0))
     if order == "paged":
         window_mb = window_mb or min(wanted_mb, memory * topology.nodes / 8e6)
         words = f" in windows of {format_bytes(window_mb * 1e6)}{words}"

@@ -15,12 +15,12 @@ from fastload.evaluation.features import Features, Watcher, choose, extract, tun
 from fastload.evaluation.knn import KnnAnswers, effective_rank, knn_answers
 from fastload.evaluation.verdict import Answers
 from fastload.loader.augment.recipes import CenterCrop
-from fastload.loader.io.image_set import ImageSet
 from fastload.runs.metrics import Line
 from fastload.terminal import progress
-from fastload.training.data.samples import Samples, images_of
+from fastload.training.data.betons import images_of
+from fastload.training.data.opening import EvaluationData
+from fastload.training.data.training_data import TrainingData
 from fastload.training.parallel.topology import Topology
-from fastload.training.request import EvaluationData
 from fastload.training.train_step import TrainStep
 
 _UNLABELLED_SAMPLE = 2048
@@ -38,9 +38,11 @@ class Evaluation(NamedTuple):
 class Evaluator:
     """Its files are opened once, so deleting or replacing them in mid-run changes nothing."""
 
-    def __init__(self, train_step: TrainStep, topology: Topology, train: Samples, data: EvaluationData | None) -> None:
+    def __init__(
+        self, train_step: TrainStep, topology: Topology, train: TrainingData, data: EvaluationData | None
+    ) -> None:
         self._train_step, self._topology, self._settings = train_step, topology, train_step.method.settings
-        limits, own = self._settings.eval, train if isinstance(train, ImageSet) else None
+        limits, own = self._settings.eval, train.images
         self._bank, self._queries = None, choose(own, min(limits.queries, _UNLABELLED_SAMPLE)) if own else None
         if data:
             bank = own.data if own and data.bank is None else data.bank

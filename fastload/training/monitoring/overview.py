@@ -1,21 +1,16 @@
 """The lines with which a run introduces itself."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from fastload.data.data_set import DataSet
-from fastload.loader.augment import resolving
-from fastload.loader.io.image_set import ImageSet
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.feed import Feed, Phase, phase_of
-from fastload.training.data.samples import Samples, noun_for
+from fastload.training.data.training_data import TrainingData
 from fastload.training.parallel.topology import Topology
 from fastload.training.train_step import TrainStep
 
-_MOST_LISTED_SOURCES = 10
-
 
 def overview(
-    samples: Samples,
+    data: TrainingData,
     order: str,
     train_step: TrainStep,
     topology: Topology,
@@ -23,37 +18,19 @@ def overview(
     phases: Sequence[Phase],
     first_step: int,
 ) -> list[str]:
-    data = samples.data if isinstance(samples, ImageSet) else samples
-    lines = {
-        "data": f"{data}: {len(samples):,} {noun_for(samples)}, {order}",
-        "pixels": _pixels(samples, phase_of(phases, first_step)),
-        "model": _model(train_step),
-        "ranks": _ranks(train_step, topology),
-        "loader": feed.describe(),
-        "work": _work(train_step.method.settings, phases, first_step),
-    }
+    settings = train_step.method.settings
+    lines = [
+        ("data", f"{data}: {len(data):,} {data.noun}, {order}"),
+        *data.describe(phase_of(phases, first_step).recipe, phases[-1].steps.stop * settings.batch_size),
+        ("model", _model(train_step)),
+        ("ranks", _ranks(train_step, topology)),
+        ("loader", feed.describe()),
+        ("work", _work(settings, phases, first_step)),
+    ]
     if len(phases) > 1:
-        lines["sizes"] = ", ".join(f"{phase.recipe.largest_size} px to step {phase.steps.stop:,}" for phase in phases)
-    first, *others = (f"{name:8} {text}" for name, text in lines.items() if text)
-    drawn = phases[-1].steps.stop * train_step.method.settings.batch_size
-    return [first, *(_sources(data, drawn) if isinstance(data, DataSet) else ()), *others]
-
-
-def _sources(data: DataSet, drawn: int) -> Iterator[str]:
-    """How much of each source a run of `drawn` samples sees."""
-    if len(data.sources) == 1 or (not data.weights and len(data.sources) > _MOST_LISTED_SOURCES):
-        return
-    for source, passes in zip(data.sources, data.passes_per_epoch, strict=True):
-        yield (
-            f"{'':8} {source.path}: {len(source):,} images, {passes * len(source) / len(data):.1%} of each batch, each "
-            f"seen {passes:,.2f}× an epoch and {passes * drawn / len(data):,.2f}× in the run"
-        )
-
-
-def _pixels(samples: Samples, phase: Phase) -> str | None:
-    if not isinstance(samples, ImageSet):
-        return None
-    return resolving.describe(resolving.suited(phase.recipe, samples.pixels), samples.pixels)
+        sizes = (f"{phase.recipe.largest_size} px to step {phase.steps.stop:,}" for phase in phases)
+        lines.append(("sizes", ", ".join(sizes)))
+    return [f"{heading:8} {text}" for heading, text in lines]
 
 
 def _model(train_step: TrainStep) -> str:

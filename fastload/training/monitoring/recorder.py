@@ -8,13 +8,12 @@ from typing import Any
 import yaml
 
 from fastload.files import write_atomically
-from fastload.loader.io.image_set import ImageSet
 from fastload.runs import metrics, pages, report
 from fastload.runs.preview import contact_sheet
 from fastload.runs.trackers import open_trackers
 from fastload.terminal import printable, say
 from fastload.training.checkpoint.checkpointer import Checkpointer
-from fastload.training.data.samples import Samples
+from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
 from fastload.training.monitoring.health import Health
 from fastload.training.parallel.topology import Topology
@@ -24,9 +23,9 @@ _REPORT_INTERVAL_S = 30.0
 
 
 class Recorder:
-    def __init__(self, folder: Checkpointer, topology: Topology, method: Method, samples: Samples) -> None:
+    def __init__(self, folder: Checkpointer, topology: Topology, method: Method, data: TrainingData) -> None:
         self._folder, self._topology, self._method = folder, topology, method
-        self._images = samples if isinstance(samples, ImageSet) else None
+        self._images = data.images
         self._health = Health(method, topology, loads_images=self._images is not None)
         self._advice: list[str] = []
         self.history: list[metrics.Line] = []

@@ -14,7 +14,7 @@ import torch
 from fastload.hardware import budget
 from fastload.loader.augment.recipes import Recipe
 from fastload.training.data.micro_batches import MicroBatch
-from fastload.training.data.samples import Samples, example_batch
+from fastload.training.data.training_data import TrainingData
 from fastload.training.method import MicroStep
 from fastload.training.parallel.topology import Topology
 from fastload.training.train_step import TrainStep
@@ -67,7 +67,7 @@ def hardware(topology: Topology) -> list[str]:
 
 
 def measure_speeds(
-    train_step: TrainStep, samples: Samples, recipe: Recipe, largest: Sequence[int], topology: Topology
+    train_step: TrainStep, data: TrainingData, recipe: Recipe, largest: Sequence[int], topology: Topology
 ) -> list[float]:
     """Each rank's samples per second, on a `train_step` that waits for no other node. All ranks must call this.
 
@@ -80,7 +80,7 @@ def measure_speeds(
         sizes = [math.ceil(share / count) for share in shares]
         size = sizes[topology.rank]
         micro_step = MicroStep(0, range(size), size, 1.0)
-        example = example_batch(samples, recipe, size, topology.device, method.execution.dtype)
+        example = data.example_batch(recipe, size, topology.device, method.execution.dtype)
         batch = MicroBatch(method.prepare(example, micro_step), micro_step)
         seconds = seconds_by_rank(partial(train_step.step, repeat(batch), 1, 0), topology)
         speeds = [samples_each / each_s for samples_each, each_s in zip(sizes, seconds, strict=True)]

@@ -13,7 +13,7 @@ from fastload.training import method_context, modules
 from fastload.training.checks import method_mistakes
 from fastload.training.compilation import regions
 from fastload.training.config.settings import Execution
-from fastload.training.data.samples import Samples, example_batch
+from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Cost, Method, MicroStep
 
 _FEW, _MORE = 2, 4  # Two sizes tell what grows with the batch from what does not.
@@ -42,14 +42,14 @@ class Costs:
     It holds one unsharded copy of the method's modules, so it should not outlive the choices that need it.
     """
 
-    def __init__(self, method: Method, samples: Samples, device: torch.device) -> None:
-        self.method, self.samples, self._device = method, samples, device
+    def __init__(self, method: Method, data: TrainingData, device: torch.device) -> None:
+        self.method, self.data, self._device = method, data, device
         self._model, self._frozen = method_context.build_model(method), method_context.build_frozen(method)
         self.called_from_outside: list[str] = []  # A measurement saw the loss call these layers directly.
         self._measured: dict[tuple[Recipe, str], Cost] = {}
 
     def of_variant(self, settings: Any) -> "Costs":
-        return Costs(self.method.with_settings(settings), self.samples, self._device)
+        return Costs(self.method.with_settings(settings), self.data, self._device)
 
     @cached_property
     def sizes(self) -> Sizes:
@@ -76,7 +76,7 @@ class Costs:
         method.sum_over_ranks = lambda tensor: summed.append(tensor.nbytes)
         method.setup()
         micro_step = MicroStep(0, range(count), count, 1.0)
-        batch = method.prepare(example_batch(self.samples, recipe, count, self._device, execution.dtype), micro_step)
+        batch = method.prepare(self.data.example_batch(recipe, count, self._device, execution.dtype), micro_step)
         saved: dict[int, int] = {}  # The bytes of each storage that the backward pass needs, by its address.
         outputs = [0]
 

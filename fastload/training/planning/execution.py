@@ -123,7 +123,7 @@ def measure_speeds(costs: Costs, topology: Topology) -> list[float]:
     else:
         raise UsageError("--balance times each node on its own, so it needs a model that fits one. Leave it out.")
     train_step.initialise()
-    return balancing.measure_speeds(train_step, costs.samples, recipe, largest, topology)
+    return balancing.measure_speeds(train_step, costs.data, recipe, largest, topology)
 
 
 def agree_on_precision(settings: RunSettings, topology: Topology) -> str:
