@@ -19,9 +19,10 @@ from fastload.storage.urls import Location
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.opening import DataHandle
 from fastload.training.data.training_data import TrainingData
+from fastload.training.entry_point import carry_out
 from fastload.training.method import Method
 from fastload.training.method_context import keeping_random_state
-from fastload.training.request import RunRequest, carry_out
+from fastload.training.request import RunRequest
 
 
 @keeping_random_state()

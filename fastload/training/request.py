@@ -1,4 +1,4 @@
-"""What a launcher hands to its ranks. Only the ranks import the trainer itself, which takes seconds."""
+"""What a launcher hands to its ranks."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,9 +24,3 @@ class RunRequest:
     mirror: Location | None = None
     live: Snapshot | None = None
     origins: Origins = field(default_factory=dict)  # These are only those that this start names.
-
-
-def carry_out(request: RunRequest) -> None:
-    from fastload.training.loop import run_rank
-
-    run_rank(request)
