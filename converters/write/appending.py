@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fastload.beton.file import open_file, require_finished
-from fastload.beton.pixels import PixelFormat
+from fastload.beton.pixels import PixelFormat, Rgb8
 from fastload.beton.provenance import Provenance
 from fastload.beton.reader import Beton
 from fastload.beton.writer import all_fields
@@ -77,7 +77,7 @@ class AppendedOutput(Output):
         """The data set keeps its format. Only one without a range may be given one."""
         held = self._existing.pixels
         if pixel_options.range and not (held.is_native or held.scaled):
-            held = PixelFormat(scaled={ALL_KINDS: pixel_options.range})
+            held = Rgb8(scaled={ALL_KINDS: pixel_options.range})
         differences = {
             "--pixels": pixel_options.pixels not in ("auto", "native" if held.is_native else "rgb8"),
             "--range": pixel_options.range and {pixel_options.range} != {*held.ranges, *held.scaled.values()},

@@ -111,7 +111,7 @@ class Catalog:
         self._sections = region[-self.size :][:sections_bytes]
         self.field_names: list[str] = summary.get("fields", ["image", "label"])
         self.masks = {name: Mask(*values) for name, values in summary.get("masks", {}).items()}
-        self.pixels = PixelFormat(**summary.get("pixels", {}))
+        self.pixels = PixelFormat.of(**summary.get("pixels", {}))
         # A blob's checksum is the CRC-32 of its bytes followed by its sample's row.
         checked = summary.get("checked", ["image"])
         self.checksums_start = self._sections.start

@@ -1,12 +1,11 @@
 """The bytes of a native sample: a head, and its bands without loss. docs/formats.md describes them."""
 
-from typing import Any, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastload.beton.pixels import Element
-
+Element = Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "float64"]
 ELEMENTS = get_args(Element)  # A head has the place of its type in this list.
 HEAD = np.dtype(
     [

@@ -86,7 +86,7 @@ def parse(file: File) -> Structure:
 
 
 def _as_the_catalog_has_them(described: list[Field], own: catalog.Catalog) -> dict[str, Field]:
-    if not own.pixels.is_rgb8:
+    if layout.PACKED in own.pixels.image_modes:
         if (described[0].kind, described[-1].kind) != (Kind.BYTES, Kind.INT):
             raise ValueError("its fields are not those of native images")
         described = [Field("image", Kind.IMAGE, is_packed=True), *described[1:-1]]

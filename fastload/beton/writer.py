@@ -54,7 +54,7 @@ class Origin(NamedTuple):
 
 def all_fields(further: Sequence[Field], pixels: PixelFormat) -> list[Field]:
     """A further field that is named "label" takes the place of the class's number."""
-    image = Field("image", Kind.IMAGE, is_packed=not pixels.is_rgb8)
+    image = Field("image", Kind.IMAGE, is_packed=layout.PACKED in pixels.image_modes)
     return list({field.name: field for field in (*_PLAIN_FIELDS, image, *further)}.values())
 
 

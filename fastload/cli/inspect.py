@@ -116,7 +116,7 @@ def _lines(summary: dict[str, Any]) -> list[str]:
         f"classes      {len(classes):,}"
         + (f": {', '.join(classes[:6])}{', …' if len(classes) > 6 else ''}" if classes else " named"),
     ]
-    lines += PixelFormat(**summary["pixels"]).table()
+    lines += PixelFormat.of(**summary["pixels"]).table()
     if (made := summary.get("made_with")) and any(made.values()):
         excluded = [f"--exclude of {counted(made['excluded'], 'image')}"] if made["excluded"] else []
         lines.append("made with    " + " ".join(filter(None, [as_flags(made["options"]), *excluded])))

@@ -8,10 +8,10 @@ import json
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import NonNegativeInt, ValidationError, model_validator
+from pydantic import BeforeValidator, NonNegativeInt, model_validator
 
 from fastload.beton.layout import Field, Kind
 from fastload.beton.pixels import RGB, PixelFormat
@@ -58,7 +58,8 @@ class Manifest(Stored):
     classes: tuple[str, ...]
     fields: tuple[FieldType, ...]  # All parts have these.
     splits: dict[str, tuple[PartFacts, ...]]
-    pixels: PixelFormat = RGB  # These are the first part's. Its statistics stand for all.
+    # These are the first part's. Its statistics stand for all.
+    pixels: Annotated[PixelFormat, BeforeValidator(lambda given: PixelFormat.of(**dict(given)))] = RGB
     # The machines of one `convert --part` all write the same digest of the options that they were given.
     conversion: str = ""
     seen: NonNegativeInt = 0  # A partition's machine saw this many images in the whole source.
@@ -109,7 +110,7 @@ def read(file: Location) -> Manifest | None:
         if checksum != _checksum(content):
             raise FastloadError(f"{file} was edited or is damaged: it fails its checksum. {_RESTORE}")
         return Manifest.model_validate(content)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, ValidationError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise FastloadError(f"{file} is damaged, or is not a list of parts that fastload wrote. {_RESTORE}") from None
 
 

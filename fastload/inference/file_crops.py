@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from fastload.beton import layout, packing
-from fastload.beton.pixels import PixelFormat, Range
+from fastload.beton.pixels import PixelFormat, Range, Rgb8
 from fastload.converters.encode.images import Encoding, Prepared, reading_errors
 from fastload.converters.encode.parallel import prepare_item
 from fastload.converters.encode.rasters import reading, survey
@@ -93,7 +93,7 @@ def _as_picture(source: Samples, item: Item, view: CenterCrop, scaled: dict[str,
         if isinstance(raster, Raster) and raster.kind not in (EIGHT_BITS, *scaled) and ALL_KINDS not in scaled:
             scaled = survey.choose(alone, PixelOptions("rgb8"), workers=1, visible=False).scaled
             remarks.append(f"are {raster.kind}, and are each scaled by their own range; --range gives all one")
-    decoding = _Decoding(format="raw", pixels=PixelFormat(scaled=scaled), view=view)
+    decoding = _Decoding(format="raw", pixels=Rgb8(scaled=scaled), view=view)
     prepared = prepare_item(alone, item, decoding, skips_unreadable=False)
     return prepared if isinstance(prepared, str) else prepared._replace(remarks=(*prepared.remarks, *remarks))
 

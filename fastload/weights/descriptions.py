@@ -18,7 +18,7 @@ def noted(pixels: PixelFormat) -> dict[str, Any]:
 
 def pixels_in(description: dict[str, Any], origin: object) -> PixelFormat:
     try:
-        return PixelFormat(**description.get("pixel_format", {}))
+        return PixelFormat.of(**description.get("pixel_format", {}))
     except (ValueError, TypeError):
         raise FastloadError(f"The pixel_format in {origin} is damaged. Export the model again.") from None
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 import fastload
 from fastload import FastloadError
-from fastload.beton.pixels import PixelFormat
+from fastload.beton.pixels import RGB, Rgb8
 from fastload.methods.dinov2.continuing import read_backbone
 from fastload.weights.export import export
 from tests.conftest import DATA, require
@@ -148,7 +148,7 @@ def deep_picture(seed, high):
 
 def test_the_processor_of_a_model_of_scaled_images_scales_them(tmp_path):
     transformers = require("transformers")
-    weights = replace(random_weights(), pixels=PixelFormat(scaled={"16-bit": (-500, 9000)}))
+    weights = replace(random_weights(), pixels=Rgb8(scaled={"16-bit": (-500, 9000)}))
     export(weights, "huggingface", out := tmp_path / "exported")
     assert fastload.load_model(out).recipe.mean == pytest.approx(weights.mean)
     assert fastload.load_model(out).recipe.std == pytest.approx(weights.std)
@@ -162,8 +162,8 @@ def test_the_processor_of_a_model_of_scaled_images_scales_them(tmp_path):
 
 
 def test_a_model_of_photographs_and_deep_images_keeps_a_processor_for_photographs(tmp_path):
-    mixed = PixelFormat(scaled={"16-bit": (0, 9000), "8-bit": (0, 255)})
-    for name, pixels in {"plain": PixelFormat(), "mixed": mixed}.items():
+    mixed = Rgb8(scaled={"16-bit": (0, 9000), "8-bit": (0, 255)})
+    for name, pixels in {"plain": RGB, "mixed": mixed}.items():
         export(replace(random_weights(), pixels=pixels), "huggingface", tmp_path / name)
     plain, mixed = ((tmp_path / name / "preprocessor_config.json").read_text() for name in ("plain", "mixed"))
     assert plain == mixed

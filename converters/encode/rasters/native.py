@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fastload.beton import layout, packing
-from fastload.beton.pixels import COLOURS, FAR_IN_DEVIATIONS, MOST_BANDS, PixelFormat, numbered_bands
+from fastload.beton.pixels import COLOURS, MOST_BANDS, PixelFormat, numbered_bands
 from fastload.converters.encode.rasters.eight_bits import is_opaque
 from fastload.converters.encode.rasters.lossless import MisfitError
 from fastload.converters.encode.rasters.raster import ALPHA, CALIBRATED, Raster
@@ -73,7 +73,7 @@ def require_scale(raster: Raster, pixels: PixelFormat) -> None:
     own, element = raster.values.dtype, np.dtype(pixels.element)
     if raster.is_shallow != (element.itemsize == 1) and not raster.kind.endswith("DICOM"):
         raise MisfitError(f"its values are {own.name}, on another scale than the data set's {element.name}")
-    if pixels.is_rgb8 and own != element:
+    if not pixels.can_store(own):
         raise MisfitError(f"its values are {own.name}, and the data set is 8-bit RGB")
     if raster.kind == CALIBRATED and element.kind != "f":
         raise MisfitError(f"it has a scale or an offset, and the data set's values are plain {element.name}")
@@ -81,11 +81,8 @@ def require_scale(raster: Raster, pixels: PixelFormat) -> None:
 
 def _lies_far_out(raster: Raster, pixels: PixelFormat) -> bool:
     """Whether most of a band's values lie far outside the data set's range, as when they were scaled otherwise."""
-    if pixels.is_rgb8:
-        return False
     some = replace(raster, values=raster.values[:: 1 + raster.height // 16, :: 1 + raster.width // 16])
-    distances = np.abs((some.values - np.array(pixels.mean)) / np.array(pixels.std))[some.is_present()]
-    return bool(distances.size and np.median(distances) > FAR_IN_DEVIATIONS)
+    return pixels.is_far_from(some.values, some.is_present())
 
 
 def require_all_pages(raster: Raster) -> None:

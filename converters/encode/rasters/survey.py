@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fastload.beton.pixels import MOST_BANDS, PixelFormat, Range
+from fastload.beton.pixels import MOST_BANDS, RGB, PixelFormat, Range, Rgb8
 from fastload.converters.encode.images import Encoding, reading_errors
 from fastload.converters.encode.rasters import lossless, native, reading
 from fastload.converters.encode.rasters.eight_bits import ALL_KINDS, shown_bands
@@ -82,17 +82,17 @@ def choose(samples: Samples, options: PixelOptions, workers: int, visible: bool)
     measure_all = partial(_measure_all, samples, workers=workers, visible=visible)
     if options.pixels == "native":
         found = list(filter(None, measure_all(_sample_of(items), is_native=True)))
-        return _native_format(found, options) if found else PixelFormat()
+        return _native_format(found, options) if found else RGB
     doubtful = [item for item in items if not _JPEG_NAME.search(item.name)]
     sample = _sample_of(doubtful)
     if options.pixels == "auto":
         unforeseen = [item for item in items if item.name in options.unforeseen] if options.unforeseen else []
         if not (first := _first_with_loss(samples, [*unforeseen, *sample[:_FIRST_IMAGES]], workers)):
-            return PixelFormat()
+            return RGB
         jpeg = next((item for item in items if _JPEG_NAME.search(item.name)), first)
         chosen = {item.name: item for item in (first, *unforeseen, jpeg, *sample)}
         if not (found := list(filter(None, measure_all(list(chosen.values()), is_native=True)))):
-            return PixelFormat()
+            return RGB
         if not (mixture := _mixture(found, pixels := _native_format(found, options))):
             return pixels
         deep_share = np.mean([bool(stats.loss) for stats in found]) * len(doubtful) / len(items)
@@ -104,7 +104,7 @@ def choose(samples: Samples, options: PixelOptions, workers: int, visible: bool)
     scaled = {ALL_KINDS: options.range} if options.range else {kind: _range_of_kind(found, kind) for kind in kinds}
     # An exported processor takes deep values only if the model has seen nothing else, so 8-bit images are noted too.
     has_8_bits = len(doubtful) < len(items) or any(not each or each.raster.kind == EIGHT_BITS for each in seen)
-    return PixelFormat(scaled=scaled | {EIGHT_BITS: (0, 255)} if scaled and has_8_bits else scaled)
+    return Rgb8(scaled=scaled | {EIGHT_BITS: (0, 255)} if scaled and has_8_bits else scaled)
 
 
 def _sample_of(items: list[Item]) -> list[Item]:
@@ -253,7 +253,7 @@ def _native_format(found: list[_ImageStats], options: PixelOptions) -> PixelForm
         parts = [r.values[..., band][present[..., band]] for r, present in zip(rasters, presences, strict=True)]
         ranges.append(options.range or _robust_range(np.concatenate(parts).astype(np.float64), None))
     measured: dict[str, Any] = {"element": element, "ranges": ranges, "mean": mean.tolist(), "std": deviation.tolist()}
-    return PixelFormat(bands=options.band_names or bands, **measured)
+    return PixelFormat.of(bands=options.band_names or bands, **measured)
 
 
 def _element_of(raster: Raster) -> str:
