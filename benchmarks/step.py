@@ -8,9 +8,8 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ import typer
 
 from benchmarks import reporting
 
-ROOT, FIRST_RELEASE = Path(__file__).resolve().parent.parent, "4c3fe51"
+ROOT = Path(__file__).resolve().parent.parent
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 
@@ -27,7 +26,6 @@ class Contender(NamedTuple):
     preset: str
     images: int  # of one rank
     is_plain: bool = False
-    tree: str | None = None  # of the first release, if that is to run
     shards: int = 1
     changes: Mapping[str, Any] = {}
 
@@ -35,15 +33,19 @@ class Contender(NamedTuple):
 class Worker:
     def __init__(self, contender: Contender, cleanup: ExitStack, environment: Mapping[str, str] = {}) -> None:
         self.contender = contender
-        command = [sys.executable, str(Path(__file__).with_name("step_worker.py")), json.dumps(contender._asdict())]
+        command = [sys.executable, "-m", "benchmarks.step_worker", json.dumps(contender._asdict())]
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._process: Any = cleanup.enter_context(
-            subprocess.Popen(command, env={**os.environ, **environment}, **pipes)
+            subprocess.Popen(command, cwd=ROOT, env={**os.environ, **environment}, **pipes)
         )
         cleanup.callback(self._process.kill)
 
     def start_turn(self, steps: int, profile: Path | None = None) -> None:
-        print(json.dumps({"steps": steps, "profile": profile and str(profile)}), file=self._process.stdin, flush=True)
+        print(
+            json.dumps({"steps": steps, "profile": profile and str(profile.resolve())}),
+            file=self._process.stdin,
+            flush=True,
+        )
 
     def finish_turn(self) -> dict[str, float]:
         if not (answer := self._process.stdout.readline()):
@@ -71,24 +73,6 @@ def compare(workers: Mapping[str, Worker], rounds: int, steps: int) -> dict[str,
             f"memory ÷ {peer_name}": own[-1]["peak_gb"] / peer[-1]["peak_gb"],
         }
     return results
-
-
-@contextmanager
-def first_release() -> Iterator[str | None]:
-    """A folder with its code, or None in a copy without the git history."""
-    command = ["git", "archive", "--format=tar.gz", FIRST_RELEASE, "fastload", "converters", "configs"]
-    try:
-        packed = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
-    except (OSError, subprocess.CalledProcessError):
-        yield None
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(["tar", "-xz", "-C", folder], input=packed, check=True)
-        yield folder
-
-
-def _as_first_release(ours: Contender, tree: str | None) -> dict[str, Contender]:
-    return {FIRST_RELEASE: ours._replace(tree=tree)} if tree else {}
 
 
 def gpu_workers(preset: str, images: int, cleanup: ExitStack) -> dict[str, Worker]:
@@ -129,8 +113,8 @@ def _publish(name: str, results: Mapping[str, Any]) -> None:
 def cpu(rounds: int = 5, checkpointing: bool = False) -> None:
     """ViT-S/16 with 16 images, in fp32."""
     ours = Contender("cpu", "vits16", 16)
-    with first_release() as tree, ExitStack() as cleanup:
-        contenders = {"plain": ours._replace(is_plain=True), **_as_first_release(ours, tree), "fastload": ours}
+    with ExitStack() as cleanup:
+        contenders = {"plain": ours._replace(is_plain=True), "fastload": ours}
         if checkpointing:
             contenders["with checkpointing"] = ours._replace(changes={"compute": {"activation_checkpointing": True}})
         workers = {name: Worker(contender, cleanup) for name, contender in contenders.items()}

@@ -9,7 +9,7 @@ import pytest
 from fastload import Beton, FastloadError, convert
 from fastload.converters import retrying
 from fastload.converters.encode import parallel
-from fastload.converters.sources.folder_reader import Folder
+from fastload.converters.sources.folder_reader import FolderReader
 from fastload.files import exclusive_use
 from tests.commands import finished, started
 from tests.converters.packing import MISHAP, files_in
@@ -128,7 +128,7 @@ def failing(monkeypatch, owner, name, part, times):
     monkeypatch.setattr(owner, name, call)
 
 
-OUTAGES = [(Folder, "read", "b/77.jpg"), (os, "scandir", "/b")]
+OUTAGES = [(FolderReader, "read", "b/77.jpg"), (os, "scandir", "/b")]
 
 
 @pytest.mark.parametrize("outage", OUTAGES, ids=["file", "folder"])
