@@ -18,12 +18,13 @@ import typer
 
 from benchmarks import reporting
 from fastload import Beton, convert
-from fastload.doctor.scaling import THINNEST_FLAGS
+from fastload.doctor.scaling import THINNEST_OPTIONS
 from fastload.runs import metrics
+from fastload.wording import as_flags
 
 app = typer.Typer()
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
-_MODES = ("", "--wire int8", "--sync-every 8", THINNEST_FLAGS)
+_MODES = ("", "--wire int8", "--sync-every 8", as_flags(THINNEST_OPTIONS))
 
 
 def converted(folder: Path, source: Path = DEBIAN) -> tuple[Path, Path]:

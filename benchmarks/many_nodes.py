@@ -17,13 +17,14 @@ from torch import Tensor, nn
 
 import fastload
 from benchmarks import reporting
-from fastload.doctor.scaling import THINNEST_FLAGS
+from fastload.doctor.scaling import THINNEST_OPTIONS
+from fastload.wording import as_flags
 from tests.commands import FASTLOAD, finished, metric_lines, settings, started, wait_until
 from tests.hosts import ADDRESS, Hosts, joined_hosts
 
 _LAYERS, _WIDTH, _BATCH, _SECONDS_PER_SAMPLE = 8, 256, 128, 0.016
 # Each of doctor's choices has its options, and the steps that are timed together.
-CHOICES = {"hybrid": ("", 2), "int8": ("--wire int8", 2), "thinnest": (THINNEST_FLAGS, 4)}
+CHOICES = {"hybrid": ("", 2), "int8": ("--wire int8", 2), "thinnest": (as_flags(THINNEST_OPTIONS), 4)}
 
 
 class _Layer(nn.Linear):

@@ -19,7 +19,8 @@ import typer
 
 from benchmarks import datasets, reporting
 from fastload import convert
-from fastload.doctor.scaling import THINNEST_FLAGS
+from fastload.doctor.scaling import THINNEST_OPTIONS
+from fastload.wording import as_flags
 from tests.commands import FASTLOAD, finished, host_commands, metric_lines, settings, started, wait_until
 from tests.hosts import ADDRESS, Hosts, joined_hosts
 
@@ -32,7 +33,7 @@ CHOICES = {
     "full": ("--sharding full", 4),
     "int8": ("--wire int8", 4),
     "sync-every 8": ("--sync-every 8", 8),
-    "thinnest": (THINNEST_FLAGS, 8),
+    "thinnest": (as_flags(THINNEST_OPTIONS), 8),
 }
 # The default choice also takes turns on a link that costs nothing, which shows the most that this machine allows.
 UNLIMITED, _UNLIMITED_MBIT = "unlimited link", 40_000

@@ -27,6 +27,7 @@ from fastload.errors import FastloadError
 from fastload.files import exclusive_use, make_output_folder
 from fastload.storage.urls import Location, location_of
 from fastload.terminal import warn
+from fastload.wording import option
 
 
 def convert(
@@ -153,8 +154,8 @@ def _explaining_failures(destination: Destination) -> Iterator[None]:
         yield
     except UnreadableError as error:
         raise FastloadError(
-            f"Cannot read {error.filename}: {error.strerror}. Once it can be read, the same command resumes. "
-            "To go on without what cannot be read, pass --on-error skip-unreadable."
+            f"Cannot read {error.filename}: {error.strerror}. Once it can be read, the same command resumes. To go on "
+            f"without what cannot be read, pass {option('on_error', 'skip-unreadable')}."
         ) from None
     except OSError as error:
         fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
@@ -163,5 +164,7 @@ def _explaining_failures(destination: Destination) -> Iterator[None]:
         ) from None
     except FastloadError as error:
         if destination.is_remote and str(destination.folder) in str(error):  # The local folder is then the cache's.
-            error.args = tuple(line.replace("with --out", "with --cache") for line in error.lines)
+            raise type(error)(
+                *(line.replace(f"with {option('out')}", f"with {option('cache')}") for line in error.lines)
+            ) from None
         raise

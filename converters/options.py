@@ -22,6 +22,7 @@ from fastload.errors import UsageError, require_choice, require_integer
 from fastload.hardware.budget import usable_cores
 from fastload.storage.urls import Url, location_of
 from fastload.terminal import say
+from fastload.wording import option
 
 # These are in the order in which `LayoutOptions.of` takes them.
 LAYOUT_KEYWORDS = (
@@ -57,10 +58,13 @@ class Task:
         path = location_of(source) if isinstance(source, str | os.PathLike) else None
         if isinstance(path, Url):
             raise UsageError(f"The source must be on this machine. Download or mount {path} first.")
-        require_choice("on_error", keywords["on_error"], ("skip", "fail", "skip-unreadable"))
+        require_choice(option("on_error"), keywords["on_error"], ("skip", "fail", "skip-unreadable"))
         partition = None if part is None else Partition.of(part)
         if keywords["append"] and (partition or keywords["overwrite"]):
-            raise UsageError(f"--append does not go with {'--part' if partition else '--overwrite'}. Leave one out.")
+            raise UsageError(
+                f"{option('append', True)} does not go with "
+                f"{option('part') if partition else option('overwrite', True)}. Leave one out."
+            )
         return cls(
             path=path,
             name=_DATA_SUFFIX.sub("", archive_reader.stem(path.resolve().name)) if path else type(source).__name__,
@@ -68,7 +72,9 @@ class Task:
             append=keywords["append"],
             overwrite=keywords["overwrite"],
             on_error=keywords["on_error"],
-            workers=max(round(usable_cores()), 1) if workers is None else require_integer("workers", workers, 1, 1024),
+            workers=max(round(usable_cores()), 1)
+            if workers is None
+            else require_integer(option("workers"), workers, 1, 1024),
             quiet=keywords["quiet"],
         )
 
@@ -102,7 +108,7 @@ class Options:
         """`has_pixel_format` says that the images join a data set whose format is already settled."""
         val_fraction, bands, fields = keywords["val_fraction"], keywords["bands"], keywords["fields"]
         if val_fraction is not None and not (isinstance(val_fraction, float) and 0 < val_fraction < 1):
-            raise UsageError(f"--val-fraction must lie between 0 and 1, as in 0.1, not {val_fraction!r}.")
+            raise UsageError(f"{option('val_fraction')} must lie between 0 and 1, as in 0.1, not {val_fraction!r}.")
         pixel_options = PixelOptions.of(keywords["pixels"], keywords["range"], keywords["band_names"])
         tiling = Tiling.of(*(keywords[name] for name in TILING_KEYWORDS))
         if task.path and fields is not None:
@@ -165,10 +171,10 @@ class Options:
 def _encoding(keywords: Mapping[str, Any]) -> Encoding:
     max_side, quality, format = keywords["max_side"], keywords["quality"], keywords["format"]
     if format is not None:
-        require_choice("format", format, ("jpeg", "raw"))
+        require_choice(option("format"), format, ("jpeg", "raw"))
     return Encoding(
-        None if max_side is None else require_integer("max_side", max_side, 1, MAX_SIDE),
-        None if quality is None else require_integer("quality", quality, 1, 100),
+        None if max_side is None else require_integer(option("max_side"), max_side, 1, MAX_SIDE),
+        None if quality is None else require_integer(option("quality"), quality, 1, 100),
         format,
         renames_bands=bool(keywords["band_names"]) and keywords["bands"] is None,
     )
@@ -178,7 +184,10 @@ def _with_bands_in_mind(pixel_options: PixelOptions, joins_files: bool, has_pixe
     if joins_files:  # There the names choose among the files.
         return PixelOptions("native" if pixel_options.pixels == "auto" else pixel_options.pixels, pixel_options.range)
     if pixel_options.band_names and pixel_options.pixels == "rgb8":
-        raise UsageError("--band-names names bands that are kept, and --pixels rgb8 keeps none. Leave one out.")
+        raise UsageError(
+            f"{option('band_names')} names bands that are kept, and {option('pixels', 'rgb8')} keeps none. Leave one "
+            "out."
+        )
     return (
         replace(pixel_options, pixels="native") if pixel_options.band_names and not has_pixel_format else pixel_options
     )
@@ -188,9 +197,14 @@ def _exclusion(table: object, task: Task) -> Exclusion | None:
     if table is None:
         return None
     if not isinstance(table, str | os.PathLike):
-        raise UsageError("--exclude takes the path of a file. Write the names into one, with a line for each.")
+        raise UsageError(
+            f"{option('exclude')} takes the path of a file. Write the names into one, with a line for each."
+        )
     if task.partition:
-        raise UsageError("--exclude needs the whole source in view, so it does not go with --part. Leave one out.")
+        raise UsageError(
+            f"{option('exclude')} needs the whole source in view, so it does not go with {option('part')}. Leave one "
+            "out."
+        )
     return Exclusion(Path(table))
 
 

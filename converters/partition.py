@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 from fastload.converters.file_types import is_image_name
 from fastload.data.manifest import MOST_PARTITIONS
 from fastload.errors import UsageError
+from fastload.wording import option
 
 # A label or a caption beside its image. A table for a whole folder has no such number.
 _SAMPLES_COMPANION = re.compile(r"\d{5}\.(txt|json|cls|xml)$")
@@ -23,8 +24,8 @@ class Partition(NamedTuple):
         found = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
         if not found or not 1 <= int(found[1]) <= int(found[2]) <= MOST_PARTITIONS:
             raise UsageError(
-                f"--part takes K/N, as in 3/16, where K counts from 1 to N and N is at most {MOST_PARTITIONS:,}, "
-                f"not {part!r}."
+                f"{option('part')} takes K/N, as in 3/16, where K counts from 1 to N and N is at most "
+                f"{MOST_PARTITIONS:,}, not {part!r}."
             )
         return cls(int(found[1]), int(found[2]))
 

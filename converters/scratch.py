@@ -11,6 +11,7 @@ from typing import IO, NamedTuple
 from fastload.errors import FastloadError
 from fastload.files import make_output_folder
 from fastload.terminal import format_bytes
+from fastload.wording import option
 
 
 class Span(NamedTuple):
@@ -40,7 +41,9 @@ class Scratch:
         make_output_folder(self._folder)
         sentence = f"Shuffling {what} needs about {format_bytes(size)} of scratch space in {self._folder} until the end"
         if size > (free := shutil.disk_usage(self._folder).free):
-            raise FastloadError(f"{sentence}, but {format_bytes(free)} are free. Name another disk with --out.")
+            raise FastloadError(
+                f"{sentence}, but {format_bytes(free)} are free. Name another disk with {option('out')}."
+            )
         return f"{sentence}."
 
     def keep(self, content: bytes) -> Span:

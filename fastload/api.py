@@ -18,7 +18,6 @@ from fastload.inference import embedding, showing
 from fastload.inference import similar as searching
 from fastload.jobs import submit
 from fastload.jobs.resolve_config import Arguments
-from fastload.keywords import naming_keywords
 from fastload.methods import registry
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location, location_of
@@ -31,7 +30,6 @@ from fastload.weights import export as exporting
 AnyPath = str | PathLike[str]
 
 
-@naming_keywords
 def train(
     data: AnyPath | Sequence[AnyPath] | Mixture | None = None,
     *,
@@ -117,7 +115,6 @@ def train(
     return folder
 
 
-@naming_keywords
 def evaluate(
     model: AnyPath,
     data: AnyPath,
@@ -145,7 +142,6 @@ def evaluate(
     return protocol.evaluate(_name(model), location_of(data), Cache(cache, cache_gb), options)
 
 
-@naming_keywords
 def embed(
     model: AnyPath,
     data: AnyPath,
@@ -169,7 +165,6 @@ def embed(
     return _path(out) or arrays
 
 
-@naming_keywords
 def similar(
     model: AnyPath,
     data: AnyPath,
@@ -194,7 +189,6 @@ def similar(
     return _path(out) or pairs
 
 
-@naming_keywords
 def show(
     model: AnyPath,
     data: AnyPath,
@@ -214,7 +208,6 @@ def show(
     return Path(out)
 
 
-@naming_keywords
 def export(
     run: AnyPath,
     *,
@@ -234,7 +227,6 @@ def export(
     return Path(out)
 
 
-@naming_keywords
 def load_model(
     model: AnyPath,
     *,

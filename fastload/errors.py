@@ -8,17 +8,25 @@ from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
+from fastload.wording import options_in, worded
+
 
 class FastloadError(Exception):
     """A problem that the user can mend, in a path, a file, a setting or another node. Each argument is a line."""
 
+    def __init__(self, *lines: object) -> None:
+        # A line break inside an argument comes from a user's name for something, so it is spelt out.
+        # These lines still have their options' marks, so that the process that shows them can word them.
+        self.lines = [str(line).replace("\n", "\\n") for line in lines]
+        super().__init__(*map(worded, self.lines))
+
     def __str__(self) -> str:
-        return "\n".join(self.lines)
+        return "\n".join(self.args)
 
     @property
-    def lines(self) -> list[str]:
-        """A line break inside an argument comes from a user's name for something, so it is spelt out."""
-        return [str(line).replace("\n", "\\n") for line in self.args]
+    def options(self) -> set[str]:
+        """The options that it names, as keywords."""
+        return options_in("".join(self.lines))
 
 
 class UsageError(FastloadError, ValueError):

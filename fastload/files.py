@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fastload.errors import FastloadError
+from fastload.wording import option
 
 
 def flush_to_disk(path: Path) -> None:
@@ -53,7 +54,9 @@ def make_output_folder(folder: Path) -> None:
         if not os.access(folder, os.W_OK | os.X_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     except OSError as error:
-        raise FastloadError(f"Cannot write to {folder}: {error.strerror}. Name another folder with --out.") from None
+        raise FastloadError(
+            f"Cannot write to {folder}: {error.strerror}. Name another folder with {option('out')}."
+        ) from None
 
 
 @contextmanager
@@ -64,7 +67,8 @@ def exclusive_use(folder: Path, user: str, lock_name: str = ".lock") -> Iterator
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise FastloadError(
-                f"Another {user} is writing to {folder}. Wait for it to end, or name another folder with --out."
+                f"Another {user} is writing to {folder}. Wait for it to end, or name another folder with "
+                f"{option('out')}."
             ) from None
         except OSError as error:
             # These errors mean a file system without locks, where the work goes on unlocked.

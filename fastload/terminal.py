@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from fastload.wording import worded
+
 LOG_INTERVAL_S = 10.0
 _BAR_COLUMNS = 5
 PROGRESS_COLUMNS = 80 - _BAR_COLUMNS - 1  # A text of this length fits beside the bar in a line of 80 columns.
@@ -51,8 +53,8 @@ _bars = Progress(
 
 
 def printable(text: object) -> str:
-    """One line, with control characters and undecodable bytes spelt out, so that a name cannot steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+    """One line as it is shown. Control characters and undecodable bytes are spelt out, lest a name steer a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in worded(str(text)))
 
 
 def say(*lines: object) -> None:

@@ -24,13 +24,14 @@ from fastload.converters.encode.rasters.raster import EIGHT_BITS, Raster, requir
 from fastload.converters.encode.rasters.reading import Content
 from fastload.converters.encode.rasters.resampling import Resampled
 from fastload.converters.source import BadImageError
+from fastload.wording import option
 
 _DEFAULT_QUALITY = 95
 # Images up to this size are stored raw, because so small a JPEG is mostly header and its artefacts hide the details.
 _RAW_UP_TO_PIXELS = 64 * 64
 _JPEG_MAX_SIDE = 65_500
 _PROFILE_MARK = b"ICC_PROFILE\0"
-_REDUCED = "were reduced to 8-bit RGB; --pixels native keeps their values"
+_REDUCED = f"were reduced to 8-bit RGB; {option('pixels', 'native')} keeps their values"
 _FIRST_PAGE_ONLY = "have further pages or frames, of which only the first was kept"
 
 
@@ -178,7 +179,9 @@ def _prepare_native(content: Content, encoding: Encoding) -> Prepared:
 def _check_size(width: int, height: int, encoding: Encoding) -> None:
     require_within_limits(width, height)
     if max(encoding.fitted(width, height)) > _JPEG_MAX_SIDE:
-        raise BadImageError(f"{width}×{height} has a side above the limit of {_JPEG_MAX_SIDE:,}; use --max-side")
+        raise BadImageError(
+            f"{width}×{height} has a side above the limit of {_JPEG_MAX_SIDE:,}; use {option('max_side')}"
+        )
 
 
 class _PlainJpeg(NamedTuple):

@@ -15,6 +15,7 @@ from fastload.converters.retrying import UNREADABLE, UnreadableError, retrying
 from fastload.converters.samples import Samples
 from fastload.converters.source import BadImageError, Item, Labelled
 from fastload.errors import FastloadError
+from fastload.wording import option
 
 _CHUNK_BYTES, _CHUNK_ITEMS, _UNKNOWN_BYTES = 1 << 20, 64, 1 << 16
 
@@ -46,8 +47,8 @@ def prepare_item(samples: Samples, item: Item, encoding: Encoding, skips_unreada
         return f"{UNREADABLE}: {error.strerror or error}"
     except MemoryError:
         raise FastloadError(
-            f"There is not enough memory to convert {item.name}. Pass --workers 1 or free some memory, and the same "
-            "command resumes; or move that image away."
+            f"There is not enough memory to convert {item.name}. Pass {option('workers', 1)} or free some memory, and "
+            "the same command resumes; or move that image away."
         ) from None
 
 

@@ -8,6 +8,7 @@ from fastload.converters.encode.fields import OutgrownError, Schema
 from fastload.converters.encode.rasters.lossless import UnforeseenImageError
 from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.errors import FastloadError
+from fastload.wording import option
 
 Result = TypeVar("Result")
 
@@ -32,9 +33,13 @@ def until_all_samples_fit(
             attempt = attempt._replace(schema=error.schema)
         except UnforeseenImageError as error:
             if error.name in (known := attempt.pixel_options.unforeseen):  # Appending keeps the data set's format.
-                fix = (
-                    "native to leave such images out" if error.is_native else "rgb8 to reduce such images to 8-bit RGB"
+                pixels, effect = (
+                    ("native", "leave such images out")
+                    if error.is_native
+                    else ("rgb8", "reduce such images to 8-bit RGB")
                 )
-                raise FastloadError(f"{error} Convert it to another --out, or pass --pixels {fix}.") from None
+                raise FastloadError(
+                    f"{error} Convert it to another {option('out')}, or pass {option('pixels', pixels)} to {effect}."
+                ) from None
             tell(f"{error} Starting again.")
             attempt = attempt._replace(pixel_options=replace(pixel_options, unforeseen=(*known, error.name)))

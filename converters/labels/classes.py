@@ -11,6 +11,7 @@ from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.source import SPLITS, Item
 from fastload.files import as_unicode
 from fastload.terminal import examples
+from fastload.wording import option
 
 # Numbers below this are class numbers however few of them occur, as in a part of ImageNet. Higher ones must be dense.
 _USUAL_MOST_CLASSES = 1000
@@ -114,14 +115,15 @@ def check_labels(places: Mapping[str, str], counts: Mapping[str, int]) -> list[s
     if combined := _combination_among(places):
         raise ValueError(
             f"{places[combined]} has several labels, {combined[:80]!r}, and an image can have only one. Keep one in "
-            "each cell, or pass --labels none."
+            f"each cell, or pass {option('labels', 'none')}."
         )
     others = [label for label in places if whole_number(label) is None]
     fractions = [label for label in others if re.fullmatch(r"-?\d*[.,]\d+([eE][-+]?\d+)?", label)]
     if 2 * len(fractions) > len(places) > sum(counts.values()) / 2:
         raise ValueError(
             f"its labels, such as {fractions[0]} ({places[fractions[0]]}), look like measurements, and each would "
-            "become a class. Choose a column of classes with --label-columns, or pass --labels none."
+            f"become a class. Choose a column of classes with {option('label_columns')}, or pass "
+            f"{option('labels', 'none')}."
         )
     # A word among numbers may be a class, as a plus sign among digits is. Then it recurs, and is no mark of a gap.
     strays = [label for label in others if counts[label] < 2 or _STRAY.fullmatch(label)]

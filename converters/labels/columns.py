@@ -14,6 +14,7 @@ from fastload.converters.labels.classes import whole_number
 from fastload.converters.labels.names import class_name, declared_split, split_named
 from fastload.converters.labels.tables import Sheet
 from fastload.terminal import examples
+from fastload.wording import option
 
 _KAGGLE_HEADING = "predictionstring"  # This column holds a class and then boxes, as in "n01440764 5 8 120 90 ...".
 LABEL_HEADINGS = frozenset(
@@ -80,7 +81,7 @@ def find_split_column(sheet: Sheet, wanted: str | None) -> SplitColumn | None:
     found = [_splits_in(sheet, column) for column in _filled(sheet, ()) if _looks_like_split(sheet, column)]
     if any(other.splits != found[0].splits for other in found):
         shown = examples(repr(sheet.title(each.column)) for each in found)
-        raise ValueError(f"the columns {shown} give different splits. Choose one with --split-column.")
+        raise ValueError(f"the columns {shown} give different splits. Choose one with {option('split_column')}.")
     if not found:
         return None
     # For fastai, is_valid marks the validation images. Elsewhere it may mark the usable ones.
@@ -88,7 +89,7 @@ def find_split_column(sheet: Sheet, wanted: str | None) -> SplitColumn | None:
     if is_valid and 2 * found[0].splits.count("val") > len(sheet.rows):
         raise ValueError(
             f"its column {sheet.title(found[0].column)!r} would hold out most images. If it should, name it with "
-            "--split-column. If it is no split, pass --split-column none."
+            f"{option('split_column')}. If it is no split, pass {option('split_column', 'none')}."
         )
     return found[0]
 
@@ -121,8 +122,8 @@ def _splits_in(sheet: Sheet, column: int, order: Sequence[str] = ()) -> SplitCol
         numbers = shlex.quote(f"{sheet.title(column)}:train,val,test")
         raise ValueError(
             f"its column {sheet.title(column)!r} looks like the split, but line {unknown.line} has "
-            f"{unknown.cell(column)[:40]!r}. Write {'1 or 0' if flag else 'train, val or test'} there. Or say "
-            f"what 0, 1 and 2 stand for, as with --split-column {numbers}, or pass --split-column none "
+            f"{unknown.cell(column)[:40]!r}. Write {'1 or 0' if flag else 'train, val or test'} there. Or say what 0, "
+            f"1 and 2 stand for, as with {option('split_column', numbers)}, or pass {option('split_column', 'none')} "
             "to do without the column."
         )
     return SplitColumn(column, [meanings.get(cell) for cell in cells])
@@ -162,8 +163,8 @@ def find_label_columns(sheet: Sheet, wanted: Sequence[str], split_column: int | 
     likely = flags if is_one_hot and not declared else (categories or declared or candidates)[:1]
     raise WhichColumnError(
         f"any of the columns {examples((repr(sheet.title(c)) for c in declared or candidates), 8)} could hold the "
-        f"labels. Name the right one{', or the one-hot ones' if is_one_hot else ''}, as in --label-columns "
-        f"{shlex.quote(','.join(map(sheet.title, likely)))}.",
+        f"labels. Name the right one{', or the one-hot ones' if is_one_hot else ''}, as in "
+        f"{option('label_columns', ','.join(map(sheet.title, likely)))}.",
         bool(categories or declared),
     )
 
@@ -237,14 +238,14 @@ def _one_hot(sheet: Sheet, columns: list[int]) -> LabelColumns:
         if odd := [column for column in columns if row.cell(column) and _truth(row.cell(column)) is None]:
             raise ValueError(
                 f"line {row.line} has {row.cell(odd[0])[:40]!r} in the column {titles[odd[0]]!r}. Several label "
-                "columns must hold only 0 and 1. Give --label-columns one column, or only the one-hot ones."
+                f"columns must hold only 0 and 1. Give {option('label_columns')} one column, or only the one-hot ones."
             )
         marked = [titles[column] for column in columns if _truth(row.cell(column))]
         if len(marked) > 1:
             raise ValueError(
-                f"line {row.line} has several labels ({examples(marked)}), and an image can have only one. For the "
-                f"two classes 0 and 1 of one column, pass --label-columns {shlex.quote(marked[0])}; or pass --labels "
-                "none."
+                f"line {row.line} has several labels ({examples(marked)}), and an image can have only one. For the two "
+                f"classes 0 and 1 of one column, pass {option('label_columns', marked[0])}; or pass "
+                f"{option('labels', 'none')}."
             )
         labels.append(marked[0] if marked else "")
     return LabelColumns(columns, labels, sorted(titles.values()), is_declared=True)

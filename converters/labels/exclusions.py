@@ -15,6 +15,7 @@ from fastload.converters.source import Item
 from fastload.errors import FastloadError
 from fastload.files import as_unicode
 from fastload.terminal import counted, examples, warn
+from fastload.wording import option
 
 
 class LeftOut(NamedTuple):
@@ -89,8 +90,8 @@ class Exclusion:
                 if heading == "first" and any(map(way.may_be_in_source, self._columns.get("second", ()))):
                     raise FastloadError(
                         f"{source_name} has images of the column 'first' in {self._table}, but none of 'second'. If "
-                        "those copies are already removed, leave out --exclude. To leave out the 'first' images, "
-                        "delete the column 'second'."
+                        f"those copies are already removed, leave out {option('exclude')}. To leave out the 'first' "
+                        "images, delete the column 'second'."
                     )
                 for other_way in ways:
                     if rest := [cell for cell in self._columns[heading] if cell not in matches]:

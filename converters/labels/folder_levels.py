@@ -16,6 +16,7 @@ from fastload.converters.labels.split_folders import Folder, find_split_folders
 from fastload.converters.source import SPLITS, Item
 from fastload.errors import UsageError
 from fastload.terminal import examples
+from fastload.wording import option
 
 # An empty folder with one of these names is no class.
 _NEVER_CLASSES = ("annotations", "labels", "metadata")
@@ -50,7 +51,8 @@ def arrange(listing: Listing, roles: Sequence[str], labelled: bool) -> tuple[Arr
     folders = {tuple(name.split("/")) if name else (): images for name, images in by_folder.items()}
     if len(roles) > max(map(len, folders)) and set(roles) != {"any"}:
         raise UsageError(
-            f"--folders names {len(roles)} level(s), and no image lies that deep. One is {listing.tree[0].name}."
+            f"{option('folders')} names {len(roles)} level(s), and no image lies that deep. One is "
+            f"{listing.tree[0].name}."
         )
     split_folders, left_out = find_split_folders(folders, roles)
     branches = defaultdict[str, list[_Branch]](list)
@@ -77,7 +79,8 @@ def arrange(listing: Listing, roles: Sequence[str], labelled: bool) -> tuple[Arr
         elif classes and found and found.isdisjoint(classes):
             doubts[split] = (
                 f"The class folders of {split} ({examples(sorted(found))}) match none of the training classes "
-                f"({examples(classes)}). Rename them, give the labels with --labels FILE, or pass --labels none."
+                f"({examples(classes)}). Rename them, give the labels with {option('labels', 'FILE')}, or pass "
+                f"{option('labels', 'none')}."
             )
         if not classes and len(depths) == 1:
             found |= _empty_classes(listing, {b.folder[: class_places[b.folder][0]] for b in own if b.name(depths[0])})
@@ -179,7 +182,7 @@ def _doubt(branches: list[_Branch], here: set[str], depth: int) -> str:
         roles = ["class" if n in places else "any" if n in deep.levels else "split" for n in range(len(deep.folder))]
         while len(roles) > 1 and roles[-1] == "any":
             roles.pop()
-        return f"--folders {'/'.join(roles)}"
+        return option("folders", "/".join(roles))
 
     shown = examples(sorted(here))
     # Levels with one name throughout, as in candle/Data/Images/, are passed over.
@@ -189,8 +192,9 @@ def _doubt(branches: list[_Branch], here: set[str], depth: int) -> str:
     below = {(branch.name(depth), branch.name(inner_depth)) for branch in deeper}
     if _image_count(deeper) > 0.9 * _image_count(branches) and _look_like_classes(below):
         return (
-            f"The classes may be the folders {shown}, or those inside them: {examples(sorted({i for _, i in below}))}. "
-            f"Pass {flag(depth)} for the first, {flag(inner_depth)} for the second, or --labels none."
+            f"The classes may be the folders {shown}, or those inside them: "
+            f"{examples(sorted({i for _, i in below}))}. Pass {flag(depth)} for the first, {flag(inner_depth)} for "
+            f"the second, or {option('labels', 'none')}."
         )
     if len(repeating := [outer for outer, inner in below if inner in here - {outer}]) == len(here) - 1 > 1:
         copy = next(branch for branch in branches if branch.name(depth) == repeating[0])

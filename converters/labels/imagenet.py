@@ -9,6 +9,7 @@ from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.tables import Row, Sheet, Table
 from fastload.converters.source import Item
 from fastload.errors import FastloadError
+from fastload.wording import option
 
 _KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
 _DEVKIT_LABELS = "ILSVRC2012_validation_ground_truth.txt"
@@ -37,7 +38,7 @@ def lists_in(listing: Listing) -> list[Table]:
 def notes_on(splits: dict[str, list[Item]], wants_labels: bool) -> list[str]:
     lacks_labels = wants_labels and "val" in splits and all(item.label is None for item in splits["val"])
     if lacks_labels and "ILSVRC2012_val_" in splits["val"][0].name:
-        return ["The validation images have no labels. Put the devkit beside them, or pass --labels."]
+        return [f"The validation images have no labels. Put the devkit beside them, or pass {option('labels')}."]
     return []
 
 

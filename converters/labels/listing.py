@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastload.converters.source import Item
+from fastload.wording import option
 
 if TYPE_CHECKING:
     from fastload.converters.encode.rasters.reading import Content
@@ -75,9 +76,9 @@ class Ignored:
 
     def notes(self) -> list[str]:
         return [
-            f"--ignore {pattern!r} leaves out {count:,} file(s) or folder(s)."
+            f"{option('ignore', pattern)} leaves out {count:,} file(s) or folder(s)."
             if (count := self._counts[pattern])
-            else f"Warning: --ignore {pattern!r} fits no file or folder. Give a path within the source."
+            else f"Warning: {option('ignore', pattern)} fits no file or folder. Give a path within the source."
             for pattern in self._patterns
         ]
 

@@ -16,6 +16,7 @@ from fastload.converters.labels.names import (
     words,
 )
 from fastload.converters.source import Item
+from fastload.wording import option
 
 _MASK_WORDS = frozenset(
     {"mask", "masks", "label", "labels", "annotation", "annotations", "ann", "anno", "gt", "groundtruth", "truth"}
@@ -194,5 +195,5 @@ def _common_endings(images: list[Item]) -> list[str]:
 def _ask(problem: str, example: Item, pattern: str) -> NoReturn:
     raise UnclearLayoutError(
         f"{problem}, such as {example.name}. To leave them out, pass {ignoring(pattern)}. If they are samples, pass "
-        "--masks none."
+        f"{option('masks', 'none')}."
     )

@@ -6,12 +6,12 @@ train and val.
 
 import posixpath
 import re
-import shlex
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection
 
 from fastload.errors import FastloadError
+from fastload.wording import option
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -124,5 +124,5 @@ def original_of(path: str) -> str | None:
 
 
 def ignoring(*patterns: str) -> str:
-    """The flags that leave these files unread, as they are typed in a shell."""
-    return " ".join(f"--ignore {shlex.quote(pattern)}" for pattern in patterns)
+    """Names the option that leaves these files unread."""
+    return option("ignore", patterns)

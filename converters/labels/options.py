@@ -8,6 +8,7 @@ from typing import Self
 
 from fastload.converters.source import SPLITS
 from fastload.errors import UsageError
+from fastload.wording import option
 
 FOLDER_ROLES = ("split", "class", "any")
 
@@ -41,19 +42,21 @@ class LayoutOptions:
         table = labels is None if labels is None or str(labels).lower() == "none" else Path(labels)
         columns = label_columns.split(",") if isinstance(label_columns, str) else label_columns or ()
         if columns and table is False:
-            raise UsageError("--label-columns names labels, and --labels none keeps none. Leave one out.")
+            raise UsageError(
+                f"{option('label_columns')} names labels, and {option('labels', 'none')} keeps none. Leave one out."
+            )
         roles = () if folders is None else tuple(str(folders).strip("/").lower().split("/"))
         if not set(roles) <= set(FOLDER_ROLES) or roles.count("split") > 1:
             raise UsageError(
-                "--folders says of each level of folders whether it is the split, a class or any other, as in "
-                f"split/class or any/class, not {folders!r}."
+                f"{option('folders')} says of each level of folders whether it is the split, a class or any other, as "
+                f"in split/class or any/class, not {folders!r}."
             )
         if masks is not None and str(masks).lower() != "none":
-            raise UsageError(f"--masks takes only none, which makes every image a sample, and not {masks!r}.")
+            raise UsageError(f"{option('masks')} takes only none, which makes every image a sample, and not {masks!r}.")
         _, colon, order = (split_column or "").partition(":")
         if colon and not set(order.split(",")) <= set(SPLITS):
             raise UsageError(
-                "After the colon, --split-column lists the splits that 0, 1 and 2 stand for, as in "
+                f"After the colon, {option('split_column')} lists the splits that 0, 1 and 2 stand for, as in "
                 f"partition:train,val,test, not {split_column!r}."
             )
         return cls(

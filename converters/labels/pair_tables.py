@@ -11,6 +11,7 @@ from pathlib import Path
 from fastload.converters.labels.tables import Table
 from fastload.errors import FastloadError, UsageError
 from fastload.files import NotUnicodeError, as_unicode, decoded
+from fastload.wording import option
 
 HEADINGS = ("first", "second", "similarity")
 DIGITS = 4
@@ -40,7 +41,7 @@ def write(path: Path, pairs: Iterable[Pair]) -> None:
 def read(path: Path) -> dict[str, list[str]]:
     """The names in each column that the table has, with "second" before "first". A plain list is one column."""
     if not path.is_file():
-        raise UsageError(f"--exclude {path} is not a file. Name a table that `fastload similar` wrote.")
+        raise UsageError(f"{option('exclude', path)} is not a file. Name a table that `fastload similar` wrote.")
     content = Table.on_disk(path, path.parent).read()
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise FastloadError(f"{path} is a spreadsheet or an archive. Save the table as CSV.")

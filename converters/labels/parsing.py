@@ -12,6 +12,7 @@ from fastload.converters.labels.columns import LABEL_HEADINGS, is_index_heading,
 from fastload.converters.labels.tables import AmbiguousTableError, Row, Sheet, Table
 from fastload.converters.sources import parquet
 from fastload.files import decoded
+from fastload.wording import option
 
 NamesAnImage = Callable[[str], bool]
 
@@ -28,7 +29,7 @@ def read_text(table: Table) -> str:
         return parquet.as_json_lines(content)
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"MATLAB")):
         raise ValueError("it is a spreadsheet, an archive or MATLAB's data. Save the table as CSV.")
-    text = decoded(content, table.encoding, "--labels-encoding")
+    text = decoded(content, table.encoding, option("labels_encoding"))
     return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a\0"))
 
 

@@ -31,6 +31,7 @@ from fastload.converters.samples import Plan, Samples
 from fastload.converters.source import SPLITS, Item
 from fastload.errors import UsageError
 from fastload.terminal import examples
+from fastload.wording import option
 
 
 class GivenTables(NamedTuple):
@@ -126,7 +127,7 @@ def _without_masks(listing: Listing) -> tuple[Listing, list[str]]:
     tree = [item for item in listing.tree if item.name not in names]
     note = (
         f"{len(names):,} images, such as {found.files[0].name}, are taken for masks and left out. If they are "
-        "samples, convert with --masks none."
+        f"samples, convert with {option('masks', 'none')}."
     )
     return replace(listing, tree=tree, folders=sorted(set(listing.folders) - set(found.folders))), [note]
 
@@ -136,7 +137,7 @@ def _arranged(listing: Listing, options: LayoutOptions) -> tuple[Arrangement, li
         arrangement, left_out = folder_levels.arrange(listing, options.folders, labelled=bool(options.labels))
         return arrangement if arrangement.names_splits or options.folders else _by_file_names(arrangement), left_out
     if set(options.folders) - {"any"}:
-        raise UsageError(f"{listing.layout} take no splits or classes from folders. Leave out --folders.")
+        raise UsageError(f"{listing.layout} take no splits or classes from folders. Leave out {option('folders')}.")
     return listing.arranged, []
 
 
@@ -149,7 +150,7 @@ def _by_file_names(arrangement: Arrangement) -> Arrangement:
         splits.setdefault(split, []).append(item)
     if len(splits) == 1:
         return arrangement
-    meaning = "The first word of each file's name: the split. With --folders, it is not read."
+    meaning = f"The first word of each file's name: the split. With {option('folders')}, it is not read."
     return replace(
         arrangement,
         splits={split: splits[split] for split in SPLITS if split in splits},
@@ -197,8 +198,8 @@ def _require_decoded_names(
         undecoded = listing.undecoded[0].encode(errors="surrogateescape")
         raise UnclearLayoutError(
             f"The zip does not say in which encoding its names are, such as {undecoded!r}. Name it with "
-            "--zip-encoding: gbk, big5, cp932 (Japanese), cp949 (Korean), cp866 (Russian) or cp850 (Western), for "
-            "example."
+            f"{option('zip_encoding')}: gbk, big5, cp932 (Japanese), cp949 (Korean), cp866 (Russian) or cp850 "
+            "(Western), for example."
         )
 
 
@@ -208,8 +209,8 @@ def _ask_about_unused_splits(listing: Listing, tables: Collection[Annotation]) -
         if item.name not in understood and annotation_files.is_named_for_splits(posixpath.basename(item.name)):
             raise UnclearLayoutError(
                 f"{item.name} seems to hold images out, but does not name these images with train, val or test. Name a "
-                "column of numbers as with --split-column 2:train,val,test, put a table with the columns path and "
-                f"split beside it, or pass {ignoring(item.name)} to do without it."
+                f"column of numbers as with {option('split_column', '2:train,val,test')}, put a table with the columns "
+                f"path and split beside it, or pass {ignoring(item.name)} to do without it."
             )
 
 
@@ -237,8 +238,8 @@ def _ask_about_unread_labels(unread: Listing) -> None:
     for item in annotation_files.about_all_images(unread):
         if annotation_files.is_named_for_labels(posixpath.basename(item.name)):
             raise UnclearLayoutError(
-                f"The images have no labels, and {item.name} may hold them, but is no table of these images' paths "
-                "and labels. Save it as one, in CSV, or pass --labels none."
+                f"The images have no labels, and {item.name} may hold them, but is no table of these images' paths and "
+                f"labels. Save it as one, in CSV, or pass {option('labels', 'none')}."
             )
 
 
@@ -253,10 +254,10 @@ def _on_unused_options(options: LayoutOptions, arrangement: Arrangement, tables:
     """A source without any table may be appended to a data set that remembers these options, so that is no error."""
     wants_splits = options.split_column and options.split_column.lower() != "none"
     unused = {
-        "--label-columns": options.label_columns and not any(table.labels for table in tables),
-        "--split-column": wants_splits and all(table.split_column is None for table in tables),
+        "label_columns": options.label_columns and not any(table.labels for table in tables),
+        "split_column": wants_splits and all(table.split_column is None for table in tables),
     }
-    flags = [flag for flag, is_unused in unused.items() if is_unused and flag not in arrangement.used_options]
+    flags = [option(name) for name, is_unused in unused.items() if is_unused and name not in arrangement.used_options]
     if flags and tables:
         sheet = tables[0].matched.sheet
         raise UsageError(

@@ -9,6 +9,7 @@ from fastload.converters.labels import names
 from fastload.converters.labels.names import UnclearLayoutError, ignoring, split_named
 from fastload.converters.source import Item
 from fastload.terminal import examples
+from fastload.wording import option
 
 Folder = tuple[str, ...]
 
@@ -38,13 +39,13 @@ def find_split_folders(
         tops = dict.fromkeys(next(f[:n] for n in range(len(f) + 1) if f[:n] not in above) for f in strangers)
         raise UnclearLayoutError(
             f"{examples(map(_path, tops))} lie(s) beside the splits' folders {examples(map(_path, sorted(splits)))}. "
-            f"Move the images into a split, or pass {' '.join(map(_ignoring, list(tops)[:20]))} to leave them out. "
-            "To put all images into train, pass --folders any."
+            f"Move the images into a split, or pass {_ignoring(*list(tops)[:20])} to leave them out. To put all images "
+            f"into train, pass {option('folders', 'any')}."
         )
     if len(left_out) > _MOST_PREVIEWS:
         raise UnclearLayoutError(
             f"{len(left_out):,} images, such as {left_out[0].name}, lie in no split's folder. Move them into one. To "
-            "put all images into train, pass --folders any."
+            f"put all images into train, pass {option('folders', 'any')}."
         )
     return places, left_out
 
@@ -56,8 +57,8 @@ def _as_told(folders: Collection[Folder], roles: Sequence[str]) -> dict[Folder, 
     for folder in sorted({folder[:end] for folder in folders if len(folder) >= end}):
         if (split := names.declared_split(folder[-1])) is None:
             raise UnclearLayoutError(
-                f"--folders says that {_path(folder)} is a split, but its name has none of train, val and test. "
-                f"Rename it, change --folders, or pass {_ignoring(folder)}."
+                f"{option('folders')} says that {_path(folder)} is a split, but its name has none of train, val and "
+                f"test. Rename it, change {option('folders')}, or pass {_ignoring(folder)}."
             )
         splits[folder] = split
     return splits
@@ -100,8 +101,8 @@ def _named_as_splits(parent: Folder, children: set[str]) -> dict[str, str]:
     named = alike if len(named) < 2 and alike else named
     if len(set(named.values())) < len(named):
         raise UnclearLayoutError(
-            f"The folders {examples(sorted(named), 5)} name one split twice. To join them, pass --folders "
-            f"{'any/' * len(parent)}split, with /class after it if they hold classes."
+            f"The folders {examples(sorted(named), 5)} name one split twice. To join them, pass "
+            f"{option('folders', 'any/' * len(parent) + 'split')}, with /class after it if they hold classes."
         )
     return named
 
@@ -128,8 +129,9 @@ def _refuse_splits_as_classes(parent: Folder, children: Mapping[Folder, set[str]
     if are_named_so or (hints_at_splits and set.intersection(*inside)):
         above = "any/" * len(parent)
         raise UnclearLayoutError(
-            f"The folders {examples(own, 4)} look like splits. If they are, pass --folders {above}split"
-            f"{'/class' if any(inside) else ''}. If they are classes, pass --folders {above}class."
+            f"The folders {examples(own, 4)} look like splits. If they are, pass "
+            f"{option('folders', above + ('split/class' if any(inside) else 'split'))}. If they are classes, pass "
+            f"{option('folders', above + 'class')}."
         )
 
 
@@ -139,7 +141,7 @@ def _refuse_splits_inside_splits(parent: Folder, children: set[str], splits: Map
     if named - {"train"} and len(named) > 1:
         raise UnclearLayoutError(
             f"{_path(parent)} lies in a split, and holds folders that are named as splits again. Say which level "
-            f"gives the splits, as with --folders {'any/' * len(parent)}split/class."
+            f"gives the splits, as with {option('folders', 'any/' * len(parent) + 'split/class')}."
         )
 
 
@@ -148,7 +150,7 @@ def _ask_if_split(folder: Folder) -> None:
     raise UnclearLayoutError(
         f"{_path(folder)} is named as a split, but no train/ lies beside it. If it is held out, move the other images "
         f"into train/, or pass {_ignoring(folder)}. If it is not, say which level has the classes, as with "
-        f"--folders {above}class, or pass --folders any."
+        f"{option('folders', above + 'class')}, or pass {option('folders', 'any')}."
     )
 
 
@@ -158,13 +160,13 @@ def _refuse_folds(splits: Collection[Folder]) -> None:
     if len(parents) > 1 and all({"fold", "split", "cv"} & set(names.words("/".join(each))) for each in parents):
         raise UnclearLayoutError(
             f"{examples(map(_path, parents))} look like folds, which divide the same images in several ways. Name one "
-            f"of them as the source. To join them, pass --folders {'any/' * len(parents[0])}split/class."
+            f"of them as the source. To join them, pass {option('folders', 'any/' * len(parents[0]) + 'split/class')}."
         )
 
 
-def _ignoring(folder: Folder) -> str:
+def _ignoring(*folders: Folder) -> str:
     """The leading slash spares any class of the same name."""
-    return ignoring("/" + "/".join(folder))
+    return ignoring(*("/" + "/".join(folder) for folder in folders))
 
 
 def _path(folder: Folder) -> str:

@@ -1,6 +1,5 @@
 """Choosing between the labels of folders and of tables, and making one list of classes from them."""
 
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from fastload.converters.labels.names import UnclearLayoutError, ignoring, split
 from fastload.converters.source import SPLITS, Item
 from fastload.errors import FastloadError
 from fastload.terminal import examples
+from fastload.wording import option
 
 _CAPTION_HEADINGS = ("text", "caption", "captions", "prompt", "description", "comment")
 _MOST_UNIQUE_LABELS = 10  # If more images than this all have different labels, those are rather serial numbers.
@@ -60,7 +60,7 @@ class Labeller:
             elif table.labels and table.labels.is_declared and self._has_own_classes(table):
                 raise UnclearLayoutError(
                     f"{table.table} and {self._arrangement.label_origin} give different labels. For the table's, pass "
-                    f"--labels {shlex.quote(table.table.name)}. For the others, pass {ignoring(table.table.name)}."
+                    f"{option('labels', table.table.name)}. For the others, pass {ignoring(table.table.name)}."
                 )
         for table in tables:
             if table not in uses and not self._has_own_classes(table) and given.keys().isdisjoint(table.matched.places):
@@ -109,7 +109,8 @@ class Labeller:
             if label and (earlier := given.setdefault(place, (label, table)))[0] != label:
                 raise UnclearLayoutError(
                     f"{self._items[place].name} is {earlier[0]!r} in {earlier[1].table}, and {label!r} in "
-                    f"{table.table}. Choose one table with --labels, or leave the others out with --ignore."
+                    f"{table.table}. Choose one table with {option('labels')}, or leave the others out with "
+                    f"{option('ignore')}."
                 )
 
     def _join(self, given: Given, translation: Renaming) -> Labelling:
@@ -189,5 +190,5 @@ def _ask_about_unused_labels(table: Annotation) -> None:
         if table.labels and columns.are_categories(table.labels.labels) and not _has_captions(table):
             title = table.matched.sheet.title(table.labels.columns[0])
             raise ValueError(
-                f"its column {title!r} may hold labels. If it does, pass --label-columns {shlex.quote(title)}."
+                f"its column {title!r} may hold labels. If it does, pass {option('label_columns', title)}."
             )

@@ -20,6 +20,7 @@ from fastload.converters.scratch import Scratch, Span
 from fastload.converters.source import BadImageError, Item
 from fastload.errors import FastloadError
 from fastload.files import as_unicode
+from fastload.wording import option
 
 _SUFFIX = re.compile(r"\.(tar|tgz|zip|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
@@ -176,7 +177,9 @@ def _zip_name(info: zipfile.ZipInfo, encoding: str | None) -> str:
     try:
         return raw.decode(encoding or "utf-8", "strict" if encoding else "surrogateescape")
     except UnicodeDecodeError:
-        raise FastloadError(f"The zip's name {raw!r} is not {encoding}. Name another --zip-encoding.") from None
+        raise FastloadError(
+            f"The zip's name {raw!r} is not {encoding}. Name another {option('zip_encoding')}."
+        ) from None
 
 
 def has_undecoded_name(item: Item) -> bool:

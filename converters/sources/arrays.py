@@ -26,6 +26,7 @@ from fastload.converters.sources import archive_reader
 from fastload.converters.sources.file_source import Files
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import examples
+from fastload.wording import option
 
 SUFFIXES = (".npy", ".npz")
 _STACK_WORDS = frozenset({"images", "imgs", "x", "data"})
@@ -79,7 +80,7 @@ def list_arrays(files: Files) -> Listing | None:
         beside = files.root.glob(f"*{files.path.suffix}") if _STACK_WORDS & set(names.words(files.path.stem)) else ()
         paths += sorted(path.name for path in beside if _LABEL_WORDS & set(names.words(path.stem)))
     if len(files.reading.layout.label_columns) > 1:
-        raise UsageError("--label-columns names one array here. That array may be one-hot.")
+        raise UsageError(f"{option('label_columns')} names one array here. That array may be one-hot.")
     listing = _open_stacks(files.root, list(dict.fromkeys(paths)), files.scratch, files.reading.layout)
     return files.unpacked_from(paths, listing)
 
@@ -130,13 +131,13 @@ def _open_stacks(root: Path, paths: Sequence[str], scratch: Scratch, options: La
     if unused_splits and len(splits) == 1 and options.split_column is None and not names.split_in(stacks[0].path):
         raise FastloadError(
             f"{unused_splits[0]} seems to hold images out. Save an array 'split' with train, val or test for each "
-            "image, or pass --split-column none to put all into train."
+            f"image, or pass {option('split_column', 'none')} to put all into train."
         )
     classes = [_as_text(name) or "" for name in class_list.values.ravel().tolist()] if class_list else []
     return Listing(
         "NumPy arrays",
         lambda item: np.ascontiguousarray(stacks[item.key[0]].values[item.key[1]]),
-        arrange_stored_labels(splits, "the arrays", options, classes, meanings, ["--label-columns", "--split-column"]),
+        arrange_stored_labels(splits, "the arrays", options, classes, meanings, ["label_columns", "split_column"]),
         unused_fields=Counter({a.name: len(np.atleast_1d(a.values)) for a in arrays if a.name not in used}),
     )
 
@@ -250,7 +251,7 @@ def _labels_for(stack: _Array, beside: list[_Array], wanted: Sequence[str]) -> _
     if len(choices) > 1 or (not choices and (beside if wanted else fitting)):
         raise UsageError(
             f"Any of {examples((array.title for array in choices or fitting or beside), 6)} could hold the labels of "
-            f"{stack.name}. Name one with --label-columns, or pass --labels none."
+            f"{stack.name}. Name one with {option('label_columns')}, or pass {option('labels', 'none')}."
         )
     if choices and len(choices[0].values) != len(stack.values):
         raise FastloadError(

@@ -13,6 +13,7 @@ from fastload.converters.partition import Partition
 from fastload.converters.retrying import UNREADABLE, Result, retrying
 from fastload.converters.source import BadImageError, Item
 from fastload.terminal import examples
+from fastload.wording import option
 
 MOST_LOOSE_FILES = 10  # Up to this many images may lie beside shards without making the folder one of images.
 
@@ -57,7 +58,9 @@ class FolderReader:
         if item.key:
             raise BadImageError(item.key)
         if item.size > MAX_FILE_BYTES:
-            raise BadImageError(f"the file is above the limit of {MAX_FILE_BYTES >> 30} GiB; cut it up with --tile")
+            raise BadImageError(
+                f"the file is above the limit of {MAX_FILE_BYTES >> 30} GiB; cut it up with {option('tile')}"
+            )
         # Making a Path for each file would be slow.
         with open(f"{self.root}/{item.name}", "rb", buffering=0) as file:  # noqa: PTH123
             return file.readall()

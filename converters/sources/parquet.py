@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -28,6 +27,7 @@ from fastload.converters.sources import archive_reader, shards
 from fastload.converters.sources.file_source import Files
 from fastload.errors import FastloadError, UsageError, missing_extra
 from fastload.terminal import examples
+from fastload.wording import option
 
 
 class _Columns(NamedTuple):
@@ -94,7 +94,7 @@ def _open(files: Files, names: list[str], all_names: list[str]) -> Listing:
             return item.key.read_bytes()
         raise BadImageError(item.key)
 
-    origin, flags = f"the column {examples(sorted(label_columns))}", ["--label-columns", "--split-column"]
+    origin, flags = f"the column {examples(sorted(label_columns))}", ["label_columns", "split_column"]
     arranged = arrange_stored_labels(splits, origin, files.reading.layout, max(class_lists), sorted(meanings), flags)
     return Listing("Parquet files", read, arranged, unused_fields=unused)
 
@@ -142,7 +142,7 @@ def _columns(schema: Any, name: str, options: LayoutOptions) -> _Columns:
     if len(labels) > 1 and options.labels is True:
         raise UsageError(
             f"Any of the columns {examples(map(repr, labels), 8)} of {name} could hold the labels. Name one with "
-            "--label-columns, or pass --labels none."
+            f"{option('label_columns')}, or pass {option('labels', 'none')}."
         )
     label = labels[0] if labels and "binary" not in str(schema.field(labels[0]).type) else None
     return _Columns("image" if "image" in images else images[0], label, splits[0] if splits else None, named)
@@ -154,8 +154,8 @@ def _ask_about_categories(file: Any, name: str, columns: _Columns) -> None:
     for column in (column for column in texts if column != columns.split):
         if are_categories(list(map(as_cell, file.read([column]).column(0).to_pylist()))):
             raise UnclearLayoutError(
-                f"The column {column!r} of {name} may hold labels. If it does, pass --label-columns "
-                f"{shlex.quote(column)}. If not, pass --labels none."
+                f"The column {column!r} of {name} may hold labels. If it does, pass {option('label_columns', column)}. "
+                f"If not, pass {option('labels', 'none')}."
             )
 
 

@@ -21,6 +21,7 @@ from fastload.converters.sources.file_source import Files, Kind, Reading
 from fastload.converters.sources.folder_reader import FolderReader
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import examples, progress
+from fastload.wording import option
 
 __all__ = ["KINDS", "Reading", "open_source"]
 
@@ -79,7 +80,7 @@ def _list(path: Path, root: Path, reading: Reading, cleanup: ExitStack, count_on
     if listing is None or listing.is_empty:
         others = summary_of_files(listing.others if listing else files.others)
         found = f", only other files: {examples(others, 5)}" if others else ": it has none"
-        hint = " that --ignore leaves" if reading.layout.ignore else ""
+        hint = f" that {option('ignore')} leaves" if reading.layout.ignore else ""
         raise FastloadError(f"Found no image{hint} in {path}{found}. Name a folder or an archive of images.")
     notes = [*(files.folder.notes if files.folder else ()), *listing.notes, *ignored.notes()]
     return replace(listing, read_other=files.read_other, notes=notes)
@@ -99,7 +100,7 @@ def _with_joined_bands(listing: Listing, reading: Reading) -> Listing:
     if reading.band_pattern is None:
         return listing
     if not listing.tree:
-        raise UsageError(f"--bands joins the files of a folder or an archive, and this is {listing.layout}.")
+        raise UsageError(f"{option('bands')} joins the files of a folder or an archive, and this is {listing.layout}.")
     samples, unused, note = band_files.join(listing.tree, reading.band_pattern, reading.band_names)
     # Folders that are samples or bands are no classes.
     above = {item.name[:end] for item in samples for end, letter in enumerate(item.name) if letter == "/"}
@@ -124,4 +125,6 @@ def _named_table(listing: Listing, root: Path, reading: Reading) -> Table | None
     members = [item for name, item in others.items() if f"/{name}".endswith(f"/{file.as_posix()}")]
     if member := others.get(file.as_posix()) or (members[0] if len(members) == 1 else None):
         return Table.within(others, listing.read_other, member, encoding)
-    raise FastloadError(f"--labels {file} is not a file. Name a table of paths and labels, or pass --labels none.")
+    raise FastloadError(
+        f"{option('labels', file)} is not a file. Name a table of paths and labels, or pass {option('labels', 'none')}."
+    )

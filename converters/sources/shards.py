@@ -9,6 +9,7 @@ from fastload.converters.labels import names
 from fastload.converters.labels.names import SPLIT_WORDS, UnclearLayoutError
 from fastload.errors import FastloadError
 from fastload.terminal import examples
+from fastload.wording import option
 
 _ONE_OF = re.compile(
     r"(?P<start>.*?)(?P<number>\d+)(?P<of>[-_]of[-_])(?P<total>\d{1,6})(?!\d)(?P<hash>-[0-9a-f]{8,})?(?P<end>[^/]*)"
@@ -36,7 +37,7 @@ def check_none_is_missing(paths: Sequence[str], may_be_missing: bool) -> list[st
     if missing and not may_be_missing:
         raise FastloadError(
             f"{len(missing):,} shard(s) are missing: {examples(missing)}. Finish the download. To go on without them, "
-            "pass --on-error skip-unreadable."
+            f"pass {option('on_error', 'skip-unreadable')}."
         )
     return [f"Warning: these shards are not there: {examples(missing + gaps)}."] if missing or gaps else []
 
@@ -51,7 +52,7 @@ def require_one_configuration(paths: Sequence[str]) -> None:
             raise UnclearLayoutError(
                 f"{examples(found.values())} belong to different sets of shards, such as a data set's configurations, "
                 "which would repeat its samples. Name the folder of one as the source, or leave the others out with "
-                "--ignore. To join them all, pass --folders any."
+                f"{option('ignore')}. To join them all, pass {option('folders', 'any')}."
             )
 
 

@@ -19,6 +19,7 @@ from fastload.converters.sources.archive_reader import Member
 from fastload.errors import FastloadError
 from fastload.files import NotUnicodeError, decoded
 from fastload.terminal import examples
+from fastload.wording import option
 
 Read = Callable[[Item], bytes]
 
@@ -50,7 +51,7 @@ def is_shard(name: str, images: list[Item], others: list[Item], samples: Shard) 
 
 def arranged(splits: dict[str, list[Item]], label_fields: set[str], options: LayoutOptions) -> Arrangement:
     origin = f"the field {examples(map(repr, sorted(label_fields)))}"
-    flags = ["--split-column", "--label-columns"] if label_fields else ["--split-column"]
+    flags = ["split_column", "label_columns"] if label_fields else ["split_column"]
     return arrange_stored_labels(splits, origin, options, used_options=flags)
 
 
@@ -152,7 +153,7 @@ def _label_and_split(
     if (split := declared_split(written) if written else None) is None and written:
         raise FastloadError(
             f"{fields[min(records)].name} gives the {split_key} {written[:40]!r}, which is none of train, val and "
-            "test. To do without that key, pass --split-column none."
+            f"test. To do without that key, pass {option('split_column', 'none')}."
         )
     for field in small:
         if field in options.label_columns or (not options.label_columns and _LABEL_FIELD.fullmatch(field)):
@@ -166,7 +167,7 @@ def _label_and_split(
 
 def _text(item: Item, read: Read, options: LayoutOptions) -> str:
     try:
-        return decoded(read(item), options.labels_encoding, "--labels-encoding").strip() if options.labels else ""
+        return decoded(read(item), options.labels_encoding, option("labels_encoding")).strip() if options.labels else ""
     except NotUnicodeError as error:
         raise FastloadError(f"Cannot use the label in {item.name}: {error}") from None
 

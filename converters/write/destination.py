@@ -17,6 +17,7 @@ from fastload.files import flush_to_disk, publish
 from fastload.storage import cache, folders
 from fastload.storage.urls import Location, Url, writable
 from fastload.terminal import printable
+from fastload.wording import option
 
 _BETON = r"(train|val|test)(|-part-\d{5}-of-\d{5}|-\d{5,}-[0-9a-f]{8})\.beton"
 _DATA_FILE = re.compile(rf"{_BETON}|{re.escape(manifest.FILE_NAME)}|part-\d{{5}}-of-\d{{5}}\.json")
@@ -31,7 +32,7 @@ _WORKING_FILE = re.compile(
 class Destination:
     def __init__(self, place: Location, cache_dir: str | os.PathLike[str] | None, task: str) -> None:
         """Conversions to one place that run side by side differ in `task`."""
-        self.place = writable(place, "--out")
+        self.place = writable(place, option("out"))
         if isinstance(place, Url):
             name = f"converting-{hashlib.sha256(f'{place} {task}'.encode()).hexdigest()[:12]}"
             self.folder = (cache.default_folder() if cache_dir is None else Path(cache_dir).expanduser()) / name

@@ -14,6 +14,7 @@ from fastload.converters.source import Item
 from fastload.converters.write.split_writer import SplitWriter
 from fastload.errors import FastloadError
 from fastload.terminal import counted, format_bytes
+from fastload.wording import option
 
 _SAMPLED = 16
 _LARGEST_LIKELY = 4  # No file counts as more than this many times the sample's largest image.
@@ -37,17 +38,17 @@ def check_space(folder: Path, writers: list[SplitWriter], workers: int, tell: Ca
     written = sum(writer.partial_path.stat().st_blocks * 512 for writer in writers if writer.partial_path.exists())
     if needed > (free := shutil.disk_usage(folder).free + written):
         raise FastloadError(
-            f"The output needs about {format_bytes(needed)}, but {folder} has {format_bytes(free)} free. "
-            "Free some space, name another disk with --out, or shrink the images with --max-side."
+            f"The output needs about {format_bytes(needed)}, but {folder} has {format_bytes(free)} free. Free some "
+            f"space, name another disk with {option('out')}, or shrink the images with {option('max_side')}."
         )
     tell(f"{counted(count, 'file')} to convert; the output will be about {format_bytes(needed)}.")
     large = [r for _, r in sample if r.info.mode == layout.JPEG and r.info.width * r.info.height > _LARGE_PIXELS]
     if len(large) > len(sample) / 2 and first.encoding.max_side is None and not first.encoding.pixels.is_native:
         small = prepare(large[0].stored, replace(first.encoding, max_side=_ADVISED_SIDE))
         tell(
-            f"These are large photographs. With --max-side {_ADVISED_SIDE}, which is enough for 224 px crops, the "
-            f"output would be about {format_bytes(small.info.length * count)}, and the loader would decode an image in "
-            f"{_decoding_ms(small.stored):.1f} ms instead of {_decoding_ms(large[0].stored):.0f} ms."
+            f"These are large photographs. With {option('max_side', _ADVISED_SIDE)}, which is enough for 224 px crops, "
+            f"the output would be about {format_bytes(small.info.length * count)}, and the loader would decode an "
+            f"image in {_decoding_ms(small.stored):.1f} ms instead of {_decoding_ms(large[0].stored):.0f} ms."
         )
 
 

@@ -24,6 +24,7 @@ from fastload.data.parts import Part
 from fastload.errors import FastloadError
 from fastload.storage.urls import Location
 from fastload.terminal import counted, examples, progress
+from fastload.wording import option
 
 
 class _Form(NamedTuple):
@@ -74,8 +75,9 @@ def compare_as_stored(
         raise FastloadError(
             f"{counted(len(doubtful), 'image')} would be stored otherwise than those of the same paths in {place}: "
             f"{examples(doubtful)}. An earlier release wrote it without hashes, so nothing shows whether they are new. "
-            "If it was made with options such as --max-side, --quality or --tile, repeat them. Otherwise convert all "
-            "again with --overwrite, or these to another --out and train on both."
+            f"If it was made with options such as {option('max_side')}, {option('quality')} or {option('tile')}, "
+            f"repeat them. Otherwise convert all again with {option('overwrite', True)}, or these to another "
+            f"{option('out')} and train on both."
         )
     return len(places) - len(deduplicator.new)
 

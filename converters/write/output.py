@@ -27,6 +27,7 @@ from fastload.errors import FastloadError, UsageError
 from fastload.storage import folders
 from fastload.storage.urls import Location
 from fastload.terminal import counted, examples, warn
+from fastload.wording import option
 
 
 class Hashing(NamedTuple):
@@ -66,8 +67,8 @@ class Output:
         pixels = self._choose_pixels(samples, pixel_options.under(encoding))
         if pixels.is_native and (encoding.quality or encoding.format == "jpeg"):
             raise UsageError(
-                "Native images are stored without loss, so --quality and --format jpeg do not apply. Leave them out, "
-                "or pass --pixels rgb8."
+                f"Native images are stored without loss, so {option('quality')} and {option('format', 'jpeg')} do not "
+                f"apply. Leave them out, or pass {option('pixels', 'rgb8')}."
             )
         return replace(encoding, pixels=pixels, keeps_all=pixel_options.pixels == "auto")
 
@@ -87,7 +88,8 @@ class Output:
             return samples
         if "val" in samples.splits or "train" not in samples.splits:
             raise UsageError(
-                f"--val-fraction splits a train split, but this source has: {', '.join(samples.splits)}. Leave it out."
+                f"{option('val_fraction')} splits a train split, but this source has: {', '.join(samples.splits)}. "
+                "Leave it out."
             )
         rule = HoldOut(fraction)
         sides = splits.reassigned(
@@ -95,8 +97,8 @@ class Output:
         )
         if flaw := rule.flaw(*(set(map(key_of, sides.get(split, ()))) for split in ("train", "val"))):
             raise UsageError(
-                f"--val-fraction cannot divide these images. {flaw} Give the files names of their own, or choose the "
-                "validation images with a val folder or a table with the columns path and split."
+                f"{option('val_fraction')} cannot divide these images. {flaw} Give the files names of their own, or "
+                "choose the validation images with a val folder or a table with the columns path and split."
             )
         if not self.is_only_some:
             samples = samples.noting(*_on_hold_out(rule, sides["train"], sides.get("val", []), samples))
@@ -118,8 +120,8 @@ class Output:
             return
         if existing := self.destination.data_files():
             raise FastloadError(
-                f"{self.destination.place / existing[0]} already exists. Pass --overwrite to replace it or --append to "
-                "add to it, or name another --out."
+                f"{self.destination.place / existing[0]} already exists. Pass {option('overwrite', True)} to replace "
+                f"it or {option('append', True)} to add to it, or name another {option('out')}."
             )
 
     def publish(self, writers: list[SplitWriter], pixels: PixelFormat) -> dict[str, Location]:
@@ -160,7 +162,9 @@ class Output:
 
     def _require_mostly_usable(self, writers: list[SplitWriter], allowed: int = 0) -> None:
         if not writers and not self.is_only_some:
-            raise FastloadError("--exclude names every image of the source, so nothing was written. Check the list.")
+            raise FastloadError(
+                f"{option('exclude')} names every image of the source, so nothing was written. Check the list."
+            )
         if losing := [writer for writer in writers if len(writer.skipped) > max(writer.kept, allowed)]:
             kept, skipped = losing[0].kept, losing[0].skipped
             listing = self.destination.list_skipped(writers, self.skipped_name)
@@ -182,7 +186,7 @@ def _on_hold_out(rule: HoldOut, train: list[Item], val: list[Item], samples: Sam
     keys = set(map(key_of, everything)) if not (train and val) or any(item.group for item in val) else set()
     if not (train and val):
         what = counted(len(keys), "group" if any(item.group for item in everything) else "image")
-        raise UsageError(f"--val-fraction {rule.fraction} of {what} leaves a split empty. {rule.advice(keys)}")
+        raise UsageError(f"{option('val_fraction', rule.fraction)} of {what} leaves a split empty. {rule.advice(keys)}")
     groups = f", in {len(set(map(key_of, val))):,} of {counted(len(keys), 'whole group')}" if keys else ""
     lines = [f"Held out {len(val):,} of {len(everything):,} images as val ({len(val) / len(everything):.1%}){groups}."]
     trained, judged = (

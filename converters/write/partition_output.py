@@ -20,6 +20,7 @@ from fastload.files import exclusive_use, make_output_folder, publish
 from fastload.storage import folders
 from fastload.storage.urls import Location, Url
 from fastload.terminal import warn
+from fastload.wording import option
 
 _HARMLESS_SKIPS = 10  # A small partition may by chance hold more bad files than good ones.
 
@@ -69,7 +70,8 @@ class PartitionOutput(Output):
             low, high = next(iter(pixels.scaled.values()))
             raise UsageError(
                 "These images are deeper than 8 bits, and each part would measure another range for them. Give all "
-                f"parts one, such as this part's --range {low:g}:{high:g}, or pass --pixels native."
+                f"parts one, such as this part's {option('range', f'{low:g}:{high:g}')}, or pass "
+                f"{option('pixels', 'native')}."
             )
         return pixels
 
@@ -85,11 +87,11 @@ class PartitionOutput(Output):
         ):
             raise FastloadError(
                 f"{place} holds other data than that of a conversion into {total:,} parts. Empty it, or name another "
-                "--out."
+                f"{option('out')}."
             )
         if number in partitions.get(total, ()) and not self.task.overwrite:
             raise FastloadError(
-                f"Part {number} of {total} is already in {place}. Pass --overwrite to convert it again."
+                f"Part {number} of {total} is already in {place}. Pass {option('overwrite', True)} to convert it again."
             )
 
     def publish(self, writers: list[SplitWriter], pixels: PixelFormat) -> dict[str, Location]:
@@ -124,15 +126,16 @@ class PartitionOutput(Output):
         joined = manifest.join(partitions, place)
         if (fraction := self.options.val_fraction) and not {"train", "val"} <= joined.splits.keys():
             raise UsageError(
-                f"--val-fraction {fraction} leaves a split of {place} empty. Convert all parts again with --overwrite "
-                "and another share."
+                f"{option('val_fraction', fraction)} leaves a split of {place} empty. Convert all parts again with "
+                f"{option('overwrite', True)} and another share."
             )
         if not self._was_joined:
             self._store_joined(joined)
         if len(counts := {partition.seen for partition in partitions}) > 1:
             warn(
                 f"the parts saw between {min(counts):,} and {max(counts):,} images in the source. If it has grown, or "
-                "was incomplete on some machine, `fastload convert` with --append adds what is missing."
+                f"was incomplete on some machine, `fastload convert` with {option('append', True)} adds what is "
+                "missing."
             )
         return [f"All {total:,} parts are there: {place} has {sum(part.samples for part in joined.parts):,} images."]
 

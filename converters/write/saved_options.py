@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from fastload.beton.provenance import Provenance, as_flags
+from fastload.beton.provenance import Provenance, as_given
 from fastload.converters.options import LAYOUT_KEYWORDS, TILING_KEYWORDS, Options, Task
 from fastload.data.manifest import Manifest
 from fastload.errors import FastloadError, UsageError
 from fastload.storage.urls import Location
 from fastload.terminal import warn
+from fastload.wording import option
 
 # All of a data set's images share these. The other options say how a source is laid out, so they may change.
 _FIXED = ("max_side", "quality", "format", "tile", "mpp", "downsample", "val_fraction")
@@ -34,11 +35,12 @@ def options_for(held: Manifest, keywords: Mapping[str, Any], task: Task, place: 
     reused = {name: value for name, value in reused.items() if value is not None}
     options = Options.of({**keywords, **dict.fromkeys(emptied), **reused}, task, has_pixel_format=True)
     if reused:
-        task.tell(f"Reusing what {place} was made with: {as_flags(reused)}.")
+        task.tell(f"Reusing what {place} was made with: {as_given(reused)}.")
     if held.provenance is None:
         warn(
             f"an earlier release began {place}, and did not store its options. Repeat any that it was made with, such "
-            "as --max-side, --val-fraction and --exclude. Those that you give are remembered."
+            f"as {option('max_side')}, {option('val_fraction')} and {option('exclude')}. Those that you give are "
+            "remembered."
         )
     remembered = made.options | options.to_remember
     # One batch of images without labels must not cost all later ones theirs.
@@ -55,8 +57,9 @@ def explaining_folders(options: Options) -> Iterator[None]:
     try:
         yield
     except FastloadError as error:
-        if "folders" in options.reused and "--folders" in str(error):
-            error.args += ("The data set remembers --folders. To read this source without it, pass --folders ''.",)
+        if "folders" in options.reused and "folders" in error.options:
+            advice = f"To read this source without it, pass {option('folders', '')}."
+            raise type(error)(*error.lines, f"The data set remembers {option('folders')}. {advice}") from None
         raise
 
 
@@ -65,15 +68,15 @@ def _refuse_conflicts(made: Provenance, given: Mapping[str, Any], place: Locatio
         if name in made.options:
             if value == made.options[name]:
                 continue
-            how = f"with {as_flags({name: made.options[name]})}"
+            how = f"with {as_given({name: made.options[name]})}"
         # A data set may begin to hold out images at any time, and `--downsample 1` changes nothing.
         elif name == "val_fraction" or (name, value) == ("downsample", 1) or not made.is_complete:
             continue
         else:
-            how = f"without --{name.replace('_', '-')}"
+            how = f"without {option(name)}"
         raise UsageError(
-            f"{place} was made {how}, and appending makes its images alike. Leave out {as_flags({name: value})}, or "
-            "convert to another --out and train on both."
+            f"{place} was made {how}, and appending makes its images alike. Leave out {as_given({name: value})}, or "
+            f"convert to another {option('out')} and train on both."
         )
 
 
@@ -85,5 +88,6 @@ def _table_again(table: str, task: Task, place: Location) -> str | None:
         return str(task.path / table)
     raise UsageError(
         f"The labels of {place} came from the table {table.rpartition('/')[2]}. Name the new images' table with "
-        "--labels FILE, or pass --labels '' for their own folders or metadata, or --labels none."
+        f"{option('labels', 'FILE')}, or pass {option('labels', '')} for their own folders or metadata, or "
+        f"{option('labels', 'none')}."
     )

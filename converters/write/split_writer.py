@@ -20,6 +20,7 @@ from fastload.converters.source import Item
 from fastload.converters.write.journal import Journal, Outcome
 from fastload.errors import FastloadError
 from fastload.terminal import format_duration, progress
+from fastload.wording import option
 
 # A conversion gives up if nine in ten of this many items were skipped. They come shuffled, so the rest are alike.
 _HOPELESS_AFTER = 500
@@ -103,7 +104,9 @@ class SplitWriter:
                     label = self._label(item, None if self.drops_labels else result.label)
                     writer.add(result.stored, result.info, label, item.name, result.further, Origin(digest, item.group))
                 elif self.on_error == "fail":
-                    raise FastloadError(f"{item.name}: {result}. Mend or remove it, or pass --on-error skip.")
+                    raise FastloadError(
+                        f"{item.name}: {result}. Mend or remove it, or pass {option('on_error', 'skip')}."
+                    )
                 outcome: Outcome = (
                     result if isinstance(result, str) else (result.info, result.copied, result.remarks, digest)
                 )

@@ -1,10 +1,11 @@
 """How a data set was made. It is stored with the data, so that appending makes further images in the same way."""
 
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, JsonValue
+
+from fastload.wording import option_list
 
 
 class Provenance(BaseModel):
@@ -19,9 +20,7 @@ class Provenance(BaseModel):
     excluded: tuple[tuple[str, str], ...] = ()
 
 
-def as_flags(options: Mapping[str, Any]) -> str:
-    flags = []
-    for name, value in options.items():
-        values = value if name == "ignore" else [",".join(value) if isinstance(value, list) else value]
-        flags += [f"--{name.replace('_', '-')} {shlex.quote(str(each))}" for each in values]
-    return " ".join(flags)
+def as_given(options: Mapping[str, Any]) -> str:
+    """Names stored options in a message. `ignore` is repeated for its patterns, and any other list has commas."""
+    joined = {name: ",".join(value) for name, value in options.items() if isinstance(value, list) and name != "ignore"}
+    return option_list({**options, **joined})

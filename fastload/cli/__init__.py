@@ -11,6 +11,7 @@ from fastload.cli import bench, convert, demo, doctor, evaluate, export, inspect
 from fastload.cli.signals import exiting_on_signals
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import say
+from fastload.wording import Caller, called_by
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -45,6 +46,7 @@ def _root(
 
 
 @exiting_on_signals()
+@called_by(Caller(is_command_line=True))
 def main() -> None:
     try:
         # torch.distributed.launch adds this flag. It can be dropped, because the environment holds the same number.

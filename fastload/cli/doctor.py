@@ -53,7 +53,8 @@ def doctor(
 
 
 def _lines(report: dict[str, Any]) -> list[str]:
-    from fastload.doctor.scaling import THINNEST_FLAGS
+    from fastload.doctor.scaling import THINNEST_OPTIONS
+    from fastload.wording import as_flags
 
     texts = [f"- Node {finding['node']}: {finding['problem']} {finding['fix']}" for finding in report["findings"]]
     found = [line for text in texts for line in text.splitlines()]
@@ -96,7 +97,7 @@ def _lines(report: dict[str, Any]) -> list[str]:
         lines.append(f"{nodes:5}{''.join(cells)}")
     return [
         *lines,
-        *([f'"thinnest" is {THINNEST_FLAGS}.'] if "thinnest" in columns else []),
+        *([f'"thinnest" is {as_flags(THINNEST_OPTIONS)}.'] if "thinnest" in columns else []),
         report["outlook"],
         "",
         f"Bottleneck: {report['bottleneck']}. {report['advice']}",

@@ -102,7 +102,7 @@ def _damage_in(beton: Any) -> Iterator[str]:
 
 def _lines(summary: dict[str, Any]) -> list[str]:
     from fastload.beton.pixels import PixelFormat
-    from fastload.beton.provenance import as_flags
+    from fastload.beton.provenance import as_given
 
     def span(values: dict[str, int]) -> str:
         return f"{values['min']:,} to {values['max']:,}, median {values['median']:,}"
@@ -119,7 +119,7 @@ def _lines(summary: dict[str, Any]) -> list[str]:
     lines += PixelFormat.of(**summary["pixels"]).table()
     if (made := summary.get("made_with")) and any(made.values()):
         excluded = [f"--exclude of {counted(made['excluded'], 'image')}"] if made["excluded"] else []
-        lines.append("made with    " + " ".join(filter(None, [as_flags(made["options"]), *excluded])))
+        lines.append("made with    " + " ".join(filter(None, [as_given(made["options"]), *excluded])))
     if parts := summary.get("parts"):
         lines.append(f"parts        {len(parts):,}; inspect one for its labels and sizes")
         lines += [f"  {part['file']}: {counted(part['samples'], 'sample')}" for part in parts[:_MOST_PARTS]]

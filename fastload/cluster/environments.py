@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fastload.cluster.rendezvous.sockets import DEFAULT_PORT
 from fastload.errors import UsageError
+from fastload.wording import option
 
 # Each launcher's variables hold the rank, the size, the local rank and the local size. torchrun comes first, since it
 # is often started by srun.
@@ -34,7 +35,9 @@ class Task(NamedTuple):
     def meeting_place(self, addr: str | None) -> str:
         if place := addr or self.address:
             return place
-        raise UsageError(f"{self.launcher} does not say where the first node is. Pass --addr HOST with its address.")
+        raise UsageError(
+            f"{self.launcher} does not say where the first node is. Pass {option('addr', 'HOST')} with its address."
+        )
 
 
 def find_task(environment: Mapping[str, str] = os.environ) -> Task | None:

@@ -10,8 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from fastload.errors import UsageError
+from fastload.wording import option
 
-_MOVE = "Move it to the top level of a .py file and import it from there, or use one process: --procs-per-node 1."
+_MOVE = (
+    "Move it to the top level of a .py file and import it from there, or use one process: "
+    f"{option('procs_per_node', 1)}."
+)
 
 
 class _MainNames(pickle.Pickler):

@@ -20,13 +20,12 @@ from fastload.cluster.signals import Interrupts
 from fastload.cluster.supervision.supervisor import Supervisor, Work
 from fastload.errors import UsageError, require_integer
 from fastload.hardware.torch_build import usable_gpus
-from fastload.keywords import naming_keywords
 from fastload.terminal import say
+from fastload.wording import option
 
 JOIN_TIMEOUT_S = 900
 
 
-@naming_keywords
 def launch(
     function: Callable[..., object],
     *,
@@ -74,7 +73,7 @@ class Launch:
 
         With `min_nodes`, the function is run anew whenever a node leaves or joins.
         """
-        self._max_restarts = require_integer("--max-restarts", max_restarts, 0)
+        self._max_restarts = require_integer(option("max_restarts"), max_restarts, 0)
         self._join_timeout_s = join_timeout_s
         # `gpu_problem` says why torch cannot use this machine's GPUs, if it cannot.
         gpus, self.gpu_problem = usable_gpus() if use_gpus else (0, None)
@@ -172,11 +171,14 @@ class Launch:
             return None
         if self._task or dist.is_initialized():
             raise UsageError(
-                "--min-nodes needs fastload to start the ranks itself. Start one task on each node, or leave it out."
+                f"{option('min_nodes')} needs fastload to start the ranks itself. Start one task on each node, or "
+                "leave it out."
             )
         if self.nodes == 1:
-            raise UsageError("--min-nodes needs --nodes, the most that the job may have, and --addr.")
-        return require_integer("--min-nodes", min_nodes, 1, self.nodes)
+            raise UsageError(
+                f"{option('min_nodes')} needs {option('nodes')}, the most that the job may have, and {option('addr')}."
+            )
+        return require_integer(option("min_nodes"), min_nodes, 1, self.nodes)
 
     def _warn_of_idle_gpus(self, gpus: int) -> None:
         if self._task and gpus > self._task.local_size:

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from fastload.cluster import environments
 from fastload.errors import UsageError, require_integer
+from fastload.wording import option
 
 
 class Placement(NamedTuple):
@@ -17,14 +18,19 @@ class Placement(NamedTuple):
 
 
 def place(nodes: int, addr: str | None, node_rank: int | None, procs_per_node: int | None, gpus: int) -> Placement:
-    nodes = require_integer("--nodes", nodes, 1, 512)
+    nodes = require_integer(option("nodes"), nodes, 1, 512)
     if node_rank is not None:
-        node_rank = require_integer("--node-rank", node_rank, 0, nodes - 1)
-    ranks = require_integer("--procs-per-node", max(gpus, 1) if procs_per_node is None else procs_per_node, 1, 256)
+        node_rank = require_integer(option("node_rank"), node_rank, 0, nodes - 1)
+    ranks = require_integer(
+        option("procs_per_node"), max(gpus, 1) if procs_per_node is None else procs_per_node, 1, 256
+    )
     if task := _outside_task(nodes):
         placement = _under_launcher(task, addr, ranks)
     elif nodes > 1 and addr is None:
-        raise UsageError(f"--nodes {nodes} needs --addr HOST: the address of one of the nodes, the same on all.")
+        raise UsageError(
+            f"{option('nodes', nodes)} needs {option('addr', 'HOST')}: the address of one of the nodes, the same on "
+            "all."
+        )
     else:
         placement = Placement(nodes, node_rank, ranks, addr if nodes > 1 else None, None)
     _require_a_gpu_each(placement, gpus)
@@ -39,7 +45,7 @@ def _outside_task(nodes: int) -> environments.Task | None:
     if task.size == 1 and (task.launcher != "torchrun" or nodes > 1):
         return None
     if nodes not in (1, task.nodes):
-        raise UsageError(f"--nodes is {nodes}, but {task.launcher} started {task.nodes}. Leave it out.")
+        raise UsageError(f"{option('nodes')} is {nodes}, but {task.launcher} started {task.nodes}. Leave it out.")
     return task
 
 

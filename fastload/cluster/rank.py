@@ -29,6 +29,7 @@ from fastload.errors import FastloadError, UsageError
 from fastload.hardware import budget
 from fastload.hardware.network import nccl_settings
 from fastload.terminal import say
+from fastload.wording import Caller, called_by
 
 # This is a last resort. The watchdog catches dead and frozen ranks, and a HangWatch catches those stuck in a step.
 COLLECTIVE_TIMEOUT = timedelta(minutes=60)
@@ -68,6 +69,7 @@ class Assignment:
     interface: str | None
     stops_gracefully: bool
     launcher_pid: int
+    caller: Caller
     beats: Any  # This shared memory holds a heartbeat counter for each rank.
     signals: Signals
     have_returned: Any  # This shared memory says of each rank whether its function has ended well.
@@ -156,20 +158,22 @@ def run_spawned(local_rank: int, assignment: Assignment) -> None:
             cores = budget.rank_cores(assignment.ranks_per_node * assignment.place_on_machine[1])
             torch.set_num_threads(1 if assignment.use_gpus else max(int(cores), 1))
         store = open_store(assignment.store_address, timeout=COLLECTIVE_TIMEOUT)
-        run_in_group(
-            assignment.function,
-            assignment.args,
-            local_rank if assignment.use_gpus else None,
-            store=store,
-            rank=rank,
-            world_size=world_size,
-        )
+        with called_by(assignment.caller):
+            run_in_group(
+                assignment.function,
+                assignment.args,
+                local_rank if assignment.use_gpus else None,
+                store=store,
+                rank=rank,
+                world_size=world_size,
+            )
         assignment.have_returned[local_rank] = True
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
             return
         status = 2 if isinstance(error, UsageError) else 1 if isinstance(error, FastloadError) else None
-        assignment.failures.put((local_rank, status, (str(error) if status else traceback.format_exc())[-8000:]))
+        text = "\n".join(error.lines) if isinstance(error, FastloadError) else traceback.format_exc()
+        assignment.failures.put((local_rank, status, text[-8000:]))
         with suppress(OSError):
             sys.stdout.flush()
         os._exit(1)  # A normal exit would wait for collectives that will never finish.

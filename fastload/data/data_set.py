@@ -21,6 +21,7 @@ from fastload.data.parts import Part
 from fastload.errors import UsageError
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
+from fastload.wording import option
 
 Numbers = tuple[int, ...] | None  # These map one list's class numbers to another's. None keeps them.
 
@@ -255,7 +256,7 @@ def _common_pixels(sources: Sequence[Source]) -> PixelFormat:
         if not other.pixels.is_like(first.pixels):
             raise UsageError(
                 f"{first.path} holds {first.pixels}, and {other.path} holds {other.pixels}. Convert them alike, with "
-                "--pixels and --band-names, or use them apart."
+                f"{option('pixels')} and {option('band_names')}, or use them apart."
             )
     return first.pixels
 

@@ -4,20 +4,21 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from fastload.doctor.scaling import THINNEST_FLAGS, Prediction, ScalingModel
+from fastload.doctor.scaling import THINNEST_OPTIONS, Prediction, ScalingModel
 from fastload.loader.pipeline.advice import FASTER_NETWORK
 from fastload.terminal import counted
 from fastload.training.monitoring.health import faster_loading
+from fastload.wording import option, option_list, worded
 
 _NODE_COUNTS = (1, 2, 4, 8, 16, 32, 64)
 _WORTH_DOUBLING = 1.3  # Twice the nodes must be this much faster to count as paying.
 _WORTH_BALANCING = 1.1
 _LONG_LATENCY_S = 0.02  # On such a link TCP needs several round trips for a message, which the model leaves out.
 _LINK_REMEDIES = {
-    "hybrid": "--sharding hybrid gives {}",
-    "int8": "--wire int8 gives {}",
-    "sync-every 8": "--sync-every 8 gives {}, but changes the mathematics",
-    "thinnest": f"{THINNEST_FLAGS} gives {{}}, and changes it too",
+    "hybrid": (option("sharding", "hybrid"), ""),
+    "int8": (option("wire", "int8"), ""),
+    "sync-every 8": (option("sync_every", 8), ", but changes the mathematics"),
+    "thinnest": (option_list(THINNEST_OPTIONS), ", and changes it too"),
 }
 
 
@@ -40,8 +41,8 @@ def where_adding_stops_paying(model: ScalingModel) -> dict[str, Any]:
             )
             return {"worthwhile_nodes": fewer.nodes, "outlook": text + caveat}
     most = predictions[-1].nodes
-    limit = "" if most == _NODE_COUNTS[-1] else " Twice as many need a larger --batch-size."
-    return {"worthwhile_nodes": most, "outlook": f"Adding nodes pays up to {most} at least.{limit}{caveat}"}
+    limit = "" if most == _NODE_COUNTS[-1] else f" Twice as many need a larger {option('batch_size')}."
+    return {"worthwhile_nodes": most, "outlook": worded(f"Adding nodes pays up to {most} at least.{limit}{caveat}")}
 
 
 def conclude(
@@ -65,22 +66,22 @@ def conclude(
     if balanced.images_per_s > _WORTH_BALANCING * now.images_per_s:
         speeds = model.step.node_speeds
         balancing = f"Node {speeds.index(min(speeds))} is {max(speeds):.1f}× as slow as the fastest, and sets the pace."
-        balancing += f" --balance gives {gain(balanced)}."
+        balancing += f" {option('balance', True)} gives {gain(balanced)}."
     if is_remote and (slow_storage or (slow_loader and waits_for_network)):
         kind, advice = "network", f"Fetching the data over the network limits the run. {FASTER_NETWORK}"
     elif slow_storage:
         kind = "storage"
-        advice = "Reading the file limits the run. Move it to a local SSD, or convert with --max-side 512."
+        advice = f"Reading the file limits the run. Move it to a local SSD, or convert with {option('max_side', 512)}."
     elif slow_loader:
         kind, advice = "loader", f"The loader limits the run. {faster_loading(loads_images)}"
     elif now.link_share > 0.15:
         remedies = [
-            text.format(gain(other))
-            for name, text in _LINK_REMEDIES.items()
+            f"{remedy} gives {gain(other)}{caveat}"
+            for name, (remedy, caveat) in _LINK_REMEDIES.items()
             if (other := model.predict(nodes, name)).images_per_s > 1.03 * now.images_per_s
         ]
         remedies.append(f"a link without limit would give {gain(replace(model, link=None).predict(nodes))}")
-        remedies.append("a larger --batch-size sends less per sample.")
+        remedies.append(f"a larger {option('batch_size')} sends less per sample.")
         kind, advice = "link", f"Waiting for the link takes {now.link_share:.0%} of each step. {'; '.join(remedies)}"
     elif balancing:
         kind, advice = "unequal nodes", ""
@@ -88,7 +89,7 @@ def conclude(
         kind = "small batch"
         advice = (
             f"{now.fixed_share:.0%} of a step does not shrink with a rank's part of the batch, so more ranks add "
-            "little. Raise --batch-size."
+            f"little. Raise {option('batch_size')}."
         )
     else:
         caveat = "" if model.link else ", at best: run doctor on two nodes to measure their link"
@@ -97,4 +98,4 @@ def conclude(
             "The model's arithmetic limits the run, as it should. Twice the nodes give "
             f"{gain(model.predict(2 * nodes))}{caveat}."
         )
-    return {"bottleneck": kind, "advice": f"{advice} {balancing}".strip()}
+    return {"bottleneck": kind, "advice": worded(f"{advice} {balancing}".strip())}

@@ -7,6 +7,7 @@ from fastload.doctor.machine import Machine
 from fastload.hardware.gpus import parse_gpu_matrix
 from fastload.hardware.network import nccl_selects
 from fastload.terminal import format_bytes
+from fastload.wording import option, worded
 
 
 class Finding(NamedTuple):
@@ -17,7 +18,8 @@ class Finding(NamedTuple):
 
 def findings(machine: Machine, nodes: int) -> list[Finding]:
     between_nodes = [*_rdma(machine), *_interfaces(machine)] if nodes > 1 else []
-    return [*_gpus(machine), *_peer_to_peer(machine), *between_nodes, *_limits(machine)]
+    found = [*_gpus(machine), *_peer_to_peer(machine), *between_nodes, *_limits(machine)]
+    return [Finding(kind, worded(problem), worded(fix)) for kind, problem, fix in found]
 
 
 def has_unusable_gpus(m: Machine) -> bool:
@@ -48,7 +50,7 @@ def _gpus(m: Machine) -> Iterator[Finding]:
         fix = (
             "Check CUDA_VISIBLE_DEVICES."
             if visible <= m.ranks
-            else "Leave out --procs-per-node, or start one task per GPU."
+            else f"Leave out {option('procs_per_node')}, or start one task per GPU."
         )
         yield Finding("idle-gpus", f"{m.installed_gpus - m.ranks} of {m.installed_gpus} GPUs stay idle.", fix)
     if m.triton_problem:
@@ -79,13 +81,14 @@ def _peer_to_peer(m: Machine) -> Iterator[Finding]:
             "p2p-unsupported",
             f"GPUs {refused[0][0]} and {refused[0][1]} have no peer-to-peer access, so their traffic goes through "
             "host memory.",
-            "If the model fits, --sharding none sends the least.",
+            f"If the model fits, {option('sharding', 'none')} sends the least.",
         )
     if far := [pair for pair, path in paths.items() if path in ("SYS", "NODE", "PHB")]:
         yield Finding(
             "topology",
             f"GPUs {far[0][0]} and {far[0][1]} are joined only through the CPU ({paths[far[0]]}).",
-            "If the model fits, use --sharding none; or choose neighbouring GPUs with CUDA_VISIBLE_DEVICES.",
+            f"If the model fits, use {option('sharding', 'none')}; or choose neighbouring GPUs with "
+            "CUDA_VISIBLE_DEVICES.",
         )
     if "SrcValid+" in m.pci_details and not m.is_virtual:
         yield Finding(
@@ -141,8 +144,8 @@ def _interfaces(m: Machine) -> Iterator[Finding]:
     if chosen and m.interface and m.capabilities and not nccl_selects(chosen, m.interface):
         yield Finding(
             "wrong-interface",
-            f"NCCL_SOCKET_IFNAME is {chosen}, but the route to --addr leaves by {m.interface}.",
-            "Unset it, also in /etc/nccl.conf, or give --addr an address on that interface.",
+            f"NCCL_SOCKET_IFNAME is {chosen}, but the route to {option('addr')} leaves by {m.interface}.",
+            f"Unset it, also in /etc/nccl.conf, or give {option('addr')} an address on that interface.",
         )
     # With RDMA, sockets carry only the handshake, so their speed does not matter.
     if m.capabilities and any(port.active for port in m.rdma_ports):
@@ -156,7 +159,7 @@ def _interfaces(m: Machine) -> Iterator[Finding]:
             "slow-interface",
             f"Traffic leaves by {m.interface} at {speed:g} Gbit/s, while {fastest} has "
             f"{m.interface_speeds[fastest]:g}.",
-            f"Give --addr the first node's address on {fastest}.",
+            f"Give {option('addr')} the first node's address on {fastest}.",
         )
     if speed >= 25 and m.capabilities and "NCCL_SOCKET_NTHREADS" not in m.nccl:
         yield Finding(

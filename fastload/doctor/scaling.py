@@ -29,7 +29,7 @@ CHOICES = {
     "sync-every 8": Choice(period=8),
     "thinnest": Choice(wire="int2", period=4, overlap=1),
 }
-THINNEST_FLAGS = "--wire int2 --sync-every 4 --sync-overlap 1"
+THINNEST_OPTIONS = {"wire": "int2", "sync_every": 4, "sync_overlap": 1}
 AS_GIVEN = "as given"
 
 

@@ -13,6 +13,7 @@ from fastload.evaluation.features import Chosen, choose
 from fastload.loader.io.image_set import ImageSet
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
+from fastload.wording import option
 
 _HELD_OUT_SHARE = 0.2
 _MOST_CANDIDATES = 250_000  # The share is taken from at most this many images, which gives 50,000 queries.
@@ -25,7 +26,7 @@ def open_splits(data: Location, cache: Cache) -> tuple[Chosen, Chosen]:
     for images in sets:
         if not images.has_class_labels():
             raise FastloadError(
-                f"{images.data} has no class labels. Convert class folders, or pass --labels to convert."
+                f"{images.data} has no class labels. Convert class folders, or pass {option('labels')} to convert."
             )
     return _held_out(sets[0]) if queries is None else (choose(sets[0]), choose(sets[1]))
 

@@ -20,6 +20,7 @@ from fastload.inference.vectors import Embedded
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.terminal import counted, say
+from fastload.wording import option
 
 _BLOCK_BYTES = 32 << 20
 
@@ -34,7 +35,7 @@ class Options(NamedTuple):
 
 def embed(model: str, data: Location, out: Path | None, cache: Cache, options: Options) -> dict[str, NDArray[Any]]:
     """Without `out`, it returns the arrays that an .npz file would hold."""
-    require_choice("--precision", options.precision, PRECISIONS)
+    require_choice(option("precision"), options.precision, PRECISIONS)
     is_parquet = out is not None and out.suffix.lower() == ".parquet"
     if is_parquet and not importlib.util.find_spec("pyarrow"):
         raise missing_extra("Writing Parquet", "parquet")

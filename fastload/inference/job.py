@@ -26,6 +26,7 @@ from fastload.terminal import say
 from fastload.training.config.settings import DTYPES
 from fastload.weights import reader
 from fastload.weights.descriptions import view_of
+from fastload.wording import option
 
 Result = TypeVar("Result")
 PRECISIONS = ("fp32", "bf16")
@@ -94,9 +95,9 @@ def working_folder(out: Path | None, suffixes: Sequence[str]) -> Iterator[Path]:
             yield Path(name)
         return
     if out.suffix.lower() not in suffixes:
-        raise UsageError(f"--out must name a {' or '.join(suffixes)} file, and not {out}.")
+        raise UsageError(f"{option('out')} must name a {' or '.join(suffixes)} file, and not {out}.")
     if out.exists():
-        raise FastloadError(f"{out} already exists. Remove it, or name another --out.")
+        raise FastloadError(f"{out} already exists. Remove it, or name another {option('out')}.")
     make_output_folder(folder := out.with_name(f".{out.name}.unfinished"))
     with exclusive_use(folder, "command"):
         try:

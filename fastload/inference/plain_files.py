@@ -31,6 +31,7 @@ from fastload.inference.file_sizes import size_of
 from fastload.inference.inputs import Crops, Indices, Inputs
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.terminal import say, warn
+from fastload.wording import option
 
 
 class PlainFiles:
@@ -52,7 +53,7 @@ class PlainFiles:
         for note in source.notes:
             say(note)
         if split is not None:
-            require_choice("--split", split, source.splits)
+            require_choice(option("split"), split, source.splits)
         items = source.splits[split] if split else chain.from_iterable(source.splits.values())
         return cls(source, sorted(items, key=lambda item: item.name), str(path), _pixels_of(source, wanted))
 

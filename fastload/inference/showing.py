@@ -25,6 +25,7 @@ from fastload.runs.preview import Display
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.terminal import counted, progress, say
+from fastload.wording import option
 
 _MOST_SHOWN, _MOST_SAMPLED = 500, 20_000
 _NEIGHBOURS, _LARGE, _SMALL = 5, 168, 112
@@ -55,8 +56,8 @@ class _Sample(NamedTuple):
 
 
 def show(model: str, data: Location, out: Path, cache: Cache, options: Options) -> None:
-    count = require_integer("--count", options.count, 1, _MOST_SHOWN)
-    most = max(require_integer("--sample", options.sample, 1, _MOST_SAMPLED), count)
+    count = require_integer(option("count"), options.count, 1, _MOST_SHOWN)
+    most = max(require_integer(option("sample"), options.sample, 1, _MOST_SAMPLED), count)
     with working_folder(out, (".html", ".htm")) as folder, ExitStack() as cleanup:
         job = Job(model, options.size, options.heads, "fp32", folder, cleanup)
         inputs = job.open(data, options.split, cache)

@@ -24,6 +24,7 @@ from fastload.inference.plain_files import PlainFiles
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.terminal import counted, progress, say
+from fastload.wording import option
 
 _MOST_PAIRS = 50_000_000  # They are sorted in memory, at about 50 bytes each.
 _CANDIDATE_MARGIN = 0.2  # A pair's pixels are compared if its vectors' cosine is at most this far below the threshold.
@@ -41,10 +42,12 @@ class Options(NamedTuple):
 
 def similar(model: str, data: Location, out: Path | None, cache: Cache, options: Options) -> list[pair_tables.Pair]:
     """Without `out`, it returns the table's rows."""
-    require_choice("--precision", options.precision, PRECISIONS)
+    require_choice(option("precision"), options.precision, PRECISIONS)
     threshold = options.threshold
     if not (isinstance(threshold, Real) and 0 < threshold <= 1):
-        raise UsageError(f"--threshold is a similarity above 0 and up to 1, such as 0.9, and not {threshold!r}.")
+        raise UsageError(
+            f"{option('threshold')} is a similarity above 0 and up to 1, such as 0.9, and not {threshold!r}."
+        )
     with working_folder(out, (".csv",)) as folder, ExitStack() as cleanup:
         job = WholeImageJob(model, options.size, options.heads, options.precision, folder, cleanup)
         own = job.open(data, options.split, cache)
@@ -53,7 +56,9 @@ def similar(model: str, data: Location, out: Path | None, cache: Cache, options:
             # A file that is in both sets would be paired with itself, so it stays only in the smaller one.
             own, other = (own.apart_from(other), other) if len(own) > len(other) else (own, other.apart_from(own))
         if other is not None and (other.fingerprint == own.fingerprint or not len(other)):
-            raise UsageError(f"{own.name} and {other.name} are the same images. To search within them, leave out --to.")
+            raise UsageError(
+                f"{own.name} and {other.name} are the same images. To search within them, leave out {option('to')}."
+            )
         is_exact = neighbours.is_exact(len(own), None if other is None else len(other), job.devices)
         firsts = vectors.compute(job, own, "data", for_cosines=True)
         seconds = firsts if other is None else vectors.compute(job, other, "other", for_cosines=True)
@@ -69,7 +74,9 @@ def similar(model: str, data: Location, out: Path | None, cache: Cache, options:
             return list(rows)
         with replacing(out, folder) as partial:
             pair_tables.write(partial, rows)
-    advice = f" To leave out the second of each pair, pass --exclude {out} to convert." if len(pairs.first) else ""
+    advice = (
+        f" To leave out the second of each pair, pass {option('exclude', out)} to convert." if len(pairs.first) else ""
+    )
     say(f"Wrote {out}.{advice}")
     return []
 
@@ -81,8 +88,8 @@ def _collected(search: Iterator[Found]) -> Pairs:
             parts.append(pairs)
             if (count := count + len(pairs.first)) > _MOST_PAIRS:
                 raise FastloadError(
-                    f"There are more than {_MOST_PAIRS:,} pairs to compare. Raise --threshold, or search a part of the "
-                    "images at a time. The vectors are kept."
+                    f"There are more than {_MOST_PAIRS:,} pairs to compare. Raise {option('threshold')}, or search a "
+                    "part of the images at a time. The vectors are kept."
                 )
             show(round(100 * share), f"searching: {share:.0%}, {counted(count, 'candidate')} so far")
     return _joined(parts)

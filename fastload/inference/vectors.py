@@ -24,6 +24,7 @@ from fastload.inference.inputs import Crops, Inputs
 from fastload.inference.job import Job
 from fastload.models import outputs
 from fastload.terminal import counted, examples, format_bytes, format_duration, progress, say, warn
+from fastload.wording import option
 
 _VERSION = 1  # Unfinished work of another version is done again.
 _SAVING_INTERVAL_S = 5.0
@@ -139,7 +140,7 @@ def _features(
     if len(crops.images) and patches:
         found["embeddings"], grid = outputs.vectors_and_map(model, crops.images)
         if grid is None:
-            raise UsageError("This model has no features for single patches. Leave out --patches.")
+            raise UsageError(f"This model has no features for single patches. Leave out {option('patches', True)}.")
         found["patches"] = grid
     elif len(crops.images):
         vectors = outputs.vectors(model, crops.images).float()
@@ -157,5 +158,5 @@ def _require_space(folder: Path, rows: int, written: int, arrays: dict[str, Rows
     if needed > free:
         raise FastloadError(
             f"The features need {format_bytes(needed)} while they are written, but {folder.parent.parent} has "
-            f"{format_bytes(free)} free. Free some space, or name another disk with --out."
+            f"{format_bytes(free)} free. Free some space, or name another disk with {option('out')}."
         )

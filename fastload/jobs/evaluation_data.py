@@ -9,6 +9,7 @@ from fastload.training.config.settings import RunSettings
 from fastload.training.data.betons import images_of
 from fastload.training.data.opening import EvaluationData
 from fastload.training.data.training_data import TrainingData
+from fastload.wording import option
 
 
 def find_evaluation_data(
@@ -29,7 +30,7 @@ def find_evaluation_data(
         if not images_of(each, settings).has_class_labels():
             if named:
                 raise UsageError(
-                    f"--eval-data needs class labels, and {each} has none. Name a labelled, converted folder."
+                    f"{option('eval_data')} needs class labels, and {each} has none. Name a labelled, converted folder."
                 )
             return None
     trained_on = data.pixels.only(settings.chosen_bands)
@@ -52,7 +53,8 @@ def _open_named(data: TrainingData, named: Location, cache: Cache) -> Evaluation
     bank, validation = open_bank_and_queries(named, cache)
     if validation is None:
         raise FastloadError(
-            f"{named} has no val.beton or test.beton. Convert it with a val/ folder, or with --val-fraction 0.1."
+            f"{named} has no val.beton or test.beton. Convert it with a val/ folder, or with "
+            f"{option('val_fraction', 0.1)}."
         )
     return EvaluationData(validation, bank)
 

@@ -21,6 +21,7 @@ from fastload.training.config.settings import OwnMethodSettings, RunSettings
 from fastload.training.data.opening import Name, open_training_data
 from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
+from fastload.wording import option
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
         launch.say(f"{config} notes in {config_files.HISTORY_KEY} how its run was extended. That is not a setting.")
     _require_local(arguments.out)
     if arguments.mirror and arguments.out:  # The run that the mirror holds may be what names the method.
-        mirror.restore(writable(arguments.mirror, "--mirror"), arguments.out)
+        mirror.restore(writable(arguments.mirror, option("mirror")), arguments.out)
     method = _find_method(arguments, config_files.layered(preset, file, changes).get("method"))
     name = registry.name_of(method)
     if preset and preset.get("method", "dinov2") != name:
@@ -58,16 +59,16 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
     data = open_training_data(method, arguments.data, arguments.cache)
     out = arguments.out or _default_folder(data, name)
     if arguments.mirror and not arguments.out:
-        mirror.restore(writable(arguments.mirror, "--mirror"), out)
+        mirror.restore(writable(arguments.mirror, option("mirror")), out)
     saved, changes = _saved_settings(out), changes | {"method": name}
     if saved:
         require_same_method(saved.get("method", "dinov2"), name, out)
     if saved and config is None:
-        launch.say(f"No --config was given, so continuing with the settings of {out}.")
+        launch.say(f"No {option('config')} was given, so continuing with the settings of {out}.")
         settings = method.Settings(**config_files.layered(saved, changes))
         return Resolved(method, settings, data.with_settings(settings), out)
     if config is None and launch.gpu_problem and name in registry.BUILT_IN:  # A CPU's default would be another run.
-        instead = 'To train on the CPU instead, pass --config, or set CUDA_VISIBLE_DEVICES="".'
+        instead = f'To train on the CPU instead, pass {option("config")}, or set CUDA_VISIBLE_DEVICES="".'
         raise FastloadError(*launch.gpu_problem.splitlines(), instead)
     circumstances = saved, _samples_at_start(data, out), data.betons, launch.world_size, launch.use_gpus, launch.say
     options = ConfigOptions(config, preset, file, changes, *circumstances)
@@ -110,7 +111,7 @@ def _find_method(arguments: Arguments, in_settings: object) -> Method:
     if arguments.method is not None:
         return registry.given_method(arguments.method)
     if in_settings:
-        return registry.named_in_settings(in_settings, arguments.config or "--set")
+        return registry.named_in_settings(in_settings, arguments.config or option("set"))
     changes = arguments.changes or {}
     if "student" in changes or isinstance(changes.get("teacher"), str):
         return registry.given_method("distill")
@@ -132,7 +133,10 @@ def _default_folder(data: TrainingData, method: str) -> Path:
 
 def _require_local(out: Path | None) -> None:
     if out and isinstance(location_of(out), Url):
-        raise UsageError("--out must be a local folder. To keep the run in object storage too, pass --mirror URL.")
+        raise UsageError(
+            f"{option('out')} must be a local folder. To keep the run in object storage too, pass "
+            f"{option('mirror', 'URL')}."
+        )
 
 
 def _samples_at_start(data: TrainingData, run: Path) -> int:

@@ -13,7 +13,6 @@ from fastload.data.data_set import DataSet
 from fastload.data.finding import open_data
 from fastload.data.mixture import Mixture
 from fastload.errors import UsageError, require_choice, require_integer
-from fastload.keywords import naming_keywords
 from fastload.loader.augment.recipes import CenterCrop, MultiCrop, Recipe
 from fastload.loader.batch import Batch
 from fastload.loader.epoch_runner import EpochRunner, LoaderOptions
@@ -59,7 +58,6 @@ class Loader(AsDataLoader):
         dataloader_parts: only for Lightning, which rebuilds a DataLoader by calling its class.
     """
 
-    @naming_keywords
     def __init__(
         self,
         path: Named | Sequence[Named] | Mixture,
@@ -97,7 +95,7 @@ class Loader(AsDataLoader):
         if order is not None:
             require_choice("order", order, ORDERS)
         batch_size = require_integer("batch_size", batch_size, 1)
-        data = open_data(path, Cache(cache_dir, cache_gb), split)
+        data = open_data(path, Cache(cache_dir, cache_gb, "cache_dir"), split)
         order = order or ("sequential" if evaluating else epochs.default_order(data))
         if shuffle_window_mb is not None and not (order == "paged" and 0 < shuffle_window_mb < float("inf")):
             raise UsageError('shuffle_window_mb must be a positive number, and goes with order="paged".')

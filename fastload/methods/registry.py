@@ -9,6 +9,7 @@ from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.distill.method import Distill
 from fastload.training.config.settings import RunSettings
 from fastload.training.method import Method
+from fastload.wording import option
 
 BUILT_IN: dict[str, type[Method]] = {"dinov2": Dinov2, "distill": Distill}
 
@@ -29,7 +30,7 @@ def given_method(method: object) -> Method:
         except TypeError as error:
             raise UsageError(f"The method cannot be made without arguments ({error}). Give them defaults.") from None
     if not isinstance(method, Method):
-        raise UsageError(f"--method must be a subclass of fastload.Method, and {method!r} is not.")
+        raise UsageError(f"{option('method')} must be a subclass of fastload.Method, and {method!r} is not.")
     if not (isinstance(method.Settings, type) and issubclass(method.Settings, RunSettings)):
         raise UsageError(f"Write {type(method).__name__}'s settings as `class Settings(fastload.Method.Settings):`.")
     return method
@@ -38,7 +39,7 @@ def given_method(method: object) -> Method:
 def named_in_settings(name: object, origin: object) -> Method:
     """A settings file may come from anywhere, so it cannot make fastload import a module."""
     if isinstance(name, str) and ":" in name:
-        raise UsageError(f"{origin} is for the method {name}. To run that code, pass --method {name} too.")
+        raise UsageError(f"{origin} is for the method {name}. To run that code, pass {option('method', name)} too.")
     return given_method(str(name))
 
 

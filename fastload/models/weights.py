@@ -13,6 +13,7 @@ from fastload.errors import FastloadError, UsageError
 from fastload.models.blocks import swiglu_width
 from fastload.models.namings import SUPPORTED, Tensors
 from fastload.models.vit import ViT, ViTSettings, resize_positions
+from fastload.wording import option
 
 PATCH_FILTERS = "patch_embed.proj.weight"
 _OFFICIAL_WIDTHS = (384, 768, 1024, 1536)  # At all of these widths, each head is 64 wide.
@@ -110,8 +111,8 @@ class ViTWeights(Weights[ViTSettings]):
             ) from None
         if "heads" not in known and width not in _OFFICIAL_WIDTHS:
             raise FastloadError(
-                f"{origin} does not say how many heads its width of {width} has. Name its whole folder, if it has "
-                "one. Otherwise pass --heads N to eval, or --set model.heads=N to train."
+                f"{origin} does not say how many heads its width of {width} has. Name its whole folder, if it has one. "
+                f"Otherwise give their number with {option('heads')}, or in training as the setting model.heads."
             )
         shape: dict[str, Any] = {
             "width": width,
@@ -152,7 +153,7 @@ class ViTWeights(Weights[ViTSettings]):
         if size % (patch := self.model.patch_size):
             nearest = max(round(size / patch), 1) * patch
             raise UsageError(
-                f"The size must be a multiple of the model's patches of {patch} px. Pass --size {nearest}."
+                f"The size must be a multiple of the model's patches of {patch} px. Pass {option('size', nearest)}."
             )
         return super().at_size(size)
 

@@ -20,6 +20,7 @@ from fastload.storage import folders
 from fastload.storage.client import MissingObjectError
 from fastload.storage.urls import Location
 from fastload.terminal import say, warn
+from fastload.wording import option
 
 VERSION = 1
 _LIST = "mirror.json"
@@ -128,12 +129,12 @@ class Mirror:
 def restore(place: Location, run: Path) -> None:
     """Brings the mirror's newest checkpoint and its best into the run's folder, unless that has them."""
     if isinstance(place, Path) and place.resolve() == run.resolve():
-        raise UsageError(f"--mirror names the run's own folder, {run}. Name another place.")
+        raise UsageError(f"{option('mirror')} names the run's own folder, {run}. Name another place.")
     # A mirror that cannot be written is refused now, and not at the first checkpoint.
     try:
         folders.store(b"", probe := place / f".probe-{secrets.token_hex(4)}")
     except OSError as error:
-        raise FastloadError(f"Cannot write to {place}: {error.strerror}. Name another --mirror.") from None
+        raise FastloadError(f"Cannot write to {place}: {error.strerror}. Name another {option('mirror')}.") from None
     probe.unlink(missing_ok=True)
     if (held := _read_contents(place)) is None:
         return
@@ -145,7 +146,7 @@ def restore(place: Location, run: Path) -> None:
             _require_same_run(held, own.metadata["run"], place)
         newest = next((step for step in held.steps if (own and own.step >= step) or _fetch(place, run, step)), None)
         if own is None and newest is None:
-            raise FastloadError(f"No checkpoint in {place} is intact. Name another --mirror to start again.")
+            raise FastloadError(f"No checkpoint in {place} is intact. Name another {option('mirror')} to start again.")
         saved = checkpoints.saved_steps(run)
         for best in checkpoints.best_of(run, {*saved, *(step for step in held.steps if step <= (newest or 0))}):
             if best.step not in saved:
@@ -181,9 +182,14 @@ def _read_contents(place: Location) -> Contents | None:
             raise FastloadError(f"{place / _LIST} has version {values['version']}. Upgrade fastload to read it.")
         return Contents(str(values["run"]), [int(step) for step in values["steps"]])
     except (ValueError, KeyError, TypeError):
-        raise FastloadError(f"{place / _LIST} is damaged, or is not fastload's. Name another --mirror.") from None
+        raise FastloadError(
+            f"{place / _LIST} is damaged, or is not fastload's. Name another {option('mirror')}."
+        ) from None
 
 
 def _require_same_run(held: Contents | None, run: str, place: Location) -> None:
     if held and held.run != run:
-        raise UsageError(f"{place} holds another run. Name another --mirror, or resume that run with a new --out.")
+        raise UsageError(
+            f"{place} holds another run. Name another {option('mirror')}, or resume that run with a new "
+            f"{option('out')}."
+        )

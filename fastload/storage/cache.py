@@ -25,6 +25,7 @@ from zlib_ng import zlib_ng
 
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import warn
+from fastload.wording import option
 
 _FOLDER = "fastload-cache-1"  # The number is the format's version. Another version takes another folder.
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.bytes")
@@ -55,11 +56,16 @@ class Cache:
     A key is 32 hexadecimal digits that stand for an object's content.
     """
 
-    def __init__(self, folder: str | os.PathLike[str] | None = None, limit_gb: float | None = None) -> None:
-        """The default limit is half of the disk's free space. With 0, nothing is kept."""
+    def __init__(
+        self, folder: str | os.PathLike[str] | None = None, limit_gb: float | None = None, folder_option: str = "cache"
+    ) -> None:
+        """The default limit is half of the disk's free space. With 0, nothing is kept.
+
+        `folder_option` is the keyword by which the user can choose another folder.
+        """
         if limit_gb is not None:
             _require_workable(limit_gb)
-        self._limit_gb = limit_gb
+        self._limit_gb, self._folder_option = limit_gb, folder_option
         self.folder = (default_folder() if folder is None else Path(folder)).expanduser().absolute() / _FOLDER
         self._limit = None if limit_gb is None else int(limit_gb * 1e9)
         self._is_off, self._is_full = limit_gb == 0, False
@@ -70,7 +76,7 @@ class Cache:
         self._touched: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cache, (self.folder.parent, self._limit_gb)
+        return Cache, (self.folder.parent, self._limit_gb, self._folder_option)
 
     def __del__(self) -> None:
         if database := getattr(self, "_database", None):
@@ -202,7 +208,7 @@ class Cache:
         except (OSError, sqlite3.Error) as error:
             raise FastloadError(
                 f"Cannot keep a cache in {self.folder.parent}: {getattr(error, 'strerror', error)}. Name another "
-                "folder with --cache, or keep nothing with --cache-gb 0."
+                f"folder with {option(self._folder_option)}, or keep nothing with {option('cache_gb', 0)}."
             ) from None
 
     def _connect(self) -> sqlite3.Connection:
@@ -238,9 +244,9 @@ def _overlapping(database: sqlite3.Connection, key: str, start: int, stop: int) 
 
 def _require_workable(limit_gb: object) -> None:
     if isinstance(limit_gb, bool) or not isinstance(limit_gb, int | float) or not 0 <= limit_gb < math.inf:
-        raise UsageError(f"--cache-gb must be a number of gigabytes, not {limit_gb!r}.")
+        raise UsageError(f"{option('cache_gb')} must be a number of gigabytes, not {limit_gb!r}.")
     if 0 < limit_gb < LEAST_GB:
         raise UsageError(
             f"A cache of {limit_gb:g} GB is too small to hold its own index and some data. The least that works is "
-            f"--cache-gb {LEAST_GB:g}."
+            f"{option('cache_gb', LEAST_GB)}."
         )

@@ -20,6 +20,7 @@ from fastload.training.parallel.stop_flags import StopFlags
 from fastload.training.parallel.topology import Topology
 from fastload.training.request import RunRequest
 from fastload.training.trainer import Trainer
+from fastload.wording import option
 
 
 def take_steps(trainer: Trainer, watch: HangWatch) -> tuple[int, bool]:
@@ -123,7 +124,7 @@ def run_rank(request: RunRequest) -> None:
     except torch.OutOfMemoryError:
         raise FastloadError(
             "The GPU ran out of memory. Lower compute.micro_batch (the overview at the start shows it), or pass "
-            "--set compute.activation_checkpointing=true. The run resumes from its last checkpoint."
+            f"{option('set', {'compute.activation_checkpointing': True})}. The run resumes from its last checkpoint."
         ) from None
     except OSError as error:
         raise FastloadError(

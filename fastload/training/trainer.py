@@ -34,6 +34,7 @@ from fastload.training.planning.costs import Costs
 from fastload.training.request import RunRequest
 from fastload.training.train_step import TrainStep
 from fastload.weights import descriptions
+from fastload.wording import option
 
 
 class Trainer:
@@ -90,7 +91,10 @@ class Trainer:
             heading = "Resuming with these changes:" if steps else "No step is due, but these changes are kept:"
             self.recorder.say(heading, *past.changes.values())
         if past.data_has_grown and steps.start == self.intervals.total_steps:
-            self.recorder.say("The data has grown. To train on it, pass --add-new-data, --extend and more --epochs.")
+            self.recorder.say(
+                f"The data has grown. To train on it, pass {option('add_new_data', True)}, {option('extend', True)} "
+                f"and more {option('epochs')}."
+            )
         elif past.news_of_data:
             self.recorder.say(past.news_of_data)
         for text in schedules.unfinished_stages(self.settings, self.intervals.total_steps) if steps else ():
@@ -104,7 +108,8 @@ class Trainer:
         if steps and self.evaluator.measures_unlike(self.recorder.history):
             self.recorder.advise(
                 "The run was last evaluated on other images or with other settings, so its earlier scores are not "
-                "compared with those to come. To compare them, give the same --eval-data and eval.* settings as before."
+                f"compared with those to come. To compare them, give the same {option('eval_data')} and eval.* "
+                "settings as before."
             )
         if not any(key.startswith("eval.") for key in past.changes):
             self.evaluator.reuse_results(self.recorder.history)
@@ -240,8 +245,8 @@ class Trainer:
             return
         if not frozen.matches(WeightsChecksum(*checkpoint.metadata.get("frozen", ()))):
             raise UsageError(
-                f"The frozen weights, such as a teacher's, are not those that {self.request.out} began with. Name "
-                "the same ones to resume, or start a new run with --out."
+                f"The frozen weights, such as a teacher's, are not those that {self.request.out} began with. Name the "
+                f"same ones to resume, or start a new run with {option('out')}."
             )
         state_dict.load(self.train_step, self.checkpointer.files_by_tensor(checkpoint, self.train_step.is_local))
 

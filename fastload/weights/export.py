@@ -28,6 +28,7 @@ from fastload.weights import (
     transformers_format,
 )
 from fastload.weights.descriptions import view_of
+from fastload.wording import option
 
 FORMATS = ("huggingface", "dinov2", "timm", "onnx")
 
@@ -51,11 +52,15 @@ def export_run(
 def export(weights: AnyWeights, format: str, out: Path) -> list[str]:
     """Returns what the user should know. `out` appears only when it is whole."""
     if isinstance(weights, TimmWeights) and format not in ("timm", "onnx"):
-        raise UsageError(f"The model is timm's {weights.model.name}, not a DINOv2 ViT. Pass --format timm, or onnx.")
+        raise UsageError(
+            f"The model is timm's {weights.model.name}, not a DINOv2 ViT. Pass {option('format', 'timm')}, or onnx."
+        )
     if (format == "onnx") != (out.suffix.lower() == ".onnx"):
-        raise UsageError(f"--format onnx goes with a name that ends in .onnx, and no other format does. Change {out}.")
+        raise UsageError(
+            f"{option('format', 'onnx')} goes with a name that ends in .onnx, and no other format does. Change {out}."
+        )
     if out.exists() and (format == "onnx" or not (out.is_dir() and not any(out.iterdir()))):
-        raise FastloadError(f"{out} already exists. Remove it, or name another --out.")
+        raise FastloadError(f"{out} already exists. Remove it, or name another {option('out')}.")
     view_of(weights)  # Every format describes the view, so a model without one is refused.
     make_output_folder(out.parent)
     partial = out.absolute().with_name(f".partial-{os.getpid()}{out.suffix if out.suffix.isascii() else ''}")
@@ -78,7 +83,7 @@ def _onnx(weights: AnyWeights, folder: Path, out: Path) -> list[str]:
     notes = [onnx_format.write(weights, folder / out.name)]
     for beside in set(folder.iterdir()) - {folder / out.name}:
         if (target := out.with_name(beside.name)).exists():
-            raise FastloadError(f"{target} already exists. Remove it, or name another --out.")
+            raise FastloadError(f"{target} already exists. Remove it, or name another {option('out')}.")
         publish(beside, target)
         notes.append(f"Its weights are in {target}, which must stay beside it.")
     publish(folder / out.name, out)

@@ -14,6 +14,7 @@ from fastload.models import outputs
 from fastload.models.timm_models import AnyWeights
 from fastload.models.vit import ViT
 from fastload.weights import descriptions, files
+from fastload.wording import option
 
 _MOST_EMBEDDED_BYTES = 1_900_000_000  # An ONNX file holds up to 2 GiB. Larger weights go into a file beside it.
 _TOLERANCE = 1e-4  # This is a share of the largest value of the vectors.
@@ -54,7 +55,9 @@ def write(weights: AnyWeights, path: Path) -> str:
             )
     except torch.onnx.OnnxExporterError as error:
         reason = " ".join(str(error.__cause__ or error).split())[:300]
-        raise FastloadError(f"torch cannot write this model as ONNX: {reason} Use --format timm.") from None
+        raise FastloadError(
+            f"torch cannot write this model as ONNX: {reason} Use {option('format', 'timm')}."
+        ) from None
     assert program is not None
     description = descriptions.view_entries(weights) | descriptions.own_entries(weights)
     program.model.metadata_props[files.DESCRIPTION_KEY] = json.dumps(description)
@@ -65,7 +68,7 @@ def write(weights: AnyWeights, path: Path) -> str:
     if not worst <= _TOLERANCE:
         raise FastloadError(
             f"onnxruntime's features differ from the model's by {worst:.1e} of their size, so nothing was written. "
-            "Upgrade onnxscript and onnxruntime, or use another --format."
+            f"Upgrade onnxscript and onnxruntime, or use another {option('format')}."
         )
     view = descriptions.view_of(weights)
     sides = "both sides" if view.squash else "the short side"

@@ -11,6 +11,7 @@ from fastload.runs import checkpoints
 from fastload.terminal import warn
 from fastload.weights import checkpoint_format, files, folders, hub, single_files, timm_format, transformers_format
 from fastload.weights.configs import Config
+from fastload.wording import option
 
 _LARGEST_SIZE = 4096
 # Only files of these names are taken for the model that a config.json beside them describes.
@@ -26,17 +27,19 @@ def read_all(
     names: Sequence[str], *, student: bool = False, heads: int | None = None, size: int | None = None
 ) -> list[AnyWeights]:
     """`heads` is for those of the models that do not record theirs, so it must hold for at least one."""
-    size = None if size is None else require_integer("--size", size, 1, _LARGEST_SIZE)
-    heads = None if heads is None else require_integer("--heads", heads, 1)
+    size = None if size is None else require_integer(option("size"), size, 1, _LARGEST_SIZE)
+    heads = None if heads is None else require_integer(option("heads"), heads, 1)
     found = [read_weights(locate(name), student=student, heads=heads) for name in names]
     if heads and not any(isinstance(each, ViTWeights) and each.model.heads == heads for each in found):
-        raise UsageError(f"{names[0]} records its own architecture, which --heads {heads} does not fit. Leave it out.")
+        raise UsageError(
+            f"{names[0]} records its own architecture, which {option('heads', heads)} does not fit. Leave it out."
+        )
     return found if size is None else [_at_size(each, size) for each in found]
 
 
 def _at_size(weights: AnyWeights, size: int) -> AnyWeights:
     if weights.unmatched_view:
-        warn(f"{weights.unmatched_view}. With --size, the model sees the centre of each image instead.")
+        warn(f"{weights.unmatched_view}. With {option('size')}, the model sees the centre of each image instead.")
     return replace(weights, unmatched_view=None).at_size(size)
 
 
@@ -89,7 +92,7 @@ def read_weights(path: Path, *, student: bool = False, heads: int | None = None)
     weights = _read_file(path, student, heads) if path.is_file() else _read_folder(path, student)
     weights.require_known_bands(path)
     if student and weights.role != "student":
-        raise UsageError(f"{path} holds one model, and no student beside it. Leave --student out.")
+        raise UsageError(f"{path} holds one model, and no student beside it. Leave {option('student')} out.")
     return weights
 
 

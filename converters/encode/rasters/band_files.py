@@ -15,6 +15,7 @@ from fastload.converters.encode.rasters.resampling import Resampled
 from fastload.converters.source import BadImageError, Item
 from fastload.errors import FastloadError, UsageError, suggestion
 from fastload.terminal import counted, examples
+from fastload.wording import option
 
 _PLACEHOLDER, _SEPARATORS = "{band}", "_-. "
 _EXAMPLES = "'{band}.tif' or '*_{band}.png'"
@@ -36,7 +37,9 @@ class Joined(NamedTuple):
 def parse_pattern(text: str) -> re.Pattern[str]:
     """It is the end of a path with {band} and any * or ?, or else a regular expression."""
     if not isinstance(text, str) or text.count(_PLACEHOLDER) > 1 or not text:
-        raise UsageError(f"--bands takes a file's name with one {_PLACEHOLDER} in it, as in {_EXAMPLES}, not {text!r}.")
+        raise UsageError(
+            f"{option('bands')} takes a file's name with one {_PLACEHOLDER} in it, as in {_EXAMPLES}, not {text!r}."
+        )
     if _PLACEHOLDER in text:
         # A leading * takes as much as it can, so that '*_{band}.tif' finds what follows the last underscore.
         before, after = (
@@ -47,7 +50,7 @@ def parse_pattern(text: str) -> re.Pattern[str]:
         return re.compile(text)
     except re.error as error:
         raise UsageError(
-            f"--bands {text!r} has no {_PLACEHOLDER}, and is no regular expression ({error}). Try {_EXAMPLES}."
+            f"{option('bands', text)} has no {_PLACEHOLDER}, and is no regular expression ({error}). Try {_EXAMPLES}."
         ) from None
 
 
@@ -62,8 +65,9 @@ def join(files: list[Item], pattern: re.Pattern[str], wanted: Sequence[str]) -> 
             by_sample[_sample_name(item.name, *span)].append((item.name[slice(*span)], item))
     if not by_sample:
         raise FastloadError(
-            f"--bands fits none of the files, such as {examples(item.name for item in files[:2])}. Put {_PLACEHOLDER} "
-            f"where their names have the band, as in {_EXAMPLES}. To choose among the bands, add --band-names."
+            f"{option('bands')} fits none of the files, such as {examples(item.name for item in files[:2])}. Put "
+            f"{_PLACEHOLDER} where their names have the band, as in {_EXAMPLES}. To choose among the bands, add "
+            f"{option('band_names')}."
         )
     counts = Counter(band for found in by_sample.values() for band in dict(found))
     bands = _chosen_bands(counts, len(by_sample), wanted)
@@ -133,13 +137,16 @@ def _sample_name(path: str, start: int, stop: int) -> str:
 def _chosen_bands(counts: Counter[str], samples: int, wanted: Sequence[str]) -> list[str]:
     for band in wanted:
         if band not in counts:
-            raise UsageError(f"--band-names has {band!r}, and --bands finds no such file. {suggestion(band, counts)}")
+            raise UsageError(
+                f"{option('band_names')} has {band!r}, and {option('bands')} finds no such file. "
+                f"{suggestion(band, counts)}"
+            )
     bands = list(wanted) or sorted((band for band in counts if 2 * counts[band] >= samples), key=_in_natural_order)
     if not 0 < len(bands) <= MOST_BANDS:
         raise UsageError(
-            f"--bands finds {len(counts):,} bands in {samples:,} samples, such as {examples(counts)}, and there must "
-            f"be 1 to {MOST_BANDS} that most samples have. Let {_PLACEHOLDER} stand for the band alone, or choose some "
-            "with --band-names."
+            f"{option('bands')} finds {len(counts):,} bands in {samples:,} samples, such as {examples(counts)}, and "
+            f"there must be 1 to {MOST_BANDS} that most samples have. Let {_PLACEHOLDER} stand for the band alone, or "
+            f"choose some with {option('band_names')}."
         )
     return bands
 

@@ -8,9 +8,10 @@ from PIL import Image
 
 from fastload.beton.pixels import PixelFormat, Range, rgb_among
 from fastload.converters.encode.rasters.raster import ALPHA, EIGHT_BITS, Raster, are_colours
+from fastload.wording import option
 
 ALL_KINDS = "all deep"  # A range that the user gives is stored under this kind.
-_KEEP_THEM = "--pixels native keeps them all"
+_KEEP_THEM = f"{option('pixels', 'native')} keeps them all"
 _FLATTENED = f"have a band that is marked as transparency, and were flattened on white; {_KEEP_THEM}"
 _NEARLY_BLACK = 12  # This is a mean level, of 255.
 _ROWS_AT_ONCE = 512
@@ -31,7 +32,9 @@ def as_picture(raster: Raster, pixels: PixelFormat) -> tuple[Image.Image, list[s
         remarks.append(f"lost {left_out} band(s) or page(s), and show only {names}; {_KEEP_THEM}")
     elif len(shown) == 3 and not are_colours(raster.bands[:3]):
         names = ", ".join(raster.bands[place] for place in shown)
-        remarks.append(f"show their bands or pages {names} as red, green and blue; --pixels native keeps them apart")
+        remarks.append(
+            f"show their bands or pages {names} as red, green and blue; {option('pixels', 'native')} keeps them apart"
+        )
     low, high = _range_for(raster, pixels, shown, remarks)
     is_flattened = ALPHA in raster.bands and not is_opaque(raster)
     levels = np.empty((raster.height, raster.width, len(shown)), np.uint8)
@@ -43,7 +46,10 @@ def as_picture(raster: Raster, pixels: PixelFormat) -> tuple[Image.Image, list[s
     if is_flattened:
         remarks.append(_FLATTENED)
     elif raster.kind != EIGHT_BITS and (look := _how_it_came_out(levels)):
-        remarks.append(f"came out nearly {look}; try --range, --pixels native, or --bands for files of channels")
+        remarks.append(
+            f"came out nearly {look}; try {option('range')}, {option('pixels', 'native')}, or {option('bands')} for "
+            "files of channels"
+        )
     picture = Image.fromarray(levels[..., 0] if len(shown) == 1 else levels)
     picture.info["icc_profile"] = raster.profile
     return picture, remarks
@@ -64,9 +70,13 @@ def _range_for(raster: Raster, pixels: PixelFormat, shown: list[int], remarks: l
     low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 1.0)
     if raster.full_range and raster.full_range[0] <= low and high <= raster.full_range[1]:
         if not raster.is_shallow:
-            remarks.append(f"are {raster.kind}, and were scaled by their type's whole range; --range gives another")
+            remarks.append(
+                f"are {raster.kind}, and were scaled by their type's whole range; {option('range')} gives another"
+            )
         return raster.full_range
-    remarks.append(f"are {raster.kind}, and were each scaled by their own extremes; --range gives all one scale")
+    remarks.append(
+        f"are {raster.kind}, and were each scaled by their own extremes; {option('range')} gives all one scale"
+    )
     return low, high if high > low else low + 1
 
 

@@ -12,6 +12,7 @@ from PIL import Image
 from fastload.beton import layout, packing
 from fastload.beton.pixels import COLOURS, MOST_BANDS, Range, numbered_bands
 from fastload.converters.source import BadImageError
+from fastload.wording import option
 
 ALPHA, EIGHT_BITS = "alpha", "8-bit"
 CALIBRATED = "calibrated"  # This is the kind of values that a scale and an offset have brought into their unit.
@@ -134,10 +135,10 @@ def require_within_limits(width: int, height: int, bands: int = 1, item_bytes: i
         raise BadImageError(f"it has {bands:,} bands or pages, and the limit is {MOST_BANDS}")
     if width * height > layout.MAX_PIXELS:
         limit = f"{layout.MAX_PIXELS // 10**6} megapixels"
-        raise BadImageError(f"{width}×{height} is above the limit of {limit}; cut it up with --tile")
+        raise BadImageError(f"{width}×{height} is above the limit of {limit}; cut it up with {option('tile')}")
     if width * height * bands * item_bytes > _MOST_DECODED_BYTES:
         limit = f"{_MOST_DECODED_BYTES >> 30} GiB decoded"
-        raise BadImageError(f"{width}×{height}×{bands} is above the limit of {limit}; cut it up with --tile")
+        raise BadImageError(f"{width}×{height}×{bands} is above the limit of {limit}; cut it up with {option('tile')}")
 
 
 def _storable_type(values: NDArray[Any]) -> str:

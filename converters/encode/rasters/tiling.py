@@ -30,6 +30,7 @@ from fastload.converters.scratch import Scratch, Span
 from fastload.converters.source import BadImageError, Item
 from fastload.errors import UsageError, require_integer
 from fastload.terminal import progress
+from fastload.wording import option
 
 MOST_SIDE, MOST_TILES = 1_000_000, 5_000_000  # These are the limits of one slide or scene.
 _MOST_AT_ONCE = 4  # Each holds a row of tiles in memory.
@@ -50,18 +51,22 @@ class Tiling:
 
     @classmethod
     def of(cls, side: Any, mpp: Any, downsample: Any, least_foreground: Any) -> "Tiling | None":
-        limits = {"--mpp": (mpp, 0.01, 1000), "--downsample": (downsample, 1, 1000)}
-        for flag, (value, lowest, highest) in (limits | {"--min-foreground": (least_foreground, 0, 1)}).items():
+        limits = {option("mpp"): (mpp, 0.01, 1000), option("downsample"): (downsample, 1, 1000)}
+        for flag, (value, lowest, highest) in (limits | {option("min_foreground"): (least_foreground, 0, 1)}).items():
             if value is not None and side is None:
-                raise UsageError(f"{flag} goes with --tile. Give the tiles' side, as in --tile 256.")
+                raise UsageError(
+                    f"{flag} goes with {option('tile')}. Give the tiles' side, as in {option('tile', 256)}."
+                )
             if value is not None and not (isinstance(value, int | float) and lowest <= value <= highest):
                 raise UsageError(f"{flag} must be a number from {lowest} to {highest}, not {value!r}.")
         if mpp and downsample:
-            raise UsageError("--mpp and --downsample both choose the tiles' resolution. Leave one out.")
+            raise UsageError(
+                f"{option('mpp')} and {option('downsample')} both choose the tiles' resolution. Leave one out."
+            )
         if side is None:
             return None
         least = 0.25 if least_foreground is None else float(least_foreground)
-        return cls(require_integer("--tile", side, 8, 8192), mpp and float(mpp), float(downsample or 1), least)
+        return cls(require_integer(option("tile"), side, 8, 8192), mpp and float(mpp), float(downsample or 1), least)
 
 
 class _SlideTile(NamedTuple):
@@ -111,7 +116,7 @@ class Tiler:
         cut_up = replace(samples, splits=splits, read=self._read, stamp=f"{samples.stamp} {self._tiling}")
         return cut_up.noting(
             f"Cut {total:,} file(s) into {tile_count:,} tiles of {self._tiling.side} px. {background:,} more are "
-            "background and left out; --min-foreground 0 keeps them."
+            f"background and left out; {option('min_foreground', 0)} keeps them."
         )
 
     def _read(self, item: Item) -> Raster:
@@ -141,7 +146,7 @@ class Tiler:
             if not self._skips_unreadable or error.filename != str(self._scenes.path_of(item)):
                 raise
             return _Cut([item._replace(size=0, key=f"{UNREADABLE}: {error.strerror}")])
-        reason = "all its tiles are background; lower --min-foreground"
+        reason = f"all its tiles are background; lower {option('min_foreground')}"
         return cut if cut.tiles else cut._replace(tiles=[item._replace(size=0, key=reason)])
 
     def _cut(self, item: Item) -> _Cut:
@@ -160,9 +165,14 @@ class Tiler:
         """The reduction, and the tiles across and down. What is left at the right and the bottom is not used."""
         wanted, reduction = self._tiling.microns_per_pixel, self._tiling.downsample
         if wanted and not microns_per_pixel:
-            raise BadImageError("it is no slide that records its microns per pixel; use --downsample in place of --mpp")
+            raise BadImageError(
+                f"it is no slide that records its microns per pixel; use {option('downsample')} in place of "
+                f"{option('mpp')}"
+            )
         if wanted and (reduction := wanted / microns_per_pixel) < 0.9:
-            raise BadImageError(f"it was scanned at {microns_per_pixel:.3g} µm a pixel, which is coarser than --mpp")
+            raise BadImageError(
+                f"it was scanned at {microns_per_pixel:.3g} µm a pixel, which is coarser than {option('mpp')}"
+            )
         across, down = (math.floor(side / reduction) // self._tiling.side for side in (width, height))
         if max(width, height) > MOST_SIDE or across * down > MOST_TILES:
             raise BadImageError(

@@ -10,6 +10,7 @@ from fastload.cluster.rendezvous.sockets import Address, Message, Peer, wait_for
 from fastload.cluster.signals import InterruptError
 from fastload.errors import FastloadError
 from fastload.terminal import format_duration, say
+from fastload.wording import option
 
 _ANSWER_S = 10.0
 
@@ -50,7 +51,9 @@ def _ask(peer: Peer, address: Address, hello: Hello, secret: Secret | None, dead
         elif message["fastload"] == "failed":
             raise FastloadError(*message["reason"].split("\n"))
         if hello.min_nodes and time.monotonic() > deadline:
-            raise FastloadError(f"Gave up waiting for a place in the job at {address}. --join-timeout sets how long.")
+            raise FastloadError(
+                f"Gave up waiting for a place in the job at {address}. {option('join_timeout')} sets how long."
+            )
     peer.name, local_ip = f"node 0 ({message['host']})", peer.connection.getsockname()[0]
     store, place = Address(address.ip, message["port"]), tuple(message["place"])
     return Meeting(message["node"], message["nodes"], store, local_ip, place, [peer], setbacks=message["setbacks"])
@@ -62,7 +65,7 @@ def _prove_each_other(peer: Peer, address: Address, secret: Secret, messages: It
     peer.send("proof", proof=secret.proof("node", *context))
     if not secret.accepts(next(messages).get("proof"), "node 0", *context):
         raise FastloadError(
-            f"What listens on {address} cannot prove that it has this node's {secret.source}. Check --addr."
+            f"What listens on {address} cannot prove that it has this node's {secret.source}. Check {option('addr')}."
         )
 
 
@@ -79,7 +82,7 @@ def _messages(peer: Peer, address: Address) -> Iterator[Message]:
     if has_answered:
         raise _HostLostError(f"Lost node 0 ({address}) while waiting for the other nodes. Start it again.")
     raise _NotAdmittedError(
-        f"{address} is in use by another program. Choose another port on all nodes: --addr HOST:PORT."
+        f"{address} is in use by another program. Choose another port on all nodes: {option('addr', 'HOST:PORT')}."
     )
 
 

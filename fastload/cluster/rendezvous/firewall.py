@@ -15,6 +15,7 @@ from functools import cache
 
 from fastload.errors import FastloadError
 from fastload.terminal import warn
+from fastload.wording import option
 
 # These are from <asm-generic/socket.h> and <linux/filter.h>.
 _SO_ATTACH_FILTER, _SO_LOCK_FILTER = 26, 44
@@ -41,7 +42,11 @@ def admit_only(listener: socket.socket, ips: Iterable[str]) -> None:
             socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(program), ctypes.addressof(code))
         )
     except OSError as error:
-        advice = "Raise net.core.optmem_max with sysctl." if error.errno == errno.ENOMEM else "Use IPv4 for --addr."
+        advice = (
+            "Raise net.core.optmem_max with sysctl."
+            if error.errno == errno.ENOMEM
+            else f"Use IPv4 for {option('addr')}."
+        )
         raise FastloadError(
             f"Cannot close a port to all but {len(addresses)} hosts: {error.strerror}. {advice}"
         ) from None

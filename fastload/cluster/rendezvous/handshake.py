@@ -20,6 +20,7 @@ from fastload.cluster.rendezvous.auth import Secret, challenge, refusal
 from fastload.cluster.rendezvous.membership import Hello
 from fastload.cluster.rendezvous.sockets import Message, Peer
 from fastload.terminal import warn
+from fastload.wording import option
 
 _MOST_CALLERS = 128  # More wait in the system's queue, where they cost no file descriptors.
 _PATIENCE_S, _PATIENCE_IN_A_CROWD_S = 10.0, 1.0
@@ -95,7 +96,10 @@ class Door:
         elif kind == "knock" and not (source and source == message.get("source")):
             reason = refusal(source, message.get("source"))
         elif kind == "knock" and message.get("ip") != self._ip:
-            reason = "--addr leads there through a proxy or NAT. Give all nodes the address that node 0 itself has."
+            reason = (
+                f"{option('addr')} leads there through a proxy or NAT. Give all nodes the address that node 0 itself "
+                "has."
+            )
         elif kind == "knock" and not caller.context:
             caller.context = self._ip, message.get("challenge"), challenge()
             peer.closed = not isinstance(caller.context[1], str)

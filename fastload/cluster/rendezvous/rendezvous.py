@@ -9,6 +9,7 @@ from fastload.cluster.rendezvous.membership import Hello, Meeting
 from fastload.cluster.rendezvous.server import Host
 from fastload.cluster.rendezvous.sockets import Address
 from fastload.errors import FastloadError
+from fastload.wording import option
 
 
 class Rendezvous:
@@ -63,8 +64,10 @@ class Rendezvous:
             must_host = self._hello.node == 0
             if error.errno == errno.EADDRINUSE and must_host:
                 raise FastloadError(
-                    f"{address} is in use. Choose another port on all nodes: --addr HOST:PORT."
+                    f"{address} is in use. Choose another port on all nodes: {option('addr', 'HOST:PORT')}."
                 ) from None
             if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL) or must_host:
-                raise FastloadError(f"Node 0 cannot listen on {address}: {error.strerror}. Check --addr.") from None
+                raise FastloadError(
+                    f"Node 0 cannot listen on {address}: {error.strerror}. Check {option('addr')}."
+                ) from None
             return None

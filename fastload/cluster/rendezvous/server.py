@@ -10,6 +10,7 @@ from fastload.cluster.rendezvous.sockets import Address, Peer, wait_for_any
 from fastload.cluster.signals import InterruptError
 from fastload.errors import FastloadError
 from fastload.terminal import format_duration, say
+from fastload.wording import option
 
 # Once --min-nodes have joined, the others get this long: to start for the first time, and to end their earlier ranks.
 _FIRST_PATIENCE_S, _LATER_PATIENCE_S = 30.0, 15.0
@@ -37,7 +38,8 @@ class Host:
             self.close(f"Node 0: {error}", error.number)
             raise
         except BaseException as error:
-            self.close(str(error) or "Node 0 was interrupted.")
+            reason = "\n".join(error.lines) if isinstance(error, FastloadError) else str(error)
+            self.close(reason or "Node 0 was interrupted.")
             raise
         machines = [hello.machine for hello in hellos]
         places = [(machines[:node].count(machine), machines.count(machine)) for node, machine in enumerate(machines)]
@@ -123,20 +125,23 @@ class Host:
     def _mismatch(self, hello: Hello) -> list[str]:
         ours = self.hello
         if hello.nodes != ours.nodes:
-            return [f"that job has --nodes {ours.nodes}, not {hello.nodes}. Use the same, or another port."]
+            return [f"that job has {option('nodes', ours.nodes)}, not {hello.nodes}. Use the same, or another port."]
         if hello.min_nodes != ours.min_nodes:
-            has = f"--min-nodes {ours.min_nodes}" if ours.min_nodes else "no --min-nodes"
+            has = option("min_nodes", ours.min_nodes) if ours.min_nodes else f"no {option('min_nodes')}"
             return [f"that job has {has}. Use the same, or another port."]
         # A job that needs all its nodes cannot start without this one, so there a difference ends all of them.
         if ours.min_nodes and (differences := ours.differences(hello, "this one")):
             return ["that job has other settings or data. Make them the same.", *differences[:20]]
         if ours.min_nodes and ours.run and hello.run and ours.run != hello.run:
-            return ["its folder holds another run than that job's. Move the folder away, or name another with --out."]
+            return [
+                "its folder holds another run than that job's. Move the folder away, or name another with "
+                f"{option('out')}."
+            ]
         return []
 
     def _obstacle(self, hello: Hello, is_running: bool) -> str | None:
         if hello.node and hello.node in [other.node for other in self._waiting.values()]:
-            return f"--node-rank {hello.node} is taken. Give each node its own, or leave it out."
+            return f"{option('node_rank', hello.node)} is taken. Give each node its own, or leave it out."
         if is_running and not self.hello.min_nodes:
             return "another job already runs there with all its nodes. Use another port: HOST:PORT."
         if len(self._waiting) + 1 >= self.hello.nodes:

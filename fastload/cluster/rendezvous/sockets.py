@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from fastload.errors import FastloadError, UsageError
+from fastload.wording import option
 
 DEFAULT_PORT = 29400
 _LONGEST_MESSAGE = 1 << 20
@@ -43,16 +44,20 @@ def resolve(text: str) -> Address:
         host, port = text.rsplit(":", 1)
     host = host.strip("[]")
     if not (host and port.isdecimal() and 0 < int(port) < 65536):
-        raise UsageError(f"--addr must be HOST or HOST:PORT, with a port from 1 to 65535, not {text!r}.")
+        raise UsageError(f"{option('addr')} must be HOST or HOST:PORT, with a port from 1 to 65535, not {text!r}.")
     try:
         found = min(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM), key=lambda entry: entry[0])
     except (OSError, UnicodeError):
-        raise FastloadError(f"The name {host!r} in --addr is unknown here. Give the first node's IP address.") from None
+        raise FastloadError(
+            f"The name {host!r} in {option('addr')} is unknown here. Give the first node's IP address."
+        ) from None
     ip = ipaddress.ip_address(found[4][0])
     if ip.is_unspecified:
-        raise UsageError(f"--addr {host} names no node. Give the first node's own IP address.")
+        raise UsageError(f"{option('addr', host)} names no node. Give the first node's own IP address.")
     if ip.is_loopback and host not in ("localhost", str(ip)):
-        raise FastloadError(f"{host!r} means {ip} here, which other nodes cannot reach. Give --addr an IP address.")
+        raise FastloadError(
+            f"{host!r} means {ip} here, which other nodes cannot reach. Give {option('addr')} an IP address."
+        )
     return Address(str(ip), int(port))
 
 

@@ -19,6 +19,7 @@ from fastload.cluster.signals import Interrupts, holding_back_interrupts
 from fastload.cluster.supervision.watchdog import JobFault, Watchdog
 from fastload.errors import FastloadError
 from fastload.terminal import say, warn
+from fastload.wording import caller
 
 _MOST_SETBACKS = 2  # Under --min-nodes, a fault that keeps coming back before any step gets this many more tries.
 
@@ -95,6 +96,7 @@ class Supervisor:
             interface=sockets.interface_of(meeting.local_ip),
             stops_gracefully=work.stops_gracefully,
             launcher_pid=os.getpid(),
+            caller=caller(),
             beats=context.RawArray("q", work.ranks_per_node),
             signals=context.RawValue(rank.Signals),
             have_returned=context.RawArray("b", work.ranks_per_node),

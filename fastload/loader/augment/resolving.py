@@ -11,6 +11,7 @@ from fastload.loader.augment.operations.colours import ColorJitter, StainJitter
 from fastload.loader.augment.operations.randaugment import RandAugment
 from fastload.loader.augment.operations.turning import Rotate
 from fastload.loader.augment.recipes import IMAGENET, Augmentation, Recipe
+from fastload.wording import option
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 
@@ -100,7 +101,7 @@ def _why_unsuitable(operation: Operation, is_rgb8: bool) -> str | None:
         is_for_bands = isinstance(operation, BandJitter | BandDrop)
         return f"{name} is only for native images of other bands or more bits. Leave it out." if is_for_bands else None
     if isinstance(operation, StainJitter | RandAugment):
-        return f"{name} is only for 8-bit RGB. Leave it out, or convert with --pixels rgb8."
+        return f"{name} is only for 8-bit RGB. Leave it out, or convert with {option('pixels', 'rgb8')}."
     if isinstance(operation, ColorJitter) and operation.hue:
         return "Only 8-bit RGB has a hue to jitter. Set hue to 0."
     if isinstance(operation, Rotate) and operation.fill:

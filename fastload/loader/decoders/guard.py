@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from fastload.errors import FastloadError
 from fastload.loader.decoders import Decoded, Decoder
+from fastload.wording import option
 
 _NOTABLE_SHARE, _ENOUGH_IMAGES = 0.02, 1000  # A share of refused images means little before this many were offered.
 # A call that raises costs a new decoder and all the call's images, so a decoder that mostly raises only slows the CPU.
@@ -67,7 +68,7 @@ class DecoderHealth:
                 self._remark(
                     "share",
                     f"has refused {self.refused / self._offered:.0%} of the JPEGs so far. The CPU decodes those, which "
-                    "is slower. Converting with --quality 95 encodes them anew, as the usual kind.",
+                    f"is slower. Converting with {option('quality', 95)} encodes them anew, as the usual kind.",
                 )
 
     def note_failure(self, error: str) -> None:

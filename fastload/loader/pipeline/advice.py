@@ -7,10 +7,11 @@ import numpy as np
 from fastload.loader.io.image_set import ImageSet
 from fastload.loader.pipeline.autotune import Tuner
 from fastload.loader.pipeline.engine import Work
+from fastload.wording import option
 
 FASTER_NETWORK = (
     "Run in the region of the bucket, raise the cache's limit so that later epochs read from disk, or convert with "
-    "--max-side 512."
+    f"{option('max_side', 512)}."
 )
 
 
@@ -38,7 +39,7 @@ def starvation_advice(tuner: Tuner, total: Work, images: ImageSet, crop_size: in
     per_pixel_share = (total.read_s + total.decode_s) / (total.read_s + total.decode_s + total.render_s)
     gain = 1 / (1 - per_pixel_share * (1 - kept))
     if gain >= 1.1:
-        remedies.append(f"convert with --max-side {side} (about {gain:.1f}×)")
+        remedies.append(f"convert with {option('max_side', side)} (about {gain:.1f}×)")
     if not storage_bound:
         if workers < int(cores):
             remedies.append(

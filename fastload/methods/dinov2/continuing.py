@@ -13,6 +13,7 @@ from fastload.models import bands
 from fastload.models.weights import PATCH_FILTERS, ViTWeights
 from fastload.training.config.config_files import given_crop_size, merged
 from fastload.weights import reader
+from fastload.wording import option
 
 # The heads learn on a frozen backbone first. The backbone then warms up to a rate far below that of training anew.
 _SCHEDULE = {
@@ -84,8 +85,8 @@ def read_backbone(name: str, heads: int | None) -> ViTWeights:
     weights = reader.read_weights(reader.locate(name), heads=heads)
     if not isinstance(weights, ViTWeights):
         raise UsageError(
-            f"{name} is timm's {weights.model.name}, and --init needs a DINOv2 ViT. Other models can be the teacher or "
-            "the student of --method distill."
+            f"{name} is timm's {weights.model.name}, and {option('init')} needs a DINOv2 ViT. Other models can be the "
+            f"teacher or the student of {option('method', 'distill')}."
         )
     return weights.as_trained()
 

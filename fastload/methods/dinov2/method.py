@@ -22,6 +22,7 @@ from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions
 from fastload.training.config.settings import Execution
 from fastload.training.method import Cost, Group, Method, MicroStep
+from fastload.wording import option
 
 
 class Dinov2(Method):
@@ -165,7 +166,7 @@ class Dinov2(Method):
         crops = {f"crops.{name}": getattr(self.settings.crops, name) for name in ("mean", "std", "bands")}
         for preset in ("vitl14", "vitb14", "vits14", "tiny"):
             smaller = Dinov2Settings(**config_files.read_config(preset)).changed(crops)
-            yield f"--config {preset}", smaller.changed({"crops": suited(smaller.crops, self.pixel_format, ())})
+            yield option("config", preset), smaller.changed({"crops": suited(smaller.crops, self.pixel_format, ())})
 
 
 def _padded(views: Tensor, images: int) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastload.errors import UsageError, suggestion
+from fastload.wording import option
 
 _SECTIONS = {"student", "dino", "ibot", "train", "evaluation", "compute_precision", "MODEL"}
 _ARCHITECTURES = {
@@ -63,12 +64,12 @@ _ONLY = {
 }
 _REPLACED = {
     "train.dataset_path": "the DATA argument names the data",
-    "train.output_dir": "--out names the folder",
+    "train.output_dir": f"{option('out')} names the folder",
     "train.num_workers": "workers tune themselves",
     "train.cache_dataset": "the page cache does that",
     "student.block_chunks": "every block is a sharding unit",
     "optim.lr": "the official trainer overwrites it too",
-    "compute_precision": "see compute.precision and --sharding",
+    "compute_precision": f"see compute.precision and {option('sharding')}",
 }
 _OTHERS = (
     "student.arch",
@@ -143,8 +144,8 @@ def translate(
         for key in ("optim.warmup", "optim.freeze_last_layer", "teacher.temperature_warmup"):
             ours[key] = min(ours.pop(f"{key}_steps") / ours["steps"], 1)
     notes = [
-        f"{origin} is in the official format: {length}, and a global batch of {ours['batch_size']:,} for "
-        f"{world_size} rank(s). With it, more ranks enlarge the batch; pass --batch-size to shorten the run instead."
+        f"{origin} is in the official format: {length}, and a global batch of {ours['batch_size']:,} for {world_size} "
+        f"rank(s). With it, more ranks enlarge the batch; pass {option('batch_size')} to shorten the run instead."
     ]
     if replaced := [f"{key} ({reason})" for key, reason in _REPLACED.items() if key in given]:
         notes.append(f"Not used: {', '.join(replaced)}.")

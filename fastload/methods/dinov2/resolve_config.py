@@ -9,6 +9,7 @@ from fastload.models import bands
 from fastload.models.weights import ViTWeights
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions, layered, merged
+from fastload.wording import option
 
 
 def choose(options: ConfigOptions) -> Dinov2Settings:
@@ -19,7 +20,7 @@ def choose(options: ConfigOptions) -> Dinov2Settings:
         weights = continuing.read_backbone(str(own["init"]), heads)
     if options.config is None:
         name, preset = _default_preset(options, has_weights=weights is not None)
-        options.tell(f"No --config was given, so using {name}.")
+        options.tell(f"No {option('config')} was given, so using {name}.")
     if weights is None:
         return Dinov2Settings(**layered(preset, own))
     settings = Dinov2Settings(**layered(_suited_to_weights(preset, weights, own, options), own))

@@ -13,6 +13,7 @@ from fastload.methods.dinov2.objective import LossSettings
 from fastload.methods.dinov2.schedule import Dinov2OptimSettings, TeacherSettings
 from fastload.models.vit import ViTSettings
 from fastload.training.config.settings import RunSettings
+from fastload.wording import option
 
 
 class Dinov2Settings(RunSettings):
@@ -67,7 +68,9 @@ class Dinov2Settings(RunSettings):
     @model_validator(mode="after")
     def _adapting_needs_weights(self) -> Self:
         if self.adapt == "lora" and not self.init:
-            raise ValueError("--adapt lora freezes most of the backbone, so name its weights with --init")
+            raise ValueError(
+                f"{option('adapt', 'lora')} freezes most of the backbone, so name its weights with {option('init')}"
+            )
         return self
 
     @property

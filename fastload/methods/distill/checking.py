@@ -13,6 +13,7 @@ from fastload.methods.distill.settings import DistillSettings
 from fastload.methods.distill.teacher import Teacher
 from fastload.models import outputs, timm_models
 from fastload.models.vit import ViT
+from fastload.wording import option
 
 Widths = tuple[int, int]  # The student's comes first, and then the teacher's.
 _Features = Callable[[Tensor], tuple[Tensor, Tensor | None]]
@@ -64,5 +65,7 @@ def _widths_of(name: str, run: _Features, size: int | tuple[int, int], settings:
     if not vectors.isfinite().all():
         raise UsageError(f"The {name} gives features that are not finite. Its weights are damaged, or have diverged.")
     if features is None and settings.loss.map_weight:
-        raise UsageError(f"The {name} has no map of features. Pass --set loss.map_weight=0 to do without one.")
+        raise UsageError(
+            f"The {name} has no map of features. Pass {option('set', {'loss.map_weight': 0})} to do without one."
+        )
     return vectors.shape[1], 0 if features is None else features.shape[-1]

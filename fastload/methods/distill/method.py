@@ -18,6 +18,7 @@ from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions, layered
 from fastload.training.method import Group, Method, MicroStep
 from fastload.weights import reader
+from fastload.wording import option
 
 
 class Distill(Method):
@@ -93,7 +94,8 @@ class Distill(Method):
         preset, own = options.preset, layered(options.file, options.changes)
         if "init" in own:
             raise UsageError(
-                "--init is for DINOv2. To distil into a pretrained student, name its weights as --student."
+                f"{option('init')} is for DINOv2. To distil into a pretrained student, name its weights as "
+                f"{option('student')}."
             )
         if options.config is None:
             preset = _default_preset(options)
@@ -124,9 +126,9 @@ def _suited_to_models(settings: DistillSettings) -> dict[str, Any]:
 
 def _default_preset(options: ConfigOptions) -> dict[str, Any]:
     if options.has_small_images:
-        options.tell("No --config was given, so using the preset distill-small, for these small images.")
+        options.tell(f"No {option('config')} was given, so using the preset distill-small, for these small images.")
         values = config_files.read_config("distill-small")
     else:
-        options.tell("No --config was given, so using the defaults for distilling.")
+        options.tell(f"No {option('config')} was given, so using the defaults for distilling.")
         values = {"batch_size": DistillSettings().batch_size if options.use_gpus else 32}
     return values | {"batch_size": options.fitting_batch(values["batch_size"])}

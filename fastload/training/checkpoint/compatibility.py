@@ -13,6 +13,7 @@ from fastload.training.data.history import DataPeriod
 from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
 from fastload.training.request import RunRequest
+from fastload.wording import option
 
 _LENGTH = ("epochs", "steps")
 # These say how a run is computed and watched, not what it computes.
@@ -37,7 +38,8 @@ def past_of(request: RunRequest, data: TrainingData, checkpoint: Checkpoint | No
     if checkpoint is None:
         if request.extend:
             raise UsageError(
-                f"{request.out} holds no run to extend. Name its folder with --out, or leave out --extend."
+                f"{request.out} holds no run to extend. Name its folder with {option('out')}, or leave out "
+                f"{option('extend', True)}."
             )
         return Past(data, [data.first_period()], request.settings, request.origins, {})
     with _mentioning(request.mirror):
@@ -69,16 +71,19 @@ def _continued(
     changes = {key: f"  {key}: was {before[key]}, is now {now[key]}" for key in changed}
     refused = [key for key in changed if not key.startswith(_FREE) and not (extends and key in _LENGTH)]
     if refused:
-        advice = "Restore them to resume, or start a new run with --out."
+        advice = f"Restore them to resume, or start a new run with {option('out')}."
         if is_longer and set(refused) <= set(_LENGTH):
             finish = "" if can_extend else f"let it reach step {old_length:,} first, and then "
-            advice = f"To make the run longer, {finish}pass --extend."
+            advice = f"To make the run longer, {finish}pass {option('extend', True)}."
         elif extend and not is_longer:
-            advice = f"The run has {old_length:,} steps, and --extend needs more. {advice}"
+            advice = f"The run has {old_length:,} steps, and {option('extend', True)} needs more. {advice}"
         raise UsageError(f"{run} holds a run with other settings:", *(changes[key] for key in refused[:20]), advice)
     # The command that extended a run must also resume it.
     if extend and not extends and not checkpoint.metadata["earlier_lengths"]:
-        raise UsageError(f"{run} has {old_length:,} steps, and --extend needs more. Raise --epochs, or leave it out.")
+        raise UsageError(
+            f"{run} has {old_length:,} steps, and {option('extend', True)} needs more. Raise {option('epochs')}, or "
+            "leave it out."
+        )
     return settings, changes, extends
 
 
@@ -91,7 +96,7 @@ def _mentioning(mirror: object) -> Iterator[None]:
         if mirror is None:
             raise
         raise UsageError(
-            *error.lines, f"{mirror} fills an empty --out, so a new run needs a new --mirror too."
+            *error.lines, f"{mirror} fills an empty {option('out')}, so a new run needs a new {option('mirror')} too."
         ) from None
 
 
@@ -107,7 +112,7 @@ def _require_same_attributes(method: Method, checkpoint: Checkpoint) -> None:
         raise UsageError(
             f"{checkpoint.path.parent.parent} holds a run of this method with other values:",
             *(f"  {name}: was {before[name]}, is now {now[name]}" for name in changed),
-            "Restore them to resume, or start a new run with --out.",
+            f"Restore them to resume, or start a new run with {option('out')}.",
         )
 
 
@@ -120,4 +125,4 @@ def _saved_settings(settings: RunSettings, checkpoint: Checkpoint) -> RunSetting
 def require_same_method(saved: str, given: str, run: object) -> None:
     """A user's class may move to another module, as it does when its script is imported."""
     if saved.rpartition(":")[2] != given.rpartition(":")[2]:
-        raise UsageError(f"{run} holds a run of the method {saved}, not {given}. Start a new run with --out.")
+        raise UsageError(f"{run} holds a run of the method {saved}, not {given}. Start a new run with {option('out')}.")

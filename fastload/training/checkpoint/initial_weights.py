@@ -9,6 +9,7 @@ from torch import Tensor
 from fastload.errors import UsageError
 from fastload.runs.checkpoints import Checkpoint
 from fastload.training.config.settings import RunSettings
+from fastload.wording import option
 
 Origins = dict[str, str | None]  # For each setting that can name weights to start from, their hash or None.
 
@@ -39,6 +40,7 @@ def continued(given: Origins, settings: RunSettings, checkpoint: Checkpoint) -> 
             problem = f"began with {before}, and this start has {after}"
         raise UsageError(
             f"{checkpoint.path.parent.parent} holds a run that {problem}.",
-            f"To start a new run, name another --out. To resume this one, leave out --{key} and --config.",
+            f"To start a new run, name another {option('out')}. To resume this one, leave out {option(key)} and "
+            f"{option('config')}.",
         )
     return recorded

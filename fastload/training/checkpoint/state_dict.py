@@ -10,6 +10,7 @@ from fastload.errors import UsageError
 from fastload.runs.checkpoints import Checkpoint
 from fastload.training.parallel.flat_params import FlatParams
 from fastload.training.train_step import TrainStep
+from fastload.wording import option
 
 # Tensors whose names start so hold what a node has not yet told the others. A run can go on without them.
 OWN = "own_"
@@ -89,5 +90,5 @@ def _require_same_shapes(entries: Mapping[str, _Entry], files: Mapping[str, Chec
         raise UsageError(
             f"{len(problems)} tensors of the model differ from those in {next(iter(files.values())).path}:",
             *problems[:8],
-            "Restore the model to resume, or start a new run with --out.",
+            f"Restore the model to resume, or start a new run with {option('out')}.",
         )

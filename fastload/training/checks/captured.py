@@ -20,12 +20,13 @@ from fastload.training.config.settings import Execution
 from fastload.training.data.feed import Phase
 from fastload.training.parallel.topology import Topology
 from fastload.training.planning.costs import Costs
+from fastload.wording import option
 
 # The kernels are the same, so only the order of their atomic additions makes the two differ.
 _TOLERANCE, _NEGLIGIBLE_SHARE = 0.03, 0.01
 _TIMES_THE_UNCAPTURED = 20  # A replay hangs if it takes this many times as long as a step without the graph.
 _LEAST_LIMIT_S = 60.0
-_ADVICE = "The same steps ended without a graph, so pass --set compute.cuda_graphs=false."
+_ADVICE = f"The same steps ended without a graph, so pass {option('set', {'compute.cuda_graphs': False})}."
 
 
 def find_problem(costs: Costs, topology: Topology, execution: Execution, phase: Phase, watch: HangWatch) -> str | None:

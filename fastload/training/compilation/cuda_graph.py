@@ -21,6 +21,7 @@ from fastload.training.compilation.graph_inputs import GraphInputs
 from fastload.training.data.micro_batches import MicroBatch, StepSums
 from fastload.training.monitoring.stopwatch import Stopwatch
 from fastload.training.parallel.topology import Topology
+from fastload.wording import option
 
 Passes = Callable[[Iterator[MicroBatch], int], StepSums]
 
@@ -38,7 +39,7 @@ class CaptureFailure(FastloadError):
     def __init__(self, reason: str) -> None:
         super().__init__(
             f"The step could not be captured in a CUDA graph: {reason}.",
-            "Pass --set compute.cuda_graphs=false. The run resumes from its last checkpoint.",
+            f"Pass {option('set', {'compute.cuda_graphs': False})}. The run resumes from its last checkpoint.",
         )
         self.reason = reason
 

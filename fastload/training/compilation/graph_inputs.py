@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastload.errors import FastloadError
 from fastload.training.data.micro_batches import MicroBatch, ReplayedMicroStep
+from fastload.wording import option
 
 _USE_A_TENSOR = "Have `prepare` give it as a tensor with device=self.device"
 
@@ -20,7 +21,7 @@ class BatchChanged(FastloadError):
     def __init__(self, reason: str) -> None:
         super().__init__(
             f"A CUDA graph cannot take this step: {reason}.",
-            "Or pass --set compute.cuda_graphs=false. The run resumes from its last checkpoint.",
+            f"Or pass {option('set', {'compute.cuda_graphs': False})}. The run resumes from its last checkpoint.",
         )
         self.reason = reason
 

@@ -19,6 +19,7 @@ from fastload.files import NotUnicodeError, decoded
 from fastload.loader.augment import resolving
 from fastload.loader.augment.recipes import Recipe
 from fastload.training.config.settings import RunSettings
+from fastload.wording import option
 
 AnySettings = TypeVar("AnySettings", bound=RunSettings)
 
@@ -113,7 +114,7 @@ def read_layers(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
         with Path(name).open("rb") as file:
             content = file.read(_LARGEST_FILE + 1)
     else:
-        raise UsageError(f"--config {name} is neither a file nor a preset. {suggestion(name, preset_names())}")
+        raise UsageError(f"{option('config', name)} is neither a file nor a preset. {suggestion(name, preset_names())}")
     if len(content) > _LARGEST_FILE:
         raise UsageError(f"{name} is above 1 MiB, so it is no settings file. Name a YAML file or a preset.")
     try:
@@ -133,8 +134,8 @@ def read_layers(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     pairs = [assignment.partition("=") for assignment in assignments]
     if wrong := [key + equals for key, equals, _ in pairs if not (key and equals)]:
-        raise UsageError(f"--set takes KEY=VALUE, as in --set optim.base_lr=1e-3, not {wrong[0]!r}.")
-    return nested((key.strip(), _parse(value, f"--set {key}")) for key, _, value in pairs)
+        raise UsageError(f"{option('set')} takes KEY=VALUE, as in optim.base_lr=1e-3, not {wrong[0]!r}.")
+    return nested((key.strip(), _parse(value, f"{option('set')} {key}")) for key, _, value in pairs)
 
 
 def with_flags(assigned: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:

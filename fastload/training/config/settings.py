@@ -18,6 +18,7 @@ from fastload.loader.augment.recipes import Supervised
 from fastload.loader.augment.views import Size
 from fastload.settings import Names, Settings, Share
 from fastload.training.optim.schedule import OptimSettings
+from fastload.wording import option
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -96,18 +97,27 @@ class RunSettings(Settings):
     @model_validator(mode="after")
     def _merging_needs_whole_nodes(self) -> Self:
         if self.sync_every > 1 and self.compute.sharding == "full":
-            raise ValueError("--sync-every needs a whole model on each node; leave out --sharding full")
+            raise ValueError(
+                f"{option('sync_every')} needs a whole model on each node; leave out {option('sharding', 'full')}"
+            )
         if self.compute.wire == "int2" and self.sync_every == 1:
-            raise ValueError("--wire int2 is too coarse for gradients; add --sync-every 4, or use --wire int8")
+            raise ValueError(
+                f"{option('wire', 'int2')} is too coarse for gradients; add {option('sync_every', 4)}, or use "
+                f"{option('wire', 'int8')}"
+            )
         if self.compute.wire == "int8" and self.compute.sharding == "full":
-            raise ValueError("--wire int8 needs a whole model on each node; leave out --sharding full")
+            raise ValueError(
+                f"{option('wire', 'int8')} needs a whole model on each node; leave out {option('sharding', 'full')}"
+            )
         if self.sync_overlap >= self.sync_every:
             raise ValueError(
-                f"--sync-overlap {self.sync_overlap} needs a --sync-every that is larger; "
-                f"pass --sync-every {4 * self.sync_overlap}"
+                f"{option('sync_overlap', self.sync_overlap)} needs a {option('sync_every')} that is larger; pass "
+                f"{option('sync_every', 4 * self.sync_overlap)}"
             )
         if self.sync_warmup and self.sync_every == 1:
-            raise ValueError("--sync-warmup needs --sync-every, which is the period that it leads up to")
+            raise ValueError(
+                f"{option('sync_warmup')} needs {option('sync_every')}, which is the period that it leads up to"
+            )
         return self
 
     @field_validator("size_schedule", mode="wrap")

@@ -31,6 +31,7 @@ from fastload.training.data.micro_batches import on_device
 from fastload.training.data.training_data import Advise, BatchLoader, ResumedData, TrainingData
 from fastload.training.method import Method
 from fastload.training.parallel.topology import Topology
+from fastload.wording import option
 
 _MOST_LISTED_SOURCES = 10
 
@@ -96,7 +97,9 @@ class BetonData(TrainingData):
                 betons = present
                 news += f". They are used from step {checkpoint.step + 1:,} on, which begins a new epoch."
             else:
-                news += ". The run goes on without them; --add-new-data takes them in from the next step."
+                news += (
+                    f". The run goes on without them; {option('add_new_data', True)} takes them in from the next step."
+                )
         if betons.classes:
             # A class that one source has gained must not renumber those of the sources after it.
             betons = betons.numbered_after(checkpoint.metadata.get("classes", ()))

@@ -16,6 +16,7 @@ from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.data.training_data import Advise, BatchLoader, TrainingData
 from fastload.training.method import Cost, Method, MicroStep
 from fastload.training.parallel.topology import Topology
+from fastload.wording import option
 
 
 class Phase(NamedTuple):
@@ -46,7 +47,7 @@ def _next_batch(batches: Iterator[Any]) -> Any:
     except torch.OutOfMemoryError as error:
         raise FastloadError(
             "The GPU ran out of memory while loading a batch. Lower compute.micro_batch (the overview at the start "
-            "shows it), or pass --set compute.activation_checkpointing=true."
+            f"shows it), or pass {option('set', {'compute.activation_checkpointing': True})}."
         ) from error
     except FastloadError:
         raise

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fastload.errors import UsageError
 from fastload.runs.checkpoints import Checkpoint
+from fastload.wording import option
 
 
 class DataPeriod(NamedTuple):
@@ -32,4 +33,4 @@ def saved_in(checkpoint: Checkpoint) -> tuple[list[DataPeriod], Sequence[str]]:
 
 def other_data_error(checkpoint: Checkpoint, given: str) -> UsageError:
     run = checkpoint.path.parent.parent
-    return UsageError(f"{run} holds a run on other data than {given}. Start a new run with --out.")
+    return UsageError(f"{run} holds a run on other data than {given}. Start a new run with {option('out')}.")

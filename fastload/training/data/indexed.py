@@ -31,6 +31,7 @@ from fastload.training.data.training_data import Advise, BatchLoader, ResumedDat
 from fastload.training.method import Method
 from fastload.training.method_context import seed_host
 from fastload.training.parallel.topology import Topology
+from fastload.wording import option
 
 _HASHED_SAMPLES, _MOST_AUTOMATIC_WORKERS = 32, 4
 _KEY_VALUES_OF_A_TENSOR = 4096
@@ -63,7 +64,7 @@ class IndexedData(TrainingData, Dataset[Any]):
 
     def with_settings(self, settings: RunSettings) -> Self:
         for is_given, purpose in (
-            (settings.data.weights, "--weights mixes converted data sets"),
+            (settings.data.weights, f"{option('weights')} mixes converted data sets"),
             (settings.data.fields, "data.fields names fields of a beton"),
             (settings.size_schedule, "size_schedule resizes the crops of betons"),
         ):

@@ -11,6 +11,7 @@ from fastload.runs.metrics import Line
 from fastload.training.config.settings import Execution
 from fastload.training.method import Method
 from fastload.training.parallel.topology import Topology
+from fastload.wording import option
 
 _PATIENCE = 5  # A problem must show in this many lines in a row.
 _NETWORK_LINES = 100
@@ -28,7 +29,11 @@ def signs_of_divergence(line: Line, skipped_in_a_row: int, total_steps: int) -> 
 
 
 def divergence(step: int, problem: str, execution: Execution) -> FastloadError:
-    in_fp16 = " fp16 has little range, so --set compute.precision=fp32 may do." if execution.precision == "fp16" else ""
+    in_fp16 = (
+        f" fp16 has little range, so {option('set', {'compute.precision': 'fp32'})} may do."
+        if execution.precision == "fp16"
+        else ""
+    )
     return FastloadError(
         f"Stopped at step {step:,}: {problem}. "
         f"Start a new run with a lower learning rate or a longer optim.warmup.{in_fp16}"
@@ -39,8 +44,8 @@ def faster_loading(loads_images: bool) -> str:
     if not loads_images:
         return "Raise data.num_workers, or prepare the samples ahead of the run."
     return (
-        "Convert with --max-side 512, install the dali extra on GPUs, or give each rank more cores; `fastload bench` "
-        "shows where the time goes."
+        f"Convert with {option('max_side', 512)}, install the dali extra on GPUs, or give each rank more cores; "
+        "`fastload bench` shows where the time goes."
     )
 
 
@@ -80,11 +85,11 @@ class Health:
         # The slowest rank waits for no other rank, so its share of communication is due to the link alone.
         slowest = min(range(len(waits)), key=communication.__getitem__)
         if communication[slowest] > 0.25 and self._topology.nodes > 1:
-            sharding = "--sharding hybrid, " if self._method.settings.compute.sharding == "full" else ""
+            sharding = f"{option('sharding', 'hybrid')}, " if self._method.settings.compute.sharding == "full" else ""
             text = (
                 f"Waiting for the other nodes takes {communication[slowest]:.0%} of each step. Use {sharding}a faster "
-                "link, a larger --batch-size, --wire int8 or --sync-every 8; `fastload doctor` predicts what each "
-                "would give."
+                f"link, a larger {option('batch_size')}, {option('wire', 'int8')} or {option('sync_every', 8)}; "
+                "`fastload doctor` predicts what each would give."
             )
             yield "link", text
         others = [share for rank, share in enumerate(communication) if rank != slowest]
@@ -94,7 +99,10 @@ class Health:
                 f"{lost:.0%} of the time. Look there for other programs, a CPU quota, or a throttled or older GPU."
             )
             if self._method.settings.compute.balance:
-                text += " If its speed has changed for good, resume once with --no-balance, and then with --balance."
+                text += (
+                    f" If its speed has changed for good, resume once with {option('balance', False)}, and then with "
+                    f"{option('balance', True)}."
+                )
             else:
-                text += " If it is simply slower, --balance gives it a smaller share of each batch."
+                text += f" If it is simply slower, {option('balance', True)} gives it a smaller share of each batch."
             yield "straggler", text

@@ -17,6 +17,7 @@ from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
 from fastload.training.monitoring.health import Health
 from fastload.training.parallel.topology import Topology
+from fastload.wording import worded
 
 _HEADING = "# Every setting of this run. fastload rewrites this file at each start.\n"
 _REPORT_INTERVAL_S = 30.0
@@ -87,7 +88,7 @@ class Recorder:
             self.say(f"{path} now holds the run's full settings. The file that was there is {kept}.")
 
     def advise(self, text: str) -> None:
-        self._advice.append(text)
+        self._advice.append(worded(text))
         self.say(f"Warning: {text}")
 
     def say(self, *lines: str) -> None:

@@ -20,6 +20,7 @@ from fastload.training.parallel.topology import Topology
 from fastload.training.planning import memory
 from fastload.training.planning.costs import Costs
 from fastload.training.train_step import TrainStep
+from fastload.wording import option
 
 _OLDEST_COMPILED_GPU = (7, 0)  # Triton has no code for older ones.
 _ENOUGH_TO_TIME = 8  # A step on fewer samples says little about a rank's speed.
@@ -45,7 +46,7 @@ def choose(
     if costs.called_from_outside and topology.shards > 1:
         raise UsageError(
             f"The loss calls the layer {costs.called_from_outside[0]} directly, but sharded weights exist only inside "
-            "a call of self.model itself. Move that work into its forward, or pass --sharding none."
+            f"a call of self.model itself. Move that work into its forward, or pass {option('sharding', 'none')}."
         )
     execution, phases = _split(costs, topology, execution, speeds)
     if first_step is None:
@@ -83,7 +84,9 @@ def _passes_compiled(
 def _report_fallback(problem: str | None, wanted: object, setting: str, how: str, say: Callable[[str], None]) -> None:
     """A failed check is an error if the user asked for that speed-up, and a warning if it was left on "auto"."""
     if problem and wanted is True:
-        raise FastloadError(f"The step can only run {how}: {problem}. Pass --set compute.{setting}=false.")
+        raise FastloadError(
+            f"The step can only run {how}: {problem}. Pass {option('set', {f'compute.{setting}': False})}."
+        )
     if problem:
         say(f"Warning: the step runs {how}, which is slower: {problem}. compute.{setting}=false skips this attempt.")
 
@@ -121,7 +124,9 @@ def measure_speeds(costs: Costs, topology: Topology) -> list[float]:
     elif topology.shards <= topology.ranks_per_node:
         train_step = TrainStep(costs.method, topology.of_node(), execution)
     else:
-        raise UsageError("--balance times each node on its own, so it needs a model that fits one. Leave it out.")
+        raise UsageError(
+            f"{option('balance', True)} times each node on its own, so it needs a model that fits one. Leave it out."
+        )
     train_step.initialise()
     return balancing.measure_speeds(train_step, costs.data, recipe, largest, topology)
 

@@ -11,6 +11,7 @@ from fastload.terminal import format_bytes
 from fastload.training.config.settings import Execution, RunSettings
 from fastload.training.parallel.topology import Topology
 from fastload.training.planning.costs import Costs
+from fastload.wording import option
 
 _OUTSIDE_TORCH = 3 << 30  # CUDA's context, NCCL's buffers and decoding take this much.
 _USABLE_SHARE = 0.85  # The allocator loses the rest between its blocks.
@@ -81,13 +82,16 @@ def require_fit(costs: Costs, recipe: Recipe, topology: Topology, execution: Exe
 
     remedies, kind = [], "GPU" if topology.device.type == "cuda" else "rank"
     if fits(topology.shards, costs.of_variant(settings.changed({"compute.activation_checkpointing": True}))):
-        remedies.append("pass --set compute.activation_checkpointing=true")
+        remedies.append(f"pass {option('set', {'compute.activation_checkpointing': True})}")
     if fits(topology.ranks_per_node):
-        remedies.append("pass --sharding hybrid")
+        remedies.append(f"pass {option('sharding', 'hybrid')}")
     elif fits(topology.world_size):
-        remedies.append("pass --sharding full" + (" without --sync-every" if settings.sync_every > 1 else ""))
+        remedies.append(
+            f"pass {option('sharding', 'full')}"
+            + (f" without {option('sync_every')}" if settings.sync_every > 1 else "")
+        )
     elif enough := next((count for count in (2, 3, 4, 6, 8, 16, 32, 64) if fits(count)), None):
-        remedies.append(f"use {enough} such {kind}s, in one node or in several with --sharding full")
+        remedies.append(f"use {enough} such {kind}s, in one node or in several with {option('sharding', 'full')}")
     for advice, smaller in costs.method.smaller_models():
         variant = costs.of_variant(smaller)
         if fits(topology.shards, variant, variant.method.recipe()):
