@@ -41,6 +41,7 @@ from fastload.storage import folders
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.terminal import counted, examples, printable, warn
+from fastload.wording import option
 
 
 class AppendedOutput(Output):
@@ -79,14 +80,14 @@ class AppendedOutput(Output):
         if pixel_options.range and not (held.is_native or held.scaled):
             held = Rgb8(scaled={ALL_KINDS: pixel_options.range})
         differences = {
-            "--pixels": pixel_options.pixels not in ("auto", "native" if held.is_native else "rgb8"),
-            "--range": pixel_options.range and {pixel_options.range} != {*held.ranges, *held.scaled.values()},
-            "--band-names": held.is_native and pixel_options.band_names not in ((), held.bands),
+            option("pixels"): pixel_options.pixels not in ("auto", "native" if held.is_native else "rgb8"),
+            option("range"): pixel_options.range and {pixel_options.range} != {*held.ranges, *held.scaled.values()},
+            option("band_names"): held.is_native and pixel_options.band_names not in ((), held.bands),
         }
         if flag := next((flag for flag, differs in differences.items() if differs), None):
             raise UsageError(
-                f"{self.destination.place} holds {held}, and appending keeps its format and its range. {flag} asks for "
-                "another. Leave it out, or convert to another --out."
+                f"{self.destination.place} holds {held}, and appending keeps its format and its range. {flag} asks "
+                f"for another. Leave it out, or convert to another {option('out')}."
             )
         return held
 
@@ -104,17 +105,17 @@ class AppendedOutput(Output):
         namesakes = deduplicator.count_namesakes()
         notes = {
             f"{held:,} of the source's images are already in {place}.": held,
-            f"Left out {counted(left_out, 'image')} that an earlier --exclude named.": left_out,
+            f"Left out {counted(left_out, 'image')} that an earlier {option('exclude')} named.": left_out,
             f"{namesakes:,} have the path of an image there but other bytes, and are added.": namesakes,
         }
         for names, what in (
             (deduplicator.relabelled if self.options.keeps_labels else [], "with another class"),
-            (deduplicator.held_though_excluded, "though --exclude names them"),
+            (deduplicator.held_though_excluded, f"though {option('exclude')} names them"),
         ):
             if names:
                 warn(
                     f"{place} holds {counted(len(names), 'image')} {what}: {examples(names)}. Appending changes no "
-                    "image that is there; for that, convert again with --overwrite."
+                    f"image that is there; for that, convert again with {option('overwrite', True)}."
                 )
         if deduplicator.new and self.task.path and not self._root:
             self._refuse_unknown_places(samples)
@@ -218,7 +219,7 @@ class AppendedOutput(Output):
             any((root.folder / root.inner).glob(path)) and not any(root.folder.glob(path)) for path in anchored
         )
         if has_new_folders or is_from_inside:
-            flag = "--folders" if has_new_folders else "--ignore"
+            flag = option("folders") if has_new_folders else option("ignore")
             raise UsageError(
                 f"{self.task.path} lies in {root.folder}, which earlier images came from, and {flag} counts from the "
                 f"top of that. Append {root.folder}, with {flag} as it applies there."
@@ -249,9 +250,9 @@ class AppendedOutput(Output):
             and all(item.label is None for item in samples.items())
         ):
             raise UsageError(
-                f"{place} has classes, and nothing gives one to {examples(item.name for item in new)}. Append a folder "
-                "that holds the folders of their classes, or name a table with --labels. To store them without a "
-                "class, pass --labels none."
+                f"{place} has classes, and nothing gives one to {examples(item.name for item in new)}. Append a "
+                f"folder that holds the folders of their classes, or name a table with {option('labels')}. To store "
+                f"them without a class, pass {option('labels', 'none')}."
             )
 
     def _holds_out(self, samples: Samples) -> bool:
@@ -278,8 +279,9 @@ class AppendedOutput(Output):
         if theirs != ours:
             differing = dict.fromkeys(field.name for field, _ in set(theirs) ^ set(ours)) or ["their order"]
             raise FastloadError(
-                f"The new samples and those of {self.destination.place} differ in their fields: {examples(differing)}. "
-                "Give them the same keys, types and shapes, or convert them to another --out and train on both."
+                f"The new samples and those of {self.destination.place} differ in their fields: "
+                f"{examples(differing)}. Give them the same keys, types and shapes, or convert them to another "
+                f"{option('out')} and train on both."
             )
 
 
@@ -297,7 +299,7 @@ def existing_manifest(place: Location) -> Manifest | None:
         if beton.structure.catalog is None:
             raise FastloadError(
                 f"{beton.path} was written by FFCV, which stores no paths, so nothing shows which images it holds. "
-                "Convert the new ones to another --out, and train on both."
+                f"Convert the new ones to another {option('out')}, and train on both."
             )
         if (beton.classes, beton.structure.fields) != (first.classes, first.structure.fields):
             raise FastloadError(

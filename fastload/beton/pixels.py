@@ -17,6 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validato
 from fastload.beton import layout, packing
 from fastload.errors import UsageError, suggestion
 from fastload.terminal import warn
+from fastload.wording import option
 
 MOST_BANDS = 64
 COLOURS = ("red", "green", "blue")
@@ -104,9 +105,12 @@ class PixelFormat(BaseModel):
     def require_fit_for(self, wanted: "PixelFormat", model: object, data: object) -> None:
         """Refuses data of this format for a model that wants another. Bands are matched by name."""
         if type(self) is not type(wanted):
-            fix = f"Convert the data with --pixels {wanted.option}."
+            fix = f"Convert the data with {option('pixels', wanted.option)}."
         elif lacking := [band for band in wanted.bands if band not in self.bands]:
-            fix = f"It lacks {', '.join(lacking)}. If it has them under other names, convert it with --band-names."
+            fix = (
+                f"It lacks {', '.join(lacking)}. If it has them under other names, convert it with "
+                f"{option('band_names')}."
+            )
         elif not (chosen := self.only(wanted.recipe_bands)).is_like(wanted):
             fix = "Its values are on another scale. Convert it from values in the model's units."
         else:

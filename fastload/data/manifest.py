@@ -22,6 +22,7 @@ from fastload.errors import FastloadError
 from fastload.storage import folders
 from fastload.storage.remote_file import PARALLEL_REQUESTS
 from fastload.storage.urls import Location
+from fastload.wording import option
 
 VERSION = 2
 FILE_NAME = "fastload.json"
@@ -134,7 +135,7 @@ def read_partitions(folder: Location) -> list[Manifest]:
         noun, verb = ("part", "is") if missing == first else ("parts", "are")
         raise FastloadError(
             f"{folder} is not complete: {noun} {missing} of {count:,} {verb} missing. Wait for its conversion, or run "
-            f"`fastload convert` with --part {first}/{count} again."
+            f"`fastload convert` with {option('part', f'{first}/{count}')} again."
         )
     class_lists: dict[tuple[str, ...], tuple[str, ...]] = {}
 
@@ -155,13 +156,14 @@ def join(partitions: Sequence[Manifest], folder: Location) -> Manifest:
         both = f"Parts {first_number} and {number} of {folder}"
         if partition.parts and not partition.pixels.is_like(first.pixels):
             raise FastloadError(
-                f"{both} hold {first.pixels}, and {partition.pixels}. Convert them again with --overwrite, and say "
-                "which you want with --pixels and --band-names."
+                f"{both} hold {first.pixels}, and {partition.pixels}. Convert them again with "
+                f"{option('overwrite', True)}, and say which you want with {option('pixels')} and "
+                f"{option('band_names')}."
             )
         if partition.conversion != first.conversion or (partition.parts and partition.fields != first.fields):
             raise FastloadError(
                 f"{both} were converted with different options, or from different sources. Convert the wrong one "
-                "again, with --overwrite."
+                f"again, with {option('overwrite', True)}."
             )
     # Shards that hold their own labels may each lack some classes. Sorting gives the numbers of a plain conversion.
     lists = {id(partition.classes): partition.classes for partition in partitions}

@@ -26,6 +26,7 @@ from fastload.inference import large_jpegs
 from fastload.loader.augment.operations.cropping import Placement
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.loader.augment.views import sides_of
+from fastload.wording import option
 
 _LARGE_SIDE = 1024  # From this short side on, decoding a JPEG in full would take longer than the model.
 
@@ -92,7 +93,9 @@ def _as_picture(source: Samples, item: Item, view: CenterCrop, scaled: dict[str,
         raster = read_once()
         if isinstance(raster, Raster) and raster.kind not in (EIGHT_BITS, *scaled) and ALL_KINDS not in scaled:
             scaled = survey.choose(alone, PixelOptions("rgb8"), workers=1, visible=False).scaled
-            remarks.append(f"are {raster.kind}, and are each scaled by their own range; --range gives all one")
+            remarks.append(
+                f"are {raster.kind}, and are each scaled by their own range; {option('range')} gives all one"
+            )
     decoding = _Decoding(format="raw", pixels=Rgb8(scaled=scaled), view=view)
     prepared = prepare_item(alone, item, decoding, skips_unreadable=False)
     return prepared if isinstance(prepared, str) else prepared._replace(remarks=(*prepared.remarks, *remarks))

@@ -23,6 +23,7 @@ from fastload.training.entry_point import carry_out
 from fastload.training.method import Method
 from fastload.training.method_context import keeping_random_state
 from fastload.training.request import RunRequest
+from fastload.wording import option
 
 
 @keeping_random_state()
@@ -44,7 +45,9 @@ def train(
     _mention_idle_link_options(settings, launch)
     require_runnable(settings, data, launch)
     if eval_data and type(method).backbone is Method.backbone:
-        raise UsageError(f"--eval-data is for k-NN, which needs {type(method).__name__} to have a `backbone`.")
+        raise UsageError(
+            f"{option('eval_data')} is for k-NN, which needs {type(method).__name__} to have a `backbone`."
+        )
     evaluation = find_evaluation_data(data, eval_data, settings, arguments.cache)
     launch.use_data_as_key(data.job_key)
     launch.require_key()
@@ -52,10 +55,10 @@ def train(
     facts = {
         "data fingerprint": data.fingerprint,
         "evaluation data": [each.fingerprint for each in evaluation or () if each],
-        "--stop-after": stop_after,
-        "--extend": extend,
-        "--add-new-data": add_new_data,
-        "--mirror": arguments.mirror is not None,
+        option("stop_after"): stop_after,
+        option("extend"): extend,
+        option("add_new_data"): add_new_data,
+        option("mirror"): arguments.mirror is not None,
         **settings.alike_on_all_nodes(),
     }
     handed = DataHandle(arguments.data, data, evaluation)
@@ -89,7 +92,10 @@ def _reporting_failure(run: Path) -> Iterator[None]:
 def _mention_idle_link_options(settings: RunSettings, launch: Launch) -> None:
     """They are not refused, since a run that began on several nodes may go on with one."""
     if launch.nodes == 1 and (settings.sync_every > 1 or settings.compute.wire in ("int8", "int2")):
-        launch.say("This job has one node, so --wire and --sync-every save nothing. For several, pass --nodes.")
+        launch.say(
+            f"This job has one node, so {option('wire')} and {option('sync_every')} save nothing. For several, pass "
+            f"{option('nodes')}."
+        )
 
 
 def _mention_pitfalls(betons: DataSet, launch: Launch) -> None:
@@ -108,5 +114,6 @@ def require_runnable(settings: RunSettings, data: TrainingData, launch: Launch) 
     if not launch.world_size <= settings.batch_size <= len(data):
         raise UsageError(
             f"The global batch is {settings.batch_size:,}, with {len(data):,} {data.noun} in {data} and "
-            f"{launch.world_size} rank(s). Choose a --batch-size between the number of ranks and of {data.noun}."
+            f"{launch.world_size} rank(s). Choose a {option('batch_size')} between the number of ranks and of "
+            f"{data.noun}."
         )

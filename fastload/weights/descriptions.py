@@ -6,6 +6,7 @@ from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.models.weights import Weights
+from fastload.wording import option
 
 OWN_KEYS = ("pixel_format", "training")
 RESIZING_KEYS = ("squash", "interpolation", "rounding")
@@ -45,7 +46,7 @@ def view_of(weights: Weights[Any]) -> CenterCrop:
     if weights.unmatched_view:
         raise FastloadError(
             f"{weights.unmatched_view}, and fastload has no such preprocessing. To show the model the centre of each "
-            "image instead, with its own normalisation, pass --size PX."
+            f"image instead, with its own normalisation, pass {option('size')}."
         )
     normalisation: dict[str, Any] = {"mean": weights.mean, "std": weights.std, "bands": weights.native_bands}
     return CenterCrop(size=weights.image_size, resize=weights.resize, **normalisation, **weights.resizing)

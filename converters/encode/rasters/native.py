@@ -10,6 +10,7 @@ from fastload.converters.encode.rasters.eight_bits import is_opaque
 from fastload.converters.encode.rasters.lossless import MisfitError
 from fastload.converters.encode.rasters.raster import ALPHA, CALIBRATED, Raster
 from fastload.converters.source import BadImageError
+from fastload.wording import option
 
 
 def with_bands(raster: Raster, bands: tuple[str, ...], goes_by_place: bool) -> Raster:
@@ -45,7 +46,7 @@ def places_in(raster: Raster, bands: tuple[str, ...], goes_by_place: bool) -> li
     if not (goes_by_place or _says_nothing(tuple(names)) or _says_nothing(bands)):
         raise MisfitError(
             f"its bands are {', '.join(names)}, and the data set's are {', '.join(bands)}; if they are the same, name "
-            "them with --band-names"
+            f"them with {option('band_names')}"
         )
     return places
 
@@ -59,8 +60,9 @@ def require_storable(raster: Raster, pixels: PixelFormat) -> list[str]:
         or values.nbytes > packing.MOST_BYTES
     ):
         raise BadImageError(
-            f"{raster.width}×{raster.height}×{len(raster.bands)} is above the limits of {layout.MAX_SIDE:,} px a side, "
-            f"{packing.MOST_VALUES // 10**6} million values and {packing.MOST_BYTES >> 30} GiB; cut it up with --tile"
+            f"{raster.width}×{raster.height}×{len(raster.bands)} is above the limits of {layout.MAX_SIDE:,} px a "
+            f"side, {packing.MOST_VALUES // 10**6} million values and {packing.MOST_BYTES >> 30} GiB; cut it up with "
+            f"{option('tile')}"
         )
     require_scale(raster, pixels)
     is_other_scale = (values.dtype.kind == "f") != (element.kind == "f") and not raster.kind.endswith("DICOM")
@@ -89,7 +91,7 @@ def require_all_pages(raster: Raster) -> None:
     if raster.pages_left_out:
         raise MisfitError(
             f"its pages or frames cannot be bands, as they differ in size or type, or make more than {MOST_BANDS}; "
-            "save them as files of their own, or keep only the first with --pixels rgb8"
+            f"save them as files of their own, or keep only the first with {option('pixels', 'rgb8')}"
         )
 
 

@@ -23,6 +23,7 @@ from fastload.converters.samples import Samples, name_hash
 from fastload.converters.source import BadImageError, Item, Labelled
 from fastload.errors import FastloadError, UsageError, require_choice
 from fastload.terminal import examples, progress, warn
+from fastload.wording import option
 
 # The survey ends after this many images or values. If the first few are all ordinary pictures, it ends there.
 _MOST_IMAGES, _MOST_VALUES, _FIRST_IMAGES, _IMAGES_AT_ONCE = 1024, 1_000_000_000, 256, 16
@@ -48,12 +49,12 @@ class PixelOptions:
 
     @classmethod
     def of(cls, pixels: str, given_range: object, band_names: str | Sequence[str] | None) -> Self:
-        require_choice("--pixels", pixels, ("auto", "rgb8", "native"))
+        require_choice(option("pixels"), pixels, ("auto", "rgb8", "native"))
         listed = band_names.split(",") if isinstance(band_names, str) else band_names or ()
         names = tuple(str(name).strip() for name in listed)
         if not all(names) or len(set(names)) < len(names) or len(names) > MOST_BANDS:
             raise UsageError(
-                f"--band-names takes up to {MOST_BANDS} different names, as in B2,B3,B4, not {band_names!r}."
+                f"{option('band_names')} takes up to {MOST_BANDS} different names, as in B2,B3,B4, not {band_names!r}."
             )
         return cls(pixels, None if given_range is None else _parse_range(given_range), names)
 
@@ -139,9 +140,10 @@ def _mixture(found: list[_ImageStats], pixels: PixelFormat) -> str | None:
     deep, photographs = [each for each in found if each.loss], [each for each in found if each.is_photograph]
     if deep and photographs:
         return (
-            f"8-bit RGB cannot hold {examples(each.name for each in deep)} ({deep[0].loss}), and other images, such as "
-            f"{photographs[0].name}, are ordinary pictures. Pass --pixels rgb8 to reduce all to 8-bit RGB, or --pixels "
-            "native to keep the most common kind exactly and leave out the rest, or convert them apart."
+            f"8-bit RGB cannot hold {examples(each.name for each in deep)} ({deep[0].loss}), and other images, such "
+            f"as {photographs[0].name}, are ordinary pictures. Pass {option('pixels', 'rgb8')} to reduce all to 8-bit "
+            f"RGB, or {option('pixels', 'native')} to keep the most common kind exactly and leave out the rest, or "
+            "convert them apart."
         )
     misfits = {}
     for stats in found:
@@ -154,7 +156,8 @@ def _mixture(found: list[_ImageStats], pixels: PixelFormat) -> str | None:
         return None
     return (
         f"{pixels}, the most common format, cannot hold {examples(misfits)} ({next(iter(misfits.values()))}). Pass "
-        "--pixels native to leave such images out, or --pixels rgb8 to reduce all to 8-bit RGB, or convert them apart."
+        f"{option('pixels', 'native')} to leave such images out, or {option('pixels', 'rgb8')} to reduce all to 8-bit "
+        "RGB, or convert them apart."
     )
 
 
@@ -222,14 +225,15 @@ def _native_format(found: list[_ImageStats], options: PixelOptions) -> PixelForm
     [((bands, is_shallow), _)] = Counter((g.raster.bands, g.raster.is_shallow) for g in found).most_common(1)
     if options.band_names and len(options.band_names) != len(bands):
         raise UsageError(
-            f"--band-names has {len(options.band_names)} name(s), and the images have {len(bands)} band(s). Name each."
+            f"{option('band_names')} has {len(options.band_names)} name(s), and the images have {len(bands)} band(s). "
+            "Name each."
         )
     # Other names by place would make different bands of one, if the files have them in several orders.
     reordered = next((g.raster.bands for g in found if g.raster.bands != bands and {*g.raster.bands} == {*bands}), None)
     if reordered and set(options.band_names) not in (set(), set(bands)):
         raise UsageError(
             f"The files have their bands in several orders, such as {', '.join(bands)} and {', '.join(reordered)}, so "
-            "--band-names cannot rename them. Leave it out, or give it the files' own names."
+            f"{option('band_names')} cannot rename them. Leave it out, or give it the files' own names."
         )
     _warn_of_several_depths(found)
     rasters, moments = [], []
@@ -240,7 +244,9 @@ def _native_format(found: list[_ImageStats], options: PixelOptions) -> PixelForm
             )
             rasters.append(native.with_bands(stats.raster, options.band_names or bands, bool(options.band_names)))
     if not rasters:
-        raise UsageError(f"The images' bands are {', '.join(bands)}. --band-names must not give one another's name.")
+        raise UsageError(
+            f"The images' bands are {', '.join(bands)}. {option('band_names')} must not give one another's name."
+        )
     [(element, _)] = Counter(map(_element_of, rasters)).most_common(1)
     shares, means, variances = np.array(moments).transpose(2, 0, 1)  # Each is (images, bands).
     weights = shares / np.maximum(shares.sum(0), np.finfo(float).tiny)
@@ -274,7 +280,7 @@ def _warn_of_several_depths(found: list[_ImageStats]) -> None:
     if len({kind.split("-bit")[0].split()[-1] for kind in kinds}) > 1:
         warn(
             f"The images are {', '.join(kinds)}. Their values are kept, so those with fewer bits will look dark and "
-            "flat. --pixels rgb8 scales each kind by its own range."
+            f"flat. {option('pixels', 'rgb8')} scales each kind by its own range."
         )
 
 
@@ -305,4 +311,6 @@ def _parse_range(given: object) -> Range:
         low, high = map(float, ends)
         if -math.inf < low < high < math.inf:
             return low, high
-    raise UsageError(f"--range takes two rising numbers as LOW:HIGH, as in 0:4095 or -1000:400, not {given!r}.")
+    raise UsageError(
+        f"{option('range')} takes two rising numbers as LOW:HIGH, as in 0:4095 or -1000:400, not {given!r}."
+    )
