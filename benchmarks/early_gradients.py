@@ -19,8 +19,10 @@ from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.dinov2.network import Network
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.storage.cache import Cache
+from fastload.training.advanced_method import bind, rebind
 from fastload.training.config import config_files
 from fastload.training.config.settings import Execution
+from fastload.training.contexts import RunContext
 from fastload.training.data.betons import BetonData
 from fastload.training.data.feed import Feed, Phase
 from fastload.training.data.micro_batches import MicroBatch
@@ -44,7 +46,7 @@ def _keep_stream_in_fp32(network: Network) -> None:
 
 
 def _gradient(settings: Dinov2Settings, run: TrainStep, batch: MicroBatch, precision: str, fp32_stream: bool) -> Tensor:
-    train_step = TrainStep(run.method.with_settings(settings), ALONE, Execution(precision))
+    train_step = TrainStep(rebind(run.method, settings), ALONE, Execution(precision))
     train_step.trained.moving.master.copy_(run.trained.moving.master)
     train_step.averaged.moving.master.copy_(run.averaged.moving.master)  # Sinkhorn-Knopp has no other state.
     train_step.use_new_weights()
@@ -61,7 +63,7 @@ def main(beton: Path) -> None:
     without_koleo = settings.model_copy(update={"loss": settings.loss.model_copy(update={"koleo_weight": 0.0})})
     variants = {"bf16": (settings, False), "without KoLeo": (without_koleo, False), "fp32 stream": (settings, True)}
     images = BetonData(open_data(beton, Cache())).with_settings(settings)
-    run = TrainStep(Dinov2().bound(settings, settings.total_steps(len(images))), ALONE, Execution())
+    run = TrainStep(bind(Dinov2(), RunContext(settings, settings.total_steps(len(images)))), ALONE, Execution())
     run.initialise()
     feed = Feed(
         images, run.method, [Phase(range(STEPS[-1] + 1), settings.crops, [range(settings.batch_size)], Cost(0, 0))]

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastload import Method
 from fastload.methods.distill.losses import resized_like
 from fastload.methods.distill.method import Distill
 from fastload.methods.distill.student import Student
+from fastload.training.advanced_method import AdvancedMethod
 
 _TEMPERATURE, _QUEUE = 0.07, 8192
 
@@ -27,10 +27,9 @@ def _divergence(students: Tensor, teachers: Tensor) -> Tensor:
 class _Plain(Distill):
     """Distillation's models, with a `loss` as any method has."""
 
-    measure_names = ()
     allows_cuda_graph = False  # Some of these keep Python state between steps.
-    weighted_loss, summarise = Method.weighted_loss, Method.summarise
-    state, after_step = Method.state, Method.after_step
+    weighted_loss, measure_names = AdvancedMethod.weighted_loss, AdvancedMethod.measure_names
+    summarise, state, after_step = AdvancedMethod.summarise, AdvancedMethod.state, AdvancedMethod.after_step
 
 
 class Global(_Plain):

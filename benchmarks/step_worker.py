@@ -20,8 +20,10 @@ from benchmarks import plain_dinov2
 from benchmarks.step import Contender
 from fastload.methods.dinov2 import cost, masking
 from fastload.methods.dinov2.method import Dinov2
+from fastload.training.advanced_method import bind
 from fastload.training.config import config_files
 from fastload.training.config.settings import Execution
+from fastload.training.contexts import RunContext
 from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.method import MicroStep
 from fastload.training.parallel.topology import Topology
@@ -38,7 +40,7 @@ class Workload:
         changes = {**contender.changes, "batch_size": images * contender.shards}
         values = config_files.merged(config_files.read_config(contender.preset), changes)
         self.settings = settings = Dinov2.Settings(**values)
-        self._method = Dinov2().bound(settings, _TOTAL_STEPS)
+        self._method = bind(Dinov2(), RunContext(settings, _TOTAL_STEPS))
         self._device = torch.device("cpu") if on_cpu else torch.device("cuda", 0)
         torch.manual_seed(0)
         self._crops = [

@@ -12,6 +12,7 @@ import typer.main
 import fastload
 from fastload import cli
 from fastload.settings import Settings
+from fastload.training.advanced_method import AdvancedMethod
 
 PAGE = Path(__file__).with_name("api.md")
 _OPENING = """# API reference
@@ -34,7 +35,7 @@ _MEMBERS = {
     "Recipe": "views",
     "Method": """build loss recipe recipes size_multiple dataset collate prepare build_frozen initial_value setup state
         stacks weighted_loss group schedule after_step describe summarise warnings backbone evaluation_view baselines
-        choose_settings cost regions stand_in smaller_models""",
+        resolve_config cost regions stand_in smaller_models""",
 }
 
 
@@ -81,7 +82,8 @@ def _entry(name: str) -> Iterator[str]:
         rows = (f"| `{key}` | {_in_one_line(text[0].upper() + text[1:])} |" for key, text in meanings.items())
         yield "\n".join(["| Argument | Meaning |", "|---|---|", *rows])
     if name in _MEMBERS:
-        yield _table("Member", {key: getattr(member, key) for key in _MEMBERS[name].split()})
+        owner = AdvancedMethod if name == "Method" else member  # A Method may override all of that one's members.
+        yield _table("Member", {key: getattr(owner, key) for key in _MEMBERS[name].split()})
 
 
 def _table(heading: str, members: dict[str, Any]) -> str:

@@ -22,7 +22,9 @@ from fastload.methods import registry
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location, location_of
 from fastload.training import method_context
+from fastload.training.advanced_method import bind
 from fastload.training.config import config_files
+from fastload.training.contexts import RunContext
 from fastload.training.method import Method
 from fastload.weights import checkpoint_format, descriptions, reader
 from fastload.weights import export as exporting
@@ -256,9 +258,9 @@ def load_model(
 def _load_whole_module(run: Path, method: Method, student: bool) -> nn.Module:
     checkpoint = reader.find_checkpoint(run)
     settings = method.Settings(**checkpoint.metadata["settings"])
-    method = method.bound(settings, checkpoint.step, checkpoint.metadata.get("classes", ()))
+    classes, pixels = checkpoint.metadata.get("classes", ()), descriptions.pixels_in(checkpoint.metadata, run)
     with method_context.keeping_random_state():
-        module = method_context.build_model(method.bound_to_pixels(descriptions.pixels_in(checkpoint.metadata, run)))
+        module = method_context.build_model(bind(method, RunContext(settings, checkpoint.step, classes, pixels)))
     checkpoint_format.load_into(module, checkpoint, "teacher" if method.keeps_average and not student else "student")
     return module.eval()
 

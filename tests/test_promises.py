@@ -18,6 +18,7 @@ from fastload.loader.augment.custom_operations import Random
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.methods.distill.settings import DistillSettings
 from fastload.settings import Settings
+from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.config import config_files
 from fastload.weights.reader import read_weights
 from tests import commands
@@ -61,8 +62,8 @@ def public_interface():
     yield from (f"setting {key} = {value}" for key, value in Dinov2Settings().flat().items())
     yield from (f"distill setting {key} = {value}" for key, value in DistillSettings().flat().items())
     yield from (f"own method's setting {key} = {value}" for key, value in fastload.Method.Settings().flat().items())
-    for name, member in vars(fastload.Method).items():
-        if inspect.isfunction(member):
+    for name, member in inspect.getmembers(AdvancedMethod, inspect.isfunction):  # A Method may override them all.
+        if name not in ("join_run", "join_rank", "is_implied_by"):
             yield f"Method.{name}({', '.join(inspect.signature(member).parameters)})"
     yield from (f"preset {name}" for name in config_files.preset_names())
 

@@ -19,7 +19,9 @@ from fastload.methods.dinov2.masking import Masks
 from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.dinov2.objective import TERMS, Crops
 from fastload.methods.dinov2.settings import Dinov2Settings
+from fastload.training.advanced_method import bind
 from fastload.training.config.settings import Execution
+from fastload.training.contexts import RunContext
 from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.method import MicroStep
 from fastload.training.parallel.topology import Topology
@@ -76,7 +78,7 @@ def replay(name, topology, execution, **compute):
     """
     trace, tensors = json.loads((FOLDER / f"{name}.json").read_text()), load_file(FOLDER / f"{name}.safetensors")
     settings, device = settings_of(trace["settings"], **compute), topology.device
-    train_step = TrainStep(Dinov2().bound(settings, settings.steps), topology, execution)
+    train_step = TrainStep(bind(Dinov2(), RunContext(settings, settings.steps)), topology, execution)
     train_step.initialise(lambda name: tensors[f"initial.{name}"])
     train_step.optimizer.loss_scale.clamp_(max=256)  # the first scale of fp16 overflows, and the trace skips no step
     capacity = max(int(tensor.sum()) for name, tensor in tensors.items() if name.endswith(".masks")) + 3

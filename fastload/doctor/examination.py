@@ -25,7 +25,9 @@ from fastload.jobs.submit import require_runnable
 from fastload.methods.registry import given_method
 from fastload.storage.cache import Cache
 from fastload.terminal import say
+from fastload.training.advanced_method import AdvancedMethod, bind, rebind
 from fastload.training.config.settings import DTYPES
+from fastload.training.contexts import RunContext
 from fastload.training.data.opening import DataHandle
 from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
@@ -60,9 +62,8 @@ def examine(launch: Launch, arguments: Arguments) -> Report | None:
             os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(scratch / "nccl-%p.log"))
         facts = settings.alike_on_all_nodes() | {"data fingerprint": has_data and data.fingerprint}
         launch.say("Measuring links, storage, the loader and the step.")
-        method = method.bound(settings, settings.total_steps(len(data)), data.classes)
-        method = method.bound_to_pixels(data.pixels)
-        launch.run(_measure, (method, DataHandle(arguments.data, data), machine, launch.nodes, scratch), facts)
+        run = RunContext(settings, settings.total_steps(len(data)), data.classes, data.pixels)
+        launch.run(_measure, (method, run, DataHandle(arguments.data, data), machine, launch.nodes, scratch), facts)
         return json.loads((scratch / "report.json").read_text()) if launch.speaks else None
 
 
@@ -77,18 +78,18 @@ def _say_findings(say: Callable[..., None], found: list[Finding]) -> None:
         say(*f"Found: {finding.problem} {finding.fix}".splitlines())
 
 
-def _measure(method: Method, handle: DataHandle, machine: Machine, nodes: int, scratch: Path) -> None:
+def _measure(method: Method, run: RunContext, handle: DataHandle, machine: Machine, nodes: int, scratch: Path) -> None:
     # Only a rank knows the interface that leads to the other nodes.
     routed = replace(machine, interface=os.environ.get("GLOO_SOCKET_IFNAME", ""))
     if os.environ.get("LOCAL_RANK", "0") == "0":
         _say_findings(say, [finding for finding in findings(routed, nodes) if finding not in findings(machine, nodes)])
     with closing(HangWatch()) as watch:
-        data = handle.open(method)[0].with_settings(method.settings)
-        _measure_and_report(method, data, routed, Topology.join("hybrid", watch), watch, scratch)
+        data = handle.open(method)[0].with_settings(run.settings)
+        _measure_and_report(bind(method, run), data, routed, Topology.join("hybrid", watch), watch, scratch)
 
 
 def _measure_and_report(
-    method: Method, data: TrainingData, machine: Machine, topology: Topology, watch: HangWatch, scratch: Path
+    method: AdvancedMethod, data: TrainingData, machine: Machine, topology: Topology, watch: HangWatch, scratch: Path
 ) -> None:
     settings, _ = data.resolve_order(method.settings, topology)
     images = data.images
@@ -103,7 +104,7 @@ def _measure_and_report(
     measured = settings.changed(
         {"sync_every": 1, "sync_overlap": 0, "batch_size": max(settings.batch_size, topology.world_size)}
     )
-    step = measurements.measure_step(method.with_settings(measured), data, topology, watch)
+    step = measurements.measure_step(rebind(method, measured), data, topology, watch)
 
     log = "\n".join(cgroups.read_text(path) for path in scratch.glob("nccl-*.log"))
     machine = replace(machine, nccl_log=log)

@@ -14,9 +14,9 @@ from fastload.cluster.supervision.hangs import HangWatch
 from fastload.doctor.scaling import LinkSpeed, Step
 from fastload.terminal import format_bytes, say
 from fastload.training import modules
+from fastload.training.advanced_method import AdvancedMethod, rebind
 from fastload.training.data.feed import Feed, Phase
 from fastload.training.data.training_data import TrainingData
-from fastload.training.method import Method
 from fastload.training.parallel import balancing
 from fastload.training.parallel.topology import Topology
 from fastload.training.planning import execution, memory
@@ -68,7 +68,7 @@ def measure_link(topology: Topology, group: Any, parallel: int, watch: HangWatch
     return LinkSpeed(latency_s, sent / max(seconds - latency_s, seconds / 2), cpu_s_per_byte, size)
 
 
-def measure_step(method: Method, data: TrainingData, topology: Topology, watch: HangWatch) -> Step:
+def measure_step(method: AdvancedMethod, data: TrainingData, topology: Topology, watch: HangWatch) -> Step:
     """The real step with the real loader, but inside each node, so that no link between nodes is in it."""
     costs = Costs(method, data, topology.device)
     chosen, phases = execution.choose(costs, topology, say if topology.leads_node else lambda _: None, watch=watch)
@@ -101,9 +101,8 @@ def _time_step(train_step: TrainStep, data: TrainingData, phase: Phase, count: i
     """Each rank's seconds for a step that is one micro-batch of `count` samples."""
     steps = range(balancing.MOST_TURNS + 1)
     # Each rank has a seed of its own, so that they read different samples.
-    method = train_step.method.with_settings(
-        train_step.method.settings.changed({"batch_size": count, "seed": topology.rank})
-    )
+    settings = train_step.method.settings.changed({"batch_size": count, "seed": topology.rank})
+    method = rebind(train_step.method, settings)
     feed = Feed(data, method, [phase._replace(steps=steps, slots=[range(count)])])
     with closing(feed.micro_batches(steps)) as batches, ExitStack() as cleanup:
         cleanup.callback(train_step.release_graph)

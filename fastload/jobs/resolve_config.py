@@ -13,11 +13,13 @@ from fastload.methods import registry
 from fastload.runs import checkpoints, mirror
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location, Url, location_of, writable
+from fastload.training.advanced_method import advanced_copy, bind, rebind
 from fastload.training.checkpoint.compatibility import require_same_method
 from fastload.training.checkpoint.initial_weights import Origins, hash_of
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions
 from fastload.training.config.settings import OwnMethodSettings, RunSettings
+from fastload.training.contexts import RunContext
 from fastload.training.data.opening import Name, open_training_data
 from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
@@ -72,7 +74,7 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
         raise FastloadError(*launch.gpu_problem.splitlines(), instead)
     circumstances = saved, _samples_at_start(data, out), data.betons, launch.world_size, launch.use_gpus, launch.say
     options = ConfigOptions(config, preset, file, changes, *circumstances)
-    settings = method.choose_settings(options)
+    settings = advanced_copy(method).resolve_config(options)
     _require_crops_to_count(method, settings, options)
     settings = options.suited(settings)
     return Resolved(method, settings, data.with_settings(settings), out)
@@ -85,7 +87,7 @@ def given_origins(method: Method, settings: RunSettings, arguments: Arguments, o
     is_named = arguments.config is not None or key in (arguments.changes or {})
     if not is_named and (saved := _saved_metadata(out)) and saved["settings"].get(key) == getattr(settings, key):
         return {}
-    return {key: hash_of(method.bound(settings, 1).origin_tensors())}
+    return {key: hash_of(bind(method, RunContext(settings)).origin_tensors())}
 
 
 def _require_crops_to_count(method: Method, settings: RunSettings, options: ConfigOptions) -> None:
@@ -95,12 +97,12 @@ def _require_crops_to_count(method: Method, settings: RunSettings, options: Conf
     file, changes = (
         {key: value for key, value in layer.items() if key != "crops"} for layer in (options.file, options.changes)
     )
-    without = settings.changed(
-        {"crops": getattr(method.choose_settings(options._replace(file=file, changes=changes)), "crops", None)}
-    )
+    unasked = advanced_copy(method).resolve_config(options._replace(file=file, changes=changes))
+    without = settings.changed({"crops": getattr(unasked, "crops", None)})
     if without == settings or not isinstance(settings.crops, Recipe):
         return
-    if options.data is None or method.bound(settings, 1).recipe() == method.bound(without, 1).recipe():
+    bound = bind(method, RunContext(settings))
+    if options.data is None or bound.recipe() == rebind(bound, without).recipe():
         raise UsageError(
             f"{type(method).__name__} does not use the `crops` settings. Leave them out, or let its `recipe` method "
             "build on self.settings.crops."

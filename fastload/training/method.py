@@ -1,21 +1,17 @@
-"""The seam between the trainer and what it trains. docs/methods.md is the guide to it."""
+"""What is learnt, as a user writes it. docs/methods.md is the guide, and advanced_method.py has further members."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from fastload.beton.pixels import RGB, PixelFormat
+from fastload.beton.pixels import PixelFormat
 from fastload.errors import FastloadError
-from fastload.loader.augment.recipes import CenterCrop, Recipe, Supervised
-from fastload.loader.augment.resolving import suited
+from fastload.loader.augment.recipes import Recipe, Supervised
 from fastload.training import modules
-from fastload.training.config import config_files
-from fastload.training.config.config_files import ConfigOptions
 from fastload.training.config.settings import Execution, OwnMethodSettings, RunSettings
 from fastload.training.optim import schedule
 
@@ -50,8 +46,7 @@ class Cost(NamedTuple):
 class Method:
     """What is learnt. A subclass writes `build` and `loss`; everything else has a default.
 
-    The trainer works on copies of the object, one on each rank, and gives them attributes such as `settings` and
-    `model`.
+    The trainer never changes the object. It works on copies, which know their run as `settings`, `model` and so on.
     """
 
     Group: TypeAlias = Group
@@ -59,18 +54,17 @@ class Method:
     Settings: ClassVar[type[RunSettings]] = OwnMethodSettings  # A subclass of it adds further settings.
     defaults: ClassVar[Mapping[str, Any]] = {}  # These replace the settings' defaults, by dotted key.
     keeps_average = False  # If true, `averaged` follows `model` with the schedule's "momentum".
-    after_step_changes_weights = True  # If false, the trainer saves the work of looking for such changes.
-    uses_autocast = True  # If false, all weights are cast to the step's precision, which is faster.
     # If true, a GPU may replay the loss's kernels without calling it again. Then whatever changes from step to step
     # must reach the loss as a tensor on the device, of a fixed shape: in the batch, or changed in place.
     allows_cuda_graph = False
 
-    # These are set before `build` is called.
+    # These are known from `build` on.
     settings: Any
     classes: list[str]
     total_steps: int
-    pixel_format: PixelFormat = RGB  # Its `bands` name the images' channels.
-    # These are set before `setup` is called.
+    lengths: tuple[int, ...]  # These are the steps that the run was first given, then those after each extension.
+    pixel_format: PixelFormat  # Its `bands` name the images' channels.
+    # These are known from `setup` on.
     model: Any
     averaged: Any
     frozen: Any
@@ -78,25 +72,14 @@ class Method:
     execution: Execution
     sum_over_ranks: Callable[[Tensor], object]  # It works in place, and every rank must call it equally often.
 
-    measure_names: tuple[str, ...] = ()
-    earlier_lengths: tuple[int, ...] = ()  # The run had finished at these steps, and was then made longer.
-
     # ---- The modules
 
     def build(self) -> nn.Module:
         """The module that learns, on the CPU. Parameters that do not require a gradient stay as they are."""
         raise FastloadError(f"{type(self).__name__} needs a `build` method that returns the module to train.")
 
-    def initial_value(self, name: str, shape: torch.Size) -> Tensor:
-        """Gives the value of a parameter that `build` left on the meta device, so that no rank holds them all."""
-        raise FastloadError(f"{name} is on the meta device. Build it on the CPU, or write `initial_value`.")
-
     def build_frozen(self) -> nn.Module | None:
         """A module that never changes, such as a teacher. It is not saved, but built again on resuming."""
-        return None
-
-    def origin_tensors(self) -> Mapping[str, Tensor] | None:
-        """The weights that the settings' `origin_key` names, if any. Resuming with other ones is refused."""
         return None
 
     def setup(self) -> None:
@@ -112,6 +95,14 @@ class Method:
         Sharding gathers a few blocks at a time.
         """
         return modules.find_stacks(model)
+
+    def backbone(self) -> nn.Module | None:
+        """The part of `model` or `averaged` to evaluate and export: a timm model, or any that gives image vectors."""
+        return None
+
+    def describe(self) -> str:
+        """Words the model in one line, for the overview at the start of a run."""
+        return type(self).__name__
 
     # ---- The data
 
@@ -148,28 +139,6 @@ class Method:
         """The micro-batch's mean loss, or that and further means to log, by name."""
         raise FastloadError(f"{type(self).__name__} needs a `loss` method that takes a batch.")
 
-    def weighted_loss(self, batch: Any, micro_step: MicroStep) -> tuple[Tensor, Tensor]:
-        """The micro-batch's part of the step's loss, and a vector of statistics that add up over the global batch.
-
-        The vector starts with the values of `measure_names`. A method that needs more in `after_step` overrides this.
-        """
-        result = self.loss(batch)
-        loss, others = result if isinstance(result, tuple) else (result, {})
-        if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
-            raise FastloadError(
-                f"{type(self).__name__}.loss must return one number, as a tensor computed by self.model."
-            )
-        measures = {name: torch.as_tensor(value, device=self.device) for name, value in others.items()}
-        measures = {"loss": loss} | measures
-        if self.measure_names not in ((), tuple(measures)):
-            raise FastloadError(
-                f"{type(self).__name__}.loss gave the measures {self.measure_names}, and then {tuple(measures)}. "
-                "Give the same ones for every batch."
-            )
-        self.measure_names = tuple(measures)
-        values = torch.stack([value.detach().float().mean() for value in measures.values()])
-        return loss.float() * micro_step.share, values * micro_step.share
-
     def group(self, name: str, shape: torch.Size) -> Group:
         """Says how the optimiser treats a parameter. By default, biases and norms do not decay."""
         return Group(decays=len(shape) > 1)
@@ -184,90 +153,8 @@ class Method:
         }
 
     def after_step(self, statistics: Tensor) -> None:
-        """Follows each optimiser step, with the statistics of `weighted_loss` summed over the global batch."""
-
-    # ---- Watching and evaluating
-
-    def describe(self) -> str:
-        """Words the model in one line, for the overview at the start of a run."""
-        return type(self).__name__
-
-    def summarise(self, measures: dict[str, float]) -> dict[str, float]:
-        """What is logged of a step's measures. It must include "loss"."""
-        return measures
-
-    def warnings(self, line: Mapping[str, Any]) -> dict[str, str]:
-        """What is wrong in a line of metrics, by kind. A kind that persists is told to the user, once."""
-        return {}
-
-    def backbone(self) -> nn.Module | None:
-        """The part of `model` or `averaged` to evaluate and export: a timm model, or any that gives image vectors."""
-        return None
-
-    def evaluation_view(self) -> CenterCrop:
-        """The crop on which `backbone` is evaluated."""
-        recipe = suited(self.recipe(), self.pixel_format)
-        normalisation: dict[str, Any] = {"mean": recipe.mean, "std": recipe.std, "bands": recipe.bands}
-        return CenterCrop(size=recipe.largest_size, resize=self.settings.eval.resize, **normalisation)
-
-    def baselines(self) -> dict[str, tuple[nn.Module, CenterCrop]]:
-        """Unchanging backbones whose k-NN accuracy is shown beside that of `backbone`, each with its view."""
-        return {}
-
-    # ---- Settings, speed and memory
-
-    def choose_settings(self, options: ConfigOptions) -> RunSettings:
-        """Runs once on each node, before any rank starts, so it is the place to refuse what cannot work."""
-        defaults = config_files.nested(self.defaults.items())
-        return self.Settings(**config_files.layered(defaults, options.preset, options.file, options.changes))
+        """Follows each optimiser step, with the loss and the measures as means over the global batch."""
 
     def cost(self, recipe: Recipe, execution: Execution) -> Cost | None:
         """Estimates a step's arithmetic and memory. With None, the trainer measures those on a few samples."""
         return None
-
-    def regions(self) -> list[tuple[object, str]]:
-        """The functions to compile, as (owner, attribute). None may hold a collective.
-
-        By default they are each module's stacked blocks, or the whole module if it has none.
-        """
-        stacks = {module: self.stacks(module) for module in (self.model, self.averaged) if module is not None}
-        if self.frozen is not None:
-            stacks[self.frozen] = modules.find_stacks(self.frozen)
-        blocks = [block for module, found in stacks.items() for stack in found or [[module]] for block in stack]
-        return [(block, "forward") for block in blocks]
-
-    def stand_in(self) -> RunSettings:
-        """Settings for a small run with the same regions, on which the fast step is checked against the plain one."""
-        return self.settings
-
-    def smaller_models(self) -> Iterator[tuple[str, RunSettings]]:
-        """What to suggest if the model does not fit in memory, in words and as settings. The largest comes first."""
-        return iter(())
-
-    # ---- For the trainer
-
-    def bound(self, settings: RunSettings, total_steps: int, classes: Sequence[str] = ()) -> Self:
-        """A copy that knows its run."""
-        method = copy.copy(self)
-        method.settings, method.total_steps, method.classes = settings, total_steps, list(classes)
-        return method
-
-    def bound_to_pixels(self, pixels: PixelFormat) -> Self:
-        """A copy that knows its data's format too."""
-        method = copy.copy(self)
-        method.pixel_format = pixels.only(self.settings.chosen_bands)
-        return method
-
-    def extended_after(self, earlier_lengths: Sequence[int]) -> Self:
-        """A copy that knows its run's history too."""
-        method = copy.copy(self)
-        method.earlier_lengths = tuple(earlier_lengths)
-        return method
-
-    def with_settings(self, settings: RunSettings) -> Self:
-        return self.bound(settings, self.total_steps, self.classes)
-
-    @property
-    def lengths(self) -> tuple[int, ...]:
-        """The steps that the run was first given, then those after each extension."""
-        return *self.earlier_lengths, self.total_steps

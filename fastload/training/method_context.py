@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from fastload.errors import FastloadError
 from fastload.randomness import derive_key
+from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.data.micro_batches import ReplayedMicroStep
-from fastload.training.method import Method, MicroStep
+from fastload.training.method import MicroStep
 
 
 def seed_host(key: int) -> None:
@@ -39,7 +40,7 @@ def keeping_random_state() -> Iterator[None]:
         np.random.set_state(states[1])
 
 
-def build_model(method: Method) -> nn.Module:
+def build_model(method: AdvancedMethod) -> nn.Module:
     """Every rank builds the same one."""
     seed_host(derive_key(method.settings.seed, "build"))
     model, owner = method.build(), f"{type(method).__name__}.build"
@@ -56,23 +57,23 @@ def build_model(method: Method) -> nn.Module:
     return model if model.training else model.train()
 
 
-def build_frozen(method: Method) -> nn.Module | None:
+def build_frozen(method: AdvancedMethod) -> nn.Module | None:
     seed_host(derive_key(method.settings.seed, "build frozen"))
     frozen = method.build_frozen()
     return None if frozen is None else frozen.eval().requires_grad_(False)
 
 
-def starting_value(method: Method, name: str, parameter: Tensor) -> Tensor:
+def starting_value(method: AdvancedMethod, name: str, parameter: Tensor) -> Tensor:
     return method.initial_value(name, parameter.shape) if parameter.is_meta else parameter.detach()
 
 
-def seed_device(method: Method, first: MicroStep) -> None:
+def seed_device(method: AdvancedMethod, first: MicroStep) -> None:
     """A GPU's generator is seeded once a step, since a CUDA graph cannot seed it between its micro-batches."""
     if method.device.type == "cuda":
         torch.cuda.manual_seed(_key_of(method, first))
 
 
-def weighted_loss(method: Method, batch: object, micro_step: MicroStep) -> tuple[Tensor, Tensor]:
+def weighted_loss(method: AdvancedMethod, batch: object, micro_step: MicroStep) -> tuple[Tensor, Tensor]:
     """Dropout and the like draw from the micro-batch's own seed, so a resumed run draws what an unbroken one does."""
     if not isinstance(micro_step, ReplayedMicroStep):
         seed_host(_key_of(method, micro_step))
@@ -80,11 +81,11 @@ def weighted_loss(method: Method, batch: object, micro_step: MicroStep) -> tuple
         return method.weighted_loss(batch, micro_step)
 
 
-def _key_of(method: Method, micro_step: MicroStep) -> int:
+def _key_of(method: AdvancedMethod, micro_step: MicroStep) -> int:
     return derive_key(method.settings.seed, "loss", micro_step.step, micro_step.slots.start)
 
 
-def _precision(method: Method) -> AbstractContextManager[object]:
+def _precision(method: AdvancedMethod) -> AbstractContextManager[object]:
     if method.uses_autocast and method.execution.dtype != torch.float32:
         return torch.autocast(method.device.type, method.execution.dtype)
     return nullcontext()

@@ -2,17 +2,19 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from fastload.training import method_context, modules
+from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.checks import method_mistakes, schedules
 from fastload.training.compilation import regions
 from fastload.training.compilation.cuda_graph import StepGraph
 from fastload.training.config.settings import Execution
+from fastload.training.contexts import RankContext
 from fastload.training.data.micro_batches import MicroBatch, StepSums
 from fastload.training.method import Method
 from fastload.training.monitoring.backbone_copy import BackboneCopier
@@ -28,9 +30,9 @@ from fastload.training.parallel.weights_checksum import WeightsChecksum
 
 
 class TrainStep:
-    """Its weights are unset until `initialise` or `saved_state.load` fills them."""
+    """Its weights are unset until `initialise` or `state_dict.load` fills them."""
 
-    def __init__(self, method: Method, topology: Topology, execution: Execution) -> None:
+    def __init__(self, method: AdvancedMethod, topology: Topology, execution: Execution) -> None:
         self.method = method = copy.copy(method)
         self._topology, self.execution, settings = topology, execution, method.settings
         self.communication = Stopwatch(topology.device)
@@ -39,15 +41,13 @@ class TrainStep:
         self.node_share = 1 / topology.nodes  # This node's ranks take this share of each batch.
         self._step_group = topology.shard_group if self.is_local else topology.step_group
         self._step_ranks = topology.shards if self.is_local else topology.world_size
-        method.device, method.execution, method.sum_over_ranks = topology.device, execution, self._sum_over_ranks
 
-        self._source = method_context.build_model(method)
-        self.trained = ShardedModule(self._source, method, topology, self.communication, trains=True)
-        self.averaged = None
-        if method.keeps_average:
-            self.averaged = ShardedModule(self._source, method, topology, self.communication, trains=False)
+        self._built = method_context.build_model(method)
+        shard = partial(ShardedModule, self._built, method, execution.dtype, topology, self.communication)
+        self.trained = shard(trains=True)
+        self.averaged = shard(trains=False) if method.keeps_average else None
         self.frozen_checksum = self._give_modules_to_method()
-        self.backbone = BackboneCopier.find(method, self._source, self.trained, self.averaged)
+        self.backbone = BackboneCopier.find(method, self._built, self.trained, self.averaged)
 
         weights, precision = self.trained.moving, settings.compute.wire if topology.nodes > 1 else "fp32"
         self._wire = wire = (
@@ -83,7 +83,7 @@ class TrainStep:
         checksum = WeightsChecksum()
         for weights in (self.trained.moving, self.trained.fixed):
             for name, rows in weights.layout.views(weights.master).items():
-                parameter = self._source.get_parameter(name)
+                parameter = self._built.get_parameter(name)
                 value = given(name) if given else method_context.starting_value(self.method, name, parameter)
                 rows.copy_(value[weights.own_rows(name) or ...])
                 checksum = checksum.plus(value)
@@ -98,7 +98,7 @@ class TrainStep:
         for sharded in self.sharded_modules:
             sharded.moving.refresh()
             sharded.fixed.refresh()
-        self._source = modules.skeleton(self._source)
+        self._built = modules.skeleton(self._built)
 
     def step(self, batches: Iterator[MicroBatch], count: int, step: int) -> Tensor:
         """Takes `count` micro-batches. Returns the values of `measure_names`, still on the device."""
@@ -217,9 +217,10 @@ class TrainStep:
         """Returns the checksum of the frozen module, taken before it is rounded to the step's precision."""
         method, frozen = self.method, method_context.build_frozen(self.method)
         checksum = reduce(WeightsChecksum.plus, () if frozen is None else frozen.parameters(), WeightsChecksum())
-        method.model = self.trained.module
-        method.averaged = self.averaged.module if self.averaged else None
-        method.frozen = None if frozen is None else frozen.to(self._topology.device, self.execution.dtype)
+        model, averaged = self.trained.module, self.averaged.module if self.averaged else None
+        device = self._topology.device
+        frozen = None if frozen is None else frozen.to(device, self.execution.dtype)
+        method.join_rank(RankContext(model, averaged, frozen, device, self.execution, self._sum_over_ranks))
         self._has_buffers = next(method.model.buffers(), None) is not None
         with method_mistakes.leaving_weights_alone(method, list(method.model.parameters())):
             method.setup()
@@ -232,7 +233,7 @@ class TrainStep:
                 dist.all_reduce(tensor, group=self._step_group)
 
 
-def _merge_plan(method: Method, topology: Topology) -> MergePlan:
+def _merge_plan(method: AdvancedMethod, topology: Topology) -> MergePlan:
     settings = method.settings
     if topology.nodes == 1:
         return MergePlan()

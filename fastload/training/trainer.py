@@ -14,11 +14,13 @@ from fastload.errors import FastloadError, UsageError
 from fastload.runs import checkpoints, metrics, report
 from fastload.runs.checkpoints import Checkpoint
 from fastload.runs.metrics import Line
+from fastload.training.advanced_method import bind
 from fastload.training.checkpoint import compatibility, snapshot_writer, state_dict
 from fastload.training.checkpoint.checkpointer import Checkpointer
 from fastload.training.checkpoint.snapshot_writer import SnapshotWriter
 from fastload.training.checks import schedules
 from fastload.training.compilation import regions
+from fastload.training.contexts import RunContext
 from fastload.training.data.feed import Feed
 from fastload.training.data.opening import EvaluationData
 from fastload.training.intervals import Intervals
@@ -55,8 +57,8 @@ class Trainer:
         self.settings, order = data.resolve_order(past.settings, topology)
         # Data that is added later changes neither the run's length nor its schedules.
         length = self.settings.total_steps(self.periods[0].samples)
-        method = request.method.bound(self.settings, length, data.classes).extended_after(past.earlier_lengths)
-        method = method.bound_to_pixels(data.pixels)
+        run = RunContext(self.settings, length, data.classes, data.pixels, past.earlier_lengths)
+        method = bind(request.method, run)
         self.recorder = Recorder(self.checkpointer, topology, method, data)
 
         will_step = first_step < min(request.stop_after or method.total_steps, method.total_steps)

@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader
 
 import fastload
 from fastload import FastloadError, RankAwareSampler
+from fastload.training.advanced_method import bind
+from fastload.training.contexts import RunContext
 from fastload.training.data.opening import open_own_data
 from fastload.training.planning import execution
 from fastload.training.planning.costs import Costs
@@ -79,7 +81,7 @@ def test_weights_that_after_step_changes_stay_changed_when_sharded(tmp_path):
 
 def test_calling_a_child_is_refused_only_where_weights_are_sharded():
     method = variant(loss=lambda self, batch: self.model.first(batch[0]).sum())
-    method = method.bound(Own.Settings(), 1)
+    method = bind(method, RunContext(Own.Settings(), 1))
     costs = Costs(method, open_own_data(method, ()), ALONE.device)
     execution.choose(costs, ALONE, print)
     with pytest.raises(FastloadError, match="calls the layer first directly"):

@@ -10,8 +10,10 @@ from fastload.loader.augment.resolving import suited
 from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.storage.cache import Cache
+from fastload.training.advanced_method import bind
 from fastload.training.config import config_files
 from fastload.training.config.settings import Execution
+from fastload.training.contexts import RunContext
 from fastload.training.data.betons import BetonData, random_images
 from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.method import MicroStep
@@ -29,7 +31,7 @@ def from_set(*assignments, preset="tiny"):
 
 
 def dinov2(settings, total_steps=10):
-    return Dinov2().bound(settings, total_steps)
+    return bind(Dinov2(), RunContext(settings, total_steps))
 
 
 def started_learner(settings, execution=EAGER, total_steps=10):

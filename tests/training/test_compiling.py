@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from fastload import FastloadError, train
+from fastload.training.advanced_method import bind
 from fastload.training.checks import compiled
 from fastload.training.config.settings import Execution
+from fastload.training.contexts import RunContext
 from fastload.training.data.feed import Feed, Phase
 from fastload.training.data.opening import open_own_data
 from fastload.training.planning import execution
@@ -135,7 +137,7 @@ def test_the_blocks_of_timms_students_and_teachers_are_compiled(compile_with, ph
 
 def test_a_copy_of_a_compiled_module_computes_with_its_own_weights(compile_with):
     compile_with("eager")
-    method = Own().bound(Own.Settings(), 1)
+    method = bind(Own(), RunContext(Own.Settings(), 1))
     train_step = TrainStep(method, ALONE, Execution(compiled=True))
     train_step.initialise()
     block = copy.deepcopy(train_step.method.model.blocks[0]).requires_grad_(False)
@@ -172,7 +174,7 @@ def test_the_check_allows_for_the_rounding_that_a_network_magnifies(
 ):
     compile_with(backend)
     monkeypatch.setattr(compiled, "_TIMES_THE_ROUNDING", allowance)
-    method = DeepWithBatchNorm().bound(Own.Settings(batch_size=48), 1)
+    method = bind(DeepWithBatchNorm(), RunContext(Own.Settings(batch_size=48), 1))
     costs = Costs(method, open_own_data(method, ()), ALONE.device)
     phase = Phase(range(1), method.recipe(), [range(48)], None)
     problem = compiled.find_problem(costs, ALONE, Execution("bf16", compiled=True), phase)

@@ -13,8 +13,10 @@ import torch
 import fastload
 from fastload import FastloadError
 from fastload.loader.pipeline.prefetch import Pipeline
+from fastload.training.advanced_method import bind
 from fastload.training.checks import captured
 from fastload.training.config.settings import Execution
+from fastload.training.contexts import RunContext
 from fastload.training.data.opening import open_own_data
 from fastload.training.planning import execution
 from fastload.training.planning.costs import Costs
@@ -215,7 +217,7 @@ def problem_of(costs):
     ],
 )
 def test_the_check_finds_what_a_graph_would_freeze(kind, problem):
-    method = kind().bound(Own.Settings(batch_size=12), 1000)
+    method = bind(kind(), RunContext(Own.Settings(batch_size=12), 1000))
     found = problem_of(Costs(method, open_own_data(method, ()), ALONE.device))
     assert found is None if problem is None else re.search(problem, found)
 

@@ -18,14 +18,15 @@ from fastload.methods.dinov2.objective import MEASURES, TERMS, Crops, Objective,
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models import lora
 from fastload.randomness import derive_key
+from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions
 from fastload.training.config.settings import Execution
-from fastload.training.method import Cost, Group, Method, MicroStep
+from fastload.training.method import Cost, Group, MicroStep
 from fastload.wording import option
 
 
-class Dinov2(Method):
+class Dinov2(AdvancedMethod):
     Settings = Dinov2Settings
     settings: Dinov2Settings
     keeps_average = True
@@ -133,7 +134,7 @@ class Dinov2(Method):
     def backbone(self) -> nn.Module:
         return self.averaged.backbone
 
-    def choose_settings(self, options: ConfigOptions) -> Dinov2Settings:
+    def resolve_config(self, options: ConfigOptions) -> Dinov2Settings:
         return resolve_config.choose(options)
 
     def cost(self, recipe: Recipe, execution: Execution) -> Cost:

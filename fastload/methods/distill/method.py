@@ -1,5 +1,6 @@
 """Distillation as a Method. The student is `model`, and the teacher is `frozen`."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -14,14 +15,16 @@ from fastload.methods.distill.settings import DistillSettings, OneCrop
 from fastload.methods.distill.student import Student
 from fastload.methods.distill.teacher import Teacher, suitable_size
 from fastload.models import bands
+from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions, layered
-from fastload.training.method import Group, Method, MicroStep
+from fastload.training.contexts import RunContext
+from fastload.training.method import Group, MicroStep
 from fastload.weights import reader
 from fastload.wording import option
 
 
-class Distill(Method):
+class Distill(AdvancedMethod):
     Settings = DistillSettings
     settings: DistillSettings
     after_step_changes_weights = False
@@ -90,7 +93,7 @@ class Distill(Method):
     def baselines(self) -> dict[str, tuple[nn.Module, CenterCrop]]:
         return {"teacher": self.frozen.as_baseline(self.evaluation_view())}
 
-    def choose_settings(self, options: ConfigOptions) -> DistillSettings:
+    def resolve_config(self, options: ConfigOptions) -> DistillSettings:
         preset, own = options.preset, layered(options.file, options.changes)
         if "init" in own:
             raise UsageError(
@@ -105,7 +108,8 @@ class Distill(Method):
         if (pretrained := student.pretrained_weights(settings.student)) and not pretrained.pixels.is_rgb8:
             pixels.require_fit_for(pretrained.pixels, settings.student, options.data)
         settings = options.suited(settings)
-        method = self.bound(settings, 1).bound_to_pixels(pixels)
+        method = copy.copy(self)
+        method.join_run(RunContext(settings, data_pixels=pixels))
         model = method.build()  # This refuses a teacher or a student that cannot be used.
         checking.require_exportable(model.backbone, settings)
         if not pixels.is_rgb8 and reader.read_weights(reader.locate(settings.teacher)).pixels.is_rgb8:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fastload.loader.augment.recipes import Recipe
+from fastload.training.advanced_method import AdvancedMethod, bind
 from fastload.training.config.settings import Execution
 from fastload.training.data.micro_batches import MicroBatch, StepSums
-from fastload.training.method import Method, MicroStep
+from fastload.training.method import MicroStep
 from fastload.training.parallel.topology import Topology
 from fastload.training.planning.costs import Costs
 from fastload.training.train_step import TrainStep
@@ -25,8 +26,9 @@ class Outcome(NamedTuple):
     others: dict[str, Tensor]
 
 
-def stand_in_of(method: Method) -> Method:
-    return method.with_settings(method.stand_in().changed(_LARGE_STEP)).extended_after(())
+def stand_in_of(method: AdvancedMethod) -> AdvancedMethod:
+    settings = method.stand_in().changed(_LARGE_STEP)
+    return bind(method, method.run_context._replace(settings=settings, earlier_lengths=()))
 
 
 class Trial:

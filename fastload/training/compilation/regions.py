@@ -19,8 +19,8 @@ from torch.utils.checkpoint import checkpoint
 from fastload.models import pieces, recomputing
 from fastload.models.blocks import Block
 from fastload.models.vit import ViT
+from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.config.settings import Execution
-from fastload.training.method import Method
 from fastload.training.optim.adamw import Optimizer
 
 _COMPILER_OPTIONS: dict[str, Any] = {
@@ -34,7 +34,7 @@ _FOR_OWN_CODE = {"assert_indirect_indexing": False}
 _GRAPHS_PER_RECIPE = 64
 
 
-def apply(method: Method, optimizer: Optimizer) -> None:
+def apply(method: AdvancedMethod, optimizer: Optimizer) -> None:
     checkpoints = method.settings.compute.activation_checkpointing
     if method.execution.compiled:
         for vit in () if checkpoints else _vits_in(method.model):
@@ -54,7 +54,7 @@ def without_compiling(execution: Execution) -> AbstractContextManager[None]:
     return torch.compiler.set_stance("eager_on_recompile") if execution.compiled else nullcontext()
 
 
-def checkpoint_blocks(method: Method) -> None:
+def checkpoint_blocks(method: AdvancedMethod) -> None:
     """Each block keeps only its input, and runs again in the backward pass (Chen et al., 2016, arXiv 1604.06174)."""
     for stack in method.stacks(method.model):
         for block in stack if len(stack) > 1 else ():
@@ -62,7 +62,7 @@ def checkpoint_blocks(method: Method) -> None:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=may_draw)
 
 
-def _tune_eager_vits(method: Method) -> None:
+def _tune_eager_vits(method: AdvancedMethod) -> None:
     if not method.uses_autocast or method.execution.dtype == torch.float32:  # Slim layers do not cast.
         for vit in _vits_in(method.model):
             recomputing.slim_blocks(vit)

@@ -7,13 +7,13 @@ from torch import nn
 
 from fastload.errors import FastloadError
 from fastload.training import modules
-from fastload.training.method import Method
+from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.parallel.fsdp import ShardedModule
 from fastload.weights import checkpoint_format
 
 
 class BackboneCopier:
-    def __init__(self, method: Method, source: nn.Module, owner: ShardedModule, role: str, path: str) -> None:
+    def __init__(self, method: AdvancedMethod, source: nn.Module, owner: ShardedModule, role: str, path: str) -> None:
         """`path` leads to the backbone, in `owner` and in the plain module `source` that it was made from."""
         self._owner, self._dtype, self._prefix = owner, method.execution.dtype, f"{path}." if path else ""
         backbone = source.get_submodule(path)
@@ -25,7 +25,7 @@ class BackboneCopier:
 
     @classmethod
     def find(
-        cls, method: Method, source: nn.Module, trained: ShardedModule, averaged: ShardedModule | None
+        cls, method: AdvancedMethod, source: nn.Module, trained: ShardedModule, averaged: ShardedModule | None
     ) -> Self | None:
         if (backbone := method.backbone()) is None:
             return None

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from fastload.errors import FastloadError
 from fastload.loader.pipeline.advice import FASTER_NETWORK
 from fastload.runs.metrics import Line
+from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.config.settings import Execution
-from fastload.training.method import Method
 from fastload.training.parallel.topology import Topology
 from fastload.wording import option
 
@@ -50,7 +50,7 @@ def faster_loading(loads_images: bool) -> str:
 
 
 class Health:
-    def __init__(self, method: Method, topology: Topology, loads_images: bool = True) -> None:
+    def __init__(self, method: AdvancedMethod, topology: Topology, loads_images: bool = True) -> None:
         self._method, self._topology, self._faster_loading = method, topology, faster_loading(loads_images)
         self._streaks: Counter[str] = Counter()
         self._given: set[str] = set()

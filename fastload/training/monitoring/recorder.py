@@ -12,9 +12,9 @@ from fastload.runs import metrics, pages, report
 from fastload.runs.preview import contact_sheet
 from fastload.runs.trackers import open_trackers
 from fastload.terminal import printable, say
+from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.checkpoint.checkpointer import Checkpointer
 from fastload.training.data.training_data import TrainingData
-from fastload.training.method import Method
 from fastload.training.monitoring.health import Health
 from fastload.training.parallel.topology import Topology
 from fastload.wording import worded
@@ -24,7 +24,7 @@ _REPORT_INTERVAL_S = 30.0
 
 
 class Recorder:
-    def __init__(self, folder: Checkpointer, topology: Topology, method: Method, data: TrainingData) -> None:
+    def __init__(self, folder: Checkpointer, topology: Topology, method: AdvancedMethod, data: TrainingData) -> None:
         self._folder, self._topology, self._method = folder, topology, method
         self._images = data.images
         self._health = Health(method, topology, loads_images=self._images is not None)

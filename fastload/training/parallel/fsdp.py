@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from fastload.training import modules
-from fastload.training.method import Method
+from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.monitoring.stopwatch import Stopwatch
 from fastload.training.parallel.flat_params import FlatParams
 from fastload.training.parallel.topology import Topology
@@ -23,10 +23,17 @@ class ShardedModule:
     """
 
     def __init__(
-        self, source: nn.Module, method: Method, topology: Topology, waiting: Stopwatch, *, trains: bool
+        self,
+        source: nn.Module,
+        method: AdvancedMethod,
+        dtype: torch.dtype,
+        topology: Topology,
+        waiting: Stopwatch,
+        *,
+        trains: bool,
     ) -> None:
         """An averaged copy is not one that `trains`. The time spent waiting for gathered weights goes to `waiting`."""
-        self._topology, self._trains, self._dtype = topology, trains, method.execution.dtype
+        self._topology, self._trains, self._dtype = topology, trains, dtype
         whole_dtype = torch.float32 if method.uses_autocast else self._dtype
         parameters = _ready_first(source, method.stacks(source))
         moving_shapes = {name: parameter.shape for name, parameter in parameters.items() if parameter.requires_grad}

@@ -1,6 +1,7 @@
 """What a method's step costs: its own estimate if it has one, or else a measurement on a few samples."""
 
 import copy
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,11 +11,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fastload.loader.augment.recipes import Recipe
 from fastload.training import method_context, modules
+from fastload.training.advanced_method import AdvancedMethod, rebind
 from fastload.training.checks import method_mistakes
 from fastload.training.compilation import regions
-from fastload.training.config.settings import Execution
+from fastload.training.config.settings import Execution, RunSettings
+from fastload.training.contexts import RankContext
 from fastload.training.data.training_data import TrainingData
-from fastload.training.method import Cost, Method, MicroStep
+from fastload.training.method import Cost, MicroStep
 
 _FEW, _MORE = 2, 4  # Two sizes tell what grows with the batch from what does not.
 _MARGIN = 1.25
@@ -42,14 +45,14 @@ class Costs:
     It holds one unsharded copy of the method's modules, so it should not outlive the choices that need it.
     """
 
-    def __init__(self, method: Method, data: TrainingData, device: torch.device) -> None:
+    def __init__(self, method: AdvancedMethod, data: TrainingData, device: torch.device) -> None:
         self.method, self.data, self._device = method, data, device
         self._model, self._frozen = method_context.build_model(method), method_context.build_frozen(method)
         self.called_from_outside: list[str] = []  # A measurement saw the loss call these layers directly.
         self._measured: dict[tuple[Recipe, str], Cost] = {}
 
-    def of_variant(self, settings: Any) -> "Costs":
-        return Costs(self.method.with_settings(settings), self.data, self._device)
+    def of_variant(self, settings: RunSettings) -> "Costs":
+        return Costs(rebind(self.method, settings), self.data, self._device)
 
     @cached_property
     def sizes(self) -> Sizes:
@@ -72,8 +75,7 @@ class Costs:
 
     def _run(self, recipe: Recipe, execution: Execution, count: int) -> _Pass:
         summed: list[int] = []
-        method = self._runnable(execution)
-        method.sum_over_ranks = lambda tensor: summed.append(tensor.nbytes)
+        method = self._runnable(execution, lambda tensor: summed.append(tensor.nbytes))
         method.setup()
         micro_step = MicroStep(0, range(count), count, 1.0)
         batch = method.prepare(self.data.example_batch(recipe, count, self._device, execution.dtype), micro_step)
@@ -99,16 +101,14 @@ class Costs:
         kept = sum(size for address, size in saved.items() if address not in weights)
         return _Pass(counter.get_total_flops(), kept + _OUTPUTS_IN_FLIGHT * max(outputs), tuple(summed))
 
-    def _runnable(self, execution: Execution) -> Method:
+    def _runnable(self, execution: Execution, sum_over_ranks: Callable[[Tensor], object]) -> AdvancedMethod:
         """The method with whole modules on the device, in the precisions that a training step would give them."""
         method = copy.copy(self.method)
-        method.device, method.execution = self._device, execution
         dtype = torch.float32 if method.uses_autocast else execution.dtype
-        method.model = self._on_device(self._model, dtype)
-        method.averaged = self._on_device(self._model, dtype).eval().requires_grad_(False)
-        method.frozen = None if self._frozen is None else self._on_device(self._frozen, execution.dtype)
-        if method.frozen is not None:
-            method.frozen.to(execution.dtype)
+        model, averaged = self._on_device(self._model, dtype), self._on_device(self._model, dtype)
+        averaged.eval().requires_grad_(False)
+        frozen = None if self._frozen is None else self._on_device(self._frozen, execution.dtype).to(execution.dtype)
+        method.join_rank(RankContext(model, averaged, frozen, self._device, execution, sum_over_ranks))
         if method.settings.compute.activation_checkpointing:
             regions.checkpoint_blocks(method)
         return method

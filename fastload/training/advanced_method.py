@@ -1,0 +1,157 @@
+"""The optional part of a method, which the built-in ones need for their speed and their settings."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from fastload.beton.pixels import RGB
+from fastload.errors import FastloadError
+from fastload.loader.augment.recipes import CenterCrop
+from fastload.loader.augment.resolving import suited
+from fastload.training import modules
+from fastload.training.config import config_files
+from fastload.training.config.config_files import ConfigOptions
+from fastload.training.config.settings import RunSettings
+from fastload.training.contexts import RankContext, RunContext
+from fastload.training.method import Method, MicroStep
+
+
+class AdvancedMethod(Method):
+    """All that the trainer asks of a method. A plain `Method` gets these defaults, and may override them too."""
+
+    uses_autocast = True  # If false, all weights are cast to the step's precision, which is faster.
+    after_step_changes_weights = True  # If false, the trainer saves the work of looking for such changes.
+
+    # ---- Settings
+
+    @staticmethod
+    def is_implied_by(changes: Mapping[str, Any]) -> bool:
+        """Whether these flags and `--set` values mean this built-in method, if no method is named."""
+        return False
+
+    def resolve_config(self, options: ConfigOptions) -> RunSettings:
+        """Runs once on each node, before any rank starts, so it is the place to refuse what cannot work."""
+        defaults = config_files.nested(self.defaults.items())
+        return self.Settings(**config_files.layered(defaults, options.preset, options.file, options.changes))
+
+    def origin_tensors(self) -> Mapping[str, Tensor] | None:
+        """The weights that the settings' `origin_key` names, if any. Resuming with other ones is refused."""
+        return None
+
+    # ---- The loss and its measures
+
+    _measures_of_loss: tuple[str, ...] = ()
+
+    @property
+    def measure_names(self) -> tuple[str, ...]:
+        """Those that `loss` gives are known after its first call. A method with its own `weighted_loss` lists them."""
+        return self._measures_of_loss
+
+    def weighted_loss(self, batch: Any, micro_step: MicroStep) -> tuple[Tensor, Tensor]:
+        """The micro-batch's part of the step's loss, and a vector of statistics that add up over the global batch.
+
+        The vector starts with the values of `measure_names`. A method that needs more in `after_step` overrides this.
+        """
+        result = self.loss(batch)
+        loss, others = result if isinstance(result, tuple) else (result, {})
+        if not isinstance(loss, Tensor) or loss.ndim or not loss.requires_grad:
+            raise FastloadError(
+                f"{type(self).__name__}.loss must return one number, as a tensor computed by self.model."
+            )
+        measures = {name: torch.as_tensor(value, device=self.device) for name, value in others.items()}
+        measures = {"loss": loss} | measures
+        if self._measures_of_loss not in ((), tuple(measures)):
+            raise FastloadError(
+                f"{type(self).__name__}.loss gave the measures {self._measures_of_loss}, and then {tuple(measures)}. "
+                "Give the same ones for every batch."
+            )
+        self._measures_of_loss = tuple(measures)
+        values = torch.stack([value.detach().float().mean() for value in measures.values()])
+        return loss.float() * micro_step.share, values * micro_step.share
+
+    def summarise(self, measures: dict[str, float]) -> dict[str, float]:
+        """What is logged of a step's measures. It must include "loss"."""
+        return measures
+
+    def warnings(self, line: Mapping[str, Any]) -> dict[str, str]:
+        """What is wrong in a line of metrics, by kind. A kind that persists is told to the user, once."""
+        return {}
+
+    # ---- Evaluating
+
+    def evaluation_view(self) -> CenterCrop:
+        """The crop on which `backbone` is evaluated."""
+        recipe = suited(self.recipe(), self.pixel_format)
+        normalisation: dict[str, Any] = {"mean": recipe.mean, "std": recipe.std, "bands": recipe.bands}
+        return CenterCrop(size=recipe.largest_size, resize=self.settings.eval.resize, **normalisation)
+
+    def baselines(self) -> dict[str, tuple[nn.Module, CenterCrop]]:
+        """Unchanging backbones whose k-NN accuracy is shown beside that of `backbone`, each with its view."""
+        return {}
+
+    # ---- Speed and memory
+
+    def initial_value(self, name: str, shape: torch.Size) -> Tensor:
+        """Gives the value of a parameter that `build` left on the meta device, so that no rank holds them all."""
+        raise FastloadError(f"{name} is on the meta device. Build it on the CPU, or write `initial_value`.")
+
+    def regions(self) -> list[tuple[object, str]]:
+        """The functions to compile, as (owner, attribute). None may hold a collective.
+
+        By default they are each module's stacked blocks, or the whole module if it has none.
+        """
+        stacks = {module: self.stacks(module) for module in (self.model, self.averaged) if module is not None}
+        if self.frozen is not None:
+            stacks[self.frozen] = modules.find_stacks(self.frozen)
+        blocks = [block for module, found in stacks.items() for stack in found or [[module]] for block in stack]
+        return [(block, "forward") for block in blocks]
+
+    def stand_in(self) -> RunSettings:
+        """Settings for a small run with the same regions, on which the fast step is checked against the plain one."""
+        return self.settings
+
+    def smaller_models(self) -> Iterator[tuple[str, RunSettings]]:
+        """What to suggest if the model does not fit in memory, in words and as settings. The largest comes first."""
+        return iter(())
+
+    # ---- Being told about the run
+
+    def join_run(self, run: RunContext) -> None:
+        """Comes before `build`. `bind` calls it on a new copy."""
+        self.run_context, self.settings, self.classes = run, run.settings, list(run.classes)
+        self.total_steps, self.lengths = run.total_steps, (*run.earlier_lengths, run.total_steps)
+        self.pixel_format = run.data_pixels.only(run.settings.chosen_bands) if run.data_pixels else RGB
+
+    def join_rank(self, rank: RankContext) -> None:
+        """Comes before `setup`. It makes no copy, since hooks that `build` made may refer to this object."""
+        self.model, self.averaged, self.frozen, self.device, self.execution, self.sum_over_ranks = rank
+
+
+def bind(method: Method, run: RunContext) -> AdvancedMethod:
+    """A copy of the method that knows this run."""
+    bound = advanced_copy(method)
+    bound.join_run(run)
+    return bound
+
+
+def rebind(method: AdvancedMethod, settings: RunSettings) -> AdvancedMethod:
+    """A copy for the same run, had it these settings."""
+    return bind(method, method.run_context._replace(settings=settings))
+
+
+def advanced_copy(method: Method) -> AdvancedMethod:
+    """The copy of a plain method cannot be pickled, since its class is made here. Send the original to the ranks."""
+    copied = copy.copy(method)
+    copied.__class__ = _with_advanced_defaults(type(method))
+    return cast(AdvancedMethod, copied)
+
+
+def _with_advanced_defaults(kind: type[Method]) -> type[AdvancedMethod]:
+    """The class as if it had been derived from AdvancedMethod, so its own members win and `super()` finds the rest."""
+    if issubclass(kind, AdvancedMethod):
+        return kind
+    bases = (AdvancedMethod,) if kind is Method else (kind, AdvancedMethod)
+    return type(kind.__name__, bases, {"__module__": kind.__module__})
