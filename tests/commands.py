@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from contextlib import contextmanager, suppress
 import psutil
 from safetensors.torch import load_file
 
+from tests import fork_server
 from tests.hosts import ADDRESS
 
 FASTLOAD = [sys.executable, "-m", "fastload"]
@@ -23,12 +25,14 @@ def settings(**values):
 
 
 @contextmanager
-def started(*commands, cwd=None, env=None):
-    """Running processes. On leaving, they and their children are ended."""
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": cwd}
-    processes = [
-        subprocess.Popen(list(map(str, c)), env=os.environ | ON_CPU | (env or {}), **options) for c in commands
-    ]
+def started(*commands, cwd=None, env=None, fresh=False, output=subprocess.PIPE):
+    """Running processes. On leaving, they and their children are ended.
+
+    Python programs are forked from a process that has done their imports, unless they are to be `fresh`.
+    """
+    start = subprocess.Popen if fresh else fork_server.Popen
+    options = {"stdout": output, "stderr": output, "text": True, "cwd": cwd, "env": os.environ | ON_CPU | (env or {})}
+    processes = [start(list(map(str, command)), **options) for command in commands]
     try:
         yield processes
     finally:
@@ -45,6 +49,12 @@ def finished(processes, status=0, timeout=240):
     outputs = [process.communicate(timeout=timeout) for process in processes]
     assert [process.returncode for process in processes] == [status] * len(processes), outputs
     return outputs
+
+
+def ranks_of(launcher):
+    """The launcher's other children are multiprocessing's resource tracker and, if it was forked, its template."""
+    children = (child for child in psutil.Process(launcher.pid).children() if child.name() != fork_server.NAME)
+    return [child for child in children if re.search("spawn_main|fork_server", " ".join(child.cmdline()))]
 
 
 def fastload(*arguments, status=0, **options):

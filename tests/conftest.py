@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests import buckets
+from tests import buckets, fork_server
 from tests.hosts import joined_hosts
 from tests.pictures import encoded, picture, write_beton
 
@@ -20,6 +20,10 @@ DATA = Path(__file__).parent / "data"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+# Tests run side by side, so the idle threads of one would only spin on the cores of another.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+fork_server.fork_ranks()
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

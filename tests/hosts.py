@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from tests import fork_server
+
 ADDRESS = "10.0.0.1"  # the first host's
 
 
@@ -46,7 +48,9 @@ class Hosts:
         return [link["stats64"]["tx"]["bytes"] for link in links]
 
     def pids(self):
-        return [pid for name in self.names for pid in _run("ip", "netns", "pids", name).split()]
+        """Those of the jobs' own processes, which the templates of the fork server are not."""
+        pids = {int(pid) for name in self.names for pid in _run("ip", "netns", "pids", name).split()}
+        return pids - {each.pid for each in psutil.process_iter(["name"]) if each.info["name"] == fork_server.NAME}
 
     def listening(self, host):
         """The local addresses of listening TCP sockets."""

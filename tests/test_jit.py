@@ -10,7 +10,7 @@ SHUFFLE = "from fastload.loader.order.shuffle import RandomOrder; print(RandomOr
 
 def test_a_cache_that_was_cut_short_is_made_again(tmp_path):
     def run():
-        with started([sys.executable, "-c", SHUFFLE], env={"NUMBA_CACHE_DIR": str(tmp_path)}) as process:
+        with started([sys.executable, "-c", SHUFFLE], env={"NUMBA_CACHE_DIR": str(tmp_path)}, fresh=True) as process:
             return finished(process)[0][0]
 
     expected = run()
@@ -47,6 +47,8 @@ assert torch.equal(first, next(iter(loader)).images) and not colours.shift_hue.i
 
 
 def test_a_cold_start_compiles_only_what_is_used_and_its_first_batch_is_like_later_ones(photos, tmp_path):
-    with started([sys.executable, "-c", COLD_START, photos], env={"NUMBA_CACHE_DIR": str(tmp_path)}) as process:
+    with started(
+        [sys.executable, "-c", COLD_START, photos], env={"NUMBA_CACHE_DIR": str(tmp_path)}, fresh=True
+    ) as process:
         finished(process)
     assert list(tmp_path.rglob("resize.*.nbc")) and not list(tmp_path.rglob("*shift_hue*"))

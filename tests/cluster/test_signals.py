@@ -5,7 +5,6 @@ import signal
 import sys
 import time
 
-import psutil
 import pytest
 
 import fastload
@@ -18,6 +17,7 @@ from tests.commands import (
     free_address,
     metric_lines,
     node_commands,
+    ranks_of,
     settings,
     started,
     wait_until,
@@ -28,10 +28,6 @@ ENDLESS = [*ARGUMENTS, *settings(steps=100_000)]
 
 def assert_last_step_is_saved(run):
     assert saved_steps(run)[0] == metric_lines(run)[-1]["step"] > 2
-
-
-def spawned_ranks(launcher):
-    return [child for child in psutil.Process(launcher.pid).children() if "spawn_main" in " ".join(child.cmdline())]
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGUSR2", "SIGXCPU"])
@@ -103,9 +99,9 @@ def test_a_run_that_reaches_its_end_in_spite_of_a_signal_is_done(tmp_path):
 
 
 def test_a_rank_that_is_still_importing_is_not_killed(tmp_path):
-    with started([*FASTLOAD, *ENDLESS, "--out", tmp_path]) as job:
-        wait_until(lambda: spawned_ranks(job[0]))
-        spawned_ranks(job[0])[0].send_signal(signal.SIGUSR2)
+    with started([*FASTLOAD, *ENDLESS, "--out", tmp_path], fresh=True) as job:
+        wait_until(lambda: ranks_of(job[0]))
+        ranks_of(job[0])[0].send_signal(signal.SIGUSR2)
         assert "the same command resumes" in finished(job, 140)[0][1]
 
 

@@ -17,6 +17,7 @@ from tests.commands import (
     finished,
     host_commands,
     metric_lines,
+    ranks_of,
     settings,
     started,
     wait_until,
@@ -28,10 +29,6 @@ ENDLESS = [*SMALL, *settings(steps=100_000, checkpoint_every=5)]
 
 def steps_done(run):
     return max((line["step"] for line in metric_lines(run)), default=0)
-
-
-def rank_of(launcher):
-    return next(child for child in psutil.Process(launcher.pid).children() if "spawn_main" in " ".join(child.cmdline()))
 
 
 @pytest.mark.parametrize(
@@ -51,8 +48,8 @@ def test_bytes_on_the_link(hosts, photos, tmp_path, options, least, most):
 
 
 FAULTS = {
-    "Rank 1 on node 1 .* was killed by SIGKILL": lambda hosts, nodes: rank_of(nodes[1]).kill(),
-    "Rank 1 on node 1 .* is frozen": lambda hosts, nodes: rank_of(nodes[1]).suspend(),
+    "Rank 1 on node 1 .* was killed by SIGKILL": lambda hosts, nodes: ranks_of(nodes[1])[0].kill(),
+    "Rank 1 on node 1 .* is frozen": lambda hosts, nodes: ranks_of(nodes[1])[0].suspend(),
     "Lost node 1 .* its launcher ended": lambda hosts, nodes: nodes[1].kill(),
     "Lost node . .* silent": lambda hosts, nodes: hosts.set_link("down"),
 }
@@ -76,7 +73,7 @@ def test_restarts_and_a_stop_leave_the_unbroken_runs_weights(hosts, photos, tmp_
     broken, unbroken = tmp_path / "broken", tmp_path / "unbroken"
     with started(*host_commands(hosts, arguments, [broken] * 2)) as nodes:
         wait_until(lambda: steps_done(broken) > 12)
-        victim = rank_of(nodes[0])
+        victim = ranks_of(nodes[0])[0]
         victim.kill()
         victim.wait(60)
         reached = steps_done(broken)
@@ -103,7 +100,7 @@ def test_one_node_listens_on_loopback_only_and_keeps_a_second_job_out(hosts, pho
         assert hosts.listening(0) == {"127.0.0.1"}
         with started(command) as second:
             assert "Another training job is writing" in finished(second, 1)[0][1]
-        for process in (psutil.Process(first.pid), rank_of(first)):  # as Ctrl-C does
+        for process in (psutil.Process(first.pid), ranks_of(first)[0]):  # as Ctrl-C does
             process.send_signal(signal.SIGINT)
         assert "Traceback" not in finished([first], 130)[0][1]
     assert (tmp_path / f"checkpoints/step-{steps_done(tmp_path):08}.safetensors").exists()

@@ -5,8 +5,7 @@ import pty
 import select
 import shutil
 import signal
-import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -15,7 +14,6 @@ from fastload import Beton, RankAwareSampler
 from fastload.runs import checkpoints
 from tests.commands import (
     FASTLOAD,
-    ON_CPU,
     SMALL,
     fastload,
     final_state,
@@ -30,15 +28,9 @@ from tests.pictures import picture, write_beton
 
 @contextmanager
 def in_own_session(arguments, output):
-    command = list(map(str, [*FASTLOAD, *arguments]))
-    process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | ON_CPU, start_new_session=True)
-    os.close(output)
-    try:
+    with started(["setsid", *FASTLOAD, *arguments], output=output) as [process]:
+        os.close(output)
         yield process
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 @pytest.mark.parametrize(("connect", "signals"), [(os.pipe, [signal.SIGINT]), (pty.openpty, [signal.SIGHUP] * 2)])
