@@ -54,17 +54,17 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
     _require_local(arguments.out)
     if arguments.mirror and arguments.out:  # The run that the mirror holds may be what names the method.
         mirror.restore(writable(arguments.mirror, option("mirror")), arguments.out)
-    method = _find_method(arguments, config_files.layered(preset, file, changes).get("method"))
+    method = _find_method(arguments, (preset | file | changes).get("method"))
     name = registry.name_of(method)
-    if preset and preset.get("method", "dinov2") != name:
-        raise UsageError(f"{config} is for the method {preset.get('method', 'dinov2')}, not {name}. Leave it out.")
+    if preset and registry.name_in(preset) != name:
+        raise UsageError(f"{config} is for the method {registry.name_in(preset)}, not {name}. Leave it out.")
     data = open_training_data(method, arguments.data, arguments.cache)
     out = arguments.out or _default_folder(data, name)
     if arguments.mirror and not arguments.out:
         mirror.restore(writable(arguments.mirror, option("mirror")), out)
     saved, changes = _saved_settings(out), changes | {"method": name}
     if saved:
-        require_same_method(saved.get("method", "dinov2"), name, out)
+        require_same_method(registry.name_in(saved), name, out)
     if saved and config is None:
         launch.say(f"No {option('config')} was given, so continuing with the settings of {out}.")
         settings = method.Settings(**config_files.layered(saved, changes))
@@ -114,23 +114,17 @@ def _find_method(arguments: Arguments, in_settings: object) -> Method:
         return registry.given_method(arguments.method)
     if in_settings:
         return registry.named_in_settings(in_settings, arguments.config or option("set"))
-    changes = arguments.changes or {}
-    if "student" in changes or isinstance(changes.get("teacher"), str):
-        return registry.given_method("distill")
-    has_dinov2_flags = "init" in changes or "adapt" in changes
-    if (
-        not has_dinov2_flags
-        and arguments.config is None
-        and arguments.out
-        and (saved := _saved_settings(arguments.out))
-    ):
-        return registry.named_in_settings(saved.get("method", "dinov2"), arguments.out)
-    return registry.given_method("dinov2")
+    if implied := registry.implied_by(arguments.changes or {}):
+        return registry.given_method(implied)
+    if arguments.config is None and arguments.out and (saved := _saved_settings(arguments.out)):
+        return registry.named_in_settings(registry.name_in(saved), arguments.out)
+    return registry.given_method(registry.DEFAULT)
 
 
 def _default_folder(data: TrainingData, method: str) -> Path:
-    """Other methods get a folder beside DINOv2's, which may hold their teacher."""
-    return Path("runs", data.name if method == "dinov2" else f"{data.name}-{method.rpartition(':')[2].lower()}")
+    """Other methods get a folder beside the default one's, which may hold their teacher."""
+    suffix = "" if method == registry.DEFAULT else f"-{method.rpartition(':')[2].lower()}"
+    return Path("runs", data.name + suffix)
 
 
 def _require_local(out: Path | None) -> None:

@@ -1,17 +1,34 @@
-"""Finding the method that a user means."""
+"""The built-in methods, and finding the method that a user means."""
 
 import importlib
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from fastload.errors import UsageError, suggestion
 from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.distill.method import Distill
+from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.config.settings import RunSettings
 from fastload.training.method import Method
 from fastload.wording import option
 
-BUILT_IN: dict[str, type[Method]] = {"dinov2": Dinov2, "distill": Distill}
+BUILT_IN: dict[str, type[AdvancedMethod]] = {
+    "dinov2": Dinov2,
+    "distill": Distill,
+}
+DEFAULT = "dinov2"
+
+
+def name_in(values: Mapping[str, Any]) -> str:
+    """The method of a preset or of saved settings. Those of the default method need not name it."""
+    return str(values.get("method", DEFAULT))
+
+
+def implied_by(changes: Mapping[str, Any]) -> str | None:
+    """The built-in method whose own flags were given. A later one in the table wins."""
+    return next((name for name, kind in reversed(BUILT_IN.items()) if kind.is_implied_by(changes)), None)
 
 
 def name_of(method: Method) -> str:

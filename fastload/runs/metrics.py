@@ -27,7 +27,6 @@ TRAINER_KEYS = frozenset(
         "images_per_s",
         "tflops",
         "mfu",
-        "share_of_peak",
         "data_wait",
         "network_wait",
         "rank_compute",

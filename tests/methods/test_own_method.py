@@ -97,6 +97,33 @@ def test_a_layer_in_eval_mode_stays_so_and_a_schedule_may_be_partial(tmp_path):
     assert {line["lr"] for line in metric_lines(tmp_path)} == {0.5}
 
 
+def test_a_plain_method_may_override_and_extend_the_advanced_members(tmp_path):
+    class Doubled(Own):
+        def resolve_config(self, options):
+            return super().resolve_config(options).changed({"steps": 2})
+
+        def weighted_loss(self, batch, micro_step):
+            loss, statistics = super().weighted_loss(batch, micro_step)
+            return loss, 2 * statistics
+
+    lines = metric_lines(fastload.train(method=Doubled(), out=tmp_path))
+    assert [line["loss"] / 2 for line in lines] == pytest.approx(plain_loop()[1][:2], rel=1e-4)
+
+
+def test_the_object_stays_as_its_constructor_left_it(tmp_path):
+    class Given(Own):
+        def __init__(self, model):
+            self.model = model
+
+        def build(self):
+            return self.model
+
+    torch.manual_seed(5)
+    method = Given(model := Network())
+    assert_is_the_plain_loop(fastload.train(method=method, out=tmp_path))
+    assert (type(method), vars(method)) == (Given, {"model": model})
+
+
 def variant(**members):
     return type("Own", (Own,), members)()
 
@@ -138,6 +165,7 @@ def test_changed_code_and_data_are_named_on_resuming(tmp_path):
         (variant(group=lambda *_: fastload.Method.Group(rate="slow")), "gives no such value"),
         (variant(recipe=lambda _: print), "one of fastload's recipes"),
         (variant(Settings=dict), "fastload.Method.Settings"),
+        (variant(choose_settings=print), "Rename it to resolve_config"),
         (variant(defaults={"size_schedule": [[0, 8]]}), "data set of its own"),
         (variant(dataset=lambda *_: Path("missing").read_text()), "Cannot read missing"),
         ("distil", "Did you mean 'distill'"),
@@ -149,6 +177,11 @@ def test_changed_code_and_data_are_named_on_resuming(tmp_path):
 def test_mistakes_are_named(tmp_path, method, message):
     with pytest.raises(FastloadError, match=message):
         fastload.train(method=method, out=tmp_path)
+
+
+def test_the_base_class_itself_asks_for_build(photos, tmp_path):
+    with pytest.raises(FastloadError, match=r"^Method needs a `build`"):
+        fastload.train(photos, method=fastload.Method(), batch_size=4, out=tmp_path)
 
 
 def test_the_classifier_example_exports_its_logits(labelled, tmp_path):

@@ -2,7 +2,7 @@ import pytest
 
 from fastload import FastloadError
 from fastload.methods.dinov2.settings import Dinov2Settings
-from fastload.methods.registry import BUILT_IN
+from fastload.methods.registry import BUILT_IN, name_in
 from fastload.training.config import config_files
 from tests.training.learners import from_set
 
@@ -12,7 +12,7 @@ CLEAN = "preset: tiny\nseed: 3\noptim:\n  base_lr: 1e-4  # café\nmodel:\n"
 @pytest.mark.parametrize("name", config_files.preset_names())
 def test_presets_are_valid_and_survive_saving(name):
     values = config_files.read_config(name)
-    settings = BUILT_IN[values.get("method", "dinov2")].Settings(**values)
+    settings = BUILT_IN[name_in(values)].Settings(**values)
     assert type(settings)(**settings.model_dump(mode="json")) == settings
 
 

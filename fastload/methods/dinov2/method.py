@@ -134,6 +134,10 @@ class Dinov2(AdvancedMethod):
     def backbone(self) -> nn.Module:
         return self.averaged.backbone
 
+    @staticmethod
+    def is_implied_by(changes: Mapping[str, Any]) -> bool:
+        return "init" in changes or "adapt" in changes
+
     def resolve_config(self, options: ConfigOptions) -> Dinov2Settings:
         return resolve_config.choose(options)
 

@@ -1,6 +1,7 @@
 """Distillation as a Method. The student is `model`, and the teacher is `frozen`."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -92,6 +93,10 @@ class Distill(AdvancedMethod):
 
     def baselines(self) -> dict[str, tuple[nn.Module, CenterCrop]]:
         return {"teacher": self.frozen.as_baseline(self.evaluation_view())}
+
+    @staticmethod
+    def is_implied_by(changes: Mapping[str, Any]) -> bool:
+        return "student" in changes or isinstance(changes.get("teacher"), str)  # DINOv2's `teacher` is a section.
 
     def resolve_config(self, options: ConfigOptions) -> DistillSettings:
         preset, own = options.preset, layered(options.file, options.changes)

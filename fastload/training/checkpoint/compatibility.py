@@ -117,8 +117,9 @@ def _require_same_attributes(method: Method, checkpoint: Checkpoint) -> None:
 
 
 def _saved_settings(settings: RunSettings, checkpoint: Checkpoint) -> RunSettings:
+    """The first checkpoints name no method. The launcher of a node that holds one has compared that."""
     values: dict[str, Any] = checkpoint.metadata["settings"]
-    require_same_method(values.get("method", "dinov2"), settings.method, checkpoint.path.parent.parent)
+    require_same_method(values.get("method", settings.method), settings.method, checkpoint.path.parent.parent)
     return type(settings)(**values)
 
 

@@ -71,8 +71,7 @@ class Monitor:
         # The measures are averaged over the ranks, because they differ between nodes that take local steps.
         measures = self._summarised([sum(column) / len(column) for column in zip(*last_rows, strict=True)])
         tflops = self._global_batch / step_s * phase.cost.flops_per_sample / 1e12
-        # "share_of_peak" repeats "mfu" under the name that it was first released with.
-        peak = dict.fromkeys(("mfu", "share_of_peak"), tflops / self._peak_tflops) if self._peak_tflops else {}
+        peak = {"mfu": tflops / self._peak_tflops} if self._peak_tflops else {}
         network = {"network_wait": max(r.network_wait_s / r.wall_s for r in ranks)} if self._is_remote else {}
         return {
             "step": step,
