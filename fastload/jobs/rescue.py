@@ -13,28 +13,28 @@ from fastload.training.config.settings import RunSettings
 
 
 @contextmanager
-def holding_live_state(
+def holding_snapshot(
     launch: Launch, settings: RunSettings, run: Path, mirror: Location | None
 ) -> Iterator[Snapshot | None]:
     """Only the jobs that must expect to lose a node or their link pay for the copy of their state."""
     if not (launch.min_nodes or (settings.sync_every > 1 and launch.nodes > 1)):
         yield None
         return
-    with Snapshot.held(launch.ranks_per_node) as live:
+    with Snapshot.held(launch.ranks_per_node) as snapshot:
         try:
-            yield live
+            yield snapshot
         except Exception:  # Under another launcher this process is a rank, and gets torch's own errors too.
-            _rescue(live, run, mirror, others_go_on=launch.min_nodes is not None)
+            _rescue(snapshot, run, mirror, others_go_on=launch.min_nodes is not None)
             raise
 
 
-def _rescue(live: Snapshot, run: Path, mirror: Location | None, others_go_on: bool) -> None:
-    from fastload.training.checkpoint.checkpointer import save_live_state
+def _rescue(snapshot: Snapshot, run: Path, mirror: Location | None, others_go_on: bool) -> None:
+    from fastload.training.checkpoint.checkpointer import save_snapshot
 
-    if not (step := save_live_state(run, live, others_go_on)):
+    if not (step := save_snapshot(run, snapshot, others_go_on)):
         return
     say(f"Step {step:,} is saved in {run}.")
-    if mirror and live.header().node == 0:  # As during the run, only one node writes there.
+    if mirror and snapshot.header().node == 0:  # As during the run, only one node writes there.
         with closing(Mirror(run, mirror)) as copier:
             copier.update()
             copier.wait()

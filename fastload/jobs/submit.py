@@ -11,7 +11,7 @@ from fastload.data.data_set import DataSet
 from fastload.errors import FastloadError, UsageError
 from fastload.files import exclusive_use, make_output_folder
 from fastload.jobs.evaluation_data import find_evaluation_data
-from fastload.jobs.rescue import holding_live_state
+from fastload.jobs.rescue import holding_snapshot
 from fastload.jobs.resolve_config import Arguments, given_origins, resolve
 from fastload.loader.pipeline import engine_choice
 from fastload.runs import checkpoints, report, trackers
@@ -66,11 +66,11 @@ def train(
     options = stop_after, extend, profile, add_new_data, arguments.mirror
     origins = given_origins(method, settings, arguments, out)
     with (
-        launch.interrupts.heeded(),  # It comes first, so that no signal keeps the live state from being saved.
+        launch.interrupts.heeded(),  # It comes first, so that no signal keeps the snapshot from being saved.
         _reporting_failure(out),
-        holding_live_state(launch, settings, out, arguments.mirror) as live,
+        holding_snapshot(launch, settings, out, arguments.mirror) as snapshot,
     ):
-        request = RunRequest(method, settings, handed, out, *options, live, origins)
+        request = RunRequest(method, settings, handed, out, *options, snapshot, origins)
         launch.run(carry_out, (request,), facts, stops_gracefully=True, run_in_folder=partial(checkpoints.run_in, out))
     return out
 

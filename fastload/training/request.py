@@ -22,5 +22,5 @@ class RunRequest:
     profile: bool = False
     add_new_data: bool = False
     mirror: Location | None = None
-    live: Snapshot | None = None
+    snapshot: Snapshot | None = None
     origins: Origins = field(default_factory=dict)  # These are only those that this start names.

@@ -19,7 +19,7 @@ from fastload.training.data.micro_batches import MicroBatch, StepSums
 from fastload.training.method import Method
 from fastload.training.monitoring.backbone_copy import BackboneCopier
 from fastload.training.monitoring.stopwatch import Stopwatch
-from fastload.training.optim.adamw import Optimizer
+from fastload.training.optim.optimizer import Optimizer
 from fastload.training.parallel.batch_norm import RunningStatistics
 from fastload.training.parallel.compression import CompressedSum
 from fastload.training.parallel.fsdp import ShardedModule

@@ -46,8 +46,8 @@ class Trainer:
         self.request, self.topology, self._cleanup = request, topology, cleanup
         self.checkpointer = Checkpointer(request.out, topology, cleanup, request.mirror)
         data, evaluation = request.data.open(request.method)
-        self._live = request.live and snapshot_writer.of_the_node(request.live, topology)
-        checkpoint = self.checkpointer.find_checkpoint(self._live)
+        self._snapshot = request.snapshot and snapshot_writer.of_the_node(request.snapshot, topology)
+        checkpoint = self.checkpointer.find_checkpoint(self._snapshot)
         first_step = checkpoint.step if checkpoint else 0
         self._past = past = compatibility.past_of(request, data, checkpoint)
         self.data = data = past.data.with_settings(past.settings)
@@ -81,8 +81,8 @@ class Trainer:
         self._metadata = self._checkpoint_metadata(checkpoint, evaluation)
         self._overview = overview(data, order, self.train_step, topology, self.feed, self.phases, first_step)
         self.snapshot_writer = None
-        if self._live and SnapshotWriter.is_needed(topology):
-            self.snapshot_writer = SnapshotWriter(self._live, self.train_step, topology, self._metadata, cleanup)
+        if self._snapshot and SnapshotWriter.is_needed(topology):
+            self.snapshot_writer = SnapshotWriter(self._snapshot, self.train_step, topology, self._metadata, cleanup)
 
     def begin(self) -> None:
         """Introduces the run, and opens its records."""
@@ -203,7 +203,7 @@ class Trainer:
         if self.snapshot_writer:
             self.snapshot_writer.finish()
         self.topology.gather(None)
-        return self.checkpointer.save_live_state(self._live) if self._live else 0
+        return self.checkpointer.save_snapshot(self._snapshot) if self._snapshot else 0
 
     def _divergence(self, step: int, problem: str) -> FastloadError:
         """The good checkpoints reach the mirror first, since the first rank to fail ends them all."""

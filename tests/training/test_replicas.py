@@ -25,7 +25,8 @@ def take_steps():
         sums = train_step.accumulate_gradients(iter([random_batch(train_step, range(4), step)]), 1)
         torch.testing.assert_close(sums.squared_norms, exact(sums.gradient), rtol=1e-5, atol=0)
         train_step.update(*sums, step)
-    first, second = topology.gather([train_step.trained.moving.master.tolist(), train_step.optimizer.mean.tolist()])
+    vectors = train_step.trained.moving.master, *train_step.optimizer.state.values()
+    first, second = topology.gather(torch.cat(vectors).tolist())
     assert first == second
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from fastload.settings import Settings, Share
-from fastload.training.optim.schedule import OptimSettings, cosine, learning_rate, length_of, ramp
+from fastload.training.optim.schedule import cosine, learning_rate, length_of, ramp
+from fastload.training.optim.settings import OptimSettings
 
 
 class Dinov2OptimSettings(OptimSettings):

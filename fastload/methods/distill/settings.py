@@ -6,7 +6,7 @@ from fastload.loader.augment.recipes import Supervised
 from fastload.loader.augment.views import Size
 from fastload.settings import PositiveRange, Settings, Share
 from fastload.training.config.settings import RunSettings
-from fastload.training.optim.schedule import OptimSettings
+from fastload.training.optim.settings import OptimSettings
 
 
 class OneCrop(Supervised):

@@ -40,10 +40,10 @@ class Checkpointer:
         self._background = cleanup.enter_context(ThreadPoolExecutor(1, "fastload-save"))
         self._saving: Future[None] | None = None
 
-    def find_checkpoint(self, live: Snapshot | None = None) -> Checkpoint | None:
-        """The newest intact one on any node, copied to the folders that lack it. A newer live state becomes one."""
-        if live:
-            self.save_live_state(live)
+    def find_checkpoint(self, snapshot: Snapshot | None = None) -> Checkpoint | None:
+        """The newest intact one on any node, copied to the folders that lack it. A newer snapshot becomes one."""
+        if snapshot:
+            self.save_snapshot(snapshot)
         own = checkpoints.newest_intact(self.path, set_aside=True) if self.is_writer else None
         offer = [own.step, own.metadata["run"], own.path.stat().st_size] if own else None
         offers = self._topology.gather(
@@ -96,7 +96,7 @@ class Checkpointer:
         tensors = {
             name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, tensor in state_dict.whole_tensors(train_step)
-            if self.is_writer or (self._topology.leads_node and _differs_by_node(name, train_step.is_local))
+            if self.is_writer or (self._topology.leads_node and state_dict.differs_by_node(name, metadata["settings"]))
         }
         if tensors:
             self._saving = self._background.submit(self._write, step, tensors, metadata, self.is_writer)
@@ -110,22 +110,21 @@ class Checkpointer:
         if common:
             checkpoints.save(self.path, step, common, metadata)
 
-    def save_live_state(self, live: Snapshot) -> int:
+    def save_snapshot(self, snapshot: Snapshot) -> int:
         """Each writer that holds the newest step saves it, which spares the link. If none does, another node does.
 
         Returns the newest step that some folder has.
         """
         topology = self._topology
-        step = live.step() if topology.leads_node else 0
+        step = snapshot.step() if topology.leads_node else 0
         steps, writers, saved = zip(*topology.gather((step, self.is_writer, _newest_saved(self.path))), strict=True)
         holders = [rank for rank, held in enumerate(steps) if held == max(steps) >= max(1, *saved)]
         savers = [rank for rank in holders if writers[rank]] or holders[:1]
         if topology.rank in holders:
-            metadata, tensors = live.header().metadata, live.tensors()
+            metadata, tensors = snapshot.header().metadata, snapshot.tensors()
             is_whole = topology.rank in savers and step > saved[topology.rank]
             if not is_whole:  # The node's number may have changed, so its own file is written again.
-                is_local = metadata["settings"]["sync_every"] > 1
-                tensors = {name: tensor for name, tensor in tensors.items() if _differs_by_node(name, is_local)}
+                tensors = _of_node(tensors, metadata)
             self._saving = self._background.submit(self._write, step, tensors, metadata, is_whole)
             self.finish_saving()
         topology.gather(None)
@@ -187,8 +186,8 @@ class Checkpointer:
         self._topology.gather(None)
 
 
-def _differs_by_node(name: str, is_local: bool) -> bool:
-    return state_dict.is_own(name) or (is_local and name.startswith(("adam", "optimizer")))
+def _of_node(tensors: Mapping[str, Tensor], metadata: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if state_dict.differs_by_node(name, metadata["settings"])}
 
 
 def _without_own(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -199,19 +198,18 @@ def _newest_saved(run: Path) -> int:
     return max(checkpoints.saved_steps(run), default=0)
 
 
-def save_live_state(run: Path, live: Snapshot, others_go_on: bool) -> int | None:
-    """Saves the live state from a launcher whose ranks are gone.
+def save_snapshot(run: Path, snapshot: Snapshot, others_go_on: bool) -> int | None:
+    """Saves the snapshot from a launcher whose ranks are gone.
 
     Returns the step, unless the folder has it or a job is using it.
     """
-    if not (step := live.step()):
+    if not (step := snapshot.step()):
         return None
-    header, tensors = live.header(), live.tensors()
-    is_local = header.metadata["settings"]["sync_every"] > 1
+    header, tensors = snapshot.header(), snapshot.tensors()
     with suppress(OSError, FastloadError):
         # Nodes that share a folder each save what is their own, whichever of them then writes the checkpoint.
         # If the others may go on, though, this node's number is another's by now.
-        own = {name: tensor for name, tensor in tensors.items() if _differs_by_node(name, is_local)}
+        own = _of_node(tensors, header.metadata)
         if own and not others_go_on and step >= _newest_saved(run):
             checkpoints.save(run, step, own, header.metadata, header.node)
         with exclusive_use(run, "training job"):

@@ -38,7 +38,7 @@ class Place(NamedTuple):
 class Header(NamedTuple):
     shards: int
     slot_bytes: int
-    places: dict[str, Any]  # Each is the values of a Place, by the tensor's name in a checkpoint.
+    places: dict[str, Place]  # Their keys are the tensors' names in a checkpoint.
     metadata: dict[str, Any]
     node: int
 
@@ -75,23 +75,22 @@ class Snapshot:
 
     def header(self, shard: int = 0) -> Header:
         with self.paths[shard].open("rb") as file:
-            return Header(*json.loads(file.read(_START.unpack(file.read(_START.size))[2])))
+            header = Header(*json.loads(file.read(_START.unpack(file.read(_START.size))[2])))
+        return header._replace(places={name: Place(*place) for name, place in header.places.items()})
 
     def tensors(self) -> dict[str, Tensor]:
         """Gives the whole tensors of `step`, named as in a checkpoint."""
         step, shards = self.step(), range(self.header().shards)
-        parts, places = [self._tensors_in(shard, step) for shard in shards], self.header().places
+        parts = [self._tensors_in(shard, step) for shard in shards]
         return {
-            name: torch.cat([part[name] for part in (parts if Place(*place).is_sharded else parts[:1])])
-            if Place(*place).shape
-            else parts[0][name].clone()
-            for name, place in places.items()
+            name: torch.cat([part[name] for part in parts]) if place.is_sharded else parts[0][name].clone()
+            for name, place in self.header().places.items()
         }
 
     def _tensors_in(self, shard: int, step: int) -> dict[str, Tensor]:
         header = self.header(shard)
         slot = self._mapped(shard)[-2 * header.slot_bytes :].view(2, -1)[self._marks(shard).index(step)]
-        return {name: view_at(slot, Place(*place)) for name, place in header.places.items()}
+        return {name: view_at(slot, place) for name, place in header.places.items()}
 
     def _marks(self, shard: int) -> tuple[int, ...]:
         with self.paths[shard].open("rb") as file:

@@ -1,4 +1,4 @@
-"""Keeping a rank's part of the live state up to date."""
+"""Keeping a rank's part of its node's snapshot up to date."""
 
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
@@ -42,7 +42,12 @@ class SnapshotWriter:
     """On a GPU, a stream of its own copies the state during the next step's forward and backward passes."""
 
     def __init__(
-        self, live: Snapshot, train_step: TrainStep, topology: Topology, metadata: dict[str, Any], cleanup: ExitStack
+        self,
+        snapshot: Snapshot,
+        train_step: TrainStep,
+        topology: Topology,
+        metadata: dict[str, Any],
+        cleanup: ExitStack,
     ) -> None:
         self._train_step, self._device = train_step, topology.device
         places: dict[str, Place] = {}
@@ -58,7 +63,7 @@ class SnapshotWriter:
             self._whole_places.append(places[name])
             size += aligned(tensor.nbytes)
         header = Header(topology.shards, size, places, metadata, topology.node)
-        self._marks, slots = live.create(topology.shard_number, header)
+        self._marks, slots = snapshot.create(topology.shard_number, header)
         self._targets = [[view_at(slot, place) for place in self._whole_places] for slot in slots]
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
         if self._stream:

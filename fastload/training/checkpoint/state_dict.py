@@ -1,13 +1,14 @@
 """Which of a training step's tensors a checkpoint holds, and under which names. docs/formats.md lists them."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastload.errors import UsageError
 from fastload.runs.checkpoints import Checkpoint
+from fastload.training.optim.registry import OPTIMIZERS
 from fastload.training.parallel.flat_params import FlatParams
 from fastload.training.train_step import TrainStep
 from fastload.wording import option
@@ -51,10 +52,16 @@ def is_own(name: str) -> bool:
     return name.startswith((f"{OWN}unsent.", f"{OWN}ahead."))
 
 
+def differs_by_node(name: str, settings: Mapping[str, Any]) -> bool:
+    """Under local SGD, each node has an optimiser of its own. `settings` are those of a checkpoint's metadata."""
+    of_optimizer = ("optimizer", *OPTIMIZERS[settings["optim"]["name"]].state_names)
+    return is_own(name) or (settings["sync_every"] > 1 and name.partition(".")[0] in of_optimizer)
+
+
 def vectors(train_step: TrainStep) -> list[tuple[str, FlatParams, Tensor]]:
     """Each flat vector, after the prefix of its tensors' names and the weights whose layout it has."""
-    moving, optimizer = train_step.trained.moving, train_step.optimizer
-    found = [("adam_mean", moving, optimizer.mean), ("adam_square", moving, optimizer.square)]
+    moving = train_step.trained.moving
+    found = [(name, moving, flat) for name, flat in train_step.optimizer.state.items()]
     for role, sharded in zip(("student", "teacher"), train_step.sharded_modules, strict=False):
         found += [(role, weights, weights.master) for weights in (sharded.moving, sharded.fixed)]
     return found + [(f"{OWN}{name}", moving, flat) for name, flat in train_step.own_vectors.items()]
@@ -65,9 +72,7 @@ def small_tensors(train_step: TrainStep) -> dict[str, Tensor]:
     tensors = dict(train_step.method.state())
     for role, sharded in zip(("student", "teacher"), train_step.sharded_modules, strict=False):
         tensors |= {f"{role}.{name}": buffer for name, buffer in sharded.saved_buffers().items()}
-    for name in ("updates", "loss_scale", "good_streak"):
-        tensors[f"optimizer.{name}"] = getattr(train_step.optimizer, name)
-    return tensors
+    return tensors | {f"optimizer.{name}": counter for name, counter in train_step.optimizer.counters.items()}
 
 
 def _entries(train_step: TrainStep) -> dict[str, _Entry]:

@@ -21,7 +21,7 @@ from fastload.models.blocks import Block
 from fastload.models.vit import ViT
 from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.config.settings import Execution
-from fastload.training.optim.adamw import Optimizer
+from fastload.training.optim.optimizer import Optimizer
 
 _COMPILER_OPTIONS: dict[str, Any] = {
     "size_asserts": False,  # Guards have already checked every shape.
@@ -39,7 +39,7 @@ def apply(method: AdvancedMethod, optimizer: Optimizer) -> None:
     if method.execution.compiled:
         for vit in () if checkpoints else _vits_in(method.model):
             recomputing.keep_only_products(vit)
-        _compile([*method.regions(), (optimizer, "squared_norms"), (optimizer, "descend")], len(method.recipes()))
+        _compile([*method.regions(), *optimizer.regions()], len(method.recipes()))
     else:
         _tune_eager_vits(method)
     if checkpoints:

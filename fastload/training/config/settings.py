@@ -17,7 +17,7 @@ from pydantic import (
 from fastload.loader.augment.recipes import Supervised
 from fastload.loader.augment.views import Size
 from fastload.settings import Names, Settings, Share
-from fastload.training.optim.schedule import OptimSettings
+from fastload.training.optim.settings import OptimSettings
 from fastload.wording import option
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -1,96 +1,23 @@
-"""Unscaling, clipping and AdamW on this rank's flat weights, with no host synchronisation.
+"""AdamW (Loshchilov and Hutter, 2019, arXiv 1711.05101, algorithm 2)."""
 
-torch's own AdamW makes three launches for each group of parameters, and layer-wise decay makes about thirty groups.
-Here each row of the flat vector looks up its group's rate, so that one pass serves all groups.
-"""
+from dataclasses import dataclass
 
-from collections.abc import Callable, Mapping
+from fastload.training.optim.update_rule import Update, UpdateRule
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from fastload.errors import FastloadError
-from fastload.training.method import Group, Method
-from fastload.training.parallel.flat_layout import ROW
-from fastload.training.parallel.flat_params import FlatParams
-from fastload.transfer import upload
-
-_FIRST_LOSS_SCALE, _LOSS_SCALE_PATIENCE = 65_536.0, 2000
 _EPSILON = 1e-8
 
 
-class Optimizer:
-    def __init__(self, flat: FlatParams, method: Method, scales_loss: bool) -> None:
-        weights, layout, topology = flat.master, flat.layout, flat.topology
-        self._weights, self._topology, self._scales_loss = weights, topology, scales_loss
-        self._settings, self._first_whole_row = method.settings.optim, flat.first_whole // ROW
-        self.mean, self.square = torch.zeros_like(weights), torch.zeros_like(weights)  # These are Adam's moments.
-        # Every rank sees the same gradient norms, so the next three values stay equal on all ranks.
-        self.updates = torch.zeros((), device=topology.device)  # It counts the steps that were not skipped.
-        self.loss_scale = torch.full_like(self.updates, _FIRST_LOSS_SCALE if scales_loss else 1.0)
-        self.good_streak = torch.zeros_like(self.updates)
+@dataclass
+class AdamW(UpdateRule):
+    betas: tuple[float, float]
+    state_names = ("adam_mean", "adam_square")
 
-        groups = [method.group(name, flat.whole_shapes[name]) for name in layout.spans]
-        known = Method.schedule(method, 0) | method.schedule(0)
-        if unknown := next((group.rate for group in groups if group.rate not in known), None):
-            raise FastloadError(f"A group has the rate {unknown!r}, but the method's schedule gives no such value.")
-        row_counts = [(span.stop - span.start) // ROW for span in layout.spans.values()]
-        self._groups = list(dict.fromkeys(groups))
-        self.rate_names = sorted({"lr", *(group.rate for group in groups)})
-        self.parts = sorted({group.part for group in self._groups})
-
-        def for_each_row(number_of: Callable[[Group], int]) -> Tensor:
-            numbers = np.repeat(np.array([number_of(group) for group in groups], np.int32), row_counts)
-            return upload(torch.from_numpy(numbers), topology.device)
-
-        self._group_of_row = for_each_row(self._groups.index)
-        self._part_of_row = for_each_row(lambda group: self.parts.index(group.part))
-
-    @torch.no_grad()
-    def step(self, gradient: Tensor, squares: Tensor, values: Mapping[str, float]) -> Tensor:
-        """Uses up `gradient`. Returns each part's norm, then 1 if the step was skipped since one was not finite.
-
-        `squares` are the `squared_norms` of all shards together, and must be the same bits on every rank.
-        """
-        rates = np.array([_rates(group, values) for group in self._groups], np.float32)
-        return self.descend(gradient, squares, upload(torch.from_numpy(rates), gradient.device))
-
-    def squared_norms(self, gradient: Tensor) -> Tensor:
-        of_rows = torch.linalg.vector_norm(gradient.view(-1, ROW), dim=1).square()
-        # Every shard holds these rows, and the sum over shards must count them once.
-        of_rows[self._first_whole_row :] /= self._topology.shards
-        parts = torch.arange(len(self.parts), device=gradient.device)
-        return torch.where(self._part_of_row == parts[:, None], of_rows, 0).sum(1)
-
-    def descend(self, gradient: Tensor, squares: Tensor, rates: Tensor) -> Tensor:
-        """AdamW (Loshchilov and Hutter, 2019, arXiv 1711.05101, algorithm 2).
-
-        `rates` holds each group's learning rate and weight decay.
-        A skipped step is one in which all rates are 0. The gradient's memory holds the intermediate results.
-        """
-        weights, mean, square, work = (flat.view(-1, ROW) for flat in (self._weights, self.mean, self.square, gradient))
-        first_beta, second_beta = self._settings.betas
-        norms = squares.sqrt() / self.loss_scale
-        taken = norms.isfinite().all().float()
-        divisors = self.loss_scale * ((norms + 1e-6) / (self._settings.clip_grad or torch.inf)).clamp(min=1)
-        learning_rate, decay = (rates * taken).index_select(0, self._group_of_row).chunk(2, 1)
-        count = self.updates.double() + 1  # fp32 would round the bias corrections in their fifth digit.
-
-        work.div_(divisors.index_select(0, self._part_of_row)[:, None]).nan_to_num_(0, 0, 0)
-        mean.lerp_(work, taken * (1 - first_beta))
-        square.lerp_(work.mul_(taken).square_(), taken * (1 - second_beta))
-        work.copy_(square).div_((1 - second_beta**count).float()).sqrt_().add_(_EPSILON)
+    def apply(self, update: Update) -> None:
+        (mean, square), (first_beta, second_beta) = update.state, self.betas
+        work = update.gradient  # Its memory holds the intermediate results.
+        update.move_average(mean, work, first_beta)
+        update.move_average(square, work.square_(), second_beta)
+        work.copy_(square).div_((1 - second_beta**update.number).float()).sqrt_().add_(_EPSILON)
         work.reciprocal_().mul_(mean)
-        weights.mul_(1 - learning_rate * decay).addcmul_(work, learning_rate / (first_beta**count - 1).float())
-
-        self.updates += taken
-        if self._scales_loss:
-            self.good_streak.add_(1).mul_(taken)
-            grows = self.good_streak % _LOSS_SCALE_PATIENCE == 0
-            self.loss_scale.mul_(torch.where(taken > 0, 1.0 + grows, 0.5)).clamp_(min=1)
-        return torch.cat([norms, 1 - taken[None]])
-
-
-def _rates(group: Group, values: Mapping[str, float]) -> tuple[float, float]:
-    return values[group.rate] * group.lr_multiplier, values["weight_decay"] if group.decays else 0.0
+        update.weights.mul_(1 - update.lr * update.weight_decay)
+        update.weights.addcmul_(work, update.lr / (first_beta**update.number - 1).float())

@@ -1,24 +1,8 @@
-"""The optimiser's settings, and the learning rate at each step."""
+"""The learning rate at each step."""
 
 import math
-from typing import Annotated
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
-
-from fastload.settings import Settings, Share
-
-Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class OptimSettings(Settings):
-    base_lr: NonNegativeFloat = 4e-3  # This is the peak for a global batch of 1,024. It scales with the square root.
-    peak_lr: NonNegativeFloat | None = None  # If given, this is the peak itself.
-    final_lr: NonNegativeFloat = 1e-6
-    warmup: Share = 0.1
-    warmup_steps: NonNegativeInt | None = None
-    weight_decay: tuple[NonNegativeFloat, NonNegativeFloat] = (0.05, 0.05)
-    clip_grad: NonNegativeFloat = 3.0  # 0 turns clipping off.
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
+from fastload.training.optim.settings import OptimSettings
 
 
 def length_of(steps: int | None, share: float, total_steps: int) -> int:

@@ -49,8 +49,8 @@ def needs(costs: Costs, recipe: Recipe, topology: Topology, execution: Execution
     parameters, copies = sizes.moving + sizes.fixed, 2 if method.keeps_average else 1
     # Each copy of the model has master weights in fp32, and may have others to compute with.
     weight_bytes = copies * (4 + (itemsize if shards > 1 or itemsize < 4 else 0))
-    # The gradient and two moments are in fp32. One bucket of gradients exists twice, until it joins the flat vector.
-    learning_bytes = 12 + itemsize / 4
+    # The gradient and the optimiser's state are in fp32. One bucket of gradients exists twice, until it is collected.
+    learning_bytes = 4 * (1 + len(method.settings.optim.update_rule().state_names)) + itemsize / 4
     if topology.world_size > shards:
         learning_bytes += _bytes_for_the_link(method.settings)
     fixed = (parameters * weight_bytes + sizes.moving * learning_bytes) / shards + sizes.frozen * itemsize
