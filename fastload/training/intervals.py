@@ -32,17 +32,15 @@ class Intervals:
         tenth = max(math.ceil(total / _EVALUATIONS), _FEWEST_STEPS_BETWEEN_EVALUATIONS)
         self._evaluate_every = settings.eval.every or tenth
 
-    def should_merge(self, done: int) -> bool:
-        return self._merges.is_merge(done)
-
     def should_evaluate(self, done: int) -> bool:
         return self._has_passed_multiple(done, self._evaluate_every)
 
     def duties(self, done: int, flags: StopFlags, can_evaluate: bool) -> Duties:
-        stop = done == self.steps.stop or (flags.stop and self.should_merge(done))
+        is_merge = self._merges.is_merge(done)
+        stop = done == self.steps.stop or (flags.stop and is_merge)
         evaluate = can_evaluate and self.should_evaluate(done)
         is_scheduled = self._has_passed_multiple(done, self._settings.checkpoint_every or self.total_steps)
-        save = stop or evaluate or is_scheduled or (flags.save and self.should_merge(done))
+        save = stop or evaluate or is_scheduled or (flags.save and is_merge)
         # A line's rates cover the steps since the last line, so they must be of one phase.
         log = save or done % self._settings.log_every == 0 or done == self.steps.start + 1 or done in self._phase_ends
         return Duties(log, save, evaluate, stop)
@@ -50,4 +48,4 @@ class Intervals:
     def _has_passed_multiple(self, done: int, interval: int) -> bool:
         """True at the run's end, and at the first merge at or after each multiple of `interval`."""
         has_passed = done // interval > self._merges.last_before(done) // interval
-        return done == self.total_steps or (self.should_merge(done) and has_passed)
+        return done == self.total_steps or (self._merges.is_merge(done) and has_passed)

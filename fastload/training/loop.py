@@ -25,13 +25,12 @@ from fastload.wording import option
 
 def take_steps(trainer: Trainer, watch: HangWatch) -> tuple[int, bool]:
     """Returns the step reached, and whether all that was due there has been done."""
-    train_step, intervals, topology = trainer.train_step, trainer.intervals, trainer.topology
+    settings, topology = trainer.settings, trainer.topology
+    train_step, intervals = trainer.train_step, trainer.intervals
     monitor = Monitor(train_step, topology, trainer.data, trainer.periods[-1])
-    flags = StopFlags(topology, 60 * trainer.settings.checkpoint_minutes)
+    flags = StopFlags(topology, 60 * settings.checkpoint_minutes)
     outage_s = 2 * patience_s() if trainer.data.is_remote else 0.0
-    timeout = StepTimeout(
-        watch, topology.device, trainer.settings.compute.hang_seconds, train_step.merges.period, outage_s
-    )
+    timeout = StepTimeout(watch, topology.device, settings.compute.hang_seconds, train_step.merges.period, outage_s)
     with (
         closing(trainer.feed.micro_batches(intervals.steps)) as batches,
         progress(intervals.total_steps, visible=topology.leads_node) as show,
@@ -76,7 +75,8 @@ def _take_step(trainer: Trainer, guard: FailureGuard, step: int, phase: Phase) -
     if has_new_shapes:
         train_step.node_share = trainer.topology.node_share(phase.shares)
         train_step.release_graph()
-    batches = guard.take(count, trainer.intervals.should_merge(step + 1))
+    is_merge = train_step.merges.is_merge(step + 1)
+    batches = guard.take(count, is_merge)
     if train_step.graph and train_step.graph.takes(count):
         # A graph needs all its micro-batches first, and could not take an earlier one in place of one that failed.
         batches = iter(list(batches))
@@ -87,7 +87,7 @@ def _take_step(trainer: Trainer, guard: FailureGuard, step: int, phase: Phase) -
         if writer:
             writer.wait()
         measures = train_step.update(*sums, step)
-    if writer and trainer.intervals.should_merge(step + 1):
+    if writer and is_merge:
         writer.copy(step + 1)
     return measures
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastload.loader.augment.recipes import MultiCrop, Recipe
+from fastload.loader.augment.recipes import Recipe
 from fastload.loader.augment.resolving import suited
 from fastload.methods.dinov2 import continuing, cost, masking, network, resolve_config, schedule
 from fastload.methods.dinov2.network import Network
@@ -72,9 +72,6 @@ class Dinov2(AdvancedMethod):
 
     def stacks(self, model: Any) -> list[list[nn.Module]]:
         return [list(model.backbone.blocks), *([head] for head in model.heads)]
-
-    def recipe(self) -> MultiCrop:
-        return self.settings.crops
 
     def size_multiple(self) -> int:
         return self.settings.model.patch_size

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastload.errors import UsageError, suggestion
+from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.wording import option
 
 _SECTIONS = {"student", "dino", "ibot", "train", "evaluation", "compute_precision", "MODEL"}
@@ -141,7 +142,7 @@ def translate(
     length = f"{ours['steps']:,} steps"
     if length_changed and ours["steps"]:  # The warm-ups keep their share of the run when its length changes.
         length = "the length that you gave"
-        for key in ("optim.warmup", "optim.freeze_last_layer", "teacher.temperature_warmup"):
+        for key in Dinov2Settings.stage_keys:
             ours[key] = min(ours.pop(f"{key}_steps") / ours["steps"], 1)
     notes = [
         f"{origin} is in the official format: {length}, and a global batch of {ours['batch_size']:,} for {world_size} "

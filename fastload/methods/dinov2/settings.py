@@ -17,8 +17,9 @@ from fastload.wording import option
 
 
 class Dinov2Settings(RunSettings):
-    weight_sources = ("init",)
+    weight_keys = ("init",)
     origin_key = "init"
+    stage_keys = ("optim.warmup", "optim.freeze_last_layer", "teacher.temperature_warmup")
 
     method: str = "dinov2"
     epochs: PositiveFloat = 200.0

@@ -37,7 +37,7 @@ class DistillOptimSettings(OptimSettings):
 
 
 class DistillSettings(RunSettings):
-    weight_sources = ("teacher",)
+    weight_keys = ("teacher",)
     origin_key = "student"
 
     method: str = "distill"

@@ -67,7 +67,7 @@ def _continued(
     extends = extend and can_extend
 
     before, now = saved.flat(), settings.flat()
-    changed = [key for key in now if now[key] != before[key] and key not in (*settings.weight_sources, "method")]
+    changed = [key for key in now if now[key] != before[key] and key not in (*settings.weight_keys, "method")]
     changes = {key: f"  {key}: was {before[key]}, is now {now[key]}" for key in changed}
     refused = [key for key in changed if not key.startswith(_FREE) and not (extends and key in _LENGTH)]
     if refused:

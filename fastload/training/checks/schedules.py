@@ -8,17 +8,16 @@ from fastload.training.config.settings import RunSettings
 from fastload.training.parallel.topology import Topology
 
 _MOST_STEPS_A_RANK = 200_000  # These take about a second. In a still longer run, each step checks its own values too.
-_STAGES = ("optim.warmup_steps", "optim.freeze_last_layer_steps", "teacher.temperature_warmup_steps")
 
 
 def unfinished_stages(settings: RunSettings, total_steps: int) -> list[str]:
     """Stages that were given in steps do not shrink with the run. A short trial may mean that, so it is only named."""
     values = settings.flat()
     return [
-        f"{key} is {values[key]:,}, so this run of {total_steps:,} steps ends within that stage. Lower it, or set "
-        f"{key.removesuffix('_steps')}, which is a share of the run."
-        for key in _STAGES
-        if (values.get(key) or 0) >= total_steps
+        f"{key}_steps is {steps:,}, so this run of {total_steps:,} steps ends within that stage. Lower it, or set "
+        f"{key}, which is a share of the run."
+        for key in settings.stage_keys
+        if (steps := values.get(f"{key}_steps") or 0) >= total_steps
     ]
 
 
@@ -43,7 +42,7 @@ def refusal(problem: str) -> UsageError:
 def require_in_range(
     values_at: Callable[[int], Mapping[str, float]], rates: Collection[str], steps: range, topology: Topology
 ) -> None:
-    """The ranks share the steps out among them. All must call this."""
+    """The ranks split the steps among them. All must call this."""
     own = steps[topology.rank :: topology.world_size]
     checked = (*own[:: len(own) // _MOST_STEPS_A_RANK + 1], *own[-1:])
     found = next(((step, problem) for step in checked if (problem := problem_in(values_at(step), rates, step))), None)

@@ -71,8 +71,10 @@ class EvalSettings(Settings):
 
 class RunSettings(Settings):
     # These settings name weights to read. The name may differ between nodes and starts; the weights are compared.
-    weight_sources: ClassVar[tuple[str, ...]] = ()
+    weight_keys: ClassVar[tuple[str, ...]] = ()
     origin_key: ClassVar[str | None] = None  # This setting can name the weights that the model starts from.
+    # Each of these stages of a schedule lasts a share of the run, unless the setting KEY_steps gives its length.
+    stage_keys: ClassVar[tuple[str, ...]] = ("optim.warmup",)
 
     version: Literal[1] = 1
     method: str = ""
@@ -159,7 +161,7 @@ class RunSettings(Settings):
 
     def alike_on_all_nodes(self) -> dict[str, Any]:
         """Only some nodes may know a resumed run's order. The ranks agree on that later."""
-        own = (*self.weight_sources, "data.num_workers", "data.order", "data.shuffle_window_mb")
+        own = (*self.weight_keys, "data.num_workers", "data.order", "data.shuffle_window_mb")
         return {key: value for key, value in self.flat().items() if key not in own}
 
     def changed(self, changes: dict[str, Any]) -> Self:

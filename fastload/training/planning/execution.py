@@ -36,11 +36,12 @@ def choose(
 ) -> tuple[Execution, list[Phase]]:
     """How the step is computed, and the run's phases. `first_step` is None if no step will be taken.
 
-    With each rank's speed, batches are shared by speed and memory. Without, they are shared evenly. A GPU needs the
+    With each rank's speed, batches are split by speed and memory. Without, they are split evenly. A GPU needs the
     `watch`, since its checks hold collectives.
     """
     settings, budget = costs.method.settings, memory.budget(topology)
-    execution = Execution(agree_on_precision(settings, topology), _wants_compiling(settings, topology))
+    compiles = _compiles_by_default(topology) if settings.compute.compile == "auto" else settings.compute.compile
+    execution = Execution(agree_on_precision(settings, topology), compiles)
     for recipe in _steps_and_recipes(costs.method).values():
         memory.require_fit(costs, recipe, topology, execution, budget)
     if costs.called_from_outside and topology.shards > 1:
@@ -144,10 +145,6 @@ def largest_micro_batch(settings: RunSettings, needs: memory.Needs, budget: floa
     if settings.compute.micro_batch == "auto":
         return max(needs.samples_within(budget), 2)
     return settings.compute.micro_batch
-
-
-def _wants_compiling(settings: RunSettings, topology: Topology) -> bool:
-    return _compiles_by_default(topology) if settings.compute.compile == "auto" else settings.compute.compile
 
 
 def _compiles_by_default(topology: Topology) -> bool:
