@@ -18,7 +18,7 @@ import typer
 
 from benchmarks import reporting
 from fastload import Beton, convert
-from fastload.doctor.scaling import THINNEST_OPTIONS
+from fastload.diagnosis.scaling import THINNEST_OPTIONS
 from fastload.runs import metrics
 from fastload.wording import as_flags
 

@@ -1,8 +1,7 @@
 """`convert`: from a source to one beton per split."""
 
 import errno
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -30,53 +29,9 @@ from fastload.terminal import warn
 from fastload.wording import option
 
 
-def convert(
-    source: str | os.PathLike[str] | Any,
-    *,
-    out: str | os.PathLike[str] | None = None,
-    labels: str | os.PathLike[str] | None = None,
-    val_fraction: float | None = None,
-    max_side: int | None = None,
-    quality: int | None = None,
-    format: str | None = None,
-    workers: int | None = None,
-    on_error: str = "skip",
-    overwrite: bool = False,
-    quiet: bool = False,
-    labels_encoding: str | None = None,
-    fields: Sequence[str] | Mapping[str, str] | None = None,
-    append: bool = False,
-    part: str | tuple[int, int] | None = None,
-    cache: str | os.PathLike[str] | None = None,
-    pixels: str = "auto",
-    range: str | tuple[float, float] | None = None,
-    bands: str | None = None,
-    band_names: str | Sequence[str] | None = None,
-    tile: int | None = None,
-    mpp: float | None = None,
-    downsample: float | None = None,
-    min_foreground: float | None = None,
-    exclude: str | os.PathLike[str] | None = None,
-    folders: str | None = None,
-    label_columns: str | Sequence[str] | None = None,
-    split_column: str | None = None,
-    ignore: str | Sequence[str] | None = None,
-    zip_encoding: str | None = None,
-    masks: str | None = None,
-) -> dict[str, Any]:
-    """Writes `out/train.beton` and one file per other split, and returns their paths by split.
-
-    After an interruption, the same call on a path resumes. With `append` or `part`, the paths are only of the files
-    that this call has added. If `out` is a URL, they are URLs as strings.
-
-    Args:
-        source: The path of a folder, an archive or shards, or an indexed data set of images, tuples or dicts.
-        quiet: Hide notes and progress.
-        fields: A sample's other keys are stored as further fields. This lists the keys to keep, or maps some of them
-            to "image", "picture", "mask", "array" or "skip".
-        part: Convert one share of the source, such as "3/16" for the third of sixteen.
-    """
-    keywords = dict(locals())
+def convert(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """`keywords` are all the arguments of `fastload.convert`."""
+    source, out, cache = keywords["source"], keywords["out"], keywords["cache"]
     task = Task.of(keywords)
     destination = Destination(
         Path("betons", task.name) if out is None else location_of(out), cache, str(task.partition)

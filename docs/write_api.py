@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import docstring_parser
-import typer.main
 
 import fastload
-from fastload import cli
 from fastload.settings import Settings
 from fastload.training.advanced_method import AdvancedMethod
 
@@ -18,10 +16,10 @@ PAGE = Path(__file__).with_name("api.md")
 _OPENING = """# API reference
 
 `python docs/write_api.py` makes this page from the docstrings. All names are in the package `fastload`.
-A keyword that is also a flag has that flag's help. A mistake in any call raises `FastloadError`."""
+A command's keywords are its flags. A mistake in any call raises `FastloadError`."""
 # Each section has its names, in the order in which one meets them.
 SECTIONS = {
-    "Commands": "convert train evaluate embed similar show export load_model",
+    "Commands": "convert inspect bench train doctor evaluate embed similar show export load_model",
     "Loading": "Loader Batch Beton Mixture RankAwareSampler ffcv_order",
     "Recipes": "MultiCrop Supervised CenterCrop Views View Recipe",
     "Operations": "ops",
@@ -55,20 +53,6 @@ def _call(function: Callable[..., Any]) -> str:
     return str(inspect.Signature(plain))
 
 
-def _help_by_keyword(name: str) -> dict[str, str]:
-    command = typer.main.get_command(cli.app).commands.get("eval" if name == "evaluate" else name)
-    if command is None:
-        return {}
-    keywords = inspect.signature(getattr(fastload, name)).parameters
-    helps = {}
-    for each in command.params:
-        choices = (each.metavar or "").split("|")
-        helps[each.opts[0].lstrip("-").replace("-", "_")] = each.help
-        if len(choices) > 1 and each.metavar.islower():
-            helps[each.name] += f" One of {', '.join(choices)}."
-    return {keyword: helps.get(keyword, "") for keyword in keywords}
-
-
 def _entry(name: str) -> Iterator[str]:
     member = getattr(fastload, name)
     parsed = docstring_parser.parse(inspect.getdoc(member), docstring_parser.DocstringStyle.GOOGLE)
@@ -76,7 +60,7 @@ def _entry(name: str) -> Iterator[str]:
     if name not in ("Batch", "FastloadError", "Method"):
         yield f"`{name}{_call(member)}`"
     yield parsed.description.strip()
-    meanings = _help_by_keyword(name) | {each.arg_name: each.description for each in parsed.params}
+    meanings = {each.arg_name: each.description for each in parsed.params}
     if meanings:
         assert all(meanings.values()), f"Describe every argument of {name} in its docstring: {meanings}"
         rows = (f"| `{key}` | {_in_one_line(text[0].upper() + text[1:])} |" for key, text in meanings.items())

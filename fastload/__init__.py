@@ -7,11 +7,11 @@ from fastload.errors import FastloadError
 
 if TYPE_CHECKING:
     from fastload import ops
-    from fastload.api import embed, evaluate, export, load_model, show, similar, train
+    from fastload.api import bench, convert, doctor, embed, evaluate, export, inspect, show, similar, train
     from fastload.beton.reader import Beton
     from fastload.cluster.launcher import launch
-    from fastload.converters.convert import convert
     from fastload.data.mixture import Mixture
+    from fastload.inference.load_model import load_model
     from fastload.loader.augment.recipes import CenterCrop, MultiCrop, Recipe, Supervised, Views
     from fastload.loader.augment.views import View
     from fastload.loader.batch import Batch
@@ -35,11 +35,14 @@ __all__ = [
     "Supervised",
     "View",
     "Views",
+    "bench",
     "convert",
+    "doctor",
     "embed",
     "evaluate",
     "export",
     "ffcv_order",
+    "inspect",
     "launch",
     "load_model",
     "ops",
@@ -48,7 +51,8 @@ __all__ = [
     "train",
 ]
 
-# These are imported on first use, so that `fastload --help` and converting never wait for torch.
+# Names are imported on first use, so that `fastload --help` and converting never wait for torch. The commands are in
+# `api`, and the other names are here.
 _MODULES = {
     "Batch": "loader.batch",
     "Beton": "beton.reader",
@@ -62,25 +66,18 @@ _MODULES = {
     "Supervised": "loader.augment.recipes",
     "View": "loader.augment.views",
     "Views": "loader.augment.recipes",
-    "convert": "converters.convert",
-    "embed": "api",
-    "evaluate": "api",
-    "export": "api",
     "ffcv_order": "loader.integrations.ffcv",
     "launch": "cluster.launcher",
-    "load_model": "api",
-    "show": "api",
-    "similar": "api",
-    "train": "api",
+    "load_model": "inference.load_model",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "ops":
         return import_module("fastload.ops")
-    if name not in _MODULES:
+    if name not in __all__:
         raise AttributeError(f"module 'fastload' has no attribute {name!r}")
-    return getattr(import_module(f"fastload.{_MODULES[name]}"), name)
+    return getattr(import_module(f"fastload.{_MODULES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

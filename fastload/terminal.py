@@ -68,7 +68,9 @@ def warn(first: object, *more: object) -> None:
 
 def counted(count: int, noun: str) -> str:
     """Words a count, as "1 class" or "1,000 classes"."""
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
+    ending = "es" if noun.endswith(("s", "ch")) else "s"
+    plural = f"{noun[:-1]}ies" if noun.endswith(("ry", "py")) else noun + ending
+    return f"{count:,} {noun if count == 1 else plural}"
 
 
 def examples(names: Iterable[object], shown: int = 3) -> str:

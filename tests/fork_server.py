@@ -34,7 +34,7 @@ from pathlib import Path
 READ_AT_IMPORT = re.compile(r"LANG|LC_|LD_|NUMBA_|OMP_|PYTHON|STAND_IN_LAGS|(TORCH|TRITON)(?!.*_CACHE_DIR)")
 NAME = "template"  # This is a template's name in the list of processes.
 LIBRARIES = ("torch._dynamo", "pytest")
-PACKAGES = ("cli", "cluster", "doctor", "evaluation", "inference", "jobs", "methods", "runs", "training")
+PACKAGES = ("api", "cli", "cluster", "diagnosis", "evaluation", "inference", "jobs", "methods", "runs", "training")
 
 _PR_SET_CHILD_SUBREAPER, _CLONE_NEWNS, _MS_REC_SLAVE, _MNT_DETACH = 36, 0x20000, 0x84000, 2
 _templates = {}  # This has a connection for each set of values.

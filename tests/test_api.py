@@ -18,21 +18,14 @@ from tests.commands import finished, started
 from tests.methods.own import Own
 
 
-@pytest.mark.parametrize(("command", "function"), [("train", "train"), ("eval", "evaluate"), ("export", "export")])
-def test_every_flag_is_a_keyword(command, function):
-    flags = {option.opts[0] for option in typer.main.get_command(cli.app).commands[command].params} - {"--json"}
-    keywords = inspect.signature(getattr(fastload, function)).parameters
-    assert {flag.removeprefix("--").replace("-", "_") for flag in flags} == set(keywords)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"batch_size": 1000}, "Choose a `batch_size` between"),
-        ({"nodes": 2}, "nodes=2 needs addr=HOST"),
+        ({"nodes": 2}, "nodes=2 needs addr=\"HOST\""),
         ({"procs_per_node": 0}, "`procs_per_node` must be"),
         ({"sync_every": 2, "sharding": "full"}, '`sync_every` needs a whole model.*leave out sharding="full"'),
-        ({"config": "no--such --out.yaml"}, "`config` no--such --out.yaml is neither"),
+        ({"config": "no--such --out.yaml"}, 'config="no--such --out.yaml" is neither'),
         ({"set": ["seed=1"]}, "must be a dict"),
         ({"set": {"optim.base_r": 1}}, "Did you mean 'base_lr'"),
     ],

@@ -1,33 +1,37 @@
-"""The `fastload` command. Each command imports what it needs only when it runs, so `--help` is quick."""
+"""The `fastload` command. It is made from the functions of the Python interface."""
 
 import re
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from fastload import __version__
-from fastload.cli import bench, convert, demo, doctor, evaluate, export, inspect, train, using
+from fastload import __version__, api
+from fastload.cli.demo import demo
+from fastload.cli.results import PRINTERS
 from fastload.cli.signals import exiting_on_signals
+from fastload.cli.typer_command import typer_command
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import say
-from fastload.wording import Caller, called_by
+
+_COMMANDS: dict[str, Callable[..., object]] = {
+    "convert": api.convert,
+    "inspect": api.inspect,
+    "bench": api.bench,
+    "train": api.train,
+    "doctor": api.doctor,
+    "eval": api.evaluate,
+    "embed": api.embed,
+    "similar": api.similar,
+    "show": api.show,
+    "export": api.export,
+    "demo": demo,
+}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (
-    convert.convert,
-    inspect.inspect,
-    bench.bench,
-    train.train,
-    doctor.doctor,
-    evaluate.evaluate,
-    using.embed,
-    using.similar,
-    using.show,
-    export.export,
-    demo.demo,
-):
-    app.command("eval" if command is evaluate.evaluate else None)(command)
+for name, function in _COMMANDS.items():
+    app.command(name)(typer_command(function, PRINTERS.get(name)))
 
 
 def _show_version(wanted: bool) -> None:
@@ -46,7 +50,6 @@ def _root(
 
 
 @exiting_on_signals()
-@called_by(Caller(is_command_line=True))
 def main() -> None:
     try:
         # torch.distributed.launch adds this flag. It can be dropped, because the environment holds the same number.

@@ -1,25 +1,24 @@
+"""`fastload demo`, which only the command line has."""
+
 import tempfile
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
-
+from fastload.api import convert
+from fastload.api.declaration import Option
 from fastload.terminal import say
 
 
-def demo(
-    out: Annotated[Path | None, Option(metavar="DIR", help="Keep the betons and the run here.")] = None,
-) -> None:
+def demo(*, out: Annotated[str | None, Option("Keep the betons and the run here.", "DIR")] = None) -> None:
     """Draw a small data set, convert it, and train on two CPU ranks."""
     from fastload.cluster.launcher import Launch
-    from fastload.converters.convert import convert
     from fastload.converters.synthetic import KINDS, write_patterns
     from fastload.jobs.resolve_config import Arguments
     from fastload.jobs.submit import train
     from fastload.runs import metrics
 
     with tempfile.TemporaryDirectory(prefix="fastload-demo-") as scratch:
-        folder = out or Path(scratch)
+        folder = Path(out or scratch)
         say(f"1. Drawing {len(KINDS)} kinds of pattern: {', '.join(KINDS)}")
         write_patterns(Path(scratch, "images"), {"train": 320, "val": 80})
         say("2. Converting them")

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from fastload import __version__
-from fastload.cluster import environments, exchange, importable, rank
+from fastload.arguments import checked
+from fastload.cluster import JOIN_TIMEOUT_S, environments, exchange, importable, rank
 from fastload.cluster.placement import place
 from fastload.cluster.rendezvous import agreement, sockets
 from fastload.cluster.rendezvous.auth import VARIABLE, Secret
@@ -23,9 +24,8 @@ from fastload.hardware.torch_build import usable_gpus
 from fastload.terminal import say
 from fastload.wording import option
 
-JOIN_TIMEOUT_S = 900
 
-
+@checked
 def launch(
     function: Callable[..., object],
     *,

@@ -73,9 +73,6 @@ def test_without_a_secret_a_job_is_closed_to_strangers_and_nothing_is_unpickled(
 
 WITHOUT_DATA = """
 import os, fastload
-from fastload.cluster.launcher import Launch
-from fastload.doctor.examination import examine
-from fastload.jobs.resolve_config import Arguments
 
 def attempt(start, **variables):
     os.environ.update(variables)
@@ -85,7 +82,7 @@ def attempt(start, **variables):
         print(str(error).split(" to ")[0])
 
 attempt(lambda: fastload.launch(print, nodes=2, addr="10.0.0.1", join_timeout_s=1))
-attempt(lambda: examine(Launch(2, "10.0.0.1", join_timeout_s=1), Arguments()))
+attempt(lambda: fastload.doctor(nodes=2, addr="10.0.0.1", join_timeout=1))
 srun = dict(SLURM_PROCID="0", SLURM_LOCALID="0", SLURM_NTASKS="2", SLURM_STEP_ID="0", SLURM_STEP_TASKS_PER_NODE="1(x2)")
 attempt(lambda: fastload.launch(print, join_timeout_s=1), MASTER_ADDR="10.0.0.1", **srun)
 attempt(lambda: fastload.launch(print), RANK="0", WORLD_SIZE="2", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from fastload import Beton, FastloadError, convert
-from fastload.cli.inspect import inspect
+from fastload.cli import app
 from tests.converters.packing import files_in, folder
 from tests.converters.stored import names_in, samples_in
 from tests.pictures import encoded, picture
@@ -74,7 +74,7 @@ def test_what_was_left_out_stays_out_by_its_bytes(tmp_path, capsys):
     assert convert(source, out=out, append=True) == convert(source / "b", out=out, append=True) == {}
     folder(tmp_path, {"a/0.jpg": encoded(picture(99))})
     assert list(Beton(convert(source, out=out, append=True)["train"]).sources()) == ["a/0.jpg"]
-    inspect(str(out))
+    app(["inspect", str(out)], standalone_mode=False)
     assert "made with    --exclude of 5 images" in capsys.readouterr().out
 
 

@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 from fastload.cli import app
 from fastload.cluster.launcher import Launch
-from fastload.doctor.conclusion import conclude, node_counts, where_adding_stops_paying
-from fastload.doctor.findings import findings
-from fastload.doctor.machine import probe
-from fastload.doctor.scaling import LinkSpeed, ScalingModel, Step
+from fastload.diagnosis.conclusion import conclude, node_counts, where_adding_stops_paying
+from fastload.diagnosis.findings import findings
+from fastload.diagnosis.machine import probe
+from fastload.diagnosis.scaling import LinkSpeed, ScalingModel, Step
 from fastload.hardware import network
 from fastload.hardware.gpus import peak_tflops
 from fastload.hardware.torch_build import usable_gpus

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fastload.arguments import checked
 from fastload.beton.layout import Kind
 from fastload.beton.reader import Beton
 from fastload.errors import UsageError, missing_extra, require_choice
@@ -13,6 +14,7 @@ from fastload.loader.order.ranks import require_one_batch, resolve_rank, steps_i
 from fastload.loader.order.shuffle import ORDERS, Order, RandomOrder, SequentialOrder
 
 
+@checked
 def ffcv_order(
     order: str = "random",
     *,

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from fastload.doctor.scaling import THINNEST_OPTIONS, Prediction, ScalingModel
+from fastload.diagnosis.scaling import THINNEST_OPTIONS, Prediction, ScalingModel
 from fastload.loader.pipeline.advice import FASTER_NETWORK
 from fastload.terminal import counted
 from fastload.training.monitoring.health import faster_loading

@@ -3,22 +3,20 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fastload.cluster.launcher import Launch
 from fastload.cluster.supervision.hangs import HangWatch
-from fastload.converters.convert import convert
-from fastload.converters.synthetic import stand_in_images
 from fastload.data.finding import converted_sets
-from fastload.doctor import measurements, storage
-from fastload.doctor.conclusion import conclude, node_counts, where_adding_stops_paying
-from fastload.doctor.findings import Finding, findings, has_unusable_gpus
-from fastload.doctor.machine import Machine, probe
-from fastload.doctor.scaling import AS_GIVEN, CHOICES, LinkSpeed, ScalingModel
+from fastload.diagnosis.conclusion import conclude, node_counts, where_adding_stops_paying
+from fastload.diagnosis.findings import Finding, findings, has_unusable_gpus
+from fastload.diagnosis.machine import Machine, probe
+from fastload.diagnosis.scaling import AS_GIVEN, CHOICES, LinkSpeed, ScalingModel
+from fastload.diagnosis import measurements, storage
 from fastload.hardware import cgroups
 from fastload.jobs.resolve_config import Arguments, resolve
 from fastload.jobs.submit import require_runnable
@@ -31,14 +29,19 @@ from fastload.training.contexts import RunContext
 from fastload.training.data.opening import DataHandle
 from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
+from fastload.training.method_context import keeping_random_state
 from fastload.training.parallel.topology import Topology
 from fastload.training.planning import execution
 
 Report = dict[str, Any]
 
 
-def examine(launch: Launch, arguments: Arguments) -> Report | None:
-    """Measures, and returns the findings. It returns None in a process that does not print for its node."""
+@keeping_random_state()
+def examine(launch: Launch, arguments: Arguments, convert_stand_in: Callable[[Path], Path]) -> Report | None:
+    """Measures, and returns the findings. It returns None in a process that does not print for its node.
+
+    Without data, `convert_stand_in` writes a beton into the folder that it is given.
+    """
     machine = probe(launch.ranks_per_node)
     early = findings(machine, launch.nodes)
     # Nothing can be measured with a torch that cannot use the GPUs.
@@ -52,19 +55,32 @@ def examine(launch: Launch, arguments: Arguments) -> Report | None:
         if not has_data:
             launch.require_key()  # Anyone can draw the same images.
             launch.say("No data set was named or found, so the loader is measured on drawn images.")
-            arguments = replace(arguments, data=[convert(stand_in_images(), out=scratch, quiet=True)["train"]])
+            arguments = replace(arguments, data=[convert_stand_in(scratch)])
         # Without a cache, the loader is measured as in a first epoch.
         method, settings, data, _ = resolve(replace(arguments, out=scratch, cache=Cache(limit_gb=0)), launch)
         if has_data:
             require_runnable(settings, data, launch)
             launch.use_data_as_key(data.job_key)
-        if launch.use_gpus:
-            os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(scratch / "nccl-%p.log"))
         facts = settings.alike_on_all_nodes() | {"data fingerprint": has_data and data.fingerprint}
         launch.say("Measuring links, storage, the loader and the step.")
         run = RunContext(settings, settings.total_steps(len(data)), data.classes, data.pixels)
-        launch.run(_measure, (method, run, DataHandle(arguments.data, data), machine, launch.nodes, scratch), facts)
+        with _logging_nccl(scratch) if launch.use_gpus else nullcontext():
+            launch.run(_measure, (method, run, DataHandle(arguments.data, data), machine, launch.nodes, scratch), facts)
         return json.loads((scratch / "report.json").read_text()) if launch.speaks else None
+
+
+@contextmanager
+def _logging_nccl(folder: Path) -> Iterator[None]:
+    """The caller may go on to train, so its environment is restored."""
+    logging = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": str(folder / "nccl-%p.log")}
+    earlier = {name: os.environ[name] for name in logging if name in os.environ}
+    os.environ.update(logging)
+    try:
+        yield
+    finally:
+        for name in logging:
+            del os.environ[name]
+        os.environ.update(earlier)
 
 
 def _has_data(arguments: Arguments) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fastload.doctor.machine import Machine
+from fastload.diagnosis.machine import Machine
 from fastload.hardware.gpus import parse_gpu_matrix
 from fastload.hardware.network import nccl_selects
 from fastload.terminal import format_bytes

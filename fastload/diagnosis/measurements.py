@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from fastload.cluster.supervision import collective_check
 from fastload.cluster.supervision.hangs import HangWatch
-from fastload.doctor.scaling import LinkSpeed, Step
+from fastload.diagnosis.scaling import LinkSpeed, Step
 from fastload.terminal import format_bytes, say
 from fastload.training import modules
 from fastload.training.advanced_method import AdvancedMethod, rebind

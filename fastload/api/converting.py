@@ -1,0 +1,97 @@
+"""`convert`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from fastload.api.declaration import Option, command
+from fastload.arguments import AnyPath
+from fastload.wording import option
+
+
+@command
+def convert(
+    source: Annotated[
+        AnyPath | Any,
+        Option(
+            "A folder, a tar or zip archive, or WebDataset, Parquet, NumPy or IDX files.",
+            python_help="The path of a folder, archive or shards, or an indexed data set of images, tuples or dicts.",
+        ),
+    ],
+    *,
+    out: Annotated[AnyPath | None, Option("Where to write. Default: betons/<source name>.", "DIR|URL")] = None,
+    append: Annotated[bool, Option("Add the images that are not there yet, as new parts.")] = False,
+    part: Annotated[
+        str | tuple[int, int] | None, Option("Convert one share of the source: 3/16 is the third of sixteen.", "K/N")
+    ] = None,
+    labels: Annotated[
+        AnyPath | None, Option("A table of paths and labels, or none to ignore folders.", "FILE|none")
+    ] = None,
+    labels_encoding: Annotated[
+        str | None, Option("The encoding of a table that is not Unicode, such as cp1252.", "NAME")
+    ] = None,
+    label_columns: Annotated[
+        str | Sequence[str | int] | None, Option("The table's column of labels, or its one-hot columns.", "A,B")
+    ] = None,
+    split_column: Annotated[str | None, Option("The table's column that says train, val or test.", "NAME|none")] = None,
+    folders: Annotated[str | None, Option("What each level of folders is, as in split/any/class.", "ROLES")] = None,
+    masks: Annotated[str | None, Option("With none, files that look like masks are samples.", "none")] = None,
+    ignore: Annotated[
+        str | Sequence[AnyPath] | None,
+        Option("Files or folders to leave unread. Several may be given.", "PATTERN", repeats=True),
+    ] = None,
+    zip_encoding: Annotated[str | None, Option("The encoding of a zip's names, if it is not Unicode.", "NAME")] = None,
+    exclude: Annotated[
+        AnyPath | None, Option("A table from `similar`, or a file of paths, to leave out.", "FILE")
+    ] = None,
+    val_fraction: Annotated[
+        float | None, Option("Hold out about this share, by the files' names, as val.beton.", "F")
+    ] = None,
+    max_side: Annotated[int | None, Option("Shrink larger images to this longest side.", "N")] = None,
+    quality: Annotated[int | None, Option("Re-encode every image at this JPEG quality.", "Q")] = None,
+    format: Annotated[
+        Literal["jpeg", "raw"] | None, Option("Default: JPEG, but raw for images of up to 64×64 that are not.")
+    ] = None,
+    pixels: Annotated[
+        Literal["auto", "rgb8", "native"], Option("With native, every band and bit is kept. auto chooses.")
+    ] = "auto",
+    range: Annotated[
+        str | Sequence[float] | None,
+        Option("The values for black and white in deep images. Default: measured.", "LOW:HIGH"),
+    ] = None,
+    bands: Annotated[str | None, Option("Join one file for each band, as in '*_{band}.tif'.", "PATTERN")] = None,
+    band_names: Annotated[
+        str | Sequence[str | int] | None,
+        Option(f"Name native bands. With {option('bands')}, choose and order them.", "A,B,C"),
+    ] = None,
+    tile: Annotated[int | None, Option("Cut slides and large scenes into tiles.", "PX")] = None,
+    mpp: Annotated[float | None, Option("Microns per pixel of a slide's tiles.", "M")] = None,
+    downsample: Annotated[float | None, Option("Make tiles this many times coarser.", "F")] = None,
+    min_foreground: Annotated[
+        float | None, Option("The least share of a tile that is not background. Default: 0.25.", "F")
+    ] = None,
+    workers: Annotated[int | None, Option("Threads. Default: all usable cores.", "N")] = None,
+    on_error: Annotated[Literal["skip", "fail", "skip-unreadable"], Option("What an unusable image does.")] = "skip",
+    overwrite: Annotated[bool, Option("Replace an earlier output, once the new one is whole.")] = False,
+    cache: Annotated[
+        AnyPath | None, Option("Where files wait for their upload. Default: ~/.cache/fastload.", "DIR")
+    ] = None,
+    quiet: Annotated[bool, Option("Hide notes and progress.", is_python_only=True)] = False,
+    fields: Annotated[
+        Sequence[str | int] | Mapping[str, str] | None,
+        Option(
+            "A sample's other keys are stored as further fields. This lists the keys to keep, or maps some of them to "
+            '"image", "picture", "mask", "array" or "skip".',
+            is_python_only=True,
+        ),
+    ] = None,
+) -> dict[str, Any]:
+    """Write a data set as beton files, one per split.
+
+    It returns their paths by split, such as `out/train.beton`. After an interruption, the same call on a path resumes.
+    With `append` or `part`, the paths are only of the files that this call has added. If `out` is a URL, they are URLs
+    as strings.
+    """
+    keywords = dict(locals())
+    from fastload.converters.convert import convert
+
+    return convert(keywords)

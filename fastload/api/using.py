@@ -1,0 +1,145 @@
+"""The commands that take a trained model."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from fastload.api.declaration import Option, command
+from fastload.api.shared_options import CacheDir, CacheGb
+from fastload.arguments import AnyPath
+from fastload.storage.cache import Cache
+from fastload.storage.urls import location_of
+
+Model = Annotated[
+    AnyPath, Option("A run, RUN@best, RUN@STEP, a weights file or folder, or a name on Hugging Face or in timm.")
+]
+Images = Annotated[AnyPath, Option("A folder of images, or a converted folder or beton, local or at a URL.")]
+Size = Annotated[int | None, Option("The model's input size. Default: its own.", "PX")]
+Split = Annotated[str | None, Option("Which split. Default: train, or all of a plain folder.", "NAME")]
+Heads = Annotated[int | None, Option("Attention heads, if the file does not say.", "N", lowest=1)]
+Precision = Annotated[Literal["fp32", "bf16"], Option("On GPUs bf16 is faster, but exact to only two digits.")]
+
+
+@command
+def evaluate(
+    model: Model,
+    data: Annotated[
+        AnyPath, Option("A converted folder or its URL, with labels. Without a val or test split, a fifth is held out.")
+    ],
+    *,
+    against: Annotated[AnyPath | None, Option("Compare with this model on the same queries.", "MODEL")] = None,
+    size: Size = None,
+    linear: Annotated[bool, Option("Train the linear probe too.")] = False,
+    linear_steps: Annotated[int | None, Option("Default: ten passes, at most 12,500 steps.", "N", lowest=1)] = None,
+    bank: Annotated[int | None, Option("Training images that vote. Default: all.", "N", lowest=1)] = None,
+    heads: Heads = None,
+    cache: CacheDir = None,
+    cache_gb: CacheGb = None,
+) -> dict[str, Any]:
+    """Measure a frozen backbone by k-NN and a linear probe.
+
+    It returns what `fastload eval --json` prints.
+    """
+    from fastload.evaluation import protocol
+
+    options = protocol.Options(linear, linear_steps, bank, heads, size, os.fspath(against) if against else None)
+    return protocol.evaluate(os.fspath(model), location_of(data), Cache(cache, cache_gb), options)
+
+
+@command
+def embed(
+    model: Model,
+    data: Images,
+    *,
+    out: Annotated[AnyPath | None, Option("A .npz or .parquet file.", "FILE", is_required=True)] = None,
+    patches: Annotated[bool, Option("Write the features of every patch too.")] = False,
+    size: Size = None,
+    split: Split = None,
+    precision: Precision = "fp32",
+    heads: Heads = None,
+    cache: CacheDir = None,
+    cache_gb: CacheGb = None,
+) -> Any:
+    """Write each image's vector, source and label. The same command resumes.
+
+    It returns the path `out`. Without that, it writes nothing and cannot resume, and returns a dict of the arrays
+    "embeddings", "sources", "labels" and "classes", and "patches" if asked for.
+    """
+    from fastload.inference import embedding
+
+    path, options = None if out is None else Path(out), embedding.Options(size, split, patches, precision, heads)
+    arrays = embedding.embed(os.fspath(model), location_of(data), path, Cache(cache, cache_gb), options)
+    return path or arrays
+
+
+@command
+def similar(
+    model: Model,
+    data: Images,
+    *,
+    out: Annotated[AnyPath | None, Option("The table of pairs.", "FILE.csv", is_required=True)] = None,
+    to: Annotated[AnyPath | None, Option("Pair the images with these, not with each other.", "OTHER")] = None,
+    threshold: Annotated[float, Option("The least similarity of a pair's pixels.", "T")] = 0.9,
+    size: Annotated[int | None, Option("The model's input size. Default: about 56.", "PX")] = None,
+    split: Split = None,
+    precision: Precision = "fp32",
+    heads: Heads = None,
+    cache: CacheDir = None,
+    cache_gb: CacheGb = None,
+) -> Any:
+    """List near-duplicates within a set of images, or between two.
+
+    The model proposes pairs, and their pixels decide. It returns the path `out`, a .csv file. Without that, it returns
+    a list of (first, second, similarity), the most similar first.
+    """
+    from fastload.inference import similar as searching
+
+    path, other = None if out is None else Path(out), None if to is None else location_of(to)
+    options = searching.Options(other, threshold, size, split, precision, heads)
+    pairs = searching.similar(os.fspath(model), location_of(data), path, Cache(cache, cache_gb), options)
+    return path or pairs
+
+
+@command
+def show(
+    model: Model,
+    data: Images,
+    *,
+    out: Annotated[AnyPath, Option("The page.", "FILE.html")],
+    count: Annotated[int, Option("Images that get a row of pictures.", "N")] = 24,
+    sample: Annotated[int, Option("Images on the map, among which neighbours are sought.", "N")] = 1000,
+    size: Size = None,
+    split: Split = None,
+    heads: Heads = None,
+    cache: CacheDir = None,
+    cache_gb: CacheGb = None,
+) -> Path:
+    """Write a page with pictures of what a model sees.
+
+    It returns `out`, an HTML file.
+    """
+    from fastload.inference import showing
+
+    options = showing.Options(count, sample, size, split, heads)
+    showing.show(os.fspath(model), location_of(data), Path(out), Cache(cache, cache_gb), options)
+    return Path(out)
+
+
+@command
+def export(
+    run: Model,
+    *,
+    format: Annotated[Literal["huggingface", "dinov2", "timm", "onnx"], Option("What to write it for.")],
+    out: Annotated[AnyPath, Option("A folder for huggingface, a folder or a file for timm, else a file.", "PATH")],
+    student: Annotated[bool, Option("Of DINOv2, the student instead of the teacher.")] = False,
+    size: Size = None,
+    heads: Heads = None,
+) -> Path:
+    """Write a run's backbone for another library. Needs one CPU.
+
+    It returns `out`.
+    """
+    from fastload.weights.export import export_run
+
+    export_run(os.fspath(run), format, Path(out), student, size, heads)
+    return Path(out)

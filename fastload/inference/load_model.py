@@ -1,0 +1,55 @@
+"""`load_model`: a trained model as a module in the user's own program."""
+
+import os
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fastload.arguments import AnyPath, checked
+from fastload.errors import FastloadError
+from fastload.evaluation.encoder import Encoder
+from fastload.hardware.torch_build import usable_gpus
+from fastload.methods import registry
+from fastload.training import method_context
+from fastload.training.advanced_method import bind
+from fastload.training.contexts import RunContext
+from fastload.training.method import Method
+from fastload.weights import checkpoint_format, descriptions, reader
+
+
+@checked
+def load_model(
+    model: AnyPath,
+    *,
+    device: str | int | torch.device = "cpu",
+    student: bool = False,
+    heads: int | None = None,
+    method: str | Method | type[Method] | None = None,
+) -> nn.Module:
+    """A module in eval mode that maps images to one vector each. Its `recipe` is the view that it expects.
+
+    Args:
+        model: Anything that `evaluate` reads.
+        device: Where the module is put.
+        student: Take a run's student, the weights that learn, in place of their moving average.
+        heads: The number of attention heads, for a file that does not say.
+        method: For a run of your own method: return the whole module that it builds, with the run's weights.
+    """
+    if torch.device(device).type == "cuda":
+        gpus, problem = usable_gpus()
+        if not gpus:
+            raise FastloadError(*(problem or "torch sees no GPU.").splitlines(), 'To use the CPU, pass device="cpu".')
+    if method is not None:
+        return _load_whole_module(Path(model), registry.given_method(method), student).to(device)
+    return Encoder(reader.read_named(os.fspath(model), student=student, heads=heads), torch.device(device))
+
+
+def _load_whole_module(run: Path, method: Method, student: bool) -> nn.Module:
+    checkpoint = reader.find_checkpoint(run)
+    settings = method.Settings(**checkpoint.metadata["settings"])
+    classes, pixels = checkpoint.metadata.get("classes", ()), descriptions.pixels_in(checkpoint.metadata, run)
+    with method_context.keeping_random_state():
+        module = method_context.build_model(bind(method, RunContext(settings, checkpoint.step, classes, pixels)))
+    checkpoint_format.load_into(module, checkpoint, "teacher" if method.keeps_average and not student else "student")
+    return module.eval()
