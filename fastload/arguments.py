@@ -87,7 +87,7 @@ def _fits(value: Any, hint: Any) -> bool:
 
 
 def _described(hint: Any) -> str:
-    names = []
+    names: list[str] = []
     for each in alternatives(hint):
         kind, inner = get_origin(each) or each, get_args(each)
         if kind is Literal:

@@ -1,6 +1,5 @@
 """The commands as functions, from a script and from a notebook."""
 
-import inspect
 import os
 import random
 import signal
@@ -9,10 +8,9 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-import typer.main
 
 import fastload
-from fastload import FastloadError, cli
+from fastload import FastloadError
 from fastload.runs import checkpoints
 from tests.commands import finished, started
 from tests.methods.own import Own
@@ -22,7 +20,7 @@ from tests.methods.own import Own
     ("options", "message"),
     [
         ({"batch_size": 1000}, "Choose a `batch_size` between"),
-        ({"nodes": 2}, "nodes=2 needs addr=\"HOST\""),
+        ({"nodes": 2}, 'nodes=2 needs addr="HOST"'),
         ({"procs_per_node": 0}, "`procs_per_node` must be"),
         ({"sync_every": 2, "sharding": "full"}, '`sync_every` needs a whole model.*leave out sharding="full"'),
         ({"config": "no--such --out.yaml"}, 'config="no--such --out.yaml" is neither'),

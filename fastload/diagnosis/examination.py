@@ -12,11 +12,11 @@ from typing import Any
 from fastload.cluster.launcher import Launch
 from fastload.cluster.supervision.hangs import HangWatch
 from fastload.data.finding import converted_sets
+from fastload.diagnosis import measurements, storage
 from fastload.diagnosis.conclusion import conclude, node_counts, where_adding_stops_paying
 from fastload.diagnosis.findings import Finding, findings, has_unusable_gpus
 from fastload.diagnosis.machine import Machine, probe
 from fastload.diagnosis.scaling import AS_GIVEN, CHOICES, LinkSpeed, ScalingModel
-from fastload.diagnosis import measurements, storage
 from fastload.hardware import cgroups
 from fastload.jobs.resolve_config import Arguments, resolve
 from fastload.jobs.submit import require_runnable

@@ -3,9 +3,8 @@
 The step and the loader still run. The ranks import this file too, so they get the same figures.
 """
 
-from fastload.diagnosis import measurements
-
 from fastload import cli
+from fastload.diagnosis import measurements
 from fastload.loader import throughput
 
 measure_step, measure_loader = measurements.measure_step, throughput.measure

@@ -135,7 +135,7 @@ def test_a_slow_node_and_the_end_of_adding_nodes_are_named():
         return ScalingModel(from_set(f"batch_size={batch}"), 8, True, step, LinkSpeed(1e-4, gbit * 1e9 / 8))
 
     advice = conclude(model(speeds=(2, 1)), 2, 5000, None)["advice"]
-    assert ("Node 1 is 2.0× as slow" in advice, "--balance gives 1.4" in advice) == (True, True)
+    assert ("Node 1 is 2.0× as slow" in advice, "balance=True gives 1.4" in advice) == (True, True)
     assert "--balance" not in conclude(model(speeds=(1.05, 1)), 2, 5000, None)["advice"]
     assert (node_counts(model())[-1], node_counts(model(batch=64))[-1]) == (64, 8)
     slow, fast, large = (where_adding_stops_paying(each) for each in (model(10), model(), model(batch=65_536)))
