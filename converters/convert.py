@@ -3,24 +3,27 @@
 import errno
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fastload.converters.description import describe
 from fastload.converters.encode.description import describe_pixels, forgotten_options
-from fastload.converters.encode.digests import Hasher
 from fastload.converters.encode.pictures import library_settings
-from fastload.converters.encode.rasters.samples import make_samples
+from fastload.converters.encode.rasters.scenes import Scenes
+from fastload.converters.encode.rasters.tiling import Tiler
 from fastload.converters.encode.restarts import Attempt, until_all_samples_fit
 from fastload.converters.labels.exclusions import LeftOut
 from fastload.converters.options import Options, Task
 from fastload.converters.retrying import UnreadableError
+from fastload.converters.samples import Samples
+from fastload.converters.scratch import Scratch
+from fastload.converters.sources.opening import open_source
 from fastload.converters.sources.python_dataset import open_dataset
-from fastload.converters.sources.registry import open_source
 from fastload.converters.write import disk_space, saved_options, summary
 from fastload.converters.write.appending import AppendedOutput, existing_manifest
 from fastload.converters.write.destination import Destination
-from fastload.converters.write.output import Hashing, Output
+from fastload.converters.write.output import Output
 from fastload.converters.write.partition_output import PartitionOutput
 from fastload.errors import FastloadError
 from fastload.files import exclusive_use, make_output_folder
@@ -59,32 +62,35 @@ def _output(task: Task, destination: Destination, keywords: Mapping[str, Any]) -
     return (PartitionOutput if task.partition else Output)(task, destination, options)
 
 
-def _read(dataset: Any, output: Output, attempt: Attempt, cleanup: ExitStack) -> Hashing:
+def _read(dataset: Any, output: Output, attempt: Attempt, cleanup: ExitStack) -> Samples:
     task, options = output.task, output.options
     path, reading = output.what_to_read()
     if path:
         with saved_options.explaining_folders(options):
-            files = open_source(path, reading, cleanup)
+            samples = open_source(path, reading, cleanup)
     else:
-        files = open_dataset(dataset, options.wanted, options.layout, attempt.schema, task.partition)
-    if not (any(files.splits.values()) or files.overlooked or files.all_shards):
-        raise FastloadError("Found no image: the source is empty.")
-    source = make_samples(output.own_files(files), reading, options.tiling, task.workers, cleanup)
-    left_out = LeftOut()
-    if options.exclusion:
-        source, left_out = options.exclusion.apply(source, path, task.name)
-    return Hashing(source, Hasher(files), left_out)
+        samples = open_dataset(dataset, options.wanted, options.layout, attempt.schema, task.partition)
+    samples = output.own_files(samples)
+    scenes = Scenes(samples)
+    if options.band_pattern:
+        samples = replace(samples, read=scenes.read_joined)
+    if options.tiling:
+        tiler = Tiler(options.tiling, scenes, Scratch(reading.output, cleanup), task.skips_unreadable)
+        samples = tiler.cut(samples, task.workers, not task.quiet)
+    return samples
 
 
-def _write(hashing: Hashing, output: Output, attempt: Attempt) -> dict[str, Location]:
-    task, folder = output.task, output.destination.folder
-    encoding = output.encoding_for(hashing.samples, attempt.pixel_options)
-    source = output.own_samples(hashing, encoding)
-    description = describe(source, task.path or "the source", output.options.keeps_labels, output.is_only_some)
-    source = output.divided(source)
-    writers = output.writers(hashing._replace(samples=source), encoding)
-    task.tell(*description, *source.notes, *describe_pixels(encoding.pixels, attempt.pixel_options.range))
-    for warning in forgotten_options(source, encoding.pixels):
+def _write(samples: Samples, output: Output, attempt: Attempt) -> dict[str, Location]:
+    task, folder, left_out = output.task, output.destination.folder, LeftOut()
+    if exclusion := output.options.exclusion:
+        samples, left_out = exclusion.apply(samples, output.what_to_read()[0], task.name)
+    encoding = output.encoding_for(samples, attempt.pixel_options)
+    samples = output.own_samples(samples, left_out, encoding)
+    description = describe(samples, task.path or "the source", output.options.keeps_labels, output.is_only_some)
+    samples = output.divided(samples)
+    writers = output.writers(samples, encoding)
+    task.tell(*description, *samples.notes, *describe_pixels(encoding.pixels, attempt.pixel_options.range))
+    for warning in forgotten_options(samples, encoding.pixels):
         warn(warning)
     make_output_folder(folder)
     with exclusive_use(folder, "conversion", output.lock_name):
@@ -98,7 +104,7 @@ def _write(hashing: Hashing, output: Output, attempt: Attempt) -> dict[str, Loca
     listing = output.destination.place / output.skipped_name
     for writer, size in zip(writers, sizes, strict=True):
         task.tell(summary.of_split(writer, files.get(writer.split), size, listing))
-    for warning in summary.warnings(source, writers):
+    for warning in summary.warnings(samples, writers):
         warn(f"{warning}.")
     return files
 

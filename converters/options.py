@@ -16,8 +16,8 @@ from fastload.converters.encode.rasters.tiling import Tiling
 from fastload.converters.labels.exclusions import Exclusion
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.partition import Partition
-from fastload.converters.sources import archive_reader
-from fastload.converters.sources.registry import Reading
+from fastload.converters.sources import registry
+from fastload.converters.sources.file_source import Reading
 from fastload.errors import UsageError, require_choice, require_integer
 from fastload.hardware.budget import usable_cores
 from fastload.storage.urls import Url, location_of
@@ -36,7 +36,6 @@ LAYOUT_KEYWORDS = (
     "masks",
 )
 TILING_KEYWORDS = ("tile", "mpp", "downsample", "min_foreground")
-_DATA_SUFFIX = re.compile(r"\.(parquet|npz|npy)$")
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class Task:
             )
         return cls(
             path=path,
-            name=_DATA_SUFFIX.sub("", archive_reader.stem(path.resolve().name)) if path else type(source).__name__,
+            name=registry.without_suffix(path.resolve().name) if path else type(source).__name__,
             partition=partition,
             append=keywords["append"],
             overwrite=keywords["overwrite"],
@@ -136,10 +135,8 @@ class Options:
         return bool(self.layout.labels)
 
     def reading(self, task: Task, folder: Path) -> Reading:
-        reading = Reading(self.layout, folder, task.skips_unreadable, task.quiet, task.partition)
-        return reading._replace(
-            band_pattern=self.band_pattern, band_names=self.band_names, cuts_tiles=self.tiling is not None
-        )
+        bands, cuts_tiles = (self.band_pattern, self.band_names), self.tiling is not None
+        return Reading(self.layout, folder, task.skips_unreadable, task.quiet, task.partition, *bands, cuts_tiles)
 
     def _as_stored(self, keywords: Mapping[str, Any], task: Task) -> dict[str, Any]:
         """Gives each value one spelling in JSON, so that equal conversions have equal bytes."""

@@ -4,12 +4,9 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from fastload.beton.extra_fields import Mask
-from fastload.beton.layout import Field
-from fastload.converters.source import Item, Labelled
+from fastload.converters.source import Item, Record, Source
 
 if TYPE_CHECKING:
     from fastload.converters.encode.rasters.reading import Content
@@ -19,7 +16,7 @@ if TYPE_CHECKING:
 class Plan:
     """How a source was understood, in words for the user."""
 
-    layout: str = "a Python data set"
+    layout: str
     meanings: Sequence[str] = ()  # Each says what a level of folders, a table or a list means.
     label_origins: Mapping[str, str] = field(default_factory=dict)  # These say where each split's labels came from.
     unused: Sequence[str] = ()  # These name the files and fields that are not stored.
@@ -27,23 +24,18 @@ class Plan:
 
 @dataclass(frozen=True)
 class Samples:
-    """A step that changes a source makes a new one."""
+    """A step that changes them makes new ones, and leaves their source as it is."""
 
+    source: Source
+    stamp: str  # This is the source's stamp at the time of listing.
     splits: dict[str, list[Item]]
-    # Several threads call this at once. It may raise BadImageError.
-    read: Callable[[Item], "Content | Labelled"]
-    classes: list[str] = field(default_factory=list)  # A name's index is its class number.
-    notes: list[str] = field(default_factory=list)
-    stamp: str = ""  # It changes when the content does. A conversion resumes only if it is unchanged.
-    plan: Plan = Plan()
-    further: list[Field] = field(default_factory=list)  # These fields are stored beside the image and its class.
-    masks: dict[str, Mask] = field(default_factory=dict)
-    # If a partition of `convert --part` has taken whole shards, these are the names of all partitions' shards.
-    all_shards: list[str] = field(default_factory=list)
-    overlooked: int = 0  # The listing has passed over this many images of other partitions.
-    # By key, these say what is lost or doubtful. Reading may add to them, and even a quiet conversion shows them.
-    key_warnings: dict[str, str] = field(default_factory=dict)
-    folder: Path | None = None  # It is set if the items are files of their own, which lie under it by their names.
+    read: Callable[[Item], "Content | Record"]  # It is the source's own, until files are joined or cut.
+    classes: list[str]  # A name's index is its class number.
+    plan: Plan
+    notes: Sequence[str] = ()
+
+    def record(self, item: Item) -> Record:
+        return found if isinstance(found := self.read(item), Record) else Record(found)
 
     def items(self) -> Iterator[Item]:
         return chain.from_iterable(self.splits.values())
@@ -53,4 +45,5 @@ class Samples:
 
 
 def name_hash(name: str) -> int:
+    """The samples are stored, and surveyed, in the order of this hash."""
     return int.from_bytes(hashlib.blake2b(name.encode(errors="surrogateescape"), digest_size=8).digest())

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from fastload.beton.pixels import PixelFormat, Range
+from fastload.beton.pixels import RGB, PixelFormat, Range
 from fastload.converters.encode.rasters import slides
 from fastload.converters.samples import Samples
 from fastload.terminal import counted, examples
@@ -18,7 +18,7 @@ def describe_pixels(pixels: PixelFormat, given_range: Range | None) -> list[str]
             f"{option('range')} only sets their black and white; to clip to it, pass {option('pixels', 'rgb8')}."
         )
         for_rgb = f"To evaluate a model of photographs on them, pass {option('pixels', 'rgb8')}."
-        advice = f" {unclipped}" if given_range else "" if pixels.is_rgb8 else f" {for_rgb}"
+        advice = f" {unclipped}" if given_range else f" {for_rgb}" if RGB.adapts_to(pixels) else ""
         return [f"Storing {pixels} without loss.{advice}", *pixels.table()[1:]]
     ranges = (f"{kind} images from {low:g}:{high:g}" for kind, (low, high) in pixels.scaled.items())
     advice = f"{option('range')} chooses another range, and {option('pixels', 'native')} keeps their values."
@@ -27,7 +27,7 @@ def describe_pixels(pixels: PixelFormat, given_range: Range | None) -> list[str]
 
 def forgotten_options(samples: Samples, pixels: PixelFormat) -> Iterator[str]:
     """Hints at --tile or --bands where the files' names suggest that the user has forgotten them."""
-    items = [item for split in samples.splits.values() for item in split]
+    items = list(samples.items())
     if whole := [item.name for item in items if item.name.lower().endswith(slides.SUFFIXES) and item.size]:
         yield (
             f"{counted(len(whole), 'slide')}, such as {whole[0]}, would be stored whole. {option('tile', 256)} cuts "

@@ -14,7 +14,7 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image, ImageCms
 
-from fastload.beton import layout, packing
+from fastload.beton import layout
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.beton.writer import Blob, ImageInfo
 from fastload.converters.encode import jpegs, pictures
@@ -72,12 +72,13 @@ class Prepared(NamedTuple):
     info: ImageInfo
     copied: bool
     label: int | None = None  # It is set if the label came with reading the image.
-    further: Mapping[str, Blob | float] | None = None
+    fields: Mapping[str, Blob | float] = {}
+    digest: bytes = b""  # This is the hash of the sample as it was read.
     remarks: tuple[str, ...] = ()  # These say what was lost or is doubtful. Each continues "N images ...".
 
     @property
     def length(self) -> int:
-        blobs = (value for value in (self.further or {}).values() if isinstance(value, Blob))
+        blobs = (value for value in self.fields.values() if isinstance(value, Blob))
         return self.info.length + sum(len(blob.content) for blob in blobs)
 
 
@@ -156,7 +157,7 @@ def _prepare_native(content: Content, encoding: Encoding) -> Prepared:
     pixels = encoding.pixels
     if isinstance(content, bytes) and content.startswith(b"\xff\xd8"):
         content = jpegs.whole(content) if open_image(content).format in ("JPEG", "MPO") else content
-        plain = _plain_jpeg(content) if pixels.is_rgb8 else None
+        plain = _plain_jpeg(content) if layout.JPEG in pixels.image_modes else None
         if (
             plain
             and plain.size == encoding.fitted(*plain.size)
@@ -169,10 +170,7 @@ def _prepare_native(content: Content, encoding: Encoding) -> Prepared:
     width, height = encoding.fitted(raster.width, raster.height)
     raster = Resampled(raster, width, height).rows(0, height)
     remarks = tuple(native.require_storable(raster, pixels))
-    if pixels.is_rgb8:
-        mode, stored = layout.RAW, raster.values.tobytes()
-    else:
-        mode, stored = layout.PACKED, packing.pack(raster.values, raster.no_data, encoding.format != "raw")
+    mode, stored = pixels.encode(raster.values, raster.no_data, may_compress=encoding.format != "raw")
     return Prepared(stored, ImageInfo.of(stored, mode, width, height), copied=False, remarks=remarks)
 
 

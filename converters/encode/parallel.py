@@ -1,38 +1,49 @@
-"""Preparing images on many threads, with results in the items' order.
+"""Preparing and hashing samples on many threads, with results in the items' order.
 
 Reading, decoding, resizing and encoding all release the GIL. Unlike processes, threads need no pickling and no
 `__main__` guard, and cannot die unnoticed.
 """
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, NamedTuple, TypeVar
 
 from fastload.beton.layout import MAX_PAGE_BYTES
+from fastload.converters.encode.digests import digest_of, digest_of_files, with_fields
 from fastload.converters.encode.images import Encoding, Prepared, prepare, reading_errors
+from fastload.converters.encode.rasters.band_files import BandFiles
 from fastload.converters.encode.rasters.lossless import MisfitError, UnforeseenImageError
 from fastload.converters.retrying import UNREADABLE, UnreadableError, retrying
 from fastload.converters.samples import Samples
-from fastload.converters.source import BadImageError, Item, Labelled
+from fastload.converters.source import BadImageError, Item, Record
 from fastload.errors import FastloadError
+from fastload.terminal import progress
 from fastload.wording import option
 
 _CHUNK_BYTES, _CHUNK_ITEMS, _UNKNOWN_BYTES = 1 << 20, 64, 1 << 16
+
+
+Result = TypeVar("Result")
+
+
+class Hashed(NamedTuple):
+    digest: bytes  # It is empty if the sample cannot be read.
+    label: str | int | None
 
 
 def prepare_item(samples: Samples, item: Item, encoding: Encoding, skips_unreadable: bool) -> Prepared | str:
     """The image, or why it cannot be kept."""
 
     def attempt() -> Prepared:
-        content = samples.read(item)
-        if not isinstance(content, Labelled):
-            return prepare(content, encoding)
-        prepared = prepare(content.content, encoding)._replace(label=content.label)
-        if content.encode_further:
-            with reading_errors():
-                prepared = prepared._replace(further=content.encode_further(encoding))
-            if prepared.length > MAX_PAGE_BYTES // 2:
-                raise BadImageError("with its further fields it is above the limit of 1 GiB")
+        record = samples.record(item)
+        is_joined = isinstance(item.key, BandFiles)
+        digest = digest_of_files(samples.source, item.key) if is_joined else digest_of(record.image)
+        prepared, fields = prepare(record.image, encoding), _encoded_fields(record, encoding)
+        prepared = prepared._replace(label=record.label, fields=fields, digest=with_fields(digest, fields))
+        if fields and prepared.length > MAX_PAGE_BYTES // 2:
+            raise BadImageError("with its further fields it is above the limit of 1 GiB")
         return prepared
 
     try:
@@ -55,14 +66,54 @@ def prepare_item(samples: Samples, item: Item, encoding: Encoding, skips_unreada
 def prepare_all(
     samples: Samples, items: Iterable[Item], encoding: Encoding, workers: int, skips_unreadable: bool
 ) -> Generator[Prepared | str, None, None]:
-    def prepare_chunk(chunk: list[Item]) -> list[Prepared | str]:
-        return [prepare_item(samples, item, encoding, skips_unreadable) for item in chunk]
+    return _in_order(lambda item: prepare_item(samples, item, encoding, skips_unreadable), items, workers)
 
+
+def hash_all(
+    samples: Samples, items: Sequence[Item], encoding: Encoding, workers: int, skips_unreadable: bool, visible: bool
+) -> list[Hashed]:
+    """Gives the digests that converting would give, without converting the images."""
+
+    def attempt(item: Item) -> Hashed:
+        if isinstance(item.key, BandFiles) and item.key.files:
+            return Hashed(digest_of_files(samples.source, item.key), item.label)
+        record = samples.record(item)
+        digest = with_fields(digest_of(record.image), _encoded_fields(record, encoding))
+        return Hashed(digest, item.label if record.label is None else record.label)
+
+    def hash_one(item: Item) -> Hashed:
+        try:
+            return attempt(item) if skips_unreadable else retrying(lambda: attempt(item), item.name)
+        except UnreadableError:
+            raise
+        except (BadImageError, OSError, MemoryError):  # Converting it will report the reason.
+            return Hashed(b"", item.label)
+
+    found = []
+    with (
+        closing(_in_order(hash_one, items, workers)) as results,
+        progress(len(items), visible=visible, passing=True) as show,
+    ):
+        for done, hashed in enumerate(results, 1):
+            found.append(hashed)
+            if done % _CHUNK_ITEMS == 1:
+                show(done, f"Hashing the source: {done:,}/{len(items):,} images")
+    return found
+
+
+def _encoded_fields(record: Record, encoding: Encoding) -> dict[str, Any]:
+    if record.encode_fields is None:
+        return {}
+    with reading_errors():
+        return record.encode_fields(encoding)
+
+
+def _in_order(work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result, None, None]:
     pool = ThreadPoolExecutor(workers, "fastload-convert")
-    in_flight: deque[Future[list[Prepared | str]]] = deque()
+    in_flight: deque[Future[list[Result]]] = deque()
     try:
         for chunk in _chunks(items):
-            in_flight.append(pool.submit(prepare_chunk, chunk))
+            in_flight.append(pool.submit(lambda own: list(map(work, own)), chunk))
             if len(in_flight) > 3 * workers:
                 yield from in_flight.popleft().result()
         while in_flight:

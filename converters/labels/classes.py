@@ -5,10 +5,10 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from fastload.converters.labels.listing import Arrangement
-from fastload.converters.labels.names import class_name
-from fastload.converters.labels.options import LayoutOptions
+from fastload.converters.labels.listing import Arrangement, Listing
+from fastload.converters.labels.names import class_name, declared_split
 from fastload.converters.source import SPLITS, Item
+from fastload.errors import FastloadError
 from fastload.files import as_unicode
 from fastload.terminal import examples
 from fastload.wording import option
@@ -66,25 +66,18 @@ def by_number(labels: Collection[str], classes: Sequence[str]) -> Renaming:
     return {label: _class_at(number, classes) for label, number in numbers.items()}
 
 
-def arrange_stored_labels(
-    splits: Mapping[str, list[Item]],
-    origin: str,
-    options: LayoutOptions,
-    listed: Sequence[str] = (),
-    meanings: Sequence[str] = (),
-    used_options: Sequence[str] = (),
-) -> Arrangement:
-    """For a format that stores a label with each image. Its numbers are places among the `listed` classes, if any."""
-    splits = {split: splits[split] for split in SPLITS if splits.get(split)}
+def arrange_stored_labels(listing: Listing, known_classes: Sequence[str]) -> Arrangement:
+    """For a format that stores a label with each image. Its numbers are places among the source's classes, if any."""
+    splits, origin, meanings = _by_declared_split(listing.items), listing.details.label_origin, listing.details.meanings
     written = [{str(item.label) for item in items if item.label is not None} for items in splits.values()]
     forms = {label: class_name(label) for labels in written for label in labels}
     training = {forms[label] for label in next(filter(None, written), ())}
-    classes = list(map(class_name, listed))
+    classes = list(map(class_name, listing.source.classes))
     if classes:
         numbers = {label: whole_number(label) for label in forms.values()}
         renaming = {text: _class_at(number, classes) for text, number in numbers.items() if number is not None}
     else:
-        classes, renaming = name_classes(training, forms.values(), options.known_classes)
+        classes, renaming = name_classes(training, forms.values(), known_classes)
     names = {label: renaming.get(form, form) for label, form in forms.items()}
     classes += sorted(set(filter(None, names.values())).difference(classes))
     doubts, labelled = {}, [item for items in splits.values() for item in items if item.label is not None]
@@ -97,7 +90,18 @@ def arrange_stored_labels(
         split: [item._replace(label=names.get(str(item.label))) if item.label is not None else item for item in items]
         for split, items in splits.items()
     }
-    return Arrangement(named, origin, classes, meanings, meanings, doubts, used_options=used_options)
+    return Arrangement(named, origin, classes, meanings, meanings, doubts)
+
+
+def _by_declared_split(items: Sequence[Item]) -> dict[str, list[Item]]:
+    """A source may spell a split otherwise, as in "validation"."""
+    meanings = {name: declared_split(name or "train") for name in {item.split for item in items}}
+    splits: dict[str, list[Item]] = {split: [] for split in SPLITS}
+    for item in items:
+        if (split := meanings[item.split]) is None:
+            raise FastloadError(f"{item.name} is in the split {item.split!r}. Rename that to train, val or test.")
+        splits[split].append(item)
+    return {split: own for split, own in splits.items() if own}
 
 
 def _class_at(number: int, classes: Sequence[str]) -> str | None:

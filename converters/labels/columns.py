@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from fastload.converters.labels.classes import whole_number
 from fastload.converters.labels.names import class_name, declared_split, split_named
-from fastload.converters.labels.tables import Sheet
+from fastload.converters.labels.tables import Row, Sheet
+from fastload.errors import FastloadError
 from fastload.terminal import examples
 from fastload.wording import option
 
@@ -92,6 +93,16 @@ def find_split_column(sheet: Sheet, wanted: str | None) -> SplitColumn | None:
             f"{option('split_column')}. If it is no split, pass {option('split_column', 'none')}."
         )
     return found[0]
+
+
+def declared_splits(title: str, cells: Sequence[str], wanted: str | None, file: str) -> list[str | None] | None:
+    """Reads a lone column of a format that is no table, as a table's would be read. None if it has no splits."""
+    rows = [Row(number, ["", cell]) for number, cell in enumerate(cells, 1)]
+    try:
+        found = find_split_column(Sheet(["image", title], rows, 0), wanted) if rows else None
+    except ValueError as error:
+        raise FastloadError(f"Cannot use {file}: {error}") from None
+    return found.splits if found else None
 
 
 def _looks_like_split(sheet: Sheet, column: int) -> bool:

@@ -67,7 +67,7 @@ def arrange(listing: Listing, roles: Sequence[str], labelled: bool) -> tuple[Arr
         if roles:
             chosen = _ClassLevels([n for n, role in enumerate(r for r in roles if r != "split") if role == "class"])
         else:
-            chosen = _class_levels(own, classes, listing.is_archive)
+            chosen = _class_levels(own, classes, listing.details.is_archive)
         depths, splits[split], found = chosen.depths if labelled else (), [], set[str]()
         for branch in own:
             places = class_places[branch.folder] = [branch.levels[n] for n in depths if n < len(branch.levels)]

@@ -7,6 +7,7 @@ from fastload.converters.file_types import is_image_name
 from fastload.converters.labels.columns import plain_heading
 from fastload.converters.labels.names import declared_split
 from fastload.converters.labels.tables import Row, as_cell
+from fastload.errors import missing_extra
 
 
 def rows_of(text: str) -> list[Row]:
@@ -55,3 +56,19 @@ def _as_record(member: Any) -> dict[str, Any]:
     if isinstance(member, dict):
         return member
     return {"path": member[0], "label": member[1:]} if isinstance(member, list) and member else {"path": member}
+
+
+def from_parquet(content: bytes) -> str:
+    """Converts a Parquet table of labels to JSON Lines. Raises ValueError."""
+    pyarrow = import_pyarrow()
+    rows = pyarrow.parquet.read_table(pyarrow.BufferReader(content)).to_pylist()
+    return "\n".join(json.dumps(row, default=str) for row in rows)
+
+
+def import_pyarrow() -> Any:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise missing_extra("Reading Parquet", "parquet") from None
+    return pyarrow

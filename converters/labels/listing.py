@@ -4,15 +4,11 @@ import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from typing import Self
 
-from fastload.converters.source import Item
+from fastload.converters.source import Details, Item, Source
 from fastload.wording import option
-
-if TYPE_CHECKING:
-    from fastload.converters.encode.rasters.reading import Content
 
 
 @dataclass(frozen=True)
@@ -28,32 +24,25 @@ class Arrangement:
     # If a split's labels are to be stored from here, the conversion stops with its question instead.
     doubts: Mapping[str, str] = field(default_factory=dict)
     names_splits: bool = False  # If false, all is in train for lack of any other word.
-    used_options: Sequence[str] = ()  # The format has its own columns, to which these flags were applied.
 
 
 @dataclass(frozen=True)
 class Listing:
+    source: Source
     layout: str  # This tells the user what the source was recognised as.
-    read: Callable[[Item], "Content"]
-    # A format such as Parquet arranges its images itself. Otherwise `tree` has them, and their paths must tell.
-    arranged: Arrangement | None = None
-    tree: list[Item] = field(default_factory=list)
+    details: Details
+    items: list[Item]
+    is_tree: bool  # If true, the items' paths must tell their splits and classes.
     folders: Sequence[str] = ()  # These include the empty ones.
-    is_archive: bool = False
-    others: list[Item] = field(default_factory=list)  # These files are no samples.
+    others: Sequence[Item] = ()  # These files are no samples.
     read_other: Callable[[Item], bytes] = lambda _: b""
-    unused_fields: Counter[str] = field(default_factory=Counter)  # This counts the samples that have each unused field.
-    undecoded: Sequence[str] = ()  # These images lie in a zip that does not say how their names are encoded.
-    notes: list[str] = field(default_factory=list)
-    # The rest are passed on to the Source, which explains them.
-    stamp: str = ""
-    folder: Path | None = None
-    all_shards: list[str] = field(default_factory=list)
-    overlooked: int = 0
 
     @property
-    def is_empty(self) -> bool:
-        return not (self.tree or self.all_shards or (self.arranged and any(self.arranged.splits.values())))
+    def tree(self) -> list[Item]:
+        return self.items if self.is_tree else []
+
+    def noting(self, *notes: str) -> Self:
+        return replace(self, details=replace(self.details, notes=[*self.details.notes, *notes]))
 
 
 class Ignored:

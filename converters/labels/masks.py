@@ -82,7 +82,7 @@ def _below(folders: Folders, tops: Iterable[str]) -> list[Item]:
         else:
             found += folders.get(top, ())
             found += [item for name in folders.keys() - {top} if name.startswith(f"{top}/") for item in folders[name]]
-    return sorted(found)
+    return sorted(found, key=lambda item: item.name)
 
 
 def _folders_beside_images(folders: Folders) -> Iterator[tuple[str, list[str], bool]]:
@@ -147,7 +147,7 @@ def _named_as_masks(files: list[Item]) -> list[Item]:
     masks = [item for item in files if _has_mask_word(item.name[start:])]
     if not masks:
         return []
-    images = sorted(set(files).difference(masks))
+    images = [item for item in files if not _has_mask_word(item.name[start:])]
     partners = _partners(masks, images)
     if 2 * len(partners) <= len(masks):
         return []

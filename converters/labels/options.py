@@ -11,6 +11,7 @@ from fastload.errors import UsageError
 from fastload.wording import option
 
 FOLDER_ROLES = ("split", "class", "any")
+COLUMN_OPTIONS = ("label_columns", "split_column")
 
 
 @dataclass(frozen=True)

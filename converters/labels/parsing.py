@@ -10,7 +10,6 @@ from fastload.converters.file_types import is_image_name
 from fastload.converters.labels import coco, json_tables
 from fastload.converters.labels.columns import LABEL_HEADINGS, is_index_heading, plain_heading
 from fastload.converters.labels.tables import AmbiguousTableError, Row, Sheet, Table
-from fastload.converters.sources import parquet
 from fastload.files import decoded
 from fastload.wording import option
 
@@ -26,7 +25,7 @@ def read_text(table: Table) -> str:
     """Raises ValueError."""
     content = table.read()
     if content.startswith(b"PAR1") and content.endswith(b"PAR1"):
-        return parquet.as_json_lines(content)
+        return json_tables.from_parquet(content)
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"MATLAB")):
         raise ValueError("it is a spreadsheet, an archive or MATLAB's data. Save the table as CSV.")
     text = decoded(content, table.encoding, option("labels_encoding"))

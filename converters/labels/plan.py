@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from fastload.converters.labels import annotation_files, folder_levels, imagenet, masks
 from fastload.converters.labels.annotations import Annotation, Priority, read_annotation
+from fastload.converters.labels.classes import arrange_stored_labels
 from fastload.converters.labels.listing import Arrangement, Listing, summary_of_files
 from fastload.converters.labels.matching import Matcher
 from fastload.converters.labels.names import (
@@ -57,9 +58,9 @@ def needs_all_names(listing: Listing, options: LayoutOptions, lists_above: Seque
     )
 
 
-def make_source(listing: Listing, options: LayoutOptions, given: GivenTables) -> Samples:
+def make_samples(listing: Listing, options: LayoutOptions, given: GivenTables) -> Samples:
     listing = replace(listing, others=[]) if options.ignores_tables else listing
-    listing, mask_notes = (listing, []) if options.masks_are_samples else _without_masks(listing)
+    listing = listing if options.masks_are_samples else _without_masks(listing)
     arrangement, left_out = _arranged(listing, options)
     images = Matcher(arrangement.splits)
     tables = _read_tables(listing, images, options, given)
@@ -85,60 +86,52 @@ def make_source(listing: Listing, options: LayoutOptions, given: GivenTables) ->
         *(table.meaning(labelling.uses.get(table), table in splitting.used) for table in tables),
         *_on_copies(splits),
     ]
-    fields = [f"the field {field!r} of {count:,} samples" for field, count in sorted(listing.unused_fields.items())]
+    unused = [
+        f"the field {name!r} of {count:,} samples" for name, count in sorted(listing.details.unused_fields.items())
+    ]
     notes = [
-        *listing.notes,
-        *mask_notes,
+        *listing.details.notes,
         *([f"Left out, as they are in no split's folder: {examples(i.name for i in left_out)}."] if left_out else []),
         *(note for table in tables for note in table.matched.notes()),
         *splitting.notes,
         *labelling.notes,
-        *_on_unused_options(options, arrangement, tables),
+        *_on_unused_options(options, listing.details.used_options, tables),
         *imagenet.notes_on(splits, bool(options.labels)),
     ]
-    return Samples(
-        splits,
-        listing.read,
-        labelling.classes,
-        notes,
-        listing.stamp,
-        plan=Plan(listing.layout, meanings, labelling.origins, [*fields, *summary_of_files(unread.others)]),
-        all_shards=listing.all_shards,
-        overlooked=listing.overlooked,
-        folder=listing.folder,
-    )
+    plan = Plan(listing.layout, meanings, labelling.origins, [*unused, *summary_of_files(unread.others)])
+    return Samples(listing.source, listing.source.stamp(), splits, listing.source.read, labelling.classes, plan, notes)
 
 
 def _samples(items: list[Item], split_of: list[str], label_of: list[str | None]) -> dict[str, list[Item]]:
     splits: dict[str, list[Item]] = {split: [] for split in SPLITS}
     for item, split, label in zip(items, split_of, label_of, strict=True):
-        group = original_of(item.name)
+        group = item.group or original_of(item.name)
         # Copying millions of items that are already right would cost time and memory.
-        is_right = label == item.label and group is None
+        is_right = label == item.label and group == item.group
         splits[split].append(item if is_right else Item(item.name, label, item.size, item.key, group))
     return {split: samples for split, samples in splits.items() if samples}
 
 
-def _without_masks(listing: Listing) -> tuple[Listing, list[str]]:
+def _without_masks(listing: Listing) -> Listing:
     found = masks.find_masks(listing.tree)
     if not found.files:
-        return listing, []
+        return listing
     names = {item.name for item in found.files}
     tree = [item for item in listing.tree if item.name not in names]
     note = (
         f"{len(names):,} images, such as {found.files[0].name}, are taken for masks and left out. If they are "
         f"samples, convert with {option('masks', 'none')}."
     )
-    return replace(listing, tree=tree, folders=sorted(set(listing.folders) - set(found.folders))), [note]
+    return replace(listing, items=tree, folders=sorted(set(listing.folders) - set(found.folders))).noting(note)
 
 
 def _arranged(listing: Listing, options: LayoutOptions) -> tuple[Arrangement, list[Item]]:
-    if listing.arranged is None:
+    if listing.is_tree:
         arrangement, left_out = folder_levels.arrange(listing, options.folders, labelled=bool(options.labels))
         return arrangement if arrangement.names_splits or options.folders else _by_file_names(arrangement), left_out
     if set(options.folders) - {"any"}:
         raise UsageError(f"{listing.layout} take no splits or classes from folders. Leave out {option('folders')}.")
-    return listing.arranged, []
+    return arrange_stored_labels(listing, options.known_classes), []
 
 
 def _by_file_names(arrangement: Arrangement) -> Arrangement:
@@ -187,7 +180,7 @@ def _require_decoded_names(
     listing: Listing, options: LayoutOptions, arrangement: Arrangement, tables: Collection[Annotation]
 ) -> None:
     """Names that serve only to tell the files apart may keep their bytes."""
-    if not listing.undecoded:
+    if not listing.details.undecoded:
         return
     # A short name in a code page may happen to be valid UTF-8 too, so no class beyond ASCII is trusted.
     if (
@@ -195,7 +188,7 @@ def _require_decoded_names(
         or tables
         or annotation_files.find_tables(listing, options.labels_encoding)
     ):
-        undecoded = listing.undecoded[0].encode(errors="surrogateescape")
+        undecoded = listing.details.undecoded[0].encode(errors="surrogateescape")
         raise UnclearLayoutError(
             f"The zip does not say in which encoding its names are, such as {undecoded!r}. Name it with "
             f"{option('zip_encoding')}: gbk, big5, cp932 (Japanese), cp949 (Korean), cp866 (Russian) or cp850 "
@@ -244,20 +237,20 @@ def _ask_about_unread_labels(unread: Listing) -> None:
 
 
 def _on_copies(splits: dict[str, list[Item]]) -> list[str]:
-    groups = [item.group for items in splits.values() for item in items if item.group]
+    groups = [item.group for items in splits.values() for item in items if item.group and original_of(item.name)]
     if len(set(groups)) == len(groups):
         return []
     return [f"{len(groups):,} files are Roboflow's copies of {len(set(groups)):,} photographs, which are never parted."]
 
 
-def _on_unused_options(options: LayoutOptions, arrangement: Arrangement, tables: Sequence[Annotation]) -> list[str]:
+def _on_unused_options(options: LayoutOptions, used: Sequence[str], tables: Sequence[Annotation]) -> list[str]:
     """A source without any table may be appended to a data set that remembers these options, so that is no error."""
     wants_splits = options.split_column and options.split_column.lower() != "none"
     unused = {
         "label_columns": options.label_columns and not any(table.labels for table in tables),
         "split_column": wants_splits and all(table.split_column is None for table in tables),
     }
-    flags = [option(name) for name, is_unused in unused.items() if is_unused and name not in arrangement.used_options]
+    flags = [option(name) for name, is_unused in unused.items() if is_unused and name not in used]
     if flags and tables:
         sheet = tables[0].matched.sheet
         raise UsageError(

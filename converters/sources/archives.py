@@ -4,65 +4,75 @@ import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from fastload.converters.file_types import has_image_signature
-from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.names import split_among, split_in, split_named
-from fastload.converters.source import Item
+from fastload.converters.source import Details, Item
 from fastload.converters.sources import archive_reader, shards, webdataset
-from fastload.converters.sources.file_source import Files
+from fastload.converters.sources.file_source import Files, FileSource
 
 
-def list_archives(files: Files) -> Listing | None:
-    if files.folder:
-        names = files.outweighing_images([item for item in files.others if archive_reader.is_archive_name(item.name)])
-    else:
-        names = [files.path.name] if archive_reader.is_archive(files.path) else []
-    if not names:
-        return None
-    # Only shards are dealt out whole. The first archive shows whether these are shards.
-    own = files.reading.partition and files.reading.partition.own_shards(names)
-    own = own if own and _list(files, [min(names)], names).arranged else None
-    notes = shards.check_none_is_missing(names, files.reading.skips_unreadable) if files.folder else []
-    listing = _list(files, own or names, names)
-    if listing.arranged and not files.reading.layout.folders:
-        shards.require_one_configuration(names)
-    listing = replace(listing, notes=notes + listing.notes, all_shards=sorted(names) if own else [])
-    listing = files.unpacked_from(names, listing)
-    return webdataset.as_img2dataset_folders(listing, files.read_other, files.reading.layout) or listing
+class _Contents(NamedTuple):
+    sharded: webdataset.Shard  # These are the samples of all shards together.
+    tree: list[Item]
+    others: list[Item]
 
 
-def _list(files: Files, names: list[str], all_names: list[str]) -> Listing:
-    """`names` are those of `all_names` that are read."""
-    reader, with_images = files.archives, [name for name in all_names if "devkit" not in name]
-    reader.announce([files.root / name for name in names])
-    tree, others = list[Item](), list[Item]()
-    sharded, label_fields, unused_fields = defaultdict[str, list[Item]](list), set[str](), Counter[str]()
-    for name in names:
-        members = [member for member in reader.members(files.root / name) if not files.ignored(member.item.name)]
-        images = [item for item, may_be_image in members if may_be_image and name in with_images]
-        rest = [item for item, may_be_image in members if not (may_be_image and name in with_images)]
-        may_be_shard = images and (rest or all("/" not in item.name for item in images))
-        samples = may_be_shard and webdataset.group(
-            members, files.read_other, files.reading.layout, lambda item: has_image_signature(reader.head(item))
-        )
-        if samples and webdataset.is_shard(name, images, rest, samples):
-            final = {split: split_among(name, with_images, split) for split in set(samples.splits)}
-            for item, split in zip(_inside(name, samples.images), samples.splits, strict=True):
-                sharded[final[split]].append(item)
-            label_fields |= samples.used_fields
-            unused_fields += samples.unused_fields
-        else:
-            place = _folder_in_tree(name, images) if len(with_images) > 1 and name in with_images else ""
-            tree += [item for item in _inside(place, images) if not (place and files.ignored(item.name))]
-            others += [item for item in _inside(place, rest) if not (place and files.ignored(item.name))]
-    if sharded:
-        splits = {split: _told_apart(items) for split, items in sharded.items()}
-        arranged = webdataset.arranged(splits, label_fields, files.reading.layout)
-        return Listing("WebDataset shards", reader.read, arranged, others=others + tree, unused_fields=unused_fields)
-    layout = "an archive" if len(with_images) == 1 else f"{len(with_images):,} archives"
-    undecoded = [item.name for item in tree if archive_reader.has_undecoded_name(item)]
-    return Listing(layout, reader.read, tree=_told_apart(tree), is_archive=True, others=others, undecoded=undecoded)
+class ArchiveSource(FileSource):
+    @classmethod
+    def find(cls, files: Files) -> list[str]:
+        if files.folder:
+            return files.outweighing_images(item for item in files.others if archive_reader.is_archive_name(item.name))
+        return [files.path.name] if archive_reader.is_archive(files.path) else []
+
+    def samples(self) -> list[Item]:
+        reading, self._with_images = self.files.reading, [path for path in self.paths if "devkit" not in path]
+        # Only shards are dealt out whole. The first archive shows whether these are shards.
+        own = reading.partition and reading.partition.own_shards(self.paths)
+        own = own if own and self._contents([min(self.paths)]).sharded.images else None
+        notes = shards.check_none_is_missing(self.paths, reading.skips_unreadable) if self.files.folder else []
+        details = Details(notes=notes, is_archive=True, all_shards=sorted(self.paths) if own else [])
+        sharded, tree, self._members = self._contents(own or self.paths)
+        if sharded.images:
+            if not self.options.folders:
+                shards.require_one_configuration(self.paths)
+            self.name, self._members = "WebDataset shards", self._members + tree
+            self.details = replace(sharded.described_in(details), unused_fields=sharded.unused_fields)
+            return _told_apart(sharded.images)
+        count = len(self._with_images)
+        self.name, self.is_tree = "an archive" if count == 1 else f"{count:,} archives", True
+        self.details = replace(details, undecoded=[i.name for i in tree if archive_reader.has_undecoded_name(i)])
+        return _told_apart(tree)
+
+    def read(self, item: Item) -> bytes:
+        return self.files.archives.read(item)
+
+    def other_files(self) -> list[Item]:
+        return self._members + super().other_files()
+
+    def _contents(self, paths: list[str]) -> _Contents:
+        files, reader, with_images = self.files, self.files.archives, self._with_images
+        reader.announce([self.root / path for path in paths])
+        sharded, tree, others = webdataset.Shard([], set(), Counter()), list[Item](), list[Item]()
+        for path in paths:
+            members = [member for member in reader.members(self.root / path) if not files.ignored(member.item.name)]
+            images = [item for item, may_be_image in members if may_be_image and path in with_images]
+            rest = [item for item, may_be_image in members if not (may_be_image and path in with_images)]
+            may_be_shard = images and (rest or all("/" not in item.name for item in images))
+            shard = may_be_shard and webdataset.group(
+                members, files.read_other, self.options, lambda item: has_image_signature(reader.head(item))
+            )
+            if shard and webdataset.is_shard(path, images, rest, shard):
+                final = {split: split_among(path, with_images, split) for split in {i.split for i in shard.images}}
+                sharded.images.extend(i._replace(name=f"{path}/{i.name}", split=final[i.split]) for i in shard.images)
+                sharded.used_fields.update(shard.used_fields)
+                sharded.unused_fields.update(shard.unused_fields)
+            else:
+                place = _folder_in_tree(path, images) if len(with_images) > 1 and path in with_images else ""
+                tree += [item for item in _inside(place, images) if not (place and files.ignored(item.name))]
+                others += [item for item in _inside(place, rest) if not (place and files.ignored(item.name))]
+        return _Contents(sharded, tree, others)
 
 
 def _inside(folder: str, items: list[Item]) -> list[Item]:
@@ -70,12 +80,12 @@ def _inside(folder: str, items: list[Item]) -> list[Item]:
 
 
 def _told_apart(items: Iterable[Item]) -> list[Item]:
-    """A name may recur in a tar, or in several. The second a.jpg becomes a#2.jpg."""
-    counts, found = Counter[str](), []
+    """A name may recur in a tar, or in several. A split's second a.jpg becomes a#2.jpg."""
+    counts, found = defaultdict[str | None, Counter[str]](Counter), []
     for item in items:
-        counts[item.name] += 1
+        count = counts[item.split][item.name] = counts[item.split][item.name] + 1
         stem, suffix = posixpath.splitext(item.name)
-        found.append(item if counts[item.name] == 1 else item._replace(name=f"{stem}#{counts[item.name]}{suffix}"))
+        found.append(item if count == 1 else item._replace(name=f"{stem}#{count}{suffix}"))
     return found
 
 

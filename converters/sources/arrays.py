@@ -4,7 +4,7 @@ import posixpath
 import re
 import zipfile
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,20 +15,17 @@ from numpy.typing import NDArray
 from fastload.beton.pixels import MOST_BANDS
 from fastload.converters.labels import names
 from fastload.converters.labels.annotation_files import is_named_for_splits
-from fastload.converters.labels.classes import arrange_stored_labels
-from fastload.converters.labels.columns import find_split_column, is_split_heading
-from fastload.converters.labels.listing import Listing
-from fastload.converters.labels.options import LayoutOptions
-from fastload.converters.labels.tables import Row, Sheet
+from fastload.converters.labels.columns import declared_splits, is_split_heading
+from fastload.converters.labels.options import COLUMN_OPTIONS
 from fastload.converters.scratch import Scratch
-from fastload.converters.source import BadImageError, Item
+from fastload.converters.source import BadImageError, Details, Item
 from fastload.converters.sources import archive_reader
-from fastload.converters.sources.file_source import Files
+from fastload.converters.sources.file_source import Files, FileSource
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import examples
 from fastload.wording import option
 
-SUFFIXES = (".npy", ".npz")
+_SUFFIXES = (".npy", ".npz")
 _STACK_WORDS = frozenset({"images", "imgs", "x", "data"})
 _LABEL_WORDS = frozenset({"label", "labels", "y", "target", "targets"})
 _CLASS_LISTS = ("classes", "class_names", "label_names")
@@ -60,29 +57,88 @@ def _title_of(name: str) -> str:
     return f"{short[1]}_{names.SHORT_SPLIT_WORDS[short[2]]}" if short else own
 
 
-def list_arrays(files: Files) -> Listing | None:
-    found = [item for item in files.others if item.name.endswith(SUFFIXES)]
+class ArrayFolderSource(FileSource):
+    name, is_tree = "a folder of NumPy arrays", True
+
+    @classmethod
+    def find(cls, files: Files) -> list[str]:
+        paths = _array_files(files)
+        return paths if files.folder and not any(map(_is_named_as_stack, paths)) else []
+
+    def samples(self) -> list[Item]:
+        return [item for item in self.files.others if item.name.endswith(".npy")]
+
+    def read(self, item: Item) -> NDArray[Any]:
+        try:
+            values = np.load(self.root / item.name, mmap_mode="r")
+        except _DAMAGE as error:
+            raise BadImageError(f"it is not a whole NumPy array of numbers ({error})") from None
+        if (stack := _as_stack(values[None])) is None:
+            raise BadImageError(f"an array of {values.dtype} with the shape {values.shape} is not one image")
+        return np.ascontiguousarray(stack[0])
+
+    def other_files(self) -> list[Item]:
+        return [item for item in self.files.others if not item.name.endswith(".npy")]
+
+
+class ArrayStackSource(FileSource):
+    name, suffixes = "NumPy arrays", _SUFFIXES
+
+    @classmethod
+    def find(cls, files: Files) -> list[str]:
+        paths = _array_files(files)
+        if paths and not files.folder and _STACK_WORDS & set(names.words(files.path.stem)):
+            beside = files.root.glob(f"*{files.path.suffix}")  # The labels of images.npy lie beside it.
+            paths += sorted(path.name for path in beside if _LABEL_WORDS & set(names.words(path.stem)))
+        return list(dict.fromkeys(paths))
+
+    def samples(self) -> Iterator[Item]:
+        if len(self.options.label_columns) > 1:
+            raise UsageError(f"{option('label_columns')} names one array here. That array may be one-hot.")
+        arrays = [array for path in self.paths for array in _arrays_in(self.root, path, self.files.scratch)]
+        stacks = _image_stacks(arrays)
+        class_list = next((array for array in arrays if names.stem_of(array.name) in _CLASS_LISTS), None)
+        splits, meanings, used = set[str](), [], {class_list.name} if class_list else set()
+        for stack in stacks:
+            beside = _beside(stack, [array for array in arrays if array is not class_list])
+            split_array, declared = _splits_for(stack, beside, self.options.split_column)
+            final = {own: names.split_among(stack.path, [each.path for each in stacks], own) for own in set(declared)}
+            beside = [array for array in beside if array is not split_array]
+            labels = _labels_for(stack, beside, self.options.label_columns) if self.options.labels else None
+            texts = _as_texts(labels) if labels else [None] * len(stack.values)
+            size = stack.values[0].nbytes
+            for row, (text, own) in enumerate(zip(texts, declared, strict=True)):
+                yield Item(f"{stack.name}/{row}", text, size, key=(stack.values, row), split=final[own])
+            splits.update(final.values())
+            used |= {array.name for array in (stack, labels, split_array) if array}
+            split = f"the splits in {split_array.name}" if split_array else final[None]
+            height, width, *bands = stack.values.shape[1:]
+            meanings.append(
+                f"{stack.name}: {len(texts):,} images of {width}×{height} with {bands[0] if bands else 1} band(s), for "
+                f"{split}{f', labelled by {labels.name}' if labels else ''}."
+            )
+        unused_splits = [array.name for array in arrays if array.name not in used and is_named_for_splits(array.title)]
+        is_undivided = len(splits) == 1 and not names.split_in(stacks[0].path)
+        if unused_splits and is_undivided and self.options.split_column is None:
+            raise FastloadError(
+                f"{unused_splits[0]} seems to hold images out. Save an array 'split' with train, val or test for each "
+                f"image, or pass {option('split_column', 'none')} to put all into train."
+            )
+        self.classes = [_as_text(name) or "" for name in class_list.values.ravel().tolist()] if class_list else []
+        unused = {array.name: len(np.atleast_1d(array.values)) for array in arrays if array.name not in used}
+        self.details = Details("the arrays", meanings, unused_fields=unused, used_options=COLUMN_OPTIONS)
+
+    def read(self, item: Item) -> NDArray[Any]:
+        stack, row = item.key
+        return np.ascontiguousarray(stack[row])
+
+
+def _array_files(files: Files) -> list[str]:
+    found = [item for item in files.others if item.name.endswith(_SUFFIXES)]
     in_archives = sum(item.size for item in files.others if archive_reader.is_archive_name(item.name))
     paths = files.outweighing_images(found) if sum(item.size for item in found) > in_archives else []
     # Beside a few pictures, arrays are rather their features, unless their names say otherwise.
-    if not paths or (files.images and not any(_STACK_WORDS & set(names.words(path)) for path in paths)):
-        return None
-    if files.folder and not any(map(_is_named_as_stack, paths)):
-        return Listing(
-            "a folder of NumPy arrays",
-            lambda item: _read_image(files.root / item.name),
-            tree=[item for item in files.others if item.name.endswith(".npy")],
-            folders=files.folder.folders,
-            others=[item for item in files.others if not item.name.endswith(".npy")],
-            stamp=files.stamp_of(paths),
-        )
-    if not files.folder:  # The labels of images.npy lie beside it.
-        beside = files.root.glob(f"*{files.path.suffix}") if _STACK_WORDS & set(names.words(files.path.stem)) else ()
-        paths += sorted(path.name for path in beside if _LABEL_WORDS & set(names.words(path.stem)))
-    if len(files.reading.layout.label_columns) > 1:
-        raise UsageError(f"{option('label_columns')} names one array here. That array may be one-hot.")
-    listing = _open_stacks(files.root, list(dict.fromkeys(paths)), files.scratch, files.reading.layout)
-    return files.unpacked_from(paths, listing)
+    return paths if not files.images or any(_STACK_WORDS & set(names.words(path)) for path in paths) else []
 
 
 def _is_named_as_stack(path: str) -> bool:
@@ -91,54 +147,6 @@ def _is_named_as_stack(path: str) -> bool:
     is_numbered = any(map(str.isdecimal, own)) and not own & {"images", "imgs"}
     return path.endswith(".npz") or (
         not is_numbered and bool(own & (_STACK_WORDS | _LABEL_WORDS | names.SPLIT_WORDS.keys()))
-    )
-
-
-def _read_image(path: Path) -> NDArray[Any]:
-    try:
-        values = np.load(path, mmap_mode="r")
-    except _DAMAGE as error:
-        raise BadImageError(f"it is not a whole NumPy array of numbers ({error})") from None
-    if (stack := _as_stack(values[None])) is None:
-        raise BadImageError(f"an array of {values.dtype} with the shape {values.shape} is not one image")
-    return np.ascontiguousarray(stack[0])
-
-
-def _open_stacks(root: Path, paths: Sequence[str], scratch: Scratch, options: LayoutOptions) -> Listing:
-    arrays = [array for path in paths for array in _arrays_in(root, path, scratch)]
-    stacks = _image_stacks(arrays)
-    class_list = next((array for array in arrays if names.stem_of(array.name) in _CLASS_LISTS), None)
-    splits, meanings = defaultdict[str, list[Item]](list), []
-    used = {class_list.name} if class_list else set()
-    for number, stack in enumerate(stacks):
-        beside = _beside(stack, [array for array in arrays if array is not class_list])
-        split_array, declared = _splits_for(stack, beside, options.split_column)
-        final = {own: names.split_among(stack.path, [each.path for each in stacks], own) for own in set(declared)}
-        beside = [array for array in beside if array is not split_array]
-        labels = _labels_for(stack, beside, options.label_columns) if options.labels else None
-        texts = _as_texts(labels) if labels else [None] * len(stack.values)
-        size = stack.values[0].nbytes
-        for row, (text, own) in enumerate(zip(texts, declared, strict=True)):
-            splits[final[own]].append(Item(f"{stack.name}/{row}", text, size, (number, row)))
-        used |= {array.name for array in (stack, labels, split_array) if array}
-        split = f"the splits in {split_array.name}" if split_array else final[None]
-        height, width, *bands = stack.values.shape[1:]
-        meanings.append(
-            f"{stack.name}: {len(texts):,} images of {width}×{height} with {bands[0] if bands else 1} band(s), for "
-            f"{split}{f', labelled by {labels.name}' if labels else ''}."
-        )
-    unused_splits = [array.name for array in arrays if array.name not in used and is_named_for_splits(array.title)]
-    if unused_splits and len(splits) == 1 and options.split_column is None and not names.split_in(stacks[0].path):
-        raise FastloadError(
-            f"{unused_splits[0]} seems to hold images out. Save an array 'split' with train, val or test for each "
-            f"image, or pass {option('split_column', 'none')} to put all into train."
-        )
-    classes = [_as_text(name) or "" for name in class_list.values.ravel().tolist()] if class_list else []
-    return Listing(
-        "NumPy arrays",
-        lambda item: np.ascontiguousarray(stacks[item.key[0]].values[item.key[1]]),
-        arrange_stored_labels(splits, "the arrays", options, classes, meanings, ["label_columns", "split_column"]),
-        unused_fields=Counter({a.name: len(np.atleast_1d(a.values)) for a in arrays if a.name not in used}),
     )
 
 
@@ -229,12 +237,9 @@ def _splits_for(stack: _Array, beside: list[_Array], wanted: str | None) -> tupl
     """Finds an array with a split for each image, and reads it as a table's column would be read."""
     for array in beside:
         if array.values.shape == (len(stack.values),) and (wanted or is_split_heading(array.title)):
-            rows = [Row(number, ["", text or ""]) for number, text in enumerate(_as_texts(array), 1)]
-            try:
-                if found := find_split_column(Sheet(["image", array.title], rows, 0), wanted):
-                    return array, found.splits
-            except ValueError as error:
-                raise FastloadError(f"Cannot use {array.name}: {error}") from None
+            cells = [text or "" for text in _as_texts(array)]
+            if splits := declared_splits(array.title, cells, wanted, array.name):
+                return array, splits
     return None, [None] * len(stack.values)
 
 

@@ -1,22 +1,49 @@
-"""What each kind of source is given: the files that a path names, and the means to read them."""
+"""The base class of sources that lie in files, and what such a source is given."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from fastload.converters.labels.listing import Ignored, Listing
+from fastload.converters.labels.listing import Ignored
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.partition import Partition
 from fastload.converters.retrying import retrying
 from fastload.converters.scratch import Scratch
-from fastload.converters.source import BadImageError, Item
+from fastload.converters.source import BadImageError, Item, Source
 from fastload.converters.sources.archive_reader import ArchiveReader
 from fastload.converters.sources.folder_reader import MOST_LOOSE_FILES, FolderReader
 from fastload.errors import FastloadError
 from fastload.terminal import say
+
+
+class FileSource(Source):
+    """A subclass gives `name` and `suffixes`, writes `samples` and `read`, and is listed in the registry."""
+
+    suffixes: tuple[str, ...] = ()  # These are in lower case, with their dots.
+    # If true, the samples come without splits and labels. The folders in their names give those, as for image files.
+    is_tree = False
+
+    def __init__(self, files: "Files", paths: list[str]) -> None:
+        """`paths` are what `find` has found. They are relative to `root`."""
+        self.files, self.root, self.paths, self.options = files, files.root, paths, files.reading.layout
+
+    @classmethod
+    def find(cls, files: "Files") -> list[str]:
+        """Names the files that hold this source's samples, or none if the path is another kind of source."""
+        return files.outweighing_images(item for item in files if item.name.lower().endswith(cls.suffixes))
+
+    def other_files(self) -> list[Item]:
+        """These are searched for tables and lists. The rest of them, loose images too, are named as unused."""
+        own = set(self.paths)
+        return [item for item in self.files if item.name not in own]
+
+    def stamp(self) -> str:
+        statuses = ((self.root / path).stat() for path in self.paths)
+        return str([(status.st_size, status.st_mtime_ns) for status in statuses])
 
 
 class Reading(NamedTuple):
@@ -30,24 +57,32 @@ class Reading(NamedTuple):
     band_pattern: re.Pattern[str] | None = None
     band_names: tuple[str, ...] = ()
     cuts_tiles: bool = False
-    known_classes: Sequence[str] = ()  # These are the classes of the data set that the images are appended to.
 
     def tell(self, text: str) -> None:
         if not self.quiet:
             say(text)
 
 
-@dataclass(frozen=True)
 class Files:
-    path: Path
-    root: Path  # The files' names are relative to this folder.
-    folder: FolderReader | None  # It is None if the path is one file, which is then the only one of `others`.
-    images: list[Item]
-    others: list[Item]
-    reading: Reading
-    ignored: Ignored
-    archives: ArchiveReader
-    scratch: Scratch
+    """The files that a path names, and the means to read them. Their names are relative to `root`."""
+
+    def __init__(
+        self, path: Path, root: Path, reading: Reading, cleanup: ExitStack, count_one: Callable[[], None]
+    ) -> None:
+        self.path, self.root, self.reading = path, root, reading
+        self.scratch, self.ignored = Scratch(reading.output, cleanup), Ignored(reading.layout.ignore)
+        self.archives = ArchiveReader(self.scratch, cleanup, reading.tell, count_one, reading.layout.zip_encoding)
+        self.folder = None  # If the path is one file, that is the only one of `others`.
+        if path.is_dir():
+            self.folder = FolderReader(
+                root, reading.output, count_one, reading.skips_unreadable, reading.partition, self.ignored
+            )
+        # A file counts as an image unless its name is known to be something else's.
+        self.images = self.folder.files if self.folder else []
+        self.others = self.folder.others if self.folder else [Item(path.name, size=path.stat().st_size)]
+
+    def __iter__(self) -> Iterator[Item]:
+        return chain(self.images, self.others)
 
     def read_other(self, item: Item) -> bytes:
         """Reads a file that is no image, from the folder or from an archive."""
@@ -57,24 +92,11 @@ class Files:
         except BadImageError as error:
             raise FastloadError(f"Cannot use {item.name}: {error}. Mend it, or move it away.") from None
 
-    def outweighing_images(self, packed: list[Item]) -> list[str]:
+    def outweighing_images(self, containers: Iterable[Item]) -> list[str]:
         """Gives the names of these files if they are the data, and none if the loose images are.
 
         A preview beside shards does not make an image folder, nor a backup beside images an archive.
         """
-        are_few = len(self.images) <= MOST_LOOSE_FILES
-        outweigh = are_few and sum(item.size for item in packed) > sum(item.size for item in self.images)
-        return [item.name for item in packed] if outweigh else []
-
-    def stamp_of(self, names: Iterable[str]) -> str:
-        return str([(status.st_size, status.st_mtime_ns) for status in ((self.root / name).stat() for name in names)])
-
-    def unpacked_from(self, names: Iterable[str], listing: Listing) -> Listing:
-        """Completes the listing of packed data. Whatever else lies beside it, loose images too, is not converted."""
-        opened = dict.fromkeys(names)
-        beside = [item for item in (*self.images, *self.others) if item.name not in opened]
-        return replace(listing, others=listing.others + beside, stamp=self.stamp_of(opened))
-
-
-# A kind of source lists the files if they are of its kind, and otherwise gives None.
-Kind = Callable[[Files], Listing | None]
+        sizes = {item.name: item.size for item in containers}
+        loose = list(islice((item.size for item in self.images if item.name not in sizes), MOST_LOOSE_FILES + 1))
+        return list(sizes) if len(loose) <= MOST_LOOSE_FILES and sum(sizes.values()) > sum(loose) else []

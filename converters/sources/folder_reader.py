@@ -40,6 +40,7 @@ class FolderReader:
         self._changes, self._partition, self.overlooked = 0, partition, 0
         self._ignored = ignored
         self._walk()
+        self.stamp = str(self._changes)
         if lost := [item.name for item in self.files if item.key and item.name in self.folders]:
             self.notes.append(
                 f"Warning: these folders cannot be read, so all their images are missing: {examples(lost)}."
@@ -49,10 +50,6 @@ class FolderReader:
         self.folders = [name for name in self.folders if name not in ours]
         inside_output = f"{os.path.relpath(output.resolve(), root.resolve())}/"
         self.others = [item for item in self.others if not item.name.startswith(inside_output)]
-
-    @property
-    def stamp(self) -> str:
-        return str(self._changes)
 
     def read(self, item: Item) -> bytes:
         if item.key:

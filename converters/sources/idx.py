@@ -5,18 +5,16 @@ import math
 import re
 import struct
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fastload.converters.labels.classes import arrange_stored_labels
-from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.names import split_in
-from fastload.converters.labels.options import LayoutOptions
-from fastload.converters.source import Item
-from fastload.converters.sources.file_source import Files
+from fastload.converters.source import Details, Item
+from fastload.converters.sources.file_source import Files, FileSource
 from fastload.errors import FastloadError
 
 MOST_BYTES = 8 << 30
@@ -24,39 +22,36 @@ _IMAGES = re.compile(r"images([-._])idx3(?=-ubyte(\.gz)?$)")
 _ANY = re.compile(r"idx[13]-ubyte(\.gz)?$")
 
 
-def list_files(files: Files) -> Listing | None:
-    all_names = [item.name for item in (*files.images, *files.others) if "-ubyte" in item.name]
-    if not (names := list(filter(_IMAGES.search, all_names))):
-        return None
-    return files.unpacked_from(filter(_ANY.search, all_names), _open(files.root, names, files.reading.layout))
+class IdxSource(FileSource):
+    name = "IDX files"
 
+    @classmethod
+    def find(cls, files: Files) -> list[str]:
+        paths = [item.name for item in files if "-ubyte" in item.name and _ANY.search(item.name)]
+        return paths if any(map(_IMAGES.search, paths)) else []
 
-def _open(root: Path, names: list[str], options: LayoutOptions) -> Listing:
-    splits: dict[str, list[Item]] = {}
-    notes: list[str] = []
-    arrays: list[NDArray[np.uint8]] = []
-    for name in names:
-        if f"{name}.gz" in names:  # torchvision keeps both the packed and the unpacked file, and one is enough.
-            continue
-        images = _read(root / name, 3)
-        plain = root / _IMAGES.sub(r"labels\1idx1", name).removesuffix(".gz")
-        labels_path = plain if plain.exists() else plain.with_name(f"{plain.name}.gz")
-        notes += [f"There is no {plain.name}, so {name} has no labels."] if not labels_path.exists() else []
-        labels = list(map(str, _read(labels_path, 1))) if labels_path.exists() else [None] * len(images)
-        if len(labels) != len(images):
-            raise FastloadError(
-                f"{labels_path} has {len(labels):,} labels for {len(images):,} images. Download both again."
-            )
-        split = "test" if "t10k" in name else split_in(name) or "train"
-        items = (Item(f"{name}/{row}", label, images[row].size, (len(arrays), row)) for row, label in enumerate(labels))
-        splits.setdefault(split, []).extend(items)
-        arrays.append(images)
-    return Listing(
-        "IDX files",
-        lambda item: Image.fromarray(arrays[item.key[0]][item.key[1]]),
-        arrange_stored_labels(splits, "the labels files", options),
-        notes=notes,
-    )
+    def samples(self) -> Iterator[Item]:
+        notes = []
+        for path in filter(_IMAGES.search, self.paths):
+            if f"{path}.gz" in self.paths:  # torchvision keeps both the packed and the unpacked file. One is enough.
+                continue
+            images = _read(self.root / path, 3)
+            plain = self.root / _IMAGES.sub(r"labels\1idx1", path).removesuffix(".gz")
+            labels_path = plain if plain.exists() else plain.with_name(f"{plain.name}.gz")
+            notes += [f"There is no {plain.name}, so {path} has no labels."] if not labels_path.exists() else []
+            labels = list(map(str, _read(labels_path, 1))) if labels_path.exists() else [None] * len(images)
+            if len(labels) != len(images):
+                raise FastloadError(
+                    f"{labels_path} has {len(labels):,} labels for {len(images):,} images. Download both again."
+                )
+            split = "test" if "t10k" in path else split_in(path)
+            for row, label in enumerate(labels):
+                yield Item(f"{path}/{row}", label, images[row].size, key=(images, row), split=split)
+        self.details = Details("the labels files", notes=notes)
+
+    def read(self, item: Item) -> Image.Image:
+        images, row = item.key
+        return Image.fromarray(images[row])
 
 
 def _read(path: Path, dimensions: int) -> NDArray[np.uint8]:

@@ -1,33 +1,47 @@
 """Images that are files of their own: a folder of them, or just one."""
 
 from fastload.converters.file_types import is_image_name
-from fastload.converters.labels.listing import Listing
-from fastload.converters.sources import archive_reader, webdataset
-from fastload.converters.sources.file_source import Files
+from fastload.converters.source import Details, Item
+from fastload.converters.sources.archive_reader import is_archive_name
+from fastload.converters.sources.file_source import Files, FileSource
 
 
-def list_folder(files: Files) -> Listing | None:
-    if (folder := files.folder) is None:
-        return None
-    devkits = [
-        item.name for item in files.others if "devkit" in item.name and archive_reader.is_archive_name(item.name)
-    ]
-    listing = Listing(
-        "a folder",
-        folder.read,
-        tree=files.images,
-        folders=folder.folders,
-        others=files.others + [item for name in devkits for item, _ in files.archives.members(files.root / name)],
-        stamp=folder.stamp,
-        folder=files.root,
-        overlooked=folder.overlooked,
-    )
-    return webdataset.as_img2dataset_folders(listing, files.read_other, files.reading.layout) or listing
+class FolderSource(FileSource):
+    name, is_tree = "a folder", True
+
+    @classmethod
+    def find(cls, files: Files) -> list[str]:
+        return ["."] if files.folder else []
+
+    def samples(self) -> list[Item]:
+        assert self.files.folder
+        self._folder = self.files.folder
+        self.details = Details(folder=self.root, overlooked=self._folder.overlooked)
+        return self.files.images
+
+    def read(self, item: Item) -> bytes:
+        return self._folder.read(item)
+
+    def other_files(self) -> list[Item]:
+        """The labels of ImageNet's validation images lie inside its devkit."""
+        others, members = self.files.others, self.files.archives.members
+        devkits = [self.root / item.name for item in others if "devkit" in item.name and is_archive_name(item.name)]
+        return others + [item for devkit in devkits for item, _ in members(devkit)]
+
+    def stamp(self) -> str:
+        return self._folder.stamp
 
 
-def list_one_image(files: Files) -> Listing | None:
-    path = files.path
-    if not (files.reading.cuts_tiles or is_image_name(path.name)):
-        return None
-    stamp = str(path.stat().st_mtime_ns)
-    return Listing("one image", lambda _: path.read_bytes(), tree=files.others, stamp=stamp, folder=files.root)
+class SingleImageSource(FileSource):
+    name, is_tree = "one image", True
+
+    @classmethod
+    def find(cls, files: Files) -> list[str]:
+        return [files.path.name] if files.reading.cuts_tiles or is_image_name(files.path.name) else []
+
+    def samples(self) -> list[Item]:
+        self.details = Details(folder=self.root)
+        return self.files.others
+
+    def read(self, item: Item) -> bytes:
+        return self.files.path.read_bytes()

@@ -2,30 +2,29 @@
 
 import json
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastload.converters.file_types import MAX_FILE_BYTES
-from fastload.converters.labels.classes import arrange_stored_labels
 from fastload.converters.labels.columns import (
     LABEL_HEADINGS,
     are_categories,
-    find_split_column,
+    declared_splits,
     is_split_heading,
     plain_heading,
 )
-from fastload.converters.labels.listing import Listing
+from fastload.converters.labels.json_tables import import_pyarrow
 from fastload.converters.labels.names import UnclearLayoutError, split_among
-from fastload.converters.labels.options import LayoutOptions
-from fastload.converters.labels.tables import Row, Sheet, as_cell
-from fastload.converters.scratch import Scratch, Span
-from fastload.converters.source import LABEL_KEYS, BadImageError, Item
-from fastload.converters.sources import archive_reader, shards
-from fastload.converters.sources.file_source import Files
-from fastload.errors import FastloadError, UsageError, missing_extra
+from fastload.converters.labels.options import COLUMN_OPTIONS, LayoutOptions
+from fastload.converters.labels.tables import as_cell
+from fastload.converters.scratch import Span
+from fastload.converters.source import LABEL_KEYS, BadImageError, Details, Item
+from fastload.converters.sources import shards
+from fastload.converters.sources.archive_reader import is_archive_name, stem
+from fastload.converters.sources.file_source import Files, FileSource
+from fastload.errors import FastloadError, UsageError
 from fastload.terminal import examples
 from fastload.wording import option
 
@@ -37,82 +36,71 @@ class _Columns(NamedTuple):
     class_names: dict[str, list[str]]  # Hugging Face stores numbers in these columns, and lists their names.
 
 
-def list_shards(files: Files) -> Listing | None:
-    # img2dataset writes a Parquet file of metadata beside each tar.
-    beside_tars = {
-        f"{archive_reader.stem(item.name)}.parquet"
-        for item in files.others
-        if archive_reader.is_archive_name(item.name)
-    }
-    found = [item for item in files.others if item.name.endswith(".parquet") and item.name not in beside_tars]
-    names = files.outweighing_images([item for item in found if Path(item.name).name != "metadata.parquet"])
-    if not names:
-        return None
-    reading = files.reading
-    if not reading.layout.folders:
-        shards.require_one_configuration(names)
-    notes = shards.check_none_is_missing(names, reading.skips_unreadable) if files.folder else []
-    own = reading.partition and reading.partition.own_shards(names)
-    listing = replace(_open(files, own or names, names), notes=notes, all_shards=sorted(names) if own else [])
-    return files.unpacked_from(names, listing)
+class ParquetSource(FileSource):
+    name, suffixes = "Parquet files", (".parquet",)
 
+    @classmethod
+    def find(cls, files: Files) -> list[str]:
+        # img2dataset writes a Parquet file of metadata beside each tar.
+        beside_tars = {f"{stem(item.name)}.parquet" for item in files.others if is_archive_name(item.name)}
+        found = [item for item in files.others if item.name.endswith(cls.suffixes) and item.name not in beside_tars]
+        return files.outweighing_images(item for item in found if Path(item.name).name != "metadata.parquet")
 
-def _open(files: Files, names: list[str], all_names: list[str]) -> Listing:
-    """`names` are those of `all_names` that are read."""
-    pyarrow, root, scratch = _import_pyarrow(), files.root, files.scratch
-    size = sum((root / name).stat().st_size for name in names)
-    files.reading.tell(scratch.reserve(size, f"{len(names)} Parquet file(s)"))
-    splits: dict[str, list[Item]] = defaultdict(list)
-    class_lists, label_columns, meanings, unused = set(), set(), set(), Counter[str]()
-    for name in names:
-        try:
-            with (root / name).open("rb") as opened, pyarrow.parquet.ParquetFile(opened) as file:
-                columns = _columns(file.schema_arrow, name, files.reading.layout)
-                if columns.label is None and files.reading.layout.labels:
-                    _ask_about_categories(file, name, columns)
-                items = _items(file, root, name, (columns.image, columns.label), scratch)
-                declared = _splits(file, name, columns, files.reading.layout)
-                final = {split: split_among(name, all_names, split) for split in set(declared)}
-                for item, split in zip(items, declared, strict=True):
-                    splits[final[split]].append(item)
-                others = set(file.schema_arrow.names) - {columns.image, columns.label, columns.split}
-                unused.update(dict.fromkeys(others, file.metadata.num_rows))
-        except (pyarrow.ArrowException, OSError) as error:
-            if getattr(error, "errno", None):
-                raise
-            raise FastloadError(f"{root / name} is not a whole Parquet file ({error}). Download it again.") from None
-        class_lists.add(tuple(columns.class_names.get(columns.label or "", ())))
-        label_columns |= {repr(columns.label)} if columns.label else set()
-        meanings |= {f"The column {columns.split!r}: the split."} if columns.split else set()
-    if len(class_lists - {()}) > 1:
-        raise FastloadError(f"The Parquet files in {root} have different class lists. Convert one data set at a time.")
+    def samples(self) -> Iterator[Item]:
+        reading = self.files.reading
+        if not self.options.folders:
+            shards.require_one_configuration(self.paths)
+        notes = shards.check_none_is_missing(self.paths, reading.skips_unreadable) if self.files.folder else []
+        own = reading.partition and reading.partition.own_shards(self.paths)
+        pyarrow, paths = import_pyarrow(), own or self.paths
+        size = sum((self.root / path).stat().st_size for path in paths)
+        reading.tell(self.files.scratch.reserve(size, f"{len(paths)} Parquet file(s)"))
+        class_lists, label_columns, meanings, unused = set(), set(), set(), Counter[str]()
+        for path in paths:
+            try:
+                with (self.root / path).open("rb") as opened, pyarrow.parquet.ParquetFile(opened) as file:
+                    columns = _columns(file.schema_arrow, path, self.options)
+                    if columns.label is None and self.options.labels:
+                        _ask_about_categories(file, path, columns)
+                    yield from self._rows(file, path, columns)
+                    others = set(file.schema_arrow.names) - {columns.image, columns.label, columns.split}
+                    unused.update(dict.fromkeys(others, file.metadata.num_rows))
+            except (pyarrow.ArrowException, OSError) as error:
+                if getattr(error, "errno", None):
+                    raise
+                raise FastloadError(
+                    f"{self.root / path} is not a whole Parquet file ({error}). Download it again."
+                ) from None
+            class_lists.add(tuple(columns.class_names.get(columns.label or "", ())))
+            label_columns |= {repr(columns.label)} if columns.label else set()
+            meanings |= {f"The column {columns.split!r}: the split."} if columns.split else set()
+        if len(class_lists - {()}) > 1:
+            raise FastloadError(
+                f"The Parquet files in {self.root} have different class lists. Convert one data set at a time."
+            )
+        origin, all_shards = f"the column {examples(sorted(label_columns))}", sorted(self.paths) if own else []
+        self.classes = max(class_lists)
+        self.details = Details(origin, sorted(meanings), notes, unused, COLUMN_OPTIONS, all_shards=all_shards)
 
-    def read(item: Item) -> bytes:
+    def read(self, item: Item) -> bytes:
         if isinstance(item.key, Span):
-            return scratch.read(item.key)
+            return self.files.scratch.read(item.key)
         if isinstance(item.key, Path):
             return item.key.read_bytes()
         raise BadImageError(item.key)
 
-    origin, flags = f"the column {examples(sorted(label_columns))}", ["label_columns", "split_column"]
-    arranged = arrange_stored_labels(splits, origin, files.reading.layout, max(class_lists), sorted(meanings), flags)
-    return Listing("Parquet files", read, arranged, unused_fields=unused)
-
-
-def as_json_lines(content: bytes) -> str:
-    """Converts a Parquet table of labels to JSON Lines. Raises ValueError."""
-    pyarrow = _import_pyarrow()
-    rows = pyarrow.parquet.read_table(pyarrow.BufferReader(content)).to_pylist()
-    return "\n".join(json.dumps(row, default=str) for row in rows)
-
-
-def _import_pyarrow() -> Any:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise missing_extra("Reading Parquet", "parquet") from None
-    return pyarrow
+    def _rows(self, file: Any, path: str, columns: _Columns) -> Iterator[Item]:
+        image, label, declared = columns.image, columns.label, _splits(file, path, columns, self.options)
+        final = {split: split_among(path, self.paths, split) for split in set(declared)}
+        batches = file.iter_batches(64, columns=[image, *filter(None, [label])])
+        for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+            cell = row[image] if isinstance(row[image], dict) else {"bytes": row[image]}
+            if content := cell.get("bytes"):
+                size, key = len(content), self.files.scratch.keep(content)
+            else:
+                size, key = _file_named(cell.get("path"), [(self.root / path).parent, self.root])
+            name = f"{path}/{number}/{cell['path']}" if cell.get("path") else f"{path}/{number}"
+            yield Item(name, as_cell(row.get(label)) or None, size, key, split=final[declared[number]])
 
 
 def _columns(schema: Any, name: str, options: LayoutOptions) -> _Columns:
@@ -164,28 +152,8 @@ def _splits(file: Any, name: str, columns: _Columns, options: LayoutOptions) -> 
     if columns.split is None:
         return [None] * file.metadata.num_rows
     names = dict(enumerate(columns.class_names.get(columns.split, ())))
-    values = file.read([columns.split]).column(0).to_pylist()
-    rows = [Row(number, ["", as_cell(names.get(value, value))]) for number, value in enumerate(values, 1)]
-    try:
-        found = find_split_column(Sheet(["image", columns.split], rows, 0), options.split_column) if rows else None
-    except ValueError as error:
-        raise FastloadError(f"Cannot use {name}: {error}") from None
-    return found.splits if found else [None] * len(rows)
-
-
-def _items(file: Any, root: Path, name: str, columns: tuple[str, str | None], scratch: Scratch) -> Iterator[Item]:
-    image, label = columns
-    rows = (
-        row for batch in file.iter_batches(64, columns=[image, *filter(None, [label])]) for row in batch.to_pylist()
-    )
-    for number, row in enumerate(rows):
-        cell = row[image] if isinstance(row[image], dict) else {"bytes": row[image]}
-        if content := cell.get("bytes"):
-            size, key = len(content), scratch.keep(content)
-        else:
-            size, key = _file_named(cell.get("path"), [(root / name).parent, root])
-        original = f"/{cell['path']}" if cell.get("path") else ""
-        yield Item(f"{name}/{number}{original}", as_cell(row.get(label)) or None, size, key)
+    cells = [as_cell(names.get(value, value)) for value in file.read([columns.split]).column(0).to_pylist()]
+    return declared_splits(columns.split, cells, options.split_column, name) or [None] * len(cells)
 
 
 def _file_named(path: str | None, folders: list[Path]) -> tuple[int, Any]:

@@ -2,9 +2,8 @@
 
 import operator
 import os
-import secrets
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,8 +18,8 @@ from fastload.converters.encode.fields import FieldOptions, FieldValues, Outgrow
 from fastload.converters.encode.rasters.reading import Content
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.partition import Partition
-from fastload.converters.samples import Samples
-from fastload.converters.source import LABEL_KEYS, BadImageError, Item, Labelled
+from fastload.converters.samples import Plan, Samples
+from fastload.converters.source import LABEL_KEYS, BadImageError, Details, Item, Record, Source
 from fastload.errors import FastloadError, UsageError, suggestion
 from fastload.terminal import examples
 
@@ -39,33 +38,44 @@ def open_dataset(
         raise UsageError("A labels file goes with a path. A data set gives its own labels.")
     if given := [name for name, value in vars(layout).items() if value and name != "labels"]:
         raise UsageError(f"{given[0]} goes with a path. A data set gives its own samples and labels.")
-    classes = [str(name) for name in getattr(dataset, "classes", ())]
-    if _is_plain_image_folder(dataset):  # Its files can be copied, which is faster and loses nothing.
-        items = [Item(os.path.relpath(path, dataset.root), label, 0, path) for path, label in dataset.samples]
-        return Samples({"train": items}, lambda item: Path(item.key).read_bytes(), classes, stamp=secrets.token_hex())
-    reader = _Reader(dataset, wanted, bool(layout.labels), schema)
-    items = [
-        Item(str(index), None, 0, index)
-        for index in range(len(dataset))
-        if not partition or partition.takes(str(index))
-    ]
-    # Nothing shows whether an object still holds what it held in an earlier run, so it never resumes.
-    return Samples(
-        {"train": items},
-        reader.read,
-        classes=classes,
-        notes=reader.schema.notes(),
-        stamp=secrets.token_hex(),
-        overlooked=len(dataset) - len(items),
-        further=reader.schema.fields,
-        masks=reader.schema.masks,
-        key_warnings=reader.warnings,
+    source = (
+        _ImageFolderSource(dataset)
+        if _is_plain_image_folder(dataset)
+        else _IndexedSource(dataset, wanted, bool(layout.labels), schema, partition)
     )
+    splits, classes = {"train": list(source.samples())}, [str(name) for name in getattr(dataset, "classes", ())]
+    if not len(dataset):
+        raise FastloadError("Found no image: the source is empty.")
+    return Samples(source, source.stamp(), splits, source.read, classes, Plan(source.name), source.details.notes)
 
 
-class _Reader:
-    def __init__(self, dataset: Any, wanted: FieldOptions, keeps_labels: bool, schema: Schema) -> None:
+class _ImageFolderSource(Source):
+    """The files of torchvision's ImageFolder can be copied, which is faster and loses nothing."""
+
+    name = "a Python data set"
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def samples(self) -> Iterator[Item]:
+        return (
+            Item(os.path.relpath(path, self._dataset.root), label, key=path) for path, label in self._dataset.samples
+        )
+
+    def read(self, item: Item) -> bytes:
+        return Path(item.key).read_bytes()
+
+
+class _IndexedSource(Source):
+    """Nothing shows whether an object still holds what it held in an earlier run, so it never resumes."""
+
+    name = "a Python data set"
+
+    def __init__(
+        self, dataset: Any, wanted: FieldOptions, keeps_labels: bool, schema: Schema, partition: Partition | None
+    ) -> None:
         self._dataset, self._wanted, self._keeps_labels, self.schema = dataset, wanted, keeps_labels, schema
+        self._partition = partition
         # A data set need not be thread-safe. Decoding and encoding run outside this lock, and so still in parallel.
         self._lock = threading.Lock()
         firsts = []
@@ -80,14 +90,20 @@ class _Reader:
             with suppress(BadImageError, OSError):
                 self._take_class(values)
                 self.schema = self.schema.with_sample(self._open(image, _as_image(image), values)[1])
-        self.warnings = self.schema.warnings()
+        self.fields, self.masks, self._warnings = self.schema.fields, self.schema.masks, self.schema.warnings()
         keys = {name for _, values in firsts for name in values} | set(self.schema.forms or ())
         if firsts and (
             unknown := [name for name in wanted.named if name not in (*keys, *LABEL_KEYS, *wanted.image_keys)]
         ):
             raise UsageError(f"The samples have no key {unknown[0]!r}. {suggestion(str(unknown[0]), sorted(keys))}")
 
-    def read(self, item: Item) -> Labelled:
+    def samples(self) -> list[Item]:
+        count, partition = len(self._dataset), self._partition
+        items = [Item(str(n), key=n) for n in range(count) if not partition or partition.takes(str(n))]
+        self.details = Details(notes=self.schema.notes(), overlooked=count - len(items), field_warnings=self._warnings)
+        return items
+
+    def read(self, item: Item) -> Record:
         given_image, values = self._named_values(item.key)
         image, label = _as_image(given_image), self._take_class(values)
         sample, found = self._open(given_image, image, values)
@@ -95,8 +111,8 @@ class _Reader:
         if (name := grown.first_change(self.schema)) is not None:
             raise OutgrownError(grown, name, item.key)
         for name, doubt in sample.doubts(found, self.schema, self._wanted).items() if sample else ():
-            self.warnings.setdefault(name, doubt)
-        return Labelled(image, label, partial(sample.encode, self.schema) if sample else None)
+            self._warnings.setdefault(name, doubt)
+        return Record(image, label, partial(sample.encode, self.schema) if sample else None)
 
     def _named_values(self, index: int) -> tuple[Any, dict[str, Any]]:
         """The sample's image, and all its other values by name."""

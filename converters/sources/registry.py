@@ -1,130 +1,26 @@
-"""Opening a path: the first kind of source that knows its files lists them, and the plan gives them their meaning."""
+"""The sources that a path may be. The first that finds its files there is used."""
 
-import itertools
-import os
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import replace
-from pathlib import Path
+from fastload.converters.sources import archive_reader
+from fastload.converters.sources.archives import ArchiveSource
+from fastload.converters.sources.arrays import ArrayFolderSource, ArrayStackSource
+from fastload.converters.sources.file_source import FileSource
+from fastload.converters.sources.idx import IdxSource
+from fastload.converters.sources.image_files import FolderSource, SingleImageSource
+from fastload.converters.sources.parquet import ParquetSource
 
-from fastload.converters.encode.rasters import band_files, slides
-from fastload.converters.labels import annotation_files, imagenet, plan
-from fastload.converters.labels.listing import Ignored, Listing, summary_of_files
-from fastload.converters.labels.tables import Table
-from fastload.converters.samples import Samples
-from fastload.converters.scratch import Scratch
-from fastload.converters.source import Item
-from fastload.converters.sources import archives as packed
-from fastload.converters.sources import arrays, idx, image_files, parquet
-from fastload.converters.sources.archive_reader import ArchiveReader
-from fastload.converters.sources.file_source import Files, Kind, Reading
-from fastload.converters.sources.folder_reader import FolderReader
-from fastload.errors import FastloadError, UsageError
-from fastload.terminal import examples, progress
-from fastload.wording import option
-
-__all__ = ["KINDS", "Reading", "open_source"]
-
-KINDS: tuple[Kind, ...] = (
-    idx.list_files,
-    parquet.list_shards,
-    arrays.list_arrays,
-    packed.list_archives,
-    image_files.list_folder,
-    image_files.list_one_image,
-)
+SOURCES: list[type[FileSource]] = [
+    IdxSource,
+    ParquetSource,
+    ArrayFolderSource,
+    ArrayStackSource,
+    ArchiveSource,
+    # These two take whatever is left, so a new source goes above them.
+    FolderSource,
+    SingleImageSource,
+]
 
 
-def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Samples:
-    if not path.exists():
-        raise FastloadError(f"{path} does not exist. Name a folder of images, an archive, or Parquet or NumPy files.")
-    reading = reading._replace(layout=replace(reading.layout, known_classes=reading.known_classes))
-    root = imagenet.images_folder(path) if path.is_dir() else path.parent
-    lists_above = [Table.on_disk(file, root) for file in imagenet.labels_above(root)]
-    with progress(None, visible=not reading.quiet, passing=True) as show:
-        counter = itertools.count(1)
-
-        def count_one() -> None:
-            if (count := next(counter)) % 256 == 0:
-                show(0, f"Listing {path}: {count:,} files so far")
-
-        # The files of one sample would fall to different partitions.
-        reading = reading._replace(partition=None) if reading.band_pattern else reading
-        listing = _list(path, root, reading, cleanup, count_one)
-        if (listing.overlooked or listing.all_shards) and plan.needs_all_names(listing, reading.layout, lists_above):
-            reading.tell("Tables or masks must be matched to the images, so this part lists the whole source.")
-            listing = _list(path, root, reading._replace(partition=None), cleanup, count_one)
-    if path.is_dir() and root != path:
-        listing = replace(
-            listing,
-            layout=f"Kaggle's ImageNet, with the images under {root.relative_to(path)}",
-            notes=[*listing.notes, "Of the files outside that folder, only a list of validation labels is read."],
-        )
-    listing = _with_joined_bands(_without_slides_files(listing), reading)
-    named = _named_table(listing, root, reading)
-    is_outer = named and Path(named.name).is_file() and (path.is_file() or named.folder.startswith(".."))
-    beside = _beside_outer_table(named, root, reading) if is_outer and named else []
-    return plan.make_source(listing, reading.layout, plan.GivenTables(named, beside, lists_above))
-
-
-def _list(path: Path, root: Path, reading: Reading, cleanup: ExitStack, count_one: Callable[[], None]) -> Listing:
-    scratch, ignored = Scratch(reading.output, cleanup), Ignored(reading.layout.ignore)
-    archives = ArchiveReader(scratch, cleanup, reading.tell, count_one, reading.layout.zip_encoding)
-    if path.is_dir():
-        folder = FolderReader(root, reading.output, count_one, reading.skips_unreadable, reading.partition, ignored)
-        files = Files(path, root, folder, folder.files, folder.others, reading, ignored, archives, scratch)
-    else:
-        only = Item(path.name, None, path.stat().st_size)
-        files = Files(path, root, None, [], [only], reading, ignored, archives, scratch)
-    listing = next(filter(None, (kind(files) for kind in KINDS)), None)
-    if listing is None or listing.is_empty:
-        others = summary_of_files(listing.others if listing else files.others)
-        found = f", only other files: {examples(others, 5)}" if others else ": it has none"
-        hint = f" that {option('ignore')} leaves" if reading.layout.ignore else ""
-        raise FastloadError(f"Found no image{hint} in {path}{found}. Name a folder or an archive of images.")
-    notes = [*(files.folder.notes if files.folder else ()), *listing.notes, *ignored.notes()]
-    return replace(listing, read_other=files.read_other, notes=notes)
-
-
-def _without_slides_files(listing: Listing) -> Listing:
-    """Some slides keep their pixels in further files, which are no samples, and in a folder, which is no class."""
-    owned = slides.owned_files([*listing.tree, *listing.others], listing.read_other)
-    if not owned:
-        return listing
-    tree, others = ([item for item in files if item.name not in owned] for files in (listing.tree, listing.others))
-    emptied = {name.rpartition("/")[0] for name in owned} - {item.name.rpartition("/")[0] for item in tree}
-    return replace(listing, tree=tree, others=others, folders=[name for name in listing.folders if name not in emptied])
-
-
-def _with_joined_bands(listing: Listing, reading: Reading) -> Listing:
-    if reading.band_pattern is None:
-        return listing
-    if not listing.tree:
-        raise UsageError(f"{option('bands')} joins the files of a folder or an archive, and this is {listing.layout}.")
-    samples, unused, note = band_files.join(listing.tree, reading.band_pattern, reading.band_names)
-    # Folders that are samples or bands are no classes.
-    above = {item.name[:end] for item in samples for end, letter in enumerate(item.name) if letter == "/"}
-    folders = [name for name in listing.folders if name in above]
-    return replace(listing, tree=samples, folders=folders, others=listing.others + unused, notes=[*listing.notes, note])
-
-
-def _beside_outer_table(named: Table, root: Path, reading: Reading) -> list[Table]:
-    """A search of the source would miss test.csv beside a train.csv that lies outside."""
-    ignored, files = Ignored(reading.layout.ignore), annotation_files.tables_of_other_splits(Path(named.name))
-    return [Table.on_disk(file, root, named.encoding) for file in files if not ignored(os.path.normpath(file))]
-
-
-def _named_table(listing: Listing, root: Path, reading: Reading) -> Table | None:
-    """The table of --labels is a file on disk, or else one within the source."""
-    file, encoding = reading.layout.labels, reading.layout.labels_encoding
-    if isinstance(file, bool):
-        return None
-    if file.is_file():
-        return Table.on_disk(file, root, encoding)
-    others = {item.name: item for item in listing.others}
-    members = [item for name, item in others.items() if f"/{name}".endswith(f"/{file.as_posix()}")]
-    if member := others.get(file.as_posix()) or (members[0] if len(members) == 1 else None):
-        return Table.within(others, listing.read_other, member, encoding)
-    raise FastloadError(
-        f"{option('labels', file)} is not a file. Name a table of paths and labels, or pass {option('labels', 'none')}."
-    )
+def without_suffix(name: str) -> str:
+    """The output's folder is named after the source."""
+    name = archive_reader.stem(name)
+    return name.removesuffix(next((each for kind in SOURCES for each in kind.suffixes if name.endswith(each)), ""))

@@ -9,12 +9,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fastload.converters.file_types import is_image_name
-from fastload.converters.labels.classes import arrange_stored_labels
-from fastload.converters.labels.listing import Arrangement, Listing
+from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.names import declared_split, split_among
-from fastload.converters.labels.options import LayoutOptions
+from fastload.converters.labels.options import COLUMN_OPTIONS, LayoutOptions
 from fastload.converters.labels.tables import as_cell
-from fastload.converters.source import LABEL_KEYS, Item
+from fastload.converters.source import LABEL_KEYS, Details, Item
 from fastload.converters.sources.archive_reader import Member
 from fastload.errors import FastloadError
 from fastload.files import NotUnicodeError, decoded
@@ -35,47 +34,46 @@ _MOST_LABEL_BYTES = 1 << 20
 
 class Shard(NamedTuple):
     images: list[Item]
-    splits: list[str | None]  # There is one for each image, if its record names one.
     used_fields: set[str]  # The labels were read from these fields.
     unused_fields: Counter[str]
 
+    def described_in(self, details: Details) -> Details:
+        origin = f"the field {examples(map(repr, sorted(self.used_fields)))}"
+        return replace(
+            details, label_origin=origin, used_options=COLUMN_OPTIONS if self.used_fields else ["split_column"]
+        )
 
-def is_shard(name: str, images: list[Item], others: list[Item], samples: Shard) -> bool:
+
+def is_shard(name: str, images: list[Item], others: list[Item], shard: Shard) -> bool:
     """Numbered archives of loose files are shards even without labels. ImageNet's n01440764.tar is a class."""
-    if samples.used_fields or not images:
-        return bool(samples.used_fields)
+    if shard.used_fields:
+        return True
     keys = {item.name.partition(".")[0] for item in images}
     has_records = any(item.name.endswith(".json") and item.name.partition(".")[0] in keys for item in others)
     return all("/" not in item.name for item in images) and (has_records or bool(_SHARD_NAME.search(name)))
 
 
-def arranged(splits: dict[str, list[Item]], label_fields: set[str], options: LayoutOptions) -> Arrangement:
-    origin = f"the field {examples(map(repr, sorted(label_fields)))}"
-    flags = ["split_column", "label_columns"] if label_fields else ["split_column"]
-    return arrange_stored_labels(splits, origin, options, used_options=flags)
-
-
-def as_img2dataset_folders(listing: Listing, read: Read, options: LayoutOptions) -> Listing | None:
-    """img2dataset may write each shard as a numbered folder. This gives None for any other tree."""
-    if options.folders or not (listing.tree and all(_IMG2DATASET_FILE.fullmatch(item.name) for item in listing.tree)):
+def as_img2dataset_folders(listing: Listing, options: LayoutOptions) -> Listing | None:
+    """img2dataset may write each shard as a numbered folder, which may then be archived. None for any other tree."""
+    are_files = listing.tree and (listing.details.folder or listing.details.is_archive)
+    if options.folders or not (are_files and all(_IMG2DATASET_FILE.fullmatch(item.name) for item in listing.tree)):
         return None
     members = [*(Member(item, True) for item in listing.tree), *(Member(item, False) for item in listing.others)]
-    samples, splits = group(members, read, options, lambda _: True), defaultdict[str, list[Item]](list)
-    for item, split in zip(samples.images, samples.splits, strict=True):
-        splits[split_among(posixpath.dirname(item.name), (), split)].append(item)
+    shard = group(members, listing.read_other, options, lambda _: True)
     return replace(
         listing,
         layout="img2dataset's numbered folders",
-        arranged=arranged(splits, samples.used_fields, options),
-        tree=[],
-        others=[item for item in listing.others if posixpath.splitext(item.name)[1][1:] not in samples.used_fields],
+        details=shard.described_in(listing.details),
+        items=[item._replace(split=split_among(posixpath.dirname(item.name), (), item.split)) for item in shard.images],
+        is_tree=False,
+        others=[item for item in listing.others if posixpath.splitext(item.name)[1][1:] not in shard.used_fields],
     )
 
 
 def group(
     members: Sequence[Member], read: Read, options: LayoutOptions, has_image_signature: Callable[[Item], bool]
 ) -> Shard:
-    found = Shard([], [], set(), Counter())
+    found = Shard([], set(), Counter())
     for sample in _samples(members):
         fields = {field: member.item for field, member in sample.items()}
         maybe = [field for field, member in sample.items() if member.may_be_image]
@@ -84,8 +82,7 @@ def group(
         if images:
             image = fields.pop(min(images, key=_distance_from_main_image))
             label_field, label, split = _label_and_split(fields, read, options)
-            found.images.append(image._replace(label=label))
-            found.splits.append(split)
+            found.images.append(image._replace(label=label, split=split))
             if label_field:
                 found.used_fields.add(label_field)
                 del fields[label_field]

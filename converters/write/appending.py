@@ -17,7 +17,7 @@ from fastload.beton.writer import all_fields
 from fastload.converters.encode.images import Encoding
 from fastload.converters.encode.rasters.eight_bits import ALL_KINDS
 from fastload.converters.encode.rasters.survey import PixelOptions
-from fastload.converters.labels.exclusions import EarlierExclusions
+from fastload.converters.labels.exclusions import EarlierExclusions, LeftOut
 from fastload.converters.labels.names import IMAGE_WORDS, class_name, declared_split, split_named
 from fastload.converters.options import Task
 from fastload.converters.samples import Samples
@@ -27,7 +27,7 @@ from fastload.converters.write import saved_options, splits
 from fastload.converters.write.deduplication import Deduplicator
 from fastload.converters.write.destination import Destination, facts_of_written
 from fastload.converters.write.legacy_parts import compare_as_stored
-from fastload.converters.write.output import Hashing, Output
+from fastload.converters.write.output import Output
 from fastload.converters.write.source_root import SourceRoot, find_source_root
 from fastload.converters.write.split_writer import SplitWriter
 from fastload.converters.write.stored_samples import stored_samples
@@ -67,9 +67,8 @@ class AppendedOutput(Output):
 
     def what_to_read(self) -> tuple[Path | None, Reading]:
         path, reading = super().what_to_read()
-        return self._outer_root.folder if self._outer_root else path, reading._replace(
-            known_classes=self._existing.classes
-        )
+        layout = replace(reading.layout, known_classes=self._existing.classes)
+        return self._outer_root.folder if self._outer_root else path, reading._replace(layout=layout)
 
     def own_files(self, samples: Samples) -> Samples:
         return self._outer_root.narrowed(samples, self._existing.classes) if self._outer_root else samples
@@ -91,21 +90,21 @@ class AppendedOutput(Output):
             )
         return held
 
-    def own_samples(self, hashing: Hashing, encoding: Encoding) -> Samples:
-        samples, place = super().own_samples(hashing, encoding), self.destination.place
+    def own_samples(self, samples: Samples, left_out: LeftOut, encoding: Encoding) -> Samples:
+        samples, place = super().own_samples(samples, left_out, encoding), self.destination.place
         self._require_same_fields(samples)
         samples = samples if self._root else self._placed_by_name(samples)
-        hashing, items = hashing._replace(samples=samples), list(samples.items())
-        self._names = {item.name for item in chain(items, hashing.left_out.items)}
-        self._deduplicator = deduplicator = Deduplicator(items, self._hashed(hashing, items, encoding), samples.classes)
+        items = list(samples.items())
+        self._names = {item.name for item in chain(items, left_out.items)}
+        self._deduplicator = deduplicator = Deduplicator(items, self._hashed(samples, items, encoding), samples.classes)
         deduplicator.look_through(stored_samples(self._parts), {*self._provenance.excluded} - {*self._earlier.excluded})
         held = len(items) - len(deduplicator.new)
-        left_out = deduplicator.leave_out(EarlierExclusions(self._earlier.excluded).cover)
+        excluded = deduplicator.leave_out(EarlierExclusions(self._earlier.excluded).cover)
         held += compare_as_stored(deduplicator, samples, encoding, self.task, place)
         namesakes = deduplicator.count_namesakes()
         notes = {
             f"{held:,} of the source's images are already in {place}.": held,
-            f"Left out {counted(left_out, 'image')} that an earlier {option('exclude')} named.": left_out,
+            f"Left out {counted(excluded, 'image')} that an earlier {option('exclude')} named.": excluded,
             f"{namesakes:,} have the path of an image there but other bytes, and are added.": namesakes,
         }
         for names, what in (
@@ -138,10 +137,10 @@ class AppendedOutput(Output):
             samples = samples.noting(f"New classes, numbered after the {len(known):,} that are there: {examples(new)}.")
         return samples
 
-    def writers(self, hashing: Hashing, encoding: Encoding, **further: Any) -> list[SplitWriter]:
+    def writers(self, samples: Samples, encoding: Encoding, **changes: Any) -> list[SplitWriter]:
         # The files that were skipped before are all tried again, so most of what is tried may be unusable.
-        further |= {"classes": self._classes, "class_numbers": self._class_numbers, "may_give_up": False}
-        return super().writers(hashing, encoding, **further)
+        changes |= {"classes": self._classes, "class_numbers": self._class_numbers, "may_give_up": False}
+        return super().writers(samples, encoding, **changes)
 
     def check_place(self) -> None:
         if existing_manifest(self.destination.place) != self._existing:
@@ -177,7 +176,7 @@ class AppendedOutput(Output):
         items, name = list(samples.items()), self.task.name
         if self.task.path is None or list(samples.splits) != ["train"] or not items:
             return samples
-        takes_class = self.options.layout.labels is True and samples.folder and not samples.classes
+        takes_class = self.options.layout.labels is True and samples.source.details.folder and not samples.classes
         is_class = bool(takes_class) and class_name(name) in map(class_name, self._existing.classes)
         is_inner = is_class or name.lower() in IMAGE_WORDS
         outer = self.task.path.resolve().parent.name if is_inner else name
@@ -272,7 +271,7 @@ class AppendedOutput(Output):
         theirs, ours = (
             [(field, own[field.name][:2] if field.name in own else None) for field in fields]
             for fields, own in (
-                (all_fields(samples.further, self._existing.pixels), samples.masks),
+                (all_fields(samples.source.fields, self._existing.pixels), samples.source.masks),
                 ([f.field for f in self._existing.fields], masks),
             )
         )

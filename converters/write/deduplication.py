@@ -7,7 +7,7 @@ so a source keeps its duplicates, as it does in a whole conversion. Paths decide
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from fastload.converters.encode.digests import Hashed
+from fastload.converters.encode.parallel import Hashed
 from fastload.converters.encode.rasters.tiling import slide_of
 from fastload.converters.labels.names import class_name
 from fastload.converters.source import Item

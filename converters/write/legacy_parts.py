@@ -64,9 +64,7 @@ def compare_as_stored(
     ):
         for done, (at, item, result) in enumerate(zip(places, items, results, strict=True), 1):
             if isinstance(result, Prepared):
-                digests[at] = stored_digest(
-                    np.frombuffer(result.stored, np.uint8), *result.info[:3], result.further or {}
-                )
+                digests[at] = stored_digest(np.frombuffer(result.stored, np.uint8), *result.info[:3], result.fields)
                 if _file_of(item.name) in files:
                     forms[at] = _Form.of(result.stored, *result.info[:3])
             show(done, f"Comparing with {place}: {done:,}/{len(items):,} images")

@@ -1,16 +1,16 @@
 """A whole conversion's output: one beton for each split. Appending and `--part` each change some of its steps."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastload.beton.file import UNFINISHED
 from fastload.beton.pixels import PixelFormat
 from fastload.beton.provenance import Provenance
-from fastload.converters.encode.digests import Hashed, Hasher
 from fastload.converters.encode.images import Encoding
+from fastload.converters.encode.parallel import Hashed, hash_all
 from fastload.converters.encode.rasters import survey
 from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.labels.exclusions import LeftOut
@@ -28,14 +28,6 @@ from fastload.storage import folders
 from fastload.storage.urls import Location
 from fastload.terminal import counted, examples, warn
 from fastload.wording import option
-
-
-class Hashing(NamedTuple):
-    """A source whose files have been joined or cut into samples."""
-
-    samples: Samples
-    hasher: Hasher
-    left_out: LeftOut
 
 
 class Output:
@@ -72,14 +64,14 @@ class Output:
             )
         return replace(encoding, pixels=pixels, keeps_all=pixel_options.pixels == "auto")
 
-    def own_samples(self, hashing: Hashing, encoding: Encoding) -> Samples:
+    def own_samples(self, samples: Samples, left_out: LeftOut, encoding: Encoding) -> Samples:
         """Keeps only the samples that are to be written, and remembers those that `--exclude` has named."""
-        items, absent = hashing.left_out
-        hashed = self._hashed(hashing, items, encoding)
+        items, absent = left_out
+        hashed = self._hashed(samples, items, encoding)
         excluded = {(item.name, each.digest.hex()) for item, each in zip(items, hashed, strict=True)}
         excluded |= {*self._provenance.excluded, *((path, "") for path in absent)}
         self._provenance = self._provenance.model_copy(update={"excluded": tuple(sorted(excluded))})
-        return hashing.samples
+        return samples
 
     def divided(self, samples: Samples) -> Samples:
         """Gives each sample its split."""
@@ -105,11 +97,11 @@ class Output:
         divided = samples.splits | sides
         return replace(samples, splits={split: divided[split] for split in SPLITS if split in divided})
 
-    def writers(self, hashing: Hashing, encoding: Encoding, **further: Any) -> list[SplitWriter]:
-        samples, folder, drops_labels = hashing.samples, self.destination.folder, not self.options.keeps_labels
-        settings = samples, encoding, hashing.hasher, self._provenance, drops_labels, self.task.on_error
+    def writers(self, samples: Samples, encoding: Encoding, **changes: Any) -> list[SplitWriter]:
+        folder, drops_labels = self.destination.folder, not self.options.keeps_labels
+        settings = samples, encoding, self._provenance, drops_labels, self.task.on_error
         return [
-            SplitWriter(folder / f"{split}{self.name_suffix}.beton", splits.shuffled(items), *settings, **further)
+            SplitWriter(folder / f"{split}{self.name_suffix}.beton", splits.shuffled(items), *settings, **changes)
             for split, items in samples.splits.items()
             if items
         ]
@@ -151,11 +143,8 @@ class Output:
     def _choose_pixels(self, samples: Samples, pixel_options: PixelOptions) -> PixelFormat:
         return survey.choose(samples, pixel_options, self.task.workers, not self.task.quiet)
 
-    def _hashed(self, hashing: Hashing, items: Iterable[Item], encoding: Encoding) -> list[Hashed]:
-        task = self.task
-        return hashing.hasher.scan(
-            hashing.samples, list(items), encoding, task.workers, task.skips_unreadable, not task.quiet
-        )
+    def _hashed(self, samples: Samples, items: Sequence[Item], encoding: Encoding) -> list[Hashed]:
+        return hash_all(samples, items, encoding, self.task.workers, self.task.skips_unreadable, not self.task.quiet)
 
     def _holds_out(self, samples: Samples) -> bool:
         return True

@@ -53,16 +53,16 @@ class PartitionOutput(Output):
 
     def own_files(self, samples: Samples) -> Samples:
         self._samples, self._seen = samples, 0
-        if samples.all_shards:
+        if samples.source.details.all_shards:
             return samples
-        self._seen = samples.overlooked + sum(map(len, samples.splits.values()))
+        self._seen = samples.source.details.overlooked + sum(map(len, samples.splits.values()))
         takes = self._partition.takes
         own = {split: [item for item in items if takes(item.name)] for split, items in samples.splits.items()}
         return replace(samples, splits=own)
 
     def _holds_out(self, samples: Samples) -> bool:
         """A partition of whole shards may have none of the train split."""
-        return "train" in samples.splits or not samples.all_shards
+        return "train" in samples.splits or not samples.source.details.all_shards
 
     def _choose_pixels(self, samples: Samples, pixel_options: PixelOptions) -> PixelFormat:
         pixels = super()._choose_pixels(samples, pixel_options)
@@ -100,7 +100,7 @@ class PartitionOutput(Output):
         filled = [writer for writer in writers if writer.kept]
         own = Manifest(
             classes=tuple(self._samples.classes if self.options.keeps_labels else ()),
-            fields=tuple(map(FieldType.of, all_fields(self._samples.further, pixels))),
+            fields=tuple(map(FieldType.of, all_fields(self._samples.source.fields, pixels))),
             pixels=pixels,
             splits={writer.split: (facts_of_written(writer, writer.path.name),) for writer in filled},
             conversion=self._digest(),
@@ -151,5 +151,6 @@ class PartitionOutput(Output):
         publish(partial, file)
 
     def _digest(self) -> str:
-        alike = self.options.to_remember, self.options.pixel_options.range, self._samples.all_shards
+        all_shards = list(self._samples.source.details.all_shards)
+        alike = self.options.to_remember, self.options.pixel_options.range, all_shards
         return hashlib.sha256(repr(alike).encode()).hexdigest()[:16]

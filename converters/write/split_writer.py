@@ -11,7 +11,6 @@ from pathlib import Path
 from fastload import __version__
 from fastload.beton.provenance import Provenance
 from fastload.beton.writer import BetonWriter, Origin
-from fastload.converters.encode.digests import Hasher
 from fastload.converters.encode.images import Encoding, Prepared
 from fastload.converters.encode.parallel import prepare_all
 from fastload.converters.retrying import UNREADABLE
@@ -32,7 +31,6 @@ class SplitWriter:
     items: list[Item]
     samples: Samples
     encoding: Encoding
-    hasher: Hasher
     provenance: Provenance
     drops_labels: bool = False
     on_error: str = "skip"
@@ -59,10 +57,13 @@ class SplitWriter:
         self._numbers = {name: number for number, name in enumerate(self.samples.classes)}
 
     def write(self, workers: int, visible: bool) -> None:
-        fields = self.samples.further, self.samples.masks, self.encoding.pixels
+        source = self.samples.source
+        fields = source.fields, source.masks, self.encoding.pixels
         with BetonWriter(self.path, len(self.items), self.classes, *fields, provenance=self.provenance) as writer:
+            # The journal has no values of fields, so a source with fields starts again.
+            outcomes = () if source.fields else self.journal.replay()
             # An item that the earlier run skipped is tried again if this run may not skip it.
-            for item, outcome in zip(self.items, self.journal.replay(), strict=False):
+            for item, outcome in zip(self.items, outcomes, strict=False):
                 if isinstance(outcome, str):
                     stands = self._may_skip(outcome)
                 else:
@@ -80,9 +81,7 @@ class SplitWriter:
             writer.finish()
 
     def prepare(self, items: Iterable[Item], workers: int) -> Generator[Prepared | str, None, None]:
-        return prepare_all(
-            self.hasher.watching(self.samples), items, self.encoding, workers, self.on_error == "skip-unreadable"
-        )
+        return prepare_all(self.samples, items, self.encoding, workers, self.on_error == "skip-unreadable")
 
     @property
     def split(self) -> str:
@@ -99,16 +98,16 @@ class SplitWriter:
         with closing(self.prepare(rest, workers)) as results:
             for done, result in enumerate(chain(self.prepared[self.resumed :], results), self.resumed + 1):
                 item = self.items[done - 1]
-                digest = self.hasher.take(item)
                 if not isinstance(result, str):
                     label = self._label(item, None if self.drops_labels else result.label)
-                    writer.add(result.stored, result.info, label, item.name, result.further, Origin(digest, item.group))
+                    origin = Origin(result.digest, item.group)
+                    writer.add(result.stored, result.info, label, item.name, result.fields, origin)
                 elif self.on_error == "fail":
                     raise FastloadError(
                         f"{item.name}: {result}. Mend or remove it, or pass {option('on_error', 'skip')}."
                     )
                 outcome: Outcome = (
-                    result if isinstance(result, str) else (result.info, result.copied, result.remarks, digest)
+                    result if isinstance(result, str) else (result.info, result.copied, result.remarks, result.digest)
                 )
                 self.journal.append(outcome)
                 self._count(item, outcome)

@@ -41,14 +41,14 @@ def stored_samples(parts: Mapping[str, Sequence[Part]]) -> Iterator[StoredSample
 
 
 def stored_digest(
-    stored: NDArray[np.uint8], mode: int, width: int, height: int, further: Mapping[str, Blob | float]
+    stored: NDArray[np.uint8], mode: int, width: int, height: int, values: Mapping[str, Blob | float]
 ) -> bytes:
     """For a JPEG that was copied, this equals its source's digest.
 
     Other forms are hashed by their values, since another version of the compressor may pack them otherwise.
     """
     image = stored.tobytes() if mode == layout.JPEG else decode_image(stored, mode, width, height)
-    fields = {name: value for name, value in further.items() if name != "label"}
+    fields = {name: value for name, value in values.items() if name != "label"}
     return with_fields(digest_of(image), fields)
 
 
@@ -56,10 +56,10 @@ def _of_stored(beton: Beton, place: int) -> bytes:
     row, stored = beton.structure.rows[place], beton.stored_bytes("image", place)
     if not beton.passes_checksum("image", place, stored):
         raise beton.sample_error(place, "it fails its checksum")
-    further = {
+    values = {
         name: Blob(beton.stored_bytes(name, place).tobytes()) if field.has_blob else row[name].item()
         for name, field in beton.structure.fields.items()
         if name != "image"
     }
     mode, width, height = (int(row["image"][key]) for key in ("mode", "width", "height"))
-    return stored_digest(stored, mode, width, height, further)
+    return stored_digest(stored, mode, width, height, values)

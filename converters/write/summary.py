@@ -23,7 +23,7 @@ def of_split(writer: SplitWriter, file: Location | None, size: int, listing: Loc
 
 def warnings(samples: Samples, writers: list[SplitWriter]) -> Iterator[str]:
     """Even a quiet conversion shows these."""
-    yield from (f"the key {key!r} {warning}" for key, warning in samples.key_warnings.items())
+    yield from (f"the key {key!r} {warning}" for key, warning in samples.source.details.field_warnings.items())
     for remark in dict.fromkeys(remark for writer in writers for remark in writer.remarks):
         counts, names = zip(*(writer.remarks[remark] for writer in writers if remark in writer.remarks), strict=True)
         yield f"{sum(counts):,} image(s), such as {names[0]}, {remark}"

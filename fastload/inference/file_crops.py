@@ -2,7 +2,7 @@
 
 import functools
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from fastload.converters.encode.rasters.eight_bits import ALL_KINDS
 from fastload.converters.encode.rasters.raster import EIGHT_BITS, Raster
 from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.samples import Samples
-from fastload.converters.source import BadImageError, Item, Labelled
+from fastload.converters.source import BadImageError, Item
 from fastload.inference import large_jpegs
 from fastload.loader.augment.operations.cropping import Placement
 from fastload.loader.augment.recipes import CenterCrop
@@ -65,13 +65,13 @@ class _Decoding(Encoding):
         return super().decode_jpeg(content, size, shrink) if pixels is None else pixels
 
 
-def crop_of(source: Samples, item: Item, view: CenterCrop, pixels: PixelFormat) -> Crop | str:
+def crop_of(samples: Samples, item: Item, view: CenterCrop, pixels: PixelFormat) -> Crop | str:
     """Gives the crop, or why the file has none. `pixels` is the format to read it in."""
     prepared: Prepared | str = ""
     if pixels.is_native:
-        prepared = prepare_item(source, item, Encoding(format="raw", pixels=pixels), skips_unreadable=False)
+        prepared = prepare_item(samples, item, Encoding(format="raw", pixels=pixels), skips_unreadable=False)
     if pixels.is_rgb8 and isinstance(prepared, str):  # A model of native 8-bit RGB takes any other picture too.
-        prepared = _as_picture(source, item, view, pixels.scaled)
+        prepared = _as_picture(samples, item, view, pixels.scaled)
     if isinstance(prepared, str):
         return prepared
     width, height = prepared.info.width, prepared.info.height
@@ -85,10 +85,10 @@ def crop_of(source: Samples, item: Item, view: CenterCrop, pixels: PixelFormat) 
     return Crop(resized.narrow(1, place.offset_y, rows).narrow(2, place.offset_x, columns).clone(), prepared.remarks)
 
 
-def _as_picture(source: Samples, item: Item, view: CenterCrop, scaled: dict[str, Range]) -> Prepared | str:
+def _as_picture(samples: Samples, item: Item, view: CenterCrop, scaled: dict[str, Range]) -> Prepared | str:
     """A deep image of a kind that `scaled` has no range for gets the one that converting it alone would give."""
-    read_once = functools.cache(lambda: _content_of(source, item))
-    alone, remarks = Samples({"": [item]}, lambda _: read_once()), []
+    read_once = functools.cache(lambda: _content_of(samples, item))
+    alone, remarks = replace(samples, splits={"": [item]}, read=lambda _: read_once()), []
     with suppress(BadImageError, OSError, MemoryError):  # `prepare_item` meets these again, and deals with them.
         raster = read_once()
         if isinstance(raster, Raster) and raster.kind not in (EIGHT_BITS, *scaled) and ALL_KINDS not in scaled:
@@ -101,10 +101,9 @@ def _as_picture(source: Samples, item: Item, view: CenterCrop, scaled: dict[str,
     return prepared if isinstance(prepared, str) else prepared._replace(remarks=(*prepared.remarks, *remarks))
 
 
-def _content_of(source: Samples, item: Item) -> reading.Content:
+def _content_of(samples: Samples, item: Item) -> reading.Content:
     """A deep image is decoded here, so that measuring it and scaling it share that work."""
-    content = source.read(item)
-    content = content.content if isinstance(content, Labelled) else content
+    content = samples.record(item).image
     with suppress(BadImageError, OSError), reading_errors():  # `prepare_item` words what is wrong with the file.
         return reading.read(content) or content
     return content

@@ -5,22 +5,15 @@ from PIL import Image
 
 from fastload.converters.encode import pictures
 from fastload.converters.encode.rasters import reading
+from fastload.converters.encode.rasters.raster import SWAPS_SIDES
 from fastload.converters.retrying import retrying
 from fastload.converters.samples import Samples
-from fastload.converters.source import Item, Labelled
-
-_SWAPPING_TURNS = (
-    Image.Transpose.TRANSPOSE,
-    Image.Transpose.TRANSVERSE,
-    Image.Transpose.ROTATE_90,
-    Image.Transpose.ROTATE_270,
-)
+from fastload.converters.source import Item
 
 
-def size_of(source: Samples, item: Item) -> tuple[int, int]:
+def size_of(samples: Samples, item: Item) -> tuple[int, int]:
     """The height and the width. The image must be known to be usable."""
-    read = retrying(lambda: source.read(item), item.name)
-    content = read.content if isinstance(read, Labelled) else read
+    content = retrying(lambda: samples.record(item), item.name).image
     if (raster := reading.read(content)) is not None:
         return raster.height, raster.width
     if isinstance(content, np.ndarray):
@@ -29,4 +22,4 @@ def size_of(source: Samples, item: Item) -> tuple[int, int]:
     image = pictures.open_image(content) if isinstance(content, bytes) else content
     # Pillow turns a TIFF itself as it decodes it. Other formats need not be decoded.
     turn = pictures.loaded(image) if image.format == "TIFF" else pictures.turn_of(image)
-    return (image.width, image.height) if turn in _SWAPPING_TURNS else (image.height, image.width)
+    return (image.width, image.height) if turn in SWAPS_SIDES else (image.height, image.width)

@@ -23,7 +23,8 @@ from fastload.converters.labels.names import UnclearLayoutError
 from fastload.converters.labels.options import ONLY_IMAGES, LayoutOptions
 from fastload.converters.samples import Samples, name_hash
 from fastload.converters.source import Item
-from fastload.converters.sources.registry import Reading, open_source
+from fastload.converters.sources.file_source import Reading
+from fastload.converters.sources.opening import open_source
 from fastload.errors import require_choice
 from fastload.hardware.budget import usable_cores
 from fastload.inference.file_crops import Crop, crop_of
@@ -112,7 +113,7 @@ class PlainFiles:
         return self.without(index for index, path in enumerate(self._paths()) if path in theirs)
 
     def _paths(self) -> Iterator[str]:
-        root = os.path.realpath(self._source.folder or self.name)
+        root = os.path.realpath(self._source.source.details.folder or self.name)
         return (f"{root}/{name}" for name in self.sources())
 
     def _pass_on(self, remarks: Sequence[str], index: int) -> None:

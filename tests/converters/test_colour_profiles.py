@@ -9,8 +9,9 @@ from PIL import Image, ImageCms
 
 from fastload import CenterCrop
 from fastload.beton.pixels import RGB
-from fastload.converters.samples import Samples
-from fastload.converters.source import Item
+from fastload.converters.encode.fields import FieldOptions, Schema
+from fastload.converters.labels.options import LayoutOptions
+from fastload.converters.sources.python_dataset import open_dataset
 from fastload.inference.file_crops import crop_of
 from tests.conftest import require
 from tests.converters.test_images import stored
@@ -57,7 +58,8 @@ def test_every_path_gives_the_colours_of_a_viewer(tmp_path, mode, format, profil
     for options in ({}, {"format": "raw"}, {"tile": 96, "min_foreground": 0}, {"max_side": 48}):
         pixels, copied = stored(tmp_path, content, **options)
         assert not copied and mean_error(pixels, seen.resize(pixels.shape[:2])) < 4
-    crop = crop_of(Samples({}, lambda _: content), Item("a", None, 0), CenterCrop(size=96, resize=96), RGB)
+    samples = open_dataset([content], FieldOptions({}), LayoutOptions(), Schema())
+    crop = crop_of(samples, next(samples.items()), CenterCrop(size=96, resize=96), RGB)
     assert mean_error(crop.image.movedim(0, 2).numpy(), seen) < 1
 
 

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -8,9 +9,9 @@ from fastload import FastloadError
 from fastload.converters.description import describe
 from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.options import LayoutOptions
-from fastload.converters.labels.plan import GivenTables, make_source
+from fastload.converters.labels.plan import GivenTables, make_samples
 from fastload.converters.labels.tables import Table
-from fastload.converters.source import Item
+from fastload.converters.source import Details, Item
 
 NAMES = ["2023/a.jpg", "2023/my b.jpg", "2024/café.JPG"]
 EXPECTED = dict(zip(NAMES, ["tabby cat", "dog", "été"], strict=True))
@@ -19,8 +20,8 @@ CLEAN = "path,label\n2023/a.jpg,tabby cat\n2023/my b.jpg,dog\n2024/café.JPG,ét
 
 def labelled(tmp_path, content, names=NAMES, encoding=None, **options):
     (file := tmp_path / "labels").write_bytes(content if isinstance(content, bytes) else content.encode())
-    listing = Listing("a folder", None, tree=[Item(name, None, 0) for name in names])
-    source = make_source(listing, LayoutOptions(file, **options), GivenTables(Table.on_disk(file, tmp_path, encoding)))
+    listing = Listing(Mock(), "a folder", Details(), list(map(Item, names)), is_tree=True)
+    source = make_samples(listing, LayoutOptions(file, **options), GivenTables(Table.on_disk(file, tmp_path, encoding)))
     return {item.name: item.label for item in source.splits["train"]}, source
 
 

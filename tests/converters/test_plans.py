@@ -457,7 +457,7 @@ def test_the_plan_is_printed(tmp_path, capsys):
         "Folders at level 1 (images): neither splits nor classes.",
         "Folders at level 2 (a, b): the classes.",
         "meta/test.txt names 4 image(s); its name: the split.",
-        "--ignore 'nothing' fits no file",
+        "--ignore nothing fits no file",
     ):
         assert line in said
     assert "meta/labels.txt" in said.partition("Left unused")[2]

@@ -9,15 +9,14 @@ from fastload.converters.encode.rasters import reading
 from fastload.converters.encode.rasters.band_files import BandFiles, JoinedScene
 from fastload.converters.encode.rasters.raster import Raster, Scene
 from fastload.converters.samples import Samples
-from fastload.converters.source import BadImageError, Item, Labelled
+from fastload.converters.source import BadImageError, Item
 
 
 class Scenes:
-    """It keeps the source's own way of reading files, which joining and tiling then replace."""
+    """It keeps the way of reading whole files, which joining and tiling then replace."""
 
     def __init__(self, samples: Samples) -> None:
-        self._read = samples.read
-        self._folder = samples.folder
+        self._record, self._folder = samples.record, samples.source.details.folder
 
     def path_of(self, item: Item) -> Path | None:
         """None unless the item is a readable file of its own."""
@@ -43,9 +42,7 @@ class Scenes:
             return scene.rows(0, scene.height)
 
     def _whole(self, item: Item) -> Raster:
-        content = self._read(item)
-        assert not isinstance(content, Labelled)
-        return reading.read_any(content)
+        return reading.read_any(self._record(item).image)
 
     def _joined(self, key: BandFiles, open_file: Callable[[Item], Scene]) -> Scene:
         if key.problem:

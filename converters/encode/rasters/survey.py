@@ -20,7 +20,7 @@ from fastload.converters.encode.rasters import lossless, native, reading
 from fastload.converters.encode.rasters.eight_bits import ALL_KINDS, shown_bands
 from fastload.converters.encode.rasters.raster import EIGHT_BITS, Raster
 from fastload.converters.samples import Samples, name_hash
-from fastload.converters.source import BadImageError, Item, Labelled
+from fastload.converters.source import BadImageError, Item
 from fastload.errors import FastloadError, UsageError, require_choice
 from fastload.terminal import examples, progress, warn
 from fastload.wording import option
@@ -117,7 +117,7 @@ def _first_with_loss(samples: Samples, items: list[Item], workers: int) -> Item 
 
     def loss_of(item: Item) -> str | None:
         with suppress(BadImageError, OSError, MemoryError):
-            content = _content_of(samples, item)
+            content = samples.record(item).image
             with reading_errors():
                 return lossless.lost_in_rgb8(content, reading.read(content))
         return None
@@ -181,15 +181,10 @@ def _measure_all(
                 show(0, f"Measuring the pixels: {min(start + _IMAGES_AT_ONCE, len(items)):,} images so far")
 
 
-def _content_of(samples: Samples, item: Item) -> reading.Content:
-    content = samples.read(item)
-    return content.content if isinstance(content, Labelled) else content
-
-
 def _measure(samples: Samples, is_native: bool, item: Item) -> list[_ImageStats | None]:
     """Empty if the image is unusable."""
     with suppress(BadImageError, OSError, MemoryError):
-        content = _content_of(samples, item)
+        content = samples.record(item).image
         with reading_errors():
             raster = reading.read(content)
             is_tiff = isinstance(content, bytes) and content.startswith(reading.TIFF_SIGNATURES)

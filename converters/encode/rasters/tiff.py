@@ -93,9 +93,11 @@ class Tiff:
     @property
     def is_slide(self) -> bool:
         """It is a pyramid of RGB tiles, as scanners write them."""
-        is_rgb8 = self._first.dtype == np.uint8 and self._bands[:3] == COLOURS and self._pages == 1
+        has_rgb_bytes = self._first.dtype == np.uint8 and self._bands[:3] == COLOURS and self._pages == 1
         is_plain_pyramid = len(self._series.levels) > 1 and not (self._first.is_geotiff or self._first.subifds)
-        return is_rgb8 and self._first.is_tiled and (is_plain_pyramid or self._tiff.is_svs or self._tiff.is_philips)
+        return (
+            has_rgb_bytes and self._first.is_tiled and (is_plain_pyramid or self._tiff.is_svs or self._tiff.is_philips)
+        )
 
     def whole(self) -> Raster:
         raster = self.rows(0, self.height)

@@ -113,8 +113,7 @@ class Tiler:
                         show(done, f"Cutting tiles: {done:,}/{total:,} files")
         finally:
             threads.shutdown(cancel_futures=True)
-        cut_up = replace(samples, splits=splits, read=self._read, stamp=f"{samples.stamp} {self._tiling}")
-        return cut_up.noting(
+        return replace(samples, splits=splits, read=self._read).noting(
             f"Cut {total:,} file(s) into {tile_count:,} tiles of {self._tiling.side} px. {background:,} more are "
             f"background and left out; {option('min_foreground', 0)} keeps them."
         )

@@ -1,0 +1,107 @@
+"""Opening a path: the first source that finds its files lists them, and the plan gives them their meaning."""
+
+import itertools
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from fastload.converters.encode.rasters import band_files, slides
+from fastload.converters.labels import annotation_files, imagenet, plan
+from fastload.converters.labels.listing import Ignored, Listing, summary_of_files
+from fastload.converters.labels.tables import Table
+from fastload.converters.samples import Samples
+from fastload.converters.sources import registry, webdataset
+from fastload.converters.sources.file_source import Files, Reading
+from fastload.errors import FastloadError, UsageError
+from fastload.terminal import examples, progress
+from fastload.wording import option
+
+
+def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Samples:
+    if not path.exists():
+        raise FastloadError(f"{path} does not exist. Name a folder of images, an archive, or Parquet or NumPy files.")
+    root = imagenet.images_folder(path) if path.is_dir() else path.parent
+    lists_above = [Table.on_disk(file, root) for file in imagenet.labels_above(root)]
+    with progress(None, visible=not reading.quiet, passing=True) as show:
+        counter = itertools.count(1)
+
+        def count_one() -> None:
+            if (count := next(counter)) % 256 == 0:
+                show(0, f"Listing {path}: {count:,} files so far")
+
+        # The files of one sample would fall to different partitions.
+        reading = reading._replace(partition=None) if reading.band_pattern else reading
+        listing = _list(Files(path, root, reading, cleanup, count_one))
+        is_partial = listing.details.overlooked or listing.details.all_shards
+        if is_partial and plan.needs_all_names(listing, reading.layout, lists_above):
+            reading.tell("Tables or masks must be matched to the images, so this part lists the whole source.")
+            listing = _list(Files(path, root, reading._replace(partition=None), cleanup, count_one))
+    if path.is_dir() and root != path:
+        listing = replace(listing, layout=f"Kaggle's ImageNet, with the images under {root.relative_to(path)}")
+        listing = listing.noting("Of the files outside that folder, only a list of validation labels is read.")
+    listing = _with_joined_bands(_without_slides_files(listing), reading)
+    named = _named_table(listing, root, reading)
+    is_outer = named and Path(named.name).is_file() and (path.is_file() or named.folder.startswith(".."))
+    beside = _beside_outer_table(named, root, reading) if is_outer and named else []
+    return plan.make_samples(listing, reading.layout, plan.GivenTables(named, beside, lists_above))
+
+
+def _list(files: Files) -> Listing:
+    source = next((kind(files, paths) for kind in registry.SOURCES if (paths := kind.find(files))), None)
+    items = list(source.samples()) if source else []
+    others = source.other_files() if source else files.others
+    if source is None or not (items or source.details.all_shards):
+        found = f", only other files: {examples(summary_of_files(others), 5)}" if others else ": it has none"
+        hint = f" that {option('ignore')} leaves" if files.reading.layout.ignore else ""
+        raise FastloadError(f"Found no image{hint} in {files.path}{found}. Name a folder or an archive of images.")
+    notes = [*(files.folder.notes if files.folder else ()), *source.details.notes, *files.ignored.notes()]
+    details = replace(source.details, notes=notes)
+    folders = files.folder.folders if files.folder and not details.is_archive else ()
+    listing = Listing(source, source.name, details, items, source.is_tree, folders, others, files.read_other)
+    return webdataset.as_img2dataset_folders(listing, files.reading.layout) or listing
+
+
+def _without_slides_files(listing: Listing) -> Listing:
+    """Some slides keep their pixels in further files, which are no samples, and in a folder, which is no class."""
+    owned = slides.owned_files([*listing.tree, *listing.others], listing.read_other)
+    if not owned:
+        return listing
+    items, others = ([item for item in files if item.name not in owned] for files in (listing.items, listing.others))
+    emptied = {name.rpartition("/")[0] for name in owned} - {item.name.rpartition("/")[0] for item in items}
+    folders = [name for name in listing.folders if name not in emptied]
+    return replace(listing, items=items, others=others, folders=folders)
+
+
+def _with_joined_bands(listing: Listing, reading: Reading) -> Listing:
+    if reading.band_pattern is None:
+        return listing
+    if not listing.tree:
+        raise UsageError(f"{option('bands')} joins the files of a folder or an archive, and this is {listing.layout}.")
+    samples, unused, note = band_files.join(listing.tree, reading.band_pattern, reading.band_names)
+    # Folders that are samples or bands are no classes.
+    above = {item.name[:end] for item in samples for end, letter in enumerate(item.name) if letter == "/"}
+    folders = [name for name in listing.folders if name in above]
+    return replace(listing, items=samples, folders=folders, others=[*listing.others, *unused]).noting(note)
+
+
+def _beside_outer_table(named: Table, root: Path, reading: Reading) -> list[Table]:
+    """A search of the source would miss test.csv beside a train.csv that lies outside."""
+    ignored, files = Ignored(reading.layout.ignore), annotation_files.tables_of_other_splits(Path(named.name))
+    return [Table.on_disk(file, root, named.encoding) for file in files if not ignored(os.path.normpath(file))]
+
+
+def _named_table(listing: Listing, root: Path, reading: Reading) -> Table | None:
+    """The table of --labels is a file on disk, or else one within the source."""
+    file, encoding = reading.layout.labels, reading.layout.labels_encoding
+    if isinstance(file, bool):
+        return None
+    if file.is_file():
+        return Table.on_disk(file, root, encoding)
+    others = {item.name: item for item in listing.others}
+    members = [item for name, item in others.items() if f"/{name}".endswith(f"/{file.as_posix()}")]
+    if member := others.get(file.as_posix()) or (members[0] if len(members) == 1 else None):
+        return Table.within(others, listing.read_other, member, encoding)
+    raise FastloadError(
+        f"{option('labels', file)} is not a file. Name a table of paths and labels, or pass {option('labels', 'none')}."
+    )
