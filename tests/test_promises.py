@@ -110,7 +110,7 @@ def test_loader_state_version_1_continues_with_the_same_batches(beton, order):
 
 def test_checkpoint_and_config_version_1_resume(beton, tmp_path):
     run = shutil.copytree(STORED / "run-1", tmp_path / "run")
-    assert read_weights(run).model.width == 8
+    assert read_weights(run).architecture.width == 8
     commands.fastload("train", beton, "--out", run)
     assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(
         json.loads((STORED / "run-1.json").read_text())["last_loss"], rel=1e-3

@@ -9,14 +9,13 @@ from torch import Tensor, nn
 from fastload.errors import UsageError
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.models import outputs
-from fastload.models.timm_models import AnyWeights
-from fastload.weights.descriptions import view_of
+from fastload.weights.weights import Weights
 
 
 class Encoder(nn.Module):
     """From normalised images, (batch, bands, height, width), to one vector each. `recipe` makes such images."""
 
-    def __init__(self, weights: AnyWeights, device: torch.device) -> None:
+    def __init__(self, weights: Weights, device: torch.device) -> None:
         super().__init__()
         self.backbone = weights.build(device).requires_grad_(True)
         self.pixels, self._without_tensors = weights.pixels, replace(weights, tensors={}, head_tensors={})
@@ -25,7 +24,7 @@ class Encoder(nn.Module):
     @cached_property
     def recipe(self) -> CenterCrop:
         """It is made only when asked for, so that a model with another kind of preprocessing still loads."""
-        return view_of(self._without_tensors)
+        return self._without_tensors.view()
 
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[1] != len(self.pixels.bands):

@@ -13,15 +13,14 @@ from torch import Tensor, nn
 from fastload.evaluation.features import Chosen, batches_for
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.loader.pipeline.requests import Request
-from fastload.models import outputs
-from fastload.models.vit import ViT
+from fastload.models.registry import architecture_of
 from fastload.runs.preview import Display
 
 _SHEET_ROWS, _SHEET_NEIGHBOURS, _CELL, _GAP = 4, 3, 96, 4
 _CLIPPED_SHARE = 0.02  # At each end, this share of the patches is clipped, so that a few outliers do not dim the rest.
 
 
-class Sight(NamedTuple):
+class FeatureMaps(NamedTuple):
     """Each picture has one pixel for each patch, and is None if the model does not have what it shows."""
 
     components: Image.Image | None
@@ -29,18 +28,19 @@ class Sight(NamedTuple):
 
 
 @torch.no_grad()
-def look_at(model: nn.Module, image: Tensor) -> Sight:
+def look_at(model: nn.Module, image: Tensor) -> FeatureMaps:
     """`image` is normalised, and has the shape (bands, height, width)."""
-    _, patches = outputs.vectors_and_map(model, image[None])
+    architecture = architecture_of(model)
+    _, patches = architecture.features(model, image[None])
     if patches is None:
-        return Sight(None, None)
+        return FeatureMaps(None, None)
     rows, columns = patches.shape[1:3]
     colours = _stretched(principal_components(patches.flatten(0, 2), 3)).view(rows, columns, 3)
-    if not isinstance(model, ViT):
-        return Sight(Image.fromarray(colours.numpy()), None)
-    levels = _stretched(outputs.cls_attention(model, image[None]).view(-1, 1)).view(rows, columns)
+    if (attention := architecture.attention(model, image[None])) is None:
+        return FeatureMaps(Image.fromarray(colours.numpy()), None)
+    levels = _stretched(attention.view(-1, 1)).view(rows, columns)
     heat = ImageOps.colorize(Image.fromarray(levels.numpy()), "#10002b", "#fff3b0", mid="#e8590c")
-    return Sight(Image.fromarray(colours.numpy()), heat)
+    return FeatureMaps(Image.fromarray(colours.numpy()), heat)
 
 
 def principal_components(vectors: Tensor, count: int) -> Tensor:

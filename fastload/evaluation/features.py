@@ -21,7 +21,7 @@ from fastload.loader.order.shuffle import RandomOrder
 from fastload.loader.pipeline.prefetch import Pipeline
 from fastload.loader.pipeline.requests import Request
 from fastload.models import outputs, pieces
-from fastload.models.vit import ViT
+from fastload.models.registry import architecture_of
 
 # A CPU gains nothing from larger batches, and a request to stop has to wait for the current batch.
 _TOKENS_PER_BATCH = {"cuda": 32_768, "cpu": 2048}
@@ -52,7 +52,7 @@ def rank_and_world_size() -> tuple[int, int]:
 
 def tuned_for_inference(model: nn.Module) -> nn.Module:
     """Changes the model itself, which can then no longer learn."""
-    if isinstance(model, ViT) and model.cls_token.is_cpu:
+    if device_of(model).type == "cpu":
         pieces.apply_for_inference(model)
     return model
 
@@ -66,7 +66,8 @@ def choose(images: ImageSet, most: int | None = None) -> Chosen:
 
 
 def batch_size_for(model: nn.Module, view: CenterCrop) -> int:
-    patch = model.settings.patch_size if isinstance(model, ViT) else 16
+    multiple = architecture_of(model).size_multiple()
+    patch = multiple if multiple > 1 else 16
     tokens = math.prod(max(side // patch, 1) for side in sides_of(view.size))
     return min(max(_TOKENS_PER_BATCH[device_of(model).type] // tokens, 1), 512)
 

@@ -21,7 +21,7 @@ from fastload.loader.io.image_set import ImageSet
 from fastload.loader.order.shuffle import RandomOrder
 from fastload.loader.pipeline.requests import Request
 from fastload.models import outputs
-from fastload.models.vit import ViT
+from fastload.models.registry import architecture_of
 from fastload.terminal import progress
 
 # These learning rates are for a batch of 256.
@@ -32,14 +32,13 @@ _OFFICIAL_STEPS, _OFFICIAL_BATCH, _FORWARD_IMAGES, _JUDGED_AT_ONCE = 12_500, 102
 
 
 def _inputs(model: nn.Module, images: Tensor) -> list[Tensor]:
-    """Makes the classifiers' inputs, one for each of INPUTS. A model other than our ViT gives only its vector."""
-    if not isinstance(model, ViT):
+    """Makes the classifiers' inputs, one for each of INPUTS. A model without `last_blocks` gives only its vector."""
+    if not (last := architecture_of(model).last_blocks(model, images, 4)):
         return [outputs.vectors(model, images).float()]
-    layers = model.last_layers(images, 4)
-    mean_patch = layers[-1][:, 1 + model.settings.registers :].mean(1)
+    mean_patch = last[-1][1].flatten(1, 2).mean(1)
     inputs = []
     for blocks, has_mean_patch in INPUTS:
-        tokens = [layer[:, 0] for layer in layers[-blocks:]]
+        tokens = [vectors for vectors, _ in last[-blocks:]]
         inputs.append(torch.cat([*tokens, mean_patch] if has_mean_patch else tokens, 1).float())
     return inputs
 

@@ -12,12 +12,11 @@ from fastload.evaluation.knn import effective_rank, knn_answers
 from fastload.evaluation.linear import linear_probe
 from fastload.evaluation.splitting import open_splits, thinned
 from fastload.evaluation.verdict import Answers
-from fastload.models.timm_models import AnyWeights
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.terminal import progress
 from fastload.weights import reader
-from fastload.weights.descriptions import view_of
+from fastload.weights.weights import Weights
 
 _KS, _HEADLINE_K = (10, 20, 100, 200), 20
 
@@ -44,7 +43,7 @@ def evaluate(name: str, data: Location, cache: Cache, options: Options) -> dict[
     # Both models are read first, so that a mistake in the second shows before any long work.
     all_weights = reader.read_all(names, heads=options.heads, size=options.size)
     for each, weights in zip(names, all_weights, strict=True):
-        view_of(weights)
+        weights.view()
         for images, _ in (train, queries):
             images.pixels.require_fit_for(weights.pixels, each, images.data)
     devices = inference_devices()
@@ -57,9 +56,9 @@ def evaluate(name: str, data: Location, cache: Cache, options: Options) -> dict[
 
 
 def _measure(
-    weights: AnyWeights, train: Chosen, queries: Chosen, devices: list[torch.device], options: Options
+    weights: Weights, train: Chosen, queries: Chosen, devices: list[torch.device], options: Options
 ) -> _Measured:
-    copies, view = [tuned_for_inference(weights.build(device)) for device in devices], view_of(weights)
+    copies, view = [tuned_for_inference(weights.build(device)) for device in devices], weights.view()
     bank = thinned(train, options.bank).labelled()
     with progress(100, passing=True) as show:
 

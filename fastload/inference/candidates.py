@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from fastload.inference.job import Job
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.models import outputs
-from fastload.models.weights import ViTWeights
 
 # Even a thumbnail has this much detail, so it looks to the model as its original does.
 _USUAL_SIZE = 56
@@ -28,10 +27,9 @@ class WholeImageJob(Job):
         super().__init__(model, size, heads, precision, folder, cleanup)
         side = size or min(self.weights.image_size, _USUAL_SIZE)
         self.view = whole_view(side, self.view.mean, self.view.std, self.view.bands)
-        # Many of timm's architectures cannot run on so few pixels, so those keep their size and get an enlargement.
-        if isinstance(self.weights, ViTWeights):
-            patch = self.weights.model.patch_size
-            self.weights = self.weights.at_size(max(round(side / patch), 1) * patch)
+        # A model without patches may fail on so few pixels, so it keeps its size and gets an enlargement.
+        if self.weights.architecture.size_multiple() > 1 and not self.weights.architecture.has_fixed_size():
+            self.weights = self.weights.at_size(self.weights.nearest_size(side))
 
     @cached_property
     def models(self) -> list[nn.Module]:

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from fastload.beton import layout, packing
-from fastload.beton.pixels import PixelFormat, Range, Rgb8
+from fastload.beton.pixels import RGB, Bands, PixelFormat, Range, Rgb8
 from fastload.converters.encode.images import Encoding, Prepared, reading_errors
 from fastload.converters.encode.parallel import prepare_item
 from fastload.converters.encode.rasters import reading, survey
@@ -70,7 +70,7 @@ def crop_of(samples: Samples, item: Item, view: CenterCrop, pixels: PixelFormat)
     prepared: Prepared | str = ""
     if pixels.is_native:
         prepared = prepare_item(samples, item, Encoding(format="raw", pixels=pixels), skips_unreadable=False)
-    if pixels.is_rgb8 and isinstance(prepared, str):  # A model of native 8-bit RGB takes any other picture too.
+    if pixels.is_like(RGB) and isinstance(prepared, str):  # A model of native 8-bit RGB takes any other picture too.
         prepared = _as_picture(samples, item, view, pixels.scaled)
     if isinstance(prepared, str):
         return prepared
@@ -78,9 +78,7 @@ def crop_of(samples: Samples, item: Item, view: CenterCrop, pixels: PixelFormat)
     place = _placement(view, width, height)
     if max(place.resized_width, place.resized_height) > layout.MAX_SIDE:
         return f"{width}×{height} is too narrow to be resized to a short side of {view.short_side}"
-    resized = (
-        _resized_picture(prepared, view, place) if pixels.is_rgb8 else _resized_bands(prepared, view, place, pixels)
-    )
+    resized = {Rgb8: _resized_picture, Bands: _resized_bands}[type(pixels)](prepared, view, place, pixels)
     rows, columns = sides_of(view.size)
     return Crop(resized.narrow(1, place.offset_y, rows).narrow(2, place.offset_x, columns).clone(), prepared.remarks)
 
@@ -109,7 +107,7 @@ def _content_of(samples: Samples, item: Item) -> reading.Content:
     return content
 
 
-def _resized_picture(prepared: Prepared, view: CenterCrop, place: Placement) -> Tensor:
+def _resized_picture(prepared: Prepared, view: CenterCrop, place: Placement, _: PixelFormat) -> Tensor:
     picture = Image.frombytes("RGB", (prepared.info.width, prepared.info.height), prepared.stored)
     picture = picture.resize((place.resized_width, place.resized_height), Image.Resampling[view.interpolation.upper()])
     return torch.from_numpy(np.array(picture)).movedim(2, 0)

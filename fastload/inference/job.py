@@ -25,7 +25,6 @@ from fastload.storage.urls import Location
 from fastload.terminal import say
 from fastload.training.config.settings import DTYPES
 from fastload.weights import reader
-from fastload.weights.descriptions import view_of
 from fastload.wording import option
 
 Result = TypeVar("Result")
@@ -39,7 +38,7 @@ class Job:
         """`folder` is from `working_folder`."""
         self.name, self.folder, self._cleanup, self._precision = model, folder, cleanup, precision
         self.weights = reader.read_named(model, heads=heads, size=size)
-        self.view, self.devices = view_of(self.weights), inference_devices()
+        self.view, self.devices = self.weights.view(), inference_devices()
         cleanup.enter_context(allowing_tf32(False))
 
     @cached_property
@@ -53,7 +52,7 @@ class Job:
         crc = 0
         for _, tensor in sorted(self.weights.tensors.items()):
             crc = zlib_ng.crc32(tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data, crc)
-        return json.dumps([crc, repr(self.weights.model), self.view.model_dump(mode="json"), self._precision])
+        return json.dumps([crc, repr(self.weights.architecture), self.view.model_dump(mode="json"), self._precision])
 
     def open(self, data: Location, split: str | None, cache: Cache) -> Inputs:
         inputs: Inputs

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fastload.beton.pixels import PixelFormat
+from fastload.beton.pixels import RGB, PixelFormat
 from fastload.converters.encode.pictures import library_settings
 from fastload.converters.encode.rasters import survey
 from fastload.converters.encode.rasters.survey import PixelOptions
@@ -145,6 +145,6 @@ def _normalised(crops: Tensor, view: CenterCrop, like: Tensor) -> Tensor:
 
 def _pixels_of(source: Samples, wanted: PixelFormat) -> PixelFormat:
     """Deep images are scaled to 8 bits as the model's training data was, where that is known."""
-    if wanted.is_rgb8:
+    if wanted.is_like(RGB):
         return wanted
     return survey.choose(source, PixelOptions("native"), max(round(usable_cores()), 1), visible=True)

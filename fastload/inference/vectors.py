@@ -138,7 +138,7 @@ def _features(
 ) -> tuple[dict[str, NDArray[np.float32]], dict[int, str]]:
     found: dict[str, Tensor] = {}
     if len(crops.images) and patches:
-        found["embeddings"], grid = outputs.vectors_and_map(model, crops.images)
+        found["embeddings"], grid = outputs.features(model, crops.images)
         if grid is None:
             raise UsageError(f"This model has no features for single patches. Leave out {option('patches', True)}.")
         found["patches"] = grid

@@ -1,1 +1,1 @@
-"""Backbones as plain modules, their weights, and what can be applied to them from outside."""
+"""Backbones as plain modules, the architectures that describe them, and what can be applied to them from outside."""

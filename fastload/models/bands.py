@@ -28,11 +28,3 @@ def describe_mix(pixels: PixelFormat, chosen: Sequence[str] = ()) -> str:
         return "the mean of all bands as grey, since none are known as red, green and blue; data.rgb_bands names them"
     names = [pixels.bands[place] for place in places]
     return f"the band {names[0]} as grey" if len(set(names)) == 1 else f"the bands {', '.join(names)} as RGB"
-
-
-def filters_for_bands(filters: Tensor, mix: Tensor) -> Tensor:
-    """Widens RGB filters, (outputs, 3, height, width), to the bands.
-
-    On the bands, the result gives what the RGB filters give on their mix.
-    """
-    return torch.einsum("ochw,cb->obhw", filters.float(), mix)

@@ -4,6 +4,8 @@ These are plain modules that call their children, so hooks fire and layers can b
 recomputing are applied from outside.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -107,3 +109,7 @@ class Block(nn.Module):
 
     def feed(self, x: Tensor) -> Tensor:
         return self.ls2(self.mlp(self.norm2(x)))
+
+
+def blocks_in(module: nn.Module | None) -> list[Any]:
+    return [] if module is None else [part for part in module.modules() if isinstance(part, Block)]

@@ -1,11 +1,10 @@
-"""The random values that a ViT starts from, as in the official DINOv2."""
+"""Drawing the random values that parameters start from."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from fastload.models.vit import ViTSettings
 from fastload.randomness import derive_key
 
 
@@ -18,18 +17,3 @@ def uniform_for_inputs(shape: torch.Size, inputs: int, generator: torch.Generato
     """torch's own start for a layer with that many inputs."""
     bound = 1 / math.sqrt(inputs)
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
-
-
-def initial_value(name: str, shape: torch.Size, model: ViTSettings, seed: int, bands: int = 3) -> Tensor:
-    """The whole tensor for a parameter of a ViT, or of a linear layer on top of one."""
-    generator = generator_for(name, seed)
-    if "patch_embed" in name:
-        return uniform_for_inputs(shape, bands * model.patch_size**2, generator)
-    if name.endswith((".bias", "mask_token")):
-        return torch.zeros(shape)
-    if name.endswith("gamma"):
-        return torch.full(shape, model.layerscale)
-    if "norm" in name:
-        return torch.ones(shape)
-    deviation = 1e-6 if name.endswith(("cls_token", "register_tokens")) else 0.02
-    return torch.empty(shape).normal_(std=deviation, generator=generator)

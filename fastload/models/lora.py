@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastload.models.architecture import Tensors
 from fastload.models.initial import generator_for, uniform_for_inputs
-from fastload.models.namings import Tensors
 from fastload.models.vit import ViT
 
 

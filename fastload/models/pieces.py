@@ -6,30 +6,29 @@ Tensors of a few MB stay in the cache and in the allocator, while each large one
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastload.hardware import products
+from fastload.models.blocks import blocks_in
 from fastload.models.drop_path import Groups
-from fastload.models.vit import ViT
 
 _ELEMENTS, _FEWEST_ROWS = 1 << 19, 1024
 
 
-def apply(backbone: ViT) -> None:
-    most_rows = max(_ELEMENTS // backbone.settings.width, _FEWEST_ROWS)
-    block: Any
-    for block in backbone.blocks:
+def apply(model: nn.Module | None) -> None:
+    """Changes those blocks of the model that are our ViT's."""
+    for block in blocks_in(model):
+        most_rows = max(_ELEMENTS // block.norm1.normalized_shape[0], _FEWEST_ROWS)
         block.attend = partial(_attend, block.attend, most_rows)
         block.feed = partial(_feed, block.feed, most_rows)
 
 
-def apply_for_inference(backbone: ViT) -> None:
-    """Also takes the fastest matrix products. A backbone that learns gets those from `recomputing.slim_blocks`."""
-    apply(backbone)
-    for module in backbone.blocks.modules():
+def apply_for_inference(model: nn.Module | None) -> None:
+    """Also takes the fastest matrix products. A model that learns gets those from `recomputing.slim_blocks`."""
+    apply(model)
+    for module in nn.ModuleList(blocks_in(model)).modules():
         if type(module) is nn.Linear:
             module.forward = partial(_linear, module)  # type: ignore[method-assign]
 

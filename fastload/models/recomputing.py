@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from fastload.hardware import products
-from fastload.models.blocks import Gate, LayerScale
-from fastload.models.vit import ViT
+from fastload.models.blocks import Gate, LayerScale, blocks_in
 
 
-def keep_only_products(backbone: ViT) -> None:
+def keep_only_products(model: nn.Module) -> None:
     """Makes blocks that will be compiled keep as little as slim ones: their input, and the results of their products.
 
     The compiler fuses the norms and activations that are made again into the kernels of the backward pass.
@@ -25,7 +24,7 @@ def keep_only_products(backbone: ViT) -> None:
         plain = type(block).forward
         return checkpoint(plain, block, *inputs, use_reentrant=False, preserve_rng_state=False, context_fn=contexts)
 
-    for block in backbone.blocks:
+    for block in blocks_in(model):
         block.forward = MethodType(forward, block)
 
 
@@ -35,7 +34,7 @@ def _keeps_products(_context: Any, operation: Any, *_arguments: Any, **_options:
     return CheckpointPolicy.MUST_SAVE if is_product else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def slim_blocks(backbone: ViT) -> None:
+def slim_blocks(model: nn.Module) -> None:
     """Makes eager blocks keep less memory for the backward pass, without repeating any matrix product.
 
     For each token, a plain block keeps about 19 vectors of the model's width. A slim one keeps 10 or 11.
@@ -45,7 +44,7 @@ def slim_blocks(backbone: ViT) -> None:
     still called. A tensor from a hook or from a swapped layer has no note, and is kept as usual.
     """
     slim = _SlimLayers()
-    for module in backbone.blocks.modules():
+    for module in nn.ModuleList(blocks_in(model)).modules():
         if type(module) in (nn.LayerNorm, nn.GELU, Gate):
             module.forward = partial(slim.cheap, module.forward)
         elif type(module) is nn.Linear:

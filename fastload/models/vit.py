@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -11,12 +11,17 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from fastload.models.architecture import Architecture, Tensors
 from fastload.models.blocks import NORM_EPS, Block
 from fastload.models.drop_path import Groups, KeptCrops, Subset, draw_kept_crops
-from fastload.settings import Settings
+from fastload.models.initial import generator_for, uniform_for_inputs
 
 
-class ViTSettings(Settings):
+class ViTSettings(Architecture):
+    """The one declaration of our ViT's shape. weights/layouts.py has its names in other libraries."""
+
+    only_for_training: ClassVar[set[str]] = {"drop_path", "layerscale"}  # All other fields go with a model's weights.
+
     width: PositiveInt = 1024
     depth: PositiveInt = 24
     heads: PositiveInt = 16
@@ -36,6 +41,73 @@ class ViTSettings(Settings):
         if self.width % self.heads:
             raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
         return self
+
+    @property
+    def table_size(self) -> int:
+        """The side of the images for which the position table needs no resizing."""
+        return (self.position_grid or 0) * self.patch_size
+
+    def initial_value(self, name: str, shape: torch.Size, seed: int, bands: int = 3) -> Tensor:
+        """The whole tensor for a parameter of the ViT, or of a linear layer on top of it, as in the official DINOv2."""
+        generator = generator_for(name, seed)
+        if "patch_embed" in name:
+            return uniform_for_inputs(shape, bands * self.patch_size**2, generator)
+        if name.endswith((".bias", "mask_token")):
+            return torch.zeros(shape)
+        if name.endswith("gamma"):
+            return torch.full(shape, self.layerscale)
+        if "norm" in name:
+            return torch.ones(shape)
+        deviation = 1e-6 if name.endswith(("cls_token", "register_tokens")) else 0.02
+        return torch.empty(shape).normal_(std=deviation, generator=generator)
+
+    def build(self, bands: int) -> "ViT":
+        return self.build_seeded(bands, torch.initial_seed())
+
+    def build_seeded(self, bands: int, seed: int) -> "ViT":
+        vit = ViT(self, bands)
+        vit.load_state_dict(
+            {name: self.initial_value(name, p.shape, seed, bands) for name, p in vit.named_parameters()}
+        )
+        return vit
+
+    def load(self, bands: int, tensors: Tensors) -> "ViT":
+        with torch.device("meta"):
+            vit = ViT(self, bands)
+        vit.load_state_dict({name: tensor.detach().float() for name, tensor in tensors.items()}, assign=True)
+        return vit
+
+    def drop_unused(self, module: Any) -> None:
+        module.mask_token.requires_grad_(False)
+
+    def size_multiple(self) -> int:
+        return self.patch_size
+
+    def at_size(self, size: int) -> Self:
+        """A table that has a size keeps it, since the model resizes it for other images."""
+        return self.model_copy(update={"position_grid": self.position_grid or max(size // self.patch_size, 1)})
+
+    def first_convolutions(self) -> tuple[str, ...]:
+        return ("patch_embed.proj",)
+
+    def features(self, module: "ViT", images: Tensor) -> tuple[Tensor, Tensor]:
+        return self.last_blocks(module, images, 1)[0]
+
+    def vectors(self, module: "ViT", images: Tensor) -> Tensor:
+        return module([images])
+
+    def last_blocks(self, module: "ViT", images: Tensor, count: int) -> list[tuple[Tensor, Tensor]]:
+        grid, first_patch = [side // self.patch_size for side in images.shape[2:]], 1 + self.registers
+        return [(each[:, 0], each[:, first_patch:].unflatten(1, grid)) for each in module.last_layers(images, count)]
+
+    def attention(self, module: Any, images: Tensor) -> Tensor:
+        """How much the CLS token attends to each patch in the last block, as the mean of the heads."""
+        pieces: list[Tensor] = []  # On a CPU, a block works through a batch in pieces.
+        with module.blocks[-1].attn.qkv.register_forward_hook(lambda _, __, output: pieces.append(output)):
+            module([images])
+        qkv = torch.cat(pieces).float().unflatten(0, (len(images), -1)).unflatten(2, (3, self.heads, -1))
+        scores = torch.einsum("ihd,ithd->iht", qkv[:, 0, 0], qkv[:, :, 1]) / math.sqrt(qkv.shape[-1])
+        return scores.softmax(-1).mean(1)[:, 1 + self.registers :]
 
 
 def _resize_matrix(cells: int, grid: int, offset: float, antialias: bool, device: torch.device) -> Tensor:
@@ -78,7 +150,7 @@ class PatchEmbedding(nn.Module):
 
 
 class ViT(nn.Module):
-    """Parameters start unset: fill them from `initial.initial_value` or from saved weights."""
+    """Parameters start unset: `ViTSettings.build` and `load` give a ViT with values."""
 
     def __init__(self, settings: ViTSettings, bands: int = 3) -> None:
         super().__init__()

@@ -1,1 +1,1 @@
-"""Reading and writing models, with one module for each library's format. It knows nothing of runs."""
+"""Reading and writing models. `reader` and `export` lead to one module for each format."""

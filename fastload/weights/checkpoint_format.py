@@ -1,6 +1,5 @@
 """How a checkpoint describes the backbone among its tensors, so that reading it needs none of the method's code."""
 
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -8,13 +7,12 @@ from torch import nn
 from fastload.beton.pixels import PixelFormat
 from fastload.errors import FastloadError, UsageError
 from fastload.loader.augment.recipes import CenterCrop
-from fastload.models import lora, timm_models
-from fastload.models.timm_models import AnyWeights, TimmArchitecture, TimmWeights
-from fastload.models.vit import ViT, ViTSettings
-from fastload.models.weights import ViTWeights
+from fastload.models import lora, registry
+from fastload.models.vit import ViTSettings
 from fastload.runs import report
 from fastload.runs.checkpoints import Checkpoint
 from fastload.weights.descriptions import RESIZING_KEYS, noted, pixels_in, unusual_resizing
+from fastload.weights.weights import Weights
 
 
 def describe(
@@ -23,16 +21,11 @@ def describe(
     """Its tensors are saved as ROLE.PREFIX…. None for a backbone that only the method's own code can build."""
     settings = view.model_dump(mode="json", exclude=set(RESIZING_KEYS)) | unusual_resizing(view)
     common = {"role": role, "prefix": prefix, "view": settings, **noted(pixels.only(view.bands))}
-    if isinstance(backbone, ViT):
-        return common | {"vit": backbone.settings.model_dump(mode="json")}
-    if timm_models.is_timm_model(backbone) and (
-        architecture := timm_models.architecture_of(backbone, view.largest_size, len(view.mean))
-    ):
-        return common | {"timm": architecture._asdict()}
-    return None
+    architecture = registry.entry_for(backbone, view.largest_size, len(view.mean))
+    return architecture and common | architecture
 
 
-def read(checkpoint: Checkpoint, student: bool = False) -> AnyWeights:
+def read(checkpoint: Checkpoint, student: bool = False) -> Weights:
     """With `student`, the weights that learn are taken, also where the run evaluates their average."""
     settings = checkpoint.metadata["settings"]
     description = checkpoint.metadata["backbone"] if checkpoint.metadata["version"] > 1 else _of_version_1(settings)
@@ -45,16 +38,22 @@ def read(checkpoint: Checkpoint, student: bool = False) -> AnyWeights:
     everything = checkpoint.read_all(f"{role}.")
     tensors = {name.removeprefix(prefix): tensor for name, tensor in everything.items() if name.startswith(prefix)}
     view = CenterCrop(**description["view"])
-    weights: AnyWeights
-    if "vit" in description:
-        weights = ViTWeights(ViTSettings(**description["vit"]), lora.merged(tensors), view.largest_size)
-    else:
-        weights = TimmWeights(TimmArchitecture(**description["timm"]), tensors, view.largest_size)
-    heads = {name: tensor for name, tensor in everything.items() if not name.startswith(prefix)}
-    weights = replace(weights, pixels=pixels_in(description, checkpoint.path), resizing=unusual_resizing(view))
-    weights = replace(weights, step=checkpoint.step, total_steps=_total_steps(checkpoint))
-    return replace(
-        weights, resize=view.resize, mean=view.mean, std=view.std, run_settings=settings, head_tensors=heads, role=role
+    entry = {key: value for key, value in description.items() if key not in ("role", "prefix", "view", "pixel_format")}
+    architecture = registry.from_entry(entry, checkpoint.path)
+    return Weights(
+        architecture,
+        lora.merged(tensors) if isinstance(architecture, ViTSettings) else tensors,
+        view.largest_size,
+        view.resize,
+        view.mean,
+        view.std,
+        pixels_in(description, checkpoint.path),
+        unusual_resizing(view),
+        run_settings=settings,
+        head_tensors={name: tensor for name, tensor in everything.items() if not name.startswith(prefix)},
+        role=role,
+        step=checkpoint.step,
+        total_steps=_total_steps(checkpoint),
     )
 
 

@@ -1,12 +1,11 @@
-"""A model's evaluation view, and the entries that fastload adds to its description in every format."""
+"""The entries that fastload adds to a model's description in every format: its pixels, its steps and its view."""
 
 from typing import Any
 
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError
 from fastload.loader.augment.recipes import CenterCrop
-from fastload.models.weights import Weights
-from fastload.wording import option
+from fastload.weights.weights import Weights
 
 OWN_KEYS = ("pixel_format", "training")
 RESIZING_KEYS = ("squash", "interpolation", "rounding")
@@ -24,7 +23,7 @@ def pixels_in(description: dict[str, Any], origin: object) -> PixelFormat:
         raise FastloadError(f"The pixel_format in {origin} is damaged. Export the model again.") from None
 
 
-def own_entries(weights: Weights[Any]) -> dict[str, Any]:
+def own_entries(weights: Weights) -> dict[str, Any]:
     """Says what the model's pixels are, and how far its run had come."""
     steps = {} if weights.step is None else {"training": {"step": weights.step, "total_steps": weights.total_steps}}
     return noted(weights.pixels) | steps
@@ -42,23 +41,13 @@ def unusual_resizing(view: CenterCrop) -> dict[str, Any]:
     return view.model_dump(include=set(RESIZING_KEYS), exclude_defaults=True)
 
 
-def view_of(weights: Weights[Any]) -> CenterCrop:
-    if weights.unmatched_view:
-        raise FastloadError(
-            f"{weights.unmatched_view}, and fastload has no such preprocessing. To show the model the centre of each "
-            f"image instead, with its own normalisation, pass {option('size')}."
-        )
-    normalisation: dict[str, Any] = {"mean": weights.mean, "std": weights.std, "bands": weights.native_bands}
-    return CenterCrop(size=weights.image_size, resize=weights.resize, **normalisation, **weights.resizing)
-
-
-def view_entries(weights: Weights[Any]) -> dict[str, Any]:
+def view_entries(weights: Weights) -> dict[str, Any]:
     """Describes the evaluation view, for formats that have no words of their own for it.
 
     Version 2 has `resizing`. A model without any is written as version 1, which older readers take too.
     """
     view = {"image_size": weights.image_size, "resize": weights.short_side, "mean": weights.mean, "std": weights.std}
-    resizing = unusual_resizing(view_of(weights))
+    resizing = unusual_resizing(weights.view())
     return {"version": 2, **view, "resizing": resizing} if resizing else {"version": 1, **view}
 
 

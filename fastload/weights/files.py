@@ -1,7 +1,8 @@
-"""What one weights file holds, whether safetensors or torch.save wrote it."""
+"""Reading and writing one weights file, of safetensors or of torch.save."""
 
 import pickle
 import warnings
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -11,6 +12,8 @@ from safetensors.torch import load_file
 
 from fastload.errors import FastloadError
 from fastload.files import plain_path
+from fastload.models.architecture import Tensors
+from fastload.runs.tensor_files import write_safetensors
 from fastload.weights import pickles
 
 DESCRIPTION_KEY = "fastload_export"
@@ -37,6 +40,18 @@ def read(path: Path) -> Content:
         except Exception as error:  # A damaged pickle can raise any type of error.
             reason = " ".join(str(error).split())[:100] or type(error).__name__
             raise FastloadError(f"{path} is not a whole weights file ({reason}). Download it again.") from None
+
+
+def write(tensors: Tensors, path: Path, description: str | None = None) -> None:
+    """Other libraries ignore the `description`."""
+    state = OrderedDict((name, tensor.clone(memory_format=torch.contiguous_format)) for name, tensor in tensors.items())
+    notes = {DESCRIPTION_KEY: description} if description else {}
+    if path.suffix == ".safetensors":
+        write_safetensors(state, path, {"format": "pt", **notes})
+        return
+    vars(state).update(notes)
+    with path.open("wb") as file:
+        torch.save(state, file)
 
 
 def _unpickled(file: BinaryIO) -> Content:

@@ -1,11 +1,12 @@
 """Which files of a library's folder are the model. Whatever else lies there, such as averaged weights, is not."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from fastload.errors import FastloadError
-from fastload.models import namings
-from fastload.models.namings import Tensors
-from fastload.weights import files
+from fastload.models.architecture import Tensors
+from fastload.weights import files, state_dicts
 from fastload.weights.configs import Config
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -73,16 +74,23 @@ def whole_of(file: Path) -> Path:
 def read_tensors(path: Path) -> Tensors:
     """`path` is a model's file, or the index of its shards."""
     if not _is_index(path):
-        return namings.model_in(files.read(path).state)
+        return state_dicts.model_in(files.read(path).state)
     tensors: Tensors = {}
     for shard, names in shards_in(path).items():
         if not (file := path.with_name(shard)).exists():
             raise FastloadError(f"{path} lists {shard}, which is missing. Download the model again.")
-        found = namings.model_in(files.read(file).state)
+        found = state_dicts.model_in(files.read(file).state)
         if lacking := [name for name in names if name not in found]:
             raise FastloadError(f"{file} lacks {lacking[0]}, which {path.name} puts there. Download the model again.")
         tensors |= {name: found[name] for name in names}
     return tensors
+
+
+def write(folder: Path, tensors: Tensors, json_files: dict[str, dict[str, Any]]) -> None:
+    folder.mkdir()
+    files.write(tensors, folder / "model.safetensors")
+    for name, content in json_files.items():
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
 
 
 def _is_index(path: Path) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fastload.errors import FastloadError, suggestion
-from fastload.models import timm_models
+from fastload.models.timm_architecture import import_timm, is_timm_installed
 from fastload.weights import files, folders, processors
 from fastload.weights.configs import Config
 
@@ -20,7 +20,7 @@ def repository_for(name: str) -> str | None:
         return None
     if "/" in name:
         return name if _NAME.fullmatch(name) else None
-    if not timm_models.is_installed() or not (timm := timm_models.library(name)).is_model(name):
+    if not is_timm_installed() or not (timm := import_timm(name)).is_model(name):
         return None
     try:
         pretrained = timm.get_pretrained_cfg(name)

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import logging
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -10,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from fastload.errors import FastloadError, missing_extra
+from fastload.files import publish
 from fastload.models import outputs
-from fastload.models.timm_models import AnyWeights
-from fastload.models.vit import ViT
 from fastload.weights import descriptions, files
+from fastload.weights.weights import Weights
 from fastload.wording import option
 
 _MOST_EMBEDDED_BYTES = 1_900_000_000  # An ONNX file holds up to 2 GiB. Larger weights go into a file beside it.
@@ -26,9 +27,7 @@ class _Vectors(nn.Module):
         self.backbone = backbone
 
     def forward(self, images: Tensor) -> Tensor:
-        if isinstance(self.backbone, ViT):  # Its own `forward` would fix the batch size in the graph.
-            return self.backbone.last_layers(images)[0][:, 0]
-        return outputs.vectors(self.backbone, images)
+        return outputs.features(self.backbone, images)[0]  # Our ViT's `vectors` would fix the batch size in the graph.
 
 
 def require_installed() -> None:
@@ -36,8 +35,22 @@ def require_installed() -> None:
         raise missing_extra("Exporting to ONNX", "onnx")
 
 
+def write(weights: Weights, path: Path, out: Path) -> list[str]:
+    """A large model names its file of weights, so both are first written under their final names, in a folder."""
+    with tempfile.TemporaryDirectory(prefix=path.name, dir=path.parent) as folder:
+        model = Path(folder, out.name)
+        notes = [_write_checked(weights, model)]
+        for beside in set(model.parent.iterdir()) - {model}:
+            if (target := out.with_name(beside.name)).exists():
+                raise FastloadError(f"{target} already exists. Remove it, or name another {option('out')}.")
+            publish(beside, target)
+            notes.append(f"Its weights are in {target}, which must stay beside it.")
+        model.rename(path)
+    return notes
+
+
 @torch.no_grad()
-def write(weights: AnyWeights, path: Path) -> str:
+def _write_checked(weights: Weights, path: Path) -> str:
     """Returns how to use the file."""
     backbone, size, bands = weights.build(torch.device("cpu")), weights.image_size, len(weights.mean)
     images = torch.randn(3, bands, size, size, generator=torch.Generator().manual_seed(0))
@@ -70,13 +83,13 @@ def write(weights: AnyWeights, path: Path) -> str:
             f"onnxruntime's features differ from the model's by {worst:.1e} of their size, so nothing was written. "
             f"Upgrade onnxscript and onnxruntime, or use another {option('format')}."
         )
-    view = descriptions.view_of(weights)
+    view = weights.view()
     sides = "both sides" if view.squash else "the short side"
     scaling = f", divide by 255, and normalise with mean={list(weights.mean)} and std={list(weights.std)}"
     return (
         f"It maps float32 'images' of (batch, {bands}, {size}, {size}) to 'embeddings'. onnxruntime gives our features "
         f"within {worst:.0e}. Resize {sides} to {weights.short_side} ({view.interpolation}), crop the centre"
-        f"{scaling if weights.pixels.is_rgb8 else ', and normalise'}."
+        f"{', and normalise' if weights.pixels.recipe_bands else scaling}."
     )
 
 

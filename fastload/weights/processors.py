@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from pydantic import Field, FiniteFloat
 
 from fastload.beton.pixels import PixelFormat, Range
-from fastload.models.weights import Weights
 from fastload.weights.configs import Config
+from fastload.weights.weights import Weights
 
 FILE_NAMES = ("processor_config.json", "preprocessor_config.json")
 _Side = Annotated[int, Field(ge=1, le=4096)]
@@ -79,7 +79,7 @@ def _normalisation(config: Config, pixels: PixelFormat) -> dict[str, Any]:
     deviations = config.take("image_std", _Positive | list[_Positive])
     if not config.take("do_normalize", bool, True):
         means, deviations = 0.0, 1.0
-    black, white = config.take(_INPUT_RANGE, tuple[FiniteFloat, FiniteFloat], (0, 255) if pixels.is_rgb8 else (0, 1))
+    black, white = config.take(_INPUT_RANGE, tuple[FiniteFloat, FiniteFloat], (0, pixels.full_scale))
     if black >= white:
         raise config.refusal(_INPUT_RANGE, "A range must rise. Export the model again.")
 
@@ -131,10 +131,10 @@ def _side_of_square(size: dict[str, int]) -> int | None:
 def deep_range(pixels: PixelFormat) -> Range | None:
     """The range that became 0 to 255, if all of a model's images were deep ones with that one range."""
     ranges = set(pixels.scaled.values())
-    return ranges.pop() if pixels.is_rgb8 and len(ranges) == 1 else None
+    return ranges.pop() if len(ranges) == 1 else None
 
 
-def written(weights: Weights[Any]) -> dict[str, Any]:
+def written(weights: Weights) -> dict[str, Any]:
     """Gives the configuration of a processor that takes the images as the files of the training data had them."""
     side, crop, squashes = weights.short_side, weights.image_size, weights.resizing.get("squash")
     config = {
@@ -143,7 +143,7 @@ def written(weights: Weights[Any]) -> dict[str, Any]:
         "size": {"height": side, "width": side} if squashes else {"shortest_edge": side},
         "resample": _BILINEAR if weights.resizing.get("interpolation") == "bilinear" else _BICUBIC,
         "crop_size": {"height": crop, "width": crop},
-        "rescale_factor": 1 / 255,
+        "rescale_factor": 1 / weights.pixels.full_scale,
         "image_mean": weights.mean,
         "image_std": weights.std,
     }
@@ -154,8 +154,8 @@ def written(weights: Weights[Any]) -> dict[str, Any]:
         black, white = found
         means = [mean + black / (white - black) for mean in weights.mean]
         config |= for_deep_values | {"rescale_factor": 1 / (white - black), "image_mean": means, _INPUT_RANGE: found}
-    elif not weights.pixels.is_rgb8:
-        config |= for_deep_values | {"rescale_factor": 1.0}
+    elif weights.pixels.recipe_bands:
+        config |= for_deep_values
         if len(weights.mean) not in (1, 3, 4):  # Only for these counts does transformers find the axis of the bands.
             config["input_data_format"] = "channels_last"
     return config
@@ -167,6 +167,6 @@ def advice(pixels: PixelFormat) -> list[str]:
     if found := deep_range(pixels):
         clipping = f"Training clipped them to {found[0]:g} to {found[1]:g}, which array.clip does for the processor."
         return [f"Its processor takes the deep values, not 8-bit ones, as Pillow images or {arrays}.", clipping]
-    if not pixels.is_rgb8:
+    if pixels.recipe_bands:
         return [f"Its processor takes the stored values, as {arrays}."]
     return ["Its processor takes 8-bit images, so scale deeper ones first."] if pixels.scaled else []

@@ -1,43 +1,71 @@
 """From a MODEL's name to its weights: a run or one of its steps, a file, a library's folder, or a model of the hub."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 
 from fastload.errors import FastloadError, UsageError, require_integer
-from fastload.models.timm_models import AnyWeights
-from fastload.models.weights import ViTWeights
 from fastload.runs import checkpoints
 from fastload.terminal import warn
 from fastload.weights import checkpoint_format, files, folders, hub, single_files, timm_format, transformers_format
 from fastload.weights.configs import Config
+from fastload.weights.weights import Weights
 from fastload.wording import option
 
 _LARGEST_SIZE = 4096
 # Only files of these names are taken for the model that a config.json beside them describes.
 _NAMES_IN_FOLDERS = ("model*.safetensors", "pytorch_model*.bin", "model.pth", "pytorch_model.pth")
+_remembered: ContextVar[dict[str, Weights] | None] = ContextVar("remembered weights", default=None)
 
 
-def read_named(name: str, *, student: bool = False, heads: int | None = None, size: int | None = None) -> AnyWeights:
+def read_named(name: str, *, student: bool = False, heads: int | None = None, size: int | None = None) -> Weights:
     """`name` is what a command takes as MODEL. With `size`, the weights are made ready for images of that size."""
     return read_all([name], student=student, heads=heads, size=size)[0]
 
 
 def read_all(
     names: Sequence[str], *, student: bool = False, heads: int | None = None, size: int | None = None
-) -> list[AnyWeights]:
+) -> list[Weights]:
     """`heads` is for those of the models that do not record theirs, so it must hold for at least one."""
     size = None if size is None else require_integer(option("size"), size, 1, _LARGEST_SIZE)
     heads = None if heads is None else require_integer(option("heads"), heads, 1)
     found = [read_weights(locate(name), student=student, heads=heads) for name in names]
-    if heads and not any(isinstance(each, ViTWeights) and each.model.heads == heads for each in found):
+    if heads and not any(getattr(each.architecture, "heads", None) == heads for each in found):
         raise UsageError(
             f"{names[0]} records its own architecture, which {option('heads', heads)} does not fit. Leave it out."
         )
     return found if size is None else [_at_size(each, size) for each in found]
 
 
-def _at_size(weights: AnyWeights, size: int) -> AnyWeights:
+def read_once(name: str, heads: int | None = None) -> Weights:
+    """For a method, whose modules are built several times as a run starts. It must not change the tensors.
+
+    Inside `remembering`, a name gives what it gave first.
+    """
+    if (remembered := _remembered.get()) is None:
+        remembered = {}
+    if name not in remembered:
+        remembered[name] = read_weights(locate(name), heads=heads)
+    return remembered[name]
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """Keeps what `read_once` reads until `forget`, or until the first of any nested blocks ends."""
+    _remembered.set(_remembered.get() or {})
+    try:
+        yield
+    finally:
+        forget()
+
+
+def forget() -> None:
+    _remembered.set(None)
+
+
+def _at_size(weights: Weights, size: int) -> Weights:
     if weights.unmatched_view:
         warn(f"{weights.unmatched_view}. With {option('size')}, the model sees the centre of each image instead.")
     return replace(weights, unmatched_view=None).at_size(size)
@@ -87,23 +115,22 @@ def find_checkpoint(path: Path) -> checkpoints.Checkpoint:
     )
 
 
-def read_weights(path: Path, *, student: bool = False, heads: int | None = None) -> AnyWeights:
+def read_weights(path: Path, *, student: bool = False, heads: int | None = None) -> Weights:
     """`heads` is for files that do not record it."""
     weights = _read_file(path, student, heads) if path.is_file() else _read_folder(path, student)
-    weights.require_known_bands(path)
     if student and weights.role != "student":
         raise UsageError(f"{path} holds one model, and no student beside it. Leave {option('student')} out.")
     return weights
 
 
-def _read_folder(folder: Path, student: bool) -> AnyWeights:
+def _read_folder(folder: Path, student: bool) -> Weights:
     config = Config.read(folder / folders.CONFIG)
     if folders.is_for_a_library(config):
         return _read_as_configured(folders.find_weights(folder, config), config)
     return checkpoint_format.read(find_checkpoint(folder), student)
 
 
-def _read_file(path: Path, student: bool, heads: int | None) -> AnyWeights:
+def _read_file(path: Path, student: bool, heads: int | None) -> Weights:
     if any(map(path.match, _NAMES_IN_FOLDERS)):
         config = Config.read(path.with_name(folders.CONFIG))
         if folders.is_for_a_library(config):
@@ -114,5 +141,5 @@ def _read_file(path: Path, student: bool, heads: int | None) -> AnyWeights:
     return single_files.read(content, path, student, heads)
 
 
-def _read_as_configured(path: Path, config: Config) -> AnyWeights:
+def _read_as_configured(path: Path, config: Config) -> Weights:
     return timm_format.read(path, config) if folders.is_for_timm(config) else transformers_format.read(path, config)

@@ -6,20 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from fastload.errors import FastloadError
-from fastload.models import namings
-from fastload.models.timm_models import AnyWeights, TimmArchitecture, TimmWeights
-from fastload.models.weights import ViTWeights
-from fastload.weights import descriptions
-from fastload.weights.files import Content
+from fastload.models.architecture import Tensors
+from fastload.models.timm_architecture import TimmArchitecture
+from fastload.weights import descriptions, files, layouts
+from fastload.weights.weights import Weights
 
 
-def read(content: Content, path: Path, student: bool, heads: int | None) -> AnyWeights:
+def read(content: files.Content, path: Path, student: bool, heads: int | None) -> Weights:
     """`heads` is for a file that does not say. With `student`, the weights that learn are taken, not their average."""
+    fields: dict[str, Any] = {}
+    known: dict[str, Any] = {"heads": heads} if heads else {}
     if content.description:
-        return _as_described(content.state, json.loads(content.description), path)
+        description = json.loads(content.description)
+        fields = descriptions.view_fields(description, path) | descriptions.own_fields(description, path)
+        if "timm" in description:
+            return Weights(TimmArchitecture(**description["timm"]), dict(content.state), **fields)
+        known = description["model"]
     try:
-        backbone = namings.find_backbone(content.state, path, student)
-    except namings.NoBackboneError as error:
+        weights = replace(layouts.from_state(content.state, path, student, **known), **fields)
+    except layouts.NoBackboneError as error:
         if not content.skipped:
             raise
         raise FastloadError(
@@ -27,37 +32,23 @@ def read(content: Content, path: Path, student: bool, heads: int | None) -> AnyW
             f"It also holds objects, such as {content.skipped[0]}, that were left out because loading them would run "
             "code. If the model is among them, save only its state dict.",
         ) from None
-    known: dict[str, Any] = {"heads": heads} if heads else {}
-    if backbone.is_hugging_face:
-        known["position_offset"] = 0.0
-    weights = ViTWeights.inferred(backbone.tensors, path, **known)
-    return replace(weights, role=backbone.role)
+    weights.require_band_count(layouts.band_count(weights.tensors), path)
+    return weights
 
 
-def _as_described(state: Any, description: dict[str, Any], path: Path) -> AnyWeights:
-    fields = descriptions.view_fields(description, path) | descriptions.own_fields(description, path)
-    if "timm" in description:
-        return TimmWeights(TimmArchitecture(**description["timm"]), dict(state), **fields)
-    tensors = namings.find_backbone(state, path).tensors
-    return replace(ViTWeights.inferred(tensors, path, **description["model"]), **fields)
+def write(weights: Weights, tensors: Tensors, path: Path, timm_config: dict[str, Any] | None = None) -> None:
+    """Adds what bare tensors would not tell `read`. Those of a ViT are read back as one, and all others by timm."""
+    unseen = layouts.settings_not_in_tensors(weights)
+    model = {"model": unseen} if unseen else {"timm": timm_config}
+    description = descriptions.view_entries(weights) | model | descriptions.own_entries(weights)
+    files.write(tensors, path, json.dumps(description))
 
 
-def describe(weights: AnyWeights) -> str:
-    """What bare tensors would not tell `read`."""
-    if isinstance(weights, TimmWeights):
-        model = {"timm": weights.model._asdict()}
-    else:
-        model = {"model": weights.model.model_dump(include={"heads", "position_offset", "position_antialias"})}
-    return json.dumps(descriptions.view_entries(weights) | model | descriptions.own_entries(weights))
+def write_official(weights: Weights, path: Path, out: Path) -> list[str]:
+    tensors, arguments, _ = layouts.translate(weights, "dinov2")
+    write(weights, tensors, path)
+    return [f"Build the official model with {as_keywords(arguments)}."]
 
 
-def official_arguments(weights: ViTWeights) -> str:
-    """Words the arguments with which the official code builds this model."""
-    model = weights.model
-    return (
-        f"img_size={(model.position_grid or 0) * model.patch_size}, patch_size={model.patch_size}, "
-        f"embed_dim={model.width}, depth={model.depth}, num_heads={model.heads}, mlp_ratio={model.mlp_ratio}, "
-        f"ffn_layer={'swiglufused' if model.ffn == 'swiglu' else 'mlp'!r}, num_register_tokens={model.registers}, "
-        f"interpolate_offset={model.position_offset}, interpolate_antialias={model.position_antialias}, "
-        f"in_chans={weights.band_count}, init_values=1.0, block_chunks=0"
-    )
+def as_keywords(arguments: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={value!r}" for key, value in arguments.items())

@@ -6,15 +6,16 @@ import pytest
 import torch
 
 import fastload
-from fastload.models.timm_models import TimmArchitecture, TimmWeights
+from fastload.models.timm_architecture import TimmArchitecture
 from fastload.weights.export import export
+from fastload.weights.weights import Weights
 from tests.conftest import DATA, require
 from tests.runs.backbones import random_weights
 
 
 def student():
-    architecture = TimmArchitecture("resnet10t", {"num_classes": 0})
-    return TimmWeights(architecture, architecture.build().state_dict(), 28)
+    architecture = TimmArchitecture(name="resnet10t", arguments={"num_classes": 0})
+    return Weights(architecture, architecture.build(3).state_dict(), 28)
 
 
 @pytest.mark.parametrize("make", [lambda: random_weights(registers=1, ffn="swiglu", position_grid=3), student])

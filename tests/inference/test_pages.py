@@ -9,7 +9,6 @@ import torch
 import fastload
 from fastload.converters.synthetic import write_patterns
 from fastload.evaluation import feature_maps
-from fastload.models import outputs
 from fastload.runs import charts
 from tests.conftest import require
 
@@ -70,7 +69,8 @@ def test_attention_is_that_of_transformers(model):
     images = torch.randn(2, 3, 28, 28, generator=torch.Generator().manual_seed(0))
     theirs = require("transformers").AutoModel.from_pretrained(model, attn_implementation="eager")
     expected = theirs(pixel_values=images, output_attentions=True).attentions[-1][:, :, 0, 3:].mean(1)
-    torch.testing.assert_close(outputs.cls_attention(fastload.load_model(model).backbone, images), expected)
+    ours = fastload.load_model(model).backbone
+    torch.testing.assert_close(ours.settings.attention(ours, images), expected)
 
 
 def test_components_are_those_of_scikit_learn():

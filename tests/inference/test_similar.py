@@ -12,7 +12,6 @@ import fastload
 from fastload import Beton, FastloadError
 from fastload.inference import neighbours
 from fastload.inference.vectors import Rows
-from fastload.models.weights import PATCH_FILTERS
 from fastload.weights.export import export
 from tests import rasters
 from tests.conftest import DATA, require
@@ -111,7 +110,7 @@ def test_whole_images_of_other_bands_are_compared(tmp_path):
     fastload.convert(folder, out=tmp_path / "out", quiet=True)
     weights = random_weights()
     pixels = Beton(tmp_path / "out/train.beton").pixels
-    weights.tensors[PATCH_FILTERS] = weights.tensors[PATCH_FILTERS].repeat(1, 2, 1, 1)
+    weights.tensors["patch_embed.proj.weight"] = weights.tensors["patch_embed.proj.weight"].repeat(1, 2, 1, 1)
     export(replace(weights, pixels=pixels, mean=pixels.mean, std=pixels.std), "huggingface", tmp_path / "model")
     for data in (folder, tmp_path / "out"):
         assert [pair[:2] for pair in fastload.similar(tmp_path / "model", data)] == [("b.tif", "a.tif")]

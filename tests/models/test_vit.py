@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from fastload.models.initial import initial_value
 from fastload.models.vit import ViT, ViTSettings
 
 
@@ -22,7 +21,7 @@ def test_has_the_published_number_of_parameters(shape, parameters):
 def small_model(**changes):
     settings = ViTSettings(width=16, depth=2, heads=2, patch_size=4, position_grid=2, layerscale=3, **changes)
     model = ViT(settings)
-    model.load_state_dict({name: initial_value(name, p.shape, settings, 0) for name, p in model.named_parameters()})
+    model.load_state_dict({name: settings.initial_value(name, p.shape, 0) for name, p in model.named_parameters()})
     return model
 
 

@@ -1,13 +1,13 @@
 import torch
 
 from fastload.models.vit import ViT, ViTSettings
-from fastload.models.weights import ViTWeights
+from fastload.weights.weights import Weights
 
 
 def random_weights(**shape):
     model = ViTSettings(**{"width": 48, "depth": 2, "heads": 3, "patch_size": 7, "position_grid": 4, **shape})
     torch.manual_seed(0)
-    return ViTWeights(model, {name: 0.2 * torch.randn(p.shape) for name, p in ViT(model).named_parameters()}, 28)
+    return Weights(model, {name: 0.2 * torch.randn(p.shape) for name, p in ViT(model).named_parameters()}, 28)
 
 
 def tokens(weights, images):

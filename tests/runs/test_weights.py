@@ -1,4 +1,4 @@
-"""ViTWeights in and out, against real transformers and timm."""
+"""Weights in and out, against real transformers and timm."""
 
 import itertools
 import json
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fastload import FastloadError
-from fastload.models.weights import ViTWeights
+from fastload.weights import layouts
 from fastload.weights.export import export
 from fastload.weights.reader import locate, read_weights
 from tests.commands import fastload, final_state, metric_lines, settings
@@ -56,7 +56,7 @@ def test_exports_give_our_features_in_transformers_and_timm(tmp_path, name):
 def test_the_mlp_ratio_is_read_off_any_hidden_width(ffn):
     for width, tenths in itertools.product((14, 49, 100), range(5, 60, 3)):
         tensors = random_weights(width=width, depth=1, heads=1, ffn=ffn, mlp_ratio=tenths / 10 + 0.01).tensors
-        built = ViTWeights.inferred(tensors, "the test", heads=1).build(torch.device("cpu"))
+        built = layouts.from_state(tensors, "the test", heads=1).build(torch.device("cpu"))
         assert all(built.get_parameter(name).shape == tensor.shape for name, tensor in tensors.items())
 
 
@@ -69,7 +69,7 @@ def test_released_weights_match_transformers():
             raise
         pytest.skip("Hugging Face cannot be reached")
     weights, theirs = read_weights(path), transformers.AutoModel.from_pretrained(path)
-    assert (weights.model.position_grid, weights.image_size) == (37, 224)
+    assert (weights.architecture.position_grid, weights.image_size) == (37, 224)
     torch.manual_seed(0)
     images = torch.randn(2, 3, 224, 224)
     ours, expected = tokens(weights, images), theirs(images).last_hidden_state

@@ -84,7 +84,7 @@ def test_only_the_model_of_the_named_revision_is_downloaded(hub, crowded, export
     assert_is("owner/name@refs/pr/1", expected)
     wanted = {path.name for path in folder.glob("*.json")} | {path.name for path in folder.glob("model-0000[1-8]-*")}
     assert {path.name for path in locate("owner/name@refs/pr/1").iterdir()} == wanted
-    assert read_named("owner/name").model.depth == 2
+    assert read_named("owner/name").architecture.depth == 2
     with pytest.raises(FastloadError, match="owner/name@v9 is not a path here"):
         locate("owner/name@v9")
 

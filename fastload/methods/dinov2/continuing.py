@@ -9,10 +9,10 @@ from fastload.errors import UsageError
 from fastload.loader.augment.recipes import MultiCrop
 from fastload.loader.augment.views import scaled, sides_of
 from fastload.methods.dinov2.settings import Dinov2Settings
-from fastload.models import bands
-from fastload.models.weights import PATCH_FILTERS, ViTWeights
+from fastload.models.vit import ViTSettings
 from fastload.training.config.config_files import given_crop_size, merged
 from fastload.weights import reader
+from fastload.weights.weights import Weights
 from fastload.wording import option
 
 # The heads learn on a frozen backbone first. The backbone then warms up to a rate far below that of training anew.
@@ -32,24 +32,12 @@ _SCHEDULE = {
 }
 # Low-rank terms start at zero, and need a higher rate than whole weights do.
 _FOR_LORA = {"optim": {"backbone_lr_multiplier": 0.1, "layerwise_decay": 1.0}}
-_ARCHITECTURE = {
-    "width",
-    "depth",
-    "heads",
-    "patch_size",
-    "registers",
-    "ffn",
-    "mlp_ratio",
-    "position_grid",
-    "position_offset",
-    "position_antialias",
-}
 KEPT_FROM_A_RUN = ("head", "separate_ibot_head", "ibot_head", "crops")
 
 
-def defaults(preset: dict[str, Any], weights: ViTWeights, own: dict[str, Any], is_named: bool) -> dict[str, Any]:
+def defaults(preset: dict[str, Any], weights: Weights, own: dict[str, Any], is_named: bool) -> dict[str, Any]:
     """The preset, changed to suit the weights. One that `is_named` by the user keeps its own heads and crops."""
-    values = merged(merged(preset, _SCHEDULE), {"model": weights.model.model_dump(include=_ARCHITECTURE)})
+    values = merged(merged(preset, _SCHEDULE), {"model": shape_of(weights)})
     if own.get("adapt") == "lora":
         values = merged(values, _FOR_LORA)
     if is_named:
@@ -65,27 +53,26 @@ def defaults(preset: dict[str, Any], weights: ViTWeights, own: dict[str, Any], i
     if not is_named and (wanted := given_crop_size(own)):
         size = wanted
 
-    patch = weights.model.patch_size
+    patch = weights.architecture.size_multiple()
     global_size, local_size = (
         scaled(shape, size / crops.largest_size, patch) for shape in (crops.global_size, crops.local_size)
     )
     longest = max(sides_of(global_size))
     resize = None if weights.has_usual_resize else round(weights.short_side * longest / weights.image_size)
-    crop_values: dict[str, Any] = {
-        "global_size": global_size,
-        "local_size": local_size,
-        "mean": weights.mean,
-        "std": weights.std,
-    }
-    crop_values["bands"] = weights.native_bands
+    crop_values = {"global_size": global_size, "local_size": local_size, **weights.normalisation}
     return merged(values, {"crops": crop_values, "eval": {"resize": resize}})
 
 
-def read_backbone(name: str, heads: int | None) -> ViTWeights:
-    weights = reader.read_weights(reader.locate(name), heads=heads)
-    if not isinstance(weights, ViTWeights):
+def shape_of(weights: Weights) -> dict[str, Any]:
+    """The settings of the model that its weights decide."""
+    return weights.architecture.model_dump(exclude=ViTSettings.only_for_training)
+
+
+def read_backbone(name: str, heads: int | None) -> Weights:
+    weights = reader.read_once(name, heads)
+    if not isinstance(weights.architecture, ViTSettings):
         raise UsageError(
-            f"{name} is timm's {weights.model.name}, and {option('init')} needs a DINOv2 ViT. Other models can be the "
+            f"{name} is {weights.architecture}, and {option('init')} needs a DINOv2 ViT. Other models can be the "
             f"teacher or the student of {option('method', 'distill')}."
         )
     return weights.as_trained()
@@ -95,10 +82,7 @@ def initial_tensors(settings: Dinov2Settings, network: nn.Module, pixels: PixelF
     """Gives the tensors to start from, by the network's names. A run's head is kept if all of it still fits."""
     assert settings.init is not None
     weights = read_backbone(settings.init, settings.model.heads)
-    tensors = {f"backbone.{name}": tensor for name, tensor in weights.tensors.items()}
-    if weights.pixels.is_rgb8 and not pixels.is_rgb8:
-        mix = bands.rgb_mix(pixels, settings.data.rgb_bands)
-        tensors[f"backbone.{PATCH_FILTERS}"] = bands.filters_for_bands(weights.tensors[PATCH_FILTERS], mix)
+    tensors = {f"backbone.{name}": each for name, each in weights.tensors_for(pixels, settings.data.rgb_bands).items()}
     shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
     for head in ("dino_head.", "ibot_head."):
         saved = {name: tensor for name, tensor in weights.head_tensors.items() if name.startswith(head)}

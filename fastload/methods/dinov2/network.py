@@ -45,7 +45,7 @@ def initial_value(name: str, shape: torch.Size, model: ViTSettings, seed: int, b
         return torch.ones(shape)
     if lora.is_low_rank(name):
         return lora.initial_value(name, shape, seed)
-    return initial.initial_value(name, shape, model, seed, bands)
+    return model.initial_value(name, shape, seed, bands)
 
 
 def group_of(name: str, depth: int, layerwise_decay: float, patch_embed_lr_multiplier: float) -> Group:

@@ -6,9 +6,10 @@ from fastload.errors import UsageError
 from fastload.methods.dinov2 import continuing, official
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models import bands
-from fastload.models.weights import ViTWeights
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions, layered, merged
+from fastload.weights import layouts
+from fastload.weights.weights import Weights
 from fastload.wording import option
 
 
@@ -24,24 +25,19 @@ def choose(options: ConfigOptions) -> Dinov2Settings:
     if weights is None:
         return Dinov2Settings(**layered(preset, own))
     settings = Dinov2Settings(**layered(_suited_to_weights(preset, weights, own, options), own))
-    weights.require_fit(settings.backbone, own["init"])
-    if settings.model.heads != weights.model.heads and not options.saved:  # The tensors' shapes cannot show this.
-        raise UsageError(
-            f"{own['init']} has {weights.model.heads} heads, and model.heads is {settings.model.heads}. Leave it out."
-        )
+    layouts.require_fit(weights.tensors, settings.backbone, own["init"])
+    heads = continuing.shape_of(weights)["heads"]
+    if settings.model.heads != heads and not options.saved:  # The tensors' shapes cannot show this.
+        raise UsageError(f"{own['init']} has {heads} heads, and model.heads is {settings.model.heads}. Leave it out.")
     return _for_the_bands(settings, weights, own, options)
 
 
 def _for_the_bands(
-    settings: Dinov2Settings, weights: ViTWeights, own: dict[str, Any], options: ConfigOptions
+    settings: Dinov2Settings, weights: Weights, own: dict[str, Any], options: ConfigOptions
 ) -> Dinov2Settings:
-    """RGB weights are adapted to any bands. Others need their own."""
     pixels = options.pixels(settings)
-    if not weights.pixels.is_rgb8:
-        pixels.require_fit_for(weights.pixels, settings.init, options.data)
-        if settings.crops.bands != weights.pixels.bands:
-            raise UsageError(f"{settings.init} takes {weights.pixels}, and crops.bands names others. Leave it out.")
-    if pixels.is_rgb8 or not weights.pixels.is_rgb8:
+    weights.require_trainable_on(pixels, settings.crops.bands, settings.init, options.data)
+    if not weights.pixels.adapts_to(pixels):
         return settings
     seen = bands.describe_mix(pixels.only(settings.crops.bands), settings.data.rgb_bands)
     options.tell(f"{settings.init} is for RGB. At first it sees {seen}.")
@@ -61,7 +57,7 @@ def _in_our_terms(options: ConfigOptions) -> dict[str, Any]:
 
 
 def _suited_to_weights(
-    preset: dict[str, Any], weights: ViTWeights, own: dict[str, Any], options: ConfigOptions
+    preset: dict[str, Any], weights: Weights, own: dict[str, Any], options: ConfigOptions
 ) -> dict[str, Any]:
     is_named = bool(options.preset)
     values = continuing.defaults(preset, weights, own, is_named)

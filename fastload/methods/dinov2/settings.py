@@ -88,7 +88,7 @@ class Dinov2Settings(RunSettings):
 
     @property
     def backbone(self) -> ViTSettings:
-        return self.model.model_copy(update={"position_grid": self.model.position_grid or self.grid})
+        return self.model.at_size(self.crops.largest_size)
 
     @property
     def patch_head(self) -> HeadSettings:

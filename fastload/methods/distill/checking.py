@@ -11,22 +11,22 @@ from fastload.errors import UsageError
 from fastload.loader.augment.views import sides_of
 from fastload.methods.distill.settings import DistillSettings
 from fastload.methods.distill.teacher import Teacher
-from fastload.models import outputs, timm_models
-from fastload.models.vit import ViT
+from fastload.models import outputs, registry
+from fastload.models.architecture import VectorsAndGrid
 from fastload.wording import option
 
 Widths = tuple[int, int]  # The student's comes first, and then the teacher's.
-_Features = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+_Features = Callable[[Tensor], VectorsAndGrid]
 
 
 @torch.no_grad()
 def widths(backbone: nn.Module, teacher: Teacher, settings: DistillSettings) -> tuple[Widths, Widths | None]:
     """Gives the widths of the vectors, and those of the feature maps if the loss compares them."""
     sides: dict[str, _Features] = {
-        f"student {settings.student}": partial(outputs.vectors_and_map, backbone.eval()),
+        f"student {settings.student}": partial(outputs.features, backbone.eval()),
         f"teacher {settings.teacher}": teacher.eval(),
     }
-    crops, patch = settings.crops, patch_size(backbone)
+    crops, patch = settings.crops, registry.architecture_of(backbone).size_multiple()
     for size in {crops.size, *(crops.resized(size, patch).size for _, size in settings.size_schedule)}:
         for side in sides_of(size):
             if side % patch:
@@ -39,15 +39,10 @@ def widths(backbone: nn.Module, teacher: Teacher, settings: DistillSettings) -> 
     return (students[0], teachers[0]), (students[1], teachers[1]) if settings.loss.map_weight else None
 
 
-def patch_size(backbone: nn.Module) -> int:
-    return backbone.settings.patch_size if isinstance(backbone, ViT) else 1
-
-
 def require_exportable(backbone: nn.Module, settings: DistillSettings) -> None:
-    shape = settings.crops.largest_size, len(settings.crops.mean)
-    if not isinstance(backbone, ViT) and timm_models.architecture_of(backbone, *shape) is None:
+    if registry.entry_for(backbone, settings.crops.largest_size, len(settings.crops.mean)) is None:
         raise UsageError(
-            f"timm does not build {settings.student} alike a second time, so it could not be exported. Choose another."
+            f"{settings.student} is not built alike a second time, so it could not be exported. Choose another."
         )
 
 

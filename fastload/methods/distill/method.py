@@ -47,8 +47,7 @@ class Distill(AdvancedMethod):
         return self.settings.crops
 
     def size_multiple(self) -> int:
-        is_square = isinstance(self.settings.crops.size, int)  # The student need not be built for those.
-        return 1 if is_square else checking.patch_size(student.build_backbone(self.settings, self.pixel_format))
+        return student.architecture_for(self.settings).size_multiple()
 
     def setup(self) -> None:
         settings = self.settings
@@ -110,26 +109,26 @@ class Distill(AdvancedMethod):
         settings = self.Settings(**layered(preset, own))
         settings = self.Settings(**layered(preset, _suited_to_models(settings), own))
         pixels = options.pixels(settings)
-        if (pretrained := student.pretrained_weights(settings.student)) and not pretrained.pixels.is_rgb8:
-            pixels.require_fit_for(pretrained.pixels, settings.student, options.data)
+        if pretrained := student.pretrained_weights(settings.student):
+            pretrained.require_trainable_on(pixels, settings.crops.bands, settings.student, options.data)
         settings = options.suited(settings)
         method = copy.copy(self)
         method.join_run(RunContext(settings, data_pixels=pixels))
         model = method.build()  # This refuses a teacher or a student that cannot be used.
         checking.require_exportable(model.backbone, settings)
-        if not pixels.is_rgb8 and reader.read_weights(reader.locate(settings.teacher)).pixels.is_rgb8:
+        if reader.read_once(settings.teacher).pixels.adapts_to(pixels):
             options.tell(f"The teacher sees {bands.describe_mix(method.pixel_format, settings.data.rgb_bands)}.")
         return settings
 
 
 def _suited_to_models(settings: DistillSettings) -> dict[str, Any]:
     """A preset's values give way to these, and these to the user's own."""
-    teacher = reader.read_weights(reader.locate(settings.teacher))
+    teacher = reader.read_once(settings.teacher)
     values: dict[str, Any] = {
         "teacher_size": suitable_size(teacher, settings.teacher_size or settings.crops.largest_size)
     }
     if weights := student.pretrained_weights(settings.student):
-        values["crops"] = {"mean": weights.mean, "std": weights.std, "bands": weights.native_bands}
+        values["crops"] = weights.normalisation
     return values
 
 

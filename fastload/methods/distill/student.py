@@ -1,6 +1,5 @@
 """The student: a backbone of any kind, with the layers that map its features to the teacher's."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,12 +8,13 @@ from torch import Tensor, nn
 from fastload.beton.pixels import PixelFormat
 from fastload.errors import UsageError, suggestion
 from fastload.methods.distill.settings import DistillSettings
-from fastload.models import bands, initial, outputs, timm_models
-from fastload.models.timm_models import AnyWeights, TimmArchitecture, TimmWeights
-from fastload.models.vit import ViT, ViTSettings
-from fastload.models.weights import PATCH_FILTERS
+from fastload.models import registry
+from fastload.models.architecture import Architecture, VectorsAndGrid
+from fastload.models.timm_architecture import TimmArchitecture, import_timm
+from fastload.models.vit import ViTSettings
 from fastload.training.config import config_files
 from fastload.weights import reader
+from fastload.weights.weights import Weights
 
 
 class Student(nn.Module):
@@ -24,76 +24,61 @@ class Student(nn.Module):
         """Each pair of widths is the student's and the teacher's."""
         super().__init__()
         self.backbone, self.teacher_width = backbone, vector_widths[1]
+        self._architecture = registry.architecture_of(backbone)
         self.vector_head = _head(*vector_widths)
         self.map_head = _head(*map_widths) if map_widths else None
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        if not isinstance(self.backbone, ViT):  # Convolutions are fastest in this layout.
+    def forward(self, images: Tensor) -> VectorsAndGrid:
+        if self._architecture.prefers_channels_last():
             images = images.contiguous(memory_format=torch.channels_last)
-        vectors, features = outputs.vectors_and_map(self.backbone, images)
-        return self.vector_head(vectors), None if self.map_head is None else self.map_head(features)
+        vectors, grid = self._architecture.features(self.backbone, images)
+        return self.vector_head(vectors), None if self.map_head is None else self.map_head(grid)
 
 
 def _head(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.LayerNorm(inputs), nn.Linear(inputs, outputs))
 
 
-def pretrained_weights(name: str) -> AnyWeights | None:
+def pretrained_weights(name: str) -> Weights | None:
     """Reads the student's weights. It returns None for the name of an architecture, which starts from scratch."""
-    if name in vit_presets():
-        return None
-    if Path(name).exists() or any(sign in name for sign in "/.@"):
-        return reader.read_weights(reader.locate(name))
-    timm = timm_models.library(f"The student {name}, which is none of fastload's presets,")
-    if not timm.is_model(name):
-        known = suggestion(name, [*vit_presets(), *timm.list_models()])
-        hint = known if known.startswith("Did") else f"The presets are {', '.join(vit_presets())}."
-        raise UsageError(f"The student {name} is neither a ViT preset, a model of timm, nor a path. {hint}")
-    return None
+    is_weights = name not in _own_names() and (Path(name).exists() or any(sign in name for sign in "/.@"))
+    return reader.read_once(name) if is_weights else None
 
 
-def vit_presets() -> list[str]:
-    return [name for name in config_files.preset_names() if "method" not in config_files.read_config(name)]
+def architecture_for(settings: DistillSettings) -> Architecture:
+    weights = pretrained_weights(settings.student)
+    return (weights.architecture if weights else _named(settings.student)).at_size(settings.crops.largest_size)
 
 
 def build_backbone(settings: DistillSettings, pixels: PixelFormat) -> nn.Module:
-    weights, size = pretrained_weights(settings.student), settings.crops.largest_size
-    weights = weights and _for_the_bands(weights, settings, pixels)
-    if isinstance(weights, TimmWeights):
-        model = weights.model.at_size(size).build(weights.tensors)
-        timm_models.drop_classifier(model)
-        return model
-    if weights is None and settings.student not in vit_presets():
-        return TimmArchitecture(settings.student, {"num_classes": 0}).at_size(size).for_bands(len(pixels.bands)).build()
-    vit = _new_vit(settings) if weights is None else weights.build(torch.device("cpu")).requires_grad_(True)
-    vit.mask_token.requires_grad_(False)  # Nothing is masked here.
-    return vit
+    architecture, bands = architecture_for(settings), len(pixels.bands)
+    if weights := pretrained_weights(settings.student):
+        tensors = weights.tensors_for(pixels, settings.data.rgb_bands)
+        # The weights are read only once, so a module that learns must not share their memory.
+        backbone = architecture.load(bands, {name: tensor.clone() for name, tensor in tensors.items()})
+    else:
+        backbone = architecture.build_seeded(bands, settings.seed)
+    if not isinstance(getattr(backbone, "settings", None), type(architecture)):
+        raise UsageError(f"The module that {architecture} builds must keep that object as its `settings`. Add that.")
+    architecture.drop_unused(backbone)
+    return backbone
 
 
-def _for_the_bands(weights: AnyWeights, settings: DistillSettings, pixels: PixelFormat) -> AnyWeights:
-    """RGB weights are adapted to any bands. Others need their own."""
-    if not weights.pixels.is_rgb8 and pixels.bands != weights.pixels.bands:
-        raise UsageError(f"{settings.student} takes {weights.pixels}, and crops.bands names others. Leave it out.")
-    if pixels.is_rgb8 or not weights.pixels.is_rgb8:
-        return weights
-    names = [PATCH_FILTERS]
-    if isinstance(weights, TimmWeights):
-        layers = weights.model.outer_layers["first_conv"] or ()
-        names = [f"{layer}.weight" for layer in ([layers] if isinstance(layers, str) else layers)]
-        weights = replace(weights, model=weights.model.for_bands(len(pixels.bands)))
-    mix = bands.rgb_mix(pixels, settings.data.rgb_bands)
-    filters = {name: bands.filters_for_bands(weights.tensors[name], mix) for name in names}
-    return replace(weights, tensors=weights.tensors | filters)
+def _named(name: str) -> Architecture:
+    if name in registry.names():
+        return registry.BACKBONES[name]()
+    if name in _own_names():
+        preset = config_files.read_config(name).get("model", {})
+        return ViTSettings(**preset | {"position_grid": None, "drop_path": 0.0})
+    timm = import_timm(f"The student {name}, which is none of fastload's presets,")
+    if not timm.is_model(name):
+        known = suggestion(name, [*_own_names(), *timm.list_models()])
+        hint = known if known.startswith("Did") else f"The presets are {', '.join(_own_names())}."
+        raise UsageError(f"The student {name} is neither a preset, a model of timm, nor a path. {hint}")
+    return TimmArchitecture(name=name, arguments={"num_classes": 0})
 
 
-def _new_vit(settings: DistillSettings) -> ViT:
-    shape = ViTSettings(**config_files.read_config(settings.student).get("model", {}))
-    shape = shape.model_copy(
-        update={"position_grid": max(settings.crops.largest_size // shape.patch_size, 1), "drop_path": 0.0}
-    )
-    vit = ViT(shape, count := len(settings.crops.mean))
-    shapes = {name: parameter.shape for name, parameter in vit.named_parameters()}
-    vit.load_state_dict(
-        {name: initial.initial_value(name, shapes[name], shape, settings.seed, count) for name in shapes}
-    )
-    return vit
+def _own_names() -> list[str]:
+    """DINOv2's presets stand for their ViTs."""
+    vits = [name for name in config_files.preset_names() if "method" not in config_files.read_config(name)]
+    return vits + registry.names()

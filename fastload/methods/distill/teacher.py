@@ -9,20 +9,16 @@ from fastload.errors import UsageError
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.methods.distill.settings import DistillSettings
 from fastload.models import bands, outputs
-from fastload.models.timm_models import AnyWeights, TimmWeights
+from fastload.models.architecture import VectorsAndGrid
 from fastload.weights import reader
+from fastload.weights.weights import Weights
 
 
-def suitable_size(weights: AnyWeights, wanted: int) -> int:
+def suitable_size(weights: Weights, wanted: int) -> int:
     """The size nearest to `wanted` that the model takes, but none above that at which it was trained."""
-    if isinstance(weights, TimmWeights) and weights.model.has_fixed_size:
+    if weights.architecture.has_fixed_size():
         return weights.image_size
-    multiple = _size_multiple(weights)
-    return max(round(min(wanted, weights.as_trained().image_size) / multiple), 1) * multiple
-
-
-def _size_multiple(weights: AnyWeights) -> int:
-    return 1 if isinstance(weights, TimmWeights) else weights.model.patch_size
+    return weights.nearest_size(min(wanted, weights.as_trained().image_size))
 
 
 class Teacher(nn.Module):
@@ -37,14 +33,11 @@ class Teacher(nn.Module):
 
     def __init__(self, settings: DistillSettings, pixels: PixelFormat) -> None:
         super().__init__()
-        weights, crops = reader.read_named(settings.teacher), settings.crops
-        self._crop_size, self._multiple = crops.largest_size, _size_multiple(weights)
-        self._has_fixed_size = isinstance(weights, TimmWeights) and weights.model.has_fixed_size
+        weights, crops = reader.read_once(settings.teacher), settings.crops
+        self._crop_size, self._multiple = crops.largest_size, weights.architecture.size_multiple()
+        self._has_fixed_size = weights.architecture.has_fixed_size()
         self.size = self._rounded(settings.teacher_size or suitable_size(weights, crops.largest_size))
-        if isinstance(weights, TimmWeights):
-            self.backbone = weights.model.at_size(self.size).build(weights.tensors)
-        else:
-            self.backbone = weights.build(torch.device("cpu"))
+        self.backbone = weights.at_size(self.size).build(torch.device("cpu"))
         if settings.teacher_size not in (None, self.size):
             raise UsageError(
                 f"teacher_size ({settings.teacher_size}) must be a multiple of the teacher's patch size "
@@ -52,18 +45,18 @@ class Teacher(nn.Module):
             )
         self._mean, self._std = weights.mean, weights.std
         ours, theirs, mix = torch.tensor([crops.mean, crops.std]), torch.tensor([weights.mean, weights.std]), None
-        if weights.pixels.is_rgb8 and not pixels.is_rgb8:  # Normalised bands stand for normalised colours.
+        if weights.pixels.adapts_to(pixels):  # Normalised bands stand for normalised colours.
             ours, mix = theirs, bands.rgb_mix(pixels, settings.data.rgb_bands)
         else:
             pixels.require_fit_for(weights.pixels, settings.teacher, "the data")
-        if not weights.pixels.is_rgb8:
+        if weights.pixels.recipe_bands:
             mix = torch.eye(len(pixels.bands))[pixels.places_of(weights.pixels.bands)]
             ours = ours @ mix.T
         self.register_buffer("scale", (ours[1] / theirs[1]).view(-1, 1, 1))
         self.register_buffer("shift", ((ours[0] - theirs[0]) / theirs[1]).view(-1, 1, 1))
         self.register_buffer("mix", mix)
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+    def forward(self, images: Tensor) -> VectorsAndGrid:
         """Its vectors and its feature map. Its size follows that of the crops, if it can."""
         if self.mix is not None:
             images = torch.einsum("nbhw,cb->nchw", images.float(), self.mix.float())
@@ -74,7 +67,7 @@ class Teacher(nn.Module):
         if (height, width) != images.shape[-2:]:
             shrinks = height < images.shape[-2] or width < images.shape[-1]
             images = F.interpolate(images.float(), (height, width), mode="bicubic", antialias=shrinks)
-        return outputs.vectors_and_map(self.backbone, (images * self.scale + self.shift).to(self.scale.dtype))
+        return outputs.features(self.backbone, (images * self.scale + self.shift).to(self.scale.dtype))
 
     def as_baseline(self, students: CenterCrop) -> tuple[nn.Module, CenterCrop]:
         """Gives the teacher for k-NN, with a view that shows the same part of each image as the student's does."""

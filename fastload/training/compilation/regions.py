@@ -13,12 +13,10 @@ from typing import Any
 
 import torch
 import torch.compiler.config
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fastload.models import pieces, recomputing
 from fastload.models.blocks import Block
-from fastload.models.vit import ViT
 from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.config.settings import Execution
 from fastload.training.optim.optimizer import Optimizer
@@ -37,8 +35,8 @@ _GRAPHS_PER_RECIPE = 64
 def apply(method: AdvancedMethod, optimizer: Optimizer) -> None:
     checkpoints = method.settings.compute.activation_checkpointing
     if method.execution.compiled:
-        for vit in () if checkpoints else _vits_in(method.model):
-            recomputing.keep_only_products(vit)
+        if not checkpoints:
+            recomputing.keep_only_products(method.model)
         _compile([*method.regions(), *optimizer.regions()], len(method.recipes()))
     else:
         _tune_eager_vits(method)
@@ -64,17 +62,11 @@ def checkpoint_blocks(method: AdvancedMethod) -> None:
 
 def _tune_eager_vits(method: AdvancedMethod) -> None:
     if not method.uses_autocast or method.execution.dtype == torch.float32:  # Slim layers do not cast.
-        for vit in _vits_in(method.model):
-            recomputing.slim_blocks(vit)
+        recomputing.slim_blocks(method.model)
     if method.device.type == "cpu":
-        for vit in _vits_in(method.model):
-            pieces.apply(vit)
-        for vit in _vits_in(method.averaged) + _vits_in(method.frozen):
-            pieces.apply_for_inference(vit)
-
-
-def _vits_in(module: nn.Module | None) -> list[ViT]:
-    return [] if module is None else [part for part in module.modules() if isinstance(part, ViT)]
+        pieces.apply(method.model)
+        pieces.apply_for_inference(method.averaged)
+        pieces.apply_for_inference(method.frozen)
 
 
 def _is_not_about_checkpoints(record: logging.LogRecord) -> bool:
