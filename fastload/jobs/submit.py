@@ -14,7 +14,7 @@ from fastload.jobs.evaluation_data import find_evaluation_data
 from fastload.jobs.rescue import holding_snapshot
 from fastload.jobs.resolve_config import Arguments, given_origins, resolve
 from fastload.loader.pipeline import engine_choice
-from fastload.runs import checkpoints, report, trackers
+from fastload.runs import checkpoints, metrics, report, trackers
 from fastload.storage.urls import Location
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.opening import DataHandle
@@ -78,14 +78,14 @@ def train(
 @contextmanager
 def _reporting_failure(run: Path) -> Iterator[None]:
     """Only a report that this job wrote is changed, not that of a run which it was refused to resume or to join."""
-    page = run / "report.html"
-    written_before = page.stat().st_mtime_ns if page.exists() else None
+    state = run / report.STATE_FILE
+    written_before = state.stat().st_mtime_ns if state.exists() else None
     try:
         yield
     except FastloadError as error:
         with suppress(OSError, FastloadError), exclusive_use(run, "training job"):
-            if page.stat().st_mtime_ns != written_before:
-                report.record_failure(run, error.lines)
+            if state.stat().st_mtime_ns != written_before:
+                report.write(run, report.read_state(run), metrics.read(run), error.lines)
         raise
 
 

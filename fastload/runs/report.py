@@ -1,17 +1,24 @@
-"""report.html: one file with no script and no outside resource."""
+"""report.html: one file with no script and no outside resource.
 
+The page is made from report.json, metrics.jsonl and pictures/. So the launcher can write it once the ranks are gone.
+"""
+
+import json
 import re
-from collections.abc import Sequence
-from html import escape, unescape
+from collections.abc import Mapping, Sequence
+from html import escape
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image
 
+from fastload.errors import FastloadError
 from fastload.files import write_atomically
 from fastload.runs import charts, metrics, pages
 from fastload.runs.metrics import Line
-from fastload.terminal import printable
 
+VERSION = 1
+STATE_FILE = "report.json"
 _TITLES = {
     "lr": "Learning rate",
     "images_per_s": "Samples per second, all ranks",
@@ -21,8 +28,7 @@ _TITLES = {
     "teacher_entropy": "Teacher entropy, nats",
     "prototypes_used": "Prototypes in use, per micro-batch",
 }
-_FIRST_PICTURE, _LATEST_PICTURE = "pictures/start.jpg", "pictures/latest.jpg"
-_STEPS_AND_OVERVIEW = re.compile(r"<p>Step [\d,]+ of ([\d,]+)</p><pre>(.*?)</pre>", re.DOTALL)
+_FIRST_PICTURE, _LATEST_PICTURE, _CROPS = "pictures/start.jpg", "pictures/latest.jpg", "pictures/crops.jpg"
 _STYLE = """
 pre{background:#f1f3f5;padding:10px;white-space:pre-wrap;overflow-wrap:anywhere;font-size:13px}
 .charts{display:grid;grid-template-columns:repeat(auto-fill,minmax(min(330px,100%),1fr));gap:0 24px}
@@ -33,59 +39,84 @@ figure{display:inline-block;margin:0 24px 8px 0}@media(max-width:600px){td:last-
 """
 
 
+class ReportState(NamedTuple):
+    """What the page shows beside the metrics and the pictures. Each start of a run stores it anew."""
+
+    total_steps: int
+    overview: list[str]
+
+
+def begin(run: Path, state: ReportState, crops: Image.Image | None) -> None:
+    write_atomically(run / STATE_FILE, json.dumps({"version": VERSION, **state._asdict()}))
+    _keep(run / _CROPS, crops)
+
+
+def read_state(run: Path) -> ReportState:
+    values = json.loads((run / STATE_FILE).read_bytes())
+    if (version := values.pop("version")) > VERSION:
+        raise FastloadError(f"{run / STATE_FILE} has version {version}. Upgrade fastload to read it.")
+    return ReportState(**values)
+
+
+def total_steps_of(run: Path) -> int | None:
+    """A run's length. Releases before report.json stored it only in the page."""
+    if (run / STATE_FILE).is_file():
+        return read_state(run).total_steps
+    path = run / "report.html"
+    found = re.search(rb"<p>Step [\d,]+ of ([\d,]+)</p>", path.read_bytes()) if path.is_file() else None
+    return int(found[1].replace(b",", b"")) if found else None
+
+
 def keep_picture(run: Path, step: int, picture: Image.Image) -> None:
     """The report shows what the model saw at step 0, and at its latest evaluation."""
-    (run / _FIRST_PICTURE).parent.mkdir(exist_ok=True)
-    write_atomically(run / (_LATEST_PICTURE if step else _FIRST_PICTURE), pages.as_jpeg(picture))
+    _keep(run / (_LATEST_PICTURE if step else _FIRST_PICTURE), picture)
 
 
-def write_report(
-    run: Path, lines: Sequence[Line], total_steps: int, overview: str, crops: str, failure: str = ""
-) -> None:
-    """`crops` is a picture's data URL, or empty."""
+def _keep(path: Path, picture: Image.Image | None) -> None:
+    if picture is None:
+        path.unlink(missing_ok=True)
+    else:
+        path.parent.mkdir(exist_ok=True)
+        write_atomically(path, pages.as_jpeg(picture))
+
+
+def write(run: Path, state: ReportState, lines: Sequence[Line], failure: Sequence[str] = ()) -> None:
+    names = _FIRST_PICTURE, _LATEST_PICTURE, _CROPS
+    jpegs = {name: (run / name).read_bytes() for name in names if (run / name).exists()}
+    write_atomically(run / "report.html", page(str(run), state, lines, jpegs, failure))
+
+
+def page(
+    title: str, state: ReportState, lines: Sequence[Line], jpegs: Mapping[str, bytes], failure: Sequence[str] = ()
+) -> str:
     step = lines[-1]["step"] if lines else 0
     advice = "".join(
         f"<li>Step {line['step']:,}: {escape(text)}</li>" for line in lines for text in line.get("advice", ())
     )
     drawn = "".join(charts.chart(title, keys, lines) for title, keys in _charts(lines).items())
     verdict = metrics.latest_verdict(lines)
+    reason, overview = ("\n".join(map(pages.as_text, texts)) for texts in (failure, state.overview))
+    crops = pages.data_url(jpegs[_CROPS]) if _CROPS in jpegs else ""
     body = [
-        f"<h2>The run failed</h2><pre class=failure>{escape(failure)}</pre>" if failure else "",
+        f"<h2>The run failed</h2><pre class=failure>{reason}</pre>" if failure else "",
         f"<p class=verdict>{escape(verdict)}</p>" if verdict else "",
-        f"<p>Step {step:,} of {total_steps:,}</p><pre>{escape(overview)}</pre>",
+        f"<p>Step {step:,} of {state.total_steps:,}</p><pre>{overview}</pre>",
         f"<h2>Advice</h2>{f'<ul>{advice}</ul>' if advice else '<p>None.</p>'}<div class=charts>{drawn}</div>",
-        _what_the_model_sees(run, lines),
+        _what_the_model_sees(jpegs, lines),
         _time_split(lines),
         f'<h2>Images and their crops</h2><img alt="Images beside their crops" src="{crops}">' if crops else "",
     ]
-    is_running = step < total_steps and not failure
-    write_atomically(run / "report.html", pages.page(str(run), _STYLE, "".join(body), refreshes=is_running))
+    return pages.page(title, _STYLE, "".join(body), refreshes=step < state.total_steps and not failure)
 
 
-def record_failure(run: Path, lines: Sequence[str]) -> None:
-    """Rewrites the report with the reason and the last metrics. The ranks are gone, so the old page gives the rest."""
-    page = (run / "report.html").read_text(encoding="utf-8")
-    if found := _STEPS_AND_OVERVIEW.search(page):
-        crops = re.search(r'<img alt="Images beside their crops" src="(.*?)"', page)
-        total_steps, failure = int(found[1].replace(",", "")), "\n".join(map(printable, lines))
-        write_report(run, metrics.read(run), total_steps, unescape(found[2]), crops[1] if crops else "", failure)
-
-
-def total_steps_of(run: Path) -> int | None:
-    """Reads a run's length from its report."""
-    path = run / "report.html"
-    found = _STEPS_AND_OVERVIEW.search(path.read_text(encoding="utf-8", errors="replace")) if path.is_file() else None
-    return int(found[1].replace(",", "")) if found else None
-
-
-def _what_the_model_sees(run: Path, lines: Sequence[Line]) -> str:
+def _what_the_model_sees(jpegs: Mapping[str, bytes], lines: Sequence[Line]) -> str:
     latest = max((line["step"] for line in lines if "effective_rank" in line), default=0)
     captions = {_FIRST_PICTURE: "At the start"} | ({_LATEST_PICTURE: f"At step {latest:,}"} if latest else {})
     figures = "".join(
         f'<figure><figcaption>{caption}</figcaption><img alt="What the model sees. {caption}" '
-        f'src="{pages.data_url((run / name).read_bytes())}"></figure>'
+        f'src="{pages.data_url(jpegs[name])}"></figure>'
         for name, caption in captions.items()
-        if (run / name).exists()
+        if name in jpegs
     )
     explanation = (
         "Each row has an image and, at its end, the images nearest to it. In between, similar colours mark patches "

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from fastload.files import write_atomically
-from fastload.runs import metrics, pages, report
+from fastload.runs import metrics, report
 from fastload.runs.preview import contact_sheet
 from fastload.runs.trackers import open_trackers
 from fastload.terminal import printable, say
@@ -30,13 +30,12 @@ class Recorder:
         self._health = Health(method, topology, loads_images=self._images is not None)
         self._advice: list[str] = []
         self.history: list[metrics.Line] = []
-        self._overview = self._crops = ""
         self.verdict = ""  # Unlike the history, this is kept up to date on every rank.
         self._reported_at = -float("inf")
 
     def start(self, first_step: int, overview: list[str], metadata: dict[str, Any], cleanup: ExitStack) -> None:
         """Lines after the checkpoint are dropped, and a new or stale folder takes a peer's. All ranks call this."""
-        run, self._overview = self._folder.path, "\n".join(map(printable, overview))
+        run = self._folder.path
         own = metrics.read(run) if first_step and self._folder.is_writer else []
         self.history = max(self._topology.gather([line for line in own if line["step"] <= first_step]), key=len)
         self.verdict = metrics.latest_verdict(self.history)
@@ -49,9 +48,10 @@ class Recorder:
                 _HEADING + yaml.safe_dump(metadata["settings"], sort_keys=False, default_flow_style=None),
             )
             metrics.replace(run, self.history)
-            if self._images:
-                sheet = contact_sheet(self._images, self._method.recipe(), 4, self._method.settings.data.rgb_bands)
-                self._crops = pages.data_url(pages.as_jpeg(sheet))
+            bands = self._method.settings.data.rgb_bands
+            crops = contact_sheet(self._images, self._method.recipe(), 4, bands) if self._images else None
+            self._report_state = report.ReportState(self._method.total_steps, list(map(printable, overview)))
+            report.begin(run, self._report_state, crops)
             self.write_report()
 
     def has_evaluated(self, step: int) -> bool:
@@ -76,7 +76,7 @@ class Recorder:
 
     def write_report(self) -> None:
         if self._folder.is_writer:
-            report.write_report(self._folder.path, self.history, self._method.total_steps, self._overview, self._crops)
+            report.write(self._folder.path, self._report_state, self.history)
             self._reported_at = time.monotonic()
 
     def _keep_foreign_config(self) -> None:
