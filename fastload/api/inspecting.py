@@ -65,7 +65,7 @@ def _recipe(
     """The `crops` settings, as the method that they name would take them."""
     from fastload.loader.augment.recipes import NAMED, Supervised
     from fastload.loader.augment.resolving import suited
-    from fastload.methods.registry import BUILT_IN
+    from fastload.methods.registry import BUILT_IN, name_in
     from fastload.settings import SettingsError
     from fastload.training.config import config_files
 
@@ -74,14 +74,15 @@ def _recipe(
         raise UsageError(
             f"{option('set')} {others[0]} changes no crop. Give settings such as crops.vertical_flip_probability=0.5."
         )
-    preset, file = config_files.read_layers(os.fspath(config)) if config else ({}, {})
-    values = config_files.layered(preset, file, changes)
-    method = BUILT_IN.get(str(values.get("method", "dinov2")))
+    preset, file = config_files.read_preset_and_file(os.fspath(config)) if config else ({}, {})
+    own = config_files.merged(file, changes)
+    values = config_files.merged(preset, own)
+    method = BUILT_IN.get(name_in(values))
     kind: Any = NAMED[name] if name else method.Settings.model_fields["crops"].annotation if method else Supervised
     if not isinstance(crops := values.get("crops", {}), dict):
         raise UsageError(f"In {config}, `crops` must be a section of settings.")
     try:
-        return suited(kind(**crops), data.pixels, config_files.layered(file, changes).get("crops") or ())
+        return suited(kind(**crops), data.pixels, own.get("crops") or ())
     except SettingsError as error:
         lines = (f"Setting '{f'crops.{key}'.rstrip('.')}': {text}" for key, text in error.problems)
         raise UsageError(

@@ -49,9 +49,9 @@ BatchSize = Annotated[int | None, Option("Samples per step, over all ranks.", "G
 MethodName = Annotated[
     "str | fastload.Method | type[fastload.Method] | None",
     Option(
-        "Default: dinov2.",
-        "dinov2|distill|module:Class",
-        python_help='"dinov2" (the default), "distill", "module:Class", or an object of your own subclass of `Method`.',
+        "A built-in method, or your own. Default: dinov2.",
+        "NAME|module:Class",
+        python_help='A built-in name, "module:Class", or an object of your subclass of `Method`. Default: "dinov2".',
     ),
 ]
 Init = Annotated[

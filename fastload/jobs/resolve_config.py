@@ -48,7 +48,7 @@ class Resolved(NamedTuple):
 
 def resolve(arguments: Arguments, launch: Launch) -> Resolved:
     config, changes = arguments.config, arguments.changes or {}
-    preset, file = config_files.read_layers(config) if config else ({}, {})
+    preset, file = config_files.read_preset_and_file(config) if config else ({}, {})
     if file.pop(config_files.HISTORY_KEY, None):
         launch.say(f"{config} notes in {config_files.HISTORY_KEY} how its run was extended. That is not a setting.")
     _require_local(arguments.out)
@@ -67,7 +67,7 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
         require_same_method(registry.name_in(saved), name, out)
     if saved and config is None:
         launch.say(f"No {option('config')} was given, so continuing with the settings of {out}.")
-        settings = method.Settings(**config_files.layered(saved, changes))
+        settings = config_files.settings_from(method.Settings, saved, changes)
         return Resolved(method, settings, data.with_settings(settings), out)
     if config is None and launch.gpu_problem and name in registry.BUILT_IN:  # A CPU's default would be another run.
         instead = f'To train on the CPU instead, pass {option("config")}, or set CUDA_VISIBLE_DEVICES="".'
@@ -95,7 +95,7 @@ def _require_crops_to_count(method: Method, settings: RunSettings, options: Conf
     if not (isinstance(settings, OwnMethodSettings) and "crops" in options.file | options.changes):
         return
     file, changes = (
-        {key: value for key, value in layer.items() if key != "crops"} for layer in (options.file, options.changes)
+        {key: value for key, value in part.items() if key != "crops"} for part in (options.file, options.changes)
     )
     unasked = advanced_copy(method).resolve_config(options._replace(file=file, changes=changes))
     without = settings.changed({"crops": getattr(unasked, "crops", None)})

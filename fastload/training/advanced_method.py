@@ -35,7 +35,7 @@ class AdvancedMethod(Method):
     def resolve_config(self, options: ConfigOptions) -> RunSettings:
         """Runs once on each node, before any rank starts, so it is the place to refuse what cannot work."""
         defaults = config_files.nested(self.defaults.items())
-        return self.Settings(**config_files.layered(defaults, options.preset, options.file, options.changes))
+        return config_files.settings_from(self.Settings, defaults, options.preset, options.file, options.changes)
 
     def origin_tensors(self) -> Mapping[str, Tensor] | None:
         """The weights that the settings' `origin_key` names, if any. Resuming with other ones is refused."""

@@ -25,10 +25,10 @@ def test_set_changes_one_key_and_keeps_its_neighbours():
 def test_a_later_source_is_not_overruled_by_an_earlier_ones_stronger_setting():
     earlier = {"steps": 5, "optim": {"peak_lr": 1, "warmup_steps": 2, "freeze_last_layer_steps": 3}}
     later = {"epochs": 2, "optim": {"base_lr": 0.5, "warmup": 0.5}}
-    settings = Dinov2Settings(**config_files.layered(earlier, later))
+    settings = config_files.settings_from(Dinov2Settings, earlier, later)
     optim = settings.optim
     assert (settings.steps, optim.peak_lr, optim.warmup_steps, optim.freeze_last_layer_steps) == (None, None, None, 3)
-    assert Dinov2Settings(**config_files.layered(later, earlier)).optim.peak_lr == 1
+    assert config_files.settings_from(Dinov2Settings, later, earlier).optim.peak_lr == 1
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -58,7 +58,7 @@ def test_yaml_that_is_not_unicode_is_refused(tmp_path):
         ("model.patch_size=14", "multiple of model.patch_size"),
         ("size_schedule=[[0.5, 16], [0.2, 32]]", "rising shares"),
         ("size_schedule=[[0.5, 20]]", "multiple of model.patch_size"),
-        ("adapt=lora", "--init"),
+        ("adapt=lora", "weights with `init`"),
         ("seed", "KEY=VALUE"),
         ("seed=[", "not valid YAML"),
     ],

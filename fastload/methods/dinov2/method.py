@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from fastload.loader.augment.recipes import Recipe
 from fastload.loader.augment.resolving import suited
-from fastload.methods.dinov2 import continuing, cost, masking, network, resolve_config, schedule
+from fastload.methods.dinov2 import continuing, cost, masking, network, schedule
 from fastload.methods.dinov2.network import Network
 from fastload.methods.dinov2.objective import MEASURES, TERMS, Crops, Objective, flat_views
+from fastload.methods.dinov2.resolve_config import resolve_config
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models import lora
 from fastload.randomness import derive_key
@@ -136,7 +137,7 @@ class Dinov2(AdvancedMethod):
         return "init" in changes or "adapt" in changes
 
     def resolve_config(self, options: ConfigOptions) -> Dinov2Settings:
-        return resolve_config.choose(options)
+        return resolve_config(options)
 
     def cost(self, recipe: Recipe, execution: Execution) -> Cost:
         return cost.estimate(self.settings.changed({"crops": recipe}), execution)

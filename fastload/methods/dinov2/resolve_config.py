@@ -1,4 +1,4 @@
-"""Putting DINOv2's settings together. Later sources win: preset, defaults for --init, file, --set, flags."""
+"""Putting DINOv2's settings together. Later ones win: preset, defaults for --init, file, --set, flags."""
 
 from typing import Any
 
@@ -7,14 +7,14 @@ from fastload.methods.dinov2 import continuing, official
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models import bands
 from fastload.training.config import config_files
-from fastload.training.config.config_files import ConfigOptions, layered, merged
+from fastload.training.config.config_files import ConfigOptions, combined, merged, settings_from
 from fastload.weights import layouts
 from fastload.weights.weights import Weights
 from fastload.wording import option
 
 
-def choose(options: ConfigOptions) -> Dinov2Settings:
-    preset, own = options.preset, layered(_in_our_terms(options), options.changes)
+def resolve_config(options: ConfigOptions) -> Dinov2Settings:
+    preset, own = options.preset, combined(Dinov2Settings, _in_our_terms(options), options.changes)
     weights = None
     if own.get("init"):
         heads = own["model"].get("heads") if isinstance(own.get("model"), dict) else None
@@ -23,8 +23,8 @@ def choose(options: ConfigOptions) -> Dinov2Settings:
         name, preset = _default_preset(options, has_weights=weights is not None)
         options.tell(f"No {option('config')} was given, so using {name}.")
     if weights is None:
-        return Dinov2Settings(**layered(preset, own))
-    settings = Dinov2Settings(**layered(_suited_to_weights(preset, weights, own, options), own))
+        return settings_from(Dinov2Settings, preset, own)
+    settings = settings_from(Dinov2Settings, _suited_to_weights(preset, weights, own, options), own)
     layouts.require_fit(weights.tensors, settings.backbone, own["init"])
     heads = continuing.shape_of(weights)["heads"]
     if settings.model.heads != heads and not options.saved:  # The tensors' shapes cannot show this.
@@ -67,7 +67,7 @@ def _suited_to_weights(
         if "momentum" in saved.get("teacher", {}):
             return merged(values, {"teacher": {"momentum": saved["teacher"]["momentum"]}})
     # The teacher averages over a tenth of a short run. At the usual 0.994 it would hardly move in one.
-    length = Dinov2Settings(**layered(values, own)).total_steps(options.samples)
+    length = settings_from(Dinov2Settings, values, own).total_steps(options.samples)
     return merged(values, {"teacher": {"momentum": [min(max(1 - 10 / length, 0.9), 0.994), 1.0]}})
 
 

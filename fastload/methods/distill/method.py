@@ -12,13 +12,13 @@ from fastload.errors import UsageError
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.loader.batch import Batch
 from fastload.methods.distill import checking, losses, student
-from fastload.methods.distill.settings import DistillSettings, OneCrop
+from fastload.methods.distill.settings import DistillSettings
 from fastload.methods.distill.student import Student
 from fastload.methods.distill.teacher import Teacher, suitable_size
 from fastload.models import bands
 from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.config import config_files
-from fastload.training.config.config_files import ConfigOptions, layered
+from fastload.training.config.config_files import ConfigOptions, combined, settings_from
 from fastload.training.contexts import RunContext
 from fastload.training.method import Group, MicroStep
 from fastload.weights import reader
@@ -42,9 +42,6 @@ class Distill(AdvancedMethod):
     def origin_tensors(self) -> dict[str, Tensor] | None:
         weights = student.pretrained_weights(self.settings.student)
         return None if weights is None else dict(weights.tensors)
-
-    def recipe(self) -> OneCrop:
-        return self.settings.crops
 
     def size_multiple(self) -> int:
         return student.architecture_for(self.settings).size_multiple()
@@ -98,7 +95,7 @@ class Distill(AdvancedMethod):
         return "student" in changes or isinstance(changes.get("teacher"), str)  # DINOv2's `teacher` is a section.
 
     def resolve_config(self, options: ConfigOptions) -> DistillSettings:
-        preset, own = options.preset, layered(options.file, options.changes)
+        preset, own = options.preset, combined(self.Settings, options.file, options.changes)
         if "init" in own:
             raise UsageError(
                 f"{option('init')} is for DINOv2. To distil into a pretrained student, name its weights as "
@@ -106,8 +103,8 @@ class Distill(AdvancedMethod):
             )
         if options.config is None:
             preset = _default_preset(options)
-        settings = self.Settings(**layered(preset, own))
-        settings = self.Settings(**layered(preset, _suited_to_models(settings), own))
+        settings = settings_from(self.Settings, preset, own)
+        settings = settings_from(self.Settings, preset, _suited_to_models(settings), own)
         pixels = options.pixels(settings)
         if pretrained := student.pretrained_weights(settings.student):
             pretrained.require_trainable_on(pixels, settings.crops.bands, settings.student, options.data)

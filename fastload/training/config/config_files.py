@@ -24,14 +24,6 @@ from fastload.wording import option
 AnySettings = TypeVar("AnySettings", bound=RunSettings)
 
 HISTORY_KEY = "extended_from"  # The config.yaml of an earlier release has this, which its checkpoints hold too.
-# Each setting on the left counts only while the one on the right is none.
-_OVERRULED_BY = {
-    "epochs": "steps",
-    "optim.base_lr": "optim.peak_lr",
-    "optim.warmup": "optim.warmup_steps",
-    "optim.freeze_last_layer": "optim.freeze_last_layer_steps",
-    "teacher.temperature_warmup": "teacher.temperature_warmup_steps",
-}
 _LARGEST_FILE = 1 << 20
 _PRESETS = resources.files("fastload.configs")
 
@@ -90,7 +82,7 @@ class ConfigOptions(NamedTuple):
         """Adds crops that suit the data. A preset's values give way to those, and the user's own do not."""
         if self.data is None or not isinstance(crops := getattr(settings, "crops", None), Recipe):
             return settings
-        given = layered(self.file, self.changes).get("crops") or ()
+        given = merged(self.file, self.changes).get("crops") or ()
         return settings.changed({"crops": resolving.suited(crops, self.pixels(settings), given)})
 
     def fitting_batch(self, wanted: int) -> int:
@@ -103,10 +95,10 @@ def preset_names() -> list[str]:
 
 
 def read_config(name: str) -> dict[str, Any]:
-    return merged(*read_layers(name))
+    return merged(*read_preset_and_file(name))
 
 
-def read_layers(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def read_preset_and_file(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """What comes from presets, and what from the user's own file. A `preset` key names the preset to change."""
     if name in preset_names():
         content = _PRESETS.joinpath(f"{name}.yaml").read_bytes()
@@ -159,17 +151,24 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return _MERGER.merge(copy.deepcopy(base), copy.deepcopy(changes))
 
 
-def layered(*layers: dict[str, Any]) -> dict[str, Any]:
-    """Merges sources of settings, of which later ones win. A setting that belongs to another follows its change."""
+def settings_from(kind: type[AnySettings], *parts: dict[str, Any]) -> AnySettings:
+    return kind(**combined(kind, *parts))
+
+
+def combined(kind: type[RunSettings], *parts: dict[str, Any]) -> dict[str, Any]:
+    """Merges values for that kind of settings. Later ones win, and a setting that belongs to another follows it."""
+    # Each setting on the left counts only while the one on the right is none.
+    overruled_by = {"epochs": "steps", "optim.base_lr": "optim.peak_lr"}
+    overruled_by |= {key: f"{key}_steps" for key in kind.stage_keys}
     values: dict[str, Any] = {}
-    for layer in layers:
-        before, after, resize = given_crop_size(values), given_crop_size(layer), _given(values, "eval", "resize")
+    for part in parts:
+        before, after, resize = given_crop_size(values), given_crop_size(part), _given(values, "eval", "resize")
         if before and after and resize:
             values = merged(values, {"eval": {"resize": round(resize * after / before)}})
-        for key, stronger in _OVERRULED_BY.items():  # An earlier source must not silently overrule a later one.
-            if _has(layer, key) and _has(values, stronger):
+        for key, stronger in overruled_by.items():  # An earlier value must not silently overrule a later one.
+            if _has(part, key) and _has(values, stronger):
                 values = merged(values, nested([(stronger, None)]))
-        values = merged(values, layer)
+        values = merged(values, part)
     return values
 
 
