@@ -3,13 +3,19 @@
 import math
 from collections.abc import Sequence
 from html import escape
+from typing import NamedTuple
 
 from fastload.runs.metrics import Line
 
 COLOURS = ("#1971c2", "#e8590c", "#2f9e44", "#9c36b5", "#868e96")
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MOST_POINTS = 400, 200, 46, 22, 400
-_FROM_ZERO = ("images_per_s", "mfu", "network_wait", "prototypes_used", "effective_rank")
 _LEAST_SPAN = 0.05  # An axis spans at least this share of its largest value.
+
+
+class Chart(NamedTuple):
+    title: str
+    from_zero: bool = False  # If false, the axis spans only the values.
+    in_percent: bool = False
 
 
 def _ticks(low: float, high: float) -> list[float]:
@@ -21,14 +27,14 @@ def _ticks(low: float, high: float) -> list[float]:
     return [n * gap for n in range(first, max(math.ceil(high / gap), first + 1) + 1)]
 
 
-def _range_of(key: str, values: Sequence[float]) -> tuple[float, float]:
+def _range_of(chart: Chart, values: Sequence[float]) -> tuple[float, float]:
     """Values that hardly differ get a range that is wide enough to show them as the flat line that they are."""
-    low, high = 0 if key in _FROM_ZERO else min(values), max(values)
+    low, high = 0 if chart.from_zero else min(values), max(values)
     lacking = max(_LEAST_SPAN * max(abs(low), abs(high)) - (high - low), 0)
     return low - lacking, high
 
 
-def chart(title: str, keys: Sequence[str], lines: Sequence[Line]) -> str:
+def draw(chart: Chart, keys: Sequence[str], lines: Sequence[Line]) -> str:
     series = {
         key: [
             (line["step"], line[key])
@@ -41,20 +47,16 @@ def chart(title: str, keys: Sequence[str], lines: Sequence[Line]) -> str:
     if not series:
         return ""
     values = [value for points in series.values() for _, value in points]
-    xs, ys = _ticks(0, max(lines[-1]["step"], 4)), _ticks(*_range_of(keys[0], values))
+    xs, ys = _ticks(0, max(lines[-1]["step"], 4)), _ticks(*_range_of(chart, values))
 
     def place(step: float, value: float) -> tuple[float, float]:
         x = _LEFT + (_WIDTH - _LEFT - 24) * step / xs[-1]
         return round(x, 1), round(8 + (_HEIGHT - _BOTTOM - 8) * (ys[-1] - value) / (ys[-1] - ys[0]), 1)
 
     def label(value: float) -> str:
-        return (
-            f"{100 * value:.4g}%"
-            if keys[0].startswith(("knn", "mfu", "network_wait"))
-            else f"{value:,.0f}"
-            if abs(value) >= 1000
-            else f"{value:.4g}"
-        )
+        if chart.in_percent:
+            return f"{100 * value:.4g}%"
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
     parts = [f'<text x="{place(x, ys[0])[0]}" y="{_HEIGHT - 6}" text-anchor="middle">{x:,.0f}</text>' for x in xs]
     for value in ys:
@@ -67,6 +69,6 @@ def chart(title: str, keys: Sequence[str], lines: Sequence[Line]) -> str:
         parts.append(f'<path d="M{path}" fill="none" stroke="{colour}" stroke-width="1.6" stroke-linecap="round"/>')
         legend += f'<small style="color:{colour}">{escape(key)} {label(points[-1][1])}</small> '
     return (
-        f'<div><h2>{escape(title)}</h2><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
-        f'aria-label="{escape(title)}">{"".join(parts)}</svg>{legend}</div>'
+        f'<div><h2>{escape(chart.title)}</h2><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
+        f'aria-label="{escape(chart.title)}">{"".join(parts)}</svg>{legend}</div>'
     )

@@ -15,18 +15,17 @@ from PIL import Image
 from fastload.errors import FastloadError
 from fastload.files import write_atomically
 from fastload.runs import charts, metrics, pages
+from fastload.runs.charts import Chart
 from fastload.runs.metrics import Line
 
 VERSION = 1
 STATE_FILE = "report.json"
-_TITLES = {
-    "lr": "Learning rate",
-    "images_per_s": "Samples per second, all ranks",
-    "mfu": "MFU: the share of the GPUs' peak arithmetic",
-    "network_wait": "Time spent waiting for the network",
-    "effective_rank": "Effective rank of the features",
-    "teacher_entropy": "Teacher entropy, nats",
-    "prototypes_used": "Prototypes in use, per micro-batch",
+_CHARTS = {
+    "lr": Chart("Learning rate"),
+    "images_per_s": Chart("Samples per second, all ranks", from_zero=True),
+    "mfu": Chart("MFU: the share of the GPUs' peak arithmetic", from_zero=True, in_percent=True),
+    "network_wait": Chart("Time spent waiting for the network", from_zero=True, in_percent=True),
+    "effective_rank": Chart("Effective rank of the features", from_zero=True),
 }
 _FIRST_PICTURE, _LATEST_PICTURE, _CROPS = "pictures/start.jpg", "pictures/latest.jpg", "pictures/crops.jpg"
 _STYLE = """
@@ -44,6 +43,7 @@ class ReportState(NamedTuple):
 
     total_steps: int
     overview: list[str]
+    charts: Mapping[str, Chart] = {}  # These are for the method's own measures, by name.
 
 
 def begin(run: Path, state: ReportState, crops: Image.Image | None) -> None:
@@ -55,7 +55,8 @@ def read_state(run: Path) -> ReportState:
     values = json.loads((run / STATE_FILE).read_bytes())
     if (version := values.pop("version")) > VERSION:
         raise FastloadError(f"{run / STATE_FILE} has version {version}. Upgrade fastload to read it.")
-    return ReportState(**values)
+    own = {key: Chart(*fields) for key, fields in values.pop("charts", {}).items()}
+    return ReportState(**values, charts=own)
 
 
 def total_steps_of(run: Path) -> int | None:
@@ -93,7 +94,7 @@ def page(
     advice = "".join(
         f"<li>Step {line['step']:,}: {escape(text)}</li>" for line in lines for text in line.get("advice", ())
     )
-    drawn = "".join(charts.chart(title, keys, lines) for title, keys in _charts(lines).items())
+    drawn = "".join(charts.draw(chart, keys, lines) for chart, keys in _charts(lines, state.charts).items())
     verdict = metrics.latest_verdict(lines)
     reason, overview = ("\n".join(map(pages.as_text, texts)) for texts in (failure, state.overview))
     crops = pages.data_url(jpegs[_CROPS]) if _CROPS in jpegs else ""
@@ -125,12 +126,13 @@ def _what_the_model_sees(jpegs: Mapping[str, bytes], lines: Sequence[Line]) -> s
     return f"<h2>What the model sees</h2><p>{explanation}</p>{figures}" if figures else ""
 
 
-def _charts(lines: Sequence[Line]) -> dict[str, list[str]]:
-    """The keys that each chart shows, by its title. Each of a method's own measures gets a chart."""
+def _charts(lines: Sequence[Line], own: Mapping[str, Chart]) -> dict[Chart, list[str]]:
+    """The keys that each chart shows. Each of a method's own measures gets a chart."""
     keys = dict.fromkeys(key for line in lines for key in line if not key.startswith("grad_norm_"))
     accuracies = [key for key in keys if key.startswith("knn_")]
-    others = [key for key in keys if key in _TITLES or key not in {"loss", *accuracies, *metrics.TRAINER_KEYS}]
-    return {"Loss": ["loss"], "k-NN accuracy": accuracies} | {_TITLES.get(key, key): [key] for key in others}
+    others = [key for key in keys if key in _CHARTS or key not in {"loss", *accuracies, *metrics.TRAINER_KEYS}]
+    named = {Chart("Loss"): ["loss"], Chart("k-NN accuracy", in_percent=True): accuracies}
+    return named | {_CHARTS.get(key) or own.get(key) or Chart(key): [key] for key in others}
 
 
 def _time_split(lines: Sequence[Line]) -> str:

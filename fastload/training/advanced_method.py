@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from fastload.beton.pixels import RGB
 from fastload.errors import FastloadError
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.loader.augment.resolving import suited
+from fastload.runs.charts import Chart
 from fastload.training import modules
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions
@@ -43,6 +44,7 @@ class AdvancedMethod(Method):
 
     # ---- The loss and its measures
 
+    measure_charts: ClassVar[Mapping[str, Chart]] = {}  # By default, the report titles a measure with its name.
     _measures_of_loss: tuple[str, ...] = ()
 
     @property

@@ -79,8 +79,9 @@ def test_components_are_those_of_scikit_learn():
     torch.testing.assert_close(feature_maps.principal_components(vectors, 3).abs(), torch.from_numpy(expected).abs())
 
 
-@pytest.mark.parametrize("key", ["prototypes_used", "teacher_entropy", "loss"])
-def test_rounding_noise_is_drawn_as_a_flat_line(key):
-    drawn = charts.chart(key, [key], [{"step": step, key: 256 - 1e-5 * (step % 2)} for step in range(1, 9)])
+@pytest.mark.parametrize("from_zero", [True, False])
+def test_rounding_noise_is_drawn_as_a_flat_line(from_zero):
+    lines = [{"step": step, "loss": 256 - 1e-5 * (step % 2)} for step in range(1, 9)]
+    drawn = charts.draw(charts.Chart("Loss", from_zero), ["loss"], lines)
     heights = list(map(float, drawn.rpartition('<path d="M')[2].partition('"')[0].split()[1::2]))
     assert max(heights) - min(heights) < 0.5

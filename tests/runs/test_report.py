@@ -1,11 +1,13 @@
 """The report is made from stored data, and never from its own page."""
 
 import shutil
+from typing import ClassVar
 
 import pytest
 
 import fastload
 from fastload.runs import report
+from fastload.runs.charts import Chart
 from fastload.wording import Caller, called_by, option
 from tests.conftest import DATA
 from tests.methods.own import Own
@@ -17,6 +19,21 @@ def test_state_version_1_gives_its_page(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert "<p>Step 7 of 1,200</p><pre>data     betons/&lt;pets&gt;: 24 images\nwork     1,200 steps</pre>" in page
     assert report.total_steps_of(tmp_path) == 1200
+
+
+def test_a_methods_measures_get_the_charts_that_it_names(tmp_path):
+    class Titled(Own):
+        measure_charts: ClassVar = {"<b>right</b>": Chart("Right answers", in_percent=True)}
+
+    fastload.train(method=Titled(), stop_after=2, out=tmp_path)
+    page = report.page("run", report.read_state(tmp_path), [{"step": 1, "<b>right</b>": 0.25}], {})
+    assert "<h2>Right answers</h2>" in page
+    assert "&lt;/b&gt; 25%" in page
+
+
+def test_a_measure_that_only_earlier_releases_logged_is_drawn():
+    page = report.page("run", report.ReportState(5, []), [{"step": 1, "loss": 1.0, "share_of_peak": 0.4}], {})
+    assert "share_of_peak 0.4" in page
 
 
 def test_a_newer_state_is_refused(tmp_path):

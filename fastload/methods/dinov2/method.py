@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from fastload.methods.dinov2.resolve_config import resolve_config
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models import lora
 from fastload.randomness import derive_key
+from fastload.runs.charts import Chart
 from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions
@@ -35,6 +36,10 @@ class Dinov2(AdvancedMethod):
     after_step_changes_weights = False
     allows_cuda_graph = True
     measure_names = MEASURES
+    measure_charts: ClassVar = {
+        "teacher_entropy": Chart("Teacher entropy, nats"),
+        "prototypes_used": Chart("Prototypes in use, per micro-batch", from_zero=True),
+    }
 
     def build(self) -> Network:
         settings = self.settings

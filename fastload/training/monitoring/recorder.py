@@ -50,7 +50,8 @@ class Recorder:
             metrics.replace(run, self.history)
             bands = self._method.settings.data.rgb_bands
             crops = contact_sheet(self._images, self._method.recipe(), 4, bands) if self._images else None
-            self._report_state = report.ReportState(self._method.total_steps, list(map(printable, overview)))
+            shown = list(map(printable, overview))
+            self._report_state = report.ReportState(self._method.total_steps, shown, self._method.measure_charts)
             report.begin(run, self._report_state, crops)
             self.write_report()
 
