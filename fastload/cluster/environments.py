@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fastload.cluster.rendezvous.sockets import DEFAULT_PORT
+from fastload.cluster.rendezvous.sockets import DEFAULT_PORT, Address
 from fastload.errors import UsageError
 from fastload.wording import option
 
@@ -32,7 +32,7 @@ class Task(NamedTuple):
     def nodes(self) -> int:
         return self.size // self.local_size
 
-    def meeting_place(self, addr: str | None) -> str:
+    def rendezvous_address(self, addr: str | None) -> str:
         if place := addr or self.address:
             return place
         raise UsageError(
@@ -66,4 +66,4 @@ def _address(launcher: str, environment: Mapping[str, str], one_node: bool) -> s
     port = int(environment.get("MASTER_PORT") or DEFAULT_PORT + (int(job) % 1000 if job.isdecimal() else 0))
     if launcher == "torchrun":  # That port is taken by torchrun's own store.
         port += 1 if port < 65_535 else -1
-    return f"{f'[{host}]' if ':' in host else host}:{port}" if host else None
+    return str(Address(host, port)) if host else None

@@ -2,7 +2,8 @@
 
 import signal
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import closing, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +14,12 @@ from fastload.arguments import checked
 from fastload.cluster import JOIN_TIMEOUT_S, environments, exchange, importable, rank
 from fastload.cluster.placement import place
 from fastload.cluster.rendezvous import agreement, sockets
-from fastload.cluster.rendezvous.auth import VARIABLE, Secret
+from fastload.cluster.rendezvous.auth import VARIABLE, AuthKey
 from fastload.cluster.rendezvous.membership import Hello
 from fastload.cluster.rendezvous.rendezvous import Rendezvous
 from fastload.cluster.rendezvous.store import open_store
 from fastload.cluster.signals import Interrupts
-from fastload.cluster.supervision.supervisor import Supervisor, Work
+from fastload.cluster.supervision.supervisor import Supervisor
 from fastload.errors import UsageError, require_integer
 from fastload.hardware.torch_build import usable_gpus
 from fastload.terminal import say
@@ -84,7 +85,7 @@ class Launch:
         self.world_size = dist.get_world_size() if dist.is_initialized() else self.nodes * self.ranks_per_node
         self._address = sockets.resolve(addr) if addr and not dist.is_initialized() else None
         self.min_nodes = self._checked_min_nodes(min_nodes)
-        self._secret = Secret.from_environment()
+        self._key = AuthKey.from_environment()
         self._shares_process = may_share_process and self.world_size == 1 and not max_restarts
         self.interrupts = Interrupts()
         self._warn_of_idle_gpus(gpus)
@@ -112,8 +113,8 @@ class Launch:
     def use_data_as_key(self, key_of_data: Callable[[], bytes | None]) -> None:
         """Without FASTLOAD_SECRET, the nodes then prove to each other that they hold the same data."""
         meets_others = self._address is not None or (self._task is not None and self.world_size > 1)
-        if meets_others and self._secret is None and (key := key_of_data()):
-            self._secret = Secret(key, is_data=True)
+        if meets_others and self._key is None and (text := key_of_data()):
+            self._key = AuthKey(text, is_data=True)
 
     def require_key(self) -> None:
         """Only a job that no other host can reach may be without a key."""
@@ -121,7 +122,7 @@ class Launch:
             is_reachable = not self._address.is_loopback
         else:
             is_reachable = bool(self._task and sockets.interface_towards(self._task.address) != "lo" and self.nodes > 1)
-        if is_reachable and self._secret is None:
+        if is_reachable and self._key is None:
             raise UsageError(
                 f"Set {VARIABLE} to the same long random text on every node, such as the output of `openssl rand -hex "
                 "16`. This job has no data by which its nodes could tell each other from strangers."
@@ -160,11 +161,11 @@ class Launch:
             if self.world_size > 1 or self._max_restarts:
                 raise
             return self._run_in_this_process(function, args, shared, stops_gracefully)
-        work = Work(function, args, names, stops_gracefully, self.ranks_per_node, self.use_gpus)
+        work = rank.Work(partial(function, *args), names, stops_gracefully, self.ranks_per_node, self.use_gpus)
         hello = Hello(nodes=self.nodes, min_nodes=self.min_nodes, node=self._node_rank, facts=shared)
-        rendezvous = Rendezvous(self._address, hello, self._secret, self._join_timeout_s, run_in_folder)
+        rendezvous = Rendezvous(self._address, hello, self._key, self._join_timeout_s, run_in_folder)
         with self.interrupts.heeded(), closing(rendezvous):
-            Supervisor(work, rendezvous, hello, self._max_restarts, self.interrupts).run()
+            Supervisor(work, rendezvous, self._max_restarts, self.interrupts).run()
 
     def _checked_min_nodes(self, min_nodes: int | None) -> int | None:
         if min_nodes is None:
@@ -213,7 +214,7 @@ class Launch:
             elif self._task:
                 self._run_as_rank(self._task, run_function, facts)
             else:
-                rank.run_alone(run_function, (), torch.cuda.current_device() if self.use_gpus else None)
+                rank.run_alone(run_function, torch.cuda.current_device() if self.use_gpus else None)
 
     def _agree_on_outcome(self) -> None:
         """Ranks that have only followed another's request to stop learn which signal it was."""
@@ -227,24 +228,20 @@ class Launch:
         """This process is one of another launcher's ranks, and that launcher watches it."""
 
         def compare_then_run() -> None:
-            agreement.require_one_job(Hello(nodes=task.nodes, facts=facts), self._secret, task.local_rank)
+            agreement.require_one_job(Hello(nodes=task.nodes, facts=facts), self._key, task.local_rank)
             function()
 
         gpus = torch.cuda.device_count() if self.use_gpus else 0  # A scheduler may show each task only its own.
         gpu = task.local_rank % gpus if gpus else None
+        place = task.rank, task.size, task.local_rank, task.local_size
         if task.launcher == "torchrun":
-            rank.take_place(
-                task.rank, task.size, task.local_rank, task.local_size, sockets.interface_towards(task.address)
-            )
-            return rank.run_in_group(compare_then_run, (), gpu)
+            rank.set_rank_variables(*place, sockets.interface_towards(task.address))
+            return rank.run_in_group(compare_then_run, gpu)
         hello = Hello(nodes=task.size, node=self._node_rank, facts={})
-        rendezvous = Rendezvous(self._address, hello, self._secret, self._join_timeout_s)
-        with ExitStack() as cleanup:
-            cleanup.enter_context(closing(rendezvous))
+        with closing(Rendezvous(self._address, hello, self._key, self._join_timeout_s)) as rendezvous:
             with self.interrupts.ending_the_wait():
-                meeting = cleanup.enter_context(closing(rendezvous.meet()))
-            rank.take_place(
-                task.rank, task.size, task.local_rank, task.local_size, sockets.interface_of(meeting.local_ip)
-            )
-            store = open_store(meeting.store_address, timeout=rank.COLLECTIVE_TIMEOUT)
-            rank.run_in_group(compare_then_run, (), gpu, store=store, rank=task.rank, world_size=task.size)
+                membership = rendezvous.meet()
+            with closing(membership):
+                rank.set_rank_variables(*place, sockets.interface_of(membership.local_ip))
+                store = open_store(membership.store_address, timeout=rank.COLLECTIVE_TIMEOUT)
+                rank.run_in_group(compare_then_run, gpu, store=store, rank=task.rank, world_size=task.size)

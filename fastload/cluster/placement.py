@@ -21,10 +21,9 @@ def place(nodes: int, addr: str | None, node_rank: int | None, procs_per_node: i
     nodes = require_integer(option("nodes"), nodes, 1, 512)
     if node_rank is not None:
         node_rank = require_integer(option("node_rank"), node_rank, 0, nodes - 1)
-    ranks = require_integer(
-        option("procs_per_node"), max(gpus, 1) if procs_per_node is None else procs_per_node, 1, 256
-    )
-    if task := _outside_task(nodes):
+    ranks = max(gpus, 1) if procs_per_node is None else procs_per_node
+    ranks = require_integer(option("procs_per_node"), ranks, 1, 256)
+    if task := _external_task(nodes):
         placement = _under_launcher(task, addr, ranks)
     elif nodes > 1 and addr is None:
         raise UsageError(
@@ -37,7 +36,7 @@ def place(nodes: int, addr: str | None, node_rank: int | None, procs_per_node: i
     return placement
 
 
-def _outside_task(nodes: int) -> environments.Task | None:
+def _external_task(nodes: int) -> environments.Task | None:
     task = None if dist.is_initialized() else environments.find_task()
     if task is None:
         return None
@@ -53,10 +52,10 @@ def _under_launcher(task: environments.Task, addr: str | None, ranks: int) -> Pl
     """With one task on each node and several ranks to run there, that task becomes the node's launcher."""
     is_rank = task.local_size > 1 or ranks == 1
     has_own_store = is_rank and task.launcher == "torchrun"
-    meeting_place = task.meeting_place(addr) if task.size > 1 and not has_own_store else None
+    rendezvous_address = task.rendezvous_address(addr) if task.size > 1 and not has_own_store else None
     if is_rank:
-        return Placement(task.nodes, task.rank, task.local_size, meeting_place, task)
-    return Placement(task.nodes, task.rank, ranks, meeting_place, None)
+        return Placement(task.nodes, task.rank, task.local_size, rendezvous_address, task)
+    return Placement(task.nodes, task.rank, ranks, rendezvous_address, None)
 
 
 def _require_a_gpu_each(placement: Placement, gpus: int) -> None:

@@ -14,7 +14,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -37,11 +36,11 @@ STACK_SIGNAL = signal.SIGRTMIN  # The launcher sends this to ask a stuck rank fo
 
 stop_requested = threading.Event()  # It is set in a rank when its job should save and end.
 work_is_done = threading.Event()  # It is set once a stop can no longer leave anything undone.
-# In a rank that our launcher spawned, `report` sends a fault's text to that launcher.
-_launcher = SimpleNamespace(report=None, is_absent=False, signals=None, limit_calls=None)
+# Only a rank that our launcher has spawned has an assignment. One that `is_alone` runs in the user's own process.
+_this_rank = SimpleNamespace(assignment=None, local_rank=0, is_alone=False)
 
 
-class Signals(ctypes.Structure):
+class SharedFlags(ctypes.Structure):
     """A launcher shares these with its ranks."""
 
     _fields_ = (
@@ -54,24 +53,31 @@ class Signals(ctypes.Structure):
 
 
 @dataclass(frozen=True)
+class Work:
+    """What a node runs, whichever other nodes are in the job."""
+
+    function: Callable[[], object]
+    names_from_main: list[str]  # A rank must find these in the main script.
+    stops_gracefully: bool
+    ranks_per_node: int
+    use_gpus: bool
+
+
+@dataclass(frozen=True)
 class Assignment:
     """What a launcher gives each of its ranks."""
 
     check: object  # It comes first, so that it is unpickled before anything that it vouches for.
-    function: Callable[..., object]
-    args: tuple[Any, ...]
+    work: Work
     nodes: int
     node: int
-    ranks_per_node: int
-    use_gpus: bool
     place_on_machine: tuple[int, int]
     store_address: Address
     interface: str | None
-    stops_gracefully: bool
     launcher_pid: int
     caller: Caller
     beats: Any  # This shared memory holds a heartbeat counter for each rank.
-    signals: Signals
+    flags: SharedFlags
     have_returned: Any  # This shared memory says of each rank whether its function has ended well.
     time_limits: Any  # This shared memory holds the seconds for which each rank's heart may stand, or 0 for any.
     # This is a queue of (local rank, exit status, text). The status is 0 for a fault and None for an unexpected
@@ -86,8 +92,8 @@ def current_device() -> torch.device:
 
 def note_progress() -> None:
     """A fault that follows some progress is worth another try."""
-    if _launcher.signals is not None:
-        _launcher.signals.progress = True
+    if assignment := _this_rank.assignment:
+        assignment.flags.progress = True
 
 
 def note_done() -> None:
@@ -96,37 +102,41 @@ def note_done() -> None:
     Without that, a job that was asked to stop counts as stopped.
     """
     work_is_done.set()
-    if _launcher.signals is not None:
-        _launcher.signals.done = True
+    if assignment := _this_rank.assignment:
+        assignment.flags.done = True
 
 
 def limit_calls(seconds: float) -> None:
-    """Has the launcher end this rank if one call keeps the GIL for that long. 0 lifts the limit."""
-    if _launcher.limit_calls:
-        _launcher.limit_calls(seconds)
+    """Has the launcher end this rank if one call keeps the GIL for that long. 0 lifts the limit.
+
+    The thread that may get stuck writes its limit itself, because no other thread runs once it keeps the GIL. The beat
+    comes first, so that a long call under the earlier limit is not held against the new one.
+    """
+    if assignment := _this_rank.assignment:
+        assignment.beats[_this_rank.local_rank] += 1
+        assignment.time_limits[_this_rank.local_rank] = seconds
 
 
 def is_regrouping() -> bool:
     """Whether the stop that was asked for is only to let a node join or leave."""
-    return _launcher.signals is not None and _launcher.signals.regroup
+    return _this_rank.assignment is not None and _this_rank.assignment.flags.regroup
 
 
 def abort(reason: str) -> None:
     """Ends this rank at once, and with it the job, as a fault that a restart may overcome. Any thread may call it."""
-    if _launcher.is_absent:  # Ending the user's own process would lose more than it saves.
+    if _this_rank.is_alone:  # Ending the user's own process would lose more than it saves.
         say(*f"Warning: {reason}".split("\n"))
         return
-    if _launcher.report:
-        _launcher.report(reason)
-    elif os.environ.get("LOCAL_RANK", "0") == "0":
-        say(*f"Error: {reason}".split("\n"))
-    else:  # The node's first rank gets time to report, because the outside launcher ends all ranks once one exits.
-        time.sleep(5)
+    if assignment := _this_rank.assignment:
+        assignment.failures.put((_this_rank.local_rank, 0, reason))
+    else:
+        # The node's first rank gets time to report, because an external launcher ends all ranks once one exits.
+        time.sleep(0 if os.environ.get("LOCAL_RANK", "0") == "0" else 5)
         say(*f"Error: {reason}".split("\n"))
     os._exit(1)
 
 
-def take_place(rank: int, world_size: int, local_rank: int, ranks_per_node: int, interface: str | None) -> None:
+def set_rank_variables(rank: int, world_size: int, local_rank: int, ranks_per_node: int, interface: str | None) -> None:
     place = {"RANK": rank, "WORLD_SIZE": world_size, "LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": ranks_per_node}
     os.environ.update({name: str(value) for name, value in place.items()})
     # The shards' and the replicas' communicators work at the same time, which can deadlock unless NCCL orders them.
@@ -139,34 +149,23 @@ def take_place(rank: int, world_size: int, local_rank: int, ranks_per_node: int,
 
 def run_spawned(local_rank: int, assignment: Assignment) -> None:
     _leave_signals_to_launcher(assignment)
-    _launcher.report = lambda reason: assignment.failures.put((local_rank, 0, reason))
-    _launcher.signals = assignment.signals
-    _launcher.limit_calls = partial(_publish_limit, local_rank, assignment)
+    _this_rank.assignment, _this_rank.local_rank, work = assignment, local_rank, assignment.work
     faulthandler.register(STACK_SIGNAL, all_threads=True)
     threading.Thread(target=_beat, args=(local_rank, assignment), name="fastload-heartbeat", daemon=True).start()
-    rank, world_size = (
-        assignment.node * assignment.ranks_per_node + local_rank,
-        assignment.nodes * assignment.ranks_per_node,
-    )
-    take_place(rank, world_size, local_rank, assignment.ranks_per_node, assignment.interface)
+    rank, world_size = assignment.node * work.ranks_per_node + local_rank, assignment.nodes * work.ranks_per_node
+    set_rank_variables(rank, world_size, local_rank, work.ranks_per_node, assignment.interface)
     try:
-        if assignment.use_gpus:
-            _pin_near_gpu(local_rank, assignment.ranks_per_node)
+        if work.use_gpus:
+            _pin_near_gpu(local_rank, work.ranks_per_node)
         else:  # If there are GPUs that torch cannot use, the launcher has already said why.
             warnings.filterwarnings("ignore", "CUDA initialization")
         if "OMP_NUM_THREADS" not in os.environ:
-            cores = budget.rank_cores(assignment.ranks_per_node * assignment.place_on_machine[1])
-            torch.set_num_threads(1 if assignment.use_gpus else max(int(cores), 1))
+            cores = budget.rank_cores(work.ranks_per_node * assignment.place_on_machine[1])
+            torch.set_num_threads(1 if work.use_gpus else max(int(cores), 1))
         store = open_store(assignment.store_address, timeout=COLLECTIVE_TIMEOUT)
+        gpu = local_rank if work.use_gpus else None
         with called_by(assignment.caller):
-            run_in_group(
-                assignment.function,
-                assignment.args,
-                local_rank if assignment.use_gpus else None,
-                store=store,
-                rank=rank,
-                world_size=world_size,
-            )
+            run_in_group(work.function, gpu, store=store, rank=rank, world_size=world_size)
         assignment.have_returned[local_rank] = True
     except BaseException as error:
         if isinstance(error, SystemExit) and not error.code:
@@ -183,9 +182,9 @@ def _leave_signals_to_launcher(assignment: Assignment) -> None:
     """The launcher decides what a signal means. Those that came while this process started have been held back."""
 
     def tell_launcher(number: int) -> None:
-        assignment.signals.received = assignment.signals.received or number
+        assignment.flags.received = assignment.flags.received or number
 
-    if assignment.stops_gracefully:
+    if assignment.work.stops_gracefully:
         handle_interrupts(tell_launcher)
     else:  # Ctrl-C and a closed terminal reach the launcher too. It sees any other signal in this rank's exit.
         for number in (signal.SIGINT, signal.SIGHUP):
@@ -193,7 +192,7 @@ def _leave_signals_to_launcher(assignment: Assignment) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def run_in_group(function: Callable[..., object], args: tuple[Any, ...], gpu: int | None, **group: Any) -> None:
+def run_in_group(function: Callable[[], object], gpu: int | None, **group: Any) -> None:
     if gpu is not None:
         torch.cuda.set_device(gpu)
     with gloo_ports.trusting(group.get("store")):
@@ -201,7 +200,7 @@ def run_in_group(function: Callable[..., object], args: tuple[Any, ...], gpu: in
             dist.init_process_group(
                 "gloo" if gpu is None else "cpu:gloo,cuda:nccl", timeout=COLLECTIVE_TIMEOUT, **group
             )
-        function(*args)
+        function()
     if dist.is_initialized():
         _last_barrier()
         dist.destroy_process_group()
@@ -221,35 +220,26 @@ def _last_barrier() -> None:
         time.sleep(0.001)
 
 
-def run_alone(function: Callable[..., object], args: tuple[Any, ...], gpu: int | None) -> None:
+def run_alone(function: Callable[[], object], gpu: int | None) -> None:
     """Runs the function as the only rank, in the user's own process, and leaves that process as it was."""
     names_interface = "GLOO_SOCKET_IFNAME" in os.environ
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    _launcher.is_absent, excepthook = True, sys.excepthook
+    _this_rank.is_alone, excepthook = True, sys.excepthook
     try:
-        run_in_group(function, args, gpu, store=dist.HashStore(), rank=0, world_size=1)
+        run_in_group(function, gpu, store=dist.HashStore(), rank=0, world_size=1)
     finally:
         # A process group installs a hook that prefixes tracebacks with the rank, so the earlier hook is restored.
-        _launcher.is_absent, sys.excepthook = False, excepthook
+        _this_rank.is_alone, sys.excepthook = False, excepthook
         if dist.is_initialized():
             dist.destroy_process_group()
         if not names_interface:
             del os.environ["GLOO_SOCKET_IFNAME"]
 
 
-def _publish_limit(local_rank: int, assignment: Assignment, seconds: float) -> None:
-    """The thread that may get stuck writes its limit itself, because no other thread runs once it keeps the GIL.
-
-    The beat comes first, so that a long call under the earlier limit is not held against the new one.
-    """
-    assignment.beats[local_rank] += 1
-    assignment.time_limits[local_rank] = seconds
-
-
 def _beat(local_rank: int, assignment: Assignment) -> None:
     while os.getppid() == assignment.launcher_pid:
         assignment.beats[local_rank] += 1
-        if assignment.signals.stop:
+        if assignment.flags.stop:
             stop_requested.set()
         time.sleep(0.25)
     os._exit(1)

@@ -129,9 +129,9 @@ def test_an_excuse_covers_the_others_until_they_have_ended_the_step_too(job):
 @pytest.fixture
 def stands_too_long(monkeypatch):
     """Whether the launcher ends a rank whose heartbeat thread does not run for that many more seconds."""
-    shared = SimpleNamespace(beats=[1], time_limits=[0.0], signals=None)
-    monkeypatch.setattr(rank._launcher, "limit_calls", partial(rank._publish_limit, 0, shared))
-    watchdog = Watchdog(SimpleNamespace(node=0), shared, [], None, False)
+    shared = SimpleNamespace(beats=[1], time_limits=[0.0], flags=None)
+    monkeypatch.setattr(rank._this_rank, "assignment", shared)
+    watchdog = Watchdog(SimpleNamespace(node=0), shared, [], SimpleNamespace(is_elastic=False), None)
     return lambda seconds: any(watchdog._is_stuck_in_a_call(0, 1.0) for _ in range(seconds))
 
 

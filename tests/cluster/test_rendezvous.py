@@ -9,7 +9,7 @@ import pytest
 from fastload import FastloadError
 from fastload.cluster import environments
 from fastload.cluster.rendezvous import client, server, sockets
-from fastload.cluster.rendezvous.auth import Secret
+from fastload.cluster.rendezvous.auth import AuthKey
 from fastload.cluster.rendezvous.membership import Hello
 from fastload.cluster.rendezvous.rendezvous import Rendezvous
 from tests.commands import free_address, wait_until
@@ -17,7 +17,7 @@ from tests.commands import free_address, wait_until
 
 @pytest.fixture
 def meet():
-    """Starts a node, and gives the future of its meeting. That has the node's `rendezvous`."""
+    """Starts a node, and gives the future of its membership. That has the node's `rendezvous`."""
     address = sockets.resolve(free_address())
     with ExitStack() as cleanup, ThreadPoolExecutor(6) as threads:
 
@@ -25,7 +25,7 @@ def meet():
             nodes=2, rank=None, timeout_s=30, secret=None, data=None, min_nodes=None, run=None, at=address, **facts
         ):
             hello = Hello(nodes=nodes, min_nodes=min_nodes, node=rank, facts=facts)
-            key = Secret(secret) if secret else data and Secret(data, is_data=True)
+            key = AuthKey(secret) if secret else data and AuthKey(data, is_data=True)
             rendezvous = Rendezvous(at, hello, key, timeout_s, lambda: run)
             future = threads.submit(lambda: cleanup.enter_context(closing(rendezvous.meet())))
             future.rendezvous = cleanup.enter_context(closing(rendezvous))
@@ -42,9 +42,9 @@ def answered(host, future):
 
 def test_nodes_start_in_any_order_and_get_distinct_numbers(meet):
     futures = [meet(4, 1), meet(4), meet(4), meet(4)]
-    meetings = [future.result() for future in futures]
-    assert (meetings[0].node, sorted(meeting.node for meeting in meetings)) == (1, [0, 1, 2, 3])
-    assert len({meeting.store_address for meeting in meetings}) == 1
+    memberships = [future.result() for future in futures]
+    assert (memberships[0].node, sorted(membership.node for membership in memberships)) == (1, [0, 1, 2, 3])
+    assert len({membership.store_address for membership in memberships}) == 1
     host = min(futures, key=lambda future: future.result().node)
     assert "another job already runs there" in answered(host, meet(4))
 
@@ -71,7 +71,7 @@ STRAYS = [
 @pytest.mark.parametrize("secret", [None, b"sesame"])
 def test_strays_are_turned_away_and_the_job_goes_on(meet, secret):
     host = meet(2, 0, secret=secret)
-    assert "that job has --nodes 2, not 3" in str(meet(3, 1, secret=secret).exception())
+    assert "that job has nodes=2, not 3" in str(meet(3, 1, secret=secret).exception())
     with ExitStack() as cleanup:
         for text in [*STRAYS, *[b""] * 300]:
             cleanup.enter_context(socket.create_connection(meet.address)).sendall(text)
@@ -112,7 +112,7 @@ def test_a_false_node_0_cannot_have_the_true_one_answer_for_it(meet):
     assert [future.result().node for future in (meet(2, 1, data=b"cats"), host)] == [1, 0]
 
 
-def test_a_false_node_0_gets_no_settings_and_its_proof_opens_no_door(meet):
+def test_a_false_node_0_gets_no_settings_and_its_signature_admits_nobody(meet):
     host, false_address = meet(2, 0, secret=b"sesame"), sockets.resolve(free_address())
     with false_address.listen() as listener:
         node = meet(2, 1, secret=b"sesame", at=false_address, seed=12345)
@@ -120,7 +120,7 @@ def test_a_false_node_0_gets_no_settings_and_its_proof_opens_no_door(meet):
             heard = [lines.readline()]
             connection.sendall(b'{"fastload": "challenge", "challenge": "mine"}\n')
             heard.append(lines.readline())
-            connection.sendall(heard[-1])  # Its own proof must not pass for that of node 0.
+            connection.sendall(heard[-1])  # Its own signature must not pass for that of node 0.
             assert "cannot prove" in str(node.exception())
             heard.append(lines.read())
     assert (b"sesame" in b"".join(heard), heard[-1]) == (False, b"")
@@ -134,10 +134,10 @@ def test_a_false_node_0_gets_no_settings_and_its_proof_opens_no_door(meet):
 
 def test_a_secret_is_the_same_with_a_line_break_and_never_empty(monkeypatch):
     monkeypatch.setenv("FASTLOAD_SECRET", "sésame\r\n")
-    assert Secret.from_environment().proof(1) == Secret("sésame".encode()).proof(1) != Secret(b"sesame").proof(1)
+    assert AuthKey.from_environment().sign(1) == AuthKey("sésame".encode()).sign(1) != AuthKey(b"sesame").sign(1)
     monkeypatch.setenv("FASTLOAD_SECRET", " ")
     with pytest.raises(FastloadError, match="set, but empty"):
-        Secret.from_environment()
+        AuthKey.from_environment()
 
 
 def test_enough_nodes_start_and_only_a_like_one_is_taken_in(meet, monkeypatch):
@@ -148,7 +148,7 @@ def test_enough_nodes_start_and_only_a_like_one_is_taken_in(meet, monkeypatch):
     assert [future.result().nodes for future in (meet(3, min_nodes=2, seed=1), host)] == [2, 2]
     assert "seed: 1 on node 0, 2 on this one" in answered(host, meet(3, min_nodes=2, seed=2))
     assert "holds another run" in answered(host, meet(3, min_nodes=2, run="theirs", seed=1))
-    assert "has --min-nodes 2" in answered(host, meet(3, seed=1))
+    assert "has min_nodes=2" in answered(host, meet(3, seed=1))
     latecomer = meet(3, min_nodes=2, seed=1)
     wait_until(host.rendezvous.answer_latecomers)
     host.rendezvous.close()
@@ -170,7 +170,7 @@ def test_a_port_in_use_is_named(meet, monkeypatch):
 
 @pytest.mark.parametrize("text", ["127.0.0.1:0", "127.0.0.1:http", ":5", "0.0.0.0"])
 def test_wrong_addresses(text):
-    with pytest.raises(FastloadError, match="--addr"):
+    with pytest.raises(FastloadError, match="addr"):
         sockets.resolve(text)
 
 

@@ -1,4 +1,4 @@
-"""A running job, and what may knock at its ports."""
+"""A running job, and what may connect to its ports."""
 
 import socket
 import sys

@@ -12,10 +12,10 @@ from fastload.errors import UsageError
 VARIABLE, DATA = "FASTLOAD_SECRET", "data"  # These are the sources of a key.
 
 
-class Secret:
+class AuthKey:
     def __init__(self, text: bytes, is_data: bool = False) -> None:
         self.source = DATA if is_data else VARIABLE
-        # Whoever overhears a proof can try guesses against it. scrypt makes each guess slow.
+        # Whoever overhears a signature can try guesses against it. scrypt makes each guess slow.
         self._key = hashlib.scrypt(text, salt=b"fastload job", n=2**14, r=8, p=1)
 
     @classmethod
@@ -27,16 +27,18 @@ class Secret:
             raise UsageError(f"{VARIABLE} is set, but empty. Give it a value, or unset it.")
         return cls(os.fsencode(text.strip()))
 
-    def proof(self, *context: object) -> str:
-        """`context` names the prover and holds both sides' challenges, so a proof is of no use anywhere else."""
+    def sign(self, *context: object) -> str:
+        """`context` names the signer and holds both challenges, so the signature is of no use anywhere else."""
         return hmac.new(self._key, json.dumps(context).encode(), "sha256").hexdigest()
 
-    def accepts(self, proof: object, *context: object) -> bool:
-        return isinstance(proof, str) and proof.isascii() and hmac.compare_digest(proof, self.proof(*context))
+    def verify(self, signature: object, *context: object) -> bool:
+        return (
+            isinstance(signature, str) and signature.isascii() and hmac.compare_digest(signature, self.sign(*context))
+        )
 
 
-def refusal(of_job: str | None, of_node: object) -> str:
-    """Why a node that has not proved the job's key is refused, given the sources of the two keys. It tells no more."""
+def refusal_reason(of_job: str | None, of_node: object) -> str:
+    """Why a node that lacks the job's key is refused, given the sources of the two keys. It tells no more."""
     if of_job == VARIABLE:
         how = "has another" if of_node == VARIABLE else "is closed by"
         return f"that job {how} {VARIABLE}. Set it alike on all nodes."
@@ -49,5 +51,5 @@ def refusal(of_job: str | None, of_node: object) -> str:
     )
 
 
-def challenge() -> str:
+def new_challenge() -> str:
     return secrets.token_hex(16)

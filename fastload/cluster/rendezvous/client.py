@@ -4,8 +4,8 @@ import socket
 import time
 from collections.abc import Iterator
 
-from fastload.cluster.rendezvous.auth import Secret, challenge
-from fastload.cluster.rendezvous.membership import Hello, Meeting
+from fastload.cluster.rendezvous.auth import AuthKey, new_challenge
+from fastload.cluster.rendezvous.membership import Hello, Membership
 from fastload.cluster.rendezvous.sockets import Address, Message, Peer, wait_for_any
 from fastload.cluster.signals import InterruptError
 from fastload.errors import FastloadError
@@ -19,29 +19,29 @@ class _NotAdmittedError(FastloadError):
     """Node 0 has not let this node in, but may do so in a moment."""
 
 
-class _HostLostError(FastloadError):
+class _ServerLostError(FastloadError):
     pass
 
 
-def join(address: Address, hello: Hello, secret: Secret | None, timeout_s: float, again: bool) -> Meeting:
+def join(address: Address, hello: Hello, key: AuthKey | None, timeout_s: float, again: bool) -> Membership:
     """When meeting `again`, node 0 may not have seen the fault yet."""
     deadline = time.monotonic() + timeout_s
     while True:
         peer = Peer(_connect(address, deadline, timeout_s), f"node 0 ({address.ip})")
         try:
-            return _ask(peer, address, hello, secret, deadline)
+            return _ask(peer, address, hello, key, deadline)
         except BaseException as error:
             peer.close()
-            was_lost = isinstance(error, _HostLostError) and hello.min_nodes
+            was_lost = isinstance(error, _ServerLostError) and hello.min_nodes
             if time.monotonic() > deadline or not (was_lost or (again and isinstance(error, _NotAdmittedError))):
                 raise
         time.sleep(1)
 
 
-def _ask(peer: Peer, address: Address, hello: Hello, secret: Secret | None, deadline: float) -> Meeting:
+def _ask(peer: Peer, address: Address, hello: Hello, key: AuthKey | None, deadline: float) -> Membership:
     messages = _messages(peer, address)
-    if secret:
-        _prove_each_other(peer, address, secret, messages)
+    if key:
+        _authenticate(peer, address, key, messages)
     peer.send("hello", **hello.model_dump())
     while (message := next(messages))["fastload"] != "start":
         if message["fastload"] == "waiting":
@@ -56,16 +56,16 @@ def _ask(peer: Peer, address: Address, hello: Hello, secret: Secret | None, dead
             )
     peer.name, local_ip = f"node 0 ({message['host']})", peer.connection.getsockname()[0]
     store, place = Address(address.ip, message["port"]), tuple(message["place"])
-    return Meeting(message["node"], message["nodes"], store, local_ip, place, [peer], setbacks=message["setbacks"])
+    return Membership(message["node"], message["nodes"], store, local_ip, message["setbacks"], place, [peer])
 
 
-def _prove_each_other(peer: Peer, address: Address, secret: Secret, messages: Iterator[Message]) -> None:
-    peer.send("knock", source=secret.source, ip=address.ip, challenge=(ours := challenge()))
+def _authenticate(peer: Peer, address: Address, key: AuthKey, messages: Iterator[Message]) -> None:
+    peer.send("knock", source=key.source, ip=address.ip, challenge=(ours := new_challenge()))
     context = address.ip, ours, str(next(messages).get("challenge"))
-    peer.send("proof", proof=secret.proof("node", *context))
-    if not secret.accepts(next(messages).get("proof"), "node 0", *context):
+    peer.send("proof", proof=key.sign("node", *context))
+    if not key.verify(next(messages).get("proof"), "node 0", *context):
         raise FastloadError(
-            f"What listens on {address} cannot prove that it has this node's {secret.source}. Check {option('addr')}."
+            f"What listens on {address} cannot prove that it has this node's {key.source}. Check {option('addr')}."
         )
 
 
@@ -80,7 +80,7 @@ def _messages(peer: Peer, address: Address) -> Iterator[Message]:
                 raise error(*f"Turned away by {address}: {message.get('reason')}".split("\n"))
             yield message
     if has_answered:
-        raise _HostLostError(f"Lost node 0 ({address}) while waiting for the other nodes. Start it again.")
+        raise _ServerLostError(f"Lost node 0 ({address}) while waiting for the other nodes. Start it again.")
     raise _NotAdmittedError(
         f"{address} is in use by another program. Choose another port on all nodes: {option('addr', 'HOST:PORT')}."
     )

@@ -1,13 +1,13 @@
 """Node 0's listening socket. Anything may connect to it, so nothing here waits, raises, or grows without bound.
 
-    with a key                      node: knock, with a challenge      node 0: challenge
-                                    node: proof                        node 0: proof
-                                    node: hello
-    without one, on loopback only   node: hello
+    with a key                      node: "knock", with a challenge    node 0: "challenge"
+                                    node: "proof", its signature       node 0: "proof", its signature
+                                    node: "hello"
+    without one, on loopback only   node: "hello"
 
-A node proves itself first, so a stranger gets nothing to try guesses against. It sends its settings last, so a
-stranger that poses as node 0 does not get them. Both proofs cover node 0's IP address, so that stranger cannot pass
-them on to a true node 0 either.
+A node signs first, so a stranger gets nothing to try guesses against. It sends its settings last, so a stranger that
+poses as node 0 does not get them. Both signatures cover node 0's IP address, so that stranger cannot pass them on to a
+true node 0 either.
 """
 
 import socket
@@ -16,54 +16,56 @@ from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
-from fastload.cluster.rendezvous.auth import Secret, challenge, refusal
+from fastload.cluster.rendezvous.auth import AuthKey, new_challenge, refusal_reason
 from fastload.cluster.rendezvous.membership import Hello
 from fastload.cluster.rendezvous.sockets import Message, Peer
 from fastload.terminal import warn
 from fastload.wording import option
 
-_MOST_CALLERS = 128  # More wait in the system's queue, where they cost no file descriptors.
+_MOST_PENDING = 128  # More wait in the system's queue, where they cost no file descriptors.
 _PATIENCE_S, _PATIENCE_IN_A_CROWD_S = 10.0, 1.0
 _MOST_WARNINGS = 20
 
 
 @dataclass
-class _Caller:
+class _Handshake:
     arrived_at: float = field(default_factory=time.monotonic)
-    context: tuple[str, object, str] | None = None  # Both proofs cover this: node 0's address and the two challenges.
-    is_proved: bool = False
+    context: tuple[str, object, str] | None = None  # Both sides sign node 0's address and the two challenges.
+    is_authenticated: bool = False
 
 
-class Door:
-    def __init__(self, listener: socket.socket, secret: Secret | None) -> None:
+class Handshakes:
+    """Accepts connections, and takes each through the handshake."""
+
+    def __init__(self, listener: socket.socket, key: AuthKey | None) -> None:
         listener.setblocking(False)
-        self._listener, self._secret = listener, secret
+        self._listener, self._key = listener, key
         self._ip: str = listener.getsockname()[0]
-        self._callers: dict[Peer, _Caller] = {}
+        self._pending: dict[Peer, _Handshake] = {}
         self._warnings: set[str] = set()
 
     def sockets(self) -> list[socket.socket | Peer]:
         """`admitted` has work when one of these can be read."""
-        return [*self._callers, *([self._listener] if len(self._callers) < _MOST_CALLERS else [])]
+        return [*self._pending, *([self._listener] if len(self._pending) < _MOST_PENDING else [])]
 
     def admitted(self) -> list[tuple[Peer, Hello]]:
         """The nodes that have said hello since the last call."""
         self._accept()
-        patience_s = _PATIENCE_S if len(self._callers) < _MOST_CALLERS else _PATIENCE_IN_A_CROWD_S
+        patience_s = _PATIENCE_S if len(self._pending) < _MOST_PENDING else _PATIENCE_IN_A_CROWD_S
         nodes = []
-        for peer, caller in list(self._callers.items()):
+        for peer, handshake in list(self._pending.items()):
             # A node sends one message and then waits for the answer, so any further ones are a stray's.
             messages = peer.receive()
-            if messages and (hello := self._hear(peer, caller, messages[0])):
+            if messages and (hello := self._advance(peer, handshake, messages[0])):
                 nodes.append((peer, hello))
-                del self._callers[peer]
-            elif peer.closed or time.monotonic() - caller.arrived_at > patience_s:
+                del self._pending[peer]
+            elif peer.closed or time.monotonic() - handshake.arrived_at > patience_s:
                 peer.close()
-                del self._callers[peer]
+                del self._pending[peer]
         return nodes
 
-    def turn_away(self, peer: Peer, name: str, *reason: str, for_good: bool = False) -> None:
-        """Refuses a node. Unless that is `for_good`, the node may ask again."""
+    def refuse(self, peer: Peer, name: str, *reason: str, for_good: bool = False) -> None:
+        """Unless this is `for_good`, the node may ask again."""
         if name + reason[0] not in self._warnings and len(self._warnings) < _MOST_WARNINGS:
             self._warnings.add(name + reason[0])
             warn(f"Turned away a node ({name}): {reason[0]}", *reason[1:])
@@ -71,47 +73,47 @@ class Door:
         peer.close()
 
     def close(self) -> None:
-        for peer in self._callers:
+        for peer in self._pending:
             peer.close()
         self._listener.close()
 
     def _accept(self) -> None:
-        while len(self._callers) < _MOST_CALLERS:
+        while len(self._pending) < _MOST_PENDING:
             try:
                 connection, (ip, *_) = self._listener.accept()
             except OSError:  # Nobody is waiting, or the caller has hung up already.
                 return
-            self._callers[Peer(connection, ip)] = _Caller()
+            self._pending[Peer(connection, ip)] = _Handshake()
 
-    def _hear(self, peer: Peer, caller: _Caller, message: Message) -> Hello | None:
-        kind, secret, reason = message["fastload"], self._secret, None
-        source = secret.source if secret else None
-        if kind == "hello" and (caller.is_proved or not secret):
+    def _advance(self, peer: Peer, handshake: _Handshake, message: Message) -> Hello | None:
+        kind, key, reason = message["fastload"], self._key, None
+        source = key.source if key else None
+        if kind == "hello" and (handshake.is_authenticated or not key):
             try:
                 return Hello.model_validate(message | {"ip": peer.name})
             except ValidationError:
                 reason = "that job runs another version of fastload. Install the same on all nodes."
         elif kind == "hello":
-            reason = refusal(source, None)
+            reason = refusal_reason(source, None)
         elif kind == "knock" and not (source and source == message.get("source")):
-            reason = refusal(source, message.get("source"))
+            reason = refusal_reason(source, message.get("source"))
         elif kind == "knock" and message.get("ip") != self._ip:
             reason = (
                 f"{option('addr')} leads there through a proxy or NAT. Give all nodes the address that node 0 itself "
                 "has."
             )
-        elif kind == "knock" and not caller.context:
-            caller.context = self._ip, message.get("challenge"), challenge()
-            peer.closed = not isinstance(caller.context[1], str)
-            peer.send("challenge", challenge=caller.context[2])
-        elif kind == "proof" and secret and caller.context and not caller.is_proved:
-            caller.is_proved = secret.accepts(message.get("proof"), "node", *caller.context)
-            if caller.is_proved:
-                peer.send("proof", proof=secret.proof("node 0", *caller.context))
+        elif kind == "knock" and not handshake.context:
+            handshake.context = self._ip, message.get("challenge"), new_challenge()
+            peer.closed = not isinstance(handshake.context[1], str)
+            peer.send("challenge", challenge=handshake.context[2])
+        elif kind == "proof" and key and handshake.context and not handshake.is_authenticated:
+            handshake.is_authenticated = key.verify(message.get("proof"), "node", *handshake.context)
+            if handshake.is_authenticated:
+                peer.send("proof", proof=key.sign("node 0", *handshake.context))
             else:
-                reason = refusal(source, source)
+                reason = refusal_reason(source, source)
         else:
             peer.closed = True
         if reason:
-            self.turn_away(peer, peer.name, reason, for_good=True)
+            self.refuse(peer, peer.name, reason, for_good=True)
         return None

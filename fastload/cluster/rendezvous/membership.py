@@ -51,26 +51,26 @@ def require_equal_facts(hellos: Sequence[Hello]) -> None:
 
 
 @dataclass
-class Meeting:
+class Membership:
     """What a node knows once all have met. It stays true until a node leaves or joins."""
 
     node: int
     nodes: int
     store_address: Address
     local_ip: str
+    failed_starts: int  # This many times in a row, the ranks have failed before their first step.
     # This is the node's index and the count among the nodes that share the same cores, as they do in tests.
     place_on_machine: tuple[int, int] = (0, 1)
     # Node 0 has a connection to every other node, and each of those has only one, to node 0.
     peers: list[Peer] = field(default_factory=list)
     gone: set[Peer] = field(default_factory=set)  # The next meeting need not wait for these.
-    setbacks: int = 0  # This many meetings in a row have failed before their first step.
     store: TCPStore | None = None
 
     @classmethod
-    def hosted(cls, ip: str, others: Sequence[str] = ()) -> Self:
+    def on_node_0(cls, ip: str, others: Sequence[str], failed_starts: int) -> Self:
         """`others` has the IP address of each further node."""
         store, address = serve_store(ip, others)
-        return cls(0, 1 + len(others), address, ip, store=store)
+        return cls(0, 1 + len(others), address, ip, failed_starts, store=store)
 
     def close(self) -> None:
         for peer in self.peers:

@@ -3,10 +3,10 @@
 import errno
 from collections.abc import Callable
 
-from fastload.cluster.rendezvous.auth import Secret
+from fastload.cluster.rendezvous.auth import AuthKey
 from fastload.cluster.rendezvous.client import join
-from fastload.cluster.rendezvous.membership import Hello, Meeting
-from fastload.cluster.rendezvous.server import Host
+from fastload.cluster.rendezvous.membership import Hello, Membership
+from fastload.cluster.rendezvous.server import Server
 from fastload.cluster.rendezvous.sockets import Address
 from fastload.errors import FastloadError
 from fastload.wording import option
@@ -19,54 +19,53 @@ class Rendezvous:
         self,
         address: Address | None,
         hello: Hello,
-        secret: Secret | None,
+        key: AuthKey | None,
         timeout_s: float,
         run_in_folder: Callable[[], str | None] = lambda: None,
     ) -> None:
-        self._address, self._hello, self._secret, self._timeout_s = address, hello, secret, timeout_s
+        self._address, self.hello, self._key, self._timeout_s = address, hello, key, timeout_s
         self._run_in_folder = run_in_folder
-        self._host: Host | None = None
-        self.has_met = False
+        self._server: Server | None = None
+        self._has_met = False
+        self.is_elastic = hello.min_nodes is not None  # The job goes on while nodes leave and join.
 
-    def meet(self, setbacks: int = 0) -> Meeting:
-        """Returns when enough nodes have joined with equal facts. All get node 0's count of `setbacks`."""
+    def meet(self, failed_starts: int = 0) -> Membership:
+        """Returns when enough nodes have joined with equal facts. All get node 0's count of `failed_starts`."""
         if self._address is None:
-            meeting = Meeting.hosted("127.0.0.1")
-            meeting.setbacks = setbacks
-            return meeting
-        self._hello.run = self._run_in_folder()
-        if not self.has_met and not self._hello.node:
-            self._host = self._try_to_host(self._address)
-        if self._host:
-            self._host.hello.run = self._hello.run
-            meeting = self._host.gather(self._timeout_s, setbacks)
+            return Membership.on_node_0("127.0.0.1", [], failed_starts)
+        self.hello.run = self._run_in_folder()
+        if not self._has_met and not self.hello.node:
+            self._server = self._try_to_serve(self._address)
+        if self._server:
+            self._server.hello.run = self.hello.run
+            membership = self._server.gather(self._timeout_s, failed_starts)
         else:
-            meeting = join(self._address, self._hello, self._secret, self._timeout_s, again=self.has_met)
-        if not self._hello.min_nodes:  # Where the nodes stay the same, so do their numbers.
-            self._hello.node = meeting.node
-        self.has_met = True
-        return meeting
+            membership = join(self._address, self.hello, self._key, self._timeout_s, again=self._has_met)
+        if not self.is_elastic:  # Where the nodes stay the same, so do their numbers.
+            self.hello.node = membership.node
+        self._has_met = True
+        return membership
 
     def answer_latecomers(self) -> str | None:
         """Answers nodes that call while the job runs. Returns the name of one that the job should take in."""
-        if self._host and self._hello.min_nodes and not self._host.hello.run:
-            self._host.hello.run = self._run_in_folder()
-        return self._host.answer_latecomers() if self._host else None
+        if self._server and self.is_elastic and not self._server.hello.run:
+            self._server.hello.run = self._run_in_folder()
+        return self._server.answer_latecomers() if self._server else None
 
     def close(self) -> None:
-        if self._host:
-            self._host.close()
+        if self._server:
+            self._server.close()
 
-    def _try_to_host(self, address: Address) -> Host | None:
+    def _try_to_serve(self, address: Address) -> Server | None:
         try:
-            return Host(address.listen(), address, self._hello, self._secret)
+            return Server(address.listen(), address, self.hello, self._key)
         except OSError as error:
-            must_host = self._hello.node == 0
-            if error.errno == errno.EADDRINUSE and must_host:
+            must_serve = self.hello.node == 0
+            if error.errno == errno.EADDRINUSE and must_serve:
                 raise FastloadError(
                     f"{address} is in use. Choose another port on all nodes: {option('addr', 'HOST:PORT')}."
                 ) from None
-            if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL) or must_host:
+            if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL) or must_serve:
                 raise FastloadError(
                     f"Node 0 cannot listen on {address}: {error.strerror}. Check {option('addr')}."
                 ) from None

@@ -3,9 +3,9 @@
 import socket
 import time
 
-from fastload.cluster.rendezvous.auth import Secret
-from fastload.cluster.rendezvous.handshake import Door
-from fastload.cluster.rendezvous.membership import Hello, Meeting, require_equal_facts
+from fastload.cluster.rendezvous.auth import AuthKey
+from fastload.cluster.rendezvous.handshake import Handshakes
+from fastload.cluster.rendezvous.membership import Hello, Membership, require_equal_facts
 from fastload.cluster.rendezvous.sockets import Address, Peer, wait_for_any
 from fastload.cluster.signals import InterruptError
 from fastload.errors import FastloadError
@@ -17,17 +17,17 @@ _FIRST_PATIENCE_S, _LATER_PATIENCE_S = 30.0, 15.0
 _BEAT_S = 1.0
 
 
-class Host:
-    def __init__(self, listener: socket.socket, address: Address, hello: Hello, secret: Secret | None) -> None:
-        self._door, self._address = Door(listener, secret), address
+class Server:
+    def __init__(self, listener: socket.socket, address: Address, hello: Hello, key: AuthKey | None) -> None:
+        self._handshakes, self._address = Handshakes(listener, key), address
         self.hello = hello.model_copy(update={"node": 0, "ip": address.ip})
         self._waiting: dict[Peer, Hello] = {}
-        self._members: dict[Peer, Hello] = {}  # These are the other nodes of the latest meeting.
-        self._meeting: Meeting | None = None
+        self._members: dict[Peer, Hello] = {}  # These are the other nodes of the latest membership.
+        self._membership: Membership | None = None
         self._beaten_at = 0.0
 
-    def gather(self, timeout_s: float, setbacks: int = 0) -> Meeting:
-        gone = self._meeting.gone if self._meeting else set()
+    def gather(self, timeout_s: float, failed_starts: int = 0) -> Membership:
+        gone = self._membership.gone if self._membership else set()
         expected = {hello.launcher for peer, hello in self._members.items() if peer not in gone}
         try:
             self._wait_for_enough(timeout_s, expected)
@@ -43,14 +43,15 @@ class Host:
             raise
         machines = [hello.machine for hello in hellos]
         places = [(machines[:node].count(machine), machines.count(machine)) for node, machine in enumerate(machines)]
-        self._meeting = meeting = Meeting.hosted(self._address.ip, [hello.ip for hello in hellos[1:]])
-        meeting.peers, meeting.place_on_machine, meeting.setbacks = list(self._members), places[0], setbacks
-        for node, peer in enumerate(meeting.peers, 1):
+        others = [hello.ip for hello in hellos[1:]]
+        self._membership = membership = Membership.on_node_0(self._address.ip, others, failed_starts)
+        membership.peers, membership.place_on_machine = list(self._members), places[0]
+        for node, peer in enumerate(membership.peers, 1):
             del self._waiting[peer]
             peer.name = f"node {node} ({hellos[node].name})"
-            common = {"nodes": meeting.nodes, "port": meeting.store_address.port, "setbacks": setbacks}
+            common = {"nodes": membership.nodes, "port": membership.store_address.port, "setbacks": failed_starts}
             peer.send("start", node=node, place=places[node], host=self.hello.name, **common)
-        return meeting
+        return membership
 
     def answer_latecomers(self) -> str | None:
         """Answers nodes that call while the job runs. Returns the name of one that the job should take in."""
@@ -59,7 +60,7 @@ class Host:
         return next((hello.name for hello in self._waiting.values() if has_room), None)
 
     def close(self, reason: str = "The job has ended without this node.", signal: int | None = None) -> None:
-        self._door.close()
+        self._handshakes.close()
         for peer in self._waiting:
             peer.send("failed", reason=reason, signal=signal)
             peer.close()
@@ -67,13 +68,13 @@ class Host:
 
     def _wait_for_enough(self, timeout_s: float, expected: set[str]) -> None:
         deadline, shown = time.monotonic() + timeout_s, ""
-        patience_s, patience_ends = _LATER_PATIENCE_S if self._meeting else _FIRST_PATIENCE_S, deadline
+        patience_s, patience_ends = _LATER_PATIENCE_S if self._membership else _FIRST_PATIENCE_S, deadline
         while True:
             self._listen(is_running=False)
             now, joined = time.monotonic(), len(self._waiting) + 1
             has_enough = joined >= (self.hello.min_nodes or self.hello.nodes)
             patience_ends = min(patience_ends, now + patience_s) if has_enough else deadline
-            are_all_back = self._meeting is not None and expected <= {h.launcher for h in self._waiting.values()}
+            are_all_back = self._membership is not None and expected <= {h.launcher for h in self._waiting.values()}
             if joined >= self.hello.nodes or (has_enough and (are_all_back or now > patience_ends)):
                 return
             if (status := self._status()) != shown:
@@ -86,7 +87,7 @@ class Host:
                     f"Gave up after {format_duration(timeout_s)}. {status} Start the same command on every node, "
                     f"and check that they can reach {self._address}."
                 )
-            wait_for_any([*self._door.sockets(), *self._waiting], _BEAT_S / 2)
+            wait_for_any([*self._handshakes.sockets(), *self._waiting], _BEAT_S / 2)
 
     def _choose(self, expected: set[str]) -> dict[Peer, Hello]:
         """The nodes after node 0, in the order of their numbers. Those that were in the job before come first."""
@@ -104,15 +105,15 @@ class Host:
             if peer.closed:
                 del self._waiting[peer]
                 peer.close()
-        for peer, hello in self._door.admitted():
+        for peer, hello in self._handshakes.admitted():
             # A node that has lost its link connects again, and its earlier connection may still look alive here.
             for earlier in [other for other, its in self._waiting.items() if its.launcher == hello.launcher]:
                 del self._waiting[earlier]
                 earlier.close()
             if mismatch := self._mismatch(hello):
-                self._door.turn_away(peer, hello.name, *mismatch, for_good=True)
+                self._handshakes.refuse(peer, hello.name, *mismatch, for_good=True)
             elif obstacle := self._obstacle(hello, is_running):
-                self._door.turn_away(peer, hello.name, obstacle)
+                self._handshakes.refuse(peer, hello.name, obstacle)
             else:
                 self._waiting[peer] = hello
                 if is_running:

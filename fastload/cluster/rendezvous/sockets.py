@@ -30,11 +30,15 @@ class Address(NamedTuple):
         return f"[{self.ip}]:{self.port}" if ":" in self.ip else f"{self.ip}:{self.port}"
 
     @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.ip else socket.AF_INET
+
+    @property
     def is_loopback(self) -> bool:
         return ipaddress.ip_address(self.ip).is_loopback
 
     def listen(self) -> socket.socket:
-        return socket.create_server(self, family=socket.AF_INET6 if ":" in self.ip else socket.AF_INET, backlog=1024)
+        return socket.create_server(self, family=self.family, backlog=1024)
 
 
 def resolve(text: str) -> Address:
@@ -70,7 +74,7 @@ def interface_of(ip: str) -> str | None:
 
 def own_ip_towards(address: Address) -> str:
     """The address from which this host would call that one. Connecting a UDP socket sends nothing."""
-    with socket.socket(socket.AF_INET6 if ":" in address.ip else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+    with socket.socket(address.family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)
         return probe.getsockname()[0]
 

@@ -23,7 +23,7 @@ _HARMLESS = b"hostname of the client socket cannot be retrieved"
 def serve_store(ip: str, others: Sequence[str]) -> tuple[TCPStore, Address]:
     """Starts a store on that address of this host. Of all other hosts, it answers only those at `others`."""
     # Without a socket of ours, the store would listen on every interface.
-    with socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET) as listener:
+    with socket.socket(Address(ip, 0).family) as listener:
         listener.bind((ip, 0))
         address = Address(ip, listener.getsockname()[1])
         hosts = [own_ip_towards(address), *others]

@@ -21,7 +21,7 @@ def advice_for(device: torch.device) -> str:
     return NCCL_ADVICE if device.type == "cuda" else GLOO_ADVICE
 
 
-def prove(group: Any, device: torch.device, watch: HangWatch) -> None:
+def check_all_reduce(group: Any, device: torch.device, watch: HangWatch) -> None:
     """Runs an all-reduce under a deadline, and checks its sums. All ranks must call this."""
     if group.size() == 1:
         return

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+import fastload
 from fastload.cluster import rank
 from fastload.cluster.rendezvous.store import without_name_lookup_warning
 from fastload.terminal import format_duration
@@ -34,7 +35,7 @@ _TICK_S, _POST_AFTER_S = 0.5, 2.0
 _STORAGE_PATIENCE_S = 600.0  # A rank that waits for its loader gets this long, because its storage may only be slow.
 _SILENT_AFTER_S = 10.0  # A post that has not been renewed for this long says nothing of its rank any more.
 _LONGEST_CALL_S = 1200.0  # An activity without a limit may take days, but no sound call in it keeps the GIL this long.
-_PACKAGE = Path(__file__).parents[2]
+_PACKAGE = Path(fastload.__file__).parent
 
 Post = dict[str, Any]
 

@@ -5,14 +5,15 @@ import signal
 import socket
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import psutil
 
 from fastload.cluster.rank import STACK_SIGNAL, Assignment
-from fastload.cluster.rendezvous.membership import Meeting
+from fastload.cluster.rendezvous.membership import Membership
+from fastload.cluster.rendezvous.rendezvous import Rendezvous
 from fastload.cluster.rendezvous.sockets import Peer, wait_for_any
 from fastload.cluster.signals import STOP_SIGNALS, Interrupts
 from fastload.cluster.supervision.hangs import NCCL_ADVICE
@@ -48,17 +49,17 @@ class Failure(NamedTuple):
 class Watchdog:
     def __init__(
         self,
-        meeting: Meeting,
+        membership: Membership,
         assignment: Assignment,
         processes: Sequence[Any],
-        answer_latecomers: Callable[[], str | None],
-        is_elastic: bool,
-        interrupts: Interrupts | None = None,
+        rendezvous: Rendezvous,
+        interrupts: Interrupts,
     ) -> None:
-        """In a job that `is_elastic`, an interrupt on any node but node 0 only takes that node out."""
-        self._meeting, self._assignment, self._processes = meeting, assignment, processes
-        self._answer_latecomers, self._may_leave = answer_latecomers, is_elastic and meeting.node > 0
-        self._signals, self._is_leaving = assignment.signals, False
+        """In an elastic job, an interrupt on any node but node 0 only takes that node out."""
+        self._membership, self._assignment, self._processes = membership, assignment, processes
+        self._rendezvous, self._interrupts = rendezvous, interrupts
+        self._may_leave = rendezvous.is_elastic and membership.node > 0
+        self._flags, self._is_leaving = assignment.flags, False
         self._goes_on = False  # Node 0 decides this as the ranks end.
         self._failures: list[Failure] = []
         self._failed_ranks: set[int] = set()
@@ -68,11 +69,10 @@ class Watchdog:
         self._silence_s: dict[Peer | int, float] = defaultdict(float)
         # This holds each rank's heartbeat count, and the seconds for which it has not changed.
         self._last_beats: dict[int, tuple[int, float]] = {}
-        self._interrupts = interrupts or Interrupts()
 
     def watch(self) -> bool:
         """Returns when every rank of every node has ended well: with true if the nodes are to meet again."""
-        peers, hosting = self._meeting.peers, self._meeting.node == 0
+        peers, is_node_0 = self._membership.peers, self._membership.node == 0
         last_tick = last_beat = time.monotonic()
         give_up_at, reported = float("inf"), False
         while True:
@@ -83,19 +83,19 @@ class Watchdog:
             self._check_ranks(elapsed_s)
             self._check_peers(elapsed_s)
             self._check_interrupts()
-            if latecomer := self._answer_latecomers():
+            if latecomer := self._rendezvous.answer_latecomers():
                 self._regroup(f"A node ({latecomer}) is joining")
             if self._failures:
                 give_up_at = min(give_up_at, now + _GRACE_S)
                 failure = max(self._failures, key=lambda failure: failure.is_cause)
                 if failure.is_cause or now > give_up_at:
                     self._tell_of(failure)
-                    self._meeting.gone |= {peer for peer in peers if self._silence_s[peer] > _SUSPECT_S}
+                    self._membership.gone |= {peer for peer in peers if self._silence_s[peer] > _SUSPECT_S}
                     raise failure.error()
             elif all(code == 0 for code in self._exit_codes()):
                 everyone = len(self._finished) == len(peers)
-                if not reported and (everyone or not hosting):
-                    self._goes_on = self._signals.regroup if hosting else self._goes_on
+                if not reported and (everyone or not is_node_0):
+                    self._goes_on = self._flags.regroup if is_node_0 else self._goes_on
                     self._tell_all("finished", goes_on=self._goes_on)
                     reported = True
                 if everyone:
@@ -105,7 +105,7 @@ class Watchdog:
                 self._tell_all("beat")
 
     def _tell_all(self, kind: str, **content: Any) -> None:
-        for peer in self._meeting.peers:
+        for peer in self._membership.peers:
             peer.send(kind, **content)
 
     def _tell_of(self, failure: Failure) -> None:
@@ -113,25 +113,25 @@ class Watchdog:
         self._tell_all("failed", signal=None if self._may_leave else self._interrupts.number, **failure._asdict())
 
     def _stop(self, number: int) -> None:
-        if self._signals.regroup or not self._signals.stop:
-            self._signals.regroup, self._signals.stop = False, True
+        if self._flags.regroup or not self._flags.stop:
+            self._flags.regroup, self._flags.stop = False, True
             say(f"Stopping on {signal.Signals(number).name}: saving first. Press Ctrl-C again to end at once.")
             self._tell_all("stop", signal=number)
 
     def _regroup(self, why: str) -> None:
-        if not self._signals.stop:
-            self._signals.regroup, self._signals.stop = True, True
+        if not self._flags.stop:
+            self._flags.regroup, self._flags.stop = True, True
             say(f"{why}. Saving first.")
-            if self._meeting.node == 0:
+            if self._membership.node == 0:
                 self._tell_all("regroup", why=why)
 
     def _check_interrupts(self) -> None:
-        if self._signals.received:
-            self._interrupts.hear_from_rank(self._signals.received)
+        if self._flags.received:
+            self._interrupts.hear_from_rank(self._flags.received)
         if not (self._interrupts.is_here and (number := self._interrupts.number)):
             return
-        if self._interrupts.is_insistent or not self._assignment.stops_gracefully:
-            failure = Failure(f"Stopped by {signal.Signals(number).name} on node {self._meeting.node}.", status=1)
+        if self._interrupts.is_insistent or not self._assignment.work.stops_gracefully:
+            failure = Failure(f"Stopped by {signal.Signals(number).name} on node {self._membership.node}.", status=1)
             if self._may_leave:  # The others are not told, so to them this node is merely lost.
                 raise failure.error()
             self._failures.append(failure)
@@ -144,7 +144,7 @@ class Watchdog:
             self._stop(number)
 
     def _check_peers(self, elapsed_s: float) -> None:
-        for peer in set(self._meeting.peers) - self._finished:
+        for peer in set(self._membership.peers) - self._finished:
             self._silence_s[peer] += elapsed_s
             for message in peer.receive():
                 self._silence_s[peer], kind = 0, message.pop("fastload")
@@ -155,7 +155,7 @@ class Watchdog:
                 elif kind == "stop":
                     self._stop(number)
                 elif kind == "leave":
-                    self._meeting.gone.add(peer)
+                    self._membership.gone.add(peer)
                     self._regroup(f"{peer.name.replace('node', 'Node', 1)} is leaving")
                 elif kind == "regroup":
                     self._regroup(message["why"])
@@ -168,7 +168,7 @@ class Watchdog:
                 self._lose(peer, f"silent for {SILENCE_S:.0f} s. It or its link is down.")
 
     def _lose(self, peer: Peer, how: str) -> None:
-        self._meeting.gone.add(peer)
+        self._membership.gone.add(peer)
         self._failures.append(Failure(f"Lost {peer.name}: {how}", is_lost_node=True))
 
     def _check_ranks(self, elapsed_s: float) -> None:
@@ -184,7 +184,7 @@ class Watchdog:
         for local_rank, code in enumerate(exit_codes):
             if code is None and self._is_frozen(local_rank, elapsed_s):
                 how = f"is frozen: no sign of life for {SILENCE_S:.0f} s"
-                self._report(Failure(f"{self._name(local_rank)} {how}.", culprit=self._meeting.node))
+                self._report(Failure(f"{self._name(local_rank)} {how}.", culprit=self._membership.node))
             elif code is None and self._is_stuck_in_a_call(local_rank, elapsed_s):
                 os.kill(self._processes[local_rank].pid, STACK_SIGNAL)
                 time.sleep(_TICK_S)
@@ -198,7 +198,7 @@ class Watchdog:
                 how = f"was killed by {signal.Signals(-code).name}" if -32 < code < 0 else f"ended with status {code}"
                 hint = " If nobody sent that, the machine ran out of memory." if code == -signal.SIGKILL else ""
                 is_cause = code != -signal.SIGABRT  # NCCL aborts a rank whose peer has died.
-                culprit = self._meeting.node if is_cause else None
+                culprit = self._membership.node if is_cause else None
                 self._report(Failure(f"{self._name(local_rank)} {how}.{hint}", is_cause, culprit=culprit))
 
     def _exit_codes(self) -> list[int | None]:
@@ -234,5 +234,7 @@ class Watchdog:
         return bool(0 < limit_s < standing_s)
 
     def _name(self, local_rank: int) -> str:
-        node = self._meeting.node
-        return f"Rank {node * self._assignment.ranks_per_node + local_rank} on node {node} ({socket.gethostname()})"
+        node = self._membership.node
+        return (
+            f"Rank {node * self._assignment.work.ranks_per_node + local_rank} on node {node} ({socket.gethostname()})"
+        )

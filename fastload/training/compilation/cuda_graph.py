@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+import fastload
 from fastload import capturing
 from fastload.errors import FastloadError, summary_of
 from fastload.terminal import say
@@ -46,7 +47,7 @@ class CaptureFailure(FastloadError):
 
 def explained(error: Exception) -> str:
     """Why a step failed under a graph, with the last line of the user's own code on the way, if there is one."""
-    libraries = str(Path(__file__).parents[2]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))
+    libraries = *fastload.__path__, *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, libraries))]
     text = summary_of(error)

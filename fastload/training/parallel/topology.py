@@ -57,7 +57,7 @@ class Topology:
             replica_group = own_group(grid.T) if len(grid) > 1 else None
         for group in (shard_group, replica_group, dist.group.WORLD):
             if group is not None:
-                collective_check.prove(group, device, watch)
+                collective_check.check_all_reduce(group, device, watch)
         return cls(device, rank, world_size, per_node, shards, shard_group, replica_group, None, control_group, by_node)
 
     def any(self, flag: bool) -> bool:
