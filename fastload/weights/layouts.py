@@ -306,8 +306,9 @@ def _not_a_backbone(tensors: Tensors, origin: object) -> NoBackboneError:
 
 
 def has_names(weights: Weights, library: str) -> bool:
-    architecture = weights.architecture
-    return isinstance(architecture, ViTSettings) or architecture.translate(library, weights.tensors) is not None
+    if isinstance(weights.architecture, ViTSettings):
+        return True
+    return library != "dinov2" and weights.architecture.translate(library, weights.tensors) is not None
 
 
 def translate(weights: Weights, library: str) -> Translation:
