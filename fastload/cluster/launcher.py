@@ -98,6 +98,11 @@ class Launch:
         """
         return not (self._task and self._task.local_rank)
 
+    @property
+    def is_a_rank(self) -> bool:
+        """Whether `run` calls the function in this process, and starts no others."""
+        return dist.is_initialized() or self._task is not None or self._shares_process
+
     def say(self, *lines: str) -> None:
         if self.speaks:
             say(*lines)

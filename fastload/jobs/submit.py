@@ -23,10 +23,12 @@ from fastload.training.entry_point import carry_out
 from fastload.training.method import Method
 from fastload.training.method_context import keeping_random_state
 from fastload.training.request import RunRequest
+from fastload.weights import reader
 from fastload.wording import option
 
 
 @keeping_random_state()
+@reader.remembering()
 def train(
     launch: Launch,
     arguments: Arguments,
@@ -65,6 +67,8 @@ def train(
     del data, evaluation  # Each rank opens its own.
     options = stop_after, extend, profile, add_new_data, arguments.mirror
     origins = given_origins(method, settings, arguments, out)
+    if not launch.is_a_rank:  # Other processes read the weights for themselves.
+        reader.forget()
     with (
         launch.interrupts.heeded(),  # It comes first, so that no signal keeps the snapshot from being saved.
         _reporting_failure(out),

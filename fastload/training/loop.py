@@ -20,6 +20,7 @@ from fastload.training.parallel.stop_flags import StopFlags
 from fastload.training.parallel.topology import Topology
 from fastload.training.request import RunRequest
 from fastload.training.trainer import Trainer
+from fastload.weights import reader
 from fastload.wording import option
 
 
@@ -116,7 +117,8 @@ def run_rank(request: RunRequest) -> None:
     try:
         with ExitStack() as cleanup:
             watch = cleanup.enter_context(closing(HangWatch()))
-            trainer = Trainer(request, Topology.join(request.settings.sharding, watch), watch, cleanup)
+            with reader.remembering():
+                trainer = Trainer(request, Topology.join(request.settings.sharding, watch), watch, cleanup)
             cleanup.callback(trainer.train_step.release_graph)
             gc.freeze()  # Otherwise each full collection walks through all of torch's objects, and every rank waits.
             cleanup.callback(gc.unfreeze)
