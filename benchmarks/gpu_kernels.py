@@ -15,7 +15,8 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks import reporting
 from fastload.loader.augment import plan
-from fastload.loader.gpu import bands, kernels, steps
+from fastload.loader.gpu import kernels, steps
+from fastload.loader.native.bands import render as band_render
 
 ARCHITECTURES = (75, 80, 90)
 # Sides that are multiples of 16 allow wider loads, so the two sizes compile to different code.
@@ -26,7 +27,7 @@ _OF_DINOV2 = (plan.BRIGHTNESS, plan.CONTRAST, plan.SATURATION, plan.HUE, plan.SO
 class Variant(NamedTuple):
     name: str
     kernel: Any
-    staged: str  # This is the type of the pixels between the kernels.
+    canvas: str  # This is the type of the pixels between the kernels.
     output: str = "bf16"
     warps: int = 4
     kinds: tuple[bool, ...] = (True,) * plan.KINDS
@@ -42,21 +43,23 @@ class Resources(NamedTuple):
 def variants() -> Iterator[Variant]:
     """Every kernel, as `Canvas` launches it."""
     of_dinov2 = tuple(kind in _OF_DINOV2 for kind in range(plan.KINDS))
+    of_bands = tuple(kind in band_render.STEP_ROUTINES for kind in range(plan.KINDS))
     yield Variant("RGB, resize", kernels.resize, "u8")
     yield Variant("RGB, DINOv2's operations", steps.apply_steps, "u8", warps=steps.WARPS, kinds=of_dinov2)
     yield Variant("RGB, all operations", steps.apply_steps, "u8", warps=steps.WARPS)
     for output in ("bf16", "fp16", "fp32", "u8"):
         yield Variant(f"RGB, finish in {output}", kernels.finish, "u8", output)
-    yield Variant("bands, resize", bands.resize, "fp32")
-    yield Variant("bands, all operations", bands.apply_steps, "fp32", warps=steps.WARPS)
+    yield Variant("bands, resize", kernels.resize, "fp32")
+    yield Variant("bands, all operations", steps.apply_steps, "fp32", warps=steps.WARPS, kinds=of_bands)
     yield Variant("bands, finish in bf16", kernels.finish, "fp32")
 
 
 def resources(variant: Variant, architecture: int, size: int) -> Resources:
     names = variant.kernel.arg_names
-    constants = {"height": size, "width": size, "steps": 8, "kinds": variant.kinds, "erases": True, "bands": 13}
-    pointers = {"crops": "i32", "pictures": "i64", "normalisation": "fp32", "means": "fp32"}
-    pointers |= {"staged": variant.staged, "spares": variant.staged, "output": variant.output, "noise": variant.output}
+    constants = {"height": size, "width": size, "steps": 8, "kinds": variant.kinds, "erases": True}
+    constants |= {"bands": 3, "interleaved": 3} if variant.canvas == "u8" else {"bands": 13, "interleaved": 1}
+    pointers = {"crops": "i32", "pictures": "i64", "normalisation": "fp32", "mean_levels": "fp32"}
+    pointers |= {"canvas": variant.canvas, "spares": variant.canvas, "output": variant.output, "noise": variant.output}
     types = {name: f"*{kind}" for name, kind in pointers.items()} | dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(
         variant.kernel,

@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import functools
 import pickle
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,18 +17,9 @@ from llvmlite import binding, ir
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_PACKAGE = Path(__file__).parent
-# This must list every file whose code or constants end up in compiled kernels.
-_KERNEL_SOURCES = (
-    "jit.py",
-    "randomness.py",
-    "beton/layout.py",
-    "beton/packing.py",
-    "methods/dinov2/masking.py",
-    "loader/augment/plan.py",
-    "loader/augment/operations/cropping.py",
-    "loader/native/**/*.py",
-)
+_ROOT = Path(__file__).parent.parent
+# The formatter writes each import of a module's top level in this way. Parsing the files would delay every start.
+_IMPORT = re.compile(r"^from (fastload[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
@@ -127,13 +119,27 @@ def entry_point(signature: Any) -> Callable[[Function], Function]:
     return decorate
 
 
+@functools.cache
+def _sources_of(module: str) -> list[str]:
+    """Gives the text of a module, and of each of ours that it imports, also by way of others.
+
+    Compiled code can use only what its module's globals lead to, so this has all its kernels and constants.
+    """
+    modules = [module]
+    for name in modules:  # The list grows while this loop runs.
+        for package, members in _IMPORT.findall(_source(name)):
+            imported = [package, *(f"{package}.{member}" for member in re.findall(r"\w+", members))]
+            modules += [each for each in dict.fromkeys(imported) if each not in modules]
+    return [_source(name) for name in modules]
+
+
 def _name_by_sources(function: Callable[..., Any]) -> None:
-    """Puts a hash of all kernels' sources into a function's name.
+    """Puts a hash of all the sources that a function may use into its name.
 
     The name is a part of numba's cache key. numba itself notices only changes to the function's own file, and not to
     the kernels that it calls.
     """
-    function.__qualname__ += f"_{_sources_digest():08x}"
+    function.__qualname__ += f"_{zlib.crc32(''.join(_sources_of(function.__module__)).encode()):08x}"
 
 
 @contextmanager
@@ -163,6 +169,7 @@ def _with_cache(function: Callable[..., Any], build: Callable[[bool], Any]) -> A
 
 
 @functools.cache
-def _sources_digest() -> int:
-    paths = sorted(path for pattern in _KERNEL_SOURCES for path in _PACKAGE.glob(pattern))
-    return zlib.crc32(b"".join(path.read_bytes() for path in paths))
+def _source(module: str) -> str:
+    """It is empty if the name is not a module's."""
+    path = _ROOT.joinpath(*module.split("."))
+    return "".join(file.read_text("utf-8") for file in (path.with_suffix(".py"), path / "__init__.py") if file.exists())

@@ -1,6 +1,9 @@
-import ast
+import importlib.util
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+
+import grimp
 
 from fastload import jit
 from tests.commands import finished, started
@@ -21,17 +24,32 @@ def test_a_cache_that_was_cut_short_is_made_again(tmp_path):
         assert file.stat().st_size
 
 
-def test_the_cache_key_covers_every_constant_that_the_workers_import():
-    package = Path(jit.__file__).parent
-    covered = {path for pattern in jit._KERNEL_SOURCES for path in package.glob(pattern)}
-    for file in package.glob("loader/native/**/*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if (
-                isinstance(node, ast.ImportFrom)
-                and node.module.startswith("fastload.")
-                and any(n.name.isupper() for n in node.names)
-            ):
-                assert package.parent / f"{node.module.replace('.', '/')}.py" in covered
+def test_the_cache_key_covers_every_module_that_compiled_code_imports():
+    """grimp, which import-linter brings, finds the imports by parsing."""
+    graph = grimp.build_graph("fastload", exclude_type_checking_imports=True, cache_dir=None)
+    compiled = graph.find_modules_that_directly_import("fastload.jit")
+    assert "fastload.loader.native.worker" in compiled
+    for module in compiled:
+        files = {importlib.util.find_spec(name).origin for name in graph.find_upstream_modules(module) | {module}}
+        assert not [file for file in files if Path(file).read_text() not in jit._sources_of(module)]
+
+
+def test_a_changed_constant_two_imports_away_changes_the_cache_key(tmp_path, monkeypatch):
+    (package := tmp_path / "fastload").mkdir()
+    (package / "outer.py").write_text("from fastload import (\n    errors,\n    inner,\n)\n")
+    (package / "inner.py").write_text("from fastload.constants import SIDE\n")
+    monkeypatch.setattr(jit, "_ROOT", tmp_path)
+    monkeypatch.setattr(jit, "_source", jit._source.__wrapped__)
+    monkeypatch.setattr(jit, "_sources_of", jit._sources_of.__wrapped__)
+
+    def key_after_writing(name, text):
+        (package / name).write_text(text)
+        function = SimpleNamespace(__module__="fastload.outer", __qualname__="resize")
+        jit._name_by_sources(function)
+        return function.__qualname__
+
+    first = key_after_writing("constants.py", "SIDE = 8")
+    assert key_after_writing("unused.py", "SIDE = 9") == first != key_after_writing("constants.py", "SIDE = 9")
 
 
 COLD_START = """

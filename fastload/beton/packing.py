@@ -1,9 +1,15 @@
 """The bytes of a native sample: a head, and its bands without loss. docs/formats.md describes them."""
 
+import sys
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
+
+if sys.version_info >= (3, 14):
+    from compression import zstd as zstd
+else:
+    from backports import zstd as zstd
 
 Element = Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "float32", "float64"]
 ELEMENTS = get_args(Element)  # A head has the place of its type in this list.
@@ -44,20 +50,16 @@ def _compressed(planes: NDArray[Any]) -> bytes:
     """Neighbours are alike, so the differences between rows are small numbers. Their upper bytes are mostly zero, and
     compress well once they are apart from the noisy lower ones.
     """
-    from imagecodecs import zstd_encode
-
     words = planes.view(f"<i{planes.itemsize}")
     differences = words.copy()
     differences[:, 1:] -= words[:, :-1]
     folded = (differences << 1) ^ (differences >> 8 * planes.itemsize - 1)  # 0, −1, 1, −2 become 0, 1, 2, 3.
     by_byte = folded.view(np.uint8).reshape(len(planes), -1, planes.itemsize).transpose(0, 2, 1)
-    return bytes(zstd_encode(by_byte.tobytes(), 1))
+    return zstd.compress(by_byte.tobytes(), 1)
 
 
 def unpack(stored: bytes) -> Unpacked:
     """Raises ValueError if it is damaged."""
-    from imagecodecs import ZstdError, zstd_decode
-
     height, width, bands, number, is_compressed, _, no_data = np.frombuffer(stored, HEAD, 1)[0].tolist()
     if number >= len(ELEMENTS) or not 0 < height * width * bands <= MOST_VALUES:
         raise ValueError("its head is impossible")
@@ -65,10 +67,13 @@ def unpack(stored: bytes) -> Unpacked:
     if not is_compressed:
         planes = np.frombuffer(body, element).reshape(bands, height, width)
         return Unpacked(planes.transpose(1, 2, 0).copy(), no_data)
+    size, decompressor = height * width * bands * element.itemsize, zstd.ZstdDecompressor()
     try:
-        by_byte = np.frombuffer(zstd_decode(body, out=height * width * bands * element.itemsize), np.uint8)
-    except ZstdError as error:
+        by_byte = np.frombuffer(decompressor.decompress(body, size + 1), np.uint8)
+    except zstd.ZstdError as error:
         raise ValueError(f"it does not unpack ({error})") from None
+    if len(by_byte) != size or not decompressor.eof:
+        raise ValueError("it does not unpack to the size that its head says")
     folded = by_byte.reshape(bands, element.itemsize, height, width).transpose(2, 3, 0, 1).copy()
     words = folded.view(f"<u{element.itemsize}")[..., 0]
     return Unpacked(np.cumsum((words >> 1) ^ -(words & 1), 0, words.dtype).view(element), no_data)

@@ -15,11 +15,11 @@ from fastload.data.mixture import Mixture
 from fastload.errors import UsageError, require_choice, require_integer
 from fastload.loader.augment.recipes import CenterCrop, MultiCrop, Recipe
 from fastload.loader.batch import Batch
-from fastload.loader.epoch_runner import EpochRunner, LoaderOptions
 from fastload.loader.integrations.dataloader import AsDataLoader, Positions
 from fastload.loader.order import epochs
 from fastload.loader.order.ranks import Ranks
 from fastload.loader.order.shuffle import ORDERS
+from fastload.loader.pipeline.epoch_runner import EpochRunner, LoaderOptions
 from fastload.storage.cache import Cache
 
 Named = str | os.PathLike[str] | Beton

@@ -1,5 +1,6 @@
 """The renderer for native images, against NumPy, Pillow's floats and torchvision."""
 
+import ctypes.util
 import os
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from fastload import Beton, CenterCrop, FastloadError, Loader, MultiCrop, Superv
 from fastload.beton import packing
 from fastload.loader.augment import plan
 from fastload.loader.augment.planner import Planner
+from fastload.loader.native import c_functions
 from tests.converters.packing import folder
 from tests.loader.fences import fenced
 from tests.rasters import EVERY_BAND_OPERATION, scene, tiff
@@ -195,6 +197,19 @@ def test_narrower_vectors_give_the_same(bands, tmp_path):
     subprocess.run([sys.executable, "-c", PORTABLE, bands, tmp_path / "a.pt"], env=environment, check=True)
     ours = next(iter(Loader(bands, recipe=MultiCrop(global_size=37, local_size=9, augment="satellite"), batch_size=4)))
     torch.testing.assert_close(torch.load(tmp_path / "a.pt"), ours.images)
+
+
+@pytest.mark.parametrize("spoil", [lambda packed: packed[:-1], lambda packed: b"\1\0" + packed[2:]])
+def test_a_body_that_is_shorter_or_longer_than_its_head_says_does_not_unpack(spoil):
+    with pytest.raises(ValueError, match="does not unpack"):
+        packing.unpack(spoil(packing.pack(np.ones((50, 50, 2), "u2"), np.nan)))
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("zstd"), reason="this machine has no libzstd")
+def test_the_systems_zstandard_serves_where_python_hides_its_own(bands, monkeypatch):
+    expected = first_batch(bands, Supervised(size=8)).images
+    monkeypatch.setattr(c_functions, "_exported", lambda *_: 0)
+    assert torch.equal(first_batch(bands, Supervised(size=8)).images, expected)
 
 
 def test_a_damaged_sample_is_named(bands, tmp_path):

@@ -153,7 +153,7 @@ def test_a_decoder_that_keeps_raising_for_images_is_not_made_anew_for_ever(photo
     for _ in range(4):
         list(loader)
     assert loader.stats()["decoder"] == "cpu"
-    assert len(made) <= 8 + gpu_engine.CONVEYORS  # The other conveyor makes its first, and may be in a call at the end.
+    assert len(made) <= 8 + gpu_engine.STREAMS  # The other stream makes its first, and may be in a call at the end.
     first, second = caplog.messages
     assert re.search("stays in use.*failure #4", first)
     assert re.search("the CPU has taken over.*failure #4", second)
@@ -183,7 +183,7 @@ def test_the_cpu_takes_over_from_a_decoder_that_was_not_named_and_any_rank_says_
     [warning] = caplog.messages
     assert re.search("dali decoder on cpu has stopped working, so the CPU has taken over.*Can't allocate", warning)
     assert loader.stats()["decoder"] == "cpu"
-    assert len(made) <= gpu_engine.CONVEYORS + 1  # The start-up check had made only the first conveyor's.
+    assert len(made) <= gpu_engine.STREAMS + 1  # The start-up check had made only the first stream's.
 
 
 def test_a_broken_device_is_a_fault_that_a_restart_may_overcome(caplog):

@@ -15,9 +15,9 @@ import torch
 from fastload import Beton, CenterCrop, FastloadError, Loader, MultiCrop, Supervised
 from fastload.loader.augment.planner import Planner
 from fastload.loader.io.image_set import ImageSet
-from fastload.loader.layering import layers_of
 from fastload.loader.native.jpeg import library
 from fastload.loader.order.steps import Steps
+from fastload.loader.outputs.choice import outputs_of
 from fastload.loader.pipeline.engine import NativeEngine, Work
 from fastload.loader.pipeline.prefetch import Pipeline
 from tests.loader.reference import plan_of
@@ -237,12 +237,12 @@ def test_wrong_arguments_are_named(photos, options, message):
 def test_workers_need_no_gil(photos):
     recipe = SMALL.model_copy(update={"randaugment": (4, 9), "stain_probability": 0.5, "erase_probability": 0.5})
     images, planner = ImageSet(Beton(photos)), Planner(recipe.views(), recipe.mean, 0)
-    engine = NativeEngine(layers := layers_of(images, recipe, planner, torch.uint8))
+    engine = NativeEngine(outputs := outputs_of(images, recipe, planner, torch.uint8))
     engine.set_workers(2)
     try:
         indices, pool = np.arange(53), engine._pool
         located = images.locate(indices)
-        work = layers[0], located.samples["image"], plan_of(Beton(photos), recipe, indices)
+        work = outputs[0], located.samples["image"], plan_of(Beton(photos), recipe, indices)
         engine.submit(*work)()
         poll = ctypes.PyDLL(None).poll  # keeps the GIL while it waits
         pending = engine.submit(*work)
@@ -260,7 +260,7 @@ def test_only_a_loop_that_works_is_told_of_a_slow_loader(photos, consumer_s, wai
     pipeline = Pipeline(ImageSet(Beton(photos)), SMALL, batch_size=4, num_workers=1, on_advice=told.append)
     busy_s = consumer_s + wait_s
     for _ in range(100):
-        pipeline._account(4, Work(0, busy_s, 0, busy_s, busy_s), consumer_s, wait_s, busy_s, assembly_s=wait_s / 10)
+        pipeline._account(4, Work(0, busy_s, 0, busy_s, busy_s), consumer_s, wait_s, busy_s, collate_s=wait_s / 10)
     assert len(told) == warns
 
 
@@ -270,9 +270,9 @@ def test_a_loader_that_cannot_keep_up_says_so_once(photos, caplog, monkeypatch):
     clock.perf_counter, clock.process_time = lambda: clock.now, lambda: clock.now
 
     def finish_in_a_second(*arguments):
-        batch, work, assembly_s = finish(*arguments)
+        batch, work, collate_s = finish(*arguments)
         clock.now += 1
-        return batch, Work(*(seconds / work.worker_s for seconds in work[:3]), worker_s=1, cpu_s=1), assembly_s
+        return batch, Work(*(seconds / work.worker_s for seconds in work[:3]), worker_s=1, cpu_s=1), collate_s
 
     monkeypatch.setattr("fastload.loader.pipeline.prefetch.time", clock)
     monkeypatch.setattr(Pipeline, "_finish", finish_in_a_second)

@@ -152,17 +152,12 @@ def test_a_subclass_that_would_be_ignored_is_refused():
     class Idle(MultiCrop):
         posterize_probability: float = 0.5
 
-    class Regrouped(MultiCrop):
-        def view_groups(self):
-            return [(3, 64)]
-
     class Tabular(Recipe):
         def views(self):
             return [(2, 224)]
 
     for kind, message in (
         (Idle, "no `views` method"),
-        (Regrouped, "Override `views`"),
         (Tabular, "a list of fastload.View"),
     ):
         with pytest.raises(FastloadError, match=message):

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from fastload import CenterCrop, FastloadError, MultiCrop, Supervised, View, Views, convert, ops
+from fastload.loader import log
 from fastload.loader.pipeline import engine_choice, gpu_engine
 from tests.conftest import require
 from tests.loader.test_decoders import small
@@ -35,7 +36,7 @@ def on_triton(monkeypatch):
     if require("triton").__version__.startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         pytest.skip("the interpreter of Triton 3.6, which torch 2.11 brings, needs NumPy below 2.4")
     monkeypatch.setattr(engine_choice, "_tuned", {})
-    engine_choice._warn_once.cache_clear()
+    log.warn_once.cache_clear()
 
     def make(path, **options):
         with monkeypatch.context() as patch:
@@ -177,4 +178,4 @@ def test_the_compiled_kernels_are_all_that_the_canvas_launches():
     variants = require("benchmarks.gpu_kernels").variants()
     source = Path(require("fastload.loader.gpu.canvas").__file__).read_text()
     names = {f"{each.kernel.fn.__module__.rpartition('.')[2]}.{each.kernel.fn.__name__}" for each in variants}
-    assert names == set(re.findall(r"\b((?:bands|kernels|steps)\.\w+)\[", source))
+    assert names == set(re.findall(r"\b((?:kernels|steps)\.\w+)\[", source))

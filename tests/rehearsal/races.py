@@ -85,10 +85,10 @@ def following_memory():
             touch(*_span(tensor), True, f"the Triton kernel {kernel.__name__}")
         return launch(kernel, *arguments, **options)
 
-    def followed_add(canvas, addresses, widths, samples, rows):
+    def followed_add(canvas, addresses, sides, shrinks, rows):
         """Its kernels find the decoded pictures through a table of addresses."""
-        add(canvas, addresses, widths, samples, rows)
-        for address, width, height in zip(addresses, widths, samples["height"] // samples["shrink"], strict=True):
+        add(canvas, addresses, sides, shrinks, rows)
+        for address, width, height in zip(addresses, *sides, strict=True):
             touch(int(address), int(3 * width * height), False, "the resizing of a decoded picture")
 
     with ExitStack() as stack:

@@ -21,9 +21,9 @@ SOUND = [
     ),
 ]
 WITHOUT_A_WAIT = [
-    ["loading", {"decoder": "cpu"}, ["Stream.wait_event", "StagedEngine.submit.<locals>.result"]],
-    ["loading", {"decoder": "cpu"}, ["Tensor.record_stream", "StagedEngine.submit.<locals>.result"]],
-    ["loading", {"decoder": "dali"}, ["Event.synchronize", "_Conveyor.release"]],
+    ["loading", {"decoder": "cpu"}, ["Stream.wait_event", "GpuEngine.submit.<locals>.result"]],
+    ["loading", {"decoder": "cpu"}, ["Tensor.record_stream", "GpuEngine.submit.<locals>.result"]],
+    ["loading", {"decoder": "dali"}, ["Event.synchronize", "_StreamThread.release"]],
     ["stepping", {}, ["Stream.wait_stream", "SnapshotWriter.wait"]],
     ["stepping", {"captured": True}, ["Stream.wait_stream", "SnapshotWriter.copy"]],
     ["stepping", {"captured": True}, ["Stream.wait_stream", "StepGraph._warm_up"]],

@@ -16,7 +16,7 @@ class Planner:
     """A sample's crops depend only on the seed, the epoch, its index and its size."""
 
     def __init__(self, views: Sequence[View], mean: Sequence[float], seed: int) -> None:
-        self._seed, self._groups = seed, [view.group for view in views]
+        self._seed, self.groups = seed, [view.group for view in views]
         # Native images have no colour. Their renderers fill with each band's mean, whatever the plan says.
         self._mean_colour = tuple(min(max(round(255 * level), 0), 255) for level in np.resize(mean, 3))
         # Turns are drawn first, since they decide the shape of the box to cut out.
@@ -27,14 +27,14 @@ class Planner:
     def keys(self, epoch: int, indices: NDArray[Any]) -> NDArray[np.int64]:
         """(samples, crops). All of a crop's random numbers branch from its key."""
         of_samples = branches(np.array([derive_key(self._seed, "plan", epoch)]), indices)
-        return branches(of_samples[:, None], np.arange(sum(group.crops for group in self._groups)))
+        return branches(of_samples[:, None], np.arange(sum(group.crops for group in self.groups)))
 
     def draw(self, epoch: int, indices: NDArray[Any], widths: NDArray[Any], heights: NDArray[Any]) -> NDArray[np.void]:
         """(samples, crops), with the crops of view after view."""
         all_keys, first = self.keys(epoch, indices), 0
         plan = np.zeros(all_keys.shape, crop_type(self.steps))
         image_sizes = widths.astype(np.int64)[:, None], heights.astype(np.int64)[:, None]
-        for (count, height, width), ops in zip(self._groups, self._ops, strict=True):
+        for (count, height, width), ops in zip(self.groups, self._ops, strict=True):
             crops, keys, step = plan[:, first : first + count], all_keys[:, first : first + count], 0
             first += count
             stream_keys: dict[int, NDArray[np.int64]] = {}

@@ -55,8 +55,6 @@ class Recipe(Settings):
 
     def _refuse_what_would_be_ignored(self) -> None:
         kind = type(self)
-        if kind.view_groups is not Recipe.view_groups:
-            raise ValueError(f"{kind.__name__} overrides `view_groups`, which only describes. Override `views`")
         if callable(self):
             raise ValueError(f"{kind.__name__}.__call__ is never used. Make it an operation of a View, in `views`")
         ours = next(

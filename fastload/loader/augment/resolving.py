@@ -1,13 +1,13 @@
-"""Suiting a recipe to its field and to the data's pixels: which bands, their normalisation, and which operations."""
+"""Resolving a recipe for its field and its data: which bands, their normalisation, and which operations."""
 
 from collections.abc import Collection
 from typing import Any, TypeVar
 
-from fastload.beton.pixels import PixelFormat
+from fastload.beton.pixels import Bands, PixelFormat, Rgb8
 from fastload.errors import UsageError
 from fastload.loader.augment.operations.bands import BandDrop, BandJitter
 from fastload.loader.augment.operations.base import Operation
-from fastload.loader.augment.operations.colours import ColorJitter, StainJitter
+from fastload.loader.augment.operations.colours import ColorJitter, Solarize, StainJitter
 from fastload.loader.augment.operations.randaugment import RandAugment
 from fastload.loader.augment.operations.turning import Rotate
 from fastload.loader.augment.recipes import IMAGENET, Augmentation, Recipe
@@ -27,79 +27,96 @@ _BY_FIELD: dict[str, dict[str, Any]] = {
     "xray": _NO_COLOUR | {"flip_probability": 0.0, "rotate_degrees": 10.0, "jitter_probability": 0.8},
     "pathology": _ANY_DIRECTION | _NO_SOLARIZING | {"stain_probability": 0.5},
 }
-_FOR_MICROSCOPY_BANDS = {"jitter_probability": 0.0, "band_jitter_probability": 0.8, "band_drop_probability": 0.2}
+# For bands, these go on top. A field that is not listed changes no colours.
+_FOR_BANDS_BY_FIELD: dict[str | None, dict[str, Any]] = {
+    "satellite": {},
+    "microscopy": {"jitter_probability": 0.0, "band_jitter_probability": 0.8, "band_drop_probability": 0.2},
+}
 _ONLY_FOR_RGB = {"hue": 0.0, "stain_probability": 0.0, "randaugment": None}
 
 
 def suited(recipe: AnyRecipe, pixels: PixelFormat, given: Collection[str] | None = None) -> AnyRecipe:
     """It never changes the settings that the user has `given`, by default all that were passed to the recipe.
 
-    Suiting the result again changes nothing.
+    Resolving the result again changes nothing.
     """
     given = recipe.model_fields_set if given is None else given
-    changes = _normalisation(recipe, pixels.only(recipe.bands), pixels.is_rgb8, given)
+    normalisation_for, settings_for, why_unsuitable = _RULES[type(pixels)]
+    chosen = pixels.only(recipe.bands)
+    changes = normalisation_for(recipe, chosen, given)
+    for name in IMAGENET:
+        if (count := len(changes.get(name, getattr(recipe, name)))) != len(chosen.bands):
+            raise UsageError(
+                f"The recipe's {name} has {count} value(s), and the data is {chosen}. Give one for each band, or "
+                "leave it out."
+            )
     if isinstance(recipe, Augmentation):
-        usual = _usual_settings(recipe.augment, pixels.is_rgb8)
+        usual = settings_for(recipe.augment)
         changes |= {name: usual[name] for name in usual.keys() & type(recipe).model_fields.keys() - set(given)}
     recipe = recipe.model_copy(update=changes) if changes else recipe
-    for operation in (op for view in recipe.views() for op, _ in view.built_in):
-        if problem := _why_unsuitable(operation, pixels.is_rgb8):
-            raise UsageError(f"The data is {pixels}. {problem}")
+    if problem := next(filter(None, map(why_unsuitable, _operations_of(recipe))), None):
+        raise UsageError(f"The data is {pixels}. {problem}")
     return recipe
 
 
+def for_further_pictures(recipe: AnyRecipe) -> AnyRecipe:
+    """They are always RGB, so a resolved recipe's statistics do not apply to them if it has native bands."""
+    return recipe.model_copy(update={**IMAGENET, "bands": ()}) if recipe.bands else recipe
+
+
 def describe(recipe: Recipe, pixels: PixelFormat) -> str | None:
-    """Words what a suited recipe does to the bands, or returns None if there is nothing to say."""
+    """Words what a resolved recipe does to the bands, or returns None if there is nothing to say."""
     field = getattr(recipe, "augment", None)
     if not (field or pixels.is_native):
         return None
     chosen = pixels.only(recipe.bands)
     parts = [str(chosen)]
-    if chosen.is_native and not chosen.is_rgb8:
+    if recipe.bands:
         parts.append("normalised by the " + ("stored" if recipe.mean == chosen.mean else "given") + " statistics")
     if field:
         parts.append(f"the operations for {field}")
     if isinstance(recipe, Augmentation):
-        solarizes = any(getattr(recipe, "solarize_probabilities", ())) or bool(
-            getattr(recipe, "solarize_probability", 0)
-        )
+        solarizes = any(isinstance(operation, Solarize) for operation in _operations_of(recipe))
         amounts = {"hue": recipe.hue, "saturation": recipe.saturation, "grey": recipe.grey_probability}
         if left_out := [name for name, amount in (amounts | {"solarising": solarizes}).items() if not amount]:
             parts.append(f"left out: {', '.join(left_out)}")
     return "; ".join(parts)
 
 
-def _usual_settings(field: str | None, is_rgb8: bool) -> dict[str, Any]:
-    if is_rgb8:
-        return _BY_FIELD[field] if field else {}
-    if field is None:
-        return _NO_COLOUR | _ONLY_FOR_RGB
-    colour = _NO_COLOUR if field == "pathology" else {}
-    return _BY_FIELD[field] | colour | _ONLY_FOR_RGB | (_FOR_MICROSCOPY_BANDS if field == "microscopy" else {})
+def _operations_of(recipe: Recipe) -> list[Operation]:
+    return [operation for view in recipe.views() for operation, _ in view.built_in]
 
 
-def _normalisation(recipe: Recipe, chosen: PixelFormat, is_rgb8: bool, given: Collection[str]) -> dict[str, Any]:
-    changes: dict[str, Any] = {} if is_rgb8 else {"bands": chosen.bands}
-    for name in ("mean", "std"):
-        own, stored = getattr(recipe, name), getattr(chosen, name)
-        if is_rgb8 and stored and name not in recipe.model_fields_set:
-            own = changes[name] = tuple(value / 255 for value in stored)
+def _rgb_normalisation(recipe: Recipe, chosen: PixelFormat, given: Collection[str]) -> dict[str, Any]:
+    measured = IMAGENET.keys() - recipe.model_fields_set if chosen.is_native else ()
+    return {name: tuple(value / chosen.full_scale for value in getattr(chosen, name)) for name in measured}
+
+
+def _band_normalisation(recipe: Recipe, chosen: PixelFormat, given: Collection[str]) -> dict[str, Any]:
+    changes = {"bands": chosen.bands}
+    for name, for_rgb in IMAGENET.items():
         # Numbers that come with RGB weights or settings mean nothing for other bands.
-        elif not is_rgb8 and (own == IMAGENET[name] or not (name in given or recipe.bands)):
-            own = changes[name] = stored
-        if len(own) != len(chosen.bands):
-            raise UsageError(
-                f"The recipe's {name} has {len(own)} value(s), and the data is {chosen}. Give one for each band, or "
-                "leave it out."
-            )
+        if getattr(recipe, name) == for_rgb or not (name in given or recipe.bands):
+            changes[name] = getattr(chosen, name)
     return changes
 
 
-def _why_unsuitable(operation: Operation, is_rgb8: bool) -> str | None:
+def _rgb_settings(field: str | None) -> dict[str, Any]:
+    return _BY_FIELD[field] if field else {}
+
+
+def _band_settings(field: str | None) -> dict[str, Any]:
+    return _rgb_settings(field) | _FOR_BANDS_BY_FIELD.get(field, _NO_COLOUR) | _ONLY_FOR_RGB
+
+
+def _why_not_for_rgb(operation: Operation) -> str | None:
+    if isinstance(operation, BandJitter | BandDrop):
+        return f"{type(operation).__name__} is only for native images of other bands or more bits. Leave it out."
+    return None
+
+
+def _why_not_for_bands(operation: Operation) -> str | None:
     name = type(operation).__name__
-    if is_rgb8:
-        is_for_bands = isinstance(operation, BandJitter | BandDrop)
-        return f"{name} is only for native images of other bands or more bits. Leave it out." if is_for_bands else None
     if isinstance(operation, StainJitter | RandAugment):
         return f"{name} is only for 8-bit RGB. Leave it out, or convert with {option('pixels', 'rgb8')}."
     if isinstance(operation, ColorJitter) and operation.hue:
@@ -107,3 +124,9 @@ def _why_unsuitable(operation: Operation, is_rgb8: bool) -> str | None:
     if isinstance(operation, Rotate) and operation.fill:
         return "Rotate's fill is an RGB colour. Leave it out, and the corners get each band's mean."
     return None
+
+
+_RULES = {
+    Rgb8: (_rgb_normalisation, _rgb_settings, _why_not_for_rgb),
+    Bands: (_band_normalisation, _band_settings, _why_not_for_bands),
+}

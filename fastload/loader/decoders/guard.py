@@ -4,7 +4,6 @@ The libraries report all three alike, with one type of error or with a missing i
 decoder is given JPEGs that are known to be good, and the device is asked whether it still works.
 """
 
-import logging
 import math
 import threading
 from collections import deque
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from fastload.errors import FastloadError
+from fastload.loader import log
 from fastload.loader.decoders import Decoded, Decoder
 from fastload.wording import option
 
@@ -102,7 +102,7 @@ class DecoderHealth:
 
     def _warn(self, text: str) -> None:
         """Every rank speaks for itself, since the others know nothing of its decoder."""
-        logging.getLogger("fastload").warning(f"Warning: the {self._subject()} {text}")
+        log.warn(f"Warning: the {self._subject()} {text}")
 
     def _subject(self) -> str:
         rank = f" of rank {dist.get_rank()}" if dist.is_initialized() and dist.get_world_size() > 1 else ""

@@ -1,8 +1,11 @@
 """The first and the last Triton kernel for a whole ragged batch of one view. `steps.py` has the one between them.
 
 Resizing is a product with banded weight matrices that are built in registers, so it runs on the tensor cores and needs
-no intermediate image. Crops are numbered view-major. Pixels between the kernels are bytes, rounded as in the numba
-renderer. The plan is read as int32, and each kernel's last arguments say where in it a crop lies.
+no intermediate image. Crops are numbered view-major. The plan is read as int32, and each kernel's last arguments say
+where in it a crop lies.
+
+Each kernel serves both pixel formats, and is compiled for one. The canvas between the kernels holds bytes for RGB,
+rounded as in the numba renderer, and float32 for other bands.
 """
 
 import triton
@@ -10,7 +13,7 @@ import triton.language as tl
 
 from fastload.loader.augment import plan
 
-TILE, BLOCK = tl.constexpr(32), tl.constexpr(1024)
+TILE, STEP_BLOCK, FINISH_BLOCK = map(tl.constexpr, (32, 2048, 1024))
 FIRST_STEP, STEP_COLUMNS = tl.constexpr(plan.GEOMETRY_BYTES // 4), tl.constexpr(plan.STEP_BYTES // 4)
 VARYING = ["batch", "first_crop", "crops_per_sample"]  # Other values of these need no new compiling.
 
@@ -45,7 +48,7 @@ def crop_at(crops: tl.tensor, place: tl.tensor, steps: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def axis(crop: tl.tensor, outputs: tl.tensor, shrink: tl.tensor) -> tl.tuple:
+def _axis(crop: tl.tensor, outputs: tl.tensor, shrink: tl.tensor) -> tl.tuple:
     """The outputs' centres in the source, the filter's stretch, and the source range that they draw on."""
     side = tl.load(crop + _SIDE)
     outputs = tl.minimum(outputs, side - 1)
@@ -61,12 +64,7 @@ def axis(crop: tl.tensor, outputs: tl.tensor, shrink: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def is_bilinear(crop: tl.tensor) -> tl.tensor:
-    return tl.load(crop + _BILINEAR) != 0
-
-
-@triton.jit
-def tap_weights(distance: tl.tensor, stretch: tl.tensor, inside: tl.tensor, bilinear: tl.tensor) -> tl.tensor:
+def _tap_weights(distance: tl.tensor, stretch: tl.tensor, inside: tl.tensor, bilinear: tl.tensor) -> tl.tensor:
     x = tl.abs(distance / stretch)
     cubic = tl.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
     weight = tl.where(bilinear, tl.maximum(1 - x, 0.0), cubic)
@@ -74,14 +72,14 @@ def tap_weights(distance: tl.tensor, stretch: tl.tensor, inside: tl.tensor, bili
 
 
 @triton.jit
-def tile_at(crop: tl.tensor, number: tl.tensor) -> tl.tuple:
+def _tile_at(crop: tl.tensor, number: tl.tensor) -> tl.tuple:
     """Its rows and its columns. Tiles divide the crop as it is before any transposing."""
     tiles = tl.cdiv(tl.load(crop + _SIDE), TILE)
     return number // tiles * TILE + tl.arange(0, TILE), number % tiles * TILE + tl.arange(0, TILE)
 
 
 @triton.jit
-def tile_places(crop: tl.tensor, ys: tl.tensor, xs: tl.tensor, width: tl.constexpr) -> tl.tuple:
+def _tile_places(crop: tl.tensor, ys: tl.tensor, xs: tl.tensor, width: tl.constexpr) -> tl.tuple:
     """Where a tile's pixels go in their plane, and which of them exist."""
     visible = (ys[:, None] < tl.load(crop + _SIDE + 1)) & (xs[None, :] < tl.load(crop + _SIDE))
     is_transposed = tl.load(crop + _TRANSPOSE) != 0
@@ -89,15 +87,32 @@ def tile_places(crop: tl.tensor, ys: tl.tensor, xs: tl.tensor, width: tl.constex
 
 
 @triton.jit
+def _mix_rows(total: tl.tensor, weights: tl.tensor, source: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.dot(weights, tl.load(source, inside, 0).to(weights.dtype), total, input_precision="ieee")
+
+
+@triton.jit
 def _mix_columns(total: tl.tensor, rows: tl.tensor, row_sums: tl.tensor, weights: tl.tensor) -> tl.tensor:
-    return tl.dot(clamp(rows / row_sums[:, None], 255.0).to(tl.float16), weights, total)
+    rows /= row_sums[:, None]
+    if weights.dtype == tl.float16:  # These rows stand for bytes.
+        rows = clamp(rows, 255.0)
+    return tl.dot(rows.to(weights.dtype), weights, total, input_precision="ieee")
+
+
+@triton.jit
+def _store_levels(target: tl.tensor, levels: tl.tensor, visible: tl.tensor) -> None:
+    if target.dtype.element_ty == tl.uint8:
+        levels = tl.floor(clamp(levels + 0.5, 255.0))
+    tl.store(target, levels.to(target.dtype.element_ty), visible)
 
 
 @triton.jit(do_not_specialize=VARYING)
 def resize(
-    staged: tl.tensor,
+    canvas: tl.tensor,
     crops: tl.tensor,
     pictures: tl.tensor,
+    bands: tl.constexpr,
+    interleaved: tl.constexpr,
     batch: int,
     first_crop: int,
     crops_per_sample: int,
@@ -105,54 +120,52 @@ def resize(
     height: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
-    """Grid: (pictures, the view's crops, tiles). A picture is its address, row pitch, shrink and batch row."""
-    picture = pictures + 4 * tl.program_id(0)
-    pixels, pitch = tl.load(picture).to(tl.pointer_type(tl.uint8)), tl.load(picture + 1)
-    shrink, row = tl.load(picture + 2).to(tl.int32), tl.load(picture + 3)
+    """Grid: (pictures × bands ÷ interleaved, the view's crops, tiles). A program takes one band, or three interleaved.
+
+    A picture is its address, its width and height as decoded, its shrink and its row in the batch.
+    """
+    programs: tl.constexpr = bands // interleaved
+    picture, band = pictures + 5 * (tl.program_id(0) // programs), tl.program_id(0) % programs
+    pitch, shrink, row = interleaved * tl.load(picture + 1), tl.load(picture + 3).to(tl.int32), tl.load(picture + 4)
+    pixels = tl.load(picture).to(tl.pointer_type(canvas.dtype.element_ty)) + band * pitch * tl.load(picture + 2)
     crop = crop_at(crops, row * crops_per_sample + first_crop + tl.program_id(1), steps)
-    in_tile = tl.arange(0, TILE)
-    ys, xs = tile_at(crop, tl.program_id(2))
-    x_centres, x_stretch, left, right = axis(crop, xs, shrink)
-    y_centres, y_stretch, top, bottom = axis(crop + 1, ys, shrink)
-    bilinear = is_bilinear(crop)
+    ys, xs = _tile_at(crop, tl.program_id(2))
+    x_centres, x_stretch, left, right = _axis(crop, xs, shrink)
+    y_centres, y_stretch, top, bottom = _axis(crop + 1, ys, shrink)
+    bilinear = tl.load(crop + _BILINEAR) != 0
 
-    red, green, blue = (
-        tl.zeros((TILE, TILE), tl.float32),
-        tl.zeros((TILE, TILE), tl.float32),
-        tl.zeros((TILE, TILE), tl.float32),
-    )
-    x_sums = tl.zeros((TILE,), tl.float32)
+    # The tensor cores' formats keep ten bits, which is enough only for bytes.
+    precision: tl.constexpr = tl.float16 if canvas.dtype.element_ty == tl.uint8 else tl.float32
+    zeros, x_sums = tl.zeros((TILE, TILE), tl.float32), tl.zeros((TILE,), tl.float32)
+    first, second, third = zeros, zeros, zeros
     for x in range(left, right, TILE):
-        columns = x + in_tile
-        reds, greens, blues = tl.zeros_like(red), tl.zeros_like(red), tl.zeros_like(red)
-        y_sums = tl.zeros((TILE,), tl.float32)
+        columns = x + tl.arange(0, TILE)
+        first_rows, second_rows, third_rows, y_sums = zeros, zeros, zeros, tl.zeros_like(x_sums)
         for y in range(top, bottom, TILE):
-            rows = y + in_tile
-            y_weights = tap_weights(
-                rows[None, :] + 0.5 - y_centres[:, None], y_stretch, rows[None, :] < bottom, bilinear
-            ).to(tl.float16)
+            rows = y + tl.arange(0, TILE)
+            y_distances = rows[None, :] + 0.5 - y_centres[:, None]
+            y_weights = _tap_weights(y_distances, y_stretch, rows[None, :] < bottom, bilinear).to(precision)
             y_sums += tl.sum(y_weights.to(tl.float32), 1)
-            source = pixels + rows[:, None] * pitch + 3 * columns[None, :]
+            source = pixels + rows[:, None] * pitch + interleaved * columns[None, :]
             inside = (rows[:, None] < bottom) & (columns[None, :] < right)
-            reds = tl.dot(y_weights, tl.load(source, inside, 0).to(tl.float16), reds)
-            greens = tl.dot(y_weights, tl.load(source + 1, inside, 0).to(tl.float16), greens)
-            blues = tl.dot(y_weights, tl.load(source + 2, inside, 0).to(tl.float16), blues)
-        x_weights = tap_weights(
-            columns[:, None] + 0.5 - x_centres[None, :], x_stretch, columns[:, None] < right, bilinear
-        ).to(tl.float16)
+            first_rows = _mix_rows(first_rows, y_weights, source, inside)
+            if interleaved == 3:
+                second_rows = _mix_rows(second_rows, y_weights, source + 1, inside)
+                third_rows = _mix_rows(third_rows, y_weights, source + 2, inside)
+        x_distances = columns[:, None] + 0.5 - x_centres[None, :]
+        x_weights = _tap_weights(x_distances, x_stretch, columns[:, None] < right, bilinear).to(precision)
         x_sums += tl.sum(x_weights.to(tl.float32), 0)
-        red = _mix_columns(red, reds, y_sums, x_weights)
-        green = _mix_columns(green, greens, y_sums, x_weights)
-        blue = _mix_columns(blue, blues, y_sums, x_weights)
-    red = tl.floor(clamp(red / x_sums[None, :] + 0.5, 255.0))
-    green = tl.floor(clamp(green / x_sums[None, :] + 0.5, 255.0))
-    blue = tl.floor(clamp(blue / x_sums[None, :] + 0.5, 255.0))
+        first = _mix_columns(first, first_rows, y_sums, x_weights)
+        if interleaved == 3:
+            second = _mix_columns(second, second_rows, y_sums, x_weights)
+            third = _mix_columns(third, third_rows, y_sums, x_weights)
 
-    places, visible = tile_places(crop, ys, xs, width)
-    target = staged + (tl.program_id(1) * batch + row) * (3 * height * width) + places
-    tl.store(target, red.to(tl.uint8), visible)
-    tl.store(target + height * width, green.to(tl.uint8), visible)
-    tl.store(target + 2 * height * width, blue.to(tl.uint8), visible)
+    places, visible = _tile_places(crop, ys, xs, width)
+    target = canvas + ((tl.program_id(1) * batch + row) * bands + band) * (height * width) + places
+    _store_levels(target, first / x_sums[None, :], visible)
+    if interleaved == 3:
+        _store_levels(target + height * width, second / x_sums[None, :], visible)
+        _store_levels(target + 2 * height * width, third / x_sums[None, :], visible)
 
 
 @triton.jit
@@ -166,7 +179,7 @@ def noise_level(seed: tl.tensor, places: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=VARYING)
 def finish(
     output: tl.tensor,
-    staged: tl.tensor,
+    canvas: tl.tensor,
     normalisation: tl.tensor,
     noise: tl.tensor,
     crops: tl.tensor,
@@ -180,9 +193,9 @@ def finish(
 ) -> None:
     """Level × scale + bias, and erasing. Grid: (crops, channels, blocks of pixels)."""
     number, channel, channels = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    places = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    places = tl.program_id(2) * FINISH_BLOCK + tl.arange(0, FINISH_BLOCK)
     plane, visible = (channels * number + channel) * (height * width), places < height * width
-    levels = tl.load(staged + plane + places, visible, 0).to(tl.float32)
+    levels = tl.load(canvas + plane + places, visible, 0).to(tl.float32)
     values = levels * tl.load(normalisation + channel) + tl.load(normalisation + channels + channel)
     if erases:
         crop = crop_at(crops, number % batch * crops_per_sample + first_crop + number // batch, steps)

@@ -1,4 +1,4 @@
-"""The Triton kernel that carries out a plan's steps, in place on bytes.
+"""The Triton kernel that carries out a plan's steps, in place on the canvas.
 
 One program takes one whole crop through all its steps, so that any list of steps costs one launch. A barrier follows
 each pass over the pixels, which lets the next read what other threads wrote. Only the recipe's kinds are compiled.
@@ -10,10 +10,11 @@ import triton
 import triton.language as tl
 
 from fastload.loader.augment import plan
+from fastload.loader.gpu.bands import change_bands
 from fastload.loader.gpu.kernels import FIRST_STEP, STEP_COLUMNS, VARYING, clamp, crop_at, load_float
+from fastload.loader.gpu.kernels import STEP_BLOCK as BLOCK
 
 WARPS = 16
-BLOCK = tl.constexpr(2048)
 _BRIGHTNESS, _CONTRAST, _SATURATION = map(tl.constexpr, (plan.BRIGHTNESS, plan.CONTRAST, plan.SATURATION))
 _HUE, _STAINS, _SOLARIZE, _SOLARIZE_ADD = map(tl.constexpr, (plan.HUE, plan.STAINS, plan.SOLARIZE, plan.SOLARIZE_ADD))
 _POSTERIZE, _AUTOCONTRAST, _EQUALIZE = map(tl.constexpr, (plan.POSTERIZE, plan.AUTOCONTRAST, plan.EQUALIZE))
@@ -25,10 +26,13 @@ _DARKEST, _LOG_DARKEST = tl.constexpr(plan.DARKEST), tl.constexpr(math.log(plan.
 
 @triton.jit(do_not_specialize=VARYING)
 def apply_steps(
-    staged: tl.tensor,
+    canvas: tl.tensor,
     spares: tl.tensor,
     crops: tl.tensor,
+    mean_levels: tl.tensor,
     kinds: tl.constexpr,
+    bands: tl.constexpr,
+    interleaved: tl.constexpr,
     batch: int,
     first_crop: int,
     crops_per_sample: int,
@@ -36,31 +40,39 @@ def apply_steps(
     height: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
-    """Grid: (crops,). `kinds` says which steps can occur. Each crop has three spare planes of 256 bytes or more."""
+    """Grid: (crops,). `kinds` says which steps can occur.
+
+    Each crop has `interleaved` spare planes of 256 levels or more, so filters take that many bands at a time.
+    """
     number = tl.program_id(0).to(tl.int64)
     crop = crop_at(crops, number % batch * crops_per_sample + first_crop + number // batch, steps)
-    planes, spare = staged + number * (3 * height * width), spares + number * 3 * tl.maximum(height * width, 256)
+    count: tl.constexpr = height * width
+    planes, spare = canvas + number * (bands * count), spares + number * interleaved * tl.maximum(count, 256)
     for place in range(steps):
         step = crop + FIRST_STEP + STEP_COLUMNS * place
         kind = tl.load(step)
-        if (kind > 0) & (kind <= _POSTERIZE):
-            _change_pixels(planes, kind, step + 1, kinds, height * width)
+        if canvas.dtype.element_ty != tl.uint8:
+            change_bands(planes, kind, step + 1, bands, count)
+        elif (kind > 0) & (kind <= _POSTERIZE):
+            _change_pixels(planes, kind, step + 1, kinds, count)
         # Each outer test is settled when the kernel is compiled.
         if kinds[_AUTOCONTRAST] or kinds[_EQUALIZE]:  # noqa: SIM102
             if (kind == _AUTOCONTRAST) | (kind == _EQUALIZE):
-                _spread_levels(planes, spare, kind == _EQUALIZE, height * width)
+                _spread_levels(planes, spare, kind == _EQUALIZE, count)
         if kinds[_BLUR]:  # noqa: SIM102
             if kind == _BLUR:
-                blur(spare, planes, load_float(step + 1), True, 3, height, width)
-                blur(planes, spare, load_float(step + 1), False, 3, height, width)
+                for band in range(0, bands, interleaved):
+                    _blur(spare, planes + band * count, load_float(step + 1), True, interleaved, height, width)
+                    _blur(planes + band * count, spare, load_float(step + 1), False, interleaved, height, width)
         if kinds[_SHARPNESS]:  # noqa: SIM102
             if kind == _SHARPNESS:
-                copy(spare, planes, 3 * height * width)
+                _copy(spare, planes, 3 * count)
                 _sharpen(planes, spare, load_float(step + 1), height, width)
         if kinds[_WARP]:  # noqa: SIM102
             if kind == _WARP:
-                copy(spare, planes, 3 * height * width)
-                _warp(planes, spare, step + 1, height, width)
+                for band in range(0, bands, interleaved):
+                    _copy(spare, planes + band * count, interleaved * count)
+                    _warp(planes + band * count, spare, step + 1, mean_levels + band, interleaved, height, width)
         tl.debug_barrier()
 
 
@@ -70,7 +82,7 @@ def _load(address: tl.tensor, visible: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def copy(target: tl.tensor, source: tl.tensor, count: tl.constexpr) -> None:
+def _copy(target: tl.tensor, source: tl.tensor, count: tl.constexpr) -> None:
     for start in range(0, count, BLOCK):
         places = start + tl.arange(0, BLOCK)
         tl.store(target + places, tl.load(source + places, places < count), places < count)
@@ -194,7 +206,7 @@ def _spread_levels(planes: tl.tensor, tables: tl.tensor, equalizes: tl.tensor, c
 
 
 @triton.jit
-def blur(
+def _blur(
     target: tl.tensor,
     source: tl.tensor,
     sigma: tl.tensor,
@@ -245,35 +257,33 @@ def _tap_weight(distance: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def warped(
+def _warp(
+    target: tl.tensor,
     source: tl.tensor,
     matrix: tl.tensor,
-    places: tl.tensor,
+    mean_level: tl.tensor,
     bands: tl.constexpr,
     height: tl.constexpr,
     width: tl.constexpr,
-) -> tl.tuple:
-    """The values for those places, and which of them come from inside the picture."""
-    x, y, channel = places % width + 0.5, places // width % height + 0.5, places // (height * width)
-    xs = x * load_float(matrix) + y * load_float(matrix + 1) + load_float(matrix + 2)
-    ys = x * load_float(matrix + 3) + y * load_float(matrix + 4) + load_float(matrix + 5)
-    inside = (channel < bands) & (xs >= 0) & (xs < width) & (ys >= 0) & (ys < height)
-    first_column, first_row = (xs + 0.5).to(tl.int32) - 2, (ys + 0.5).to(tl.int32) - 2
-    total = tl.zeros((BLOCK,), tl.float32)
-    for tap in range(16):
-        row, column = first_row + tap // 4, first_column + tap % 4
-        weight = _tap_weight(row + 0.5 - ys) * _tap_weight(column + 0.5 - xs)
-        nearest = tl.minimum(tl.maximum(row, 0), height - 1) * width + tl.minimum(tl.maximum(column, 0), width - 1)
-        total += weight * _load(source + channel * (height * width) + nearest, inside)
-    return total, inside
-
-
-@triton.jit
-def _warp(target: tl.tensor, source: tl.tensor, matrix: tl.tensor, height: tl.constexpr, width: tl.constexpr) -> None:
-    for start in range(0, 3 * height * width, BLOCK):
+) -> None:
+    """What lies outside the picture gets the step's colour in RGB, and otherwise the band's mean."""
+    for start in range(0, bands * height * width, BLOCK):
         places = start + tl.arange(0, BLOCK)
-        total, inside = warped(source, matrix, places, 3, height, width)
-        channel = places // (height * width)
-        fill = load_float(matrix + 6).to(tl.int32) >> 8 * tl.minimum(channel, 2) & 255
-        result = tl.where(inside, clamp(total + 1e-3, 255.0).to(tl.int32), fill)
-        tl.store(target + places, result.to(tl.uint8), channel < 3)
+        x, y, channel = places % width + 0.5, places // width % height + 0.5, places // (height * width)
+        xs = x * load_float(matrix) + y * load_float(matrix + 1) + load_float(matrix + 2)
+        ys = x * load_float(matrix + 3) + y * load_float(matrix + 4) + load_float(matrix + 5)
+        inside = (channel < bands) & (xs >= 0) & (xs < width) & (ys >= 0) & (ys < height)
+        first_column, first_row = (xs + 0.5).to(tl.int32) - 2, (ys + 0.5).to(tl.int32) - 2
+        total = tl.zeros((BLOCK,), tl.float32)
+        for tap in range(16):
+            row, column = first_row + tap // 4, first_column + tap % 4
+            weight = _tap_weight(row + 0.5 - ys) * _tap_weight(column + 0.5 - xs)
+            nearest = tl.minimum(tl.maximum(row, 0), height - 1) * width + tl.minimum(tl.maximum(column, 0), width - 1)
+            total += weight * _load(source + channel * (height * width) + nearest, inside)
+        if target.dtype.element_ty == tl.uint8:
+            fill = load_float(matrix + 6).to(tl.int32) >> 8 * tl.minimum(channel, 2) & 255
+            result = tl.where(inside, clamp(total + 1e-3, 255.0).to(tl.int32), fill).to(tl.uint8)
+        else:
+            result = tl.where(inside, total, tl.load(mean_level))
+        tl.store(target + places, result, channel < bands)
+    tl.debug_barrier()

@@ -12,8 +12,8 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, SequentialSampler
 
 from fastload.errors import UsageError
-from fastload.loader.epoch_runner import EpochRunner
 from fastload.loader.integrations import accelerate
+from fastload.loader.pipeline.epoch_runner import EpochRunner
 
 _CANNOT_REBUILD = (
     "A Loader shuffles, splits its batches among the ranks and loads in threads by itself, so its data set cannot take "

@@ -24,7 +24,7 @@ _WINDOWS_HELD = 2
 Expand = Callable[[Request], Needed]
 
 
-class Supply:
+class RequestQueue:
     """Hands requests on as they come."""
 
     read_s = 0.0
@@ -53,7 +53,7 @@ class Supply:
         """If it is interrupted, it may be called again."""
 
 
-class ReadAhead(Supply):
+class ReadAhead(RequestQueue):
     """Hands a window's requests on once its bytes are in memory, and lets go of those when they are done.
 
     Two windows are held at most: the one in use and the one being read. Local files are read into the page cache.

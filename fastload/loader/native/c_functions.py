@@ -1,10 +1,13 @@
 """The addresses of C functions, for the workers to call."""
 
 import ctypes
-import importlib
+import inspect
+from types import ModuleType
 from typing import Any
 
 from zlib_ng import zlib_ng
+
+from fastload.beton.packing import zstd
 
 
 def function_address(function: Any) -> int:
@@ -12,11 +15,16 @@ def function_address(function: Any) -> int:
 
 
 def from_zlib(name: str) -> int:
-    """zlib-ng's functions are several times as fast as zlib's, but a build need not export them."""
-    function = getattr(ctypes.CDLL(zlib_ng.__file__), f"zng_{name}", None)
-    return function_address(function or getattr(ctypes.CDLL("libz.so.1"), name))
+    """zlib-ng's functions are several times as fast as zlib's."""
+    return _exported(zlib_ng, f"zng_{name}") or function_address(getattr(ctypes.CDLL("libz.so.1"), name))
 
 
-def zstd_decompress() -> int:
-    """From the copy of the library that comes with imagecodecs."""
-    return function_address(ctypes.CDLL(importlib.import_module("imagecodecs._zstd").__file__).ZSTD_decompress)
+def from_zstd(name: str) -> int:
+    """Takes it from the library that Python's Zstandard module uses. Raises OSError if there is none to be had."""
+    extension = inspect.getmodule(zstd.get_frame_size)
+    return _exported(extension, name) or function_address(getattr(ctypes.CDLL("libzstd.so.1"), name))
+
+
+def _exported(extension: ModuleType | None, name: str) -> int:
+    """Gives 0 if this build of a module hides the function. One that is built into Python has no file of its own."""
+    return function_address(getattr(ctypes.CDLL(getattr(extension, "__file__", None)), name, None))

@@ -1,4 +1,4 @@
-"""The Python side of the workers: starting them, posting parcels and waiting for results."""
+"""The Python side of the workers: starting them, posting tasks and waiting for results."""
 
 import ctypes
 import os
@@ -40,13 +40,13 @@ def aligned_bytes(count: int) -> NDArray[np.uint8]:
     return block[-address_of(block) % 64 :][:count]
 
 
-class Parcel:
+class Task:
     """One batch's work. It keeps alive every array that the workers are given the address of."""
 
     def __init__(self, last_stage: int, samples: NDArray[np.void], plan: NDArray[np.void], **arrays: NDArray[Any]):
         self.samples, self.plan, self._arrays = samples, plan, arrays
         self.memory: object = None  # This keeps alive the memory that the targets point into.
-        self.record = np.zeros((), worker.PARCEL)
+        self.record = np.zeros((), worker.TASK)
         self.record["last_stage"] = last_stage
         self.record["count"], self.record["views"] = plan.shape
         self.record["crop_bytes"] = plan.itemsize
@@ -74,7 +74,7 @@ class WorkerPool:
         # Workers enter and leave this set themselves. Once `start` or `join` has been interrupted, nobody else can tell
         # whether a thread runs.
         self._serving: set[int] = set()
-        self._running: dict[int, Parcel] = {}
+        self._running: dict[int, Task] = {}
         self._failure: BaseException | None = None
         self._owner, self._is_stopping = os.getpid(), False
 
@@ -91,15 +91,15 @@ class WorkerPool:
             leaving, self.size = self.size - size, size
             os.write(self._post_ticket, _TICKET.pack(0) * leaving)
 
-    def submit(self, parcel: Parcel) -> None:
-        tickets = min(self.size, len(parcel.samples))
+    def submit(self, task: Task) -> None:
+        tickets = min(self.size, len(task.samples))
         if tickets:
-            parcel.record["tickets_left"] = tickets
-            self._running[parcel.address] = parcel
-            os.write(self._post_ticket, _TICKET.pack(parcel.address) * tickets)
+            task.record["tickets_left"] = tickets
+            self._running[task.address] = task
+            os.write(self._post_ticket, _TICKET.pack(task.address) * tickets)
 
-    def wait(self, parcel: Parcel) -> None:
-        while parcel.address in self._running:
+    def wait(self, task: Task) -> None:
+        while task.address in self._running:
             if self._owner != os.getpid() or not self._descriptors:
                 raise FastloadError("This loop's workers are gone: it was closed or forked. Start a new loop.")
             if self._failure:
@@ -108,7 +108,7 @@ class WorkerPool:
                     raise self._failure
                 raise FastloadError(f"A loader worker died: {self._failure!r}") from self._failure
             with self._reading:
-                if parcel.address in self._running and self._poller.poll(200):
+                if task.address in self._running and self._poller.poll(200):
                     for (address,) in _TICKET.iter_unpack(os.read(self._reports, 4096)):
                         del self._running[address]
 
@@ -123,8 +123,8 @@ class WorkerPool:
     def _abandon(self) -> None:
         with interrupts.deferred():
             self._is_stopping = True
-            for parcel in list(self._running.values()):
-                parcel.record["count"] = 0
+            for task in list(self._running.values()):
+                task.record["count"] = 0
             if self._descriptors and (serving := len(self._serving)):
                 os.write(self._post_ticket, _TICKET.pack(0) * serving)
             for thread in self._threads:

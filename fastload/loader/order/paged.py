@@ -1,6 +1,5 @@
 """Sizing the paged order for a data set, and checking that it mixes the classes well enough."""
 
-import logging
 from collections.abc import Sequence
 from itertools import islice
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastload.data.parts import Part
+from fastload.loader import log
 from fastload.loader.io.image_set import ImageSet
 from fastload.loader.order.shuffle import Order, PagedOrder, RandomOrder
 
@@ -122,7 +122,7 @@ def _warn_of_poor_mixing(images: ImageSet, order: PagedOrder, window_mb: float) 
         return
     needed = window_that_mixes_mb(images, order.seed, order.lanes, 2 * window_mb)
     fix = f"Raise shuffle_window_mb to {needed:.3g}" if needed * 1e6 < images.stored_bytes else 'Use order="random"'
-    logging.getLogger("fastload").warning(
+    log.warn(
         f"{str(images.data)!r} is sorted by class: with a shuffle window of {window_mb:.3g} MB, batches see only "
         f"{mixing:.0%} of the classes of a full shuffle. {fix}, or convert the data with fastload, which shuffles it."
     )

@@ -4,7 +4,10 @@ import math
 
 import numpy as np
 
+from fastload.beton.layout import JPEG
+from fastload.loader import log
 from fastload.loader.io.image_set import ImageSet
+from fastload.loader.native.jpeg import library
 from fastload.loader.pipeline.autotune import Tuner
 from fastload.loader.pipeline.engine import Work
 from fastload.wording import option
@@ -13,6 +16,19 @@ FASTER_NETWORK = (
     "Run in the region of the bucket, raise the cache's limit so that later epochs read from disk, or convert with "
     f"{option('max_side', 512)}."
 )
+# Fewer unusual JPEGs than this, or than this share of the images, cost too little to speak of.
+_FEWEST_UNUSUAL_JPEGS, _LEAST_UNUSUAL_SHARE = 16, 0.02
+
+
+def warn_if_turbojpeg_is_missed(total: Work, images: int) -> None:
+    """The workers' own decoder needs no library, so only the JPEGs that it leaves to one count."""
+    is_needed = total.unusual_jpegs >= max(_FEWEST_UNUSUAL_JPEGS, _LEAST_UNUSUAL_SHARE * images)
+    if is_needed and not (library.turbojpeg() or library.is_turned_off()):
+        log.warn_once_per_node(
+            "Warning: libturbojpeg 3 was not found, so simplejpeg decodes the data's progressive and other unusual "
+            "JPEGs. It takes the GIL for each, which slows loading beside other Python code. Install libjpeg-turbo 3 "
+            f"or later, or convert with {option('quality', 95)}, which encodes them anew as the usual kind."
+        )
 
 
 def network_advice(waiting_share: float, order: str) -> str:
@@ -45,7 +61,7 @@ def starvation_advice(tuner: Tuner, total: Work, images: ImageSet, crop_size: in
             remedies.append(
                 f'use num_workers="auto", or free cores from torch\'s threads (up to {cores / workers:.1f}×)'
             )
-        if faster_decoding and images.pixels.is_rgb8:
+        if faster_decoding and JPEG in images.pixels.image_modes:
             remedies.append(
                 f"{faster_decoding} (frees the cores of {total.decode_s / total.worker_s:.0%} of their work or more)"
             )

@@ -27,7 +27,7 @@ class Window:
     consumer_s: float = 0.0  # This is the time between receiving a batch and asking for the next.
     wait_s: float = 0.0
     other_cpu_s: float = 0.0  # This is the CPU time of all other threads: the consumer's, torch's and OpenMP's.
-    assembly_s: float = 0.0  # This part of `consumer_s` went to the loader's own work in the consumer's thread.
+    collate_s: float = 0.0  # This part of `consumer_s` went to the loader's own work in the consumer's thread.
 
     def add(self, other: "Window") -> None:
         for name, value in vars(other).items():

@@ -14,16 +14,19 @@ from fastload.loader.augment.planner import Planner
 from fastload.loader.augment.recipes import Recipe
 from fastload.loader.batch import Batch
 from fastload.loader.io.image_set import ImageSet, values
-from fastload.loader.layers import Layer, MaskLayer
+from fastload.loader.outputs.base import Output
+from fastload.loader.outputs.masks import MaskOutput
 from fastload.loader.pipeline.requests import Needed, Ready, Request
 from fastload.transfer import upload
 
 _MOST_MIXED_CLASSES = 1_000_000
 
 
-class Assembler:
-    def __init__(self, images: ImageSet, recipe: Recipe, layers: Sequence[Layer], planner: Planner, seed: int) -> None:
-        self._images, self._layers, self._planner, self._seed = images, layers, planner, seed
+class Collator:
+    def __init__(
+        self, images: ImageSet, recipe: Recipe, outputs: Sequence[Output], planner: Planner, seed: int
+    ) -> None:
+        self._images, self._outputs, self._planner, self._seed = images, outputs, planner, seed
         self._views, self._mixing = recipe.views(), recipe.mixing
         self._unwraps = recipe.gives_one_tensor
         self._has_own_operations = any(view.own for view in self._views)
@@ -34,7 +37,7 @@ class Assembler:
         return request.in_whole_pairs(len(self._images)) if self._mixing else request.alone()
 
     def batch(self, ready: Ready, rendered: list[list[Tensor]], device: torch.device) -> Batch:
-        """`rendered` has, for each layer, a tensor for each view."""
+        """`rendered` has, for each output, a tensor for each view."""
         (epoch, indices, sample_keys, own), located = ready
         if self._has_own_operations:
             keys = np.split(self._planner.keys(epoch, sample_keys), np.cumsum([view.count for view in self._views]), 1)
@@ -42,15 +45,15 @@ class Assembler:
             rendered[0] = [custom_operations.apply(view.own, crops, its_keys) for view, crops, its_keys in parts]
         labels = upload(torch.from_numpy(self._images.labels_in(located)), device)
         if self._mixing:
-            mix = mixup.draw(self._mixing, self._seed, epoch, sample_keys, self._layers[0].groups[0])
-            for crops in (crops for of_layer in rendered for crops in of_layer):
+            mix = mixup.draw(self._mixing, self._seed, epoch, sample_keys, self._outputs[0].groups[0])
+            for crops in (crops for of_output in rendered for crops in of_output):
                 mixup.mix_crops(crops, mix)
             if self._images.class_count or self._images.has_other_labels:
                 labels = mixup.mix_labels(labels, self._images.class_count, mix)
-        images, *others = (self._packed(of_layer, own) for of_layer in rendered)
-        layered = {layer.column.field: crops for layer, crops in zip(self._layers[1:], others, strict=True)}
+        images, *others = (self._packed(of_output, own) for of_output in rendered)
+        by_field = {output.column.field: crops for output, crops in zip(self._outputs[1:], others, strict=True)}
         fields = {
-            name: layered[name] if name in layered else _on_device(values(column, located[own]), device)
+            name: by_field[name] if name in by_field else _on_device(values(column, located[own]), device)
             for name, column in self._images.fields.items()
         }
         return Batch(images, labels[own], torch.from_numpy(indices[own]), fields)
@@ -61,7 +64,7 @@ class Assembler:
         return groups[0][0] if self._unwraps else tuple(groups)
 
     def _require_mixable(self, blends: bool) -> None:
-        if blends and (masks := [layer.column.field for layer in self._layers if isinstance(layer, MaskLayer)]):
+        if blends and (masks := [output.column.field for output in self._outputs if isinstance(output, MaskOutput)]):
             raise UsageError(f"mixup blends two images, which the mask {masks[0]!r} cannot follow. Use cutmix alone.")
         if self._images.class_count > _MOST_MIXED_CLASSES:
             raise UsageError(

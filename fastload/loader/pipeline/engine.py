@@ -1,5 +1,6 @@
 """Engines turn samples and their plan into tensors, in the background. This one does it all in the native workers."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -9,32 +10,33 @@ from numpy.typing import NDArray
 
 from fastload.loader.augment.operations.cropping import draw_boxes
 from fastload.loader.augment.plan import GEOMETRY
-from fastload.loader.layers import Layer
 from fastload.loader.native import loading, worker
 from fastload.loader.native.jpeg import baseline
-from fastload.loader.native.pool import Parcel, ScratchSizes, WorkerPool
+from fastload.loader.native.pool import ScratchSizes, Task, WorkerPool
 from fastload.loader.order.shuffle import shuffle
+from fastload.loader.outputs.base import Output
 from fastload.loader.pipeline.buffers import BufferPool
 
 
 class Work(NamedTuple):
-    """Seconds that one batch cost, summed over threads."""
+    """What one batch cost. Seconds are summed over threads."""
 
     read_s: float = 0.0
     decode_s: float = 0.0
     render_s: float = 0.0
     worker_s: float = 0.0  # The workers spent this part of the three times above.
     cpu_s: float = 0.0  # This is the part of `worker_s` in which they ran on a core.
+    unusual_jpegs: int = 0  # The workers' own decoder left this many to a library.
 
     @classmethod
-    def of(cls, parcel: Parcel) -> "Work":
+    def of(cls, task: Task) -> "Work":
         read_s, decode_s, render_s, cpu_s = (
-            int(parcel.record[f"{n}_ns"]) / 1e9 for n in ("read", "decode", "render", "cpu")
+            int(task.record[f"{n}_ns"]) / 1e9 for n in ("read", "decode", "render", "cpu")
         )
-        return cls(read_s, decode_s, render_s, read_s + decode_s + render_s, cpu_s)
+        return cls(read_s, decode_s, render_s, read_s + decode_s + render_s, cpu_s, int(task.record["unusual_jpegs"]))
 
     def plus(self, other: "Work") -> "Work":
-        return Work(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
+        return Work._make(map(operator.add, self, other))
 
 
 Pending = Callable[[], tuple[list[torch.Tensor], Work]]
@@ -44,8 +46,8 @@ class Engine(Protocol):
     def set_workers(self, count: int) -> None:
         """Starts the engine if it is stopped."""
 
-    def submit(self, layer: Layer, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:
-        """Returns at once. Calling the result waits for the layer's tensors, one for each view.
+    def submit(self, output: Output, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:
+        """Returns at once. Calling the result waits for the output's tensors, one for each view.
 
         Failures of single samples are left in `samples["status"]`.
         """
@@ -55,62 +57,62 @@ class Engine(Protocol):
 
 
 class NativeEngine:
-    def __init__(self, layers: Sequence[Layer]) -> None:
-        self._buffers = {layer: [BufferPool(spare=4) for _ in layer.groups] for layer in layers}
-        self._sizes = ScratchSizes(*map(max, zip(*(layer.scratch_sizes() for layer in layers), strict=True)))
+    def __init__(self, outputs: Sequence[Output]) -> None:
+        self._buffers = {output: [BufferPool(spare=4) for _ in output.groups] for output in outputs}
+        self._sizes = ScratchSizes(*map(max, zip(*(output.scratch_sizes() for output in outputs), strict=True)))
         # The order and the plan need the first two next, and here their compiling is shared with the rest.
         self._routines = [
             shuffle,
             draw_boxes,
             worker.serve,
-            *(routine for layer in layers for routine in layer.routines()),
+            *(routine for output in outputs for routine in output.routines()),
         ]
-        self._routines += [worker.first_damaged] if layers[0].column.data.is_remote else []
-        self._has_jpegs = any(layer.column.facts.has_jpegs for layer in layers)
-        self._outputs: dict[Layer, NDArray[np.void]] = {}
+        self._routines += [worker.first_damaged] if outputs[0].column.data.is_remote else []
+        self._has_jpegs = any(output.column.facts.has_jpegs for output in outputs)
+        self._records: dict[Output, NDArray[np.void]] = {}
         self._pool: WorkerPool | None = None
 
     def set_workers(self, count: int) -> None:
-        if not self._outputs:
+        if not self._records:
             loading.load(self._routines, later=[baseline.decode] if self._has_jpegs else [])
-            self._outputs = {layer: layer.output_record() for layer in self._buffers}
+            self._records = {output: output.native_record() for output in self._buffers}
         self._pool = self._pool or WorkerPool(self._sizes)
         self._pool.resize(count)
 
-    def submit(self, layer: Layer, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:
+    def submit(self, output: Output, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:
         pool = self._pool
         assert pool is not None
-        layer.choose_shrink(samples, plan)
+        output.choose_shrink(samples, plan)
         crops = [
-            buffers.tensor(layer.shape(group, len(samples)), layer.dtype)
-            for buffers, group in zip(self._buffers[layer], layer.groups, strict=True)
+            buffers.tensor(output.shape(group, len(samples)), output.dtype)
+            for buffers, group in zip(self._buffers[output], output.groups, strict=True)
         ]
         targets = [t.data_ptr() + view * t.stride(0) * t.itemsize for t in crops for view in range(len(t))]
-        arrays = {"view_targets": np.array(targets, np.int64), "output": self._outputs[layer]}
-        parcel = Parcel(worker.RENDER, samples, plan, **arrays)
-        parcel.memory = crops
-        self._post(parcel)
+        arrays = {"view_targets": np.array(targets, np.int64), "output": self._records[output]}
+        task = Task(worker.RENDER, samples, plan, **arrays)
+        task.memory = crops
+        self._post(task)
 
         def result() -> tuple[list[torch.Tensor], Work]:
-            pool.wait(parcel)
-            return crops, Work.of(parcel)
+            pool.wait(task)
+            return crops, Work.of(task)
 
         return result
 
-    def run(self, last_stage: int, layer: Layer, samples: NDArray[np.void], plan: NDArray[np.void] | None) -> Work:
+    def run(self, last_stage: int, output: Output, samples: NDArray[np.void], plan: NDArray[np.void] | None) -> Work:
         """Reads or decodes into each sample's `target`, and waits."""
         assert self._pool is not None
         plan = np.zeros((len(samples), 0), GEOMETRY) if plan is None else plan
-        parcel = Parcel(last_stage, samples, plan, output=self._outputs[layer])
-        self._post(parcel)
-        self._pool.wait(parcel)
-        return Work.of(parcel)
+        task = Task(last_stage, samples, plan, output=self._records[output])
+        self._post(task)
+        self._pool.wait(task)
+        return Work.of(task)
 
-    def _post(self, parcel: Parcel) -> None:
+    def _post(self, task: Task) -> None:
         assert self._pool is not None
         if self._has_jpegs:
-            parcel.record["own_decoder"] = loading.load_if_ready(baseline.decode)
-        self._pool.submit(parcel)
+            task.record["own_decoder"] = loading.load_if_ready(baseline.decode)
+        self._pool.submit(task)
 
     def stop(self) -> None:
         if self._pool:

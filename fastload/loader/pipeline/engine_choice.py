@@ -1,9 +1,7 @@
 """Choosing the engine for a device and a decoder, and comparing it with the CPU's before it is trusted."""
 
 import functools
-import importlib
 import importlib.util
-import logging
 import math
 import os
 from collections.abc import Sequence
@@ -18,15 +16,17 @@ from fastload.beton.layout import JPEG
 from fastload.errors import FastloadError, UsageError, missing_extra, require_choice
 from fastload.hardware.compilers import missing_for_triton
 from fastload.hardware.torch_build import usable_gpus
+from fastload.loader import log
 from fastload.loader.augment.planner import Planner
-from fastload.loader.decoders import DecoderOptions, tuning
+from fastload.loader.decoders import Decoder, DecoderOptions, tuning
 from fastload.loader.decoders.guard import DecoderHealth
 from fastload.loader.io.image_set import ImageSet
 from fastload.loader.io.locations import Located
 from fastload.loader.io.remote_reads import locate_and_fetch
-from fastload.loader.layers import Layer, PictureLayer
+from fastload.loader.outputs.base import Output
+from fastload.loader.outputs.images import ImageOutput
 from fastload.loader.pipeline.engine import Engine, NativeEngine
-from fastload.loader.pipeline.gpu_engine import CHUNK_BYTES, CONVEYORS, StagedEngine
+from fastload.loader.pipeline.gpu_engine import CHUNK_BYTES, STREAMS, GpuEngine
 
 DECODERS = ("auto", "dali", "nvimgcodec", "cpu")  # After "auto", these are in order of preference.
 # This is a mean difference in grey levels. nvJPEG and libjpeg-turbo differ a little, but a wrong picture is off by
@@ -42,7 +42,7 @@ _without_triton: set[torch.device] = set()
 
 
 @dataclass(frozen=True)
-class Selection:
+class EngineChoice:
     engine: Engine
     device: torch.device
     decoder: str = "cpu"
@@ -76,48 +76,46 @@ def require_installed(decoder: str) -> None:
         )
 
 
-def select_engine(
+def choose_engine(
     images: ImageSet,
-    layers: Sequence[Layer],
+    outputs: Sequence[Output],
     planner: Planner,
     device: str | int | torch.device,
     decoder: str,
     cores: float,
     fixed_workers: int | None,
-) -> Selection:
+) -> EngineChoice:
     require_choice("decoder", decoder, DECODERS)
     require_installed(decoder)
     device = _resolve_device(device)
     # With TRITON_INTERPRET=1 and this setting, the whole GPU path runs on a CPU.
     on_gpu = device.type == "cuda" or os.environ.get("FASTLOAD_RENDERER") == "triton"
     names = list(filter(is_installed, DECODERS[1:])) if decoder == "auto" else [decoder]
-    if not images.pixels.is_rgb8:  # The other decoders are for JPEGs.
+    if JPEG not in images.pixels.image_modes:  # The other decoders take nothing else.
         names = ["cpu"]
     if not on_gpu and (decoder == "auto" or names == ["cpu"]):
-        return Selection(NativeEngine(layers), device)
+        return EngineChoice(NativeEngine(outputs), device)
     # Data that cannot be reached is not the fault of a decoder, so this comes before they are tried.
     examples = locate_and_fetch(images, np.arange(min(len(images), _TUNING_SAMPLES)))
     rejected = []
-    fallback = functools.partial(_rendered_by_workers, layers, device)
+    fallback = functools.partial(_rendered_by_workers, outputs, device)
     if decoder == "auto" and device in _without_triton:
         return fallback()
     for name in names:
         try:
             jpegs = _jpegs_among(images, examples) if on_gpu and name != "cpu" else []
             threads = fixed_workers or max(round(cores), 1)
-            selection = _build(jpegs, layers, device, name, on_gpu, threads, not fixed_workers)
-            _prove(selection, examples[:4], layers, planner)
-            if selection.decoding:
-                selection.decoding.trust(may_fall_back=decoder == "auto")
+            choice = _build(jpegs, outputs, device, name, on_gpu, threads, not fixed_workers)
+            _prove(choice, examples[:4], outputs, planner)
+            if choice.decoding:
+                choice.decoding.trust(may_fall_back=decoder == "auto")
             break
         except Exception as error:  # Drivers, compilers and three libraries each raise errors of their own.
             if device.type == "cuda" and (missing := missing_for_triton()):
                 if decoder != "auto":
                     raise FastloadError(f'{missing}. Or use decoder="auto" to fall back to the CPU.') from error
                 _without_triton.add(device)
-                # The problem concerns the whole node, so one rank reports it.
-                if os.environ.get("LOCAL_RANK", "0") == "0":
-                    _warn_once(f"Warning: {missing}. Until then, {_COST_OF_NO_TRITON}.")
+                log.warn_once_per_node(f"Warning: {missing}. Until then, {_COST_OF_NO_TRITON}.")
                 return fallback()
             reason = " ".join(str(error).split())[-400:] or type(error).__name__
             rejected.append(
@@ -126,22 +124,17 @@ def select_engine(
             if decoder != "auto":
                 raise FastloadError(f'On {device}, {rejected[0]}. Use decoder="auto" to fall back.') from error
     else:
-        selection = fallback()
+        choice = fallback()
         if device.type == "cuda":
             _without_triton.add(device)
     if rejected:
-        outcome = f"Using the {selection.decoder} decoder and the {selection.renderer} renderer on {device}, since"
-        _warn_once("\n  ".join([outcome, *rejected]))
-    return selection
+        outcome = f"Using the {choice.decoder} decoder and the {choice.renderer} renderer on {device}, since"
+        log.warn_once("\n  ".join([outcome, *rejected]))
+    return choice
 
 
-def _rendered_by_workers(layers: Sequence[Layer], device: torch.device) -> Selection:
-    return Selection(StagedEngine(NativeEngine(layers), device, None, False), device)
-
-
-@functools.cache
-def _warn_once(text: str) -> None:
-    logging.getLogger("fastload").warning(text)
+def _rendered_by_workers(outputs: Sequence[Output], device: torch.device) -> EngineChoice:
+    return EngineChoice(GpuEngine(NativeEngine(outputs), device, None, False), device)
 
 
 def _resolve_device(given: str | int | torch.device) -> torch.device:
@@ -163,17 +156,17 @@ def _resolve_device(given: str | int | torch.device) -> torch.device:
 
 def _build(
     jpegs: list[Any],
-    layers: Sequence[Layer],
+    outputs: Sequence[Output],
     device: torch.device,
     name: str,
     use_triton: bool,
     threads: int,
     tune_threads: bool,
-) -> Selection:
+) -> EngineChoice:
     decoding, details = None, {}
     if name != "cpu":
-        kind = importlib.import_module(f"fastload.loader.decoders.{name}").Decoder
-        options = DecoderOptions(math.ceil(threads / CONVEYORS))
+        kind = _decoder_class(name)
+        options = DecoderOptions(math.ceil(threads / STREAMS))
         if jpegs:
             key = name, device, options, tune_threads
             if key not in _tuned:
@@ -182,11 +175,22 @@ def _build(
             options = _tuned[key]
         decoding = DecoderHealth(name, device, functools.partial(kind, device, options))
         details = {
-            "decoder_threads": CONVEYORS * options.threads,
+            "decoder_threads": STREAMS * options.threads,
             "hw_decoder_load": options.hardware_load if use_triton else None,
         }
-    engine = StagedEngine(NativeEngine(layers), device, decoding, use_triton)
-    return Selection(engine, device, name, "triton" if use_triton else "numba", details, decoding)
+    engine = GpuEngine(NativeEngine(outputs), device, decoding, use_triton)
+    return EngineChoice(engine, device, name, "triton" if use_triton else "numba", details, decoding)
+
+
+def _decoder_class(name: str) -> type[Decoder]:
+    """Each of these modules imports its library, which is optional."""
+    if name == "dali":
+        from fastload.loader.decoders import dali
+
+        return dali.Decoder
+    from fastload.loader.decoders import nvimgcodec
+
+    return nvimgcodec.Decoder
 
 
 def _jpegs_among(images: ImageSet, examples: Located) -> list[Any]:
@@ -198,33 +202,31 @@ def _jpegs_among(images: ImageSet, examples: Located) -> list[Any]:
     return [jpeg for jpeg in stored if jpeg is not None]
 
 
-def _prove(selection: Selection, examples: Located, layers: Sequence[Layer], planner: Planner) -> None:
+def _prove(choice: EngineChoice, examples: Located, outputs: Sequence[Output], planner: Planner) -> None:
     """Renders a few real samples both ways. Damaged ones are left out: the loop reports them when it meets them."""
-    layer, indices = layers[0], np.arange(len(examples))
-    assert isinstance(layer, PictureLayer)
-    sizes = (examples.samples[layer.column.field][side] for side in ("width", "height"))
+    output, indices = outputs[0], np.arange(len(examples))
+    assert isinstance(output, ImageOutput)
+    sizes = (examples.samples[output.column.field][side] for side in ("width", "height"))
 
     @interrupts.deferred()
     def render(engine: Engine, indices: Any) -> tuple[torch.Tensor, Any]:
         try:
             engine.set_workers(1)
-            samples = examples.samples[layer.column.field][indices]
-            crops, _ = engine.submit(layer, samples, plan[indices])()
-            return torch.cat(
-                [group.to(selection.device).float().movedim(0, 2).flatten(2) for group in crops], 2
-            ), samples
+            samples = examples.samples[output.column.field][indices]
+            crops, _ = engine.submit(output, samples, plan[indices])()
+            return torch.cat([group.to(choice.device).float().movedim(0, 2).flatten(2) for group in crops], 2), samples
         finally:
             engine.stop()
 
     plan = planner.draw(0, indices, *sizes)
-    expected, samples = render(NativeEngine(layers[:1]), indices)
+    expected, samples = render(NativeEngine(outputs[:1]), indices)
     sound = np.flatnonzero(samples["status"] == 0)
     if not len(sound):
         return
-    found, samples = render(selection.engine, sound)
-    if selection.decoding and 0 < np.count_nonzero(samples["mode"] == JPEG) == selection.decoding.refused:
-        raise FastloadError(selection.decoding.last_error or "it refused every image")
-    level = torch.from_numpy(layer.grey_level)
+    found, samples = render(choice.engine, sound)
+    if choice.decoding and 0 < np.count_nonzero(samples["mode"] == JPEG) == choice.decoding.refused:
+        raise FastloadError(choice.decoding.last_error or "it refused every image")
+    level = torch.from_numpy(output.grey_level)
     error = float(((found - expected[sound]).abs() / level.to(found.device)[:, None]).mean())
     if not error <= _TOLERANCE:
         raise FastloadError(f"its crops differ from the CPU's by {error:.1f} grey levels")

@@ -1,7 +1,7 @@
-"""The engine for GPUs and for outside decoders: the workers read, and two conveyors decode and render.
+"""The engine for GPUs and for outside decoders: the workers read, and two stream threads decode and render.
 
-A conveyor is a thread with its own decoder and CUDA stream, so one batch decodes while another renders and the training
-step runs. Only conveyors ever wait for the device; the consumer's stream waits for an event.
+Each of those has its own decoder and CUDA stream, so one batch decodes while another renders and the training step
+runs. Only they ever wait for the device; the consumer's stream waits for an event.
 """
 
 import threading
@@ -20,46 +20,47 @@ from fastload import capturing, interrupts
 from fastload.beton.layout import JPEG
 from fastload.loader.decoders import MOST_IMAGES
 from fastload.loader.decoders.guard import DecoderHealth, GuardedDecoder
-from fastload.loader.layers import Layer, PictureLayer
 from fastload.loader.native import loading, worker
 from fastload.loader.native.jpeg.completeness import mark_complete
+from fastload.loader.outputs.base import Output
+from fastload.loader.outputs.images import ImageOutput
 from fastload.loader.pipeline.engine import NativeEngine, Pending, Work
 from fastload.transfer import upload
 
-CONVEYORS = 2
-# A chunk holds this many bytes of decoded pixels, and a conveyor holds at most two chunks. A larger image is rendered
+STREAMS = 2
+# A chunk holds this many bytes of decoded pixels, and a stream holds at most two chunks. A larger image is rendered
 # by the workers.
 CHUNK_BYTES = 256 << 20
 # torch hands out the same 32 streams of each priority in turn. FSDP, NCCL and CUDA graphs take theirs at 0 and -1, so
-# at this one a conveyor never shares a stream with the step, however many loaders a run has opened.
+# at this one a loader never shares a stream with the step, however many loaders a run has opened.
 _PRIORITY = -2
 
 Rows = NDArray[np.intp]
 
 
-class StagedEngine:
+class GpuEngine:
     def __init__(
         self, native: NativeEngine, device: torch.device, decoding: DecoderHealth | None, use_triton: bool
     ) -> None:
         """Without `decoding` the workers decode; without `use_triton` they render."""
         self.native, self.device, self.decoding, self.use_triton = native, device, decoding, use_triton
-        # The conveyors are kept here, so that their decoders and streams outlive a loop.
-        self._conveyors = [_Conveyor(self) for _ in range(CONVEYORS)]
+        # These are kept here, so that their decoders and streams outlive a loop.
+        self._streams = [_StreamThread(self) for _ in range(STREAMS)]
         self._threads: list[ThreadPoolExecutor] = []
-        self._submitted: Counter[Layer] = Counter()
+        self._submitted: Counter[Output] = Counter()
         # The lock guards kernel launches, because Triton compiles on first use, which is not thread-safe.
         self.lock = threading.Lock()
 
     def set_workers(self, count: int) -> None:
         self.native.set_workers(count)
         loading.load([mark_complete] if self.decoding else [])
-        self._threads = self._threads or [ThreadPoolExecutor(1, "fastload-conveyor") for _ in self._conveyors]
+        self._threads = self._threads or [ThreadPoolExecutor(1, "fastload-stream") for _ in self._streams]
 
-    def submit(self, layer: Layer, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:
-        turn = self._submitted[layer] % CONVEYORS
-        self._submitted[layer] += 1
+    def submit(self, output: Output, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:
+        turn = self._submitted[output] % STREAMS
+        self._submitted[output] += 1
         with interrupts.deferred():
-            future = self._threads[turn].submit(self._conveyors[turn].make_batch, layer, samples, plan)
+            future = self._threads[turn].submit(self._streams[turn].make_batch, output, samples, plan)
 
         def result() -> tuple[list[torch.Tensor], Work]:
             with interrupts.deferred():  # This costs Ctrl-C no time, since `stop` would wait for the batch too.
@@ -67,7 +68,7 @@ class StagedEngine:
             if ready is not None:
                 consumer = torch.cuda.current_stream(self.device)
                 consumer.wait_event(ready)
-                # The conveyor's stream allocated these, and must not reuse their memory while the consumer reads it.
+                # The loader's stream allocated these, and must not reuse their memory while the consumer reads it.
                 for tensor in crops:
                     tensor.record_stream(consumer)
             return crops, work
@@ -78,15 +79,15 @@ class StagedEngine:
         with interrupts.deferred():
             for thread in self._threads:
                 thread.shutdown(wait=False, cancel_futures=True)
-            for thread, conveyor in zip(self._threads, self._conveyors, strict=False):
+            for thread, stream in zip(self._threads, self._streams, strict=False):
                 thread.shutdown()
-                conveyor.release(keep=0)
+                stream.release(keep=0)
             self._threads = []
             self.native.stop()
 
 
-class _Conveyor:
-    def __init__(self, engine: StagedEngine) -> None:
+class _StreamThread:
+    def __init__(self, engine: GpuEngine) -> None:
         self._engine, self._native, self._device = engine, engine.native, engine.device
         self._stream = torch.cuda.Stream(self._device, _PRIORITY) if self._device.type == "cuda" else None
         self._decoder = GuardedDecoder(engine.decoding, self._stream) if engine.decoding else None
@@ -95,16 +96,16 @@ class _Conveyor:
         self._work = Work()
 
     def make_batch(
-        self, layer: Layer, samples: NDArray[np.void], plan: NDArray[np.void]
+        self, output: Output, samples: NDArray[np.void], plan: NDArray[np.void]
     ) -> tuple[list[torch.Tensor], Any, Work]:
         self._work = Work()
         if self._stream:
             torch.cuda.set_device(self._device)
         with capturing.between_captures(), torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            if not isinstance(layer, PictureLayer):
-                crops = self._render_in_workers(layer, samples, plan)
+            if not isinstance(output, ImageOutput):
+                crops = self._render_in_workers(output, samples, plan)
             else:
-                crops = (self._with_triton if self._engine.use_triton else self._with_numba)(layer, samples, plan)
+                crops = (self._with_triton if self._engine.use_triton else self._with_numba)(output, samples, plan)
             return crops, self._event(), self._work
 
     def release(self, keep: int) -> None:
@@ -116,58 +117,58 @@ class _Conveyor:
                 event.synchronize()
             self._in_use.popleft()
 
-    def _with_numba(self, layer: PictureLayer, samples: NDArray[np.void], plan: NDArray[np.void]) -> list[torch.Tensor]:
+    def _with_numba(self, output: ImageOutput, samples: NDArray[np.void], plan: NDArray[np.void]) -> list[torch.Tensor]:
         parts = []
-        for rows in list(_chunks(np.arange(len(samples)), _pixel_bytes(layer, samples))) or [np.arange(0)]:
+        for rows in list(_chunks(np.arange(len(samples)), _pixel_bytes(output, samples))) or [np.arange(0)]:
             chunk = samples[rows]
-            addresses, memory = self._decode_outside(layer, chunk)
+            addresses, memory = self._decode_outside(output, chunk)
             decoded = addresses != 0
-            chunk["length"][decoded] = _pixel_bytes(layer, chunk[decoded])
+            chunk["length"][decoded] = _pixel_bytes(output, chunk[decoded])
             chunk["pointer"][decoded], chunk["mode"][decoded] = addresses[decoded], worker.IN_MEMORY
-            parts.append(self._render_in_workers(layer, chunk, plan[rows]))
+            parts.append(self._render_in_workers(output, chunk, plan[rows]))
             samples["status"][rows] = chunk["status"]
             del memory
         return [torch.cat(group, 1) if len(group) > 1 else group[0] for group in zip(*parts, strict=True)]
 
     def _with_triton(
-        self, layer: PictureLayer, samples: NDArray[np.void], plan: NDArray[np.void]
+        self, output: ImageOutput, samples: NDArray[np.void], plan: NDArray[np.void]
     ) -> list[torch.Tensor]:
         from fastload.loader.gpu.canvas import Canvas
 
-        canvas = Canvas(layer, plan, self._device)
+        canvas = Canvas(output, plan, self._device)
         if not (self._decoder and self._decoder.still_serves()):
-            layer.choose_shrink(samples, plan)
-        sizes = _pixel_bytes(layer, samples)
+            output.choose_shrink(samples, plan)
+        sizes = _pixel_bytes(output, samples)
         for rows in _chunks(np.flatnonzero(sizes <= CHUNK_BYTES), sizes):
             self.release(keep=1)
             chunk = samples[rows]
-            addresses, memory = self._decode_outside(layer, chunk)
+            addresses, memory = self._decode_outside(output, chunk)
             uploaded = None
             if (left := addresses == 0).any():
                 rest = chunk[left]
-                addresses[left], uploaded = self._decode_in_workers(layer, rest, plan[rows[left]])
+                addresses[left], uploaded = self._decode_in_workers(output, rest, plan[rows[left]])
                 samples["status"][rows[left]] = rest["status"]
-            self._launch(canvas.add, addresses, _shrunk(chunk, "width"), chunk, rows)
+            self._launch(canvas.add, addresses, _decoded_sides(chunk), chunk["shrink"], rows)
             self._in_use.append((self._event(), (memory, uploaded)))
             del memory, uploaded
         crops: list[torch.Tensor] = self._launch(canvas.finish)
         if len(rows := np.flatnonzero(sizes > CHUNK_BYTES)):
             huge, places = samples[rows], upload(torch.from_numpy(rows), self._device)
-            for group, rendered in zip(crops, self._render_in_workers(layer, huge, plan[rows]), strict=True):
+            for group, rendered in zip(crops, self._render_in_workers(output, huge, plan[rows]), strict=True):
                 group.index_copy_(1, places, rendered.to(group.dtype))
             samples["status"][rows] = huge["status"]
         return crops
 
-    def _decode_outside(self, layer: PictureLayer, chunk: NDArray[np.void]) -> tuple[NDArray[np.int64], object]:
+    def _decode_outside(self, output: ImageOutput, chunk: NDArray[np.void]) -> tuple[NDArray[np.int64], object]:
         """Addresses of pixels, 0 where the workers must decode after all, and the memory's owner."""
         addresses = np.zeros(len(chunk), np.int64)
-        rows = np.flatnonzero((chunk["mode"] == JPEG) & (_pixel_bytes(layer, chunk) <= CHUNK_BYTES))
+        rows = np.flatnonzero((chunk["mode"] == JPEG) & (_pixel_bytes(output, chunk) <= CHUNK_BYTES))
         if not (self._decoder and self._decoder.still_serves() and len(rows)):
             return addresses, None
         jpegs, ends = chunk[rows], np.cumsum(chunk["length"][rows])
         stored = np.empty(ends[-1], np.uint8)
         jpegs["target"] = stored.ctypes.data + ends - jpegs["length"]
-        self._count(self._native.run(worker.READ, layer, jpegs, None))
+        self._count(self._native.run(worker.READ, output, jpegs, None))
         if jpegs["status"].any():
             return addresses, None
         started = time.perf_counter()
@@ -182,18 +183,20 @@ class _Conveyor:
         return addresses, memory
 
     def _decode_in_workers(
-        self, layer: PictureLayer, samples: NDArray[np.void], plan: NDArray[np.void]
+        self, output: ImageOutput, samples: NDArray[np.void], plan: NDArray[np.void]
     ) -> tuple[NDArray[np.int64], object]:
-        sizes = _pixel_bytes(layer, samples)
+        sizes = _pixel_bytes(output, samples)
         starts = np.cumsum(sizes) - sizes
         pinned = torch.empty(int(sizes.sum()), dtype=torch.uint8, device="cpu", pin_memory=self._stream is not None)
         samples["target"] = pinned.data_ptr() + starts
-        self._count(self._native.run(worker.DECODE, layer, samples, plan))
+        self._count(self._native.run(worker.DECODE, output, samples, plan))
         pixels = pinned.to(self._device, non_blocking=True)
         return pixels.data_ptr() + starts, pixels
 
-    def _render_in_workers(self, layer: Layer, samples: NDArray[np.void], plan: NDArray[np.void]) -> list[torch.Tensor]:
-        crops, work = self._native.submit(layer, samples, plan)()
+    def _render_in_workers(
+        self, output: Output, samples: NDArray[np.void], plan: NDArray[np.void]
+    ) -> list[torch.Tensor]:
+        crops, work = self._native.submit(output, samples, plan)()
         self._count(work)
         return [upload(group, self._device) for group in crops]
 
@@ -211,13 +214,13 @@ class _Conveyor:
         return self._stream and self._stream.record_event(torch.cuda.Event(blocking=True))
 
 
-def _pixel_bytes(layer: PictureLayer, samples: NDArray[np.void]) -> NDArray[np.int64]:
-    return layer.decoded_pixel_bytes * _shrunk(samples, "width") * _shrunk(samples, "height")
+def _pixel_bytes(output: ImageOutput, samples: NDArray[np.void]) -> NDArray[np.int64]:
+    return output.decoded_pixel_bytes * _decoded_sides(samples).prod(0)
 
 
-def _shrunk(samples: NDArray[np.void], side: str) -> NDArray[np.int64]:
-    """That side of each image as it is decoded. A JPEG decoder rounds up."""
-    return (samples[side] + samples["shrink"] - 1) // samples["shrink"]
+def _decoded_sides(samples: NDArray[np.void]) -> NDArray[np.int64]:
+    """(2, samples): the widths and the heights. A JPEG decoder that shrinks rounds up."""
+    return (np.stack([samples["width"], samples["height"]]) + samples["shrink"] - 1) // samples["shrink"]
 
 
 def _chunks(rows: Rows, sizes: NDArray[np.int64]) -> Iterator[Rows]:

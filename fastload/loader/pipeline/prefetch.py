@@ -18,16 +18,17 @@ from fastload.loader.augment.resolving import suited
 from fastload.loader.batch import Batch
 from fastload.loader.io import page_cache
 from fastload.loader.io.image_set import ImageSet
-from fastload.loader.io.readahead import ReadAhead, Supply
-from fastload.loader.layering import layers_of
-from fastload.loader.layers import Layer
+from fastload.loader.io.readahead import ReadAhead, RequestQueue
 from fastload.loader.order.ranks import cores_for_this_rank
-from fastload.loader.pipeline.advice import network_advice, starvation_advice
+from fastload.loader.outputs.base import Output
+from fastload.loader.outputs.choice import outputs_of
+from fastload.loader.pipeline.advice import network_advice, starvation_advice, warn_if_turbojpeg_is_missed
 from fastload.loader.pipeline.autotune import MOST_WORKERS, Tuner, Window
-from fastload.loader.pipeline.collate import Assembler
+from fastload.loader.pipeline.collate import Collator
 from fastload.loader.pipeline.engine import Pending, Work
-from fastload.loader.pipeline.engine_choice import select_engine
+from fastload.loader.pipeline.engine_choice import choose_engine
 from fastload.loader.pipeline.requests import Ready, Request
+from fastload.wording import worded
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
 _STARVED_FOR_S = 2.0
@@ -35,11 +36,11 @@ _STARVED_FOR_S = 2.0
 _IDLE_LOOP_S, _IDLE_LOOP_SHARE = 0.001, 0.01
 
 
-class _Underway(NamedTuple):
+class _InFlight(NamedTuple):
     """A batch in the making."""
 
     ready: Ready
-    parts: list[tuple[Layer, NDArray[np.void], Pending]]
+    parts: list[tuple[Output, NDArray[np.void], Pending]]
 
 
 class Pipeline:
@@ -70,21 +71,21 @@ class Pipeline:
         recipe = suited(recipe, images.pixels)
         self._images, self._recipe = images, recipe
         self._planner = Planner(recipe.views(), recipe.mean, seed)
-        self._layers = layers_of(images, recipe, self._planner, dtype)
-        self._assembler = Assembler(images, recipe, self._layers, self._planner, seed)
+        self._outputs = outputs_of(images, recipe, self._planner, dtype)
+        self._collator = Collator(images, recipe, self._outputs, self._planner, seed)
         self._order, self._on_advice = order, on_advice
         cores = cores_for_this_rank()
-        self._selection = select_engine(images, self._layers, self._planner, device, decoder, cores, fixed)
-        self._engine, self.device = self._selection.engine, self._selection.device
-        batch_bytes = batch_size * sum(layer.sample_bytes for layer in self._layers)
+        self._choice = choose_engine(images, self._outputs, self._planner, device, decoder, cores, fixed)
+        self._engine, self.device = self._choice.engine, self._choice.device
+        batch_bytes = batch_size * sum(output.sample_bytes for output in self._outputs)
         self._tuner = Tuner(cores, fixed, batch_size, batch_bytes)
         self._work, self._batches, self._samples = Work(), 0, 0
         self.wait_s = 0.0
         self.network_wait_s = 0.0  # This part of `wait_s` was spent on object storage.
         self.advice: str | None = None
         # These two belong to the running loop. Workers may read their memory until `_stop` has run to its end.
-        self._supply: Supply | None = None
-        self._in_flight: deque[_Underway] = deque()
+        self._queue: RequestQueue | None = None
+        self._in_flight: deque[_InFlight] = deque()
         weakref.finalize(self, self._engine.stop)  # This also runs at exit, before the workers' memory is freed.
 
     def batches(self, requests: Iterator[Request]) -> Generator[Batch, None, None]:
@@ -112,83 +113,84 @@ class Pipeline:
             "prefetch": self._tuner.prefetch,
             "cores": self._tuner.cores,
             "reason": self._tuner.reason,
-            "advice": self.advice,
+            "advice": self.advice and worded(self.advice),
             "order": self._order,
-            **self._selection.stats(),
+            **self._choice.stats(),
         }
 
     def _batches_of(self, requests: Iterator[Request]) -> Generator[Batch, None, None]:
         self._engine.set_workers(self._tuner.workers)
         page_cache.expect_reads(self._images.data, "NORMAL" if self._order == "sequential" else "RANDOM")
-        self._supply = supply = self._supply_of(requests)
-        supply.start()
+        self._queue = queue = self._queue_of(requests)
+        queue.start()
         asked = handed = time.perf_counter()
         process_cpu_s = time.process_time()
         self._tuner.restart()
-        self._top_up(supply, block=True)
+        self._top_up(queue, block=True)
         while self._in_flight:
-            batch, work, assembly_s = self._finish(self._in_flight[0])
+            batch, work, collate_s = self._finish(self._in_flight[0])
             self._in_flight.popleft()
-            supply.done()
-            self._top_up(supply, block=False)
+            queue.done()
+            self._top_up(queue, block=False)
             now, earlier_cpu_s, process_cpu_s = time.perf_counter(), process_cpu_s, time.process_time()
-            self.network_wait_s, supply.network_wait_s = self.network_wait_s + supply.network_wait_s, 0.0
+            self.network_wait_s, queue.network_wait_s = self.network_wait_s + queue.network_wait_s, 0.0
             times = asked - handed, now - asked, process_cpu_s - earlier_cpu_s
-            self._account(len(batch.indices), work, *times, assembly_s)
+            self._account(len(batch.indices), work, *times, collate_s)
             handed = now
             yield batch
             asked = time.perf_counter()
             del batch  # Dropping the batch lets its memory serve the next one.
-            self._top_up(supply, block=not self._in_flight)
+            self._top_up(queue, block=not self._in_flight)
 
     def _stop(self) -> None:
         self._engine.stop()
         self._in_flight.clear()
-        if supply := self._supply:
-            supply.close()
-            self._supply, self._work = None, self._work.plus(Work(read_s=supply.read_s))
+        if queue := self._queue:
+            queue.close()
+            self._queue, self._work = None, self._work.plus(Work(read_s=queue.read_s))
 
-    def _supply_of(self, requests: Iterator[Request]) -> Supply:
+    def _queue_of(self, requests: Iterator[Request]) -> RequestQueue:
         if self._order == "paged" or self._images.data.is_remote:
-            return ReadAhead(requests, self._images, self._assembler.needed_for, is_paged=self._order == "paged")
-        return Supply(requests, self._images, self._assembler.needed_for)
+            return ReadAhead(requests, self._images, self._collator.needed_for, is_paged=self._order == "paged")
+        return RequestQueue(requests, self._images, self._collator.needed_for)
 
-    def _top_up(self, supply: Supply, block: bool) -> None:
+    def _top_up(self, queue: RequestQueue, block: bool) -> None:
         in_flight = self._in_flight
-        while len(in_flight) < self._tuner.prefetch and (ready := supply.next(block and not in_flight)):
+        while len(in_flight) < self._tuner.prefetch and (ready := queue.next(block and not in_flight)):
             self._engine.set_workers(self._tuner.workers)
-            sizes, underway = self._images.sizes(ready.located), _Underway(ready, [])
+            sizes, underway = self._images.sizes(ready.located), _InFlight(ready, [])
             plan = self._planner.draw(ready.needed.epoch, ready.needed.keys, *sizes)
             in_flight.append(underway)  # From here on, this keeps alive the memory that the workers read.
-            for layer in self._layers:
-                samples, its_plan = layer.prepare(ready.located, plan, *sizes)
-                underway.parts.append((layer, samples, self._engine.submit(layer, samples, its_plan)))
+            for output in self._outputs:
+                samples, its_plan = output.prepare(ready.located, plan, *sizes)
+                underway.parts.append((output, samples, self._engine.submit(output, samples, its_plan)))
 
-    def _finish(self, underway: _Underway) -> tuple[Batch, Work, float]:
-        """The batch, the engine's work on it, and the seconds that this thread took to assemble it."""
+    def _finish(self, underway: _InFlight) -> tuple[Batch, Work, float]:
+        """The batch, the engine's work on it, and the seconds that this thread took to collate it."""
         rendered, work = [], Work()
-        for layer, samples, pending in underway.parts:
+        for output, samples, pending in underway.parts:
             try:
                 crops, its_work = pending()
             except MemoryError:
                 raise self._images.image.memory_error() from None
-            layer.column.raise_first_failure(underway.ready.located, samples["status"])
-            rendered.append(layer.delivered(crops))
+            output.column.raise_first_failure(underway.ready.located, samples["status"])
+            rendered.append(output.delivered(crops))
             work = work.plus(its_work)
         started = time.perf_counter()
-        batch = self._assembler.batch(underway.ready, rendered, self.device)
+        batch = self._collator.batch(underway.ready, rendered, self.device)
         return batch, work, time.perf_counter() - started
 
     def _account(
-        self, samples: int, work: Work, consumer_s: float, wait_s: float, process_cpu_s: float, assembly_s: float
+        self, samples: int, work: Work, consumer_s: float, wait_s: float, process_cpu_s: float, collate_s: float
     ) -> None:
         self._work = self._work.plus(work)
         self._batches += 1
         self._samples += samples
         self.wait_s += wait_s
+        warn_if_turbojpeg_is_missed(self._work, self._samples)
         tuner = self._tuner
         # More workers would not make mixing or a user's operation faster, so to the tuner those are the consumer's.
-        times = consumer_s + assembly_s, wait_s - assembly_s, process_cpu_s - work.cpu_s, assembly_s
+        times = consumer_s + collate_s, wait_s - collate_s, process_cpu_s - work.cpu_s, collate_s
         tuner.observe(Window(1, work.worker_s, work.cpu_s, work.read_s, *times))
         starved = tuner.starved
         if self.advice is None and starved and starved.elapsed_s >= _STARVED_FOR_S and _does_work(starved):
@@ -196,10 +198,10 @@ class Pipeline:
             if self.network_wait_s > self.wait_s / 2:
                 self.advice = network_advice(starved.wait_s / starved.elapsed_s, self._order)
             else:
-                self.advice = starvation_advice(tuner, self._work, self._images, size, self._selection.faster_decoding)
+                self.advice = starvation_advice(tuner, self._work, self._images, size, self._choice.faster_decoding)
             if self._on_advice:
                 self._on_advice(self.advice)
 
 
 def _does_work(loop: Window) -> bool:
-    return loop.consumer_s - loop.assembly_s > max(_IDLE_LOOP_S * loop.batches, _IDLE_LOOP_SHARE * loop.elapsed_s)
+    return loop.consumer_s - loop.collate_s > max(_IDLE_LOOP_S * loop.batches, _IDLE_LOOP_SHARE * loop.elapsed_s)

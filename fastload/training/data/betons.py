@@ -18,9 +18,9 @@ from fastload.loader.augment import resolving
 from fastload.loader.augment.recipes import Recipe
 from fastload.loader.batch import Batch
 from fastload.loader.io.image_set import ImageSet
-from fastload.loader.layering import require_large_enough
 from fastload.loader.order import epochs
 from fastload.loader.order.shuffle import Order
+from fastload.loader.outputs.choice import require_large_enough
 from fastload.loader.pipeline.prefetch import Pipeline
 from fastload.loader.pipeline.requests import Request
 from fastload.runs.checkpoints import Checkpoint

@@ -27,9 +27,13 @@ _STOP_ON_WARNING, _SUBSAMPLING, _WIDTH, _HEIGHT, _SCAN_LIMIT = 0, 4, 5, 6, 13
 _444, _422, _420, _GREY = range(4)
 
 
+def is_turned_off() -> bool:
+    return os.environ.get("FASTLOAD_JPEG") == "simplejpeg"
+
+
 @functools.cache
 def turbojpeg() -> ctypes.CDLL | None:
-    if os.environ.get("FASTLOAD_JPEG") == "simplejpeg":
+    if is_turned_off():
         return None
     wheel = importlib.util.find_spec("turbojpeg")
     bundled = Path(wheel.origin).parent.glob("turbojpeg.libs/libturbojpeg*") if wheel and wheel.origin else ()

@@ -1,31 +1,33 @@
-"""Which layers a data set and a recipe give."""
+"""Which outputs a data set and a recipe give."""
 
 import torch
 
 from fastload.beton.layout import Kind
+from fastload.beton.pixels import Bands, PixelFormat, Rgb8
 from fastload.errors import UsageError
 from fastload.loader.augment.planner import Planner
-from fastload.loader.augment.recipes import IMAGENET, Recipe
-from fastload.loader.band_layer import BandLayer
+from fastload.loader.augment.recipes import Recipe
+from fastload.loader.augment.resolving import for_further_pictures
 from fastload.loader.io.image_set import ImageSet
-from fastload.loader.layers import Layer, MaskLayer, PictureLayer
+from fastload.loader.outputs.base import Output
+from fastload.loader.outputs.images import BandsOutput, ImageOutput, RgbOutput
+from fastload.loader.outputs.masks import MaskOutput
+
+_BY_FORMAT: dict[type[PixelFormat], type[ImageOutput]] = {Rgb8: RgbOutput, Bands: BandsOutput}
 
 
-def layers_of(images: ImageSet, recipe: Recipe, planner: Planner, dtype: torch.dtype) -> list[Layer]:
-    """The image comes first. `recipe` is suited to it."""
+def outputs_of(images: ImageSet, recipe: Recipe, planner: Planner, dtype: torch.dtype) -> list[Output]:
+    """The image comes first. `recipe` is resolved for it."""
     require_large_enough(images, recipe)
-    if images.pixels.is_rgb8:
-        layers: list[Layer] = [PictureLayer(images.image, recipe, planner, None, dtype, is_image=True)]
-    else:
-        layers, recipe = [BandLayer(images.image, recipe, planner, dtype)], recipe.model_copy(update=IMAGENET)
+    outputs: list[Output] = [_BY_FORMAT[type(images.pixels)](images.image, images.image, recipe, planner, dtype)]
     for column in images.fields.values():
         if column.type.is_packed:
             raise UsageError(f"The field {column.field!r} holds native images, so it can only be the image itself.")
         if column.type.kind == Kind.IMAGE:
-            layers.append(PictureLayer(column, recipe, planner, column.scale_to(images.image), dtype))
+            outputs.append(RgbOutput(column, images.image, for_further_pictures(recipe), planner, dtype))
         elif column.facts.mask:
-            layers.append(MaskLayer(column, recipe, planner))
-    return layers
+            outputs.append(MaskOutput(column, recipe, planner))
+    return outputs
 
 
 def require_large_enough(images: ImageSet, recipe: Recipe) -> None:

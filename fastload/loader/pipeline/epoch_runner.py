@@ -1,6 +1,5 @@
 """The inside of a Loader: epochs, ranks and resuming, over a Pipeline."""
 
-import logging
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
@@ -11,20 +10,21 @@ import numpy as np
 
 from fastload.data.data_set import DataSet
 from fastload.errors import FastloadError, UsageError, require_integer
+from fastload.loader import log
 from fastload.loader.augment.recipes import Recipe
 from fastload.loader.augment.resolving import suited
 from fastload.loader.batch import Batch
 from fastload.loader.integrations import accelerate
 from fastload.loader.io.image_set import ImageSet
-from fastload.loader.loops import Loops, Place
 from fastload.loader.order import epochs
+from fastload.loader.order.cursors import Cursor, Cursors
 from fastload.loader.order.ranks import Ranks, require_one_batch, require_one_sample
 from fastload.loader.order.shuffle import Order
 from fastload.loader.order.steps import Steps
 from fastload.loader.pipeline.prefetch import Pipeline
 from fastload.loader.pipeline.requests import Request
 
-STATE_VERSION = 2  # The state of one source without weights is still written as version 1, which has all that it needs.
+STATE_VERSION = 2  # Version 1 lacks the sources and the classes.
 _STATE_KEYS = {"version", "data", "seed", "order", "epoch", "position", "paged"}
 
 
@@ -51,9 +51,9 @@ class EpochRunner:
         self._options, self.ranks = options, ranks
         self.batch_size, self.drop_last = options.batch_size, options.drop_last
         self.is_accelerated, self.even_batches = False, True  # accelerate sets these two.
-        self._loops = Loops()
+        self._cursors = Cursors()
         self._epoch_was_named = False
-        self._user_chose = False  # It is true while a place that the user chose or loaded awaits its loop.
+        self._user_chose = False  # It is true while a cursor that the user chose or loaded awaits its loop.
         self._trainers_first_epoch = 0  # A trainer calls this epoch 0.
         self._open()
         self.recipe = suited(options.recipe, self._images.pixels)
@@ -63,12 +63,12 @@ class EpochRunner:
 
     def __getstate__(self) -> dict[str, Any]:
         """The copy continues from `state_dict()`. Threads, devices and the file's index are opened anew."""
-        local = ("_loops", "_images", "_orders", "_pipelines", "_idle_pipelines", "_generators")
+        local = ("_cursors", "_images", "_orders", "_pipelines", "_idle_pipelines", "_generators")
         return {name: value for name, value in vars(self).items() if name not in local} | {"state": self.state_dict()}
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         state = values.pop("state")
-        vars(self).update(values, _loops=Loops())
+        vars(self).update(values, _cursors=Cursors())
         self._open()
         self.load_state_dict(state)
         self._user_chose = values["_user_chose"]
@@ -78,9 +78,9 @@ class EpochRunner:
         return EpochRunner(self.data, replace(self._options, **changes), self.ranks)
 
     def set_epoch(self, epoch: int) -> None:
-        epoch, chosen = require_integer("epoch", epoch, 0), self._loops.chosen
+        epoch, chosen = require_integer("epoch", epoch, 0), self._cursors.chosen
         if chosen is None or chosen.epoch != epoch:
-            self._loops.choose(Place(epoch))
+            self._cursors.choose(Cursor(epoch))
         self._epoch_was_named = self._user_chose = True
 
     def follow_trainer(self, count: int) -> None:
@@ -89,29 +89,26 @@ class EpochRunner:
         Lightning names the true epoch. Fabric counts the loops since its own start, also after a state was loaded. So a
         count that lies before the user's choice is taken to count from that choice.
         """
-        count, chosen = require_integer("epoch", count, 0), self._loops.chosen if self._user_chose else None
+        count, chosen = require_integer("epoch", count, 0), self._cursors.chosen if self._user_chose else None
         if chosen and count <= chosen.epoch:
-            place = chosen if count == chosen.epoch else self._next_place()
+            cursor = chosen if count == chosen.epoch else self._next_cursor()
         else:
-            place, self._user_chose = Place(count + (0 if chosen else self._trainers_first_epoch)), False
-        self._loops.choose(place)
-        self._trainers_first_epoch, self._epoch_was_named = place.epoch - count, True
+            cursor, self._user_chose = Cursor(count + (0 if chosen else self._trainers_first_epoch)), False
+        self._cursors.choose(cursor)
+        self._trainers_first_epoch, self._epoch_was_named = cursor.epoch - count, True
 
     def state_dict(self) -> dict[str, Any]:
-        place = self._loops.current
-        where = {
-            "epoch": place.epoch,
-            "position": place.position,
-            "paged": epochs.layout_of(place.order or self._order()),
+        cursor = self._cursors.current
+        return {
+            "version": STATE_VERSION,
+            "data": self.data.fingerprint,
+            "sources": self.data.source_fingerprints,
+            "classes": list(self.data.classes),
+            **self._identity(),
+            "epoch": cursor.epoch,
+            "position": cursor.position,
+            "paged": epochs.layout_of(cursor.order or self._order()),
         }
-        state = {"version": 1, "data": self.data.fingerprint, **self._identity(), **where}
-        if len(self.data.sources) > 1 or self.data.weights:
-            state |= {
-                "version": STATE_VERSION,
-                "sources": self.data.source_fingerprints,
-                "classes": list(self.data.classes),
-            }
-        return state
 
     def load_state_dict(self, state: Mapping[str, Any], add_new_data: bool = False) -> None:
         if isinstance(state, Mapping) and state.get("version", 1) not in range(1, STATE_VERSION + 1):
@@ -127,21 +124,21 @@ class EpochRunner:
                     f"Use the same {name}, or start at an epoch with set_epoch()."
                 )
         assert saved is not None
-        place = Place(
+        cursor = Cursor(
             require_integer("The state's epoch", state["epoch"], 0),
             require_integer("The state's position", state["position"], 0, len(saved)),
         )
         if (added := len(self._all_data) - len(saved)) and add_new_data:
-            saved, place = self._all_data, Place(place.epoch + bool(place.position))
+            saved, cursor = self._all_data, Cursor(cursor.epoch + bool(cursor.position))
         elif added and self.ranks.rank == 0:
-            logging.getLogger("fastload").warning(
+            log.warn(
                 f"{str(saved)!r} has gained {added:,} images since this state was saved, and they are left out. To "
                 "take them in, pass add_new_data=True to load_state_dict."
             )
         self._use(saved.numbered_after(state.get("classes", ())))
-        if place.position:  # An epoch ends in the layout in which it began.
-            place.order = epochs.with_layout(self._order(), state["paged"])
-        self._loops.choose(place)
+        if cursor.position:  # An epoch ends in the layout in which it began.
+            cursor.order = epochs.with_layout(self._order(), state["paged"])
+        self._cursors.choose(cursor)
         self._epoch_was_named, self._user_chose = False, True
 
     def stats(self) -> dict[str, Any]:
@@ -160,7 +157,7 @@ class EpochRunner:
 
     def next_indices(self) -> Iterator[list[int]]:
         """This rank's samples at each step of the next loop's epoch, from its start. Nothing is loaded or used up."""
-        return (request.indices.tolist() for request in self._requests(self._next_place(), self.steps_from(0)))
+        return (request.indices.tolist() for request in self._requests(self._next_cursor(), self.steps_from(0)))
 
     def loop(self, first_step: int | None = None) -> Generator[Any, None, None]:
         """Runs the next epoch, from where a loaded state left it, or else from `first_step`."""
@@ -201,7 +198,7 @@ class EpochRunner:
             batch_size=self.batch_size,
             seed=self._options.seed,
             order=self._options.order,
-            on_advice=logging.getLogger("fastload").warning if self.ranks.rank == 0 else None,
+            on_advice=log.warn if self.ranks.rank == 0 else None,
             **self._options.pipeline_keywords,
         )
         self._pipelines.append(pipeline)
@@ -211,51 +208,51 @@ class EpochRunner:
         weights = {"weights": list(self.data.weights)} if self.data.weights else {}
         return {"seed": self._options.seed, "order": self._options.order, **weights}
 
-    def _next_place(self) -> Place:
+    def _next_cursor(self) -> Cursor:
         """A finished epoch is skipped, unless the caller named it.
 
         Such a caller counts epochs itself, and gets what is left of that epoch, even if that is nothing.
         """
-        chosen = self._loops.chosen
+        chosen = self._cursors.chosen
         if chosen and not self.steps_from(chosen.position) and not self._epoch_was_named:
-            return Place(chosen.epoch + 1)
-        return self._loops.upcoming()
+            return Cursor(chosen.epoch + 1)
+        return self._cursors.upcoming()
 
     def _run_epoch(self, first_step: int | None) -> Generator[Any, None, None]:
         """A generator does nothing before its first batch is asked for, so an unused `iter()` takes no epoch."""
         pipeline = self._idle_pipelines.pop() if self._idle_pipelines else self._new_pipeline()
-        place, exhausted, self._user_chose = self._next_place(), False, False
+        cursor, exhausted, self._user_chose = self._next_cursor(), False, False
         if first_step is not None:
-            place.position = self.steps_from(0).start_of(first_step)
-        steps = self.steps_from(place.position)
+            cursor.position = self.steps_from(0).start_of(first_step)
+        steps = self.steps_from(cursor.position)
         try:
             try:
-                self._loops.begin(place)
+                self._cursors.begin(cursor)
                 with (
-                    closing(pipeline.batches(self._requests(place, steps))) as batches,
+                    closing(pipeline.batches(self._requests(cursor, steps))) as batches,
                     accelerate.delivering(steps) if self.is_accelerated else nullcontext() as deliver,
                 ):
                     for step, batch in enumerate(batches):
                         item, stop = self._transformed(batch), steps.positions(step).stop
                         item = deliver(step, item) if deliver else item
-                        self._loops.note_step(place)
+                        self._cursors.note_step(cursor)
                         # The state moves on only as the batch is handed over. No exception can come between two
                         # statements like these on one line, not even a Ctrl-C under a debugger.
-                        place.position = stop; yield item  # fmt: skip  # noqa: E702
+                        cursor.position = stop; yield item  # fmt: skip  # noqa: E702
                 exhausted = True
             finally:
-                self._loops.end(place, exhausted)
+                self._cursors.end(cursor, exhausted)
         finally:
-            self._loops.end(place, exhausted)  # This does nothing, unless a Ctrl-C landed in the call above.
+            self._cursors.end(cursor, exhausted)  # This does nothing, unless a Ctrl-C landed in the call above.
             self._idle_pipelines.append(pipeline)
 
     def _transformed(self, batch: Batch) -> Any:
         changed = self._options.transform(batch) if self._options.transform else None
         return batch if changed is None else changed
 
-    def _requests(self, place: Place, steps: Steps) -> Iterator[Request]:
-        order, rank = place.order or self._order(), self.ranks.rank
-        return (_request(order, place.epoch, steps.positions_of_rank(n, rank), steps.count) for n in range(len(steps)))
+    def _requests(self, cursor: Cursor, steps: Steps) -> Iterator[Request]:
+        order, rank = cursor.order or self._order(), self.ranks.rank
+        return (_request(order, cursor.epoch, steps.positions_of_rank(n, rank), steps.count) for n in range(len(steps)))
 
 
 def _request(order: Order, epoch: int, positions: range, count: int) -> Request:
