@@ -16,7 +16,7 @@ class Translation(NamedTuple):
     """A model in another library's terms."""
 
     tensors: Tensors
-    config: dict[str, Any]  # timm takes the "name" and "arguments" of create_model, and transformers its config.json.
+    config: dict[str, Any]  # For timm these are the fields of TimmArchitecture, and for transformers its config.json.
     notes: tuple[str, ...] = ()  # The user is told these.
 
 

@@ -26,7 +26,7 @@ def import_timm(purpose: str) -> Any:
 
 class TimmArchitecture(Architecture):
     name: str
-    arguments: dict[str, Any]  # These go to timm.create_model.
+    arguments: dict[str, Any]  # These go to timm.create_model, and include num_classes.
 
     def __str__(self) -> str:
         return f"timm's {self.name}"
@@ -81,7 +81,7 @@ class TimmArchitecture(Architecture):
     def drop_unused(self, module: Any) -> None:
         if self.arguments["num_classes"]:
             module.reset_classifier(0)
-            module.settings = self._with(num_classes=0)
+            module.settings = module.settings._with(num_classes=0)  # Unlike `self`, those know its bands.
 
     def has_fixed_size(self) -> bool:
         """Most of timm's transformers take only the size that they were built for."""

@@ -95,7 +95,7 @@ def _geometry(view: Config, height: int, width: int) -> dict[str, Any]:
 def write(weights: Weights, path: Path, out: Path) -> list[str]:
     """Writes a file or a folder."""
     tensors, config, notes = layouts.translate(weights, "timm")
-    architecture = TimmArchitecture(name=config["name"], arguments={"num_classes": 0} | config["arguments"])
+    architecture = TimmArchitecture(**config)
     if out.suffix in files.SUFFIXES:
         single_files.write(weights, tensors, path, architecture.model_dump())
         call = (

@@ -160,7 +160,9 @@ class Renamed(Architecture):
         return module
 
     def translate(self, library, tensors):
-        config = {"name": "test_resnet", "arguments": {}} if library == "timm" else {"model_type": "own"}
+        config = (
+            {"name": "test_resnet", "arguments": {"num_classes": 0}} if library == "timm" else {"model_type": "own"}
+        )
         return Translation({name.removeprefix("0."): tensor for name, tensor in tensors.items()}, config)
 
 
