@@ -66,11 +66,12 @@ def warn(first: object, *more: object) -> None:
     say(f"Warning: {first}", *more)
 
 
-def counted(count: int, noun: str) -> str:
-    """Words a count, as "1 class" or "1,000 classes"."""
-    ending = "es" if noun.endswith(("s", "ch")) else "s"
-    plural = f"{noun[:-1]}ies" if noun.endswith(("ry", "py")) else noun + ending
-    return f"{count:,} {noun if count == 1 else plural}"
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """Words a count, as "1 class" or "1,000 classes". Give the `plural` of a phrase, as in "file is", "files are"."""
+    if count == 1:
+        return f"1 {noun}"
+    regular = f"{noun[:-1]}ies" if noun.endswith(("ry", "py", "ty")) else noun + "e" * noun.endswith(("s", "ch")) + "s"
+    return f"{count:,} {plural or regular}"
 
 
 def examples(names: Iterable[object], shown: int = 3) -> str:
