@@ -31,7 +31,10 @@ def _on_labels(samples: Samples, is_only_some: bool) -> list[str]:
     labels, lines = {item.label for item in items}, []
     if samples.classes and None in labels:
         unlabelled = [item.name for item in items if item.label is None]
-        lines.append(f"{len(unlabelled):,} image(s) have no class, and get the label -1: {examples(unlabelled)}.")
+        lines.append(
+            f"{counted(len(unlabelled), 'image has no class, and gets', 'images have no class, and get')} the label "
+            f"-1: {examples(unlabelled)}."
+        )
     if items and not is_only_some and (empty := [name for name in samples.classes if name not in labels]):
         lines.append(f"Classes without an image, which keep their numbers: {examples(empty)}.")
     return lines

@@ -50,20 +50,28 @@ def option_list(values: Mapping[str, object]) -> str:
 
 
 def options_in(text: str) -> set[str]:
-    return {name for mark in _MARK.findall(text) for name in json.loads(mark)}
+    return {name for mark in _MARK.findall(text) for name in _values_of(mark)}
 
 
 def worded(text: str) -> str:
     """An option of another command gets that command's name, unless the text says which command is meant."""
 
     def word(mark: re.Match[str]) -> str:
-        values = json.loads(mark[1])
+        if not (values := _values_of(mark[1])):
+            return mark[0]
         commands = _caller.foreign_options.get(next(iter(values)), ())
         is_clear = not commands or any(command in text.lower() for command in commands)
         words = as_flags(values) if _caller.is_command_line else as_keywords(values)
         return words if is_clear else f"{commands[0]}'s {words}"
 
     return _MARK.sub(word, text)
+
+
+def _values_of(mark: str) -> dict[str, Any]:
+    try:
+        return json.loads(mark)
+    except ValueError:
+        return {}
 
 
 def as_flags(values: Mapping[str, Any]) -> str:

@@ -19,6 +19,7 @@ from PIL import Image
 from fastload.converters.encode.pictures import open_image
 from fastload.converters.encode.rasters import lossless, reading
 from fastload.converters.file_types import HEAD_BYTES, has_image_signature, is_image_name
+from fastload.terminal import counted
 
 PICTURE, MASK, INT, FLOAT, ARRAY, JSON, BYTES, UNSTORABLE = (
     "picture", "mask", "whole number", "number", "array", "JSON", "bytes", "unstorable"
@@ -45,7 +46,7 @@ class Form(NamedTuple):
         if self.kind == ARRAY:
             return f"an array of {self.shape}, {np.dtype(self.element)}"
         if self.kind == MASK and self.channels > 1:
-            return f"a mask of {self.channels} channels"
+            return f"a mask of {counted(self.channels, 'channel')}"
         return self.kind if self.kind in (JSON, BYTES) else f"a {self.kind}"
 
 

@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from fastload.converters.encode.rasters.raster import UPRIGHT
 from fastload.converters.source import BadImageError, needing_extra
+from fastload.terminal import counted
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000")
 JPEG_XL_SIGNATURES = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
@@ -70,7 +71,7 @@ def _why_unidentified(content: bytes) -> str:
 def from_array(array: NDArray[Any]) -> Image.Image:
     """Makes a picture from an array of (height, width) or (height, width, bands). Floats run from 0 to 1."""
     if array.ndim == 3 and array.shape[2] > 4:
-        raise BadImageError(f"it has {array.shape[2]} bands, and at most RGB and alpha can be kept")
+        raise BadImageError(f"it has {counted(array.shape[2], 'band')}, and at most RGB and alpha can be kept")
     full = white_of(array)
     if not 0 <= array.min() <= array.max() <= full:
         raise BadImageError(

@@ -16,7 +16,7 @@ from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.labels.tables import AmbiguousTableError, Table
 from fastload.errors import FastloadError
 from fastload.files import NotUnicodeError
-from fastload.terminal import examples
+from fastload.terminal import counted, examples
 
 
 class Priority(enum.Enum):
@@ -66,7 +66,10 @@ class Annotation:
             parts.append(f"{where}: the split")
         if unused := columns.unused_columns(sheet, [self.split_column, *label_columns]):
             parts.append(f"unused: {examples(map(repr, unused), 8)}")
-        return f"{self.table} names {len(set(self.matched.places)):,} image(s){''.join(f'; {part}' for part in parts)}."
+        return (
+            f"{self.table} names "
+            f"{counted(len(set(self.matched.places)), 'image')}{''.join(f'; {part}' for part in parts)}."
+        )
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastload.converters.labels.names import class_name
 from fastload.converters.labels.tables import Row, Sheet
+from fastload.terminal import counted
 
 _KEPT_KEYS = {"images", "annotations", "categories", "id", "file_name", "name", "image_id", "category_id", "area"}
 
@@ -36,8 +37,8 @@ def read(text: str, name: str) -> Sheet:
     notes = []
     if mixed := sum(len(own) > 1 for own in areas.values()):
         notes.append(
-            f"{mixed:,} images have objects of several categories in {name}. Each gets its largest object's, or none "
-            "where the areas do not decide."
+            f"{counted(mixed, 'image has', 'images have')} objects of several categories in {name}. Each gets its "
+            "largest object's, or none where the areas do not decide."
         )
     return Sheet(["file_name", "category"], rows, 0, list(categories.values()), notes)
 

@@ -15,7 +15,7 @@ from fastload.converters.labels.names import IMAGE_WORDS, PIECE_WORDS, SPLIT_WOR
 from fastload.converters.labels.split_folders import Folder, find_split_folders
 from fastload.converters.source import SPLITS, Item
 from fastload.errors import UsageError
-from fastload.terminal import examples
+from fastload.terminal import counted, examples
 from fastload.wording import option
 
 # An empty folder with one of these names is no class.
@@ -51,7 +51,7 @@ def arrange(listing: Listing, roles: Sequence[str], labelled: bool) -> tuple[Arr
     folders = {tuple(name.split("/")) if name else (): images for name, images in by_folder.items()}
     if len(roles) > max(map(len, folders)) and set(roles) != {"any"}:
         raise UsageError(
-            f"{option('folders')} names {len(roles)} level(s), and no image lies that deep. One is "
+            f"{option('folders')} names {counted(len(roles), 'level')}, and no image lies that deep. One is "
             f"{listing.tree[0].name}."
         )
     split_folders, left_out = find_split_folders(folders, roles)

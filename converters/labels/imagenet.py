@@ -9,6 +9,7 @@ from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.tables import Row, Sheet, Table
 from fastload.converters.source import Item
 from fastload.errors import FastloadError
+from fastload.terminal import counted
 from fastload.wording import option
 
 _KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
@@ -48,8 +49,8 @@ def pair_bare_labels(splits: dict[str, list[Item]], lines: list[Row], file: Tabl
     if len(fitting) != 1:
         sizes = ", ".join(f"{name} has {len(items):,}" for name, items in splits.items())
         raise FastloadError(
-            f"{file} has {len(lines):,} labels and no paths, so exactly one unlabelled split must have that many "
-            f"images, but {sizes}. Give a path beside each label."
+            f"{file} has {counted(len(lines), 'label')} and no paths, so exactly one unlabelled split must have that "
+            f"many images, but {sizes}. Give a path beside each label."
         )
     names = sorted(item.name for item in fitting[0])
     if len({len(name) for name in names}) > 1:

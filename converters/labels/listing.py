@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from fastload.converters.source import Details, Item, Source
+from fastload.terminal import counted
 from fastload.wording import option
 
 
@@ -65,7 +66,7 @@ class Ignored:
 
     def notes(self) -> list[str]:
         return [
-            f"{option('ignore', pattern)} leaves out {count:,} file(s) or folder(s)."
+            f"{option('ignore', pattern)} leaves out {counted(count, 'file or folder', 'files or folders')}."
             if (count := self._counts[pattern])
             else f"Warning: {option('ignore', pattern)} fits no file or folder. Give a path within the source."
             for pattern in self._patterns

@@ -11,7 +11,7 @@ from fastload.converters.labels.names import declared_split, split_named, splits
 from fastload.converters.labels.path_index import PathIndex
 from fastload.converters.labels.tables import AmbiguousTableError, Row, Sheet, Table
 from fastload.converters.source import Item
-from fastload.terminal import examples
+from fastload.terminal import counted, examples
 
 _PROBED_ROWS = 1000
 
@@ -24,7 +24,11 @@ class Matched(NamedTuple):
 
     def notes(self) -> list[str]:
         shown = examples(f"line {row.line} ({row.cell(self.sheet.path_column)})" for row in self.unmatched)
-        missing = [f"{len(self.unmatched):,} rows of {self.table} name no image: {shown}."] if self.unmatched else []
+        missing = (
+            [f"{self.table} names no image in {counted(len(self.unmatched), 'row')}: {shown}."]
+            if self.unmatched
+            else []
+        )
         return [*self.sheet.notes, *missing]
 
 

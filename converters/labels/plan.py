@@ -31,7 +31,7 @@ from fastload.converters.labels.tables import Table
 from fastload.converters.samples import Plan, Samples
 from fastload.converters.source import SPLITS, Item
 from fastload.errors import UsageError
-from fastload.terminal import examples
+from fastload.terminal import counted, examples
 from fastload.wording import option
 
 
@@ -87,7 +87,8 @@ def make_samples(listing: Listing, options: LayoutOptions, given: GivenTables) -
         *_on_copies(splits),
     ]
     unused = [
-        f"the field {name!r} of {count:,} samples" for name, count in sorted(listing.details.unused_fields.items())
+        f"the field {name!r} of {counted(count, 'sample')}"
+        for name, count in sorted(listing.details.unused_fields.items())
     ]
     notes = [
         *listing.details.notes,
@@ -119,8 +120,8 @@ def _without_masks(listing: Listing) -> Listing:
     names = {item.name for item in found.files}
     tree = [item for item in listing.tree if item.name not in names]
     note = (
-        f"{len(names):,} images, such as {found.files[0].name}, are taken for masks and left out. If they are "
-        f"samples, convert with {option('masks', 'none')}."
+        f"{counted(len(names), 'image is taken for a mask', 'images are taken for masks')} and left out, such as "
+        f"{found.files[0].name}. If they are samples, convert with {option('masks', 'none')}."
     )
     return replace(listing, items=tree, folders=sorted(set(listing.folders) - set(found.folders))).noting(note)
 
@@ -240,7 +241,10 @@ def _on_copies(splits: dict[str, list[Item]]) -> list[str]:
     groups = [item.group for items in splits.values() for item in items if item.group and original_of(item.name)]
     if len(set(groups)) == len(groups):
         return []
-    return [f"{len(groups):,} files are Roboflow's copies of {len(set(groups)):,} photographs, which are never parted."]
+    return [
+        f"{counted(len(groups), 'file is', 'files are')} Roboflow's copies of "
+        f"{counted(len(set(groups)), 'photograph')}, which are never parted."
+    ]
 
 
 def _on_unused_options(options: LayoutOptions, used: Sequence[str], tables: Sequence[Annotation]) -> list[str]:

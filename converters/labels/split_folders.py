@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fastload.converters.labels import names
 from fastload.converters.labels.names import UnclearLayoutError, ignoring, split_named
 from fastload.converters.source import Item
-from fastload.terminal import examples
+from fastload.terminal import counted, examples
 from fastload.wording import option
 
 Folder = tuple[str, ...]
@@ -38,14 +38,15 @@ def find_split_folders(
     if strangers := [folder for folder in outside if folder not in above]:
         tops = dict.fromkeys(next(f[:n] for n in range(len(f) + 1) if f[:n] not in above) for f in strangers)
         raise UnclearLayoutError(
-            f"{examples(map(_path, tops))} lie(s) beside the splits' folders {examples(map(_path, sorted(splits)))}. "
-            f"Move the images into a split, or pass {_ignoring(*list(tops)[:20])} to leave them out. To put all images "
-            f"into train, pass {option('folders', 'any')}."
+            f"{examples(map(_path, tops))} {'lies' if len(tops) == 1 else 'lie'} beside the splits' folders "
+            f"{examples(map(_path, sorted(splits)))}. Move the images into a split, or pass "
+            f"{_ignoring(*list(tops)[:20])} to leave them out. To put all images into train, pass "
+            f"{option('folders', 'any')}."
         )
     if len(left_out) > _MOST_PREVIEWS:
         raise UnclearLayoutError(
-            f"{len(left_out):,} images, such as {left_out[0].name}, lie in no split's folder. Move them into one. To "
-            f"put all images into train, pass {option('folders', 'any')}."
+            f"{counted(len(left_out), 'image')}, such as {left_out[0].name}, lie in no split's folder. Move them into "
+            f"one. To put all images into train, pass {option('folders', 'any')}."
         )
     return places, left_out
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 from fastload.converters.labels.annotations import Annotation
 from fastload.converters.labels.matching import Matcher
 from fastload.converters.labels.names import UnclearLayoutError, ignoring
-from fastload.terminal import examples
+from fastload.terminal import counted, examples
 
 
 class Splitting(NamedTuple):
@@ -37,7 +37,7 @@ def settle_splits(images: Matcher, tables: Sequence[Annotation]) -> Splitting:
     notes = []
     if disputed := [images.items[place].name for place in for_training if split_of[place] != "train"]:
         notes.append(
-            f"{len(disputed):,} image(s) are listed for training but also held out, and stay held out: "
+            f"{counted(len(disputed), 'image stays', 'images stay')} held out, though also listed for training: "
             f"{examples(disputed)}."
         )
     if for_training and split_of != images.split_of:
@@ -46,8 +46,8 @@ def settle_splits(images: Matcher, tables: Sequence[Annotation]) -> Splitting:
         ]
         if unlisted:
             notes.append(
-                f"Warning: no table gives a split to {len(unlisted):,} image(s), which go to train: "
-                f"{examples(unlisted)}."
+                "Warning: no table gives a split to "
+                f"{counted(len(unlisted), 'image, which goes', 'images, which go')} to train: {examples(unlisted)}."
             )
     return Splitting(split_of, tables, notes)
 

@@ -20,6 +20,7 @@ from fastload.converters.scratch import Scratch, Span
 from fastload.converters.source import BadImageError, Item
 from fastload.errors import FastloadError
 from fastload.files import as_unicode
+from fastload.terminal import counted
 from fastload.wording import option
 
 _SUFFIX = re.compile(r"\.(tar|tgz|zip|tar\.(gz|bz2|xz))$", re.IGNORECASE)
@@ -61,7 +62,7 @@ class ArchiveReader:
         if compressed := [path for path in paths if Span(str(path), 0, 6).read().startswith(_COMPRESSED)]:
             # Images hardly compress, so they unpack to little more than the archives' size.
             size = int(1.1 * sum(path.stat().st_size for path in compressed))
-            self._tell(self._scratch.reserve(size, f"{len(compressed)} compressed archive(s)"))
+            self._tell(self._scratch.reserve(size, counted(len(compressed), "compressed archive")))
 
     def members(self, path: Path) -> list[Member]:
         """Lists the members in their order. A tar inside a tar counts as a folder, as in ImageNet."""

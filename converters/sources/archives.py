@@ -11,6 +11,7 @@ from fastload.converters.labels.names import split_among, split_in, split_named
 from fastload.converters.source import Details, Item
 from fastload.converters.sources import archive_reader, shards, webdataset
 from fastload.converters.sources.file_source import Files, FileSource
+from fastload.terminal import counted
 
 
 class _Contents(NamedTuple):
@@ -41,7 +42,7 @@ class ArchiveSource(FileSource):
             self.details = replace(sharded.described_in(details), unused_fields=sharded.unused_fields)
             return _told_apart(sharded.images)
         count = len(self._with_images)
-        self.name, self.is_tree = "an archive" if count == 1 else f"{count:,} archives", True
+        self.name, self.is_tree = "an archive" if count == 1 else counted(count, "archive"), True
         self.details = replace(details, undecoded=[i.name for i in tree if archive_reader.has_undecoded_name(i)])
         return _told_apart(tree)
 

@@ -22,7 +22,7 @@ from fastload.converters.source import BadImageError, Details, Item
 from fastload.converters.sources import archive_reader
 from fastload.converters.sources.file_source import Files, FileSource
 from fastload.errors import FastloadError, UsageError
-from fastload.terminal import examples
+from fastload.terminal import counted, examples
 from fastload.wording import option
 
 _SUFFIXES = (".npy", ".npz")
@@ -114,7 +114,8 @@ class ArrayStackSource(FileSource):
             split = f"the splits in {split_array.name}" if split_array else final[None]
             height, width, *bands = stack.values.shape[1:]
             meanings.append(
-                f"{stack.name}: {len(texts):,} images of {width}×{height} with {bands[0] if bands else 1} band(s), for "
+                f"{stack.name}: {counted(len(texts), 'image')} of {width}×{height} with "
+                f"{counted(bands[0] if bands else 1, 'band')}, for "
                 f"{split}{f', labelled by {labels.name}' if labels else ''}."
             )
         unused_splits = [array.name for array in arrays if array.name not in used and is_named_for_splits(array.title)]
@@ -260,8 +261,8 @@ def _labels_for(stack: _Array, beside: list[_Array], wanted: Sequence[str]) -> _
         )
     if choices and len(choices[0].values) != len(stack.values):
         raise FastloadError(
-            f"{choices[0].name} has {len(choices[0].values):,} labels for the {len(stack.values):,} images of "
-            f"{stack.name}. Save both again."
+            f"{choices[0].name} has {counted(len(choices[0].values), 'label')} for the "
+            f"{counted(len(stack.values), 'image')} of {stack.name}. Save both again."
         )
     return choices[0] if choices else None
 

@@ -16,6 +16,7 @@ from fastload.converters.labels.names import split_in
 from fastload.converters.source import Details, Item
 from fastload.converters.sources.file_source import Files, FileSource
 from fastload.errors import FastloadError
+from fastload.terminal import counted
 
 MOST_BYTES = 8 << 30
 _IMAGES = re.compile(r"images([-._])idx3(?=-ubyte(\.gz)?$)")
@@ -42,7 +43,8 @@ class IdxSource(FileSource):
             labels = list(map(str, _read(labels_path, 1))) if labels_path.exists() else [None] * len(images)
             if len(labels) != len(images):
                 raise FastloadError(
-                    f"{labels_path} has {len(labels):,} labels for {len(images):,} images. Download both again."
+                    f"{labels_path} has {counted(len(labels), 'label')} for {counted(len(images), 'image')}. Download "
+                    "both again."
                 )
             split = "test" if "t10k" in path else split_in(path)
             for row, label in enumerate(labels):
@@ -61,7 +63,8 @@ def _read(path: Path, dimensions: int) -> NDArray[np.uint8]:
             magic, *shape = struct.unpack(f">{1 + dimensions}I", file.read(4 + 4 * dimensions))
             if magic != 0x800 + dimensions or not 0 < math.prod(shape) <= MOST_BYTES:
                 raise ValueError(
-                    f"its header is not that of up to {MOST_BYTES >> 30} GiB of bytes in {dimensions} dimensions"
+                    f"its header is not that of up to {MOST_BYTES >> 30} GiB of bytes in "
+                    f"{counted(dimensions, 'dimension')}"
                 )
             return np.frombuffer(file.read(math.prod(shape) + 1), np.uint8).reshape(shape)
         except (ValueError, EOFError, struct.error, zlib.error, gzip.BadGzipFile) as error:

@@ -14,7 +14,7 @@ from fastload.converters.samples import Samples
 from fastload.converters.sources import registry, webdataset
 from fastload.converters.sources.file_source import Files, Reading
 from fastload.errors import FastloadError, UsageError
-from fastload.terminal import examples, progress
+from fastload.terminal import counted, examples, progress
 from fastload.wording import option
 
 
@@ -28,7 +28,7 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Samples:
 
         def count_one() -> None:
             if (count := next(counter)) % 256 == 0:
-                show(0, f"Listing {path}: {count:,} files so far")
+                show(0, f"Listing {path}: {counted(count, 'file')} so far")
 
         # The files of one sample would fall to different partitions.
         reading = reading._replace(partition=None) if reading.band_pattern else reading

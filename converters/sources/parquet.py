@@ -25,7 +25,7 @@ from fastload.converters.sources import shards
 from fastload.converters.sources.archive_reader import is_archive_name, stem
 from fastload.converters.sources.file_source import Files, FileSource
 from fastload.errors import FastloadError, UsageError
-from fastload.terminal import examples
+from fastload.terminal import counted, examples
 from fastload.wording import option
 
 
@@ -54,7 +54,7 @@ class ParquetSource(FileSource):
         own = reading.partition and reading.partition.own_shards(self.paths)
         pyarrow, paths = import_pyarrow(), own or self.paths
         size = sum((self.root / path).stat().st_size for path in paths)
-        reading.tell(self.files.scratch.reserve(size, f"{len(paths)} Parquet file(s)"))
+        reading.tell(self.files.scratch.reserve(size, counted(len(paths), "Parquet file")))
         class_lists, label_columns, meanings, unused = set(), set(), set(), Counter[str]()
         for path in paths:
             try:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fastload.converters.labels import names
 from fastload.converters.labels.names import SPLIT_WORDS, UnclearLayoutError
 from fastload.errors import FastloadError
-from fastload.terminal import examples
+from fastload.terminal import counted, examples
 from fastload.wording import option
 
 _ONE_OF = re.compile(
@@ -36,8 +36,8 @@ def check_none_is_missing(paths: Sequence[str], may_be_missing: bool) -> list[st
             gaps += absent
     if missing and not may_be_missing:
         raise FastloadError(
-            f"{len(missing):,} shard(s) are missing: {examples(missing)}. Finish the download. To go on without them, "
-            f"pass {option('on_error', 'skip-unreadable')}."
+            f"{counted(len(missing), 'shard is', 'shards are')} missing: {examples(missing)}. Finish the download. To "
+            f"go on without them, pass {option('on_error', 'skip-unreadable')}."
         )
     return [f"Warning: these shards are not there: {examples(missing + gaps)}."] if missing or gaps else []
 

@@ -19,7 +19,7 @@ from fastload.errors import FastloadError, UsageError
 from fastload.files import exclusive_use, make_output_folder, publish
 from fastload.storage import folders
 from fastload.storage.urls import Location, Url
-from fastload.terminal import warn
+from fastload.terminal import counted, warn
 from fastload.wording import option
 
 _HARMLESS_SKIPS = 10  # A small partition may by chance hold more bad files than good ones.
@@ -86,8 +86,8 @@ class PartitionOutput(Output):
             or names & {UNFINISHED, *(f"{split}.beton" for split in SPLITS)}
         ):
             raise FastloadError(
-                f"{place} holds other data than that of a conversion into {total:,} parts. Empty it, or name another "
-                f"{option('out')}."
+                f"{place} holds other data than that of a conversion into {counted(total, 'part')}. Empty it, or name "
+                f"another {option('out')}."
             )
         if number in partitions.get(total, ()) and not self.task.overwrite:
             raise FastloadError(
@@ -137,7 +137,10 @@ class PartitionOutput(Output):
                 f"was incomplete on some machine, `fastload convert` with {option('append', True)} adds what is "
                 "missing."
             )
-        return [f"All {total:,} parts are there: {place} has {sum(part.samples for part in joined.parts):,} images."]
+        return [
+            f"{'The only part is' if total == 1 else 'All ' + counted(total, 'part') + ' are'} there: {place} has "
+            f"{counted(sum(part.samples for part in joined.parts), 'image')}."
+        ]
 
     def _store_joined(self, joined: Manifest) -> None:
         file = self.destination.place / manifest.FILE_NAME

@@ -26,6 +26,6 @@ def warnings(samples: Samples, writers: list[SplitWriter]) -> Iterator[str]:
     yield from (f"the key {key!r} {warning}" for key, warning in samples.source.details.field_warnings.items())
     for remark in dict.fromkeys(remark for writer in writers for remark in writer.remarks):
         counts, names = zip(*(writer.remarks[remark] for writer in writers if remark in writer.remarks), strict=True)
-        yield f"{sum(counts):,} image(s), such as {names[0]}, {remark}"
+        yield f"images such as {names[0]} ({sum(counts):,} in all) {remark}"
     reasons = Counter(reason for writer in writers for _, reason in writer.skipped if "pip install" in reason)
-    yield from (f"{count:,} file(s) were skipped. {reason}" for reason, count in reasons.items())
+    yield from (f"{counted(count, 'file was', 'files were')} skipped. {reason}" for reason, count in reasons.items())

@@ -21,6 +21,7 @@ from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location, location_of
+from fastload.terminal import counted
 
 
 class Beton:
@@ -63,7 +64,7 @@ class Beton:
         return _reopen, (self._absolute_path, self.fingerprint)
 
     def __repr__(self) -> str:
-        return f"Beton({str(self.path)!r}, {len(self)} samples)"
+        return f"Beton({str(self.path)!r}, {counted(len(self), 'sample')})"
 
     @property
     def classes(self) -> list[str]:
@@ -134,7 +135,7 @@ class Beton:
 
     def _position(self, index: int) -> int:
         if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"index {index} is out of range for {len(self)} samples")
+            raise IndexError(f"index {index} is out of range for {counted(len(self), 'sample')}")
         return operator.index(index) % len(self)
 
     def value(self, name: str, index: int) -> Any:

@@ -14,6 +14,7 @@ from fastload.beton import catalog, layout
 from fastload.beton.extra_fields import Mask
 from fastload.beton.file import File
 from fastload.beton.layout import Field, Kind
+from fastload.terminal import counted
 
 _CHUNK = 1 << 16  # Checking this many entries at a time keeps temporaries in the cache, whatever the file's size.
 
@@ -62,12 +63,12 @@ def parse(file: File) -> Structure:
     row_type = layout.row_type(list(fields.values()))
     rows_end = rows_start + samples * row_type.itemsize
     if rows_end > table_start:
-        raise ValueError(f"its {samples} rows do not fit before the allocation table")
+        raise ValueError(f"its {counted(samples, 'row does', 'rows do')} not fit before the allocation table")
     blob_fields = [field for field in fields.values() if field.has_blob]
     expected = samples * len(blob_fields) * layout.TABLE_ENTRY.itemsize
     if (table_bytes := file.size - table_start) != expected:
         state = "truncated" if table_bytes < expected else "too long"
-        raise ValueError(f"it is {state}: its allocation table has {table_bytes} bytes, not {expected}")
+        raise ValueError(f"it is {state}: its allocation table has {counted(table_bytes, 'byte')}, not {expected}")
 
     own, region = None, range(rows_end, table_start)
     if descriptors[0]["arguments"].tobytes().startswith(catalog.MAGIC) or _ends_with_catalog(file, region):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from fastload.api import convert
 from fastload.api.declaration import Option
-from fastload.terminal import say
+from fastload.terminal import counted, say
 
 
 def demo(*, out: Annotated[str | None, Option("Keep the betons and the run here.", "DIR")] = None) -> None:
@@ -19,7 +19,7 @@ def demo(*, out: Annotated[str | None, Option("Keep the betons and the run here.
 
     with tempfile.TemporaryDirectory(prefix="fastload-demo-") as scratch:
         folder = Path(out or scratch)
-        say(f"1. Drawing {len(KINDS)} kinds of pattern: {', '.join(KINDS)}")
+        say(f"1. Drawing {counted(len(KINDS), 'kind')} of pattern: {', '.join(KINDS)}")
         write_patterns(Path(scratch, "images"), {"train": 320, "val": 80})
         say("2. Converting them")
         convert(Path(scratch, "images"), out=folder / "betons", overwrite=True)

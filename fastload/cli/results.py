@@ -53,7 +53,7 @@ def _inspect_lines(summary: Result, given: Given) -> list[str]:
         lines += [f"  {key:10} {span(images[key])}" for key in ("width", "height", "bytes")]
     if summary.get("problems") == []:
         files = summary["verified"]
-        names = ", ".join(files) if len(files) <= _MOST_PARTS else f"its {len(files):,} files"
+        names = ", ".join(files) if len(files) <= _MOST_PARTS else f"its {counted(len(files), 'file')}"
         lines.append(
             f"Every byte of {names} is intact."
             if summary["written_by"] == "fastload"

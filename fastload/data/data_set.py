@@ -21,6 +21,7 @@ from fastload.data.parts import Part
 from fastload.errors import UsageError
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
+from fastload.terminal import counted
 from fastload.wording import option
 
 Numbers = tuple[int, ...] | None  # These map one list's class numbers to another's. None keeps them.
@@ -230,7 +231,7 @@ class DataSet:
 
     def _locate_one(self, index: int) -> tuple[int, int]:
         if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"index {index} is out of range for {len(self)} samples")
+            raise IndexError(f"index {index} is out of range for {counted(len(self), 'sample')}")
         parts, places = self.locate(np.array([operator.index(index) % len(self)]))
         return int(parts[0]), int(places[0])
 

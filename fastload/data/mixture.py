@@ -8,6 +8,7 @@ from typing import Any
 
 from fastload.errors import UsageError
 from fastload.storage.urls import Location, location_of
+from fastload.terminal import counted
 
 
 class Mixture:
@@ -33,7 +34,9 @@ def checked_weights(weights: Sequence[Any], sources: int) -> tuple[float, ...]:
     if not sources:
         raise UsageError("A mixture needs at least one data set.")
     if len(weights) != sources:
-        raise UsageError(f"There are {sources} data set(s) and {len(weights)} weight(s). Give one weight for each.")
+        raise UsageError(
+            f"Got {counted(sources, 'data set')} and {counted(len(weights), 'weight')}. Give one weight for each."
+        )
     for weight in weights:
         if isinstance(weight, bool) or not isinstance(weight, numbers.Real) or not 0 < float(weight) < math.inf:
             raise UsageError(f"A weight must be a number above 0, not {weight!r}. Leave out a data set that has none.")

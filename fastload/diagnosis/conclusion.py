@@ -35,14 +35,17 @@ def where_adding_stops_paying(model: ScalingModel) -> dict[str, Any]:
     for fewer, more in pairwise(predictions):
         if (gain := more.images_per_s / fewer.images_per_s) < _WORTH_DOUBLING:
             cause = "the link" if more.link_share > more.fixed_share else "each rank's part of the batch is too small"
+            effect = f"gives only {gain:.2f}× the speed" if round(gain, 2) > 1 else f"is no faster, at {gain:.2f}×"
             text = (
-                f"With the options as given, adding nodes stops paying at {counted(fewer.nodes, 'node')}: "
-                f"{more.nodes} nodes would be {gain:.2f}× as fast ({cause})."
+                f"With the options as given, going from {counted(fewer.nodes, 'node')} to {more.nodes} doubles the "
+                f"cost and {effect} ({cause})."
             )
             return {"worthwhile_nodes": fewer.nodes, "outlook": text + caveat}
     most = predictions[-1].nodes
-    limit = "" if most == _NODE_COUNTS[-1] else f" Twice as many need a larger {option('batch_size')}."
-    return {"worthwhile_nodes": most, "outlook": worded(f"Adding nodes pays up to {most} at least.{limit}{caveat}")}
+    pays = f"Adding nodes pays up to {most} at least. " if most > 1 else ""
+    limit = f"More than {counted(most, 'node')} would need a larger {option('batch_size')}."
+    text = f"{pays}{limit if most < _NODE_COUNTS[-1] else ''}".strip()
+    return {"worthwhile_nodes": most, "outlook": worded(text + caveat)}
 
 
 def conclude(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fastload.diagnosis.machine import Machine
 from fastload.hardware.gpus import parse_gpu_matrix
 from fastload.hardware.network import nccl_selects
-from fastload.terminal import format_bytes
+from fastload.terminal import counted, format_bytes
 from fastload.wording import option, worded
 
 
@@ -41,7 +41,7 @@ def _gpus(m: Machine) -> Iterator[Finding]:
     elif m.installed_gpus and not visible:
         yield Finding(
             "no-cuda",
-            f"torch sees none of the {m.installed_gpus} GPUs.",
+            f"torch sees none of the {counted(m.installed_gpus, 'GPU')}.",
             "Check CUDA_VISIBLE_DEVICES."
             if m.asks_for_cpu
             else "Check CUDA_VISIBLE_DEVICES, that torch was built with CUDA, and that the driver suits that build.",

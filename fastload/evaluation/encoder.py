@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fastload.errors import UsageError
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.models import outputs
+from fastload.terminal import counted
 from fastload.weights.weights import Weights
 
 
@@ -29,7 +30,7 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if images.shape[1] != len(self.pixels.bands):
             raise UsageError(
-                f"The model takes {self.pixels}, and got images of {images.shape[1]} band(s), {tuple(images.shape)}. "
-                "Give it data of its own format."
+                f"The model takes {self.pixels}, and got images of {counted(images.shape[1], 'band')}, "
+                f"{tuple(images.shape)}. Give it data of its own format."
             )
         return outputs.vectors(self.backbone, images)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fastload.terminal import counted
+
 _LEVEL = 0.05  # Intervals cover 95%, and a difference counts if chance would give it less often than this.
 
 Answers = NDArray[np.bool_]  # For each query, this says whether a model named its class.
@@ -52,5 +54,6 @@ def sentence(measure: str, first: Answers, of_first: str, second: Answers, of_se
     chance = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
     return (
         f"{measure} is {with_interval(first)} {of_first}, against {with_interval(second)} {of_second}. On the same "
-        f"{len(first):,} images {finding}, which is {'beyond' if beyond_noise else 'within'} the noise ({chance})."
+        f"{counted(len(first), 'image')} {finding}, which is {'beyond' if beyond_noise else 'within'} the noise "
+        f"({chance})."
     )

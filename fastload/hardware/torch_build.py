@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from fastload.hardware.gpus import has_kernels_for
+from fastload.terminal import counted
 
 _FIRST_DRIVER = {12: 525, 13: 580}  # Each major version of CUDA needs at least this driver.
 _LAST_WITH_CUDA_126, _LAST_WITH_CUDA_128 = "2.14.1", "2.11.0"
@@ -65,8 +66,8 @@ def explain(gpus: Gpus, build: Build) -> str | None:
         cause = f"torch {build.version} has no kernels for sm_{major}{minor}, only for {', '.join(build.architectures)}"
     else:
         return (
-            f"torch sees none of this machine's {len(gpus.capabilities)} GPU(s), though the driver suits it. Check "
-            "CUDA_VISIBLE_DEVICES and access to /dev/nvidia*, and reboot if the driver was just updated."
+            f"torch sees none of this machine's {counted(len(gpus.capabilities), 'GPU')}, though the driver suits it. "
+            "Check CUDA_VISIBLE_DEVICES and access to /dev/nvidia*, and reboot if the driver was just updated."
         )
     return f"The GPUs cannot be used: {cause}. {_remedy(gpus, build)}"
 

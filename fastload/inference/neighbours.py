@@ -18,6 +18,7 @@ from torch import Tensor
 from fastload.errors import missing_extra
 from fastload.evaluation.devices import spread
 from fastload.inference.vectors import Rows
+from fastload.terminal import counted
 
 MOST_PARTNERS = 16  # Without this limit, 100,000 blank tiles would make five billion pairs.
 # Up to this many comparisons, the search is exact. docs/benchmarks.md has the times from which the first is chosen.
@@ -43,7 +44,7 @@ def is_exact(firsts: int, seconds: int | None, devices: Sequence[torch.device]) 
     if comparisons <= MOST_EXACT_COMPARISONS[devices[0].type] * len(devices):
         return True
     if not importlib.util.find_spec("faiss"):
-        raise missing_extra(f"Searching among {firsts + (seconds or 0):,} images", "search")
+        raise missing_extra(f"Searching among {counted(firsts + (seconds or 0), 'image')}", "search")
     return False
 
 

@@ -13,6 +13,7 @@ from fastload.errors import FastloadError, UsageError
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.models import bands
 from fastload.models.architecture import Architecture, Tensors
+from fastload.terminal import counted
 from fastload.wording import option
 
 
@@ -91,8 +92,8 @@ class Weights:
         """`count` is what the first layer takes."""
         if count != len(self.pixels.bands):
             raise FastloadError(
-                f"{origin} takes images of {count} channel(s), and does not say which bands those are. Name a model "
-                "for RGB images, or one that fastload has trained."
+                f"{origin} takes images of {counted(count, 'channel')}, and does not say which bands those are. Name "
+                "a model for RGB images, or one that fastload has trained."
             )
 
     def require_trainable_on(self, pixels: PixelFormat, chosen: Sequence[str], name: object, data: object) -> None:

@@ -45,7 +45,7 @@ def test_coarser_bands_are_resampled_and_incomplete_samples_listed(tmp_path):
     assert np.abs(images["a"][..., 1] - expected.numpy()).max() <= 0.51
     assert (tmp_path / "out/skipped.txt").read_text().splitlines() == [
         "d: its band B9 is 4×6 and B8 is 36×24, so they do not show the same area",
-        "e: it lacks the band(s) B9",
+        "e: it lacks 1 band: B9",
     ]
 
 

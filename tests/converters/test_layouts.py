@@ -87,7 +87,7 @@ def test_coco(shipped, capsys):
     assert shipped(files) == {"train": {0: "zebra", 1: "person", 2: None}, "val": {3: "boat"}}
     said = capsys.readouterr().err
     assert all(text in said for text in ("instances_val2017.json", "largest object", "captions_train2017.json"))
-    assert "panoptic_val2017/4.png, are taken for masks" in said
+    assert "left out, such as panoptic_val2017/4.png." in said
 
 
 def test_cocos_three_downloads(tmp_path):
@@ -130,7 +130,7 @@ def test_captions_are_no_classes(shipped, capsys):
     captions = json_lines(*({"file_name": f"{n}.jpg", "text": f"a photo of {'ab'[n % 2]}"} for n in range(6)))
     files = {f"{n}.jpg": JPEGS[n] for n in range(6)} | {"metadata.jsonl": captions}
     assert shipped(files) == {"train": dict.fromkeys(range(6))}
-    assert "metadata.jsonl names 6 image(s); unused: 'text'" in capsys.readouterr().err
+    assert "metadata.jsonl names 6 images; unused: 'text'" in capsys.readouterr().err
 
 
 def test_a_stray_table_does_not_wipe_out_class_folders(shipped):

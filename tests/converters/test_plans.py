@@ -456,7 +456,7 @@ def test_the_plan_is_printed(tmp_path, capsys):
     for line in (
         "Folders at level 1 (images): neither splits nor classes.",
         "Folders at level 2 (a, b): the classes.",
-        "meta/test.txt names 4 image(s); its name: the split.",
+        "meta/test.txt names 4 images; its name: the split.",
         "--ignore nothing fits no file",
     ):
         assert line in said

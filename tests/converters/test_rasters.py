@@ -147,7 +147,7 @@ def test_names_ranges_and_statistics_are_stored(tmp_path):
     ("content", "said"),
     [
         (tiff(FIVE[..., 0]), "--pixels native keeps their values"),
-        (tiff(PLANES, imagej=True), "lost 4 band(s) or page(s)"),
+        (tiff(PLANES, imagej=True), "lost 4 bands or pages"),
         (tiff(PLANES[:3], imagej=True), "as red, green and blue"),
         (tiff(np.zeros((70, 8, 8), "u1"), photometric="minisblack"), "only the first was kept"),
         (encoded(picture(0), "GIF", save_all=True, append_images=[picture(0).rotate(90)]), "only the first"),
@@ -168,7 +168,7 @@ def test_one_range_serves_the_whole_set_and_what_is_appended(tmp_path, capsys):
     assert images["dim.tif"].max() < 30 and images["bright.tif"].max() == 255
     images, _ = converted(tmp_path, {"again.tif": tiff(dim), "white.tif": tiff(dim + 9000)}, append=True, quiet=True)
     assert len(images) == 4 and np.array_equal(images["again.tif"], images["dim.tif"])
-    assert "such as white.tif, came out nearly white" in capsys.readouterr().err
+    assert "such as white.tif (1 in all) came out nearly white" in capsys.readouterr().err
     with pytest.raises(FastloadError, match=r"appending keeps its format and its range\. --range"):
         converted(tmp_path, {}, append=True, range="0:9")
     images, _ = converted(tmp_path, {}, overwrite=True, pixels="rgb8", range="1000:1255", quiet=True)
@@ -186,7 +186,7 @@ def test_native_sets_grow_convert_in_parts_and_refuse_other_bands(tmp_path):
     )
     assert pixels == first and len(images) == 9
     assert all(np.array_equal(images[f"{n}.tif"], scene(n, bands=5)) for n in range(9))
-    assert (tmp_path / "out/skipped.txt").read_text() == "odd.tif: it has 2 band(s), and the data set has 5\n"
+    assert (tmp_path / "out/skipped.txt").read_text() == "odd.tif: it has 2 bands, and the data set has 5\n"
     with pytest.raises(FastloadError, match="Give all parts one, such as this part's --range"):
         convert(tmp_path / "in", out=tmp_path / "parts", part="1/2", pixels="rgb8")
     convert(tmp_path / "in", out=tmp_path / "rgb", pixels="rgb8")

@@ -95,7 +95,7 @@ def test_data_of_the_wrong_format_is_refused_naming_both(run, data, vit, labelle
         (lambda: fastload.train(labelled, init=run, out=tmp_path / "a"), bands, rgb),
         (lambda: fastload.train(labelled, teacher=run, student="tiny", out=tmp_path / "a"), bands, rgb),
         (lambda: fastload.train(data, set=SHORT, eval_data=labelled, out=tmp_path / "a"), bands, rgb),
-        (lambda: fastload.load_model(vit)(IMAGES), rgb, r"5 band\(s\)"),
+        (lambda: fastload.load_model(vit)(IMAGES), rgb, r"5 bands"),
     ]
     for attempt, model, given in attempts:
         with pytest.raises(FastloadError, match=f"takes {model}, and .*{given}"):

@@ -32,7 +32,7 @@ def test_the_super_resolution_example_beats_bilinear_enlarging_on_two_ranks(tmp_
     with started([sys.executable, EXAMPLES / "super_resolution.py", "photos"], cwd=tmp_path) as process:
         [(output, log)] = finished(process)
     last = metric_lines(tmp_path / output.strip())[-5:]
-    assert "2 = 1 node(s) × 2" in log
+    assert "2 = 1 node × 2" in log
     assert sum(line["loss"] for line in last) < 0.9 * sum(line["bilinear"] for line in last)
 
 

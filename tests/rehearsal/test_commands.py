@@ -61,7 +61,7 @@ def test_two_hosts_with_unlike_gpus_train_compiled_in_one_precision(hosts, label
     commands = host_commands(hosts, [*train, *settings(model__drop_path=0.2)], [tmp_path / "0", tmp_path / "1"])
     with started(commands[0], env=environment(sm=90)) as first, started(commands[1], env=environment(sm=75)) as second:
         for _, log in finished([*first, *second], timeout=800):
-            assert "2 node(s) × 1 on cuda, fp16, compiled, one CUDA graph" in log, log
+            assert "2 nodes × 1 on cuda, fp16, compiled, one CUDA graph" in log, log
             assert "Finished" in log
     assert final_state(tmp_path / "0").keys() == final_state(tmp_path / "1").keys()
 

@@ -144,9 +144,9 @@ def _chosen_bands(counts: Counter[str], samples: int, wanted: Sequence[str]) -> 
     bands = list(wanted) or sorted((band for band in counts if 2 * counts[band] >= samples), key=_in_natural_order)
     if not 0 < len(bands) <= MOST_BANDS:
         raise UsageError(
-            f"{option('bands')} finds {len(counts):,} bands in {samples:,} samples, such as {examples(counts)}, and "
-            f"there must be 1 to {MOST_BANDS} that most samples have. Let {_PLACEHOLDER} stand for the band alone, or "
-            f"choose some with {option('band_names')}."
+            f"{option('bands')} finds {counted(len(counts), 'band')} in {counted(samples, 'sample')}, such as "
+            f"{examples(counts)}, and there must be 1 to {MOST_BANDS} that most samples have. Let {_PLACEHOLDER} "
+            f"stand for the band alone, or choose some with {option('band_names')}."
         )
     return bands
 
@@ -154,7 +154,7 @@ def _chosen_bands(counts: Counter[str], samples: int, wanted: Sequence[str]) -> 
 def _sample(name: str, found: list[tuple[str, Item]], bands: list[str]) -> Item:
     files, counts = dict(found), Counter(band for band, _ in found)
     if lacking := [band for band in bands if band not in files]:
-        return Item(name, None, 0, BandFiles((), f"it lacks the band(s) {', '.join(lacking)}"))
+        return Item(name, None, 0, BandFiles((), f"it lacks {counted(len(lacking), 'band')}: {', '.join(lacking)}"))
     if twice := [item.name for band, item in found if band in bands and counts[band] > 1]:
         return Item(name, None, 0, BandFiles((), f"several of its files are the same band: {examples(twice)}"))
     return Item(name, None, sum(files[band].size for band in bands), BandFiles(tuple((b, files[b]) for b in bands)))

@@ -8,6 +8,7 @@ from PIL import Image
 
 from fastload.beton.pixels import PixelFormat, Range, rgb_among
 from fastload.converters.encode.rasters.raster import ALPHA, EIGHT_BITS, Raster, are_colours
+from fastload.terminal import counted
 from fastload.wording import option
 
 ALL_KINDS = "all deep"  # A range that the user gives is stored under this kind.
@@ -29,7 +30,9 @@ def as_picture(raster: Raster, pixels: PixelFormat) -> tuple[Image.Image, list[s
     shown, remarks = shown_bands(raster.bands), []
     if left_out := len(set(raster.bands) - {ALPHA}) - len(shown):
         names = ", ".join(raster.bands[place] for place in shown)
-        remarks.append(f"lost {left_out} band(s) or page(s), and show only {names}; {_KEEP_THEM}")
+        remarks.append(
+            f"lost {counted(left_out, 'band or page', 'bands or pages')}, and show only {names}; {_KEEP_THEM}"
+        )
     elif len(shown) == 3 and not are_colours(raster.bands[:3]):
         names = ", ".join(raster.bands[place] for place in shown)
         remarks.append(

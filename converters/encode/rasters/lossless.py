@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from fastload.converters.encode.rasters.raster import ALPHA, Raster, are_colours
 from fastload.converters.encode.rasters.reading import Content
 from fastload.converters.source import BadImageError
+from fastload.terminal import counted
 
 _VALUES_AT_ONCE = 1 << 15  # So many stay in the processor's cache.
 
@@ -34,7 +35,7 @@ def lost_in_rgb8(content: Content, raster: Raster | None) -> str | None:
     if raster.pages_left_out:
         return "it has further pages or frames"
     if len(colours) > 1 and not are_colours(colours):
-        return f"it has the {len(raster.bands)} bands {', '.join(raster.bands)}"
+        return f"it has the {counted(len(raster.bands), 'band')} {', '.join(raster.bands)}"
     # GDAL and tifffile mark any fourth band of bytes as alpha. A mask has two levels, and infrared has many.
     if ALPHA in raster.bands and not raster.is_premultiplied:
         place = raster.bands.index(ALPHA)
@@ -61,5 +62,5 @@ def _lost_of_array(array: NDArray[Any]) -> str | None:
         return f"it is {array.dtype.name}"
     # Nothing says that an array's last band is alpha, as it is in a picture.
     if array.shape[2] == 2 or (array.shape[2] == 4 and array[..., 3].min() < (1 if array.dtype.kind in "bf" else 255)):
-        return f"it has {array.shape[2]} bands"
+        return f"it has {counted(array.shape[2], 'band')}"
     return None

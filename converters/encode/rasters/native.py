@@ -10,6 +10,7 @@ from fastload.converters.encode.rasters.eight_bits import is_opaque
 from fastload.converters.encode.rasters.lossless import MisfitError
 from fastload.converters.encode.rasters.raster import ALPHA, CALIBRATED, Raster
 from fastload.converters.source import BadImageError
+from fastload.terminal import counted
 from fastload.wording import option
 
 
@@ -37,7 +38,7 @@ def places_in(raster: Raster, bands: tuple[str, ...], goes_by_place: bool) -> li
     if (*names, ALPHA) == bands and raster.full_range:
         names, places = list(bands), [*places, len(raster.bands)]
     if len(names) != len(bands):
-        raise MisfitError(f"it has {len(names)} band(s), and the data set has {len(bands)}")
+        raise MisfitError(f"it has {counted(len(names), 'band')}, and the data set has {len(bands)}")
     has_own_names = not _says_nothing(tuple(names)) and tuple(names[:3]) != COLOURS
     if set(names) == set(bands) and (has_own_names or not goes_by_place):
         return [places[names.index(name)] for name in bands]

@@ -22,7 +22,7 @@ from fastload.converters.encode.rasters.raster import EIGHT_BITS, Raster
 from fastload.converters.samples import Samples, name_hash
 from fastload.converters.source import BadImageError, Item
 from fastload.errors import FastloadError, UsageError, require_choice
-from fastload.terminal import examples, progress, warn
+from fastload.terminal import counted, examples, progress, warn
 from fastload.wording import option
 
 # The survey ends after this many images or values. If the first few are all ordinary pictures, it ends there.
@@ -178,7 +178,7 @@ def _measure_all(
                 values += sum(stats.pixel_count * len(stats.raster.bands) for stats in usable if stats)
                 yield from usable
             if values:
-                show(0, f"Measuring the pixels: {min(start + _IMAGES_AT_ONCE, len(items)):,} images so far")
+                show(0, f"Measuring the pixels: {counted(min(start + _IMAGES_AT_ONCE, len(items)), 'image')} so far")
 
 
 def _measure(samples: Samples, is_native: bool, item: Item) -> list[_ImageStats | None]:
@@ -220,8 +220,8 @@ def _native_format(found: list[_ImageStats], options: PixelOptions) -> PixelForm
     [((bands, is_shallow), _)] = Counter((g.raster.bands, g.raster.is_shallow) for g in found).most_common(1)
     if options.band_names and len(options.band_names) != len(bands):
         raise UsageError(
-            f"{option('band_names')} has {len(options.band_names)} name(s), and the images have {len(bands)} band(s). "
-            "Name each."
+            f"{option('band_names')} has {counted(len(options.band_names), 'name')}, and the images have "
+            f"{counted(len(bands), 'band')}. Name each."
         )
     # Other names by place would make different bands of one, if the files have them in several orders.
     reordered = next((g.raster.bands for g in found if g.raster.bands != bands and {*g.raster.bands} == {*bands}), None)

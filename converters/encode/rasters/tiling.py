@@ -29,7 +29,7 @@ from fastload.converters.samples import Samples
 from fastload.converters.scratch import Scratch, Span
 from fastload.converters.source import BadImageError, Item
 from fastload.errors import UsageError, require_integer
-from fastload.terminal import progress
+from fastload.terminal import counted, progress
 from fastload.wording import option
 
 MOST_SIDE, MOST_TILES = 1_000_000, 5_000_000  # These are the limits of one slide or scene.
@@ -114,8 +114,9 @@ class Tiler:
         finally:
             threads.shutdown(cancel_futures=True)
         return replace(samples, splits=splits, read=self._read).noting(
-            f"Cut {total:,} file(s) into {tile_count:,} tiles of {self._tiling.side} px. {background:,} more are "
-            f"background and left out; {option('min_foreground', 0)} keeps them."
+            f"Cut {counted(total, 'file')} into {counted(tile_count, 'tile')} of {self._tiling.side} px. "
+            f"{counted(background, 'more is', 'more are')} background and left out; {option('min_foreground', 0)} "
+            "keeps them."
         )
 
     def _read(self, item: Item) -> Raster:

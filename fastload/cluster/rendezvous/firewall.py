@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from functools import cache
 
 from fastload.errors import FastloadError
-from fastload.terminal import warn
+from fastload.terminal import counted, warn
 from fastload.wording import option
 
 # These are from <asm-generic/socket.h> and <linux/filter.h>.
@@ -48,7 +48,7 @@ def admit_only(listener: socket.socket, ips: Iterable[str]) -> None:
             else f"Use IPv4 for {option('addr')}."
         )
         raise FastloadError(
-            f"Cannot close a port to all but {len(addresses)} hosts: {error.strerror}. {advice}"
+            f"Cannot close a port to all but {counted(len(addresses), 'host')}: {error.strerror}. {advice}"
         ) from None
 
 

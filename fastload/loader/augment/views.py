@@ -11,6 +11,7 @@ from fastload.loader.augment.operations.base import Operation, Stage
 from fastload.loader.augment.operations.cropping import CenterCrop, RandomCrop, Resize
 from fastload.loader.augment.operations.turning import QuarterTurns
 from fastload.settings import Settings
+from fastload.terminal import counted
 
 Size = Annotated[int, Field(ge=1, le=4096)]
 Shape = Size | tuple[Size, Size]  # A pair is the height and the width.
@@ -78,7 +79,10 @@ class View(Settings):
         if not type(op).__module__.startswith("fastload."):
             raise ValueError(f"{name_of(op)} is a subclass of a built-in operation. Write a function (images, random)")
         if isinstance(op.chances, tuple) and len(op.chances) != self.count:
-            raise ValueError(f"{name_of(op)} has {len(op.chances)} probabilities for {self.count} crops. Give one each")
+            raise ValueError(
+                f"{name_of(op)} has {counted(len(op.chances), 'probability')} for {counted(self.count, 'crop')}. Give "
+                "one each"
+            )
         if isinstance(op, CenterCrop) and op.short_side(*sides_of(self.size)) < min(sides_of(self.size)):
             raise ValueError(f"resize ({op.resize}) must be at least size ({min(sides_of(self.size))})")
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from fastload.errors import UsageError, require_integer
 from fastload.hardware import budget
+from fastload.terminal import counted
 
 
 def in_process_group() -> bool:
@@ -71,14 +72,14 @@ def steps_in(count: int, global_batch: int, drop_last: bool) -> int:
 def require_one_batch(count: int, batch_size: int, world_size: int) -> None:
     if count < batch_size * world_size:
         raise UsageError(
-            f"There are {count} samples, fewer than one global batch of {batch_size} × {world_size} ranks. "
-            "Lower batch_size, or pass drop_last=False."
+            f"The data has {counted(count, 'sample')}, fewer than one global batch of {batch_size} × "
+            f"{counted(world_size, 'rank')}. Lower batch_size, or pass drop_last=False."
         )
 
 
 def require_one_sample(count: int, world_size: int) -> None:
     if 0 < count < world_size:
         raise UsageError(
-            f"There are {count} samples for {world_size} ranks, so some ranks would get none. Pass world_size=1 to "
-            "give every rank all of them, or use fewer ranks."
+            f"The data has {counted(count, 'sample')} for {counted(world_size, 'rank')}, so some ranks would get "
+            "none. Pass world_size=1 to give every rank all of them, or use fewer ranks."
         )

@@ -5,6 +5,7 @@ from typing import Any
 
 from fastload.errors import UsageError, suggestion
 from fastload.methods.dinov2.settings import Dinov2Settings
+from fastload.terminal import counted
 from fastload.wording import option
 
 _SECTIONS = {"student", "dino", "ibot", "train", "evaluation", "compute_precision", "MODEL"}
@@ -139,14 +140,15 @@ def translate(
         "checkpoint_every": ours["checkpoint_every"] or None,
         "init": given.get("student.pretrained_weights") or given.get("MODEL.WEIGHTS") or None,
     }
-    length = f"{ours['steps']:,} steps"
+    length = counted(ours["steps"], "step")
     if length_changed and ours["steps"]:  # The warm-ups keep their share of the run when its length changes.
         length = "the length that you gave"
         for key in Dinov2Settings.stage_keys:
             ours[key] = min(ours.pop(f"{key}_steps") / ours["steps"], 1)
     notes = [
-        f"{origin} is in the official format: {length}, and a global batch of {ours['batch_size']:,} for {world_size} "
-        f"rank(s). With it, more ranks enlarge the batch; pass {option('batch_size')} to shorten the run instead."
+        f"{origin} is in the official format: {length}, and a global batch of {ours['batch_size']:,} for "
+        f"{counted(world_size, 'rank')}. With it, more ranks enlarge the batch; pass {option('batch_size')} to "
+        "shorten the run instead."
     ]
     if replaced := [f"{key} ({reason})" for key, reason in _REPLACED.items() if key in given]:
         notes.append(f"Not used: {', '.join(replaced)}.")

@@ -6,6 +6,7 @@ from fastload.errors import UsageError
 from fastload.methods.dinov2 import continuing, official
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models import bands
+from fastload.terminal import counted
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions, combined, merged, settings_from
 from fastload.weights import layouts
@@ -28,7 +29,9 @@ def resolve_config(options: ConfigOptions) -> Dinov2Settings:
     layouts.require_fit(weights.tensors, settings.backbone, own["init"])
     heads = continuing.shape_of(weights)["heads"]
     if settings.model.heads != heads and not options.saved:  # The tensors' shapes cannot show this.
-        raise UsageError(f"{own['init']} has {heads} heads, and model.heads is {settings.model.heads}. Leave it out.")
+        raise UsageError(
+            f"{own['init']} has {counted(heads, 'head')}, and model.heads is {settings.model.heads}. Leave it out."
+        )
     return _for_the_bands(settings, weights, own, options)
 
 
@@ -83,4 +86,4 @@ def _default_preset(options: ConfigOptions, has_weights: bool) -> tuple[str, dic
         preset = "vitl16" if options.world_size >= 16 and options.samples >= 10**6 else "vits16"
     values = config_files.read_config(preset)
     values["batch_size"] = options.fitting_batch(Dinov2Settings(**values).batch_size)
-    return f"the preset {preset}, for these images and {options.world_size} GPU(s)", values
+    return f"the preset {preset}, for these images and {counted(options.world_size, 'GPU')}", values

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from fastload.errors import UsageError
 from fastload.runs.checkpoints import Checkpoint
+from fastload.terminal import counted
 from fastload.training.checkpoint import initial_weights
 from fastload.training.checkpoint.initial_weights import Origins
 from fastload.training.config.settings import RunSettings
@@ -76,13 +77,13 @@ def _continued(
             finish = "" if can_extend else f"let it reach step {old_length:,} first, and then "
             advice = f"To make the run longer, {finish}pass {option('extend', True)}."
         elif extend and not is_longer:
-            advice = f"The run has {old_length:,} steps, and {option('extend', True)} needs more. {advice}"
+            advice = f"The run has {counted(old_length, 'step')}, and {option('extend', True)} needs more. {advice}"
         raise UsageError(f"{run} holds a run with other settings:", *(changes[key] for key in refused[:20]), advice)
     # The command that extended a run must also resume it.
     if extend and not extends and not checkpoint.metadata["earlier_lengths"]:
         raise UsageError(
-            f"{run} has {old_length:,} steps, and {option('extend', True)} needs more. Raise {option('epochs')}, or "
-            "leave it out."
+            f"{run} has {counted(old_length, 'step')}, and {option('extend', True)} needs more. Raise "
+            f"{option('epochs')}, or leave it out."
         )
     return settings, changes, extends
 

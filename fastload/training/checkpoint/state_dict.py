@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastload.errors import UsageError
 from fastload.runs.checkpoints import Checkpoint
+from fastload.terminal import counted
 from fastload.training.optim.registry import OPTIMIZERS
 from fastload.training.parallel.flat_params import FlatParams
 from fastload.training.train_step import TrainStep
@@ -93,7 +94,7 @@ def _require_same_shapes(entries: Mapping[str, _Entry], files: Mapping[str, Chec
     ]
     if problems:
         raise UsageError(
-            f"{len(problems)} tensors of the model differ from those in {next(iter(files.values())).path}:",
+            f"The model differs in {counted(len(problems), 'tensor')} from {next(iter(files.values())).path}:",
             *problems[:8],
             f"Restore the model to resume, or start a new run with {option('out')}.",
         )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping
 
 from fastload.errors import UsageError
+from fastload.terminal import counted
 from fastload.training.config.settings import RunSettings
 from fastload.training.parallel.topology import Topology
 
@@ -14,8 +15,8 @@ def unfinished_stages(settings: RunSettings, total_steps: int) -> list[str]:
     """Stages that were given in steps do not shrink with the run. A short trial may mean that, so it is only named."""
     values = settings.flat()
     return [
-        f"{key}_steps is {steps:,}, so this run of {total_steps:,} steps ends within that stage. Lower it, or set "
-        f"{key}, which is a share of the run."
+        f"{key}_steps is {steps:,}, so this run of {counted(total_steps, 'step')} ends within that stage. Lower it, "
+        f"or set {key}, which is a share of the run."
         for key in settings.stage_keys
         if (steps := values.get(f"{key}_steps") or 0) >= total_steps
     ]

@@ -24,6 +24,7 @@ from fastload.loader.pipeline.requests import Request
 from fastload.randomness import derive_key
 from fastload.runs.checkpoints import Checkpoint
 from fastload.storage.urls import Location
+from fastload.terminal import counted
 from fastload.training.config.settings import RunSettings
 from fastload.training.data import history
 from fastload.training.data.micro_batches import on_device
@@ -208,7 +209,7 @@ class _IndexedLoader:
         return {}
 
     def describe(self) -> str:
-        return f"the method's data set, with {self._workers} worker process(es) a rank"
+        return f"the method's data set, with {counted(self._workers, 'worker process')} a rank"
 
 
 def _worker_processes(wanted: int | str, device: torch.device) -> int:

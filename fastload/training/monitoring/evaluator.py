@@ -16,7 +16,7 @@ from fastload.evaluation.knn import KnnAnswers, effective_rank, knn_answers
 from fastload.evaluation.verdict import Answers
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.runs.metrics import Line
-from fastload.terminal import progress
+from fastload.terminal import counted, progress
 from fastload.training.data.betons import images_of
 from fastload.training.data.opening import EvaluationData
 from fastload.training.data.training_data import TrainingData
@@ -138,8 +138,9 @@ class Evaluator:
         queries, _, bits = self._first_line.get("right_answers", "").rpartition(":")
         if queries != self._name_of_queries():
             return (
-                f"k-NN accuracy is {verdict.with_interval(answers)} at step {step:,}, on {len(answers):,} images. The "
-                "start was not measured in the same way, so the two are not compared."
+                f"k-NN accuracy is {verdict.with_interval(answers)} at step {step:,}, on "
+                f"{counted(len(answers), 'image')}. The start was not measured in the same way, so the two are not "
+                "compared."
             )
         at_start = np.unpackbits(np.frombuffer(base64.b64decode(bits), np.uint8), count=len(answers)).astype(bool)
         return verdict.sentence("k-NN accuracy", answers, f"at step {step:,}", at_start, "at the start")

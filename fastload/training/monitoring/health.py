@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from fastload.errors import FastloadError
 from fastload.loader.pipeline.advice import FASTER_NETWORK
 from fastload.runs.metrics import Line
+from fastload.terminal import counted
 from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.config.settings import Execution
 from fastload.training.parallel.topology import Topology
@@ -22,7 +23,7 @@ def signs_of_divergence(line: Line, skipped_in_a_row: int, total_steps: int) -> 
     """A few bad steps are skipped and do no harm, but a run must not end in them and look finished."""
     is_last = line["step"] == total_steps
     if skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW or (is_last and skipped_in_a_row > total_steps / 2):
-        return f"the gradients of {skipped_in_a_row} steps in a row were not finite"
+        return f"the gradients of {counted(skipped_in_a_row, 'step')} in a row were not finite"
     if is_last and not math.isfinite(line["loss"]):
         return "the loss is not finite"
     return None

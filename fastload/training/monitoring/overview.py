@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from fastload.terminal import counted
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.feed import Feed, Phase, phase_of
 from fastload.training.data.training_data import TrainingData
@@ -41,7 +42,8 @@ def _model(train_step: TrainStep) -> str:
 
 def _ranks(train_step: TrainStep, topology: Topology) -> str:
     parts = [
-        f"{topology.world_size} = {topology.nodes} node(s) × {topology.ranks_per_node} on {topology.device.type}",
+        f"{topology.world_size} = {counted(topology.nodes, 'node')} × {topology.ranks_per_node} on "
+        f"{topology.device.type}",
         train_step.execution.precision,
         "compiled" if train_step.execution.compiled else "eager",
         *(["one CUDA graph"] if train_step.execution.captured else []),
@@ -49,8 +51,10 @@ def _ranks(train_step: TrainStep, topology: Topology) -> str:
     ]
     if train_step.is_local:
         period, overlap, warmup_steps, _ = train_step.merges
-        parts.append(f"merging every {period} steps" + (f" from step {warmup_steps:,} on" if warmup_steps else ""))
-        parts += [f"sent {overlap} step(s) early"] if overlap else []
+        parts.append(
+            f"merging every {counted(period, 'step')}" + (f" from step {warmup_steps:,} on" if warmup_steps else "")
+        )
+        parts += [f"sent {counted(overlap, 'step')} early"] if overlap else []
     if "unsent" in train_step.own_vectors:
         parts.append(f"{train_step.method.settings.compute.wire} between nodes")
     return ", ".join(parts)
@@ -58,8 +62,8 @@ def _ranks(train_step: TrainStep, topology: Topology) -> str:
 
 def _work(settings: RunSettings, phases: Sequence[Phase], first_step: int) -> str:
     phase = phase_of(phases, first_step)
-    split = f"in {len(phase.slots)} micro-batch(es) of {len(phase.slots[-1])} a rank"
+    split = f"in {counted(len(phase.slots), 'micro-batch')} of {len(phase.slots[-1])} a rank"
     if settings.compute.balance and len(phase.shares) > 1:
-        split = f"= {' + '.join(map(str, phase.shares))} by rank, each in {len(phase.slots)} micro-batch(es)"
-    text = f"global batch {settings.batch_size:,} {split}; {phases[-1].steps.stop:,} steps"
+        split = f"= {' + '.join(map(str, phase.shares))} by rank, each in {counted(len(phase.slots), 'micro-batch')}"
+    text = f"global batch {settings.batch_size:,} {split}; {counted(phases[-1].steps.stop, 'step')}"
     return f"{text}, resuming after step {first_step:,}" if first_step else text

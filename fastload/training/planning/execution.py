@@ -9,6 +9,7 @@ from fastload.cluster.supervision.hangs import HangWatch
 from fastload.errors import FastloadError, UsageError
 from fastload.hardware.compilers import missing_for_triton
 from fastload.loader.augment.recipes import Recipe
+from fastload.terminal import counted
 from fastload.training.checks import attention, captured, compiled
 from fastload.training.compilation import cuda_graph
 from fastload.training.config.settings import Execution, RunSettings
@@ -75,7 +76,7 @@ def choose(
 def _passes_compiled(
     costs: Costs, topology: Topology, execution: Execution, phase: Phase, say: Callable[[str], None]
 ) -> bool:
-    where = f"{topology.world_size} rank(s) on {topology.device.type}, {execution.precision}"
+    where = f"{counted(topology.world_size, 'rank')} on {topology.device.type}, {execution.precision}"
     say(f"{where}: compiling the step and checking it against the eager one. At first this takes a few minutes.")
     problem = topology.first_problem(compiled.find_problem(costs, topology, execution, phase))
     _report_fallback(problem, costs.method.settings.compute.compile, "compile", "uncompiled", say)
@@ -101,7 +102,7 @@ def _phase_to_capture(method: Method, topology: Topology, phases: Sequence[Phase
     elif not method.allows_cuda_graph:
         obstacle = f"needs a method that sets allows_cuda_graph, and {type(method).__name__} does not"
     elif phase is None:
-        obstacle = f"needs at most {most} micro-batches, and compute.micro_batch makes {len(phases[0].slots)}"
+        obstacle = f"needs at most {counted(most, 'micro-batch')}, and compute.micro_batch makes {len(phases[0].slots)}"
     else:
         return phase if wanted else None
     if wanted is True:

@@ -7,7 +7,7 @@ import torch
 from fastload.errors import UsageError
 from fastload.hardware.budget import usable_memory
 from fastload.loader.augment.recipes import Recipe
-from fastload.terminal import format_bytes
+from fastload.terminal import counted, format_bytes
 from fastload.training.config.settings import Execution, RunSettings
 from fastload.training.parallel.topology import Topology
 from fastload.training.planning.costs import Costs
@@ -98,9 +98,8 @@ def require_fit(costs: Costs, recipe: Recipe, topology: Topology, execution: Exe
             remedies.append(f"train a smaller model, such as {advice}")
             break
     raise UsageError(
-        f"The model does not fit. With {topology.shards} {kind}(s) sharing it, each needs {format_bytes(own.fixed)} "
-        "for weights, gradients, optimiser state and buffers, and "
+        f"The model does not fit. With {counted(topology.shards, kind)} sharing it, each needs "
+        f"{format_bytes(own.fixed)} for weights, gradients, optimiser state and buffers, and "
         f"{format_bytes(_FEWEST_SAMPLES * own.per_sample)} for the smallest micro-batch, but the smallest has "
-        f"{format_bytes(limit)}. To make it fit, "
-        f"{'; or '.join(remedies or ['use more memory'])}."
+        f"{format_bytes(limit)}. To make it fit, {'; or '.join(remedies or ['use more memory'])}."
     )
