@@ -54,7 +54,7 @@ def test_every_named_option_exists():
 
 def test_no_message_puts_a_count_before_a_fixed_plural():
     nouns = re.compile(
-        r" (images|samples|steps|ranks|nodes|GPUs|files|rows|tensors|labels|parts|bands|tiles|classes)\b"
+        r" (images|samples|steps|ranks|nodes|GPUs|files|rows|tensors|labels|parts|bands|tiles|classes)\b(?!/)"
     )
     # A limit is never 1, and a fraction's noun is plural anyway. Some words before these nouns are not counts at all.
     no_count = re.compile(r"(\w+\.)*_?[A-Z_]+\b|kind$|suffix$|counts$|.*\.name$")
@@ -160,6 +160,10 @@ def test_spawned_ranks_word_their_messages_for_their_launchers_caller(capfd):
     assert "Try --wire int8." in capfd.readouterr().err
 
 
+def test_the_help_can_be_printed_in_any_locale():
+    assert all(function.__doc__.isascii() for function in COMMANDS)
+
+
 def test_commands_work_under_an_ascii_locale(tmp_path):
     for number in range(7):
         (folder := tmp_path / f"images/猫{number}").mkdir(parents=True)
@@ -168,5 +172,4 @@ def test_commands_work_under_an_ascii_locale(tmp_path):
     fastload.convert(tmp_path / "images", out=tmp_path / "out")
     options = {"env": {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}, "cwd": tmp_path, "fresh": True}
     assert r"classes      7: \u732b0" in commands.fastload("inspect", "out", **options)[0]
-    assert r"64\xd764" in commands.fastload("convert", "--help", **options)[0]
     assert "1 skipped" in commands.fastload("convert", "images", "--out", "again", **options)[1]

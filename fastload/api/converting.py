@@ -49,7 +49,7 @@ def convert(
     max_side: Annotated[int | None, Option("Shrink larger images to this longest side.", "N")] = None,
     quality: Annotated[int | None, Option("Re-encode every image at this JPEG quality.", "Q")] = None,
     format: Annotated[
-        Literal["jpeg", "raw"] | None, Option("Default: JPEG, but raw for images of up to 64×64 that are not.")
+        Literal["jpeg", "raw"] | None, Option("Default: JPEG, but raw for images of up to 64 px a side that are not.")
     ] = None,
     pixels: Annotated[
         Literal["auto", "rgb8", "native"], Option("With native, every band and bit is kept. auto chooses.")

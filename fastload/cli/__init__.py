@@ -1,6 +1,5 @@
 """The `fastload` command. It is made from the functions of the Python interface."""
 
-import io
 import re
 import sys
 from collections.abc import Callable
@@ -52,8 +51,6 @@ def _root(
 
 @exiting_on_signals()
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Standard error already spells out what the locale cannot encode.
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # torch.distributed.launch adds this flag. It can be dropped, because the environment holds the same number.
         app([word for word in sys.argv[1:] if not re.fullmatch(r"--local[-_]rank=\d+", word)], prog_name="fastload")

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import sys
 from collections.abc import Callable
 from inspect import Parameter
 from typing import Annotated, Any
@@ -28,7 +29,7 @@ def typer_command(function: Callable[..., Any], printer: Printer | None = None) 
         result = function(**given)
         if printer and result is not None:
             lines = [json.dumps(result)] if typed["json"] else map(printable, printer.lines(result, given))
-            print(*lines, sep="\n")
+            _print("\n".join(lines))
             printer.check(result)
 
     with called_by(_from_the_command_line):
@@ -36,6 +37,12 @@ def typer_command(function: Callable[..., Any], printer: Printer | None = None) 
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__doc__ = (function.__doc__ or "").partition("\n\n")[0]
     return run
+
+
+def _print(text: str) -> None:
+    """Spells out what the locale cannot encode, as Python does on standard error."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _parsed(value: Any, declared: Option) -> Any:

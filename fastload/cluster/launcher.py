@@ -22,7 +22,7 @@ from fastload.cluster.signals import Interrupts
 from fastload.cluster.supervision.supervisor import Supervisor
 from fastload.errors import UsageError, require_integer
 from fastload.hardware.torch_build import usable_gpus
-from fastload.terminal import say
+from fastload.terminal import counted, say
 from fastload.wording import option
 
 
@@ -190,7 +190,7 @@ class Launch:
         if self._task and gpus > self._task.local_size:
             self.say(
                 f"Warning: {gpus - self._task.local_size} of {gpus} GPUs stay idle. Have {self._task.launcher} start "
-                f"{gpus} tasks on each node, or one."
+                f"{counted(gpus, 'task')} on each node, or one."
             )
 
     def _run_in_this_process(

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from fastload.cluster import environments
 from fastload.errors import UsageError, require_integer
+from fastload.terminal import counted
 from fastload.wording import option
 
 
@@ -62,6 +63,6 @@ def _require_a_gpu_each(placement: Placement, gpus: int) -> None:
     may_see_only_its_own = placement.task is not None and placement.task.launcher != "torchrun"
     if 0 < gpus < placement.ranks_per_node and not may_see_only_its_own:
         raise UsageError(
-            f"There are {placement.ranks_per_node} ranks on this node, but {gpus} GPUs, and ranks cannot share one. "
-            'Start fewer, or run on the CPU with CUDA_VISIBLE_DEVICES="".'
+            f"This node has {counted(placement.ranks_per_node, 'rank')}, but {counted(gpus, 'GPU')}, and ranks cannot "
+            'share one. Start fewer, or run on the CPU with CUDA_VISIBLE_DEVICES="".'
         )

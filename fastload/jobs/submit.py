@@ -16,6 +16,7 @@ from fastload.jobs.resolve_config import Arguments, given_origins, resolve
 from fastload.loader.pipeline import engine_choice
 from fastload.runs import checkpoints, metrics, report, trackers
 from fastload.storage.urls import Location
+from fastload.terminal import counted
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.opening import DataHandle
 from fastload.training.data.training_data import TrainingData
@@ -117,7 +118,7 @@ def require_runnable(settings: RunSettings, data: TrainingData, launch: Launch) 
     trackers.require_installed(settings.trackers)
     if not launch.world_size <= settings.batch_size <= len(data):
         raise UsageError(
-            f"The global batch is {settings.batch_size:,}, with {len(data):,} {data.noun} in {data} and "
-            f"{launch.world_size} rank(s). Choose a {option('batch_size')} between the number of ranks and of "
-            f"{data.noun}."
+            f"The global batch is {settings.batch_size:,}, with {counted(len(data), data.noun.removesuffix('s'))} in "
+            f"{data} and {counted(launch.world_size, 'rank')}. Choose a {option('batch_size')} between the number of "
+            f"ranks and of {data.noun}."
         )

@@ -18,6 +18,7 @@ from fastload.models.architecture import Tensors, Translation
 from fastload.models.blocks import NORM_EPS, swiglu_width
 from fastload.models.timm_architecture import TimmArchitecture
 from fastload.models.vit import ViT, ViTSettings, resize_positions
+from fastload.terminal import counted
 from fastload.weights import state_dicts
 from fastload.weights.configs import Config
 from fastload.weights.weights import Weights
@@ -222,7 +223,9 @@ def require_fit(tensors: Tensors, vit: ViTSettings, origin: object) -> None:
         if expected.get(name) != found.get(name)
     ]
     if problems:
-        raise FastloadError(f"{len(problems)} tensors of {origin} do not match the model:", *problems[:8], SUPPORTED)
+        raise FastloadError(
+            f"{origin} does not match the model in {counted(len(problems), 'tensor')}:", *problems[:8], SUPPORTED
+        )
 
 
 def _tensors_from_official_or_timm(tensors: Tensors) -> Tensors:
@@ -297,7 +300,9 @@ def _not_a_backbone(tensors: Tensors, origin: object) -> NoBackboneError:
         what = "only a part of a ViT" if has_scales else "a ViT without DINOv2's layer scales, such as DINO or MAE"
     if what is None:
         what = (
-            f"{len(tensors):,} tensors such as {next(iter(tensors))!r}, and no CLS token" if tensors else "no tensors"
+            f"{counted(len(tensors), 'tensor')} such as {next(iter(tensors))!r}, and no CLS token"
+            if tensors
+            else "no tensors"
         )
     return NoBackboneError(f"{origin} holds {what}. {SUPPORTED}")
 

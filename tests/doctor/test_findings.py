@@ -141,7 +141,10 @@ def test_a_slow_node_and_the_end_of_adding_nodes_are_named():
     slow, fast, large = (where_adding_stops_paying(each) for each in (model(10), model(), model(batch=65_536)))
     assert slow["worthwhile_nodes"] < fast["worthwhile_nodes"] < large["worthwhile_nodes"] == 64
     assert "the link" in slow["outlook"]
-    outlooks = [where_adding_stops_paying(each)["outlook"] for each in (model(0.01), model(5), model(batch=8))]
+    outlooks = [
+        where_adding_stops_paying(each)["outlook"]
+        for each in (model(0.01), model(batch=64, gbit=10**6), model(batch=8))
+    ]
     assert "from 1 node to 2 doubles the cost and is no faster" in outlooks[0]
     assert "doubles the cost and gives only 1." in outlooks[1]
     assert outlooks[2] == "More than 1 node would need a larger `batch_size`."

@@ -159,7 +159,7 @@ def test_a_field_selects_what_suits_the_pixels(bands, photos, field, for_bands, 
     [
         ({"recipe": MultiCrop(hue=0.1)}, "5 bands of uint16 .* Set hue to 0"),
         ({"recipe": Supervised(randaugment=(2, 9))}, "RandAugment is only for 8-bit RGB"),
-        ({"recipe": Supervised(mean=(0.5, 0.5, 0.5))}, r"mean has 3 value\(s\), and the data is 5 bands"),
+        ({"recipe": Supervised(mean=(0.5, 0.5, 0.5))}, r"mean has 3 values, and the data is 5 bands"),
         ({"recipe": Supervised(bands=["red"])}, "has no band 'red'"),
         ({"dtype": torch.uint8}, "cannot carry"),
     ],

@@ -12,6 +12,7 @@ from PIL import Image
 from fastload.beton import layout, packing
 from fastload.beton.pixels import COLOURS, MOST_BANDS, Range, numbered_bands
 from fastload.converters.source import BadImageError
+from fastload.terminal import counted
 from fastload.wording import option
 
 ALPHA, EIGHT_BITS = "alpha", "8-bit"
@@ -132,7 +133,7 @@ def turned(values: NDArray[Any], turn: Image.Transpose | None) -> NDArray[Any]:
 def require_within_limits(width: int, height: int, bands: int = 1, item_bytes: int = 1) -> None:
     """Refuses an image that is too large. It is called before decoding, with the sizes from the header."""
     if bands > MOST_BANDS:
-        raise BadImageError(f"it has {bands:,} bands or pages, and the limit is {MOST_BANDS}")
+        raise BadImageError(f"it has {counted(bands, 'band or page', 'bands or pages')}, and the limit is {MOST_BANDS}")
     if width * height > layout.MAX_PIXELS:
         limit = f"{layout.MAX_PIXELS // 10**6} megapixels"
         raise BadImageError(f"{width}×{height} is above the limit of {limit}; cut it up with {option('tile')}")

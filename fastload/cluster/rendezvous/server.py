@@ -156,4 +156,7 @@ class Server:
         who = f"node {', '.join(map(str, missing))}" if are_numbered else f"{nodes - len(hellos)} more"
         enough = f" Training needs at least {self.hello.min_nodes}." if self.hello.min_nodes else ""
         names = "; ".join(hello.name for hello in hellos)
-        return f"{len(hellos)} of {nodes} nodes have joined ({names}). Missing: {who}.{enough}"
+        return (
+            f"{len(hellos)} of {nodes} nodes {'has' if len(hellos) == 1 else 'have'} joined ({names}). Missing: "
+            f"{who}.{enough}"
+        )

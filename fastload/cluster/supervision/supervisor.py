@@ -17,7 +17,7 @@ from fastload.cluster.rendezvous.rendezvous import Rendezvous
 from fastload.cluster.signals import Interrupts, holding_back_interrupts
 from fastload.cluster.supervision.watchdog import JobFault, Watchdog
 from fastload.errors import FastloadError
-from fastload.terminal import say, warn
+from fastload.terminal import counted, say, warn
 from fastload.wording import caller
 
 _MOST_FAILED_STARTS = 2  # Under --min-nodes, a fault that keeps coming back before any step gets this many more tries.
@@ -62,7 +62,7 @@ class Supervisor:
         self._failed_starts = 0 if has_progressed else membership.failed_starts + (not fault.failure.is_lost_node)
         if self._failed_starts > max(_MOST_FAILED_STARTS, self._max_restarts):
             raise FastloadError(
-                *fault.lines, f"The job has failed {self._failed_starts} times in a row before any step."
+                *fault.lines, f"The job has failed {counted(self._failed_starts, 'time')} in a row before any step."
             )
         if fault.failure.culprit == membership.node != 0 and not has_progressed:
             raise FastloadError(*fault.lines, "This node cannot take a step, so it leaves the job to the others.")

@@ -11,6 +11,7 @@ from fastload.loader.augment.operations.colours import ColorJitter, Solarize, St
 from fastload.loader.augment.operations.randaugment import RandAugment
 from fastload.loader.augment.operations.turning import Rotate
 from fastload.loader.augment.recipes import IMAGENET, Augmentation, Recipe
+from fastload.terminal import counted
 from fastload.wording import option
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
@@ -47,8 +48,8 @@ def suited(recipe: AnyRecipe, pixels: PixelFormat, given: Collection[str] | None
     for name in IMAGENET:
         if (count := len(changes.get(name, getattr(recipe, name)))) != len(chosen.bands):
             raise UsageError(
-                f"The recipe's {name} has {count} value(s), and the data is {chosen}. Give one for each band, or "
-                "leave it out."
+                f"The recipe's {name} has {counted(count, 'value')}, and the data is {chosen}. Give one for each "
+                "band, or leave it out."
             )
     if isinstance(recipe, Augmentation):
         usual = settings_for(recipe.augment)

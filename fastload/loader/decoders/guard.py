@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from fastload.errors import FastloadError
 from fastload.loader import log
 from fastload.loader.decoders import Decoded, Decoder
+from fastload.terminal import counted
 from fastload.wording import option
 
 _NOTABLE_SHARE, _ENOUGH_IMAGES = 0.02, 1000  # A share of refused images means little before this many were offered.
@@ -57,12 +58,14 @@ class DecoderHealth:
             if self._is_on_trial:
                 return
             if sum(self._raised) >= _MOST_RAISED:
-                self._give_up(f"failed on {_MOST_RAISED} of its last {len(self._raised)} groups of images", error)
+                self._give_up(
+                    f"failed on {_MOST_RAISED} of its last {counted(len(self._raised), 'group')} of images", error
+                )
             elif error:
                 self._remark(
                     "error",
-                    f"failed on a group of {offered} images, which the CPU decoded instead. It still decodes others, "
-                    f"and stays in use. Its error: {error}",
+                    f"failed on a group of {counted(offered, 'image')}, which the CPU decoded instead. It still "
+                    f"decodes others, and stays in use. Its error: {error}",
                 )
             elif self._offered >= _ENOUGH_IMAGES and self.refused >= _NOTABLE_SHARE * self._offered:
                 self._remark(

@@ -23,6 +23,7 @@ from fastload.loader.order.shuffle import Order
 from fastload.loader.order.steps import Steps
 from fastload.loader.pipeline.prefetch import Pipeline
 from fastload.loader.pipeline.requests import Request
+from fastload.terminal import counted
 
 STATE_VERSION = 2  # Version 1 lacks the sources and the classes.
 _STATE_KEYS = {"version", "data", "seed", "order", "epoch", "position", "paged"}
@@ -132,8 +133,8 @@ class EpochRunner:
             saved, cursor = self._all_data, Cursor(cursor.epoch + bool(cursor.position))
         elif added and self.ranks.rank == 0:
             log.warn(
-                f"{str(saved)!r} has gained {added:,} images since this state was saved, and they are left out. To "
-                "take them in, pass add_new_data=True to load_state_dict."
+                f"{str(saved)!r} has gained {counted(added, 'image')} since this state was saved, and they are left "
+                "out. To take them in, pass add_new_data=True to load_state_dict."
             )
         self._use(saved.numbered_after(state.get("classes", ())))
         if cursor.position:  # An epoch ends in the layout in which it began.

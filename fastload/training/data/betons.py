@@ -24,6 +24,7 @@ from fastload.loader.outputs.choice import require_large_enough
 from fastload.loader.pipeline.prefetch import Pipeline
 from fastload.loader.pipeline.requests import Request
 from fastload.runs.checkpoints import Checkpoint
+from fastload.terminal import counted
 from fastload.training.config.settings import RunSettings
 from fastload.training.data import history, ordering
 from fastload.training.data.history import DataPeriod
@@ -90,7 +91,9 @@ class BetonData(TrainingData):
         periods = periods or [BetonData(betons).first_period()]
         if added := len(present) - len(betons):
             classes = len(present.classes) - len(betons.classes)
-            news = f"{present} has gained {added:,} images" + (f" and {classes:,} classes" if classes else "")
+            news = f"{present} has gained {counted(added, 'image')}" + (
+                f" and {counted(classes, 'class')}" if classes else ""
+            )
             if adds_new_data:
                 epoch = periods[-1].epochs_done(checkpoint.step, checkpoint.metadata["settings"]["batch_size"])
                 periods.append(self.first_period()._replace(step=checkpoint.step, epoch=math.ceil(epoch)))
@@ -109,7 +112,7 @@ class BetonData(TrainingData):
         sources = self.betons.sources
         if len(sources) > 1 and (self.betons.weights or len(sources) <= _MOST_LISTED_SOURCES):
             for source, passes in zip(sources, self.betons.passes_per_epoch, strict=True):
-                size = f"{len(source):,} images, {passes * len(source) / len(self):.1%} of each batch"
+                size = f"{counted(len(source), 'image')}, {passes * len(source) / len(self):.1%} of each batch"
                 seen = f"each seen {passes:,.2f}× an epoch and {passes * drawn / len(self):,.2f}× in the run"
                 yield "", f"{source.path}: {size}, {seen}"
         if text := resolving.describe(resolving.suited(recipe, self.pixels), self.pixels):
@@ -159,8 +162,8 @@ class _BetonLoader(Pipeline):
     def describe(self) -> str:
         stats = self.stats()
         return (
-            f"{stats['decoder']} decoder, {stats['renderer']} renderer, starting with {stats['num_workers']} "
-            "worker(s) a rank"
+            f"{stats['decoder']} decoder, {stats['renderer']} renderer, starting with "
+            f"{counted(stats['num_workers'], 'worker')} a rank"
         )
 
 

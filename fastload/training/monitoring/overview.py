@@ -21,7 +21,7 @@ def overview(
 ) -> list[str]:
     settings = train_step.method.settings
     lines = [
-        ("data", f"{data}: {len(data):,} {data.noun}, {order}"),
+        ("data", f"{data}: {counted(len(data), data.noun.removesuffix('s'))}, {order}"),
         *data.describe(phase_of(phases, first_step).recipe, phases[-1].steps.stop * settings.batch_size),
         ("model", _model(train_step)),
         ("ranks", _ranks(train_step, topology)),
