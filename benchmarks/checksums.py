@@ -13,9 +13,9 @@ from zlib_ng import zlib_ng
 
 from benchmarks import datasets, reporting
 from fastload import Beton, MultiCrop, Supervised, convert
-from fastload.loader import throughput
 from fastload.loader.augment.recipes import Recipe
 from fastload.loader.io.image_set import ImageSet
+from fastload.loader.pipeline import throughput
 
 
 def share(path: Path, recipe: Recipe) -> float:

@@ -21,8 +21,8 @@ from benchmarks.gpu_schedule import EXIT_IF_LEFT_OUT, record
 from benchmarks.gpu_setup import Attempts, Setup
 from fastload import Beton, MultiCrop
 from fastload.hardware.budget import usable_cores
-from fastload.loader import throughput
 from fastload.loader.io.image_set import ImageSet
+from fastload.loader.pipeline import throughput
 from fastload.loader.pipeline.engine_choice import DECODERS, is_installed
 from tests.gpu import checks
 from tests.pictures import encoded, picture, write_beton

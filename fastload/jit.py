@@ -90,8 +90,7 @@ class Routine:
         return builder.call(builder.inttoptr(builder.load(pointer), prototype.as_pointer()), values)
 
 
-def routine(function: Callable[..., int]) -> Routine:
-    return Routine(function)
+routine = Routine  # It is used as a decorator.
 
 
 def intrinsic(typer: Callable[..., Any]) -> Callable[..., Any]:

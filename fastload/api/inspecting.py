@@ -64,7 +64,7 @@ def _recipe(
 ) -> Any:
     """The `crops` settings, as the method that they name would take them."""
     from fastload.loader.augment.recipes import NAMED, Supervised
-    from fastload.loader.augment.resolving import suited
+    from fastload.loader.augment.resolving import resolve_recipe
     from fastload.methods.registry import BUILT_IN, name_in
     from fastload.settings import SettingsError
     from fastload.training.config import config_files
@@ -82,7 +82,7 @@ def _recipe(
     if not isinstance(crops := values.get("crops", {}), dict):
         raise UsageError(f"In {config}, `crops` must be a section of settings.")
     try:
-        return suited(kind(**crops), data.pixels, own.get("crops") or ())
+        return resolve_recipe(kind(**crops), data.pixels, own.get("crops") or ())
     except SettingsError as error:
         lines = (f"Setting '{f'crops.{key}'.rstrip('.')}': {text}" for key, text in error.problems)
         raise UsageError(
@@ -134,9 +134,9 @@ def bench(
     It returns what `fastload bench --json` prints.
     """
     from fastload.data.finding import open_data
-    from fastload.loader import throughput
     from fastload.loader.augment import recipes
     from fastload.loader.io.image_set import ImageSet
+    from fastload.loader.pipeline import throughput
 
     # Without a cache, data at a URL is measured as in a first epoch.
     images = ImageSet(open_data(file, Cache(limit_gb=0)))

@@ -46,7 +46,7 @@ class PixelFormat(BaseModel):
 
     image_modes: ClassVar[tuple[int, ...]]  # A beton stores such images in these of `layout`'s modes.
     full_scale: ClassVar[int]  # Values are divided by this before a recipe's or a model's mean and std apply.
-    option: ClassVar[str]  # `convert --pixels` stores such data with this value.
+    convert_option: ClassVar[str]  # `convert --pixels` stores such data with this value.
 
     @staticmethod
     def of(**fields: Any) -> "PixelFormat":
@@ -63,18 +63,14 @@ class PixelFormat(BaseModel):
         return self
 
     @property
-    @abstractmethod
     def is_native(self) -> bool:
         """Whether the values were stored without loss, and measured."""
+        return bool(self.mean)
 
     @property
-    def is_rgb8(self) -> bool:
-        return isinstance(self, Rgb8)
-
-    @property
-    @abstractmethod
     def recipe_bands(self) -> tuple[str, ...]:
         """The `bands` of a recipe that takes exactly these."""
+        return self.bands
 
     @abstractmethod
     def only(self, names: Sequence[str]) -> "PixelFormat":
@@ -105,7 +101,7 @@ class PixelFormat(BaseModel):
     def require_fit_for(self, wanted: "PixelFormat", model: object, data: object) -> None:
         """Refuses data of this format for a model that wants another. Bands are matched by name."""
         if type(self) is not type(wanted):
-            fix = f"Convert the data with {option('pixels', wanted.option)}."
+            fix = f"Convert the data with {option('pixels', wanted.convert_option)}."
         elif lacking := [band for band in wanted.bands if band not in self.bands]:
             fix = (
                 f"It lacks {', '.join(lacking)}. If it has them under other names, convert it with "
@@ -139,14 +135,10 @@ class PixelFormat(BaseModel):
 class Rgb8(PixelFormat):
     """Such pixels lie in FFCV's own image field, and are rendered as bytes, even if they are native."""
 
-    image_modes, full_scale, option = (layout.JPEG, layout.RAW), 255, "rgb8"
+    image_modes, full_scale, convert_option = (layout.JPEG, layout.RAW), 255, "rgb8"
 
     def __str__(self) -> str:
         return "8-bit RGB"
-
-    @property
-    def is_native(self) -> bool:
-        return bool(self.mean)
 
     @property
     def recipe_bands(self) -> tuple[str, ...]:
@@ -176,18 +168,12 @@ class Rgb8(PixelFormat):
 class Bands(PixelFormat):
     """Any other bands or type. Each sample is packed in its own type, and rendered as floats."""
 
-    image_modes, full_scale, option = (layout.PACKED,), 1, "native"
+    mean: tuple[float, ...] = Field(min_length=1)  # Such data is always native.
+
+    image_modes, full_scale, convert_option = (layout.PACKED,), 1, "native"
 
     def __str__(self) -> str:
         return f"{len(self.bands)} band{'s' if len(self.bands) > 1 else ''} of {self.element} ({', '.join(self.bands)})"
-
-    @property
-    def is_native(self) -> bool:
-        return True
-
-    @property
-    def recipe_bands(self) -> tuple[str, ...]:
-        return self.bands
 
     def only(self, names: Sequence[str]) -> Self:
         places = self.places_of(names or self.bands)

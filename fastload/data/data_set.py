@@ -109,10 +109,6 @@ class DataSet:
         return self.sources[0].path
 
     @property
-    def lone_beton(self) -> Beton | None:
-        return self.parts[0].beton if len(self.parts) == 1 else None
-
-    @property
     def source_fingerprints(self) -> list[str]:
         return [source.fingerprints[-1] for source in self.sources]
 

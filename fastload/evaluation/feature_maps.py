@@ -14,7 +14,7 @@ from fastload.evaluation.features import Chosen, batches_for
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.loader.pipeline.requests import Request
 from fastload.models.registry import architecture_of
-from fastload.runs.preview import Display
+from fastload.runs.preview import display_for
 
 _SHEET_ROWS, _SHEET_NEIGHBOURS, _CELL, _GAP = 4, 3, 96, 4
 _CLIPPED_SHARE = 0.02  # At each end, this share of the patches is clipped, so that a few outliers do not dim the rest.
@@ -79,7 +79,7 @@ def sheet(
     with closing(batches_for(model, chosen.images, view, places.size, [request], decoder)) as batches:
         crops = next(batches).images.unflatten(0, places.shape)
     rows = []
-    display = Display(chosen.images.pixels, view, rgb_bands)
+    display = display_for(chosen.images.pixels, view, rgb_bands)
     for row, pixels in zip(crops, display.of_crops(crops.float().cpu()), strict=True):
         first, *others = (enlarged(Image.fromarray(each), _CELL) for each in pixels)
         maps = [enlarged(picture, _CELL, is_photo=False) for picture in look_at(model, row[0]) if picture]

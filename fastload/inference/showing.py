@@ -21,7 +21,7 @@ from fastload.inference.vectors import report_skipped
 from fastload.models import outputs
 from fastload.runs import pages
 from fastload.runs.pages import as_text
-from fastload.runs.preview import Display
+from fastload.runs.preview import Display, display_for
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.terminal import counted, progress, say
@@ -61,7 +61,7 @@ def show(model: str, data: Location, out: Path, cache: Cache, options: Options) 
     with working_folder(out, (".html", ".htm")) as folder, ExitStack() as cleanup:
         job = Job(model, options.size, options.heads, "fp32", folder, cleanup)
         inputs = job.open(data, options.split, cache)
-        display = Display(
+        display = display_for(
             inputs.pixels, job.view, ((job.weights.run_settings or {}).get("data", {}).get("rgb_bands", ()))
         )
         sample = _take_sample(job, inputs, display, most)

@@ -76,7 +76,7 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
     options = ConfigOptions(config, preset, file, changes, *circumstances)
     settings = advanced_copy(method).resolve_config(options)
     _require_crops_to_count(method, settings, options)
-    settings = options.suited(settings)
+    settings = options.with_resolved_crops(settings)
     return Resolved(method, settings, data.with_settings(settings), out)
 
 

@@ -120,8 +120,8 @@ class Loader(AsDataLoader):
 
         It is a Beton, or for several parts an object with a Beton's public attributes.
         """
-        lone = self._runner.data.lone_beton
-        return self._runner.data if lone is None else lone
+        first, *others = self._runner.data.parts
+        return self._runner.data if others or first.beton is None else first.beton
 
     @property
     def classes(self) -> list[str]:

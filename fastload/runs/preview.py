@@ -10,10 +10,10 @@ from PIL import Image
 from torch import Tensor
 
 from fastload.beton.layout import Kind
-from fastload.beton.pixels import RGB, PixelFormat
+from fastload.beton.pixels import RGB, Bands, PixelFormat, Rgb8
 from fastload.data.data_set import DataSet
-from fastload.loader.augment.recipes import CenterCrop, Recipe
-from fastload.loader.augment.resolving import suited
+from fastload.loader.augment.recipes import Recipe
+from fastload.loader.augment.resolving import for_further_pictures, resolve_recipe
 from fastload.loader.io.image_set import ImageSet
 from fastload.loader.io.remote_reads import locate_and_fetch
 from fastload.loader.pipeline.prefetch import Pipeline
@@ -30,15 +30,15 @@ def contact_sheet(images: ImageSet, recipe: Recipe, rows: int = 6, rgb_bands: Se
     Of native images, it ends with each band in grey.
     """
     indices = np.unique(np.linspace(0, len(images) - 1, rows).astype(np.int64))
-    recipe = suited(recipe, images.pixels)
-    display = Display(images.pixels, recipe, rgb_bands)
+    recipe = resolve_recipe(recipe, images.pixels)
+    display = display_for(images.pixels, recipe, rgb_bands)
     # The crops are floats, since a user's own operations expect what training gives them.
     pipeline = Pipeline(images, recipe, batch_size=rows, num_workers=1)
     with closing(pipeline.batches(iter([Request(0, indices)]))) as batches:
         batch = next(batches)
     first, *others = (display.of_crops(group) for group in _groups(batch.images))
     large, small = first[:_MOST_LARGE], [crop for group in others for crop in group][:_MOST_SMALL]
-    of_pictures = display if images.pixels.is_rgb8 else Display(RGB, CenterCrop(), ())
+    of_pictures = Display(RGB, for_further_pictures(recipe), ())
     for name in drawable_fields(images.data, images.fields):
         crops = _groups(batch.fields[name])[0][:1]
         large += _coloured(crops) if images.fields[name].facts.mask else of_pictures.of_crops(crops)
@@ -62,14 +62,14 @@ def contact_sheet(images: ImageSet, recipe: Recipe, rows: int = 6, rgb_bands: Se
 
 
 class Display:
-    """Turns images of any format into RGB bytes for the eye. A native band goes from black to white over its range."""
+    """Turns crops and stored images of 8-bit RGB into bytes for the eye."""
+
+    single_bands = 0  # This many bands of a stored image are also shown by themselves.
 
     def __init__(self, stored: PixelFormat, recipe: Recipe, rgb_bands: Sequence[str]) -> None:
-        pixels = stored.only(recipe.bands)
-        self._recipe, self._is_rgb8, self._places = recipe, pixels.is_rgb8, stored.places_of(pixels.bands)
-        self._low, self._high = np.array([(0.0, 1.0)] if pixels.is_rgb8 else pixels.ranges).T
-        self._shown = list(rgb_places(pixels, rgb_bands) or (0, 1, min(2, len(pixels.bands) - 1)))
-        self.single_bands = 0 if pixels.is_rgb8 or len(pixels.bands) == 1 else min(len(pixels.bands), _MOST_BANDS)
+        self._recipe, self._pixels = recipe, stored.only(recipe.bands)
+        self._low, self._high = 0.0, 1.0
+        self._shown = list(rgb_places(self._pixels, rgb_bands) or (0, 1, min(2, len(self._pixels.bands) - 1)))
 
     def of_crops(self, group: Tensor) -> list[NDArray[np.uint8]]:
         """For each crop, (samples, height, width, 3)."""
@@ -78,15 +78,29 @@ class Display:
 
     def of_stored(self, values: NDArray[Any]) -> list[NDArray[np.uint8]]:
         """Shows a stored image in colour, and then band by band."""
-        if self._is_rgb8:
-            return [values]
-        every = 1 + max(values.shape[:2]) // (4 * _CELL)
-        levels = self._as_bytes(values[::every, ::every, self._places])
-        return [levels[..., self._shown], *(levels[..., band] for band in range(self.single_bands))]
+        return [values]
 
     def _as_bytes(self, values: NDArray[Any]) -> NDArray[np.uint8]:
         levels = 255 * (values - self._low) / (self._high - self._low)
         return np.rint(np.nan_to_num(levels)).clip(0, 255).astype(np.uint8)
+
+
+class BandDisplay(Display):
+    """A native band goes from black to white over its range."""
+
+    def __init__(self, stored: PixelFormat, recipe: Recipe, rgb_bands: Sequence[str]) -> None:
+        super().__init__(stored, recipe, rgb_bands)
+        self._places, (self._low, self._high) = stored.places_of(self._pixels.bands), np.array(self._pixels.ranges).T
+        self.single_bands = min(len(self._places), _MOST_BANDS) if len(self._places) > 1 else 0
+
+    def of_stored(self, values: NDArray[Any]) -> list[NDArray[np.uint8]]:
+        every = 1 + max(values.shape[:2]) // (4 * _CELL)
+        levels = self._as_bytes(values[::every, ::every, self._places])
+        return [levels[..., self._shown], *(levels[..., band] for band in range(self.single_bands))]
+
+
+def display_for(stored: PixelFormat, recipe: Recipe, rgb_bands: Sequence[str]) -> Display:
+    return {Rgb8: Display, Bands: BandDisplay}[type(stored)](stored, recipe, rgb_bands)
 
 
 def drawable_fields(data: DataSet, names: Iterable[str]) -> list[str]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastload.beton.pixels import RGB
 from fastload.errors import FastloadError
 from fastload.loader.augment.recipes import CenterCrop
-from fastload.loader.augment.resolving import suited
+from fastload.loader.augment.resolving import resolve_recipe
 from fastload.runs.charts import Chart
 from fastload.training import modules
 from fastload.training.config import config_files
@@ -86,7 +86,7 @@ class AdvancedMethod(Method):
 
     def evaluation_view(self) -> CenterCrop:
         """The crop on which `backbone` is evaluated."""
-        recipe = suited(self.recipe(), self.pixel_format)
+        recipe = resolve_recipe(self.recipe(), self.pixel_format)
         normalisation: dict[str, Any] = {"mean": recipe.mean, "std": recipe.std, "bands": recipe.bands}
         return CenterCrop(size=recipe.largest_size, resize=self.settings.eval.resize, **normalisation)
 

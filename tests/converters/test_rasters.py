@@ -215,7 +215,7 @@ def test_native_rgb_is_raw_or_the_very_jpeg(tmp_path):
     jpeg, photo = encoded(picture(0)), picture(1, 100, 90)
     files = {"a.jpg": jpeg, "b.png": encoded(photo, "PNG"), "c.png": encoded(photo.convert("L"), "PNG")}
     images, pixels = converted(tmp_path, files, pixels="native")
-    assert pixels.is_rgb8 and jpeg in (tmp_path / "out/train.beton").read_bytes()
+    assert str(pixels) == "8-bit RGB" and jpeg in (tmp_path / "out/train.beton").read_bytes()
     assert np.array_equal(images["b.png"], photo) and np.array_equal(images["c.png"][..., 1], photo.convert("L"))
 
 

@@ -5,7 +5,7 @@ The step and the loader still run. The ranks import this file too, so they get t
 
 from fastload import cli
 from fastload.diagnosis import measurements
-from fastload.loader import throughput
+from fastload.loader.pipeline import throughput
 
 measure_step, measure_loader = measurements.measure_step, throughput.measure
 

@@ -6,7 +6,7 @@ import torch
 
 from fastload.beton.pixels import RGB
 from fastload.data.finding import open_data
-from fastload.loader.augment.resolving import suited
+from fastload.loader.augment.resolving import resolve_recipe
 from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.storage.cache import Cache
@@ -51,4 +51,4 @@ def beton_data(path, settings):
 
 
 # It stands in for training data where only example batches are drawn.
-RANDOM_IMAGES = SimpleNamespace(example_batch=lambda recipe, *rest: random_images(suited(recipe, RGB), *rest))
+RANDOM_IMAGES = SimpleNamespace(example_batch=lambda recipe, *rest: random_images(resolve_recipe(recipe, RGB), *rest))

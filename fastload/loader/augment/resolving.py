@@ -36,7 +36,7 @@ _FOR_BANDS_BY_FIELD: dict[str | None, dict[str, Any]] = {
 _ONLY_FOR_RGB = {"hue": 0.0, "stain_probability": 0.0, "randaugment": None}
 
 
-def suited(recipe: AnyRecipe, pixels: PixelFormat, given: Collection[str] | None = None) -> AnyRecipe:
+def resolve_recipe(recipe: AnyRecipe, pixels: PixelFormat, given: Collection[str] | None = None) -> AnyRecipe:
     """It never changes the settings that the user has `given`, by default all that were passed to the recipe.
 
     Resolving the result again changes nothing.

@@ -144,7 +144,7 @@ class GuardedDecoder:
         except Exception as error:  # Each library raises errors of its own.
             # Only the text is kept, because the traceback would keep the broken decoder's memory alive.
             self._decoder = None
-            return np.zeros(len(jpegs), np.int64), None, _in_one_line(error)
+            return np.zeros(len(jpegs), np.int64), None, in_one_line(error)
         # The plan's boxes lie inside the size that the row states; kernels must not meet a smaller picture.
         return np.where((decoded.pictures[:, 1:] == sides).all(1), decoded.pictures[:, 0], 0), decoded, ""
 
@@ -156,7 +156,7 @@ class GuardedDecoder:
             if self._stream:
                 self._stream.synchronize()
         except RuntimeError as device_error:
-            raise self._health.device_failure(first_error or error or _in_one_line(device_error)) from device_error
+            raise self._health.device_failure(first_error or error or in_one_line(device_error)) from device_error
         del memory  # The device may write to it until the wait above has ended.
         return "" if addresses.all() else first_error or error or "it refuses JPEGs that are known to be good."
 
@@ -166,6 +166,6 @@ def _plain_jpeg(side: int) -> NDArray[np.uint8]:
     return np.frombuffer(bytearray(simplejpeg.encode_jpeg(orange, colorsubsampling="420")), np.uint8)
 
 
-def _in_one_line(error: Exception) -> str:
+def in_one_line(error: Exception) -> str:
     """DALI puts a traceback before the cause, so it is the end that is kept."""
     return " ".join(str(error).split())[-400:] or type(error).__name__

@@ -1,5 +1,6 @@
 """Raw memory and C functions for compiled code. Addresses are plain int64 values, so kernels stay cacheable."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -7,7 +8,16 @@ from numba import types
 
 from fastload.jit import intrinsic
 
-_WORD = ir.IntType(64)
+_BYTE, _WORD = ir.IntType(8), ir.IntType(64)
+
+
+def typed(signature: Any, emit: Callable[..., Any]) -> Any:
+    """What an intrinsic returns, for `emit(builder, *values)`."""
+    return signature, lambda context, builder, _, values: emit(builder, *values)
+
+
+def at(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.inttoptr(address, kind.as_pointer())
 
 
 @intrinsic
@@ -45,37 +55,26 @@ def to_int(_: Any, number: Any) -> Any:
 @intrinsic
 def byte_at(_: Any, address: Any) -> Any:
     """It is widened to an int64, since numba's arithmetic on mixed signs goes through floats."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.zext(builder.load(builder.inttoptr(values[0], ir.IntType(8).as_pointer())), _WORD)
-
-    return types.int64(types.int64), generate
+    return typed(types.int64(types.int64), lambda b, address: b.zext(b.load(at(b, address, _BYTE)), _WORD))
 
 
 @intrinsic
 def load_big_endian(_: Any, address: Any) -> Any:
     """The eight bytes at `address` as an int64, with the first byte at the top."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.bswap(builder.load(builder.inttoptr(values[0], _WORD.as_pointer()), align=1))
-
-    return types.int64(types.int64), generate
+    return typed(types.int64(types.int64), lambda b, address: b.bswap(b.load(at(b, address, _WORD), align=1)))
 
 
 @intrinsic
 def shift_down(_: Any, bits: Any, count: Any) -> Any:
     """Like `bits >> count`, but zeros come in at the top. `count` must be below 64."""
-    return types.int64(types.int64, types.int64), lambda _, builder, __, values: builder.lshr(*values)
+    return typed(types.int64(types.int64, types.int64), ir.IRBuilder.lshr)
 
 
 @intrinsic
 def atomic_add(_: Any, address: Any, amount: Any) -> Any:
     """Returns the earlier value. It is also a full memory barrier."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.atomic_rmw("add", builder.inttoptr(values[0], _WORD.as_pointer()), values[1], "seq_cst")
-
-    return types.int64(types.int64, types.int64), generate
+    signature = types.int64(types.int64, types.int64)
+    return typed(signature, lambda b, address, amount: b.atomic_rmw("add", at(b, address, _WORD), amount, "seq_cst"))
 
 
 @intrinsic
@@ -91,17 +90,15 @@ def call(_: Any, function: Any, arguments: Any) -> Any:
             for place, kind in enumerate(arguments)
         ]
         prototype = ir.FunctionType(_WORD, [_WORD] * len(words))
-        return builder.call(builder.inttoptr(values[0], prototype.as_pointer()), words)
+        return builder.call(at(builder, values[0], prototype), words)
 
     return types.int64(types.int64, arguments), generate
 
 
 @intrinsic
 def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        byte_pointer = ir.IntType(8).as_pointer()
-        memcpy = builder.module.declare_intrinsic("llvm.memcpy", [byte_pointer, byte_pointer, _WORD])
-        target, source = (builder.inttoptr(value, byte_pointer) for value in values[:2])
-        builder.call(memcpy, [target, source, values[2], ir.IntType(1)(0)])
+    def emit(builder: Any, target: Any, source: Any, count: Any) -> None:
+        memcpy = builder.module.declare_intrinsic("llvm.memcpy", [_BYTE.as_pointer(), _BYTE.as_pointer(), _WORD])
+        builder.call(memcpy, [at(builder, target, _BYTE), at(builder, source, _BYTE), count, ir.IntType(1)(0)])
 
-    return types.void(types.int64, types.int64, types.int64), generate
+    return typed(types.void(types.int64, types.int64, types.int64), emit)

@@ -4,7 +4,6 @@ A vector has LANES lanes, which hold BYTES bytes, unless it comes from a functio
 functions name x86 instructions, because LLVM does not find them by itself; their portable forms give the same bits.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -13,6 +12,7 @@ from numba.core import cgutils
 
 from fastload.jit import intrinsic
 from fastload.loader.native import vectors
+from fastload.loader.native.memory import at, typed
 from fastload.loader.native.vectors import FLOATS, I8, I16, I32, I64, INTS, SUMS, choice, operands, shuffle, splat
 
 LANES, BYTES = vectors.LANES, 4 * vectors.LANES
@@ -28,13 +28,8 @@ _X86_NAMES = {
 }
 
 
-def _typed(signature: Any, emit: Callable[..., Any]) -> Any:
-    """What an intrinsic returns, for `emit(builder, *values)`."""
-    return signature, lambda context, builder, _, values: emit(builder, *values)
-
-
-def _at(builder: Any, address: Any, kind: Any) -> Any:
-    return builder.inttoptr(address, kind.as_pointer())
+def _row_at(builder: Any, start: Any, pitch: Any, row: int, kind: Any) -> Any:
+    return at(builder, builder.add(start, builder.mul(pitch, pitch.type(row))), kind)
 
 
 def _size(value: Any) -> int:
@@ -74,39 +69,38 @@ def _interleave(builder: Any, first: Any, second: Any, unit_bytes: int) -> list[
     return [shuffle(builder, first, second, [element + half for element in low]) for half in (0, per_part // 2)]
 
 
-def _loading(lanes: int) -> Any:
-    return _typed(INTS[lanes](types.int64), lambda b, address: b.load(_at(b, address, INTS[lanes].llvm), align=1))
+def _loading(vector: Any) -> Any:
+    return typed(vector(types.int64), lambda b, address: b.load(at(b, address, vector.llvm), align=1))
 
 
 @intrinsic
 def load(_: Any, address: Any) -> Any:
-    return _loading(LANES)
+    return _loading(INTS[LANES])
 
 
 @intrinsic
 def load_eight(_: Any, address: Any) -> Any:
-    return _loading(8)
+    return _loading(INTS[8])
 
 
 @intrinsic
 def load_floats(_: Any, address: Any) -> Any:
-    floats = FLOATS[LANES]
-    return _typed(floats(types.int64), lambda b, address: b.load(_at(b, address, floats.llvm), align=1))
+    return _loading(FLOATS[LANES])
 
 
 @intrinsic
 def load_widened(_: Any, address: Any) -> Any:
     """One byte to each element."""
     few, ints = ir.VectorType(I8, LANES), INTS[LANES]
-    return _typed(ints(types.int64), lambda b, address: b.zext(b.load(_at(b, address, few), align=1), ints.llvm))
+    return typed(ints(types.int64), lambda b, address: b.zext(b.load(at(b, address, few), align=1), ints.llvm))
 
 
 @intrinsic
 def store(_: Any, address: Any, vector: Any) -> Any:
     def emit(builder: Any, address: Any, value: Any) -> None:
-        builder.store(value, _at(builder, address, value.type), align=1)
+        builder.store(value, at(builder, address, value.type), align=1)
 
-    return _typed(types.void(types.int64, vector), emit)
+    return typed(types.void(types.int64, vector), emit)
 
 
 @intrinsic
@@ -114,43 +108,43 @@ def stream(_: Any, address: Any, vector: Any) -> Any:
     """A store that bypasses the caches. The address must be a multiple of BYTES."""
 
     def emit(builder: Any, address: Any, value: Any) -> None:
-        instruction = builder.store(value, _at(builder, address, value.type), align=BYTES)
+        instruction = builder.store(value, at(builder, address, value.type), align=BYTES)
         instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
-    return _typed(types.void(types.int64, vector), emit)
+    return typed(types.void(types.int64, vector), emit)
 
 
 @intrinsic
 def element_numbers(_: Any) -> Any:
-    return _typed(INTS[LANES](), lambda _: ir.Constant(INTS[LANES].llvm, list(range(LANES))))
+    return typed(INTS[LANES](), lambda _: ir.Constant(INTS[LANES].llvm, list(range(LANES))))
 
 
 @intrinsic
 def eight_numbers(_: Any) -> Any:
-    return _typed(INTS[8](), lambda _: ir.Constant(INTS[8].llvm, list(range(8))))
+    return typed(INTS[8](), lambda _: ir.Constant(INTS[8].llvm, list(range(8))))
 
 
 @intrinsic
 def filled_sums(_: Any, like: Any, value: Any) -> Any:
     """Makes Sums of one value, with as many lanes as the vector `like`."""
-    return _typed(SUMS[like.lanes](like, types.int32), lambda builder, _, value: splat(builder, value, 4 * like.lanes))
+    return typed(SUMS[like.lanes](like, types.int32), lambda builder, _, value: splat(builder, value, 4 * like.lanes))
 
 
 @intrinsic
 def to_floats(_: Any, ints: Any) -> Any:
-    return _typed(FLOATS[ints.lanes](ints), lambda builder, value: builder.sitofp(value, FLOATS[ints.lanes].llvm))
+    return typed(FLOATS[ints.lanes](ints), lambda builder, value: builder.sitofp(value, FLOATS[ints.lanes].llvm))
 
 
 @intrinsic
 def to_ints(_: Any, floats: Any) -> Any:
     """Rounds towards zero."""
-    return _typed(INTS[floats.lanes](floats), lambda builder, value: builder.fptosi(value, INTS[floats.lanes].llvm))
+    return typed(INTS[floats.lanes](floats), lambda builder, value: builder.fptosi(value, INTS[floats.lanes].llvm))
 
 
 @intrinsic
 def as_floats(_: Any, ints: Any) -> Any:
     """The same bits, read as floats."""
-    return _typed(FLOATS[ints.lanes](ints), lambda builder, value: builder.bitcast(value, FLOATS[ints.lanes].llvm))
+    return typed(FLOATS[ints.lanes](ints), lambda builder, value: builder.bitcast(value, FLOATS[ints.lanes].llvm))
 
 
 @intrinsic
@@ -159,7 +153,7 @@ def magnitude(_: Any, floats: Any) -> Any:
         ints = INTS[floats.lanes].llvm
         return builder.bitcast(builder.and_(builder.bitcast(value, ints), _filled(ints, 0x7FFFFFFF)), floats.llvm)
 
-    return _typed(floats(floats), emit)
+    return typed(floats(floats), emit)
 
 
 @intrinsic
@@ -191,7 +185,7 @@ def weighted_pair(_: Any, first: Any, second: Any, weights: Any) -> Any:
         halves = [shuffle(builder, quarters[start], quarters[start + 1], range(2 * lanes)) for start in (0, 2)]
         return shuffle(builder, halves[0], halves[1], range(4 * lanes))
 
-    return _typed(sums(first, first, types.int32), emit)
+    return typed(sums(first, first, types.int32), emit)
 
 
 @intrinsic
@@ -206,7 +200,7 @@ def narrow(_: Any, sums: Any) -> Any:
         halves = [_x86(builder, "pack_ints", I16, *quarters[start : start + 2]) for start in (0, 2)]
         return _viewed(builder, _x86(builder, "pack_shorts", I8, *halves), I32)
 
-    return _typed(INTS[lanes](sums), emit)
+    return typed(INTS[lanes](sums), emit)
 
 
 @intrinsic
@@ -216,7 +210,7 @@ def multiply_shorts(_: Any, first: Any, second: Any) -> Any:
     def emit(builder: Any, *values: Any) -> Any:
         return _viewed(builder, builder.mul(*(_viewed(builder, value, I16) for value in values)), I32)
 
-    return _typed(first(first, first), emit)
+    return typed(first(first, first), emit)
 
 
 @intrinsic
@@ -231,15 +225,15 @@ def weighted_shorts(_: Any, pairs: Any, weights: Any) -> Any:
         products = builder.mul(*(builder.sext(vector, ir.VectorType(I32, count)) for vector in shorts))
         return builder.add(*(shuffle(builder, products, products, range(first, count, 2)) for first in (0, 1)))
 
-    return _typed(pairs(pairs, types.int32), emit)
+    return typed(pairs(pairs, types.int32), emit)
 
 
 def _narrowing_store(ints: Any, element: Any, lowest: int, highest: int) -> Any:
     def emit(builder: Any, address: Any, value: Any) -> None:
         narrowed = builder.trunc(_clamped(builder, value, lowest, highest), ir.VectorType(element, ints.lanes))
-        builder.store(narrowed, _at(builder, address, narrowed.type), align=1)
+        builder.store(narrowed, at(builder, address, narrowed.type), align=1)
 
-    return _typed(types.void(types.int64, ints), emit)
+    return typed(types.void(types.int64, ints), emit)
 
 
 @intrinsic
@@ -263,9 +257,9 @@ def store_interleaved(_: Any, address: Any, parts: Any) -> Any:
         four = [_viewed(builder, builder.extract_value(values, part % count), I8) for part in range(4)]
         front, back = (shuffle(builder, four[first], four[first + 1], range(2 * BYTES)) for first in (0, 2))
         mixed = shuffle(builder, front, back, [BYTES * part + byte for byte in range(BYTES) for part in range(count)])
-        builder.store(mixed, _at(builder, address, mixed.type), align=1)
+        builder.store(mixed, at(builder, address, mixed.type), align=1)
 
-    return _typed(types.void(types.int64, parts), emit)
+    return typed(types.void(types.int64, parts), emit)
 
 
 @intrinsic
@@ -277,7 +271,7 @@ def bytes_before_255(_: Any, ints: Any) -> Any:
         flags = builder.bitcast(builder.icmp_unsigned("==", value, _filled(value.type, 255)), ir.IntType(_size(value)))
         return builder.zext(builder.cttz(flags, ir.IntType(1)(0)), I64)
 
-    return _typed(types.int64(ints), emit)
+    return typed(types.int64(ints), emit)
 
 
 @intrinsic
@@ -288,10 +282,10 @@ def gather(_: Any, address: Any, offsets: Any) -> Any:
         result = ir.Constant(offsets.llvm, None)
         for element in map(I32, range(offsets.lanes)):
             place = builder.add(address, builder.sext(builder.extract_element(value, element), I64))
-            result = builder.insert_element(result, builder.load(_at(builder, place, I32), align=1), element)
+            result = builder.insert_element(result, builder.load(at(builder, place, I32), align=1), element)
         return result
 
-    return _typed(offsets(types.int64, offsets), emit)
+    return typed(offsets(types.int64, offsets), emit)
 
 
 @intrinsic
@@ -299,11 +293,8 @@ def transpose_tile(_: Any, target: Any, target_pitch: Any, source: Any, source_p
     """32 rows of 16 bytes become 16 rows of 32 bytes, stored from the first row to the last."""
 
     def emit(builder: Any, target: Any, target_pitch: Any, source: Any, source_pitch: Any) -> None:
-        def row_at(start: Any, pitch: Any, row: int, kind: Any) -> Any:
-            return _at(builder, builder.add(start, builder.mul(pitch, pitch.type(row))), kind)
-
         def half(row: int) -> Any:
-            return builder.load(row_at(source, source_pitch, row, ir.VectorType(I8, 16)), align=1)
+            return builder.load(_row_at(builder, source, source_pitch, row, ir.VectorType(I8, 16)), align=1)
 
         # Interleaving neighbours four times, in ever larger units, transposes rows whose numbers are bit-reversed.
         rows = [shuffle(builder, half(row), half(row + 16), range(32)) for row in range(16)]
@@ -312,9 +303,9 @@ def transpose_tile(_: Any, target: Any, target_pitch: Any, source: Any, source_p
             rows = [low for low, _ in pairs] + [high for _, high in pairs]
         for row in range(16):
             value = rows[int(f"{row:04b}"[::-1], 2)]
-            builder.store(value, row_at(target, target_pitch, row, value.type), align=1)
+            builder.store(value, _row_at(builder, target, target_pitch, row, value.type), align=1)
 
-    return _typed(types.void(*[types.int64] * 4), emit)
+    return typed(types.void(*[types.int64] * 4), emit)
 
 
 @intrinsic
@@ -322,16 +313,14 @@ def transpose_floats(_: Any, target: Any, target_pitch: Any, source: Any, source
     """LANES rows of LANES floats, stored from the first row to the last."""
 
     def emit(builder: Any, target: Any, target_pitch: Any, source: Any, source_pitch: Any) -> None:
-        def row_at(start: Any, pitch: Any, row: int) -> Any:
-            return _at(builder, builder.add(start, builder.mul(pitch, pitch.type(row))), FLOATS[LANES].llvm)
-
+        floats, half = FLOATS[LANES].llvm, LANES // 2
+        rows = [builder.load(_row_at(builder, source, source_pitch, row, floats), align=1) for row in range(LANES)]
         # Each round riffles the upper half of the rows into the lower. log2(LANES) of them transpose.
-        rows, half = [builder.load(row_at(source, source_pitch, row), align=1) for row in range(LANES)], LANES // 2
         riffle = [lane + side for lane in range(LANES) for side in (0, LANES)]
         for _ in range(half.bit_length()):
             pairs = zip(rows[:half], rows[half:], strict=True)
             rows = [shuffle(builder, *pair, part) for pair in pairs for part in (riffle[:LANES], riffle[LANES:])]
         for row, value in enumerate(rows):
-            builder.store(value, row_at(target, target_pitch, row), align=1)
+            builder.store(value, _row_at(builder, target, target_pitch, row, floats), align=1)
 
-    return _typed(types.void(*[types.int64] * 4), emit)
+    return typed(types.void(*[types.int64] * 4), emit)

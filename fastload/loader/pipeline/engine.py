@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -42,20 +42,6 @@ class Work(NamedTuple):
 Pending = Callable[[], tuple[list[torch.Tensor], Work]]
 
 
-class Engine(Protocol):
-    def set_workers(self, count: int) -> None:
-        """Starts the engine if it is stopped."""
-
-    def submit(self, output: Output, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:
-        """Returns at once. Calling the result waits for the output's tensors, one for each view.
-
-        Failures of single samples are left in `samples["status"]`.
-        """
-
-    def stop(self) -> None:
-        """Drops unfinished work and ends every thread. If it is interrupted, it may be called again."""
-
-
 class NativeEngine:
     def __init__(self, outputs: Sequence[Output]) -> None:
         self._buffers = {output: [BufferPool(spare=4) for _ in output.groups] for output in outputs}
@@ -73,6 +59,7 @@ class NativeEngine:
         self._pool: WorkerPool | None = None
 
     def set_workers(self, count: int) -> None:
+        """Starts the engine if it is stopped."""
         if not self._records:
             loading.load(self._routines, later=[baseline.decode] if self._has_jpegs else [])
             self._records = {output: output.native_record() for output in self._buffers}
@@ -80,6 +67,10 @@ class NativeEngine:
         self._pool.resize(count)
 
     def submit(self, output: Output, samples: NDArray[np.void], plan: NDArray[np.void]) -> Pending:
+        """Returns at once. Calling the result waits for the output's tensors, one for each view.
+
+        Failures of single samples are left in `samples["status"]`.
+        """
         pool = self._pool
         assert pool is not None
         output.choose_shrink(samples, plan)
@@ -115,6 +106,7 @@ class NativeEngine:
         self._pool.submit(task)
 
     def stop(self) -> None:
+        """Drops unfinished work and ends every thread. If it is interrupted, it may be called again."""
         if self._pool:
             self._pool.close()
         self._pool = None

@@ -19,13 +19,13 @@ from fastload.hardware.torch_build import usable_gpus
 from fastload.loader import log
 from fastload.loader.augment.planner import Planner
 from fastload.loader.decoders import Decoder, DecoderOptions, tuning
-from fastload.loader.decoders.guard import DecoderHealth
+from fastload.loader.decoders.guard import DecoderHealth, in_one_line
 from fastload.loader.io.image_set import ImageSet
 from fastload.loader.io.locations import Located
 from fastload.loader.io.remote_reads import locate_and_fetch
 from fastload.loader.outputs.base import Output
 from fastload.loader.outputs.images import ImageOutput
-from fastload.loader.pipeline.engine import Engine, NativeEngine
+from fastload.loader.pipeline.engine import NativeEngine
 from fastload.loader.pipeline.gpu_engine import CHUNK_BYTES, STREAMS, GpuEngine
 
 DECODERS = ("auto", "dali", "nvimgcodec", "cpu")  # After "auto", these are in order of preference.
@@ -43,7 +43,7 @@ _without_triton: set[torch.device] = set()
 
 @dataclass(frozen=True)
 class EngineChoice:
-    engine: Engine
+    engine: NativeEngine | GpuEngine
     device: torch.device
     decoder: str = "cpu"
     renderer: str = "numba"
@@ -98,7 +98,10 @@ def choose_engine(
     # Data that cannot be reached is not the fault of a decoder, so this comes before they are tried.
     examples = locate_and_fetch(images, np.arange(min(len(images), _TUNING_SAMPLES)))
     rejected = []
-    fallback = functools.partial(_rendered_by_workers, outputs, device)
+
+    def fallback() -> EngineChoice:
+        return EngineChoice(GpuEngine(NativeEngine(outputs), device, None, use_triton=False), device)
+
     if decoder == "auto" and device in _without_triton:
         return fallback()
     for name in names:
@@ -117,7 +120,7 @@ def choose_engine(
                 _without_triton.add(device)
                 log.warn_once_per_node(f"Warning: {missing}. Until then, {_COST_OF_NO_TRITON}.")
                 return fallback()
-            reason = " ".join(str(error).split())[-400:] or type(error).__name__
+            reason = in_one_line(error)
             rejected.append(
                 f"the {name} decoder with the {'Triton' if on_gpu else 'numba'} renderer failed its check: {reason}"
             )
@@ -131,10 +134,6 @@ def choose_engine(
         outcome = f"Using the {choice.decoder} decoder and the {choice.renderer} renderer on {device}, since"
         log.warn_once("\n  ".join([outcome, *rejected]))
     return choice
-
-
-def _rendered_by_workers(outputs: Sequence[Output], device: torch.device) -> EngineChoice:
-    return EngineChoice(GpuEngine(NativeEngine(outputs), device, None, False), device)
 
 
 def _resolve_device(given: str | int | torch.device) -> torch.device:
@@ -209,7 +208,7 @@ def _prove(choice: EngineChoice, examples: Located, outputs: Sequence[Output], p
     sizes = (examples.samples[output.column.field][side] for side in ("width", "height"))
 
     @interrupts.deferred()
-    def render(engine: Engine, indices: Any) -> tuple[torch.Tensor, Any]:
+    def render(engine: NativeEngine | GpuEngine, indices: Any) -> tuple[torch.Tensor, Any]:
         try:
             engine.set_workers(1)
             samples = examples.samples[output.column.field][indices]

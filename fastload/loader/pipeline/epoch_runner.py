@@ -12,7 +12,7 @@ from fastload.data.data_set import DataSet
 from fastload.errors import FastloadError, UsageError, require_integer
 from fastload.loader import log
 from fastload.loader.augment.recipes import Recipe
-from fastload.loader.augment.resolving import suited
+from fastload.loader.augment.resolving import resolve_recipe
 from fastload.loader.batch import Batch
 from fastload.loader.integrations import accelerate
 from fastload.loader.io.image_set import ImageSet
@@ -57,7 +57,7 @@ class EpochRunner:
         self._user_chose = False  # It is true while a cursor that the user chose or loaded awaits its loop.
         self._trainers_first_epoch = 0  # A trainer calls this epoch 0.
         self._open()
-        self.recipe = suited(options.recipe, self._images.pixels)
+        self.recipe = resolve_recipe(options.recipe, self._images.pixels)
         # Building these here reports bad arguments now, not in the first loop.
         self._order()
         self._idle_pipelines.append(self._new_pipeline())

@@ -39,6 +39,8 @@ Rows = NDArray[np.intp]
 
 
 class GpuEngine:
+    """It is started, used and stopped as a NativeEngine is."""
+
     def __init__(
         self, native: NativeEngine, device: torch.device, decoding: DecoderHealth | None, use_triton: bool
     ) -> None:

@@ -14,7 +14,7 @@ from fastload import interrupts
 from fastload.errors import UsageError, require_integer
 from fastload.loader.augment.planner import Planner
 from fastload.loader.augment.recipes import Recipe
-from fastload.loader.augment.resolving import suited
+from fastload.loader.augment.resolving import resolve_recipe
 from fastload.loader.batch import Batch
 from fastload.loader.io import page_cache
 from fastload.loader.io.image_set import ImageSet
@@ -68,7 +68,7 @@ class Pipeline:
             raise UsageError(f"dtype cannot be {dtype!r}. Choose from: {', '.join(map(str, _DTYPES))}.")
         # DataLoader's num_workers=0 means the least parallelism, which here is one thread.
         fixed = None if num_workers == "auto" else require_integer("num_workers", num_workers, 0, MOST_WORKERS) or 1
-        recipe = suited(recipe, images.pixels)
+        recipe = resolve_recipe(recipe, images.pixels)
         self._images, self._recipe = images, recipe
         self._planner = Planner(recipe.views(), recipe.mean, seed)
         self._outputs = outputs_of(images, recipe, self._planner, dtype)

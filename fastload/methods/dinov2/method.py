@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastload.loader.augment.recipes import Recipe
-from fastload.loader.augment.resolving import suited
+from fastload.loader.augment.resolving import resolve_recipe
 from fastload.methods.dinov2 import continuing, cost, masking, network, schedule
 from fastload.methods.dinov2.network import Network
 from fastload.methods.dinov2.objective import MEASURES, TERMS, Crops, Objective, flat_views
@@ -174,7 +174,10 @@ class Dinov2(AdvancedMethod):
         crops = {f"crops.{name}": getattr(self.settings.crops, name) for name in ("mean", "std", "bands")}
         for preset in ("vitl14", "vitb14", "vits14", "tiny"):
             smaller = Dinov2Settings(**config_files.read_config(preset)).changed(crops)
-            yield option("config", preset), smaller.changed({"crops": suited(smaller.crops, self.pixel_format, ())})
+            yield (
+                option("config", preset),
+                smaller.changed({"crops": resolve_recipe(smaller.crops, self.pixel_format, ())}),
+            )
 
 
 def _padded(views: Tensor, images: int) -> Tensor:

@@ -108,7 +108,7 @@ class Distill(AdvancedMethod):
         pixels = options.pixels(settings)
         if pretrained := student.pretrained_weights(settings.student):
             pretrained.require_trainable_on(pixels, settings.crops.bands, settings.student, options.data)
-        settings = options.suited(settings)
+        settings = options.with_resolved_crops(settings)
         method = copy.copy(self)
         method.join_run(RunContext(settings, data_pixels=pixels))
         model = method.build()  # This refuses a teacher or a student that cannot be used.

@@ -78,12 +78,12 @@ class ConfigOptions(NamedTuple):
     def pixels(self, settings: RunSettings) -> PixelFormat:
         return RGB if self.data is None else self.data.pixels_of(settings.data.image_field)
 
-    def suited(self, settings: AnySettings) -> AnySettings:
+    def with_resolved_crops(self, settings: AnySettings) -> AnySettings:
         """Adds crops that suit the data. A preset's values give way to those, and the user's own do not."""
         if self.data is None or not isinstance(crops := getattr(settings, "crops", None), Recipe):
             return settings
         given = merged(self.file, self.changes).get("crops") or ()
-        return settings.changed({"crops": resolving.suited(crops, self.pixels(settings), given)})
+        return settings.changed({"crops": resolving.resolve_recipe(crops, self.pixels(settings), given)})
 
     def fitting_batch(self, wanted: int) -> int:
         """At most `wanted`, and a power of two that gives at least four steps an epoch."""

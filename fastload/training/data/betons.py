@@ -13,7 +13,6 @@ from fastload.data.data_set import DataSet
 from fastload.data.finding import data_name, require_samples
 from fastload.data.mixture import checked_weights
 from fastload.data.possession import private_digest
-from fastload.loader import throughput
 from fastload.loader.augment import resolving
 from fastload.loader.augment.recipes import Recipe
 from fastload.loader.batch import Batch
@@ -21,6 +20,7 @@ from fastload.loader.io.image_set import ImageSet
 from fastload.loader.order import epochs
 from fastload.loader.order.shuffle import Order
 from fastload.loader.outputs.choice import require_large_enough
+from fastload.loader.pipeline import throughput
 from fastload.loader.pipeline.prefetch import Pipeline
 from fastload.loader.pipeline.requests import Request
 from fastload.runs.checkpoints import Checkpoint
@@ -115,7 +115,7 @@ class BetonData(TrainingData):
                 size = f"{counted(len(source), 'image')}, {passes * len(source) / len(self):.1%} of each batch"
                 seen = f"each seen {passes:,.2f}× an epoch and {passes * drawn / len(self):,.2f}× in the run"
                 yield "", f"{source.path}: {size}, {seen}"
-        if text := resolving.describe(resolving.suited(recipe, self.pixels), self.pixels):
+        if text := resolving.describe(resolving.resolve_recipe(recipe, self.pixels), self.pixels):
             yield "pixels", text
 
     def resolve_order(self, settings: RunSettings, topology: Topology) -> tuple[RunSettings, str]:
@@ -144,7 +144,7 @@ class BetonData(TrainingData):
         )
 
     def example_batch(self, recipe: Recipe, count: int, device: torch.device, dtype: torch.dtype, seed: int = 0) -> Any:
-        batch = random_images(resolving.suited(recipe, self.pixels), count, device, dtype, seed)
+        batch = random_images(resolving.resolve_recipe(recipe, self.pixels), count, device, dtype, seed)
         # Only the loader knows the shapes of such labels and fields.
         if recipe.mixing or self.images.fields or self.images.has_other_labels:
             pipeline = Pipeline(self.images, recipe, batch_size=count, num_workers=1, dtype=dtype)
