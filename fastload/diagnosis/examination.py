@@ -109,13 +109,13 @@ def _measure_and_report(
 ) -> None:
     settings, _ = data.resolve_order(method.settings, topology)
     images = data.images
-    per_node, device = topology.ranks_per_node, topology.device
+    per_node, device = topology.local_world_size, topology.device
     inside = measurements.measure_link(topology, topology.shard_group, 1, watch) if per_node > 1 else None
     across = (
         measurements.measure_link(topology, topology.replica_group, per_node, watch) if topology.nodes > 1 else None
     )
     reading = storage.measure(images) if images and topology.leads_node else None
-    topology.gather(None)
+    topology.barrier()
     loader = data.measure_loader(method, device, DTYPES[execution.agree_on_precision(settings, topology)])
     measured = settings.changed(
         {"sync_every": 1, "sync_overlap": 0, "batch_size": max(settings.batch_size, topology.world_size)}

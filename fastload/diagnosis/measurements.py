@@ -28,7 +28,7 @@ _LONG_ENOUGH_S, _MOST_ELEMENTS = 0.4, 1 << 25
 
 def _timed(topology: Topology, action: Callable[[], object]) -> tuple[float, float]:
     """The slowest rank's seconds, and this one's CPU seconds."""
-    topology.gather(None)
+    topology.barrier()
     started, cpu_started = time.perf_counter(), time.process_time()
     action()
     if topology.device.type == "cuda":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastload.training.config.settings import RunSettings
 from fastload.training.parallel.compression import BYTES_PER_VALUE
-from fastload.training.parallel.quantization import ROUNDINGS
+from fastload.training.parallel.quantization import QUANTIZERS
 
 _BACKWARD_SHARE = 0.5  # Gradient buckets can be sent during this share of a micro-batch's time.
 _BUCKETS = 8
@@ -89,7 +89,7 @@ class ScalingModel:
         settings, wire = self.settings, self.settings.compute.wire
         if name == AS_GIVEN:
             return Choice(settings.sharding, wire, settings.sync_every, settings.sync_overlap)
-        return CHOICES[name]._replace(wire=CHOICES[name].wire or ("bf16" if wire in ROUNDINGS else wire))
+        return CHOICES[name]._replace(wire=CHOICES[name].wire or ("bf16" if wire in QUANTIZERS else wire))
 
     def _sent_bytes(self, nodes: int, choice: Choice, micro_batches: int) -> float:
         """Counts the bytes that a node sends for one sum of the gradients, or for one merge."""
@@ -111,7 +111,7 @@ class ScalingModel:
         exchange_s = trip_s * (1 if self.on_gpus else 2) * (1 if nodes == 2 else 2)
         wire_s = sent / link.bytes_per_s
         if choice.period > 1:
-            wire_s += exchange_s if choice.wire in ROUNDINGS else latency_s
+            wire_s += exchange_s if choice.wire in QUANTIZERS else latency_s
             return (max(wire_s - choice.overlap * compute_s, sent * link.cpu_s_per_byte) + latency_s) / choice.period
         share = 2 * (nodes - 1) / nodes
         sums_s = sum(latency_s + share * size / link.bytes_per_s for size in self.step.summed_bytes)
@@ -120,7 +120,7 @@ class ScalingModel:
             wire_s += 3 * micro_batches * self.step.units * latency_s
             return small_s + (max(wire_s - 0.8 * compute_s, wire_s / _BUCKETS) if self.on_gpus else wire_s)
         # gloo works on two all-reduces at a time.
-        wire_s += _BUCKETS * (exchange_s if choice.wire in ROUNDINGS else latency_s / (1 if self.on_gpus else 2))
+        wire_s += _BUCKETS * (exchange_s if choice.wire in QUANTIZERS else latency_s / (1 if self.on_gpus else 2))
         exposed_s = max(wire_s - _BACKWARD_SHARE * compute_s / micro_batches, wire_s / _BUCKETS)
         return small_s + max(exposed_s, sent * link.cpu_s_per_byte)
 

@@ -43,9 +43,9 @@ def take_steps(trainer: Trainer, watch: HangWatch) -> tuple[int, bool]:
             with timeout.step(done, has_new_shapes=step == phase.steps.start):
                 monitor.record(_take_step(trainer, guard, step, phase))
                 if train_step.merges.is_merge(done):
-                    flags.count()
-                if train_step.merges.is_time_to_vote(done):
-                    flags.cast()
+                    flags.receive()
+                if train_step.merges.is_time_to_send_flags(done):
+                    flags.send()
                 duties = intervals.duties(done, flags, trainer.evaluator.is_possible)
                 # Making a line waits for the device, so it is where a hung GPU shows.
                 line = monitor.line(done, phase, trainer.feed.waits) if duties.log else None
@@ -66,7 +66,7 @@ def take_steps(trainer: Trainer, watch: HangWatch) -> tuple[int, bool]:
                     trainer.recorder.log(line)
             if duties.stop or not is_complete:
                 break
-    flags.finish()
+    flags.receive()
     return done, is_complete
 
 
@@ -74,7 +74,7 @@ def _take_step(trainer: Trainer, guard: FailureGuard, step: int, phase: Phase) -
     train_step, writer, count = trainer.train_step, trainer.snapshot_writer, len(phase.slots)
     has_new_shapes = step in (phase.steps.start, trainer.intervals.steps.start)
     if has_new_shapes:
-        train_step.node_share = trainer.topology.node_share(phase.shares)
+        train_step.node_share = trainer.topology.node_share(phase.rank_batches)
         train_step.release_graph()
     is_merge = train_step.merges.is_merge(step + 1)
     batches = guard.take(count, is_merge)

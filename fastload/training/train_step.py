@@ -38,9 +38,8 @@ class TrainStep:
         self.communication = Stopwatch(topology.device)
         self.merges = _merge_plan(method, topology)
         self.is_local = self.merges.period > 1  # Then a step involves only the ranks of this node.
-        self.node_share = 1 / topology.nodes  # This node's ranks take this share of each batch.
-        self._step_group = topology.shard_group if self.is_local else topology.step_group
-        self._step_ranks = topology.shards if self.is_local else topology.world_size
+        self.node_share = topology.node_share()  # This node's ranks take this share of each batch.
+        self._stepping = topology.of_node() if self.is_local else topology  # These ranks take a step together.
 
         self._built = method_context.build_model(method)
         shard = partial(ShardedModule, self._built, method, execution.dtype, topology, self.communication)
@@ -50,12 +49,12 @@ class TrainStep:
         self.backbone = BackboneCopier.find(method, self._built, self.trained, self.averaged)
 
         weights, precision = self.trained.moving, settings.compute.wire if topology.nodes > 1 else "fp32"
-        self._wire = wire = (
-            CompressedSum(topology.replica_group, precision, weights.master) if topology.replica_group else None
-        )
+        replicas = topology.replica_group
+        self._summing = summing = CompressedSum(replicas, precision, weights.master) if replicas else None
         self.optimizer = Optimizer(weights, method, scales_loss=execution.precision == "fp16")
-        self._gradients = GradBuckets(weights, None if self.is_local else wire)
-        self._local_sgd = LocalSgd(weights.master, wire, self.merges.overlap > 0) if wire and self.is_local else None
+        self._gradients = GradBuckets(weights, None if self.is_local else summing)
+        overlaps = self.merges.overlap > 0
+        self._local_sgd = LocalSgd(weights.master, summing, overlaps) if summing and self.is_local else None
         self._running_statistics = RunningStatistics(self.trained.module)
         self._momentum = 1.0  # This is the product over the steps since the average last moved.
         self._is_in_a_step = False
@@ -74,7 +73,7 @@ class TrainStep:
     @property
     def own_vectors(self) -> dict[str, Tensor]:
         """What this node has learnt, but has not yet told the others."""
-        found = {"unsent": self._wire and self._wire.unsent, "ahead": self._local_sgd and self._local_sgd.ahead}
+        found = {"unsent": self._summing and self._summing.residual, "ahead": self._local_sgd and self._local_sgd.ahead}
         return {name: vector for name, vector in found.items() if isinstance(vector, Tensor)}
 
     @torch.no_grad()
@@ -187,8 +186,7 @@ class TrainStep:
         Replicas hold the same gradient, but their kernels may round its norm differently. Each would then clip by its
         own, and they would drift apart. So all take the mean of their norms.
         """
-        replicas = self._step_ranks // self._topology.shards
-        both = torch.cat([statistics, self.optimizer.squared_norms(gradient) / replicas])
+        both = torch.cat([statistics, self.optimizer.squared_norms(gradient) / self._stepping.replicas])
         self._sum_over_ranks(both)
         return StepSums(gradient, both[: len(statistics)], both[len(statistics) :].float())
 
@@ -228,9 +226,9 @@ class TrainStep:
         return checksum
 
     def _sum_over_ranks(self, tensor: Tensor) -> None:
-        if self._step_ranks > 1:
+        if self._stepping.world_size > 1:
             with self.communication.running():
-                dist.all_reduce(tensor, group=self._step_group)
+                dist.all_reduce(tensor, group=self._stepping.step_group)
 
 
 def _merge_plan(method: AdvancedMethod, topology: Topology) -> MergePlan:

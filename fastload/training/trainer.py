@@ -169,7 +169,7 @@ class Trainer:
         self.checkpointer.update_mirror(
             wait=True
         )  # The mirror may be out of reach as the data is, and has then warned.
-        self.topology.gather(None)
+        self.topology.barrier()
         saved = f"Step {done:,} is saved. Once that is mended, the same command resumes."
         raise FastloadError(*failure.lines, saved) if done else FastloadError(*failure.lines)
 
@@ -190,7 +190,7 @@ class Trainer:
     def finish_saving(self) -> None:
         """Returns once every folder has its checkpoint."""
         self.checkpointer.finish_saving()
-        self.topology.gather(None)
+        self.topology.barrier()
 
     def finish_mirroring(self) -> None:
         """A run must not end as if all were well while its last checkpoint exists only on this machine."""
@@ -202,13 +202,13 @@ class Trainer:
         self.finish_saving()
         if self.snapshot_writer:
             self.snapshot_writer.finish()
-        self.topology.gather(None)
+        self.topology.barrier()
         return self.checkpointer.save_snapshot(self._snapshot) if self._snapshot else 0
 
     def _divergence(self, step: int, problem: str) -> FastloadError:
         """The good checkpoints reach the mirror first, since the first rank to fail ends them all."""
         self.checkpointer.update_mirror(wait=True)
-        self.topology.gather(None)
+        self.topology.barrier()
         return FastloadError(*divergence(step, problem, self.train_step.execution).lines, *self._naming_the_best(step))
 
     def _naming_the_best(self, last_step: int) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastload.training.parallel.balancing import deal
+from fastload.training.parallel.balancing import split_batch
 from tests.cluster import ledger
 from tests.commands import fastload, final_state, finished, node_commands, started
 
@@ -16,7 +16,7 @@ from tests.commands import fastload, final_state, finished, node_commands, start
 @given(st.integers(6, 30), st.lists(st.tuples(st.floats(0.1, 1), st.integers(2, 30)), min_size=2, max_size=3))
 def test_no_other_shares_end_sooner(batch, ranks):
     speeds, largest = zip(*ranks, strict=True)
-    shares, count = deal(batch, speeds, largest)
+    shares, count = split_batch(batch, speeds, largest)
     least = count * min(2, batch // (count * len(ranks)))
     choices = [range(least, count * most + 1) for most in largest]
     possible = [each for each in itertools.product(*(choice[: batch + 1] for choice in choices)) if sum(each) == batch]
@@ -29,9 +29,9 @@ def test_no_other_shares_end_sooner(batch, ranks):
 
 
 def test_little_memory_costs_micro_batches_only_where_they_pay():
-    assert deal(96, [1, 0.5], [64, 64]) == ((64, 32), 1)
-    assert deal(96, [1, 1], [80, 47]) == ((49, 47), 1)
-    assert deal(96, [1, 1], [80, 24]) == ((48, 48), 2)
+    assert split_batch(96, [1, 0.5], [64, 64]) == ((64, 32), 1)
+    assert split_batch(96, [1, 1], [80, 47]) == ((49, 47), 1)
+    assert split_batch(96, [1, 1], [80, 24]) == ((48, 48), 2)
 
 
 def two_nodes(arguments, out, seconds_per_sample):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from fastload import FastloadError, Method, launch
 from fastload.training.parallel import compression, fsdp
 from fastload.training.parallel.local_sgd import MergePlan
-from fastload.training.parallel.quantization import ROUNDINGS
+from fastload.training.parallel.quantization import QUANTIZERS
 from tests.commands import final_state, finished, node_commands, on_nodes, settings, started
 from tests.training.learners import from_set
 
@@ -22,17 +22,17 @@ from tests.training.learners import from_set
 def test_a_byte_keeps_a_value_to_a_part_in_127_of_its_rows_largest(exponent, seed):
     rows = torch.randn(5, 64, generator=torch.Generator().manual_seed(seed)) * 2.0**exponent
     rows[0] = 0
-    packed = ROUNDINGS["int8"].pack(rows)
+    packed = QUANTIZERS["int8"].pack(rows)
     assert (packed.shape, packed.dtype) == ((5, 65), torch.uint8)
-    assert ((ROUNDINGS["int8"].unpack(packed) - rows).abs() <= rows.abs().amax(1, keepdim=True) / 127).all()
+    assert ((QUANTIZERS["int8"].unpack(packed) - rows).abs() <= rows.abs().amax(1, keepdim=True) / 127).all()
 
 
 @given(st.integers(-50, 50), st.integers(0, 1000), st.sampled_from([1, 5]))
 def test_two_bits_keep_zeros_and_leave_less_than_they_were_given(exponent, seed, power):
     rows = torch.randn(5, 64, generator=torch.Generator().manual_seed(seed)) ** power * 2.0**exponent
     rows[:, 60:], rows[0, 3], rows[1, 3] = 0, torch.inf, torch.nan
-    packed = ROUNDINGS["int2"].pack(rows)
-    found = ROUNDINGS["int2"].unpack(packed)
+    packed = QUANTIZERS["int2"].pack(rows)
+    found = QUANTIZERS["int2"].unpack(packed)
     assert (packed.shape, found[:2].isfinite().any(), found[2:, 60:].any()) == ((5, 18), False, False)
     assert ((found - rows)[2:].double().norm(dim=1) < 0.9 * rows[2:].double().norm(dim=1)).all()
 
@@ -61,7 +61,7 @@ def check_sums():
             sums = values.clone()
             sums[100] = fault if dist.get_rank() == 1 else 0
             link.start_summing(sums)()
-            assert (sums[100].isfinite(), link.unsent.isfinite().all()) == (False, True)
+            assert (sums[100].isfinite(), link.residual.isfinite().all()) == (False, True)
 
 
 def test_sums_in_bytes_lose_nothing_for_good_and_are_alike_everywhere():

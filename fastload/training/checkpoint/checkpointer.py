@@ -127,7 +127,7 @@ class Checkpointer:
                 tensors = _of_node(tensors, metadata)
             self._saving = self._background.submit(self._write, step, tensors, metadata, is_whole)
             self.finish_saving()
-        topology.gather(None)
+        topology.barrier()
         return max(*steps, *saved)
 
     def update_mirror(self, wait: bool = False) -> str | None:
@@ -156,9 +156,9 @@ class Checkpointer:
         markers = [self.path / f".node-{token}-{node}" for node in range(topology.node + 1)]
         if topology.leads_node:
             markers[-1].touch()
-        topology.gather(None)
+        topology.barrier()
         first = topology.leads_node and not any(marker.exists() for marker in markers[:-1])
-        topology.gather(None)
+        topology.barrier()
         if topology.leads_node:
             markers[-1].unlink()
         return first
@@ -183,7 +183,7 @@ class Checkpointer:
             Checkpoint(partial).verify()
             publish(partial, path)
             shutil.rmtree(partial.parent)
-        self._topology.gather(None)
+        self._topology.barrier()
 
 
 def _of_node(tensors: Mapping[str, Tensor], metadata: dict[str, Any]) -> dict[str, Tensor]:

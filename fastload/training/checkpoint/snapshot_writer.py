@@ -74,7 +74,7 @@ class SnapshotWriter:
     @staticmethod
     def is_needed(topology: Topology) -> bool:
         """A node holds the whole state unless it is sharded among nodes. Of a node's replicas, one is enough."""
-        return topology.position % topology.ranks_per_node < topology.shards <= topology.ranks_per_node
+        return topology.nodes_hold_whole_model and topology.local_rank < topology.shards
 
     @torch.no_grad()
     def copy(self, done: int) -> None:

@@ -43,7 +43,7 @@ def find_problem(costs: Costs, topology: Topology, execution: Execution, phase: 
         del trial
         gc.collect()  # Hooks and compiled regions keep a trial in cycles.
         trial = Trial(costs, topology, execution._replace(captured=True))
-        topology.gather(None)  # The time limit starts once every rank has built its model.
+        topology.barrier()  # The time limit starts once every rank has built its model.
         limit_s = max(_LEAST_LIMIT_S, _TIMES_THE_UNCAPTURED * seconds)
         return _compare(
             trial, phase, expected, partial(watch.doing, "a step of the CUDA graph's check", limit_s, _ADVICE)

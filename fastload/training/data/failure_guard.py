@@ -5,11 +5,7 @@ step with its last good batch, and all ranks learn of the failure before any wei
 learn of it before their next merge, and save the copy that they hold of the last one.
 """
 
-from collections.abc import Iterator
-from typing import Any
-
-import torch
-import torch.distributed as dist
+from collections.abc import Callable, Iterator, Sequence
 
 from fastload.errors import FastloadError
 from fastload.training.data.micro_batches import MicroBatch
@@ -29,24 +25,19 @@ class FailureGuard:
         self._batches, self._topology = batches, topology
         self._last_good: MicroBatch | None = None
         self._error: FastloadError | None = None
-        self._failures = torch.zeros(1)
-        self._counting: Any = None
+        self._has_any_failed: Callable[[], Sequence[bool]] = lambda: [False]
 
     def take(self, count: int, ends_in_merge: bool) -> Iterator[MicroBatch]:
         """One step's micro-batches. Before a merge, the ranks count their failures while they compute the last."""
         for left in reversed(range(count)):
             batch = self._next()
             if left == 0 and ends_in_merge:
-                self._failures.fill_(self._error is not None)
-                if self._topology.world_size > 1:
-                    self._counting = dist.all_reduce(self._failures, group=self._topology.control_group, async_op=True)
+                self._has_any_failed = self._topology.start_any(self._error is not None)
             yield batch
 
     def raise_any_failure(self, step: int) -> None:
         """Raises if the last count found that some rank's data had failed. All ranks must call this."""
-        if self._counting:
-            self._counting.wait()
-        if self._failures[0]:
+        if self._has_any_failed()[0]:
             raise DataFailure(step, *next(filter(None, self._topology.gather(self._error and self._error.lines))))
 
     def _next(self) -> MicroBatch:

@@ -26,7 +26,7 @@ class Phase(NamedTuple):
     recipe: Recipe
     slots: list[range]  # These are this rank's micro-batches, as places in the global batch.
     cost: Cost
-    shares: tuple[int, ...] = ()  # Each rank takes this many samples of a batch.
+    rank_batches: tuple[int, ...] = ()  # Each rank takes this many samples of a batch.
 
 
 class Waits(NamedTuple):

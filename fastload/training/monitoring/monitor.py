@@ -54,7 +54,7 @@ class Monitor:
         """Evaluating and saving are not training time."""
         started = time.perf_counter()
         yield
-        self._topology.gather(None)  # The pause includes the wait for the rank that writes.
+        self._topology.barrier()  # The pause includes the wait for the rank that writes.
         self._mark = self._mark._replace(wall_s=self._mark.wall_s + time.perf_counter() - started)
 
     def line(self, step: int, phase: Phase, waits: Waits) -> Line:

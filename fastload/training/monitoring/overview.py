@@ -42,7 +42,7 @@ def _model(train_step: TrainStep) -> str:
 
 def _ranks(train_step: TrainStep, topology: Topology) -> str:
     parts = [
-        f"{topology.world_size} = {counted(topology.nodes, 'node')} × {topology.ranks_per_node} on "
+        f"{topology.world_size} = {counted(topology.nodes, 'node')} × {topology.local_world_size} on "
         f"{topology.device.type}",
         train_step.execution.precision,
         "compiled" if train_step.execution.compiled else "eager",
@@ -63,7 +63,9 @@ def _ranks(train_step: TrainStep, topology: Topology) -> str:
 def _work(settings: RunSettings, phases: Sequence[Phase], first_step: int) -> str:
     phase = phase_of(phases, first_step)
     split = f"in {counted(len(phase.slots), 'micro-batch')} of {len(phase.slots[-1])} a rank"
-    if settings.compute.balance and len(phase.shares) > 1:
-        split = f"= {' + '.join(map(str, phase.shares))} by rank, each in {counted(len(phase.slots), 'micro-batch')}"
+    if settings.compute.balance and len(phase.rank_batches) > 1:
+        split = (
+            f"= {' + '.join(map(str, phase.rank_batches))} by rank, each in {counted(len(phase.slots), 'micro-batch')}"
+        )
     text = f"global batch {settings.batch_size:,} {split}; {counted(phases[-1].steps.stop, 'step')}"
     return f"{text}, resuming after step {first_step:,}" if first_step else text

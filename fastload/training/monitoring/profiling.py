@@ -32,7 +32,7 @@ def profiling(folder: Path | None, steps: range, topology: Topology) -> Iterator
                 tracing.enter_context(profiler)
             elif done == start + _TRACED_STEPS:
                 tracing.close()
-                topology.gather(None)  # Inside a step, waiting for a large trace would look like a hang.
+                topology.barrier()  # Inside a step, waiting for a large trace would look like a hang.
 
         advance(steps.start)
         yield advance

@@ -1,4 +1,4 @@
-"""--balance: sharing a batch among ranks of different speed and memory."""
+"""--balance: splitting a batch among ranks of different speed and memory."""
 
 import heapq
 import math
@@ -23,41 +23,41 @@ _CLOSE_ENOUGH = 1.05  # Each further micro-batch has a cost, so it must make a s
 _ROUNDS, _FEWEST_TURNS, MOST_TURNS, _LONG_ENOUGH_S = 3, 3, 50, 2.0
 
 
-class Deal(NamedTuple):
-    shares: tuple[int, ...]  # Each rank takes this many samples of a batch.
+class BatchSplit(NamedTuple):
+    rank_batches: tuple[int, ...]  # Each rank takes this many samples of a batch.
     micro_batches: int  # Every rank has equally many, since they hold collectives.
 
 
-def deal(batch: int, speeds: Sequence[float], largest: Sequence[int]) -> Deal:
-    """The shares with which the slowest rank ends soonest. `largest` gives each rank's largest micro-batch."""
+def split_batch(batch: int, speeds: Sequence[float], largest: Sequence[int]) -> BatchSplit:
+    """The split with which the slowest rank ends soonest. `largest` gives each rank's largest micro-batch."""
     most = batch // len(speeds)
-    best_s = _slowest_s(_dealt(batch, speeds, [batch] * len(speeds), 1), speeds)
-    deals = []
+    best_s = _slowest_s(_rank_batches(batch, speeds, [batch] * len(speeds), 1), speeds)
+    splits = []
     for count in range(min(math.ceil(batch / sum(largest)), most), most + 1):
-        deals.append(Deal(_dealt(batch, speeds, largest, count), count))
-        if _slowest_s(deals[-1].shares, speeds) <= _CLOSE_ENOUGH * best_s:
+        splits.append(BatchSplit(_rank_batches(batch, speeds, largest, count), count))
+        if _slowest_s(splits[-1].rank_batches, speeds) <= _CLOSE_ENOUGH * best_s:
             break
-    return min(deals, key=lambda each: _slowest_s(each.shares, speeds))
+    return min(splits, key=lambda each: _slowest_s(each.rank_batches, speeds))
 
 
-def _dealt(batch: int, speeds: Sequence[float], largest: Sequence[int], count: int) -> tuple[int, ...]:
+def _rank_batches(batch: int, speeds: Sequence[float], largest: Sequence[int], count: int) -> tuple[int, ...]:
     """Each sample goes to the rank that would be done with it first, among those that have room for it."""
     # BatchNorm, and losses that compare samples, want two in a micro-batch.
-    shares = [count * min(2, batch // (count * len(speeds)), most) for most in largest]
+    rank_batches = [count * min(2, batch // (count * len(speeds)), most) for most in largest]
 
     def offer(rank: int) -> tuple[bool, float, int]:
-        return shares[rank] >= count * largest[rank], (shares[rank] + 1) / speeds[rank], rank
+        return rank_batches[rank] >= count * largest[rank], (rank_batches[rank] + 1) / speeds[rank], rank
 
     offers = sorted(map(offer, range(len(speeds))))
-    for _ in range(batch - sum(shares)):
+    for _ in range(batch - sum(rank_batches)):
         rank = offers[0][2]
-        shares[rank] += 1
+        rank_batches[rank] += 1
         heapq.heapreplace(offers, offer(rank))
-    return tuple(shares)
+    return tuple(rank_batches)
 
 
-def _slowest_s(shares: Sequence[int], speeds: Sequence[float]) -> float:
-    return max(share / speed for share, speed in zip(shares, speeds, strict=True))
+def _slowest_s(rank_batches: Sequence[int], speeds: Sequence[float]) -> float:
+    return max(samples / speed for samples, speed in zip(rank_batches, speeds, strict=True))
 
 
 def hardware(topology: Topology) -> list[str]:
@@ -71,13 +71,13 @@ def measure_speeds(
 ) -> list[float]:
     """Each rank's samples per second, on a `train_step` that waits for no other node. All ranks must call this.
 
-    A rank is slower on a smaller share, since a part of a step does not shrink with it. So each round measures at the
-    shares that the round before has found.
+    A rank is slower on fewer samples, since a part of a step does not shrink with it. So each round measures at the
+    split that the round before has found.
     """
     method, speeds = train_step.method, [1.0] * topology.world_size
     for _ in range(_ROUNDS):
-        shares, count = deal(method.settings.batch_size, speeds, largest)
-        sizes = [math.ceil(share / count) for share in shares]
+        rank_batches, count = split_batch(method.settings.batch_size, speeds, largest)
+        sizes = [math.ceil(samples / count) for samples in rank_batches]
         size = sizes[topology.rank]
         micro_step = MicroStep(0, range(size), size, 1.0)
         example = data.example_batch(recipe, size, topology.device, method.execution.dtype)
@@ -90,7 +90,7 @@ def measure_speeds(
 def seconds_by_rank(action: Callable[[], Any], topology: Topology) -> list[float]:
     """Each rank's median time for `action`, which they all begin together. The first turn only warms up."""
     turns: list[list[float]] = []
-    topology.gather(None)
+    topology.barrier()
     while len(turns) <= _FEWEST_TURNS or (sum(map(max, turns[1:])) < _LONG_ENOUGH_S and len(turns) < MOST_TURNS):
         started = time.perf_counter()
         action()

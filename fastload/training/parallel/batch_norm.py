@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from fastload.training.parallel.flat_layout import copy_back, joined
+
 
 class RunningStatistics:
     """They are averaged over the ranks after every step. So all hold the same ones, and any rank can save them."""
@@ -32,16 +34,3 @@ class RunningStatistics:
     def restore(self) -> None:
         if self._before is not None:
             copy_back(self._before, self.tensors)
-
-
-def joined(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.flatten() for tensor in tensors]).float()
-
-
-def copy_back(values: Tensor, tensors: list[Tensor]) -> None:
-    """Undoes `joined`."""
-    if all(tensor.dtype == values.dtype and tensor.ndim == 1 for tensor in tensors):  # One launch serves them all.
-        torch.split_with_sizes_copy(values, [len(tensor) for tensor in tensors], out=tensors)
-        return
-    for tensor, part in zip(tensors, values.split([tensor.numel() for tensor in tensors]), strict=True):
-        tensor.copy_(part.view_as(tensor))

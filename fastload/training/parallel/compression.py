@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fastload.training.config.settings import DTYPES
 from fastload.training.parallel.flat_layout import ROW
-from fastload.training.parallel.quantization import ROUNDINGS, Rounding
+from fastload.training.parallel.quantization import QUANTIZERS, Quantizer
 
-BYTES_PER_VALUE = {"fp32": 4.0, "bf16": 2.0} | {name: each.row_bytes / ROW for name, each in ROUNDINGS.items()}
+BYTES_PER_VALUE = {"fp32": 4.0, "bf16": 2.0} | {name: each.row_bytes / ROW for name, each in QUANTIZERS.items()}
 _MOST_ROWS = (1 << 25) // ROW  # A long vector is sent in pieces, which bounds the memory for intermediate results.
 
 Wait = Callable[[], object]
@@ -23,18 +23,16 @@ class CompressedSum:
     def __init__(self, group: Any, precision: str, weights: Tensor) -> None:
         """It carries vectors that are laid out like `weights`. All ranks of `group` must send the same parts."""
         self.group, self._precision = group, precision
-        # What rounding to a few bits left out is added to the next vector, so that nothing is lost for good. This is
-        # error feedback (Karimireddy et al., 2019, arXiv 1901.09847).
-        self.unsent = torch.zeros_like(weights) if precision in ROUNDINGS else None
-        self._background = _Background(weights.device) if precision in ROUNDINGS else None
+        # What quantising left out is added to the next vector, so that nothing is lost for good. This is error
+        # feedback (Karimireddy et al., 2019, arXiv 1901.09847).
+        self.residual = torch.zeros_like(weights) if precision in QUANTIZERS else None
+        self._background = _Background(weights.device) if precision in QUANTIZERS else None
 
     def start_summing(self, values: Tensor, start: int = 0) -> Wait:
         """`values` are the part of a vector from `start` on. Once the result has been called, they hold the sums."""
-        if self._background is not None and self.unsent is not None:
-            unsent = self.unsent[start : start + len(values)]
-            return self._background.start(
-                partial(_sum_in_bytes, values, unsent, self.group, ROUNDINGS[self._precision])
-            )
+        if self._background is not None and self.residual is not None:
+            residual, quantizer = self.residual[start : start + len(values)], QUANTIZERS[self._precision]
+            return self._background.start(partial(_sum_quantized, values, residual, self.group, quantizer))
         rounded = values.to(DTYPES[self._precision])
         summing = dist.all_reduce(rounded, group=self.group, async_op=True)
 
@@ -51,7 +49,7 @@ class _Background:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._thread = ThreadPoolExecutor(1, "fastload-wire")
+        self._thread = ThreadPoolExecutor(1, "fastload-sum")
 
     def start(self, function: Callable[[], None]) -> Wait:
         if self._stream is None:
@@ -63,33 +61,33 @@ class _Background:
 
 
 @torch.no_grad()
-def _sum_in_bytes(values: Tensor, unsent: Tensor, group: Any, rounding: Rounding) -> None:
-    """Sums rounded values over the nodes.
+def _sum_quantized(values: Tensor, residuals: Tensor, group: Any, quantizer: Quantizer) -> None:
+    """Sums quantised values over the nodes.
 
     Bytes cannot be added on their way as an all-reduce adds floats, so the nodes exchange them and add in fp32.
     """
     if not len(values):
         return
-    for sums, rest in zip(*(flat.view(-1, ROW).split(_MOST_ROWS) for flat in (values, unsent)), strict=True):
-        packed = rounding.pack(rest.add_(sums))
-        rest -= rounding.unpack(packed)
+    for sums, residual in zip(*(flat.view(-1, ROW).split(_MOST_ROWS) for flat in (values, residuals)), strict=True):
+        packed = quantizer.pack(residual.add_(sums))
+        residual -= quantizer.unpack(packed)
         if group.size() == 2:  # This sends as little as the general way, but rounds once and waits once.
-            torch.add(*map(rounding.unpack, _gathered(packed, group)), out=sums)
+            torch.add(*map(quantizer.unpack, _gathered(packed, group)), out=sums)
         else:
-            sums.copy_(_sum_by_parts(packed, rest, group, rounding))
-        rest.nan_to_num_(0, 0, 0)
+            sums.copy_(_sum_by_parts(packed, residual, group, quantizer))
+        residual.nan_to_num_(0, 0, 0)
 
 
-def _sum_by_parts(packed: Tensor, rest: Tensor, group: Any, rounding: Rounding) -> Tensor:
-    """Each node adds up one part of the rows and sends it to all. What it rounds away joins its own `rest`."""
-    nodes, rows, (pack, unpack, row_bytes) = group.size(), len(packed), rounding
+def _sum_by_parts(packed: Tensor, residual: Tensor, group: Any, quantizer: Quantizer) -> Tensor:
+    """Each node adds up one part of the rows and sends it to all. What it rounds away joins its own `residual`."""
+    nodes, rows, (pack, unpack, row_bytes) = group.size(), len(packed), quantizer
     padded = torch.cat([packed, packed.new_zeros(-rows % nodes, row_bytes)])
     received, rows_each = torch.empty_like(padded), len(padded) // nodes
     dist.all_to_all_single(received, padded, group=group)
     own_sums = unpack(received).view(nodes, rows_each, ROW).sum(0)
     own_packed = pack(own_sums)
-    own_rest = rest[group.rank() * rows_each :][:rows_each]
-    own_rest += (own_sums - unpack(own_packed))[: len(own_rest)]
+    own_residual = residual[group.rank() * rows_each :][:rows_each]
+    own_residual += (own_sums - unpack(own_packed))[: len(own_residual)]
     return unpack(_gathered(own_packed, group).flatten(0, 1)[:rows])
 
 

@@ -38,3 +38,17 @@ class FlatLayout:
                     self._fillers[key] = tensor.new_zeros(gap)
                 pieces.append(self._fillers[key])
         return pieces
+
+
+def joined(tensors: list[Tensor]) -> Tensor:
+    """Lays the tensors end to end without gaps, in fp32."""
+    return torch.cat([tensor.flatten() for tensor in tensors]).float()
+
+
+def copy_back(values: Tensor, tensors: list[Tensor]) -> None:
+    """Undoes `joined`."""
+    if all(tensor.dtype == values.dtype and tensor.ndim == 1 for tensor in tensors):  # One launch serves them all.
+        torch.split_with_sizes_copy(values, [len(tensor) for tensor in tensors], out=tensors)
+        return
+    for tensor, part in zip(tensors, values.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(part.view_as(tensor))

@@ -31,9 +31,9 @@ class _Bucket:
 
 
 class GradBuckets:
-    def __init__(self, weights: FlatParams, wire: CompressedSum | None) -> None:
-        """`wire` leads to the replicas to sum over, if there are any."""
-        self._weights, self._wire = weights, wire
+    def __init__(self, weights: FlatParams, summing: CompressedSum | None) -> None:
+        """`summing` adds up the gradients of the replicas, if there are any."""
+        self._weights, self._summing = weights, summing
         self._flat: Tensor | None = None
         self._is_last_pass = False
         # With sharding, the tensors that are whole on every rank form the last bucket.
@@ -116,9 +116,9 @@ class GradBuckets:
     def _send_complete(self, buckets: list[_Bucket]) -> None:
         """Sends the buckets that are complete. The order is fixed, since collectives are matched by their order."""
         for bucket in buckets[len(self._transfers) :]:
-            if bucket.waiting_for or self._wire is None:
+            if bucket.waiting_for or self._summing is None:
                 return
-            self._transfers.append(self._wire.start_summing(self._part(bucket), bucket.start))
+            self._transfers.append(self._summing.start_summing(self._part(bucket), bucket.start))
 
     def _part(self, bucket: _Bucket) -> Tensor:
         assert self._flat is not None

@@ -1,4 +1,4 @@
-"""--sync-every: nodes take local AdamW steps, and now and then average what they have learnt."""
+"""--sync-every: nodes take local steps, and now and then average what they have learnt."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastload.training.parallel.batch_norm import copy_back, joined
 from fastload.training.parallel.compression import CompressedSum, Wait
+from fastload.training.parallel.flat_layout import copy_back, joined
 
 
 class MergePlan(NamedTuple):
@@ -26,8 +26,8 @@ class MergePlan(NamedTuple):
         due = self.first_from(done)
         return done < due != self.total_steps and done == max(due - self.overlap, self.last_before(due) + 1)
 
-    def is_time_to_vote(self, done: int) -> bool:
-        """Votes are counted at a merge, and are cast as long before it as the merge is given to cross the link."""
+    def is_time_to_send_flags(self, done: int) -> bool:
+        """Stop flags are received at a merge, and are given as long as the merge itself to cross the link."""
         due = self.first_from(done + 1)
         return done == max(due - max(self.overlap, 1), self.last_before(due))
 
@@ -45,21 +45,21 @@ class MergePlan(NamedTuple):
 
 
 class LocalSgd:
-    """Only the weights' change since the last merge crosses the link, so the wire rounds that and not the weights.
+    """Only the weights' change since the last merge crosses the link, so that is what is compressed.
 
     An average is not sent: it stands still between merges and then follows the merged weights, alike on all nodes.
-    This is local SGD (Stich, 2019, arXiv 1805.09767) with AdamW in place of SGD.
+    This is local SGD (Stich, 2019, arXiv 1805.09767), with the run's optimiser in place of SGD.
 
     A merge that is sent early crosses the link during the steps that follow, as in Streaming DiLoCo (Douillard et al.,
     2025, arXiv 2501.18512). What a node learns in those steps stays its own until the next merge. It is kept apart,
     in `ahead`, until the next step begins, so that saving and evaluating see the same weights on all nodes.
     """
 
-    def __init__(self, weights: Tensor, wire: CompressedSum, overlaps: bool) -> None:
-        self._weights, self._wire = weights, wire
+    def __init__(self, weights: Tensor, summing: CompressedSum, overlaps: bool) -> None:
+        self._weights, self._summing = weights, summing
         self.ahead = torch.zeros_like(weights) if overlaps else None
         self._anchor: Tensor | None = None  # These are the weights of the last merge.
-        self._on_its_way: tuple[Tensor, Wait] | None = None
+        self._in_flight: tuple[Tensor, Wait] | None = None
 
     @torch.no_grad()
     def before_step(self) -> bool:
@@ -75,23 +75,23 @@ class LocalSgd:
     def send(self, node_share: float) -> tuple[Tensor, Wait]:
         """A node's change counts by its share of the samples."""
         assert self._anchor is not None
-        change = (self._weights - self._anchor).mul_(node_share * self._wire.group.size())
+        change = (self._weights - self._anchor).mul_(node_share * self._summing.group.size())
         if self.ahead is not None:
             torch.neg(self._weights, out=self.ahead)
-        self._on_its_way = change, self._wire.start_summing(change)
-        return self._on_its_way
+        self._in_flight = change, self._summing.start_summing(change)
+        return self._in_flight
 
     @torch.no_grad()
     def merge(self, state: list[Tensor], node_share: float) -> None:
         """Also averages those tensors of `state` that hold real numbers."""
         assert self._anchor is not None
-        change, wait = self._on_its_way or self.send(node_share)
+        change, wait = self._in_flight or self.send(node_share)
         wait()
         if state := [tensor for tensor in state if tensor.is_floating_point()]:
             totals = joined(state) * node_share
-            dist.all_reduce(totals, group=self._wire.group)
+            dist.all_reduce(totals, group=self._summing.group)
             copy_back(totals, state)
         if self.ahead is not None:
             self.ahead += self._weights
-        torch.add(self._anchor, change, alpha=1 / self._wire.group.size(), out=self._weights)
-        self._anchor = self._on_its_way = None
+        torch.add(self._anchor, change, alpha=1 / self._summing.group.size(), out=self._weights)
+        self._anchor = self._in_flight = None

@@ -1,4 +1,4 @@
-"""Rounding rows of fp32 values to a few bits each, for a thin link.
+"""Quantising rows of fp32 values to a few bits each, for a thin link.
 
 Packing turns (rows, ROW) floats into (rows, row_bytes) bytes, of which the last hold the row's scale. Zeros stay zeros.
 Unpacking is exact, so it gives the same bits on every kind of machine. A row with a value that is not finite gets a
@@ -17,7 +17,7 @@ _MANTISSA_BITS = 23  # The exponent of an fp32 number lies above these.
 _THRESHOLD = 0.7  # Of a row's mean magnitude. It is that of Li et al. (2016, arXiv 1605.04711).
 
 
-class Rounding(NamedTuple):
+class Quantizer(NamedTuple):
     pack: Callable[[Tensor], Tensor]
     unpack: Callable[[Tensor], Tensor]
     row_bytes: int
@@ -53,7 +53,7 @@ def _unpack_signs(packed: Tensor) -> Tensor:
     return (torch.cat([codes >> shift & 3 for shift in (0, 2, 4, 6)], 1).view(torch.int8) - 1) * scales.float()
 
 
-ROUNDINGS = {
-    "int8": Rounding(_pack_bytes, _unpack_bytes, ROW + 1),
-    "int2": Rounding(_pack_signs, _unpack_signs, ROW // 4 + 2),
+QUANTIZERS = {
+    "int8": Quantizer(_pack_bytes, _unpack_bytes, ROW + 1),
+    "int2": Quantizer(_pack_signs, _unpack_signs, ROW // 4 + 2),
 }

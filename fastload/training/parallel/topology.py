@@ -5,7 +5,7 @@ import math
 import os
 import socket
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -21,12 +21,15 @@ from fastload.cluster.supervision.hangs import GLOO_ADVICE, HangWatch
 
 @dataclass(frozen=True)
 class Topology:
-    """The default is one process with no process group."""
+    """The default is one process with no process group.
+
+    All nodes have equally many ranks. No code outside this file may rely on that: it asks for what it needs.
+    """
 
     device: torch.device
     rank: int = 0
     world_size: int = 1
-    ranks_per_node: int = 1
+    local_world_size: int = 1  # This counts the ranks of this rank's node.
     shards: int = 1
     shard_group: Any = None  # This group exists even if it has only one member.
     replica_group: Any = None  # These ranks hold the same shard as this rank.
@@ -60,16 +63,9 @@ class Topology:
                 collective_check.check_all_reduce(group, device, watch)
         return cls(device, rank, world_size, per_node, shards, shard_group, replica_group, None, control_group, by_node)
 
-    def any(self, flag: bool) -> bool:
-        """Whether it is true on some rank. All ranks must call this."""
-        count = torch.tensor(int(flag), device="cpu")
-        if self.world_size > 1:
-            dist.all_reduce(count, group=self.control_group)
-        return bool(count)
-
     @property
     def nodes(self) -> int:
-        return self.world_size // self.ranks_per_node
+        return self.world_size // self.local_world_size
 
     @property
     def position(self) -> int:
@@ -81,22 +77,58 @@ class Topology:
         return self.node_of(self.rank)
 
     def node_of(self, rank: int) -> int:
-        return self._position_of(rank) // self.ranks_per_node
+        return self._position_of(rank) // self.local_world_size
+
+    @property
+    def local_rank(self) -> int:
+        return self.position % self.local_world_size
 
     @property
     def leads_node(self) -> bool:
-        return self.position % self.ranks_per_node == 0
+        return self.local_rank == 0
+
+    @property
+    def replicas(self) -> int:
+        return self.world_size // self.shards
+
+    @property
+    def nodes_hold_whole_model(self) -> bool:
+        """It is false if the sharding reaches beyond a node."""
+        return self.shards <= self.local_world_size
 
     @property
     def shard_number(self) -> int:
         """A group numbers its members in the order of their ranks."""
         return self.rank if self.shards == self.world_size else self.position % self.shards
 
+    def describe(self) -> str:
+        return f"{self.world_size} = {self.nodes} node(s) × {self.local_world_size} on {self.device.type}"
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's small value, as JSON gives it back: tuples arrive as lists."""
         if self.world_size == 1:
             return [json.loads(json.dumps(value))]
         return exchange.gather(value, self.control_group)
+
+    def barrier(self) -> None:
+        self.gather(None)
+
+    def any(self, flag: bool) -> bool:
+        """Whether it is true on some rank. All ranks must call this."""
+        return self.start_any(flag)()[0]
+
+    def start_any(self, *flags: bool) -> Callable[[], Sequence[bool]]:
+        """Like `any` for each flag, but only the function that it returns waits for the other ranks."""
+        if self.world_size == 1:
+            return lambda: flags
+        counts = torch.tensor(flags, dtype=torch.float32, device="cpu")
+        counting: Any = dist.all_reduce(counts, group=self.control_group, async_op=True)
+
+        def answers() -> list[bool]:
+            counting.wait()
+            return counts.bool().tolist()
+
+        return answers
 
     def first_problem(self, own: str | None) -> str | None:
         """The lowest rank's problem, with its place, or None if no rank has one. All ranks must call this."""
@@ -110,22 +142,24 @@ class Topology:
             self,
             rank=rank,
             world_size=self.shards,
-            ranks_per_node=self.shards,
+            local_world_size=self.shards,
             replica_group=None,
             step_group=group,
             by_node=(),
         )
 
-    def slots_of(self, shares: Sequence[int], count: int) -> list[range]:
-        """This rank's `count` micro-batches, given each rank's samples. A node's slots lie together."""
-        start = sum(share for rank, share in enumerate(shares) if self._position_of(rank) < self.position)
-        return [part(range(start, start + shares[self.rank]), n, count) for n in range(count)]
+    def slots_of(self, rank_batches: Sequence[int], count: int) -> list[range]:
+        """This rank's `count` micro-batches, given how many samples each rank takes. A node's slots lie together."""
+        start = sum(size for rank, size in enumerate(rank_batches) if self._position_of(rank) < self.position)
+        return [part(range(start, start + rank_batches[self.rank]), n, count) for n in range(count)]
 
-    def node_share(self, shares: Sequence[int]) -> float:
-        return sum(share for rank, share in enumerate(shares) if self.node_of(rank) == self.node) / sum(shares)
+    def node_share(self, rank_batches: Sequence[int] = ()) -> float:
+        """The share of a global batch that this node takes. By default, all ranks take equally many samples."""
+        sizes = rank_batches or [1] * self.world_size
+        return sum(size for rank, size in enumerate(sizes) if self.node_of(rank) == self.node) / sum(sizes)
 
     def micro_batches(self, global_batch: int, largest: int) -> list[range]:
-        """This rank's slots of the global batch. Shares may differ by one; every rank gets equally many parts."""
+        """This rank's slots of the global batch. Ranks may differ by one sample, but have equally many parts."""
         most = math.ceil(global_batch / self.world_size)
         count = min(math.ceil(most / largest), global_batch // self.world_size)
         return [part(part(range(global_batch), self.position, self.world_size), n, count) for n in range(count)]

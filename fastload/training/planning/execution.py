@@ -123,7 +123,7 @@ def measure_speeds(costs: Costs, topology: Topology) -> list[float]:
     room = topology.gather(memory.needs(costs, recipe, alone, execution).samples_within(budget))
     if min(room) >= _ENOUGH_TO_TIME:
         train_step, largest = TrainStep(costs.method, alone, execution), list(map(min, largest, room))
-    elif topology.shards <= topology.ranks_per_node:
+    elif topology.nodes_hold_whole_model:
         train_step = TrainStep(costs.method, topology.of_node(), execution)
     else:
         raise UsageError(
@@ -179,11 +179,11 @@ def _split(
         needs = memory.needs(costs, recipe, topology, execution)
         largest = topology.gather(largest_micro_batch(settings, needs, budget))
         if speeds:
-            slots = topology.slots_of(*balancing.deal(settings.batch_size, speeds, largest))
+            slots = topology.slots_of(*balancing.split_batch(settings.batch_size, speeds, largest))
         else:
             slots = topology.micro_batches(settings.batch_size, min(largest))
-        shares = tuple(topology.gather(sum(map(len, slots))))
+        rank_batches = tuple(topology.gather(sum(map(len, slots))))
         has_room = needs.samples_within(budget - needs.holding) >= max(map(len, slots))
         can_hold = all(topology.gather(can_hold and has_room))
-        phases.append(Phase(steps, recipe, slots, costs.of(recipe, execution), shares))
+        phases.append(Phase(steps, recipe, slots, costs.of(recipe, execution), rank_batches))
     return execution._replace(holds_weights=can_hold), phases

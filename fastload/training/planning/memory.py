@@ -38,7 +38,7 @@ def own_budget(topology: Topology) -> float:
     if topology.device.type == "cuda":
         memory = torch.cuda.get_device_properties(topology.device).total_memory - _OUTSIDE_TORCH
     else:
-        memory = usable_memory() // 2 // topology.ranks_per_node
+        memory = usable_memory() // 2 // topology.local_world_size
     return _USABLE_SHARE * memory
 
 
@@ -83,7 +83,7 @@ def require_fit(costs: Costs, recipe: Recipe, topology: Topology, execution: Exe
     remedies, kind = [], "GPU" if topology.device.type == "cuda" else "rank"
     if fits(topology.shards, costs.of_variant(settings.changed({"compute.activation_checkpointing": True}))):
         remedies.append(f"pass {option('set', {'compute.activation_checkpointing': True})}")
-    if fits(topology.ranks_per_node):
+    if fits(topology.local_world_size):
         remedies.append(f"pass {option('sharding', 'hybrid')}")
     elif fits(topology.world_size):
         remedies.append(
