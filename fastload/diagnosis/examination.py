@@ -29,7 +29,7 @@ from fastload.training.contexts import RunContext
 from fastload.training.data.opening import DataHandle
 from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
-from fastload.training.method_context import keeping_random_state
+from fastload.training.method_calls import keeping_random_state
 from fastload.training.parallel.topology import Topology
 from fastload.training.planning import execution
 

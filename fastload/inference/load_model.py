@@ -11,7 +11,7 @@ from fastload.errors import FastloadError
 from fastload.evaluation.encoder import Encoder
 from fastload.hardware.torch_build import usable_gpus
 from fastload.methods import registry
-from fastload.training import method_context
+from fastload.training import method_calls
 from fastload.training.advanced_method import bind
 from fastload.training.contexts import RunContext
 from fastload.training.method import Method
@@ -49,7 +49,8 @@ def _load_whole_module(run: Path, method: Method, student: bool) -> nn.Module:
     checkpoint = reader.find_checkpoint(run)
     settings = method.Settings(**checkpoint.metadata["settings"])
     classes, pixels = checkpoint.metadata.get("classes", ()), descriptions.pixels_in(checkpoint.metadata, run)
-    with method_context.keeping_random_state():
-        module = method_context.build_model(bind(method, RunContext(settings, checkpoint.step, classes, pixels)))
-    checkpoint_format.load_into(module, checkpoint, "teacher" if method.keeps_average and not student else "student")
+    with method_calls.keeping_random_state():
+        module = method_calls.build_model(bind(method, RunContext(settings, checkpoint.step, classes, pixels)))
+    role = checkpoint_format.AVERAGED if method.keeps_average and not student else checkpoint_format.TRAINED
+    checkpoint_format.load_into(module, checkpoint, role)
     return module.eval()

@@ -22,7 +22,7 @@ from fastload.training.data.opening import DataHandle
 from fastload.training.data.training_data import TrainingData
 from fastload.training.entry_point import carry_out
 from fastload.training.method import Method
-from fastload.training.method_context import keeping_random_state
+from fastload.training.method_calls import keeping_random_state
 from fastload.training.request import RunRequest
 from fastload.weights import reader
 from fastload.wording import option

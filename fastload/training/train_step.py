@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastload.training import method_context, modules
+from fastload.training import method_calls, modules
 from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.checks import method_mistakes, schedules
 from fastload.training.compilation import regions
@@ -27,6 +27,7 @@ from fastload.training.parallel.grad_buckets import GradBuckets
 from fastload.training.parallel.local_sgd import LocalSgd, MergePlan
 from fastload.training.parallel.topology import Topology
 from fastload.training.parallel.weights_checksum import WeightsChecksum
+from fastload.weights.checkpoint_format import AVERAGED, TRAINED
 
 
 class TrainStep:
@@ -41,12 +42,13 @@ class TrainStep:
         self.node_share = topology.node_share()  # This node's ranks take this share of each batch.
         self._stepping = topology.of_node() if self.is_local else topology  # These ranks take a step together.
 
-        self._built = method_context.build_model(method)
+        self._built = method_calls.build_model(method)
         shard = partial(ShardedModule, self._built, method, execution.dtype, topology, self.communication)
         self.trained = shard(trains=True)
         self.averaged = shard(trains=False) if method.keeps_average else None
+        self.sharded_modules = {TRAINED: self.trained} | ({AVERAGED: self.averaged} if self.averaged else {})
         self.frozen_checksum = self._give_modules_to_method()
-        self.backbone = BackboneCopier.find(method, self._built, self.trained, self.averaged)
+        self.backbone = BackboneCopier.find(method, self._built, self.sharded_modules)
 
         weights, precision = self.trained.moving, settings.compute.wire if topology.nodes > 1 else "fp32"
         replicas = topology.replica_group
@@ -67,10 +69,6 @@ class TrainStep:
         return [*self.method.measure_names, *(f"grad_norm_{part}" for part in self.optimizer.parts), "skipped"]
 
     @property
-    def sharded_modules(self) -> list[ShardedModule]:
-        return [self.trained] if self.averaged is None else [self.trained, self.averaged]
-
-    @property
     def own_vectors(self) -> dict[str, Tensor]:
         """What this node has learnt, but has not yet told the others."""
         found = {"unsent": self._summing and self._summing.residual, "ahead": self._local_sgd and self._local_sgd.ahead}
@@ -83,7 +81,7 @@ class TrainStep:
         for weights in (self.trained.moving, self.trained.fixed):
             for name, rows in weights.layout.views(weights.master).items():
                 parameter = self._built.get_parameter(name)
-                value = given(name) if given else method_context.starting_value(self.method, name, parameter)
+                value = given(name) if given else method_calls.starting_value(self.method, name, parameter)
                 rows.copy_(value[weights.own_rows(name) or ...])
                 checksum = checksum.plus(value)
         if self.averaged:
@@ -94,7 +92,7 @@ class TrainStep:
 
     def use_new_weights(self) -> None:
         """Follows the filling of the master weights. From then on, the values that the method built are not needed."""
-        for sharded in self.sharded_modules:
+        for sharded in self.sharded_modules.values():
             sharded.moving.refresh()
             sharded.fixed.refresh()
         self._built = modules.skeleton(self._built)
@@ -154,7 +152,7 @@ class TrainStep:
         for number in range(count):
             batch, micro_step = next(batches)
             if number == 0:
-                method_context.seed_device(self.method, micro_step)
+                method_calls.seed_device(self.method, micro_step)
             if self.is_local:
                 micro_step = micro_step._replace(share=micro_step.share / self.node_share)
             yield MicroBatch(batch, micro_step)
@@ -167,9 +165,9 @@ class TrainStep:
             batch, micro_step = next(batches)
             own_share += micro_step.share
             if count > 1 and self.execution.holds_weights:
-                for sharded in self.sharded_modules:
+                for sharded in self.sharded_modules.values():
                     sharded.hold(more_micro_batches=left > 0)
-            loss, statistics = method_context.weighted_loss(self.method, batch, micro_step)
+            loss, statistics = method_calls.weighted_loss(self.method, batch, micro_step)
             parts.append(statistics)
             self._gradients.expect_backward(is_last=left == 0)
             # The loss is weighted to be summed over ranks, and FSDP averages over the shards.
@@ -213,7 +211,7 @@ class TrainStep:
 
     def _give_modules_to_method(self) -> WeightsChecksum:
         """Returns the checksum of the frozen module, taken before it is rounded to the step's precision."""
-        method, frozen = self.method, method_context.build_frozen(self.method)
+        method, frozen = self.method, method_calls.build_frozen(self.method)
         checksum = reduce(WeightsChecksum.plus, () if frozen is None else frozen.parameters(), WeightsChecksum())
         model, averaged = self.trained.module, self.averaged.module if self.averaged else None
         device = self._topology.device

@@ -14,6 +14,9 @@ from fastload.runs.checkpoints import Checkpoint
 from fastload.weights.descriptions import RESIZING_KEYS, noted, pixels_in, unusual_resizing
 from fastload.weights.weights import Weights
 
+# For every method, these start the stored names of the weights that learn, and of their moving average.
+TRAINED, AVERAGED = "student", "teacher"
+
 
 def describe(
     backbone: nn.Module, role: str, prefix: str, view: CenterCrop, pixels: PixelFormat
@@ -34,7 +37,7 @@ def read(checkpoint: Checkpoint, student: bool = False) -> Weights:
             f"{checkpoint.path} holds a model that only its method, {settings['method']}, can build. Load it in Python "
             "with fastload.load_model(run, method=...)."
         )
-    role, prefix = "student" if student else description["role"], description["prefix"]
+    role, prefix = TRAINED if student else description["role"], description["prefix"]
     everything = checkpoint.read_all(f"{role}.")
     tensors = {name.removeprefix(prefix): tensor for name, tensor in everything.items() if name.startswith(prefix)}
     view = CenterCrop(**description["view"])
@@ -85,4 +88,4 @@ def _of_version_1(settings: dict[str, Any]) -> dict[str, Any]:
         "mean": crops["mean"],
         "std": crops["std"],
     }
-    return {"role": "teacher", "prefix": "backbone.", "view": view, "vit": model | {"position_grid": grid}}
+    return {"role": AVERAGED, "prefix": "backbone.", "view": view, "vit": model | {"position_grid": grid}}

@@ -63,7 +63,7 @@ def vectors(train_step: TrainStep) -> list[tuple[str, FlatParams, Tensor]]:
     """Each flat vector, after the prefix of its tensors' names and the weights whose layout it has."""
     moving = train_step.trained.moving
     found = [(name, moving, flat) for name, flat in train_step.optimizer.state.items()]
-    for role, sharded in zip(("student", "teacher"), train_step.sharded_modules, strict=False):
+    for role, sharded in train_step.sharded_modules.items():
         found += [(role, weights, weights.master) for weights in (sharded.moving, sharded.fixed)]
     return found + [(f"{OWN}{name}", moving, flat) for name, flat in train_step.own_vectors.items()]
 
@@ -71,7 +71,7 @@ def vectors(train_step: TrainStep) -> list[tuple[str, FlatParams, Tensor]]:
 def small_tensors(train_step: TrainStep) -> dict[str, Tensor]:
     """Gives the saved tensors that every rank holds whole."""
     tensors = dict(train_step.method.state())
-    for role, sharded in zip(("student", "teacher"), train_step.sharded_modules, strict=False):
+    for role, sharded in train_step.sharded_modules.items():
         tensors |= {f"{role}.{name}": buffer for name, buffer in sharded.saved_buffers().items()}
     return tensors | {f"optimizer.{name}": counter for name, counter in train_step.optimizer.counters.items()}
 

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 
 from fastload.cluster.supervision.hangs import HangWatch
-from fastload.training import method_context
+from fastload.training import method_calls
 from fastload.training.checks.trial import Outcome, Trial, relative_errors, worst_beyond
 from fastload.training.compilation.cuda_graph import CaptureFailure, Stage, explained
 from fastload.training.compilation.graph_inputs import BatchChanged
@@ -65,11 +65,11 @@ def _compare(
     try:
         for step, reference in expected:
             micro_batches = trial.micro_batches(phase.recipe, phase.slots, step)
-            host_state = method_context.host_random_state()
+            host_state = method_calls.host_random_state()
             with watched():
                 outcome = trial.step(micro_batches, reference)
             errors = relative_errors(outcome, reference, _NEGLIGIBLE_SHARE)
-            if method_context.host_random_state() != host_state and graph.stage is not Stage.NO_ROOM:
+            if method_calls.host_random_state() != host_state and graph.stage is not Stage.NO_ROOM:
                 problems.append(
                     "the step draws random numbers on the host, which a graph would repeat. Draw on the GPU"
                 )

@@ -30,7 +30,7 @@ from fastload.training.data import history
 from fastload.training.data.micro_batches import on_device
 from fastload.training.data.training_data import Advise, BatchLoader, ResumedData, TrainingData
 from fastload.training.method import Method
-from fastload.training.method_context import seed_host
+from fastload.training.method_calls import seed_host
 from fastload.training.parallel.topology import Topology
 from fastload.wording import option
 

@@ -1,5 +1,6 @@
 """The part of a method's modules that is evaluated and exported."""
 
+from collections.abc import Mapping
 from typing import Self
 
 import torch
@@ -13,10 +14,10 @@ from fastload.weights import checkpoint_format
 
 
 class BackboneCopier:
-    def __init__(self, method: AdvancedMethod, source: nn.Module, owner: ShardedModule, role: str, path: str) -> None:
-        """`path` leads to the backbone, in `owner` and in the plain module `source` that it was made from."""
+    def __init__(self, method: AdvancedMethod, built: nn.Module, owner: ShardedModule, role: str, path: str) -> None:
+        """`path` leads to the backbone, in `owner` and in the plain module `built` that it was made from."""
         self._owner, self._dtype, self._prefix = owner, method.execution.dtype, f"{path}." if path else ""
-        backbone = source.get_submodule(path)
+        backbone = built.get_submodule(path)
         self._skeleton = modules.skeleton(backbone)
         # Checkpoints carry this, so that `eval` and `export` need none of the method's code.
         self.description = checkpoint_format.describe(
@@ -24,15 +25,13 @@ class BackboneCopier:
         )
 
     @classmethod
-    def find(
-        cls, method: AdvancedMethod, source: nn.Module, trained: ShardedModule, averaged: ShardedModule | None
-    ) -> Self | None:
+    def find(cls, method: AdvancedMethod, built: nn.Module, owners: Mapping[str, ShardedModule]) -> Self | None:
         if (backbone := method.backbone()) is None:
             return None
-        for role, owner in (("student", trained), ("teacher", averaged)):
-            for path, module in owner.module.named_modules() if owner else ():
-                if owner and module is backbone:
-                    return cls(method, source, owner, role, path)
+        for role, owner in owners.items():
+            for path, module in owner.module.named_modules():
+                if module is backbone:
+                    return cls(method, built, owner, role, path)
         raise FastloadError(f"{type(method).__name__}.backbone must return self.model, self.averaged or a submodule.")
 
     @torch.no_grad()

@@ -24,8 +24,10 @@ _REPORT_INTERVAL_S = 30.0
 
 
 class Recorder:
-    def __init__(self, folder: Checkpointer, topology: Topology, method: AdvancedMethod, data: TrainingData) -> None:
-        self._folder, self._topology, self._method = folder, topology, method
+    def __init__(
+        self, checkpointer: Checkpointer, topology: Topology, method: AdvancedMethod, data: TrainingData
+    ) -> None:
+        self._checkpointer, self._topology, self._method = checkpointer, topology, method
         self._images = data.images
         self._health = Health(method, topology, loads_images=self._images is not None)
         self._advice: list[str] = []
@@ -35,18 +37,16 @@ class Recorder:
 
     def start(self, first_step: int, overview: list[str], metadata: dict[str, Any], cleanup: ExitStack) -> None:
         """Lines after the checkpoint are dropped, and a new or stale folder takes a peer's. All ranks call this."""
-        run = self._folder.path
-        own = metrics.read(run) if first_step and self._folder.is_writer else []
+        run = self._checkpointer.path
+        own = metrics.read(run) if first_step and self._checkpointer.is_writer else []
         self.history = max(self._topology.gather([line for line in own if line["step"] <= first_step]), key=len)
         self.verdict = metrics.latest_verdict(self.history)
         trackers = self._method.settings.trackers if self._topology.rank == 0 else ()
         self._track = open_trackers(trackers, run, first_step, metadata, cleanup)
-        if self._folder.is_writer:
+        if self._checkpointer.is_writer:
             self._keep_foreign_config()
-            write_atomically(
-                run / "config.yaml",
-                _HEADING + yaml.safe_dump(metadata["settings"], sort_keys=False, default_flow_style=None),
-            )
+            settings = yaml.safe_dump(metadata["settings"], sort_keys=False, default_flow_style=None)
+            write_atomically(run / "config.yaml", _HEADING + settings)
             metrics.replace(run, self.history)
             bands = self._method.settings.data.rgb_bands
             crops = contact_sheet(self._images, self._method.recipe(), 4, bands) if self._images else None
@@ -69,20 +69,20 @@ class Recorder:
             line, self._advice = line | {"advice": self._advice}, []
         self._track(line)
         self.verdict = line.get("verdict", self.verdict)
-        if self._folder.is_writer:
+        if self._checkpointer.is_writer:
             self.history.append(line)
-            metrics.append(self._folder.path, line)
+            metrics.append(self._checkpointer.path, line)
             if time.monotonic() - self._reported_at > _REPORT_INTERVAL_S:
                 self.write_report()
 
     def write_report(self) -> None:
-        if self._folder.is_writer:
-            report.write(self._folder.path, self._report_state, self.history)
+        if self._checkpointer.is_writer:
+            report.write(self._checkpointer.path, self._report_state, self.history)
             self._reported_at = time.monotonic()
 
     def _keep_foreign_config(self) -> None:
         """The user's own file, or the official trainer's, may have the name that we are about to write."""
-        path = self._folder.path / "config.yaml"
+        path = self._checkpointer.path / "config.yaml"
         if path.exists() and not path.read_bytes().startswith(_HEADING.encode()):
             kept = next(p for n in count(1) if not (p := path.with_name(f"config.before-{n}.yaml")).exists())
             path.rename(kept)

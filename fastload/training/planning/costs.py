@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastload.loader.augment.recipes import Recipe
-from fastload.training import method_context, modules
+from fastload.training import method_calls, modules
 from fastload.training.advanced_method import AdvancedMethod, rebind
 from fastload.training.checks import method_mistakes
 from fastload.training.compilation import regions
@@ -47,7 +47,7 @@ class Costs:
 
     def __init__(self, method: AdvancedMethod, data: TrainingData, device: torch.device) -> None:
         self.method, self.data, self._device = method, data, device
-        self._model, self._frozen = method_context.build_model(method), method_context.build_frozen(method)
+        self._model, self._frozen = method_calls.build_model(method), method_calls.build_frozen(method)
         self.called_from_outside: list[str] = []  # A measurement saw the loss call these layers directly.
         self._measured: dict[tuple[Recipe, str], Cost] = {}
 
@@ -94,7 +94,7 @@ class Costs:
                 torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor),
                 method_mistakes.noting_calls_from_outside(method.model) as self.called_from_outside,
             ):
-                loss, _ = method_context.weighted_loss(method, batch, micro_step)
+                loss, _ = method_calls.weighted_loss(method, batch, micro_step)
             method_mistakes.require_only_own_parameters(method, loss)
             loss.backward()
         weights = {parameter.untyped_storage().data_ptr() for parameter in method.model.parameters()}
@@ -116,5 +116,5 @@ class Costs:
     def _on_device(self, module: nn.Module, dtype: torch.dtype) -> nn.Module:
         tensors = {name: buffer.to(self._device, copy=True) for name, buffer in module.named_buffers()}
         for name, parameter in module.named_parameters():
-            tensors[name] = method_context.starting_value(self.method, name, parameter).to(self._device, dtype)
+            tensors[name] = method_calls.starting_value(self.method, name, parameter).to(self._device, dtype)
         return modules.with_tensors(module, tensors)
