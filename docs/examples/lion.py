@@ -27,4 +27,4 @@ OPTIMIZERS["lion"] = Lion  # For an optimiser inside fastload, this is a line of
 
 if __name__ == "__main__":
     rates = {"optim.peak_lr": 3e-4, "optim.betas": (0.9, 0.99)}
-    fastload.train(sys.argv[1], config="tiny", set={"optim.name": "lion", **rates})
+    fastload.train(sys.argv[1], config="tiny", optimizer="lion", set=rates)

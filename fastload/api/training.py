@@ -46,6 +46,9 @@ Config = Annotated[
     Option("The settings. Default: a preset for this hardware.", "PRESET|FILE", aliases=("config_file",)),
 ]
 BatchSize = Annotated[int | None, Option("Samples per step, over all ranks.", "GLOBAL", setting="batch_size")]
+Optimizer = Annotated[
+    str | None, Option("The optimiser, such as adamw or sgd. Default: adamw.", "NAME", setting="optim.name")
+]
 MethodName = Annotated[
     "str | fastload.Method | type[fastload.Method] | None",
     Option(
@@ -98,6 +101,7 @@ def train(
     set: Assignments = None,
     epochs: Annotated[float | None, Option("Passes over the data.", "E", setting="epochs")] = None,
     batch_size: BatchSize = None,
+    optimizer: Optimizer = None,
     augment: Augment = None,
     method: MethodName = None,
     init: Init = None,
@@ -164,6 +168,7 @@ def doctor(
     config: Config = None,
     set: Assignments = None,
     batch_size: BatchSize = None,
+    optimizer: Optimizer = None,
     augment: Augment = None,
     method: MethodName = None,
     init: Init = None,

@@ -21,6 +21,7 @@ from fastload.training.config.settings import Execution
 from fastload.training.optim.registry import OPTIMIZERS
 from fastload.training.planning import memory
 from fastload.training.planning.costs import Costs
+from tests import commands
 from tests.commands import final_state
 from tests.methods.own import Network, Own, Points, loss_of
 from tests.training.learners import ALONE, CPU, EAGER, dinov2, from_set, random_batch, started_learner
@@ -99,12 +100,30 @@ def plain_loop(twin):
 
 @pytest.mark.parametrize(("name", "state"), [("sgd", "sgd_velocity"), ("lion", "lion_mean")])
 def test_a_resumed_run_keeps_its_optimizer_and_is_the_plain_loop(tmp_path, name, state):
-    fastload.train(method=Own(), set={"optim.name": name}, stop_after=3, out=tmp_path)
+    fastload.train(method=Own(), optimizer=name, stop_after=3, out=tmp_path)
     with pytest.raises(FastloadError, match=f"optim.name: was {name}, is now adamw"):
-        fastload.train(method=Own(), set={"optim.name": "adamw"}, out=tmp_path)
+        fastload.train(method=Own(), optimizer="adamw", out=tmp_path)
     fastload.train(method=Own(), out=tmp_path)
     torch.testing.assert_close(fastload.load_model(tmp_path, method=Own()).state_dict(), plain_loop(TWINS[name]))
     assert {key.partition(".")[0] for key in final_state(tmp_path)} == {"student", "optimizer", state}
+
+
+class NormalisedSgd(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                parameter.grad /= parameter.grad.norm() + 1e-3
+        super().step()
+
+
+def test_a_rule_can_gather_whole_matrices_from_the_shards(tmp_path):
+    method = f"{Path(__file__).with_name('whole_matrices.py')}:Own"
+    commands.fastload(
+        "train", "--method", method, "--optimizer", "normalised", "--procs-per-node", 2, "--out", tmp_path
+    )
+    found, expected = final_state(tmp_path), plain_loop(NormalisedSgd)
+    for name in ("first.weight", "first.bias", "blocks.2.0.weight"):
+        torch.testing.assert_close(found[f"student.{name}"], expected[name])
 
 
 def test_under_local_sgd_a_node_saves_its_own_state_from_its_snapshot(tmp_path):
