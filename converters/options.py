@@ -18,7 +18,7 @@ from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.partition import Partition
 from fastload.converters.sources import registry
 from fastload.converters.sources.file_source import Reading
-from fastload.errors import UsageError, require_choice, require_integer
+from fastload.errors import UsageError, require_integer
 from fastload.hardware.budget import usable_cores
 from fastload.storage.urls import Url, location_of
 from fastload.terminal import say
@@ -57,7 +57,6 @@ class Task:
         path = location_of(source) if isinstance(source, str | os.PathLike) else None
         if isinstance(path, Url):
             raise UsageError(f"The source must be on this machine. Download or mount {path} first.")
-        require_choice(option("on_error"), keywords["on_error"], ("skip", "fail", "skip-unreadable"))
         partition = None if part is None else Partition.of(part)
         if keywords["append"] and (partition or keywords["overwrite"]):
             raise UsageError(
@@ -106,7 +105,7 @@ class Options:
     def of(cls, keywords: Mapping[str, Any], task: Task, has_pixel_format: bool = False) -> Self:
         """`has_pixel_format` says that the images join a data set whose format is already settled."""
         val_fraction, bands, fields = keywords["val_fraction"], keywords["bands"], keywords["fields"]
-        if val_fraction is not None and not (isinstance(val_fraction, float) and 0 < val_fraction < 1):
+        if val_fraction is not None and not 0 < val_fraction < 1:
             raise UsageError(f"{option('val_fraction')} must lie between 0 and 1, as in 0.1, not {val_fraction!r}.")
         pixel_options = PixelOptions.of(keywords["pixels"], keywords["range"], keywords["band_names"])
         tiling = Tiling.of(*(keywords[name] for name in TILING_KEYWORDS))
@@ -124,7 +123,7 @@ class Options:
             band_names=pixel_options.band_names,
             tiling=tiling,
             wanted=FieldOptions.of(fields),
-            val_fraction=val_fraction,
+            val_fraction=val_fraction and float(val_fraction),
             exclusion=_exclusion(keywords["exclude"], task),
             to_remember={},
         )
@@ -148,7 +147,7 @@ class Options:
             "pixels": None if keywords["pixels"] == "auto" else keywords["pixels"],
             "bands": keywords["bands"],
             "band_names": list(self.band_names) or None,
-            "val_fraction": self.val_fraction and float(self.val_fraction),
+            "val_fraction": self.val_fraction,
             "labels": _table_name(layout.labels, task.path),
             "labels_encoding": layout.labels_encoding,
             "label_columns": list(layout.label_columns) or None,
@@ -167,8 +166,6 @@ class Options:
 
 def _encoding(keywords: Mapping[str, Any]) -> Encoding:
     max_side, quality, format = keywords["max_side"], keywords["quality"], keywords["format"]
-    if format is not None:
-        require_choice(option("format"), format, ("jpeg", "raw"))
     return Encoding(
         None if max_side is None else require_integer(option("max_side"), max_side, 1, MAX_SIDE),
         None if quality is None else require_integer(option("quality"), quality, 1, 100),
@@ -190,13 +187,9 @@ def _with_bands_in_mind(pixel_options: PixelOptions, joins_files: bool, has_pixe
     )
 
 
-def _exclusion(table: object, task: Task) -> Exclusion | None:
+def _exclusion(table: str | os.PathLike[str] | None, task: Task) -> Exclusion | None:
     if table is None:
         return None
-    if not isinstance(table, str | os.PathLike):
-        raise UsageError(
-            f"{option('exclude')} takes the path of a file. Write the names into one, with a line for each."
-        )
     if task.partition:
         raise UsageError(
             f"{option('exclude')} needs the whole source in view, so it does not go with {option('part')}. Leave one "

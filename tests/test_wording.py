@@ -125,11 +125,13 @@ def test_what_only_resembles_a_mark_stays(text):
 
 
 def test_another_commands_option_is_given_its_command(monkeypatch):
-    def advise(*arguments):
-        return [worded(f"{advice} {option('tile', 256)}.") for advice in ("Cut it up with", "Convert it with")]
+    def refuse(*arguments):
+        raise FastloadError(f"Cut it up with {option('tile', 256)}.", f"Convert it with {option('tile', 256)}.")
 
-    monkeypatch.setattr("fastload.evaluation.protocol.evaluate", advise)
-    assert fastload.evaluate("model", "data") == ["Cut it up with convert's tile=256.", "Convert it with tile=256."]
+    monkeypatch.setattr("fastload.evaluation.splitting.open_splits", refuse)
+    with pytest.raises(FastloadError) as raised:
+        fastload.evaluate("model", "data")
+    assert str(raised.value) == "Cut it up with convert's tile=256.\nConvert it with tile=256."
 
 
 def test_convert_names_keywords_in_errors_and_advice(tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -23,6 +24,7 @@ class Option:
     python_help: str = ""  # It replaces `help` in Python, for an option that takes more there.
     setting: str | None = None  # This is the dotted key of the setting that the option stands for.
     lowest: int | None = None
+    highest: int | None = None  # It goes with `lowest`.
     # The rest concerns only the command line.
     aliases: tuple[str, ...] = ()
     parse: Callable[[Any], Any] | None = None  # It turns what was typed into the Python value.
@@ -52,7 +54,7 @@ def command(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
         with called_by(caller()._replace(foreign_options=foreign)):
             check_arguments(function, args, kwargs)
             for parameter, declared in options:
-                _check_lowest(parameter.name, kwargs.get(parameter.name), declared.lowest)
+                _check_range(parameter.name, kwargs.get(parameter.name), declared.lowest, declared.highest)
             return function(*args, **kwargs)
 
     run.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Args:", *(_documented(*each) for each in options)])
@@ -61,9 +63,10 @@ def command(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
     return run
 
 
-def _check_lowest(name: str, value: Any, lowest: int | None) -> None:
-    if value is not None and lowest is not None and not value >= lowest:
-        raise UsageError(f"{option(name)} must be at least {lowest}, not {value!r}.")
+def _check_range(name: str, value: Any, lowest: int | None, highest: int | None) -> None:
+    if value is not None and lowest is not None and not lowest <= value <= (highest or math.inf):
+        limits = f"from {lowest} to {highest}" if highest else f"at least {lowest}"
+        raise UsageError(f"{option(name)} must be {limits}, not {value!r}.")
 
 
 def _documented(parameter: inspect.Parameter, declared: Option) -> str:

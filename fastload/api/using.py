@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal
 from fastload.api.declaration import Option, command
 from fastload.api.shared_options import CacheDir, CacheGb
 from fastload.arguments import AnyPath
+from fastload.errors import UsageError
 from fastload.storage.cache import Cache
 from fastload.storage.urls import location_of
+from fastload.wording import option
 
 Model = Annotated[
     AnyPath, Option("A run, RUN@best, RUN@STEP, a weights file or folder, or a name on Hugging Face or in timm.")
@@ -40,10 +42,14 @@ def evaluate(
 
     It returns what `fastload eval --json` prints.
     """
-    from fastload.evaluation import protocol
+    from fastload.evaluation import protocol, splitting
+    from fastload.weights import reader
 
-    options = protocol.Options(linear, linear_steps, bank, heads, size, os.fspath(against) if against else None)
-    return protocol.evaluate(os.fspath(model), location_of(data), Cache(cache, cache_gb), options)
+    train, queries = splitting.open_splits(location_of(data), Cache(cache, cache_gb))
+    names = [os.fspath(name) for name in (model, *filter(None, [against]))]
+    # Both models are read first, so that a mistake in the second shows before any long work.
+    weights = reader.read_all(names, heads=heads, size=size)
+    return protocol.evaluate(names, weights, train, queries, bank, linear, linear_steps)
 
 
 @command
@@ -66,10 +72,12 @@ def embed(
     "embeddings", "sources", "labels" and "classes", and "patches" if asked for.
     """
     from fastload.inference import embedding
+    from fastload.inference.job import Job
 
-    path, options = None if out is None else Path(out), embedding.Options(size, split, patches, precision, heads)
-    arrays = embedding.embed(os.fspath(model), location_of(data), path, Cache(cache, cache_gb), options)
-    return path or arrays
+    path, fetched = None if out is None else Path(out), Cache(cache, cache_gb)
+    embedding.require_writer(path)
+    with Job.started(model, size, heads, precision, path, ".npz", ".parquet") as job:
+        return embedding.embed(job, job.open(data, split, fetched), patches, path)
 
 
 @command
@@ -93,11 +101,14 @@ def similar(
     a list of (first, second, similarity), the most similar first.
     """
     from fastload.inference import similar as searching
+    from fastload.inference.candidates import WholeImageJob
 
-    path, other = None if out is None else Path(out), None if to is None else location_of(to)
-    options = searching.Options(other, threshold, size, split, precision, heads)
-    pairs = searching.similar(os.fspath(model), location_of(data), path, Cache(cache, cache_gb), options)
-    return path or pairs
+    if not 0 < threshold <= 1:
+        raise UsageError(f"{option('threshold')} is a similarity above 0 and up to 1, such as 0.9, not {threshold!r}.")
+    path, fetched = None if out is None else Path(out), Cache(cache, cache_gb)
+    with WholeImageJob.started(model, size, heads, precision, path, ".csv") as job:
+        own, other = job.open(data, split, fetched), None if to is None else job.open(to, None, fetched)
+        return searching.similar(job, own, other, threshold, split, path)
 
 
 @command
@@ -106,8 +117,10 @@ def show(
     data: Images,
     *,
     out: Annotated[AnyPath, Option("The page.", "FILE.html")],
-    count: Annotated[int, Option("Images that get a row of pictures.", "N")] = 24,
-    sample: Annotated[int, Option("Images on the map, among which neighbours are sought.", "N")] = 1000,
+    count: Annotated[int, Option("Images that get a row of pictures.", "N", lowest=1, highest=500)] = 24,
+    sample: Annotated[
+        int, Option("Images on the map, among which neighbours are sought.", "N", lowest=1, highest=20_000)
+    ] = 1000,
     size: Size = None,
     split: Split = None,
     heads: Heads = None,
@@ -119,9 +132,10 @@ def show(
     It returns `out`, an HTML file.
     """
     from fastload.inference import showing
+    from fastload.inference.job import Job
 
-    options = showing.Options(count, sample, size, split, heads)
-    showing.show(os.fspath(model), location_of(data), Path(out), Cache(cache, cache_gb), options)
+    with Job.started(model, size, heads, "fp32", Path(out), ".html", ".htm") as job:
+        showing.show(job, job.open(data, split, Cache(cache, cache_gb)), count, sample, Path(out))
     return Path(out)
 
 

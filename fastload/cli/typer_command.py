@@ -58,7 +58,9 @@ def _for_typer(parameter: Parameter, declared: Option) -> Parameter:
         flags = [f"{flags[0]}/{as_flags({parameter.name: False})}"]
     if parameter.kind is Parameter.KEYWORD_ONLY:
         metavar = declared.metavar or "|".join(choices_in(parameter.annotation)) or None
-        info = typer.Option(*flags, help=worded(declared.help), metavar=metavar, min=declared.lowest)
+        info = typer.Option(
+            *flags, help=worded(declared.help), metavar=metavar, min=declared.lowest, max=declared.highest
+        )
     else:
         info = typer.Argument(help=worded(declared.help))
     default = Parameter.empty if declared.is_required else parameter.default

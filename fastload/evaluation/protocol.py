@@ -1,6 +1,5 @@
 """`fastload eval`: the official protocols, on all GPUs of this machine."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -10,25 +9,12 @@ from fastload.evaluation.devices import allowing_tf32, inference_devices
 from fastload.evaluation.features import Chosen, extract, tuned_for_inference
 from fastload.evaluation.knn import effective_rank, knn_answers
 from fastload.evaluation.linear import linear_probe
-from fastload.evaluation.splitting import open_splits, thinned
+from fastload.evaluation.splitting import thinned
 from fastload.evaluation.verdict import Answers
-from fastload.storage.cache import Cache
-from fastload.storage.urls import Location
 from fastload.terminal import progress
-from fastload.weights import reader
 from fastload.weights.weights import Weights
 
 _KS, _HEADLINE_K = (10, 20, 100, 200), 20
-
-
-@dataclass(frozen=True)
-class Options:
-    linear: bool = False
-    linear_steps: int | None = None
-    bank: int | None = None
-    heads: int | None = None
-    size: int | None = None
-    against: str | None = None
 
 
 class _Measured(NamedTuple):
@@ -37,18 +23,25 @@ class _Measured(NamedTuple):
     linear: Answers | None
 
 
-def evaluate(name: str, data: Location, cache: Cache, options: Options) -> dict[str, Any]:
-    train, queries = open_splits(data, cache)
-    names = [name, *filter(None, [options.against])]
-    # Both models are read first, so that a mistake in the second shows before any long work.
-    all_weights = reader.read_all(names, heads=options.heads, size=options.size)
+def evaluate(
+    names: list[str],
+    all_weights: list[Weights],
+    train: Chosen,
+    queries: Chosen,
+    bank: int | None,
+    linear: bool,
+    linear_steps: int | None,
+) -> dict[str, Any]:
+    """A second model is compared with the first."""
     for each, weights in zip(names, all_weights, strict=True):
         weights.view()
         for images, _ in (train, queries):
             images.pixels.require_fit_for(weights.pixels, each, images.data)
     devices = inference_devices()
     with allowing_tf32(devices[0].type == "cuda"):
-        first, *others = [_measure(weights, train, queries, devices, options) for weights in all_weights]
+        first, *others = [
+            _measure(weights, train, queries, devices, bank, linear, linear_steps) for weights in all_weights
+        ]
     results = first.results | {"held_out": train.images is queries.images}
     for second in others:
         results |= _compared(first, second, *names)
@@ -56,10 +49,16 @@ def evaluate(name: str, data: Location, cache: Cache, options: Options) -> dict[
 
 
 def _measure(
-    weights: Weights, train: Chosen, queries: Chosen, devices: list[torch.device], options: Options
+    weights: Weights,
+    train: Chosen,
+    queries: Chosen,
+    devices: list[torch.device],
+    bank_size: int | None,
+    probes: bool,
+    steps: int | None,
 ) -> _Measured:
     copies, view = [tuned_for_inference(weights.build(device)) for device in devices], weights.view()
-    bank = thinned(train, options.bank).labelled()
+    bank = thinned(train, bank_size).labelled()
     with progress(100, passing=True) as show:
 
         def watch(share: float, text: str) -> None:
@@ -76,9 +75,9 @@ def _measure(
         "queries": len(top1),
         "image_size": view.size,
     }
-    if not (options.linear or options.linear_steps):
+    if not (probes or steps):
         return _Measured(results, top1, None)
-    linear, how = linear_probe(copies, train.labelled(), queries.labelled(), view, options.linear_steps)
+    linear, how = linear_probe(copies, train.labelled(), queries.labelled(), view, steps)
     return _Measured(results | _accuracies(linear_top1=linear) | {"linear": how}, top1, linear)
 
 

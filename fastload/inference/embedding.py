@@ -7,50 +7,43 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastload.errors import missing_extra, require_choice
+from fastload.errors import missing_extra
 from fastload.files import as_unicode, replacing
 from fastload.inference import vectors
-from fastload.inference.job import PRECISIONS, Job, working_folder
+from fastload.inference.inputs import Inputs
+from fastload.inference.job import Job
 from fastload.inference.vectors import Embedded
-from fastload.storage.cache import Cache
-from fastload.storage.urls import Location
 from fastload.terminal import counted, say
-from fastload.wording import option
 
 _BLOCK_BYTES = 32 << 20
 
 
-class Options(NamedTuple):
-    size: int | None = None
-    split: str | None = None
-    patches: bool = False
-    precision: str = "fp32"
-    heads: int | None = None
-
-
-def embed(model: str, data: Location, out: Path | None, cache: Cache, options: Options) -> dict[str, NDArray[Any]]:
-    """Without `out`, it returns the arrays that an .npz file would hold."""
-    require_choice(option("precision"), options.precision, PRECISIONS)
-    is_parquet = out is not None and out.suffix.lower() == ".parquet"
-    if is_parquet and not importlib.util.find_spec("pyarrow"):
+def require_writer(out: Path | None) -> None:
+    if out and _is_parquet(out) and not importlib.util.find_spec("pyarrow"):
         raise missing_extra("Writing Parquet", "parquet")
-    with working_folder(out, (".npz", ".parquet")) as folder, ExitStack() as cleanup:
-        job = Job(model, options.size, options.heads, options.precision, folder, cleanup)
-        embedded = vectors.compute(job, job.open(data, options.split, cache), "data", patches=options.patches)
-        classes = np.array(embedded.inputs.classes, str)
-        if out is None:
-            arrays = {name: np.concatenate(list(blocks)) for name, blocks in _columns(embedded).items()}
-            return arrays | {"classes": classes}
-        with replacing(out, folder) as partial:
-            (_write_parquet if is_parquet else _write_npz)(partial, embedded, classes)
+
+
+def _is_parquet(out: Path) -> bool:
+    return out.suffix.lower() == ".parquet"
+
+
+def embed(job: Job, inputs: Inputs, patches: bool, out: Path | None) -> Path | dict[str, NDArray[Any]]:
+    """Without `out`, it returns the arrays that an .npz file would hold."""
+    embedded = vectors.compute(job, inputs, "data", patches=patches)
+    classes = np.array(embedded.inputs.classes, str)
+    if out is None:
+        arrays = {name: np.concatenate(list(blocks)) for name, blocks in _columns(embedded).items()}
+        return arrays | {"classes": classes}
+    with replacing(out, job.folder) as partial:
+        (_write_parquet if _is_parquet(out) else _write_npz)(partial, embedded, classes)
     shapes = " and ".join(f"{name} of {' × '.join(map(str, rows.row_shape))}" for name, rows in embedded.arrays.items())
     say(f"Wrote {shapes} values for {counted(len(embedded.inputs), 'image')} to {out}.")
-    return {}
+    return out
 
 
 def _columns(embedded: Embedded) -> dict[str, Iterator[NDArray[Any]]]:

@@ -1,18 +1,20 @@
 """What `embed`, `similar` and `show` share: a model on every GPU, its images, and a place to work."""
 
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 from torch import nn
 from zlib_ng import zlib_ng
 
+from fastload.arguments import AnyPath
 from fastload.data.finding import open_data
 from fastload.errors import FastloadError, UsageError
 from fastload.evaluation.devices import allowing_tf32, inference_devices, spread
@@ -21,25 +23,32 @@ from fastload.files import exclusive_use, make_output_folder
 from fastload.inference.inputs import Crops, Indices, Inputs, StoredInputs, is_converted
 from fastload.inference.plain_files import PlainFiles
 from fastload.storage.cache import Cache
-from fastload.storage.urls import Location
+from fastload.storage.urls import location_of
 from fastload.terminal import say
 from fastload.training.config.settings import DTYPES
 from fastload.weights import reader
 from fastload.wording import option
 
 Result = TypeVar("Result")
-PRECISIONS = ("fp32", "bf16")
 
 
 class Job:
     def __init__(
         self, model: str, size: int | None, heads: int | None, precision: str, folder: Path, cleanup: ExitStack
     ) -> None:
-        """`folder` is from `working_folder`."""
         self.name, self.folder, self._cleanup, self._precision = model, folder, cleanup, precision
         self.weights = reader.read_named(model, heads=heads, size=size)
         self.view, self.devices = self.weights.view(), inference_devices()
         cleanup.enter_context(allowing_tf32(False))
+
+    @classmethod
+    @contextmanager
+    def started(
+        cls, model: AnyPath, size: int | None, heads: int | None, precision: str, out: Path | None, *suffixes: str
+    ) -> Iterator[Self]:
+        """`out` is the file to come, which must have one of the `suffixes`."""
+        with _working_folder(out, suffixes) as folder, ExitStack() as cleanup:
+            yield cls(os.fspath(model), size, heads, precision, folder, cleanup)
 
     @cached_property
     def models(self) -> list[nn.Module]:
@@ -54,7 +63,8 @@ class Job:
             crc = zlib_ng.crc32(tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data, crc)
         return json.dumps([crc, repr(self.weights.architecture), self.view.model_dump(mode="json"), self._precision])
 
-    def open(self, data: Location, split: str | None, cache: Cache) -> Inputs:
+    def open(self, name: AnyPath, split: str | None, cache: Cache) -> Inputs:
+        data = location_of(name)
         inputs: Inputs
         if isinstance(data, Path) and not is_converted(data):
             inputs = PlainFiles.open(data, split, self.weights.pixels, self.folder, self._cleanup)
@@ -84,7 +94,7 @@ class Job:
 
 
 @contextmanager
-def working_folder(out: Path | None, suffixes: Sequence[str]) -> Iterator[Path]:
+def _working_folder(out: Path | None, suffixes: Sequence[str]) -> Iterator[Path]:
     """Yields a hidden folder beside `out`.
 
     If it holds any work when an error comes, it stays, so that the work can resume.

@@ -1,8 +1,7 @@
 """`fastload show`: a page of what a model sees in some images, and a map of their vectors."""
 
 import colorsys
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,22 +11,17 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from fastload.errors import require_integer
 from fastload.evaluation import feature_maps
 from fastload.files import write_atomically
 from fastload.inference.inputs import Crops, Indices, Inputs
-from fastload.inference.job import Job, working_folder
+from fastload.inference.job import Job
 from fastload.inference.vectors import report_skipped
 from fastload.models import outputs
 from fastload.runs import pages
 from fastload.runs.pages import as_text
 from fastload.runs.preview import Display, display_for
-from fastload.storage.cache import Cache
-from fastload.storage.urls import Location
 from fastload.terminal import counted, progress, say
-from fastload.wording import option
 
-_MOST_SHOWN, _MOST_SAMPLED = 500, 20_000
 _NEIGHBOURS, _LARGE, _SMALL = 5, 168, 112
 _MAP_WIDTH, _MAP_HEIGHT, _ON_MAP = 1000, 600, 44
 _MOST_IN_LEGEND = 20
@@ -38,15 +32,6 @@ svg{width:100%;background:#f8f9fa}small{margin-right:12px;overflow-wrap:anywhere
 """
 
 
-@dataclass(frozen=True)
-class Options:
-    count: int = 24
-    sample: int = 1000
-    size: int | None = None
-    split: str | None = None
-    heads: int | None = None
-
-
 class _Sample(NamedTuple):
     """Its images are in a random order, so that the first few are a fair sample too."""
 
@@ -55,27 +40,22 @@ class _Sample(NamedTuple):
     thumbnails: list[bytes]  # These are JPEGs.
 
 
-def show(model: str, data: Location, out: Path, cache: Cache, options: Options) -> None:
-    count = require_integer(option("count"), options.count, 1, _MOST_SHOWN)
-    most = max(require_integer(option("sample"), options.sample, 1, _MOST_SAMPLED), count)
-    with working_folder(out, (".html", ".htm")) as folder, ExitStack() as cleanup:
-        job = Job(model, options.size, options.heads, "fp32", folder, cleanup)
-        inputs = job.open(data, options.split, cache)
-        display = display_for(
-            inputs.pixels, job.view, ((job.weights.run_settings or {}).get("data", {}).get("rgb_bands", ()))
-        )
-        sample = _take_sample(job, inputs, display, most)
-        rows = _rows(job, inputs, display, sample, count)
-        among = f"{len(sample.indices):,} of the " if len(sample.indices) < len(inputs) else "the "
-        body = (
-            f"<p>The model sees the centre of each image at {job.view.largest_size} px. The map and the neighbours are "
-            f"of {among}{counted(len(inputs), 'image')} in {as_text(inputs.name)}.</p><h2>Map</h2><p>The axes are the "
-            "two directions in which the vectors vary most. Point at a dot or a picture to see its name.</p>"
-            f"{_map(inputs, sample)}<h2>Images</h2><p><b>Components</b>: similar colours mark patches with similar "
-            "features. <b>Attention</b>, of a DINOv2 ViT: the bright patches are those that its last block uses for "
-            f"the image's vector. The nearest other images follow, each with its cosine.</p>{rows}"
-        )
-        write_atomically(out, pages.page(f"What {model} sees", _STYLE, body))
+def show(job: Job, inputs: Inputs, count: int, sample_size: int, out: Path) -> None:
+    display = display_for(
+        inputs.pixels, job.view, ((job.weights.run_settings or {}).get("data", {}).get("rgb_bands", ()))
+    )
+    sample = _take_sample(job, inputs, display, max(sample_size, count))
+    rows = _rows(job, inputs, display, sample, count)
+    among = f"{len(sample.indices):,} of the " if len(sample.indices) < len(inputs) else "the "
+    body = (
+        f"<p>The model sees the centre of each image at {job.view.largest_size} px. The map and the neighbours are "
+        f"of {among}{counted(len(inputs), 'image')} in {as_text(inputs.name)}.</p><h2>Map</h2><p>The axes are the "
+        "two directions in which the vectors vary most. Point at a dot or a picture to see its name.</p>"
+        f"{_map(inputs, sample)}<h2>Images</h2><p><b>Components</b>: similar colours mark patches with similar "
+        "features. <b>Attention</b>, of a DINOv2 ViT: the bright patches are those that its last block uses for "
+        f"the image's vector. The nearest other images follow, each with its cosine.</p>{rows}"
+    )
+    write_atomically(out, pages.page(f"What {job.name} sees", _STYLE, body))
     say(f"Wrote {out}. Open it in a browser.")
 
 

@@ -4,25 +4,20 @@ A search among the model's vectors proposes pairs, and the pixels of the two who
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack
-from numbers import Real
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from fastload.converters.labels import pair_tables
-from fastload.errors import FastloadError, UsageError, require_choice
+from fastload.errors import FastloadError, UsageError
 from fastload.files import replacing
 from fastload.inference import neighbours, originals, vectors
 from fastload.inference.candidates import WholeImageJob
 from fastload.inference.inputs import Indices, Inputs
-from fastload.inference.job import PRECISIONS, Job, working_folder
+from fastload.inference.job import Job
 from fastload.inference.miniatures import Miniatures, similarities
 from fastload.inference.neighbours import Found, Pairs
 from fastload.inference.plain_files import PlainFiles
-from fastload.storage.cache import Cache
-from fastload.storage.urls import Location
 from fastload.terminal import counted, progress, say
 from fastload.wording import option
 
@@ -31,54 +26,37 @@ _CANDIDATE_MARGIN = 0.2  # A pair's pixels are compared if its vectors' cosine i
 _ROUNDING = 1e-5  # The similarity of two equal images is 1 only up to this.
 
 
-class Options(NamedTuple):
-    to: Location | None = None
-    threshold: float = 0.9
-    size: int | None = None
-    split: str | None = None
-    precision: str = "fp32"
-    heads: int | None = None
-
-
-def similar(model: str, data: Location, out: Path | None, cache: Cache, options: Options) -> list[pair_tables.Pair]:
-    """Without `out`, it returns the table's rows."""
-    require_choice(option("precision"), options.precision, PRECISIONS)
-    threshold = options.threshold
-    if not (isinstance(threshold, Real) and 0 < threshold <= 1):
+def similar(
+    job: WholeImageJob, own: Inputs, other: Inputs | None, threshold: float, split: str | None, out: Path | None
+) -> Path | list[pair_tables.Pair]:
+    """Without `out`, it returns the table's rows. `split` is what `own` was opened with."""
+    if isinstance(own, PlainFiles) and isinstance(other, PlainFiles):
+        # A file that is in both sets would be paired with itself, so it stays only in the smaller one.
+        own, other = (own.apart_from(other), other) if len(own) > len(other) else (own, other.apart_from(own))
+    if other is not None and (other.fingerprint == own.fingerprint or not len(other)):
         raise UsageError(
-            f"{option('threshold')} is a similarity above 0 and up to 1, such as 0.9, and not {threshold!r}."
+            f"{own.name} and {other.name} are the same images. To search within them, leave out {option('to')}."
         )
-    with working_folder(out, (".csv",)) as folder, ExitStack() as cleanup:
-        job = WholeImageJob(model, options.size, options.heads, options.precision, folder, cleanup)
-        own = job.open(data, options.split, cache)
-        other = None if options.to is None else job.open(options.to, None, cache)
-        if isinstance(own, PlainFiles) and isinstance(other, PlainFiles):
-            # A file that is in both sets would be paired with itself, so it stays only in the smaller one.
-            own, other = (own.apart_from(other), other) if len(own) > len(other) else (own, other.apart_from(own))
-        if other is not None and (other.fingerprint == own.fingerprint or not len(other)):
-            raise UsageError(
-                f"{own.name} and {other.name} are the same images. To search within them, leave out {option('to')}."
-            )
-        is_exact = neighbours.is_exact(len(own), None if other is None else len(other), job.devices)
-        firsts = vectors.compute(job, own, "data", for_cosines=True)
-        seconds = firsts if other is None else vectors.compute(job, other, "other", for_cosines=True)
-        searched = firsts.arrays["embeddings"], seconds.arrays["embeddings"], threshold - _CANDIDATE_MARGIN
-        pairs = _collected(neighbours.exact(*searched, job.devices) if is_exact else neighbours.indexed(*searched))
-        if len(pairs.first) and other is None:
-            pairs = _copies_within(pairs, job, firsts.inputs, threshold)
-        elif len(pairs.first):
-            pairs = _copies_between(pairs, job, firsts.inputs, seconds.inputs, threshold)
-        rows = _named(pairs, firsts.inputs, seconds.inputs)
-        _summarise(pairs, firsts.inputs, seconds.inputs, options, is_exact)
-        if out is None:
-            return list(rows)
-        with replacing(out, folder) as partial:
-            pair_tables.write(partial, rows)
+    is_exact = neighbours.is_exact(len(own), None if other is None else len(other), job.devices)
+    firsts = vectors.compute(job, own, "data", for_cosines=True)
+    seconds = firsts if other is None else vectors.compute(job, other, "other", for_cosines=True)
+    searched = firsts.arrays["embeddings"], seconds.arrays["embeddings"], threshold - _CANDIDATE_MARGIN
+    pairs = _collected(neighbours.exact(*searched, job.devices) if is_exact else neighbours.indexed(*searched))
+    if len(pairs.first) and other is None:
+        pairs = _copies_within(pairs, job, firsts.inputs, threshold)
+    elif len(pairs.first):
+        pairs = _copies_between(pairs, job, firsts.inputs, seconds.inputs, threshold)
+    rows = _named(pairs, firsts.inputs, seconds.inputs)
+    _summarise(pairs, firsts.inputs, seconds.inputs, threshold, split, is_exact)
+    if out is None:
+        return list(rows)
+    with replacing(out, job.folder) as partial:
+        pair_tables.write(partial, rows)
     advice = (
         f" To leave out the second of each pair, pass {option('exclude', out)} to convert." if len(pairs.first) else ""
     )
     say(f"Wrote {out}.{advice}")
-    return []
+    return out
 
 
 def _collected(search: Iterator[Found]) -> Pairs:
@@ -148,12 +126,14 @@ def _any_in(searched: Inputs, owner: Inputs, indices: np.ndarray) -> bool:
     return not {owner.source(index) for index in np.unique(indices).tolist()}.isdisjoint(searched.sources())
 
 
-def _summarise(pairs: Pairs, firsts: Inputs, seconds: Inputs, options: Options, is_exact: bool) -> None:
+def _summarise(
+    pairs: Pairs, firsts: Inputs, seconds: Inputs, threshold: float, split: str | None, is_exact: bool
+) -> None:
     repeats = len(np.unique(pairs.second))
-    first_set = f"the {options.split} split of {firsts.name}" if options.split else firsts.name
+    first_set = f"the {split} split of {firsts.name}" if split else firsts.name
     where = "another one, which stays" if firsts is seconds else f"one in {first_set}"
     say(
-        f"{counted(len(pairs.first), 'pair')} with a similarity of at least {options.threshold:g}: {repeats:,} of the "
+        f"{counted(len(pairs.first), 'pair')} with a similarity of at least {threshold:g}: {repeats:,} of the "
         f"{counted(len(seconds), 'image')} in {seconds.name} resemble{'s' * (repeats == 1)} {where}."
         + ("" if is_exact else " So many images are searched with an index, which may miss a few pairs.")
     )

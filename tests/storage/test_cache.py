@@ -83,7 +83,7 @@ def test_what_a_power_cut_has_damaged_is_not_used(tmp_path, name):
 
 
 def test_a_limit_that_is_too_small_is_refused_with_one_that_works(tmp_path):
-    with pytest.raises(FastloadError, match=f"The least that works is --cache-gb {LEAST_GB}"):
+    with pytest.raises(FastloadError, match=f"The least that works is cache_gb={LEAST_GB}"):
         Cache(tmp_path, LEAST_GB / 2)
     cache = Cache(tmp_path, LEAST_GB)
     cache.write(KEY, 0, CONTENT[:500_000])

@@ -76,7 +76,7 @@ HEALTHY = {
         ({"teacher_entropy": 5.54}, "uniform"),
         ({"teacher_entropy": 0.01, "prototypes_used": 1.1}, "same prototype"),
         ({"rank_data_wait": [0, 0.4], "rank_communication": [0.45, 0.05]}, "Rank 1 waits for data 40%"),
-        ({"rank_communication": [0.5, 0.55]}, "--sync-every"),
+        ({"rank_communication": [0.5, 0.55]}, "sync_every=8"),
         ({"rank_communication": [0.5, 0.05]}, "Rank 1 on node 1 is a straggler"),
     ],
 )

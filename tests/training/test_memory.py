@@ -28,7 +28,7 @@ def test_micro_batches_fit_memory_and_cover_the_global_batch(monkeypatch):
 
 @pytest.mark.parametrize(
     ("world_size", "per_node", "advice", "shards_after"),
-    [(8, 8, "--sharding hybrid", 8), (4, 1, "--sharding full", 4), (1, 1, r"use (\d+) such GPUs", None)],
+    [(8, 8, 'sharding="hybrid"', 8), (4, 1, 'sharding="full"', 4), (1, 1, r"use (\d+) such GPUs", None)],
 )
 def test_the_advice_for_a_model_that_does_not_fit_works(world_size, per_node, advice, shards_after):
     settings, how, budget = Dinov2Settings(**config_files.read_config("vitg14")), Execution("bf16"), 0.85 * (19 << 30)

@@ -51,7 +51,7 @@ def test_a_run_keeps_its_data_until_the_flag_adds_the_new(tmp_path, capsys):
     assert steps_of(data, run, stop_after=3) == before[:3]
     convert(images(0, 36), out=data, append=True)
     assert steps_of(data, run, stop_after=6) == before[3:6]
-    assert re.search("has gained 12 images.*--add-new-data", capsys.readouterr().err)
+    assert re.search("has gained 12 images.*add_new_data=True", capsys.readouterr().err)
     after = epochs_of(data, [2, 3])
     assert steps_of(data, run, stop_after=9, add_new_data=True) == after[:3]
     assert "used from step 7 on" in capsys.readouterr().err

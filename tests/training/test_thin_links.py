@@ -124,10 +124,10 @@ def test_a_merge_that_is_sent_early_loses_no_step(tmp_path):
 @pytest.mark.parametrize(
     ("assignments", "message"),
     [
-        (["sync_overlap=1"], "needs a --sync-every that is larger"),
+        (["sync_overlap=1"], "needs a `sync_every` that is larger"),
         (["compute.wire=int2"], "too coarse for gradients"),
-        (["sync_warmup=0.2"], "needs --sync-every"),
-        (["compute.wire=int8", "compute.sharding=full"], "leave out --sharding full"),
+        (["sync_warmup=0.2"], "needs `sync_every`"),
+        (["compute.wire=int8", "compute.sharding=full"], 'leave out sharding="full"'),
     ],
 )
 def test_options_that_do_not_go_together(assignments, message):

@@ -36,7 +36,7 @@ class Joined(NamedTuple):
 
 def parse_pattern(text: str) -> re.Pattern[str]:
     """It is the end of a path with {band} and any * or ?, or else a regular expression."""
-    if not isinstance(text, str) or text.count(_PLACEHOLDER) > 1 or not text:
+    if text.count(_PLACEHOLDER) > 1 or not text:
         raise UsageError(
             f"{option('bands')} takes a file's name with one {_PLACEHOLDER} in it, as in {_EXAMPLES}, not {text!r}."
         )

@@ -21,7 +21,7 @@ from fastload.converters.encode.rasters.eight_bits import ALL_KINDS, shown_bands
 from fastload.converters.encode.rasters.raster import EIGHT_BITS, Raster
 from fastload.converters.samples import Samples, name_hash
 from fastload.converters.source import BadImageError, Item
-from fastload.errors import FastloadError, UsageError, require_choice
+from fastload.errors import FastloadError, UsageError
 from fastload.terminal import counted, examples, progress, warn
 from fastload.wording import option
 
@@ -49,7 +49,6 @@ class PixelOptions:
 
     @classmethod
     def of(cls, pixels: str, given_range: object, band_names: str | Sequence[str] | None) -> Self:
-        require_choice(option("pixels"), pixels, ("auto", "rgb8", "native"))
         listed = band_names.split(",") if isinstance(band_names, str) else band_names or ()
         names = tuple(str(name).strip() for name in listed)
         if not all(names) or len(set(names)) < len(names) or len(names) > MOST_BANDS:

@@ -57,7 +57,7 @@ class Tiling:
                 raise UsageError(
                     f"{flag} goes with {option('tile')}. Give the tiles' side, as in {option('tile', 256)}."
                 )
-            if value is not None and not (isinstance(value, int | float) and lowest <= value <= highest):
+            if value is not None and not lowest <= value <= highest:
                 raise UsageError(f"{flag} must be a number from {lowest} to {highest}, not {value!r}.")
         if mpp and downsample:
             raise UsageError(
