@@ -86,7 +86,7 @@ def test_rows_and_images_without_a_partner_are_reported(tmp_path):
     labels, source = labelled(tmp_path, CLEAN.replace("2023/a.jpg", "2025/a.jpg"))
     assert labels == EXPECTED | {"2023/a.jpg": None}
     assert "line 2 (2025/a.jpg)" in source.notes[0]
-    assert "get the label -1: 2023/a.jpg" in describe(source, "in", True)[-1]
+    assert "gets the label -1: 2023/a.jpg" in describe(source, "in", True)[-1]
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ def test_coco(shipped, capsys):
     assert shipped(files) == {"train": {0: "zebra", 1: "person", 2: None}, "val": {3: "boat"}}
     said = capsys.readouterr().err
     assert all(text in said for text in ("instances_val2017.json", "largest object", "captions_train2017.json"))
-    assert "left out, such as panoptic_val2017/4.png." in said
+    assert "panoptic_val2017/4.png. If they are samples" in said
 
 
 def test_cocos_three_downloads(tmp_path):

@@ -72,7 +72,7 @@ def test_side_by_side_and_a_missing_part_is_named(tmp_path):
     assert held(out).keys() == IMAGES.keys()
 
 
-@pytest.mark.parametrize("part", ["0/4", "5/4", "3", "1/0", "a/b", "1/100000", 3])
+@pytest.mark.parametrize("part", ["0/4", "5/4", "3", "1/0", "a/b", "1/100000", (5, 4)])
 def test_a_wrong_part_is_refused(tmp_path, part):
     with pytest.raises(FastloadError, match="K counts from 1 to N"):
         convert(tmp_path, part=part)

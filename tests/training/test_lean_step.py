@@ -8,6 +8,7 @@ from fastload.models import recomputing
 from fastload.training.checkpoint.state_dict import whole_tensors
 from fastload.training.monitoring.health import Health
 from fastload.training.parallel.topology import Topology
+from fastload.wording import worded
 from tests.models.test_vit import small_model
 from tests.training.learners import dinov2, from_set, random_batch, started_learner
 
@@ -83,7 +84,7 @@ HEALTHY = {
 def test_each_warning_is_given_once(symptom, warning):
     health = Health(dinov2(from_set(), 100), Topology(CPU, world_size=2))
     given = [text for _ in range(20) for text in health.new_warnings(HEALTHY | symptom)]
-    assert [warning in text for text in given] == [True] * bool(warning)
+    assert [warning in worded(text) for text in given] == [True] * bool(warning)
 
 
 @pytest.mark.parametrize("ffn", ["mlp", "swiglu"])

@@ -40,9 +40,9 @@ def test_a_finished_run_is_extended_only_on_request_and_warms_up_again(photos, t
     with pytest.raises(FastloadError, match="let it reach step 8 first"):
         train(photos, tmp_path / "a", longer, extend=True)
     train(photos, tmp_path / "a")
-    with pytest.raises(FastloadError, match="To make the run longer, pass `extend`"):
+    with pytest.raises(FastloadError, match="To make the run longer, pass extend=True"):
         train(photos, tmp_path / "a", longer)
-    with pytest.raises(FastloadError, match="has 8 steps, and `extend` needs more"):
+    with pytest.raises(FastloadError, match="has 8 steps, and extend=True needs more"):
         train(photos, tmp_path / "a", extend=True)
     with pytest.raises(FastloadError, match="holds no run to extend"):
         train(photos, tmp_path / "b", longer, extend=True)

@@ -17,6 +17,7 @@ from fastload.cluster.rank import COLLECTIVE_TIMEOUT, current_device
 from fastload.cluster.rendezvous import gloo_ports
 from fastload.cluster.supervision import collective_check
 from fastload.cluster.supervision.hangs import GLOO_ADVICE, HangWatch
+from fastload.terminal import counted
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Topology:
         return self.rank if self.shards == self.world_size else self.position % self.shards
 
     def describe(self) -> str:
-        return f"{self.world_size} = {self.nodes} node(s) × {self.local_world_size} on {self.device.type}"
+        return f"{self.world_size} = {counted(self.nodes, 'node')} × {self.local_world_size} on {self.device.type}"
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's small value, as JSON gives it back: tuples arrive as lists."""
