@@ -26,14 +26,13 @@ PYTHON = (3, 12)
 PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in (28, 27, 24, 17)] + ["manylinux2014_x86_64"]
 # It is also taken to have these packages. Each is given with the name that imports it.
 PRESENT = {
-    **{name: name for name in ("torch", "triton", "numba", "numpy", "psutil", "rich", "safetensors", "tifffile")},
-    **{"typer": "typer", "pillow": "PIL", "pyyaml": "yaml"},
+    **{name: name for name in ("torch", "triton", "numba", "llvmlite", "numpy", "psutil", "rich", "safetensors")},
+    **{"tifffile": "tifffile", "typer": "typer", "pillow": "PIL", "pyyaml": "yaml"},
 }
 # This only downloads models, which a machine without a network cannot do.
 UNUSED = {"huggingface-hub"}
-# Of these folders' compiled files, only those that match are kept. The check reads JPEGs, and packs bands with Zstd.
+# Of these folders' compiled files, only those that match are kept. The check reads only JPEGs.
 _USED_BINARIES = {
-    "imagecodecs": r"_(zstd|shared|shared_cython)\.",
     "nvidia/nvimgcodec": r"libnvimgcodec\.|nvimgcodec_impl\.cpython-{python}-",
     "nvidia/nvimgcodec/extensions": r"lib(nvjpeg|jpeg_turbo)_ext\.",
 }
@@ -42,7 +41,7 @@ _SHARED_PACKAGE = {"nvidia/__init__.py": b"__path__ = __import__('pkgutil').exte
 
 
 def package_name(requirement: str) -> str:
-    return re.split(r"[^\w-]", requirement)[0].lower().replace("_", "-")
+    return re.split(r"[^\w.-]", requirement)[0].lower().replace("_", "-")
 
 
 def lacking() -> list[str]:
@@ -54,19 +53,13 @@ def lacking() -> list[str]:
 
 
 def used_files(files: Mapping[str, bytes], python: tuple[int, int]) -> dict[str, bytes]:
-    """Leaves out the codecs that the check does not use, their libraries, and the builds for other Pythons."""
+    """Leaves out the codecs that the check does not use, and the builds for other Pythons."""
 
     def is_used(path: PurePosixPath) -> bool:
         pattern = _USED_BINARIES.get(str(path.parent), "").format(python="".join(map(str, python)))
         return ".so" not in path.suffixes or bool(re.match(pattern, path.name))
 
-    libraries = {name for name in files if name.startswith("imagecodecs.libs/")}
-    kept = found = {name for name in files.keys() - libraries if is_used(PurePosixPath(name))}
-    # A binary holds the file names of the libraries that it links to, and those may link to further ones.
-    while binaries := [files[name] for name in found if name.startswith("imagecodecs") and ".so" in name]:
-        found = {name for name in libraries - kept if any(Path(name).name.encode() in each for each in binaries)}
-        kept = kept | found
-    return {name: files[name] for name in sorted(kept)}
+    return {name: files[name] for name in sorted(files) if is_used(PurePosixPath(name))}
 
 
 def pack(files: Mapping[str, bytes], archive: Path, python: tuple[int, int] = PYTHON) -> int:

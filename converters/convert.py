@@ -7,20 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fastload.converters.description import describe
-from fastload.converters.encode.description import describe_pixels, forgotten_options
+from fastload.converters import messages
+from fastload.converters.encode.fields import OutgrownError, Schema
 from fastload.converters.encode.pictures import library_settings
+from fastload.converters.encode.rasters.lossless import UnforeseenImageError
 from fastload.converters.encode.rasters.scenes import Scenes
+from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.encode.rasters.tiling import Tiler
-from fastload.converters.encode.restarts import Attempt, until_all_samples_fit
+from fastload.converters.errors import UnreadableError
 from fastload.converters.labels.exclusions import LeftOut
 from fastload.converters.options import Options, Task
-from fastload.converters.retrying import UnreadableError
 from fastload.converters.samples import Samples
 from fastload.converters.scratch import Scratch
 from fastload.converters.sources.opening import open_source
 from fastload.converters.sources.python_dataset import open_dataset
-from fastload.converters.write import disk_space, saved_options, summary
+from fastload.converters.write import disk_space, saved_options
 from fastload.converters.write.appending import AppendedOutput, existing_manifest
 from fastload.converters.write.destination import Destination
 from fastload.converters.write.output import Output
@@ -34,42 +35,55 @@ from fastload.wording import option
 
 def convert(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """`keywords` are all the arguments of `fastload.convert`."""
-    source, out, cache = keywords["source"], keywords["out"], keywords["cache"]
     task = Task.of(keywords)
-    destination = Destination(
-        Path("betons", task.name) if out is None else location_of(out), cache, str(task.partition)
-    )
+    place = Path("betons", task.name) if keywords["out"] is None else location_of(keywords["out"])
+    destination = Destination(place, keywords["cache"], str(task.partition))
     output = _output(task, destination, keywords)
     with ExitStack() as cleanup, _explaining_failures(destination):
         files: dict[str, Location] = {}
         if output.begin():
             cleanup.enter_context(library_settings())
-            files = until_all_samples_fit(
-                lambda attempt: _write(_read(source, output, attempt, cleanup), output, attempt),
-                output.options.pixel_options,
-                task.tell,
-            )
+            files = _until_all_samples_fit(keywords["source"], output, cleanup)
         task.tell(*output.conclude())
     return {split: file if isinstance(file, Path) else str(file) for split, file in files.items()}
 
 
 def _output(task: Task, destination: Destination, keywords: Mapping[str, Any]) -> Output:
-    if task.append and (held := existing_manifest(destination.place)):
-        return AppendedOutput(task, destination, keywords, held)
+    if task.append and (existing := existing_manifest(destination.place)):
+        return AppendedOutput(task, destination, keywords, existing)
     options = Options.of(keywords, task)
     if task.append:
         task.tell(f"{destination.place} holds no data set yet, so this starts one.")
     return (PartitionOutput if task.partition else Output)(task, destination, options)
 
 
-def _read(dataset: Any, output: Output, attempt: Attempt, cleanup: ExitStack) -> Samples:
+def _until_all_samples_fit(source: Any, output: Output, cleanup: ExitStack) -> dict[str, Location]:
+    """Starts again when a sample does not fit the fields or the pixel format that were chosen from earlier ones.
+
+    Each new attempt stores a field or the pixels in a wider form, or gives up, so there are few.
+    """
+    schema, pixel_options = Schema(), output.options.pixel_options
+    while True:
+        try:
+            return _write(_read(source, output, schema, cleanup), output, pixel_options)
+        except OutgrownError as error:
+            output.task.tell(str(error))
+            schema = error.schema
+        except UnforeseenImageError as error:
+            if error.name in pixel_options.unforeseen:  # Appending keeps the data set's format.
+                raise FastloadError(f"{error} Convert it to another {option('out')}, or pass {error.fix}.") from None
+            output.task.tell(f"{error} Starting again.")
+            pixel_options = replace(pixel_options, unforeseen=(*pixel_options.unforeseen, error.name))
+
+
+def _read(dataset: Any, output: Output, schema: Schema, cleanup: ExitStack) -> Samples:
     task, options = output.task, output.options
     path, reading = output.what_to_read()
     if path:
         with saved_options.explaining_folders(options):
             samples = open_source(path, reading, cleanup)
     else:
-        samples = open_dataset(dataset, options.wanted, options.layout, attempt.schema, task.partition)
+        samples = open_dataset(dataset, options.wanted, options.layout, schema, task.partition)
     samples = output.own_files(samples)
     scenes = Scenes(samples)
     if options.band_pattern:
@@ -80,17 +94,17 @@ def _read(dataset: Any, output: Output, attempt: Attempt, cleanup: ExitStack) ->
     return samples
 
 
-def _write(samples: Samples, output: Output, attempt: Attempt) -> dict[str, Location]:
+def _write(samples: Samples, output: Output, pixel_options: PixelOptions) -> dict[str, Location]:
     task, folder, left_out = output.task, output.destination.folder, LeftOut()
     if exclusion := output.options.exclusion:
         samples, left_out = exclusion.apply(samples, output.what_to_read()[0], task.name)
-    encoding = output.encoding_for(samples, attempt.pixel_options)
+    encoding = output.encoding_for(samples, pixel_options)
     samples = output.own_samples(samples, left_out, encoding)
-    description = describe(samples, task.path or "the source", output.options.keeps_labels, output.is_only_some)
+    plan = messages.describe(samples, task.path or "the source", output.options.keeps_labels, output.is_only_some)
     samples = output.divided(samples)
     writers = output.writers(samples, encoding)
-    task.tell(*description, *samples.notes, *describe_pixels(encoding.pixels, attempt.pixel_options.range))
-    for warning in forgotten_options(samples, encoding.pixels):
+    task.tell(*plan, *samples.notes, *messages.describe_pixels(encoding.pixels, pixel_options.range))
+    for warning in messages.forgotten_options(samples, encoding.pixels):
         warn(warning)
     make_output_folder(folder)
     with exclusive_use(folder, "conversion", output.lock_name):
@@ -103,8 +117,8 @@ def _write(samples: Samples, output: Output, attempt: Attempt) -> dict[str, Loca
         files = output.publish(writers, encoding.pixels)
     listing = output.destination.place / output.skipped_name
     for writer, size in zip(writers, sizes, strict=True):
-        task.tell(summary.of_split(writer, files.get(writer.split), size, listing))
-    for warning in summary.warnings(samples, writers):
+        task.tell(messages.describe_file(writer, files.get(writer.split), size, listing))
+    for warning in messages.final_warnings(samples, writers):
         warn(f"{warning}.")
     return files
 
@@ -125,7 +139,6 @@ def _explaining_failures(destination: Destination) -> Iterator[None]:
         ) from None
     except FastloadError as error:
         if destination.is_remote and str(destination.folder) in str(error):  # The local folder is then the cache's.
-            raise type(error)(
-                *(line.replace(f"with {option('out')}", f"with {option('cache')}") for line in error.lines)
-            ) from None
+            named, meant = f"with {option('out')}", f"with {option('cache')}"
+            raise type(error)(*(line.replace(named, meant) for line in error.lines)) from None
         raise

@@ -24,7 +24,6 @@ from fastload.storage.urls import Url, location_of
 from fastload.terminal import say
 from fastload.wording import option
 
-# These are in the order in which `LayoutOptions.of` takes them.
 LAYOUT_KEYWORDS = (
     "labels",
     "labels_encoding",
@@ -53,7 +52,7 @@ class Task:
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
-        source, part, workers = keywords["source"], keywords["part"], keywords["workers"]
+        source, part = keywords["source"], keywords["part"]
         path = location_of(source) if isinstance(source, str | os.PathLike) else None
         if isinstance(path, Url):
             raise UsageError(f"The source must be on this machine. Download or mount {path} first.")
@@ -70,9 +69,7 @@ class Task:
             append=keywords["append"],
             overwrite=keywords["overwrite"],
             on_error=keywords["on_error"],
-            workers=max(round(usable_cores()), 1)
-            if workers is None
-            else require_integer(option("workers"), workers, 1, 1024),
+            workers=_whole_number(keywords, "workers", 1024) or max(round(usable_cores()), 1),
             quiet=keywords["quiet"],
         )
 
@@ -116,7 +113,7 @@ class Options:
         if task.path is None and (bands is not None or tiling):
             raise UsageError("bands and tile go with a path. A data set joins or cuts its own images.")
         options = cls(
-            layout=LayoutOptions.of(*(keywords[name] for name in LAYOUT_KEYWORDS)),
+            layout=LayoutOptions.of(keywords),
             encoding=_encoding(keywords),
             pixel_options=_with_bands_in_mind(pixel_options, bands is not None, has_pixel_format),
             band_pattern=None if bands is None else parse_pattern(bands),
@@ -164,27 +161,25 @@ class Options:
         return {name: value for name, value in sorted(values.items()) if value is not None}
 
 
+def _whole_number(keywords: Mapping[str, Any], name: str, highest: int) -> int | None:
+    return None if keywords[name] is None else require_integer(option(name), keywords[name], 1, highest)
+
+
 def _encoding(keywords: Mapping[str, Any]) -> Encoding:
-    max_side, quality, format = keywords["max_side"], keywords["quality"], keywords["format"]
-    return Encoding(
-        None if max_side is None else require_integer(option("max_side"), max_side, 1, MAX_SIDE),
-        None if quality is None else require_integer(option("quality"), quality, 1, 100),
-        format,
-        renames_bands=bool(keywords["band_names"]) and keywords["bands"] is None,
-    )
+    max_side, quality = _whole_number(keywords, "max_side", MAX_SIDE), _whole_number(keywords, "quality", 100)
+    renames_bands = bool(keywords["band_names"]) and keywords["bands"] is None
+    return Encoding(max_side, quality, keywords["format"], renames_bands=renames_bands)
 
 
-def _with_bands_in_mind(pixel_options: PixelOptions, joins_files: bool, has_pixel_format: bool) -> PixelOptions:
+def _with_bands_in_mind(given: PixelOptions, joins_files: bool, has_pixel_format: bool) -> PixelOptions:
     if joins_files:  # There the names choose among the files.
-        return PixelOptions("native" if pixel_options.pixels == "auto" else pixel_options.pixels, pixel_options.range)
-    if pixel_options.band_names and pixel_options.pixels == "rgb8":
+        return PixelOptions("native" if given.pixels == "auto" else given.pixels, given.range)
+    if given.band_names and given.pixels == "rgb8":
         raise UsageError(
             f"{option('band_names')} names bands that are kept, and {option('pixels', 'rgb8')} keeps none. Leave one "
             "out."
         )
-    return (
-        replace(pixel_options, pixels="native") if pixel_options.band_names and not has_pixel_format else pixel_options
-    )
+    return replace(given, pixels="native") if given.band_names and not has_pixel_format else given
 
 
 def _exclusion(table: str | os.PathLike[str] | None, task: Task) -> Exclusion | None:

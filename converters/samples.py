@@ -4,12 +4,10 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+from fastload.converters.raster import Content
 from fastload.converters.source import Item, Record, Source
-
-if TYPE_CHECKING:
-    from fastload.converters.encode.rasters.reading import Content
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Samples:
     source: Source
     stamp: str  # This is the source's stamp at the time of listing.
     splits: dict[str, list[Item]]
-    read: Callable[[Item], "Content | Record"]  # It is the source's own, until files are joined or cut.
+    read: Callable[[Item], Content | Record]  # It is the source's own, until files are joined or cut.
     classes: list[str]  # A name's index is its class number.
     plan: Plan
     notes: Sequence[str] = ()

@@ -2,35 +2,18 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from fastload.beton.extra_fields import Mask
 from fastload.beton.layout import Field
-from fastload.errors import missing_extra
-
-if TYPE_CHECKING:
-    from fastload.converters.encode.rasters.reading import Content
+from fastload.converters.raster import Content
 
 # Tables and records keep their labels under these names.
 LABEL_KEYS = ("label", "labels", "fine_label", "cls", "class", "target")
 SPLITS = ("train", "val", "test")
-
-
-class BadImageError(Exception):
-    """The message is the reason, for the list of skipped files."""
-
-
-@contextmanager
-def needing_extra(what: str, extra: str) -> Iterator[None]:
-    """Wraps the import of an optional library. Without the library, only the images that need it are skipped."""
-    try:
-        yield
-    except ImportError:
-        raise BadImageError(str(missing_extra(what, extra))) from None
 
 
 class Item(NamedTuple):
@@ -48,7 +31,7 @@ class Item(NamedTuple):
 class Record(NamedTuple):
     """An image with what is learnt only by reading it."""
 
-    image: "Content"
+    image: Content
     label: int | None = None  # If it is None, the item's label counts.
     # From the images' Encoding, this gives a number or a Blob for each of the source's `fields`.
     encode_fields: Callable[[Any], dict[str, Any]] | None = None
@@ -89,7 +72,7 @@ class Source(ABC):
         """Lists the samples, in any order."""
 
     @abstractmethod
-    def read(self, item: Item) -> "Content | Record":
+    def read(self, item: Item) -> Content | Record:
         """Gives an image file's bytes, a Pillow image or an array. Several threads call it at once.
 
         It raises BadImageError to skip the sample. After an OSError it is called again.

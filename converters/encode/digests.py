@@ -14,8 +14,7 @@ from xxhash import xxh3_128_digest
 from fastload.beton.writer import Blob
 from fastload.converters.encode.images import reading_errors
 from fastload.converters.encode.rasters.band_files import BandFiles
-from fastload.converters.encode.rasters.raster import Raster, require_within_limits
-from fastload.converters.encode.rasters.reading import Content
+from fastload.converters.raster import Content, Raster, require_within_limits
 from fastload.converters.source import Record, Source
 
 # These change what a Pillow image shows, though its values stay the same.

@@ -19,11 +19,14 @@ from fastload.converters.encode import field_types, images, pictures
 from fastload.converters.encode.field_types import Form
 from fastload.converters.encode.images import Encoding
 from fastload.converters.encode.rasters import reading
-from fastload.converters.encode.rasters.raster import SWAPS_SIDES, turned
-from fastload.converters.source import LABEL_KEYS, BadImageError
-from fastload.errors import UsageError, require_choice
+from fastload.converters.errors import BadImageError
+from fastload.converters.raster import SWAPS_SIDES, Content, turned
+from fastload.converters.source import LABEL_KEYS
+from fastload.errors import require_choice
 
 MOST_FIELDS = 256
+_CHOICES = ("image", field_types.PICTURE, field_types.MASK, field_types.ARRAY, "skip")
+_NUMERIC = (field_types.INT, field_types.FLOAT, field_types.ARRAY)
 _KINDS = {
     field_types.PICTURE: Kind.IMAGE,
     field_types.MASK: Kind.BYTES,
@@ -54,15 +57,9 @@ class FieldOptions:
     def of(cls, fields: Any) -> Self:
         if isinstance(fields, Mapping):
             for name, kind in fields.items():
-                require_choice(
-                    f"The kind of the field {name!r}",
-                    kind,
-                    ("image", field_types.PICTURE, field_types.MASK, field_types.ARRAY, "skip"),
-                )
+                require_choice(f"The kind of the field {name!r}", kind, _CHOICES)
             return cls(fields)
-        if fields is not None and not isinstance(fields, list | tuple):
-            raise UsageError(f'fields must be a list of keys, or kinds by key as in {{"y": "mask"}}, not {fields!r}.')
-        return cls({}, fields)
+        return cls({}, None if fields is None else list(fields))
 
     def includes(self, name: str) -> bool:
         return self.kinds.get(name) not in ("skip", "image") and (self.names is None or name in (*self.names, "label"))
@@ -80,7 +77,7 @@ class FieldOptions:
 class FieldValues:
     """The further values of one sample. Image files among them are opened."""
 
-    def __init__(self, values: Mapping[str, Any], given_image: Any, image: reading.Content) -> None:
+    def __init__(self, values: Mapping[str, Any], given_image: Any, image: Content) -> None:
         self.values, self._files = {}, {}
         for name, value in values.items():
             self.values[name], self._files[name] = field_types.opened(value, given_image)
@@ -161,12 +158,9 @@ class FieldValues:
 
     def _size_to_compare(self, value: Any) -> tuple[int, int]:
         """An array may lie as the image is stored, or as it is shown."""
-        is_upright = (
-            self._turn in SWAPS_SIDES and (array := field_types.as_array(value)) is not None and array.ndim in (2, 3)
-        )
-        if is_upright and array is not None and not field_types.as_map(array, hasattr(value, "detach"), self.size)[1]:
-            return self.size[::-1]
-        return self.size
+        if self._turn not in SWAPS_SIDES or (array := field_types.as_array(value)) is None or array.ndim not in (2, 3):
+            return self.size
+        return self.size if field_types.as_map(array, hasattr(value, "detach"), self.size)[1] else self.size[::-1]
 
     def _turn_for(self, size: tuple[int, ...]) -> Image.Transpose | None:
         """A field is turned upright with its image, unless its shape shows that it is upright already."""
@@ -174,7 +168,7 @@ class FieldValues:
         return None if is_upright else self._turn
 
 
-def _size_and_turn(image: reading.Content) -> tuple[tuple[int, int], Image.Transpose | None]:
+def _size_and_turn(image: Content) -> tuple[tuple[int, int], Image.Transpose | None]:
     """Returns a picture's size as it is stored, and the turn that brings it upright."""
     if isinstance(image, np.ndarray):
         return (image.shape[1], image.shape[0]), None
@@ -248,14 +242,8 @@ class Schema:
 
     def warnings(self) -> dict[str, str]:
         """Words a warning for each doubtful key. Each is the end of a sentence that begins with the key."""
-        all_forms = self.forms or {}
-        found = {name: f"could not be stored, since {form.reason}" for name, form in all_forms.items() if form.reason}
-        if "label" in self.stored and all_forms["label"].kind not in (
-            field_types.INT,
-            field_types.FLOAT,
-            field_types.ARRAY,
-        ):
-            found["label"] = (
-                f'is stored as {all_forms["label"]}, so `batch.labels` is -1. Load it with fields=["label"]'
-            )
+        forms = self.forms or {}
+        found = {name: f"could not be stored, since {form.reason}" for name, form in forms.items() if form.reason}
+        if (label := self.stored.get("label")) and label.kind not in _NUMERIC:
+            found["label"] = f'is stored as {label}, so `batch.labels` is -1. Load it with fields=["label"]'
         return found

@@ -20,10 +20,10 @@ from fastload.beton.writer import Blob, ImageInfo
 from fastload.converters.encode import jpegs, pictures
 from fastload.converters.encode.pictures import open_image, turn_of
 from fastload.converters.encode.rasters import eight_bits, lossless, native, reading
-from fastload.converters.encode.rasters.raster import EIGHT_BITS, Raster, require_within_limits
-from fastload.converters.encode.rasters.reading import Content
 from fastload.converters.encode.rasters.resampling import Resampled
-from fastload.converters.source import BadImageError
+from fastload.converters.errors import BadImageError
+from fastload.converters.raster import EIGHT_BITS, Content, Raster, require_within_limits
+from fastload.errors import FastloadError
 from fastload.wording import option
 
 _DEFAULT_QUALITY = 95
@@ -50,10 +50,11 @@ class Encoding:
 
     @property
     def asks_for_pictures(self) -> bool:
+        """`--format` and `--quality` say how to store pictures, so whoever gives one has chosen pictures."""
         return bool(self.format or self.quality)
 
     def fitted(self, width: int, height: int) -> tuple[int, int]:
-        scale = min((self.max_side or layout.MAX_SIDE) / max(width, height), 1) if self.max_side else 1
+        scale = min(self.max_side / max(width, height), 1) if self.max_side else 1
         return max(round(width * scale), 1), max(round(height * scale), 1)
 
     def may_reduce(self, width: int, height: int) -> bool:
@@ -87,7 +88,7 @@ def reading_errors() -> Iterator[None]:
     """The libraries' parsers raise many types of error on damaged input. All become a BadImageError."""
     try:
         yield
-    except (BadImageError, MemoryError):
+    except (BadImageError, FastloadError, MemoryError):
         raise
     except Exception as error:
         if isinstance(error, OSError) and error.errno:

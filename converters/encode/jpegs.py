@@ -4,7 +4,7 @@ import re
 
 import simplejpeg
 
-from fastload.converters.source import BadImageError
+from fastload.converters.errors import BadImageError
 
 _END = b"\xff\xd9"
 _LOST_DATA = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST", re.IGNORECASE)

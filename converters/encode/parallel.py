@@ -8,24 +8,21 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from fastload.beton.layout import MAX_PAGE_BYTES
 from fastload.converters.encode.digests import digest_of, digest_of_files, with_fields
 from fastload.converters.encode.images import Encoding, Prepared, prepare, reading_errors
 from fastload.converters.encode.rasters.band_files import BandFiles
 from fastload.converters.encode.rasters.lossless import MisfitError, UnforeseenImageError
-from fastload.converters.retrying import UNREADABLE, UnreadableError, retrying
+from fastload.converters.errors import UNREADABLE, BadImageError, Result, UnreadableError, retrying
 from fastload.converters.samples import Samples
-from fastload.converters.source import BadImageError, Item, Record
+from fastload.converters.source import Item, Record
 from fastload.errors import FastloadError
 from fastload.terminal import progress
 from fastload.wording import option
 
 _CHUNK_BYTES, _CHUNK_ITEMS, _UNKNOWN_BYTES = 1 << 20, 64, 1 << 16
-
-
-Result = TypeVar("Result")
 
 
 class Hashed(NamedTuple):
@@ -90,10 +87,8 @@ def hash_all(
             return Hashed(b"", item.label)
 
     found = []
-    with (
-        closing(_in_order(hash_one, items, workers)) as results,
-        progress(len(items), visible=visible, passing=True) as show,
-    ):
+    results = _in_order(hash_one, items, workers)
+    with closing(results), progress(len(items), visible=visible, passing=True) as show:
         for done, hashed in enumerate(results, 1):
             found.append(hashed)
             if done % _CHUNK_ITEMS == 1:

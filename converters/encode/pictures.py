@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from fastload.converters.encode.rasters.raster import UPRIGHT
-from fastload.converters.source import BadImageError, needing_extra
+from fastload.converters.errors import BadImageError, needing_extra
+from fastload.converters.raster import UPRIGHT
 from fastload.terminal import counted
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000")

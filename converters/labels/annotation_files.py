@@ -32,7 +32,7 @@ class FoundTable(NamedTuple):
 def find_tables(listing: Listing, encoding: str | None) -> list[FoundTable]:
     files = [item for item in about_all_images(listing) if item.size <= MOST_BYTES]
     has_few_documents = sum(item.name.endswith(".json") for item in files) <= _MOST_JSON_FILES
-    by_name, found = {item.name: item for item in listing.others}, []
+    found = []
     for item in files:
         folder, name = posixpath.split(item.name)
         is_telling = is_named_for_labels(name) or is_named_for_splits(name) or bool(splits_mentioned(name))
@@ -43,16 +43,15 @@ def find_tables(listing: Listing, encoding: str | None) -> list[FoundTable]:
             text = listing.read_other(item).decode("latin-1").lstrip("ï»¿")
             is_standard, is_telling = coco.is_coco(text), is_telling or '"train"' in text or '"label' in text
         if is_standard or name.lower().endswith(_TABLE_SUFFIXES + (_LIST_SUFFIXES if is_telling else ())):
-            found.append(FoundTable(Table.within(by_name, listing.read_other, item, encoding), is_standard))
+            found.append(FoundTable(listing.table(item, encoding), is_standard))
     return found
 
 
 def lists_beside(listing: Listing, tables: Collection[Table], encoding: str | None) -> list[Table]:
     """The other files of the same type in these tables' folders, whatever their names."""
     kinds = {(table.folder, posixpath.splitext(table.file_name)[1]) for table in tables}
-    by_name = {item.name: item for item in listing.others}
     return [
-        Table.within(by_name, listing.read_other, item, encoding)
+        listing.table(item, encoding)
         for item in about_all_images(listing)
         if (posixpath.dirname(item.name), posixpath.splitext(item.name)[1]) in kinds and item.size <= MOST_BYTES
     ]

@@ -8,7 +8,7 @@ from pathlib import Path
 from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.tables import Row, Sheet, Table
 from fastload.converters.source import Item
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, missing_extra
 from fastload.terminal import counted
 from fastload.wording import option
 
@@ -31,9 +31,7 @@ def labels_above(root: Path) -> list[Path]:
 
 
 def lists_in(listing: Listing) -> list[Table]:
-    found = [item for item in listing.others if posixpath.basename(item.name) in LABEL_FILES]
-    files = {item.name: item for item in listing.others} if found else {}
-    return [Table.within(files, listing.read_other, item) for item in found]
+    return [listing.table(item) for item in listing.others if posixpath.basename(item.name) in LABEL_FILES]
 
 
 def notes_on(splits: dict[str, list[Item]], wants_labels: bool) -> list[str]:
@@ -76,6 +74,6 @@ def _devkit_synsets(labels: Table) -> dict[int, str]:
         synsets = loadmat(io.BytesIO(labels.read_beside("meta.mat")), squeeze_me=True)["synsets"]
         return {int(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in synsets}
     except ImportError:
-        raise FastloadError(f"{problem}. Reading that needs SciPy: pip install scipy") from None
+        raise missing_extra(f"{problem}. Reading that", "imagenet") from None
     except (OSError, ValueError, KeyError, IndexError, TypeError, struct.error):
         raise FastloadError(f"{problem}. Put that file there, or pass Kaggle's LOC_val_solution.csv.") from None

@@ -5,8 +5,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
+from fastload.converters.labels.tables import Table, require_table_size
 from fastload.converters.source import Details, Item, Source
 from fastload.terminal import counted
 from fastload.wording import option
@@ -41,6 +43,23 @@ class Listing:
     @property
     def tree(self) -> list[Item]:
         return self.items if self.is_tree else []
+
+    @cached_property
+    def others_by_name(self) -> dict[str, Item]:
+        return {item.name: item for item in self.others}
+
+    def table(self, item: Item, encoding: str | None = None) -> Table:
+        """`item` is one of `others`."""
+        folder = posixpath.dirname(item.name)
+
+        def read_beside(name: str) -> bytes:
+            path = posixpath.join(folder, name)
+            if (found := self.others_by_name.get(path)) is None:
+                raise FileNotFoundError(path)
+            require_table_size(path, found.size)
+            return self.read_other(found)
+
+        return Table(item.name, folder, read_beside, encoding)
 
     def noting(self, *notes: str) -> Self:
         return replace(self, details=replace(self.details, notes=[*self.details.notes, *notes]))

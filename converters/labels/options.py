@@ -1,10 +1,9 @@
 """The options by which a user says what a source's folders, columns and lists mean."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from fastload.converters.source import SPLITS
 from fastload.errors import UsageError
@@ -29,30 +28,22 @@ class LayoutOptions:
     known_classes: Sequence[str] = ()  # These are the classes of the data set that the images are appended to.
 
     @classmethod
-    def of(
-        cls,
-        labels: str | os.PathLike[str] | None,
-        labels_encoding: str | None,
-        label_columns: str | Sequence[str] | None,
-        split_column: str | None,
-        folders: str | None,
-        ignore: str | Sequence[str] | None,
-        zip_encoding: str | None,
-        masks: str | None,
-    ) -> Self:
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        labels, folders, masks, ignore = (keywords[name] for name in ("labels", "folders", "masks", "ignore"))
+        label_columns, split_column = keywords["label_columns"], keywords["split_column"]
         table = labels is None if labels is None or str(labels).lower() == "none" else Path(labels)
         columns = label_columns.split(",") if isinstance(label_columns, str) else label_columns or ()
         if columns and table is False:
             raise UsageError(
                 f"{option('label_columns')} names labels, and {option('labels', 'none')} keeps none. Leave one out."
             )
-        roles = () if folders is None else tuple(str(folders).strip("/").lower().split("/"))
+        roles = () if folders is None else tuple(folders.strip("/").lower().split("/"))
         if not set(roles) <= set(FOLDER_ROLES) or roles.count("split") > 1:
             raise UsageError(
                 f"{option('folders')} says of each level of folders whether it is the split, a class or any other, as "
                 f"in split/class or any/class, not {folders!r}."
             )
-        if masks is not None and str(masks).lower() != "none":
+        if masks is not None and masks.lower() != "none":
             raise UsageError(f"{option('masks')} takes only none, which makes every image a sample, and not {masks!r}.")
         _, colon, order = (split_column or "").partition(":")
         if colon and not set(order.split(",")) <= set(SPLITS):
@@ -62,12 +53,12 @@ class LayoutOptions:
             )
         return cls(
             table,
-            _text_encoding(labels_encoding),
+            _text_encoding(keywords["labels_encoding"]),
             tuple(str(column).strip() for column in columns),
             split_column,
             roles,
             (ignore,) if isinstance(ignore, str) else tuple(map(str, ignore or ())),
-            _text_encoding(zip_encoding),
+            _text_encoding(keywords["zip_encoding"]),
             masks_are_samples=masks is not None,
         )
 

@@ -3,11 +3,10 @@
 import math
 import os
 import posixpath
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from fastload.converters.source import Item
 from fastload.errors import FastloadError
 
 MOST_BYTES = 2 << 30
@@ -72,30 +71,14 @@ class Table(NamedTuple):
     @classmethod
     def on_disk(cls, file: Path, root: Path, encoding: str | None = None) -> Self:
         def read_beside(name: str) -> bytes:
-            _require_size(file.with_name(name), file.with_name(name).stat().st_size)
+            require_table_size(file.with_name(name), file.with_name(name).stat().st_size)
             return file.with_name(name).read_bytes()
 
         folder = os.path.relpath(file.parent.resolve(), root.resolve())
         return cls(str(file), "" if folder == os.curdir else folder, read_beside, encoding)
 
-    @classmethod
-    def within(
-        cls, files: Mapping[str, Item], read: Callable[[Item], bytes], item: Item, encoding: str | None = None
-    ) -> Self:
-        """`item` is one of a source's `files`, which are given by their names."""
-        folder = posixpath.dirname(item.name)
 
-        def read_beside(name: str) -> bytes:
-            path = posixpath.join(folder, name)
-            if (found := files.get(path)) is None:
-                raise FileNotFoundError(path)
-            _require_size(path, found.size)
-            return read(found)
-
-        return cls(item.name, folder, read_beside, encoding)
-
-
-def _require_size(name: object, size: int) -> None:
+def require_table_size(name: object, size: int) -> None:
     if size > MOST_BYTES:
         raise FastloadError(
             f"{name} is above the limit of {MOST_BYTES >> 30} GiB for labels. Keep only the two columns."

@@ -14,10 +14,10 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from fastload.converters.errors import BadImageError, retrying
 from fastload.converters.file_types import HEAD_BYTES, MAX_FILE_BYTES, is_junk, may_be_image
-from fastload.converters.retrying import retrying
 from fastload.converters.scratch import Scratch, Span
-from fastload.converters.source import BadImageError, Item
+from fastload.converters.source import Item
 from fastload.errors import FastloadError
 from fastload.files import as_unicode
 from fastload.terminal import counted

@@ -13,12 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastload.beton.pixels import MOST_BANDS
+from fastload.converters.errors import BadImageError
 from fastload.converters.labels import names
 from fastload.converters.labels.annotation_files import is_named_for_splits
 from fastload.converters.labels.columns import declared_splits, is_split_heading
 from fastload.converters.labels.options import COLUMN_OPTIONS
 from fastload.converters.scratch import Scratch
-from fastload.converters.source import BadImageError, Details, Item
+from fastload.converters.source import Details, Item
 from fastload.converters.sources import archive_reader
 from fastload.converters.sources.file_source import Files, FileSource
 from fastload.errors import FastloadError, UsageError

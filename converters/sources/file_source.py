@@ -8,12 +8,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from fastload.converters.errors import BadImageError, retrying
 from fastload.converters.labels.listing import Ignored
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.partition import Partition
-from fastload.converters.retrying import retrying
 from fastload.converters.scratch import Scratch
-from fastload.converters.source import BadImageError, Item, Source
+from fastload.converters.source import Item, Source
 from fastload.converters.sources.archive_reader import ArchiveReader
 from fastload.converters.sources.folder_reader import MOST_LOOSE_FILES, FolderReader
 from fastload.errors import FastloadError

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from fastload.converters.errors import UNREADABLE, BadImageError, Result, retrying
 from fastload.converters.file_types import HEAD_BYTES, MAX_FILE_BYTES, is_image_name, is_junk, may_be_image
 from fastload.converters.partition import Partition
-from fastload.converters.retrying import UNREADABLE, Result, retrying
-from fastload.converters.source import BadImageError, Item
+from fastload.converters.source import Item
 from fastload.terminal import examples
 from fastload.wording import option
 

@@ -98,10 +98,10 @@ def _named_table(listing: Listing, root: Path, reading: Reading) -> Table | None
         return None
     if file.is_file():
         return Table.on_disk(file, root, encoding)
-    others = {item.name: item for item in listing.others}
+    others = listing.others_by_name
     members = [item for name, item in others.items() if f"/{name}".endswith(f"/{file.as_posix()}")]
     if member := others.get(file.as_posix()) or (members[0] if len(members) == 1 else None):
-        return Table.within(others, listing.read_other, member, encoding)
+        return listing.table(member, encoding)
     raise FastloadError(
         f"{option('labels', file)} is not a file. Name a table of paths and labels, or pass {option('labels', 'none')}."
     )

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fastload.converters.errors import BadImageError
 from fastload.converters.file_types import MAX_FILE_BYTES
 from fastload.converters.labels.columns import (
     LABEL_HEADINGS,
@@ -20,7 +21,7 @@ from fastload.converters.labels.names import UnclearLayoutError, split_among
 from fastload.converters.labels.options import COLUMN_OPTIONS, LayoutOptions
 from fastload.converters.labels.tables import as_cell
 from fastload.converters.scratch import Span
-from fastload.converters.source import LABEL_KEYS, BadImageError, Details, Item
+from fastload.converters.source import LABEL_KEYS, Details, Item
 from fastload.converters.sources import shards
 from fastload.converters.sources.archive_reader import is_archive_name, stem
 from fastload.converters.sources.file_source import Files, FileSource

@@ -15,11 +15,12 @@ from PIL import Image
 from fastload.beton.pixels import MOST_BANDS
 from fastload.converters.encode import field_types, images
 from fastload.converters.encode.fields import FieldOptions, FieldValues, OutgrownError, Schema
-from fastload.converters.encode.rasters.reading import Content
+from fastload.converters.errors import BadImageError
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.partition import Partition
+from fastload.converters.raster import Content
 from fastload.converters.samples import Plan, Samples
-from fastload.converters.source import LABEL_KEYS, BadImageError, Details, Item, Record, Source
+from fastload.converters.source import LABEL_KEYS, Details, Item, Record, Source
 from fastload.errors import FastloadError, UsageError, suggestion
 from fastload.terminal import examples
 

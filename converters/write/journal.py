@@ -4,15 +4,13 @@ Nothing is flushed to disk on the way: on resuming, every image is checked again
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 from fastload.beton.writer import ImageInfo
+from fastload.converters.encode.images import Prepared
 
-# An outcome is either a stored image, or the reason why it was skipped. A stored image comes with whether it was
-# copied, the remarks on it, and its source's digest.
-Outcome = tuple[ImageInfo, bool, Sequence[str], bytes] | str
 _BUFFERED_BYTES = 4096
 
 
@@ -22,7 +20,8 @@ class Journal:
         self._header = f"{identity}\n".encode()
         self._buffer = bytearray()
 
-    def replay(self) -> Iterator[Outcome]:
+    def replay(self) -> Iterator[Prepared | str]:
+        """Gives each stored image without its bytes, and for each skipped one the reason."""
         if not self.path.exists():
             return
         with self.path.open("rb") as file:
@@ -31,12 +30,8 @@ class Journal:
             for line in file:
                 try:
                     entry = json.loads(line if line.endswith(b"\n") else b"")
-                    outcome = (
-                        entry
-                        if isinstance(entry, str)
-                        else (ImageInfo(*entry[0]), entry[1], entry[2], bytes.fromhex(entry[3]))
-                    )
-                except (ValueError, TypeError, LookupError):
+                    outcome = entry if isinstance(entry, str) else _stored_image(*entry)
+                except (ValueError, TypeError):
                     # The earlier run was interrupted in the middle of this line.
                     return
                 yield outcome
@@ -49,12 +44,13 @@ class Journal:
         with self.path.open("r+b") as file:
             file.truncate(sum(map(len, islice(file, 1 + after))))
 
-    def append(self, outcome: Outcome) -> None:
+    def append(self, outcome: Prepared | str) -> None:
         if isinstance(outcome, str):
             line = json.dumps(outcome)
         else:  # This is JSON too. For tiny images, `json.dumps` would take a noticeable share of the time.
-            info, copied, remarks, digest = outcome
-            line = f'[{list(map(int, info))}, {copied:d}, {json.dumps(remarks) if remarks else "[]"}, "{digest.hex()}"]'
+            label = "null" if outcome.label is None else outcome.label
+            remarks = json.dumps(outcome.remarks) if outcome.remarks else "[]"
+            line = f'[{list(map(int, outcome.info))}, {outcome.copied:d}, {label}, {remarks}, "{outcome.digest.hex()}"]'
         self._buffer += f"{line}\n".encode()
         if len(self._buffer) > _BUFFERED_BYTES:
             self.flush()
@@ -63,3 +59,7 @@ class Journal:
         lines, self._buffer = self._buffer, bytearray()
         with self.path.open("ab") as file:
             file.write(lines)
+
+
+def _stored_image(info: list[int], copied: bool, label: int | None, remarks: list[str], digest: str) -> Prepared:
+    return Prepared(b"", ImageInfo(*info), copied, label, remarks=tuple(remarks), digest=bytes.fromhex(digest))

@@ -56,7 +56,7 @@ class Output:
 
     def encoding_for(self, samples: Samples, pixel_options: PixelOptions) -> Encoding:
         encoding = self.options.encoding
-        pixels = self._choose_pixels(samples, pixel_options.under(encoding))
+        pixels = self._choose_pixels(samples, pixel_options)
         if pixels.is_native and (encoding.quality or encoding.format == "jpeg"):
             raise UsageError(
                 f"Native images are stored without loss, so {option('quality')} and {option('format', 'jpeg')} do not "
@@ -141,7 +141,8 @@ class Output:
         return []
 
     def _choose_pixels(self, samples: Samples, pixel_options: PixelOptions) -> PixelFormat:
-        return survey.choose(samples, pixel_options, self.task.workers, not self.task.quiet)
+        wants_pictures = self.options.encoding.asks_for_pictures
+        return survey.choose(samples, pixel_options, self.task.workers, not self.task.quiet, wants_pictures)
 
     def _hashed(self, samples: Samples, items: Sequence[Item], encoding: Encoding) -> list[Hashed]:
         return hash_all(samples, items, encoding, self.task.workers, self.task.skips_unreadable, not self.task.quiet)

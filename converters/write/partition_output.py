@@ -80,11 +80,8 @@ class PartitionOutput(Output):
         partitions, names = manifest.partitions_in(place), set(self.destination.names())
         listed = manifest.read(place / manifest.FILE_NAME)
         has_other_parts = listed and not all(f"-of-{total:05}." in part.file for part in listed.parts)
-        if (
-            has_other_parts
-            or partitions.keys() - {total}
-            or names & {UNFINISHED, *(f"{split}.beton" for split in SPLITS)}
-        ):
+        has_whole_splits = names & {UNFINISHED, *(f"{split}.beton" for split in SPLITS)}
+        if has_other_parts or has_whole_splits or partitions.keys() - {total}:
             raise FastloadError(
                 f"{place} holds other data than that of a conversion into {counted(total, 'part')}. Empty it, or name "
                 f"another {option('out')}."
@@ -107,8 +104,7 @@ class PartitionOutput(Output):
             seen=self._seen,
             provenance=self._provenance,
         )
-        # While it is being overwritten, this partition counts as missing. So the lists go first, the joined
-        # one foremost.
+        # While it is overwritten, a partition counts as missing. So the lists go first, the joined one foremost.
         if earlier := [name for name in destination.data_files() if self._name in name]:
             destination.remove([manifest.FILE_NAME, own_list, *earlier])
         destination.list_skipped(writers, self.skipped_name)
@@ -147,8 +143,7 @@ class PartitionOutput(Output):
         if isinstance(file, Url):
             folders.store(joined.encode(), file)
             return
-        # Two partitions may join at once. With its partition in its name, a kill's leftover is cleaned up by the
-        # right one.
+        # Two partitions may join at once. The name tells each which leftover of a kill is its own to clean up.
         partial = file.with_name(f".{self._name}.json.joined.partial")
         partial.write_bytes(joined.encode())
         publish(partial, file)

@@ -13,10 +13,10 @@ from fastload.beton.provenance import Provenance
 from fastload.beton.writer import BetonWriter, Origin
 from fastload.converters.encode.images import Encoding, Prepared
 from fastload.converters.encode.parallel import prepare_all
-from fastload.converters.retrying import UNREADABLE
+from fastload.converters.errors import UNREADABLE
 from fastload.converters.samples import Samples
 from fastload.converters.source import Item
-from fastload.converters.write.journal import Journal, Outcome
+from fastload.converters.write.journal import Journal
 from fastload.errors import FastloadError
 from fastload.terminal import format_duration, progress
 from fastload.wording import option
@@ -67,7 +67,8 @@ class SplitWriter:
                 if isinstance(outcome, str):
                     stands = self._may_skip(outcome)
                 else:
-                    stands = writer.adopt(outcome[0], self._label(item), item.name, Origin(outcome[3], item.group))
+                    origin = Origin(outcome.digest, item.group)
+                    stands = writer.adopt(outcome.info, self._label(item, outcome), item.name, origin)
                 if not stands:
                     break
                 self._count(item, outcome)
@@ -99,18 +100,14 @@ class SplitWriter:
             for done, result in enumerate(chain(self.prepared[self.resumed :], results), self.resumed + 1):
                 item = self.items[done - 1]
                 if not isinstance(result, str):
-                    label = self._label(item, None if self.drops_labels else result.label)
-                    origin = Origin(result.digest, item.group)
+                    label, origin = self._label(item, result), Origin(result.digest, item.group)
                     writer.add(result.stored, result.info, label, item.name, result.fields, origin)
                 elif self.on_error == "fail":
                     raise FastloadError(
                         f"{item.name}: {result}. Mend or remove it, or pass {option('on_error', 'skip')}."
                     )
-                outcome: Outcome = (
-                    result if isinstance(result, str) else (result.info, result.copied, result.remarks, result.digest)
-                )
-                self.journal.append(outcome)
-                self._count(item, outcome)
+                self.journal.append(result)
+                self._count(item, result)
                 if self.may_give_up and done >= _HOPELESS_AFTER and self.kept < 0.1 * done:
                     return
                 if (now := time.monotonic()) - shown > 0.1 or done == total:
@@ -121,17 +118,17 @@ class SplitWriter:
     def _may_skip(self, reason: str) -> bool:
         return self.on_error == "skip-unreadable" or (self.on_error == "skip" and not reason.startswith(UNREADABLE))
 
-    def _label(self, item: Item, as_read: int | None = None) -> int:
-        label = item.label if as_read is None else as_read
+    def _label(self, item: Item, result: Prepared) -> int:
+        label = item.label if result.label is None or self.drops_labels else result.label
         own = -1 if label is None else label if isinstance(label, int) else self._numbers[label]
         return self.class_numbers[own] if self.class_numbers and 0 <= own < len(self.class_numbers) else own
 
-    def _count(self, item: Item, outcome: Outcome) -> None:
+    def _count(self, item: Item, outcome: Prepared | str) -> None:
         if isinstance(outcome, str):
             self.skipped.append((item.name, outcome))
         else:
             self.kept += 1
-            self.copied += outcome[1]
-            for remark in outcome[2]:
+            self.copied += outcome.copied
+            for remark in outcome.remarks:
                 count, example = self.remarks.get(remark, (0, item.name))
                 self.remarks[remark] = count + 1, example

@@ -10,7 +10,8 @@ import json
 from collections.abc import Iterator
 
 from fastload import FastloadError, cli
-from fastload.converters.source import BadImageError, Item
+from fastload.converters.errors import BadImageError
+from fastload.converters.source import Item
 from fastload.converters.sources import registry
 from fastload.converters.sources.file_source import FileSource
 

@@ -18,10 +18,11 @@ from fastload.converters.encode.images import Encoding, Prepared, reading_errors
 from fastload.converters.encode.parallel import prepare_item
 from fastload.converters.encode.rasters import reading, survey
 from fastload.converters.encode.rasters.eight_bits import ALL_KINDS
-from fastload.converters.encode.rasters.raster import EIGHT_BITS, Raster
 from fastload.converters.encode.rasters.survey import PixelOptions
+from fastload.converters.errors import BadImageError
+from fastload.converters.raster import EIGHT_BITS, Content, Raster
 from fastload.converters.samples import Samples
-from fastload.converters.source import BadImageError, Item
+from fastload.converters.source import Item
 from fastload.inference import large_jpegs
 from fastload.loader.augment.operations.cropping import Placement
 from fastload.loader.augment.recipes import CenterCrop
@@ -99,7 +100,7 @@ def _as_picture(samples: Samples, item: Item, view: CenterCrop, scaled: dict[str
     return prepared if isinstance(prepared, str) else prepared._replace(remarks=(*prepared.remarks, *remarks))
 
 
-def _content_of(samples: Samples, item: Item) -> reading.Content:
+def _content_of(samples: Samples, item: Item) -> Content:
     """A deep image is decoded here, so that measuring it and scaling it share that work."""
     content = samples.record(item).image
     with suppress(BadImageError, OSError), reading_errors():  # `prepare_item` words what is wrong with the file.

@@ -5,8 +5,8 @@ from PIL import Image
 
 from fastload.converters.encode import pictures
 from fastload.converters.encode.rasters import reading
-from fastload.converters.encode.rasters.raster import SWAPS_SIDES
-from fastload.converters.retrying import retrying
+from fastload.converters.errors import retrying
+from fastload.converters.raster import SWAPS_SIDES
 from fastload.converters.samples import Samples
 from fastload.converters.source import Item
 

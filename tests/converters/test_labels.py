@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastload import FastloadError
-from fastload.converters.description import describe
 from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.labels.plan import GivenTables, make_samples
 from fastload.converters.labels.tables import Table
+from fastload.converters.messages import describe
 from fastload.converters.source import Details, Item
 
 NAMES = ["2023/a.jpg", "2023/my b.jpg", "2024/café.JPG"]

@@ -133,3 +133,17 @@ def test_fields_are_stored_also_after_an_interruption(tmp_path, monkeypatch):
     interrupt(monkeypatch, source := films(tmp_path), tmp_path / "out")
     convert(source, out=tmp_path / "out")
     assert [sample["second"] for _, sample in samples_in(tmp_path / "out")] == [0, 1, 2, 3] * 24
+
+
+def test_labels_that_come_with_reading_survive_an_interruption(tmp_path, monkeypatch, capsys):
+    class Unindexed(Films):
+        is_tree, fields, classes = False, (), ("a", "b", "c", "d")
+
+        def read(self, item):
+            return Record(JPEGS[0], label=item.key[0])
+
+    registry.SOURCES.insert(0, Unindexed)
+    interrupt(monkeypatch, source := films(tmp_path), tmp_path / "out")
+    convert(source, out=tmp_path / "out")
+    assert "resumed after 9" in capsys.readouterr().err
+    assert [sample["label"] for _, sample in samples_in(tmp_path / "out")] == [0, 1, 2, 3] * 24

@@ -9,9 +9,9 @@ import tifffile
 
 from fastload.converters.encode.rasters import reading
 from fastload.converters.encode.rasters.band_files import JoinedScene
-from fastload.converters.encode.rasters.raster import Raster
 from fastload.converters.encode.rasters.resampling import Resampled
 from fastload.converters.encode.rasters.tiff import Tiff
+from fastload.converters.raster import Raster
 from tests.conftest import require
 from tests.converters.test_rasters import converted
 from tests.rasters import dicom, scene, tiff

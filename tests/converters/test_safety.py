@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from fastload import Beton, FastloadError, convert
-from fastload.converters import retrying
+from fastload.converters import errors
 from fastload.converters.encode import parallel
 from fastload.converters.sources.folder_reader import FolderReader
 from fastload.files import exclusive_use
@@ -124,7 +124,7 @@ def failing(monkeypatch, owner, name, part, times):
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return original(*arguments)
 
-    monkeypatch.setattr(retrying, "WAITS_S", (0, 0, 0))
+    monkeypatch.setattr(errors, "WAITS_S", (0, 0, 0))
     monkeypatch.setattr(owner, name, call)
 
 

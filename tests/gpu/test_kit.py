@@ -15,11 +15,12 @@ from tests.conftest import require
 from tests.pictures import encoded, picture
 
 USE = """
-import sys, imagecodecs, numpy, nvidia.cu13, pydantic, simplejpeg
+import sys, numpy, nvidia.cu13, pydantic, simplejpeg
+from backports import zstd
 from nvidia import nvimgcodec
-assert all(module.__file__.startswith(sys.argv[1]) for module in (imagecodecs, nvimgcodec, pydantic, simplejpeg))
+assert all(module.__file__.startswith(sys.argv[1]) for module in (nvimgcodec, pydantic, simplejpeg, zstd))
 assert len(nvidia.cu13.__path__) == 2, "The kit hides the machine's CUDA libraries, or they hide the kit's."
-assert imagecodecs.zstd_decode(imagecodecs.zstd_encode(b"bands")) == b"bands"
+assert zstd.decompress(zstd.compress(b"bands")) == b"bands"
 decoder = nvimgcodec.Decoder(device_id=-99_999, backends=[nvimgcodec.Backend(nvimgcodec.BackendKind.CPU_ONLY)])
 assert decoder.decode(numpy.frombuffer(sys.stdin.buffer.read(), numpy.uint8)).shape == (20, 30, 3)
 """

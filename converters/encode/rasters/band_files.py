@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastload.beton.pixels import MOST_BANDS
-from fastload.converters.encode.rasters.raster import Raster, Scene, require_within_limits
 from fastload.converters.encode.rasters.resampling import Resampled
-from fastload.converters.source import BadImageError, Item
+from fastload.converters.errors import BadImageError
+from fastload.converters.raster import Raster, Scene, require_within_limits
+from fastload.converters.source import Item
 from fastload.errors import FastloadError, UsageError, suggestion
 from fastload.terminal import counted, examples
 from fastload.wording import option
@@ -26,12 +27,6 @@ class BandFiles(NamedTuple):
 
     files: tuple[tuple[str, Item], ...]  # Each band's name comes with its file.
     problem: str = ""
-
-
-class Joined(NamedTuple):
-    samples: list[Item]
-    unused: list[Item]
-    note: str
 
 
 def parse_pattern(text: str) -> re.Pattern[str]:
@@ -54,8 +49,11 @@ def parse_pattern(text: str) -> re.Pattern[str]:
         ) from None
 
 
-def join(files: list[Item], pattern: re.Pattern[str], wanted: Sequence[str]) -> Joined:
-    """`wanted` chooses and orders the bands. By default they are those that at least half of the samples have."""
+def join(files: list[Item], pattern: re.Pattern[str], wanted: Sequence[str]) -> tuple[list[Item], list[Item], str]:
+    """Gives the samples, the unused files and a note for the user.
+
+    `wanted` chooses and orders the bands. By default they are those that at least half of the samples have.
+    """
     by_sample: dict[str, list[tuple[str, Item]]] = defaultdict(list)
     unused = []
     for item in files:
@@ -76,7 +74,7 @@ def join(files: list[Item], pattern: re.Pattern[str], wanted: Sequence[str]) -> 
     note = f"Joined files into {counted(len(samples), 'sample')} of the bands {', '.join(bands)}."
     if others := sorted(counts.keys() - set(bands), key=_in_natural_order):
         note += f" Left out, as {'not named' if wanted else 'most samples lack them'}: {examples(others, 8)}."
-    return Joined(samples, unused, note)
+    return samples, unused, note
 
 
 class JoinedScene:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastload.beton.pixels import COLOURS, MOST_BANDS, numbered_bands
-from fastload.converters.encode.rasters.raster import Raster, require_within_limits
-from fastload.converters.source import BadImageError, needing_extra
+from fastload.converters.errors import BadImageError, needing_extra
+from fastload.converters.raster import Raster, require_within_limits
 
 
 def is_dicom(content: bytes) -> bool:

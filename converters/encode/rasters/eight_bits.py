@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fastload.beton.pixels import PixelFormat, Range, rgb_among
-from fastload.converters.encode.rasters.raster import ALPHA, EIGHT_BITS, Raster, are_colours
+from fastload.converters.raster import ALPHA, EIGHT_BITS, Raster, are_colours
 from fastload.terminal import counted
 from fastload.wording import option
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastload.converters.encode.rasters.raster import ALPHA, Raster, are_colours
-from fastload.converters.encode.rasters.reading import Content
-from fastload.converters.source import BadImageError
+from fastload.converters.errors import BadImageError
+from fastload.converters.raster import ALPHA, Content, Raster, are_colours
 from fastload.terminal import counted
+from fastload.wording import option
 
 _VALUES_AT_ONCE = 1 << 15  # So many stay in the processor's cache.
 
@@ -22,7 +22,9 @@ class UnforeseenImageError(Exception):
 
     def __init__(self, name: str, reason: str, is_native: bool) -> None:
         super().__init__(f"{name} does not fit the pixel format, since {reason}.")
-        self.name, self.is_native = name, is_native
+        leave_out = f"{option('pixels', 'native')} to leave such images out"
+        reduce = f"{option('pixels', 'rgb8')} to reduce such images to 8-bit RGB"
+        self.name, self.fix = name, leave_out if is_native else reduce
 
 
 def lost_in_rgb8(content: Content, raster: Raster | None) -> str | None:

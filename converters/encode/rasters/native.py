@@ -8,8 +8,8 @@ from fastload.beton import layout, packing
 from fastload.beton.pixels import COLOURS, MOST_BANDS, PixelFormat, numbered_bands
 from fastload.converters.encode.rasters.eight_bits import is_opaque
 from fastload.converters.encode.rasters.lossless import MisfitError
-from fastload.converters.encode.rasters.raster import ALPHA, CALIBRATED, Raster
-from fastload.converters.source import BadImageError
+from fastload.converters.errors import BadImageError
+from fastload.converters.raster import ALPHA, CALIBRATED, Raster
 from fastload.terminal import counted
 from fastload.wording import option
 

@@ -11,10 +11,8 @@ from PIL import Image
 
 from fastload.converters.encode import pictures
 from fastload.converters.encode.rasters import dicom
-from fastload.converters.encode.rasters.raster import Raster, picture_bands, require_within_limits, turned
-from fastload.converters.source import BadImageError
-
-Content = bytes | Image.Image | NDArray[Any] | Raster  # An array is (height, width) or (height, width, bands).
+from fastload.converters.errors import BadImageError, import_codecs
+from fastload.converters.raster import Content, Raster, picture_bands, require_within_limits, turned
 
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _JPEG_2000_SIGNATURES = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")
@@ -84,15 +82,13 @@ def _from_deep_picture(content: bytes) -> Raster | None:
     if content[1:4] == b"PNG" and content[24:25] == b"\x10":
         header = pictures.open_image(content)
         require_within_limits(*header.size, 4, 2)
-        import imagecodecs
-
-        return _described_by(header, imagecodecs.png_decode(content))
+        if header.mode == "I;16" and not header.has_transparency_data:  # Pillow reads plain grey exactly.
+            return _described_by(header, np.asarray(header))
+        return _described_by(header, import_codecs("a 16-bit PNG with colour or alpha").png_decode(content))
     if content.startswith(pictures.JPEG_XL_SIGNATURES):
         header = pictures.open_image(content)
         require_within_limits(*header.size)
-        import imagecodecs
-
-        values = imagecodecs.jpegxl_decode(content, index=0)
+        values = import_codecs("JPEG XL").jpegxl_decode(content, index=0)
         return None if values.dtype == np.uint8 else _described_by(header, values)
     if content.startswith(_JPEG_2000_SIGNATURES):
         return _from_jpeg_2000(content)
@@ -119,7 +115,7 @@ def _from_jpeg_2000(content: bytes) -> Raster | None:
     if depth < 8 and bands <= 4:
         return None
     require_within_limits(right - left, bottom - top, bands, 4)
-    import imagecodecs
-
-    values = np.atleast_3d(imagecodecs.jpeg2k_decode(content, planar=False))
+    values = np.atleast_3d(
+        import_codecs("a JPEG 2000 of more than 8 bits or 4 bands").jpeg2k_decode(content, planar=False)
+    )
     return Raster.of(values, picture_bands(3) if values.shape[2] == 3 else (), (depth & 127) + 1)

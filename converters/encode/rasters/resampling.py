@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fastload.converters.encode.rasters.raster import Raster, Scene
+from fastload.converters.raster import Raster, Scene
 
 
 class Resampled:

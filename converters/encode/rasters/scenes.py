@@ -7,9 +7,10 @@ from pathlib import Path
 from fastload.converters.encode.images import reading_errors
 from fastload.converters.encode.rasters import reading
 from fastload.converters.encode.rasters.band_files import BandFiles, JoinedScene
-from fastload.converters.encode.rasters.raster import Raster, Scene
+from fastload.converters.errors import BadImageError
+from fastload.converters.raster import Raster, Scene
 from fastload.converters.samples import Samples
-from fastload.converters.source import BadImageError, Item
+from fastload.converters.source import Item
 
 
 class Scenes:

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fastload.converters.encode.rasters.sidecars import sidecars_among
-from fastload.converters.source import BadImageError, Item, needing_extra
+from fastload.converters.errors import BadImageError, needing_extra
+from fastload.converters.source import Item
 
 SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide")
 _MOST_OPEN, _CACHE_BYTES = 128, 64 << 20

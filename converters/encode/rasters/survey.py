@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -15,12 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastload.beton.pixels import MOST_BANDS, RGB, PixelFormat, Range, Rgb8
-from fastload.converters.encode.images import Encoding, reading_errors
+from fastload.converters.encode.images import reading_errors
 from fastload.converters.encode.rasters import lossless, native, reading
 from fastload.converters.encode.rasters.eight_bits import ALL_KINDS, shown_bands
-from fastload.converters.encode.rasters.raster import EIGHT_BITS, Raster
+from fastload.converters.errors import BadImageError
+from fastload.converters.raster import EIGHT_BITS, Raster
 from fastload.converters.samples import Samples, name_hash
-from fastload.converters.source import BadImageError, Item
+from fastload.converters.source import Item
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import counted, examples, progress, warn
 from fastload.wording import option
@@ -43,9 +44,7 @@ class PixelOptions:
     pixels: str = "auto"
     range: Range | None = None
     band_names: tuple[str, ...] = ()
-    # Neither of these is an option, so they do not tell two conversions apart.
-    prefers_pictures: bool = field(default=True, repr=False)  # If true, a few deep images among pictures are reduced.
-    unforeseen: tuple[str, ...] = field(default=(), repr=False)  # These images did not fit an earlier attempt's format.
+    unforeseen: tuple[str, ...] = ()  # These images did not fit an earlier attempt's format.
 
     @classmethod
     def of(cls, pixels: str, given_range: object, band_names: str | Sequence[str] | None) -> Self:
@@ -56,10 +55,6 @@ class PixelOptions:
                 f"{option('band_names')} takes up to {MOST_BANDS} different names, as in B2,B3,B4, not {band_names!r}."
             )
         return cls(pixels, None if given_range is None else _parse_range(given_range), names)
-
-    def under(self, encoding: Encoding) -> Self:
-        """`--format` and `--quality` say how to store pictures, so whoever gives one has chosen pictures."""
-        return replace(self, prefers_pictures=encoding.asks_for_pictures)
 
 
 class _ImageStats(NamedTuple):
@@ -73,10 +68,13 @@ class _ImageStats(NamedTuple):
     is_photograph: bool  # It is an ordinary picture in a format for the eye, such as JPEG or PNG.
 
 
-def choose(samples: Samples, options: PixelOptions, workers: int, visible: bool) -> PixelFormat:
+def choose(
+    samples: Samples, options: PixelOptions, workers: int, visible: bool, wants_pictures: bool = True
+) -> PixelFormat:
     """The same source always gives the same result.
 
     With `auto`, one image that 8-bit RGB cannot hold makes the data set native. The workers find any beyond the sample.
+    If the user `wants_pictures`, a few such images among pictures are reduced.
     """
     items = list(samples.items())
     measure_all = partial(_measure_all, samples, workers=workers, visible=visible)
@@ -96,7 +94,7 @@ def choose(samples: Samples, options: PixelOptions, workers: int, visible: bool)
         if not (mixture := _mixture(found, pixels := _native_format(found, options))):
             return pixels
         deep_share = np.mean([bool(stats.loss) for stats in found]) * len(doubtful) / len(items)
-        if deep_share > 0.5 or not options.prefers_pictures:
+        if deep_share > 0.5 or not wants_pictures:
             raise FastloadError(mixture)
     seen = list(measure_all(sample, is_native=False))
     found = [stats for stats in seen if stats]

@@ -11,7 +11,9 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from fastload.beton.pixels import COLOURS, MOST_BANDS, numbered_bands
 from fastload.converters.encode.rasters import tiff_metadata
-from fastload.converters.encode.rasters.raster import (
+from fastload.converters.encode.rasters.tiff_planes import Planes
+from fastload.converters.errors import BadImageError
+from fastload.converters.raster import (
     ALPHA,
     CALIBRATED,
     UPRIGHT,
@@ -20,8 +22,6 @@ from fastload.converters.encode.rasters.raster import (
     require_within_limits,
     turned,
 )
-from fastload.converters.encode.rasters.tiff_planes import Planes
-from fastload.converters.source import BadImageError
 
 _PILLOWS_COMPRESSIONS = {
     COMPRESSION[name] for name in ("NONE", "LZW", "ADOBE_DEFLATE", "DEFLATE", "PACKBITS", "JPEG", "OJPEG")

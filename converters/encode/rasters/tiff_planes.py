@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tifffile import COMPRESSION
+from tifffile import COMPRESSION, PREDICTOR
 
-from fastload.converters.encode.rasters.raster import require_within_limits
-from fastload.converters.source import BadImageError
+from fastload.converters.errors import BadImageError, import_codecs
+from fastload.converters.raster import require_within_limits
 
+# tifffile decodes these without imagecodecs.
+_BUILT_IN_COMPRESSIONS = {COMPRESSION[name] for name in ("NONE", "ADOBE_DEFLATE", "DEFLATE", "PACKBITS", "LZMA")}
 _Decoded = dict[tuple[int, int], Any]
 
 
@@ -27,6 +29,7 @@ class Planes:
         """(rows, width, bands)."""
         pages = [self._series[number] for number in range(min(self._pages, len(self._series)))]
         self._require_whole(pages)
+        self._require_codecs()
         is_lerc = self._first.compression == COMPRESSION.LERC
         if (bottom - top == self._height and not is_lerc) or len(pages) < self._pages:
             planes = self._all_planes()[:, top:bottom]
@@ -43,6 +46,16 @@ class Planes:
             ends = np.add(page.dataoffsets, page.databytecounts)
             if len(ends) < math.prod(self._first.chunked) or ends.max() > self._file.filehandle.size:
                 raise BadImageError("a TIFF that is truncated")
+
+    def _require_codecs(self) -> None:
+        """tifffile's own error for a missing codec could not be told from one for a damaged file."""
+        page = self._first
+        if page.compression not in _BUILT_IN_COMPRESSIONS:
+            import_codecs(f"a TIFF with {getattr(page.compression, 'name', page.compression)} compression")
+        if page.predictor not in (PREDICTOR.NONE, PREDICTOR.HORIZONTAL):
+            import_codecs("a TIFF with a predictor for floats")
+        if page.bitspersample not in (1, 8, 16, 32, 64):
+            import_codecs(f"a TIFF of {page.bitspersample} bits")
 
     def _all_planes(self) -> NDArray[Any]:
         """(bands, height, width)."""
@@ -91,9 +104,7 @@ class Planes:
 
     def _from_lerc(self, stored: bytes, width: int, samples: int) -> NDArray[Any]:
         """(1, rows, width, samples). LERC keeps what is missing in a mask of its own, which tifffile does not read."""
-        from imagecodecs import lerc_decode
-
-        values, is_valid = lerc_decode(stored, masks=True)
+        values, is_valid = import_codecs("LERC").lerc_decode(stored, masks=True)
         if is_valid is None:
             is_valid = np.ones(values.shape[:2], bool)
         elif is_valid.ndim == 3:  # Bands whose gaps differ are stored one after another.

@@ -21,13 +21,13 @@ from fastload.beton import packing
 from fastload.beton.pixels import COLOURS
 from fastload.converters.encode.images import reading_errors
 from fastload.converters.encode.rasters import slides
-from fastload.converters.encode.rasters.raster import ALPHA, EIGHT_BITS, Raster, Scene
 from fastload.converters.encode.rasters.resampling import Resampled
 from fastload.converters.encode.rasters.scenes import Scenes
-from fastload.converters.retrying import UNREADABLE, UnreadableError, retrying
+from fastload.converters.errors import UNREADABLE, BadImageError, UnreadableError, retrying
+from fastload.converters.raster import ALPHA, EIGHT_BITS, Raster, Scene
 from fastload.converters.samples import Samples
 from fastload.converters.scratch import Scratch, Span
-from fastload.converters.source import BadImageError, Item
+from fastload.converters.source import Item
 from fastload.errors import UsageError, require_integer
 from fastload.terminal import counted, progress
 from fastload.wording import option

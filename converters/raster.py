@@ -11,7 +11,7 @@ from PIL import Image
 
 from fastload.beton import layout, packing
 from fastload.beton.pixels import COLOURS, MOST_BANDS, Range, numbered_bands
-from fastload.converters.source import BadImageError
+from fastload.converters.errors import BadImageError
 from fastload.terminal import counted
 from fastload.wording import option
 
@@ -94,6 +94,9 @@ class Raster:
         """For each value, whether it is data."""
         present = np.ones(self.values.shape, bool) if math.isnan(self.no_data) else self.values != self.no_data
         return present & (np.abs(self.values) < packing.LARGEST_VALUE) if self.values.dtype.kind == "f" else present
+
+
+Content = bytes | Image.Image | NDArray[Any] | Raster  # An array is (height, width) or (height, width, bands).
 
 
 class Scene(Protocol):
