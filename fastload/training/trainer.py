@@ -51,12 +51,11 @@ class Trainer:
         first_step = checkpoint.step if checkpoint else 0
         self._past = past = compatibility.past_of(request, data, checkpoint)
         self.data = data = past.data.with_settings(past.settings)
-        self.periods = past.periods
         if checkpoint and not request.add_new_data:
             evaluation = _as_it_was(evaluation, checkpoint)
         self.settings, order = data.resolve_order(past.settings, topology)
         # Data that is added later changes neither the run's length nor its schedules.
-        length = self.settings.total_steps(self.periods[0].samples)
+        length = self.settings.total_steps(data.periods[0].samples)
         run = RunContext(self.settings, length, data.classes, data.pixels, past.earlier_lengths)
         method = bind(request.method, run)
         self.recorder = Recorder(self.checkpointer, topology, method, data)
@@ -73,7 +72,7 @@ class Trainer:
         self._fill_weights(checkpoint)
         self.evaluator = Evaluator(self.train_step, topology, data, evaluation)
         advise = self.recorder.advise if topology.leads_node else None
-        self.feed = Feed(data, self.train_step.method, self.phases, first_step, advise, self.periods[-1])
+        self.feed = Feed(data, self.train_step.method, self.phases, first_step, advise)
         self.feed.agree_on_decoder(topology, self.recorder.say)
         self.intervals = Intervals(self.settings, self.phases, self.train_step.merges, first_step, request.stop_after)
         steps_left, rates = range(first_step, length), self.train_step.optimizer.rate_names
@@ -105,7 +104,7 @@ class Trainer:
             self.save(steps.start)
             self.finish_saving()
         self.recorder.start(steps.start, self._overview, self._metadata, self._cleanup)
-        self.checkpointer.share_best([line for line in self.recorder.history if "effective_rank" in line])
+        self.checkpointer.copy_best([line for line in self.recorder.history if "effective_rank" in line])
         self.checkpointer.update_mirror()
         if steps and self.evaluator.measures_unlike(self.recorder.history):
             self.recorder.advise(
@@ -262,7 +261,7 @@ class Trainer:
         return {
             "run": checkpoint.metadata["run"] if checkpoint else self.topology.gather(secrets.token_hex(8))[0],
             "data": self.data.fingerprint,
-            "data_history": [period._asdict() for period in self.periods],
+            "data_history": [period._asdict() for period in self.data.periods],
             "evaluation_data": evaluation and [each and each.source_fingerprints for each in evaluation],
             "settings": self.settings.model_dump(mode="json"),
             "attributes": compatibility.plain_attributes(self.request.method),

@@ -58,13 +58,13 @@ class Checkpointer:
             raise FastloadError(
                 f"The nodes' folders ({self.path} here) hold different runs. Move away those that should not continue."
             )
-        source = max(found, key=lambda rank: found[rank][0])
-        step, _, size = found[source]
-        if any(is_writer and other != found[source] for other, is_writer, _ in offers):
-            self._copy(source, step, size, receives=self.is_writer and offer != found[source])
+        sender = max(found, key=lambda rank: found[rank][0])
+        step, _, size = found[sender]
+        if any(is_writer and other != found[sender] for other, is_writer, _ in offers):
+            self._copy(sender, step, size, receives=self.is_writer and offer != found[sender])
         return Checkpoint(checkpoints.path_of(self.path, step))
 
-    def share_best(self, evaluations: Sequence[Line]) -> None:
+    def copy_best(self, evaluations: Sequence[Line]) -> None:
         """Copies the best checkpoint to the folders that lack it, such as that of a node that has just joined."""
         topology = self._topology
         held = topology.gather(checkpoints.saved_steps(self.path) if self.is_writer else None)
@@ -163,9 +163,9 @@ class Checkpointer:
             markers[-1].unlink()
         return first
 
-    def _copy(self, source: int, step: int, size: int, receives: bool) -> None:
+    def _copy(self, sender: int, step: int, size: int, receives: bool) -> None:
         path, partial = checkpoints.path_of(self.path, step), checkpoints.partial_path(self.path)
-        sends = self._topology.rank == source
+        sends = self._topology.rank == sender
         receivers = [rank for rank, flag in enumerate(self._topology.gather(receives)) if flag]
         if sends or receives:
             (partial if receives else path).parent.mkdir(parents=True, exist_ok=True)
@@ -177,7 +177,7 @@ class Checkpointer:
                         for receiver in receivers:
                             dist.send(chunk, receiver, self._topology.control_group)
                     else:
-                        dist.recv(chunk, source, self._topology.control_group)
+                        dist.recv(chunk, sender, self._topology.control_group)
                         file.write(chunk.numpy().data)
         if receives:
             Checkpoint(partial).verify()

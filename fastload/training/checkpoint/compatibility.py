@@ -10,7 +10,6 @@ from fastload.terminal import counted
 from fastload.training.checkpoint import initial_weights
 from fastload.training.checkpoint.initial_weights import Origins
 from fastload.training.config.settings import RunSettings
-from fastload.training.data.history import DataPeriod
 from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
 from fastload.training.request import RunRequest
@@ -25,7 +24,6 @@ class Past(NamedTuple):
     """What a start takes over from the run that it resumes. A new run has only what it was given."""
 
     data: TrainingData
-    periods: list[DataPeriod]
     settings: RunSettings  # These have the run's automatic choices.
     origins: Origins
     changes: dict[str, str]  # These are the words for each harmless change of a setting, by its key.
@@ -42,14 +40,14 @@ def past_of(request: RunRequest, data: TrainingData, checkpoint: Checkpoint | No
                 f"{request.out} holds no run to extend. Name its folder with {option('out')}, or leave out "
                 f"{option('extend', True)}."
             )
-        return Past(data, [data.first_period()], request.settings, request.origins, {})
+        return Past(data, request.settings, request.origins, {})
     with _mentioning(request.mirror):
-        data, periods, news, has_grown = data.resumed(checkpoint, request.add_new_data)
+        data, news, has_grown = data.resumed(checkpoint, request.add_new_data)
         _require_same_attributes(request.method, checkpoint)
         run_origins = initial_weights.continued(request.origins, request.settings, checkpoint)
-        settings, changes, extends = _continued(request.settings, checkpoint, periods[0].samples, request.extend)
+        settings, changes, extends = _continued(request.settings, checkpoint, data.periods[0].samples, request.extend)
     lengths = (*checkpoint.metadata["earlier_lengths"], *([checkpoint.step] if extends else []))
-    return Past(data, periods, settings, run_origins, changes, lengths, extends, news, has_grown)
+    return Past(data, settings, run_origins, changes, lengths, extends, news, has_grown)
 
 
 def _continued(

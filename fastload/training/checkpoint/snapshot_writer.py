@@ -51,7 +51,7 @@ class SnapshotWriter:
     ) -> None:
         self._train_step, self._device = train_step, topology.device
         places: dict[str, Place] = {}
-        self._whole_places, size = list[Place](), 0  # These are in the order of `_sources`.
+        self._whole_places, size = list[Place](), 0  # These are in the order of `_tensors_to_copy`.
         for role, weights, flat in state_dict.vectors(train_step):
             self._whole_places.append(_place(size, flat))
             for name, rows in weights.layout.views(flat).items():
@@ -79,14 +79,14 @@ class SnapshotWriter:
     @torch.no_grad()
     def copy(self, done: int) -> None:
         slot, self._copies = self._copies % 2, self._copies + 1
-        self._being_copied = sources = self._sources()
+        self._being_copied = tensors = self._tensors_to_copy()
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
         # The marks are set by copies too, so that they follow the stream's order and not the host's.
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             self._mark(slot, 0)
-            for target, source in zip(self._targets[slot], sources, strict=True):
-                target.copy_(source, non_blocking=True)
+            for target, tensor in zip(self._targets[slot], tensors, strict=True):
+                target.copy_(tensor, non_blocking=True)
             self._mark(slot, done)
         if self._train_step.is_local:  # After a merge, the weights may change as soon as the next step begins.
             self.wait()
@@ -107,7 +107,7 @@ class SnapshotWriter:
         self.finish()
         self._marks.zero_()
 
-    def _sources(self) -> list[Tensor]:
+    def _tensors_to_copy(self) -> list[Tensor]:
         """What can change before the optimiser's next step is cloned for a stream to copy."""
         vectors = [(flat, role.startswith(state_dict.OWN)) for role, _, flat in state_dict.vectors(self._train_step)]
         small = [(tensor, True) for tensor in state_dict.small_tensors(self._train_step).values()]

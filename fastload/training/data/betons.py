@@ -1,8 +1,10 @@
 """Training on the images of betons."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -52,12 +54,11 @@ class BetonData(TrainingData):
         return str(self.betons)
 
     def with_settings(self, settings: RunSettings) -> Self:
-        betons = self.betons
+        data = copy.copy(self)
         if settings.data.weights:
-            require_samples(betons.sources)
-            betons = betons.mixed(checked_weights(settings.data.weights, len(betons.sources)))
-        data = type(self)(betons)
-        data.images = images_of(betons, settings, settings.data.fields)
+            require_samples(self.betons.sources)
+            data.betons = self.betons.mixed(checked_weights(settings.data.weights, len(self.betons.sources)))
+        data.images = images_of(data.betons, settings, settings.data.fields)
         data.pixels = data.images.pixels
         return data
 
@@ -78,8 +79,9 @@ class BetonData(TrainingData):
     def job_key(self) -> bytes:
         return private_digest(self.betons) + self.fingerprint.encode()
 
-    def first_period(self) -> DataPeriod:
-        return DataPeriod(0, 0, len(self), self.betons.source_fingerprints)
+    @cached_property
+    def periods(self) -> list[DataPeriod]:
+        return [DataPeriod(0, 0, len(self), self.betons.source_fingerprints)]
 
     def resumed(self, checkpoint: Checkpoint, adds_new_data: bool) -> ResumedData:
         """A run keeps its images until it is told to take in those that were appended."""
@@ -88,7 +90,7 @@ class BetonData(TrainingData):
         if betons is None:
             order = ", or on the same in another order" if len(fingerprints) > 1 else ""
             raise history.other_data_error(checkpoint, f"{present}{order}")
-        periods = periods or [BetonData(betons).first_period()]
+        periods = periods or BetonData(betons).periods
         if added := len(present) - len(betons):
             classes = len(present.classes) - len(betons.classes)
             news = f"{present} has gained {counted(added, 'image')}" + (
@@ -96,7 +98,7 @@ class BetonData(TrainingData):
             )
             if adds_new_data:
                 epoch = periods[-1].epochs_done(checkpoint.step, checkpoint.metadata["settings"]["batch_size"])
-                periods.append(self.first_period()._replace(step=checkpoint.step, epoch=math.ceil(epoch)))
+                periods.append(DataPeriod(checkpoint.step, math.ceil(epoch), len(present), present.source_fingerprints))
                 betons = present
                 news += f". They are used from step {checkpoint.step + 1:,} on, which begins a new epoch."
             else:
@@ -106,7 +108,9 @@ class BetonData(TrainingData):
         if betons.classes:
             # A class that one source has gained must not renumber those of the sources after it.
             betons = betons.numbered_after(checkpoint.metadata.get("classes", ()))
-        return ResumedData(BetonData(betons), periods, news, has_grown=bool(added))
+        data = BetonData(betons)
+        data.periods = periods
+        return ResumedData(data, news, has_grown=bool(added))
 
     def describe(self, recipe: Recipe, drawn: int) -> Iterator[tuple[str, str]]:
         sources = self.betons.sources

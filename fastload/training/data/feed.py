@@ -11,7 +11,6 @@ from fastload.cluster.supervision.hangs import name_ranks, waiting_for_data
 from fastload.errors import FastloadError
 from fastload.loader.augment.recipes import Recipe
 from fastload.loader.pipeline.requests import Request
-from fastload.training.data.history import DataPeriod
 from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.data.training_data import Advise, BatchLoader, TrainingData
 from fastload.training.method import Cost, Method, MicroStep
@@ -63,12 +62,10 @@ class Feed:
         phases: Sequence[Phase],
         first_step: int = 0,
         on_advice: Advise | None = None,
-        period: DataPeriod | None = None,
     ) -> None:
         """`method` is a training step's own, and its settings have no "auto" order left."""
         self._data, self._method, self._phases, self._on_advice = data, method, phases, on_advice
         self._settings = settings = method.settings
-        self._period = period or DataPeriod(0, 0, len(data), ())
         self._order = data.order(settings, [phase.recipe for phase in phases], warn=on_advice is not None)
         self._earlier_waits = Waits()
         self._phase = phase_of(phases, first_step)
@@ -117,7 +114,7 @@ class Feed:
                     yield MicroBatch(self._method.prepare(_next_batch(batches), micro_step), micro_step)
 
     def _request(self, step: int, slots: range) -> Request:
-        epoch, start = self._period.place(step, self._settings.batch_size)
+        epoch, start = self._data.periods[-1].place(step, self._settings.batch_size)
         return Request.at(self._order, epoch, start + slots.start, start + slots.stop)
 
     def _open(self, decoder: str) -> BatchLoader:

@@ -107,15 +107,15 @@ class IndexedData(TrainingData, Dataset[Any]):
 
     def resumed(self, checkpoint: Checkpoint, adds_new_data: bool) -> ResumedData:
         """A data set may gain an identity in mid-run. Its samples are then compared one last time."""
-        period, saved = self.first_period(), history.saved_in(checkpoint)[1][0]
+        present, saved = self.periods[0].sources[0], history.saved_in(checkpoint)[1][0]
         by_samples = f"its length and the tensors of about {_HASHED_SAMPLES} samples"
-        if self._identity is not None and period.sources[0] == saved:
-            return ResumedData(self, [period])
-        if saved != (period.sources[0] if self._identity is None else self._fingerprint_of_samples()):
+        if self._identity is not None and present == saved:
+            return ResumedData(self)
+        if saved != (present if self._identity is None else self._fingerprint_of_samples()):
             compared = by_samples if self._identity is None else "its length and its `identity`"
             raise history.other_data_error(checkpoint, f"{self}, by {compared}")
         advice = " To have any change noticed, give the data set an `identity`." if self._identity is None else ""
-        return ResumedData(self, [period], f"Resuming has compared {self} only by {by_samples}.{advice}")
+        return ResumedData(self, f"Resuming has compared {self} only by {by_samples}.{advice}")
 
     def resolve_order(self, settings: RunSettings, topology: Topology) -> tuple[RunSettings, str]:
         if settings.data.order == "paged":

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
@@ -40,7 +41,6 @@ class BatchLoader(Protocol):
 
 class ResumedData(NamedTuple):
     data: "TrainingData"
-    periods: list[DataPeriod]
     news: str = ""  # This tells the user of appended images, or of how little could be compared.
     has_grown: bool = False
 
@@ -89,8 +89,10 @@ class TrainingData(ABC):
         samples are not fit for that.
         """
 
-    def first_period(self) -> DataPeriod:
-        return DataPeriod(0, 0, len(self), [self.fingerprint])
+    @cached_property
+    def periods(self) -> list[DataPeriod]:
+        """What the run has trained on from which step. A new run has only this data."""
+        return [DataPeriod(0, 0, len(self), [self.fingerprint])]
 
     @abstractmethod
     def resumed(self, checkpoint: Checkpoint, adds_new_data: bool) -> ResumedData:

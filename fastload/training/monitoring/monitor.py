@@ -13,7 +13,6 @@ from fastload.hardware.gpus import peak_tflops
 from fastload.runs.metrics import TRAINER_KEYS, Line
 from fastload.terminal import PROGRESS_COLUMNS, format_duration
 from fastload.training.data.feed import Phase, Waits
-from fastload.training.data.history import DataPeriod
 from fastload.training.data.training_data import TrainingData
 from fastload.training.parallel.topology import Topology
 from fastload.training.train_step import TrainStep
@@ -34,10 +33,10 @@ class Clock(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, train_step: TrainStep, topology: Topology, data: TrainingData, period: DataPeriod) -> None:
+    def __init__(self, train_step: TrainStep, topology: Topology, data: TrainingData) -> None:
         self._train_step, self._topology, self._noun = train_step, topology, data.noun
         self._global_batch, self._total_steps = train_step.method.settings.batch_size, train_step.method.total_steps
-        self._period, self._is_remote = period, data.is_remote
+        self._period, self._is_remote = data.periods[-1], data.is_remote
         on_tensor_cores = topology.device.type == "cuda" and train_step.execution.dtype != torch.float32
         peaks = topology.gather(peak_tflops(torch.cuda.get_device_name()) if on_tensor_cores else None)
         self._peak_tflops = sum(peaks) if all(peaks) else None  # This is the peak of all GPUs together.

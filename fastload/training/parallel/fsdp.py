@@ -24,7 +24,7 @@ class ShardedModule:
 
     def __init__(
         self,
-        source: nn.Module,
+        template: nn.Module,
         method: AdvancedMethod,
         dtype: torch.dtype,
         topology: Topology,
@@ -35,17 +35,17 @@ class ShardedModule:
         """An averaged copy is not one that `trains`. The time spent waiting for gathered weights goes to `waiting`."""
         self._topology, self._trains, self._dtype = topology, trains, dtype
         whole_dtype = torch.float32 if method.uses_autocast else self._dtype
-        parameters = _ready_first(source, method.stacks(source))
+        parameters = _ready_first(template, method.stacks(template))
         moving_shapes = {name: parameter.shape for name, parameter in parameters.items() if parameter.requires_grad}
         fixed_shapes = {name: parameter.shape for name, parameter in parameters.items() if name not in moving_shapes}
         self.moving = FlatParams(moving_shapes, topology, self._dtype, whole_dtype)
         self.fixed = FlatParams(fixed_shapes, topology, self._dtype, whole_dtype)
 
-        state = source.state_dict()
-        self._saved_buffer_names = [name for name, _ in source.named_buffers() if name in state]
-        tensors = {name: buffer.to(topology.device, copy=True) for name, buffer in source.named_buffers()}
+        state = template.state_dict()
+        self._saved_buffer_names = [name for name, _ in template.named_buffers() if name in state]
+        tensors = {name: buffer.to(topology.device, copy=True) for name, buffer in template.named_buffers()}
         tensors |= self.moving.tensors_for_module() | self.fixed.tensors_for_module()
-        self.module = modules.with_tensors(source, tensors)
+        self.module = modules.with_tensors(template, tensors)
         if not trains:
             self.module.eval().requires_grad_(False)
         if self.moving.sharded or self.fixed.sharded:
