@@ -78,18 +78,17 @@ def _until_all_samples_fit(source: Any, output: Output, cleanup: ExitStack) -> d
 
 def _read(dataset: Any, output: Output, schema: Schema, cleanup: ExitStack) -> Samples:
     task, options = output.task, output.options
-    path, reading = output.what_to_read()
-    if path:
+    if output.path:
         with saved_options.explaining_folders(options):
-            samples = open_source(path, reading, cleanup)
+            samples = open_source(output.path, output.reading, cleanup)
     else:
-        samples = open_dataset(dataset, options.wanted, options.layout, schema, task.partition)
+        samples = open_dataset(dataset, options.fields, options.layout, schema, task.partition)
     samples = output.own_files(samples)
     scenes = Scenes(samples)
     if options.band_pattern:
         samples = replace(samples, read=scenes.read_joined)
     if options.tiling:
-        tiler = Tiler(options.tiling, scenes, Scratch(reading.output, cleanup), task.skips_unreadable)
+        tiler = Tiler(options.tiling, scenes, Scratch(output.destination.folder, cleanup), task.skips_unreadable)
         samples = tiler.cut(samples, task.workers, not task.quiet)
     return samples
 
@@ -97,7 +96,7 @@ def _read(dataset: Any, output: Output, schema: Schema, cleanup: ExitStack) -> S
 def _write(samples: Samples, output: Output, pixel_options: PixelOptions) -> dict[str, Location]:
     task, folder, left_out = output.task, output.destination.folder, LeftOut()
     if exclusion := output.options.exclusion:
-        samples, left_out = exclusion.apply(samples, output.what_to_read()[0], task.name)
+        samples, left_out = exclusion.apply(samples, output.path, task.name)
     encoding = output.encoding_for(samples, pixel_options)
     samples = output.own_samples(samples, left_out, encoding)
     plan = messages.describe(samples, task.path or "the source", output.options.keeps_labels, output.is_only_some)

@@ -17,7 +17,6 @@ from fastload.converters.labels.exclusions import Exclusion
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.partition import Partition
 from fastload.converters.sources import registry
-from fastload.converters.sources.file_source import Reading
 from fastload.errors import UsageError, require_integer
 from fastload.hardware.budget import usable_cores
 from fastload.storage.urls import Url, location_of
@@ -92,7 +91,7 @@ class Options:
     band_pattern: re.Pattern[str] | None
     band_names: tuple[str, ...]
     tiling: Tiling | None
-    wanted: FieldOptions
+    fields: FieldOptions
     val_fraction: float | None
     exclusion: Exclusion | None
     to_remember: dict[str, Any]  # The data set stores these keywords.
@@ -119,7 +118,7 @@ class Options:
             band_pattern=None if bands is None else parse_pattern(bands),
             band_names=pixel_options.band_names,
             tiling=tiling,
-            wanted=FieldOptions.of(fields),
+            fields=FieldOptions.of(fields),
             val_fraction=val_fraction and float(val_fraction),
             exclusion=_exclusion(keywords["exclude"], task),
             to_remember={},
@@ -129,10 +128,6 @@ class Options:
     @property
     def keeps_labels(self) -> bool:
         return bool(self.layout.labels)
-
-    def reading(self, task: Task, folder: Path) -> Reading:
-        bands, cuts_tiles = (self.band_pattern, self.band_names), self.tiling is not None
-        return Reading(self.layout, folder, task.skips_unreadable, task.quiet, task.partition, *bands, cuts_tiles)
 
     def _as_stored(self, keywords: Mapping[str, Any], task: Task) -> dict[str, Any]:
         """Gives each value one spelling in JSON, so that equal conversions have equal bytes."""

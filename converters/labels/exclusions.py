@@ -87,7 +87,7 @@ class Exclusion:
                     "sets. Delete the column of the other set."
                 )
             for heading, matches in fitting.items():
-                if heading == "first" and any(map(way.may_be_in_source, self._columns.get("second", ()))):
+                if heading == "first" and any(map(way.paths, self._columns.get("second", ()))):
                     raise FastloadError(
                         f"{source_name} has images of the column 'first' in {self._table}, but none of 'second'. If "
                         f"those copies are already removed, leave out {option('exclude')}. To leave out the 'first' "
@@ -114,7 +114,7 @@ class _Way(NamedTuple):
         """Finds the names that each cell fits."""
         cells_by_path = defaultdict(list)
         for cell in cells:
-            for path in self._paths(cell):
+            for path in self.paths(cell):
                 cells_by_path[path].append(cell)
         matches = defaultdict(set)
         for name in names if cells_by_path else ():
@@ -124,11 +124,8 @@ class _Way(NamedTuple):
                     matches[cell].add(name)
         return dict(matches)
 
-    def may_be_in_source(self, cell: str) -> bool:
-        """Whether the cell can mean a file of the source, be that file still there or not."""
-        return bool(self._paths(cell))
-
-    def _paths(self, cell: str) -> list[tuple[str, ...]]:
+    def paths(self, cell: str) -> list[tuple[str, ...]]:
+        """The files of the source that the cell can mean, be they still there or not."""
         parts, root = _parts(cell), "/" if cell.startswith("/") else ""
         if self.is_prefix is None:
             return [parts]

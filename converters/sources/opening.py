@@ -2,16 +2,18 @@
 
 import itertools
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from fastload.converters.encode.rasters import band_files, slides
+from fastload.converters.encode.rasters import band_files
 from fastload.converters.labels import annotation_files, imagenet, plan
 from fastload.converters.labels.listing import Ignored, Listing, summary_of_files
 from fastload.converters.labels.tables import Table
 from fastload.converters.samples import Samples
-from fastload.converters.sources import registry, webdataset
+from fastload.converters.source import Item
+from fastload.converters.sources import registry, sidecars, webdataset
 from fastload.converters.sources.file_source import Files, Reading
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import counted, examples, progress
@@ -40,7 +42,10 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Samples:
     if path.is_dir() and root != path:
         listing = replace(listing, layout=f"Kaggle's ImageNet, with the images under {root.relative_to(path)}")
         listing = listing.noting("Of the files outside that folder, only a list of validation labels is read.")
-    listing = _with_joined_bands(_without_slides_files(listing), reading)
+    listing = _without_sidecars(listing)
+    if not (listing.items or listing.details.all_shards):
+        raise _no_image(path, listing.others, reading)
+    listing = _with_joined_bands(listing, reading)
     named = _named_table(listing, root, reading)
     is_outer = named and Path(named.name).is_file() and (path.is_file() or named.folder.startswith(".."))
     beside = _beside_outer_table(named, root, reading) if is_outer and named else []
@@ -49,12 +54,9 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Samples:
 
 def _list(files: Files) -> Listing:
     source = next((kind(files, paths) for kind in registry.SOURCES if (paths := kind.find(files))), None)
-    items = list(source.samples()) if source else []
-    others = source.other_files() if source else files.others
-    if source is None or not (items or source.details.all_shards):
-        found = f", only other files: {examples(summary_of_files(others), 5)}" if others else ": it has none"
-        hint = f" that {option('ignore')} leaves" if files.reading.layout.ignore else ""
-        raise FastloadError(f"Found no image{hint} in {files.path}{found}. Name a folder or an archive of images.")
+    if source is None:
+        raise _no_image(files.path, files.others, files.reading)
+    items, others = list(source.samples()), source.other_files()
     notes = [*(files.folder.notes if files.folder else ()), *source.details.notes, *files.ignored.notes()]
     details = replace(source.details, notes=notes)
     folders = files.folder.folders if files.folder and not details.is_archive else ()
@@ -62,9 +64,15 @@ def _list(files: Files) -> Listing:
     return webdataset.as_img2dataset_folders(listing, files.reading.layout) or listing
 
 
-def _without_slides_files(listing: Listing) -> Listing:
+def _no_image(path: Path, others: Sequence[Item], reading: Reading) -> FastloadError:
+    found = f", only other files: {examples(summary_of_files(others), 5)}" if others else ": it has none"
+    hint = f" that {option('ignore')} leaves" if reading.layout.ignore else ""
+    return FastloadError(f"Found no image{hint} in {path}{found}. Name a folder or an archive of images.")
+
+
+def _without_sidecars(listing: Listing) -> Listing:
     """Some slides keep their pixels in further files, which are no samples, and in a folder, which is no class."""
-    owned = slides.owned_files([*listing.tree, *listing.others], listing.read_other)
+    owned = sidecars.owned_files([*listing.tree, *listing.others], listing.read_other)
     if not owned:
         return listing
     items, others = ([item for item in files if item.name not in owned] for files in (listing.items, listing.others))

@@ -6,7 +6,6 @@ That list is replaced in one step, so a kill at any point leaves the data set as
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from fastload.beton.file import open_file, require_finished
@@ -22,7 +21,6 @@ from fastload.converters.labels.names import IMAGE_WORDS, class_name, declared_s
 from fastload.converters.options import Task
 from fastload.converters.samples import Samples
 from fastload.converters.source import SPLITS, Item
-from fastload.converters.sources.file_source import Reading
 from fastload.converters.write import saved_options, splits
 from fastload.converters.write.deduplication import Deduplicator
 from fastload.converters.write.destination import Destination, facts_of_written
@@ -47,16 +45,18 @@ from fastload.wording import option
 class AppendedOutput(Output):
     name_suffix, is_only_some = "-new", True
 
-    def __init__(self, task: Task, destination: Destination, keywords: Mapping[str, Any], held: Manifest) -> None:
+    def __init__(self, task: Task, destination: Destination, keywords: Mapping[str, Any], existing: Manifest) -> None:
         place, cache = destination.place, Cache(limit_gb=0)
-        self._existing = self._result = held
-        self._earlier = held.provenance or Provenance(is_complete=False)
-        self._parts = {split: listed_source(place, held, split, cache).parts for split in held.splits}
+        self._existing = self._result = existing
+        self._earlier = existing.provenance or Provenance(is_complete=False)
+        self._parts = {split: listed_source(place, existing, split, cache).parts for split in existing.splits}
         joins_bands = bool(keywords["bands"] or self._earlier.options.get("bands"))
-        self._root = task.path and find_source_root(task.path, held, [*chain(*self._parts.values())], joins_bands)
+        self._root = task.path and find_source_root(task.path, existing, [*chain(*self._parts.values())], joins_bands)
         self._outer_root = self._root if self._root and self._root.inner else None
         whole = replace(task, path=self._outer_root.folder) if self._outer_root else task
-        super().__init__(task, destination, saved_options.options_for(held, keywords, whole, place))
+        super().__init__(task, destination, saved_options.options_for(existing, keywords, whole, place))
+        self.path = whole.path
+        self.reading = self.reading._replace(layout=replace(self.options.layout, known_classes=existing.classes))
         self._provenance = self._earlier.model_copy(update={"options": self.options.to_remember})
 
     def begin(self) -> bool:
@@ -65,30 +65,25 @@ class AppendedOutput(Output):
             self.task.tell(f"{self.task.path} is read as a part of {root.folder}, which earlier images came from.")
         return True
 
-    def what_to_read(self) -> tuple[Path | None, Reading]:
-        path, reading = super().what_to_read()
-        layout = replace(reading.layout, known_classes=self._existing.classes)
-        return self._outer_root.folder if self._outer_root else path, reading._replace(layout=layout)
-
     def own_files(self, samples: Samples) -> Samples:
         return self._outer_root.narrowed(samples, self._existing.classes) if self._outer_root else samples
 
     def _choose_pixels(self, samples: Samples, pixel_options: PixelOptions) -> PixelFormat:
         """The data set keeps its format. Only one without a range may be given one."""
-        held = self._existing.pixels
-        if pixel_options.range and not (held.is_native or held.scaled):
-            held = Rgb8(scaled={ALL_KINDS: pixel_options.range})
+        pixels = self._existing.pixels
+        if pixel_options.range and not (pixels.is_native or pixels.scaled):
+            pixels = Rgb8(scaled={ALL_KINDS: pixel_options.range})
         differences = {
-            option("pixels"): pixel_options.pixels not in ("auto", "native" if held.is_native else "rgb8"),
-            option("range"): pixel_options.range and {pixel_options.range} != {*held.ranges, *held.scaled.values()},
-            option("band_names"): held.is_native and pixel_options.band_names not in ((), held.bands),
+            option("pixels"): pixel_options.pixels not in ("auto", "native" if pixels.is_native else "rgb8"),
+            option("range"): pixel_options.range and {pixel_options.range} != {*pixels.ranges, *pixels.scaled.values()},
+            option("band_names"): pixels.is_native and pixel_options.band_names not in ((), pixels.bands),
         }
         if flag := next((flag for flag, differs in differences.items() if differs), None):
             raise UsageError(
-                f"{self.destination.place} holds {held}, and appending keeps its format and its range. {flag} asks "
+                f"{self.destination.place} holds {pixels}, and appending keeps its format and its range. {flag} asks "
                 f"for another. Leave it out, or convert to another {option('out')}."
             )
-        return held
+        return pixels
 
     def own_samples(self, samples: Samples, left_out: LeftOut, encoding: Encoding) -> Samples:
         samples, place = super().own_samples(samples, left_out, encoding), self.destination.place
@@ -98,18 +93,18 @@ class AppendedOutput(Output):
         self._names = {item.name for item in chain(items, left_out.items)}
         self._deduplicator = deduplicator = Deduplicator(items, self._hashed(samples, items, encoding), samples.classes)
         deduplicator.look_through(stored_samples(self._parts), {*self._provenance.excluded} - {*self._earlier.excluded})
-        held = len(items) - len(deduplicator.new)
+        known = len(items) - len(deduplicator.new)
         excluded = deduplicator.leave_out(EarlierExclusions(self._earlier.excluded).cover)
-        held += compare_as_stored(deduplicator, samples, encoding, self.task, place)
+        known += compare_as_stored(deduplicator, samples, encoding, self.task, place)
         namesakes = deduplicator.count_namesakes()
         notes = {
-            f"{held:,} of the source's images are already in {place}.": held,
+            f"{known:,} of the source's images are already in {place}.": known,
             f"Left out {counted(excluded, 'image')} that an earlier {option('exclude')} named.": excluded,
             f"{namesakes:,} have the path of an image there but other bytes, and are added.": namesakes,
         }
         for names, what in (
             (deduplicator.relabelled if self.options.keeps_labels else [], "with another class"),
-            (deduplicator.held_though_excluded, f"though {option('exclude')} names them"),
+            (deduplicator.stored_though_excluded, f"though {option('exclude')} names them"),
         ):
             if names:
                 warn(
@@ -230,14 +225,14 @@ class AppendedOutput(Output):
         divided = {"train", "val"} if options.val_fraction else {"train"}
         anchored = "ignore" in options.reused and any(path.startswith("/") for path in options.layout.ignore)
         has_splits = list(samples.splits) != ["train"]
-        for item, held in deduplicator.from_above:
-            lacks_split = not has_splits and held.split not in divided
-            lacks_class = held.label and item.label is None and options.keeps_labels
+        for item, stored in deduplicator.from_above:
+            lacks_split = not has_splits and stored.split not in divided
+            lacks_class = stored.label and item.label is None and options.keeps_labels
             if lacks_split or lacks_class or anchored or "folders" in options.reused:
                 raise FastloadError(
-                    f"{place} holds {item.name} as {held.name}, so {self.task.path} is only an inner folder, and what "
-                    "lay above it decided the splits, the classes or what was ignored. Put it back among those files "
-                    "and append it there, or append the folder that held it."
+                    f"{place} holds {item.name} as {stored.name}, so {self.task.path} is only an inner folder, and "
+                    "what lay above it decided the splits, the classes or what was ignored. Put it back among those "
+                    "files and append it there, or append the folder that held it."
                 )
         new = [
             item for split in ("train", "val") for item in samples.splits.get(split, ()) if deduplicator.is_new(item)

@@ -1,7 +1,7 @@
 """Telling which of a source's samples a data set already holds.
 
-A sample is held if one with the same digest is, under any path. Each held sample stands for only one of the source's,
-so a source keeps its duplicates, as it does in a whole conversion. Paths decide only which of them is the new one.
+It holds a sample if it has one of the same digest, under any path. Each stored sample stands for only one of the
+source's, so a source keeps its duplicates, as in a whole conversion. Paths decide only which of them is the new one.
 """
 
 from collections import defaultdict
@@ -38,28 +38,28 @@ class _SplitsByPath:
 
 
 class Deduplicator:
-    """Samples are known by their places among the items. Of the held ones, it keeps only those that may matter."""
+    """Samples are known by their places among the items. Of the stored ones, it keeps only those that may matter."""
 
     def __init__(self, items: Sequence[Item], hashed: Sequence[Hashed], classes: Sequence[str]) -> None:
         self.items, self._hashed, self._classes = items, hashed, classes
         self._places = {id(item): place for place, item in enumerate(items)}
         self.new = dict.fromkeys(range(len(items)))  # This is an ordered set.
         self.relabelled: list[str] = []
-        self.held_though_excluded: list[str] = []
+        self.stored_though_excluded: list[str] = []
         self.has_unhashed = False
         self._unpaired: dict[bytes, list[StoredSample]] = defaultdict(list)
         self._digests = {place: each.digest for place, each in enumerate(hashed)}
-        # These samples are held under longer paths, so the source is a copy of an inner folder.
+        # These samples are stored under longer paths, so the source is a copy of an inner folder.
         self.from_above: list[tuple[Item, StoredSample]] = []
         # These say which splits hold each digest, each path and each group.
         self._copies: dict[bytes, set[str]] = defaultdict(set)
         self._paths: dict[str, set[str]] = defaultdict(set)
         self._groups, self._unhashed_paths = _SplitsByPath(), _SplitsByPath()
 
-    def look_through(self, held: Iterable[StoredSample], excluded: Iterable[tuple[str, str]]) -> None:
+    def look_through(self, stored: Iterable[StoredSample], excluded: Iterable[tuple[str, str]]) -> None:
         digests, names = set(self._digests.values()), {item.name for item in self.items}
         unwanted = {(name, bytes.fromhex(digest)) for name, digest in excluded}
-        for sample in held:
+        for sample in stored:
             if not sample.is_hashed:
                 self.has_unhashed = True
                 self._unhashed_paths.add(sample.name, sample.split)
@@ -71,15 +71,15 @@ class Deduplicator:
             if sample.group:
                 self._groups.add(sample.group, sample.split)
             if unwanted and (sample.name, sample.digest) in unwanted:
-                self.held_though_excluded.append(sample.name)
+                self.stored_though_excluded.append(sample.name)
         self.pair({})
 
     def pair(self, other_digests: Mapping[int, bytes]) -> None:
-        """Takes from the new samples those that are held. Some may have other digests to be looked up by."""
+        """Takes from the new samples those that are stored. Some may have other digests to be looked up by."""
         self._digests |= {p: digest for p, digest in other_digests.items() if digest in self._copies}
         for components in _PATH_ENDS:
             self._pair_by(list(self.new), slice(-components, None))
-        # Blank tiles are alike in all slides, so a slide is held under another name only if all of its tiles are.
+        # Blank tiles are alike in all slides, so a slide is stored under another name only if all of its tiles are.
         slides = {slide_of(self.items[p].name) for p in self.new if not self._unpaired.get(self._digests[p])}
         self._pair_by([p for p in self.new if slide_of(self.items[p].name) not in slides], slice(0))
 
@@ -101,13 +101,13 @@ class Deduplicator:
     def sides(self, source_has_splits: bool) -> Callable[[Item, str], str]:
         """Gives the split of a new sample, from the one that it would otherwise go to.
 
-        A group stays with its held members, and a copy with its original. A changed file stays with its earlier
+        A group stays with its stored members, and a copy with its original. A changed file stays with its earlier
         state, unless the source says where it belongs.
         """
         of_copies: dict[str | int, set[str]] = {}
         for place, item in enumerate(self.items):
-            if held_in := self._copies.get(self._digests[place], set()):
-                of_copies[item.group or place] = of_copies.get(item.group or place, held_in) & held_in
+            if stored_in := self._copies.get(self._digests[place], set()):
+                of_copies[item.group or place] = of_copies.get(item.group or place, stored_in) & stored_in
 
         def side(item: Item, split: str) -> str:
             allowed = self._groups.get(item.group, is_exact=source_has_splits) if item.group else None
@@ -137,13 +137,13 @@ class Deduplicator:
                     self._found(place, samples.pop())
             self._unpaired[digest] = [sample for samples in by_end.values() for sample in samples]
 
-    def _found(self, place: int, held: StoredSample) -> None:
+    def _found(self, place: int, stored: StoredSample) -> None:
         del self.new[place]
         name, label = self.items[place].name, name_of_label(self._hashed[place].label, self._classes)
-        if label and class_name(label) != class_name(held.label):
+        if label and class_name(label) != class_name(stored.label):
             self.relabelled.append(name)
-        if held.name.endswith(f"/{name}"):
-            self.from_above.append((self.items[place], held))
+        if stored.name.endswith(f"/{name}"):
+            self.from_above.append((self.items[place], stored))
 
 
 def endings(path: str) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Appending to parts from earlier releases, which know neither their sources' digests nor their options.
 
-There a sample is held only if converting it gives exactly what is stored.
+Such a part holds a sample only if converting it gives exactly what is stored.
 """
 
 import io
@@ -49,9 +49,9 @@ class _Form(NamedTuple):
 def compare_as_stored(
     deduplicator: Deduplicator, samples: Samples, encoding: Encoding, task: Task, place: Location
 ) -> int:
-    """Converts the samples that still seem new, and returns how many of them turn out to be held.
+    """Converts the samples that still seem new, and returns how many of them turn out to be there.
 
-    It stops if one may be a held image that was stored with other options.
+    It stops if one may be an image that is there, stored with other options.
     """
     if not deduplicator.has_unhashed:
         return 0
@@ -87,18 +87,18 @@ def _doubtful(deduplicator: Deduplicator, forms: dict[int, _Form]) -> list[str]:
             by_file[_file_of(sample.name)].append(sample)
     opened = lru_cache(8)(Part.whole)
 
-    def may_be_held(name: str, form: _Form, held: StoredSample) -> bool:
-        file, other = slide_of(name), slide_of(held.name)
+    def may_be_stored(name: str, form: _Form, old: StoredSample) -> bool:
+        file, other = slide_of(name), slide_of(old.name)
         if file not in endings(other) and other not in endings(file):
             return False
-        if (file, other) != (name, held.name):  # Tiles have one size at every resolution, so that proves nothing.
+        if (file, other) != (name, old.name):  # Tiles have one size at every resolution, so that proves nothing.
             return True
-        beton = opened(held.part)
-        sides = (int(beton.structure.rows["image"][held.place][key]) for key in ("mode", "width", "height"))
-        return form.may_be_other_options(_Form.of(beton.stored_bytes("image", held.place).tobytes(), *sides))
+        beton = opened(old.part)
+        sides = (int(beton.structure.rows["image"][old.place][key]) for key in ("mode", "width", "height"))
+        return form.may_be_other_options(_Form.of(beton.stored_bytes("image", old.place).tobytes(), *sides))
 
     named = ((deduplicator.items[at].name, form) for at, form in forms.items())
-    return [name for name, form in named if any(may_be_held(name, form, held) for held in by_file[_file_of(name)])]
+    return [name for name, form in named if any(may_be_stored(name, form, old) for old in by_file[_file_of(name)])]
 
 
 def _file_of(name: str) -> str:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from fastload.beton.file import UNFINISHED
@@ -39,16 +38,15 @@ class Output:
 
     def __init__(self, task: Task, destination: Destination, options: Options) -> None:
         self.task, self.destination, self.options = task, destination, options
+        self.path = task.path  # This is what is opened. It is None for a Python data set.
+        folder, rasters = destination.folder, (options.band_pattern, options.band_names, options.tiling is not None)
+        self.reading = Reading(options.layout, folder, task.skips_unreadable, task.quiet, task.partition, *rasters)
         self._provenance = Provenance(options=options.to_remember)
 
     def begin(self) -> bool:
         """Returns whether there is anything to convert. It refuses what it can, because listing can take minutes."""
         self.check_place()
         return True
-
-    def what_to_read(self) -> tuple[Path | None, Reading]:
-        """Gives the path to open, which is None for a Python data set, and the options to read it with."""
-        return self.task.path, self.options.reading(self.task, self.destination.folder)
 
     def own_files(self, samples: Samples) -> Samples:
         """Keeps only the files that are to be read."""

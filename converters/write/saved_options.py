@@ -19,35 +19,35 @@ _ONLY_FOR_PATHS = {*LAYOUT_KEYWORDS, *TILING_KEYWORDS, "bands"} - {"labels"}
 _ABOUT_A_TABLE = {"labels_encoding", "label_columns"}
 
 
-def options_for(held: Manifest, keywords: Mapping[str, Any], task: Task, place: Location) -> Options:
+def options_for(existing: Manifest, keywords: Mapping[str, Any], task: Task, place: Location) -> Options:
     """A keyword that is given as an empty string is not reused in this call."""
-    made = held.provenance or Provenance(is_complete=False)
+    earlier = existing.provenance or Provenance(is_complete=False)
     given = {name for name, value in keywords.items() if value is not None and name != "source"}
     given -= {"pixels"} if keywords["pixels"] == "auto" else set()
     emptied = {name for name in given & {*LAYOUT_KEYWORDS, "bands", "band_names"} if keywords[name] in ("", [""])}
-    _refuse_conflicts(made, {name: keywords[name] for name in _FIXED if name in given}, place)
+    _refuse_conflicts(earlier, {name: keywords[name] for name in _FIXED if name in given}, place)
     unfit = set() if task.path else _ONLY_FOR_PATHS
     if "labels" in emptied or str(keywords["labels"]).lower() == "none":
         unfit = unfit | _ABOUT_A_TABLE
-    reused: dict[str, Any] = {name: value for name, value in made.options.items() if name not in given | unfit}
+    reused: dict[str, Any] = {name: value for name, value in earlier.options.items() if name not in given | unfit}
     if (table := reused.get("labels", "none")) != "none":
         reused["labels"] = _table_again(table, task, place)
     reused = {name: value for name, value in reused.items() if value is not None}
     options = Options.of({**keywords, **dict.fromkeys(emptied), **reused}, task, has_pixel_format=True)
     if reused:
         task.tell(f"Reusing what {place} was made with: {as_given(reused)}.")
-    if held.provenance is None:
+    if existing.provenance is None:
         warn(
             f"an earlier release began {place}, and did not store its options. Repeat any that it was made with, such "
             f"as {option('max_side')}, {option('val_fraction')} and {option('exclude')}. Those that you give are "
             "remembered."
         )
-    remembered = made.options | options.to_remember
+    remembered = earlier.options | options.to_remember
     # One batch of images without labels must not cost all later ones theirs.
-    has_labels = held.classes or any(part.fields["label"].highest >= 0 for part in held.parts if part.samples)
+    has_labels = existing.classes or any(part.fields["label"].highest >= 0 for part in existing.parts if part.samples)
     if has_labels and not options.keeps_labels:
         del remembered["labels"]
-        remembered |= {name: value for name, value in made.options.items() if name == "labels"}
+        remembered |= {name: value for name, value in earlier.options.items() if name == "labels"}
     return replace(options, to_remember=dict(sorted(remembered.items())), reused=frozenset(reused))
 
 
@@ -63,14 +63,14 @@ def explaining_folders(options: Options) -> Iterator[None]:
         raise
 
 
-def _refuse_conflicts(made: Provenance, given: Mapping[str, Any], place: Location) -> None:
+def _refuse_conflicts(earlier: Provenance, given: Mapping[str, Any], place: Location) -> None:
     for name, value in given.items():
-        if name in made.options:
-            if value == made.options[name]:
+        if name in earlier.options:
+            if value == earlier.options[name]:
                 continue
-            how = f"with {as_given({name: made.options[name]})}"
+            how = f"with {as_given({name: earlier.options[name]})}"
         # A data set may begin to hold out images at any time, and `--downsample 1` changes nothing.
-        elif name == "val_fraction" or (name, value) == ("downsample", 1) or not made.is_complete:
+        elif name == "val_fraction" or (name, value) == ("downsample", 1) or not earlier.is_complete:
             continue
         else:
             how = f"without {option(name)}"

@@ -53,19 +53,20 @@ class _Stored(NamedTuple):
     digest: bytes  # It is empty if the file's own hash was not stored, as for tiles and joined bands.
 
 
-def find_source_root(path: Path, held: Manifest, parts: Sequence[Part], joins_bands: bool) -> SourceRoot | None:
+def find_source_root(path: Path, existing: Manifest, parts: Sequence[Part], joins_bands: bool) -> SourceRoot | None:
     """Gives the outermost folder, at or above the path, from which one of the parts was made."""
     if not (path.is_dir() or (path.is_file() and may_be_image(path.name, bytes))):
         return None
-    classes = set(map(class_name, held.classes))
+    classes = set(map(class_name, existing.classes))
     samples = list(_samples_of(parts, classes))
+    names = [file.name for files in samples for file in files]
     # A link may lead into the folder, or out of it.
     for spelling in dict.fromkeys((Path(os.path.abspath(path)), path.resolve())):  # noqa: PTH100
         above = [spelling, *spelling.parents]
         roots = {root for files in samples if (root := _root_among(above, files, joins_bands))}
         for root in sorted(roots, key=lambda root: len(root.parts)):
             found = SourceRoot(root, "/".join(spelling.relative_to(root).parts))
-            if not (found.inner and _stands_alone(found, held, classes, [f.name for each in samples for f in each])):
+            if not (found.inner and _stands_alone(found, existing, classes, names)):
                 return found
     return None
 
@@ -106,11 +107,11 @@ def _has_bands(sample: Path) -> bool:
     return False
 
 
-def _stands_alone(found: SourceRoot, held: Manifest, classes: set[str], names: Sequence[str]) -> bool:
+def _stands_alone(found: SourceRoot, existing: Manifest, classes: set[str], names: Sequence[str]) -> bool:
     """Whether the inner path is a source of its own, which only happens to lie in the folder."""
     tops = {name.partition("/")[0] for name in names if "/" in name}
-    options = held.provenance.options if held.provenance else {}
-    if not (tops or classes or "ignore" in options or held.splits.keys() - {"train"}):
+    options = existing.provenance.options if existing.provenance else {}
+    if not (tops or classes or "ignore" in options or existing.splits.keys() - {"train"}):
         return True  # Loose files without labels or splits give their folder no meaning. It may be one of downloads.
     if found.inner.partition("/")[0] in tops:
         return False

@@ -58,11 +58,6 @@ def patience_s() -> float:
     return float(text)
 
 
-def stall_limit_s() -> float:
-    """A connection that stays silent for this long is dropped, and its request is made again."""
-    return min(patience_s() / 3, 15.0)
-
-
 class Client:
     """Makes requests to one bucket or one web server. Any number of threads may use it."""
 
@@ -156,7 +151,8 @@ def _open_store(scheme: str, root: str, shown_root: str, hint: str) -> Any:
         raise missing_extra(f"Using {shown_root}", "cloud") from None
     _require_first_process()
     _require_usable_variables({"s3": "AWS_", "az": "AZURE_"}.get(scheme, " "))
-    stall = timedelta(seconds=stall_limit_s())
+    # A connection that stays silent for this long is dropped, and its request is made again.
+    stall = timedelta(seconds=min(patience_s() / 3, 15.0))
     options: dict[str, Any] = {
         # The whole request has no limit to speak of, since a large range on a slow link takes long and does no harm.
         "client_options": {"allow_http": True, "timeout": timedelta(hours=1), "read_timeout": stall},

@@ -2,9 +2,6 @@
 
 import functools
 import math
-import posixpath
-import re
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,34 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fastload.converters.encode.rasters.sidecars import sidecars_among
 from fastload.converters.errors import BadImageError, needing_extra
-from fastload.converters.source import Item
 
 SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide")
 _MOST_OPEN, _CACHE_BYTES = 128, 64 << 20
 _MOST_READ_SIDE = 2048  # Larger areas are read in pieces.
-# A Hamamatsu slide is an INI file, in which these keys name its other files. ImageFile may have a place, such as (1,0).
-_NAMED_FILE = re.compile(r"^\s*(?:ImageFile[^=\n]*|MapFile|MacroImage|OptimisationFile)\s*=(.*)$", re.MULTILINE)
-
-
-def owned_files(files: Sequence[Item], read: Callable[[Item], bytes]) -> set[str]:
-    """Names those among all of a folder's files that are parts of a slide or a raster, and so no samples.
-
-    A MIRAX slide owns the folder of its own name. Scanners write on Windows, so the case of letters does not count.
-    """
-    folders, named = set(), set[str]()
-    for item in files:
-        if (name := item.name.lower()).endswith(".mrxs"):
-            folders.add(name.removesuffix(".mrxs"))
-        elif name.endswith((".vms", ".vmu")):
-            parts = _NAMED_FILE.findall(read(item).decode(errors="surrogateescape"))
-            named.update(posixpath.join(posixpath.dirname(name), part.strip().lower()) for part in parts)
-    owned = sidecars_among(files, read)
-    for item in files if folders or named else ():
-        if (name := item.name.lower()) in named or posixpath.dirname(name) in folders:
-            owned.add(item.name)
-    return owned
 
 
 def is_slide(path: Path) -> bool:

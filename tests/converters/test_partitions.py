@@ -15,7 +15,7 @@ FLAT = {name.replace("/", ""): content for name, content in IMAGES.items()}
 
 
 def shards(count):
-    """Each holds few classes, so no share sees them all."""
+    """Each holds few classes, so no partition sees them all."""
     groups = [sorted(FLAT)[len(FLAT) * n // count : len(FLAT) * (n + 1) // count] for n in range(count)]
     return {
         f"train-{number:03}.tar": tar(

@@ -1,7 +1,11 @@
 """Files that are parts of a slide or a raster, and so no samples."""
 
-from fastload.converters.encode.rasters.slides import owned_files
+import pytest
+
+from fastload import FastloadError, convert
 from fastload.converters.source import Item
+from fastload.converters.sources.sidecars import owned_files
+from tests.converters.packing import folder
 
 
 def owned(files):
@@ -24,3 +28,8 @@ def test_gdals_sidecars_are_no_samples_and_those_that_matter_are_named(capsys):
     assert owned({"a.tif": b"", **harmless}) == set(harmless) and not capsys.readouterr().err
     owned({"a.tif.msk": b"", "b.tif.aux.xml": b"<PAMDataset><Scale>2</Scale></PAMDataset>"})
     assert "a.tif.msk, b.tif.aux.xml are not applied" in capsys.readouterr().err
+
+
+def test_a_folder_of_only_sidecars_has_no_image(tmp_path):
+    with pytest.raises(FastloadError, match="Found no image"):
+        convert(folder(tmp_path, {"a.tif.ovr": b"II*\0"}), out=tmp_path / "out")
