@@ -1,5 +1,4 @@
 import gzip
-import importlib
 import os
 import secrets
 import subprocess
@@ -14,6 +13,7 @@ from hypothesis import settings
 from tests import buckets, fork_server
 from tests.hosts import joined_hosts
 from tests.pictures import encoded, picture, write_beton
+from tests.skipping import OTHER_HARDWARE, pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401 (hooks)
 
 DATA = Path(__file__).parent / "data"
 
@@ -21,8 +21,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # Tests run side by side, so the idle threads of one would only spin on the cores of another.
-os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 torch.set_num_threads(1)
+# Inductor would otherwise build and load a program for each kind of vector that the CPU may have.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 fork_server.fork_ranks()
 
 if not torch.cuda.is_available():
@@ -30,13 +32,18 @@ if not torch.cuda.is_available():
 
 
 def require(module):
-    """An optional package. CI installs them all, so there a missing one is a failure."""
-    return importlib.import_module(module) if os.environ.get("CI") else pytest.importorskip(module)
+    """An optional package."""
+    return pytest.importorskip(module)
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip(f"{OTHER_HARDWARE}: a CUDA device")
+
+
+def pytest_collection_modifyitems(items):
+    """Slow tests come first, so that no worker is left with one when the others have finished."""
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 @pytest.fixture
@@ -45,8 +52,6 @@ def hosts():
         try:
             made = cleanup.enter_context(joined_hosts())
         except (OSError, subprocess.CalledProcessError) as error:
-            if os.environ.get("CI"):
-                raise
             pytest.skip(f"network namespaces need root and iproute2: {error}")
         yield made
 
@@ -79,7 +84,7 @@ def ffcv_files(tmp_path_factory):
 def s3_server(tmp_path_factory):
     """Each test gets its own, since a server spends time on every folder that it has ever written to."""
     require("obstore")
-    if not buckets.rclone() and not os.environ.get("CI"):
+    if not buckets.rclone():
         pytest.skip("needs rclone, which serves S3")
     with buckets.rclone_server("s3", root := tmp_path_factory.mktemp("buckets"), *buckets.WITHOUT_ETAGS) as port:
         yield root, port

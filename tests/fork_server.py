@@ -3,7 +3,7 @@
 A template is a process that has imported torch, numba and fastload, and does nothing but fork. It forks twice, and the
 process in the middle exits. Whoever asked is a subreaper at that moment, so the new process becomes its real child,
 with a real exit status. That works only for the template's ancestors, so each program gets a template of its own, from
-which it starts its ranks.
+which it starts its ranks and its other Python programs.
 
 Forked programs share one hash seed, find everything imported, and exit without taking the interpreter apart. Where
 that matters, start a fresh process.
@@ -49,10 +49,12 @@ class Popen(subprocess.Popen):
     """
 
     def _execute_child(self, command, *options):
-        cwd, environment, ends = options[4], options[5], options[9:15]
-        request = _parse(command, dict(os.environ if environment is None else environment))
-        if request is None:
+        """The options are those of `subprocess.Popen._execute_child`, in its order."""
+        descriptors, cwd, environment, ends = *options[3:6], options[9:15]
+        request = _parse(list(map(os.fsdecode, command)), dict(os.environ if environment is None else environment))
+        if request is None or descriptors:
             return super()._execute_child(command, *options)
+        request = {"has_own_session": options[-2], "has_own_group": options[-1] == 0} | request
         stdin, _, _, stdout, _, stderr = ends
         streams = {number: number if end == -1 else end for number, end in enumerate((stdin, stdout, stderr))}
         self.pid, self._child_created = _fork(request, cwd, streams), True
@@ -148,6 +150,7 @@ def main(descriptor):
         request, received = _serve(theirs)
     _inherit(request, received)
     fork_ranks()
+    subprocess.Popen = Popen
     _exit_after(request["arguments"])
 
 
@@ -196,6 +199,8 @@ def _settle(request):
     """Gives this process the session and the network that its own template must have too."""
     if request.get("has_own_session"):
         os.setsid()
+    if request.get("has_own_group"):
+        os.setpgid(0, 0)
     if name := request.get("network"):  # `ip netns exec` does the same. /sys then shows that network's devices.
         with Path("/run/netns", name).open() as namespace:
             _call("setns", namespace.fileno(), 0)

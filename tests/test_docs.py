@@ -75,14 +75,32 @@ def test_settings_files_are_valid(tmp_path):
     assert Dinov2Settings(**config_files.read_config(str(tmp_path / "a.yaml"))).epochs == yaml.safe_load(code)["epochs"]
 
 
-def test_every_setting_and_preset_is_documented():
-    words = set(
-        re.findall(
-            r"[\w-]+", "".join((ROOT / f"docs/{page}.md").read_text() for page in ("training", "distilling", "recipes"))
-        )
+def documented_keys(page):
+    """The keys in the first column of its tables. In "`optim.warmup`, `betas`", the second is `optim.betas`."""
+    keys = set()
+    for cell in re.findall(r"^\| (`[^|]*)\|", (ROOT / "docs" / page).read_text(), re.M):
+        group = ""
+        for key in re.findall(r"`([\w.*]+)`", cell):
+            group = key[: key.rfind(".") + 1] or group
+            keys.add(group + key.rpartition(".")[2])
+    return keys
+
+
+@pytest.mark.parametrize(("method", "page"), [("dinov2", "training.md"), ("distill", "distilling.md")])
+def test_every_setting_is_documented(method, page):
+    """`crops.*` stands for the table of the recipes' settings, and `ibot_head.*` for the keys of `head`."""
+    keys = documented_keys("training.md") | documented_keys(page)
+    for group, others, prefix in (("crops.", documented_keys("recipes.md"), ""), ("ibot_head.", set(keys), "head.")):
+        if f"{group}*" in keys:
+            keys |= {group + key.removeprefix(prefix) for key in others if key.startswith(prefix)}
+    assert sorted(set(BUILT_IN[method].Settings.dotted_keys()) - keys) == []
+
+
+def test_every_method_and_preset_is_documented():
+    quoted = re.findall(
+        r"`([\w-]+)`", "".join((ROOT / f"docs/{page}.md").read_text() for page in ("training", "distilling"))
     )
-    keys = [key for method in BUILT_IN.values() for key in method.Settings.dotted_keys()]
-    assert {key.rpartition(".")[2] for key in keys} | set(config_files.preset_names()) <= words
+    assert sorted({*BUILT_IN, *config_files.preset_names()} - set(quoted)) == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

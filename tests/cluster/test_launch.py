@@ -40,14 +40,14 @@ def reporter(tmp_path):
     return tmp_path / "reporter.py"
 
 
-def reports(*commands):
-    with started(*commands) as processes:
+def reports(*commands, fresh=False):
+    with started(*commands, fresh=fresh) as processes:
         return sorted(line for output, _ in finished(processes) for line in output.splitlines())
 
 
 def test_the_example_gives_the_same_result_under_launch_and_torchrun(photos):
     ours, theirs = (
-        reports([sys.executable, EXAMPLE, photos, 2]),
+        reports([sys.executable, EXAMPLE, photos, 2], fresh=True),  # No two of these ranks share a hash seed.
         reports([*torchrun("torch.distributed.run", 2), EXAMPLE, photos, 2]),
     )
     losses = [float(re.search(r"loss ([\d.]+)", line)[1]) for line in ours]

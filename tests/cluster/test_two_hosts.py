@@ -47,6 +47,12 @@ def test_bytes_on_the_link(hosts, photos, tmp_path, options, least, most):
     assert all(least <= sent / 16 / student_bytes <= most for sent in hosts.sent_bytes()), hosts.sent_bytes()
 
 
+IMPATIENT = """
+from fastload import cli
+from fastload.cluster.supervision import watchdog
+watchdog.SILENCE_S = 6
+cli.main()
+"""
 FAULTS = {
     "Rank 1 on node 1 .* was killed by SIGKILL": lambda hosts, nodes: ranks_of(nodes[1])[0].kill(),
     "Rank 1 on node 1 .* is frozen": lambda hosts, nodes: ranks_of(nodes[1])[0].suspend(),
@@ -57,7 +63,9 @@ FAULTS = {
 
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_fault_ends_every_process_and_names_the_culprit(hosts, photos, tmp_path, message):
-    with started(*host_commands(hosts, ["train", photos, *ENDLESS], [tmp_path] * 2)) as nodes:
+    cluster = ["--nodes", 2, "--addr", ADDRESS, "--out", tmp_path]
+    command = [sys.executable, "-c", IMPATIENT, "train", photos, *ENDLESS, *cluster]
+    with started(hosts.on(0, command), hosts.on(1, command)) as nodes:
         wait_until(lambda: steps_done(tmp_path) > 2)
         assert (hosts.listening(0), hosts.listening(1)) == ({ADDRESS}, {"10.0.0.2"})
         FAULTS[message](hosts, nodes)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from contextlib import suppress
 
@@ -16,7 +15,7 @@ from benchmarks.gpu_kit import ROOT
 from benchmarks.gpu_runs import require_identical
 from benchmarks.gpu_schedule import Job, Report
 from fastload.runs import checkpoints
-from tests.commands import wait_until
+from tests.commands import finished, started, wait_until
 from tests.gpu import checks
 
 # This part leaves a child in a group of its own, and an orphan. It then ignores requests to end, and hangs.
@@ -125,6 +124,7 @@ def test_other_processes_do_not_count_as_the_loaders_memory(tmp_path, monkeypatc
 @pytest.mark.timeout(1800)
 def test_every_part_passes_its_rehearsal_on_the_cpu(tmp_path):
     command = [sys.executable, ROOT / "benchmarks/gpu_check.py", "--device", "cpu", "--seconds", "1700"]
-    subprocess.run([*command, "--out", tmp_path], check=True)
+    with started([*command, "--out", tmp_path]) as check:
+        finished(check, timeout=1750)
     parts = json.loads((tmp_path / "gpu-rehearsal.json").read_text())["parts"]
     assert all(part["status"] == "passed" for name, part in parts.items() if not name.startswith("step-")), parts

@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from fastload.hardware import products
+from tests.skipping import OTHER_HARDWARE
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason=f"{OTHER_HARDWARE}: torch has no oneDNN here")
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(301, 192, 577), (17, 130, 33_000), (3, 5, 7)])
 def test_onednn_gives_the_plain_products(monkeypatch, rows, inputs, outputs):
     monkeypatch.setattr(products, "onednn_is_faster", lambda: True)

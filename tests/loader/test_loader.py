@@ -2,6 +2,7 @@ import ctypes
 import itertools
 import json
 import os
+import platform
 import select
 import struct
 import threading
@@ -23,6 +24,7 @@ from fastload.loader.pipeline.prefetch import Pipeline
 from tests.loader.reference import plan_of
 from tests.loader.views import crops_of
 from tests.pictures import encoded, picture, write_beton
+from tests.skipping import OTHER_HARDWARE
 
 SMALL = MultiCrop(global_size=24, local_size=12, local_crops=3)
 
@@ -233,7 +235,10 @@ def test_wrong_arguments_are_named(photos, options, message):
         small(photos, **options)
 
 
-@pytest.mark.skipif(not library.turbojpeg(), reason="simplejpeg takes the GIL for each image")
+@pytest.mark.skipif(
+    not library.turbojpeg(),
+    reason=f"{'needs TurboJPEG' if platform.machine() == 'x86_64' else OTHER_HARDWARE}: simplejpeg takes the GIL",
+)
 def test_workers_need_no_gil(photos):
     recipe = SMALL.model_copy(update={"randaugment": (4, 9), "stain_probability": 0.5, "erase_probability": 0.5})
     images, planner = ImageSet(Beton(photos)), Planner(recipe.views(), recipe.mean, 0)

@@ -15,6 +15,7 @@ from tests.loader.fences import fenced
 from tests.loader.reference import errors
 from tests.loader.views import crops_of, pixels
 from tests.pictures import encoded, picture, write_beton
+from tests.skipping import OTHER_HARDWARE
 
 PLAIN = {
     "jitter_probability": 0,
@@ -95,7 +96,7 @@ def test_decoding_only_a_crops_region_changes_no_pixel(photos, tmp_path):
 def test_other_vectors_and_simplejpeg_give_the_same_bits(photos, tmp_path, features):
     """The first is what a machine without AVX2 or TurboJPEG runs, as on Arm."""
     if features and "+avx512bw" not in CPU_FEATURES:
-        pytest.skip("this CPU has no vectors to compare with those of AVX2")
+        pytest.skip(f"{OTHER_HARDWARE}: wider vectors, to compare with those of AVX2")
     recipe = MultiCrop(randaugment=(2, 9), rotate_probability=0.5, stain_probability=0.5, erase_probability=0.3)
     torch.save(loader := Loader(photos, recipe=recipe, batch_size=53), tmp_path / "loader.pt")
     script = (

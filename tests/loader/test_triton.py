@@ -19,8 +19,11 @@ from tests.loader.test_decoders import small
 from tests.loader.views import empty_batch, worst_error
 from tests.pictures import encoded, picture, write_beton
 from tests.rasters import EVERY_BAND_OPERATION, scene
+from tests.skipping import OTHER_HARDWARE
 
-pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="tests/gpu runs the real kernels")
+pytestmark = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") != "1", reason=f"{OTHER_HARDWARE}: beside a GPU, tests/gpu runs the real kernels"
+)
 TINY = Supervised(size=8)
 
 

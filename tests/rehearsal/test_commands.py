@@ -41,7 +41,8 @@ def test_train_stops_resumes_and_evaluates(labelled, tmp_path, machine, precisio
     assert "triton renderer" in log
     assert "resuming after step 2" in log
     last = metric_lines(tmp_path)[-1]
-    assert (last["step"], last["world_size"], last["knn_top1"]) == (4, machine.get("gpus", 1), 0)
+    assert (last["step"], last["world_size"]) == (4, machine.get("gpus", 1))
+    assert [line["step"] for line in metric_lines(tmp_path) if "knn_top1" in line] == [0, 4]
     assert last["mfu"] == pytest.approx(last["tflops"] / peak_tflops)
     assert "MFU" in log
     assert "MFU" in (tmp_path / "report.html").read_text()
@@ -75,11 +76,14 @@ def test_bytes_on_the_wire_balance_and_a_live_state_whose_pages_cannot_be_locked
             assert "meet again" not in log
 
 
-def test_eval_with_the_linear_probe(labelled, tmp_path):
-    fastload("train", labelled, *SMALL, *settings(steps=1), "--out", tmp_path)
-    output, _ = fastload("eval", tmp_path, labelled, "--linear-steps", 2, "--json", env=environment(gpus=2))
-    results = json.loads(output)
-    assert (results["queries"], results["linear"]["steps"], results["linear_top1"]) == (14, 2, 0)
+@pytest.mark.parametrize("reads", [0, 1])
+def test_eval_takes_its_answers_from_the_gpu(labelled, tmp_path, reads):
+    """Whether each query was answered rightly is a byte, so all are wrong or all are right. A CPU would give a mix."""
+    export(random_weights(), "huggingface", tmp_path)
+    evaluate = ["eval", tmp_path, labelled, "--linear-steps", 2, "--json"]
+    results = json.loads(fastload(*evaluate, env=environment(gpus=2, reads=reads))[0])
+    assert (results["queries"], results["linear"]["steps"]) == (14, 2)
+    assert (results["knn_top1"], results["linear_top1"]) == (reads, reads)
 
 
 def test_using_a_model_on_two_gpus(labelled, tmp_path):
@@ -134,4 +138,4 @@ def test_the_other_methods(labelled, tmp_path):
     assert log.count("Finished") == 4
     [warning] = re.findall("Warning: the step runs.*", log)
     assert "without a CUDA graph" in warning and re.search(r"in other_methods.py:\d+, the step waits", warning)
-    assert metric_lines(tmp_path / "distilled")[-1]["knn_top1_teacher"] == 0
+    assert {"knn_top1", "knn_top1_teacher"} <= metric_lines(tmp_path / "distilled")[-1].keys()

@@ -1,5 +1,7 @@
 """However a global batch is spread over ranks, nodes and micro-batches, the same model comes out."""
 
+import sys
+
 import pytest
 import torch
 
@@ -102,17 +104,35 @@ def test_resumes_on_other_layouts_with_an_empty_node_and_a_shared_folder(photos,
         assert_same_run(tmp_path / folder, alone("centring"))
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_follows_fp32(photos, alone, tmp_path, precision):
-    half = settings(compute__precision=precision, compute__wire="bf16")
-    on_nodes(
-        ["train", photos, *EXACT, *METHODS["centring"], *half, "--procs-per-node", 1 + (precision == "bf16")],
-        [tmp_path] * 2,
-    )
-    ours, theirs = (metric_lines(run)[1] for run in (tmp_path, alone("centring")))
+# The ranks import this file too. Unlike the usual first scale, this one does not overflow.
+LOW_LOSS_SCALE = """
+from fastload import cli
+from fastload.training.optim import optimizer
+optimizer._FIRST_LOSS_SCALE = 256.0
+if __name__ == "__main__":
+    cli.main()
+"""
+
+
+@pytest.mark.parametrize(("precision", "ranks", "scale"), [("bf16", 2, 1), ("fp16", 1, 256)])
+def test_half_precision_follows_fp32(photos, alone, tmp_path, precision, ranks, scale):
+    (script := tmp_path / "low_scale.py").write_text(LOW_LOSS_SCALE)
+    half = [*settings(compute__precision=precision, compute__wire="bf16"), "--procs-per-node", ranks]
+    commands = node_commands(["train", photos, *EXACT, *METHODS["centring"], *half], [run := tmp_path / "run"] * 2)
+    with started(*([sys.executable, script, *command[len(FASTLOAD) :]] for command in commands)) as nodes:
+        finished(nodes)
+    ours, theirs = (metric_lines(each)[1] for each in (run, alone("centring")))
     assert ours["loss"] == pytest.approx(theirs["loss"], rel=0.01)
-    assert ours["skipped"] or ours["grad_norm_backbone"] == pytest.approx(theirs["grad_norm_backbone"], rel=0.05)
-    state, skipped = final_state(tmp_path), sum(line.get("skipped", 0) for line in metric_lines(tmp_path))
+    assert ours["grad_norm_backbone"] == pytest.approx(theirs["grad_norm_backbone"], rel=0.05)
+    state = final_state(run)
     assert all(torch.isfinite(tensor).all() for tensor in state.values())
-    assert state["optimizer.updates"] == 5 - skipped > 0
-    assert state["optimizer.loss_scale"] == (65_536 / 2**skipped if precision == "fp16" else 1)
+    assert (state["optimizer.updates"], state["optimizer.loss_scale"]) == (5, scale)
+
+
+def test_nodes_skip_the_steps_that_overflow_in_fp16_and_halve_the_scale(photos, tmp_path):
+    half = settings(compute__precision="fp16", compute__wire="bf16")
+    on_nodes(["train", photos, *EXACT, *METHODS["centring"], *half], [tmp_path] * 2)
+    state, skipped = final_state(tmp_path), sum(line.get("skipped", 0) for line in metric_lines(tmp_path))
+    assert 0 < skipped < 5
+    assert all(torch.isfinite(tensor).all() for tensor in state.values())
+    assert (state["optimizer.updates"], state["optimizer.loss_scale"]) == (5 - skipped, 65_536 / 2**skipped)
