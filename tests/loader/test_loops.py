@@ -126,3 +126,8 @@ def test_lightning_resumes_with_the_unbroken_runs_batches(photos, epochs, tmp_pa
     per_epoch = 4 if limit == 1.0 else limit
     assert unbroken == [batch for epoch in epochs for batch in epoch[:per_epoch]]
     assert fit([], tmp_path / f"{saved_at}.ckpt") == unbroken[int(number) if unit == "step" else 2 * per_epoch :]
+
+
+def test_the_state_of_one_beton_has_the_newest_version(photos):
+    state = Loader(photos, batch_size=4).state_dict()
+    assert (state["version"], state["sources"]) == (2, [state["data"]])

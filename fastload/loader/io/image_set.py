@@ -99,7 +99,7 @@ class ImageSet:
     def locate(self, indices: NDArray[np.int64], cancel: threading.Event | None = None) -> Located:
         """Finds the samples' bytes.
 
-        The workers can read those in object storage only after `fetching.Fetcher` has brought them.
+        The workers can read those in object storage only after `remote_reads.Fetcher` has brought them.
         """
         parts, places = self.data.locate(indices)
         located = Located(indices, parts, {}, {})
