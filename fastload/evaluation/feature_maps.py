@@ -17,7 +17,9 @@ from fastload.models.registry import architecture_of
 from fastload.runs.preview import display_for
 
 _SHEET_ROWS, _SHEET_NEIGHBOURS, _CELL, _GAP = 4, 3, 96, 4
-_CLIPPED_SHARE = 0.02  # At each end, this share of the patches is clipped, so that a few outliers do not dim the rest.
+_CLIPPED_FRACTION = (
+    0.02  # At each end, this fraction of the patches is clipped, so that a few outliers do not dim the rest.
+)
 
 
 class FeatureMaps(NamedTuple):
@@ -95,5 +97,5 @@ def sheet(
 def _stretched(columns: Tensor) -> Tensor:
     """Each column as bytes from 0 to 255."""
     values = columns.cpu().double().nan_to_num(0, 0, 0)
-    low, high = (values.quantile(share, 0) for share in (_CLIPPED_SHARE, 1 - _CLIPPED_SHARE))
+    low, high = (values.quantile(fraction, 0) for fraction in (_CLIPPED_FRACTION, 1 - _CLIPPED_FRACTION))
     return (255 * (values - low) / (high - low).clamp(min=1e-12)).clamp(0, 255).round().to(torch.uint8)

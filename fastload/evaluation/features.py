@@ -26,7 +26,7 @@ from fastload.models.registry import architecture_of
 # A CPU gains nothing from larger batches, and a request to stop has to wait for the current batch.
 _TOKENS_PER_BATCH = {"cuda": 32_768, "cpu": 2048}
 
-# A watcher gets the share that is done and a text that describes it. Every rank calls it equally often, so it may
+# A watcher gets the fraction that is done and a text that describes it. Every rank calls it equally often, so it may
 # communicate with the other ranks.
 Watcher = Callable[[float, str], None]
 
@@ -94,7 +94,7 @@ def extract(
     decoder: str = "auto",
     watch: Watcher = lambda *_: None,
 ) -> Features:
-    """The vectors of this rank's share of the images. `models` are copies of one model, each on its own device."""
+    """The vectors of this rank's part of the images. `models` are copies of one model, each on its own device."""
     (rank, world_size), (images, indices) = rank_and_world_size(), chosen
     own = indices[rank * len(indices) // world_size : (rank + 1) * len(indices) // world_size]
     example, size = outputs.vectors(models[0], blank_image(models[0], view)), batch_size_for(models[0], view)
@@ -106,7 +106,7 @@ def extract(
             for batch in batches:
                 yield outputs.vectors(model, batch.images) if len(batch.indices) else example[:0]
 
-    # The last batch may lie beyond this rank's share, and is then empty.
+    # The last batch may lie beyond this rank's part, and is then empty.
     starts = range(0, math.ceil(len(indices) / world_size), size)
     with closing(spread(work, starts, list(map(device_of, models)))) as results:
         for start, result in zip(starts, results, strict=True):

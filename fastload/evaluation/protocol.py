@@ -61,8 +61,8 @@ def _measure(
     bank = thinned(train, bank_size).labelled()
     with progress(100, passing=True) as show:
 
-        def watch(share: float, text: str) -> None:
-            show(round(100 * share), text)
+        def watch(fraction: float, text: str) -> None:
+            show(round(100 * fraction), text)
 
         voters, asked = (extract(copies, chosen, view, watch=watch) for chosen in (bank, queries))
         by_k = knn_answers(voters, asked, _KS, watch)

@@ -1,4 +1,4 @@
-"""Which images vote and which are asked about. Where the data has no validation split, a share is held out."""
+"""Which images vote and which are asked about. Where the data has no validation split, a fraction is held out."""
 
 from itertools import compress
 
@@ -15,8 +15,8 @@ from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.wording import option
 
-_HELD_OUT_SHARE = 0.2
-_MOST_CANDIDATES = 250_000  # The share is taken from at most this many images, which gives 50,000 queries.
+_HELD_OUT_FRACTION = 0.2
+_MOST_CANDIDATES = 250_000  # The fraction is taken from at most this many images, which gives 50,000 queries.
 
 
 def open_splits(data: Location, cache: Cache) -> tuple[Chosen, Chosen]:
@@ -42,11 +42,11 @@ def thinned(train: Chosen, most: int | None) -> Chosen:
 
 
 def _held_out(images: ImageSet) -> tuple[Chosen, Chosen]:
-    """The share is that which `convert --val-fraction` would take, so a group stays whole."""
+    """The fraction is that which `convert --val-fraction` would take, so a group stays whole."""
     data, candidates = images.data, choose(images, _MOST_CANDIDATES).labelled().indices
     items = [_as_converted(*data.find(index), index) for index in candidates.tolist()]
     has_groups, keys = any(item.group for item in items), [item.group or item.name for item in items]
-    rule = HoldOut(_HELD_OUT_SHARE)
+    rule = HoldOut(_HELD_OUT_FRACTION)
     is_held_out = np.array(list(map(rule.takes, keys)), bool)
     if flaw := rule.flaw(set(compress(keys, ~is_held_out)), set(compress(keys, is_held_out))):
         raise FastloadError(

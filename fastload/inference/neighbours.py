@@ -35,7 +35,7 @@ class Pairs(NamedTuple):
     scores: NDArray[np.float32]  # A search gives cosines.
 
 
-Found = tuple[float, Pairs]  # This has the share of the search that is done, and the pairs found since the last one.
+Found = tuple[float, Pairs]  # This has the fraction of the search that is done, and the pairs found since the last one.
 
 
 def is_exact(firsts: int, seconds: int | None, devices: Sequence[torch.device]) -> bool:

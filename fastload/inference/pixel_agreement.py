@@ -14,7 +14,7 @@ _BLUR = 0.7  # In pixels of the coarser image. It hides the differences between 
 _ALIGNING_SIDES = (8, 8, 8, 16, 16, 16, 32, 32)  # A coarse step reaches far, and a fine one is exact.
 _LARGEST_CUT = 0.3
 _DAMPING = 0.01
-# In a plain place, such as the sky, a difference is measured against this share of the whole image's variance.
+# In a plain place, such as the sky, a difference is measured against this fraction of the whole image's variance.
 _PLAIN_VARIANCE = 0.3
 # An image with less variance than this is blank. The unit is the variance by which images are normalised.
 _BLANK_VARIANCE = 1e-5
@@ -45,8 +45,8 @@ def agreement(firsts: Tensor, seconds: Tensor, first_sizes: Tensor, second_sizes
 def _shared_part(images: Tensor, cuts: Tensor, sizes: Tensor, side: int) -> Tensor:
     """Cuts the edges off, and resamples the rest to a square of `side` with a Gaussian filter.
 
-    `cuts` is (pairs, 2, 2), with the shares to cut from the top and bottom, and from the left and right. A negative
-    share is one that the pair's other image loses. The filter keeps no finer detail than an image of `sizes` has.
+    `cuts` is (pairs, 2, 2), with the fractions to cut from the top and bottom, and from the left and right. A negative
+    fraction is one that the pair's other image loses. The filter keeps no finer detail than an image of `sizes` has.
     """
     before, after = cuts.clamp(min=0)[..., None, None].unbind(2)
     extent = 1 - before - after

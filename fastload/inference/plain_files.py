@@ -32,16 +32,16 @@ from fastload.inference.file_sizes import size_of
 from fastload.inference.inputs import Crops, Indices, Inputs
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.terminal import say, warn
-from fastload.wording import option
+from fastload.wording import option, options_in
 
 
 class PlainFiles:
-    def __init__(self, source: Samples, items: list[Item], name: str, pixels: PixelFormat) -> None:
-        self._source, self._items, self.name, self.pixels = source, items, name, pixels
-        self.classes: Sequence[str] = source.classes
-        self._numbers = {name: number for number, name in enumerate(source.classes)}
+    def __init__(self, samples: Samples, items: list[Item], name: str, pixels: PixelFormat) -> None:
+        self._samples, self._items, self.name, self.pixels = samples, items, name, pixels
+        self.classes: Sequence[str] = samples.classes
+        self._numbers = {name: number for number, name in enumerate(samples.classes)}
         self._remarks: set[str] = set()
-        digest = hashlib.sha256(repr((source.stamp, pixels)).encode())
+        digest = hashlib.sha256(repr((samples.stamp, pixels)).encode())
         for item in items:
             digest.update(repr((item.name, item.size)).encode())
         self.fingerprint = digest.hexdigest()
@@ -50,19 +50,19 @@ class PlainFiles:
     def open(cls, path: Path, split: str | None, wanted: PixelFormat, scratch: Path, cleanup: ExitStack) -> Inputs:
         """`wanted` is the model's format."""
         cleanup.enter_context(library_settings())
-        source = _open(path, scratch, cleanup)
-        for note in source.notes:
+        samples = _open(path, scratch, cleanup)
+        for note in samples.notes:
             say(note)
         if split is not None:
-            require_choice(option("split"), split, source.splits)
-        items = source.splits[split] if split else chain.from_iterable(source.splits.values())
-        return cls(source, sorted(items, key=lambda item: item.name), str(path), _pixels_of(source, wanted))
+            require_choice(option("split"), split, samples.splits)
+        items = samples.splits[split] if split else chain.from_iterable(samples.splits.values())
+        return cls(samples, sorted(items, key=lambda item: item.name), str(path), _pixels_of(samples, wanted))
 
     def __len__(self) -> int:
         return len(self._items)
 
     def sizes(self, indices: Indices) -> NDArray[np.int64]:
-        return np.array([size_of(self._source, self._items[index]) for index in indices.tolist()], np.int64)
+        return np.array([size_of(self._samples, self._items[index]) for index in indices.tolist()], np.int64)
 
     def source(self, index: int) -> str:
         return self._items[index].name
@@ -85,7 +85,7 @@ class PlainFiles:
         pool = ThreadPoolExecutor(workers, "fastload-crop")
 
         def started(indices: Indices) -> list[tuple[int, Future[Crop | str]]]:
-            work = partial(crop_of, self._source, view=view, pixels=self.pixels)
+            work = partial(crop_of, self._samples, view=view, pixels=self.pixels)
             return [(index, pool.submit(work, self._items[index])) for index in indices.tolist()]
 
         try:
@@ -105,7 +105,7 @@ class PlainFiles:
     def without(self, skipped: Iterable[int]) -> Inputs:
         gone = set(skipped)
         kept = [item for index, item in enumerate(self._items) if index not in gone]
-        return PlainFiles(self._source, kept, self.name, self.pixels) if gone else self
+        return PlainFiles(self._samples, kept, self.name, self.pixels) if gone else self
 
     def apart_from(self, other: "PlainFiles") -> Inputs:
         """Leaves out the very files that `other` has too, as when its folder lies inside this one."""
@@ -113,13 +113,13 @@ class PlainFiles:
         return self.without(index for index, path in enumerate(self._paths()) if path in theirs)
 
     def _paths(self) -> Iterator[str]:
-        root = os.path.realpath(self._source.source.details.folder or self.name)
+        root = os.path.realpath(self._samples.source.details.folder or self.name)
         return (f"{root}/{name}" for name in self.sources())
 
     def _pass_on(self, remarks: Sequence[str], index: int) -> None:
         for remark in set(remarks) - self._remarks:
             self._remarks.add(remark)
-            advice = " To use such an option, convert the images first." if "--" in remark else ""
+            advice = " To use such an option, convert the images first." if options_in(remark) else ""
             warn(f"Some images, such as {self.source(index)}, {remark}.{advice}")
 
 
@@ -143,8 +143,8 @@ def _normalised(crops: Tensor, view: CenterCrop, like: Tensor) -> Tensor:
     return crops.to(like.dtype)
 
 
-def _pixels_of(source: Samples, wanted: PixelFormat) -> PixelFormat:
+def _pixels_of(samples: Samples, wanted: PixelFormat) -> PixelFormat:
     """Deep images are scaled to 8 bits as the model's training data was, where that is known."""
     if wanted.is_like(RGB):
         return wanted
-    return survey.choose(source, PixelOptions("native"), max(round(usable_cores()), 1), visible=True)
+    return survey.choose(samples, PixelOptions("native"), max(round(usable_cores()), 1), visible=True)

@@ -62,14 +62,14 @@ def similar(
 def _collected(search: Iterator[Found]) -> Pairs:
     parts, count = [], 0
     with progress(100, passing=True) as show:
-        for share, pairs in search:
+        for fraction, pairs in search:
             parts.append(pairs)
             if (count := count + len(pairs.first)) > _MOST_PAIRS:
                 raise FastloadError(
                     f"There are more than {_MOST_PAIRS:,} pairs to compare. Raise {option('threshold')}, or search a "
                     "part of the images at a time. The vectors are kept."
                 )
-            show(round(100 * share), f"searching: {share:.0%}, {counted(count, 'candidate')} so far")
+            show(round(100 * fraction), f"searching: {fraction:.0%}, {counted(count, 'candidate')} so far")
     return _joined(parts)
 
 

@@ -104,7 +104,7 @@ class TimmArchitecture(Architecture):
         """Of a classifier, the vectors are what its last layer sees."""
         features = module.forward_features(images)
         vectors = module.forward_head(features, pre_logits=True)
-        if not isinstance(features, Tensor):
+        if not isinstance(features, Tensor) or features.ndim not in (3, 4):
             return vectors, None
         if features.ndim == 3:
             return vectors, _as_grid(features[:, getattr(module, "num_prefix_tokens", 0) :], images)

@@ -98,7 +98,10 @@ class ViTSettings(Architecture):
 
     def last_blocks(self, module: "ViT", images: Tensor, count: int) -> list[tuple[Tensor, Tensor]]:
         grid, first_patch = [side // self.patch_size for side in images.shape[2:]], 1 + self.registers
-        return [(each[:, 0], each[:, first_patch:].unflatten(1, grid)) for each in module.last_layers(images, count)]
+        return [
+            (each[:, 0], each[:, first_patch:].unflatten(1, grid))
+            for each in module.tokens_of_last_blocks(images, count)
+        ]
 
     def attention(self, module: Any, images: Tensor) -> Tensor:
         """How much the CLS token attends to each patch in the last block, as the mean of the heads."""
@@ -198,7 +201,7 @@ class ViT(nn.Module):
         rate, branches = self.settings.drop_path, 2 * len(self.blocks)
         return draw_kept_crops(self._groups(crops), flags, rate, branches, seed, crops[0].device)
 
-    def last_layers(self, images: Tensor, count: int = 1) -> list[Tensor]:
+    def tokens_of_last_blocks(self, images: Tensor, count: int = 1) -> list[Tensor]:
         """All tokens (CLS, registers, patches) of the last `count` blocks, each through the final norm."""
         tokens = self._tokens(images, None)
         x, outputs = tokens.flatten(0, 1), []

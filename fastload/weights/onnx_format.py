@@ -18,7 +18,7 @@ from fastload.weights.weights import Weights
 from fastload.wording import option
 
 _MOST_EMBEDDED_BYTES = 1_900_000_000  # An ONNX file holds up to 2 GiB. Larger weights go into a file beside it.
-_TOLERANCE = 1e-4  # This is a share of the largest value of the vectors.
+_TOLERANCE = 1e-4  # This is a fraction of the largest value of the vectors.
 
 
 class _Vectors(nn.Module):

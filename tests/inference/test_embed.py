@@ -135,3 +135,9 @@ def test_colour_profiles_are_applied_to_plain_files(model, tmp_path):
         picture(0, 50, 40).save(tmp_path / name, icc_profile=swapped)
     as_stored = by_transformers(model, processed(model, sorted(tmp_path.iterdir())))[:, 0]
     assert (np.abs(fastload.embed(model, tmp_path)["embeddings"] - as_stored).max(1) > 1e-4).all()
+
+
+def test_a_remark_that_names_an_option_of_convert_says_to_convert(model, tmp_path, capfd):
+    Image.fromarray(np.arange(900, dtype=np.uint16).reshape(30, 30)).save(tmp_path / "deep.png")
+    fastload.embed(model, tmp_path)
+    assert "To use such an option, convert the images first." in capfd.readouterr().err

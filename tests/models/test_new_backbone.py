@@ -151,6 +151,34 @@ def test_mistakes_are_refused_before_training(photos, teacher, tmp_path, monkeyp
         fastload.train(photos, teacher=teacher, student=student, set=SHORT | {"crops.size": size}, out=tmp_path / "r")
 
 
+class OfOneSize(Architecture):
+    """It has no grid, so the defaults say how to run it."""
+
+    size: int = 224
+
+    def build(self, bands):
+        module = nn.Sequential(nn.Flatten(), nn.Linear(bands * self.size**2, 8))
+        module.settings = self
+        return module
+
+    def has_fixed_size(self):
+        return True
+
+    def at_size(self, size):
+        return self.model_copy(update={"size": size})
+
+
+def test_a_backbone_of_one_size_is_built_for_the_crops_and_keeps_that_size(photos, teacher, tmp_path, monkeypatch):
+    monkeypatch.setitem(BACKBONES, "one_size", OfOneSize)
+    changes = SHORT | {"loss.map_weight": 0}
+    run = fastload.train(photos, teacher=teacher, student="one_size", set=changes, out=tmp_path / "run")
+    state = final_state(run)
+    expected = F.linear(IMAGES.flatten(1), state["student.backbone.1.weight"], state["student.backbone.1.bias"])
+    torch.testing.assert_close(fastload.load_model(run)(IMAGES), expected)
+    with pytest.raises(FastloadError, match=r"do not fit OfOneSize\(size=20\)"):
+        fastload.embed(run, photos, size=20)
+
+
 class Renamed(Architecture):
     """A ResNet of timm, under other names."""
 

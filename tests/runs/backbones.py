@@ -11,4 +11,4 @@ def random_weights(**shape):
 
 
 def tokens(weights, images):
-    return weights.build(torch.device("cpu")).last_layers(images)[0]
+    return weights.build(torch.device("cpu")).tokens_of_last_blocks(images)[0]
