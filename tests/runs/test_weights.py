@@ -86,7 +86,7 @@ def test_the_official_trainers_export_loads_and_a_stray_tensor_does_not(tmp_path
         {name: t for name, t in tensors.items() if name != "norm.bias"},
     ):
         torch.save(changed, tmp_path / "a.pth")
-        with pytest.raises(FastloadError, match=r"do not match the model:\n  (extra|norm.bias)"):
+        with pytest.raises(FastloadError, match=r"does not match the model in 1 tensor:\n  (extra|norm.bias)"):
             read_weights(tmp_path / "a.pth", heads=3)
 
 
