@@ -19,10 +19,9 @@ from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.dinov2.network import Network
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.storage.cache import Cache
-from fastload.training.advanced_method import bind, rebind
+from fastload.training.advanced_method import RunContext, bind, rebind
 from fastload.training.config import config_files
 from fastload.training.config.settings import Execution
-from fastload.training.contexts import RunContext
 from fastload.training.data.betons import BetonData
 from fastload.training.data.feed import Feed, Phase
 from fastload.training.data.micro_batches import MicroBatch

@@ -20,10 +20,9 @@ from benchmarks import plain_dinov2
 from benchmarks.step import Contender
 from fastload.methods.dinov2 import cost, masking
 from fastload.methods.dinov2.method import Dinov2
-from fastload.training.advanced_method import bind
+from fastload.training.advanced_method import RunContext, bind
 from fastload.training.config import config_files
 from fastload.training.config.settings import Execution
-from fastload.training.contexts import RunContext
 from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.method import MicroStep
 from fastload.training.parallel.topology import Topology

@@ -19,9 +19,8 @@ from fastload.methods.dinov2.masking import Masks
 from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.dinov2.objective import TERMS, Crops
 from fastload.methods.dinov2.settings import Dinov2Settings
-from fastload.training.advanced_method import bind
+from fastload.training.advanced_method import RunContext, bind
 from fastload.training.config.settings import Execution
-from fastload.training.contexts import RunContext
 from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.method import MicroStep
 from fastload.training.parallel.topology import Topology

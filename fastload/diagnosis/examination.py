@@ -23,9 +23,8 @@ from fastload.jobs.submit import require_runnable
 from fastload.methods.registry import given_method
 from fastload.storage.cache import Cache
 from fastload.terminal import say
-from fastload.training.advanced_method import AdvancedMethod, bind, rebind
+from fastload.training.advanced_method import AdvancedMethod, RunContext, bind, rebind
 from fastload.training.config.settings import DTYPES
-from fastload.training.contexts import RunContext
 from fastload.training.data.opening import DataHandle
 from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method

@@ -12,8 +12,7 @@ from fastload.evaluation.encoder import Encoder
 from fastload.hardware.torch_build import usable_gpus
 from fastload.methods import registry
 from fastload.training import method_calls
-from fastload.training.advanced_method import bind
-from fastload.training.contexts import RunContext
+from fastload.training.advanced_method import RunContext, bind
 from fastload.training.method import Method
 from fastload.weights import checkpoint_format, descriptions, reader
 

@@ -13,13 +13,12 @@ from fastload.methods import registry
 from fastload.runs import checkpoints, mirror
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location, Url, location_of, writable
-from fastload.training.advanced_method import advanced_copy, bind, rebind
+from fastload.training.advanced_method import RunContext, advanced_copy, bind, rebind
 from fastload.training.checkpoint.compatibility import require_same_method
 from fastload.training.checkpoint.initial_weights import Origins, hash_of
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions
 from fastload.training.config.settings import OwnMethodSettings, RunSettings
-from fastload.training.contexts import RunContext
 from fastload.training.data.opening import Name, open_training_data
 from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method

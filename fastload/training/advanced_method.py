@@ -1,13 +1,13 @@
 """The optional part of a method, which the built-in ones need for their speed and their settings."""
 
 import copy
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from fastload.beton.pixels import RGB
+from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.loader.augment.resolving import resolve_recipe
@@ -15,9 +15,29 @@ from fastload.runs.charts import Chart
 from fastload.training import modules
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions
-from fastload.training.config.settings import RunSettings
-from fastload.training.contexts import RankContext, RunContext
+from fastload.training.config.settings import Execution, RunSettings
 from fastload.training.method import Method, MicroStep
+
+
+class RunContext(NamedTuple):
+    """What a method is told about its run. The defaults serve where it is asked something before there is one."""
+
+    settings: RunSettings
+    total_steps: int = 1
+    classes: Sequence[str] = ()
+    data_pixels: PixelFormat | None = None  # This has all of the data's bands. None stands for RGB.
+    earlier_lengths: tuple[int, ...] = ()  # The run had finished at these steps, and was then made longer.
+
+
+class RankContext(NamedTuple):
+    """What a method is told once a rank holds its modules."""
+
+    model: nn.Module
+    averaged: nn.Module | None
+    frozen: nn.Module | None
+    device: torch.device
+    execution: Execution
+    sum_over_ranks: Callable[[Tensor], object]
 
 
 class AdvancedMethod(Method):

@@ -9,12 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastload.training import method_calls, modules
-from fastload.training.advanced_method import AdvancedMethod
+from fastload.training.advanced_method import AdvancedMethod, RankContext
 from fastload.training.checks import method_mistakes, schedules
 from fastload.training.compilation import regions
 from fastload.training.compilation.cuda_graph import StepGraph
 from fastload.training.config.settings import Execution
-from fastload.training.contexts import RankContext
 from fastload.training.data.micro_batches import MicroBatch, StepSums
 from fastload.training.method import Method
 from fastload.training.monitoring.backbone_copy import BackboneCopier

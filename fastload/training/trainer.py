@@ -14,13 +14,12 @@ from fastload.errors import FastloadError, UsageError
 from fastload.runs import checkpoints, metrics, report
 from fastload.runs.checkpoints import Checkpoint
 from fastload.runs.metrics import Line
-from fastload.training.advanced_method import bind
+from fastload.training.advanced_method import RunContext, bind
 from fastload.training.checkpoint import compatibility, snapshot_writer, state_dict
 from fastload.training.checkpoint.checkpointer import Checkpointer
 from fastload.training.checkpoint.snapshot_writer import SnapshotWriter
 from fastload.training.checks import schedules
 from fastload.training.compilation import regions
-from fastload.training.contexts import RunContext
 from fastload.training.data.feed import Feed
 from fastload.training.data.opening import EvaluationData
 from fastload.training.intervals import Intervals

@@ -10,8 +10,7 @@ from torch.utils.data import DataLoader
 
 import fastload
 from fastload import FastloadError, RankAwareSampler
-from fastload.training.advanced_method import bind
-from fastload.training.contexts import RunContext
+from fastload.training.advanced_method import RunContext, bind
 from fastload.training.data.opening import open_own_data
 from fastload.training.planning import execution
 from fastload.training.planning.costs import Costs

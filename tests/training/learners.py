@@ -10,10 +10,9 @@ from fastload.loader.augment.resolving import resolve_recipe
 from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.storage.cache import Cache
-from fastload.training.advanced_method import bind
+from fastload.training.advanced_method import RunContext, bind
 from fastload.training.config import config_files
 from fastload.training.config.settings import Execution
-from fastload.training.contexts import RunContext
 from fastload.training.data.betons import BetonData, random_images
 from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.method import MicroStep

@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 from fastload import FastloadError, train
-from fastload.training.advanced_method import bind
+from fastload.training.advanced_method import RunContext, bind
 from fastload.training.checks import compiled
 from fastload.training.config.settings import Execution
-from fastload.training.contexts import RunContext
 from fastload.training.data.feed import Feed, Phase
 from fastload.training.data.opening import open_own_data
 from fastload.training.planning import execution

@@ -13,10 +13,9 @@ import torch
 import fastload
 from fastload import FastloadError
 from fastload.loader.pipeline.prefetch import Pipeline
-from fastload.training.advanced_method import bind
+from fastload.training.advanced_method import RunContext, bind
 from fastload.training.checks import captured
 from fastload.training.config.settings import Execution
-from fastload.training.contexts import RunContext
 from fastload.training.data.opening import open_own_data
 from fastload.training.planning import execution
 from fastload.training.planning.costs import Costs

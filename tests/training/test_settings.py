@@ -54,6 +54,7 @@ def test_yaml_that_is_not_unicode_is_refused(tmp_path):
         ("model.depth=deep", "'model.depth': got 'deep'"),
         ("compute.micro_batch=0", "'auto' or greater than 0"),
         ("model=3", "this is a section"),
+        ("eval.resize=8", r"at least crops.global_size \(32\)"),
         ("model.heads=7", "multiple of heads"),
         ("model.patch_size=14", "multiple of model.patch_size"),
         ("size_schedule=[[0.5, 16], [0.2, 32]]", "rising shares"),

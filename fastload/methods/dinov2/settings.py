@@ -19,6 +19,7 @@ from fastload.wording import option
 class Dinov2Settings(RunSettings):
     weight_keys = ("init",)
     origin_key = "init"
+    crop_size_key = "crops.global_size"
     stage_keys = ("optim.warmup", "optim.freeze_last_layer", "teacher.temperature_warmup")
 
     method: str = "dinov2"
@@ -56,14 +57,6 @@ class Dinov2Settings(RunSettings):
                         f"{name} ({side}) must be a multiple of model.patch_size ({patch}), such as "
                         f"{math.ceil(side / patch) * patch}"
                     )
-        return self
-
-    @model_validator(mode="after")
-    def _evaluation_crop_fits(self) -> Self:
-        if self.eval.resize and self.eval.resize < self.crops.largest_size:
-            raise ValueError(
-                f"eval.resize ({self.eval.resize}) must be at least crops.global_size ({self.crops.largest_size})"
-            )
         return self
 
     @model_validator(mode="after")

@@ -1,6 +1,5 @@
 """Distillation as a Method. The student is `model`, and the teacher is `frozen`."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,10 +15,9 @@ from fastload.methods.distill.settings import DistillSettings
 from fastload.methods.distill.student import Student
 from fastload.methods.distill.teacher import Teacher, suitable_size
 from fastload.models import bands
-from fastload.training.advanced_method import AdvancedMethod
+from fastload.training.advanced_method import AdvancedMethod, RunContext, bind
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions, combined, settings_from
-from fastload.training.contexts import RunContext
 from fastload.training.method import Group, MicroStep
 from fastload.weights import reader
 from fastload.wording import option
@@ -109,9 +107,8 @@ class Distill(AdvancedMethod):
         if pretrained := student.pretrained_weights(settings.student):
             pretrained.require_trainable_on(pixels, settings.crops.bands, settings.student, options.data)
         settings = options.with_resolved_crops(settings)
-        method = copy.copy(self)
-        method.join_run(RunContext(settings, data_pixels=pixels))
-        model = method.build()  # This refuses a teacher or a student that cannot be used.
+        method = bind(self, RunContext(settings, data_pixels=pixels))
+        model: Any = method.build()  # This refuses a teacher or a student that cannot be used.
         checking.require_exportable(model.backbone, settings)
         if reader.read_once(settings.teacher).pixels.adapts_to(pixels):
             options.tell(f"The teacher sees {bands.describe_mix(method.pixel_format, settings.data.rgb_bands)}.")

@@ -39,6 +39,7 @@ class DistillOptimSettings(OptimSettings):
 class DistillSettings(RunSettings):
     weight_keys = ("teacher",)
     origin_key = "student"
+    crop_size_key = "crops.size"
 
     method: str = "distill"
     epochs: PositiveFloat = 100.0
@@ -49,11 +50,3 @@ class DistillSettings(RunSettings):
     crops: OneCrop = Field(default_factory=OneCrop)
     loss: LossSettings = Field(default_factory=LossSettings)
     optim: DistillOptimSettings = Field(default_factory=DistillOptimSettings)
-
-    @model_validator(mode="after")
-    def _evaluation_crop_fits(self) -> "DistillSettings":
-        if self.eval.resize and self.eval.resize < self.crops.largest_size:
-            raise ValueError(
-                f"eval.resize ({self.eval.resize}) must be at least crops.size ({self.crops.largest_size})"
-            )
-        return self

@@ -1,6 +1,7 @@
 """The settings that every run has, whatever its method."""
 
 from itertools import pairwise
+from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
@@ -15,7 +16,7 @@ from pydantic import (
 )
 
 from fastload.loader.augment.recipes import Supervised
-from fastload.loader.augment.views import Size
+from fastload.loader.augment.views import Size, sides_of
 from fastload.settings import Names, Settings, Share
 from fastload.training.optim.settings import OptimSettings
 from fastload.wording import option
@@ -73,6 +74,7 @@ class RunSettings(Settings):
     # These settings name weights to read. The name may differ between nodes and starts; the weights are compared.
     weight_keys: ClassVar[tuple[str, ...]] = ()
     origin_key: ClassVar[str | None] = None  # This setting can name the weights that the model starts from.
+    crop_size_key: ClassVar[str | None] = None  # This setting gives the size of the crop that is evaluated.
     # Each of these stages of a schedule lasts a share of the run, unless the setting KEY_steps gives its length.
     stage_keys: ClassVar[tuple[str, ...]] = ("optim.warmup",)
 
@@ -120,6 +122,13 @@ class RunSettings(Settings):
             raise ValueError(
                 f"{option('sync_warmup')} needs {option('sync_every')}, which is the period that it leads up to"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _evaluation_crop_fits(self) -> Self:
+        size = max(sides_of(attrgetter(self.crop_size_key)(self))) if self.crop_size_key else 0
+        if self.eval.resize and self.eval.resize < size:
+            raise ValueError(f"eval.resize ({self.eval.resize}) must be at least {self.crop_size_key} ({size})")
         return self
 
     @field_validator("size_schedule", mode="wrap")

@@ -11,11 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fastload.loader.augment.recipes import Recipe
 from fastload.training import method_calls, modules
-from fastload.training.advanced_method import AdvancedMethod, rebind
+from fastload.training.advanced_method import AdvancedMethod, RankContext, rebind
 from fastload.training.checks import method_mistakes
 from fastload.training.compilation import regions
 from fastload.training.config.settings import Execution, RunSettings
-from fastload.training.contexts import RankContext
 from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Cost, MicroStep
 
