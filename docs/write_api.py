@@ -33,7 +33,7 @@ _MEMBERS = {
     "Recipe": "views",
     "Method": """build loss recipe recipes size_multiple dataset collate prepare build_frozen initial_value setup state
         stacks weighted_loss group schedule after_step describe summarise warnings backbone evaluation_view baselines
-        resolve_config cost regions stand_in smaller_models""",
+        choose_settings cost regions stand_in smaller_models""",
 }
 
 

@@ -73,7 +73,7 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
         raise FastloadError(*launch.gpu_problem.splitlines(), instead)
     circumstances = saved, _samples_at_start(data, out), data.betons, launch.world_size, launch.use_gpus, launch.say
     options = ConfigOptions(config, preset, file, changes, *circumstances)
-    settings = advanced_copy(method).resolve_config(options)
+    settings = advanced_copy(method).choose_settings(options)
     _require_crops_to_count(method, settings, options)
     settings = options.with_resolved_crops(settings)
     return Resolved(method, settings, data.with_settings(settings), out)
@@ -96,7 +96,7 @@ def _require_crops_to_count(method: Method, settings: RunSettings, options: Conf
     file, changes = (
         {key: value for key, value in part.items() if key != "crops"} for part in (options.file, options.changes)
     )
-    unasked = advanced_copy(method).resolve_config(options._replace(file=file, changes=changes))
+    unasked = advanced_copy(method).choose_settings(options._replace(file=file, changes=changes))
     without = settings.changed({"crops": getattr(unasked, "crops", None)})
     if without == settings or not isinstance(settings.crops, Recipe):
         return

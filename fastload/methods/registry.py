@@ -50,8 +50,6 @@ def given_method(method: object) -> Method:
         raise UsageError(f"{option('method')} must be a subclass of fastload.Method, and {method!r} is not.")
     if not (isinstance(method.Settings, type) and issubclass(method.Settings, RunSettings)):
         raise UsageError(f"Write {type(method).__name__}'s settings as `class Settings(fastload.Method.Settings):`.")
-    if hasattr(method, "choose_settings"):
-        raise UsageError(f"{type(method).__name__}.choose_settings would never be called. Rename it to resolve_config.")
     return method
 
 

@@ -53,7 +53,7 @@ class AdvancedMethod(Method):
         """Whether these flags and `--set` values mean this built-in method, if no method is named."""
         return False
 
-    def resolve_config(self, options: ConfigOptions) -> RunSettings:
+    def choose_settings(self, options: ConfigOptions) -> RunSettings:
         """Runs once on each node, before any rank starts, so it is the place to refuse what cannot work."""
         defaults = config_files.nested(self.defaults.items())
         return config_files.settings_from(self.Settings, defaults, options.preset, options.file, options.changes)

@@ -98,8 +98,8 @@ def test_a_layer_in_eval_mode_stays_so_and_a_schedule_may_be_partial(tmp_path):
 
 def test_a_plain_method_may_override_and_extend_the_advanced_members(tmp_path):
     class Doubled(Own):
-        def resolve_config(self, options):
-            return super().resolve_config(options).changed({"steps": 2})
+        def choose_settings(self, options):
+            return super().choose_settings(options).changed({"steps": 2})
 
         def weighted_loss(self, batch, micro_step):
             loss, statistics = super().weighted_loss(batch, micro_step)
@@ -164,7 +164,6 @@ def test_changed_code_and_data_are_named_on_resuming(tmp_path):
         (variant(group=lambda *_: fastload.Method.Group(rate="slow")), "gives no such value"),
         (variant(recipe=lambda _: print), "one of fastload's recipes"),
         (variant(Settings=dict), "fastload.Method.Settings"),
-        (variant(choose_settings=print), "Rename it to resolve_config"),
         (variant(defaults={"size_schedule": [[0, 8]]}), "data set of its own"),
         (variant(dataset=lambda *_: Path("missing").read_text()), "Cannot read missing"),
         ("distil", "Did you mean 'distill'"),

@@ -141,7 +141,7 @@ class Dinov2(AdvancedMethod):
     def is_implied_by(changes: Mapping[str, Any]) -> bool:
         return "init" in changes or "adapt" in changes
 
-    def resolve_config(self, options: ConfigOptions) -> Dinov2Settings:
+    def choose_settings(self, options: ConfigOptions) -> Dinov2Settings:
         return resolve_config(options)
 
     def cost(self, recipe: Recipe, execution: Execution) -> Cost:

@@ -92,7 +92,7 @@ class Distill(AdvancedMethod):
     def is_implied_by(changes: Mapping[str, Any]) -> bool:
         return "student" in changes or isinstance(changes.get("teacher"), str)  # DINOv2's `teacher` is a section.
 
-    def resolve_config(self, options: ConfigOptions) -> DistillSettings:
+    def choose_settings(self, options: ConfigOptions) -> DistillSettings:
         preset, own = options.preset, combined(self.Settings, options.file, options.changes)
         if "init" in own:
             raise UsageError(
