@@ -122,6 +122,8 @@ def test_checkpoint_version_2_resumes(beton, tmp_path, monkeypatch):
     monkeypatch.chdir(run := shutil.copytree(STORED / "run-2", tmp_path / "run"))
     assert fastload.load_model(run)(torch.zeros(1, 3, 8, 8)).shape == (1, 8)
     fastload.train(beton, out=run)
+    page = (run / "report.html").read_text()  # The stored run has no report.json.
+    assert all(text in page for text in ("resuming after step 2", "Loss", "Images and their crops"))
     expected = json.loads((STORED / "run-2.json").read_text())["last_loss"]
     assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(expected, rel=1e-3)
 

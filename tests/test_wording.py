@@ -4,6 +4,7 @@ import ast
 import inspect
 import pickle
 import re
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -150,6 +151,25 @@ def test_the_loader_names_its_own_keyword_for_the_cache(tmp_path):
         cache.read("0" * 32, 0, 1)
 
 
+TWO_CALLERS = """
+import sys, time, torch.distributed as dist, fastload
+from fastload.wording import Caller, called_by, option
+
+def work():
+    if dist.get_rank() == 0:
+        raise fastload.FastloadError(f"Lower {option('batch_size')}.")
+    time.sleep(100)
+
+if __name__ == "__main__":
+    node = int(sys.argv[2])
+    with called_by(Caller(is_command_line=node == 0)):
+        try:
+            fastload.launch(work, nodes=2, addr=sys.argv[1], node_rank=node)
+        except fastload.FastloadError as error:
+            print(error)
+"""
+
+
 def advise_and_fail():
     say(f"Try {option('wire', 'int8')}.")
     raise FastloadError(f"Lower {option('batch_size')}.")
@@ -160,6 +180,14 @@ def test_spawned_ranks_word_their_messages_for_their_launchers_caller(capfd):
         fastload.launch(advise_and_fail, procs_per_node=1)
     assert raised.value.options == {"batch_size"}
     assert "Try --wire int8." in capfd.readouterr().err
+
+
+def test_each_node_words_a_ranks_error_for_its_own_caller(tmp_path):
+    """Only node 0 is run from the command line, and only its rank fails."""
+    (tmp_path / "node.py").write_text(TWO_CALLERS)
+    address = commands.free_address()
+    with commands.started(*([sys.executable, "node.py", address, node] for node in (0, 1)), cwd=tmp_path) as nodes:
+        assert [output for output, _ in commands.finished(nodes)] == ["Lower --batch-size.\n", "Lower `batch_size`.\n"]
 
 
 def test_the_help_can_be_printed_in_any_locale():
