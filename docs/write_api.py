@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,9 @@ _MEMBERS = {
     "Beton": "classes pixels source fingerprint",
     "RankAwareSampler": "set_epoch padding",
     "Recipe": "views",
-    "Method": """build loss recipe recipes size_multiple dataset collate prepare build_frozen initial_value setup state
-        stacks weighted_loss group schedule after_step describe summarise warnings backbone evaluation_view baselines
-        choose_settings cost regions stand_in smaller_models""",
+    # methods.md describes the usual members.
+    "Method": """recipes size_multiple describe initial_value weighted_loss summarise warnings evaluation_view baselines
+        choose_settings regions stand_in smaller_models""",
 }
 
 
@@ -53,18 +54,30 @@ def _call(function: Callable[..., Any]) -> str:
     return str(inspect.Signature(plain))
 
 
-def _entry(name: str) -> Iterator[str]:
+def _arguments(name: str, meanings: dict[str, str], described: dict[tuple[str, str], str]) -> Iterator[str]:
+    """`described` has the name under which each argument and its meaning first stood, so that none is repeated."""
+    assert all(meanings.values()), f"Describe every argument of {name} in its docstring: {meanings}"
+    rows, earlier = [], defaultdict(list)
+    for key, text in meanings.items():
+        if (first := described.setdefault((key, text), name)) == name:
+            rows.append(f"| `{key}` | {_in_one_line(text[0].upper() + text[1:])} |")
+        else:
+            earlier[first].append(f"`{key}`")
+    rows += [f"| {', '.join(keys)} | As for [{first}](#{first.lower()}) |" for first, keys in earlier.items()]
+    if rows:
+        yield "\n".join(["| Argument | Meaning |", "|---|---|", *rows])
+
+
+def _entry(name: str, described: dict[tuple[str, str], str]) -> Iterator[str]:
     member = getattr(fastload, name)
     parsed = docstring_parser.parse(inspect.getdoc(member), docstring_parser.DocstringStyle.GOOGLE)
     yield f"### {name}"
     if name not in ("Batch", "FastloadError", "Method"):
         yield f"`{name}{_call(member)}`"
     yield parsed.description.strip()
-    meanings = {each.arg_name: each.description for each in parsed.params}
-    if meanings:
-        assert all(meanings.values()), f"Describe every argument of {name} in its docstring: {meanings}"
-        rows = (f"| `{key}` | {_in_one_line(text[0].upper() + text[1:])} |" for key, text in meanings.items())
-        yield "\n".join(["| Argument | Meaning |", "|---|---|", *rows])
+    yield from _arguments(name, {each.arg_name: each.description for each in parsed.params}, described)
+    if name == "Method":
+        yield "[Your own method](methods.md#what-to-write) has the usual members. A method may also override these:"
     if name in _MEMBERS:
         owner = AdvancedMethod if name == "Method" else member  # A Method may override all of that one's members.
         yield _table("Member", {key: getattr(owner, key) for key in _MEMBERS[name].split()})
@@ -80,13 +93,13 @@ def _table(heading: str, members: dict[str, Any]) -> str:
 
 
 def page() -> str:
-    paragraphs = [_OPENING]
+    paragraphs, described = [_OPENING], {}
     for title, names in SECTIONS.items():
         paragraphs.append(f"## {title}")
         if names == "ops":
             paragraphs.append(_table("`ops.`", {name: getattr(fastload.ops, name) for name in fastload.ops.__all__}))
         else:
-            paragraphs += [paragraph for name in names.split() for paragraph in _entry(name)]
+            paragraphs += [paragraph for name in names.split() for paragraph in _entry(name, described)]
     return "\n\n".join(paragraphs) + "\n"
 
 
