@@ -90,7 +90,7 @@ def threads_against_processes(beton: Path, rounds: int) -> dict[str, Any]:
 def _slow_storage(latency_s: float, queue_depth: int) -> Any:
     """pread with a delay, on a device that serves `queue_depth` reads at a time."""
     prototype, slots = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5), threading.Semaphore(queue_depth)
-    real = prototype(pool._FUNCTIONS["pread"])
+    real = prototype(pool.FUNCTIONS["pread"])
 
     def pread(*arguments: int) -> int:
         with slots:
@@ -142,7 +142,7 @@ def main(images: Path, rounds: int = 9) -> None:
             "slow consumer": tuner_against_fixed(multicrop, 0.08, [1, 2]),
         }
         storage = _slow_storage(0.01, 6)
-        with mock.patch.dict(pool._FUNCTIONS, pread=function_address(storage)):
+        with mock.patch.dict(pool.FUNCTIONS, pread=function_address(storage)):
             one_crop = partial(Loader, beton, batch_size=16, recipe=Supervised())
             tuned["slow storage"] = tuner_against_fixed(one_crop, 0, [2, 6, 7, 8, 16])
         for name, values in tuned.items():
