@@ -1,6 +1,9 @@
 """Everything that needs a GPU: python benchmarks/gpu_check.py [--images FOLDER] [--parts A,B] [--out FOLDER]
 
-It runs from a checkout with only the dependencies installed. benchmarks/gpu_parts.py lists the parts.
+It runs from a checkout with only the dependencies installed. benchmarks/gpu_parts.py lists the parts, and each runs in
+a process of its own. Those that measure run alone. Nodes meet on loopback and share the GPU, which NCCL allows since
+each rank has its own NCCL_HOSTID. On a CPU, the step's measurements are left out. So are the loader's parts with
+Triton 3.6 and NumPy 2.4 or later, since Triton's interpreter then fails.
 """
 
 import json

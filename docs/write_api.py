@@ -17,7 +17,8 @@ PAGE = Path(__file__).with_name("api.md")
 _OPENING = """# API reference
 
 `python docs/write_api.py` makes this page from the docstrings. All names are in the package `fastload`.
-A command's keywords are its flags. A mistake in any call raises `FastloadError`."""
+A command's keywords are its flags, and a recipe's `**settings` are in [Recipes](recipes.md#settings).
+A mistake in any call raises `FastloadError`."""
 # Each section has its names, in the order in which one meets them.
 SECTIONS = {
     "Commands": "convert inspect bench train doctor evaluate embed similar show export load_model",
@@ -46,6 +47,8 @@ def _call(function: Callable[..., Any]) -> str:
     """Gives the parameters and their defaults, without the types."""
     if function is fastload.Views:  # pydantic gives the class another signature once it has been used.
         function = fastload.Views.__init__
+    if function in (fastload.MultiCrop, fastload.Supervised):
+        return "(**settings)"  # recipes.md has them in a table, with their defaults.
     if inspect.isclass(function) and issubclass(function, Settings):
         fields = function.model_fields.items()
         return f"(*, {', '.join(key if each.is_required() else f'{key}={each.default!r}' for key, each in fields)})"

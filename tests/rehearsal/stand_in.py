@@ -3,6 +3,18 @@
 torch's real CUDA host code runs: its checks of devices and arguments, the allocator, streams, FSDP2, the NCCL process
 group, Inductor and Triton's compiler. That shows crashes in CUDA's branches, launches, waits and peak memory. It cannot
 show whether a kernel's result is right, nor a GPU's speed, the real cuDNN, NCCL or GPU decoding.
+
+These variables say what it poses as:
+    STAND_IN_GPUS, STAND_IN_SM, STAND_IN_GB   That many GPUs (1), of that architecture (90) and memory (80).
+    STAND_IN_NAME                             A model, such as H100, whose peak gives an MFU.
+    STAND_IN_DRIVER                           An older driver than torch's, such as 12040 for CUDA 12.4.
+    STAND_IN_HANGS_AFTER                      NCCL hanging after that many collectives.
+    STAND_IN_READS                            A device whose every byte reads back as that, so NCCL's sums are wrong.
+    STAND_IN_LOCKS_PAGES=0                    A driver that refuses cudaHostRegister.
+    STAND_IN_LAGS=1                           A device that finishes nothing before the host waits for it.
+
+With the last, it follows every event and wait. A race is two accesses to the same memory, of which one writes, with no
+order between them. test_races.py removes the product's waits one at a time, and requires a race for each.
 """
 
 import ctypes
