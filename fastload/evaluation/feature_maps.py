@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,35 +13,30 @@ from fastload.evaluation.features import Chosen, batches_for
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.loader.pipeline.requests import Request
 from fastload.models.registry import architecture_of
-from fastload.runs.preview import display_for
+from fastload.runs.preview import Display, display_for
 
 _SHEET_ROWS, _SHEET_NEIGHBOURS, _CELL, _GAP = 4, 3, 96, 4
-_CLIPPED_FRACTION = (
-    0.02  # At each end, this fraction of the patches is clipped, so that a few outliers do not dim the rest.
-)
-
-
-class FeatureMaps(NamedTuple):
-    """Each picture has one pixel for each patch, and is None if the model does not have what it shows."""
-
-    components: Image.Image | None
-    attention: Image.Image | None
+# At each end, this fraction of the patches is clipped, so that a few outliers do not dim the rest.
+_CLIPPED_FRACTION = 0.02
 
 
 @torch.no_grad()
-def look_at(model: nn.Module, image: Tensor) -> FeatureMaps:
-    """`image` is normalised, and has the shape (bands, height, width)."""
+def look_at(model: nn.Module, image: Tensor, side: int) -> dict[str, Image.Image]:
+    """The pictures that the model has, by name. Each fits a square of `side`, and shows a patch as a sharp square.
+
+    `image` is normalised, and has the shape (bands, height, width).
+    """
     architecture = architecture_of(model)
     _, patches = architecture.features(model, image[None])
     if patches is None:
-        return FeatureMaps(None, None)
+        return {}
     rows, columns = patches.shape[1:3]
     colours = _stretched(principal_components(patches.flatten(0, 2), 3)).view(rows, columns, 3)
-    if (attention := architecture.attention(model, image[None])) is None:
-        return FeatureMaps(Image.fromarray(colours.numpy()), None)
-    levels = _stretched(attention.view(-1, 1)).view(rows, columns)
-    heat = ImageOps.colorize(Image.fromarray(levels.numpy()), "#10002b", "#fff3b0", mid="#e8590c")
-    return FeatureMaps(Image.fromarray(colours.numpy()), heat)
+    pictures = {"Components": Image.fromarray(colours.numpy())}
+    if (attention := architecture.attention(model, image[None])) is not None:
+        levels = _stretched(attention.view(-1, 1)).view(rows, columns)
+        pictures["Attention"] = ImageOps.colorize(Image.fromarray(levels.numpy()), "#10002b", "#fff3b0", mid="#e8590c")
+    return {name: ImageOps.contain(each, (side, side), Image.Resampling.NEAREST) for name, each in pictures.items()}
 
 
 def principal_components(vectors: Tensor, count: int) -> Tensor:
@@ -63,9 +57,10 @@ def nearest_others(vectors: Tensor, rows: int, count: int) -> tuple[Tensor, Tens
     return best.values, best.indices
 
 
-def enlarged(picture: Image.Image, side: int, is_photo: bool = True) -> Image.Image:
-    """The patches of a picture that is no photo stay sharp squares."""
-    return ImageOps.contain(picture, (side, side), Image.Resampling.BICUBIC if is_photo else Image.Resampling.NEAREST)
+def photos(crops: Tensor, display: Display, side: int) -> list[Image.Image]:
+    """Turns normalised crops into pictures that fit a square of `side`."""
+    [pixels] = display.of_crops(crops[None].float().cpu())
+    return [ImageOps.contain(Image.fromarray(each), (side, side)) for each in pixels]
 
 
 def sheet(
@@ -82,10 +77,9 @@ def sheet(
         crops = next(batches).images.unflatten(0, places.shape)
     rows = []
     display = display_for(chosen.images.pixels, view, rgb_bands)
-    for row, pixels in zip(crops, display.of_crops(crops.float().cpu()), strict=True):
-        first, *others = (enlarged(Image.fromarray(each), _CELL) for each in pixels)
-        maps = [enlarged(picture, _CELL, is_photo=False) for picture in look_at(model, row[0]) if picture]
-        rows.append([first, *maps, *others])
+    for row in crops:
+        first, *others = photos(row, display, _CELL)
+        rows.append([first, *look_at(model, row[0], _CELL).values(), *others])
     step = _CELL + _GAP
     whole = Image.new("RGB", (len(rows[0]) * step - _GAP, len(rows) * step - _GAP), "white")
     for y, cells in enumerate(rows):

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor, nn
 
 from fastload.evaluation import feature_maps
@@ -41,9 +40,8 @@ class _Sample(NamedTuple):
 
 
 def show(job: Job, inputs: Inputs, count: int, sample_size: int, out: Path) -> None:
-    display = display_for(
-        inputs.pixels, job.view, ((job.weights.run_settings or {}).get("data", {}).get("rgb_bands", ()))
-    )
+    rgb_bands = (job.weights.run_settings or {}).get("data", {}).get("rgb_bands", ())
+    display = display_for(inputs.pixels, job.view, rgb_bands)
     sample = _take_sample(job, inputs, display, max(sample_size, count))
     rows = _rows(job, inputs, display, sample, count)
     among = f"{len(sample.indices):,} of the " if len(sample.indices) < len(inputs) else "the "
@@ -63,7 +61,7 @@ def _take_sample(job: Job, inputs: Inputs, display: Display, most: int) -> _Samp
     def look(model: nn.Module, crops: Crops) -> tuple[list[Tensor], list[bytes], dict[int, str]]:
         if not len(crops.images):
             return [], [], crops.skipped
-        thumbnails = [pages.as_jpeg(feature_maps.enlarged(photo, _SMALL)) for photo in _photos(crops.images, display)]
+        thumbnails = [pages.as_jpeg(photo) for photo in feature_maps.photos(crops.images, display, _SMALL)]
         return list(F.normalize(outputs.vectors(model, crops.images), dim=1).cpu()), thumbnails, crops.skipped
 
     indices, vectors, thumbnails, skipped = inputs.fair_sample(most), [], [], dict[int, str]()
@@ -79,21 +77,12 @@ def _take_sample(job: Job, inputs: Inputs, display: Display, most: int) -> _Samp
     return _Sample(kept[order], torch.stack(vectors)[order], [thumbnails[place] for place in order])
 
 
-def _photos(images: Tensor, display: Display) -> list[Image.Image]:
-    return [Image.fromarray(pixels) for pixels in display.of_crops(images[None].cpu())[0]]
-
-
 def _rows(job: Job, inputs: Inputs, display: Display, sample: _Sample, count: int) -> str:
     def look(model: nn.Module, crops: Crops) -> list[str]:
         rows = []
-        for image, photo in zip(crops.images, _photos(crops.images, display), strict=True):
-            pictures = {"Image": photo} | dict(
-                zip(("Components", "Attention"), feature_maps.look_at(model, image), strict=True)
-            )
-            shown = {
-                name: feature_maps.enlarged(each, _LARGE, each is photo) for name, each in pictures.items() if each
-            }
-            rows.append("".join(_figure(pages.as_jpeg(each), name, name) for name, each in shown.items()))
+        for image, photo in zip(crops.images, feature_maps.photos(crops.images, display, _LARGE), strict=True):
+            pictures = {"Image": photo} | feature_maps.look_at(model, image, _LARGE)
+            rows.append("".join(_figure(pages.as_jpeg(each), name, name) for name, each in pictures.items()))
         return rows
 
     own = [row for _, rows in job.run(look, inputs, sample.indices[:count]) for row in rows]
