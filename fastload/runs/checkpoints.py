@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -126,10 +126,11 @@ class Checkpoint:
                 f"The checkpoint {path} has version {self.metadata['version']}. Upgrade fastload to read it."
             )
 
-    def verify(self) -> None:
+    def verify(self) -> Self:
         with self.path.open("rb") as file:
             if _checksum(file)[1] != self._crc:
                 raise DamagedCheckpointError(self.path, "it fails its checksum")
+        return self
 
     def names(self) -> list[str]:
         return list(self._file.keys())
@@ -172,11 +173,9 @@ def kept(run: Path, which: str) -> Checkpoint:
     else:
         raise UsageError(f"{run} has no step {which!r}. {choices} There are also @best and @last.")
     try:
-        checkpoint = Checkpoint(path_of(run, step))
-        checkpoint.verify()
+        return Checkpoint(path_of(run, step)).verify()
     except DamagedCheckpointError as error:
         raise FastloadError(f"{error} {choices}") from None
-    return checkpoint
 
 
 def newest_intact(run: Path, set_aside: bool = False) -> Checkpoint | None:
@@ -184,8 +183,7 @@ def newest_intact(run: Path, set_aside: bool = False) -> Checkpoint | None:
     damaged: list[Path] = []
     for step in saved_steps(run):
         try:
-            checkpoint = Checkpoint(path_of(run, step))
-            checkpoint.verify()
+            checkpoint = Checkpoint(path_of(run, step)).verify()
             for path in damaged if set_aside else ():
                 path.replace(path.with_name(f"damaged-{path.stem}"))
             return checkpoint

@@ -7,8 +7,10 @@ once it names them no more. So a copy that is cut short at any point leaves a mi
 import fcntl
 import json
 import os
+import queue
 import secrets
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,55 +34,42 @@ class Contents(NamedTuple):
     steps: list[int]  # The newest comes first.
 
 
-class _Sent(NamedTuple):
-    """Tells a local file from another of the same step."""
-
-    size: int
-    changed_ns: int
-
-
 class Mirror:
     """It copies in a thread of its own. A checkpoint that is outdated before its turn comes is left out."""
 
     def __init__(self, run: Path, place: Location) -> None:
         self._run, self._place = run, place
-        self._changed = threading.Condition()
-        self._is_wanted = self._is_copying = self._is_closed = False
+        self._due: queue.Queue[None] = queue.Queue(maxsize=1)
+        self._is_closed = False
         self._problem: str | None = None
-        self._sent: dict[int, _Sent] = {}
-        threading.Thread(target=self._copy_when_wanted, name="fastload-mirror", daemon=True).start()
+        self._sent: dict[int, tuple[int, int]] = {}  # A file's size and time tell it from another of the same step.
+        threading.Thread(target=self._copy_when_due, name="fastload-mirror", daemon=True).start()
 
     def update(self) -> None:
-        with self._changed:
-            self._is_wanted = True
-            self._changed.notify_all()
+        with suppress(queue.Full):  # The copy that is already due has not begun, so it will see the newest files.
+            self._due.put_nowait(None)
 
     def wait(self) -> str | None:
         """Waits until no copy is due. Returns what went wrong with the last one."""
-        with self._changed:
-            self._changed.wait_for(lambda: not (self._is_wanted or self._is_copying))
-            return self._problem
+        self._due.join()
+        return self._problem
 
     def close(self) -> None:
-        with self._changed:
-            self._is_closed = True
-            self._changed.notify_all()
+        self._is_closed = True
+        self.update()  # This wakes the thread.
 
-    def _copy_when_wanted(self) -> None:
+    def _copy_when_due(self) -> None:
         while True:
-            with self._changed:
-                self._is_copying = False
-                self._changed.notify_all()
-                self._changed.wait_for(lambda: self._is_wanted or self._is_closed)
-                if self._is_closed:
-                    return
-                self._is_wanted, self._is_copying = False, True
+            self._due.get()
+            if self._is_closed:
+                return
             try:
                 self._copy()
                 self._problem = None
             except Exception as error:  # Whatever it is, training goes on and `wait` must return.
                 self._problem = f"The copy to {self._place} failed. {error}"
                 warn(self._problem)
+            self._due.task_done()
 
     def _copy(self) -> None:
         if not checkpoints.saved_steps(self._run):
@@ -105,8 +94,8 @@ class Mirror:
         # The file is opened first, so it stays readable if newer checkpoints push it out in the meantime.
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
-            local = _Sent(status.st_size, status.st_mtime_ns)
-            if self._sent.get(step) == local and folders.size_of(target) == local.size:
+            local = status.st_size, status.st_mtime_ns
+            if self._sent.get(step) == local and folders.size_of(target) == status.st_size:
                 return True
             if not checkpoints.is_intact(path):
                 return False

@@ -104,9 +104,7 @@ def find_checkpoint(path: Path) -> checkpoints.Checkpoint:
     if not path.exists():
         raise UsageError(f"{path} does not exist. Name a run's folder, or one of its checkpoints.")
     if not path.is_dir():
-        checkpoint = checkpoints.Checkpoint(path)
-        checkpoint.verify()
-        return checkpoint
+        return checkpoints.Checkpoint(path).verify()
     if newest := checkpoints.newest_intact(path):
         return newest
     raise FastloadError(
