@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fastload.errors import FastloadError, missing_extra
+from fastload.errors import FastloadError, missing_extra, summary_of
 from fastload.models.architecture import Architecture, Tensors, Translation, VectorsAndGrid
 
 
@@ -52,9 +52,8 @@ class TimmArchitecture(Architecture):
         try:
             module = timm.create_model(self.name, bool(tensors), pretrained_cfg_overlay=overlay, **arguments)
         except (RuntimeError, TypeError, ValueError, KeyError, AssertionError) as error:
-            reason = " ".join(str(error).split())[:300]
             raise FastloadError(
-                f"timm {timm.__version__} cannot build {self.name} with {arguments}: {reason} "
+                f"timm {timm.__version__} cannot build {self.name} with {arguments} ({summary_of(error)}). "
                 "Check the weights and the size, or upgrade timm."
             ) from None
         module.pretrained_cfg.pop("state_dict", None)
@@ -110,9 +109,6 @@ class TimmArchitecture(Architecture):
             return vectors, _as_grid(features[:, getattr(module, "num_prefix_tokens", 0) :], images)
         has_channels_last = features.shape[1] != module.num_features or getattr(module, "output_fmt", "") == "NHWC"
         return vectors, features if has_channels_last else features.permute(0, 2, 3, 1)
-
-    def vectors(self, module: Any, images: Tensor) -> Tensor:
-        return module.forward_head(module.forward_features(images), pre_logits=True)
 
     def translate(self, library: str, tensors: Tensors) -> Translation | None:
         return Translation(tensors, self.model_dump()) if library == "timm" else None

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from fastload.beton.pixels import PixelFormat
-from fastload.errors import FastloadError, UsageError
+from fastload.errors import FastloadError, UsageError, summary_of
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.models import lora, registry
 from fastload.models.vit import ViTSettings
@@ -68,8 +68,9 @@ def load_into(model: nn.Module, checkpoint: Checkpoint, role: str) -> None:
     try:
         model.load_state_dict(state, assign=any(parameter.is_meta for parameter in model.parameters()))
     except RuntimeError as error:
-        reason = " ".join(str(error).split())[:400]
-        raise UsageError(f"The method builds another model than {checkpoint.path} holds: {reason}") from None
+        raise UsageError(
+            f"The method builds another model than {checkpoint.path} holds ({summary_of(error)})."
+        ) from None
 
 
 def _total_steps(checkpoint: Checkpoint) -> int | None:

@@ -1,13 +1,17 @@
 """Another library's JSON configuration, read so that no key is passed over unnoticed."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
+from fastload.beton.pixels import PixelFormat
 from fastload.errors import FastloadError
+
+Side = Annotated[int, Field(ge=1, le=4096)]
+Positive = Annotated[FiniteFloat, Field(gt=0)]
 
 
 class Config:
@@ -58,6 +62,11 @@ class Config:
         if self.take(key, Any, spellings[0]) not in spellings:
             found = json.dumps(spellings[0])
             raise self.refusal(key, f"The weights beside it have {found}. Use the file that was saved with them.")
+
+    def for_each_band(self, key: str, values: Sequence[float], pixels: PixelFormat) -> tuple[float, ...]:
+        if len(values) not in (1, len(pixels.bands)):
+            raise self.refusal(key, f"The model takes {pixels}. Give one value, or one for each band.")
+        return tuple(values) * (len(pixels.bands) // len(values))
 
     def refuse_others(self, harmless: Collection[str]) -> None:
         """Keys that start with an underscore are the libraries' own bookkeeping."""

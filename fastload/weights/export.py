@@ -22,9 +22,7 @@ FORMATS: dict[str, Callable[[Weights, Path, Path], list[str]]] = {
 }
 
 
-def export_run(
-    name: str, format: str, out: Path, student: bool, size: int | None = None, heads: int | None = None
-) -> None:
+def export_run(name: str, format: str, out: Path, student: bool, size: int | None, heads: int | None) -> None:
     if format == "onnx":
         onnx_format.require_installed()
     weights = reader.read_named(name, student=student, heads=heads, size=size)

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, summary_of
 from fastload.files import plain_path
 from fastload.models.architecture import Tensors
 from fastload.runs.tensor_files import write_safetensors
@@ -38,8 +38,9 @@ def read(path: Path) -> Content:
                     return Content(load_file(name), metadata.get(DESCRIPTION_KEY))
             return _unpickled(file)
         except Exception as error:  # A damaged pickle can raise any type of error.
-            reason = " ".join(str(error).split())[:100] or type(error).__name__
-            raise FastloadError(f"{path} is not a whole weights file ({reason}). Download it again.") from None
+            raise FastloadError(
+                f"{path} is not a whole weights file ({summary_of(error)}). Download it again."
+            ) from None
 
 
 def write(tensors: Tensors, path: Path, description: str | None = None) -> None:

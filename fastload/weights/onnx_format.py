@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fastload.errors import FastloadError, missing_extra
+from fastload.errors import FastloadError, missing_extra, summary_of
 from fastload.files import publish
 from fastload.models import outputs
 from fastload.weights import descriptions, files
@@ -67,9 +67,9 @@ def _write_checked(weights: Weights, path: Path) -> str:
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        reason = " ".join(str(error.__cause__ or error).split())[:300]
+        reason = summary_of(error.__cause__ or error)
         raise FastloadError(
-            f"torch cannot write this model as ONNX: {reason} Use {option('format', 'timm')}."
+            f"torch cannot write this model as ONNX ({reason}). Use {option('format', 'timm')}."
         ) from None
     assert program is not None
     description = descriptions.view_entries(weights) | descriptions.own_entries(weights)

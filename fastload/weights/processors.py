@@ -2,18 +2,16 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field, FiniteFloat
+from pydantic import FiniteFloat
 
 from fastload.beton.pixels import PixelFormat, Range
-from fastload.weights.configs import Config
+from fastload.weights.configs import Config, Positive, Side
 from fastload.weights.weights import Weights
 
 FILE_NAMES = ("processor_config.json", "preprocessor_config.json")
-_Side = Annotated[int, Field(ge=1, le=4096)]
-_Size = _Side | tuple[_Side, _Side] | dict[str, _Side | None]
-_Positive = Annotated[FiniteFloat, Field(gt=0)]
+_Size = Side | tuple[Side, Side] | dict[str, Side | None]
 _BILINEAR, _BICUBIC = 2, 3  # These are Pillow's numbers for the filters.
 _FILTERS = {_BILINEAR: "bilinear", _BICUBIC: "bicubic"}
 
@@ -73,10 +71,10 @@ def read(folder: Path, pixels: PixelFormat) -> dict[str, Any]:
 
 def _normalisation(config: Config, pixels: PixelFormat) -> dict[str, Any]:
     """The processor gives (value × factor − mean) ÷ std. That is restated for fastload's levels, or native values."""
-    factor = config.take("rescale_factor", _Positive, 1 / 255)
+    factor = config.take("rescale_factor", Positive, 1 / 255)
     factor = factor if config.take("do_rescale", bool, True) else 1.0
     means = config.take("image_mean", FiniteFloat | list[FiniteFloat])
-    deviations = config.take("image_std", _Positive | list[_Positive])
+    deviations = config.take("image_std", Positive | list[Positive])
     if not config.take("do_normalize", bool, True):
         means, deviations = 0.0, 1.0
     black, white = config.take(_INPUT_RANGE, tuple[FiniteFloat, FiniteFloat], (0, pixels.full_scale))
@@ -84,10 +82,8 @@ def _normalisation(config: Config, pixels: PixelFormat) -> dict[str, Any]:
         raise config.refusal(_INPUT_RANGE, "A range must rise. Export the model again.")
 
     def restated(key: str, values: float | list[float], shift: float) -> tuple[float, ...]:
-        values, count = values if isinstance(values, list) else [values], len(pixels.bands)
-        if len(values) not in (1, count):
-            raise config.refusal(key, f"The model takes {pixels}. Give one value, or one for each band.")
-        return tuple((value - shift) / ((white - black) * factor) for value in values) * (count // len(values))
+        each = config.for_each_band(key, values if isinstance(values, list) else [values], pixels)
+        return tuple((value - shift) / ((white - black) * factor) for value in each)
 
     return {"mean": restated("image_mean", means, black * factor), "std": restated("image_std", deviations, 0)}
 

@@ -10,12 +10,10 @@ from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from fastload.models.timm_architecture import TimmArchitecture
 from fastload.weights import descriptions, files, folders, layouts, single_files
-from fastload.weights.configs import Config
+from fastload.weights.configs import Config, Positive, Side
 from fastload.weights.transformers_format import COMMON_KEYS
 from fastload.weights.weights import Weights
 
-_Side = Annotated[int, Field(ge=1, le=4096)]
-_Positive = Annotated[FiniteFloat, Field(gt=0)]
 # These would make timm read other files or build no classifier. They say nothing about an architecture.
 _FACTORY_ARGUMENTS = re.compile(r"pretrained.*|checkpoint_path|cache_dir|features_only|device|dtype")
 # timm builds a model from `model_args` alone. These keys only describe the model, its classes and its origin, or a
@@ -37,7 +35,7 @@ def read(path: Path, config: Config) -> Weights:
         raise given.refusal(refused, "That is no argument of an architecture. Remove it.")
     arguments = config.take("model_args", dict[str, Any], {})
     view = config.section("pretrained_cfg") if "pretrained_cfg" in config else config  # Old files have no section.
-    bands, height, width = view.take("input_size", tuple[PositiveInt, _Side, _Side], (3, 224, 224))
+    bands, height, width = view.take("input_size", tuple[PositiveInt, Side, Side], (3, 224, 224))
     fields = descriptions.own_fields(config.values, config.origin)
 
     tensors = folders.read_tensors(path)
@@ -49,27 +47,18 @@ def read(path: Path, config: Config) -> Weights:
         architecture = TimmArchitecture(name=name, arguments={"num_classes": classes} | arguments).for_bands(bands)
         weights = Weights(architecture if "img_size" in given else architecture.at_size(width), tensors, width)
     if "img_size" in given and view.take("fixed_input_size", bool, False):
-        side = given.take("img_size", _Side | tuple[_Side, _Side])
+        side = given.take("img_size", Side | tuple[Side, Side])
         height, width = side if isinstance(side, tuple) else (side, side)
 
     weights = replace(weights, **fields)
     weights.require_band_count(bands, path.parent)
-    weights = replace(weights, **_normalisation(view, weights), **_geometry(view, height, width))
+    mean = view.for_each_band("mean", view.take("mean", list[FiniteFloat], weights.mean), weights.pixels)
+    std = view.for_each_band("std", view.take("std", list[Positive], weights.std), weights.pixels)
+    weights = replace(weights, mean=mean, std=std, **_geometry(view, height, width))
     view.require("hf_hub_filename", path.name, "pytorch_model.bin")
     for each in (view, config):
         each.refuse_others({*_HARMLESS, *COMMON_KEYS, *descriptions.OWN_KEYS})
     return weights
-
-
-def _normalisation(view: Config, weights: Weights) -> dict[str, Any]:
-    pixels = weights.pixels
-    fields = {}
-    for key, kind in {"mean": FiniteFloat, "std": _Positive}.items():
-        values = view.take(key, list[kind], getattr(weights, key))  # type: ignore[valid-type]
-        if len(values) not in (1, len(pixels.bands)):
-            raise view.refusal(key, f"The model takes {pixels}. Give one value, or one for each band.")
-        fields[key] = tuple(values) * (len(pixels.bands) // len(values))
-    return fields
 
 
 def _geometry(view: Config, height: int, width: int) -> dict[str, Any]:

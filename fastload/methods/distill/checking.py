@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fastload.errors import UsageError
+from fastload.errors import UsageError, summary_of
 from fastload.loader.augment.views import sides_of
 from fastload.methods.distill.settings import DistillSettings
 from fastload.methods.distill.teacher import Teacher
@@ -50,10 +50,9 @@ def _widths_of(name: str, run: _Features, size: int | tuple[int, int], settings:
     try:
         vectors, features = run(torch.zeros(1, len(settings.crops.mean), *sides_of(size)))
     except (RuntimeError, AssertionError, ValueError, TypeError) as error:
-        reason = " ".join(str(error).split())[:200] or type(error).__name__
         raise UsageError(
-            f"The {name} cannot take crops of {size} px ({reason}). Choose another crops.size or teacher_size. A model "
-            "of one fixed size cannot follow a size_schedule."
+            f"The {name} cannot take crops of {size} px ({summary_of(error)}). Choose another crops.size or "
+            "teacher_size. A model of one fixed size cannot follow a size_schedule."
         ) from None
     if not (isinstance(vectors, Tensor) and vectors.ndim == 2):
         raise UsageError(f"The {name} does not give one vector for each image. Choose another model.")
