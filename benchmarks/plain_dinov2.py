@@ -51,7 +51,7 @@ class Network(nn.Module):
     def __init__(self, settings: Dinov2Settings) -> None:
         super().__init__()
         model, head, width = settings.model, settings.head, settings.model.width
-        self.grid = settings.grid
+        self.grid = settings.crops.largest_size // model.patch_size
         self.backbone = _holder(
             cls_token=torch.empty(1, 1, width),
             pos_embed=torch.empty(1, 1 + self.grid**2, width),

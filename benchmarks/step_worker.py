@@ -66,8 +66,8 @@ class Workload:
         student = plain_dinov2.Network(settings)
         student.load_state_dict({n: self._method.initial_value(n, p.shape) for n, p in student.named_parameters()})
         trainer = plain_dinov2.Trainer(settings, student.to(self._device))
-        cells = masking.draw_masks(settings.masks, settings.grid, 0, 0, settings.batch_size, range(images))
-        capacity = masking.capacity(settings.masks, settings.grid, settings.batch_size, images)
+        cells = masking.draw_masks(settings.masks, student.grid, 0, 0, settings.batch_size, range(images))
+        capacity = masking.capacity(settings.masks, student.grid, settings.batch_size, images)
         masks = masking.Masks.pack(cells, capacity, self._device)
         return partial(trainer.step, *self._crops, masks.cells, self._method.schedule(_STEP))
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import torch
+from torch import nn
 
 from fastload.evaluation import verdict
 from fastload.evaluation.devices import allowing_tf32, inference_devices
@@ -11,6 +11,7 @@ from fastload.evaluation.knn import effective_rank, knn_answers
 from fastload.evaluation.linear import linear_probe
 from fastload.evaluation.splitting import thinned
 from fastload.evaluation.verdict import Answers
+from fastload.loader.augment.recipes import CenterCrop
 from fastload.terminal import progress
 from fastload.weights.weights import Weights
 
@@ -37,28 +38,25 @@ def evaluate(
         weights.view()
         for images, _ in (train, queries):
             images.pixels.require_fit_for(weights.pixels, each, images.data)
-    devices = inference_devices()
+    devices, voters = inference_devices(), thinned(train, bank).labelled()
+
+    def measure(weights: Weights) -> _Measured:
+        copies, view = [tuned_for_inference(weights.build(device)) for device in devices], weights.view()
+        results, knn = _knn(copies, view, voters, queries)
+        if not (linear or linear_steps):
+            return _Measured(results, knn, None)
+        answers, how = linear_probe(copies, train.labelled(), queries.labelled(), view, linear_steps)
+        return _Measured(results | _accuracies(linear_top1=answers) | {"linear": how}, knn, answers)
+
     with allowing_tf32(devices[0].type == "cuda"):
-        first, *others = [
-            _measure(weights, train, queries, devices, bank, linear, linear_steps) for weights in all_weights
-        ]
+        first, *others = map(measure, all_weights)
     results = first.results | {"held_out": train.images is queries.images}
     for second in others:
         results |= _compared(first, second, *names)
     return results
 
 
-def _measure(
-    weights: Weights,
-    train: Chosen,
-    queries: Chosen,
-    devices: list[torch.device],
-    bank_size: int | None,
-    probes: bool,
-    steps: int | None,
-) -> _Measured:
-    copies, view = [tuned_for_inference(weights.build(device)) for device in devices], weights.view()
-    bank = thinned(train, bank_size).labelled()
+def _knn(copies: list[nn.Module], view: CenterCrop, bank: Chosen, queries: Chosen) -> tuple[dict[str, Any], Answers]:
     with progress(100, passing=True) as show:
 
         def watch(fraction: float, text: str) -> None:
@@ -75,10 +73,7 @@ def _measure(
         "queries": len(top1),
         "image_size": view.size,
     }
-    if not (probes or steps):
-        return _Measured(results, top1, None)
-    linear, how = linear_probe(copies, train.labelled(), queries.labelled(), view, steps)
-    return _Measured(results | _accuracies(linear_top1=linear) | {"linear": how}, top1, linear)
+    return results, top1
 
 
 def _accuracies(**named: Answers) -> dict[str, Any]:

@@ -1,20 +1,48 @@
 """`load_model`: a trained model as a module in the user's own program."""
 
 import os
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastload.arguments import AnyPath, checked
-from fastload.errors import FastloadError
-from fastload.evaluation.encoder import Encoder
+from fastload.errors import FastloadError, UsageError
 from fastload.hardware.torch_build import usable_gpus
+from fastload.loader.augment.recipes import CenterCrop
 from fastload.methods import registry
+from fastload.models import outputs
+from fastload.terminal import counted
 from fastload.training import method_calls
 from fastload.training.advanced_method import RunContext, bind
 from fastload.training.method import Method
 from fastload.weights import checkpoint_format, descriptions, reader
+from fastload.weights.weights import Weights
+
+
+class Encoder(nn.Module):
+    """From normalised images, (batch, bands, height, width), to one vector each. `recipe` makes such images."""
+
+    def __init__(self, weights: Weights, device: torch.device) -> None:
+        super().__init__()
+        self.backbone = weights.build(device).requires_grad_(True)
+        self.pixels, self._without_tensors = weights.pixels, replace(weights, tensors={}, head_tensors={})
+        self.eval()
+
+    @cached_property
+    def recipe(self) -> CenterCrop:
+        """It is made only when asked for, so that a model with another kind of preprocessing still loads."""
+        return self._without_tensors.view()
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.shape[1] != len(self.pixels.bands):
+            raise UsageError(
+                f"The model takes {self.pixels}, and got images of {counted(images.shape[1], 'band')}, "
+                f"{tuple(images.shape)}. Give it data of its own format."
+            )
+        return outputs.vectors(self.backbone, images)
 
 
 @checked

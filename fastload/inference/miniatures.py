@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
 from fastload.errors import FastloadError
 from fastload.evaluation.devices import spread
@@ -24,28 +24,15 @@ class Miniatures:
     def __init__(self, inputs: Inputs, indices: Indices, model_view: CenterCrop, path: Path) -> None:
         """Reads the images with those `indices`, of which there must be some."""
         self._indices = np.unique(indices)
-        self._sizes = np.zeros((len(self._indices), 2), np.int64)
+        count = len(self._indices)
+        self._sizes = np.zeros((count, 2), np.int64)
         # RGB is normalised alike for every model, so that a pair's similarity does not depend on the model.
         mean, std = (model_view.mean, model_view.std) if model_view.bands else (IMAGENET["mean"], IMAGENET["std"])
         view = whole_view(SIDE, mean, std, model_view.bands)
-        with path.open("wb") as file, closing(self._read(inputs, view)) as batches:
-            for images in batches:
-                file.write(images.half().contiguous().numpy().data)
-        self._pixels = np.memmap(path, np.float16, "r").reshape(len(self._indices), -1, SIDE, SIDE)
-
-    def sizes(self, indices: Indices) -> NDArray[np.int64]:
-        """The heights and widths of the images themselves, as (images, 2)."""
-        return self._sizes[np.searchsorted(self._indices, indices)]
-
-    def pixels(self, indices: Indices) -> NDArray[np.float16]:
-        return self._pixels[np.searchsorted(self._indices, indices)]
-
-    def _read(self, inputs: Inputs, view: CenterCrop) -> Generator[Tensor, None, None]:
-        count = len(self._indices)
         spans = [slice(start, start + _IMAGES_AT_ONCE) for start in range(0, count, _IMAGES_AT_ONCE)]
         on_the_cpu = nn.LayerNorm(1)  # Crops come on the device, and in the type, of a module's parameters.
         loaded = inputs.crops(on_the_cpu, view, _IMAGES_AT_ONCE, (self._indices[span] for span in spans))
-        with closing(loaded), progress(count, passing=True) as show:
+        with path.open("wb") as file, closing(loaded), progress(count, passing=True) as show:
             for span, crops in zip(spans, loaded, strict=True):
                 for index, reason in crops.skipped.items():
                     raise FastloadError(
@@ -54,7 +41,15 @@ class Miniatures:
                     )
                 self._sizes[span] = inputs.sizes(self._indices[span])
                 show(span.start, f"reading the images that have a candidate: {span.start:,}/{count:,}")
-                yield crops.images
+                file.write(crops.images.half().contiguous().numpy().data)
+        self._pixels = np.memmap(path, np.float16, "r").reshape(count, -1, SIDE, SIDE)
+
+    def sizes(self, indices: Indices) -> NDArray[np.int64]:
+        """The heights and widths of the images themselves, as (images, 2)."""
+        return self._sizes[np.searchsorted(self._indices, indices)]
+
+    def pixels(self, indices: Indices) -> NDArray[np.float16]:
+        return self._pixels[np.searchsorted(self._indices, indices)]
 
 
 def similarities(

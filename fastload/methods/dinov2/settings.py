@@ -71,11 +71,6 @@ class Dinov2Settings(RunSettings):
     def band_count(self) -> int:
         return len(self.crops.mean)
 
-    @property
-    def grid(self) -> int:
-        """The patches along a global crop's longer side."""
-        return self.crops.largest_size // self.model.patch_size
-
     def patches_in(self, size: int | tuple[int, int]) -> int:
         return math.prod(side // self.model.patch_size for side in sides_of(size))
 
