@@ -68,9 +68,8 @@ def load_into(model: nn.Module, checkpoint: Checkpoint, role: str) -> None:
     try:
         model.load_state_dict(state, assign=any(parameter.is_meta for parameter in model.parameters()))
     except RuntimeError as error:
-        raise UsageError(
-            f"The method builds another model than {checkpoint.path} holds ({summary_of(error)})."
-        ) from None
+        reason = summary_of(error)
+        raise UsageError(f"The method builds another model than {checkpoint.path} holds ({reason}).") from None
 
 
 def _total_steps(checkpoint: Checkpoint) -> int | None:

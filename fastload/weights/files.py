@@ -38,9 +38,8 @@ def read(path: Path) -> Content:
                     return Content(load_file(name), metadata.get(DESCRIPTION_KEY))
             return _unpickled(file)
         except Exception as error:  # A damaged pickle can raise any type of error.
-            raise FastloadError(
-                f"{path} is not a whole weights file ({summary_of(error)}). Download it again."
-            ) from None
+            reason = summary_of(error)
+            raise FastloadError(f"{path} is not a whole weights file ({reason}). Download it again.") from None
 
 
 def write(tensors: Tensors, path: Path, description: str | None = None) -> None:

@@ -22,10 +22,7 @@ def suitable_size(weights: Weights, wanted: int) -> int:
 
 
 class Teacher(nn.Module):
-    """The frozen teacher.
-
-    It takes images as the student sees them, and brings them to its own size and normalisation.
-    """
+    """It takes images as the student sees them, and brings them to its own size and normalisation."""
 
     scale: Tensor
     shift: Tensor
