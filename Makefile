@@ -1,21 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Test files run side by side. Most of them start several ranks, so more than a few gains nothing.
-JOBS ?= 2
-SELECTION = -m 'not slow'
+# Many tests wait for other processes, so two cores keep three workers busy.
+JOBS ?= 3
 
-.PHONY: demo test test-all lint bench gpu-check gpu-kit
+.PHONY: demo test test-quick lint bench gpu-check gpu-kit
 
 demo: .venv/.base
 	$(BIN)/fastload demo
 
-# The tests start hundreds of processes, each of which would otherwise compile the package's bytecode again.
+# Workers take one test at a time, so that they finish together.
 test: .venv/.dev
-	$(BIN)/python -m compileall -q fastload fastload/converters/
-	$(BIN)/pytest -n $(JOBS) --dist worksteal $(SELECTION)
+	$(BIN)/pytest -n $(JOBS) --maxschedchunk 1 $(SELECTION)
 
-test-all: SELECTION =
-test-all: test
+test-quick: SELECTION = -m 'not slow'
+test-quick: test
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from benchmarks import gpu_kit
 from tests.conftest import require
 from tests.pictures import encoded, picture
+from tests.skipping import OTHER_HARDWARE
 
 USE = """
 import sys, numpy, nvidia.cu13, pydantic, simplejpeg
@@ -38,7 +39,7 @@ def installed_files(requirement):
     return files
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the kit is for x86-64")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason=f"{OTHER_HARDWARE}: the kit is for x86-64")
 def test_the_kit_and_the_checkout_are_under_55_mb_and_its_codecs_work(tmp_path):
     require("nvidia.nvimgcodec")
     files = {name: file for line in gpu_kit.lacking() for name, file in installed_files(Requirement(line)).items()}
