@@ -56,7 +56,7 @@ def repeated(source: Path, path: Path, count: int, classes: int = 1000, by_class
             label = index * classes // count if by_class else index * 2_654_435_761 % 2**32 % classes
             writer.add(*images[index % len(images)], label, f"n{label:08}/n{label:08}_{index}.JPEG")
         writer.finish()
-        writer.publish()
+        writer.partial_path.replace(path)
     return path
 
 

@@ -42,7 +42,7 @@ def write_beton(path, images, labels=None, classes=(), **options):
                 stored, info = image.tobytes(), ImageInfo.of(image.tobytes(), layout.RAW, *image.size)
             writer.add(stored, info, index % 7 if labels is None else int(labels[index]), f"folder/{index}.jpg")
         writer.finish()
-        writer.publish()
+        writer.partial_path.replace(path)
     return path
 
 

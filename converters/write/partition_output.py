@@ -19,7 +19,7 @@ from fastload.errors import FastloadError, UsageError
 from fastload.files import exclusive_use, make_output_folder, publish
 from fastload.storage import folders
 from fastload.storage.urls import Location, Url
-from fastload.terminal import counted, warn
+from fastload.terminal import counted, examples, warn
 from fastload.wording import option
 
 _HARMLESS_SKIPS = 10  # A small partition may by chance hold more bad files than good ones.
@@ -117,7 +117,7 @@ class PartitionOutput(Output):
         """The partition that finishes last joins the lists, which saves every later reader from fetching them all."""
         place, total = self.destination.place, self._partition.total
         if missing := manifest.missing_partitions(manifest.partitions_in(place).get(total, set()), total):
-            return [f"Part {self._partition.number} of {total} is done. Still missing: {missing}."]
+            return [f"Part {self._partition.number} of {total} is done. Still missing: {examples(missing, 10)}."]
         partitions = manifest.read_partitions(place)
         joined = manifest.join(partitions, place)
         if (fraction := self.options.val_fraction) and not {"train", "val"} <= joined.splits.keys():

@@ -20,6 +20,7 @@ from fastload.beton.extra_fields import Mask
 from fastload.beton.file import File
 from fastload.beton.pixels import PixelFormat
 from fastload.beton.provenance import Provenance
+from fastload.errors import FastloadError
 
 VERSION = 4  # A file is written as the first version that has all that it needs.
 # This ends the footer. It also starts the image field's arguments, so that a lost footer is noticed.
@@ -28,10 +29,6 @@ _SIZES = struct.Struct("<QQI")  # These are the sections' length, the head's len
 _FOOTER_BYTES = _SIZES.size + 4 + len(MAGIC)
 _PIECE_BYTES = 16 << 20
 DIGEST_BYTES = 16
-
-
-class NewerCatalogError(ValueError):
-    pass
 
 
 class Origins(NamedTuple):
@@ -101,7 +98,8 @@ class Catalog:
         if zlib.crc32(head + footer[: _SIZES.size]) != int.from_bytes(footer[_SIZES.size :][:4], "little"):
             raise ValueError("its catalog fails its checksum")
         if version > VERSION:
-            raise NewerCatalogError(f"its catalog has version {version}, and this fastload reads up to {VERSION}")
+            problem = f"its catalog has version {version}, and this fastload reads up to {VERSION}"
+            raise FastloadError(f"Cannot read {file.path}: {problem}. Upgrade fastload.")
         summary = json.loads(head)
         self.classes: list[str] = summary["classes"]
         self.fingerprint: str = summary["fingerprint"]

@@ -5,7 +5,6 @@ import stat
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,11 +22,6 @@ REMEDY = "Copy or convert the file again."
 UNFINISHED = ".unfinished"
 
 
-class Status(NamedTuple):
-    size: int
-    modified_ns: int
-
-
 class OpenFile:
     """It stays the same file if its path is deleted or renamed over. Only writing into it changes what is read."""
 
@@ -35,7 +29,7 @@ class OpenFile:
         self.path = path
         self.descriptor = _open(path)
         weakref.finalize(self, os.close, self.descriptor)
-        self.size = self.status().size
+        self.size = self.status()[0]
 
     def read(self, start: int, stop: int) -> NDArray[np.uint8]:
         """A copy of those bytes, or of those that lay before the file's end when it was opened."""
@@ -60,12 +54,13 @@ class OpenFile:
             "To replace a file that is in use, copy it under another name and then rename it."
         )
 
-    def status(self) -> Status:
+    def status(self) -> tuple[int, int]:
+        """The size that it has at present, and the time of its last change."""
         try:
             status = os.fstat(self.descriptor)
         except OSError as error:
             raise FastloadError(f"Cannot read {self.path}: {error.strerror}. Check its storage.") from None
-        return Status(status.st_size, status.st_mtime_ns)
+        return status.st_size, status.st_mtime_ns
 
 
 File = OpenFile | RemoteFile

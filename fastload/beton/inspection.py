@@ -1,57 +1,11 @@
-"""Describing a beton, and checking every byte of it."""
+"""Checking every byte of a beton."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
-import numpy as np
-
-from fastload.beton.layout import Kind
 from fastload.beton.reader import Beton
 from fastload.errors import FastloadError
 
 _PIECE_BYTES = 16 << 20
-
-
-def describe(beton: Beton) -> dict[str, Any]:
-    fields, rows = beton.structure.fields, beton.structure.rows
-    summary: dict[str, Any] = {
-        "file": str(beton.path),
-        "written_by": "fastload" if beton.structure.catalog else "FFCV",
-        "samples": len(beton),
-        "bytes": beton.file.size,
-        "page_bytes": beton.structure.page_bytes,
-        "fingerprint": beton.fingerprint,
-        "fields": {
-            name: "mask" if name in beton.structure.masks else field.kind.name.lower() for name, field in fields.items()
-        },
-        "classes": beton.classes,
-        "pixels": beton.pixels.model_dump(mode="json"),
-        "images": {},
-        "labels": {},
-    }
-    for name, field in fields.items() if len(beton) else ():
-        if field.kind == Kind.IMAGE:
-            columns = {
-                "width": rows[name]["width"],
-                "height": rows[name]["height"],
-                "bytes": beton.structure.lengths[name],
-            }
-            jpeg, raw, packed = np.bincount(rows[name]["mode"], minlength=3).tolist()
-            counts = {"jpeg": jpeg, "raw": raw} | ({"packed": packed} if packed else {})
-            summary["images"][name] = counts | {key: _range(column) for key, column in columns.items()}
-        elif field.kind == Kind.INT and (name == "label" or not beton.structure.catalog):
-            labels, sizes = np.unique(rows[name], return_counts=True)
-            summary["labels"][name] = {
-                "unlabelled": int(sizes[labels == -1].sum()),
-                "distinct": int((labels != -1).sum()),
-            }
-            if (labels != -1).any():
-                summary["labels"][name]["per_class"] = _range(sizes[labels != -1])
-    return summary
-
-
-def _range(values: Any) -> dict[str, int]:
-    return {"min": int(values.min()), "median": int(np.median(values)), "max": int(values.max())}
 
 
 def find_damage(beton: Beton, on_progress: Callable[[int], None]) -> Iterator[str]:

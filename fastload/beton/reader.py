@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
 from fastload.beton import layout, packing, structure
-from fastload.beton.catalog import Catalog, NewerCatalogError
+from fastload.beton.catalog import Catalog
 from fastload.beton.extra_fields import Mask, unpack_mask
 from fastload.beton.file import REMEDY, File, open_file, open_named_file
 from fastload.beton.layout import Kind
@@ -46,22 +46,20 @@ class Beton:
         self._absolute_path, self._checked_status = self.path.absolute(), file.status()
         try:
             self.structure = structure.parse(file)
-        except NewerCatalogError as error:
-            raise FastloadError(f"Cannot read {self.path}: {error}. Upgrade fastload.") from None
         except ValueError as error:
             file.forget(0, file.size)
             raise FastloadError(f"{self.path} is not a usable beton file: {error}. {REMEDY}") from None
-        self._fingerprint = _fingerprint(file, self.structure)
+        self._fingerprint = catalog.fingerprint if (catalog := self.structure.catalog) else self._sampled_fingerprint()
 
     def __len__(self) -> int:
         return len(self.structure.rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        index = self._position(index)
+        index = position_of(index, len(self))
         return {name: self.value(name, index) for name in self.structure.fields}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._absolute_path, self.fingerprint)
+        return _reopen, (self._absolute_path, self.fingerprint, getattr(self.file, "cache", None))
 
     def __repr__(self) -> str:
         return f"Beton({str(self.path)!r}, {counted(len(self), 'sample')})"
@@ -78,7 +76,7 @@ class Beton:
 
     def source(self, index: int) -> str | None:
         """The sample's path within what was converted. None for FFCV's files."""
-        catalog, position = self.intact_catalog(), self._position(index)
+        catalog, position = self.intact_catalog(), position_of(index, len(self))
         return catalog.source(position).decode(errors="surrogateescape") if catalog else None
 
     def sources(self) -> Iterator[str]:
@@ -95,7 +93,8 @@ class Beton:
 
     def stored_bytes(self, field: str, index: int) -> NDArray[np.uint8]:
         """Reads a field's bytes as they are in the file, without checking them."""
-        return _stored_bytes(self.file, self.structure, field, index)
+        pointer = int(self.structure.rows[field][index]["pointer"])
+        return self.file.read(pointer, pointer + int(self.structure.lengths[field][index]))
 
     def passes_checksum(self, field: str, index: int, stored: NDArray[np.uint8]) -> bool:
         catalog, row = self.structure.catalog, self.structure.rows[index : index + 1].view(np.uint8)
@@ -106,10 +105,11 @@ class Beton:
         if (status := self.file.status()) == self._checked_status:
             return
         try:
-            is_same = status and status.size == self.file.size and self._holds_the_same(structure.parse(self.file))
-        except ValueError:
-            is_same = False
-        if not is_same:
+            now = Beton.over(self.file)
+        except FastloadError:
+            raise self.file.changed_error() from None
+        same_rows = np.array_equal(now.structure.rows.view(np.uint8), self.structure.rows.view(np.uint8))
+        if not (status and status[0] == self.file.size and same_rows and now.fingerprint == self.fingerprint):
             raise self.file.changed_error()
         self._checked_status = status
 
@@ -128,15 +128,6 @@ class Beton:
         if catalog and not catalog.sections_intact:
             raise FastloadError(f"The source paths and checksums in {self.path} are damaged. {REMEDY}")
         return catalog
-
-    def _holds_the_same(self, now: structure.Structure) -> bool:
-        same_rows = np.array_equal(now.rows.view(np.uint8), self.structure.rows.view(np.uint8))
-        return same_rows and _fingerprint(self.file, now) == self.fingerprint
-
-    def _position(self, index: int) -> int:
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"index {index} is out of range for {counted(len(self), 'sample')}")
-        return operator.index(index) % len(self)
 
     def value(self, name: str, index: int) -> Any:
         field, slot = self.structure.fields[name], self.structure.rows[name][index]
@@ -162,6 +153,30 @@ class Beton:
             "Use fewer workers, or convert the data again with a smaller longest side."
         )
 
+    def _sampled_fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for name, field in self.structure.fields.items():
+            slots = self.structure.rows[name]
+            if not field.has_blob:
+                digest.update(slots.tobytes())
+            elif field.kind == Kind.IMAGE:
+                for column in (slots["width"], slots["height"], self.structure.lengths[name]):
+                    digest.update(column.tobytes())
+                for stored in self.sampled_images(name):
+                    digest.update(stored.data)
+        return digest.hexdigest()[:32]
+
+    def sampled_images(self, field: str) -> Iterator[NDArray[np.uint8]]:
+        """Reads up to 64 images, from the first sample to the last."""
+        return (self.stored_bytes(field, index) for index in range(0, len(self), len(self) // 64 + 1))
+
+
+def position_of(index: int, samples: int) -> int:
+    """A negative index counts from the end."""
+    if not -samples <= operator.index(index) < samples:
+        raise IndexError(f"index {index} is out of range for {counted(samples, 'sample')}")
+    return operator.index(index) % samples
+
 
 def decode_value(field: layout.Field, stored: NDArray[np.uint8], slot: np.void, mask: Mask | None) -> Any:
     """`slot` has an image's mode, width and height. Raises ValueError if the bytes are damaged."""
@@ -174,32 +189,11 @@ def decode_value(field: layout.Field, stored: NDArray[np.uint8], slot: np.void, 
     return json.loads(stored.tobytes().rstrip(b"\0")) if field.kind == Kind.JSON else stored.tobytes()
 
 
-def _reopen(path: Location, fingerprint: str) -> Beton:
-    beton = Beton.over(open_file(path, Cache()))
+def _reopen(path: Location, fingerprint: str, cache: Cache | None) -> Beton:
+    beton = Beton.over(open_file(path, cache or Cache()))
     if beton.fingerprint != fingerprint:
         raise FastloadError(f"{path} has been replaced by other data since it was opened. Open it again.")
     return beton
-
-
-def _stored_bytes(file: File, parsed: structure.Structure, field: str, index: int) -> NDArray[np.uint8]:
-    pointer = int(parsed.rows[field][index]["pointer"])
-    return file.read(pointer, pointer + int(parsed.lengths[field][index]))
-
-
-def _fingerprint(file: File, parsed: structure.Structure) -> str:
-    if parsed.catalog:
-        return parsed.catalog.fingerprint
-    digest = hashlib.sha256()
-    for name, field in parsed.fields.items():
-        slots = parsed.rows[name]
-        if not field.has_blob:
-            digest.update(slots.tobytes())
-        elif field.kind == Kind.IMAGE:
-            for column in (slots["width"], slots["height"], parsed.lengths[name]):
-                digest.update(column.tobytes())
-            for index in range(0, len(slots), len(slots) // 64 + 1):
-                digest.update(_stored_bytes(file, parsed, name, index).data)
-    return digest.hexdigest()[:32]
 
 
 def decode_image(stored: NDArray[np.uint8], mode: int, width: int, height: int) -> NDArray[Any]:

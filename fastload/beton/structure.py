@@ -4,7 +4,6 @@ All that is checked here is a private copy, so it still holds if the file change
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -79,7 +78,7 @@ def parse(file: File) -> Structure:
     rows = file.read(rows_start, rows_end).view(layout.row_type(list(fields.values())))
     blobs = range(rows_end, table_start - (own.size if own else 0))
     lengths = {
-        name: _lengths_from_table(field, rows[name], _table_chunks(file, table_start), blobs)
+        name: _lengths_from_table(field, rows[name], file, table_start, blobs)
         for name, field in fields.items()
         if field.has_blob
     }
@@ -103,18 +102,13 @@ def _ends_with_catalog(file: File, region: range) -> bool:
     return True
 
 
-def _table_chunks(file: File, table_start: int) -> Iterator[NDArray[np.void]]:
-    chunk_bytes = _CHUNK * layout.TABLE_ENTRY.itemsize
-    for start in range(table_start, file.size, chunk_bytes):
-        yield file.read(start, start + chunk_bytes).view(layout.TABLE_ENTRY)
-
-
 def _lengths_from_table(
-    field: Field, slots: NDArray[np.void], table: Iterator[NDArray[np.void]], blobs: range
+    field: Field, slots: NDArray[np.void], file: File, table_start: int, blobs: range
 ) -> NDArray[np.uint32]:
     """Matches each entry with the slot of the sample that it names: linear time, no sorting."""
-    lengths = np.zeros(len(slots), np.uint32)
-    for number, entries in enumerate(table):
+    lengths, chunk_bytes = np.zeros(len(slots), np.uint32), _CHUNK * layout.TABLE_ENTRY.itemsize
+    for number, start in enumerate(range(table_start, file.size, chunk_bytes)):
+        entries = file.read(start, start + chunk_bytes).view(layout.TABLE_ENTRY)
         if entries["sample"].max() >= len(slots):
             entry = number * _CHUNK + entries["sample"].argmax()
             raise ValueError(f"table entry {entry} names a sample that does not exist")

@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,7 +16,6 @@ from fastload.beton.extra_fields import Mask, common_scale
 from fastload.beton.layout import Field, Kind
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.beton.provenance import Provenance
-from fastload.files import publish
 
 _PLAIN_FIELDS = [Field("image", Kind.IMAGE), Field("label", Kind.INT)]
 # Small samples are written together, since each call of the system hands the GIL to the workers and must wait for it.
@@ -59,7 +57,7 @@ def all_fields(further: Sequence[Field], pixels: PixelFormat) -> list[Field]:
 
 
 class BetonWriter:
-    """Writes to `NAME.partial`. The header comes last, and `publish` gives the whole file its name.
+    """Writes to `NAME.partial`. The header comes last, and the caller then gives the whole file its name.
 
     Rows are reserved for `capacity` samples, and fewer may be added. The bytes depend only on what is added. With a
     `provenance`, every sample needs its origin.
@@ -84,10 +82,8 @@ class BetonWriter:
         self._page_bytes = page_bytes
         self._fields = all_fields(further, pixels)
         self._descriptors = layout.describe_fields(self._fields)
-        self._rows, self._rows_start = (
-            np.zeros(capacity, layout.row_type(self._fields)),
-            layout.rows_offset(len(self._descriptors)),
-        )
+        self._rows = np.zeros(capacity, layout.row_type(self._fields))
+        self._rows_start = layout.rows_offset(len(self._descriptors))
         self._row_bytes = self._rows.view(np.uint8).data
         self._blob_names = [field.name for field in self._fields if field.has_blob]
         self._lengths = np.zeros((len(self._blob_names), capacity), np.uint32)
@@ -110,7 +106,7 @@ class BetonWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         os.close(self._descriptor)
 
     def add(
@@ -165,9 +161,6 @@ class BetonWriter:
         os.fsync(self._descriptor)
         header["table"] = end
         self._write(header.tobytes() + descriptors.tobytes(), 0)
-
-    def publish(self) -> None:
-        publish(self.partial_path, self.path)
 
     def _place(self, length: int) -> tuple[int, int]:
         """The next blob's pointer, and the page size that it needs.

@@ -1,7 +1,6 @@
 """An ordered list of betons that is used as one. Its indices count through its sources and their parts."""
 
 import hashlib
-import operator
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,14 +13,14 @@ from numpy.typing import NDArray
 
 from fastload.beton.layout import Field
 from fastload.beton.pixels import RGB, PixelFormat
-from fastload.beton.reader import Beton
+from fastload.beton.reader import Beton, position_of
 from fastload.data.classes import join_classes, numbered
+from fastload.data.facts import facts_of, listing_of
 from fastload.data.index import Entries, HeldIndex, Index, Integers, PagedIndex
 from fastload.data.parts import Part
-from fastload.errors import UsageError
+from fastload.errors import FastloadError, UsageError
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
-from fastload.terminal import counted
 from fastload.wording import option
 
 Numbers = tuple[int, ...] | None  # These map one list's class numbers to another's. None keeps them.
@@ -39,8 +38,10 @@ class Source:
     @classmethod
     def of(cls, beton: Beton, cache: Cache, stays_open: bool = True) -> Self:
         """FFCV's files always stay open, since nothing but their status shows that they are unchanged."""
-        holds = stays_open or beton.structure.catalog is None
-        return cls(beton.path, ((Part.held if holds else Part.listed)(beton, cache),), beton.classes, beton.pixels)
+        held = beton if stays_open or beton.structure.catalog is None else None
+        facts = listing_of(beton, beton.path.name) if held is None else facts_of(beton)
+        part = Part(beton.path, facts, tuple(beton.structure.fields.values()), cache, held)
+        return cls(beton.path, (part,), beton.classes, beton.pixels)
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
@@ -74,6 +75,8 @@ class DataSet:
         self, sources: Sequence[Source], weights: Sequence[float] = (), first_classes: Sequence[str] = ()
     ) -> None:
         """With `weights` it is a mixture. `first_classes` keep their numbers, whatever the sources call them by."""
+        if weights and (empty := [source.path for source in sources if not len(source)]):
+            raise FastloadError(f"{empty[0]} holds no images. Leave it out of the mixture.")
         self.sources, self.weights, self._first_classes = list(sources), tuple(weights), list(first_classes)
         self.parts = [part for source in sources for part in source.parts]
         self.starts = np.cumsum([0, *map(len, self.parts)])  # This has each part's first index, and then the length.
@@ -82,10 +85,6 @@ class DataSet:
         self.is_remote = any(part.is_remote for part in self.parts)
         self.parts_without_checksums = [part for part in self.parts if not part.has_checksums]
         self._last_whole: tuple[Part, Beton] | None = None
-
-    @classmethod
-    def of(cls, beton: Beton) -> Self:
-        return cls([Source.of(beton, getattr(beton.file, "cache", None) or Cache())])
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -150,7 +149,8 @@ class DataSet:
             if fingerprint not in source.fingerprints:
                 return None
             parts = source.parts[: source.fingerprints.index(fingerprint) + 1]
-            earlier.append(source if parts == source.parts else _without_later_parts(source, parts))
+            classes = source.classes[: max(part.facts.known_classes for part in parts)]
+            earlier.append(source if parts == source.parts else replace(source, parts=parts, classes=classes))
         return self if earlier == self.sources else DataSet(earlier, self.weights, self._first_classes)
 
     def numbered_after(self, classes: Sequence[str]) -> "DataSet":
@@ -205,8 +205,8 @@ class DataSet:
 
     @cached_property
     def _placement(self) -> tuple[Integers, Integers]:
-        places = {id(part): (n, k) for n, index in enumerate(self.indexes) for k, part in enumerate(index.parts)}
-        index_of_part, within_index = np.array([places.get(id(part), (0, 0)) for part in self.parts]).T
+        places = {part: (n, k) for n, index in enumerate(self.indexes) for k, part in enumerate(index.parts)}
+        index_of_part, within_index = np.array([places.get(part, (0, 0)) for part in self.parts]).T
         return index_of_part, within_index
 
     @cached_property
@@ -226,9 +226,7 @@ class DataSet:
         return (np.array(table), firsts, counts) if table else None
 
     def _locate_one(self, index: int) -> tuple[int, int]:
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"index {index} is out of range for {counted(len(self), 'sample')}")
-        parts, places = self.locate(np.array([operator.index(index) % len(self)]))
+        parts, places = self.locate(np.array([position_of(index, len(self))]))
         return int(parts[0]), int(places[0])
 
     def _whole(self, number: int) -> Beton:
@@ -240,10 +238,6 @@ class DataSet:
 
 def _digest(*fingerprints: str) -> str:
     return hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:32]
-
-
-def _without_later_parts(source: Source, parts: tuple[Part, ...]) -> Source:
-    return replace(source, parts=parts, classes=source.classes[: max(part.facts.known_classes for part in parts)])
 
 
 def _common_pixels(sources: Sequence[Source]) -> PixelFormat:

@@ -1,7 +1,6 @@
 """Opening the data that a user names: a beton, a converted folder, a URL of either, a list, or a mixture."""
 
 import os
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +18,7 @@ from fastload.storage import folders
 from fastload.storage.cache import Cache
 from fastload.storage.client import AccessDeniedError, MissingObjectError
 from fastload.storage.urls import Location, Url, location_of
+from fastload.terminal import examples
 
 SPLITS = ("train", "val", "test")
 # Of a list of more betons than this, none stays open with its whole index.
@@ -43,22 +43,13 @@ def only_converted_set() -> Path:
 
 def open_data(data: Any, cache: Cache, split: str | None = None) -> DataSet:
     """`split` chooses among the splits of folders, and is "train" by default."""
-    named: Sequence[Any] = (
-        data.sources if isinstance(data, Mixture) else data if isinstance(data, list | tuple) else [data]
-    )
+    named, weights = (data.sources, data.weights) if isinstance(data, Mixture) else (data, ())
+    named = named if isinstance(named, list | tuple) else [named]
     if not named:
         raise UsageError("The list of data sets is empty. Name a beton, a converted folder or a URL.")
     stay_open = len(named) <= _MOST_HELD_BETONS
     sources = [_open_source(name, cache, split, stay_open) for name in named]
-    if isinstance(data, Mixture):
-        require_samples(sources)
-    return DataSet(sources, data.weights if isinstance(data, Mixture) else ())
-
-
-def require_samples(sources: Sequence[Source]) -> None:
-    for source in sources:
-        if not len(source):
-            raise FastloadError(f"{source.path} holds no images. Leave it out of the mixture.")
+    return DataSet(sources, weights)
 
 
 def read_manifest(folder: Location) -> Manifest | None:
@@ -82,10 +73,9 @@ def listed_source(folder: Location, listed: Manifest, split: str, cache: Cache) 
         sizes = list((threads.map if isinstance(folder, Url) else map)(folders.size_of, [p.path for p in parts]))
     if missing := [part.facts.file for part, size in zip(parts, sizes, strict=True) if size is None]:
         require_finished(folder)
-        more = f" and {len(missing) - 3:,} more" if len(missing) > 3 else ""
         raise FastloadError(
-            f"{folder} lacks {', '.join(missing[:3])}{more}, which its {manifest.FILE_NAME} lists. Copy what is "
-            "missing there, or convert it again."
+            f"{folder} lacks {examples(missing)}, which its {manifest.FILE_NAME} lists. Copy what is missing there, or "
+            "convert it again."
         )
     for part, size in zip(parts, sizes, strict=True):
         if size != part.facts.size:
@@ -93,22 +83,18 @@ def listed_source(folder: Location, listed: Manifest, split: str, cache: Cache) 
     return Source(folder, parts, listed.classes, listed.pixels)
 
 
-def folder_of(source: Source) -> Location | None:
-    """The converted folder whose train split it is, if there is one."""
-    if source.path != source.parts[0].path:
-        return source.path
-    # A signature opens only the object that it was made for.
-    is_signed = isinstance(source.path, Url) and bool(source.path.query)
-    return source.path.parent if source.path.name == "train.beton" and not is_signed else None
-
-
 def validation_beside(source: Source, cache: Cache) -> Source | None:
     """The validation split of a train split's folder, or failing that its test split."""
-    folder = folder_of(source)
+    folder = source.path
+    if source.path == source.parts[0].path:
+        # A signature opens only the object that it was made for.
+        if source.path.name != "train.beton" or (isinstance(source.path, Url) and source.path.query):
+            return None
+        folder = source.path.parent
     # S3 denies access to a missing object, unless one may list its bucket.
     with suppress(AccessDeniedError):
         for split in ("val", "test"):
-            if folder and (found := open_split(folder, split, cache)) is not None:
+            if (found := open_split(folder, split, cache)) is not None:
                 return found
     return None
 

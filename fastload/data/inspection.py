@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from fastload.beton import inspection
+import numpy as np
+
 from fastload.beton.file import OpenFile
+from fastload.beton.layout import Kind
 from fastload.beton.provenance import Provenance
 from fastload.beton.reader import Beton
 from fastload.data.data_set import DataSet
@@ -17,25 +19,43 @@ from fastload.storage.urls import Location, Url
 
 def describe(data: DataSet) -> dict[str, Any]:
     """Describes a data set. If it has several parts, only their list is read, since their indexes may be too large."""
-    if len(data.parts) == 1:
-        return inspection.describe(data.parts[0].whole())
     first = max(data.parts, key=len)
-    return {
+    masks = [name for name, facts in first.facts.fields.items() if facts.mask]
+    summary: dict[str, Any] = {
         "file": str(data),
-        "written_by": "fastload",
+        "written_by": "fastload" if first.has_checksums else "FFCV",
         "samples": len(data),
         "bytes": sum(part.facts.size for part in data.parts),
         "fingerprint": data.fingerprint,
-        "fields": {
-            field.name: "mask" if first.facts.fields[field.name].mask else field.kind.name.lower()
-            for field in first.fields
-        },
+        "fields": {field.name: "mask" if field.name in masks else field.kind.name.lower() for field in first.fields},
         "classes": data.classes,
         "pixels": data.pixels.model_dump(mode="json"),
-        "images": {},
-        "labels": {},
-        "parts": [{"file": part.facts.file, "samples": len(part), "bytes": part.facts.size} for part in data.parts],
     }
+    if len(data.parts) == 1:
+        return summary | _contents_of(first.whole())
+    parts = [{"file": part.facts.file, "samples": len(part), "bytes": part.facts.size} for part in data.parts]
+    return summary | {"images": {}, "labels": {}, "parts": parts}
+
+
+def _contents_of(beton: Beton) -> dict[str, Any]:
+    structure, images, labels = beton.structure, dict[str, Any](), dict[str, Any]()
+    for name, field in structure.fields.items() if len(beton) else ():
+        slots = structure.rows[name]
+        if field.kind == Kind.IMAGE:
+            jpeg, raw, packed = np.bincount(slots["mode"], minlength=3).tolist()
+            counts = {"jpeg": jpeg, "raw": raw} | ({"packed": packed} if packed else {})
+            columns = {"width": slots["width"], "height": slots["height"], "bytes": structure.lengths[name]}
+            images[name] = counts | {key: _range(column) for key, column in columns.items()}
+        elif field.kind == Kind.INT and (name == "label" or not structure.catalog):
+            values, sizes = np.unique(slots, return_counts=True)
+            labels[name] = {"unlabelled": int(sizes[values == -1].sum()), "distinct": int((values != -1).sum())}
+            if (values != -1).any():
+                labels[name]["per_class"] = _range(sizes[values != -1])
+    return {"file": str(beton.path), "page_bytes": structure.page_bytes, "images": images, "labels": labels}
+
+
+def _range(values: Any) -> dict[str, int]:
+    return {"min": int(values.min()), "median": int(np.median(values)), "max": int(values.max())}
 
 
 def provenance_of(named: Location, data: DataSet) -> Provenance | None:

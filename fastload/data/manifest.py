@@ -22,6 +22,7 @@ from fastload.errors import FastloadError
 from fastload.storage import folders
 from fastload.storage.remote_file import PARALLEL_REQUESTS
 from fastload.storage.urls import Location
+from fastload.terminal import examples
 from fastload.wording import option
 
 VERSION = 2
@@ -95,9 +96,8 @@ def partitions_in(folder: Location) -> dict[int, set[int]]:
     return found
 
 
-def missing_partitions(present: set[int], count: int) -> str:
-    missing = [str(number) for number in range(1, count + 1) if number not in present]
-    return ", ".join(missing[:10]) + (f" and {len(missing) - 10:,} more" if len(missing) > 10 else "")
+def missing_partitions(present: set[int], count: int) -> list[int]:
+    return [number for number in range(1, count + 1) if number not in present]
 
 
 def read(file: Location) -> Manifest | None:
@@ -131,11 +131,10 @@ def read_partitions(folder: Location) -> list[Manifest]:
         raise FastloadError(f"{folder} holds conversions into {counts} parts. Delete the files of all but one.")
     [(count, present)] = partitions.items()
     if missing := missing_partitions(present, count):
-        first = missing.partition(",")[0].partition(" ")[0]
-        noun, verb = ("part", "is") if missing == first else ("parts", "are")
+        noun, verb = ("part", "is") if len(missing) == 1 else ("parts", "are")
         raise FastloadError(
-            f"{folder} is not complete: {noun} {missing} of {count:,} {verb} missing. Wait for its conversion, or run "
-            f"`fastload convert` with {option('part', f'{first}/{count}')} again."
+            f"{folder} is not complete: {noun} {examples(missing, 10)} of {count:,} {verb} missing. Wait for its "
+            f"conversion, or run `fastload convert` with {option('part', f'{missing[0]}/{count}')} again."
         )
     class_lists: dict[tuple[str, ...], tuple[str, ...]] = {}
 

@@ -1,14 +1,15 @@
 """One beton of a data set, and how its bytes are reached."""
 
 import resource
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 from weakref import WeakSet
 
-from fastload.beton.file import File, OpenFile, open_file
+from fastload.beton.file import File, OpenFile
 from fastload.beton.layout import Field
 from fastload.beton.reader import Beton
-from fastload.data.facts import PartFacts, facts_of, listing_of
+from fastload.data.facts import PartFacts
 from fastload.errors import FastloadError
 from fastload.storage.cache import Cache
 from fastload.storage.remote_file import RemoteFile
@@ -20,31 +21,26 @@ _SHARE_OF_OPEN_FILES = 0.25
 _kept_open: WeakSet[OpenFile] = WeakSet()
 
 
+@dataclass(eq=False)
 class Part:
     """Its index is either held in memory, as `beton`, or read page by page through its facts."""
 
-    def __init__(self, path: Location, facts: PartFacts, fields: tuple[Field, ...], cache: Cache) -> None:
-        self.path, self.facts, self.fields, self.cache = path, facts, fields, cache
-        self.absolute_path = path.absolute()
-        self.beton: Beton | None = None
-        self.has_checksums = True
+    path: Location
+    facts: PartFacts
+    fields: tuple[Field, ...]
+    cache: Cache
+    beton: Beton | None = None
 
-    @classmethod
-    def held(cls, beton: Beton, cache: Cache) -> Self:
-        part = cls(beton.path, facts_of(beton), tuple(beton.structure.fields.values()), cache)
-        part.beton, part.has_checksums = beton, beton.structure.catalog is not None
-        return part
-
-    @classmethod
-    def listed(cls, beton: Beton, cache: Cache) -> Self:
-        """It lets go of the beton, its index and its open file."""
-        return cls(beton.path, listing_of(beton, beton.path.name), tuple(beton.structure.fields.values()), cache)
+    def __post_init__(self) -> None:
+        self.absolute_path = self.path.absolute()
+        self.has_checksums = self.beton is None or self.beton.structure.catalog is not None
 
     def __len__(self) -> int:
         return self.facts.samples
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self.path, self.absolute_path, self.facts, self.fields, self.cache, self.beton is not None)
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy opens its file anew, and so does its beton."""
+        return {name: value for name, value in vars(self).items() if name != "kept_file"}
 
     @property
     def is_remote(self) -> bool:
@@ -84,16 +80,3 @@ class Part:
         if file.size != self.facts.size:
             raise self.other_data_error()
         return file
-
-
-def _reopen(
-    path: Location, absolute: Location, facts: PartFacts, fields: tuple[Field, ...], cache: Cache, is_held: bool
-) -> Part:
-    part = Part(absolute, facts, fields, cache)
-    if is_held:
-        part.beton = Beton.over(open_file(absolute, cache))
-        part.has_checksums = part.beton.structure.catalog is not None
-        if part.beton.fingerprint != facts.fingerprint:
-            raise FastloadError(f"{path} has been replaced by other data since it was opened. Open it again.")
-    part.path = path if path.absolute() == absolute else absolute
-    return part

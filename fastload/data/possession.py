@@ -9,11 +9,10 @@ import hashlib
 
 import numpy as np
 
+from fastload.beton.reader import Beton
 from fastload.data.data_set import DataSet
-from fastload.data.parts import Part
 
 _PARTS, _SAMPLES_OF_A_PART = 64, 256
-_IMAGES_OF_FFCV = 64
 
 
 def private_digest(data: DataSet) -> bytes:
@@ -21,7 +20,7 @@ def private_digest(data: DataSet) -> bytes:
     digest = hashlib.sha256()
     for number in _chosen_parts(data):
         part = data.parts[number]
-        digest.update(_checksums(data, number) if part.has_checksums else _images(part))
+        digest.update(_checksums(data, number) if part.has_checksums else _images(part.whole()))
     return digest.digest()
 
 
@@ -42,10 +41,10 @@ def _checksums(data: DataSet, number: int) -> bytes:
     return b"".join(checksums.astype("<u4").tobytes() for checksums in entries.checksums.values())
 
 
-def _images(part: Part) -> bytes:
+def _images(beton: Beton) -> bytes:
     """FFCV stores no checksums. These are the images that opening the file has just read for its fingerprint."""
-    beton, digest = part.whole(), hashlib.sha256()
+    digest = hashlib.sha256()
     for name in beton.structure.image_fields:
-        for index in range(0, len(beton), len(beton) // _IMAGES_OF_FFCV + 1):
-            digest.update(beton.stored_bytes(name, index).data)
+        for stored in beton.sampled_images(name):
+            digest.update(stored.data)
     return digest.digest()

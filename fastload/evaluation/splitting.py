@@ -24,7 +24,7 @@ def open_splits(data: Location, cache: Cache) -> tuple[Chosen, Chosen]:
     bank, queries = open_bank_and_queries(data, cache)
     sets = [ImageSet(bank), *([] if queries is None else [ImageSet(queries.numbered_after(bank.classes))])]
     for images in sets:
-        if not images.has_class_labels():
+        if not images.class_count:
             raise FastloadError(
                 f"{images.data} has no class labels. Convert class folders, or pass {option('labels')} to convert."
             )

@@ -27,7 +27,7 @@ def find_evaluation_data(
     bank = data.betons if found.bank is None else found.bank
     assert bank is not None
     for each in (bank, found.queries):
-        if not images_of(each, settings).has_class_labels():
+        if not images_of(each, settings).class_count:
             if named:
                 raise UsageError(
                     f"{option('eval_data')} needs class labels, and {each} has none. Name a labelled, converted folder."
@@ -47,7 +47,7 @@ def _open_named(data: TrainingData, named: Location, cache: Cache) -> Evaluation
     if data.betons and not named.is_dir():
         queries = open_data(named, cache)
         if validation_beside(queries.sources[0], cache) is None:  # The file holds only queries.
-            beside = named.with_name("train.beton")
+            beside = named.parent / "train.beton"
             has_bank = beside != named and not getattr(named, "query", "") and beside.exists()
             return EvaluationData(queries, open_data(beside, cache) if has_bank else None)
     bank, validation = open_bank_and_queries(named, cache)

@@ -65,8 +65,9 @@ class Cache:
         """
         if limit_gb is not None:
             _require_workable(limit_gb)
-        self._limit_gb, self._folder_option = limit_gb, folder_option
+        self._folder_option = folder_option
         self.folder = (default_folder() if folder is None else Path(folder)).expanduser().absolute() / _FOLDER
+        self._arguments = folder and self.folder.parent, limit_gb, folder_option
         self._limit = None if limit_gb is None else int(limit_gb * 1e9)
         self._is_off, self._is_full = limit_gb == 0, False
         self._lock = threading.Lock()
@@ -76,7 +77,7 @@ class Cache:
         self._touched: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cache, (self.folder.parent, self._limit_gb, self._folder_option)
+        return Cache, self._arguments
 
     def __del__(self) -> None:
         if database := getattr(self, "_database", None):

@@ -62,9 +62,6 @@ class Url:
     def parent(self) -> Self:
         return replace(self, key=self.key.rpartition("/")[0])
 
-    def with_name(self, name: str) -> Self:
-        return self.parent / name
-
     def absolute(self) -> Self:
         return self
 

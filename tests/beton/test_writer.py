@@ -33,7 +33,7 @@ def test_a_file_has_its_name_only_when_whole(tmp_path):
             Beton(writer.partial_path)
         writer.finish()
         assert not path.exists()
-        writer.publish()
+        writer.partial_path.replace(path)
     beton = Beton(path)
     assert (len(beton), beton.classes, beton.source(0)) == (1, ["猫"], "caf\udce9/猫.png")
     assert list(tmp_path.iterdir()) == [path]

@@ -16,7 +16,7 @@ from fastload.loader.gpu.kernels import STEP_BLOCK as BLOCK
 
 WARPS = 16
 _BRIGHTNESS, _CONTRAST, _SATURATION = map(tl.constexpr, (plan.BRIGHTNESS, plan.CONTRAST, plan.SATURATION))
-_HUE, _STAINS, _SOLARIZE, _SOLARIZE_ADD = map(tl.constexpr, (plan.HUE, plan.STAINS, plan.SOLARIZE, plan.SOLARIZE_ADD))
+_HUE, _STAINS, _SOLARIZE = map(tl.constexpr, (plan.HUE, plan.STAINS, plan.SOLARIZE))
 _POSTERIZE, _AUTOCONTRAST, _EQUALIZE = map(tl.constexpr, (plan.POSTERIZE, plan.AUTOCONTRAST, plan.EQUALIZE))
 _BLUR, _SHARPNESS, _WARP, _RADIUS = map(tl.constexpr, (plan.BLUR, plan.SHARPNESS, plan.WARP, plan.BLUR_RADIUS))
 # These matrices are flat, since Triton 3.6 cannot index nested tuples.

@@ -10,7 +10,7 @@ from fastload.beton.reader import Beton
 from fastload.errors import UsageError, missing_extra, require_choice
 from fastload.loader.io.image_set import ImageSet
 from fastload.loader.order import paged
-from fastload.loader.order.ranks import require_one_batch, resolve_rank, steps_in
+from fastload.loader.order.ranks import resolve_rank, step_starts
 from fastload.loader.order.shuffle import ORDERS, Order, RandomOrder, SequentialOrder
 
 
@@ -42,8 +42,7 @@ def ffcv_order(
             super().__init__(loader)
             self._rank, self._world_size = resolve_rank(rank, world_size)
             self._count, global_batch = len(self.indices), loader.batch_size * self._world_size
-            if loader.drop_last:
-                require_one_batch(self._count, loader.batch_size, self._world_size)
+            self._starts = step_starts(self._count, loader.batch_size, self._world_size, loader.drop_last)
             self._order: Order = RandomOrder(self._count, seed) if order == "random" else SequentialOrder()
             if order == "paged":
                 beton = Beton(loader.fname)
@@ -56,9 +55,8 @@ def ffcv_order(
             return RankAwareOrder(loader)
 
         def sample_order(self, epoch: int) -> Any:
-            batch, global_batch = self.loader.batch_size, self.loader.batch_size * self._world_size
-            starts = np.arange(steps_in(self._count, global_batch, self.loader.drop_last)) * global_batch
-            first_rank = (starts[:, None] + np.arange(batch)).ravel()
+            batch = self.loader.batch_size
+            first_rank = (np.array(self._starts, np.int64)[:, None] + np.arange(batch)).ravel()
             positions = (first_rank[first_rank < self._count] + self._rank * batch) % self._count
             return self.indices[self._order.samples(epoch, 0, self._count)[positions]]
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch.utils.data import DistributedSampler
 
 from fastload.errors import require_integer
-from fastload.loader.order.ranks import Ranks, require_one_batch, steps_in
+from fastload.loader.order.ranks import Ranks, step_starts
 from fastload.loader.order.shuffle import Order, RandomOrder, SequentialOrder
 
 
@@ -77,11 +77,7 @@ class RankAwareSampler(DistributedSampler[int]):
 
     @property
     def _first_rank_starts(self) -> range:
-        if self.drop_last:
-            require_one_batch(self._count, self.batch_size, self.world_size)
-        global_batch = self.batch_size * self.world_size
-        end = min(steps_in(self._count, global_batch, self.drop_last) * global_batch, self._count)
-        return range(0, end, global_batch)
+        return step_starts(self._count, self.batch_size, self.world_size, self.drop_last)
 
     def _positions(self, step_start: int) -> range:
         start = step_start + self.rank * self.batch_size

@@ -11,7 +11,7 @@ from zlib_ng import zlib_ng
 from fastload.beton import layout
 from fastload.beton.reader import Beton, decode_value
 from fastload.data.data_set import DataSet
-from fastload.data.facts import FieldFacts, Scale, joined, one_scale
+from fastload.data.facts import Scale, joined, one_scale
 from fastload.data.parts import Part
 from fastload.errors import FastloadError, UsageError
 from fastload.loader.io.locations import Located
@@ -22,14 +22,14 @@ class Column:
     def __init__(self, data: DataSet, names: Sequence[str | None]) -> None:
         """`names` has the field's name in each of `data.indexes`. Only a label may be None, where there is none."""
         self.data, self.names = data, list(names)
-        self._parts = [
-            (part, name) for index, name in zip(data.indexes, names, strict=True) for part in index.parts if name
-        ]
-        self._name_in = {id(part): name for part, name in self._parts}
-        first, self.field = self._parts[0]
+        self.name_in = {
+            part: name for index, name in zip(data.indexes, names, strict=True) for part in index.parts if name
+        }
+        first, self.field = next(iter(self.name_in.items()))
         self.type = _field_of(first, self.field)
-        self.facts = joined([part.facts.fields[name] for part, name in self._parts])
-        for part, name in self._parts:
+        self._facts_in = {part: part.facts.fields[name] for part, name in self.name_in.items()}
+        self.facts = joined(list(self._facts_in.values()))
+        for part, name in self.name_in.items():
             if _signature(part, name) != _signature(first, self.field):
                 raise UsageError(
                     f"The field {name!r} of {part.path} has another type or shape than {self.field!r} of {first.path}. "
@@ -41,8 +41,7 @@ class Column:
 
     def scale_to(self, image: "Column") -> Scale | None:
         """Gives a picture's width and height as multiples of the image's, if those are the same for all samples."""
-        pairs = zip(self._parts, image._parts, strict=True)
-        return one_scale([part.facts.fields[own].scales.get(base, (1.0, 1.0)) for (part, own), (_, base) in pairs])
+        return one_scale([facts.scales.get(image.name_in[part], (1.0, 1.0)) for part, facts in self._facts_in.items()])
 
     def value(self, located: Located, row: int) -> Any:
         """Reads and decodes one sample's value of a field with blobs, in this thread."""
@@ -50,7 +49,7 @@ class Column:
         try:
             stored = self.stored_bytes(located, row)
             if stored is not None:
-                return decode_value(self.type, stored, located.samples[self.field][row], self._facts_in(part).mask)
+                return decode_value(self.type, stored, located.samples[self.field][row], self._facts_in[part].mask)
         except (ValueError, MemoryError):
             raise self._failure(located, row, worker.UNDECODABLE) from None
         raise self._failure(located, row, worker.FAILS_CHECKSUM)
@@ -77,11 +76,10 @@ class Column:
 
     def first_smaller_than(self, width: int, height: int) -> tuple[str, int, int] | None:
         """Finds the first picture below that size, and returns its sample's name, its width and its height."""
-        for part, name in self._parts:
-            facts = part.facts.fields[name]
+        for part, facts in self._facts_in.items():
             if facts.least_width < width or facts.least_height < height:
                 beton = part.whole()
-                slots = beton.structure.rows[name]
+                slots = beton.structure.rows[self.name_in[part]]
                 place = int(((slots["width"] < width) | (slots["height"] < height)).argmax())
                 return beton.name_sample(place), int(slots["width"][place]), int(slots["height"][place])
         return None
@@ -91,21 +89,15 @@ class Column:
         beton, place = self._largest_picture()
         return beton.memory_error(place)
 
-    def name_in(self, part: Part) -> str:
-        return self._name_in[id(part)]
-
-    def _facts_in(self, part: Part) -> FieldFacts:
-        return part.facts.fields[self.name_in(part)]
-
     def _largest_picture(self) -> tuple[Beton, int]:
-        part, name = max(self._parts, key=lambda pair: self._facts_in(pair[0]).most_pixels)
+        part = max(self._facts_in, key=lambda part: self._facts_in[part].most_pixels)
         beton = part.whole()
-        slots = beton.structure.rows[name]
+        slots = beton.structure.rows[self.name_in[part]]
         return beton, int((slots["width"].astype(np.int64) * slots["height"]).argmax())
 
     def _failure(self, located: Located, row: int, status: int) -> FastloadError:
         beton, place = self.data.find(int(located.indices[row]))
-        name = self.name_in(self.data.parts[located.parts[row]])
+        name = self.name_in[self.data.parts[located.parts[row]]]
         beton.value(name, place)  # Reading the sample again raises an error that names the cause.
         if status in (worker.UNREADABLE, worker.FAILS_CHECKSUM):
             return FastloadError(

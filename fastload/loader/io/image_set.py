@@ -15,12 +15,14 @@ from fastload.beton.layout import Kind
 from fastload.beton.pixels import PixelFormat
 from fastload.beton.reader import Beton
 from fastload.data.data_set import DataSet
+from fastload.data.finding import open_data
 from fastload.data.index import Entries, Index
 from fastload.errors import FastloadError, UsageError, suggestion
 from fastload.loader.io.columns import Column
 from fastload.loader.io.locations import Located
 from fastload.loader.native import worker
 from fastload.loader.native.pool import address_of
+from fastload.storage.cache import Cache
 
 _LABEL_KINDS = (Kind.INT, Kind.FLOAT, Kind.ARRAY, Kind.TENSOR)
 _LOCATED_AT_ONCE = 1 << 16
@@ -35,8 +37,7 @@ class ImageSet:
         fields: Sequence[str] = (),
     ) -> None:
         """Among several sources, our own files keep their own names where they lack the given ones."""
-        self.data = data = DataSet.of(data) if isinstance(data, Beton) else data
-        self._choices = image_field, label_field, fields
+        self.data = data = open_data(data, Cache()) if isinstance(data, Beton) else data
         images = [_choose_field(index, "image", image_field, data, (Kind.IMAGE,)) for index in data.indexes]
         if not images or None in images:
             path = data.indexes[images.index(None)].parts[0].path if images else data
@@ -61,10 +62,6 @@ class ImageSet:
     def pixels(self) -> PixelFormat:
         return self.data.pixels_of(self.image.field)
 
-    def over(self, data: DataSet) -> "ImageSet":
-        """Gives an ImageSet with the same fields, over other data."""
-        return self if data is self.data else ImageSet(data, *self._choices)
-
     @cached_property
     def bytes_by_part(self) -> list[int]:
         """The paged order is sized by this, so it does not depend on which fields are asked for."""
@@ -72,7 +69,7 @@ class ImageSet:
             sum(
                 facts.total_bytes
                 for name, facts in part.facts.fields.items()
-                if part.has_checksums or name == self.image.name_in(part)
+                if part.has_checksums or name == self.image.name_in[part]
             )
             for part in self.data.parts
         ]
@@ -92,9 +89,6 @@ class ImageSet:
         if self.label is None or self.has_other_labels or self.label.facts.highest < 0:
             return 0
         return max(self.label.facts.highest + 1, len(self.data.classes))
-
-    def has_class_labels(self) -> bool:
-        return self.class_count > 0
 
     def locate(self, indices: NDArray[np.int64], cancel: threading.Event | None = None) -> Located:
         """Finds the samples' bytes.

@@ -4,7 +4,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import groupby, islice
 
 import numpy as np
@@ -15,13 +15,11 @@ from fastload.loader.io import page_cache
 from fastload.loader.io.image_set import ImageSet
 from fastload.loader.io.locations import Located
 from fastload.loader.io.remote_reads import Fetcher
-from fastload.loader.pipeline.requests import Needed, Ready, Request
+from fastload.loader.pipeline.requests import Needed, Ready
 
 # Requests of an order without windows are fetched in groups. The first are small, so that a loop starts soon.
 _FIRST_GROUP_BYTES, _MOST_GROUP_BYTES = 2 << 20, 64 << 20
 _WINDOWS_HELD = 2
-
-Expand = Callable[[Request], Needed]
 
 
 class RequestQueue:
@@ -30,8 +28,8 @@ class RequestQueue:
     read_s = 0.0
     network_wait_s = 0.0  # The consumer has waited this long for object storage.
 
-    def __init__(self, requests: Iterator[Request], images: ImageSet, expand: Expand) -> None:
-        self._requests, self._images, self._expand = requests, images, expand
+    def __init__(self, requests: Iterator[Needed], images: ImageSet) -> None:
+        self._requests, self._images = requests, images
 
     def start(self) -> None:
         """It is apart from the constructor, so that no thread runs before the caller has an object to close."""
@@ -41,9 +39,8 @@ class RequestQueue:
 
         It returns None at the end, or if `block` is false and none is ready.
         """
-        if (request := next(self._requests, None)) is None:
+        if (needed := next(self._requests, None)) is None:
             return None
-        needed = self._expand(request)
         return Ready(needed, self._images.locate(needed.indices))
 
     def done(self) -> None:
@@ -60,8 +57,8 @@ class ReadAhead(RequestQueue):
     Objects are read into this process, and whole runs at a time, which takes up to one more window.
     """
 
-    def __init__(self, requests: Iterator[Request], images: ImageSet, expand: Expand, is_paged: bool) -> None:
-        super().__init__(requests, images, expand)
+    def __init__(self, requests: Iterator[Needed], images: ImageSet, is_paged: bool) -> None:
+        super().__init__(requests, images)
         self._is_paged = is_paged
         # It has an item for each window that may be read. Ctrl-C could leave a semaphore locked, but not this queue.
         self._room: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -131,8 +128,7 @@ class ReadAhead(RequestQueue):
             if self._fetcher:
                 self._fetcher.close()
 
-    def _located(self, requests: list[Request]) -> tuple[list[Needed], Located]:
-        window = [self._expand(request) for request in requests]
+    def _located(self, window: list[Needed]) -> tuple[list[Needed], Located]:
         return window, self._images.locate(np.concatenate([needed.indices for needed in window]), self._closed)
 
     def _read_window(self, window: list[Needed], located: Located, following: Located | None) -> None:
@@ -152,7 +148,7 @@ class ReadAhead(RequestQueue):
             self._ready.put(Ready(needed, located[start : start + len(needed.indices)]))
             start += len(needed.indices)
 
-    def _windows(self) -> Iterator[list[Request]]:
+    def _windows(self) -> Iterator[list[Needed]]:
         sample_bytes, group_bytes = self._images.stored_bytes / len(self._images), _FIRST_GROUP_BYTES
         for window, requests in groupby(self._requests, key=lambda request: request.window):
             for first in requests:

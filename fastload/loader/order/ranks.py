@@ -1,6 +1,5 @@
 """Who this process is among the ranks, and which part of each global batch it takes."""
 
-import math
 import os
 from typing import Any
 
@@ -51,10 +50,9 @@ class Ranks:
             self._last_known = resolve_rank(*self._given)
         return self._last_known
 
-    def __setstate__(self, values: dict[str, Any]) -> None:
+    def __reduce__(self) -> tuple[Any, ...]:
         """A copy may be in another process, with another rank."""
-        self._given = values["_given"]
-        self._last_known = resolve_rank(*self._given)
+        return Ranks, self._given
 
 
 def cores_for_this_rank() -> float:
@@ -65,8 +63,12 @@ def cores_for_this_rank() -> float:
     return budget.rank_cores(ranks)
 
 
-def steps_in(count: int, global_batch: int, drop_last: bool) -> int:
-    return count // global_batch if drop_last else math.ceil(count / global_batch)
+def step_starts(count: int, batch_size: int, world_size: int, drop_last: bool) -> range:
+    """The position at which each global batch of an epoch begins."""
+    global_batch = batch_size * world_size
+    if drop_last:
+        require_one_batch(count, batch_size, world_size)
+    return range(0, count - count % global_batch if drop_last else count, global_batch)
 
 
 def require_one_batch(count: int, batch_size: int, world_size: int) -> None:

@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from fastload.loader.order.ranks import steps_in
-
 
 @dataclass(frozen=True)
 class Steps:
@@ -54,8 +52,7 @@ class Steps:
     @cached_property
     def _whole_starts(self) -> range:
         end = self._last_batches[0].start if self._last_batches else self.count
-        steps = steps_in(end - self.start, self._global_batch, drop_last=True)
-        return range(self.start, self.start + max(steps, 0) * self._global_batch, self._global_batch)
+        return range(self.start, end - self._global_batch + 1, self._global_batch)
 
     @cached_property
     def _last_batches(self) -> list[range]:

@@ -38,7 +38,7 @@ class Collator:
 
     def batch(self, ready: Ready, rendered: list[list[Tensor]], device: torch.device) -> Batch:
         """`rendered` has, for each output, a tensor for each view."""
-        (epoch, indices, sample_keys, own), located = ready
+        (epoch, indices, sample_keys, own, _), located = ready
         if self._has_own_operations:
             keys = np.split(self._planner.keys(epoch, sample_keys), np.cumsum([view.count for view in self._views]), 1)
             parts = zip(self._views, rendered[0], keys, strict=False)

@@ -136,7 +136,11 @@ class EpochRunner:
                 f"{str(saved)!r} has gained {counted(added, 'image')} since this state was saved, and they are left "
                 "out. To take them in, pass add_new_data=True to load_state_dict."
             )
-        self._use(saved.numbered_after(state.get("classes", ())))
+        data = saved.numbered_after(state.get("classes", ()))
+        if (data.fingerprint, data.classes) != (self.data.fingerprint, self.data.classes):
+            self.close()
+            self.data = data
+            self._open()
         if cursor.position:  # An epoch ends in the layout in which it began.
             cursor.order = epochs.with_layout(self._order(), state["paged"])
         self._cursors.choose(cursor)
@@ -165,12 +169,6 @@ class EpochRunner:
         loop = self._run_epoch(first_step)
         self._generators.add(loop)
         return loop
-
-    def _use(self, data: DataSet) -> None:
-        if (data.fingerprint, data.classes) != (self.data.fingerprint, self.data.classes):
-            self.close()
-            self.data = data
-            self._open()
 
     def _open(self) -> None:
         self._images = ImageSet(self.data, *self._options.fields)

@@ -121,7 +121,9 @@ class Pipeline:
     def _batches_of(self, requests: Iterator[Request]) -> Generator[Batch, None, None]:
         self._engine.set_workers(self._tuner.workers)
         page_cache.expect_reads(self._images.data, "NORMAL" if self._order == "sequential" else "RANDOM")
-        self._queue = queue = self._queue_of(requests)
+        images, needed, is_paged = self._images, map(self._collator.needed_for, requests), self._order == "paged"
+        reads_ahead = is_paged or images.data.is_remote
+        self._queue = queue = ReadAhead(needed, images, is_paged) if reads_ahead else RequestQueue(needed, images)
         queue.start()
         asked = handed = time.perf_counter()
         process_cpu_s = time.process_time()
@@ -148,11 +150,6 @@ class Pipeline:
         if queue := self._queue:
             queue.close()
             self._queue, self._work = None, self._work.plus(Work(read_s=queue.read_s))
-
-    def _queue_of(self, requests: Iterator[Request]) -> RequestQueue:
-        if self._order == "paged" or self._images.data.is_remote:
-            return ReadAhead(requests, self._images, self._collator.needed_for, is_paged=self._order == "paged")
-        return RequestQueue(requests, self._images, self._collator.needed_for)
 
     def _top_up(self, queue: RequestQueue, block: bool) -> None:
         in_flight = self._in_flight

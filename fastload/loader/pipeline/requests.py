@@ -26,7 +26,7 @@ class Request(NamedTuple):
         return None if number is None else (self.epoch, number)
 
     def alone(self) -> "Needed":
-        return Needed(self.epoch, self.indices, self._keys(self.indices, self.start), slice(None))
+        return Needed(self.epoch, self.indices, self._keys(self.indices, self.start), slice(None), self.window)
 
     def in_whole_pairs(self, count: int) -> "Needed":
         """The samples with their partners for mixing.
@@ -43,7 +43,7 @@ class Request(NamedTuple):
         keys = self._keys(indices, self.start - before)
         if len(indices) % 2:
             indices, keys = np.append(indices, indices[-1:]), np.append(keys, keys[-1:])
-        return Needed(self.epoch, indices, keys, slice(before, before + own))
+        return Needed(self.epoch, indices, keys, slice(before, before + own), self.window)
 
     def _keys(self, indices: NDArray[np.int64], start: int) -> NDArray[np.int64]:
         """A sample that comes twice in an epoch must not get the same crops twice, so there its position is its key."""
@@ -57,6 +57,7 @@ class Needed(NamedTuple):
     indices: NDArray[np.int64]
     keys: NDArray[np.int64]  # With the seed and the epoch, these decide each sample's random choices.
     own: slice  # The batch keeps these. The others are partners for mixing.
+    window: tuple[int, int] | None
 
 
 class Ready(NamedTuple):

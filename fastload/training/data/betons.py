@@ -12,7 +12,7 @@ import torch
 
 from fastload.data.classes import numbered
 from fastload.data.data_set import DataSet
-from fastload.data.finding import data_name, require_samples
+from fastload.data.finding import data_name
 from fastload.data.mixture import checked_weights
 from fastload.data.possession import private_digest
 from fastload.loader.augment import resolving
@@ -56,7 +56,6 @@ class BetonData(TrainingData):
     def with_settings(self, settings: RunSettings) -> Self:
         data = copy.copy(self)
         if settings.data.weights:
-            require_samples(self.betons.sources)
             data.betons = self.betons.mixed(checked_weights(settings.data.weights, len(self.betons.sources)))
         data.images = images_of(data.betons, settings, settings.data.fields)
         data.pixels = data.images.pixels
