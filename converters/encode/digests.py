@@ -13,6 +13,7 @@ from xxhash import xxh3_128_digest
 
 from fastload.beton.writer import Blob
 from fastload.converters.encode.images import reading_errors
+from fastload.converters.encode.pictures import loaded
 from fastload.converters.encode.rasters.band_files import BandFiles
 from fastload.converters.raster import Content, Raster, require_within_limits
 from fastload.converters.source import Record, Source
@@ -51,7 +52,7 @@ def _of_picture(image: Image.Image) -> bytes:
     if isinstance(image, ImageFile):  # It may not have been decoded yet.
         require_within_limits(*image.size)
         with reading_errors():
-            image.load()
+            loaded(image)
     form = f"{image.mode} {image.size}"
     if image.palette:
         form += f" {image.getpalette(None)}"

@@ -79,7 +79,7 @@ class ArrayFolderSource(FileSource):
         return np.ascontiguousarray(stack[0])
 
     def other_files(self) -> list[Item]:
-        return [item for item in self.files.others if not item.name.endswith(".npy")]
+        return [item for item in self.files if not item.name.endswith(".npy")]
 
 
 class ArrayStackSource(FileSource):

@@ -40,11 +40,12 @@ def open_dataset(
     if given := [name for name, value in vars(layout).items() if value and name != "labels"]:
         raise UsageError(f"{given[0]} goes with a path. A data set gives its own samples and labels.")
     source = (
-        _ImageFolderSource(dataset)
+        _ImageFolderSource(dataset, bool(layout.labels))
         if _is_plain_image_folder(dataset)
         else _IndexedSource(dataset, wanted, bool(layout.labels), schema, partition)
     )
-    splits, classes = {"train": list(source.samples())}, [str(name) for name in getattr(dataset, "classes", ())]
+    splits = {"train": list(source.samples())}
+    classes = [str(name) for name in getattr(dataset, "classes", ())] if layout.labels else []
     if not len(dataset):
         raise FastloadError("Found no image: the source is empty.")
     return Samples(source, source.stamp(), splits, source.read, classes, Plan(source.name), source.details.notes)
@@ -55,13 +56,12 @@ class _ImageFolderSource(Source):
 
     name = "a Python data set"
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any, keeps_labels: bool) -> None:
+        self._dataset, self._keeps_labels = dataset, keeps_labels
 
     def samples(self) -> Iterator[Item]:
-        return (
-            Item(os.path.relpath(path, self._dataset.root), label, key=path) for path, label in self._dataset.samples
-        )
+        for path, label in self._dataset.samples:
+            yield Item(os.path.relpath(path, self._dataset.root), label if self._keeps_labels else -1, key=path)
 
     def read(self, item: Item) -> bytes:
         return Path(item.key).read_bytes()

@@ -1,13 +1,16 @@
 import gzip
+import io
 import json
 import struct
 import sys
+import zlib
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
+from PIL import Image
 from scipy.io import savemat
 from torchvision.datasets import FakeData, ImageFolder
 
@@ -169,3 +172,30 @@ def test_labels_none_and_val_fraction(tmp_path):
     assert len({beton.source(index) for beton in (train, val) for index in range(len(beton))}) == 30 == len(train) + 5
     plain = Beton(convert(root, out=tmp_path / "plain", labels="none")["train"])
     assert (plain.classes, {sample["label"] for sample in plain}) == ([], {-1})
+
+
+@pytest.mark.parametrize("transform", [None, np.asarray])
+def test_labels_none_drops_the_labels_and_classes_of_a_data_set(tmp_path, transform):
+    images = ImageFolder(folder(tmp_path, {"a/1.jpg": JPEGS[0], "b/1.jpg": JPEGS[1]}), transform)
+    plain = Beton(convert(images, out=tmp_path / "out", labels="none")["train"])
+    assert (plain.classes, [sample["label"] for sample in plain]) == ([], [-1, -1])
+
+
+def test_pictures_beside_a_folder_of_arrays_are_named(tmp_path, capsys):
+    root = folder(tmp_path, {"preview.jpg": JPEGS[0]})
+    (root / "images").mkdir()
+    for number in range(3):
+        np.save(root / f"images/{number}.npy", np.zeros((200, 200, 3), np.uint8))
+    assert len(Beton(convert(root, out=tmp_path / "out")["train"])) == 3
+    assert "Left unused: preview.jpg" in capsys.readouterr().err
+
+
+def test_a_png_that_is_not_decoded_yet_keeps_its_transparent_colour(tmp_path):
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    # The two pixels have the grey levels 1 and 2 of 15, and level 1 is transparent.
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 2, 1, 4, 0, 0, 0, 0)) + chunk(b"tRNS", b"\0\1")
+    png = b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(b"\0\x12")) + chunk(b"IEND", b"")
+    stored = Beton(convert([Image.open(io.BytesIO(png))], out=tmp_path / "out")["train"])
+    assert stored[0]["image"][0, :, 0].tolist() == [255, 34]
