@@ -143,20 +143,11 @@ def train(
     """
     given = dict(locals())
     from fastload.jobs import submit
-    from fastload.storage.urls import location_of
 
     arguments, launch = _arguments(given), _launch(given)
-    folder = submit.train(
-        launch,
-        arguments,
-        eval_data=location_of(eval_data) if eval_data else None,
-        stop_after=stop_after and int(stop_after),
-        extend=bool(extend),
-        profile=profile,
-        add_new_data=bool(add_new_data),
-    )
+    folder = submit.train(launch, arguments)
     if not caller().is_command_line:
-        launch.pass_on_interrupt()
+        launch.interrupts.pass_on()
     return folder
 
 
@@ -219,6 +210,7 @@ def _arguments(given: Mapping[str, Any]) -> "Arguments":
     from fastload.training.config import config_files
 
     data, config, out, mirror = (given.get(name) for name in ("data", "config", "out", "mirror"))
+    eval_data, stop_after = given.get("eval_data"), given.get("stop_after")
     if isinstance(data, fastload.Mixture):
         if given["weights"] is not None:
             raise UsageError(f"A Mixture has its own weights. Leave {option('weights')} out.")
@@ -236,4 +228,7 @@ def _arguments(given: Mapping[str, Any]) -> "Arguments":
         out=None if out is None else Path(out),
         cache=Cache(given.get("cache"), given.get("cache_gb")),
         mirror=location_of(mirror) if mirror else None,
+        eval_data=location_of(eval_data) if eval_data else None,
+        stop_after=stop_after and int(stop_after),
+        **{name: bool(given.get(name)) for name in ("extend", "profile", "add_new_data")},
     )

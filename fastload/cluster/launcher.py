@@ -54,7 +54,7 @@ def launch(
     job = Launch(nodes, addr, node_rank, procs_per_node, max_restarts, join_timeout_s)
     job.warn_of_unused_gpus()
     job.run(function, tuple(args))
-    job.pass_on_interrupt()
+    job.interrupts.pass_on()
 
 
 class Launch:
@@ -88,14 +88,15 @@ class Launch:
         self._key = AuthKey.from_environment()
         self._shares_process = may_share_process and self.world_size == 1 and not max_restarts
         self.interrupts = Interrupts()
-        self._warn_of_idle_gpus(gpus)
+        if self._task and gpus > self._task.local_size:
+            self.say(
+                f"Warning: {gpus - self._task.local_size} of {gpus} GPUs stay idle. Have {self._task.launcher} start "
+                f"{counted(gpus, 'task')} on each node, or one."
+            )
 
     @property
     def speaks(self) -> bool:
-        """Whether this process prints for its node.
-
-        Only one does, also where another launcher runs this command for every rank.
-        """
+        """Only one process prints for its node, also where another launcher runs this command for every rank."""
         return not (self._task and self._task.local_rank)
 
     @property
@@ -110,10 +111,6 @@ class Launch:
     def warn_of_unused_gpus(self) -> None:
         if self.gpu_problem:
             self.say(*f"Warning: running on the CPU. {self.gpu_problem}".splitlines())
-
-    def pass_on_interrupt(self) -> None:
-        """Call it from Python's interface, after the job. A command that has finished just exits with 0."""
-        self.interrupts.pass_on()
 
     def use_data_as_key(self, key_of_data: Callable[[], bytes | None]) -> None:
         """Without FASTLOAD_SECRET, the nodes then prove to each other that they hold the same data."""
@@ -185,13 +182,6 @@ class Launch:
                 f"{option('min_nodes')} needs {option('nodes')}, the most that the job may have, and {option('addr')}."
             )
         return require_integer(option("min_nodes"), min_nodes, 1, self.nodes)
-
-    def _warn_of_idle_gpus(self, gpus: int) -> None:
-        if self._task and gpus > self._task.local_size:
-            self.say(
-                f"Warning: {gpus - self._task.local_size} of {gpus} GPUs stay idle. Have {self._task.launcher} start "
-                f"{counted(gpus, 'task')} on each node, or one."
-            )
 
     def _run_in_this_process(
         self, function: Callable[..., object], args: tuple[Any, ...], facts: dict[str, Any], graceful: bool

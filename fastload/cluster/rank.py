@@ -71,7 +71,7 @@ class Assignment:
     work: Work
     nodes: int
     node: int
-    place_on_machine: tuple[int, int]
+    nodes_on_machine: int
     store_address: Address
     interface: str | None
     launcher_pid: int
@@ -160,7 +160,7 @@ def run_spawned(local_rank: int, assignment: Assignment) -> None:
         else:  # If there are GPUs that torch cannot use, the launcher has already said why.
             warnings.filterwarnings("ignore", "CUDA initialization")
         if "OMP_NUM_THREADS" not in os.environ:
-            cores = budget.rank_cores(work.ranks_per_node * assignment.place_on_machine[1])
+            cores = budget.rank_cores(work.ranks_per_node * assignment.nodes_on_machine)
             torch.set_num_threads(1 if work.use_gpus else max(int(cores), 1))
         store = open_store(assignment.store_address, timeout=COLLECTIVE_TIMEOUT)
         gpu = local_rank if work.use_gpus else None
@@ -246,10 +246,7 @@ def _beat(local_rank: int, assignment: Assignment) -> None:
 
 
 def _pin_near_gpu(local_rank: int, ranks: int) -> None:
-    """Binds this rank to cores near its GPU.
-
-    It comes before the communicators and the loader start their threads, which inherit those cores.
-    """
+    """It comes before the communicators and the loader start their threads, which inherit those cores."""
     near = [budget.cpus_near(budget.pci_address(torch.cuda.get_device_properties(gpu))) for gpu in range(ranks)]
     if ranks > 1:
         os.sched_setaffinity(0, budget.split_cpus(budget.allowed_cpus(), near)[local_rank])

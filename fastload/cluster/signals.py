@@ -98,7 +98,7 @@ class Interrupts:
             self.on_signal = earlier
 
     def pass_on(self) -> None:
-        """A signal that came too late to stop the job still concerns the program around it."""
+        """A signal too late to stop the job still concerns a Python program around it. A command exits with 0."""
         if self._received:
             self._end_program(self._received)
 
@@ -107,12 +107,6 @@ class Interrupts:
         if number == self._received and callable(signal.getsignal(number)):
             signal.raise_signal(number)
         raise SystemExit(128 + number)
-
-
-def _heeded_signals() -> list[int]:
-    """Under nohup, a run is meant to outlive its terminal."""
-    has_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-    return [number for number in STOP_SIGNALS if not (has_nohup and number == signal.SIGHUP)]
 
 
 @contextmanager
@@ -131,7 +125,9 @@ def handling_interrupts(handler: Callable[[int], None]) -> Iterator[None]:
 
 def handle_interrupts(handler: Callable[[int], None]) -> dict[int, Any]:
     """Returns the handlers that it replaces."""
-    return {number: signal.signal(number, _Handler(handler)) for number in _heeded_signals()}
+    has_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN  # Then a run is meant to outlive its terminal.
+    heeded = [number for number in STOP_SIGNALS if not (has_nohup and number == signal.SIGHUP)]
+    return {number: signal.signal(number, _Handler(handler)) for number in heeded}
 
 
 class _Handler:

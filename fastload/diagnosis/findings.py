@@ -116,14 +116,11 @@ def _rdma(m: Machine) -> Iterator[Finding]:
         "Give the container or the user access to /dev/infiniband.": not m.can_open_rdma,
     }
     if any(causes.values()) or "Using network Socket" in m.nccl_log:
-        fix = (
-            " ".join(fix for fix, applies in causes.items() if applies)
-            or "Check NCCL_IB_HCA, and read NCCL_DEBUG=INFO."
-        )
+        fixes = " ".join(fix for fix, applies in causes.items() if applies)
         yield Finding(
             "infiniband-unused",
             f"InfiniBand ({active[0].name}, {active[0].gbit_per_s:g} Gbit/s) is present, but NCCL uses sockets.",
-            fix,
+            fixes or "Check NCCL_IB_HCA, and read NCCL_DEBUG=INFO.",
         )
     elif "via NET/IB" in m.nccl_log and "GDRDMA" not in m.nccl_log:
         yield Finding(
@@ -150,10 +147,8 @@ def _interfaces(m: Machine) -> Iterator[Finding]:
     # With RDMA, sockets carry only the handshake, so their speed does not matter.
     if m.capabilities and any(port.active for port in m.rdma_ports):
         return
-    speed, fastest = (
-        m.interface_speeds.get(m.interface, 0),
-        max(m.interface_speeds, key=m.interface_speeds.__getitem__, default=""),
-    )
+    speed = m.interface_speeds.get(m.interface, 0)
+    fastest = max(m.interface_speeds, key=m.interface_speeds.__getitem__, default="")
     if 0 < 2 * speed <= m.interface_speeds.get(fastest, 0):
         yield Finding(
             "slow-interface",

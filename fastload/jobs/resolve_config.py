@@ -36,6 +36,11 @@ class Arguments:
     out: Path | None = None
     cache: Cache = field(default_factory=Cache)
     mirror: Location | None = None
+    eval_data: Location | None = None
+    stop_after: int | None = None
+    extend: bool = False
+    profile: bool = False
+    add_new_data: bool = False
 
 
 class Resolved(NamedTuple):
@@ -50,7 +55,11 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
     preset, file = config_files.read_preset_and_file(config) if config else ({}, {})
     if file.pop(config_files.HISTORY_KEY, None):
         launch.say(f"{config} notes in {config_files.HISTORY_KEY} how its run was extended. That is not a setting.")
-    _require_local(arguments.out)
+    if arguments.out and isinstance(location_of(arguments.out), Url):
+        raise UsageError(
+            f"{option('out')} must be a local folder. To keep the run in object storage too, pass "
+            f"{option('mirror', 'URL')}."
+        )
     if arguments.mirror and arguments.out:  # The run that the mirror holds may be what names the method.
         mirror.restore(writable(arguments.mirror, option("mirror")), arguments.out)
     method = _find_method(arguments, (preset | file | changes).get("method"))
@@ -124,14 +133,6 @@ def _default_folder(data: TrainingData, method: str) -> Path:
     """Other methods get a folder beside the default one's, which may hold their teacher."""
     suffix = "" if method == registry.DEFAULT else f"-{method.rpartition(':')[2].lower()}"
     return Path("runs", data.name + suffix)
-
-
-def _require_local(out: Path | None) -> None:
-    if out and isinstance(location_of(out), Url):
-        raise UsageError(
-            f"{option('out')} must be a local folder. To keep the run in object storage too, pass "
-            f"{option('mirror', 'URL')}."
-        )
 
 
 def _samples_at_start(data: TrainingData, run: Path) -> int:

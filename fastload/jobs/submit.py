@@ -15,7 +15,6 @@ from fastload.jobs.rescue import holding_snapshot
 from fastload.jobs.resolve_config import Arguments, given_origins, resolve
 from fastload.loader.pipeline import engine_choice
 from fastload.runs import checkpoints, metrics, report, trackers
-from fastload.storage.urls import Location
 from fastload.terminal import counted
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.opening import DataHandle
@@ -30,16 +29,7 @@ from fastload.wording import option
 
 @keeping_random_state()
 @reader.remembering()
-def train(
-    launch: Launch,
-    arguments: Arguments,
-    *,
-    eval_data: Location | None = None,
-    stop_after: int | None = None,
-    extend: bool = False,
-    profile: bool = False,
-    add_new_data: bool = False,
-) -> Path:
+def train(launch: Launch, arguments: Arguments) -> Path:
     """Returns the run's folder. If a signal stops the run, it raises KeyboardInterrupt or SystemExit."""
     method, settings, data, out = resolve(arguments, launch)
     launch.warn_of_unused_gpus()
@@ -47,26 +37,26 @@ def train(
         _mention_pitfalls(data.betons, launch)
     _mention_idle_link_options(settings, launch)
     require_runnable(settings, data, launch)
-    if eval_data and type(method).backbone is Method.backbone:
+    if arguments.eval_data and type(method).backbone is Method.backbone:
         raise UsageError(
             f"{option('eval_data')} is for k-NN, which needs {type(method).__name__} to have a `backbone`."
         )
-    evaluation = find_evaluation_data(data, eval_data, settings, arguments.cache)
+    evaluation = find_evaluation_data(data, arguments.eval_data, settings, arguments.cache)
     launch.use_data_as_key(data.job_key)
     launch.require_key()
     make_output_folder(out)
     facts = {
         "data fingerprint": data.fingerprint,
         "evaluation data": [each.fingerprint for each in evaluation or () if each],
-        option("stop_after"): stop_after,
-        option("extend"): extend,
-        option("add_new_data"): add_new_data,
+        option("stop_after"): arguments.stop_after,
+        option("extend"): arguments.extend,
+        option("add_new_data"): arguments.add_new_data,
         option("mirror"): arguments.mirror is not None,
         **settings.alike_on_all_nodes(),
     }
     handed = DataHandle(arguments.data, data, evaluation)
     del data, evaluation  # Each rank opens its own.
-    options = stop_after, extend, profile, add_new_data, arguments.mirror
+    options = arguments.stop_after, arguments.extend, arguments.profile, arguments.add_new_data, arguments.mirror
     origins = given_origins(method, settings, arguments, out)
     if not launch.is_a_rank:  # Other processes read the weights for themselves.
         reader.forget()

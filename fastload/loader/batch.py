@@ -49,7 +49,7 @@ class Batch:
         return other
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], object], value: Any) -> Any:
     """Goes through mappings, lists and tuples."""
     if isinstance(value, Tensor):
         return function(value)

@@ -166,14 +166,9 @@ def rebind(method: AdvancedMethod, settings: RunSettings) -> AdvancedMethod:
 
 def advanced_copy(method: Method) -> AdvancedMethod:
     """The copy of a plain method cannot be pickled, since its class is made here. Send the original to the ranks."""
-    copied = copy.copy(method)
-    copied.__class__ = _with_advanced_defaults(type(method))
+    copied, kind = copy.copy(method), type(method)
+    if not issubclass(kind, AdvancedMethod):
+        # It is as if the class had been derived from AdvancedMethod: its own members win, and `super()` finds the rest.
+        bases = (AdvancedMethod,) if kind is Method else (kind, AdvancedMethod)
+        copied.__class__ = type(kind.__name__, bases, {"__module__": kind.__module__})
     return cast(AdvancedMethod, copied)
-
-
-def _with_advanced_defaults(kind: type[Method]) -> type[AdvancedMethod]:
-    """The class as if it had been derived from AdvancedMethod, so its own members win and `super()` finds the rest."""
-    if issubclass(kind, AdvancedMethod):
-        return kind
-    bases = (AdvancedMethod,) if kind is Method else (kind, AdvancedMethod)
-    return type(kind.__name__, bases, {"__module__": kind.__module__})

@@ -3,7 +3,7 @@
 import pickle
 import random
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -77,15 +77,10 @@ def weighted_loss(method: AdvancedMethod, batch: object, micro_step: MicroStep) 
     """Dropout and the like draw from the micro-batch's own seed, so a resumed run draws what an unbroken one does."""
     if not isinstance(micro_step, ReplayedMicroStep):
         seed_host(_key_of(method, micro_step))
-    with _precision(method):
+    casts = method.uses_autocast and method.execution.dtype != torch.float32
+    with torch.autocast(method.device.type, method.execution.dtype) if casts else nullcontext():
         return method.weighted_loss(batch, micro_step)
 
 
 def _key_of(method: AdvancedMethod, micro_step: MicroStep) -> int:
     return derive_key(method.settings.seed, "loss", micro_step.step, micro_step.slots.start)
-
-
-def _precision(method: AdvancedMethod) -> AbstractContextManager[object]:
-    if method.uses_autocast and method.execution.dtype != torch.float32:
-        return torch.autocast(method.device.type, method.execution.dtype)
-    return nullcontext()

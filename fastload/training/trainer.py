@@ -24,7 +24,7 @@ from fastload.training.data.feed import Feed
 from fastload.training.data.opening import EvaluationData
 from fastload.training.intervals import Intervals
 from fastload.training.monitoring.evaluator import Evaluator
-from fastload.training.monitoring.health import divergence, signs_of_divergence
+from fastload.training.monitoring.health import signs_of_divergence
 from fastload.training.monitoring.overview import overview
 from fastload.training.monitoring.recorder import Recorder
 from fastload.training.parallel import balancing
@@ -133,7 +133,7 @@ class Trainer:
         results = None
         try:
             with regions.without_compiling(self.train_step.execution):
-                results, picture = self.evaluator.evaluate(done, self.feed.decoder_to_reuse) or (None, None)
+                results, picture = self.evaluator.evaluate(done, self.feed.decoder_to_reuse)
             if picture and self.checkpointer.is_writer:
                 report.keep_picture(self.checkpointer.path, done, picture)
         finally:
@@ -164,9 +164,7 @@ class Trainer:
             self.train_step.abandon_step()
             self.save(done)
         self.finish_saving()
-        self.checkpointer.update_mirror(
-            wait=True
-        )  # The mirror may be out of reach as the data is, and has then warned.
+        self.checkpointer.update_mirror(wait=True)  # It may be out of reach as the data is, and has then warned.
         self.topology.barrier()
         saved = f"Step {done:,} is saved. Once that is mended, the same command resumes."
         raise FastloadError(*failure.lines, saved) if done else FastloadError(*failure.lines)
@@ -207,7 +205,10 @@ class Trainer:
         """The good checkpoints reach the mirror first, since the first rank to fail ends them all."""
         self.checkpointer.update_mirror(wait=True)
         self.topology.barrier()
-        return FastloadError(*divergence(step, problem, self.train_step.execution).lines, *self._naming_the_best(step))
+        advice = "Start a new run with a lower learning rate or a longer optim.warmup."
+        if self.train_step.execution.precision == "fp16":
+            advice += f" fp16 has little range, so {option('set', {'compute.precision': 'fp32'})} may do."
+        return FastloadError(f"Stopped at step {step:,}: {problem}. {advice}", *self._naming_the_best(step))
 
     def _naming_the_best(self, last_step: int) -> list[str]:
         """Lines that name the best checkpoint, unless it is that of `last_step`, and a start that was better."""

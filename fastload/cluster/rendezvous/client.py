@@ -55,8 +55,8 @@ def _ask(peer: Peer, address: Address, hello: Hello, key: AuthKey | None, deadli
                 f"Gave up waiting for a place in the job at {address}. {option('join_timeout')} sets how long."
             )
     peer.name, local_ip = f"node 0 ({message['host']})", peer.connection.getsockname()[0]
-    store, place = Address(address.ip, message["port"]), tuple(message["place"])
-    return Membership(message["node"], message["nodes"], store, local_ip, message["setbacks"], place, [peer])
+    store, sharing = Address(address.ip, message["port"]), message["sharing"]
+    return Membership(message["node"], message["nodes"], store, local_ip, message["setbacks"], sharing, [peer])
 
 
 def _authenticate(peer: Peer, address: Address, key: AuthKey, messages: Iterator[Message]) -> None:

@@ -59,8 +59,7 @@ class Membership:
     store_address: Address
     local_ip: str
     failed_starts: int  # This many times in a row, the ranks have failed before their first step.
-    # This is the node's index and the count among the nodes that share the same cores, as they do in tests.
-    place_on_machine: tuple[int, int] = (0, 1)
+    nodes_on_machine: int = 1  # This many nodes share this one's cores, as they do in tests.
     # Node 0 has a connection to every other node, and each of those has only one, to node 0.
     peers: list[Peer] = field(default_factory=list)
     gone: set[Peer] = field(default_factory=set)  # The next meeting need not wait for these.

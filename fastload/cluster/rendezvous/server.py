@@ -42,15 +42,14 @@ class Server:
             self.close(reason or "Node 0 was interrupted.")
             raise
         machines = [hello.machine for hello in hellos]
-        places = [(machines[:node].count(machine), machines.count(machine)) for node, machine in enumerate(machines)]
         others = [hello.ip for hello in hellos[1:]]
         self._membership = membership = Membership.on_node_0(self._address.ip, others, failed_starts)
-        membership.peers, membership.place_on_machine = list(self._members), places[0]
+        membership.peers, membership.nodes_on_machine = list(self._members), machines.count(machines[0])
         for node, peer in enumerate(membership.peers, 1):
             del self._waiting[peer]
             peer.name = f"node {node} ({hellos[node].name})"
             common = {"nodes": membership.nodes, "port": membership.store_address.port, "setbacks": failed_starts}
-            peer.send("start", node=node, place=places[node], host=self.hello.name, **common)
+            peer.send("start", node=node, sharing=machines.count(machines[node]), host=self.hello.name, **common)
         return membership
 
     def answer_latecomers(self) -> str | None:

@@ -78,7 +78,7 @@ class Supervisor:
             work=work,
             nodes=membership.nodes,
             node=membership.node,
-            place_on_machine=membership.place_on_machine,
+            nodes_on_machine=membership.nodes_on_machine,
             store_address=membership.store_address,
             interface=sockets.interface_of(membership.local_ip),
             launcher_pid=os.getpid(),

@@ -1,7 +1,5 @@
 """Comparing a start with the run that it resumes. Whatever differs is used or refused."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from fastload.errors import UsageError
@@ -41,11 +39,16 @@ def past_of(request: RunRequest, data: TrainingData, checkpoint: Checkpoint | No
                 f"{option('extend', True)}."
             )
         return Past(data, request.settings, request.origins, {})
-    with _mentioning(request.mirror):
+    try:
         data, news, has_grown = data.resumed(checkpoint, request.add_new_data)
         _require_same_attributes(request.method, checkpoint)
         run_origins = initial_weights.continued(request.origins, request.settings, checkpoint)
         settings, changes, extends = _continued(request.settings, checkpoint, data.periods[0].samples, request.extend)
+    except UsageError as error:
+        if request.mirror is None:
+            raise
+        advice = f"{request.mirror} fills an empty {option('out')}, so a new run needs a new {option('mirror')} too."
+        raise UsageError(*error.lines, advice) from None
     lengths = (*checkpoint.metadata["earlier_lengths"], *([checkpoint.step] if extends else []))
     return Past(data, settings, run_origins, changes, lengths, extends, news, has_grown)
 
@@ -54,7 +57,10 @@ def _continued(
     settings: RunSettings, checkpoint: Checkpoint, samples: int, extend: bool
 ) -> tuple[RunSettings, dict[str, str], bool]:
     """The settings, the harmless changes, and whether this start extends the run. Any other change is refused."""
-    run, saved = checkpoint.path.parent.parent, _saved_settings(settings, checkpoint)
+    run, values = checkpoint.path.parent.parent, checkpoint.metadata["settings"]
+    # The first checkpoints name no method. The launcher of a node that holds one has compared that.
+    require_same_method(values.get("method", settings.method), settings.method, run)
+    saved = type(settings)(**values)
     if settings.data.order == "auto":
         settings = settings.changed({"data.order": saved.data.order})
     if settings.data.shuffle_window_mb is None:
@@ -86,19 +92,6 @@ def _continued(
     return settings, changes, extends
 
 
-@contextmanager
-def _mentioning(mirror: object) -> Iterator[None]:
-    """With a mirror, a new --out alone would only fetch the same run again."""
-    try:
-        yield
-    except UsageError as error:
-        if mirror is None:
-            raise
-        raise UsageError(
-            *error.lines, f"{mirror} fills an empty {option('out')}, so a new run needs a new {option('mirror')} too."
-        ) from None
-
-
 def plain_attributes(method: Method) -> dict[str, Any]:
     """The numbers and words that a user's method holds before it is bound, such as its constructor's arguments."""
     return {name: repr(value) for name, value in vars(method).items() if isinstance(value, int | float | str)}
@@ -113,13 +106,6 @@ def _require_same_attributes(method: Method, checkpoint: Checkpoint) -> None:
             *(f"  {name}: was {before[name]}, is now {now[name]}" for name in changed),
             f"Restore them to resume, or start a new run with {option('out')}.",
         )
-
-
-def _saved_settings(settings: RunSettings, checkpoint: Checkpoint) -> RunSettings:
-    """The first checkpoints name no method. The launcher of a node that holds one has compared that."""
-    values: dict[str, Any] = checkpoint.metadata["settings"]
-    require_same_method(values.get("method", settings.method), settings.method, checkpoint.path.parent.parent)
-    return type(settings)(**values)
 
 
 def require_same_method(saved: str, given: str, run: object) -> None:

@@ -36,7 +36,7 @@ def continued(given: Origins, settings: RunSettings, checkpoint: Checkpoint) -> 
         if was == now:
             problem = f"began from {was}, which holds other weights now"
         else:
-            before, after = (f"--{key} {name}" if name else f"no --{key}" for name in (was, now))
+            before, after = (option(key, name) if name else f"no {option(key)}" for name in (was, now))
             problem = f"began with {before}, and this start has {after}"
         raise UsageError(
             f"{checkpoint.path.parent.parent} holds a run that {problem}.",

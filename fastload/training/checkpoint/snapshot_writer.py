@@ -122,10 +122,7 @@ def _place(offset: int, tensor: Tensor, is_sharded: bool = False) -> Place:
 
 
 def _lock_pages(tensor: Tensor, cleanup: ExitStack) -> None:
-    """Locks the pages of the tensor's whole storage in memory.
-
-    A GPU can copy to other memory only while the host waits, which is slower but gives the same copy.
-    """
+    """A GPU can copy to unlocked memory only while the host waits, which is slower but gives the same copy."""
     storage, runtime = tensor.untyped_storage(), torch.cuda.cudart()
     try:
         torch.cuda.check_error(runtime.cudaHostRegister(storage.data_ptr(), storage.nbytes(), 0))

@@ -5,17 +5,14 @@ It runs on the run's own ranks, so the graph holds the same kinds of collectives
 
 import gc
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import partial
 
 import torch
 
 from fastload.cluster.supervision.hangs import HangWatch
 from fastload.training import method_calls
 from fastload.training.checks.trial import Outcome, Trial, relative_errors, worst_beyond
-from fastload.training.compilation.cuda_graph import CaptureFailure, Stage, explained
-from fastload.training.compilation.graph_inputs import BatchChanged
+from fastload.training.compilation.cuda_graph import explained
+from fastload.training.compilation.graph_inputs import GraphFailure
 from fastload.training.config.settings import Execution
 from fastload.training.data.feed import Phase
 from fastload.training.parallel.topology import Topology
@@ -45,10 +42,8 @@ def find_problem(costs: Costs, topology: Topology, execution: Execution, phase: 
         trial = Trial(costs, topology, execution._replace(captured=True))
         topology.barrier()  # The time limit starts once every rank has built its model.
         limit_s = max(_LEAST_LIMIT_S, _TIMES_THE_UNCAPTURED * seconds)
-        return _compare(
-            trial, phase, expected, partial(watch.doing, "a step of the CUDA graph's check", limit_s, _ADVICE)
-        )
-    except (CaptureFailure, BatchChanged) as failure:
+        return _compare(trial, phase, expected, watch, limit_s)
+    except GraphFailure as failure:
         return failure.reason
     except torch.OutOfMemoryError:
         raise
@@ -57,7 +52,7 @@ def find_problem(costs: Costs, topology: Topology, execution: Execution, phase: 
 
 
 def _compare(
-    trial: Trial, phase: Phase, expected: list[tuple[int, Outcome]], watched: Callable[[], AbstractContextManager[None]]
+    trial: Trial, phase: Phase, expected: list[tuple[int, Outcome]], watch: HangWatch, limit_s: float
 ) -> str | None:
     """Every step is taken even after a difference, since the other ranks may have seen none."""
     problems, graph = [], trial.train_step.graph
@@ -66,17 +61,17 @@ def _compare(
         for step, reference in expected:
             micro_batches = trial.micro_batches(phase.recipe, phase.slots, step)
             host_state = method_calls.host_random_state()
-            with watched():
+            with watch.doing("a step of the CUDA graph's check", limit_s, _ADVICE):
                 outcome = trial.step(micro_batches, reference)
             errors = relative_errors(outcome, reference, _NEGLIGIBLE_SHARE)
-            if method_calls.host_random_state() != host_state and graph.stage is not Stage.NO_ROOM:
+            if method_calls.host_random_state() != host_state and not graph.lacks_room:
                 problems.append(
                     "the step draws random numbers on the host, which a graph would repeat. Draw on the GPU"
                 )
             if name := worst_beyond(errors, dict.fromkeys(errors, _TOLERANCE)):
                 difference = f"at step {step + 1:,}, {name} differs from the uncaptured one by {errors[name]:.0%}"
                 problems.append(f"{difference}. Whatever changes must reach the loss in the batch, or change in place")
-        if graph.stage is Stage.NO_ROOM:
+        if graph.lacks_room:
             return "its check needs more memory than is free"
     finally:
         graph.release()

@@ -1,7 +1,7 @@
 """Habits that work in a plain training loop, but would go wrong here without a word. Each is refused by name."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -75,15 +75,10 @@ def noting_calls_from_outside(model: nn.Module) -> Iterator[list[str]]:
         if not open_calls:
             names.append(name)
 
-    hooks = [
-        model.register_forward_pre_hook(lambda *_: open_calls.append(None)),
-        model.register_forward_hook(lambda *_: open_calls.pop()),
-    ]
-    for name, layer in model.named_modules():
-        if layer is not model and list(layer.parameters(recurse=False)):
-            hooks.append(layer.register_forward_pre_hook(lambda *_, name=name: note(name)))
-    try:
+    with ExitStack() as hooks:
+        hooks.enter_context(model.register_forward_pre_hook(lambda *_: open_calls.append(None)))
+        hooks.enter_context(model.register_forward_hook(lambda *_: open_calls.pop()))
+        for name, layer in model.named_modules():
+            if layer is not model and list(layer.parameters(recurse=False)):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *_, name=name: note(name)))
         yield names
-    finally:
-        for hook in hooks:
-            hook.remove()

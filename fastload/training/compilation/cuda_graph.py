@@ -8,7 +8,6 @@ the batch, or is changed in place as the weights are. The update stays outside, 
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
-from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 
@@ -16,13 +15,12 @@ import torch
 
 import fastload
 from fastload import capturing
-from fastload.errors import FastloadError, summary_of
+from fastload.errors import summary_of
 from fastload.terminal import say
-from fastload.training.compilation.graph_inputs import GraphInputs
+from fastload.training.compilation.graph_inputs import GraphFailure, GraphInputs
 from fastload.training.data.micro_batches import MicroBatch, StepSums
 from fastload.training.monitoring.stopwatch import Stopwatch
 from fastload.training.parallel.topology import Topology
-from fastload.wording import option
 
 Passes = Callable[[Iterator[MicroBatch], int], StepSums]
 
@@ -32,17 +30,6 @@ MOST_MICRO_BATCHES = 4
 # Nothing else can borrow a graph's memory between steps. The update, a merge and a checkpoint need up to this many
 # gradients' worth beside it, and the loader needs this many steps' batches.
 _SPARE_GRADIENTS, _SPARE_BATCHES, _SPARE_BYTES, _MARGIN = 4, 3, 1 << 30, 1.05
-
-
-class CaptureFailure(FastloadError):
-    """All ranks raise it together. Nothing of the step has run."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(
-            f"The step could not be captured in a CUDA graph: {reason}.",
-            f"Pass {option('set', {'compute.cuda_graphs': False})}. The run resumes from its last checkpoint.",
-        )
-        self.reason = reason
 
 
 def explained(error: Exception) -> str:
@@ -56,20 +43,16 @@ def explained(error: Exception) -> str:
     return f"in {Path(own[-1].filename).name}:{own[-1].lineno}, {text}" if own else text
 
 
-class Stage(Enum):
-    WARMING_UP = auto()  # The next step runs as usual, so that whatever is compiled or made on first use exists.
-    WARM = auto()  # The next step is captured.
-    REPLAYING = auto()
-    NO_ROOM = auto()  # Steps run as usual, since some rank lacks the memory for a graph.
-
-
 class StepGraph:
-    """NCCL needs a collective to be captured on all its ranks or on none, so they go through the stages together."""
+    """One step runs as usual, so that whatever is compiled or made on first use exists. The next is captured.
+
+    NCCL needs a collective to be captured on all its ranks or on none, so they go through these stages together.
+    """
 
     def __init__(self, topology: Topology, communication: Stopwatch) -> None:
         self._topology, self._communication = topology, communication
         self._stream = torch.cuda.Stream(topology.device)
-        self.stage = Stage.WARMING_UP
+        self.lacks_room = False  # If some rank lacks the memory for a graph, steps run as usual until `release`.
         self._needed_bytes, self._has_lacked_room = 0.0, False
         self._inputs: GraphInputs | None = None
         self._captured: tuple[torch.cuda.CUDAGraph, StepSums] | None = None
@@ -77,7 +60,7 @@ class StepGraph:
 
     def takes(self, count: int) -> bool:
         """Whether it serves a step of that many micro-batches."""
-        return count <= MOST_MICRO_BATCHES and self.stage is not Stage.NO_ROOM
+        return count <= MOST_MICRO_BATCHES and not self.lacks_room
 
     def run(self, passes: Passes, batches: Iterator[MicroBatch], count: int) -> StepSums:
         if not self.takes(count):
@@ -86,10 +69,10 @@ class StepGraph:
         if self._inputs is None:
             return self._warm_up(passes, micro_batches)
         self._inputs.fill(micro_batches)
-        if self.stage is Stage.WARM:
-            if not all(self._topology.gather(self._has_room())):
-                self.stage, self._inputs = Stage.NO_ROOM, None
-                self._say_there_is_no_room()
+        if self._captured is None:
+            torch.cuda.empty_cache()
+            if not all(self._topology.gather(torch.cuda.mem_get_info()[0] >= self._needed_bytes)):
+                self._do_without_graph()
                 return passes(iter(micro_batches), count)
             self._capture(partial(passes, iter(self._inputs.micro_batches), count))
         return self._replay()
@@ -98,7 +81,7 @@ class StepGraph:
         """It never waits, so it is safe after a failure. CUDA lets a replay that is under way finish."""
         if self._captured:
             self._captured[0].reset()
-        self.stage, self._inputs, self._captured, self._last_replay = Stage.WARMING_UP, None, None, None
+        self.lacks_room, self._inputs, self._captured, self._last_replay = False, None, None, None
 
     def _warm_up(self, passes: Passes, micro_batches: list[MicroBatch]) -> StepSums:
         """It uses the capture's stream and inputs, and measures the memory that the capture will take."""
@@ -110,20 +93,16 @@ class StepGraph:
             sums = passes(iter(inputs.micro_batches), len(micro_batches))
         torch.cuda.current_stream().wait_stream(self._stream)
         spare = _SPARE_GRADIENTS * sums.gradient.nbytes + _SPARE_BATCHES * inputs.bytes + _SPARE_BYTES
-        self.stage, self._needed_bytes = Stage.WARM, _MARGIN * (torch.cuda.memory_reserved() - reserved) + spare
+        self._needed_bytes = _MARGIN * (torch.cuda.memory_reserved() - reserved) + spare
         return sums
 
-    def _has_room(self) -> bool:
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info()[0] >= self._needed_bytes
-
-    def _say_there_is_no_room(self) -> None:
+    def _do_without_graph(self) -> None:
         if self._topology.leads_node and not self._has_lacked_room:
             say("The step runs without a CUDA graph, since too little memory is free for one.")
-        self._has_lacked_room = True
+        self.lacks_room, self._has_lacked_room, self._inputs = True, True, None
 
     def _capture(self, passes: Callable[[], StepSums]) -> None:
-        """A capture runs nothing, so a rank that fails here leaves no other waiting in a collective."""
+        """A capture runs nothing, so a rank that fails here leaves no other waiting. All then raise together."""
         own = None
         try:
             with self._communication.capturing():
@@ -132,8 +111,7 @@ class StepGraph:
             own = explained(error)
         if problem := self._topology.first_problem(own):
             self.release()
-            raise CaptureFailure(own or problem)
-        self.stage = Stage.REPLAYING
+            raise GraphFailure(own or problem)
 
     def _replay(self) -> StepSums:
         assert self._captured

@@ -15,13 +15,14 @@ from fastload.wording import option
 _USE_A_TENSOR = "Have `prepare` give it as a tensor with device=self.device"
 
 
-class BatchChanged(FastloadError):
-    """A batch differs from the captured one in something that a graph has frozen."""
+class GraphFailure(FastloadError):
+    """A step cannot be captured, or its batch differs from the captured one in something that a graph has frozen."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(
             f"A CUDA graph cannot take this step: {reason}.",
-            f"Or pass {option('set', {'compute.cuda_graphs': False})}. The run resumes from its last checkpoint.",
+            f"To go on without one, pass {option('set', {'compute.cuda_graphs': False})}. The run resumes from its "
+            "last checkpoint.",
         )
         self.reason = reason
 
@@ -70,7 +71,7 @@ class GraphInputs:
                 if _described(old) != _described(new):
                     fix = "Pad every batch to one shape" if isinstance(old, Tensor) else _USE_A_TENSOR
                     change = f"{place} was {_described(old)}, and is {_described(new)} at step {step + 1:,}"
-                    raise BatchChanged(f"{change}. {fix}")
+                    raise GraphFailure(f"{change}. {fix}")
                 if isinstance(old, Tensor):
                     old.copy_(new)
 

@@ -83,9 +83,7 @@ def _compile(regions: list[tuple[object, str]], recipes: int) -> None:
         is_ours = type(owner).__module__.startswith("fastload.")
         options = _COMPILER_OPTIONS | (_FOR_OWN_CODE if is_ours else {})
         compiled = partial(torch.compile, dynamic=False, options=options)
-        if isinstance(
-            function, MethodType
-        ):  # It stays a bound method, so that a copy of its module uses its own weights.
+        if isinstance(function, MethodType):  # It stays bound, so that a copy of its module uses its own weights.
             setattr(owner, name, MethodType(compiled(function.__func__), function.__self__))
         else:
             setattr(owner, name, compiled(function))

@@ -153,10 +153,7 @@ class RunSettings(Settings):
 
     @property
     def chosen_bands(self) -> tuple[str, ...]:
-        """Gives the bands that the `crops` settings choose, if the method has such settings.
-
-        An empty choice means all.
-        """
+        """The bands that the `crops` settings choose, if the method has such settings. An empty choice means all."""
         return getattr(getattr(self, "crops", None), "bands", ())
 
     def total_steps(self, samples: int) -> int:

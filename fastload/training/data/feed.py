@@ -28,11 +28,6 @@ class Phase(NamedTuple):
     rank_batches: tuple[int, ...] = ()  # Each rank takes this many samples of a batch.
 
 
-class Waits(NamedTuple):
-    data_s: float = 0.0
-    network_s: float = 0.0  # This part of the wait for data was for object storage.
-
-
 def phase_of(phases: Sequence[Phase], step: int) -> Phase:
     """A step after the run's end counts to the last phase."""
     return next((phase for phase in phases if step in phase.steps), phases[-1])
@@ -67,14 +62,15 @@ class Feed:
         self._data, self._method, self._phases, self._on_advice = data, method, phases, on_advice
         self._settings = settings = method.settings
         self._order = data.order(settings, [phase.recipe for phase in phases], warn=on_advice is not None)
-        self._earlier_waits = Waits()
+        self._earlier_waits = 0.0, 0.0
         self._phase = phase_of(phases, first_step)
         self._loader = self._open(settings.data.decoder)
 
     @property
-    def waits(self) -> Waits:
-        earlier, loader = self._earlier_waits, self._loader
-        return Waits(earlier.data_s + loader.wait_s, earlier.network_s + loader.network_wait_s)
+    def waits(self) -> tuple[float, float]:
+        """The seconds spent waiting for data, and the part of them that was for object storage."""
+        data_s, network_s = self._earlier_waits
+        return data_s + self._loader.wait_s, network_s + self._loader.network_wait_s
 
     @property
     def decoder_to_reuse(self) -> str:

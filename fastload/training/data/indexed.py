@@ -150,16 +150,10 @@ class IndexedData(TrainingData, Dataset[Any]):
 
     def _some_tensors(self, key: int) -> Iterator[Tensor]:
         """The tensors of a few samples from all over the data set."""
-        tensors: list[Tensor] = []
-
-        def note(tensor: Tensor) -> Tensor:
-            tensors.append(tensor)
-            return tensor
-
         for index in range(0, len(self), max(len(self) // _HASHED_SAMPLES, 1)):
-            map_tensors(note, self._batch([index], key))
+            tensors: list[Tensor] = []
+            map_tensors(tensors.append, self._batch([index], key))
             yield from tensors
-            tensors.clear()
 
     def _batch(self, indices: list[int], key: int) -> Any:
         """Each sample has a seed of its own, so its random changes do not depend on the rank or the worker."""

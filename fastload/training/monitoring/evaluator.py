@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,11 +28,6 @@ _UNLABELLED_SAMPLE = 2048
 
 class _Stopped(Exception):
     """Some rank was asked to stop. All ranks raise this together."""
-
-
-class Evaluation(NamedTuple):
-    results: dict[str, Any]  # These go into a line of metrics.
-    picture: Image.Image | None  # Only rank 0 draws it.
 
 
 class Evaluator:
@@ -69,8 +64,8 @@ class Evaluator:
         last = next((line["measured_on"] for line in reversed(history) if "measured_on" in line), None)
         return last is not None and (not self.is_possible or last != self._way_of_measuring())
 
-    def evaluate(self, step: int, decoder: str) -> Evaluation | None:
-        """Measures the backbone, or returns None if a request to stop cut that short. All ranks must call this."""
+    def evaluate(self, step: int, decoder: str) -> tuple[Line | None, Image.Image | None]:
+        """The results, unless a request to stop cut them short, and on rank 0 a picture. All ranks must call this."""
         assert self._train_step.backbone is not None and self._queries is not None
         backbone = tuned_for_inference(self._train_step.backbone.whole_copy())
         view = self._train_step.method.evaluation_view()
@@ -89,7 +84,7 @@ class Evaluator:
                         self._baseline_results[_key_of(name)] = float(answers.top1.mean()) if answers else None
                 queries, answers = self._measure(backbone, view, decoder, watch)
             except _Stopped:
-                return None
+                return None, None
         self._width, picture = queries.vectors.shape[1], None
         results = self._results(step, effective_rank(queries.vectors), answers) | self._baseline_results
         if step == 0:
@@ -98,7 +93,7 @@ class Evaluator:
             picture = feature_maps.sheet(
                 backbone, self._queries, queries.vectors, view, decoder, self._settings.data.rgb_bands
             )
-        return Evaluation(results, picture)
+        return results, picture
 
     def describe(self, results: dict[str, Any]) -> str:
         rank = f"effective rank {results['effective_rank']:.1f} of {self._width}"

@@ -5,12 +5,10 @@ import statistics
 from collections import Counter, deque
 from collections.abc import Iterator
 
-from fastload.errors import FastloadError
 from fastload.loader.pipeline.advice import FASTER_NETWORK
 from fastload.runs.metrics import Line
 from fastload.terminal import counted
 from fastload.training.advanced_method import AdvancedMethod
-from fastload.training.config.settings import Execution
 from fastload.training.parallel.topology import Topology
 from fastload.wording import option
 
@@ -27,18 +25,6 @@ def signs_of_divergence(line: Line, skipped_in_a_row: int, total_steps: int) -> 
     if is_last and not math.isfinite(line["loss"]):
         return "the loss is not finite"
     return None
-
-
-def divergence(step: int, problem: str, execution: Execution) -> FastloadError:
-    in_fp16 = (
-        f" fp16 has little range, so {option('set', {'compute.precision': 'fp32'})} may do."
-        if execution.precision == "fp16"
-        else ""
-    )
-    return FastloadError(
-        f"Stopped at step {step:,}: {problem}. "
-        f"Start a new run with a lower learning rate or a longer optim.warmup.{in_fp16}"
-    )
 
 
 def faster_loading(loads_images: bool) -> str:
@@ -65,10 +51,7 @@ class Health:
         return [present[kind] for kind in due]
 
     def _mean_network_wait(self, line: Line) -> float:
-        """Averages the wait for object storage over many lines.
-
-        A window arrives whole, so the wait for it falls into one line of several.
-        """
+        """A window arrives whole, so the wait for it falls into one line of several."""
         self._network_waits.append(line.get("network_wait", 0.0))
         waits = list(self._network_waits)[1:]  # The wait for the first window says nothing of the rest.
         return statistics.fmean(waits) if waits else 0.0

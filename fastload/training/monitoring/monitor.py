@@ -12,7 +12,7 @@ from fastload.errors import FastloadError
 from fastload.hardware.gpus import peak_tflops
 from fastload.runs.metrics import TRAINER_KEYS, Line
 from fastload.terminal import PROGRESS_COLUMNS, format_duration
-from fastload.training.data.feed import Phase, Waits
+from fastload.training.data.feed import Phase
 from fastload.training.data.training_data import TrainingData
 from fastload.training.parallel.topology import Topology
 from fastload.training.train_step import TrainStep
@@ -56,7 +56,7 @@ class Monitor:
         self._topology.barrier()  # The pause includes the wait for the rank that writes.
         self._mark = self._mark._replace(wall_s=self._mark.wall_s + time.perf_counter() - started)
 
-    def line(self, step: int, phase: Phase, waits: Waits) -> Line:
+    def line(self, step: int, phase: Phase, waits: tuple[float, float]) -> Line:
         """Losses are those of `step`; times cover the steps since the last line. All ranks must call this."""
         rows, self._pending = torch.stack(self._pending).tolist(), []
         for *_, skipped in rows:

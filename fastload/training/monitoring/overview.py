@@ -42,8 +42,7 @@ def _model(train_step: TrainStep) -> str:
 
 def _ranks(train_step: TrainStep, topology: Topology) -> str:
     parts = [
-        f"{topology.world_size} = {counted(topology.nodes, 'node')} × {topology.local_world_size} on "
-        f"{topology.device.type}",
+        topology.describe(),
         train_step.execution.precision,
         "compiled" if train_step.execution.compiled else "eager",
         *(["one CUDA graph"] if train_step.execution.captured else []),

@@ -56,10 +56,7 @@ class Recorder:
             self.write_report()
 
     def has_evaluated(self, step: int) -> bool:
-        """Whether a step's evaluation is on record.
-
-        All ranks get the same answer from `start` until the first `log`.
-        """
+        """All ranks get the same answer from `start` until the first `log`."""
         return any(line["step"] == step and line.get("effective_rank") is not None for line in self.history)
 
     def log(self, line: metrics.Line) -> None:

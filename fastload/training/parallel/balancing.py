@@ -5,22 +5,15 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
 
 from fastload.hardware import budget
-from fastload.loader.augment.recipes import Recipe
-from fastload.training.data.micro_batches import MicroBatch
-from fastload.training.data.training_data import TrainingData
-from fastload.training.method import MicroStep
 from fastload.training.parallel.topology import Topology
-from fastload.training.train_step import TrainStep
 
 _CLOSE_ENOUGH = 1.05  # Each further micro-batch has a cost, so it must make a step this much faster.
-_ROUNDS, _FEWEST_TURNS, MOST_TURNS, _LONG_ENOUGH_S = 3, 3, 50, 2.0
+_FEWEST_TURNS, MOST_TURNS, _LONG_ENOUGH_S = 3, 50, 2.0
 
 
 class BatchSplit(NamedTuple):
@@ -64,27 +57,6 @@ def hardware(topology: Topology) -> list[str]:
     """What each rank computes on. Speeds that were measured on other hardware say nothing. All ranks call this."""
     on_gpu = topology.device.type == "cuda"
     return topology.gather(torch.cuda.get_device_name() if on_gpu else f"{len(budget.allowed_cpus())} core(s)")
-
-
-def measure_speeds(
-    train_step: TrainStep, data: TrainingData, recipe: Recipe, largest: Sequence[int], topology: Topology
-) -> list[float]:
-    """Each rank's samples per second, on a `train_step` that waits for no other node. All ranks must call this.
-
-    A rank is slower on fewer samples, since a part of a step does not shrink with it. So each round measures at the
-    split that the round before has found.
-    """
-    method, speeds = train_step.method, [1.0] * topology.world_size
-    for _ in range(_ROUNDS):
-        rank_batches, count = split_batch(method.settings.batch_size, speeds, largest)
-        sizes = [math.ceil(samples / count) for samples in rank_batches]
-        size = sizes[topology.rank]
-        micro_step = MicroStep(0, range(size), size, 1.0)
-        example = data.example_batch(recipe, size, topology.device, method.execution.dtype)
-        batch = MicroBatch(method.prepare(example, micro_step), micro_step)
-        seconds = seconds_by_rank(partial(train_step.step, repeat(batch), 1, 0), topology)
-        speeds = [samples_each / each_s for samples_each, each_s in zip(sizes, seconds, strict=True)]
-    return [round(speed / max(speeds), 3) or 0.001 for speed in speeds]
 
 
 def seconds_by_rank(action: Callable[[], Any], topology: Topology) -> list[float]:

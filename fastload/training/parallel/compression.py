@@ -62,10 +62,7 @@ class _Background:
 
 @torch.no_grad()
 def _sum_quantized(values: Tensor, residuals: Tensor, group: Any, quantizer: Quantizer) -> None:
-    """Sums quantised values over the nodes.
-
-    Bytes cannot be added on their way as an all-reduce adds floats, so the nodes exchange them and add in fp32.
-    """
+    """Bytes cannot be added on their way as an all-reduce adds floats, so the nodes exchange them and add in fp32."""
     if not len(values):
         return
     for sums, residual in zip(*(flat.view(-1, ROW).split(_MOST_ROWS) for flat in (values, residuals)), strict=True):

@@ -54,10 +54,7 @@ class ShardedModule:
         self.fixed.attach(self.module)
 
     def saved_buffers(self) -> dict[str, Tensor]:
-        """Gives the buffers that are part of the module's state.
-
-        The others are constants that it makes when it is built.
-        """
+        """Buffers outside the module's state are left out. They are constants that it makes when it is built."""
         return {name: self.module.get_buffer(name) for name in self._saved_buffer_names}
 
     def hold(self, more_micro_batches: bool) -> None:

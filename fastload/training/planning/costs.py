@@ -39,10 +39,7 @@ class _Pass(NamedTuple):
 
 
 class Costs:
-    """Finds out what a method's step costs.
-
-    It holds one unsharded copy of the method's modules, so it should not outlive the choices that need it.
-    """
+    """It holds one unsharded copy of the method's modules, so it should not outlive the choices that need it."""
 
     def __init__(self, method: AdvancedMethod, data: TrainingData, device: torch.device) -> None:
         self.method, self.data, self._device = method, data, device

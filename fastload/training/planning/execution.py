@@ -1,7 +1,10 @@
 """What `compute.*` comes to where it says "auto". All ranks agree on each choice, so all must call these."""
 
 import gc
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import repeat
 
 import torch
 
@@ -14,7 +17,8 @@ from fastload.training.checks import attention, captured, compiled
 from fastload.training.compilation import cuda_graph
 from fastload.training.config.settings import Execution, RunSettings
 from fastload.training.data.feed import Phase
-from fastload.training.method import Method
+from fastload.training.data.micro_batches import MicroBatch
+from fastload.training.method import Method, MicroStep
 from fastload.training.monitoring.step_timeout import first_steps
 from fastload.training.parallel import balancing
 from fastload.training.parallel.topology import Topology
@@ -25,6 +29,7 @@ from fastload.wording import option
 
 _OLDEST_COMPILED_GPU = (7, 0)  # Triton has no code for older ones.
 _ENOUGH_TO_TIME = 8  # A step on fewer samples says little about a rank's speed.
+_TIMED_ROUNDS = 3
 
 
 def choose(
@@ -130,7 +135,19 @@ def measure_speeds(costs: Costs, topology: Topology) -> list[float]:
             f"{option('balance', True)} times each node on its own, so it needs a model that fits one. Leave it out."
         )
     train_step.initialise()
-    return balancing.measure_speeds(train_step, costs.data, recipe, largest, topology)
+    speeds = [1.0] * topology.world_size
+    # A rank is slower on fewer samples, since a part of a step does not shrink with it. So each round measures at the
+    # split that the round before has found.
+    for _ in range(_TIMED_ROUNDS):
+        rank_batches, count = balancing.split_batch(settings.batch_size, speeds, largest)
+        sizes = [math.ceil(samples / count) for samples in rank_batches]
+        size = sizes[topology.rank]
+        micro_step = MicroStep(0, range(size), size, 1.0)
+        example = costs.data.example_batch(recipe, size, topology.device, execution.dtype)
+        batch = MicroBatch(train_step.method.prepare(example, micro_step), micro_step)
+        seconds = balancing.seconds_by_rank(partial(train_step.step, repeat(batch), 1, 0), topology)
+        speeds = [samples_each / each_s for samples_each, each_s in zip(sizes, seconds, strict=True)]
+    return [round(speed / max(speeds), 3) or 0.001 for speed in speeds]
 
 
 def agree_on_precision(settings: RunSettings, topology: Topology) -> str:
