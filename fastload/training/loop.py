@@ -28,7 +28,7 @@ def take_steps(trainer: Trainer, watch: HangWatch) -> tuple[int, bool]:
     """Returns the step reached, and whether all that was due there has been done."""
     settings, topology = trainer.settings, trainer.topology
     train_step, intervals = trainer.train_step, trainer.intervals
-    monitor = Monitor(train_step, topology, trainer.data)
+    monitor = Monitor(train_step, trainer.data)
     flags = StopFlags(topology, 60 * settings.checkpoint_minutes)
     outage_s = 2 * patience_s() if trainer.data.is_remote else 0.0
     timeout = StepTimeout(watch, topology.device, settings.compute.hang_seconds, train_step.merges.period, outage_s)

@@ -34,7 +34,7 @@ class TrainStep:
 
     def __init__(self, method: AdvancedMethod, topology: Topology, execution: Execution) -> None:
         self.method = method = copy.copy(method)
-        self._topology, self.execution, settings = topology, execution, method.settings
+        self.topology, self.execution, settings = topology, execution, method.settings
         self.communication = Stopwatch(topology.device)
         self.merges = _merge_plan(method, topology)
         self.is_local = self.merges.period > 1  # Then a step involves only the ranks of this node.
@@ -170,7 +170,7 @@ class TrainStep:
             parts.append(statistics)
             self._gradients.expect_backward(is_last=left == 0)
             # The loss is weighted to be summed over ranks, and FSDP averages over the shards.
-            loss.backward(self.optimizer.loss_scale * self._topology.shards)
+            loss.backward(self.optimizer.loss_scale * self.topology.shards)
         with self.communication.running():
             gradient = self._gradients.finish()
         self._running_statistics.after_step(self._sum_over_ranks, own_share)
@@ -213,7 +213,7 @@ class TrainStep:
         method, frozen = self.method, method_calls.build_frozen(self.method)
         checksum = reduce(WeightsChecksum.plus, () if frozen is None else frozen.parameters(), WeightsChecksum())
         model, averaged = self.trained.module, self.averaged.module if self.averaged else None
-        device = self._topology.device
+        device = self.topology.device
         frozen = None if frozen is None else frozen.to(device, self.execution.dtype)
         method.join_rank(RankContext(model, averaged, frozen, device, self.execution, self._sum_over_ranks))
         self._has_buffers = next(method.model.buffers(), None) is not None

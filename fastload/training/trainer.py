@@ -69,7 +69,7 @@ class Trainer:
         del costs  # It holds a whole copy of the model.
         self.train_step = TrainStep(method, topology, chosen)
         self._fill_weights(checkpoint)
-        self.evaluator = Evaluator(self.train_step, topology, data, evaluation)
+        self.evaluator = Evaluator(self.train_step, data, evaluation)
         advise = self.recorder.advise if topology.leads_node else None
         self.feed = Feed(data, self.train_step.method, self.phases, first_step, advise)
         self.feed.agree_on_decoder(topology, self.recorder.say)
@@ -77,10 +77,10 @@ class Trainer:
         steps_left, rates = range(first_step, length), self.train_step.optimizer.rate_names
         schedules.require_in_range(self.train_step.values_at, rates, steps_left, topology)
         self._metadata = self._checkpoint_metadata(checkpoint, evaluation)
-        self._overview = overview(data, order, self.train_step, topology, self.feed, self.phases, first_step)
+        self._overview = overview(data, order, self.train_step, self.feed, self.phases, first_step)
         self.snapshot_writer = None
         if self._snapshot and SnapshotWriter.is_needed(topology):
-            self.snapshot_writer = SnapshotWriter(self._snapshot, self.train_step, topology, self._metadata, cleanup)
+            self.snapshot_writer = SnapshotWriter(self._snapshot, self.train_step, self._metadata, cleanup)
 
     def begin(self) -> None:
         """Introduces the run, and opens its records."""

@@ -64,7 +64,7 @@ def stepping(beton, changes=(), shards=1, nodes=1, captured=False):
     phase = Phase(steps, settings.crops, [range(2), range(2, 4)], None)
     feed = Feed(beton_data(beton, settings), train_step.method, [phase])
     with Snapshot.held(1) as snapshot, ExitStack() as cleanup, closing(feed.micro_batches(steps)) as batches:
-        copier = SnapshotWriter(snapshot, train_step, topology, {}, cleanup)
+        copier = SnapshotWriter(snapshot, train_step, {}, cleanup)
         for step in steps:
             sums = train_step.accumulate_gradients(batches, 2)
             copier.wait()

@@ -132,7 +132,7 @@ def test_under_local_sgd_a_node_saves_its_own_state_from_its_snapshot(tmp_path):
     train_step.step(iter([random_batch(train_step, range(2))]), 1, 0)
     metadata = {"settings": settings.model_dump(mode="json")}
     with Snapshot.held(1) as snapshot, ExitStack() as cleanup:
-        SnapshotWriter(snapshot, train_step, ALONE, metadata, cleanup).copy(1)
+        SnapshotWriter(snapshot, train_step, metadata, cleanup).copy(1)
         assert save_snapshot(tmp_path, snapshot, others_go_on=False) == 1
     [own] = map(load_file, tmp_path.rglob("*.node0"))
     assert {key.partition(".")[0] for key in own} == {"optimizer", "sgd_velocity"}

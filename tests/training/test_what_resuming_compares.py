@@ -31,7 +31,7 @@ def test_other_weights_to_start_from_are_refused_and_moved_ones_are_not(photos, 
             fastload.train(photos, init=other, out=run, **options)
     with pytest.raises(FastloadError, match="this start has no"):
         train(photos, run)
-    with pytest.raises(FastloadError, match="began with no"):
+    with pytest.raises(FastloadError, match="began with no `init`, and this start has init="):
         fastload.train(photos, init=moved, out=other)
     assert (run / "config.yaml").read_text() == before
 

@@ -41,14 +41,8 @@ def _inode(path: Path) -> int | None:
 class SnapshotWriter:
     """On a GPU, a stream of its own copies the state during the next step's forward and backward passes."""
 
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        train_step: TrainStep,
-        topology: Topology,
-        metadata: dict[str, Any],
-        cleanup: ExitStack,
-    ) -> None:
+    def __init__(self, snapshot: Snapshot, train_step: TrainStep, metadata: dict[str, Any], cleanup: ExitStack) -> None:
+        topology = train_step.topology
         self._train_step, self._device = train_step, topology.device
         places: dict[str, Place] = {}
         self._whole_places, size = list[Place](), 0  # These are in the order of `_tensors_to_copy`.

@@ -64,46 +64,43 @@ class Feed:
         self._order = data.order(settings, [phase.recipe for phase in phases], warn=on_advice is not None)
         self._earlier_waits = 0.0, 0.0
         self._phase = phase_of(phases, first_step)
-        self._loader = self._open(settings.data.decoder)
+        self.loader = self._open(settings.data.decoder)
 
     @property
     def waits(self) -> tuple[float, float]:
         """The seconds spent waiting for data, and the part of them that was for object storage."""
         data_s, network_s = self._earlier_waits
-        return data_s + self._loader.wait_s, network_s + self._loader.network_wait_s
+        return data_s + self.loader.wait_s, network_s + self.loader.network_wait_s
 
     @property
     def decoder_to_reuse(self) -> str:
         """For the run's other loaders, so that they do not try again the decoders that this one passed over."""
-        stats = self._loader.stats()
+        stats = self.loader.stats()
         is_mixed = (stats.get("decoder"), stats.get("renderer")) == ("cpu", "triton")
         return "cpu" if is_mixed else self._settings.data.decoder
 
-    def describe(self) -> str:
-        return self._loader.describe()
-
     def agree_on_decoder(self, topology: Topology, say: Callable[[str], None]) -> None:
         """GPU decoders round differently from the CPU's, so either all ranks use one, or none. All must call this."""
-        own = self._loader.stats().get("decoder", "cpu")
+        own = self.loader.stats().get("decoder", "cpu")
         on_cpu = [rank for rank, name in enumerate(topology.gather(own)) if name == "cpu"]
         if 0 < len(on_cpu) < topology.world_size:
             say(f"Warning: all ranks decode on the CPU, since {name_ranks(on_cpu)} cannot on the GPU.")
         if on_cpu and own != "cpu":
-            self._loader = self._open("cpu")
+            self.loader = self._open("cpu")
 
     def micro_batches(self, steps: range) -> Generator[MicroBatch, None, None]:
         for phase in self._phases:
             own_steps = range(max(phase.steps.start, steps.start), min(phase.steps.stop, steps.stop))
             if own_steps and phase is not self._phase:
                 self._phase, self._earlier_waits = phase, self.waits
-                self._loader = self._open(self.decoder_to_reuse)
+                self.loader = self._open(self.decoder_to_reuse)
             if own_steps:
                 yield from self._within_phase(own_steps)
 
     def _within_phase(self, steps: range) -> Generator[MicroBatch, None, None]:
         all_slots, longest = self._phase.slots, max(map(len, self._phase.slots))
         requests = (self._request(step, slots) for step in steps for slots in all_slots)
-        with closing(self._loader.batches(requests)) as batches:
+        with closing(self.loader.batches(requests)) as batches:
             for step in steps:
                 for slots in all_slots:
                     micro_step = MicroStep(step, slots, longest, len(slots) / self._settings.batch_size)

@@ -20,7 +20,6 @@ from fastload.terminal import counted, progress
 from fastload.training.data.betons import images_of
 from fastload.training.data.opening import EvaluationData
 from fastload.training.data.training_data import TrainingData
-from fastload.training.parallel.topology import Topology
 from fastload.training.train_step import TrainStep
 
 _UNLABELLED_SAMPLE = 2048
@@ -33,10 +32,8 @@ class _Stopped(Exception):
 class Evaluator:
     """Its files are opened once, so deleting or replacing them in mid-run changes nothing."""
 
-    def __init__(
-        self, train_step: TrainStep, topology: Topology, train: TrainingData, data: EvaluationData | None
-    ) -> None:
-        self._train_step, self._topology, self._settings = train_step, topology, train_step.method.settings
+    def __init__(self, train_step: TrainStep, train: TrainingData, data: EvaluationData | None) -> None:
+        self._train_step, self._topology, self._settings = train_step, train_step.topology, train_step.method.settings
         limits, own = self._settings.eval, train.images
         self._bank, self._queries = None, choose(own, min(limits.queries, _UNLABELLED_SAMPLE)) if own else None
         if data:

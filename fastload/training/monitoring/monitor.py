@@ -14,7 +14,6 @@ from fastload.runs.metrics import TRAINER_KEYS, Line
 from fastload.terminal import PROGRESS_COLUMNS, format_duration
 from fastload.training.data.feed import Phase
 from fastload.training.data.training_data import TrainingData
-from fastload.training.parallel.topology import Topology
 from fastload.training.train_step import TrainStep
 
 _NOTABLE_WAIT = 0.05
@@ -33,7 +32,8 @@ class Clock(NamedTuple):
 
 
 class Monitor:
-    def __init__(self, train_step: TrainStep, topology: Topology, data: TrainingData) -> None:
+    def __init__(self, train_step: TrainStep, data: TrainingData) -> None:
+        topology = train_step.topology
         self._train_step, self._topology, self._noun = train_step, topology, data.noun
         self._global_batch, self._total_steps = train_step.method.settings.batch_size, train_step.method.total_steps
         self._period, self._is_remote = data.periods[-1], data.is_remote

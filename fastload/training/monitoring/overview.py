@@ -6,26 +6,19 @@ from fastload.terminal import counted
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.feed import Feed, Phase, phase_of
 from fastload.training.data.training_data import TrainingData
-from fastload.training.parallel.topology import Topology
 from fastload.training.train_step import TrainStep
 
 
 def overview(
-    data: TrainingData,
-    order: str,
-    train_step: TrainStep,
-    topology: Topology,
-    feed: Feed,
-    phases: Sequence[Phase],
-    first_step: int,
+    data: TrainingData, order: str, train_step: TrainStep, feed: Feed, phases: Sequence[Phase], first_step: int
 ) -> list[str]:
     settings = train_step.method.settings
     lines = [
         ("data", f"{data}: {counted(len(data), data.noun.removesuffix('s'))}, {order}"),
         *data.describe(phase_of(phases, first_step).recipe, phases[-1].steps.stop * settings.batch_size),
         ("model", _model(train_step)),
-        ("ranks", _ranks(train_step, topology)),
-        ("loader", feed.describe()),
+        ("ranks", _ranks(train_step)),
+        ("loader", feed.loader.describe()),
         ("work", _work(settings, phases, first_step)),
     ]
     if len(phases) > 1:
@@ -40,9 +33,9 @@ def _model(train_step: TrainStep) -> str:
     return f"{text}, of which {moving / 1e6:,.1f} M learn" if fixed > 0.01 * moving else text
 
 
-def _ranks(train_step: TrainStep, topology: Topology) -> str:
+def _ranks(train_step: TrainStep) -> str:
     parts = [
-        topology.describe(),
+        train_step.topology.describe(),
         train_step.execution.precision,
         "compiled" if train_step.execution.compiled else "eager",
         *(["one CUDA graph"] if train_step.execution.captured else []),
