@@ -27,7 +27,7 @@ def test_other_weights_to_start_from_are_refused_and_moved_ones_are_not(photos, 
         train(photos, run, init=first)
     other = first.rename(tmp_path / "other")
     for options in ({"config": "tiny", "set": SHORT}, {}):
-        with pytest.raises(FastloadError, match=r"began with .*first, and this start has .*other"):
+        with pytest.raises(FastloadError, match=r"began with init=.*first., and this start has init=.*other"):
             fastload.train(photos, init=other, out=run, **options)
     with pytest.raises(FastloadError, match="this start has no"):
         train(photos, run)
