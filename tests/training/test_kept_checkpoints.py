@@ -89,6 +89,12 @@ def test_a_mirror_that_cannot_be_a_folder_is_refused(photos, tmp_path):
         train(photos, tmp_path / "run", mirror=tmp_path / "file/mirror")
 
 
+def test_a_refusal_to_resume_says_that_a_new_run_needs_a_new_mirror(photos, tmp_path):
+    train(photos, tmp_path / "run", mirror=tmp_path / "mirror", stop_after=1)
+    with pytest.raises(FastloadError, match=r"(?s)seed: was 0, is now 1.*a new run needs a new `mirror` too"):
+        train(photos, tmp_path / "other", mirror=tmp_path / "mirror", set={"seed": 1})
+
+
 def test_another_evaluation_is_named_and_costs_no_best(photos, tmp_path, capfd):
     train(photos, tmp_path, stop_after=3)
     train(photos, tmp_path, eval_data=photos)
