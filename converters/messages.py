@@ -9,8 +9,7 @@ from fastload.converters.encode.rasters import slides
 from fastload.converters.samples import Samples
 from fastload.converters.write.split_writer import SplitWriter
 from fastload.storage.urls import Location
-from fastload.terminal import counted, examples, format_bytes
-from fastload.wording import option
+from fastload.wording import counted, examples, format_bytes, option
 
 _MOST_MEANINGS = 16
 _BAND_IN_NAME = re.compile(r"(?:^|[/_-])(B\d\d?A?|ch\d\d?|w\d)(?!\d)[^/]*$")

@@ -12,8 +12,7 @@ from PIL import Image
 from fastload.beton import layout, packing
 from fastload.beton.pixels import COLOURS, MOST_BANDS, Range, numbered_bands
 from fastload.converters.errors import BadImageError
-from fastload.terminal import counted
-from fastload.wording import option
+from fastload.wording import counted, option
 
 ALPHA, EIGHT_BITS = "alpha", "8-bit"
 CALIBRATED = "calibrated"  # This is the kind of values that a scale and an offset have brought into their unit.

@@ -10,8 +10,7 @@ from typing import IO, NamedTuple
 
 from fastload.errors import FastloadError
 from fastload.files import make_output_folder
-from fastload.terminal import format_bytes
-from fastload.wording import option
+from fastload.wording import format_bytes, option
 
 
 class Span(NamedTuple):

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -64,36 +64,6 @@ def say(*lines: object) -> None:
 
 def warn(first: object, *more: object) -> None:
     say(f"Warning: {first}", *more)
-
-
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    """Words a count, as "1 class" or "1,000 classes". Give the `plural` of a phrase, as in "file is", "files are"."""
-    if count == 1:
-        return f"1 {noun}"
-    regular = f"{noun[:-1]}ies" if noun.endswith(("ry", "py", "ty")) else noun + "e" * noun.endswith(("s", "ch")) + "s"
-    return f"{count:,} {plural or regular}"
-
-
-def examples(names: Iterable[object], shown: int = 3) -> str:
-    """Words a list by its first few members, as "a, b, c and 7 more"."""
-    names = list(names)
-    return ", ".join(map(str, names[:shown])) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"
-
-
-def format_duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    if hours >= 48:
-        return f"{hours // 24}d {hours % 24}h"
-    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s"
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Naming an option in a message: as a flag on the command line, and as a keyword in Python.
+"""Wording messages: counts, sizes, and options, which are flags on the command line and keywords in Python.
 
 `option` puts a mark into the text, and `worded` replaces it where the text is shown. In between, the text is a plain
 string, so it can pass to another rank or node. A mark begins with a NUL, which no path and no argument can hold.
@@ -7,7 +7,7 @@ string, so it can pass to another rank or node. A mark begins with a NUL, which 
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -97,3 +97,33 @@ def _literal(value: object) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_literal(key)}: {_literal(each)}" for key, each in value.items()) + "}"
     return repr(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """Words a count, as "1 class" or "1,000 classes". Give the `plural` of a phrase, as in "file is", "files are"."""
+    if count == 1:
+        return f"1 {noun}"
+    regular = f"{noun[:-1]}ies" if noun.endswith(("ry", "py", "ty")) else noun + "e" * noun.endswith(("s", "ch")) + "s"
+    return f"{count:,} {plural or regular}"
+
+
+def examples(names: Iterable[object], shown: int = 3) -> str:
+    """Words a list by its first few members, as "a, b, c and 7 more"."""
+    names = list(names)
+    return ", ".join(map(str, names[:shown])) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def format_duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 48:
+        return f"{hours // 24}d {hours % 24}h"
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {seconds:02}s"

@@ -13,8 +13,8 @@ import pytest
 import fastload
 from fastload import FastloadError, api
 from fastload.storage.cache import Cache
-from fastload.terminal import counted, say
-from fastload.wording import Caller, called_by, option, option_list, worded
+from fastload.terminal import say
+from fastload.wording import Caller, called_by, counted, option, option_list, worded
 from tests import commands
 from tests.pictures import encoded, picture
 

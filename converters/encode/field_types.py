@@ -19,7 +19,7 @@ from PIL import Image
 from fastload.converters.encode.pictures import open_image
 from fastload.converters.encode.rasters import lossless, reading
 from fastload.converters.file_types import HEAD_BYTES, has_image_signature, is_image_name
-from fastload.terminal import counted
+from fastload.wording import counted
 
 PICTURE, MASK, INT, FLOAT, ARRAY, JSON, BYTES, UNSTORABLE = (
     "picture", "mask", "whole number", "number", "array", "JSON", "bytes", "unstorable"

@@ -16,7 +16,7 @@ from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.labels.tables import AmbiguousTableError, Table
 from fastload.errors import FastloadError
 from fastload.files import NotUnicodeError
-from fastload.terminal import counted, examples
+from fastload.wording import counted, examples
 
 
 class Priority(enum.Enum):

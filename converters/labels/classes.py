@@ -10,8 +10,7 @@ from fastload.converters.labels.names import class_name, declared_split
 from fastload.converters.source import SPLITS, Item
 from fastload.errors import FastloadError
 from fastload.files import as_unicode
-from fastload.terminal import examples
-from fastload.wording import option
+from fastload.wording import examples, option
 
 # Numbers below this are class numbers however few of them occur, as in a part of ImageNet. Higher ones must be dense.
 _USUAL_MOST_CLASSES = 1000

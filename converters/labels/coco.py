@@ -7,7 +7,7 @@ from typing import Any
 
 from fastload.converters.labels.names import class_name
 from fastload.converters.labels.tables import Row, Sheet
-from fastload.terminal import counted
+from fastload.wording import counted
 
 _KEPT_KEYS = {"images", "annotations", "categories", "id", "file_name", "name", "image_id", "category_id", "area"}
 

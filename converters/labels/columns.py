@@ -14,8 +14,7 @@ from fastload.converters.labels.classes import whole_number
 from fastload.converters.labels.names import class_name, declared_split, split_named
 from fastload.converters.labels.tables import Row, Sheet
 from fastload.errors import FastloadError
-from fastload.terminal import examples
-from fastload.wording import option
+from fastload.wording import examples, option
 
 _KAGGLE_HEADING = "predictionstring"  # This column holds a class and then boxes, as in "n01440764 5 8 120 90 ...".
 LABEL_HEADINGS = frozenset(

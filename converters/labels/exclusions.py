@@ -14,8 +14,8 @@ from fastload.converters.samples import Samples
 from fastload.converters.source import Item
 from fastload.errors import FastloadError
 from fastload.files import as_unicode
-from fastload.terminal import counted, examples, warn
-from fastload.wording import option
+from fastload.terminal import warn
+from fastload.wording import counted, examples, option
 
 
 class LeftOut(NamedTuple):

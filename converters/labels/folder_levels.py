@@ -15,8 +15,7 @@ from fastload.converters.labels.names import IMAGE_WORDS, PIECE_WORDS, SPLIT_WOR
 from fastload.converters.labels.split_folders import Folder, find_split_folders
 from fastload.converters.source import SPLITS, Item
 from fastload.errors import UsageError
-from fastload.terminal import counted, examples
-from fastload.wording import option
+from fastload.wording import counted, examples, option
 
 # An empty folder with one of these names is no class.
 _NEVER_CLASSES = ("annotations", "labels", "metadata")

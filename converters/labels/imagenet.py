@@ -9,8 +9,7 @@ from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.tables import Row, Sheet, Table
 from fastload.converters.source import Item
 from fastload.errors import FastloadError, missing_extra
-from fastload.terminal import counted
-from fastload.wording import option
+from fastload.wording import counted, option
 
 _KAGGLE_IMAGES = "ILSVRC/Data/CLS-LOC"
 _DEVKIT_LABELS = "ILSVRC2012_validation_ground_truth.txt"

@@ -10,8 +10,7 @@ from typing import Self
 
 from fastload.converters.labels.tables import Table, require_table_size
 from fastload.converters.source import Details, Item, Source
-from fastload.terminal import counted
-from fastload.wording import option
+from fastload.wording import counted, option
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from fastload.converters.labels.names import declared_split, split_named, splits
 from fastload.converters.labels.path_index import PathIndex
 from fastload.converters.labels.tables import AmbiguousTableError, Row, Sheet, Table
 from fastload.converters.source import Item
-from fastload.terminal import counted, examples
+from fastload.wording import counted, examples
 
 _PROBED_ROWS = 1000
 

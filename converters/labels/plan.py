@@ -31,8 +31,7 @@ from fastload.converters.labels.tables import Table
 from fastload.converters.samples import Plan, Samples
 from fastload.converters.source import SPLITS, Item
 from fastload.errors import UsageError
-from fastload.terminal import counted, examples
-from fastload.wording import option
+from fastload.wording import counted, examples, option
 
 
 class GivenTables(NamedTuple):

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from fastload.converters.labels import names
 from fastload.converters.labels.names import UnclearLayoutError, ignoring, split_named
 from fastload.converters.source import Item
-from fastload.terminal import counted, examples
-from fastload.wording import option
+from fastload.wording import counted, examples, option
 
 Folder = tuple[str, ...]
 

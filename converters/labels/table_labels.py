@@ -13,8 +13,7 @@ from fastload.converters.labels.matching import split_of_table
 from fastload.converters.labels.names import UnclearLayoutError, ignoring, splits_mentioned, without_split
 from fastload.converters.source import SPLITS, Item
 from fastload.errors import FastloadError
-from fastload.terminal import examples
-from fastload.wording import option
+from fastload.wording import examples, option
 
 _CAPTION_HEADINGS = ("text", "caption", "captions", "prompt", "description", "comment")
 _MOST_UNIQUE_LABELS = 10  # If more images than this all have different labels, those are rather serial numbers.

@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 from fastload.converters.labels.annotations import Annotation
 from fastload.converters.labels.matching import Matcher
 from fastload.converters.labels.names import UnclearLayoutError, ignoring
-from fastload.terminal import counted, examples
+from fastload.wording import counted, examples
 
 
 class Splitting(NamedTuple):

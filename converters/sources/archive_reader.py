@@ -20,8 +20,7 @@ from fastload.converters.scratch import Scratch, Span
 from fastload.converters.source import Item
 from fastload.errors import FastloadError
 from fastload.files import as_unicode
-from fastload.terminal import counted
-from fastload.wording import option
+from fastload.wording import counted, option
 
 _SUFFIX = re.compile(r"\.(tar|tgz|zip|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")

@@ -11,7 +11,7 @@ from fastload.converters.labels.names import split_among, split_in, split_named
 from fastload.converters.source import Details, Item
 from fastload.converters.sources import archive_reader, shards, webdataset
 from fastload.converters.sources.file_source import Files, FileSource
-from fastload.terminal import counted
+from fastload.wording import counted
 
 
 class _Contents(NamedTuple):

@@ -23,8 +23,7 @@ from fastload.converters.source import Details, Item
 from fastload.converters.sources import archive_reader
 from fastload.converters.sources.file_source import Files, FileSource
 from fastload.errors import FastloadError, UsageError
-from fastload.terminal import counted, examples
-from fastload.wording import option
+from fastload.wording import counted, examples, option
 
 _SUFFIXES = (".npy", ".npz")
 _STACK_WORDS = frozenset({"images", "imgs", "x", "data"})

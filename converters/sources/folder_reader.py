@@ -12,8 +12,7 @@ from fastload.converters.errors import UNREADABLE, BadImageError, Result, retryi
 from fastload.converters.file_types import HEAD_BYTES, MAX_FILE_BYTES, is_image_name, is_junk, may_be_image
 from fastload.converters.partition import Partition
 from fastload.converters.source import Item
-from fastload.terminal import examples
-from fastload.wording import option
+from fastload.wording import examples, option
 
 MOST_LOOSE_FILES = 10  # Up to this many images may lie beside shards without making the folder one of images.
 

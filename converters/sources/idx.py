@@ -16,7 +16,7 @@ from fastload.converters.labels.names import split_in
 from fastload.converters.source import Details, Item
 from fastload.converters.sources.file_source import Files, FileSource
 from fastload.errors import FastloadError
-from fastload.terminal import counted
+from fastload.wording import counted
 
 MOST_BYTES = 8 << 30
 _IMAGES = re.compile(r"images([-._])idx3(?=-ubyte(\.gz)?$)")

@@ -16,8 +16,8 @@ from fastload.converters.source import Item
 from fastload.converters.sources import registry, sidecars, webdataset
 from fastload.converters.sources.file_source import Files, Reading
 from fastload.errors import FastloadError, UsageError
-from fastload.terminal import counted, examples, progress
-from fastload.wording import option
+from fastload.terminal import progress
+from fastload.wording import counted, examples, option
 
 
 def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Samples:

@@ -26,8 +26,7 @@ from fastload.converters.sources import shards
 from fastload.converters.sources.archive_reader import is_archive_name, stem
 from fastload.converters.sources.file_source import Files, FileSource
 from fastload.errors import FastloadError, UsageError
-from fastload.terminal import counted, examples
-from fastload.wording import option
+from fastload.wording import counted, examples, option
 
 
 class _Columns(NamedTuple):

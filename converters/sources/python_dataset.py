@@ -22,7 +22,7 @@ from fastload.converters.raster import Content
 from fastload.converters.samples import Plan, Samples
 from fastload.converters.source import LABEL_KEYS, Details, Item, Record, Source
 from fastload.errors import FastloadError, UsageError, suggestion
-from fastload.terminal import examples
+from fastload.wording import examples
 
 _EXAMPLES = 32  # The fields are chosen from this many samples. A later one that does not fit starts the work again.
 

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from fastload.converters.labels import names
 from fastload.converters.labels.names import SPLIT_WORDS, UnclearLayoutError
 from fastload.errors import FastloadError
-from fastload.terminal import counted, examples
-from fastload.wording import option
+from fastload.wording import counted, examples, option
 
 _ONE_OF = re.compile(
     r"(?P<start>.*?)(?P<number>\d+)(?P<of>[-_]of[-_])(?P<total>\d{1,6})(?!\d)(?P<hash>-[0-9a-f]{8,})?(?P<end>[^/]*)"

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 
 from fastload.converters.source import Item
-from fastload.terminal import examples, warn
+from fastload.terminal import warn
+from fastload.wording import examples
 
 _GDAL_SUFFIXES = (".ovr", ".msk", ".aux.xml")
 _CHANGES_VALUES = re.compile(rb"<(?:NoDataValue|Scale|Offset)\b")

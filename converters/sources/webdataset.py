@@ -17,8 +17,7 @@ from fastload.converters.source import LABEL_KEYS, Details, Item
 from fastload.converters.sources.archive_reader import Member
 from fastload.errors import FastloadError
 from fastload.files import NotUnicodeError, decoded
-from fastload.terminal import examples
-from fastload.wording import option
+from fastload.wording import examples, option
 
 Read = Callable[[Item], bytes]
 

@@ -38,8 +38,8 @@ from fastload.errors import FastloadError, UsageError
 from fastload.storage import folders
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
-from fastload.terminal import counted, examples, printable, warn
-from fastload.wording import option
+from fastload.terminal import printable, warn
+from fastload.wording import counted, examples, option
 
 
 class AppendedOutput(Output):

@@ -13,8 +13,7 @@ from fastload.converters.encode.images import Encoding, Prepared, prepare
 from fastload.converters.source import Item
 from fastload.converters.write.split_writer import SplitWriter
 from fastload.errors import FastloadError
-from fastload.terminal import counted, format_bytes
-from fastload.wording import option
+from fastload.wording import counted, format_bytes, option
 
 _SAMPLED = 16
 _LARGEST_LIKELY = 4  # No file counts as more than this many times the sample's largest image.

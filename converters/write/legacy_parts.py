@@ -23,8 +23,8 @@ from fastload.converters.write.stored_samples import StoredSample, stored_digest
 from fastload.data.parts import Part
 from fastload.errors import FastloadError
 from fastload.storage.urls import Location
-from fastload.terminal import counted, examples, progress
-from fastload.wording import option
+from fastload.terminal import progress
+from fastload.wording import counted, examples, option
 
 
 class _Form(NamedTuple):

@@ -25,8 +25,8 @@ from fastload.data.classes import name_of_label
 from fastload.errors import FastloadError, UsageError
 from fastload.storage import folders
 from fastload.storage.urls import Location
-from fastload.terminal import counted, examples, warn
-from fastload.wording import option
+from fastload.terminal import warn
+from fastload.wording import counted, examples, option
 
 
 class Output:

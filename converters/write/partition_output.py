@@ -19,8 +19,8 @@ from fastload.errors import FastloadError, UsageError
 from fastload.files import exclusive_use, make_output_folder, publish
 from fastload.storage import folders
 from fastload.storage.urls import Location, Url
-from fastload.terminal import counted, examples, warn
-from fastload.wording import option
+from fastload.terminal import warn
+from fastload.wording import counted, examples, option
 
 _HARMLESS_SKIPS = 10  # A small partition may by chance hold more bad files than good ones.
 

@@ -18,8 +18,8 @@ from fastload.converters.samples import Samples
 from fastload.converters.source import Item
 from fastload.converters.write.journal import Journal
 from fastload.errors import FastloadError
-from fastload.terminal import format_duration, progress
-from fastload.wording import option
+from fastload.terminal import progress
+from fastload.wording import format_duration, option
 
 # A conversion gives up if nine in ten of this many items were skipped. They come shuffled, so the rest are alike.
 _HOPELESS_AFTER = 500

@@ -17,7 +17,7 @@ from fastload.converters.file_types import is_image_name
 from fastload.converters.labels.names import IMAGE_WORDS, split_named, words
 from fastload.converters.samples import name_hash
 from fastload.converters.source import SPLITS, Item
-from fastload.terminal import examples
+from fastload.wording import examples
 
 # A folder whose name has only these words tells no sample from another. The sides depend on this set.
 _GENERIC_WORDS = IMAGE_WORDS | {"data", "scans", "slices", "dicom", "png", "tif", "tiff"}

@@ -21,7 +21,7 @@ from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location, location_of
-from fastload.terminal import counted
+from fastload.wording import counted
 
 
 class Beton:

@@ -13,7 +13,7 @@ from fastload.beton import catalog, layout
 from fastload.beton.extra_fields import Mask
 from fastload.beton.file import File
 from fastload.beton.layout import Field, Kind
-from fastload.terminal import counted
+from fastload.wording import counted
 
 _CHUNK = 1 << 16  # Checking this many entries at a time keeps temporaries in the cache, whatever the file's size.
 

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from fastload.api import convert
 from fastload.api.declaration import Option
-from fastload.terminal import counted, say
+from fastload.terminal import say
+from fastload.wording import counted
 
 
 def demo(*, out: Annotated[str | None, Option("Keep the betons and the run here.", "DIR")] = None) -> None:

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from typer import Exit
 
 from fastload.errors import FastloadError
-from fastload.terminal import counted, format_bytes
-from fastload.wording import option, option_list
+from fastload.wording import counted, format_bytes, option, option_list
 
 Result = dict[str, Any]
 Given = Mapping[str, Any]  # These are the command's arguments.

@@ -22,8 +22,8 @@ from fastload.cluster.signals import Interrupts
 from fastload.cluster.supervision.supervisor import Supervisor
 from fastload.errors import UsageError, require_integer
 from fastload.hardware.torch_build import usable_gpus
-from fastload.terminal import counted, say
-from fastload.wording import option
+from fastload.terminal import say
+from fastload.wording import counted, option
 
 
 @checked

@@ -6,8 +6,7 @@ import torch.distributed as dist
 
 from fastload.cluster import environments
 from fastload.errors import UsageError, require_integer
-from fastload.terminal import counted
-from fastload.wording import option
+from fastload.wording import counted, option
 
 
 class Placement(NamedTuple):

@@ -18,7 +18,7 @@ from fastload.storage import folders
 from fastload.storage.cache import Cache
 from fastload.storage.client import AccessDeniedError, MissingObjectError
 from fastload.storage.urls import Location, Url, location_of
-from fastload.terminal import examples
+from fastload.wording import examples
 
 SPLITS = ("train", "val", "test")
 # Of a list of more betons than this, none stays open with its whole index.

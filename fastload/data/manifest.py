@@ -22,8 +22,7 @@ from fastload.errors import FastloadError
 from fastload.storage import folders
 from fastload.storage.remote_file import PARALLEL_REQUESTS
 from fastload.storage.urls import Location
-from fastload.terminal import examples
-from fastload.wording import option
+from fastload.wording import examples, option
 
 VERSION = 2
 FILE_NAME = "fastload.json"

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastload.errors import UsageError
 from fastload.storage.urls import Location, location_of
-from fastload.terminal import counted
+from fastload.wording import counted
 
 
 class Mixture:

@@ -6,9 +6,8 @@ from typing import Any
 
 from fastload.diagnosis.scaling import THINNEST_OPTIONS, Prediction, ScalingModel
 from fastload.loader.pipeline.advice import FASTER_NETWORK
-from fastload.terminal import counted
 from fastload.training.monitoring.health import faster_loading
-from fastload.wording import option, option_list, worded
+from fastload.wording import counted, option, option_list, worded
 
 _NODE_COUNTS = (1, 2, 4, 8, 16, 32, 64)
 _WORTH_DOUBLING = 1.3  # Twice the nodes must be this much faster to count as paying.

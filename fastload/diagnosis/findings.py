@@ -6,8 +6,7 @@ from typing import NamedTuple
 from fastload.diagnosis.machine import Machine
 from fastload.hardware.gpus import parse_gpu_matrix
 from fastload.hardware.network import nccl_selects
-from fastload.terminal import counted, format_bytes
-from fastload.wording import option, worded
+from fastload.wording import counted, format_bytes, option, worded
 
 
 class Finding(NamedTuple):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from fastload.cluster.supervision import collective_check
 from fastload.cluster.supervision.hangs import HangWatch
 from fastload.diagnosis.scaling import LinkSpeed, Step
-from fastload.terminal import format_bytes, say
+from fastload.terminal import say
 from fastload.training import modules
 from fastload.training.advanced_method import AdvancedMethod, rebind
 from fastload.training.data.feed import Feed, Phase
@@ -22,6 +22,7 @@ from fastload.training.parallel.topology import Topology
 from fastload.training.planning import execution, memory
 from fastload.training.planning.costs import Costs
 from fastload.training.train_step import TrainStep
+from fastload.wording import format_bytes
 
 _LONG_ENOUGH_S, _MOST_ELEMENTS = 0.4, 1 << 25
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastload.terminal import counted
+from fastload.wording import counted
 
 _LEVEL = 0.05  # Intervals cover 95%, and a difference counts if chance would give it less often than this.
 

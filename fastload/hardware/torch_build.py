@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from fastload.hardware.gpus import has_kernels_for
-from fastload.terminal import counted
+from fastload.wording import counted
 
 _FIRST_DRIVER = {12: 525, 13: 580}  # Each major version of CUDA needs at least this driver.
 _LAST_WITH_CUDA_126, _LAST_WITH_CUDA_128 = "2.14.1", "2.11.0"

@@ -18,7 +18,8 @@ from fastload.inference import vectors
 from fastload.inference.inputs import Inputs
 from fastload.inference.job import Job
 from fastload.inference.vectors import Embedded
-from fastload.terminal import counted, say
+from fastload.terminal import say
+from fastload.wording import counted
 
 _BLOCK_BYTES = 32 << 20
 

@@ -14,12 +14,12 @@ from fastload.hardware.torch_build import usable_gpus
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.methods import registry
 from fastload.models import outputs
-from fastload.terminal import counted
 from fastload.training import method_calls
 from fastload.training.advanced_method import RunContext, bind
 from fastload.training.method import Method
 from fastload.weights import checkpoint_format, descriptions, reader
 from fastload.weights.weights import Weights
+from fastload.wording import counted
 
 
 class Encoder(nn.Module):

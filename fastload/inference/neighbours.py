@@ -18,7 +18,7 @@ from torch import Tensor
 from fastload.errors import missing_extra
 from fastload.evaluation.devices import spread
 from fastload.inference.vectors import Rows
-from fastload.terminal import counted
+from fastload.wording import counted
 
 MOST_PARTNERS = 16  # Without this limit, 100,000 blank tiles would make five billion pairs.
 # Up to this many comparisons, the search is exact. docs/benchmarks.md has the times from which the first is chosen.

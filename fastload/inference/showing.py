@@ -19,7 +19,8 @@ from fastload.models import outputs
 from fastload.runs import pages
 from fastload.runs.pages import as_text
 from fastload.runs.preview import Display, display_for
-from fastload.terminal import counted, progress, say
+from fastload.terminal import progress, say
+from fastload.wording import counted
 
 _NEIGHBOURS, _LARGE, _SMALL = 5, 168, 112
 _MAP_WIDTH, _MAP_HEIGHT, _ON_MAP = 1000, 600, 44

@@ -18,8 +18,8 @@ from fastload.inference.job import Job
 from fastload.inference.miniatures import Miniatures, similarities
 from fastload.inference.neighbours import Found, Pairs
 from fastload.inference.plain_files import PlainFiles
-from fastload.terminal import counted, progress, say
-from fastload.wording import option
+from fastload.terminal import progress, say
+from fastload.wording import counted, option
 
 _MOST_PAIRS = 50_000_000  # They are sorted in memory, at about 50 bytes each.
 _CANDIDATE_MARGIN = 0.2  # A pair's pixels are compared if its vectors' cosine is at most this far below the threshold.

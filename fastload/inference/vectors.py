@@ -23,8 +23,8 @@ from fastload.files import write_atomically
 from fastload.inference.inputs import Crops, Inputs
 from fastload.inference.job import Job
 from fastload.models import outputs
-from fastload.terminal import counted, examples, format_bytes, format_duration, progress, say, warn
-from fastload.wording import option
+from fastload.terminal import progress, say, warn
+from fastload.wording import counted, examples, format_bytes, format_duration, option
 
 _VERSION = 1  # Unfinished work of another version is done again.
 _SAVING_INTERVAL_S = 5.0

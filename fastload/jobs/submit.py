@@ -15,7 +15,6 @@ from fastload.jobs.rescue import holding_snapshot
 from fastload.jobs.resolve_config import Arguments, given_origins, resolve
 from fastload.loader.pipeline import engine_choice
 from fastload.runs import checkpoints, metrics, report, trackers
-from fastload.terminal import counted
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.opening import DataHandle
 from fastload.training.data.training_data import TrainingData
@@ -24,7 +23,7 @@ from fastload.training.method import Method
 from fastload.training.method_calls import keeping_random_state
 from fastload.training.request import RunRequest
 from fastload.weights import reader
-from fastload.wording import option
+from fastload.wording import counted, option
 
 
 @keeping_random_state()

@@ -18,11 +18,10 @@ from fastload.models.architecture import Tensors, Translation
 from fastload.models.blocks import NORM_EPS, swiglu_width
 from fastload.models.timm_architecture import TimmArchitecture
 from fastload.models.vit import ViT, ViTSettings, resize_positions
-from fastload.terminal import counted
 from fastload.weights import state_dicts
 from fastload.weights.configs import Config
 from fastload.weights.weights import Weights
-from fastload.wording import option
+from fastload.wording import counted, option
 
 
 class Layout(NamedTuple):

@@ -13,8 +13,7 @@ from fastload.errors import FastloadError, UsageError
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.models import bands
 from fastload.models.architecture import Architecture, Tensors
-from fastload.terminal import counted
-from fastload.wording import option
+from fastload.wording import counted, option
 
 
 @dataclass(frozen=True)

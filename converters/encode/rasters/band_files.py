@@ -15,8 +15,7 @@ from fastload.converters.errors import BadImageError
 from fastload.converters.raster import Raster, Scene, require_within_limits
 from fastload.converters.source import Item
 from fastload.errors import FastloadError, UsageError, suggestion
-from fastload.terminal import counted, examples
-from fastload.wording import option
+from fastload.wording import counted, examples, option
 
 _PLACEHOLDER, _SEPARATORS = "{band}", "_-. "
 _EXAMPLES = "'{band}.tif' or '*_{band}.png'"

@@ -8,8 +8,7 @@ from PIL import Image
 
 from fastload.beton.pixels import PixelFormat, Range, rgb_among
 from fastload.converters.raster import ALPHA, EIGHT_BITS, Raster, are_colours
-from fastload.terminal import counted
-from fastload.wording import option
+from fastload.wording import counted, option
 
 ALL_KINDS = "all deep"  # A range that the user gives is stored under this kind.
 _KEEP_THEM = f"{option('pixels', 'native')} keeps them all"

@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 
 from fastload.converters.errors import BadImageError
 from fastload.converters.raster import ALPHA, Content, Raster, are_colours
-from fastload.terminal import counted
-from fastload.wording import option
+from fastload.wording import counted, option
 
 _VALUES_AT_ONCE = 1 << 15  # So many stay in the processor's cache.
 

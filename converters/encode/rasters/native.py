@@ -10,8 +10,7 @@ from fastload.converters.encode.rasters.eight_bits import is_opaque
 from fastload.converters.encode.rasters.lossless import MisfitError
 from fastload.converters.errors import BadImageError
 from fastload.converters.raster import ALPHA, CALIBRATED, Raster
-from fastload.terminal import counted
-from fastload.wording import option
+from fastload.wording import counted, option
 
 
 def with_bands(raster: Raster, bands: tuple[str, ...], goes_by_place: bool) -> Raster:

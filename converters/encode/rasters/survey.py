@@ -23,8 +23,8 @@ from fastload.converters.raster import EIGHT_BITS, Raster
 from fastload.converters.samples import Samples, name_hash
 from fastload.converters.source import Item
 from fastload.errors import FastloadError, UsageError
-from fastload.terminal import counted, examples, progress, warn
-from fastload.wording import option
+from fastload.terminal import progress, warn
+from fastload.wording import counted, examples, option
 
 # The survey ends after this many images or values. If the first few are all ordinary pictures, it ends there.
 _MOST_IMAGES, _MOST_VALUES, _FIRST_IMAGES, _IMAGES_AT_ONCE = 1024, 1_000_000_000, 256, 16

@@ -29,8 +29,8 @@ from fastload.converters.samples import Samples
 from fastload.converters.scratch import Scratch, Span
 from fastload.converters.source import Item
 from fastload.errors import UsageError, require_integer
-from fastload.terminal import counted, progress
-from fastload.wording import option
+from fastload.terminal import progress
+from fastload.wording import counted, option
 
 MOST_SIDE, MOST_TILES = 1_000_000, 5_000_000  # These are the limits of one slide or scene.
 _MOST_AT_ONCE = 4  # Each holds a row of tiles in memory.

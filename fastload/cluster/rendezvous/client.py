@@ -9,8 +9,8 @@ from fastload.cluster.rendezvous.membership import Hello, Membership
 from fastload.cluster.rendezvous.sockets import Address, Message, Peer, wait_for_any
 from fastload.cluster.signals import InterruptError
 from fastload.errors import FastloadError
-from fastload.terminal import format_duration, say
-from fastload.wording import option
+from fastload.terminal import say
+from fastload.wording import format_duration, option
 
 _ANSWER_S = 10.0
 

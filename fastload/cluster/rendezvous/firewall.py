@@ -14,8 +14,8 @@ from collections.abc import Iterable
 from functools import cache
 
 from fastload.errors import FastloadError
-from fastload.terminal import counted, warn
-from fastload.wording import option
+from fastload.terminal import warn
+from fastload.wording import counted, option
 
 # These are from <asm-generic/socket.h> and <linux/filter.h>.
 _SO_ATTACH_FILTER, _SO_LOCK_FILTER = 26, 44

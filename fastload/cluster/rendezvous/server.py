@@ -9,8 +9,8 @@ from fastload.cluster.rendezvous.membership import Hello, Membership, require_eq
 from fastload.cluster.rendezvous.sockets import Address, Peer, wait_for_any
 from fastload.cluster.signals import InterruptError
 from fastload.errors import FastloadError
-from fastload.terminal import format_duration, say
-from fastload.wording import option
+from fastload.terminal import say
+from fastload.wording import format_duration, option
 
 # Once --min-nodes have joined, the others get this long: to start for the first time, and to end their earlier ranks.
 _FIRST_PATIENCE_S, _LATER_PATIENCE_S = 30.0, 15.0

@@ -23,7 +23,7 @@ import torch.distributed as dist
 import fastload
 from fastload.cluster import rank
 from fastload.cluster.rendezvous.store import without_name_lookup_warning
-from fastload.terminal import format_duration
+from fastload.wording import format_duration
 
 NCCL_ADVICE = (
     "The usual causes are peer-to-peer access (ACS or the IOMMU) and InfiniBand. Run `fastload doctor` on the same "

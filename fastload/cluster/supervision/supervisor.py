@@ -17,8 +17,8 @@ from fastload.cluster.rendezvous.rendezvous import Rendezvous
 from fastload.cluster.signals import Interrupts, holding_back_interrupts
 from fastload.cluster.supervision.watchdog import JobFault, Watchdog
 from fastload.errors import FastloadError
-from fastload.terminal import counted, say, warn
-from fastload.wording import caller
+from fastload.terminal import say, warn
+from fastload.wording import caller, counted
 
 _MOST_FAILED_STARTS = 2  # Under --min-nodes, a fault that keeps coming back before any step gets this many more tries.
 

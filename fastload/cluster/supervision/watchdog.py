@@ -18,7 +18,8 @@ from fastload.cluster.rendezvous.sockets import Peer, wait_for_any
 from fastload.cluster.signals import STOP_SIGNALS, Interrupts
 from fastload.cluster.supervision.hangs import NCCL_ADVICE
 from fastload.errors import FastloadError, UsageError
-from fastload.terminal import format_duration, say
+from fastload.terminal import say
+from fastload.wording import format_duration
 
 SILENCE_S = 20.0
 _TICK_S, _BEAT_S = 0.1, 1.0

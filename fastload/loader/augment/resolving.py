@@ -11,8 +11,7 @@ from fastload.loader.augment.operations.colours import ColorJitter, Solarize, St
 from fastload.loader.augment.operations.randaugment import RandAugment
 from fastload.loader.augment.operations.turning import Rotate
 from fastload.loader.augment.recipes import IMAGENET, Augmentation, Recipe
-from fastload.terminal import counted
-from fastload.wording import option
+from fastload.wording import counted, option
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 

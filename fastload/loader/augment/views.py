@@ -11,7 +11,7 @@ from fastload.loader.augment.operations.base import Operation, Stage
 from fastload.loader.augment.operations.cropping import CenterCrop, RandomCrop, Resize
 from fastload.loader.augment.operations.turning import QuarterTurns
 from fastload.settings import Settings
-from fastload.terminal import counted
+from fastload.wording import counted
 
 Size = Annotated[int, Field(ge=1, le=4096)]
 Shape = Size | tuple[Size, Size]  # A pair is the height and the width.

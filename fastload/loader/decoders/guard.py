@@ -18,8 +18,7 @@ from numpy.typing import NDArray
 from fastload.errors import FastloadError
 from fastload.loader import log
 from fastload.loader.decoders import Decoded, Decoder
-from fastload.terminal import counted
-from fastload.wording import option
+from fastload.wording import counted, option
 
 _NOTABLE_SHARE, _ENOUGH_IMAGES = 0.02, 1000  # A share of refused images means little before this many were offered.
 # A call that raises costs a new decoder and all the call's images, so a decoder that mostly raises only slows the CPU.

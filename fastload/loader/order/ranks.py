@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from fastload.errors import UsageError, require_integer
 from fastload.hardware import budget
-from fastload.terminal import counted
+from fastload.wording import counted
 
 
 def in_process_group() -> bool:

@@ -23,7 +23,7 @@ from fastload.loader.order.shuffle import Order
 from fastload.loader.order.steps import Steps
 from fastload.loader.pipeline.prefetch import Pipeline
 from fastload.loader.pipeline.requests import Request
-from fastload.terminal import counted
+from fastload.wording import counted
 
 STATE_VERSION = 2  # Version 1 lacks the sources and the classes.
 _STATE_KEYS = {"version", "data", "seed", "order", "epoch", "position", "paged"}

@@ -5,8 +5,7 @@ from typing import Any
 
 from fastload.errors import UsageError, suggestion
 from fastload.methods.dinov2.settings import Dinov2Settings
-from fastload.terminal import counted
-from fastload.wording import option
+from fastload.wording import counted, option
 
 _SECTIONS = {"student", "dino", "ibot", "train", "evaluation", "compute_precision", "MODEL"}
 _ARCHITECTURES = {

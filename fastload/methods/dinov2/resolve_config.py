@@ -6,12 +6,11 @@ from fastload.errors import UsageError
 from fastload.methods.dinov2 import continuing, official
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models import bands
-from fastload.terminal import counted
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions, combined, merged, settings_from
 from fastload.weights import layouts
 from fastload.weights.weights import Weights
-from fastload.wording import option
+from fastload.wording import counted, option
 
 
 def resolve_config(options: ConfigOptions) -> Dinov2Settings:

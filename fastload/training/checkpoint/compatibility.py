@@ -4,14 +4,13 @@ from typing import Any, NamedTuple
 
 from fastload.errors import UsageError
 from fastload.runs.checkpoints import Checkpoint
-from fastload.terminal import counted
 from fastload.training.checkpoint import initial_weights
 from fastload.training.checkpoint.initial_weights import Origins
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
 from fastload.training.request import RunRequest
-from fastload.wording import option
+from fastload.wording import counted, option
 
 _LENGTH = ("epochs", "steps")
 # These say how a run is computed and watched, not what it computes.

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastload.terminal import format_bytes, warn
+from fastload.terminal import warn
 from fastload.training.checkpoint import state_dict
 from fastload.training.checkpoint.snapshot import Header, Place, Snapshot, aligned, view_at
 from fastload.training.parallel.topology import Topology
 from fastload.training.train_step import TrainStep
+from fastload.wording import format_bytes
 
 
 def of_the_node(own: Snapshot, topology: Topology) -> Snapshot | None:

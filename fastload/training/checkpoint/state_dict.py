@@ -8,11 +8,10 @@ from torch import Tensor
 
 from fastload.errors import UsageError
 from fastload.runs.checkpoints import Checkpoint
-from fastload.terminal import counted
 from fastload.training.optim.registry import OPTIMIZERS
 from fastload.training.parallel.flat_params import FlatParams
 from fastload.training.train_step import TrainStep
-from fastload.wording import option
+from fastload.wording import counted, option
 
 # Tensors whose names start so hold what a node has not yet told the others. A run can go on without them.
 OWN = "own_"

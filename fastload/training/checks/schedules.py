@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Collection, Mapping
 
 from fastload.errors import UsageError
-from fastload.terminal import counted
 from fastload.training.config.settings import RunSettings
 from fastload.training.parallel.topology import Topology
+from fastload.wording import counted
 
 _MOST_STEPS_A_RANK = 200_000  # These take about a second. In a still longer run, each step checks its own values too.
 

@@ -26,7 +26,6 @@ from fastload.loader.pipeline import throughput
 from fastload.loader.pipeline.prefetch import Pipeline
 from fastload.loader.pipeline.requests import Request
 from fastload.runs.checkpoints import Checkpoint
-from fastload.terminal import counted
 from fastload.training.config.settings import RunSettings
 from fastload.training.data import history, ordering
 from fastload.training.data.history import DataPeriod
@@ -34,7 +33,7 @@ from fastload.training.data.micro_batches import on_device
 from fastload.training.data.training_data import Advise, BatchLoader, ResumedData, TrainingData
 from fastload.training.method import Method
 from fastload.training.parallel.topology import Topology
-from fastload.wording import option
+from fastload.wording import counted, option
 
 _MOST_LISTED_SOURCES = 10
 

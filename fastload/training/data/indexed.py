@@ -24,7 +24,6 @@ from fastload.loader.pipeline.requests import Request
 from fastload.randomness import derive_key
 from fastload.runs.checkpoints import Checkpoint
 from fastload.storage.urls import Location
-from fastload.terminal import counted
 from fastload.training.config.settings import RunSettings
 from fastload.training.data import history
 from fastload.training.data.micro_batches import on_device
@@ -32,7 +31,7 @@ from fastload.training.data.training_data import Advise, BatchLoader, ResumedDat
 from fastload.training.method import Method
 from fastload.training.method_calls import seed_host
 from fastload.training.parallel.topology import Topology
-from fastload.wording import option
+from fastload.wording import counted, option
 
 _HASHED_SAMPLES, _MOST_AUTOMATIC_WORKERS = 32, 4
 _KEY_VALUES_OF_A_TENSOR = 4096

@@ -4,9 +4,9 @@ from fastload.errors import UsageError
 from fastload.hardware.budget import usable_memory
 from fastload.loader.io.image_set import ImageSet
 from fastload.loader.order import paged
-from fastload.terminal import format_bytes
 from fastload.training.config.settings import RunSettings
 from fastload.training.parallel.topology import Topology
+from fastload.wording import format_bytes
 
 _CACHEABLE_SHARE = 0.6  # The model, the batches and a checkpoint's copy need the rest of the memory.
 

@@ -16,11 +16,12 @@ from fastload.evaluation.knn import KnnAnswers, effective_rank, knn_answers
 from fastload.evaluation.verdict import Answers
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.runs.metrics import Line
-from fastload.terminal import counted, progress
+from fastload.terminal import progress
 from fastload.training.data.betons import images_of
 from fastload.training.data.opening import EvaluationData
 from fastload.training.data.training_data import TrainingData
 from fastload.training.train_step import TrainStep
+from fastload.wording import counted
 
 _UNLABELLED_SAMPLE = 2048
 

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 
 from fastload.loader.pipeline.advice import FASTER_NETWORK
 from fastload.runs.metrics import Line
-from fastload.terminal import counted
 from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.parallel.topology import Topology
-from fastload.wording import option
+from fastload.wording import counted, option
 
 _PATIENCE = 5  # A problem must show in this many lines in a row.
 _NETWORK_LINES = 100

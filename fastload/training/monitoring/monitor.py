@@ -11,10 +11,11 @@ from torch import Tensor
 from fastload.errors import FastloadError
 from fastload.hardware.gpus import peak_tflops
 from fastload.runs.metrics import TRAINER_KEYS, Line
-from fastload.terminal import PROGRESS_COLUMNS, format_duration
+from fastload.terminal import PROGRESS_COLUMNS
 from fastload.training.data.feed import Phase
 from fastload.training.data.training_data import TrainingData
 from fastload.training.train_step import TrainStep
+from fastload.wording import format_duration
 
 _NOTABLE_WAIT = 0.05
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from fastload.terminal import counted
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.feed import Feed, Phase, phase_of
 from fastload.training.data.training_data import TrainingData
 from fastload.training.train_step import TrainStep
+from fastload.wording import counted
 
 
 def overview(

@@ -17,7 +17,7 @@ from fastload.cluster.rank import COLLECTIVE_TIMEOUT, current_device
 from fastload.cluster.rendezvous import gloo_ports
 from fastload.cluster.supervision import collective_check
 from fastload.cluster.supervision.hangs import GLOO_ADVICE, HangWatch
-from fastload.terminal import counted
+from fastload.wording import counted
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from fastload.cluster.supervision.hangs import HangWatch
 from fastload.errors import FastloadError, UsageError
 from fastload.hardware.compilers import missing_for_triton
 from fastload.loader.augment.recipes import Recipe
-from fastload.terminal import counted
 from fastload.training.checks import attention, captured, compiled
 from fastload.training.compilation import cuda_graph
 from fastload.training.config.settings import Execution, RunSettings
@@ -25,7 +24,7 @@ from fastload.training.parallel.topology import Topology
 from fastload.training.planning import memory
 from fastload.training.planning.costs import Costs
 from fastload.training.train_step import TrainStep
-from fastload.wording import option
+from fastload.wording import counted, option
 
 _OLDEST_COMPILED_GPU = (7, 0)  # Triton has no code for older ones.
 _ENOUGH_TO_TIME = 8  # A step on fewer samples says little about a rank's speed.

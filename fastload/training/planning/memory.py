@@ -7,11 +7,10 @@ import torch
 from fastload.errors import UsageError
 from fastload.hardware.budget import usable_memory
 from fastload.loader.augment.recipes import Recipe
-from fastload.terminal import counted, format_bytes
 from fastload.training.config.settings import Execution, RunSettings
 from fastload.training.parallel.topology import Topology
 from fastload.training.planning.costs import Costs
-from fastload.wording import option
+from fastload.wording import counted, format_bytes, option
 
 _OUTSIDE_TORCH = 3 << 30  # CUDA's context, NCCL's buffers and decoding take this much.
 _USABLE_SHARE = 0.85  # The allocator loses the rest between its blocks.
