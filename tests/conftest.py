@@ -1,6 +1,7 @@
 import gzip
 import os
 import secrets
+import signal
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
@@ -26,6 +27,7 @@ torch.set_num_threads(1)
 # Inductor would otherwise build and load a program for each kind of vector that the CPU may have.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 fork_server.fork_ranks()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background inherits it ignored.
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -42,8 +44,8 @@ def pytest_runtest_setup(item):
 
 
 def pytest_collection_modifyitems(items):
-    """Slow tests come first, so that no worker is left with one when the others have finished."""
-    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+    """The longest come first, so that no worker is left with one when the others have finished."""
+    items.sort(key=lambda item: [not item.get_closest_marker(name) for name in ("timeout", "slow")])
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from tests.commands import SMALL, fastload, finished, metric_lines, settings, st
 from tests.pictures import mean_error, picture, write_beton
 from tests.rasters import scene
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ffcv"), reason="needs FFCV")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("ffcv"), reason="needs FFCV")]
 
 
 def with_ffcv(*arguments):

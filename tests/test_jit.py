@@ -4,6 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import grimp
+import pytest
 
 from fastload import jit
 from tests.commands import finished, started
@@ -11,6 +12,7 @@ from tests.commands import finished, started
 SHUFFLE = "from fastload.loader.order.shuffle import RandomOrder; print(RandomOrder(9, 0).samples(0, 0, 9))"
 
 
+@pytest.mark.slow
 def test_a_cache_that_was_cut_short_is_made_again(tmp_path):
     def run():
         with started([sys.executable, "-c", SHUFFLE], env={"NUMBA_CACHE_DIR": str(tmp_path)}, fresh=True) as process:
@@ -64,6 +66,7 @@ assert torch.equal(first, next(iter(loader)).images) and not colours.shift_hue.i
 """
 
 
+@pytest.mark.slow
 def test_a_cold_start_compiles_only_what_is_used_and_its_first_batch_is_like_later_ones(photos, tmp_path):
     with started(
         [sys.executable, "-c", COLD_START, photos], env={"NUMBA_CACHE_DIR": str(tmp_path)}, fresh=True

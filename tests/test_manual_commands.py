@@ -138,8 +138,8 @@ def train(words, folder):
 def test_the_commands_run(lines, tmp_path, request):
     bucket = request.getfixturevalue("bucket").url if "s3://" in str(lines) else ""
     for line in lines:
-        for word in line:
-            provide(tmp_path / word.lstrip("/"), word)
+        for name in (word.removesuffix("@best") for word in line):
+            provide(tmp_path / name.lstrip("/"), name)
         words = [word.lstrip("/").replace("s3://bucket", bucket) for word in line]
         if words[0] == "train":
             train(words, tmp_path)

@@ -34,6 +34,7 @@ def test_in_small_chunks_with_activation_checkpointing(name, monkeypatch):
     replay(name, Topology(CPU), Execution(), activation_checkpointing=True)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_compiled_step_reproduces_a_trace_on_one_rank_and_on_two():
     """In one test, so that the second run finds the kernels that the first has built."""

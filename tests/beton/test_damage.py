@@ -60,6 +60,7 @@ def survives(path):
     return True
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_any_row_or_image_is_an_error(small):
     parsed = Beton(small).structure
     spans = zip(parsed.rows["image"]["pointer"].tolist(), parsed.lengths["image"].tolist(), strict=True)

@@ -66,6 +66,7 @@ def run_stuck(photos, tmp_path, *options, holds_gil="", status=0):
         return finished(processes, status)[0][1]
 
 
+@pytest.mark.slow
 def test_a_stuck_rank_is_named_and_a_restart_goes_on(photos, tmp_path):
     log = run_stuck(photos, tmp_path, "--max-restarts", 1)
     assert log.count("The job hangs") == 1
@@ -73,6 +74,7 @@ def test_a_stuck_rank_is_named_and_a_restart_goes_on(photos, tmp_path):
     assert metric_lines(tmp_path / "run")[-1]["step"] == 14
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_stuck_with_the_gil_is_ended_too(photos, tmp_path):
     log = run_stuck(photos, tmp_path, holds_gil="yes", status=1)
     assert re.search(r"in get_stuck.*Rank 1 on node 0 .* inside one call", log, re.S)

@@ -45,6 +45,7 @@ def reports(*commands, fresh=False):
         return sorted(line for output, _ in finished(processes) for line in output.splitlines())
 
 
+@pytest.mark.slow
 def test_the_example_gives_the_same_result_under_launch_and_torchrun(photos):
     ours, theirs = (
         reports([sys.executable, EXAMPLE, photos, 2], fresh=True),  # No two of these ranks share a hash seed.
@@ -56,6 +57,7 @@ def test_the_example_gives_the_same_result_under_launch_and_torchrun(photos):
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.slow
 def test_one_task_on_a_node_starts_all_of_its_ranks(reporter):
     assert reports([*torchrun("torch.distributed.run", 1), reporter]) == ["rank 0/2 spawned", "rank 1/2 spawned"]
 
@@ -69,6 +71,7 @@ def test_tasks_are_joined_and_never_spawn_again(reporter):
     assert reports(*commands) == ["rank 0/2 joined", "rank 1/2 joined"]
 
 
+@pytest.mark.slow
 def test_train_under_the_old_launcher(photos, tmp_path):
     command = ["-m", "fastload", "train", photos, *SMALL, *settings(steps=2), "--out", tmp_path, "--procs-per-node", 2]
     with started([*torchrun("torch.distributed.launch", 2), *command]) as processes:
@@ -76,6 +79,7 @@ def test_train_under_the_old_launcher(photos, tmp_path):
     assert metric_lines(tmp_path)[-1]["world_size"] == 2
 
 
+@pytest.mark.slow
 def test_an_exception_is_reported_with_its_rank(reporter):
     with started([sys.executable, reporter, "fail"]) as processes:
         assert re.search(r"Rank 1 on node 0 .* failed:.*KeyError: 'mine'", finished(processes, 1)[0][1], re.S)

@@ -29,6 +29,7 @@ def starter(hosts, cleanup, *options):
     return start
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("hosts")
 def test_a_job_goes_on_from_its_live_state_and_takes_a_fresh_node_in(tmp_path):
     run = tmp_path / "0"

@@ -98,6 +98,7 @@ def test_a_run_that_reaches_its_end_in_spite_of_a_signal_is_done(tmp_path):
     assert all(text in log for text in ("Stopping on SIGTERM", "Finished")), log
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_still_importing_is_not_killed(tmp_path):
     with started([*FASTLOAD, *ENDLESS, "--out", tmp_path], fresh=True) as job:
         wait_until(lambda: ranks_of(job[0]))

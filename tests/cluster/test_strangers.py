@@ -45,6 +45,7 @@ print(*(place for place, caller in callers.items() if is_connected(caller)))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("hosts")
 def test_without_a_secret_a_job_is_closed_to_strangers_and_nothing_is_unpickled(photos, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(NO_UNPICKLING)

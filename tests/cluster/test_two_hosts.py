@@ -24,6 +24,8 @@ from tests.commands import (
 )
 from tests.hosts import ADDRESS
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = [*SMALL, *settings(steps=100_000, checkpoint_every=5)]
 
 
@@ -75,7 +77,6 @@ def test_a_fault_ends_every_process_and_names_the_culprit(hosts, photos, tmp_pat
 
 
 @pytest.mark.parametrize("options", [[], ["--sync-every", 3]], ids=["exact", "local steps"])
-@pytest.mark.slow
 def test_restarts_and_a_stop_leave_the_unbroken_runs_weights(hosts, photos, tmp_path, options):
     arguments = ["train", photos, *ENDLESS, *options, "--max-restarts", 1, *settings(optim__warmup_steps=0)]
     broken, unbroken = tmp_path / "broken", tmp_path / "unbroken"

@@ -188,6 +188,7 @@ def test_doctor_fails_beside_gpus_that_torch_does_not_see(
     assert (other_task.exit_code, other_task.stdout) == (0, "")
 
 
+@pytest.mark.slow
 def test_doctor_runs_without_data_and_on_the_cpu_if_that_was_asked_for(tmp_path):
     beside_a_gpu = {"PATH": with_nvidia_smi(tmp_path, DESCRIBES_IT), "CUDA_VISIBLE_DEVICES": ""}
     output, _ = fastload("doctor", "--procs-per-node", 2, cwd=tmp_path, env=beside_a_gpu)

@@ -28,6 +28,7 @@ def cosines(ours, theirs):
     return torch.cosine_similarity(torch.from_numpy(ours), torch.from_numpy(theirs))
 
 
+@pytest.mark.slow
 def test_a_folder_gives_the_features_of_transformers(model, folder, tmp_path):
     picture(50, 90, 40).save(folder / "cat/lossless.png")
     (folder / "cat/broken.jpg").write_bytes((folder / "cat/0.jpg").read_bytes()[:900])

@@ -18,6 +18,7 @@ def student():
     return Weights(architecture, architecture.build(3).state_dict(), 28)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [lambda: random_weights(registers=1, ffn="swiglu", position_grid=3), student])
 def test_onnxruntime_gives_our_features_at_any_batch_size(make, tmp_path):
     onnxruntime, weights = require("onnxruntime"), make()

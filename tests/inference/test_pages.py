@@ -46,6 +46,7 @@ def test_show(browser, model, folder, tmp_path):
     assert row.locator("img").nth(3).get_attribute("title") == "猫/3.jpg"
 
 
+@pytest.mark.slow
 def test_a_run_ends_with_its_verdict_and_the_report_opens_with_it(browser, tmp_path, capfd):
     write_patterns(tmp_path / "images", {"train": 8, "val": 5})
     fastload.convert(tmp_path / "images", out=tmp_path / "data", quiet=True)

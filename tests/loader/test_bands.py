@@ -192,6 +192,7 @@ torch.save(next(iter(fastload.Loader(sys.argv[1], recipe=recipe, batch_size=4)))
 """
 
 
+@pytest.mark.slow
 def test_narrower_vectors_give_the_same(bands, tmp_path):
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", PORTABLE, bands, tmp_path / "a.pt"], env=environment, check=True)

@@ -227,6 +227,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_training_with_dali_says_what_fails_on_any_rank_and_saves(photos, tmp_path):
     require("nvidia.dali")
     (tmp_path / "failing.py").write_text(FAILING)

@@ -76,6 +76,7 @@ def point_of(frame):
     return frame.f_code.co_filename, frame.f_lineno
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("interrupt", "options", "taken", "files"),
     [

@@ -139,6 +139,7 @@ def test_a_loader_is_copied_and_freed_like_any_object(photos, epochs):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_two_ranks_get_each_sample_once_under_every_trainer(photos, tmp_path):
     """With 13 samples a rank, the last global batch would have a single sample."""
     require("lightning"), require("accelerate")

@@ -63,6 +63,7 @@ def test_a_sorted_file_gets_a_warning_with_a_window_that_works(sorted_file, capl
     assert "sorted by class" not in caplog.text
 
 
+@pytest.mark.slow
 def test_training_takes_a_window_that_mixes_a_sorted_file(sorted_file, monkeypatch):
     monkeypatch.setattr(paged, "_RUN_BYTES", (60_000, 60_000))
     settings, _ = ordering.with_order(

@@ -92,6 +92,7 @@ def test_decoding_only_a_crops_region_changes_no_pixel(photos, tmp_path):
         assert all(torch.equal(ours.images, whole.images) for ours, whole in zip(*loaders, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("features", ["", "+avx,+avx2"])
 def test_other_vectors_and_simplejpeg_give_the_same_bits(photos, tmp_path, features):
     """The first is what a machine without AVX2 or TurboJPEG runs, as on Arm."""
@@ -118,6 +119,7 @@ def test_other_vectors_and_simplejpeg_give_the_same_bits(photos, tmp_path, featu
 SIDES = st.one_of(st.integers(1, 70), st.sampled_from([1, 2, 127, 128, 129, 900]))
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(SIDES, SIDES, SIDES, SIDES, st.sampled_from([0, 1, 2, "raw"]), st.sampled_from([torch.uint8, torch.float32]))
 def test_no_operation_leaves_its_memory(tmp_path_factory, width, height, rows, columns, chroma, dtype):

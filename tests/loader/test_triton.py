@@ -49,6 +49,7 @@ def on_triton(monkeypatch):
     return make
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [
@@ -69,6 +70,7 @@ def test_kernels_agree_with_the_numba_renderer(few, on_triton, recipe):
     assert worst_error(on_triton(few, recipe=recipe), small(few, recipe=recipe)) < 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "operations",
     [
@@ -85,6 +87,7 @@ def test_steps_agree_with_the_numba_renderer(tmp_path, on_triton, operations):
     assert worst_error(on_triton(path, recipe=recipe), small(path, recipe=recipe)) < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "dtype"), [(3, torch.float32), (1, torch.bfloat16)])
 def test_native_bands_agree_with_the_numba_renderer(tmp_path, on_triton, count, dtype):
     samples = [scene(seed, 50 + 9 * seed, 41, count) for seed in range(2)]
@@ -124,6 +127,7 @@ def test_an_image_decoded_at_reduced_scale(tmp_path, on_triton):
     assert worst_error(on_triton(path, recipe=recipe), small(path, recipe=recipe)) < 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_normalised_outputs(few, on_triton, dtype):
     assert worst_error(on_triton(few, recipe=TINY, dtype=dtype), small(few, recipe=TINY, dtype=dtype)) < 1 / 58
@@ -164,6 +168,7 @@ print(json.dumps({variant.name: resources(variant, architecture, size)._asdict()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "size"), [(75, 98), (80, 98), (90, 224)])
 def test_kernels_compile_and_spill_little(architecture, size, tmp_path):
     require("triton")

@@ -28,6 +28,7 @@ def saved_by_timm(name, folder, **view):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("student", ["test_resnet", "test_convnext", "test_vit", "tiny"])
 def test_a_student_learns_and_its_export_computes_the_same_in_timm(labelled, vit, tmp_path, student):
     longer = SHORT | {"steps": 25, "optim.peak_lr": 5e-3, "loss.queue": 24}
@@ -105,6 +106,7 @@ def test_batch_norm_is_sharded_saved_and_resumed_exactly(photos, vit, tmp_path):
     assert losses[0] == pytest.approx(losses[1], rel=0.01)
 
 
+@pytest.mark.slow
 def test_resuming_with_another_teacher_is_refused_but_a_moved_one_is_not(photos, vit, tmp_path):
     options = {"student": "tiny", "set": SHORT, "out": tmp_path / "run"}
     fastload.train(photos, teacher=vit, stop_after=2, **options)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import fastload
@@ -12,6 +13,7 @@ SHORT = {"steps": 5, "batch_size": 8, "lora_rank": 4, "log_every": 1, "optim.pea
 SHORT |= {"head.prototypes": 32, "head.hidden": 16, "optim.freeze_backbone": 0}
 
 
+@pytest.mark.slow
 def test_only_the_last_block_norms_and_low_rank_terms_learn_and_the_export_merges_them(photos, vit, tmp_path):
     run = fastload.train(photos, init=vit, adapt="lora", set=SHORT, out=tmp_path / "run")
     before, after, state = read_weights(vit), read_weights(run), final_state(run)

@@ -43,6 +43,7 @@ def run(data, vit, tmp_path_factory):
     return fastload.train(data, init=vit, adapt="lora", set=SHORT, out=tmp_path_factory.mktemp("run"))
 
 
+@pytest.mark.slow
 def test_step_0_equals_the_rgb_model(data, vit, tmp_path):
     rgb = fastload.load_model(vit)
     adapted = fastload.load_model(fastload.train(data, init=vit, set=STILL, out=tmp_path / "a"))
@@ -140,6 +141,7 @@ def test_a_method_of_ones_own_learns_the_number_of_bands(data, tmp_path):
     assert fastload.load_model(run, method=Own())(IMAGES).shape == (3, 2)
 
 
+@pytest.mark.slow
 def test_the_commands_say_what_they_leave_out_and_resume(data, tmp_path):
     train = ["train", data, "--config", "tiny", *commands.settings(steps=4, batch_size=8), "--out", tmp_path / "run"]
     _, log = commands.fastload(*train, "--stop-after", 2, "--procs-per-node", 2)

@@ -182,6 +182,7 @@ def test_the_base_class_itself_asks_for_build(photos, tmp_path):
         fastload.train(photos, method=fastload.Method(), batch_size=4, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_classifier_example_exports_its_logits(labelled, tmp_path):
     with started([sys.executable, EXAMPLES / "classifier.py", labelled], cwd=tmp_path) as process:
         [(output, log)] = finished(process)

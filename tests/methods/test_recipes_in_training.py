@@ -27,6 +27,7 @@ EVERYTHING = {
 SHORT = {"steps": 4, "batch_size": 10, "log_every": 1, "eval.queries": 8, "eval.bank": 8}
 
 
+@pytest.mark.slow
 def test_the_super_resolution_example_beats_bilinear_enlarging_on_two_ranks(tmp_path):
     write_tree(tmp_path / "photos", [f"{number}.jpg" for number in range(32)])
     with started([sys.executable, EXAMPLES / "super_resolution.py", "photos"], cwd=tmp_path) as process:
@@ -36,6 +37,7 @@ def test_the_super_resolution_example_beats_bilinear_enlarging_on_two_ranks(tmp_
     assert sum(line["loss"] for line in last) < 0.9 * sum(line["bilinear"] for line in last)
 
 
+@pytest.mark.slow
 def test_dinov2_takes_every_operation_and_crops_that_are_not_square(labelled, tmp_path):
     sizes = {"crops.global_size": [16, 32], "crops.local_size": [16, 8], "size_schedule": [[0, 16], [0.5, 32]]}
     options = {"config": "tiny", "set": SHORT | EVERYTHING | sizes | {"model.width": 32, "compute.micro_batch": 3}}

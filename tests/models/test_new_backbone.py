@@ -77,6 +77,7 @@ def test_a_student_of_that_name_is_loaded_evaluated_embedded_and_shown(run, phot
     assert (page.count("<figcaption>Components"), page.count("<figcaption>Attention")) == (2, 0)
 
 
+@pytest.mark.slow
 def test_onnx_is_written_and_other_formats_are_refused(run, tmp_path):
     session = require("onnxruntime").InferenceSession(fastload.export(run, format="onnx", out=tmp_path / "m.onnx"))
     [found] = session.run(["embeddings"], {"images": IMAGES.numpy()})

@@ -25,6 +25,8 @@ from tests.rasters import scene
 from tests.rehearsal.stand_in import environment
 from tests.runs.backbones import random_weights
 
+pytestmark = pytest.mark.slow
+
 EAGER = [*SMALL, *settings(steps=4, compute__compile=False, data__decoder="cpu")]
 
 
@@ -55,7 +57,6 @@ def test_native_bands_are_rendered_by_triton(tmp_path):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.slow
 def test_two_hosts_with_unlike_gpus_train_compiled_in_one_precision(hosts, labelled, tmp_path):
     """Seven images a rank make micro-batches of three and four."""
     train = ["train", labelled, *SMALL, "--batch-size", 14, *settings(steps=3, compute__micro_batch=4)]
@@ -110,7 +111,6 @@ def test_doctor_on_two_gpus(labelled):
     assert report["links"]["inside"]["gbit_per_s"] > 0
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_convolutional_students_and_teachers_are_compiled_and_captured(labelled, tmp_path):
     saved_by_timm("test_convnext", tmp_path / "teacher")
@@ -128,7 +128,6 @@ def test_convolutional_students_and_teachers_are_compiled_and_captured(labelled,
     assert "bf16, compiled, one CUDA graph, hybrid sharding" in log, log
 
 
-@pytest.mark.slow
 def test_the_other_methods(labelled, tmp_path):
     command = [sys.executable, "-m", "tests.rehearsal.other_methods", labelled, tmp_path]
     with started(command, env=environment(gpus=2)) as processes:

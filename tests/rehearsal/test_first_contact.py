@@ -10,6 +10,8 @@ from tests.commands import SMALL, fastload, finished, metric_lines, settings, st
 from tests.rehearsal.stand_in import environment
 from tests.rehearsal.test_commands import EAGER
 
+pytestmark = pytest.mark.slow
+
 # The ranks import this file too, so they get the shorter deadline.
 IMPATIENT = """
 from fastload import cli

@@ -8,6 +8,8 @@ import pytest
 from tests.commands import finished, started
 from tests.rehearsal.stand_in import environment
 
+pytestmark = pytest.mark.slow
+
 THIN_LINK = {"changes": ["compute.wire=int8"], "shards": 2, "nodes": 2}
 LOCAL_STEPS = {"changes": ["compute.wire=int2", "sync_every=2", "sync_overlap=1"], "shards": 2, "nodes": 3}
 SOUND = [

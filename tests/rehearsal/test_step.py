@@ -8,6 +8,8 @@ import pytest
 from tests.commands import finished, started
 from tests.rehearsal import stand_in
 
+pytestmark = pytest.mark.slow
+
 
 def probe(*arguments):
     with started([sys.executable, "-m", "tests.rehearsal.probe", *arguments], env=stand_in.environment()) as processes:

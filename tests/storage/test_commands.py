@@ -46,6 +46,7 @@ def assert_same_weights(run, other):
     torch.testing.assert_close(final_state(run), final_state(other), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_an_outage_saves_the_run_and_it_ends_as_the_local_one(bucket, url, local_run, tmp_path, monkeypatch):
     monkeypatch.setenv("FASTLOAD_NETWORK_TIMEOUT", "0.5")
     run, seldom = tmp_path / "run", {"checkpoint_every": 100}
@@ -94,6 +95,7 @@ def computing_s(run):
     return min((max(line["rank_compute"]) * line["global_batch"] / line["images_per_s"] for line in steps), default=0)
 
 
+@pytest.mark.slow
 def test_two_nodes_on_a_slow_network_say_so_and_keep_their_secrets(bucket, url, tmp_path):
     convert([(picture(seed), seed % 3) for seed in range(100)], out=tmp_path / "web")
     with buckets.rclone_server("http", tmp_path / "web") as port, buckets.Proxy(port, delay_s=0.25) as proxy:
@@ -143,6 +145,7 @@ def test_a_url_with_one_slash_is_no_local_folder(bucket, tmp_path, monkeypatch):
     assert ((bucket.folder / "train.beton").exists(), (tmp_path / "s3:").exists()) == (True, False)
 
 
+@pytest.mark.slow
 def test_inspect_bench_and_eval_agree_with_local_files(bucket, url, data, local_run):
     remote, local = (commands.fastload("inspect", place, "--verify")[0] for place in (url, data))
     assert remote.replace(url, str(data)) == local
@@ -151,6 +154,7 @@ def test_inspect_bench_and_eval_agree_with_local_files(bucket, url, data, local_
     assert remote | {"data": ""} == local | {"data": ""}
 
 
+@pytest.mark.slow
 def test_doctor_names_a_slow_network(bucket, url):
     """The link brings about 40 images a second, and the step is given as 170. A slow CPU can only lower the first."""
     bucket.proxy.bytes_per_s = 500_000

@@ -109,6 +109,7 @@ def test_a_small_cache_keeps_its_limit_and_still_saves_its_share(bucket, data_by
     assert fetched_by(bucket, lambda: epoch(loader)) < 0.6 * data_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [429, 500, 503, "cut", "drop", "stall", "flip"])
 @pytest.mark.parametrize("name", ["one", "three"])
 def test_passing_faults_change_nothing(bucket, monkeypatch, fault, name):

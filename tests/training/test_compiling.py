@@ -22,6 +22,8 @@ from tests.methods.own import Own
 from tests.methods.test_distill import saved_by_timm
 from tests.training.learners import ALONE, RANDOM_IMAGES, beton_data, dinov2, from_set, started_learner
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def compile_with(monkeypatch):
@@ -182,5 +184,5 @@ def test_the_check_allows_for_the_rounding_that_a_network_magnifies(
 
 def test_an_explicit_choice_fails_instead(compile_with):
     compile_with(failing)
-    with pytest.raises(FastloadError, match=r"no kernel for this.*compute\.compile=false"):
+    with pytest.raises(FastloadError, match=r'no kernel for this.*"compute\.compile": False'):
         execution.choose(costs("batch_size=4", "compute.compile=true"), ALONE, print)

@@ -72,12 +72,14 @@ def test_a_graph_reproduces_the_official_trace(name, replays):
     assert len(replays) == 5
 
 
+@pytest.mark.slow
 def test_dinov2_with_moving_schedules_new_sizes_and_evaluations(photos, tmp_path, replays):
     changes = {"size_schedule": [[0, 16], [0.33, 32]], "eval.every": 6}
     assert_graph_changes_nothing(tmp_path, photos, config="tiny", set=DINOV2 | changes)
     assert len(replays) == 6  # The first step, that of the new size and that after the evaluation only warm up.
 
 
+@pytest.mark.slow
 def test_distilling_into_a_network_with_batch_norm(photos, tmp_path, replays):
     require("timm")
     export(random_weights(), "huggingface", tmp_path / "teacher")
@@ -87,6 +89,7 @@ def test_distilling_into_a_network_with_batch_norm(photos, tmp_path, replays):
     assert len(replays) == 4
 
 
+@pytest.mark.slow
 def test_a_failure_of_the_data_saves_the_last_step_and_resumes_exactly(photos, tmp_path, replays, monkeypatch):
     require("timm")
     export(random_weights(), "huggingface", tmp_path / "teacher")
@@ -201,6 +204,7 @@ def problem_of(costs):
     return captured.find_problem(costs, ALONE, how, phases[0], UNWATCHED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "problem"),
     [

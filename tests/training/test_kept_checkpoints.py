@@ -109,12 +109,14 @@ def test_lost_metrics_do_not_cost_the_best(photos, tmp_path):
     assert 2 in checkpoints.saved_steps(train(photos, tmp_path))
 
 
+@pytest.mark.slow
 def test_a_node_that_joins_later_gets_the_best_too(photos, tmp_path):
     train(photos, tmp_path / "old", stop_after=5)
     on_nodes(["train", photos, "--method", f"{__file__}:Collapsing"], [tmp_path / "old", tmp_path / "new"])
     assert features_in(checkpoints.kept(tmp_path / "new", "best").path) == 16
 
 
+@pytest.mark.slow
 def test_the_best_outlives_throwaway_machines(photos, tmp_path):
     mirror = tmp_path / "mirror"
     for machine, stop in enumerate((4, 5, None)):

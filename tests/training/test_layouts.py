@@ -52,6 +52,7 @@ def assert_same_run(ours, theirs, tolerance=2e-4):
     assert losses[0] == pytest.approx(losses[1], rel=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "nodes", "options"),
     [
@@ -69,6 +70,7 @@ def test_layout_does_not_change_the_weights(photos, alone, tmp_path, method, nod
         assert_same_run(folder, alone(method))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharding", ["hybrid", "full"])
 def test_ranks_dealt_round_robin_are_grouped_by_host(photos, alone, tmp_path, sharding):
     """Ranks 0 and 2 are one node, and only that node's first rank speaks and writes its folder."""
@@ -114,6 +116,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "ranks", "scale"), [("bf16", 2, 1), ("fp16", 1, 256)])
 def test_half_precision_follows_fp32(photos, alone, tmp_path, precision, ranks, scale):
     (script := tmp_path / "low_scale.py").write_text(LOW_LOSS_SCALE)

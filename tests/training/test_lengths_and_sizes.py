@@ -18,6 +18,7 @@ def train(photos, out, changes=(), **options):
     return fastload.train(photos, config="tiny", set=SHORT | dict(changes), out=out, **options)
 
 
+@pytest.mark.slow
 def test_sizes_change_at_their_steps_and_resuming_across_a_change_is_exact(photos, tmp_path, monkeypatch):
     sizes, prepare = {}, Dinov2.prepare
 
@@ -34,6 +35,7 @@ def test_sizes_change_at_their_steps_and_resuming_across_a_change_is_exact(photo
     torch.testing.assert_close(final_state(tmp_path / "resumed"), final_state(tmp_path / "unbroken"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_extended_only_on_request_and_warms_up_again(photos, tmp_path):
     longer = {"steps": 48}
     train(photos, tmp_path / "a", stop_after=4)

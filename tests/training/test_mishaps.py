@@ -51,6 +51,7 @@ def test_a_closed_pipe_or_terminal_costs_no_save(photos, tmp_path, connect, sign
     assert checkpoints.newest_intact(tmp_path).step == metric_lines(tmp_path)[-1]["step"]
 
 
+@pytest.mark.slow
 def test_a_stop_interrupts_evaluation(tmp_path):
     """Left alone, this evaluation takes many minutes."""
     images = [picture(0, 8, 8)] * 30_000
@@ -71,6 +72,7 @@ def data(photos, tmp_path):
     return tmp_path / "data"
 
 
+@pytest.mark.slow
 def test_data_that_is_deleted_or_replaced_in_mid_run_is_still_the_runs_data(data, tmp_path):
     run, frozen = tmp_path / "run", settings(steps=150, teacher__momentum="[1, 1]")
     with started([*FASTLOAD, "train", data, *SMALL, *frozen, "--out", run]) as process:
@@ -111,6 +113,7 @@ def test_a_run_that_diverges_fails(photos, tmp_path, steps, problem):
     assert ("Finished" in log, checkpoints.saved_steps(tmp_path)) == (False, [])
 
 
+@pytest.mark.slow
 def test_a_damaged_training_image_ends_the_run_with_its_work_saved(data, tmp_path):
     """Only one of the two ranks meets it. The step in which it does must leave no trace."""
     command = ["train", data / "train.beton", *SMALL, *settings(steps=4, eval__bank=1), "--procs-per-node", 2]

@@ -1,5 +1,7 @@
 import sys
 
+import pytest
+
 from tests.commands import finished, started
 
 # Rank 1 rounds the norm otherwise, as a kernel with another block size does. Every step is clipped.
@@ -34,6 +36,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_replicas_whose_norms_round_differently_keep_the_same_bits(tmp_path, pytestconfig):
     (tmp_path / "replicas.py").write_text(SCRIPT)
     with started([sys.executable, tmp_path / "replicas.py"], env={"PYTHONPATH": str(pytestconfig.rootpath)}) as ranks:

@@ -74,6 +74,7 @@ def test_the_flags_of_another_method_are_refused_as_such(photos, unbroken):
     assert "holds a run of the method dinov2, not distill" in log
 
 
+@pytest.mark.slow
 def test_a_full_disk_during_a_save_leaves_the_one_before(photos, tmp_path):
     fastload("train", photos, *COMMAND, "--out", tmp_path, "--stop-after", 1)
     with started(["prlimit", "--fsize=200000", *FASTLOAD, "train", photos, *COMMAND, "--out", tmp_path]) as process:

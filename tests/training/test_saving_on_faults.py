@@ -64,6 +64,7 @@ def test_any_error_in_a_users_data_set_saves_the_step_before(broken, tmp_path):
     assert checkpoints.saved_steps(tmp_path / "run") == [7]
 
 
+@pytest.mark.slow
 def test_under_local_steps_failing_data_saves_the_last_merge_and_a_stall_is_no_hang(broken, tmp_path, monkeypatch):
     shared, unbroken = [tmp_path / "shared"] * 2, [tmp_path / "0", tmp_path / "1"]
     for _, log in run_nodes(shared, "--mirror", tmp_path / "mirror", status=1):

@@ -44,6 +44,7 @@ def epochs_of(data, epochs):
     return [batch.indices.tolist() for epoch in epochs for batch in loader.set_epoch(epoch) or loader]
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_data_until_the_flag_adds_the_new(tmp_path, capsys):
     data, run = tmp_path / "data", tmp_path / "run"
     convert(images(0, 24), out=data)
@@ -69,6 +70,7 @@ def test_a_mixture_trains_in_the_loaders_order(tmp_path):
     assert stopped + steps_of(mixture, run) == epochs_of(mixture, [0, 1])
 
 
+@pytest.mark.slow
 def test_a_mixture_says_what_it_sees_and_resumes_on_other_ranks(tmp_path):
     convert(images(0, 60), out=tmp_path / "a", val_fraction=0.1)
     convert(images(60, 66), out=tmp_path / "b")

@@ -64,6 +64,7 @@ def check_sums():
             assert (sums[100].isfinite(), link.residual.isfinite().all()) == (False, True)
 
 
+@pytest.mark.slow
 def test_sums_in_bytes_lose_nothing_for_good_and_are_alike_everywhere():
     with started([sys.executable, "-m", __name__]) as processes:
         finished(processes)

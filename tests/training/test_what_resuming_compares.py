@@ -17,6 +17,7 @@ def train(photos, out, changes=(), **options):
     return fastload.train(photos, config="tiny", set=SHORT | dict(changes), out=out, **options)
 
 
+@pytest.mark.slow
 def test_other_weights_to_start_from_are_refused_and_moved_ones_are_not(photos, tmp_path):
     first, run = train(photos, tmp_path / "first", stop_after=1), tmp_path / "run"
     train(photos, run, init=first, stop_after=1)
@@ -54,6 +55,7 @@ def with_data(identity=None, changed=None):
     return type("Own", (Own,), {"dataset": lambda *_: data})()
 
 
+@pytest.mark.slow
 def test_an_own_data_set_gives_its_identity_or_is_told_how_little_was_compared(tmp_path, capfd):
     fastload.train(method=with_data(), stop_after=1, out=tmp_path)
     fastload.train(method=with_data(changed=1), stop_after=2, out=tmp_path)
