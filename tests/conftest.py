@@ -1,3 +1,4 @@
+import gc
 import gzip
 import os
 import secrets
@@ -46,6 +47,10 @@ def pytest_runtest_setup(item):
 def pytest_collection_modifyitems(items):
     """The longest come first, so that no worker is left with one when the others have finished."""
     items.sort(key=lambda item: [not item.get_closest_marker(name) for name in ("timeout", "slow")])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The collector need not go through all that was imported, each time that it runs.
 
 
 @pytest.fixture

@@ -91,6 +91,7 @@ def test_inspect_bench_and_doctor_return_what_their_commands_print(photos):
     assert "RANK" not in set(os.environ) - variables
 
 
+@pytest.mark.slow
 def test_training_leaves_the_process_as_it_was_and_ctrl_c_saves(tmp_path):
     class Interrupted(Own):
         def prepare(self, batch, micro_step):

@@ -19,7 +19,7 @@ from tests.test_docs import PAGES
 
 SMALL_HEAD = {"head__prototypes": 32, "head__hidden": 32, "head__bottleneck": 16, "crops__local_crops": 1}
 SMALL_VIT = {"model__width": 32, "model__depth": 1, "model__heads": 1}
-SLOW_PAGES = ("distilling.md", "nodes.md", "training.md")
+SLOW_PAGES = ("distilling.md", "nodes.md", "scientific.md", "training.md")
 
 
 def scripts():

@@ -202,6 +202,7 @@ def test_catalog_version_4_and_lists_of_parts_version_2(tmp_path, monkeypatch, n
     assert [source[:10] for file in added.values() for source in Beton(file).sources()] == ["a/8.png#x="] * new_tiles
 
 
+@pytest.mark.slow
 def test_a_run_with_each_nodes_own_state_resumes(beton, tmp_path):
     """Two nodes shared its folder, with --balance and two-bit merges that are sent early. It has step 0's answers."""
     with tarfile.open(STORED / "nodes-1.tar.xz") as archive:
@@ -226,6 +227,7 @@ def test_embeddings_keep_their_arrays_and_columns(beton, tmp_path):
     assert written.equals(stored, check_metadata=True)
 
 
+@pytest.mark.slow
 def test_an_onnx_export_keeps_its_names_and_its_description(tmp_path):
     onnx = require("onnx")
     written = onnx.load(fastload.export(STORED / "run-2", format="onnx", out=tmp_path / "model.onnx"))

@@ -32,6 +32,7 @@ def blank(path):
     os.utime(path, (1, 1))  # The clock may not have ticked since the file was made.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [overwrite, lambda path: os.truncate(path, 0), lambda path: os.truncate(path, 5000), blank]
 )

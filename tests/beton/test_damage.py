@@ -71,6 +71,7 @@ def test_a_flipped_bit_in_any_row_or_image_is_an_error(small):
                 list(read())
 
 
+@pytest.mark.slow
 def test_ffcv_files_survive_flips_in_their_structure(ffcv_files, tmp_path):
     (path := tmp_path / "a.beton").write_bytes((ffcv_files / "other_fields.beton").read_bytes())
     descriptors = [24 + 1041 * field + at for field in range(7) for at in (0, 1, 17, 18, 24, 25, 273, *range(281, 295))]

@@ -39,6 +39,7 @@ def installed_files(requirement):
     return files
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason=f"{OTHER_HARDWARE}: the kit is for x86-64")
 def test_the_kit_and_the_checkout_are_under_55_mb_and_its_codecs_work(tmp_path):
     require("nvidia.nvimgcodec")

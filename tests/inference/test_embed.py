@@ -47,6 +47,7 @@ def test_a_folder_gives_the_features_of_transformers(model, folder, tmp_path):
     assert not list(folder.glob(".*"))
 
 
+@pytest.mark.slow
 def test_a_data_set_as_parquet(model, folder, tmp_path):
     beton = fastload.convert(folder, out=tmp_path / "betons", quiet=True)["train"]
     table = require("pyarrow.parquet").read_table(fastload.embed(model, beton.parent, out=tmp_path / "a.parquet"))
@@ -70,6 +71,7 @@ def test_large_and_turned_photographs(model, tmp_path):
     assert cosines(found["embeddings"], expected).min() > 0.999
 
 
+@pytest.mark.slow
 def test_native_bands_of_a_folder_equal_those_of_its_data_set(tmp_path):
     (tmp_path / "scenes").mkdir()
     for seed in range(12):

@@ -65,6 +65,7 @@ def test_a_run_ends_with_its_verdict_and_the_report_opens_with_it(browser, tmp_p
     assert opened(browser, start / "report.html").locator("figcaption").all_inner_texts() == ["At the start"]
 
 
+@pytest.mark.slow
 def test_attention_is_that_of_transformers(model):
     images = torch.randn(2, 3, 28, 28, generator=torch.Generator().manual_seed(0))
     theirs = require("transformers").AutoModel.from_pretrained(model, attn_implementation="eager")

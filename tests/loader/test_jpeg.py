@@ -27,6 +27,7 @@ def decode(jpeg, width, height, shrink=1, box=None):
     return pixels.reshape(shape) if baseline.decode(request.ctypes.data, scratch.ctypes.data) else None
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(
     st.integers(33, 150),

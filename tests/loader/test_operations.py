@@ -140,6 +140,7 @@ def test_an_image_too_small_for_such_a_crop_is_named_at_once(alike, settings):
         pixels(alike, Supervised(resize_crops=False, **settings))
 
 
+@pytest.mark.slow
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(5, 90), st.integers(5, 90))
 def test_any_size_renders_right_with_turns(tmp_path_factory, width, height, rows, columns):
     path = write_beton(tmp_path_factory.mktemp("shape") / "a.beton", [picture(width, width, height)] * 6)

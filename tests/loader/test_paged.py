@@ -53,6 +53,7 @@ def distinct_classes(path, **options):
     return np.array([np.mean([len(set(row)) for row in labels.reshape(-1, 24 * span)]) for span in (1, 50)])
 
 
+@pytest.mark.slow
 def test_a_sorted_file_gets_a_warning_with_a_window_that_works(sorted_file, caplog, monkeypatch):
     monkeypatch.setattr(paged, "_RUN_BYTES", (60_000, 60_000))  # in proportion to these small images
     full = distinct_classes(sorted_file)

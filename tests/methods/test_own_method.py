@@ -60,6 +60,7 @@ def test_it_resumes_on_sharded_nodes_and_stays_the_plain_loop(tmp_path):
     assert_is_the_plain_loop(tmp_path / "1")
 
 
+@pytest.mark.slow
 def test_dropout_resumes_exactly(tmp_path):
     for name, stops in {"unbroken": [None], "resumed": [3, None]}.items():
         for stop in stops:
@@ -68,6 +69,7 @@ def test_dropout_resumes_exactly(tmp_path):
     assert metric_lines(tmp_path / "resumed")[0]["loss"] != pytest.approx(plain_loop()[1][0], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_weights_that_after_step_changes_stay_changed_when_sharded(tmp_path):
     commands.fastload(
         "train", "--method", OWN.replace(":Own", ":Clamped"), "--procs-per-node", 2, "--out", tmp_path / "2"
@@ -127,6 +129,7 @@ def variant(**members):
     return type("Own", (Own,), members)()
 
 
+@pytest.mark.slow
 def test_changed_code_and_data_are_named_on_resuming(tmp_path):
     first, second = Own(), Own()
     first.margin, second.margin = 1.0, 50.0
@@ -145,6 +148,7 @@ def test_changed_code_and_data_are_named_on_resuming(tmp_path):
         fastload.load_model(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "message"),
     [
@@ -194,6 +198,7 @@ def test_the_classifier_example_exports_its_logits(labelled, tmp_path):
     assert (ours(images).shape, fastload.load_model(folder.parent)(images).shape) == ((2, 7), (2, 512))
 
 
+@pytest.mark.slow
 def test_a_timm_model_that_cannot_be_rebuilt_is_not_exported_as_another(photos, tmp_path):
     class Odd(fastload.Method):
         def build(self):

@@ -51,6 +51,7 @@ def test_dinov2_takes_every_operation_and_crops_that_are_not_square(labelled, tm
     assert "global_size: [16, 32]" in (continued / "config.yaml").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("student", ["tiny", "test_resnet"])
 def test_distillation_takes_them_too(labelled, vit, tmp_path, student):
     changes = SHORT | EVERYTHING | {"crops.size": [32, 16], "size_schedule": [[0.5, 24]]}

@@ -14,6 +14,7 @@ from tests.commands import metric_lines
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/rotation.py"
 
 
+@pytest.mark.slow
 def test_a_registered_method_trains_and_resumes_by_its_name(photos, tmp_path, monkeypatch):
     monkeypatch.setitem(registry.BUILT_IN, "rotation", runpy.run_path(str(EXAMPLE))["Rotation"])
     monkeypatch.chdir(tmp_path)

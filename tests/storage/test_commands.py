@@ -61,6 +61,7 @@ def test_an_outage_saves_the_run_and_it_ends_as_the_local_one(bucket, url, local
     assert metric_lines(run)[-1]["knn_top1"] == metric_lines(local_run)[-1]["knn_top1"]
 
 
+@pytest.mark.slow
 def test_a_fresh_machine_resumes_from_the_mirror(bucket, data, local_run, tmp_path, capfd):
     mirror = f"{bucket.url}/mirror"
     train(data, tmp_path / "first", mirror=mirror, stop_after=7)
@@ -77,6 +78,7 @@ def test_a_fresh_machine_resumes_from_the_mirror(bucket, data, local_run, tmp_pa
         train(data, shutil.copytree(local_run, tmp_path / "other"), mirror=mirror)
 
 
+@pytest.mark.slow
 def test_a_failing_mirror_loses_no_step_and_catches_up(bucket, data, local_run, tmp_path, monkeypatch):
     monkeypatch.setenv("FASTLOAD_NETWORK_TIMEOUT", "0.5")
     bucket.proxy.fault = lambda request: 503 if "checkpoints" in request.path else None

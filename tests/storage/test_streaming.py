@@ -49,6 +49,7 @@ def fetched_by(bucket, action):
     return sum(bucket.proxy.sizes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["one", "one/train.beton", "three"])
 @pytest.mark.parametrize("order", ["paged", "random", "sequential"])
 def test_batches_equal_those_of_local_files(bucket, name, order):

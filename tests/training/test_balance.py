@@ -53,6 +53,7 @@ def test_a_slow_node_gets_less_and_keeps_that_share_on_resuming(tmp_path):
     torch.testing.assert_close(final_state(tmp_path / "run"), final_state(tmp_path / "alone"), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_nodes_that_take_local_steps_count_by_their_shares(tmp_path):
     two_nodes(["--balance", "--sync-every", 3, "--stop-after", 6], tmp_path, (0.01, 0.03))
     ledger.assert_each_sample_counted_once(tmp_path, 6)

@@ -114,6 +114,7 @@ class Allowing(Own):
     allows_cuda_graph = True
 
 
+@pytest.mark.slow
 def test_without_room_the_steps_go_on_uncaptured(tmp_path, replays, cuda, capsys):
     cuda.mem_get_info = lambda: (1 << 20, 1 << 40)
     assert_graph_changes_nothing(tmp_path, method=Allowing(), set={})

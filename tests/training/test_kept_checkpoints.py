@@ -69,6 +69,7 @@ def test_with_labels_accuracy_decides_and_scores_of_other_evaluations_are_not_co
     assert [score.step for score in best_scores(lines, range(1, 8))] == [6, 3]
 
 
+@pytest.mark.slow
 def test_a_start_that_was_more_accurate_is_named(photos, tmp_path, capfd):
     train(photos, tmp_path, eval_data=photos, stop_after=5)
     lines = [line | {"knn_top1": 1.0 if line["step"] == 0 else 0.0} for line in metric_lines(tmp_path)]
@@ -95,6 +96,7 @@ def test_a_refusal_to_resume_says_that_a_new_run_needs_a_new_mirror(photos, tmp_
         train(photos, tmp_path / "other", mirror=tmp_path / "mirror", set={"seed": 1})
 
 
+@pytest.mark.slow
 def test_another_evaluation_is_named_and_costs_no_best(photos, tmp_path, capfd):
     train(photos, tmp_path, stop_after=3)
     train(photos, tmp_path, eval_data=photos)
@@ -103,6 +105,7 @@ def test_another_evaluation_is_named_and_costs_no_best(photos, tmp_path, capfd):
     assert checkpoints.kept(tmp_path, "best").step == 4
 
 
+@pytest.mark.slow
 def test_lost_metrics_do_not_cost_the_best(photos, tmp_path):
     train(photos, tmp_path, stop_after=4)
     (tmp_path / "metrics.jsonl").unlink()
@@ -132,6 +135,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keeps_its_disk", [False, True])
 @pytest.mark.parametrize("damage", [flip_a_bit, lambda path: path.unlink()])
 def test_a_damaged_checkpoint_in_the_mirror_is_sent_again(photos, tmp_path, keeps_its_disk, damage):
@@ -145,6 +149,7 @@ def test_a_damaged_checkpoint_in_the_mirror_is_sent_again(photos, tmp_path, keep
     assert [checkpoints.kept(mirror, which).step for which in ("best", "last")] == [2, 6]
 
 
+@pytest.mark.slow
 def test_a_damaged_local_checkpoint_does_not_replace_the_mirrors(photos, tmp_path):
     run = train(photos, tmp_path / "run", mirror=tmp_path / "mirror", stop_after=5)
     flip_a_bit(checkpoints.path_of(run, 2))

@@ -132,6 +132,7 @@ def test_half_precision_follows_fp32(photos, alone, tmp_path, precision, ranks, 
     assert (state["optimizer.updates"], state["optimizer.loss_scale"]) == (5, scale)
 
 
+@pytest.mark.slow
 def test_nodes_skip_the_steps_that_overflow_in_fp16_and_halve_the_scale(photos, tmp_path):
     half = settings(compute__precision="fp16", compute__wire="bf16")
     on_nodes(["train", photos, *EXACT, *METHODS["centring"], *half], [tmp_path] * 2)

@@ -68,6 +68,7 @@ def test_a_finished_run_is_extended_only_on_request_and_warms_up_again(photos, t
     assert "Learning rate" in (tmp_path / "shorter/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_an_extension_that_fails_before_its_first_step_is_still_an_extension(tmp_path):
     fastload.train(method=Own(), out=tmp_path)
     (tmp_path / "report.html").unlink()  # It is written anew after the start-up checks.

@@ -15,6 +15,7 @@ from tests.training.learners import dinov2, from_set
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
 
+@pytest.mark.slow
 def test_micro_batches_fit_memory_and_cover_the_global_batch(monkeypatch):
     settings, sizes = from_set("crops.global_size=224", "model.width=1024", "batch_size=2048"), []
     for gigabytes in (8, 32):

@@ -33,6 +33,7 @@ def in_own_session(arguments, output):
         yield process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("connect", "signals"), [(os.pipe, [signal.SIGINT]), (pty.openpty, [signal.SIGHUP] * 2)])
 def test_a_closed_pipe_or_terminal_costs_no_save(photos, tmp_path, connect, signals):
     reader, writer = connect()
@@ -84,6 +85,7 @@ def test_data_that_is_deleted_or_replaced_in_mid_run_is_still_the_runs_data(data
     assert results == [results[0]] * 4
 
 
+@pytest.mark.slow
 def test_a_failed_evaluation_is_reported_and_made_up_for(data, tmp_path):
     run = tmp_path / os.fsdecode(b"caf\xe9\n\x1b[1mrun")
     command = ["train", data, *SMALL, *settings(steps=4), "--out", run]

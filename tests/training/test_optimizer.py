@@ -98,6 +98,7 @@ def plain_loop(twin):
     return model.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "state"), [("sgd", "sgd_velocity"), ("lion", "lion_mean")])
 def test_a_resumed_run_keeps_its_optimizer_and_is_the_plain_loop(tmp_path, name, state):
     fastload.train(method=Own(), optimizer=name, stop_after=3, out=tmp_path)

@@ -25,6 +25,7 @@ def unbroken(photos, tmp_path_factory):
     return run, log
 
 
+@pytest.mark.slow
 def test_run_folder_and_output(unbroken):
     run, log = unbroken
     assert yaml.safe_load((run / "config.yaml").read_text())["data"]["order"] == "random"
@@ -61,6 +62,7 @@ def test_resuming_past_a_damaged_checkpoint_is_bit_identical(photos, unbroken, t
     ]
 
 
+@pytest.mark.slow
 def test_changed_settings_and_data_are_named(photos, unbroken, tmp_path):
     run = shutil.copytree(unbroken[0], tmp_path / "run")
     assert "seed: was 0, is now 1" in fastload("train", photos, *COMMAND, "--out", run, *settings(seed=1), status=2)[1]

@@ -167,6 +167,7 @@ def test_a_model_that_only_code_could_build_is_refused(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_runs_steps_are_named_after_an_at_sign(tmp_path, photos):
     settings = {"steps": 2, "checkpoint_every": 1, "eval.every": 1}
     run = fastload.train(photos, config="tiny", batch_size=4, set=settings, eval_data=photos, out=tmp_path / "my@run")

@@ -41,6 +41,7 @@ def still_held(reads):
     return {name for name, storage in reads if storage() is not None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start", "names", "in_use"), [("distilling", "ab", {"a.pth"}), ("continuing", "a", set())])
 def test_one_process_reads_once_and_keeps_only_a_teacher(photos, reads, monkeypatch, start, names, in_use):
     held, update = [], TrainStep.update
@@ -64,6 +65,7 @@ def test_a_process_that_only_starts_the_ranks_keeps_nothing(photos, reads, monke
     assert held == [set()]
 
 
+@pytest.mark.slow
 def test_a_rank_that_inherits_nothing_reads_once_more(photos, reads, monkeypatch):
     monkeypatch.setattr(Launch, "is_a_rank", False)
     fastload.train(photos, out="run", **STARTS["distilling"])
