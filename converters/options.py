@@ -162,6 +162,8 @@ def _whole_number(keywords: Mapping[str, Any], name: str, highest: int) -> int |
 
 def _encoding(keywords: Mapping[str, Any]) -> Encoding:
     max_side, quality = _whole_number(keywords, "max_side", MAX_SIDE), _whole_number(keywords, "quality", 100)
+    if quality and keywords["format"] == "raw":
+        raise UsageError(f"{option('quality')} is for JPEGs, and {option('format', 'raw')} stores none. Leave one out.")
     renames_bands = bool(keywords["band_names"]) and keywords["bands"] is None
     return Encoding(max_side, quality, keywords["format"], renames_bands=renames_bands)
 

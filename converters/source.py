@@ -73,9 +73,9 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, item: Item) -> Content | Record:
-        """Gives an image file's bytes, a Pillow image or an array. Several threads call it at once.
+        """Gives an image file's bytes, a Pillow image, or an array with any bands last.
 
-        It raises BadImageError to skip the sample. After an OSError it is called again.
+        Several threads call it at once. BadImageError skips the sample. After an OSError it is called again.
         """
 
     def stamp(self) -> str:

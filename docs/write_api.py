@@ -18,7 +18,7 @@ _OPENING = """# API reference
 
 `python docs/write_api.py` makes this page from the docstrings. All names are in the package `fastload`.
 A command's keywords are its flags, and a recipe's `**settings` are in [Recipes](recipes.md#settings).
-A mistake in any call raises `FastloadError`."""
+A wrong value in any call raises `FastloadError`."""
 # Each section has its names, in the order in which one meets them.
 SECTIONS = {
     "Commands": "convert inspect bench train doctor evaluate embed similar show export load_model",

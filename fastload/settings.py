@@ -61,7 +61,7 @@ def _problems(model: type[Settings], error: ValidationError) -> Iterator[tuple[s
         if isinstance(cause, SettingsError):
             yield from ((f"{key}.{inner}".strip("."), text) for inner, text in cause.problems)
         elif cause is not None:
-            yield key, f"{str(cause).rstrip('.')}."
+            yield key, f"{cause}" if f"{cause}".endswith((".", "?")) else f"{cause}."
         elif problem["type"] == "extra_forbidden":
             nested = [name for name in model.dotted_keys() if name.endswith(f".{key}")]
             hint = f"Did you mean '{nested[0]}'?" if nested else suggestion(key, model.model_fields)

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from fastload.wording import worded
+from fastload.wording import as_utf8, worded
 
 LOG_INTERVAL_S = 10.0
 _BAR_COLUMNS = 5
@@ -54,7 +54,7 @@ _bars = Progress(
 
 def printable(text: object) -> str:
     """One line as it is shown. Control characters and undecodable bytes are spelt out, lest a name steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in worded(str(text)))
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in as_utf8(worded(str(text))))
 
 
 def say(*lines: object) -> None:

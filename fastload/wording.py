@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 _MARK = re.compile(r'\0fastload option (\{"\w+": [^\0]*\})\0')
+_ESCAPED_BYTES = re.compile("[\udc80-\udcff]+")
 
 
 class Caller(NamedTuple):
@@ -97,6 +98,13 @@ def _literal(value: object) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_literal(key)}: {_literal(each)}" for key, each in value.items()) + "}"
     return repr(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
+
+
+def as_utf8(text: str) -> str:
+    """Reads a file's name as a UTF-8 locale does. Under an ASCII one, its other letters come as escaped bytes."""
+    return _ESCAPED_BYTES.sub(
+        lambda run: run[0].encode(errors="surrogateescape").decode(errors="surrogateescape"), text
+    )
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:

@@ -16,6 +16,7 @@ from fastload.storage.cache import Cache
 from fastload.terminal import say
 from fastload.wording import Caller, called_by, counted, option, option_list, worded
 from tests import commands
+from tests.converters.packing import files_in
 from tests.pictures import encoded, picture
 
 ROOT = Path(__file__).parents[1]
@@ -203,3 +204,4 @@ def test_commands_work_under_an_ascii_locale(tmp_path):
     options = {"env": {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}, "cwd": tmp_path, "fresh": True}
     assert r"classes      7: \u732b0" in commands.fastload("inspect", "out", **options)[0]
     assert "1 skipped" in commands.fastload("convert", "images", "--out", "again", **options)[1]
+    assert files_in(tmp_path / "again") == files_in(tmp_path / "out")

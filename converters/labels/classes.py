@@ -10,7 +10,7 @@ from fastload.converters.labels.names import class_name, declared_split
 from fastload.converters.source import SPLITS, Item
 from fastload.errors import FastloadError
 from fastload.files import as_unicode
-from fastload.wording import examples, option
+from fastload.wording import counted, examples, option
 
 # Numbers below this are class numbers however few of them occur, as in a part of ImageNet. Higher ones must be dense.
 _USUAL_MOST_CLASSES = 1000
@@ -78,18 +78,23 @@ def arrange_stored_labels(listing: Listing, known_classes: Sequence[str]) -> Arr
     else:
         classes, renaming = name_classes(training, forms.values(), known_classes)
     names = {label: renaming.get(form, form) for label, form in forms.items()}
-    classes += sorted(set(filter(None, names.values())).difference(classes))
+    further = sorted(set(filter(None, names.values())).difference(classes))
     doubts, labelled = {}, [item for items in splits.values() for item in items if item.label is not None]
     try:
         places = {str(item.label): item.name for item in reversed(labelled)}
         check_labels(places, Counter(str(item.label) for item in labelled))
+        if listing.source.classes and (numbers_beyond := [name for name in further if name in renaming.values()]):
+            raise ValueError(
+                f"they include {numbers_beyond[0]}, and the source names only {counted(len(classes), 'class')}. Mend "
+                "that label, or add its class."
+            )
     except ValueError as error:
         doubts = dict.fromkeys(splits, f"Cannot use the labels from {origin}: {error}")
     named = {
         split: [item._replace(label=names.get(str(item.label))) if item.label is not None else item for item in items]
         for split, items in splits.items()
     }
-    return Arrangement(named, origin, classes, meanings, meanings, doubts)
+    return Arrangement(named, origin, classes + further, meanings, meanings, doubts)
 
 
 def _by_declared_split(items: Sequence[Item]) -> dict[str, list[Item]]:

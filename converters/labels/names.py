@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from fastload.errors import FastloadError
-from fastload.wording import option
+from fastload.wording import as_utf8, option
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -115,7 +115,7 @@ def stem_of(path: str) -> str:
 
 def class_name(text: str) -> str:
     """Gives one form to a name that Unicode can spell in several ways. Different symbols, such as ² and 2, stay."""
-    return unicodedata.normalize("NFC", text)
+    return unicodedata.normalize("NFC", as_utf8(text))
 
 
 def original_of(path: str) -> str | None:

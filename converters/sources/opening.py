@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from fastload.converters.encode.rasters import band_files
@@ -13,7 +14,7 @@ from fastload.converters.labels.listing import Ignored, Listing, summary_of_file
 from fastload.converters.labels.tables import Table
 from fastload.converters.samples import Samples
 from fastload.converters.source import Item
-from fastload.converters.sources import registry, sidecars, webdataset
+from fastload.converters.sources import checks, registry, sidecars, webdataset
 from fastload.converters.sources.file_source import Files, Reading
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import progress
@@ -49,7 +50,8 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Samples:
     named = _named_table(listing, root, reading)
     is_outer = named and Path(named.name).is_file() and (path.is_file() or named.folder.startswith(".."))
     beside = _beside_outer_table(named, root, reading) if is_outer and named else []
-    return plan.make_samples(listing, reading.layout, plan.GivenTables(named, beside, lists_above))
+    samples = plan.make_samples(listing, reading.layout, plan.GivenTables(named, beside, lists_above))
+    return replace(samples, read=partial(checks.checked_read, samples.source))
 
 
 def _list(files: Files) -> Listing:
@@ -57,6 +59,7 @@ def _list(files: Files) -> Listing:
     if source is None:
         raise _no_image(files.path, files.others, files.reading)
     items, others = list(source.samples()), source.other_files()
+    checks.check_items(source, items)
     notes = [*(files.folder.notes if files.folder else ()), *source.details.notes, *files.ignored.notes()]
     details = replace(source.details, notes=notes)
     folders = files.folder.folders if files.folder and not details.is_archive else ()

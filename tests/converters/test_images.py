@@ -151,3 +151,8 @@ def test_a_jpeg_that_is_partly_zeros_is_refused(tmp_path, kind):
     for content in (half + bytes(rest), half + bytes(8 * rest), half + bytes(rest - 2) + whole[-2:]):
         with pytest.raises(FastloadError, match="truncated"):
             stored(tmp_path, content)
+
+
+def test_a_quality_is_refused_for_raw_pixels(tmp_path):
+    with pytest.raises(FastloadError, match="--quality is for JPEGs"):
+        stored(tmp_path, encoded(picture(0)), format="raw", quality=50)

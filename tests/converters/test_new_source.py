@@ -147,3 +147,32 @@ def test_labels_that_come_with_reading_survive_an_interruption(tmp_path, monkeyp
     convert(source, out=tmp_path / "out")
     assert "resumed after 9" in capsys.readouterr().err
     assert [sample["label"] for _, sample in samples_in(tmp_path / "out")] == [0, 1, 2, 3] * 24
+
+
+@pytest.mark.parametrize(
+    ("changes", "content", "message"),
+    [
+        ({"name": "same"}, JPEGS[0], "gave the name 'same' twice"),
+        ({"group": 7}, JPEGS[0], "name and any group are strings"),
+        ({"label": 2}, JPEGS[0], "include 2, and the source names only 2 classes"),
+        ({}, Record(JPEGS[0], label=2), "the label 2, which is no place"),
+        ({}, None, "gave a NoneType"),
+        ({}, np.zeros((3, 32, 32), np.uint8), r"shape \(3, 32, 32\)"),
+        ({}, np.zeros(3072, np.uint8), r"shape \(3072,\)"),
+    ],
+    ids=["name", "group", "label", "label read", "nothing", "colours first", "flat"],
+)
+def test_a_mistake_in_a_source_stops_the_conversion(tmp_path, changes, content, message):
+    class Mistaken(FileSource):
+        name, suffixes, classes = "films", (".film",), ("a", "b")
+
+        def samples(self):
+            return (Item(path, label=0)._replace(**changes) for path in self.paths)
+
+        def read(self, item):
+            return content
+
+    registry.SOURCES.insert(0, Mistaken)
+    with pytest.raises(FastloadError, match=message):
+        convert(films(tmp_path), out=tmp_path / "out")
+    assert not list(tmp_path.glob("out/*.beton"))

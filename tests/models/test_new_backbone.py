@@ -206,3 +206,20 @@ def test_a_backbone_that_gives_names_is_written_for_that_library(tmp_path):
     assert json.loads((tmp_path / "hf/config.json").read_text()) == {"model_type": "own"}
     with pytest.raises(FastloadError, match="has no names in dinov2"):
         export(weights, "dinov2", tmp_path / "official.pth")
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda v, _: v, lambda v, grid: (v, grid.flatten(1, 2)), lambda v, grid: (v, grid.permute(0, 3, 1, 2))],
+    ids=["only vectors", "a list of tokens", "the width first"],
+)
+def test_features_of_another_form_are_refused(photos, teacher, tmp_path, monkeypatch, spoil):
+    features = ConvMixerSettings.features
+    monkeypatch.setattr(ConvMixerSettings, "features", lambda *arguments: spoil(*features(*arguments)))
+    with pytest.raises(FastloadError, match=r"ConvMixerSettings\.features must give a pair"):
+        fastload.train(photos, teacher=teacher, student="conv_mixer", set=SHORT, out=tmp_path / "run")
+
+
+def test_a_setting_inside_the_student_is_refused(photos, teacher, tmp_path):
+    with pytest.raises(FastloadError, match=r"there is no setting 'student\.width'"):
+        fastload.train(photos, teacher=teacher, student="conv_mixer", set={"student.width": 8}, out=tmp_path / "run")

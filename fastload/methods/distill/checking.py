@@ -55,7 +55,9 @@ def _widths_of(name: str, run: _Features, size: int | tuple[int, int], settings:
             "teacher_size. A model of one fixed size cannot follow a size_schedule."
         ) from None
     if not (isinstance(vectors, Tensor) and vectors.ndim == 2):
-        raise UsageError(f"The {name} does not give one vector for each image. Choose another model.")
+        raise UsageError(
+            f"The {name} does not give one vector for each image. Choose another, or write its `features`."
+        )
     if not vectors.isfinite().all():
         raise UsageError(f"The {name} gives features that are not finite. Its weights are damaged, or have diverged.")
     if features is None and settings.loss.map_weight:

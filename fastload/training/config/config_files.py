@@ -132,7 +132,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 def with_flags(assigned: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """Flags, by their settings' dotted keys, win over --set. One that is None was not given."""
-    values = merged(assigned, nested((key, value) for key, value in flags.items() if value is not None))
+    values = nested([*assigned.items(), *((key, value) for key, value in flags.items() if value is not None)])
     # Without the reset, a file's length in steps would silently override the epochs.
     return {"steps": None} | values if "epochs" in values else values
 
@@ -141,6 +141,8 @@ def nested(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     """Dotted keys become sections."""
     values: dict[str, Any] = {}
     for key, value in pairs:
+        if isinstance(inner := values.get(key), dict) and inner and not isinstance(value, dict | None):
+            raise UsageError(f"`{key}` is {value!r}, so there is no setting '{key}.{next(iter(inner))}'. Leave it out.")
         for part in reversed(str(key).split(".")):
             value = {part: value}
         values = merged(values, value)

@@ -45,4 +45,4 @@ class OptimSettings(Settings):
 
     @property
     def _keys_of_rule(self) -> list[str]:
-        return [field.name for field in fields(OPTIMIZERS[self.name])]
+        return [field.name for field in fields(OPTIMIZERS[self.name]) if field.name in type(self).model_fields]
