@@ -8,8 +8,10 @@ JOBS ?= 3
 demo: .venv/.base
 	$(BIN)/fastload demo
 
-# Workers take one test at a time, so that they finish together.
+# Without the bytecode, each fresh process may compile the package again. Workers take one test at a time, so that they
+# finish together.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q fastload fastload/converters/
 	$(BIN)/pytest -n $(JOBS) --maxschedchunk 1 $(SELECTION)
 
 test-quick: SELECTION = -m 'not slow'

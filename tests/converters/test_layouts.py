@@ -138,11 +138,11 @@ def test_a_stray_table_does_not_wipe_out_class_folders(shipped):
     assert shipped(files) == {"train": {0: "a", 1: "b", 2: "a", 3: "b"}}
 
 
-def test_tiny_imagenet(shipped, capsys):
+def test_tiny_imagenet(shipped, capsys, tmp_path):
     files = {"train/n1/images/a.JPEG": JPEGS[0], "train/n2/images/b.JPEG": JPEGS[1], "val/images/val_0.JPEG": JPEGS[2]}
     files |= {"val/val_annotations.txt": b"val_0.JPEG\tn2\t0\t9\t40\t60\n"}
     assert shipped(files) == {"train": {0: "n1", 1: "n2"}, "val": {2: "n2"}}
-    assert "-1" not in capsys.readouterr().err.replace("pytest-1", "")
+    assert "-1" not in capsys.readouterr().err.replace(str(tmp_path), "")
 
 
 def test_kaggles_imagenet_in_any_wrapping(shipped):
