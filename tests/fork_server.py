@@ -86,6 +86,8 @@ def _parse(command, environment):
                 command = ["env", *rest]
             case ["env", *command]:
                 pass
+            case [sys.executable, "-B", *rest]:  # multiprocessing passes PYTHONDONTWRITEBYTECODE on as this flag.
+                command = [sys.executable, *rest]
             case [sys.executable, first, *_] if first in ("-c", "-m") or not first.startswith("-"):
                 return request | {"arguments": command[1:]}
             case _:

@@ -91,10 +91,13 @@ def test_an_interrupt_at_any_line_is_raised_and_spoils_nothing(six, interrupt, o
         require("nvidia.nvimgcodec")
     loader = Loader(six, recipe=CenterCrop(size=4), batch_size=2, num_workers=2, **options)
     expected = [batch.indices.tolist() for batch in loader]
-    threads, points = set(threading.enumerate()), []
-    run(loader, taken, lambda frame: points.append(point_of(frame)), [])
+    threads, traces = set(threading.enumerate()), ([], [], [])
+    for trace in traces:
+        run(loader, taken, lambda frame, trace=trace: trace.append(point_of(frame)), [])
+    # A loop that happens to wait, or to collect garbage, makes visits that other loops do not. Those are left out.
+    points = Counter(traces[0]) & Counter(traces[1]) & Counter(traces[2])
     # Signals are sent on a line's last visit, which is often in the clean-up, and exceptions on its first.
-    targets = Counter(points).items() if interrupt is press_ctrl_c else {(point, 1) for point in points}
+    targets = points.items() if interrupt is press_ctrl_c else {(point, 1) for point in points}
     targets = sorted(target for target in targets if not files or any(name in target[0][0] for name in files))
     landed = 0
     for point, visit in targets:
