@@ -9,6 +9,7 @@ import tarfile
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import typer.main
 
 import fastload
@@ -106,6 +107,15 @@ def test_loader_state_version_1_continues_with_the_same_batches(beton, order):
     batch = next(iter(loader))
     assert batch.indices.tolist() == saved["next_indices"]
     assert batch.images[0].float().mean((2, 3, 4)).flatten().tolist() == pytest.approx(saved["next_means"], abs=1)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_loader_state_version_1_loads_through_a_checkpointer_that_fills_it_in_place(beton, tmp_path):
+    saved = json.loads((STORED / "loader-state-1.json").read_text())["random"]
+    dcp.save({"loader": saved["state"]}, checkpoint_id=tmp_path)
+    loader = Loader(beton, recipe=RECIPE, batch_size=4)
+    dcp.load({"loader": loader}, checkpoint_id=tmp_path)
+    assert next(iter(loader)).indices.tolist() == saved["next_indices"]
 
 
 def test_checkpoint_and_config_version_1_resume(beton, tmp_path):

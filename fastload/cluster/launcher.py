@@ -90,7 +90,7 @@ class Launch:
         self.interrupts = Interrupts()
         if self._task and gpus > self._task.local_size:
             self.say(
-                f"Warning: {gpus - self._task.local_size} of {gpus} GPUs stay idle. Have {self._task.launcher} start "
+                f"Warning: the job uses only {self._task.local_size} of {gpus} GPUs. Have {self._task.launcher} start "
                 f"{counted(gpus, 'task')} on each node, or one."
             )
 

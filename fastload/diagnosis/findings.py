@@ -51,7 +51,7 @@ def _gpus(m: Machine) -> Iterator[Finding]:
             if visible <= m.ranks
             else f"Leave out {option('procs_per_node')}, or start one task per GPU."
         )
-        yield Finding("idle-gpus", f"{m.installed_gpus - m.ranks} of {m.installed_gpus} GPUs stay idle.", fix)
+        yield Finding("idle-gpus", f"The job uses only {m.ranks} of {m.installed_gpus} GPUs.", fix)
     if m.triton_problem:
         yield Finding("triton", "Images cannot be decoded on the GPU, nor the step compiled.", f"{m.triton_problem}.")
     if m.cpus_off_gpu_node:

@@ -130,4 +130,4 @@ def test_lightning_resumes_with_the_unbroken_runs_batches(photos, epochs, tmp_pa
 
 def test_the_state_of_one_beton_has_the_newest_version(photos):
     state = Loader(photos, batch_size=4).state_dict()
-    assert (state["version"], state["sources"]) == (2, [state["data"]])
+    assert state["version"] == 2

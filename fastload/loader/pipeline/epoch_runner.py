@@ -99,12 +99,12 @@ class EpochRunner:
         self._trainers_first_epoch, self._epoch_was_named = cursor.epoch - count, True
 
     def state_dict(self) -> dict[str, Any]:
-        cursor = self._cursors.current
+        cursor, is_joined = self._cursors.current, len(self.data.sources) > 1 or self.data.weights
         return {
             "version": STATE_VERSION,
             "data": self.data.fingerprint,
-            "sources": self.data.source_fingerprints,
-            "classes": list(self.data.classes),
+            # One source needs neither key. torch.distributed.checkpoint could not load a stored state that lacks them.
+            **({"sources": self.data.source_fingerprints, "classes": list(self.data.classes)} if is_joined else {}),
             **self._identity(),
             "epoch": cursor.epoch,
             "position": cursor.position,
