@@ -47,7 +47,7 @@ Config = Annotated[
 ]
 BatchSize = Annotated[int | None, Option("Samples per step, over all ranks.", "GLOBAL", setting="batch_size")]
 Optimizer = Annotated[
-    str | None, Option("The optimiser, such as adamw or sgd. Default: adamw.", "NAME", setting="optim.name")
+    str | None, Option("adamw, muon or sgd. Default: the preset's, or adamw.", "NAME", setting="optim.name")
 ]
 MethodName = Annotated[
     "str | fastload.Method | type[fastload.Method] | None",
@@ -103,6 +103,7 @@ def train(
     epochs: Annotated[float | None, Option("Passes over the data.", "E", setting="epochs")] = None,
     batch_size: BatchSize = None,
     optimizer: Optimizer = None,
+    lr: Annotated[float | None, Option("The peak learning rate.", "RATE", setting="optim.peak_lr")] = None,
     augment: Augment = None,
     method: MethodName = None,
     init: Init = None,

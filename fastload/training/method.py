@@ -32,6 +32,9 @@ class Group(NamedTuple):
     lr_multiplier: float = 1.0
     decays: bool = True
     rate: str = "lr"  # This names the learning rate in the method's schedule.
+    # Whether it is the matrix of a hidden layer, which Muon updates in place of AdamW. With None, those are the weights
+    # of linear, convolutional, attention and recurrent layers, but for depthwise ones and the model's first and last.
+    hidden: bool | None = None
 
 
 class Cost(NamedTuple):

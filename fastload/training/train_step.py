@@ -52,7 +52,7 @@ class TrainStep:
 
         weights, wire = self.trained.moving, settings.compute.wire
         self._summing = summing = SumAcrossNodes(topology, wire, weights.master) if topology.sending_replicas else None
-        self.optimizer = Optimizer(weights, method, scales_loss=execution.precision == "fp16")
+        self.optimizer = Optimizer(weights, method, self._stepping)
         across = None if self.is_local else summing
         messages = (
             topology.link.messages(weights.count * BYTES_PER_VALUE[wire]) if across and topology.link else math.inf

@@ -10,7 +10,7 @@ from fastload.loader.augment.recipes import MultiCrop
 from fastload.loader.augment.views import scaled, sides_of
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models.vit import ViTSettings
-from fastload.training.config.config_files import given_crop_size, merged
+from fastload.training.config.config_files import combined, given_crop_size, merged
 from fastload.weights import reader
 from fastload.weights.weights import Weights
 from fastload.wording import option
@@ -20,6 +20,7 @@ _SCHEDULE = {
     "model": {"drop_path": 0.0},  # Even 0.1 scatters the released ViT-S's features, and the heads turn uniform.
     "loss": {"centering": "sinkhorn_knopp"},
     "optim": {
+        "name": "adamw",
         "peak_lr": None,
         "base_lr": 4e-3,
         "backbone_lr_multiplier": 0.025,
@@ -37,7 +38,7 @@ KEPT_FROM_A_RUN = ("head", "separate_ibot_head", "ibot_head", "crops")
 
 def defaults(preset: dict[str, Any], weights: Weights, own: dict[str, Any], is_named: bool) -> dict[str, Any]:
     """The preset, changed to suit the weights. One that `is_named` by the user keeps its own heads and crops."""
-    values = merged(merged(preset, _SCHEDULE), {"model": shape_of(weights)})
+    values = combined(Dinov2Settings, preset, _SCHEDULE, {"model": shape_of(weights)})
     if own.get("adapt") == "lora":
         values = merged(values, _FOR_LORA)
     if is_named:

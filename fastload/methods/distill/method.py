@@ -77,7 +77,11 @@ class Distill(AdvancedMethod):
         return {"loss": sum(measures.values()), **measures}
 
     def group(self, name: str, shape: torch.Size) -> Group:
-        return Group(decays=len(shape) > 1 and not name.endswith(("token", "tokens", "pos_embed")))
+        """Both heads are output layers, and a backbone may have several layers that see the image."""
+        first_layers = tuple(f"backbone.{layer}." for layer in self.model.backbone.settings.first_convolutions())
+        is_inner = name.startswith("backbone.") and not name.startswith(first_layers)
+        decays = len(shape) > 1 and not name.endswith(("token", "tokens", "pos_embed"))
+        return Group(decays=decays, hidden=None if is_inner else False)
 
     def describe(self) -> str:
         return f"{self.settings.student}, learning from {self.settings.teacher}"
@@ -106,6 +110,7 @@ class Distill(AdvancedMethod):
         pixels = options.pixels(settings)
         if pretrained := student.pretrained_weights(settings.student):
             pretrained.require_trainable_on(pixels, settings.crops.bands, settings.student, options.data)
+            options.advise_on_optimizer(settings, pretrained, settings.student)
         settings = options.with_resolved_crops(settings)
         method = bind(self, RunContext(settings, data_pixels=pixels))
         model: Any = method.build()  # This refuses a teacher or a student that cannot be used.
@@ -122,7 +127,7 @@ def _suited_to_models(settings: DistillSettings) -> dict[str, Any]:
         "teacher_size": suitable_size(teacher, settings.teacher_size or settings.crops.largest_size)
     }
     if weights := student.pretrained_weights(settings.student):
-        values["crops"] = weights.normalisation
+        values |= {"crops": weights.normalisation, "optim": {"name": "adamw"}}
     return values
 
 

@@ -19,6 +19,8 @@ from fastload.files import NotUnicodeError, decoded
 from fastload.loader.augment import resolving
 from fastload.loader.augment.recipes import Recipe
 from fastload.training.config.settings import RunSettings
+from fastload.training.optim.settings import usual_momentum
+from fastload.weights.weights import Weights
 from fastload.wording import option
 
 AnySettings = TypeVar("AnySettings", bound=RunSettings)
@@ -84,6 +86,11 @@ class ConfigOptions(NamedTuple):
             return settings
         given = merged(self.file, self.changes).get("crops") or ()
         return settings.changed({"crops": resolving.resolve_recipe(crops, self.pixels(settings), given)})
+
+    def advise_on_optimizer(self, settings: RunSettings, weights: Weights, name: str) -> None:
+        """For a run that starts from these weights (arXiv 2605.10468)."""
+        if settings.optim.name == "muon" != (weights.run_settings or {}).get("optim", {}).get("name"):
+            self.tell(f"Muon tends to do worse than AdamW on weights that it did not train, such as {name}.")
 
     def fitting_batch(self, wanted: int) -> int:
         """At most `wanted`, and a power of two that gives at least four steps an epoch."""
@@ -170,6 +177,10 @@ def combined(kind: type[RunSettings], *parts: dict[str, Any]) -> dict[str, Any]:
         for key, stronger in overruled_by.items():  # An earlier value must not silently overrule a later one.
             if _has(part, key) and _has(values, stronger):
                 values = merged(values, nested([(stronger, None)]))
+        if _has(part, "optim.name") and _has(values, "optim.name"):
+            earlier = values["optim"]  # A run's config.yaml spells out its optimiser's default.
+            if earlier.get("momentum") == usual_momentum(earlier["name"]):
+                del earlier["momentum"]
         values = merged(values, part)
     return values
 

@@ -18,6 +18,7 @@ def overview(
         ("data", f"{data}: {counted(len(data), data.noun.removesuffix('s'))}, {order}"),
         *data.describe(phase_of(phases, first_step).recipe, phases[-1].steps.stop * settings.batch_size),
         ("model", _model(train_step)),
+        *([("update", text)] if (text := train_step.optimizer.rule.describe()) else []),
         ("ranks", _ranks(train_step)),
         *([("link", _link(link))] if (link := train_step.topology.link) else []),
         ("loader", feed.loader.describe()),

@@ -1,7 +1,7 @@
 """The `optim` settings."""
 
 from dataclasses import fields
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, field_validator, model_validator
 
@@ -11,6 +11,10 @@ from fastload.training.optim.registry import OPTIMIZERS
 from fastload.training.optim.update_rule import UpdateRule
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def usual_momentum(optimizer: Any) -> float:
+    return 0.95 if optimizer == "muon" else 0.9
 
 
 class OptimSettings(Settings):
@@ -24,7 +28,14 @@ class OptimSettings(Settings):
     clip_grad: NonNegativeFloat = 3.0  # 0 turns clipping off.
     # Only some optimisers use these.
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    momentum: Beta = 0.9
+    momentum: Beta = 0.9  # For Muon, the default is 0.95.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _momentum_follows_name(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or values.get("name", cls.model_fields["name"].default) != "muon":
+            return values
+        return {"momentum": usual_momentum("muon")} | values
 
     @field_validator("name")
     @classmethod

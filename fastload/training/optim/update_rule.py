@@ -4,10 +4,23 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 if TYPE_CHECKING:  # It takes a second to import, and a launcher needs only what a rule declares.
     from fastload.training.parallel.flat_params import FlatParams
+    from fastload.training.parallel.topology import Topology
+
+
+class RuleContext(NamedTuple):
+    """What a rule is told before its first step."""
+
+    params: "FlatParams"
+    hidden_matrices: list[str]  # These name the parameters that are matrices of hidden layers.
+    is_hidden: Tensor  # (rows, 1). It is true for their rows.
+    ranks: "Topology"  # These ranks take each step together, and must end it with the same weights.
+    dtype: torch.dtype  # The model computes in this precision.
+    wire: str  # Gradients cross between nodes in this one.
 
 
 class Update(NamedTuple):
@@ -30,6 +43,10 @@ class Update(NamedTuple):
         """average ← beta · average + (1 − beta) · value, unless the step is skipped."""
         average.lerp_(value, self.taken * (1 - beta))
 
+    def only(self, rows: Tensor) -> "Update":
+        """The same step with no rate, and no moving of averages, except where `rows` is true. That is (rows, 1)."""
+        return self._replace(lr=self.lr * rows, taken=self.taken * rows)
+
 
 @dataclass
 class UpdateRule(ABC):
@@ -38,9 +55,23 @@ class UpdateRule(ABC):
     # The rule keeps one fp32 value of each of these for every weight, starting at 0. They are sharded as the weights
     # are, count in the estimate of memory, and are saved as NAME.PARAMETER.
     state_names: ClassVar[tuple[str, ...]] = ()
-    # A rule that calls `params.whole` must set this, since compiled code cannot hold a collective.
+    # A rule that calls `params.whole`, or any other collective, must set this, since compiled code cannot hold one.
     gathers: ClassVar[bool] = False
+
+    def setup(self, context: RuleContext) -> None:  # noqa: B027
+        """All ranks call it together, before the first step."""
 
     @abstractmethod
     def apply(self, update: Update) -> None:
         """Changes the weights and the state in place, without reading any value back from the device."""
+
+    def describe(self) -> str:
+        """A line for the overview at the start of a run, if the rule has chosen anything."""
+        return ""
+
+    def working_values(self, own: float, largest: int) -> float:
+        """For the estimate of memory: the further values that `apply` holds, on a rank with `own` weights.
+
+        No parameter has more than `largest` weights.
+        """
+        return 0

@@ -66,15 +66,15 @@ class FlatParams:
             for values, master in zip(copies, self.master.split([len(values) for values in copies]), strict=True):
                 master.copy_(torch.where(values == master.to(values.dtype), master, values))
 
-    def own_rows(self, name: str) -> slice | None:
-        """Gives this rank's rows of a parameter, or None if it is not sharded.
+    def own_rows(self, name: str, shard: int | None = None) -> slice | None:
+        """Gives the rows of a parameter that this rank holds, or that `shard` does, or None if it is not sharded.
 
         FSDP2 splits as torch.chunk does, so the last shards may be short or empty.
         """
         if not self._is_sharded(name):
             return None
         length = self.whole_shapes[name][0]
-        rows, number = math.ceil(length / self.topology.shards), self.topology.shard_number
+        rows, number = math.ceil(length / self.topology.shards), self.topology.shard_number if shard is None else shard
         return slice(min(number * rows, length), min((number + 1) * rows, length))
 
     def whole(self, name: str, rows: Tensor) -> Tensor:

@@ -51,10 +51,13 @@ def needs(costs: Costs, recipe: Recipe, topology: Topology, execution: Execution
     # Each copy of the model has master weights in fp32, and may have others to compute with.
     weight_bytes = copies * (4 + (itemsize if shards > 1 or itemsize < 4 else 0))
     # The gradient and the optimiser's state are in fp32. One bucket of gradients exists twice, until it is collected.
-    learning_bytes = 4 * (1 + len(method.settings.optim.update_rule().state_names)) + itemsize / 4
+    rule = method.settings.optim.update_rule()
+    learning_bytes = 4 * (1 + len(rule.state_names)) + itemsize / 4
     if topology.world_size > shards:
         learning_bytes += _bytes_for_the_link(method.settings)
     fixed = (parameters * weight_bytes + sizes.moving * learning_bytes) / shards + sizes.frozen * itemsize
+    working_bytes = 2 if execution.precision == "bf16" and topology.device.type == "cuda" else 4
+    fixed += working_bytes * rule.working_values(sizes.moving / shards, sizes.largest_unit)
     if shards > 1:  # The model stays gathered, and the largest unit passes through buffers on its way in and out.
         fixed += parameters * itemsize + 12 * sizes.largest_unit
     holding = 4 * sizes.moving + parameters * itemsize if shards > 1 else 0
