@@ -124,7 +124,7 @@ PARTS = {
     "replicas": Part(partial(gpu_runs.replicas, resumes=True), 360),
     "step-vits": Part(partial(step_speed, "vits16"), 360, needs_quiet=True),
     "loader-speed": Part(loader_speed, 180, needs_quiet=True),
-    "shards-and-replicas": Part(partial(gpu_runs.replicas, shards=2), 300),
+    "shards-and-replicas": Part(partial(gpu_runs.replicas, options=["--optimizer", "muon"], shards=2), 300),
     "int8": Part(partial(gpu_runs.replicas, options=["--wire", "int8"]), 300),
     # Between merges each node steps by itself, so each has moments of its own.
     "sync-every": Part(

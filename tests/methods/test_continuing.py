@@ -8,6 +8,8 @@ from fastload.beton.pixels import RGB
 from fastload.cluster.launcher import Launch
 from fastload.jobs.resolve_config import Arguments, resolve
 from fastload.methods.dinov2.continuing import initial_tensors
+from fastload.methods.dinov2.method import Dinov2
+from fastload.methods.distill.method import Distill
 from fastload.training.config import config_files
 from fastload.weights.export import export
 from fastload.weights.reader import read_weights
@@ -53,3 +55,20 @@ def test_starting_from_a_run_keeps_its_heads_and_crops(resolved, tmp_path):
     assert {f"teacher.{name}" for name in tensors} == {name for name in state if name.startswith("teacher.")}
     assert all(torch.equal(tensor, state[f"teacher.{name}"]) for name, tensor in tensors.items())
     assert all(name.startswith("backbone.") for name in given_tensors(resolved(f"init={run}", "head.prototypes=5")))
+
+
+@pytest.mark.parametrize("role", ["init", "student"])
+def test_given_weights_keep_adamw_unless_the_user_asks_for_muon(photos, vit, role):
+    method, roles = (
+        (Dinov2(), {"init": str(vit)}) if role == "init" else (Distill(), dict.fromkeys(("teacher", role), str(vit)))
+    )
+    preset = {"optim": {"name": "muon"}} | ({} if role == "init" else {"crops": {"size": 28}})
+
+    def chosen(**optim):
+        said = []
+        changes = roles | {"optim": optim}
+        options = config_files.ConfigOptions("a-preset", preset, {}, changes, None, 100, None, 1, False, said.append)
+        return method.choose_settings(options).optim.name, ["tends to do worse" in line for line in said]
+
+    assert chosen() == ("adamw", [])
+    assert chosen(name="muon") == ("muon", [True])

@@ -74,6 +74,17 @@ def test_a_timm_teacher_sees_images_in_its_own_normalisation(tmp_path):
     torch.testing.assert_close(vectors, expected.mean((2, 3)), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
+def test_muon_takes_a_students_inner_layers_but_no_depthwise_kernel_and_no_head(photos, vit, tmp_path):
+    run = fastload.train(
+        photos, teacher=vit, student="test_convnext", optimizer="muon", lr=0.01, set=SHORT, out=tmp_path
+    )
+    # Only AdamW keeps a mean square.
+    squares = {name: each for name, each in final_state(run).items() if name.startswith("adam_square.")}
+    taken = {name for name, square in squares.items() if not square.any()}
+    assert taken == {name for name in squares if name.endswith(("fc1.weight", "fc2.weight", "downsample.1.weight"))}
+
+
 def test_a_pretrained_student_starts_from_its_weights(photos, tmp_path):
     theirs = saved_by_timm("test_convnext", tmp_path / "student", mean=(0.1, 0.5, 0.7))
     saved_by_timm("test_vit", tmp_path / "teacher")

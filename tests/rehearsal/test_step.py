@@ -56,9 +56,13 @@ def test_eager_steps_never_wait_and_keep_within_the_estimate():
         ["vitl16", ["compute.activation_checkpointing=true"], 64, 8, "bf16", False],
         ["vitg14", [], 2, 1, "bf16", False],
         ["vits16", [], 32, 8, "fp32", False],
+        ["vits16", ["optim.name=muon"], 32, 4, "bf16", False],
     ]
-    for counts in probe("steps", json.dumps(cases)):
+    for counts in (found := probe("steps", json.dumps(cases))):
         assert_lean(counts)
+    # Muon takes 51 matrices there, with 15 products each. It has two all-to-alls, which count once for each message.
+    update = found[-1]["update"]
+    assert 0 < update["products"] <= 60 and 0 < update["collectives"] <= 2 * 8
 
 
 def test_every_operation_and_field_reaches_the_gpu_without_a_wait(tmp_path):

@@ -1,14 +1,22 @@
 """Muon against torch's and timm's, and which parameters it takes."""
 
+import sys
 from functools import partial
 
 import pytest
 import timm.optim
 import torch
+from torch import nn
 
-from fastload.training.config.settings import Execution
+from fastload import FastloadError, Method
+from fastload.training.config import config_files
+from fastload.training.config.settings import Execution, OwnMethodSettings
+from fastload.training.optim.hidden_matrices import hidden_matrices
 from fastload.training.optim.newton_schulz import orthogonalise
+from tests.commands import finished, started
+from tests.training import muon_layouts
 from tests.training.learners import from_set, started_learner
+from tests.training.muon_layouts import Convolutions, started_step
 
 VALUES = {"lr": 0.1, "backbone_lr": 0.1, "last_layer_lr": 0.1, "weight_decay": 0.5}
 # These are the layers of DINOv2 that Muon takes.
@@ -75,3 +83,44 @@ def test_a_step_skips_an_overflow_and_otherwise_is_that_of_muon_and_adamw(librar
             limit = 0.03 if name in hidden else 1e-4
             assert error(ours[name] - before[name], parameter.detach() - before[name]) < limit, name
             parameter.data.copy_(ours[name])
+
+
+def taken_from(model, **said):
+    return hidden_matrices(model, {name: Method.Group(hidden=said.get(name)) for name, _ in model.named_parameters()})
+
+
+def test_by_default_a_layers_type_and_place_tell_whether_it_is_hidden():
+    convolutions = Convolutions().build().insert(1, nn.Conv2d(7, 7, 3, groups=7))
+    assert taken_from(convolutions) == ["2.weight", "3.weight", "4.weight", "5.weight"]
+    said = {"2.weight": False, "6.weight": True}
+    assert taken_from(convolutions, **said) == ["3.weight", "4.weight", "5.weight", "6.weight"]
+    with pytest.raises(FastloadError, match=r"2.bias has hidden=True, but its shape \(7,\)"):
+        taken_from(convolutions, **{"2.bias": True})
+
+    layers = nn.Embedding(8, 8), nn.MultiheadAttention(8, 2), nn.Embedding(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
+    text = nn.Sequential(*layers, nn.LayerNorm(8))
+    text[3].weight, text.token = text[2].weight, nn.Parameter(torch.zeros(2, 8))
+    assert taken_from(text) == ["1.in_proj_weight", "1.out_proj.weight"]
+
+
+def test_muon_is_refused_where_it_would_have_nothing_to_do():
+    method = Method()
+    method.build = lambda: nn.Linear(4, 4)
+    with pytest.raises(FastloadError, match="none of those learns here"):
+        started_step(method)
+
+
+def test_the_momentum_is_the_optimizers_own_unless_it_was_chosen():
+    def momentum(*parts):
+        return config_files.settings_from(OwnMethodSettings, *({"optim": part} for part in parts)).optim.momentum
+
+    saved = {name: OwnMethodSettings(optim={"name": name}).optim.model_dump() for name in ("adamw", "muon")}
+    assert momentum({"name": "muon"}) == momentum(saved["adamw"], {"name": "muon"}) == 0.95
+    assert momentum(saved["muon"], {"name": "adamw"}) == momentum(saved["muon"], {"name": "sgd"}) == 0.9
+    assert momentum({"momentum": 0.9}, {"name": "muon"}) == momentum({"name": "muon", "momentum": 0.9}) == 0.9
+
+
+@pytest.mark.slow
+def test_all_ranks_get_the_bits_of_a_single_one_even_where_nodes_round_differently(pytestconfig):
+    with started([sys.executable, muon_layouts.__file__], env={"PYTHONPATH": str(pytestconfig.rootpath)}) as ranks:
+        finished(ranks, status=0)

@@ -147,6 +147,7 @@ def test_the_estimate_of_memory_counts_the_declared_state():
 
     weights = sum(parameter.numel() for parameter in dinov2(from_set()).build().parameters() if parameter.requires_grad)
     assert needed("adamw") - needed("sgd") == 4 * weights
+    assert needed("muon") - needed("adamw") > 4 * weights  # It copies the matrices to work on them.
 
 
 @pytest.mark.parametrize(

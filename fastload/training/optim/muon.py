@@ -1,6 +1,7 @@
 """Muon (Jordan et al., 2024) for the matrices of hidden layers, and AdamW for all other parameters."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,6 +11,9 @@ from fastload.training.optim.adamw import AdamW
 from fastload.training.optim.update_rule import RuleContext, Update
 from fastload.training.parallel import whole_matrices
 from fastload.wording import option
+
+if TYPE_CHECKING:
+    from fastload.training.parallel.topology import Topology
 
 
 @dataclass
@@ -26,9 +30,7 @@ class Muon(AdamW):
                 f"{option('optimizer', 'adamw')}, or let the method's `group` give some as `Group(hidden=True)`."
             )
         self._is_hidden = context.is_hidden
-        # A CPU that computes in 16 bits may only emulate them, and fp16 cannot hold a small gradient.
-        has_bf16 = context.dtype == torch.bfloat16 and not context.is_hidden.is_cpu
-        self._dtype = torch.bfloat16 if has_bf16 else torch.float32
+        self._dtype = _precision(context.dtype, context.ranks.device)
         self._matrices = whole_matrices.WholeMatrices(
             context.params, context.hidden_matrices, context.ranks, newton_schulz.orthogonalise
         )
@@ -44,8 +46,17 @@ class Muon(AdamW):
         super().apply(update.only(~self._is_hidden))
 
     def describe(self) -> str:
-        sent = ". The nodes round differently, so one sends its results to the others" * self._matrices.is_sent
-        return f"Muon for {self._matrices.count:,} of the matrices, and AdamW for the other parameters{sent}"
+        text = f"Muon for {self._matrices.count:,} of the matrices, and AdamW for the other parameters"
+        if self._matrices.sent_dtype:
+            text += "; the nodes round differently, so one sends Muon's steps to the others"
+        return text
 
-    def working_values(self, own: float, largest: int) -> float:
-        return whole_matrices.working_values(own, largest)
+    def working_bytes(self, own: float, largest: int, topology: "Topology", dtype: torch.dtype) -> float:
+        itemsize = _precision(dtype, topology.device).itemsize
+        direction = own if itemsize < 4 else 0  # In fp32, it is in the gradient's memory.
+        return itemsize * (direction + whole_matrices.working_values(own, largest, topology))
+
+
+def _precision(of_model: torch.dtype, device: torch.device) -> torch.dtype:
+    """Most CPUs only emulate bf16, and fp16 cannot hold a small gradient."""
+    return torch.bfloat16 if of_model == torch.bfloat16 and device.type != "cpu" else torch.float32

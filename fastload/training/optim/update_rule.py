@@ -69,8 +69,8 @@ class UpdateRule(ABC):
         """A line for the overview at the start of a run, if the rule has chosen anything."""
         return ""
 
-    def working_values(self, own: float, largest: int) -> float:
-        """For the estimate of memory: the further values that `apply` holds, on a rank with `own` weights.
+    def working_bytes(self, own: float, largest: int, topology: "Topology", dtype: torch.dtype) -> float:
+        """The further memory that `apply` needs on a rank that holds `own` weights of a model that computes in `dtype`.
 
         No parameter has more than `largest` weights.
         """

@@ -35,7 +35,8 @@ class WholeMatrices:
         A parameter with more than two dimensions counts as a matrix of (outputs, all the rest).
         """
         self._ranks, self._function, self._size = ranks, function, params.layout.size
-        self.count, self.is_sent = len(names), False
+        self.count = len(names)
+        self.sent_dtype: torch.dtype | None = None  # If it is set, one node sends its results to the others.
         shapes = {name: (params.whole_shapes[name][0], params.whole_shapes[name][1:].numel()) for name in names}
         shards, replicas = ranks.shards, ranks.local_replica_group.size() if ranks.local_replica_group else 1
         dealt = _deal(shapes, shards * replicas)
@@ -69,8 +70,9 @@ class WholeMatrices:
         checksum = zlib.crc32(values.cpu().view(torch.uint8).numpy().data)
         # In 16 bits, the results for small matrices could be equal by chance.
         gpu = torch.cuda.get_device_name() if values.is_cuda else None
-        self.is_sent = len(set(map(tuple, ranks.gather((ranks.shard_number, checksum, gpu))))) > ranks.shards
-        self._wire_dtype = dtype if wire == "fp32" else torch.bfloat16
+        results = {tuple(result) for result in ranks.gather((ranks.shard_number, checksum, gpu))}
+        if len(results) > ranks.shards:
+            self.sent_dtype = dtype if wire == "fp32" else torch.bfloat16
 
     def transform(self, flat: Tensor) -> None:
         """Works in place on a vector that is laid out like the weights. All of `ranks` must call this."""
@@ -83,14 +85,19 @@ class WholeMatrices:
             padded[ranks.local_replica, : len(values)] = values
             dist.all_gather(list(padded), padded[ranks.local_replica], group=ranks.local_replica_group)
             values = torch.cat([row[:length] for row, length in zip(padded, lengths, strict=True)])
-        if self.is_sent:
-            values = values.to(self._wire_dtype)
-            if ranks.local_replica == 0:
-                dist.broadcast(values, group=ranks.replica_group, group_src=0)
-            if ranks.local_replica_group:
-                dist.broadcast(values, group=ranks.local_replica_group, group_src=0)
-        targets = list(chain(*pieces))
-        torch.split_with_sizes_copy(values.to(flat.dtype), [len(target) for target in targets], out=targets)
+        _copy_into(list(chain(*pieces)), values)
+        if self.sent_dtype:
+            self._take_from_first_node(flat, self.sent_dtype)
+
+    def _take_from_first_node(self, flat: Tensor, dtype: torch.dtype) -> None:
+        # Nodes of other sizes deal the matrices otherwise, so these go in the vector's own order.
+        ranks, pieces = self._ranks, [flat.narrow(0, *span) for span in sorted(chain(*self._spans))]
+        values = torch.cat(pieces).to(dtype)
+        if ranks.local_replica == 0:
+            dist.broadcast(values, group=ranks.replica_group, group_src=0)
+        if ranks.local_replica_group:
+            dist.broadcast(values, group=ranks.local_replica_group, group_src=0)
+        _copy_into(pieces, values.to(flat.dtype))
 
     def _transformed(self, values: Tensor) -> Tensor:
         """`values` are this rank's rows of its replica's matrices, in the order of the shards that work on them."""
@@ -112,12 +119,13 @@ class WholeMatrices:
         return result
 
 
-def working_values(own: float, largest: int) -> float:
-    """An upper estimate of the values that a rank holds meanwhile, if it has `own` weights and no matrix is larger.
+def working_values(own: float, largest: int, topology: "Topology") -> float:
+    """The values that a rank holds meanwhile, if it has `own` weights and no matrix is larger than `largest`.
 
-    These are the vector and three copies on their way, and the function's three intermediate results for a batch.
+    These are the matrices on their way, and about three intermediate results of the function for one batch.
     """
-    return 4 * own + 3 * max(min(own, _VALUES_IN_A_BATCH), largest)
+    copies = 3 if topology.world_size > 1 else 1
+    return copies * own + 3 * max(min(own, _VALUES_IN_A_BATCH), largest)
 
 
 def _deal(shapes: Mapping[str, Shape], workers: int) -> list[list[str]]:
@@ -151,3 +159,7 @@ def _transposed(values: Tensor, lengths: Lengths) -> Tensor:
 def _joined(pieces: list[Tensor], like: Tensor) -> Tensor:
     """With more ranks than matrices, some have nothing to do."""
     return torch.cat(pieces) if pieces else like.new_empty(0)
+
+
+def _copy_into(pieces: list[Tensor], values: Tensor) -> None:
+    torch.split_with_sizes_copy(values, [len(piece) for piece in pieces], out=pieces)

@@ -56,8 +56,7 @@ def needs(costs: Costs, recipe: Recipe, topology: Topology, execution: Execution
     if topology.world_size > shards:
         learning_bytes += _bytes_for_the_link(method.settings)
     fixed = (parameters * weight_bytes + sizes.moving * learning_bytes) / shards + sizes.frozen * itemsize
-    working_bytes = 2 if execution.precision == "bf16" and topology.device.type == "cuda" else 4
-    fixed += working_bytes * rule.working_values(sizes.moving / shards, sizes.largest_unit)
+    fixed += rule.working_bytes(sizes.moving / shards, sizes.largest_unit, topology, execution.dtype)
     if shards > 1:  # The model stays gathered, and the largest unit passes through buffers on its way in and out.
         fixed += parameters * itemsize + 12 * sizes.largest_unit
     holding = 4 * sizes.moving + parameters * itemsize if shards > 1 else 0
