@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from time import monotonic
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import fastload
@@ -101,6 +103,10 @@ def train(
     config: Config = None,
     set: Assignments = None,
     epochs: Annotated[float | None, Option("Passes over the data.", "E", setting="epochs")] = None,
+    minutes: Annotated[
+        float | None,
+        Option("End after this time, cooled down, in place of a number of epochs.", "N", setting="minutes"),
+    ] = None,
     batch_size: BatchSize = None,
     optimizer: Optimizer = None,
     lr: Annotated[float | None, Option("The peak learning rate.", "RATE", setting="optim.peak_lr")] = None,
@@ -117,7 +123,9 @@ def train(
     stop_after: Annotated[
         int | None, Option("Save and exit at this step, or at the next merge.", "STEP", lowest=1)
     ] = None,
-    extend: Annotated[bool, Option(f"Let a finished run go on, to more {option('epochs')}.")] = False,
+    extend: Annotated[
+        bool, Option(f"Let a finished run go on, to more {option('epochs')} or {option('minutes')}.")
+    ] = False,
     add_new_data: Annotated[bool, Option("On resuming, take in what was appended to the data.")] = False,
     cache: CacheDir = None,
     cache_gb: CacheGb = None,
@@ -144,10 +152,10 @@ def train(
     script, under `if __name__ == "__main__":`. After Ctrl-C it saves, and then raises KeyboardInterrupt. Other signals
     that stop it raise SystemExit, with 128 and their number.
     """
-    given = dict(locals())
+    given, started_at = dict(locals()), monotonic()  # The imports take seconds, which count towards `minutes`.
     from fastload.jobs import submit
 
-    arguments, launch = _arguments(given), _launch(given)
+    arguments, launch = replace(_arguments(given), started_at=started_at), _launch(given)
     folder = submit.train(launch, arguments)
     if not caller().is_command_line:
         launch.interrupts.pass_on()

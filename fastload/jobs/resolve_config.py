@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from time import monotonic
 from typing import Any, NamedTuple
 
 from fastload.cluster.launcher import Launch
@@ -42,6 +43,7 @@ class Arguments:
     extend: bool = False
     profile: bool = False
     add_new_data: bool = False
+    started_at: float = field(default_factory=monotonic)  # A time budget counts from this time.
 
 
 class Resolved(NamedTuple):

@@ -76,7 +76,9 @@ def _resolve_and_run(launch: Launch, arguments: Arguments) -> Path:
         _reporting_failure(folder),
         holding_snapshot(launch, settings, folder, arguments.mirror) as snapshot,
     ):
-        request = RunRequest(method, settings, handed, out, *options, snapshot, origins, launch.id, hub_commits)
+        request = RunRequest(
+            method, settings, handed, out, *options, snapshot, origins, launch.id, hub_commits, arguments.started_at
+        )
         warming = warming_for(request, launch.ranks_per_node, launch.world_size, launch.use_gpus)
         launch.run(carry_out, (request,), facts, stops_gracefully=True, folder=folder, warming=warming)
     return out

@@ -11,6 +11,7 @@ import queue
 import socket
 import tempfile
 import threading
+import time
 import zlib
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -48,6 +49,7 @@ class Mirror:
         self._problem: str | None = None
         self._sent: dict[int, tuple[int, int]] = {}  # A file's size and time tell it from another of the same step.
         self._found_intact: set[int] = set()
+        self.sending_s = 0.0  # The last checkpoint took this long to copy.
         self._thread = threading.Thread(target=self._copy_when_due, name="fastload-mirror", daemon=True)
         self._thread.start()
 
@@ -124,7 +126,9 @@ class Mirror:
                 return True
             if not checkpoints.is_intact(path):
                 return False
+            started = time.monotonic()
             folders.store(file, target, self._require_open)
+            self.sending_s = time.monotonic() - started
         self._sent[step] = local
         return True
 

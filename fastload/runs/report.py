@@ -41,14 +41,18 @@ figure{display:inline-block;margin:0 24px 8px 0}@media(max-width:600px){td:last-
 class ReportState(NamedTuple):
     """What the page shows beside the metrics and the pictures. Each start of a run stores it anew."""
 
-    total_steps: int
+    total_steps: int | None  # A run with a time budget knows it only at its end.
     overview: list[str]
     charts: Mapping[str, Chart] = {}  # These are for the method's own measures, by name.
 
 
 def begin(run: Path, state: ReportState, crops: Image.Image | None) -> None:
-    write_atomically(run / STATE_FILE, json.dumps({"version": VERSION, **state._asdict()}))
+    keep_state(run, state)
     _keep(run / _CROPS, crops)
+
+
+def keep_state(run: Path, state: ReportState) -> None:
+    write_atomically(run / STATE_FILE, json.dumps({"version": VERSION, **state._asdict()}))
 
 
 def read_state(run: Path) -> ReportState:
@@ -90,7 +94,7 @@ def write(run: Path, state: ReportState, lines: Sequence[Line], failure: Sequenc
 def page(
     title: str, state: ReportState, lines: Sequence[Line], jpegs: Mapping[str, bytes], failure: Sequence[str] = ()
 ) -> str:
-    step = lines[-1]["step"] if lines else 0
+    step, total = lines[-1]["step"] if lines else 0, state.total_steps
     advice = "".join(
         f"<li>Step {line['step']:,}: {escape(text)}</li>" for line in lines for text in line.get("advice", ())
     )
@@ -101,13 +105,13 @@ def page(
     body = [
         f"<h2>The run failed</h2><pre class=failure>{reason}</pre>" if failure else "",
         f"<p class=verdict>{escape(verdict)}</p>" if verdict else "",
-        f"<p>Step {step:,} of {state.total_steps:,}</p><pre>{overview}</pre>",
+        f"<p>Step {step:,}{f' of {total:,}' if total else ''}</p><pre>{overview}</pre>",
         f"<h2>Advice</h2>{f'<ul>{advice}</ul>' if advice else '<p>None.</p>'}<div class=charts>{drawn}</div>",
         _what_the_model_sees(jpegs, lines),
         _time_split(lines),
         f'<h2>Images and their crops</h2><img alt="Images beside their crops" src="{crops}">' if crops else "",
     ]
-    return pages.page(title, _STYLE, "".join(body), refreshes=step < state.total_steps and not failure)
+    return pages.page(title, _STYLE, "".join(body), refreshes=(not total or step < total) and not failure)
 
 
 def _what_the_model_sees(jpegs: Mapping[str, bytes], lines: Sequence[Line]) -> str:

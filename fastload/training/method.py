@@ -64,7 +64,7 @@ class Method:
     # These are known from `build` on.
     settings: Any
     classes: list[str]
-    total_steps: int
+    total_steps: int  # Under `minutes`, it changes between steps, so that `step / total_steps` rises smoothly to 1.
     lengths: tuple[int, ...]  # These are the steps that the run was first given, then those after each extension.
     pixel_format: PixelFormat  # Its `bands` name the images' channels.
     # These are known from `setup` on.

@@ -26,3 +26,4 @@ class RunRequest:
     origins: Origins = field(default_factory=dict)  # These are only those that this start names.
     launcher: str = "a launcher"  # The ranks hold the folder's lock in this name.
     hub_commits: dict[str, str] = field(default_factory=dict)  # The launcher read Hugging Face's models at these.
+    started_at: float = 0.0  # The command began at this time of the node's monotonic clock.

@@ -42,7 +42,8 @@ class TrainStep:
         self.node_share = topology.node_share()  # This node's ranks take this share of each batch.
         self._stepping = topology.of_node() if self.is_local else topology  # These ranks take a step together.
 
-        self._built = method_calls.build_model(method)
+        with method_mistakes.keeping_no_length(method):
+            self._built = method_calls.build_model(method)
         shard = partial(ShardedModule, self._built, method, execution.dtype, topology, self.communication)
         self.trained = shard(trains=True)
         self.averaged = shard(trains=False) if method.keeps_average else None
@@ -231,7 +232,10 @@ class TrainStep:
         frozen = None if frozen is None else frozen.to(device, self.execution.dtype)
         method.join_rank(RankContext(model, averaged, frozen, device, self.execution, self._sum_over_ranks))
         self._has_buffers = next(method.model.buffers(), None) is not None
-        with method_mistakes.leaving_weights_alone(method, list(method.model.parameters())):
+        with (
+            method_mistakes.leaving_weights_alone(method, list(method.model.parameters())),
+            method_mistakes.keeping_no_length(method),
+        ):
             method.setup()
         method_mistakes.require_live_state(method)
         return checksum

@@ -17,10 +17,12 @@ from fastload.runs import checkpoints, metrics, report
 from fastload.runs.checkpoints import Checkpoint
 from fastload.runs.metrics import Line
 from fastload.training.advanced_method import RunContext, bind
+from fastload.training.budget.time_budget import TimeBudget
+from fastload.training.budget.timed_intervals import TimedIntervals
 from fastload.training.checkpoint import compatibility, snapshot_writer, state_dict
 from fastload.training.checkpoint.checkpointer import Checkpointer
 from fastload.training.checkpoint.snapshot_writer import SnapshotWriter
-from fastload.training.checks import schedules
+from fastload.training.checks import method_mistakes, schedules
 from fastload.training.checks.reuse import unless_passed
 from fastload.training.compilation import regions
 from fastload.training.data.feed import Feed
@@ -39,7 +41,7 @@ from fastload.training.planning.costs import Costs
 from fastload.training.request import RunRequest
 from fastload.training.train_step import TrainStep
 from fastload.weights import descriptions, reader
-from fastload.wording import option
+from fastload.wording import format_duration, option
 
 
 class Trainer:
@@ -61,13 +63,19 @@ class Trainer:
             evaluation = _as_it_was(evaluation, checkpoint)
         self.settings, order = data.resolve_order(past.settings, topology)
         execution.require_a_sample_each(self.settings, topology)
-        # Data that is added later changes neither the run's length nor its schedules.
-        length = self.settings.total_steps(data.periods[0].samples)
+        self.budget = budget = (
+            TimeBudget(request, checkpoint, past.is_newly_extended, topology) if self.settings.minutes else None
+        )
+        if budget:
+            length, end = budget.planned_steps(bool(past.earlier_lengths)), budget.fit.end
+        else:  # Data that is added later changes neither the run's length nor its schedules.
+            length = end = self.settings.total_steps(data.periods[0].samples)
+        position = budget.position(first_step, length) if budget else first_step
         run = RunContext(self.settings, length, data.classes, data.pixels, past.earlier_lengths)
         method = bind(request.method, run)
         self.recorder = Recorder(self.checkpointer, topology, method, data)
 
-        will_step = first_step < min(request.stop_after or method.total_steps, method.total_steps)
+        will_step = first_step < min(request.stop_after or end, end)
         costs = Costs(method, data, topology.device)
         self._summed_directly = checkpoint.metadata.get("sums_directly") if checkpoint else None
         if will_step and topology.nodes > 1:
@@ -77,46 +85,57 @@ class Trainer:
         self._balance = self._find_balance(costs, checkpoint) if will_step else {}
         speeds = self._balance.get("speeds", ())
         chosen, self.phases = execution.choose(
-            costs, topology, self.recorder.say, first_step if will_step else None, speeds, watch
+            costs, topology, self.recorder.say, position if will_step else None, speeds, watch
         )
         del costs  # It holds a whole copy of the model.
         self.train_step = TrainStep(method, topology, chosen)
         self._fill_weights(checkpoint)
         self.evaluator = Evaluator(self.train_step, data, evaluation)
         advise = self.recorder.advise if topology.leads_node else None
-        self.feed = Feed(data, self.train_step.method, self.phases, first_step, advise)
+        self.feed = Feed(data, self.train_step.method, self.phases, position, advise)
         self.feed.agree_on_decoder(topology, self.recorder.say)
-        self.intervals = Intervals(self.settings, self.phases, self.train_step.merges, first_step, request.stop_after)
-        steps_left, rates = range(first_step, length), self.train_step.optimizer.rate_names
+        self._overview = overview(data, order, self.train_step, self.feed, self.phases, first_step, budget)
+        self.intervals = Intervals(self.train_step, self.phases, first_step, request.stop_after)
+        if budget:
+            method_mistakes.require_recipes_by_share(method)
+            self.intervals = TimedIntervals(
+                self.train_step, self.phases, request.stop_after, budget, method, self.checkpointer.saving_s
+            )
+        steps_left, rates = range(position, length), self.train_step.optimizer.rate_names
         check = partial(schedules.require_in_range, self.train_step.values_at, rates, steps_left, topology)
         unless_passed(check, ("schedules", length), self.settings, topology)
         self._metadata = self._checkpoint_metadata(checkpoint, evaluation)
-        self._overview = overview(data, order, self.train_step, self.feed, self.phases, first_step)
         self.snapshot_writer = None
         if self._snapshot and SnapshotWriter.is_needed(topology):
-            self.snapshot_writer = SnapshotWriter(self._snapshot, self.train_step, self._metadata, cleanup)
+            self.snapshot_writer = SnapshotWriter(
+                self._snapshot, self.train_step, self._metadata, cleanup, budget.metadata if budget else None
+            )
 
     def begin(self) -> None:
         """Introduces the run, and opens its records."""
         past, steps = self._past, self.intervals.steps
         if steps:
             self.recorder.say(*self._overview)
+        if self.budget:
+            self.budget.require_time()
         if past.changes:
             heading = "Resuming with these changes:" if steps else "No step is due, but these changes are kept:"
             self.recorder.say(heading, *past.changes.values())
         if past.data_has_grown and steps.start == self.intervals.total_steps:
             self.recorder.say(
                 f"The data has grown. To train on it, pass {option('add_new_data', True)}, {option('extend', True)} "
-                f"and more {option('epochs')}."
+                f"and more {option('minutes' if self.budget else 'epochs')}."
             )
         elif past.news_of_data:
             self.recorder.say(past.news_of_data)
-        for text in schedules.unfinished_stages(self.settings, self.intervals.total_steps) if steps else ():
+        for text in (
+            schedules.unfinished_stages(self.settings, self.intervals.total_steps) if steps and not self.budget else ()
+        ):
             self.recorder.advise(text)
         if past.is_newly_extended:  # Only checkpoints hold a run's history, and config.yaml must not be ahead of it.
             self.save(steps.start)
             self.finish_saving()
-        self.recorder.start(steps.start, self._overview, self._metadata, self._cleanup)
+        self.recorder.start(steps.start, self._known_length(steps.start), self._overview, self._metadata, self._cleanup)
         self.checkpointer.copy_best(self.recorder.earlier_evaluations)
         self.checkpointer.update_mirror()
         if steps and self.evaluator.measures_unlike(self.recorder.earlier_evaluations):
@@ -130,7 +149,7 @@ class Trainer:
 
     def owes_evaluation(self) -> bool:
         """Whether the step that the run starts from has an evaluation due that was never finished."""
-        done = self.intervals.steps.start
+        done = self.intervals.first_step
         return (
             self.evaluator.is_possible
             and self.intervals.should_evaluate(done)
@@ -138,7 +157,9 @@ class Trainer:
         )
 
     def save(self, done: int) -> None:
-        self.checkpointer.save(self.train_step, done, self._metadata)
+        self.checkpointer.save(
+            self.train_step, done, self._metadata | (self.budget.metadata(done) if self.budget else {})
+        )
 
     def evaluate(self, done: int, line: Line) -> bool:
         """Logs the line with the results. False if a stop cut the evaluation short."""
@@ -147,7 +168,7 @@ class Trainer:
         results = None
         try:
             with regions.without_compiling(self.train_step.execution):
-                results, picture = self.evaluator.evaluate(done, self.feed.decoder_to_reuse)
+                results, picture = self.evaluator.evaluate(done, self.feed.decoder_to_reuse, self.budget)
             if picture and self.checkpointer.is_writer:
                 report.keep_picture(self.checkpointer.path, done, picture)
         finally:
@@ -184,13 +205,21 @@ class Trainer:
         raise FastloadError(*failure.lines, saved) if done else FastloadError(*failure.lines)
 
     def end(self, done: int, is_finished: bool) -> None:
+        if self.budget and is_finished:
+            self.recorder.note_length(done)
+            for text in schedules.unfinished_stages(self.settings, done):
+                self.recorder.advise(text)
         self.recorder.write_report()
         self.finish_saving()
         if rank.is_regrouping():  # The job goes on with other nodes, and its launchers say so.
             return
         self.finish_mirroring()
-        stopped = f"Stopped at step {done:,} of {self.intervals.total_steps:,}; the same command resumes"
+        left_s = max(self.budget.own_left_s, 0) if self.budget else 0
+        rest = f"with {format_duration(left_s)} left" if self.budget else f"of {self.intervals.total_steps:,}"
+        stopped = f"Stopped at step {done:,} {rest}; the same command resumes"
         self.recorder.say(f"{'Finished' if is_finished else stopped}. See {self.request.out / 'report.html'}")
+        if is_finished and self.budget:
+            self.recorder.say(self.budget.closing_words())
         if is_finished and self.recorder.verdict:
             self.recorder.say(self.recorder.verdict)
         if self.topology.leads_node:
@@ -206,6 +235,10 @@ class Trainer:
         """A run must not end as if all were well while its last checkpoint exists only on this machine."""
         if problem := self.checkpointer.update_mirror(wait=True):
             raise FastloadError(problem, f"The run is saved in {self.request.out}. The same command copies it again.")
+
+    def _known_length(self, done: int) -> int | None:
+        """A run with a time budget knows its length only at its end."""
+        return None if self.budget and done < self.intervals.total_steps else self.intervals.total_steps
 
     def _save_last_merge(self) -> int:
         """The nodes have gone different ways since then, and one of them with a batch that was not its own."""
@@ -282,6 +315,7 @@ class Trainer:
             "classes": self.train_step.method.classes,
             **descriptions.noted(self.train_step.method.pixel_format),
             "total_steps": self.intervals.total_steps,
+            **(self.budget.fixed_metadata() if self.budget else {}),
             "earlier_lengths": self._past.earlier_lengths,
             "origins": self._past.origins,
             **({"hub_commits": commits} if (commits := reader.hub_commits()) else {}),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fastload.errors import UsageError
-from fastload.methods.dinov2 import continuing, official
+from fastload.methods.dinov2 import continuing, official, schedule
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models import bands
 from fastload.training.config import config_files
@@ -54,7 +54,8 @@ def _for_the_bands(
 def _in_our_terms(options: ConfigOptions) -> dict[str, Any]:
     if not options.config or options.preset or not official.is_official(options.file):
         return options.file
-    translated, notes = official.translate(options.file, options.world_size, options.config, "steps" in options.changes)
+    length_changed = "steps" in options.changes or "minutes" in options.changes
+    translated, notes = official.translate(options.file, options.world_size, options.config, length_changed)
     options.tell(*notes)
     return config_files.nested(translated.items())
 
@@ -69,9 +70,9 @@ def _suited_to_weights(
         values = merged(values, kept)
         if "momentum" in saved.get("teacher", {}):
             return merged(values, {"teacher": {"momentum": saved["teacher"]["momentum"]}})
-    # The teacher averages over a tenth of a short run. At the usual 0.994 it would hardly move in one.
-    length = settings_from(Dinov2Settings, values, own).total_steps(options.samples)
-    return merged(values, {"teacher": {"momentum": [min(max(1 - 10 / length, 0.9), 0.994), 1.0]}})
+    settings = settings_from(Dinov2Settings, values, own)
+    momentum = "auto" if settings.minutes else schedule.momentum_for(settings.total_steps(options.samples))
+    return merged(values, {"teacher": {"momentum": [momentum, 1.0]}})
 
 
 def _default_preset(options: ConfigOptions, has_weights: bool) -> tuple[str, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import secrets
 import shutil
+import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
@@ -41,6 +42,7 @@ class Checkpointer:
         self._mirror = cleanup.enter_context(closing(Mirror(path, mirror))) if mirror and topology.rank == 0 else None
         self._background = cleanup.enter_context(ThreadPoolExecutor(1, "fastload-save"))
         self._saving: Future[None] | None = None
+        self._copying_s = self._writing_s = 0.0
 
     def find_checkpoint(self, snapshot: Snapshot | None = None) -> Checkpoint | None:
         """The newest intact one on any node, copied to the folders that lack it. A newer snapshot becomes one."""
@@ -95,22 +97,29 @@ class Checkpointer:
     def save(self, train_step: TrainStep, step: int, metadata: dict[str, Any]) -> None:
         """Returns once the state is copied; the files are written in the background."""
         self.finish_saving()
+        started = time.monotonic()
         tensors = {
             name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, tensor in state_dict.whole_tensors(train_step)
             if self.is_writer or (self._topology.leads_node and state_dict.differs_by_node(name, metadata["settings"]))
         }
+        self._copying_s = time.monotonic() - started
         if tensors:
             self._saving = self._background.submit(self._write, step, tensors, metadata, self.is_writer)
             self._saving.add_done_callback(lambda _: self.update_mirror())
 
     def _write(self, step: int, tensors: Mapping[str, Tensor], metadata: dict[str, Any], is_whole: bool) -> None:
         """The node's own file comes first, since the checkpoint's name is what says that the step is saved."""
-        common = _without_own(tensors) if is_whole else {}
+        started, common = time.monotonic(), _without_own(tensors) if is_whole else {}
         if own := {name: tensor for name, tensor in tensors.items() if name not in common}:
             checkpoints.save(self.path, step, own, metadata | {"nodes": self._topology.nodes}, self._topology.node)
         if common:
             checkpoints.save(self.path, step, common, metadata)
+        self._writing_s = time.monotonic() - started
+
+    def saving_s(self) -> float:
+        """How long this rank's last checkpoint took to reach the folder and the mirror. A rank may call this alone."""
+        return self._copying_s + self._writing_s + (self._mirror.sending_s if self._mirror else 0.0)
 
     def save_snapshot(self, snapshot: Snapshot) -> int:
         """Each writer that holds the newest step saves it, which spares the link. If none does, another node does.
@@ -123,7 +132,7 @@ class Checkpointer:
         holders = [rank for rank, held in enumerate(steps) if held == max(steps) >= max(1, *saved)]
         savers = [rank for rank in holders if writers[rank]] or holders[:1]
         if topology.rank in holders:
-            metadata, tensors = snapshot.header().metadata, snapshot.tensors()
+            metadata, tensors = snapshot.metadata(), snapshot.tensors()
             is_whole = topology.rank in savers and step > saved[topology.rank]
             if not is_whole:  # The node's number may have changed, so its own file is written again.
                 tensors = _of_node(tensors, metadata)
@@ -207,15 +216,15 @@ def save_snapshot(run: Path, snapshot: Snapshot, others_go_on: bool) -> int | No
     """
     if not (step := snapshot.step()):
         return None
-    header, tensors = snapshot.header(), snapshot.tensors()
+    metadata, tensors = snapshot.metadata(), snapshot.tensors()
     with suppress(OSError, FastloadError):
         # Nodes that share a folder each save what is their own, whichever of them then writes the checkpoint.
         # If the others may go on, though, this node's number is another's by now.
-        own = _of_node(tensors, header.metadata)
+        own = _of_node(tensors, metadata)
         if own and not others_go_on and step >= _newest_saved(run):
-            checkpoints.save(run, step, own, header.metadata, header.node)
+            checkpoints.save(run, step, own, metadata, snapshot.header().node)
         with lock.held_for_last_words(run):
             if step > _newest_saved(run):
-                checkpoints.save(run, step, _without_own(tensors), header.metadata)
+                checkpoints.save(run, step, _without_own(tensors), metadata)
                 return step
     return None

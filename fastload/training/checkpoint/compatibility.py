@@ -1,5 +1,6 @@
 """Comparing a start with the run that it resumes. Whatever differs is used or refused."""
 
+import math
 from typing import Any, NamedTuple
 
 from fastload.errors import UsageError
@@ -12,7 +13,7 @@ from fastload.training.method import Method
 from fastload.training.request import RunRequest
 from fastload.wording import counted, option
 
-_LENGTH = ("epochs", "steps")
+_LENGTH = ("epochs", "steps", "minutes")
 # These say how a run is computed and watched, not what it computes.
 _FREE = ("compute.", "eval.", "trackers", "log_", "checkpoint_", "data.num_workers", "data.decoder")
 
@@ -65,9 +66,14 @@ def _continued(
     if settings.data.shuffle_window_mb is None:
         settings = settings.changed({"data.shuffle_window_mb": saved.data.shuffle_window_mb})
 
-    old_length = saved.total_steps(samples)
-    is_longer = settings.total_steps(samples) > old_length
-    can_extend = is_longer and checkpoint.step == old_length
+    # Of a run with a time budget, only the checkpoint knows the steps.
+    old_steps = checkpoint.metadata["total_steps"] if saved.minutes else saved.total_steps(samples)
+    old_length = f"a budget of {option('minutes', saved.minutes)}" if saved.minutes else counted(old_steps, "step")
+    if settings.minutes:
+        is_longer = settings.minutes > (saved.minutes or math.inf)
+    else:
+        is_longer = settings.total_steps(samples) > (old_steps or math.inf)
+    can_extend = is_longer and checkpoint.step == old_steps
     extends = extend and can_extend
 
     before, now = saved.flat(), settings.flat()
@@ -77,16 +83,19 @@ def _continued(
     if refused:
         advice = f"Restore them to resume, or start a new run with {option('out')}."
         if is_longer and set(refused) <= set(_LENGTH):
-            finish = "" if can_extend else f"let it reach step {old_length:,} first, and then "
+            end = "its end" if saved.minutes else f"step {old_steps:,}"
+            finish = "" if can_extend else f"let it reach {end} first, and then "
             advice = f"To make the run longer, {finish}pass {option('extend', True)}."
+        elif settings.minutes and not saved.minutes:
+            advice = f"The run was not timed, so only {option('epochs')} can make it longer. {advice}"
         elif extend and not is_longer:
-            advice = f"The run has {counted(old_length, 'step')}, and {option('extend', True)} needs more. {advice}"
+            advice = f"The run has {old_length}, and {option('extend', True)} needs more. {advice}"
         raise UsageError(f"{run} holds a run with other settings:", *(changes[key] for key in refused[:20]), advice)
     # The command that extended a run must also resume it.
     if extend and not extends and not checkpoint.metadata["earlier_lengths"]:
         raise UsageError(
-            f"{run} has {counted(old_length, 'step')}, and {option('extend', True)} needs more. Raise "
-            f"{option('epochs')}, or leave it out."
+            f"{run} has {old_length}, and {option('extend', True)} needs more. Raise "
+            f"{option('minutes' if saved.minutes else 'epochs')}, or leave it out."
         )
     return settings, changes, extends
 

@@ -23,6 +23,7 @@ from torch import Tensor
 
 _START = struct.Struct("<qqq")
 _PAGE = 4096
+NEWS, NEWS_BYTES = "news", 1024  # A slot may hold the metadata that changes with the step, as JSON under this name.
 _CLOSE_ON_EXEC = 1  # This is MFD_CLOEXEC.
 
 
@@ -85,7 +86,13 @@ class Snapshot:
         return {
             name: torch.cat([part[name] for part in parts]) if place.is_sharded else parts[0][name].clone()
             for name, place in self.header().places.items()
+            if name != NEWS
         }
+
+    def metadata(self) -> dict[str, Any]:
+        """Gives the metadata of `step`, as a checkpoint has it."""
+        news = self._tensors_in(0, self.step()).get(NEWS)
+        return self.header().metadata | ({} if news is None else json.loads(news.numpy().tobytes()))
 
     def _tensors_in(self, shard: int, step: int) -> dict[str, Tensor]:
         header = self.header(shard)

@@ -1,5 +1,7 @@
 """Keeping a rank's part of its node's snapshot up to date."""
 
+import json
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -9,9 +11,10 @@ from torch import Tensor
 
 from fastload.terminal import warn
 from fastload.training.checkpoint import state_dict
-from fastload.training.checkpoint.snapshot import Header, Place, Snapshot, aligned, view_at
+from fastload.training.checkpoint.snapshot import NEWS, NEWS_BYTES, Header, Place, Snapshot, aligned, view_at
 from fastload.training.parallel.topology import Topology
 from fastload.training.train_step import TrainStep
+from fastload.transfer import upload
 from fastload.wording import format_bytes
 
 
@@ -42,9 +45,17 @@ def _inode(path: Path) -> int | None:
 class SnapshotWriter:
     """On a GPU, a stream of its own copies the state during the next step's forward and backward passes."""
 
-    def __init__(self, snapshot: Snapshot, train_step: TrainStep, metadata: dict[str, Any], cleanup: ExitStack) -> None:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        train_step: TrainStep,
+        metadata: dict[str, Any],
+        cleanup: ExitStack,
+        news_at: Callable[[int], dict[str, Any]] | None = None,
+    ) -> None:
+        """`news_at` gives that part of a step's metadata which changes."""
         topology = train_step.topology
-        self._train_step, self._device = train_step, topology.device
+        self._train_step, self._device, self._news_at = train_step, topology.device, news_at
         places: dict[str, Place] = {}
         self._whole_places, size = list[Place](), 0  # These are in the order of `_tensors_to_copy`.
         for role, weights, flat in state_dict.vectors(train_step):
@@ -57,6 +68,10 @@ class SnapshotWriter:
             places[name] = _place(size, tensor)
             self._whole_places.append(places[name])
             size += aligned(tensor.nbytes)
+        if news_at:
+            places[NEWS] = Place(size, [NEWS_BYTES], "uint8", False)
+            self._whole_places.append(places[NEWS])
+            size += aligned(NEWS_BYTES)
         header = Header(topology.shards, size, places, metadata, topology.node)
         self._marks, slots = snapshot.create(topology.shard_number, header)
         self._targets = [[view_at(slot, place) for place in self._whole_places] for slot in slots]
@@ -74,7 +89,7 @@ class SnapshotWriter:
     @torch.no_grad()
     def copy(self, done: int) -> None:
         slot, self._copies = self._copies % 2, self._copies + 1
-        self._being_copied = tensors = self._tensors_to_copy()
+        self._being_copied = tensors = self._tensors_to_copy() + self._news(done)
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
         # The marks are set by copies too, so that they follow the stream's order and not the host's.
@@ -107,6 +122,13 @@ class SnapshotWriter:
         vectors = [(flat, role.startswith(state_dict.OWN)) for role, _, flat in state_dict.vectors(self._train_step)]
         small = [(tensor, True) for tensor in state_dict.small_tensors(self._train_step).values()]
         return [tensor.clone() if changes and self._stream else tensor for tensor, changes in vectors + small]
+
+    def _news(self, done: int) -> list[Tensor]:
+        """It goes by way of the device, so that it reaches its slot in the stream's order."""
+        if self._news_at is None:
+            return []
+        text = bytearray(json.dumps(self._news_at(done)).ljust(NEWS_BYTES), "ascii")
+        return [upload(torch.frombuffer(text, dtype=torch.uint8), self._device)]
 
     def _mark(self, slot: int, step: int) -> None:
         self._marks[slot].copy_(torch.full((), step, device=self._device), non_blocking=True)

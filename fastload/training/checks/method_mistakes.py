@@ -1,14 +1,16 @@
 """Habits that work in a plain training loop, but would go wrong here without a word. Each is refused by name."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, UsageError
 from fastload.training.method import Method
 from fastload.training.parallel.flat_params import FlatParams, local
+from fastload.wording import option
 
 
 @contextmanager
@@ -26,6 +28,34 @@ def leaving_weights_alone(method: Method, parameters: Sequence[nn.Parameter]) ->
         raise FastloadError(
             f"{type(method).__name__}.setup changes the model's parameters, which are filled only afterwards. "
             "Load, initialise and freeze them in `build`."
+        )
+
+
+@contextmanager
+def keeping_no_length(method: Method) -> Iterator[None]:
+    """Wraps `build` and `setup`. Under a time budget, whatever they made of the run's length would go stale."""
+    hidden = {name: vars(method).pop(name) for name in ("total_steps", "lengths") if method.settings.minutes}
+    try:
+        yield
+    except AttributeError as error:
+        if error.name not in hidden:
+            raise
+        raise UsageError(
+            f"{type(method).__name__} reads self.{error.name} in `build` or `setup`, but under {option('minutes')} "
+            f"that changes as the run goes. Read it in `schedule` or `prepare`, or pass {option('epochs')}."
+        ) from None
+    finally:
+        vars(method).update(hidden)
+
+
+def require_recipes_by_share(method: Method) -> None:
+    """Under a time budget, the step at which a recipe begins is taken as a share of the run."""
+    longer = copy.copy(method)
+    longer.total_steps, longer.lengths = 2 * method.total_steps, tuple(2 * length for length in method.lengths)
+    if (last := max(method.recipes())) and last == max(longer.recipes()):
+        raise UsageError(
+            f"{type(method).__name__}.recipes names step {last:,} whatever the run's length. For {option('minutes')}, "
+            f"make that a share of self.lengths[0], or pass {option('epochs')}."
         )
 
 

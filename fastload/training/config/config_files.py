@@ -140,6 +140,9 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 def with_flags(assigned: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """Flags, by their settings' dotted keys, win over --set. One that is None was not given."""
     values = nested([*assigned.items(), *((key, value) for key, value in flags.items() if value is not None)])
+    if values.get("minutes") is not None and (values.get("epochs") or values.get("steps")):
+        other = option("epochs") if values.get("epochs") else "the setting `steps`"
+        raise UsageError(f"{option('minutes')} and {other} each give the run's length. Leave one of them out.")
     # Without the reset, a file's length in steps would silently override the epochs.
     return {"steps": None} | values if "epochs" in values else values
 
@@ -167,14 +170,19 @@ def settings_from(kind: type[AnySettings], *parts: dict[str, Any]) -> AnySetting
 def combined(kind: type[RunSettings], *parts: dict[str, Any]) -> dict[str, Any]:
     """Merges values for that kind of settings. Later ones win, and a setting that belongs to another follows it."""
     # Each setting on the left counts only while the one on the right is none.
-    overruled_by = {"epochs": "steps", "optim.base_lr": "optim.peak_lr"}
-    overruled_by |= {key: f"{key}_steps" for key in kind.stage_keys}
+    overruled_by = [
+        ("epochs", "steps"),
+        ("epochs", "minutes"),
+        ("steps", "minutes"),
+        ("optim.base_lr", "optim.peak_lr"),
+    ]
+    overruled_by += [(key, f"{key}_steps") for key in kind.stage_keys]
     values: dict[str, Any] = {}
     for part in parts:
         before, after, resize = given_crop_size(values), given_crop_size(part), _given(values, "eval", "resize")
         if before and after and resize:
             values = merged(values, {"eval": {"resize": round(resize * after / before)}})
-        for key, stronger in overruled_by.items():  # An earlier value must not silently overrule a later one.
+        for key, stronger in overruled_by:  # An earlier value must not silently overrule a later one.
             if _has(part, key) and _has(values, stronger):
                 values = merged(values, nested([(stronger, None)]))
         if _has(part, "optim.name") and _has(values, "optim.name"):

@@ -22,6 +22,7 @@ from fastload.training.optim.settings import OptimSettings
 from fastload.wording import option
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+UNTIMED_STEPS = 10_000  # This stands in for the length of a run with a time budget, until its steps have been timed.
 
 
 class DataSettings(Settings):
@@ -83,6 +84,7 @@ class RunSettings(Settings):
     seed: int = 0
     epochs: PositiveFloat = 10.0
     steps: PositiveInt | None = None  # If given, this is the run's length in place of `epochs`.
+    minutes: PositiveFloat | None = None  # If given, the run takes this long, whatever `epochs` and `steps` are.
     batch_size: PositiveInt = 64  # This counts the samples of all ranks.
     sync_every: PositiveInt = 1  # Nodes take this many local steps between merges.
     sync_overlap: NonNegativeInt = 0  # A merge crosses the link during this many steps.
@@ -157,6 +159,8 @@ class RunSettings(Settings):
         return getattr(getattr(self, "crops", None), "bands", ())
 
     def total_steps(self, samples: int) -> int:
+        if self.minutes:
+            return UNTIMED_STEPS
         return self.steps or max(round(self.epochs * (samples // self.batch_size)), 1)
 
     def flat(self) -> dict[str, Any]:

@@ -110,12 +110,13 @@ class BetonData(TrainingData):
         data.periods = periods
         return ResumedData(data, news, has_grown=bool(added))
 
-    def describe(self, recipe: Recipe, drawn: int) -> Iterator[tuple[str, str]]:
+    def describe(self, recipe: Recipe, drawn: int | None) -> Iterator[tuple[str, str]]:
         sources = self.betons.sources
         if len(sources) > 1 and (self.betons.weights or len(sources) <= _MOST_LISTED_SOURCES):
             for source, passes in zip(sources, self.betons.passes_per_epoch, strict=True):
                 size = f"{counted(len(source), 'image')}, {passes * len(source) / len(self):.1%} of each batch"
-                seen = f"each seen {passes:,.2f}× an epoch and {passes * drawn / len(self):,.2f}× in the run"
+                seen = f"each seen {passes:,.2f}× an epoch"
+                seen += f" and {passes * drawn / len(self):,.2f}× in the run" if drawn else ""
                 yield "", f"{source.path}: {size}, {seen}"
         if text := resolving.describe(resolving.resolve_recipe(recipe, self.pixels), self.pixels):
             yield "pixels", text

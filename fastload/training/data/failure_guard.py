@@ -25,14 +25,14 @@ class FailureGuard:
         self._batches, self._topology = batches, topology
         self._last_good: MicroBatch | None = None
         self._error: FastloadError | None = None
-        self._has_any_failed: Callable[[], Sequence[bool]] = lambda: [False]
+        self._has_any_failed: Callable[[], Sequence[float]] = lambda: [False]
 
     def take(self, count: int, ends_in_merge: bool) -> Iterator[MicroBatch]:
         """One step's micro-batches. Before a merge, the ranks count their failures while they compute the last."""
         for left in reversed(range(count)):
             batch = self._next()
             if left == 0 and ends_in_merge:
-                self._has_any_failed = self._topology.start_any(self._error is not None)
+                self._has_any_failed = self._topology.start_max(self._error is not None)
             yield batch
 
     def raise_any_failure(self, step: int) -> None:

@@ -1,8 +1,10 @@
 """This rank's micro-batches from a given step on, with no pause between epochs."""
 
 import traceback
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -88,18 +90,22 @@ class Feed:
         if on_cpu and own != "cpu":
             self.loader = self._open("cpu")
 
-    def micro_batches(self, steps: range) -> Generator[MicroBatch, None, None]:
-        for phase in self._phases:
-            own_steps = range(max(phase.steps.start, steps.start), min(phase.steps.stop, steps.stop))
-            if own_steps and phase is not self._phase:
+    def micro_batches(
+        self, steps: range, phase_at: Callable[[int], Phase] | None = None
+    ) -> Generator[MicroBatch, None, None]:
+        """`phase_at` is for phases whose ends are not known ahead. It is asked about a step only when that is due."""
+        for phase, own_steps in groupby(steps, phase_at or partial(phase_of, self._phases)):
+            if phase is not self._phase:
                 self._phase, self._earlier_waits = phase, self.waits
                 self.loader = self._open(self.decoder_to_reuse)
-            if own_steps:
-                yield from self._within_phase(own_steps)
+            first = next(own_steps)
+            ahead = range(first, steps.stop if phase_at else min(phase.steps.stop, steps.stop))
+            yield from self._within_phase(chain([first], own_steps), ahead)  # noqa: B031
 
-    def _within_phase(self, steps: range) -> Generator[MicroBatch, None, None]:
+    def _within_phase(self, steps: Iterable[int], ahead: range) -> Generator[MicroBatch, None, None]:
+        """The loader may work on any of the steps `ahead`, which begin with `steps`."""
         all_slots, longest = self._phase.slots, max(map(len, self._phase.slots))
-        requests = (self._request(step, slots) for step in steps for slots in all_slots)
+        requests = (self._request(step, slots) for step in ahead for slots in all_slots)
         with closing(self.loader.batches(requests)) as batches:
             for step in steps:
                 for slots in all_slots:

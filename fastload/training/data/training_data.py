@@ -98,8 +98,8 @@ class TrainingData(ABC):
     def resumed(self, checkpoint: Checkpoint, adds_new_data: bool) -> ResumedData:
         """What the checkpoint's run goes on with. Raises if that run was on other data."""
 
-    def describe(self, recipe: Recipe, drawn: int) -> Iterator[tuple[str, str]]:
-        """Further lines for the overview of a run that draws so many samples, each with its heading."""
+    def describe(self, recipe: Recipe, drawn: int | None) -> Iterator[tuple[str, str]]:
+        """Further lines for the overview, each with its heading. The run draws `drawn` samples, if that is known."""
         return iter(())
 
     # ---- Batches

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from fastload.evaluation.verdict import Answers
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.runs.metrics import Line
 from fastload.terminal import progress
+from fastload.training.budget.time_budget import TimeBudget
 from fastload.training.data.betons import images_of
 from fastload.training.data.opening import EvaluationData
 from fastload.training.data.training_data import TrainingData
@@ -62,8 +64,11 @@ class Evaluator:
         last = next((line["measured_on"] for line in reversed(history) if "measured_on" in line), None)
         return last is not None and (not self.is_possible or last != self._way_of_measuring())
 
-    def evaluate(self, step: int, decoder: str) -> tuple[Line | None, Image.Image | None]:
-        """The results, unless a request to stop cut them short, and on rank 0 a picture. All ranks must call this."""
+    def evaluate(self, step: int, decoder: str, budget: TimeBudget | None) -> tuple[Line | None, Image.Image | None]:
+        """The results, unless a request to stop cut them short, and on rank 0 a picture. All ranks must call this.
+
+        The evaluation at step 0 is also cut short once it has used up the whole `budget`.
+        """
         assert self._train_step.backbone is not None and self._queries is not None
         backbone = tuned_for_inference(self._train_step.backbone.whole_copy())
         view = self._train_step.method.evaluation_view()
@@ -72,13 +77,15 @@ class Evaluator:
 
             def watch(share: float, text: str) -> None:
                 show(round(100 * share), f"evaluating: {text}")
-                if self._topology.any(stop_requested.is_set()):
+                is_too_late = budget is not None and step == 0 and budget.own_left_s < 0
+                if self._topology.any(stop_requested.is_set() or is_too_late):
                     raise _Stopped
 
             try:
                 for name, (model, its_view) in self._baselines.items():
                     if _key_of(name) not in self._baseline_results:
-                        _, answers = self._measure(model, its_view, decoder, watch)
+                        with budget.timer.only_once() if budget else nullcontext():
+                            _, answers = self._measure(model, its_view, decoder, watch)
                         self._baseline_results[_key_of(name)] = float(answers.top1.mean()) if answers else None
                 queries, answers = self._measure(backbone, view, decoder, watch)
             except _Stopped:

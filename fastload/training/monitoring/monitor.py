@@ -36,7 +36,7 @@ class Monitor:
     def __init__(self, train_step: TrainStep, data: TrainingData) -> None:
         topology = train_step.topology
         self._train_step, self._topology, self._noun = train_step, topology, data.noun
-        self._global_batch, self._total_steps = train_step.method.settings.batch_size, train_step.method.total_steps
+        self._global_batch = train_step.method.settings.batch_size
         self._period, self._is_remote = data.periods[-1], data.is_remote
         on_tensor_cores = topology.device.type == "cuda" and train_step.execution.dtype != torch.float32
         peaks = topology.gather(peak_tflops(torch.cuda.get_device_name()) if on_tensor_cores else None)
@@ -91,16 +91,19 @@ class Monitor:
             "rank_communication": [round(rank.communication_s / rank.wall_s, 4) for rank in ranks],
         }
 
-    def describe(self, line: Line) -> str:
-        """What does not fit in the line is left out. The overview and the report have it all."""
+    def describe(self, line: Line, total_steps: int, left_s: float | None) -> str:
+        """What does not fit in the line is left out. A run with a time budget knows `left_s`, but not yet its steps."""
+        step = f"step {line['step']:,}"
+        if left_s is None:
+            step, left_s = f"{step}/{total_steps:,}", (total_steps - line["step"]) * self._step_s
         rate = f"{line['images_per_s']:,.{1 if line['images_per_s'] < 10 else 0}f}"
         parts = {
-            "step": f"step {line['step']:,}/{self._total_steps:,}",
+            "step": step,
             "loss": f"loss {line['loss']:.4g}",
             "rate": f"{rate} {self._noun}/s",
             "mfu": f"MFU {line['mfu']:.0%}" if "mfu" in line else "",
             "wait": f"data wait {line['data_wait']:.0%}",
-            "left": f"{format_duration((self._total_steps - line['step']) * self._step_s)} left",
+            "left": f"{format_duration(max(left_s, 0))} left",
         }
         for least_useful in ("mfu", "wait") if line["data_wait"] >= _NOTABLE_WAIT else ("wait", "mfu"):
             if len("  ".join(filter(None, parts.values()))) > PROGRESS_COLUMNS:

@@ -1,7 +1,8 @@
 """The lines with which a run introduces itself."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from fastload.training.budget.time_budget import TimeBudget
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.feed import Feed, Phase, phase_of
 from fastload.training.data.training_data import TrainingData
@@ -11,21 +12,32 @@ from fastload.wording import counted
 
 
 def overview(
-    data: TrainingData, order: str, train_step: TrainStep, feed: Feed, phases: Sequence[Phase], first_step: int
+    data: TrainingData,
+    order: str,
+    train_step: TrainStep,
+    feed: Feed,
+    phases: Sequence[Phase],
+    first_step: int,
+    budget: TimeBudget | None,
 ) -> list[str]:
-    settings = train_step.method.settings
+    settings, total = train_step.method.settings, phases[-1].steps.stop
+    first_phase = phase_of(phases, budget.position(first_step, total) if budget else first_step)
+    length = budget.describe() if budget else counted(total, "step")
+
+    def place_of(step: int) -> str:
+        return f"{step / total:.0%} of the run" if budget else f"step {step:,}"
+
     lines = [
         ("data", f"{data}: {counted(len(data), data.noun.removesuffix('s'))}, {order}"),
-        *data.describe(phase_of(phases, first_step).recipe, phases[-1].steps.stop * settings.batch_size),
+        *data.describe(first_phase.recipe, None if budget else total * settings.batch_size),
         ("model", _model(train_step)),
-        *([("update", text)] if (text := train_step.optimizer.rule.describe()) else []),
-        ("ranks", _ranks(train_step)),
+        ("ranks", _ranks(train_step, place_of)),
         *([("link", _link(link))] if (link := train_step.topology.link) else []),
         ("loader", feed.loader.describe()),
-        ("work", _work(settings, phases, first_step)),
+        ("work", _work(settings, first_phase, length, first_step)),
     ]
     if len(phases) > 1:
-        sizes = (f"{phase.recipe.largest_size} px to step {phase.steps.stop:,}" for phase in phases)
+        sizes = (f"{phase.recipe.largest_size} px to {place_of(phase.steps.stop)}" for phase in phases)
         lines.append(("sizes", ", ".join(sizes)))
     return [f"{heading:8} {text}" for heading, text in lines]
 
@@ -36,7 +48,7 @@ def _model(train_step: TrainStep) -> str:
     return f"{text}, of which {moving / 1e6:,.1f} M learn" if fixed > 0.01 * moving else text
 
 
-def _ranks(train_step: TrainStep) -> str:
+def _ranks(train_step: TrainStep, place_of: Callable[[int], str]) -> str:
     parts = [
         train_step.topology.describe(),
         train_step.execution.precision,
@@ -45,9 +57,9 @@ def _ranks(train_step: TrainStep) -> str:
         _sharding(train_step),
     ]
     if train_step.is_local:
-        period, overlap, warmup_steps, _ = train_step.merges
+        period, overlap, warmup_steps, *_ = train_step.merges
         parts.append(
-            f"merging every {counted(period, 'step')}" + (f" from step {warmup_steps:,} on" if warmup_steps else "")
+            f"merging every {counted(period, 'step')}" + (f" from {place_of(warmup_steps)} on" if warmup_steps else "")
         )
         parts += [f"sent {counted(overlap, 'step')} early"] if overlap else []
     if "unsent" in train_step.own_vectors:
@@ -67,12 +79,11 @@ def _link(link: Link) -> str:
     return f"{8 * link.bytes_per_s / 1e6:,.0f} Mbit/s, {1000 * link.latency_s:.2f} ms; {way}"
 
 
-def _work(settings: RunSettings, phases: Sequence[Phase], first_step: int) -> str:
-    phase = phase_of(phases, first_step)
+def _work(settings: RunSettings, phase: Phase, length: str, first_step: int) -> str:
     split = f"in {counted(len(phase.slots), 'micro-batch')} of {len(phase.slots[-1])} a rank"
     if settings.compute.balance and len(phase.rank_batches) > 1:
         split = (
             f"= {' + '.join(map(str, phase.rank_batches))} by rank, each in {counted(len(phase.slots), 'micro-batch')}"
         )
-    text = f"global batch {settings.batch_size:,} {split}; {counted(phases[-1].steps.stop, 'step')}"
+    text = f"global batch {settings.batch_size:,} {split}; {length}"
     return f"{text}, resuming after step {first_step:,}" if first_step else text

@@ -36,7 +36,14 @@ class Recorder:
         self.verdict = ""  # This is kept up to date on every rank.
         self._reported_at = -float("inf")
 
-    def start(self, first_step: int, overview: list[str], metadata: dict[str, Any], cleanup: ExitStack) -> None:
+    def start(
+        self,
+        first_step: int,
+        total_steps: int | None,
+        overview: list[str],
+        metadata: dict[str, Any],
+        cleanup: ExitStack,
+    ) -> None:
         """Lines after the checkpoint are dropped, and a new or stale folder takes a peer's. All ranks call this."""
         run = self._checkpointer.path
         self._take_up_history(first_step)
@@ -50,7 +57,7 @@ class Recorder:
             bands = self._method.settings.data.rgb_bands
             crops = contact_sheet(self._images, self._method.recipe(), 4, bands) if self._images else None
             shown = list(map(printable, overview))
-            self._report_state = report.ReportState(self._method.total_steps, shown, self._method.measure_charts)
+            self._report_state = report.ReportState(total_steps, shown, self._method.measure_charts)
             report.begin(run, self._report_state, crops)
             self.write_report()
 
@@ -87,6 +94,11 @@ class Recorder:
             metrics.append(self._checkpointer.path, line)
             if time.monotonic() - self._reported_at > _REPORT_INTERVAL_S:
                 self.write_report()
+
+    def note_length(self, total_steps: int) -> None:
+        if self._checkpointer.is_writer:
+            self._report_state = self._report_state._replace(total_steps=total_steps)
+            report.keep_state(self._checkpointer.path, self._report_state)
 
     def write_report(self) -> None:
         if self._checkpointer.is_writer:

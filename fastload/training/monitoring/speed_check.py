@@ -54,7 +54,7 @@ class SpeedCheck:
         self._wall_s += time.perf_counter() - started
         if not merges.is_merge(done):
             return
-        if done <= merges.warmup_steps:  # The run merges more often than it will later.
+        if done <= merges.warmup_steps or done in merges.further:  # The run merges more often than it will later.
             self._mark = self._totals()
             return
         self._merges += 1

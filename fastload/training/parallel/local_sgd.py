@@ -17,9 +17,10 @@ class MergePlan(NamedTuple):
     overlap: int = 0  # A merge is sent this many steps before it is due.
     warmup_steps: int = 0  # During these, the period doubles from 1 in stages of equal length.
     total_steps: int | None = None
+    further: tuple[int, ...] = ()  # A run with a time budget also merges after these steps.
 
     def is_merge(self, done: int) -> bool:
-        return done % self._period_at(done) == 0 or done in (self.warmup_steps, self.total_steps)
+        return done % self._period_at(done) == 0 or done in (self.warmup_steps, self.total_steps, *self.further)
 
     def is_early_sending(self, done: int) -> bool:
         """The last merge is never sent early, so that the run ends with all that the nodes have learnt."""

@@ -143,23 +143,23 @@ class Topology:
 
     def any(self, flag: bool) -> bool:
         """Whether it is true on some rank. All ranks must call this."""
-        return self.start_any(flag)()[0]
+        return bool(self.start_max(flag)()[0])
 
-    def start_any(self, *flags: bool) -> Callable[[], Sequence[bool]]:
-        """Like `any` for each flag, but only the function that it returns waits for the other ranks."""
+    def start_max(self, *values: float) -> Callable[[], Sequence[float]]:
+        """Each value's largest on any rank. Only the function that it returns waits for the other ranks."""
         if self._is_alone:
-            return lambda: flags
-        rows = torch.tensor([flags], dtype=torch.float32, device="cpu")
+            return lambda: values
+        rows = torch.tensor([values], dtype=torch.float64, device="cpu")
         if self.link and self.link.is_direct:
             copies = rows.repeat(self.control_group.size(), 1)
             rows = torch.empty_like(copies)
             sending: Any = dist.all_to_all_single(rows, copies, group=self.control_group, async_op=True)
         else:
-            sending = dist.all_reduce(rows, group=self.control_group, async_op=True)
+            sending = dist.all_reduce(rows, dist.ReduceOp.MAX, group=self.control_group, async_op=True)
 
-        def answers() -> list[bool]:
+        def answers() -> list[float]:
             sending.wait()
-            return rows.any(0).tolist()
+            return rows.amax(0).tolist()
 
         return answers
 
