@@ -35,9 +35,10 @@ def path_of(run: Path, step: int, node: int | None = None) -> Path:
 
 
 def saved_steps(run: Path) -> list[int]:
-    """Lists the steps that have a checkpoint, the newest first."""
+    """Lists the steps that have a checkpoint, the newest first. Step 0 alone is no run yet, so it does not count."""
     names = (re.fullmatch(r"step-(\d{8,})\.safetensors", path.name) for path in run.glob("checkpoints/*"))
-    return sorted((int(name[1]) for name in names if name), reverse=True)
+    steps = sorted((int(name[1]) for name in names if name), reverse=True)
+    return steps if any(steps) else []
 
 
 def best_of(run: Path, steps: Collection[int] | None = None) -> list[Score]:
@@ -86,8 +87,20 @@ def save(
 def _delete_outdated(run: Path, newest: int) -> None:
     steps = [step for step in saved_steps(run) if step <= newest]
     for step in set(steps) - set(worth_keeping(run, steps)):
-        for outdated in run.glob(f"checkpoints/{path_of(run, step).stem}.*"):
-            outdated.unlink(missing_ok=True)
+        _delete(run, step)
+
+
+def delete_foreign_start(run: Path, run_id: str) -> None:
+    """A run that failed before its first checkpoint may have left its step 0 in the folder."""
+    with suppress(FileNotFoundError, DamagedCheckpointError):
+        if Checkpoint(path_of(run, 0)).metadata["run"] == run_id:
+            return
+    _delete(run, 0)
+
+
+def _delete(run: Path, step: int) -> None:
+    for path in run.glob(f"checkpoints/{path_of(run, step).stem}.*"):
+        path.unlink(missing_ok=True)
 
 
 def partial_path(run: Path, node: int | None = None) -> Path:

@@ -159,7 +159,8 @@ def restore(place: Location, run: Path) -> None:
         own = checkpoints.newest_intact(run)
         if own:
             _require_same_run(held, own.metadata["run"], place)
-        newest = next((step for step in held.steps if (own and own.step >= step) or _fetch(place, run, step)), None)
+        trained = filter(None, held.steps)  # Step 0 is nothing to resume from.
+        newest = next((step for step in trained if (own and own.step >= step) or _fetch(place, run, step)), None)
         if own is None and newest is None:
             raise FastloadError(f"No checkpoint in {place} is intact. Name another {option('mirror')} to start again.")
         saved = checkpoints.saved_steps(run)

@@ -16,8 +16,9 @@ class Score(NamedTuple):
 
 
 def best_scores(evaluations: Iterable[Line], among_steps: Collection[int]) -> list[Score]:
-    """The best score for each way in which the run was evaluated, the latest way first. A tie goes to the later step.
+    """The best score for each way in which the run was evaluated, the latest way first.
 
+    A tie goes to the later step, but the start has to be beaten.
     Scores on other images or with other settings cannot be compared, so such a change must not cost the earlier best.
     """
     best: dict[object, Score] = {}
@@ -27,5 +28,6 @@ def best_scores(evaluations: Iterable[Line], among_steps: Collection[int]) -> li
             score = Score(line["step"], line["knn_top1" if is_accuracy else "effective_rank"], is_accuracy)
             way = line.get("measured_on"), is_accuracy
             earlier = best.pop(way, score)
-            best[way] = score if score.value >= earlier.value else earlier
+            wins = score.value > earlier.value if earlier.step == 0 else score.value >= earlier.value
+            best[way] = score if wins else earlier
     return list(reversed(best.values()))

@@ -15,6 +15,7 @@ from fastload.cluster.supervision.hangs import HangWatch
 from fastload.errors import FastloadError, UsageError
 from fastload.runs import checkpoints, metrics, report
 from fastload.runs.checkpoints import Checkpoint
+from fastload.runs.fallback import fallback_of, starts_from_weights
 from fastload.runs.metrics import Line
 from fastload.training.advanced_method import RunContext, bind
 from fastload.training.budget.time_budget import TimeBudget
@@ -41,7 +42,12 @@ from fastload.training.planning.costs import Costs
 from fastload.training.request import RunRequest
 from fastload.training.train_step import TrainStep
 from fastload.weights import descriptions, reader
-from fastload.wording import format_duration, option
+from fastload.wording import format_duration, option, worded
+
+_NO_GAIN = (
+    f"Training has not improved the model. Try more images, a longer run, a lower {option('lr')}, or milder crops, "
+    "which keep what tells the classes apart; report.html shows the crops."
+)
 
 
 class Trainer:
@@ -136,6 +142,8 @@ class Trainer:
             self.save(steps.start)
             self.finish_saving()
         self.recorder.start(steps.start, self._known_length(steps.start), self._overview, self._metadata, self._cleanup)
+        if self.checkpointer.is_writer:
+            checkpoints.delete_foreign_start(self.request.out, self._metadata["run"])
         self.checkpointer.copy_best(self.recorder.earlier_evaluations)
         self.checkpointer.update_mirror()
         if steps and self.evaluator.measures_unlike(self.recorder.earlier_evaluations):
@@ -169,6 +177,8 @@ class Trainer:
         try:
             with regions.without_compiling(self.train_step.execution):
                 results, picture = self.evaluator.evaluate(done, self.feed.decoder_to_reuse, self.budget)
+            if results and done == self.intervals.total_steps and self.evaluator.is_no_better_than_start(results):
+                results["verdict"] += worded(f" {_NO_GAIN}")
             if picture and self.checkpointer.is_writer:
                 report.keep_picture(self.checkpointer.path, done, picture)
         finally:
@@ -179,6 +189,8 @@ class Trainer:
         self.recorder.say(f"step {done:,}: {self.evaluator.describe(results)}")
         if not math.isfinite(results["effective_rank"]):
             raise self._divergence(done, "the backbone's features are not finite")
+        if done == 0 and "knn_top1" in results and starts_from_weights(self._metadata):
+            self.save(0)  # The run stands for these weights unless an evaluation beats them.
         return True
 
     def require_learning(self, line: Line, skipped_in_a_row: int) -> None:
@@ -260,6 +272,8 @@ class Trainer:
     def _naming_the_best(self, last_step: int) -> list[str]:
         """Lines that name the best checkpoint, unless it is that of `last_step`, and a start that was better."""
         run = self.request.out
+        if fallback := fallback_of(run, self._metadata):
+            return [fallback.reason]
         best = next(iter(checkpoints.best_of(run)), None)
         if best is None:
             return []
@@ -268,7 +282,7 @@ class Trainer:
             lines.append(f"The best checkpoint is that of step {best.step:,}, with {best}. To use it, name {run}@best.")
         start = next(iter(checkpoints.best_of(run, (0, best.step))), best)
         if start.step == 0 and start.is_accuracy:  # The features of random weights often have the highest rank.
-            lines.append(f"No checkpoint is as good as the weights that the run started from, with {start}.")
+            lines.append(f"No checkpoint is better than the weights that the run started from, with {start}.")
         return lines
 
     def _find_balance(self, costs: Costs, checkpoint: Checkpoint | None) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from fastload.errors import FastloadError, UsageError
 from fastload.files import make_output_folder, publish
+from fastload.runs import checkpoints
+from fastload.runs.fallback import fallback_of
 from fastload.terminal import say, warn
 from fastload.weights import layouts, onnx_format, reader, single_files, timm_format, transformers_format
 from fastload.weights.weights import Weights
@@ -32,8 +34,15 @@ def export_run(name: str, format: str, out: Path, student: bool, size: int | Non
     when = "" if step is None else f", from step {step:,}{f' of {total:,}' if total else ''}"
     say(f"Wrote the {weights.role if is_dinov2 else 'backbone'} to {out}{when}.", *notes)
     is_chosen_step = re.search(r"@(best|\d+)$", name) and not Path(name).exists()
-    if step is not None and total and step < total and not is_chosen_step:
+    if step is not None and total and step < total and not is_chosen_step and not _is_fallback(Path(name), step):
         warn(f"The run is unfinished at that step: {total - step:,} more were planned. `fastload train` resumes it.")
+
+
+def _is_fallback(run: Path, step: int) -> bool:
+    """Whether the run stands for that step in place of its last. Reading it has then said so."""
+    return step in checkpoints.saved_steps(run) and bool(
+        fallback_of(run, checkpoints.Checkpoint(checkpoints.path_of(run, step)).metadata)
+    )
 
 
 def export(weights: Weights, format: str, out: Path) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fastload.errors import FastloadError, UsageError, require_integer
 from fastload.runs import checkpoints
+from fastload.runs.fallback import fallback_of
 from fastload.storage.huggingface import Repository
 from fastload.storage.urls import Url, location_of
 from fastload.terminal import warn
@@ -150,6 +151,9 @@ def find_checkpoint(path: Path) -> checkpoints.Checkpoint:
     if not path.is_dir():
         return checkpoints.Checkpoint(path).verify()
     if newest := checkpoints.newest_intact(path):
+        if fallback := fallback_of(path, newest.metadata):
+            warn(fallback.reason)
+            return checkpoints.kept(path, str(fallback.step))
         return newest
     raise FastloadError(
         f"{path} holds neither an intact checkpoint nor the config.json of a transformers or timm model. "

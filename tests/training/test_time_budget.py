@@ -1,7 +1,9 @@
 """--minutes, on a clock that the tests move."""
 
+import gzip
 import itertools
 import math
+import tarfile
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from fastload.training.checkpoint.snapshot import Snapshot
 from fastload.training.config import config_files
 from fastload.training.trainer import Trainer
 from tests.commands import final_state, metric_lines, on_nodes
+from tests.conftest import DATA
 from tests.training import clocked
 from tests.training.clocked import Clock, Clocked, read_clock
 from tests.training.learners import dinov2
@@ -37,9 +40,9 @@ def train(photos, tmp_path, monkeypatch):
     for module in (training, timer, time_budget):
         monkeypatch.setattr(module, "monotonic", read_clock)
 
-    def run(members=(), **options):
+    def run(members=(), data=photos, **options):
         began, method = Clock.now, type("Clocked", (Clocked,), dict(members))()
-        fastload.train(photos, method=method, out=tmp_path, **options)
+        fastload.train(data, method=method, out=tmp_path, **options)
         return Clock.now - began
 
     return run
@@ -120,6 +123,15 @@ def test_a_run_goes_on_with_the_time_that_was_left_and_is_extended_on_request(tr
     assert train(minutes=2, extend=True) == pytest.approx(60, rel=0.05)
     rates = [line["lr"] for line in steps_of(tmp_path)[len(first) :]]
     assert rates[0] == 0 < 50 * rates[-1] < max(rates)
+
+
+def test_a_stored_run_resumes(train, tmp_path):
+    """It has spent 17.5 of its 60 seconds."""
+    (beton := tmp_path / "train.beton").write_bytes(gzip.decompress((DATA / "stored/catalog-1.beton.gz").read_bytes()))
+    with tarfile.open(DATA / "stored/timed-1.tar.xz") as archive:
+        archive.extractall(tmp_path)
+    assert train(data=beton) == pytest.approx(42.5, abs=3)
+    require_whole_smooth_schedule(steps_of(tmp_path), most_rise=0.06)
 
 
 def test_a_run_whose_time_is_gone_still_cools_down_and_says_so(train, tmp_path, capfd):

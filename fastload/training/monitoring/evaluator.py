@@ -100,6 +100,11 @@ class Evaluator:
             )
         return results, picture
 
+    def is_no_better_than_start(self, results: Line) -> bool:
+        """False also where there are no two accuracies to compare."""
+        start = self._first_line.get("knn_top1")
+        return start is not None and "knn_top1" in results and results["knn_top1"] <= start
+
     def describe(self, results: dict[str, Any]) -> str:
         rank = f"effective rank {results['effective_rank']:.1f} of {self._width}"
         if "knn_top1" not in results:
@@ -132,8 +137,9 @@ class Evaluator:
             first_rank = self._first_line.get("effective_rank")
             beside = f", against {first_rank:.1f} at the start" if first_rank else ""
             return (
-                f"The features' effective rank is {rank:.1f} of {self._width} at step {step:,}{beside}. For an "
-                "accuracy, run `fastload eval` on labelled images."
+                f"The features' effective rank is {rank:.1f} of {self._width} at step {step:,}{beside}. Without "
+                "labels, nothing could check that the model has improved. For an accuracy, run `fastload eval` on "
+                "labelled images."
             )
         queries, _, bits = self._first_line.get("right_answers", "").rpartition(":")
         if queries != self._name_of_queries():
