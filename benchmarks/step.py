@@ -18,6 +18,7 @@ import typer
 from benchmarks import reporting
 
 ROOT = Path(__file__).resolve().parent.parent
+_ONLY_AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 
@@ -28,6 +29,7 @@ class Contender(NamedTuple):
     is_plain: bool = False
     shards: int = 1
     changes: Mapping[str, Any] = {}
+    uses_onednn: bool = True
 
 
 class Worker:
@@ -110,15 +112,20 @@ def _publish(name: str, results: Mapping[str, Any]) -> None:
 
 
 @app.command()
-def cpu(rounds: int = 5, checkpointing: bool = False) -> None:
-    """ViT-S/16 with 16 images, in fp32."""
+def cpu(rounds: int = 5, checkpointing: bool = False, avx2: bool = False, mkl: bool = False) -> None:
+    """ViT-S/16 with 16 images, in fp32.
+
+    --avx2 keeps all contenders from using AVX-512. --mkl adds fastload with the products that it takes on Intel's CPUs.
+    """
     ours = Contender("cpu", "vits16", 16)
     with ExitStack() as cleanup:
         contenders = {"plain": ours._replace(is_plain=True), "fastload": ours}
+        if mkl:
+            contenders["with MKL's products"] = ours._replace(uses_onednn=False)
         if checkpointing:
             contenders["with checkpointing"] = ours._replace(changes={"compute": {"activation_checkpointing": True}})
-        workers = {name: Worker(contender, cleanup) for name, contender in contenders.items()}
-        _publish("step-cpu", compare(workers, rounds, steps=1))
+        workers = {name: Worker(one, cleanup, _ONLY_AVX2 if avx2 else {}) for name, one in contenders.items()}
+        _publish("step-cpu-avx2" if avx2 else "step-cpu", compare(workers, rounds, steps=1))
 
 
 @app.command()

@@ -112,6 +112,7 @@ def main() -> None:
     os.dup2(2, 1)  # whatever a library prints must not pass for an answer
     contender = Contender(**json.loads(sys.argv[1]))
     on_cpu, imports_gb = contender.machine == "cpu", psutil.Process().memory_info().rss / 1e9
+    torch.backends.mkldnn.enabled = contender.uses_onednn
     workload = Workload(contender)
     constant = {"imports_gb": imports_gb, "flops_per_image": cost.flops_per_image(workload.settings)}
     train_step = None if contender.is_plain else workload.train_step()

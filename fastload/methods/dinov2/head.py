@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from fastload.hardware import products
 from fastload.settings import Settings
 
 
@@ -56,7 +57,7 @@ class Head(nn.Module):
     def __init__(self, width: int, settings: HeadSettings) -> None:
         super().__init__()
         widths = [width, *[settings.hidden] * (settings.layers - 1), settings.bottleneck]
-        layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.GELU())]
+        layers = [layer for pair in pairwise(widths) for layer in (products.Linear(*pair), nn.GELU())]
         self.mlp = nn.Sequential(*layers[:-1])
         self.last_layer = Prototypes(settings.prototypes, settings.bottleneck)
 

@@ -17,7 +17,7 @@ _BOOST = 2.0**14
 def chunks(rows: int, prototypes: Tensor) -> list[slice]:
     """The rows of logits that exist at a time: enough for an efficient product, but only a little memory."""
     # A multiple of 16 rows keeps each chunk aligned, as compiled code wants its inputs.
-    size = 16 * max((1 << 26 if prototypes.is_cuda else 6 << 20) // len(prototypes) // 16, 1)
+    size = 16 * max((1 << 26 if prototypes.is_cuda else 24 << 20) // len(prototypes) // 16, 1)
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
@@ -77,7 +77,7 @@ def cross_entropy_of_chunk(
     grads, row_factors = log_probabilities.exp_().sub_(target), weights[:, None] / temperature
     if prototypes.dtype == torch.float32:
         prototype_grads.addmm_(grads.T, features * row_factors)
-        feature_grads.copy_(grads @ prototypes * row_factors)
+        feature_grads.copy_(products.input_gradient(grads, prototypes) * row_factors)
     else:
         grads, largest = grads.mul_(_BOOST).to(prototypes.dtype), weights.max().clamp(min=1e-30)
         weighted = (features * (weights[:, None] / largest)).to(prototypes.dtype)
