@@ -28,7 +28,7 @@ from fastload.cluster.signals import STOP_SIGNALS, die_with_parent, handle_inter
 from fastload.cluster.supervision.passed_checks import PassedChecks
 from fastload.cluster.unsuited_nodes import UnsuitedNodesError
 from fastload.errors import FastloadError, UsageError
-from fastload.hardware import budget
+from fastload.hardware import allocator, budget
 from fastload.hardware.network import nccl_settings
 from fastload.terminal import say
 from fastload.wording import Caller, called_by
@@ -255,6 +255,7 @@ def run_alone(function: Callable[[], object], gpu: int | None) -> None:
     finally:
         # A process group installs a hook that prefixes tracebacks with the rank, so the earlier hook is restored.
         _this_rank.is_alone, sys.excepthook = False, excepthook
+        allocator.give_back()
         if dist.is_initialized():
             dist.destroy_process_group()
         if not names_interface:

@@ -1,6 +1,6 @@
 """Speeding up eager blocks on a CPU, from outside. Their branches run a few crops at a time.
 
-Tensors of a few MB stay in the cache and in the allocator, while each large one costs a page fault for every page.
+Tensors of a few MB stay in the cache, and leave smaller holes in the heap.
 """
 
 import math

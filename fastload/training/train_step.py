@@ -3,11 +3,13 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
+from fastload.hardware import allocator
 from fastload.training import method_calls, modules
 from fastload.training.advanced_method import AdvancedMethod, RankContext
 from fastload.training.checks import method_mistakes, schedules
@@ -118,7 +120,8 @@ class TrainStep:
             self.trained.moving.refresh()
         own = self._own_micro_batches(batches, count)
         self._is_in_a_step = True
-        return self.graph.run(self._passes, own, count) if self.graph else self._passes(own, count)
+        with allocator.reusing_pages() if self.topology.device.type == "cpu" else nullcontext():
+            return self.graph.run(self._passes, own, count) if self.graph else self._passes(own, count)
 
     def release_graph(self) -> None:
         """Gives a CUDA graph's memory back, and lets the next step have other shapes. All ranks must call this.

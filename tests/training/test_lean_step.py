@@ -1,9 +1,12 @@
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastload.cluster import rank
+from fastload.hardware import allocator
 from fastload.models import recomputing
 from fastload.training.checkpoint.state_dict import whole_tensors
 from fastload.training.monitoring.health import Health
@@ -57,6 +60,20 @@ def test_a_non_finite_step_changes_neither_student_nor_centres():
         torch.equal(t, before[name]) or (name.startswith("teacher") and t.isfinite().all())
         for name, t in whole_tensors(train_step)
     )
+
+
+def test_a_step_keeps_its_pages_and_the_users_process_gets_them_back(monkeypatch):
+    most_mapped_blocks, trim_threshold = -4, -1  # These are M_MMAP_MAX and M_TRIM_THRESHOLD in malloc.h.
+    parameters, in_the_step, trims = {}, {}, []
+    libc = SimpleNamespace(mallopt=parameters.__setitem__, malloc_trim=trims.append)
+    monkeypatch.setattr(allocator, "_may_tune_malloc", lambda: True)
+    monkeypatch.setattr(allocator, "_libc", lambda: libc)
+    train_step = started_learner(from_set())
+    train_step.method.model.register_forward_hook(lambda *_: in_the_step.update(parameters))
+    rank.run_alone(lambda: train_step.step(iter([random_batch(train_step, range(2))]), 1, 0), None)
+    assert (in_the_step[most_mapped_blocks], in_the_step[trim_threshold]) == (0, -1)
+    assert min(parameters.values()) > 0
+    assert trims == [0]
 
 
 HEALTHY = {
