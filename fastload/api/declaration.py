@@ -4,7 +4,9 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass
+from time import monotonic
 from typing import Any
 
 from fastload.arguments import Parameters, Result, check_arguments, choices_in
@@ -12,6 +14,7 @@ from fastload.errors import UsageError
 from fastload.wording import called_by, caller, option, worded
 
 _commands_taking: dict[str, list[str]] = {}  # Each option has the names of the commands that take it.
+started_at: ContextVar[float] = ContextVar("when the latest command began, on the monotonic clock")
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ def command(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
 
     @functools.wraps(function)
     def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        started_at.set(monotonic())  # Checking the arguments may import torch, which takes seconds.
         foreign = {name: takers for name, takers in _commands_taking.items() if function.__name__ not in takers}
         with called_by(caller()._replace(foreign_options=foreign)):
             check_arguments(function, args, kwargs)

@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
-from time import monotonic
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import fastload
 from fastload.api.converting import convert
-from fastload.api.declaration import Option, command, options_of
+from fastload.api.declaration import Option, command, options_of, started_at
 from fastload.api.shared_options import Assignments, Augment, CacheDir, CacheGb
 from fastload.arguments import AnyPath
 from fastload.cluster import JOIN_TIMEOUT_S
@@ -152,10 +150,10 @@ def train(
     script, under `if __name__ == "__main__":`. After Ctrl-C it saves, and then raises KeyboardInterrupt. Other signals
     that stop it raise SystemExit, with 128 and their number.
     """
-    given, started_at = dict(locals()), monotonic()  # The imports take seconds, which count towards `minutes`.
+    given = dict(locals())
     from fastload.jobs import submit
 
-    arguments, launch = replace(_arguments(given), started_at=started_at), _launch(given)
+    arguments, launch = _arguments(given), _launch(given)
     folder = submit.train(launch, arguments)
     if not caller().is_command_line:
         launch.interrupts.pass_on()
@@ -242,5 +240,6 @@ def _arguments(given: Mapping[str, Any]) -> "Arguments":
         mirror=location_of(mirror) if mirror else None,
         eval_data=location_of(eval_data) if eval_data else None,
         stop_after=stop_after and int(stop_after),
+        started_at=started_at.get(),
         **{name: bool(given.get(name)) for name in ("extend", "profile", "add_new_data")},
     )

@@ -19,6 +19,7 @@ from fastload.loader.pipeline import engine_choice
 from fastload.runs import checkpoints, lock, metrics, report, trackers
 from fastload.storage.huggingface import COMMIT
 from fastload.storage.urls import Url
+from fastload.training.budget.exiting import shorten_exit
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.opening import DataHandle
 from fastload.training.data.training_data import TrainingData
@@ -79,6 +80,7 @@ def _resolve_and_run(launch: Launch, arguments: Arguments) -> Path:
         request = RunRequest(
             method, settings, handed, out, *options, snapshot, origins, launch.id, hub_commits, arguments.started_at
         )
+        shorten_exit(request)
         warming = warming_for(request, launch.ranks_per_node, launch.world_size, launch.use_gpus)
         launch.run(carry_out, (request,), facts, stops_gracefully=True, folder=folder, warming=warming)
     return out

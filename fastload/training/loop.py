@@ -12,6 +12,7 @@ from fastload.loader.io.readahead import impatient_when
 from fastload.runs.metrics import Line
 from fastload.storage.retrying import patience_s
 from fastload.terminal import progress
+from fastload.training.budget.exiting import shorten_exit
 from fastload.training.compilation import regions
 from fastload.training.data.failure_guard import DataFailure, FailureGuard
 from fastload.training.data.feed import Phase
@@ -135,6 +136,7 @@ def train(trainer: Trainer, watch: HangWatch) -> None:
 
 
 def run_rank(request: RunRequest) -> None:
+    shorten_exit(request)
     try:
         with ExitStack() as cleanup:
             watch = cleanup.enter_context(closing(HangWatch()))

@@ -10,7 +10,7 @@ import torch
 
 import fastload
 from fastload import FastloadError
-from fastload.api import training
+from fastload.api import declaration
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.runs import checkpoints
 from fastload.training.budget import time_budget, timer
@@ -30,14 +30,15 @@ START_S = 8.0
 @pytest.fixture
 def train(photos, tmp_path, monkeypatch):
     """Runs a command on the tests' clock, and returns the seconds that it took."""
-    start = Trainer.__init__
+    check = declaration.check_arguments
 
     def slow_start(*arguments):
+        """This is the first thing that a command does, and it imports torch."""
         Clock.now += START_S
-        start(*arguments)
+        check(*arguments)
 
-    monkeypatch.setattr(Trainer, "__init__", slow_start)
-    for module in (training, timer, time_budget):
+    monkeypatch.setattr(declaration, "check_arguments", slow_start)
+    for module in (declaration, timer, time_budget):
         monkeypatch.setattr(module, "monotonic", read_clock)
 
     def run(members=(), data=photos, **options):

@@ -50,7 +50,7 @@ class TimeBudget:
     ) -> None:
         assert request.settings.minutes is not None
         self._minutes, self._topology = request.settings.minutes, topology
-        self.seconds = 60 * self._minutes
+        self.seconds, self._in_words = 60 * self._minutes, f"{self._minutes:,g} minute{'s' * (self._minutes != 1)}"
         self.fit, self.timings, self._spent_before = Fit(), Timings(), dict[str, float]()
         self.evaluated_at = 0.0  # This is the progress at which an evaluation was last due.
         if checkpoint:
@@ -100,7 +100,7 @@ class TimeBudget:
 
     def describe(self) -> str:
         """Words the budget, for the overview."""
-        whole, left_s = f"{self._minutes:,g} minute{'s' * (self._minutes != 1)}", self.seconds - self.timings.spent_s
+        whole, left_s = self._in_words, self.seconds - self.timings.spent_s
         if not self.fit.step:
             return whole
         if self.left_s <= 0:
@@ -109,7 +109,7 @@ class TimeBudget:
 
     def closing_words(self) -> str:
         spent_s = self.timer.spent_s
-        took = f"The run took {format_duration(spent_s)} for {option('minutes', self._minutes)}"
+        took = f"The run took {format_duration(spent_s)} of its {self._in_words}"
         if spent_s <= (1 + _TOLERANCE) * self.seconds:
             return f"{took}."
         return (
