@@ -3,7 +3,8 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass
 from time import monotonic
@@ -14,7 +15,7 @@ from fastload.errors import UsageError
 from fastload.wording import called_by, caller, option, worded
 
 _commands_taking: dict[str, list[str]] = {}  # Each option has the names of the commands that take it.
-started_at: ContextVar[float] = ContextVar("when the latest command began, on the monotonic clock")
+started_at: ContextVar[float] = ContextVar("when the running command began, on the monotonic clock")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,16 @@ def options_of(function: Callable[..., Any]) -> list[tuple[inspect.Parameter, Op
     ]
 
 
+@contextmanager
+def noting_start() -> Iterator[None]:
+    """The outermost block sets `started_at`. Even reading the arguments may import torch, which takes seconds."""
+    earlier = started_at.set(started_at.get(monotonic()))
+    try:
+        yield
+    finally:
+        started_at.reset(earlier)
+
+
 def command(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """The docstring's first paragraph is the command line's help. Its list of arguments is added here."""
     options = options_of(function)
@@ -52,8 +63,8 @@ def command(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
             _commands_taking.setdefault(parameter.name, []).append(function.__name__)
 
     @functools.wraps(function)
+    @noting_start()
     def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        started_at.set(monotonic())  # Checking the arguments may import torch, which takes seconds.
         foreign = {name: takers for name, takers in _commands_taking.items() if function.__name__ not in takers}
         with called_by(caller()._replace(foreign_options=foreign)):
             check_arguments(function, args, kwargs)

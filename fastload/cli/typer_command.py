@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fastload.api.declaration import Option, options_of
+from fastload.api.declaration import Option, noting_start, options_of
 from fastload.arguments import alternatives, choices_in
 from fastload.cli.results import Printer
 from fastload.terminal import printable
@@ -23,6 +23,7 @@ def typer_command(function: Callable[..., Any], printer: Printer | None = None) 
     """A command with a `printer` has a result to print, and so gets the flag for JSON."""
     options = [(each, declared) for each, declared in options_of(function) if not declared.is_python_only]
 
+    @noting_start()
     @called_by(_from_the_command_line)
     def run(**typed: Any) -> None:
         given = {each.name: _parsed(typed[each.name], declared) for each, declared in options}

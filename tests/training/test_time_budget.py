@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import fastload
-from fastload import FastloadError
+from fastload import FastloadError, cli
 from fastload.api import declaration
+from fastload.cluster.launcher import Launch
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.runs import checkpoints
 from fastload.training.budget import time_budget, timer
@@ -133,6 +134,22 @@ def test_a_stored_run_resumes(train, tmp_path):
         archive.extractall(tmp_path)
     assert train(data=beton) == pytest.approx(42.5, abs=3)
     require_whole_smooth_schedule(steps_of(tmp_path), most_rise=0.06)
+
+
+def test_reading_the_command_line_counts(train, photos, tmp_path, monkeypatch):
+    """Reading --set imports torch."""
+    began, parse = Clock.now, config_files.parse_assignments
+
+    def slow_parsing(assignments):
+        Clock.now += 20
+        return parse(assignments)
+
+    monkeypatch.setattr(config_files, "parse_assignments", slow_parsing)
+    monkeypatch.setattr(Launch, "run", lambda _, function, arguments, *rest, **options: requests.extend(arguments))
+    requests = []
+    words = ["train", photos, "--method", f"{clocked.__file__}:Clocked", "--set", "minutes=1", "--out", tmp_path]
+    cli.app(list(map(str, words)), standalone_mode=False)
+    assert (requests[0].started_at, Clock.now) == (began, began + 20 + START_S)
 
 
 def test_a_run_whose_time_is_gone_still_cools_down_and_says_so(train, tmp_path, capfd):
