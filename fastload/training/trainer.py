@@ -15,7 +15,7 @@ from fastload.cluster.supervision.hangs import HangWatch
 from fastload.errors import FastloadError, UsageError
 from fastload.runs import checkpoints, metrics, report
 from fastload.runs.checkpoints import Checkpoint
-from fastload.runs.fallback import fallback_of, starts_from_weights
+from fastload.runs.fallback import starts_from_weights
 from fastload.runs.metrics import Line
 from fastload.training.advanced_method import RunContext, bind
 from fastload.training.budget.time_budget import TimeBudget
@@ -29,6 +29,7 @@ from fastload.training.compilation import regions
 from fastload.training.data.feed import Feed
 from fastload.training.data.opening import EvaluationData
 from fastload.training.intervals import Intervals
+from fastload.training.monitoring.closing import NO_GAIN, naming_the_best
 from fastload.training.monitoring.evaluator import Evaluator
 from fastload.training.monitoring.health import signs_of_divergence
 from fastload.training.monitoring.overview import overview
@@ -43,11 +44,6 @@ from fastload.training.request import RunRequest
 from fastload.training.train_step import TrainStep
 from fastload.weights import descriptions, reader
 from fastload.wording import format_duration, option, worded
-
-_NO_GAIN = (
-    f"Training has not improved the model. Try more images, a longer run, a lower {option('lr')}, or milder crops, "
-    "which keep what tells the classes apart; report.html shows the crops."
-)
 
 
 class Trainer:
@@ -178,7 +174,7 @@ class Trainer:
             with regions.without_compiling(self.train_step.execution):
                 results, picture = self.evaluator.evaluate(done, self.feed.decoder_to_reuse, self.budget)
             if results and done == self.intervals.total_steps and self.evaluator.is_no_better_than_start(results):
-                results["verdict"] += worded(f" {_NO_GAIN}")
+                results["verdict"] += worded(f" {NO_GAIN}")
             if picture and self.checkpointer.is_writer:
                 report.keep_picture(self.checkpointer.path, done, picture)
         finally:
@@ -236,7 +232,7 @@ class Trainer:
             self.recorder.say(self.recorder.verdict)
         if self.topology.leads_node:
             evaluated = [line["step"] for line in metrics.evaluations(self.request.out)]
-            self.recorder.say(*self._naming_the_best(max(evaluated, default=done)))
+            self.recorder.say(*naming_the_best(self.request.out, self._metadata, max(evaluated, default=done)))
 
     def finish_saving(self) -> None:
         """Returns once every folder has its checkpoint."""
@@ -267,23 +263,8 @@ class Trainer:
         advice = "Start a new run with a lower learning rate or a longer optim.warmup."
         if self.train_step.execution.precision == "fp16":
             advice += f" fp16 has little range, so {option('set', {'compute.precision': 'fp32'})} may do."
-        return FastloadError(f"Stopped at step {step:,}: {problem}. {advice}", *self._naming_the_best(step))
-
-    def _naming_the_best(self, last_step: int) -> list[str]:
-        """Lines that name the best checkpoint, unless it is that of `last_step`, and a start that was better."""
-        run = self.request.out
-        if fallback := fallback_of(run, self._metadata):
-            return [fallback.reason]
-        best = next(iter(checkpoints.best_of(run)), None)
-        if best is None:
-            return []
-        lines = []
-        if best.step != last_step:
-            lines.append(f"The best checkpoint is that of step {best.step:,}, with {best}. To use it, name {run}@best.")
-        start = next(iter(checkpoints.best_of(run, (0, best.step))), best)
-        if start.step == 0 and start.is_accuracy:  # The features of random weights often have the highest rank.
-            lines.append(f"No checkpoint is better than the weights that the run started from, with {start}.")
-        return lines
+        kept = naming_the_best(self.request.out, self._metadata, step)
+        return FastloadError(f"Stopped at step {step:,}: {problem}. {advice}", *kept)
 
     def _find_balance(self, costs: Costs, checkpoint: Checkpoint | None) -> dict[str, Any]:
         """The ranks' hardware and speeds. On the same hardware the recorded speeds hold, so that resuming is exact."""

@@ -51,6 +51,11 @@ def test_a_run_stands_for_its_last_step_only_if_that_beat_the_start(train, tmp_p
     assert ("@last" in said, "unfinished" in said) == (step != 4, False)
 
 
+def test_under_a_time_budget_the_teachers_momentum_waits_for_the_length(train):
+    run = train([5, 4], changes={"steps": None}, minutes=1000, stop_after=1)
+    assert checkpoints.kept(run, "last").metadata["settings"]["teacher"]["momentum"] == ["auto", 1]
+
+
 def test_the_start_reaches_a_new_machine_through_the_mirror(train, tmp_path):
     train([5, 4, 4, 4], mirror=tmp_path / "mirror", stop_after=3)
     run = train([3], out="other", mirror=tmp_path / "mirror")
