@@ -42,9 +42,9 @@ def fastload(is_multicrop: bool, warm_up: Path, nodes: int = 1) -> Open:
     """A loop over the small file `warm_up` loads the kernels, as importing does for the peers."""
     from fastload import Loader, MultiCrop, Supervised
     from fastload.loader.native import loading
-    from fastload.loader.native.jpeg import baseline
+    from fastload.loader.native.jpeg import decoding
 
-    loading.load([baseline.decode])  # Otherwise a helper process might compile it during the epoch.
+    loading.load([decoding.decode])  # Otherwise a helper process might compile it during the epoch.
     recipe = MultiCrop() if is_multicrop else Supervised()
     options = {"recipe": recipe, "batch_size": BATCH, "num_workers": 1, "rank": 0, "world_size": nodes}
     next(iter(Loader(warm_up, **options)))

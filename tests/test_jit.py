@@ -60,10 +60,10 @@ def test_a_changed_constant_two_imports_away_changes_the_cache_key(tmp_path, mon
 COLD_START = """
 import sys, time, torch, fastload
 from fastload.loader.native import colours, loading
-from fastload.loader.native.jpeg import baseline
+from fastload.loader.native.jpeg import decoding
 loader = fastload.Loader(sys.argv[1], recipe=fastload.CenterCrop(size=24))
 first = next(iter(loader)).images
-while not loading.load_if_ready(baseline.decode):
+while not loading.load_if_ready(decoding.decode):
     time.sleep(0.1)
 assert torch.equal(first, next(iter(loader)).images) and not colours.shift_hue.is_loaded
 """

@@ -8,7 +8,7 @@ import torch
 from fastload import jit
 from fastload.cluster.rank import Warming
 from fastload.loader.native import loading
-from fastload.loader.native.jpeg import baseline
+from fastload.loader.native.jpeg import decoding
 from fastload.loader.order.shuffle import shuffle
 from fastload.runs.preview import contact_sheet
 from fastload.training.advanced_method import AdvancedMethod, RunContext, bind
@@ -41,7 +41,7 @@ def _fill_numbas_cache(request: RunRequest, _local_rank: int) -> None:
         method, data = _open(request)
         assert data.images is not None
         contact_sheet(data.images, method.recipe(), 1)
-        loading.load([baseline.decode] if data.images.image.facts.has_jpegs else [])
+        loading.load([decoding.decode] if data.images.image.facts.has_jpegs else [])
 
 
 def _compile_step(request: RunRequest, node_sizes: tuple[int, int], use_gpus: bool, local_rank: int) -> None:

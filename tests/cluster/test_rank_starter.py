@@ -10,7 +10,7 @@ import pytest
 from fastload import train
 from fastload.cluster.launcher import Launch
 from fastload.loader.native import loading, worker
-from fastload.loader.native.jpeg import baseline
+from fastload.loader.native.jpeg import decoding
 from fastload.training.checks import compiled
 from tests.commands import finished, fork_server_of, free_address, ranks_of, started, wait_until
 
@@ -133,7 +133,7 @@ def test_the_caches_that_are_filled_are_the_loaders(photos, tmp_path, monkeypatc
     monkeypatch.setattr(loading, "load", lambda wanted, later=(): (loaded.extend(wanted), load(wanted, later)))
     monkeypatch.setattr(Launch, "run", lambda *_, warming, **__: warming.fill_caches(0))
     train(photos, config="tiny", batch_size=12, out=tmp_path)
-    assert {worker.serve, baseline.decode} <= set(loaded)
+    assert {worker.serve, decoding.decode} <= set(loaded)
 
 
 def test_a_node_compiles_before_it_makes_a_running_job_pause_and_not_before_the_first_start(start, tmp_path):

@@ -10,7 +10,7 @@ import torch
 from fastload import Beton, CenterCrop, FastloadError, Loader, MultiCrop, convert
 from fastload.loader import log
 from fastload.loader.native import loading, pool
-from fastload.loader.native.jpeg import baseline, library
+from fastload.loader.native.jpeg import decoding, library
 from fastload.loader.native.jpeg.completeness import mark_complete
 from tests.conftest import require
 from tests.loader.fences import fenced
@@ -50,11 +50,11 @@ BROKEN = [without(jpeg(10), QUANTISERS), without(jpeg(11), QUANTISERS, kept=1), 
 
 
 @pytest.mark.parametrize(
-    ("progressive", "has_library", "variable", "warnings"),
+    ("is_unusual", "has_library", "variable", "warnings"),
     [(True, False, "", 1), (False, False, "", 0), (True, True, "", 0), (True, False, "simplejpeg", 0)],
 )
 def test_a_missing_turbojpeg_is_named_once_if_it_is_needed(
-    tmp_path, monkeypatch, caplog, progressive, has_library, variable, warnings
+    tmp_path, monkeypatch, caplog, is_unusual, has_library, variable, warnings
 ):
     if not has_library:
         monkeypatch.setattr(library, "turbojpeg", lambda: None)
@@ -62,8 +62,8 @@ def test_a_missing_turbojpeg_is_named_once_if_it_is_needed(
         pytest.skip("this machine has no TurboJPEG 3")
     monkeypatch.setenv("FASTLOAD_JPEG", variable)
     log.warn_once.cache_clear()
-    loading.load([baseline.decode])
-    path = write_beton(tmp_path / "a.beton", [encoded(picture(0), progressive=progressive)] * 24)
+    loading.load([decoding.decode])
+    path = write_beton(tmp_path / "a.beton", [encoded(picture(0), keep_rgb=is_unusual)] * 24)
     for _ in range(2):
         list(Loader(path, recipe=CenterCrop(size=8), batch_size=4))
     assert ["Install libjpeg-turbo 3" in text and "quality=95" in text for text in caplog.messages] == [True] * warnings

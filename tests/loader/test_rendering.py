@@ -102,7 +102,7 @@ def test_other_vectors_and_simplejpeg_give_the_same_bits(photos, tmp_path, featu
     torch.save(loader := Loader(photos, recipe=recipe, batch_size=53), tmp_path / "loader.pt")
     script = (
         "import torch; from fastload.loader.native.jpeg.library import turbojpeg; assert not turbojpeg();"
-        "from fastload.loader.native import loading, jpeg, simd; loading.load([jpeg.baseline.decode]);"
+        "from fastload.loader.native import loading, jpeg, simd; loading.load([jpeg.decoding.decode]);"
         "assert simd.LANES == 8;"
         "torch.save(next(iter(torch.load('loader.pt', weights_only=False))).images, 'out.pt')"
     )

@@ -47,7 +47,9 @@ def _mean_grey(planes: int, plane_pitch: int, count: int) -> int:
 def blend(pixels: Any, other: Any, factor: float) -> Any:
     """factor × pixels + (1 − factor) × other, rounded down."""
     weight = to_int(factor * (1 << _BLEND_BITS) + 0.5)
-    return simd.narrow(simd.weighted_pair(pixels, other, weight | ((1 << _BLEND_BITS) - weight) << 16) >> _BLEND_BITS)
+    scale = 1 << 16 - _BLEND_BITS
+    difference = simd.lightly_weighted_pair(pixels, other, scale | -scale << 8)
+    return simd.narrow(simd.widen(other) + simd.high_product(difference, weight))
 
 
 @routine
@@ -76,35 +78,48 @@ def blend_with_grey(canvas_address: int, step_address: int) -> int:
 
 
 @inlined
+def _quotient(dividend: Any, factor: float, divisor: Any) -> Any:
+    """dividend × factor ÷ divisor for Shorts, rounded down. A divisor of 0 counts as 1."""
+    scaled = simd.to_floats(simd.widen(dividend)) * factor
+    return simd.to_shorts(simd.to_ints(scaled / simd.to_floats(simd.widen(simd.maximum(divisor, 1)))))
+
+
+@inlined
+def _distance(hue: Any, sixths: int) -> Any:
+    return simd.maximum(hue - 255 * sixths, 255 * sixths - hue)
+
+
+@inlined
 def _channel(value: Any, chroma: Any, share: Any) -> Any:
-    return simd.to_ints(value - chroma * simd.minimum(simd.maximum(share, 0), 1))
+    """value − chroma × share. The first two have eight fractional bits, and `share` is in 255ths."""
+    share = simd.minimum(simd.maximum(share, 0), 255)
+    return simd.narrow(value - simd.unsigned_high_product(chroma, share << 8) >> 8 & 255)
 
 
 @routine
 def shift_hue(canvas_address: int, step_address: int) -> int:
-    """To HSV with 8-bit hue and saturation, and back."""
+    """To HSV with 8-bit hue and saturation, and back. Two short loops are faster than one, as their turns overlap."""
     canvas, step = record(canvas_address, 0, CANVAS), record(step_address, 0, STEP)
     (planes, plane_pitch, count), shift = planes_of(canvas), to_int(step["values"][0])
     for x in range(planes, planes + count, simd.BYTES):
-        reds, greens, blues = simd.load(x), simd.load(x + plane_pitch), simd.load(x + 2 * plane_pitch)
-        new_reds = new_greens = new_blues = reds * 0
-        for bits in range(0, 32, 8):
-            red = simd.to_floats((reds >> bits) & 255)
-            green = simd.to_floats((greens >> bits) & 255)
-            blue = simd.to_floats((blues >> bits) & 255)
-            value = simd.maximum(simd.maximum(red, green), blue)
-            chroma = value - simd.minimum(simd.minimum(red, green), blue)
-            # This is the hue in sixths of a turn, multiplied by the chroma.
-            sixths = simd.where(green == value, blue - red + chroma * 2, red - green + chroma * 4)
-            sixths = simd.where(red == value, green - blue + simd.where(green < blue, chroma * 6, 0), sixths)
-            hue = simd.to_floats((simd.to_ints(sixths * 42.5 / simd.maximum(chroma, 1)) + shift) & 255) * (6 / 255)
-            saturation = simd.to_floats(simd.to_ints(chroma * 255 / simd.maximum(value, 1)))
-            chroma = value * saturation * (1 / 255)
-            value = value + 0.5
-            new_reds = new_reds | (_channel(value, chroma, 2 - simd.magnitude(hue - 3)) << bits)
-            new_greens = new_greens | (_channel(value, chroma, simd.magnitude(hue - 2) - 1) << bits)
-            new_blues = new_blues | (_channel(value, chroma, simd.magnitude(hue - 4) - 1) << bits)
-        simd.store(x, new_reds)
-        simd.store(x + plane_pitch, new_greens)
-        simd.store(x + 2 * plane_pitch, new_blues)
+        red, green = simd.widen(simd.load(x)), simd.widen(simd.load(x + plane_pitch))
+        blue = simd.widen(simd.load(x + 2 * plane_pitch))
+        value = simd.maximum(simd.maximum(red, green), blue)
+        chroma = value - simd.minimum(simd.minimum(red, green), blue)
+        # This is the hue in sixths of a turn, multiplied by the chroma.
+        sixths = simd.where(green == value, blue - red + chroma * 2, red - green + chroma * 4)
+        sixths = simd.where(red == value, green - blue + simd.where(green < blue, chroma * 6, 0), sixths)
+        simd.store(x, simd.narrow(_quotient(sixths, 42.5, chroma)))
+        simd.store(x + plane_pitch, simd.narrow(_quotient(chroma, 255, value)))
+        simd.store(x + 2 * plane_pitch, simd.narrow(value))
+    for x in range(planes, planes + count, simd.BYTES):
+        hue = (simd.widen(simd.load(x)) + shift & 255) * 6  # A sixth of a turn is 255.
+        value = simd.widen(simd.load(x + 2 * plane_pitch))
+        chroma = value * simd.widen(simd.load(x + plane_pitch))
+        # Saturation and share are in 255ths, but are divided by 256. The factor (256 / 255)² makes up for both.
+        chroma = chroma + simd.unsigned_high_product(chroma, 515)
+        value = (value << 8) + 127  # This rounds, and allows for the two products, which were rounded down.
+        simd.store(x, _channel(value, chroma, 510 - _distance(hue, 3)))
+        simd.store(x + plane_pitch, _channel(value, chroma, _distance(hue, 2) - 255))
+        simd.store(x + 2 * plane_pitch, _channel(value, chroma, _distance(hue, 4) - 255))
     return 0

@@ -4,6 +4,7 @@ import numpy as np
 
 from fastload.jit import kernel, routine
 from fastload.loader.augment.plan import EQUALIZE, POSTERIZE, SOLARIZE, STEP
+from fastload.loader.native import simd
 from fastload.loader.native.canvas import CANVAS, planes_of
 from fastload.loader.native.memory import pointer, record, to_int
 
@@ -14,16 +15,17 @@ def change_levels(canvas_address: int, step_address: int) -> int:
     canvas, step = record(canvas_address, 0, CANVAS), record(step_address, 0, STEP)
     (planes, plane_pitch, count), amount = planes_of(canvas), to_int(step["values"][0])
     # Levels below the threshold are raised and masked, and the others inverted or kept.
-    threshold, raised, kept_bits, inverted_bits = 128, amount, 255, 0
+    threshold, raised, kept_bits, is_inverting = 128, amount, 255, False
     if step["kind"] == SOLARIZE:
-        threshold, raised, inverted_bits = amount, 0, 255
+        threshold, raised, is_inverting = amount, 0, True
     elif step["kind"] == POSTERIZE:
-        threshold, raised, kept_bits = 256, 0, 255 << 8 - amount
-    table = pointer(canvas["scratch"], np.uint8)
-    for level in range(256):
-        table[level] = level + raised & kept_bits if level < threshold else level ^ inverted_bits
+        threshold, raised, kept_bits = 256, 0, 255 << 8 - amount & 255
     for channel in range(3):
-        _look_up(planes + channel * plane_pitch, count, canvas["scratch"])
+        plane = planes + channel * plane_pitch
+        for x in range(plane, plane + count, simd.BYTES):
+            levels = simd.widen(simd.load(x))
+            others = 255 - levels if is_inverting else levels
+            simd.store(x, simd.narrow(simd.where(levels < threshold, levels + raised & kept_bits, others)))
     return 0
 
 

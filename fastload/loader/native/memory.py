@@ -5,6 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from fastload.jit import intrinsic
 
@@ -71,6 +72,16 @@ def shift_down(_: Any, bits: Any, count: Any) -> Any:
 
 
 @intrinsic
+def trailing_zeros(_: Any, bits: Any) -> Any:
+    return typed(types.int64(types.int64), lambda builder, bits: builder.cttz(bits, ir.IntType(1)(0)))
+
+
+@intrinsic
+def count_ones(_: Any, bits: Any) -> Any:
+    return typed(types.int64(types.int64), ir.IRBuilder.ctpop)
+
+
+@intrinsic
 def atomic_add(_: Any, address: Any, amount: Any) -> Any:
     """Returns the earlier value. It is also a full memory barrier."""
     signature = types.int64(types.int64, types.int64)
@@ -102,3 +113,11 @@ def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
         builder.call(memcpy, [at(builder, target, _BYTE), at(builder, source, _BYTE), count, ir.IntType(1)(0)])
 
     return typed(types.void(types.int64, types.int64, types.int64), emit)
+
+
+@intrinsic
+def clear_bytes(_: Any, target: Any, count: Any) -> Any:
+    def emit(builder: Any, target: Any, count: Any) -> None:
+        cgutils.memset(builder, at(builder, target, _BYTE), count, 0)
+
+    return typed(types.void(types.int64, types.int64), emit)

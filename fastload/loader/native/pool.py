@@ -15,7 +15,7 @@ from fastload import interrupts
 from fastload.errors import FastloadError
 from fastload.loader.native import worker
 from fastload.loader.native.c_functions import from_zlib, function_address
-from fastload.loader.native.jpeg import baseline, library
+from fastload.loader.native.jpeg import decoding, library
 
 _TICKET = struct.Struct("q")
 FUNCTIONS = {name: function_address(getattr(ctypes.CDLL(None), name)) for name in worker.LIBC}
@@ -147,7 +147,7 @@ class WorkerPool:
 
     def _serve(self) -> None:
         arrays: dict[str, Any] = {name: aligned_bytes(size) for name, size in self._sizes._asdict().items()}
-        arrays |= {"decoder": library.decoder_record(), "request": np.zeros((), baseline.REQUEST)}
+        arrays |= {"decoder": library.decoder_record(), "request": np.zeros((), decoding.REQUEST)}
         values = {"tickets": self._tickets, "reports": self._post_report, **FUNCTIONS}
         state = np.zeros((), worker.WORKER)
         for name, value in (values | {name: address_of(array) for name, array in arrays.items()}).items():

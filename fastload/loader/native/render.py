@@ -64,9 +64,10 @@ def write(canvas_address: int) -> int:
             scale, bias, x = output["scale"][channel], output["bias"][channel], 0
             while x < count:
                 # A batch is larger than the caches, so streaming saves reading each line before it is overwritten.
-                while ((target + 4 * x) % simd.BYTES == 0) & (x + simd.LANES <= count):
-                    simd.stream(target + 4 * x, simd.to_floats(simd.load_widened(plane + x)) * scale + bias)
-                    x += simd.LANES
+                if target + 4 * x & simd.BYTES - 1 == 0:
+                    for _ in range((count - x) // simd.LANES):
+                        simd.stream(target + 4 * x, simd.to_floats(simd.load_widened(plane + x)) * scale + bias)
+                        x += simd.LANES
                 if x < count:
                     pointer(target, np.float32)[x] = np.float32(bytes_[x]) * scale + bias
                     x += 1

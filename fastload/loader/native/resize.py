@@ -20,6 +20,7 @@ from fastload.loader.native.memory import copy_bytes, pointer, record, to_int
 
 BAND = 32
 WEIGHT_BITS = 14
+_HALF = 1 << WEIGHT_BITS - 1
 _COLUMN = 3 * BAND  # One transposed column of pixels takes this many bytes.
 
 
@@ -36,37 +37,38 @@ def scratch_bytes(longest_side: int, height: int, width: int) -> int:
 
 
 @inlined
-def filter_row(
+def _filter_row(
     target: int, source: int, tap_pitch: int, weights: int, weight_pitch: int, pairs: int, length: int
 ) -> None:
-    """target[x] = Σ weight[tap] × source[tap × tap_pitch + x], for `length` bytes rounded up to whole vectors."""
-    x = 0
-    while x < length:
-        sums = simd.filled_sums(simd.element_numbers(), 1 << WEIGHT_BITS - 1)
+    """target[x] = Σ weight[tap] × source[tap × tap_pitch + x], for `length` bytes rounded up to 64."""
+    for x in range(0, length, 64):
+        first = second = simd.filled_sums(simd.element_numbers(), _HALF)
         taps, weight, end = source + x, weights, weights + pairs * weight_pitch
-        while weight != end:
-            sums = sums + simd.weighted_pair(simd.load(taps), simd.load(taps + tap_pitch), pointer(weight, np.int32)[0])
-            taps += 2 * tap_pitch
-            weight += weight_pitch
-        simd.store(target + x, simd.narrow(sums >> WEIGHT_BITS))
-        x += simd.BYTES
+        while True:
+            both = pointer(weight, np.int32)[0]
+            first = first + simd.weighted_pair(simd.load(taps), simd.load(taps + tap_pitch), both)
+            if simd.BYTES == 32:
+                second = second + simd.weighted_pair(simd.load(taps + 32), simd.load(taps + 32 + tap_pitch), both)
+            taps, weight = taps + 2 * tap_pitch, weight + weight_pitch
+            if weight == end:
+                break
+        simd.store(target + x, simd.narrow(first >> WEIGHT_BITS))
+        if simd.BYTES == 32:
+            simd.store(target + x + 32, simd.narrow(second >> WEIGHT_BITS))
 
 
 @inlined
 def _filter_column(target: int, source: int, weights: int, weight_pitch: int, pairs: int) -> None:
-    """`filter_row` for one transposed column, in one loop. Its 96 bytes are vectors of 64 and 32, or three of 32."""
-    half = 1 << WEIGHT_BITS - 1
-    first = second = simd.filled_sums(simd.element_numbers(), half)
-    last = simd.filled_sums(simd.eight_numbers(), half)
-    for pair in range(pairs):
-        taps, weight = source + 2 * _COLUMN * pair, pointer(weights + pair * weight_pitch, np.int32)[0]
-        first = first + simd.weighted_pair(simd.load(taps), simd.load(taps + _COLUMN), weight)
-        if simd.BYTES == 32:
-            second = second + simd.weighted_pair(simd.load(taps + 32), simd.load(taps + 32 + _COLUMN), weight)
-        last = last + simd.weighted_pair(simd.load_eight(taps + 64), simd.load_eight(taps + 64 + _COLUMN), weight)
-    simd.store(target, simd.narrow(first >> WEIGHT_BITS))
-    if simd.BYTES == 32:
-        simd.store(target + 32, simd.narrow(second >> WEIGHT_BITS))
+    """`_filter_row` for one transposed column. The sums of all its 96 bytes would not fit the registers of AVX2."""
+    _filter_row(target, source, _COLUMN, weights, weight_pitch, pairs, 64)
+    last = simd.filled_sums(simd.eight_numbers(), _HALF)
+    taps, weight, end = source + 64, weights, weights + pairs * weight_pitch
+    while True:
+        both = pointer(weight, np.int32)[0]
+        last = last + simd.weighted_pair(simd.load_eight(taps), simd.load_eight(taps + _COLUMN), both)
+        taps, weight = taps + 2 * _COLUMN, weight + weight_pitch
+        if weight == end:
+            break
     simd.store(target + 64, simd.narrow(last >> WEIGHT_BITS))
 
 
@@ -86,12 +88,13 @@ def _axis_filter(
 ) -> tuple[int, int]:
     """Fills int32 rows of `size` rounded up to 8: first taps, pair counts, then the weights pair by pair.
 
-    Taps stay inside [start, end). Returns the table's row pitch and its end.
+    Taps stay inside [start, end). Returns the table's row pitch and its end, after which it leaves junk.
     """
     scale = (end - start) / resized
     stretch = scale if scale > 1 else 1.0
     most_pairs = (math.ceil(4 * stretch + 0.05) + 1) // 2  # The 0.05 allows for float32 rounding of the centres.
     pitch = 4 * round_up(size, 8)
+    table_end = table + round_up((2 + most_pairs) * pitch, 64)
     for output in range(0, size, 8):
         centres = simd.to_floats(simd.eight_numbers()) * scale + (start + (offset + output + 0.5) * scale)
         firsts = simd.maximum(simd.to_ints(centres + (0.5 - 2 * stretch)), math.floor(start))
@@ -104,17 +107,15 @@ def _axis_filter(
         total = distances * 0
         for tap in range(2 * most_pairs):
             total = total + simd.where(tap < counts, _weight(distances + tap / stretch, bilinear), 0)
+            simd.store(table_end + 32 * tap, total)
         # Rounding the running sum keeps the total exact, however many small weights there are.
-        unit = (1 << WEIGHT_BITS) / total
-        running, given, earlier = distances * 0, counts * 0, counts * 0
-        for tap in range(2 * most_pairs):
-            running = running + simd.where(tap < counts, _weight(distances + tap / stretch, bilinear), 0)
-            weight = simd.to_ints(running * unit + 8192.5) - 8192 - given
-            given = given + weight
-            if tap & 1:
-                simd.store(table + (2 + tap // 2) * pitch + 4 * output, (earlier & 0xFFFF) | (weight << 16))
-            earlier = weight
-    return pitch, table + round_up((2 + most_pairs) * pitch, 64)
+        unit, given = (1 << WEIGHT_BITS) / total, counts * 0
+        for pair in range(most_pairs):
+            halfway = simd.to_ints(simd.as_floats(simd.load_eight(table_end + 64 * pair)) * unit + 8192.5) - 8192
+            running = simd.to_ints(simd.as_floats(simd.load_eight(table_end + 64 * pair + 32)) * unit + 8192.5) - 8192
+            simd.store(table + (2 + pair) * pitch + 4 * output, halfway - given & 0xFFFF | running - halfway << 16)
+            given = running
+    return pitch, table_end
 
 
 @routine
@@ -122,7 +123,7 @@ def resize(canvas_address: int, crop_address: int, pixels: int, pitch: int, shri
     """Fills the canvas's planes, and writes up to 32 rows and 32 bytes of junk after each.
 
     `pixels` is where (0, 0) of the RGB image, reduced by `shrink`, is or would be. Only the crop's box is needed,
-    though one more row and a vector more may be read.
+    though one more row and 64 bytes more may be read.
     """
     canvas, crop = record(canvas_address, 0, CANVAS), record(crop_address, 0, GEOMETRY)
     planes, plane_pitch, rows = canvas["planes"], canvas["plane_pitch"], canvas["scratch"]
@@ -148,7 +149,7 @@ def resize(canvas_address: int, crop_address: int, pixels: int, pitch: int, shri
         for row in range(band_rows):
             y = height - 1 - top - row if flip_y else top + row
             source, weights = pixels + first_rows[y] * pitch + 3 * left, rows + 2 * row_pitch + 4 * y
-            filter_row(band + row * band_pitch, source, pitch, weights, row_pitch, to_int(row_pairs[y]), row_bytes)
+            _filter_row(band + row * band_pitch, source, pitch, weights, row_pitch, to_int(row_pairs[y]), row_bytes)
         for x in range(0, row_bytes, 16):
             simd.transpose_tile(transposed + x * BAND, BAND, band + x, band_pitch)
         for x in range(width):

@@ -1,72 +1,35 @@
 """Functions of the vectors in `vectors.py`, for compiled code.
 
-A vector has LANES lanes, which hold BYTES bytes, unless it comes from a function with "eight" in its name. Three
-functions name x86 instructions, because LLVM does not find them by itself; their portable forms give the same bits.
+A register has LANES lanes, which hold BYTES bytes, unless it comes from a function with "eight" in its name.
 """
 
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from fastload.jit import intrinsic
-from fastload.loader.native import vectors
+from fastload.loader.native import instructions, vectors
+from fastload.loader.native.instructions import clamped_to, filled, interleave, joined, size_of, viewed
 from fastload.loader.native.memory import at, typed
-from fastload.loader.native.vectors import FLOATS, I8, I16, I32, I64, INTS, SUMS, choice, operands, shuffle, splat
+from fastload.loader.native.vectors import FLOATS, I8, I32, I64, INTS, SHORTS, Vector, operands, shuffle, splat
 
 LANES, BYTES = vectors.LANES, 4 * vectors.LANES
 minimum, maximum = vectors.minimum, vectors.maximum
-_IS_X86 = "+avx2" in vectors.CPU_FEATURES
-_X86_NAMES = {
-    ("multiply_add", 8): "avx2.pmadd.wd",
-    ("multiply_add", 16): "avx512.pmaddw.d.512",
-    ("pack_ints", 8): "avx2.packssdw",
-    ("pack_ints", 16): "avx512.packssdw.512",
-    ("pack_shorts", 8): "avx2.packuswb",
-    ("pack_shorts", 16): "avx512.packuswb.512",
-}
 
 
 def _row_at(builder: Any, start: Any, pitch: Any, row: int, kind: Any) -> Any:
     return at(builder, builder.add(start, builder.mul(pitch, pitch.type(row))), kind)
 
 
-def _size(value: Any) -> int:
-    """Gives the size of a vector of integers, in bytes."""
-    return value.type.count * value.type.element.width // 8
-
-
-def _viewed(builder: Any, value: Any, element: Any) -> Any:
-    return builder.bitcast(value, ir.VectorType(element, 8 * _size(value) // element.width))
-
-
-def _filled(kind: Any, number: int) -> Any:
-    return ir.Constant(kind, [number] * kind.count)
-
-
-def _x86(builder: Any, name: str, element: Any, *values: Any) -> Any:
-    """The result is as long as each operand, and has that element."""
-    size = _size(values[0])
-    prototype = ir.FunctionType(ir.VectorType(element, 8 * size // element.width), [value.type for value in values])
-    function = cgutils.get_or_insert_function(builder.module, prototype, f"llvm.x86.{_X86_NAMES[name, size // 4]}")
-    return builder.call(function, values)
-
-
-def _clamped(builder: Any, ints: Any, lowest: int, highest: int) -> Any:
-    for symbol, bound in ((">", lowest), ("<", highest)):
-        ints = choice(symbol)[0](builder, ints, _filled(ints.type, bound))
-    return ints
-
-
-def _interleave(builder: Any, first: Any, second: Any, unit_bytes: int) -> list[Any]:
-    """Units of the two in turn, within each part of 16 bytes: from the parts' low halves, then from their high ones."""
-    first, second = (_viewed(builder, value, ir.IntType(8 * unit_bytes)) for value in (first, second))
-    count, per_part = first.type.count, 16 // unit_bytes
-    low = [
-        part + unit + side for part in range(0, count, per_part) for unit in range(per_part // 2) for side in (0, count)
-    ]
-    return [shuffle(builder, first, second, [element + half for element in low]) for half in (0, per_part // 2)]
+def _riffled(builder: Any, rows: list[Any]) -> list[Any]:
+    """The first element of each row, then the second of each, and so on, in as many vectors as there were rows."""
+    count, half = rows[0].type.count, len(rows) // 2
+    riffle = [element + side for element in range(count) for side in (0, count)]
+    for _ in range(half.bit_length()):  # Each round riffles the upper half of the rows into the lower.
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [shuffle(builder, *pair, part) for pair in pairs for part in (riffle[:count], riffle[count:])]
+    return rows
 
 
 def _loading(vector: Any) -> Any:
@@ -85,7 +48,12 @@ def load_eight(_: Any, address: Any) -> Any:
 
 @intrinsic
 def load_floats(_: Any, address: Any) -> Any:
-    return _loading(FLOATS[LANES])
+    return _loading(FLOATS)
+
+
+@intrinsic
+def load_shorts(_: Any, address: Any) -> Any:
+    return _loading(SHORTS)
 
 
 @intrinsic
@@ -126,32 +94,42 @@ def eight_numbers(_: Any) -> Any:
 
 @intrinsic
 def filled_sums(_: Any, like: Any, value: Any) -> Any:
-    """Makes Sums of one value, with as many lanes as the vector `like`."""
-    return typed(SUMS[like.lanes](like, types.int32), lambda builder, _, value: splat(builder, value, 4 * like.lanes))
+    """Makes an int32 of that value for each byte of the vector `like`."""
+    sums = Vector(types.int32, like.lanes, 4)
+    return typed(sums(like, types.int32), lambda builder, _, value: splat(builder, value, sums.llvm.count))
 
 
 @intrinsic
 def to_floats(_: Any, ints: Any) -> Any:
-    return typed(FLOATS[ints.lanes](ints), lambda builder, value: builder.sitofp(value, FLOATS[ints.lanes].llvm))
+    floats = ints.of(types.float32)
+    return typed(floats(ints), lambda builder, value: builder.sitofp(value, floats.llvm))
 
 
 @intrinsic
 def to_ints(_: Any, floats: Any) -> Any:
     """Rounds towards zero."""
-    return typed(INTS[floats.lanes](floats), lambda builder, value: builder.fptosi(value, INTS[floats.lanes].llvm))
+    ints = floats.of(types.int32)
+    return typed(ints(floats), lambda builder, value: builder.fptosi(value, ints.llvm))
+
+
+@intrinsic
+def to_shorts(_: Any, ints: Any) -> Any:
+    """Takes Ints that came from widening, and clamps each element."""
+    return typed(ints.of(types.int16)(ints), lambda builder, value: instructions.narrowed(builder, value, ints.lanes))
 
 
 @intrinsic
 def as_floats(_: Any, ints: Any) -> Any:
     """The same bits, read as floats."""
-    return typed(FLOATS[ints.lanes](ints), lambda builder, value: builder.bitcast(value, FLOATS[ints.lanes].llvm))
+    floats = ints.of(types.float32)
+    return typed(floats(ints), lambda builder, value: builder.bitcast(value, floats.llvm))
 
 
 @intrinsic
 def magnitude(_: Any, floats: Any) -> Any:
     def emit(builder: Any, value: Any) -> Any:
-        ints = INTS[floats.lanes].llvm
-        return builder.bitcast(builder.and_(builder.bitcast(value, ints), _filled(ints, 0x7FFFFFFF)), floats.llvm)
+        ints = floats.of(types.int32).llvm
+        return builder.bitcast(builder.and_(builder.bitcast(value, ints), filled(ints, 0x7FFFFFFF)), floats.llvm)
 
     return typed(floats(floats), emit)
 
@@ -165,87 +143,100 @@ def where(_: Any, flags: Any, chosen: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
+def widen(_: Any, vector: Any) -> Any:
+    """The bytes of Ints become Shorts, and Shorts become Ints. Both are taken as unsigned."""
+    is_shorts = vector.scalar == types.int16
+    result = vector.of(types.int32) if is_shorts else Vector(types.int16, vector.lanes, 4)
+    return typed(
+        result(vector), lambda b, x: instructions.widened(b, x if is_shorts else viewed(b, x, I8), vector.lanes)
+    )
+
+
+@intrinsic
+def narrow(_: Any, vector: Any) -> Any:
+    """Takes Shorts or Ints that came from bytes, and gives bytes again, each clamped to 0–255."""
+
+    def emit(builder: Any, value: Any) -> Any:
+        while value.type.element != I8:
+            value = instructions.narrowed(builder, value, vector.lanes)
+        return viewed(builder, value, I32)
+
+    return typed(INTS[vector.lanes](vector), emit)
+
+
+@intrinsic
 def weighted_pair(_: Any, first: Any, second: Any, weights: Any) -> Any:
-    """first × low + second × high for each byte. `weights` holds low and high as two int16 in one int32."""
-    lanes, sums = first.lanes, SUMS[first.lanes]
+    """first × low + second × high as Ints, for each byte or short. `weights` holds low and high as two int16."""
 
-    def emit(builder: Any, first: Any, second: Any, weights: Any) -> Any:
-        if not _IS_X86:
-            products = []
-            for pixels, weight in ((first, weights), (second, builder.ashr(weights, I32(16)))):
-                factors = builder.sext(splat(builder, builder.trunc(weight, I16), 4 * lanes), sums.llvm)
-                products.append(builder.mul(builder.zext(_viewed(builder, pixels, I8), sums.llvm), factors))
-            return builder.add(*products)
-        factors = _viewed(builder, splat(builder, weights, lanes), I16)
-        quarters = [
-            _x86(builder, "multiply_add", I32, _viewed(builder, shorts, I16), factors)
-            for pairs in _interleave(builder, first, second, 1)
-            for shorts in _interleave(builder, pairs, ir.Constant(pairs.type, None), 1)
-        ]
-        halves = [shuffle(builder, quarters[start], quarters[start + 1], range(2 * lanes)) for start in (0, 2)]
-        return shuffle(builder, halves[0], halves[1], range(4 * lanes))
+    def emit(builder: Any, *values: Any) -> Any:
+        if first.scalar == types.int16:
+            return instructions.weighted_sum(builder, values[0], values[1], values[2], first.lanes)
+        pair = viewed(builder, values[0], I8), viewed(builder, values[1], I8)
+        return instructions.weighted_sum_of_bytes(builder, *pair, values[2], first.lanes)
 
+    sums = first.of(types.int32) if first.scalar == types.int16 else Vector(types.int32, first.lanes, 4)
     return typed(sums(first, first, types.int32), emit)
 
 
 @intrinsic
-def narrow(_: Any, sums: Any) -> Any:
-    """Bytes, each clamped to 0–255."""
-    lanes = sums.lanes
-
-    def emit(builder: Any, value: Any) -> Any:
-        if not _IS_X86:
-            return _viewed(builder, builder.trunc(_clamped(builder, value, 0, 255), ir.VectorType(I8, 4 * lanes)), I32)
-        quarters = [shuffle(builder, value, value, range(lanes * part, lanes * (part + 1))) for part in range(4)]
-        halves = [_x86(builder, "pack_ints", I16, *quarters[start : start + 2]) for start in (0, 2)]
-        return _viewed(builder, _x86(builder, "pack_shorts", I8, *halves), I32)
-
-    return typed(INTS[lanes](sums), emit)
-
-
-@intrinsic
-def multiply_shorts(_: Any, first: Any, second: Any) -> Any:
-    """Each element holds two int16. Products wrap around."""
+def lightly_weighted_pair(_: Any, first: Any, second: Any, weights: Any) -> Any:
+    """first × low + second × high for each byte, which must fit Shorts. `weights` holds low and high as two int8."""
 
     def emit(builder: Any, *values: Any) -> Any:
-        return _viewed(builder, builder.mul(*(_viewed(builder, value, I16) for value in values)), I32)
+        pair = viewed(builder, values[0], I8), viewed(builder, values[1], I8)
+        return instructions.weighted_sum(builder, *pair, values[2], first.lanes)
 
-    return typed(first(first, first), emit)
-
-
-@intrinsic
-def weighted_shorts(_: Any, pairs: Any, weights: Any) -> Any:
-    """Each element of `pairs` holds two int16, and so does `weights`. The result is the sum of their two products."""
-    count = 2 * pairs.lanes
-
-    def emit(builder: Any, value: Any, weights: Any) -> Any:
-        shorts = [_viewed(builder, vector, I16) for vector in (value, splat(builder, weights, pairs.lanes))]
-        if _IS_X86:
-            return _x86(builder, "multiply_add", I32, *shorts)
-        products = builder.mul(*(builder.sext(vector, ir.VectorType(I32, count)) for vector in shorts))
-        return builder.add(*(shuffle(builder, products, products, range(first, count, 2)) for first in (0, 1)))
-
-    return typed(pairs(pairs, types.int32), emit)
+    return typed(Vector(types.int16, first.lanes, 4)(first, first, types.int16), emit)
 
 
-def _narrowing_store(ints: Any, element: Any, lowest: int, highest: int) -> Any:
-    def emit(builder: Any, address: Any, value: Any) -> None:
-        narrowed = builder.trunc(_clamped(builder, value, lowest, highest), ir.VectorType(element, ints.lanes))
-        builder.store(narrowed, at(builder, address, narrowed.type), align=1)
+def _high_product(shorts: Any, factor: Any, is_signed: bool) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        first, second = operands(context, builder, shorts, signature.args, values)
+        return instructions.high_product(builder, first, second, shorts.lanes, is_signed)
 
-    return typed(types.void(types.int64, ints), emit)
+    return shorts(shorts, factor), generate
 
 
 @intrinsic
-def store_as_shorts(_: Any, address: Any, ints: Any) -> Any:
-    """Each element is clamped to an int16."""
-    return _narrowing_store(ints, I16, -(2**15), 2**15 - 1)
+def high_product(_: Any, shorts: Any, factor: Any) -> Any:
+    """shorts × factor >> 16."""
+    return _high_product(shorts, factor, is_signed=True)
 
 
 @intrinsic
-def store_as_bytes(_: Any, address: Any, ints: Any) -> Any:
+def unsigned_high_product(_: Any, shorts: Any, factor: Any) -> Any:
+    """shorts × factor >> 16, where both run from 0 to 65535."""
+    return _high_product(shorts, factor, is_signed=False)
+
+
+@intrinsic
+def store_as_bytes(_: Any, address: Any, vector: Any) -> Any:
     """Each element is clamped to 0–255."""
-    return _narrowing_store(ints, I8, 0, 255)
+
+    def emit(builder: Any, address: Any, value: Any) -> None:
+        value = clamped_to(builder, value, 8)
+        builder.store(value, at(builder, address, value.type), align=1)
+
+    return typed(types.void(types.int64, vector), emit)
+
+
+@intrinsic
+def store_columns(_: Any, address: Any, source: Any, count: Any) -> Any:
+    """Of `count` Shorts at `source`, stores the first element of each as a clamped byte, then the second, and so on.
+
+    `count` is the literal 2, 4 or 8.
+    """
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def emit(builder: Any, address: Any, source: Any, _: Any) -> None:
+        places = (_row_at(builder, source, I64(BYTES), row, SHORTS.llvm) for row in range(count.literal_value))
+        rows = [builder.load(place, align=1) for place in places]
+        pairs = [instructions.byte_pairs(builder, rows[row], rows[row + 1], LANES) for row in range(0, len(rows), 2)]
+        for row, value in enumerate(_riffled(builder, pairs)):
+            builder.store(value, _row_at(builder, address, I64(BYTES), row, value.type), align=1)
+
+    return typed(types.void(types.int64, types.int64, count), emit)
 
 
 @intrinsic
@@ -254,9 +245,8 @@ def store_interleaved(_: Any, address: Any, parts: Any) -> Any:
     count = len(parts)
 
     def emit(builder: Any, address: Any, values: Any) -> None:
-        four = [_viewed(builder, builder.extract_value(values, part % count), I8) for part in range(4)]
-        front, back = (shuffle(builder, four[first], four[first + 1], range(2 * BYTES)) for first in (0, 2))
-        mixed = shuffle(builder, front, back, [BYTES * part + byte for byte in range(BYTES) for part in range(count)])
+        four = joined(builder, [viewed(builder, builder.extract_value(values, part % count), I8) for part in range(4)])
+        mixed = shuffle(builder, four, four, [BYTES * part + byte for byte in range(BYTES) for part in range(count)])
         builder.store(mixed, at(builder, address, mixed.type), align=1)
 
     return typed(types.void(types.int64, parts), emit)
@@ -267,8 +257,8 @@ def bytes_before_255(_: Any, ints: Any) -> Any:
     """The place of the first byte that is 255, or the number of bytes if none is."""
 
     def emit(builder: Any, value: Any) -> Any:
-        value = _viewed(builder, value, I8)
-        flags = builder.bitcast(builder.icmp_unsigned("==", value, _filled(value.type, 255)), ir.IntType(_size(value)))
+        value = viewed(builder, value, I8)
+        flags = builder.bitcast(builder.icmp_unsigned("==", value, filled(value.type, 255)), ir.IntType(size_of(value)))
         return builder.zext(builder.cttz(flags, ir.IntType(1)(0)), I64)
 
     return typed(types.int64(ints), emit)
@@ -299,7 +289,7 @@ def transpose_tile(_: Any, target: Any, target_pitch: Any, source: Any, source_p
         # Interleaving neighbours four times, in ever larger units, transposes rows whose numbers are bit-reversed.
         rows = [shuffle(builder, half(row), half(row + 16), range(32)) for row in range(16)]
         for unit_bytes in (1, 2, 4, 8):
-            pairs = [_interleave(builder, rows[row], rows[row + 1], unit_bytes) for row in range(0, 16, 2)]
+            pairs = [interleave(builder, rows[row], rows[row + 1], unit_bytes) for row in range(0, 16, 2)]
             rows = [low for low, _ in pairs] + [high for _, high in pairs]
         for row in range(16):
             value = rows[int(f"{row:04b}"[::-1], 2)]
@@ -313,14 +303,9 @@ def transpose_floats(_: Any, target: Any, target_pitch: Any, source: Any, source
     """LANES rows of LANES floats, stored from the first row to the last."""
 
     def emit(builder: Any, target: Any, target_pitch: Any, source: Any, source_pitch: Any) -> None:
-        floats, half = FLOATS[LANES].llvm, LANES // 2
+        floats = FLOATS.llvm
         rows = [builder.load(_row_at(builder, source, source_pitch, row, floats), align=1) for row in range(LANES)]
-        # Each round riffles the upper half of the rows into the lower. log2(LANES) of them transpose.
-        riffle = [lane + side for lane in range(LANES) for side in (0, LANES)]
-        for _ in range(half.bit_length()):
-            pairs = zip(rows[:half], rows[half:], strict=True)
-            rows = [shuffle(builder, *pair, part) for pair in pairs for part in (riffle[:LANES], riffle[LANES:])]
-        for row, value in enumerate(rows):
+        for row, value in enumerate(_riffled(builder, rows)):
             builder.store(value, _row_at(builder, target, target_pitch, row, floats), align=1)
 
     return typed(types.void(*[types.int64] * 4), emit)

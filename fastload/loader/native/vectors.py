@@ -2,9 +2,10 @@
 
     Ints    int32 elements; also the container of four times as many bytes
     Floats  float32 elements
-    Sums    an int32 for each byte of an Ints, in an order that only `weighted_pair` and `narrow` know
+    Shorts  int16 elements, whose arithmetic wraps around
 
-Each comes with 8 lanes, or with 16 where the CPU has AVX-512. Operators work element by element, and a scalar operand
+A register has 8 lanes of 32 bits, or 16 where the CPU has AVX-512. Widening keeps the number of elements, so its result
+fills several registers, in an order that only narrowing undoes. Operators work element by element, and a scalar operand
 stands for all elements.
 """
 
@@ -21,12 +22,18 @@ _CHOSEN_FEATURES = numba.config.CPU_FEATURES
 CPU_FEATURES = binding.get_host_cpu_features().flatten() if _CHOSEN_FEATURES is None else _CHOSEN_FEATURES
 LANES = 16 if "+avx512bw" in CPU_FEATURES else 8
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+_ELEMENTS = {types.boolean: ir.IntType(1), types.int16: I16, types.int32: I32, types.float32: ir.FloatType()}
 
 
 class Vector(types.Type):  # type: ignore[misc]
-    def __init__(self, name: str, lanes: int, scalar: Any, element: Any, per_lane: int = 1) -> None:
-        self.lanes, self.scalar, self.llvm = lanes, scalar, ir.VectorType(element, lanes * per_lane)
-        super().__init__(f"{name}{lanes}")
+    def __init__(self, scalar: Any, lanes: int, per_lane: int = 1) -> None:
+        self.scalar, self.lanes, self.per_lane = scalar, lanes, per_lane
+        self.llvm = ir.VectorType(_ELEMENTS[scalar], lanes * per_lane)
+        super().__init__(f"{scalar}x{lanes}x{per_lane}")
+
+    def of(self, scalar: Any) -> "Vector":
+        """Gives the type with as many elements of another kind."""
+        return Vector(scalar, self.lanes, self.per_lane)
 
 
 @register_model(Vector)
@@ -35,10 +42,8 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, vector, vector.llvm)
 
 
-INTS = {lanes: Vector("Ints", lanes, types.int32, I32) for lanes in (8, 16)}
-FLOATS = {lanes: Vector("Floats", lanes, types.float32, ir.FloatType()) for lanes in (8, 16)}
-SUMS = {lanes: Vector("Sums", lanes, types.int32, I32, 4) for lanes in (8, 16)}
-_FLAGS = {lanes: Vector("Flags", lanes, types.boolean, ir.IntType(1)) for lanes in (8, 16)}
+INTS = {lanes: Vector(types.int32, lanes) for lanes in (8, 16)}
+FLOATS, SHORTS = Vector(types.float32, LANES), Vector(types.int16, LANES, 2)
 
 
 def shuffle(builder: Any, first: Any, second: Any, elements: Sequence[int]) -> Any:
@@ -72,7 +77,7 @@ def _define(function: Any, on_ints: Any, on_floats: Any, gives_flags: bool = Fal
 
     def result_of(left: Any, right: Any) -> Any:
         vector = vector_of(left, right)
-        return _FLAGS[vector.lanes] if vector and gives_flags else vector
+        return vector.of(types.boolean) if vector and gives_flags else vector
 
     type_callable(function)(lambda _: result_of)
     for kinds in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):

@@ -17,7 +17,7 @@ from fastload.jit import inlined, kernel, routine
 from fastload.loader.augment.plan import GEOMETRY
 from fastload.loader.native.canvas import OUTPUT
 from fastload.loader.native.jpeg import library
-from fastload.loader.native.jpeg.baseline import REQUEST
+from fastload.loader.native.jpeg.decoding import REQUEST
 from fastload.loader.native.memory import atomic_add, call, copy_bytes, pointer, record
 
 READ, DECODE, RENDER = range(3)  # A task's work ends after one of these stages.
@@ -38,7 +38,7 @@ SAMPLE = np.dtype(
 # Workers change these atomically. The last counts the JPEGs that our own decoder left to the library.
 COUNTERS = ("claimed", "tickets_left", "read_ns", "decode_ns", "render_ns", "cpu_ns", "unusual_jpegs")
 # `view_targets` points to the address of each view's block of crops, one for each sample. `own_decoder` is the
-# address of `baseline.decode`, or 0 while that is being compiled.
+# address of `decoding.decode`, or 0 while that is being compiled.
 TASK = np.dtype(
     [(name, "i8") for name in (*COUNTERS, "last_stage", "count", "samples", "views", "plan", "crop_bytes")]
     + [(name, "i8") for name in ("view_targets", "output", "own_decoder")]

@@ -22,7 +22,7 @@ from fastload.loader.native.bands import render as band_render
 from fastload.loader.native.bands import unpacking
 from fastload.loader.native.c_functions import from_zstd
 from fastload.loader.native.canvas import BAND
-from fastload.loader.native.jpeg import baseline
+from fastload.loader.native.jpeg import decoding
 from fastload.loader.native.pool import ScratchSizes, address_of
 from fastload.loader.outputs.base import Output, Records
 
@@ -119,7 +119,7 @@ class RgbOutput(ImageOutput):
         return ScratchSizes(
             stored=longest_file + _READ_BEYOND,
             pixels=3 * (self.column.facts.most_pixels + 2 * longest_side) + _READ_BEYOND,
-            scratch=max(baseline.scratch_bytes(longest_side, longest_file), *for_crops),
+            scratch=max(decoding.scratch_bytes(longest_side, self.column.facts.most_pixels, longest_file), *for_crops),
         )
 
     def routines(self) -> list[Routine]:

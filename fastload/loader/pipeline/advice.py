@@ -25,8 +25,8 @@ def warn_if_turbojpeg_is_missed(total: Work, images: int) -> None:
     is_needed = total.unusual_jpegs >= max(_FEWEST_UNUSUAL_JPEGS, _LEAST_UNUSUAL_SHARE * images)
     if is_needed and not (library.turbojpeg() or library.is_turned_off()):
         log.warn_once_per_node(
-            "Warning: libturbojpeg 3 was not found, so simplejpeg decodes the data's progressive and other unusual "
-            "JPEGs. It takes the GIL for each, which slows loading beside other Python code. Install libjpeg-turbo 3 "
+            "Warning: libturbojpeg 3 was not found, so simplejpeg decodes the data's unusual JPEGs, such as CMYK "
+            "ones. It takes the GIL for each, which slows loading beside other Python code. Install libjpeg-turbo 3 "
             f"or later, or convert with {option('quality', 95)}, which encodes them anew as the usual kind."
         )
 

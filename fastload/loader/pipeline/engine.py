@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fastload.loader.augment.operations.cropping import draw_boxes
 from fastload.loader.augment.plan import GEOMETRY
 from fastload.loader.native import loading, worker
-from fastload.loader.native.jpeg import baseline
+from fastload.loader.native.jpeg import decoding
 from fastload.loader.native.pool import ScratchSizes, Task, WorkerPool
 from fastload.loader.order.shuffle import shuffle
 from fastload.loader.outputs.base import Output
@@ -61,7 +61,7 @@ class NativeEngine:
     def set_workers(self, count: int) -> None:
         """Starts the engine if it is stopped."""
         if not self._records:
-            loading.load(self._routines, later=[baseline.decode] if self._has_jpegs else [])
+            loading.load(self._routines, later=[decoding.decode] if self._has_jpegs else [])
             self._records = {output: output.native_record() for output in self._buffers}
         self._pool = self._pool or WorkerPool(self._sizes)
         self._pool.resize(count)
@@ -102,7 +102,7 @@ class NativeEngine:
     def _post(self, task: Task) -> None:
         assert self._pool is not None
         if self._has_jpegs:
-            task.record["own_decoder"] = loading.load_if_ready(baseline.decode)
+            task.record["own_decoder"] = loading.load_if_ready(decoding.decode)
         self._pool.submit(task)
 
     def stop(self) -> None:

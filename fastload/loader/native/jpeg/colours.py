@@ -8,12 +8,10 @@ from fastload.loader.native.memory import copy_bytes, pointer, record
 
 RING_ROWS = 32  # A plane holds this many rows, two of the tallest units. Row y lies at y modulo that.
 # The three planes lie one after the other, followed by three spare rows. All sizes are after shrinking. Chroma has
-# half the columns if `wide` is 1, and half the rows if `tall` is 1. Only the columns from `left` to `right` are needed.
+# half the columns if `wide` is 1, and half the rows if `tall` is 1. Only the box from `left` to `bottom` is needed.
 PLANES = np.dtype(
-    [
-        (name, "i8")
-        for name in ("start", "pitch", "is_grey", "wide", "tall", "width", "height", "left", "right", "pixels")
-    ]
+    [(name, "i8") for name in ("start", "pitch", "is_grey", "wide", "tall", "width", "height", "pixels")]
+    + [(name, "i8") for name in ("left", "top", "right", "bottom")]
 )
 
 
@@ -48,9 +46,9 @@ def _widen(target: int, near: int, far: int, left: int, count: int, width: int, 
         samples = pointer(far if row else near, np.uint8)
         samples[-1], samples[last + 1] = samples[0], samples[last]
     for x in range(left // 2, (left + count + 1) // 2, simd.BYTES):
-        centre = simd.weighted_pair(simd.load(near + x), simd.load(far + x), 9 | 3 << 16)
-        before = simd.weighted_pair(simd.load(near + x - 1), simd.load(far + x - 1), 3 | 1 << 16)
-        after = simd.weighted_pair(simd.load(near + x + 1), simd.load(far + x + 1), 3 | 1 << 16)
+        centre = simd.lightly_weighted_pair(simd.load(near + x), simd.load(far + x), 9 | 3 << 8)
+        before = simd.lightly_weighted_pair(simd.load(near + x - 1), simd.load(far + x - 1), 3 | 1 << 8)
+        after = simd.lightly_weighted_pair(simd.load(near + x + 1), simd.load(far + x + 1), 3 | 1 << 8)
         # The two pixels round in turn down and up, so that neither way is favoured.
         even, odd = centre + before + (8 if tall else 4), centre + after + (7 if tall else 8)
         simd.store_interleaved(target + 2 * x - left, (simd.narrow(even >> 4), simd.narrow(odd >> 4)))
@@ -60,14 +58,12 @@ def _widen(target: int, near: int, far: int, left: int, count: int, width: int, 
 def _to_rgb(target: int, luma: int, blue: int, red: int, count: int, is_grey: int, spare: int) -> None:
     """Writes exactly `count` pixels. JFIF's factors are in 16-bit fixed point, less what does not fit in an int16."""
     for x in range(0, count, simd.BYTES):
-        reds = greens = blues = y = simd.load(luma + x)
+        reds = greens = blues = simd.load(luma + x)
         if not is_grey:
-            cb, cr = simd.load(blue + x), simd.load(red + x)
-            fraction = simd.weighted_pair(cb, cr, 26345 << 16) + (32768 - 128 * 91881) >> 16
-            reds = simd.narrow(simd.weighted_pair(y, cr, 1 | 1 << 16) + fraction)
-            fraction = simd.weighted_pair(cb, cr, -22554 & 0xFFFF | 18734 << 16) + (32768 + 128 * 69356) >> 16
-            greens = simd.narrow(simd.weighted_pair(y, cr, 1 | -1 << 16) + fraction)
-            fraction = simd.weighted_pair(cb, cr, -14942 & 0xFFFF) + (32768 - 128 * 116130) >> 16
-            blues = simd.narrow(simd.weighted_pair(y, cb, 1 | 2 << 16) + fraction)
+            y, cb, cr = simd.widen(reds), simd.widen(simd.load(blue + x)) - 128, simd.widen(simd.load(red + x)) - 128
+            reds = simd.narrow(y + cr + (simd.high_product(cr * 2, 26345) + 1 >> 1))
+            blues = simd.narrow(y + cb * 2 + (simd.high_product(cb * 2, -14942) + 1 >> 1))
+            fraction = simd.weighted_pair(cb, cr, -22554 & 0xFFFF | 18734 << 16) + 32768 >> 16
+            greens = simd.narrow(y - cr + simd.to_shorts(fraction))
         simd.store_interleaved(target + 3 * x if x + simd.BYTES <= count else spare, (reds, greens, blues))
     copy_bytes(target + 3 * (count & -simd.BYTES), spare, 3 * (count % simd.BYTES))

@@ -1,12 +1,20 @@
-"""The inverse cosine transform, as two products of small integer matrices."""
+"""The inverse cosine transform, for a group of neighbouring blocks at once.
+
+A group has a vector for each coefficient, in the file's zigzag order, and each block has one element of every vector.
+So neither reading the codes nor the two passes have to put anything in another order.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from fastload.jit import inlined
+from fastload.jit import inlined, routine
 from fastload.loader.native import simd
 from fastload.loader.native.memory import pointer
+
+GROUP_BLOCKS = simd.BYTES // 2
+GROUP_BYTES = 65 * simd.BYTES  # The last vector takes what is written beyond a block's end.
+WORK_BYTES = 64 * simd.BYTES
 
 # Row x holds what each of the eight frequencies adds to pixel x. These are the integers that libjpeg's accurate
 # transforms amount to, for results of 1, 2, 4 and 8 pixels. The second half of the pixels mirrors the first.
@@ -24,39 +32,59 @@ _HALF_TRANSFORMS = {
 
 
 def _packed_transforms() -> Any:
-    """(side, pair of frequencies, pixel) of two int16. They are negated, because only -32768 fits in 16 bits."""
-    transforms = np.zeros((9, 8, 8), np.int16)
+    """(side, pixel, pair of frequencies) of two int16. They are negated, because only -32768 fits in 16 bits."""
+    transforms = np.zeros((9, 4, 8), np.int16)
     for side, half in _HALF_TRANSFORMS.items():
-        mirrored = np.array(half[::-1]) * (-1) ** np.arange(8)
-        transforms[side, :side] = -np.concatenate([half, mirrored])[:side]
-    return transforms.view(np.int32).transpose(0, 2, 1).copy()
+        transforms[side, : len(half)] = -np.array(half)[:, [0, 2, 4, 6, 1, 3, 5, 7]]
+    return transforms.view(np.int32)
 
 
-TRANSFORMS = _packed_transforms()
+def _places() -> Any:
+    """Gives 8 × row + column for each coefficient, in zigzag order."""
+    cells = [(row, column) for row in range(8) for column in range(8)]
+    cells.sort(key=lambda cell: (sum(cell), cell[0] if sum(cell) % 2 else cell[1]))
+    return np.array([8 * row + column for row, column in cells], np.uint8)
 
 
-@inlined
-def transform(target: int, pitch: int, side: int, block: int, quantiser: int, halfway: int) -> None:
-    """Writes side × side pixels, each row padded with junk to 8 bytes. `halfway` takes the result of the first pass."""
-    weights = TRANSFORMS.ctypes.data + 128 * side
+_TRANSFORMS, _PLACES = _packed_transforms(), _places()
+
+
+@routine
+def transform(target: int, pitch: int, side: int, group: int, quantiser: int, work: int) -> int:
+    """Writes side × side pixels for each block of the group, and clears it. `quantiser` points to 64 int16."""
+    for k in range(64):
+        coefficients = simd.load_shorts(group + k * simd.BYTES) * pointer(quantiser, np.int16)[k]
+        simd.store(work + pointer(_PLACES.ctypes.data, np.uint8)[k] * simd.BYTES, coefficients)
+        simd.store(group + k * simd.BYTES, coefficients * 0)
     extra_bits = (side == 4) + 2 * (side == 2)
-    first = simd.multiply_shorts(simd.load_eight(block), simd.load_eight(quantiser))
-    second = simd.multiply_shorts(simd.load_eight(block + 32), simd.load_eight(quantiser + 32))
-    third = simd.multiply_shorts(simd.load_eight(block + 64), simd.load_eight(quantiser + 64))
-    fourth = simd.multiply_shorts(simd.load_eight(block + 96), simd.load_eight(quantiser + 96))
+    for column in range(8):
+        _to_pixels(work + column * simd.BYTES, 8 * simd.BYTES, side, 1024 << extra_bits, 11 + extra_bits)
     for row in range(side):
-        sums = _weighted_sum(first, second, third, fourth, weights + 4 * row, 8)
-        simd.store_as_shorts(halfway + 16 * row, (1024 << extra_bits) - sums >> 11 + extra_bits)
-    first, second = simd.load_eight(weights), simd.load_eight(weights + 32)
-    third, fourth = simd.load_eight(weights + 64), simd.load_eight(weights + 96)
-    for row in range(side):
-        sums = _weighted_sum(first, second, third, fourth, halfway + 16 * row, 1)
         # The constant rounds, and adds the 128 that the encoder took away.
-        simd.store_as_bytes(target + row * pitch, (257 << 17 + extra_bits) - sums >> 18 + extra_bits)
+        _to_pixels(work + 8 * row * simd.BYTES, simd.BYTES, side, 257 << 17 + extra_bits, 18 + extra_bits)
+    for row in range(side):
+        pixels, source = target + row * pitch, work + 8 * row * simd.BYTES
+        if side == 8:
+            simd.store_columns(pixels, source, 8)
+        elif side == 4:
+            simd.store_columns(pixels, source, 4)
+        elif side == 2:
+            simd.store_columns(pixels, source, 2)
+        else:
+            simd.store_as_bytes(pixels, simd.load_shorts(source))
+    return 0
 
 
 @inlined
-def _weighted_sum(first: Any, second: Any, third: Any, fourth: Any, address: int, stride: int) -> Any:
-    pairs = pointer(address, np.int32)
-    front = simd.weighted_shorts(first, pairs[0]) + simd.weighted_shorts(second, pairs[stride])
-    return front + simd.weighted_shorts(third, pairs[2 * stride]) + simd.weighted_shorts(fourth, pairs[3 * stride])
+def _to_pixels(start: int, stride: int, side: int, addend: int, shift: int) -> None:
+    """Replaces eight vectors of frequencies with `side` of pixels. Odd frequencies change sign in the mirrored half."""
+    f0, f1 = simd.load_shorts(start), simd.load_shorts(start + stride)
+    f2, f3 = simd.load_shorts(start + 2 * stride), simd.load_shorts(start + 3 * stride)
+    f4, f5 = simd.load_shorts(start + 4 * stride), simd.load_shorts(start + 5 * stride)
+    f6, f7 = simd.load_shorts(start + 6 * stride), simd.load_shorts(start + 7 * stride)
+    for x in range(side + 1 >> 1):
+        weights = pointer(_TRANSFORMS.ctypes.data + 64 * side + 16 * x, np.int32)
+        even = addend - simd.weighted_pair(f0, f2, weights[0]) - simd.weighted_pair(f4, f6, weights[1])
+        odd = simd.weighted_pair(f1, f3, weights[2]) + simd.weighted_pair(f5, f7, weights[3])
+        simd.store(start + x * stride, simd.to_shorts(even - odd >> shift))
+        simd.store(start + (side - 1 - x) * stride, simd.to_shorts(even + odd >> shift))

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from fastload.jit import inlined, kernel
+from fastload.jit import inlined, kernel, routine
 from fastload.loader.native import simd
 from fastload.loader.native.memory import byte_at, load_big_endian, pointer, record, shift_down, to_int
 
 _LOOKUP_BITS, _MOST_VALUE_BITS = 10, 11
 _LOOKUPS = 1 << _LOOKUP_BITS
 # A symbol moves on in the block by its zeros and its value. These two moves end the block: the first as it should, and
-# the second at a place that marks it as damaged.
-_END_OF_BLOCK, _INVALID = 128, 65
+# the second at a place that marks it as damaged. The first is raised by the symbol's zeros, which in a progressive scan
+# say how many bits the number of ended blocks has.
+END_OF_BLOCK, _INVALID = 128, 65
 # `singles` and `pairs` are indexed by the next _LOOKUP_BITS bits.
 #   An entry of `singles` has the symbol's length in bits (byte 0), its move (byte 1), and a mask of as many ones as its
 #   value has bits (bytes 2 and 3). It is 0 where the code is longer than the lookup.
@@ -29,28 +30,18 @@ HUFFMAN = np.dtype(
 )
 
 
-def _places() -> Any:
-    """Where in a block each coefficient goes, in the file's zigzag order. Place 64 takes what lies beyond the block.
-
-    Two neighbouring rows are interleaved, as the inverse transform wants them.
-    """
-    cells = [(row, column) for row in range(8) for column in range(8)]
-    cells.sort(key=lambda cell: (sum(cell), cell[0] if sum(cell) % 2 else cell[1]))
-    return np.array([row // 2 * 16 + column * 2 + row % 2 for row, column in cells] + [64] * 128, np.uint8)
-
-
 def _values() -> Any:
     """The value of some bits, at the index of those bits plus their mask. It is negative if the first bit is 0."""
     masks = [(1 << count) - 1 for count in range(_MOST_VALUE_BITS + 1)]
     return np.array([bits - mask if 2 * bits < mask else bits for mask in masks for bits in range(mask + 1)], np.int16)
 
 
-PLACES, _VALUES = _places(), _values()
+_VALUES = _values()
 
 
 @kernel
 def read_table(address: int, start: int, end: int, is_ac: int) -> int:
-    """Fills a HUFFMAN. Returns where its description in the file ends, which is beyond `end` if it is not valid."""
+    """Fills a HUFFMAN but for its pairs. Returns where its description ends, which is beyond `end` if it is invalid."""
     table, symbols = record(address, 0, HUFFMAN), start + 16
     singles = pointer(address + 8 * _LOOKUPS, np.int32)
     code = count = filled = 0
@@ -65,7 +56,7 @@ def read_table(address: int, start: int, end: int, is_ac: int) -> int:
             zeros, bits = byte_at(symbols + number) >> 4, byte_at(symbols + number) & 15
             if (bits > _MOST_VALUE_BITS) | (zeros > 15 * is_ac):
                 return end + 1
-            move = _END_OF_BLOCK if is_ac & (bits == 0) & (zeros < 15) else zeros + 1
+            move = END_OF_BLOCK + zeros if is_ac & (bits == 0) & (zeros < 15) else zeros + 1
             table["entries"][number] = entry = length + bits | move << 8 | (1 << bits) - 1 << 16
             for _ in range(_LOOKUPS >> length):
                 singles[filled] = entry
@@ -75,9 +66,20 @@ def read_table(address: int, start: int, end: int, is_ac: int) -> int:
         code *= 2
     for index in range(filled, _LOOKUPS):
         singles[index] = 0
-    for index in range(_LOOKUPS * is_ac):
-        pointer(address, np.int64)[index] = _pair(singles, index)
     return symbols + count
+
+
+@routine
+def add_pairs(address: int) -> int:
+    for index in range(_LOOKUPS):
+        pointer(address, np.int64)[index] = _pair(pointer(address + 8 * _LOOKUPS, np.int32), index)
+    return 0
+
+
+@inlined
+def _alone(single: int) -> int:
+    """Makes an entry of `pairs` from one of `singles`."""
+    return single - 256 | 1 << 32
 
 
 @inlined
@@ -89,8 +91,8 @@ def _pair(singles: Any, index: int) -> int:
     second = to_int(singles[index << length & _LOOKUPS - 1])
     # The second symbol may reach beyond the lookup, but only with its value.
     overhangs = 1 << length + (second & 255) > (second >> 16) + 1 << _LOOKUP_BITS
-    if (move == _END_OF_BLOCK) | (second == 0) | overhangs:
-        return first - 256 | 1 << 32
+    if (move >= END_OF_BLOCK) | (second == 0) | overhangs:
+        return _alone(first)
     value = to_int(_VALUES[np.uint64((index >> _LOOKUP_BITS - length & mask) + mask)])
     return second + length | move << 32 | value << 48
 
@@ -114,36 +116,52 @@ def unstuff(target: int, source: int, end: int) -> tuple[int, int]:
 
 
 @inlined
-def read_block(block: int, dc: int, ac: int, position: int) -> int:
-    """Decodes coefficients into a block of zeros. Returns the next block's position, or 0 if this one is damaged.
+def read_block(block: int, dc: int, ac: int, position: int, bits: int) -> tuple[int, int]:
+    """Decodes coefficients into a block of zeros. Returns the next block's position, or 0 on damage, and its bits.
 
-    A position is an address in bits. The loop is as fast as its chain of lookup and shift, so the next lookup uses
-    `ahead`, the bits that are left over, and does not wait for fresh ones to be loaded.
+    A position is an address in bits. The loop is as fast as its chain of lookup and shift, so the next lookup comes
+    first. It uses `ahead`, the bits that are left over, and does not wait for fresh ones to be loaded.
     """
-    coefficients, bits = pointer(block, np.int16), _bits_at(position)
-    entry, k = _single(dc, bits), -1
+    entry, k = _alone(single(dc, bits)), 0
     while True:
-        ahead, position, mask = bits << (entry & 63), position + (entry & 255), entry >> 16 & 0xFFFF
+        ahead, position = bits << (entry & 63), position + (entry & 255)
+        following, fresh = pointer(ac, np.int64)[shift_down(ahead, 64 - _LOOKUP_BITS)], bits_at(position)
+        value = value_of(entry, bits)
+        coefficient(block, k)[0] = entry >> 48
         k += entry >> 8 & 255
-        coefficients[PLACES[np.uint64(k)]] = _VALUES[np.uint64((shift_down(bits, -entry & 63) & mask) + mask)]
         if k >= 63:
-            return 0 if k >> 6 == 1 else position
-        entry, bits = pointer(ac, np.int64)[shift_down(ahead, 64 - _LOOKUP_BITS)], _bits_at(position)
+            coefficient(block, 63 + (k > 63))[0] = value
+            return 0 if k >> 6 == 1 else position, fresh
+        coefficient(block, k)[0] = value
+        entry, bits = following, fresh
         if k + (entry >> 32 & 255) < 63:
             k += entry >> 32 & 255
-            coefficients[PLACES[np.uint64(k)]] = entry >> 48
         else:  # The code is long, or the first symbol fills the block, so that the second belongs to the next.
-            entry = _single(ac, bits)
+            entry, k = _alone(single(ac, bits)), k + 1
 
 
 @inlined
-def _bits_at(position: int) -> int:
+def coefficient(block: int, k: int) -> Any:
+    """Points to coefficient k of a block, which lies in a group as `cosines.py` wants it."""
+    return pointer(block + k * simd.BYTES, np.int16)
+
+
+@inlined
+def value_of(entry: int, bits: int) -> int:
+    """Gives the value of an entry's last symbol. `bits` start where the entry does."""
+    mask = entry >> 16 & 0xFFFF
+    return to_int(_VALUES[np.uint64((shift_down(bits, -entry & 63) & mask) + mask)])
+
+
+@inlined
+def bits_at(position: int) -> int:
     """At least 57 bits are valid."""
     return load_big_endian(position >> 3) << (position & 7)
 
 
 @inlined
-def _single(address: int, bits: int) -> int:
+def single(address: int, bits: int) -> int:
+    """Gives the next symbol as an entry of `singles`, however long its code is."""
     table, padded = record(address, 0, HUFFMAN), shift_down(bits, 48)
     entry, length = to_int(table["singles"][padded >> 16 - _LOOKUP_BITS]), _LOOKUP_BITS + 1
     if entry:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fastload.jit import kernel, routine
 from fastload.loader.native.c_functions import function_address
-from fastload.loader.native.jpeg.baseline import REQUEST
+from fastload.loader.native.jpeg.decoding import REQUEST
 from fastload.loader.native.memory import call, record
 
 _FUNCTIONS = (
