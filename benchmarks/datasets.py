@@ -5,8 +5,9 @@ import math
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
-from PIL import Image
+from PIL import Image, ImageFile
 
 from fastload import Beton
 from fastload.beton.writer import BetonWriter, ImageInfo
@@ -35,6 +36,15 @@ def mosaics(paths: list[Path], folder: Path, count: int) -> Path:
         for corner in itertools.product(range(0, 4000, 500), range(0, 3000, 375)):
             mosaic.paste(Image.open(next(tiles)).convert("RGB").resize((500, 375)), corner)
         mosaic.save(folder / f"{number}.jpg", quality=92)
+    return folder
+
+
+def progressive(paths: list[Path], folder: Path) -> Path:
+    """Each keeps its quantisers and its subsampling."""
+    folder.mkdir()
+    for number, path in enumerate(paths):
+        with mock.patch.object(ImageFile, "MAXBLOCK", 2**26):  # Pillow needs room for the whole file.
+            Image.open(path).save(folder / f"{number}.jpg", quality="keep", progressive=True)
     return folder
 
 

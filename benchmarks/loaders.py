@@ -1,6 +1,7 @@
 """CPU time per image beside other loaders, and beside decoding alone.
 
 Every contender lives in its own process, and they take turns, so that drift of the machine hits all alike.
+A CPU with AVX-512 runs the race for ten crops twice, the second time with every contender held to AVX2.
 """
 
 import importlib.util
@@ -9,6 +10,7 @@ import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -17,13 +19,13 @@ from typing import Any
 import psutil
 import typer
 
-from benchmarks import datasets, peers, reporting
+from benchmarks import avx2, datasets, peers, reporting
 from fastload import Beton, MultiCrop, Supervised, convert
-from fastload.loader.native import loading
-from fastload.loader.native.jpeg import baseline
+from fastload.loader.native import vectors
 
 Contenders = dict[str, Callable[[], peers.Epoch]]
 _TURN_S = 1.0
+_HELD_TO_AVX2 = "ten crops, AVX2"
 
 
 def _serve(set_up: Callable[[], peers.Epoch], pipe: Connection) -> None:
@@ -107,6 +109,9 @@ def _races(images: Path, scratch: Path) -> dict[str, Contenders]:
     photos, batch = datasets.linked(paths, scratch / "photos"), min(50, len(paths))
     races = {"ten crops": multicrop(photos, batch, (224, 96))}
     races["ten crops"] |= _if_installed("nvidia.dali", "DALI, CPU", partial(peers.dali, photos, batch, (224, 96)))
+    if vectors.LANES == 16:
+        races[_HELD_TO_AVX2] = races["ten crops"]
+    races["progressive"] = multicrop(datasets.progressive(paths, scratch / "progressive"), batch, (224, 96))
     races["one crop"] = {
         "fastload": partial(peers.fastload, beton_of(photos), batch, Supervised()),
         **_if_installed("turboloader", "TurboLoader", partial(peers.turboloader, photos, batch)),
@@ -150,14 +155,14 @@ def chart(results: dict[str, Any], path: Path) -> None:
 
 def main(images: Path, rounds: int = 5, only: str | None = None) -> None:
     results = {}
-    loading.load([baseline.decode])  # Otherwise a helper process would compile it during the first race.
     with tempfile.TemporaryDirectory() as scratch:
         for title, contenders in _races(images, Path(scratch)).items():
-            if only in (None, title):
-                results[title] = race(contenders, rounds)
+            if title.startswith(only or ""):
+                with avx2.for_new_processes() if title == _HELD_TO_AVX2 else nullcontext():
+                    results[title] = race(contenders, rounds)
                 for name, row in results[title].items():
                     times, ratios = (reporting.spread(row[key]) for key in ("cpu_ms_per_image", "times_fastload"))
-                    print(f"{title:14} {name:15} {times:24} ms  {ratios} × fastload's", flush=True)
+                    print(f"{title:15} {name:15} {times:24} ms  {ratios} × fastload's", flush=True)
     chart(results, reporting.save("loaders", results).with_suffix(".png"))
 
 

@@ -12,6 +12,8 @@ from typing import Any
 
 from PIL import Image
 
+from benchmarks import avx2
+
 Epoch = Callable[[], int]
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -36,7 +38,10 @@ def fastload(beton: Path, batch: int, recipe: Any, dtype: str = "float32") -> Ep
     import torch
 
     from fastload import Loader
+    from fastload.loader.native import loading
+    from fastload.loader.native.jpeg import decoding
 
+    loading.load([decoding.decode])  # Otherwise a helper process would compile it during the first turns.
     loader = Loader(beton, recipe=recipe, batch_size=batch, num_workers=1, dtype=getattr(torch, dtype))
     return lambda: sum(len(labels) for _, labels in loader)
 
@@ -134,6 +139,7 @@ def albumentations_chains(sizes: tuple[int, int] | None) -> list[Any]:
     import albumentations as A
     import cv2
 
+    avx2.hold_albumentations()
     cv2.setNumThreads(0)
     cv2.ocl.setUseOpenCL(False)
 
