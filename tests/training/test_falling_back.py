@@ -51,11 +51,7 @@ def test_a_run_stands_for_its_last_step_only_if_that_beat_the_start(train, tmp_p
     assert ("@last" in said, "unfinished" in said) == (step != 4, False)
 
 
-def test_under_a_time_budget_the_teachers_momentum_waits_for_the_length(train):
-    run = train([5, 4], changes={"steps": None}, minutes=1000, stop_after=1)
-    assert checkpoints.kept(run, "last").metadata["settings"]["teacher"]["momentum"] == ["auto", 1]
-
-
+@pytest.mark.slow
 def test_the_start_reaches_a_new_machine_through_the_mirror(train, tmp_path):
     train([5, 4, 4, 4], mirror=tmp_path / "mirror", stop_after=3)
     run = train([3], out="other", mirror=tmp_path / "mirror")
@@ -63,7 +59,8 @@ def test_the_start_reaches_a_new_machine_through_the_mirror(train, tmp_path):
 
 
 def test_a_start_alone_binds_no_later_run_and_without_labels_nothing_is_checked(train, capfd):
-    run = train([5, 4], stop_after=1)
+    run = train([5, 4], changes={"steps": None}, minutes=1000, stop_after=1)
+    assert checkpoints.kept(run, "last").metadata["settings"]["teacher"]["momentum"] == ["auto", 1]
     checkpoints.path_of(run, 1).unlink()
     train([], changes={"seed": 1, "steps": 1}, eval_data=None)
     assert checkpoints.saved_steps(run) == [1]

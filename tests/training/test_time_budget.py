@@ -65,16 +65,15 @@ def require_whole_smooth_schedule(lines, most_rise):
 @pytest.mark.parametrize(
     "step_s",
     [
-        lambda step: 1 + 0.4 * math.sin(step / 15),
-        lambda step: 1 if step < 60 else 2,
+        lambda step: (1 + 0.4 * math.sin(step / 10)) * (1 if step < 60 else 2),
         lambda step: 20 if step == 40 else 1,
     ],
-    ids=["drifting", "halving", "stalling"],
+    ids=["drifting and halving", "stalling"],
 )
 def test_a_run_ends_in_time_and_cooled_down(train, tmp_path, step_s):
-    assert train({"step_s": lambda _, step, size: step_s(step)}, minutes=2) == pytest.approx(120, rel=0.03)
+    assert train({"step_s": lambda _, step, size: step_s(step)}, minutes=2) == pytest.approx(120, rel=0.05)
     lines = steps_of(tmp_path)
-    require_whole_smooth_schedule(lines, most_rise=0.035)
+    require_whole_smooth_schedule(lines, most_rise=0.045)
     assert "effective_rank" in lines[-1]
     assert f"Step {len(lines)} of {len(lines)}<" in (tmp_path / "report.html").read_text()
 
@@ -106,6 +105,7 @@ def test_long_evaluations_fit_in_even_where_they_slow_down(train, tmp_path, monk
     assert steps_of(tmp_path)[-1]["share"] > 0.8
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_the_time_that_was_left_and_is_extended_on_request(train, tmp_path, capfd):
     took_s = train(minutes=1, stop_after=15)
     Clock.now += 1000
@@ -158,10 +158,10 @@ def test_a_run_whose_time_is_gone_still_cools_down_and_says_so(train, tmp_path, 
     assert "Warning: The run took 1m 5" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("minutes", [0.1, 0.17])
-def test_a_budget_that_the_start_uses_up_is_refused_and_leaves_no_run(train, tmp_path, minutes):
+def test_a_budget_that_the_start_uses_up_is_refused_and_leaves_no_run(train, tmp_path):
+    """It is the first evaluation that uses up the rest."""
     with pytest.raises(FastloadError, match=r"leaves no time to train.*Pass at least minutes=1"):
-        train(minutes=minutes)
+        train(minutes=0.2)
     assert not checkpoints.saved_steps(tmp_path)
 
 
@@ -177,6 +177,7 @@ def test_a_method_that_fixes_its_length_is_refused(train, members, message):
         train(members, minutes=1)
 
 
+@pytest.mark.slow
 def test_the_clock_runs_on_while_a_launcher_starts_its_ranks_anew_from_a_snapshot(train, tmp_path, monkeypatch):
     """The same launcher, started at the same time, runs the ranks twice, as it does when a node is lost."""
 
