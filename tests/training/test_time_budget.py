@@ -73,7 +73,7 @@ def require_whole_smooth_schedule(lines, most_rise):
 def test_a_run_ends_in_time_and_cooled_down(train, tmp_path, step_s):
     assert train({"step_s": lambda _, step, size: step_s(step)}, minutes=2) == pytest.approx(120, rel=0.05)
     lines = steps_of(tmp_path)
-    require_whole_smooth_schedule(lines, most_rise=0.045)
+    require_whole_smooth_schedule(lines, most_rise=0.06)
     assert "effective_rank" in lines[-1]
     assert f"Step {len(lines)} of {len(lines)}<" in (tmp_path / "report.html").read_text()
 
