@@ -1,6 +1,6 @@
 """Why bf16's first gradients differ from fp32's, and for how long: python -m benchmarks.early_gradients BETON
 
-`small-images` trains in fp32 from a layer scale of 1e-5. At some steps, the same weights and batch also go through
+`small-vit` trains in fp32 from a layer scale of 1e-5. At some steps, the same weights and batch also go through
 bf16: as it is, without KoLeo, and with the residual stream in fp32. Each figure is a cosine of backbone gradients.
 """
 
@@ -58,7 +58,7 @@ def _gradient(settings: Dinov2Settings, run: TrainStep, batch: MicroBatch, preci
 
 def main(beton: Path) -> None:
     changes = {"model": {"layerscale": 1e-5}, "data": {"order": "random"}}
-    settings = Dinov2Settings(**config_files.merged(config_files.read_config("small-images"), changes))
+    settings = Dinov2Settings(**config_files.merged(config_files.read_config("small-vit"), changes))
     without_koleo = settings.model_copy(update={"loss": settings.loss.model_copy(update={"koleo_weight": 0.0})})
     variants = {"bf16": (settings, False), "without KoLeo": (without_koleo, False), "fp32 stream": (settings, True)}
     images = BetonData(open_data(beton, Cache())).with_settings(settings)

@@ -1,4 +1,4 @@
-"""Does it learn? Fashion-MNIST from scratch on two CPU ranks; what thin links and bf16 cost.
+"""Does it learn? Fashion-MNIST from scratch on two cores; what thin links and bf16 cost.
 
 The data set is Zalando Research's (MIT licence), as Debian's dataset-fashion-mnist installs it.
 """
@@ -40,9 +40,9 @@ def converted(folder: Path, source: Path = DEBIAN) -> tuple[Path, Path]:
 
 
 def prepare(source: Path, scratch: Path) -> list[str]:
-    """The arguments to train `small-images`."""
+    """The arguments that name the data."""
     data, evaluation = converted(scratch, source)
-    return [str(data), "--eval-data", str(evaluation), "--config", "small-images"]
+    return [str(data), "--eval-data", str(evaluation)]
 
 
 def curve(run: Path) -> dict[int, float]:
@@ -66,7 +66,7 @@ def learn(source: Path = DEBIAN) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         arguments, started = prepare(source, Path(scratch)), time.monotonic()
-        accuracies = train([*arguments, "--procs-per-node", "2"], Path(scratch, "run"))
+        accuracies = train([*arguments, "--config", "small-images"], Path(scratch, "run"))
         minutes = (time.monotonic() - started) / 60
         path = reporting.save("fashion-mnist", {"minutes": minutes, "knn_top1": accuracies})
         path.with_suffix(".html").write_bytes(Path(scratch, "run/report.html").read_bytes())
@@ -88,7 +88,8 @@ def sync(source: Path = DEBIAN, steps: int = 800, seeds: int = 3, mode: list[str
     modes = {options or "exact": options.split() for options in mode or _MODES}
     results: dict[str, Any] = {name: [] for name in modes}
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = [*prepare(source, Path(scratch)), "--set", f"steps={steps}", "--set", f"eval.every={steps}"]
+        arguments = [*prepare(source, Path(scratch)), "--config", "small-vit"]
+        arguments += ["--set", f"steps={steps}", "--set", f"eval.every={steps}"]
         for seed in range(seeds):
             for name, options in modes.items():
                 accuracies = train(
@@ -104,7 +105,7 @@ def precision(source: Path = DEBIAN, steps: int = 1500, seeds: int = 1) -> None:
     """fp32 and bf16 side by side, one rank each, at the large presets' layer scale."""
     results: dict[str, list[dict[int, float]]] = {"fp32": [], "bf16": []}
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(results)) as pool:
-        arguments = [*prepare(source, Path(scratch)), "--procs-per-node", "1"]
+        arguments = [*prepare(source, Path(scratch)), "--config", "small-vit", "--procs-per-node", "1"]
 
         def run(name: str, seed: int) -> dict[int, float]:
             changes = [f"steps={steps}", f"eval.every={steps // 2}", f"seed={seed}", f"compute.precision={name}"]

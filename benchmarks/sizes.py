@@ -1,6 +1,6 @@
 """CPU time to a fixed k-NN accuracy, with crops that grow and without: python -m benchmarks.sizes
 
-All runs train `small-images` on Fashion-MNIST with patches of 4 px, so that an image of 28 px is 49 tokens.
+All runs train `small-vit` on Fashion-MNIST with patches of 4 px, so that an image of 28 px is 49 tokens.
 Each has one thread, and two run at a time.
 """
 
@@ -45,7 +45,7 @@ def _curve(name: str, work: Path, steps: int, seed: int) -> list[tuple[float, fl
     """The CPU seconds and the k-NN accuracy after each tenth of the run."""
     torch.set_num_threads(1)
     data, queries = fashion_mnist.converted(work)
-    changes = config_files.read_config("small-images") | {"model.patch_size": 4, "crops.local_size": 12}
+    changes = config_files.read_config("small-vit") | {"model.patch_size": 4, "crops.local_size": 12}
     changes |= {"steps": steps, "seed": seed, "size_schedule": SCHEDULES[name]}
     changes |= {"eval.every": steps // 10, "eval.queries": 5000}
     run = fastload.train(data, method=Timed(), set=changes, eval_data=queries, out=work / f"{name}-{time.time():.0f}")

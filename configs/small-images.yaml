@@ -1,18 +1,11 @@
 # Images of about 28 to 32 pixels, grey or colour, such as Fashion-MNIST and CIFAR. Trains on two CPU cores.
-epochs: 6
-batch_size: 64
-model: {width: 96, depth: 3, heads: 3, patch_size: 7, drop_path: 0.0, layerscale: 0.1}
-head: {hidden: 256, bottleneck: 64, prototypes: 512}
-crops:
-  global_size: 28
-  local_size: 14
-  local_crops: 4
-  global_scale: [0.6, 1.0]
-  local_scale: [0.2, 0.5]
-  blur_probabilities: [0, 0, 0]
-  solarize_probabilities: [0, 0, 0]
-loss: {centering: sinkhorn_knopp}
-optim: {peak_lr: 0.002, layerwise_decay: 1.0, patch_embed_lr_multiplier: 1.0, weight_decay: [0.04, 0.1]}
-teacher: {momentum: [0.97, 1.0], temperature: [0.04, 0.04]}
+method: contrastive
+epochs: 10
+min_steps: 300
+batch_size: 128
+model: convnet
+head: {layers: 0}
+crops: {size: 32, count: 3, shrink: 0.625, scale: [0.3, 1.0], brightness: 0.6, contrast: 0.6, saturation: 0.6}
+optim: {peak_lr: 0.005}
 compute: {sharding: none}  # half a million weights are not worth gathering
-eval: {bank: 10000, queries: 10000, resize: 28}
+eval: {bank: 10000, queries: 10000, resize: 32}

@@ -57,6 +57,10 @@ MethodName = Annotated[
         python_help='A built-in name, "module:Class", or an object of your subclass of `Method`. Default: "dinov2".',
     ),
 ]
+Architecture = Annotated[
+    str | None,
+    Option("For the contrastive method: convnet, a ViT preset or a timm model.", "NAME", setting="model"),
+]
 Init = Annotated[
     AnyPath | None, Option("Weights to start from: a model's name, a file or a run.", "WEIGHTS", setting="init")
 ]
@@ -110,6 +114,7 @@ def train(
     lr: Annotated[float | None, Option("The peak learning rate.", "RATE", setting="optim.peak_lr")] = None,
     augment: Augment = None,
     method: MethodName = None,
+    model: Architecture = None,
     init: Init = None,
     adapt: Adapt = None,
     teacher: Teacher = None,
@@ -171,6 +176,7 @@ def doctor(
     optimizer: Optimizer = None,
     augment: Augment = None,
     method: MethodName = None,
+    model: Architecture = None,
     init: Init = None,
     adapt: Adapt = None,
     teacher: Teacher = None,

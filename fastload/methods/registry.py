@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastload.errors import UsageError, suggestion
+from fastload.methods.contrastive.method import Contrastive
 from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.distill.method import Distill
 from fastload.training.advanced_method import AdvancedMethod
@@ -17,6 +18,7 @@ from fastload.wording import option
 BUILT_IN: dict[str, type[AdvancedMethod]] = {
     "dinov2": Dinov2,
     "distill": Distill,
+    "contrastive": Contrastive,
 }
 DEFAULT = "dinov2"
 

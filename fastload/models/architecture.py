@@ -93,6 +93,10 @@ class Architecture(Settings):
         """Override this only where the vectors alone cost less than `features`."""
         return self.features(module, images)[0]
 
+    def vectors_without_layout(self, module: Any, images: Tensor) -> Tensor:
+        """What is compared between crops. Override this where `vectors` also say where in the image things are."""
+        return self.vectors(module, images)
+
     def last_blocks(self, module: Any, images: Tensor, count: int) -> list[tuple[Tensor, Tensor]]:
         """The vectors and the grid after each of the last blocks, for the linear probe. It can do without them."""
         return []

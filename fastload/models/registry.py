@@ -6,6 +6,7 @@ from torch import nn
 
 from fastload.errors import FastloadError
 from fastload.models.architecture import Architecture
+from fastload.models.convnet import ConvNetSettings
 from fastload.models.timm_architecture import TimmArchitecture
 from fastload.models.vit import ViTSettings
 
@@ -13,6 +14,7 @@ from fastload.models.vit import ViTSettings
 BACKBONES: dict[str, type[Architecture]] = {
     "vit": ViTSettings,
     "timm": TimmArchitecture,
+    "convnet": ConvNetSettings,
 }
 _FAMILIES = ("vit", "timm")  # A user names one of their members: a preset, or a model of timm.
 

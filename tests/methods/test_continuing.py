@@ -36,8 +36,8 @@ def test_derived_sizes_follow_the_global_crop(resolved, tmp_path):
     export(random_weights(), "huggingface", tmp_path / "hf")  # 28 px, cut from a short side of 32
     settings = resolved(f"init={tmp_path / 'hf'}", "crops.global_size=112")
     assert (settings.eval.resize, settings.crops.local_size) == (None, 49)
-    assert resolved("crops.global_size=56", config="small-images").eval.resize == 56
-    assert resolved("crops.global_size=56", "eval.resize=60", config="small-images").eval.resize == 60
+    assert resolved("crops.global_size=56", config="small-vit").eval.resize == 56
+    assert resolved("crops.global_size=56", "eval.resize=60", config="small-vit").eval.resize == 60
 
 
 def test_other_heads_than_the_weights_have_are_refused(resolved, tmp_path):

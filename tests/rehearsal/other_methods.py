@@ -1,4 +1,4 @@
-"""Distillation, LoRA and a user's method, for the stand-in GPU: python -m tests.rehearsal.other_methods DATA FOLDER"""
+"""The methods besides plain DINOv2, for the stand-in GPU: python -m tests.rehearsal.other_methods DATA FOLDER"""
 
 import sys
 from pathlib import Path
@@ -27,6 +27,7 @@ if __name__ == "__main__":
     distilling = {"teacher": vit, "student": "test_resnet", "set": short | {"crops.size": 32}}
     fastload.train(data, **distilling, procs_per_node=2, out=folder / "distilled")
     fastload.train(data, init=vit, adapt="lora", set=short, procs_per_node=1, out=folder / "adapted")
+    fastload.train(data, config="small-images", set=short, procs_per_node=1, out=folder / "contrasted")
     fastload.train(method=Own(), procs_per_node=1, out=folder / "own")
     with_dropout = {"dropout": 0.1, "compute.compile": False}
     fastload.train(method=ReadsItsLoss(), set=with_dropout, procs_per_node=1, out=folder / "uncaptured")

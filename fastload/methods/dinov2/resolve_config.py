@@ -15,6 +15,11 @@ from fastload.wording import counted, option
 
 def resolve_config(options: ConfigOptions) -> Dinov2Settings:
     preset, own = options.preset, combined(Dinov2Settings, _in_our_terms(options), options.changes)
+    if isinstance(own.get("model"), str):
+        raise UsageError(
+            f"DINOv2 trains a ViT, which {option('config')} chooses. To train {own['model']}, add "
+            f"{option('method', 'contrastive')}."
+        )
     weights = None
     if own.get("init"):
         heads = own["model"].get("heads") if isinstance(own.get("model"), dict) else None
@@ -22,6 +27,8 @@ def resolve_config(options: ConfigOptions) -> Dinov2Settings:
     if options.config is None:
         name, preset = _default_preset(options, has_weights=weights is not None)
         options.tell(f"No {option('config')} was given, so using {name}.")
+        if weights is None and (options.has_small_images or not options.use_gpus):
+            options.tell(f"If the model need not be a ViT, {option('config', 'small-images')} learns far sooner.")
     if weights is None:
         return settings_from(Dinov2Settings, preset, own)
     settings = settings_from(Dinov2Settings, _suited_to_weights(preset, weights, own, options), own)
@@ -80,9 +87,9 @@ def _default_preset(options: ConfigOptions, has_weights: bool) -> tuple[str, dic
         batch_size = options.fitting_batch(256 if options.use_gpus else 16)
         return "the defaults for continuing from weights", {"epochs": 20, "batch_size": batch_size}
     if not options.use_gpus:
-        return "the preset tiny, since there is no GPU", config_files.read_config("tiny")
+        return "the preset tiny-muon, since there is no GPU", config_files.read_config("tiny-muon")
     if options.has_small_images:
-        preset = "small-images"
+        preset = "small-vit-muon"
     else:
         preset = "vitl16" if options.world_size >= 16 and options.samples >= 10**6 else "vits16"
     values = config_files.read_config(preset)

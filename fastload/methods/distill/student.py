@@ -1,18 +1,14 @@
 """The student: a backbone of any kind, with the layers that map its features to the teacher's."""
 
-from pathlib import Path
-
 import torch
 from torch import Tensor, nn
 
 from fastload.beton.pixels import PixelFormat
-from fastload.errors import UsageError, suggestion
+from fastload.errors import UsageError
+from fastload.methods import backbones
 from fastload.methods.distill.settings import DistillSettings
 from fastload.models import registry
 from fastload.models.architecture import Architecture, VectorsAndGrid
-from fastload.models.timm_architecture import TimmArchitecture, import_timm
-from fastload.models.vit import ViTSettings
-from fastload.training.config import config_files
 from fastload.weights import reader
 from fastload.weights.weights import Weights
 
@@ -41,13 +37,13 @@ def _head(inputs: int, outputs: int) -> nn.Module:
 
 def pretrained_weights(name: str) -> Weights | None:
     """Reads the student's weights. It returns None for the name of an architecture, which starts from scratch."""
-    is_weights = name not in _own_names() and (Path(name).exists() or any(sign in name for sign in "/.@"))
-    return reader.read_once(name) if is_weights else None
+    return reader.read_once(name) if backbones.names_weights(name) else None
 
 
 def architecture_for(settings: DistillSettings) -> Architecture:
     weights = pretrained_weights(settings.student)
-    return (weights.architecture if weights else _named(settings.student)).at_size(settings.crops.largest_size)
+    architecture = weights.architecture if weights else backbones.architecture_named(settings.student, "student")
+    return architecture.at_size(settings.crops.largest_size)
 
 
 def build_backbone(settings: DistillSettings, pixels: PixelFormat) -> nn.Module:
@@ -62,23 +58,3 @@ def build_backbone(settings: DistillSettings, pixels: PixelFormat) -> nn.Module:
         raise UsageError(f"The module that {architecture} builds must keep that object as its `settings`. Add that.")
     architecture.drop_unused(backbone)
     return backbone
-
-
-def _named(name: str) -> Architecture:
-    if name in registry.names():
-        return registry.BACKBONES[name]()
-    if name in _own_names():
-        preset = config_files.read_config(name).get("model", {})
-        return ViTSettings(**preset | {"position_grid": None, "drop_path": 0.0})
-    timm = import_timm(f"The student {name}, which is none of fastload's presets,")
-    if not timm.is_model(name):
-        known = suggestion(name, [*_own_names(), *timm.list_models()])
-        hint = known if known.startswith("Did") else f"The presets are {', '.join(_own_names())}."
-        raise UsageError(f"The student {name} is neither a preset, a model of timm, nor a path. {hint}")
-    return TimmArchitecture(name=name, arguments={"num_classes": 0})
-
-
-def _own_names() -> list[str]:
-    """DINOv2's presets stand for their ViTs."""
-    vits = [name for name in config_files.preset_names() if "method" not in config_files.read_config(name)]
-    return vits + registry.names()

@@ -13,7 +13,7 @@ from fastload.training.method import Method
 from fastload.training.request import RunRequest
 from fastload.wording import counted, option
 
-_LENGTH = ("epochs", "steps", "minutes")
+_LENGTH = ("epochs", "min_steps", "steps", "minutes")
 # These say how a run is computed and watched, not what it computes.
 _FREE = ("compute.", "eval.", "trackers", "log_", "checkpoint_", "data.num_workers", "data.decoder")
 

@@ -171,6 +171,7 @@ def combined(kind: type[RunSettings], *parts: dict[str, Any]) -> dict[str, Any]:
     """Merges values for that kind of settings. Later ones win, and a setting that belongs to another follows it."""
     # Each setting on the left counts only while the one on the right is none.
     overruled_by = [
+        ("epochs", "min_steps"),
         ("epochs", "steps"),
         ("epochs", "minutes"),
         ("steps", "minutes"),

@@ -83,6 +83,7 @@ class RunSettings(Settings):
     method: str = ""
     seed: int = 0
     epochs: PositiveFloat = 10.0
+    min_steps: PositiveInt | None = None  # Few images take more `epochs`, so that the run has this many steps.
     steps: PositiveInt | None = None  # If given, this is the run's length in place of `epochs`.
     minutes: PositiveFloat | None = None  # If given, the run takes this long, whatever `epochs` and `steps` are.
     batch_size: PositiveInt = 64  # This counts the samples of all ranks.
@@ -161,7 +162,7 @@ class RunSettings(Settings):
     def total_steps(self, samples: int) -> int:
         if self.minutes:
             return UNTIMED_STEPS
-        return self.steps or max(round(self.epochs * (samples // self.batch_size)), 1)
+        return self.steps or max(round(self.epochs * (samples // self.batch_size)), self.min_steps or 1)
 
     def flat(self) -> dict[str, Any]:
         """Gives all settings by dotted key, as plain JSON values."""

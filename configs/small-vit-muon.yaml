@@ -1,0 +1,3 @@
+# small-vit with Muon, which learns sooner.
+preset: small-vit
+optim: {name: muon}

@@ -1,0 +1,3 @@
+# tiny with Muon, which learns sooner.
+preset: tiny
+optim: {name: muon}

@@ -1,0 +1,3 @@
+# vitb16 with Muon. That wins in small runs, but is unmeasured at this size.
+preset: vitb16
+optim: {name: muon}

@@ -1,0 +1,3 @@
+# vitl16 with Muon. That wins in small runs, but is unmeasured at this size.
+preset: vitl16
+optim: {name: muon}

@@ -1,0 +1,35 @@
+"""The backbones that a user can name, to be trained from scratch."""
+
+from pathlib import Path
+
+from fastload.errors import UsageError, suggestion
+from fastload.models import registry
+from fastload.models.architecture import Architecture
+from fastload.models.timm_architecture import TimmArchitecture, import_timm
+from fastload.models.vit import ViTSettings
+from fastload.training.config import config_files
+
+
+def architecture_named(name: str, role: str) -> Architecture:
+    """`role` is what a message calls the backbone, such as "student"."""
+    if name in registry.names():
+        return registry.BACKBONES[name]()
+    if name in own_names():
+        preset = config_files.read_config(name).get("model", {})
+        return ViTSettings(**preset | {"position_grid": None, "drop_path": 0.0})
+    timm = import_timm(f"The {role} {name}, which is none of fastload's presets,")
+    if not timm.is_model(name):
+        known = suggestion(name, [*own_names(), *timm.list_models()])
+        hint = known if known.startswith("Did") else f"The presets are {', '.join(own_names())}."
+        raise UsageError(f"The {role} {name} is neither a preset, a model of timm, nor a path. {hint}")
+    return TimmArchitecture(name=name, arguments={"num_classes": 0})
+
+
+def names_weights(name: str) -> bool:
+    return name not in own_names() and (Path(name).exists() or any(sign in name for sign in "/.@"))
+
+
+def own_names() -> list[str]:
+    """DINOv2's presets stand for their ViTs."""
+    vits = [name for name in config_files.preset_names() if "method" not in config_files.read_config(name)]
+    return vits + registry.names()
