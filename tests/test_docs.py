@@ -86,7 +86,9 @@ def documented_keys(page):
     return keys
 
 
-@pytest.mark.parametrize(("method", "page"), [("dinov2", "training.md"), ("distill", "distilling.md")])
+@pytest.mark.parametrize(
+    ("method", "page"), [("dinov2", "training.md"), ("distill", "distilling.md"), ("contrastive", "sooner.md")]
+)
 def test_every_setting_is_documented(method, page):
     """`crops.*` stands for the table of the recipes' settings, and `ibot_head.*` for the keys of `head`."""
     keys = documented_keys("training.md") | documented_keys(page)

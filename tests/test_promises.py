@@ -16,6 +16,7 @@ import fastload
 from fastload import Beton, CenterCrop, Loader, Mixture, MultiCrop, cli
 from fastload.beton.inspection import find_damage
 from fastload.loader.augment.custom_operations import Random
+from fastload.methods.contrastive.settings import ContrastiveSettings
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.methods.distill.settings import DistillSettings
 from fastload.settings import Settings
@@ -62,6 +63,7 @@ def public_interface():
         yield from (f"fastload {name} {flag}" for parameter in command.params for flag in parameter.opts)
     yield from (f"setting {key} = {value}" for key, value in Dinov2Settings().flat().items())
     yield from (f"distill setting {key} = {value}" for key, value in DistillSettings().flat().items())
+    yield from (f"contrastive setting {key} = {value}" for key, value in ContrastiveSettings().flat().items())
     yield from (f"own method's setting {key} = {value}" for key, value in fastload.Method.Settings().flat().items())
     for name, member in inspect.getmembers(AdvancedMethod, inspect.isfunction):  # A Method may override them all.
         if name not in ("join_run", "join_rank", "is_implied_by"):

@@ -119,4 +119,7 @@ def _require_same_attributes(method: Method, checkpoint: Checkpoint) -> None:
 def require_same_method(saved: str, given: str, run: object) -> None:
     """A user's class may move to another module, as it does when its script is imported."""
     if saved.rpartition(":")[2] != given.rpartition(":")[2]:
-        raise UsageError(f"{run} holds a run of the method {saved}, not {given}. Start a new run with {option('out')}.")
+        raise UsageError(
+            f"{run} holds a run of the method {saved}, not {given}. Start a new run with {option('out')}, or "
+            f"resume that one with its own method, and without {option('config')}."
+        )
