@@ -89,13 +89,14 @@ def loader_speed(setup: Setup) -> None:
         return made / (time.perf_counter() - started)
 
     with Attempts() as attempt:
+        # This peer forks its workers, which can hang once the other loaders have started their threads.
+        if importlib.util.find_spec("torchvision"):
+            attempt("official, images/s", partial(peer_rate, peers.official, min(batch, 32), sizes, cores))
         for decoder in decoders:
             options = {"device": setup.device, "decoder": decoder, "dtype": torch.bfloat16}
             attempt(f"fastload, {decoder}", partial(throughput.measure, images, recipe, seconds, batch, **options))
         if "dali" in decoders:
             attempt("all-DALI, images/s", partial(peer_rate, peers.dali, batch, sizes, setup.on_gpu, cores))
-        if importlib.util.find_spec("torchvision"):
-            attempt("official, images/s", partial(peer_rate, peers.official, min(batch, 32), sizes, cores))
 
 
 def step_speed(preset: str, setup: Setup) -> None:

@@ -18,7 +18,7 @@ from benchmarks import reporting
 from fastload.runs import metrics
 
 _SIDE, _CLASSES, _IMAGES = 32, 4, 640
-_STEPS = 150
+_STEPS = 60
 
 
 def _texture(label: int, random: np.random.Generator) -> NDArray[Any]:
@@ -45,7 +45,7 @@ SETS: dict[str, tuple[Callable[[int, np.random.Generator], NDArray[Any]], dict[s
 
 
 def accuracies(name: str, pixels: str, scratch: Path, seed: int = 0) -> tuple[float, float]:
-    """k-NN before and after training the preset tiny."""
+    """k-NN before and after training the preset small-images."""
     (draw, for_rgb8), random = SETS[name], np.random.default_rng(seed)
     for number in range(_IMAGES):
         (folder := scratch / "images" / str(number % _CLASSES)).mkdir(parents=True, exist_ok=True)
@@ -55,7 +55,7 @@ def accuracies(name: str, pixels: str, scratch: Path, seed: int = 0) -> tuple[fl
     options = {"pixels": pixels, "val_fraction": 0.25, "quiet": True} | (for_rgb8 if pixels == "rgb8" else {})
     fastload.convert(scratch / "images", out=scratch / "data", **options)
     changes = {"steps": _STEPS, "seed": seed, "batch_size": 32, "eval.every": _STEPS}
-    run = fastload.train(scratch / "data", config="tiny", set=changes, out=scratch / "run", procs_per_node=1)
+    run = fastload.train(scratch / "data", config="small-images", set=changes, out=scratch / "run", procs_per_node=1)
     first, *_, last = (line["knn_top1"] for line in metrics.read(run) if "knn_top1" in line)
     return first, last
 

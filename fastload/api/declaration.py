@@ -65,7 +65,8 @@ def command(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
     @functools.wraps(function)
     @noting_start()
     def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        foreign = {name: takers for name, takers in _commands_taking.items() if function.__name__ not in takers}
+        own = {parameter.name for parameter, _ in options}
+        foreign = {name: takers for name, takers in _commands_taking.items() if name not in own}
         with called_by(caller()._replace(foreign_options=foreign)):
             check_arguments(function, args, kwargs)
             for parameter, declared in options:

@@ -40,7 +40,9 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(data, vit, tmp_path_factory):
-    return fastload.train(data, init=vit, adapt="lora", set=SHORT, out=tmp_path_factory.mktemp("run"))
+    """Two steps need not improve the model, and then the run itself would stand for its starting weights."""
+    folder = fastload.train(data, init=vit, adapt="lora", set=SHORT, out=tmp_path_factory.mktemp("run"))
+    return f"{folder}@last"
 
 
 @pytest.mark.slow
@@ -161,9 +163,6 @@ def test_the_commands_say_what_they_leave_out_and_resume(data, tmp_path):
 
 @pytest.mark.parametrize("name", hidden_classes.SETS)
 @pytest.mark.slow
-def test_knn_rises_far_above_chance_on_what_rgb8_would_lose(tmp_path, name, request):
-    """So short a run's accuracy moves by several points with the order of its sums, which the threads decide."""
-    torch.set_num_threads(2)
-    request.addfinalizer(lambda: torch.set_num_threads(1))
-    first, last = hidden_classes.accuracies(name, "native", tmp_path)
-    assert last > 0.75 and last > first + 0.15
+def test_knn_finds_the_classes_that_rgb8_would_lose(tmp_path, name):
+    _, last = hidden_classes.accuracies(name, "native", tmp_path)
+    assert last > 0.98
