@@ -1,4 +1,4 @@
-"""Does it learn? Fashion-MNIST from scratch on two cores; what thin links and bf16 cost.
+"""Fashion-MNIST from scratch: what thin links and bf16 cost in accuracy.
 
 The data set is Zalando Research's (MIT licence), as Debian's dataset-fashion-mnist installs it.
 """
@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -58,28 +57,6 @@ def train(arguments: list[str], out: Path, nodes: int = 1, module: str = "fastlo
     for process in [subprocess.Popen(command, stderr=subprocess.DEVNULL if node else None) for node in range(nodes)]:
         assert process.wait() == 0
     return curve(out)
-
-
-@app.command()
-def learn(source: Path = DEBIAN) -> None:
-    from matplotlib.figure import Figure
-
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments, started = prepare(source, Path(scratch)), time.monotonic()
-        accuracies = train([*arguments, "--config", "small-images"], Path(scratch, "run"))
-        minutes = (time.monotonic() - started) / 60
-        path = reporting.save("fashion-mnist", {"minutes": minutes, "knn_top1": accuracies})
-        path.with_suffix(".html").write_bytes(Path(scratch, "run/report.html").read_bytes())
-    figure = Figure((6, 3), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(list(accuracies), [100 * accuracy for accuracy in accuracies.values()], "o-", color="#d9480f")
-    axes.set(
-        xlabel="step",
-        ylabel="k-NN accuracy, %",
-        title=f"Fashion-MNIST from scratch, {minutes:.0f} minutes on two cores",
-    )
-    axes.grid(alpha=0.3)
-    figure.savefig(path.with_suffix(".png"), dpi=110)
 
 
 @app.command()
