@@ -1,8 +1,12 @@
-"""The backbones that a user can name, to be trained from scratch."""
+"""What the methods share that train any backbone that a user names."""
 
 from pathlib import Path
 
+import torch
+from torch import nn
+
 from fastload.errors import UsageError, suggestion
+from fastload.loader.augment.recipes import Recipe
 from fastload.models import registry
 from fastload.models.architecture import Architecture
 from fastload.models.timm_architecture import TimmArchitecture, import_timm
@@ -33,3 +37,13 @@ def own_names() -> list[str]:
     """DINOv2's presets stand for their ViTs."""
     vits = [name for name in config_files.preset_names() if "method" not in config_files.read_config(name)]
     return vits + registry.names()
+
+
+def require_exportable(backbone: nn.Module, name: str, crops: Recipe) -> None:
+    if registry.entry_for(backbone, crops.largest_size, len(crops.mean)) is None:
+        raise UsageError(f"{name} is not built alike a second time, so it could not be exported. Choose another.")
+
+
+def decays(name: str, shape: torch.Size) -> bool:
+    """Biases, norms, tokens and positions have no weight decay."""
+    return len(shape) > 1 and not name.endswith(("token", "tokens", "pos_embed"))

@@ -164,5 +164,6 @@ def test_the_commands_say_what_they_leave_out_and_resume(data, tmp_path):
 @pytest.mark.parametrize("name", hidden_classes.SETS)
 @pytest.mark.slow
 def test_knn_finds_the_classes_that_rgb8_would_lose(tmp_path, name):
-    _, last = hidden_classes.accuracies(name, "native", tmp_path)
+    first, last = hidden_classes.accuracies(name, "native", tmp_path)
     assert last > 0.98
+    assert last > first or first == 1

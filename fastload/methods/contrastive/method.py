@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from fastload.errors import UsageError
 from fastload.loader.batch import Batch
+from fastload.methods import backbones
 from fastload.methods.contrastive.loss import info_nce
 from fastload.methods.contrastive.network import Network, architecture_for
 from fastload.methods.contrastive.settings import ContrastiveSettings
-from fastload.models import registry
 from fastload.runs.charts import Chart
 from fastload.training.advanced_method import AdvancedMethod, RunContext, bind
 from fastload.training.config import config_files
@@ -51,7 +51,7 @@ class Contrastive(AdvancedMethod):
         return terms.loss * share_of_an_image, torch.stack(terms).detach() * share_of_an_image
 
     def group(self, name: str, shape: torch.Size) -> Group:
-        return Group(decays=len(shape) > 1 and not name.endswith(("token", "tokens", "pos_embed")))
+        return Group(decays=backbones.decays(name, shape))
 
     def describe(self) -> str:
         return f"{architecture_for(self.settings)}, contrasting {self.settings.crops.count} crops of each image"
@@ -70,10 +70,7 @@ class Contrastive(AdvancedMethod):
             raise UsageError(f"The `convnet` settings do not shape {settings.model}. Leave them out.")
         pixels = options.pixels(settings)
         model: Any = bind(self, RunContext(settings, data_pixels=pixels)).build()  # This refuses what cannot work.
-        if registry.entry_for(model.backbone, settings.crops.largest_size, len(settings.crops.mean)) is None:
-            raise UsageError(
-                f"{settings.model} is not built alike a second time, so it could not be exported. Choose another."
-            )
+        backbones.require_exportable(model.backbone, settings.model, settings.crops)
         return settings
 
 

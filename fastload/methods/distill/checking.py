@@ -39,13 +39,6 @@ def widths(backbone: nn.Module, teacher: Teacher, settings: DistillSettings) -> 
     return (students[0], teachers[0]), (students[1], teachers[1]) if settings.loss.map_weight else None
 
 
-def require_exportable(backbone: nn.Module, settings: DistillSettings) -> None:
-    if registry.entry_for(backbone, settings.crops.largest_size, len(settings.crops.mean)) is None:
-        raise UsageError(
-            f"{settings.student} is not built alike a second time, so it could not be exported. Choose another."
-        )
-
-
 def _widths_of(name: str, run: _Features, size: int | tuple[int, int], settings: DistillSettings) -> tuple[int, int]:
     try:
         vectors, features = run(torch.zeros(1, len(settings.crops.mean), *sides_of(size)))

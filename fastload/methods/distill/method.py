@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fastload.errors import UsageError
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.loader.batch import Batch
+from fastload.methods import backbones
 from fastload.methods.distill import checking, losses, student
 from fastload.methods.distill.settings import DistillSettings
 from fastload.methods.distill.student import Student
@@ -80,8 +81,7 @@ class Distill(AdvancedMethod):
         """Both heads are output layers, and a backbone may have several layers that see the image."""
         first_layers = tuple(f"backbone.{layer}." for layer in self.model.backbone.settings.first_convolutions())
         is_inner = name.startswith("backbone.") and not name.startswith(first_layers)
-        decays = len(shape) > 1 and not name.endswith(("token", "tokens", "pos_embed"))
-        return Group(decays=decays, hidden=None if is_inner else False)
+        return Group(decays=backbones.decays(name, shape), hidden=None if is_inner else False)
 
     def describe(self) -> str:
         return f"{self.settings.student}, learning from {self.settings.teacher}"
@@ -114,7 +114,7 @@ class Distill(AdvancedMethod):
         settings = options.with_resolved_crops(settings)
         method = bind(self, RunContext(settings, data_pixels=pixels))
         model: Any = method.build()  # This refuses a teacher or a student that cannot be used.
-        checking.require_exportable(model.backbone, settings)
+        backbones.require_exportable(model.backbone, settings.student, settings.crops)
         if reader.read_once(settings.teacher).pixels.adapts_to(pixels):
             options.tell(f"The teacher sees {bands.describe_mix(method.pixel_format, settings.data.rgb_bands)}.")
         return settings
