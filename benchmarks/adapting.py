@@ -5,6 +5,7 @@ The released ViT-S is adapted in full and with LoRA, at a size for a CPU. PHOTOS
 
 import statistics
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,12 +16,16 @@ import fastload
 from benchmarks import fashion_mnist, reporting
 
 RELEASED = "facebook/dinov2-small"
-SMALL = {
-    "crops": {"global_size": 56, "local_size": 28, "local_crops": 4},
-    "head": {"prototypes": 1024, "hidden": 512},
-    "eval": {"bank": 10_000, "queries": 2000, "resize": 56},
-}
 _NEIGHBOURS = 10
+
+
+def _settings(size: int, bank: int) -> dict[str, Any]:
+    """Small heads and few local crops, so that a CPU spends its time on the backbone."""
+    return {
+        "crops": {"global_size": size, "local_size": {56: 28, 224: 98}[size], "local_crops": 4},
+        "head": {"prototypes": 1024, "hidden": 512},
+        "eval": {"bank": bank, "queries": 2000, "resize": size},
+    }
 
 
 @torch.no_grad()
@@ -39,22 +44,34 @@ def _drift(before: Tensor, after: Tensor) -> dict[str, float]:
 
 
 def main(
-    photos: Path, work: Path = Path("results/adapting"), steps: int = 250, seeds: int = 3, precision: str = "auto"
+    photos: Path,
+    work: Path = Path("results/adapting"),
+    size: int = 56,
+    mode: list[str] | None = None,
+    steps: int = 250,
+    batch_size: int = 32,
+    bank: int = 10_000,
+    seeds: int = 3,
+    precision: str = "auto",
 ) -> None:
+    """--size is 56 or 224. Each --mode is a value of --adapt."""
     data, queries = fashion_mnist.converted(work)
     beton = fastload.convert(photos, out=work / "photos", quiet=True, overwrite=True)["train"]
     released, results = _features(RELEASED, beton), {}
-    for adapt in ("lora", "full"):
+    for adapt in mode or ("lora", "full"):
         rows = []
         for seed in range(seeds):
-            changes = SMALL | {"steps": steps, "eval.every": steps, "seed": seed, "compute.precision": precision}
+            changes = _settings(size, bank) | {"steps": steps, "eval.every": steps, "seed": seed}
+            changes["compute.precision"] = precision
             out = work / f"{adapt}-{seed}"
-            fastload.train(data, init=RELEASED, adapt=adapt, batch_size=32, set=changes, eval_data=queries, out=out)
+            fastload.train(
+                data, init=RELEASED, adapt=adapt, batch_size=batch_size, set=changes, eval_data=queries, out=out
+            )
             curve = fashion_mnist.curve(out)
             rows.append({"before": curve[0], "after": curve[steps], **_drift(released, _features(out, beton))})
             print(adapt, seed, rows[-1], flush=True)
         results[adapt] = {"runs": rows, "mean": {key: statistics.mean(row[key] for row in rows) for key in rows[0]}}
-    reporting.save("adapting", {"steps": steps, "precision": precision, **results})
+    reporting.save("adapting", {"size": size, "steps": steps, "precision": precision, **results})
 
 
 if __name__ == "__main__":
