@@ -140,7 +140,7 @@ def run_rank(request: RunRequest) -> None:
     try:
         with ExitStack() as cleanup:
             watch = cleanup.enter_context(closing(HangWatch()))
-            with reader.remembering():
+            with reader.remembering(in_a_rank=True):
                 trainer = Trainer(request, Topology.join(request.settings.sharding, watch), watch, cleanup)
             cleanup.callback(trainer.train_step.release_graph)
             gc.freeze()  # Otherwise each full collection walks through all of torch's objects, and every rank waits.

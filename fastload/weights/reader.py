@@ -28,6 +28,7 @@ class _Memory:
 
     weights: dict[str, Weights] = field(default_factory=dict)
     commits: dict[str, str] = field(default_factory=dict)
+    is_in_a_rank: bool = False
 
 
 _remembered: ContextVar[_Memory | None] = ContextVar("remembered weights", default=None)
@@ -78,9 +79,12 @@ def use_hub_commits(commits: Mapping[str, str]) -> None:
 
 
 @contextmanager
-def remembering() -> Iterator[None]:
-    """Keeps what `read_once` reads until `forget`, or until the first of any nested blocks ends."""
-    _remembered.set(_remembered.get() or _Memory())
+def remembering(in_a_rank: bool = False) -> Iterator[None]:
+    """Keeps what `read_once` reads until `forget`, or until the first of any nested blocks ends.
+
+    A rank does not say which step a run stands for, since its launcher has read the same names.
+    """
+    _remembered.set(_remembered.get() or _Memory(is_in_a_rank=in_a_rank))
     try:
         yield
     finally:
@@ -152,7 +156,8 @@ def find_checkpoint(path: Path) -> checkpoints.Checkpoint:
         return checkpoints.Checkpoint(path).verify()
     if newest := checkpoints.newest_intact(path):
         if fallback := fallback_of(path, newest.metadata):
-            warn(fallback.reason)
+            if not (_remembered.get() or _Memory()).is_in_a_rank:
+                warn(fallback.reason)
             return checkpoints.kept(path, str(fallback.step))
         return newest
     raise FastloadError(

@@ -75,7 +75,7 @@ def test_a_timm_teacher_sees_images_in_its_own_normalisation(tmp_path):
 
 
 @pytest.mark.slow
-def test_muon_takes_a_students_inner_layers_but_no_depthwise_kernel_and_no_head(photos, vit, tmp_path):
+def test_muon_takes_a_students_inner_layers_but_no_depthwise_kernel_and_no_head(photos, vit, tmp_path, capfd):
     run = fastload.train(
         photos, teacher=vit, student="test_convnext", optimizer="muon", lr=0.01, set=SHORT, out=tmp_path
     )
@@ -83,6 +83,15 @@ def test_muon_takes_a_students_inner_layers_but_no_depthwise_kernel_and_no_head(
     squares = {name: each for name, each in final_state(run).items() if name.startswith("adam_square.")}
     taken = {name for name, square in squares.items() if not square.any()}
     assert taken == {name for name in squares if name.endswith(("fc1.weight", "fc2.weight", "downsample.1.weight"))}
+    assert f"Muon for {len(taken)} of the matrices" in capfd.readouterr().err
+
+
+def test_a_pretrained_student_keeps_its_size_or_the_user_is_told(photos, vit, tmp_path, capfd):
+    theirs, changes = fastload.load_model(vit).recipe, {"steps": 1, "batch_size": 4, "eval.queries": 4}
+    for out, size in (("own", {}), ("other", {"crops.size": 2 * theirs.size})):
+        run = fastload.train(photos, teacher=vit, student=vit, set=changes | size, out=tmp_path / out)
+        assert fastload.load_model(run).recipe.size == size.get("crops.size", theirs.size)
+        assert (f"trained at {theirs.size} px" in capfd.readouterr().err) == bool(size)
 
 
 def test_a_pretrained_student_starts_from_its_weights(photos, tmp_path):

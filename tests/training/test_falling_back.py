@@ -9,6 +9,7 @@ import fastload
 from fastload.evaluation.knn import KnnAnswers
 from fastload.runs import checkpoints
 from fastload.training.monitoring import evaluator
+from fastload.weights import reader
 from tests.commands import metric_lines
 from tests.conftest import DATA
 
@@ -56,6 +57,22 @@ def test_the_start_reaches_a_new_machine_through_the_mirror(train, tmp_path):
     train([5, 4, 4, 4], mirror=tmp_path / "mirror", stop_after=3)
     run = train([3], out="other", mirror=tmp_path / "mirror")
     assert torch.equal(first_layer(run), first_layer(START))
+
+
+def test_only_the_launcher_says_which_step_a_run_stands_for(train, capfd):
+    run = str(train([5, 4], changes={"steps": 1}))
+    for in_a_rank in (False, True):
+        capfd.readouterr()
+        with reader.remembering(in_a_rank):
+            assert reader.read_once(run).step == 0
+        assert ("@last" in capfd.readouterr().err) != in_a_rank
+
+
+def test_without_labels_a_collapse_is_named(train, monkeypatch):
+    ranks = iter([31.0, 3.1])
+    monkeypatch.setattr(evaluator, "effective_rank", lambda _: next(ranks))
+    run = train([], changes={"steps": 1}, eval_data=None)
+    assert "collapsed" in metric_lines(run)[-1]["verdict"]
 
 
 def test_a_start_alone_binds_no_later_run_and_without_labels_nothing_is_checked(train, capfd):

@@ -75,10 +75,16 @@ class Contrastive(AdvancedMethod):
 
 
 def _refuse_what_is_not_used(own: Mapping[str, Any]) -> None:
-    if "init" in own or "adapt" in own or isinstance(own.get("model"), dict):
+    if "init" in own or "adapt" in own:
         raise UsageError(
-            f"{option('init')}, {option('adapt')} and the settings under `model` are DINOv2's, and this run's method "
-            f"is contrastive. For DINOv2 on small images, pass {option('config', 'small-vit')}."
+            f"The contrastive method starts from scratch, so it takes neither {option('init')} nor {option('adapt')}. "
+            f"To make one of its runs longer, pass {option('extend', True)}. To adapt a ViT with DINOv2's method on "
+            f"small images, pass {option('config', 'small-vit')}."
+        )
+    if isinstance(own.get("model"), dict):
+        raise UsageError(
+            "The settings under `model` are DINOv2's, and this run's method is contrastive. For DINOv2 on small "
+            f"images, pass {option('config', 'small-vit')}."
         )
 
 

@@ -39,6 +39,7 @@ def resolve_config(options: ConfigOptions) -> Dinov2Settings:
             f"{own['init']} has {counted(heads, 'head')}, and model.heads is {settings.model.heads}. Leave it out."
         )
     options.advise_on_optimizer(settings, weights, own["init"])
+    options.mention_other_size(settings.crops.largest_size, weights, own["init"])
     return _for_the_bands(settings, weights, own, options)
 
 

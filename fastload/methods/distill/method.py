@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastload.errors import UsageError
 from fastload.loader.augment.recipes import CenterCrop
+from fastload.loader.augment.views import sides_of
 from fastload.loader.batch import Batch
 from fastload.methods import backbones
 from fastload.methods.distill import checking, losses, student
@@ -18,9 +19,10 @@ from fastload.methods.distill.teacher import Teacher, suitable_size
 from fastload.models import bands
 from fastload.training.advanced_method import AdvancedMethod, RunContext, bind
 from fastload.training.config import config_files
-from fastload.training.config.config_files import ConfigOptions, combined, settings_from
+from fastload.training.config.config_files import ConfigOptions, combined, merged, settings_from
 from fastload.training.method import Group, MicroStep
 from fastload.weights import reader
+from fastload.weights.weights import Weights
 from fastload.wording import option
 
 
@@ -106,11 +108,15 @@ class Distill(AdvancedMethod):
         if options.config is None:
             preset = _default_preset(options)
         settings = settings_from(self.Settings, preset, own)
+        if not options.preset and (pretrained := student.pretrained_weights(settings.student)):
+            preset = _at_students_size(preset, pretrained.as_trained(), options.saved)
+            settings = settings_from(self.Settings, preset, own)
         settings = settings_from(self.Settings, preset, _suited_to_models(settings), own)
         pixels = options.pixels(settings)
         if pretrained := student.pretrained_weights(settings.student):
             pretrained.require_trainable_on(pixels, settings.crops.bands, settings.student, options.data)
             options.advise_on_optimizer(settings, pretrained, settings.student)
+            options.mention_other_size(settings.crops.largest_size, pretrained, settings.student)
         settings = options.with_resolved_crops(settings)
         method = bind(self, RunContext(settings, data_pixels=pixels))
         model: Any = method.build()  # This refuses a teacher or a student that cannot be used.
@@ -118,6 +124,18 @@ class Distill(AdvancedMethod):
         if reader.read_once(settings.teacher).pixels.adapts_to(pixels):
             options.tell(f"The teacher sees {bands.describe_mix(method.pixel_format, settings.data.rgb_bands)}.")
         return settings
+
+
+def _at_students_size(preset: dict[str, Any], weights: Weights, saved: dict[str, Any] | None) -> dict[str, Any]:
+    """At another size a student would start worse than it is, and a run could gain on that start and still lose.
+
+    A run keeps the size that it began with.
+    """
+    size, resize = (saved["crops"]["size"], saved["eval"]["resize"]) if saved else (weights.image_size, weights.resize)
+    values = merged(preset, {"crops": {"size": size}, "eval": {"resize": resize}})
+    if preset.get("teacher_size", 0) < max(sides_of(size)):
+        values.pop("teacher_size", None)
+    return values
 
 
 def _suited_to_models(settings: DistillSettings) -> dict[str, Any]:

@@ -81,7 +81,7 @@ def _continued(
     changes = {key: f"  {key}: was {before[key]}, is now {now[key]}" for key in changed}
     refused = [key for key in changed if not key.startswith(_FREE) and not (extends and key in _LENGTH)]
     if refused:
-        advice = f"Restore them to resume, or start a new run with {option('out')}."
+        advice = f"Restore those settings to resume, or start a new run with {option('out')}."
         if is_longer and set(refused) <= set(_LENGTH):
             end = "its end" if saved.minutes else f"step {old_steps:,}"
             finish = "" if can_extend else f"let it reach {end} first, and then "

@@ -92,6 +92,11 @@ class ConfigOptions(NamedTuple):
         if settings.optim.name == "muon" != (weights.run_settings or {}).get("optim", {}).get("name"):
             self.tell(f"Muon tends to do worse than AdamW on weights that it did not train, such as {name}.")
 
+    def mention_other_size(self, size: int, weights: Weights, name: str) -> None:
+        """For a run that starts from these weights, and is evaluated at `size`."""
+        if size != (own := weights.as_trained().image_size):
+            self.tell(f"{name} was trained at {own} px. This run has {size} px, and also measures its start there.")
+
     def fitting_batch(self, wanted: int) -> int:
         """At most `wanted`, and a power of two that gives at least four steps an epoch."""
         return min(wanted, max(1 << max((self.samples // 4).bit_length() - 1, 1), self.world_size))

@@ -23,9 +23,10 @@ from fastload.training.data.betons import images_of
 from fastload.training.data.opening import EvaluationData
 from fastload.training.data.training_data import TrainingData
 from fastload.training.train_step import TrainStep
-from fastload.wording import counted
+from fastload.wording import counted, option, worded
 
 _UNLABELLED_SAMPLE = 2048
+_COLLAPSED_SHARE = 0.2  # Runs that learn keep most of the effective rank that they began with, or gain more.
 
 
 class _Stopped(Exception):
@@ -136,10 +137,15 @@ class Evaluator:
         if answers is None:
             first_rank = self._first_line.get("effective_rank")
             beside = f", against {first_rank:.1f} at the start" if first_rank else ""
+            finding = f"The features' effective rank is {rank:.1f} of {self._width} at step {step:,}{beside}."
+            if first_rank and rank < _COLLAPSED_SHARE * first_rank:
+                return worded(
+                    f"{finding} So they have collapsed, and tell images apart far less than before. Start a new run "
+                    f"with a lower {option('lr')}."
+                )
             return (
-                f"The features' effective rank is {rank:.1f} of {self._width} at step {step:,}{beside}. Without "
-                "labels, nothing could check that the model has improved. For an accuracy, run `fastload eval` on "
-                "labelled images."
+                f"{finding} Without labels, nothing could check that the model has improved. For an accuracy, run "
+                "`fastload eval` on labelled images."
             )
         queries, _, bits = self._first_line.get("right_answers", "").rpartition(":")
         if queries != self._name_of_queries():

@@ -31,6 +31,7 @@ def overview(
         ("data", f"{data}: {counted(len(data), data.noun.removesuffix('s'))}, {order}"),
         *data.describe(first_phase.recipe, None if budget else total * settings.batch_size),
         ("model", _model(train_step)),
+        *([("update", rule)] if (rule := train_step.optimizer.rule.describe()) else []),
         ("ranks", _ranks(train_step, place_of)),
         *([("link", _link(link))] if (link := train_step.topology.link) else []),
         ("loader", feed.loader.describe()),
