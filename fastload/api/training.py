@@ -59,13 +59,13 @@ MethodName = Annotated[
 ]
 Architecture = Annotated[
     str | None,
-    Option("For the contrastive method: convnet, a ViT preset or a timm model.", "NAME", setting="model"),
+    Option("An architecture to train from scratch: convnet, a ViT preset or a timm model.", "NAME", setting="model"),
 ]
 Init = Annotated[
     AnyPath | None, Option("Weights to start from: a model's name, a file or a run.", "WEIGHTS", setting="init")
 ]
 Adapt = Annotated[
-    Literal["full", "lora"] | None, Option(f"What {option('init')} trains. Default: full.", setting="adapt")
+    Literal["full", "lora", "head"] | None, Option(f"What {option('init')} trains. Default: full.", setting="adapt")
 ]
 Teacher = Annotated[
     AnyPath | None, Option(f"To distil from: as for {option('init')}, or a timm model.", "MODEL", setting="teacher")
@@ -119,7 +119,9 @@ def train(
     adapt: Adapt = None,
     teacher: Teacher = None,
     student: Student = None,
-    eval_data: Annotated[AnyPath | None, Option("Labelled data for k-NN. Default: the val split.", "DATA")] = None,
+    eval_data: Annotated[
+        AnyPath | None, Option("Labelled data to evaluate on. Default: the val split.", "DATA")
+    ] = None,
     out: Annotated[
         AnyPath | None, Option("The run's folder. Default: runs/<data name>.", "DIR", aliases=("output_dir",))
     ] = None,
@@ -149,7 +151,7 @@ def train(
     max_restarts: Annotated[int, Option("Meet again and resume after a fault.", "N")] = 0,
     min_nodes: Annotated[int | None, Option("Go on while at least M nodes are there.", "M")] = None,
 ) -> Path:
-    """Train DINOv2, distil a model, or run your own method. The same command again resumes.
+    """Train DINOv2 or a classifier, distil a model, or run your own method. The same command again resumes.
 
     It returns the run's folder. One rank runs in this process, so it works in a notebook. For more, call it from a
     script, under `if __name__ == "__main__":`. After Ctrl-C it saves, and then raises KeyboardInterrupt. Other signals

@@ -68,7 +68,9 @@ def _examine(launch: Launch, arguments: Arguments, convert_stand_in: Callable[[P
             launch.use_data_as_key(data.job_key)
         facts = settings.alike_on_all_nodes() | {"data fingerprint": has_data and data.fingerprint}
         launch.say("Measuring links, storage, the loader and the step.")
-        run = RunContext(settings, settings.total_steps(len(data)), data.classes, data.pixels)
+        run = RunContext(
+            settings, settings.total_steps(len(data)), data.classes, data.pixels, label_counts=data.label_counts
+        )
         with _logging_nccl(scratch) if launch.use_gpus else nullcontext():
             handle = DataHandle(arguments.data, data)
             launch.run(_measure, (method, run, handle, has_data, machine, launch.nodes, scratch), facts)

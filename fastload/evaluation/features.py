@@ -25,6 +25,7 @@ from fastload.models.registry import architecture_of
 
 # A CPU gains nothing from larger batches, and a request to stop has to wait for the current batch.
 _TOKENS_PER_BATCH = {"cuda": 32_768, "cpu": 2048}
+_NORMALISED_AT_ONCE = 1 << 16
 
 # A watcher gets the fraction that is done and a text that describes it. Every rank calls it equally often, so it may
 # communicate with the other ranks.
@@ -86,7 +87,6 @@ def batches_for(
     yield from pipeline.batches(iter(requests))
 
 
-@torch.no_grad()
 def extract(
     models: Sequence[nn.Module],
     chosen: Chosen,
@@ -94,9 +94,28 @@ def extract(
     decoder: str = "auto",
     watch: Watcher = lambda *_: None,
 ) -> Features:
-    """The vectors of this rank's part of the images. `models` are copies of one model, each on its own device."""
-    (rank, world_size), (images, indices) = rank_and_world_size(), chosen
-    own = indices[rank * len(indices) // world_size : (rank + 1) * len(indices) // world_size]
+    """The features of this rank's part of the images. `models` are copies of one model, each on its own device."""
+    vectors = raw_vectors(models, chosen, view, decoder, watch)
+    for rows in vectors.split(_NORMALISED_AT_ONCE):
+        rows.copy_(F.normalize(rows.float(), dim=1))
+    return Features(vectors, torch.from_numpy(chosen.images.labels(own_part(chosen.indices))))
+
+
+def own_part(indices: NDArray[np.int64]) -> NDArray[np.int64]:
+    rank, world_size = rank_and_world_size()
+    return indices[rank * len(indices) // world_size : (rank + 1) * len(indices) // world_size]
+
+
+@torch.no_grad()
+def raw_vectors(
+    models: Sequence[nn.Module],
+    chosen: Chosen,
+    view: CenterCrop,
+    decoder: str = "auto",
+    watch: Watcher = lambda *_: None,
+) -> Tensor:
+    """As for `extract`, but the vectors keep their lengths."""
+    (_, world_size), (images, indices), own = rank_and_world_size(), chosen, own_part(chosen.indices)
     example, size = outputs.vectors(models[0], blank_image(models[0], view)), batch_size_for(models[0], view)
     vectors = next(models[0].parameters()).new_empty(len(own), example.shape[1])
 
@@ -110,7 +129,7 @@ def extract(
     starts = range(0, math.ceil(len(indices) / world_size), size)
     with closing(spread(work, starts, list(map(device_of, models)))) as results:
         for start, result in zip(starts, results, strict=True):
-            vectors[start : start + size] = F.normalize(result.float(), dim=1)
+            vectors[start : start + size] = result
             done = min((start + size) * world_size, len(indices))
             watch(done / len(indices), f"features of {done:,}/{len(indices):,} images in {images.data.path.name}")
-    return Features(vectors, torch.from_numpy(images.labels(own)))
+    return vectors

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from fastload.beton.pixels import PixelFormat
 from fastload.errors import UsageError, suggestion
 from fastload.loader.augment.recipes import Recipe
 from fastload.models import registry
@@ -12,6 +13,8 @@ from fastload.models.architecture import Architecture
 from fastload.models.timm_architecture import TimmArchitecture, import_timm
 from fastload.models.vit import ViTSettings
 from fastload.training.config import config_files
+from fastload.training.config.settings import RunSettings
+from fastload.weights.weights import Weights
 
 
 def architecture_named(name: str, role: str) -> Architecture:
@@ -37,6 +40,20 @@ def own_names() -> list[str]:
     """DINOv2's presets stand for their ViTs."""
     vits = [name for name in config_files.preset_names() if "method" not in config_files.read_config(name)]
     return vits + registry.names()
+
+
+def build(architecture: Architecture, weights: Weights | None, pixels: PixelFormat, settings: RunSettings) -> nn.Module:
+    """A module to train, from the weights or from scratch."""
+    if weights:
+        tensors = weights.tensors_for(pixels, settings.data.rgb_bands)
+        # The weights are read only once, so a module that learns must not share their memory.
+        backbone = architecture.load(len(pixels.bands), {name: tensor.clone() for name, tensor in tensors.items()})
+    else:
+        backbone = architecture.build_seeded(len(pixels.bands), settings.seed)
+    if not isinstance(getattr(backbone, "settings", None), type(architecture)):
+        raise UsageError(f"The module that {architecture} builds must keep that object as its `settings`. Add that.")
+    architecture.drop_unused(backbone)
+    return backbone
 
 
 def require_exportable(backbone: nn.Module, name: str, crops: Recipe) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastload.errors import UsageError, suggestion
+from fastload.methods.classify.method import Classify
 from fastload.methods.contrastive.method import Contrastive
 from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.distill.method import Distill
@@ -19,6 +20,7 @@ BUILT_IN: dict[str, type[AdvancedMethod]] = {
     "dinov2": Dinov2,
     "distill": Distill,
     "contrastive": Contrastive,
+    "classify": Classify,
 }
 DEFAULT = "dinov2"
 

@@ -19,6 +19,14 @@ from fastload.training.config.settings import Execution, RunSettings
 from fastload.training.method import Method, MicroStep
 
 
+class LabelCounts(NamedTuple):
+    """How many images of an epoch have each class, and of how many it is known whether they have it."""
+
+    having: Sequence[float]
+    known: Sequence[float]
+    is_multi_label: bool = False
+
+
 class RunContext(NamedTuple):
     """What a method is told about its run. The defaults serve where it is asked something before there is one."""
 
@@ -27,6 +35,7 @@ class RunContext(NamedTuple):
     classes: Sequence[str] = ()
     data_pixels: PixelFormat | None = None  # This has all of the data's bands. None stands for RGB.
     earlier_lengths: tuple[int, ...] = ()  # The run had finished at these steps, and was then made longer.
+    label_counts: LabelCounts | None = None  # They are known only to a method that `needs_labels`.
 
 
 class RankContext(NamedTuple):
@@ -45,6 +54,8 @@ class AdvancedMethod(Method):
 
     uses_autocast = True  # If false, all weights are cast to the step's precision, which is faster.
     after_step_changes_weights = True  # If false, the trainer saves the work of looking for such changes.
+    needs_labels = False  # If true, the run leaves out the images that have no class.
+    calibration_images = 0  # A method that needs labels can have `calibrate` called with at least this many.
 
     # ---- Settings
 
@@ -60,6 +71,15 @@ class AdvancedMethod(Method):
 
     def origin_tensors(self) -> Mapping[str, Tensor] | None:
         """The weights that the settings' `origin_key` names, if any. Resuming with other ones is refused."""
+        return None
+
+    # ---- The backbone's vectors, for a method that needs labels
+
+    def calibrate(self, vectors: Tensor) -> None:
+        """Comes before the first step, with the vectors of some training images. They are alike on all ranks."""
+
+    def frozen_width(self) -> int | None:
+        """With the width of a backbone that never changes, a batch's `images` are its vectors, computed once."""
         return None
 
     # ---- The loss and its measures

@@ -12,6 +12,7 @@ from fastload.loader.io.readahead import impatient_when
 from fastload.runs.metrics import Line
 from fastload.storage.retrying import patience_s
 from fastload.terminal import progress
+from fastload.training import first_vectors
 from fastload.training.budget.exiting import shorten_exit
 from fastload.training.compilation import regions
 from fastload.training.data.failure_guard import DataFailure, FailureGuard
@@ -120,7 +121,9 @@ def train(trainer: Trainer, watch: HangWatch) -> None:
         trainer.finish_mirroring()
         rank.note_done()
         return
-    if owes_evaluation:
+    if intervals.steps:
+        is_complete = first_vectors.compute(trainer.train_step, trainer.data, done, trainer.feed.decoder_to_reuse)
+    if is_complete and owes_evaluation:
         with intervals.evaluation():
             is_complete = trainer.evaluate(done, {})
         if trainer.budget:

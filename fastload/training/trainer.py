@@ -27,7 +27,9 @@ from fastload.training.checks import method_mistakes, schedules
 from fastload.training.checks.reuse import unless_passed
 from fastload.training.compilation import regions
 from fastload.training.data.feed import Feed
+from fastload.training.data.labelled import LabelledData
 from fastload.training.data.opening import EvaluationData
+from fastload.training.data.vectors import VectorData
 from fastload.training.intervals import Intervals
 from fastload.training.monitoring.closing import NO_GAIN, naming_the_best
 from fastload.training.monitoring.evaluator import Evaluator
@@ -73,8 +75,10 @@ class Trainer:
         else:  # Data that is added later changes neither the run's length nor its schedules.
             length = end = self.settings.total_steps(data.periods[0].samples)
         position = budget.position(first_step, length) if budget else first_step
-        run = RunContext(self.settings, length, data.classes, data.pixels, past.earlier_lengths)
+        run = RunContext(self.settings, length, data.classes, data.pixels, past.earlier_lengths, data.label_counts)
         method = bind(request.method, run)
+        if isinstance(data, LabelledData) and (width := method.frozen_width()):
+            self.data = data = VectorData(data, width)
         self.recorder = Recorder(self.checkpointer, topology, method, data)
 
         will_step = first_step < min(request.stop_after or end, end)

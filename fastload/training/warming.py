@@ -67,5 +67,11 @@ def _compile_step(request: RunRequest, node_sizes: tuple[int, int], use_gpus: bo
 
 def _open(request: RunRequest) -> tuple[AdvancedMethod, TrainingData]:
     data = request.data.open(request.method)[0].with_settings(request.settings)
-    run = RunContext(request.settings, request.settings.total_steps(len(data)), data.classes, data.pixels)
+    run = RunContext(
+        request.settings,
+        request.settings.total_steps(len(data)),
+        data.classes,
+        data.pixels,
+        label_counts=data.label_counts,
+    )
     return bind(request.method, run), data

@@ -7,7 +7,7 @@ from torch import nn
 from fastload.beton.pixels import PixelFormat
 from fastload.errors import FastloadError, UsageError, summary_of
 from fastload.loader.augment.recipes import CenterCrop
-from fastload.models import lora, registry
+from fastload.models import heads, lora, registry
 from fastload.models.vit import ViTSettings
 from fastload.runs import report
 from fastload.runs.checkpoints import Checkpoint
@@ -16,14 +16,16 @@ from fastload.weights.weights import Weights
 
 # For every method, these start the stored names of the weights that learn, and of their moving average.
 TRAINED, AVERAGED = "student", "teacher"
+_BESIDE_THE_ARCHITECTURE = ("role", "prefix", "view", "pixel_format", "head")
 
 
 def describe(
-    backbone: nn.Module, role: str, prefix: str, view: CenterCrop, pixels: PixelFormat
+    backbone: nn.Module, head: heads.Head | None, role: str, prefix: str, view: CenterCrop, pixels: PixelFormat
 ) -> dict[str, Any] | None:
     """Its tensors are saved as ROLE.PREFIX…. None for a backbone that only the method's own code can build."""
     settings = view.model_dump(mode="json", exclude=set(RESIZING_KEYS)) | unusual_resizing(view)
     common = {"role": role, "prefix": prefix, "view": settings, **noted(pixels.only(view.bands))}
+    common |= {"head": heads.entry_for(head)} if head else {}
     architecture = registry.entry_for(backbone, view.largest_size, len(view.mean))
     return architecture and common | architecture
 
@@ -41,7 +43,7 @@ def read(checkpoint: Checkpoint, student: bool = False) -> Weights:
     everything = checkpoint.read_all(f"{role}.")
     tensors = {name.removeprefix(prefix): tensor for name, tensor in everything.items() if name.startswith(prefix)}
     view = CenterCrop(**description["view"])
-    entry = {key: value for key, value in description.items() if key not in ("role", "prefix", "view", "pixel_format")}
+    entry = {key: value for key, value in description.items() if key not in _BESIDE_THE_ARCHITECTURE}
     architecture = registry.from_entry(entry, checkpoint.path)
     return Weights(
         architecture,
@@ -52,6 +54,7 @@ def read(checkpoint: Checkpoint, student: bool = False) -> Weights:
         view.std,
         pixels_in(description, checkpoint.path),
         unusual_resizing(view),
+        head=heads.from_entry(description["head"], checkpoint.path) if "head" in description else None,
         run_settings=settings,
         head_tensors={name: tensor for name, tensor in everything.items() if not name.startswith(prefix)},
         role=role,

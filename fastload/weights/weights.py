@@ -13,6 +13,7 @@ from fastload.errors import FastloadError, UsageError
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.models import bands
 from fastload.models.architecture import Architecture, Tensors
+from fastload.models.heads import Head, Predictor
 from fastload.wording import counted, option
 
 
@@ -31,6 +32,7 @@ class Weights:
     unmatched_view: str | None = None
     trained_size: int | None = None  # It is set where the model's library shows it larger images than training did.
     # The remaining fields are known only where the weights come from a run.
+    head: Head | None = None  # It is set for a classifier or a segmenter.
     run_settings: dict[str, Any] | None = None
     head_tensors: Tensors = field(default_factory=dict)
     role: str = "model"
@@ -62,6 +64,17 @@ class Weights:
     def build(self, device: torch.device) -> nn.Module:
         """Builds the model in fp32, ready for inference."""
         return self.architecture.load(len(self.pixels.bands), self.tensors).to(device).eval().requires_grad_(False)
+
+    @property
+    def tensors_of_head(self) -> Tensors:
+        return {name.removeprefix("head."): tensor for name, tensor in self.head_tensors.items()}
+
+    def build_predictor(self, device: torch.device) -> Predictor:
+        """Builds the model with its `head`, likewise."""
+        assert self.head is not None
+        predictor = Predictor(self.build(device), self.head)
+        predictor.head.load_state_dict(self.tensors_of_head)
+        return predictor.to(device).eval().requires_grad_(False)
 
     def nearest_size(self, size: float) -> int:
         """Rounds a size to whole patches."""

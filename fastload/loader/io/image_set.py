@@ -83,6 +83,12 @@ class ImageSet:
         """Such labels are numbers or arrays to predict, not the numbers of classes."""
         return self.label is not None and self.label.type.kind != Kind.INT
 
+    @property
+    def is_multi_label(self) -> bool:
+        """Then an image's label has a value for each of the data's classes: 1, 0, or -1 where that is unknown."""
+        array = self.label.type.array if self.label else None
+        return array is not None and tuple(array[0]) == (len(self.data.classes),)
+
     @cached_property
     def class_count(self) -> int:
         """Counts the classes. It is 0 unless some image has a class's number as its label."""

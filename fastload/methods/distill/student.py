@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from fastload.beton.pixels import PixelFormat
-from fastload.errors import UsageError
 from fastload.methods import backbones
 from fastload.methods.distill.settings import DistillSettings
 from fastload.models import registry
@@ -47,14 +46,4 @@ def architecture_for(settings: DistillSettings) -> Architecture:
 
 
 def build_backbone(settings: DistillSettings, pixels: PixelFormat) -> nn.Module:
-    architecture, bands = architecture_for(settings), len(pixels.bands)
-    if weights := pretrained_weights(settings.student):
-        tensors = weights.tensors_for(pixels, settings.data.rgb_bands)
-        # The weights are read only once, so a module that learns must not share their memory.
-        backbone = architecture.load(bands, {name: tensor.clone() for name, tensor in tensors.items()})
-    else:
-        backbone = architecture.build_seeded(bands, settings.seed)
-    if not isinstance(getattr(backbone, "settings", None), type(architecture)):
-        raise UsageError(f"The module that {architecture} builds must keep that object as its `settings`. Add that.")
-    architecture.drop_unused(backbone)
-    return backbone
+    return backbones.build(architecture_for(settings), pretrained_weights(settings.student), pixels, settings)

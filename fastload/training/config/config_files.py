@@ -189,9 +189,9 @@ def combined(kind: type[RunSettings], *parts: dict[str, Any]) -> dict[str, Any]:
         if before and after and resize:
             values = merged(values, {"eval": {"resize": round(resize * after / before)}})
         for key, stronger in overruled_by:  # An earlier value must not silently overrule a later one.
-            if _has(part, key) and _has(values, stronger):
+            if has_key(part, key) and has_key(values, stronger):
                 values = merged(values, nested([(stronger, None)]))
-        if _has(part, "optim.name") and _has(values, "optim.name"):
+        if has_key(part, "optim.name") and has_key(values, "optim.name"):
             earlier = values["optim"]  # A run's config.yaml spells out its optimiser's default.
             if earlier.get("momentum") == usual_momentum(earlier["name"]):
                 del earlier["momentum"]
@@ -199,7 +199,7 @@ def combined(kind: type[RunSettings], *parts: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _has(values: dict[str, Any], dotted_key: str) -> bool:
+def has_key(values: dict[str, Any], dotted_key: str) -> bool:
     section, _, key = dotted_key.rpartition(".")
     inner = values.get(section) if section else values
     return isinstance(inner, dict) and key in inner

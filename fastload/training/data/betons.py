@@ -88,7 +88,7 @@ class BetonData(TrainingData):
         if betons is None:
             order = ", or on the same in another order" if len(fingerprints) > 1 else ""
             raise history.other_data_error(checkpoint, f"{present}{order}")
-        periods = periods or BetonData(betons).periods
+        periods = periods or type(self)(betons).periods
         if added := len(present) - len(betons):
             classes = len(present.classes) - len(betons.classes)
             news = f"{present} has gained {counted(added, 'image')}" + (
@@ -96,7 +96,7 @@ class BetonData(TrainingData):
             )
             if adds_new_data:
                 epoch = periods[-1].epochs_done(checkpoint.step, checkpoint.metadata["settings"]["batch_size"])
-                periods.append(DataPeriod(checkpoint.step, math.ceil(epoch), len(present), present.source_fingerprints))
+                periods.append(DataPeriod(checkpoint.step, math.ceil(epoch), len(self), present.source_fingerprints))
                 betons = present
                 news += f". They are used from step {checkpoint.step + 1:,} on, which begins a new epoch."
             else:
@@ -106,7 +106,7 @@ class BetonData(TrainingData):
         if betons.classes:
             # A class that one source has gained must not renumber those of the sources after it.
             betons = betons.numbered_after(checkpoint.metadata.get("classes", ()))
-        data = BetonData(betons)
+        data = type(self)(betons)
         data.periods = periods
         return ResumedData(data, news, has_grown=bool(added))
 
@@ -114,7 +114,7 @@ class BetonData(TrainingData):
         sources = self.betons.sources
         if len(sources) > 1 and (self.betons.weights or len(sources) <= _MOST_LISTED_SOURCES):
             for source, passes in zip(sources, self.betons.passes_per_epoch, strict=True):
-                size = f"{counted(len(source), 'image')}, {passes * len(source) / len(self):.1%} of each batch"
+                size = f"{counted(len(source), 'image')}, {passes * len(source) / len(self.betons):.1%} of each batch"
                 seen = f"each seen {passes:,.2f}× an epoch"
                 seen += f" and {passes * drawn / len(self):,.2f}× in the run" if drawn else ""
                 yield "", f"{source.path}: {size}, {seen}"
@@ -151,7 +151,7 @@ class BetonData(TrainingData):
         # Only the loader knows the shapes of such labels and fields.
         if recipe.mixing or self.images.fields or self.images.has_other_labels:
             pipeline = Pipeline(self.images, recipe, batch_size=count, num_workers=1, dtype=dtype)
-            with closing(pipeline.batches(iter([Request(0, np.arange(count) % len(self))]))) as batches:
+            with closing(pipeline.batches(iter([Request(0, np.arange(count) % len(self.images))]))) as batches:
                 real = next(batches)
             batch.labels, batch.fields = on_device((real.labels, real.fields), device)
         return batch

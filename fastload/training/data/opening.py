@@ -11,8 +11,10 @@ from fastload.data.finding import only_converted_set, open_data
 from fastload.errors import FastloadError, UsageError
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Url, location_of
+from fastload.training.advanced_method import advanced_copy
 from fastload.training.data.betons import BetonData
 from fastload.training.data.indexed import IndexedData
+from fastload.training.data.labelled import LabelledData
 from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
 
@@ -36,14 +38,18 @@ class DataHandle:
 
     def open(self, method: Method) -> tuple[TrainingData, EvaluationData | None]:
         betons, evaluation = pickle.loads(self._pickled)
-        data = open_own_data(method, self._names) if betons is None else BetonData(betons)
+        data = open_own_data(method, self._names) if betons is None else _for_method(method, betons)
         assert data is not None
         return data, evaluation
 
 
 def open_training_data(method: Method, names: Sequence[Name], cache: Cache) -> TrainingData:
     own = open_own_data(method, names)
-    return BetonData(open_data(list(names) or only_converted_set(), cache)) if own is None else own
+    return _for_method(method, open_data(list(names) or only_converted_set(), cache)) if own is None else own
+
+
+def _for_method(method: Method, betons: DataSet) -> BetonData:
+    return LabelledData(betons) if advanced_copy(method).needs_labels else BetonData(betons)
 
 
 def open_own_data(method: Method, names: Sequence[Name]) -> IndexedData | None:

@@ -14,6 +14,7 @@ from fastload.loader.io.image_set import ImageSet
 from fastload.loader.order.shuffle import Order
 from fastload.loader.pipeline.requests import Request
 from fastload.runs.checkpoints import Checkpoint
+from fastload.training.advanced_method import LabelCounts
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.history import DataPeriod
 from fastload.training.method import Method
@@ -75,6 +76,10 @@ class TrainingData(ABC):
     @property
     @abstractmethod
     def classes(self) -> list[str]: ...
+
+    @cached_property
+    def label_counts(self) -> LabelCounts | None:
+        return None
 
     @property
     @abstractmethod

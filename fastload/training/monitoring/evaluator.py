@@ -10,27 +10,22 @@ import torch
 from PIL import Image
 from torch import nn
 
-from fastload.cluster.rank import stop_requested
 from fastload.evaluation import feature_maps, verdict
 from fastload.evaluation.features import Features, Watcher, choose, extract, tuned_for_inference
 from fastload.evaluation.knn import KnnAnswers, effective_rank, knn_answers
 from fastload.evaluation.verdict import Answers
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.runs.metrics import Line
-from fastload.terminal import progress
 from fastload.training.budget.time_budget import TimeBudget
 from fastload.training.data.betons import images_of
 from fastload.training.data.opening import EvaluationData
 from fastload.training.data.training_data import TrainingData
+from fastload.training.monitoring.watching import Stopped, watching
 from fastload.training.train_step import TrainStep
 from fastload.wording import counted, option, worded
 
 _UNLABELLED_SAMPLE = 2048
 _COLLAPSED_SHARE = 0.2  # Runs that learn keep most of the effective rank that they began with, or gain more.
-
-
-class _Stopped(Exception):
-    """Some rank was asked to stop. All ranks raise this together."""
 
 
 class Evaluator:
@@ -74,23 +69,20 @@ class Evaluator:
         backbone = tuned_for_inference(self._train_step.backbone.whole_copy())
         view = self._train_step.method.evaluation_view()
         torch.cuda.empty_cache()  # GPU decoders allocate outside torch, and cannot take from its cache.
-        with progress(100, visible=self._topology.leads_node, passing=True) as show:
 
-            def watch(share: float, text: str) -> None:
-                show(round(100 * share), f"evaluating: {text}")
-                is_too_late = budget is not None and step == 0 and budget.own_left_s < 0
-                if self._topology.any(stop_requested.is_set() or is_too_late):
-                    raise _Stopped
+        def is_too_late() -> bool:
+            return budget is not None and step == 0 and budget.own_left_s < 0
 
-            try:
+        try:
+            with watching(self._topology, "evaluating", is_too_late) as watch:
                 for name, (model, its_view) in self._baselines.items():
                     if _key_of(name) not in self._baseline_results:
                         with budget.timer.only_once() if budget else nullcontext():
                             _, answers = self._measure(model, its_view, decoder, watch)
                         self._baseline_results[_key_of(name)] = float(answers.top1.mean()) if answers else None
                 queries, answers = self._measure(backbone, view, decoder, watch)
-            except _Stopped:
-                return None, None
+        except Stopped:
+            return None, None
         self._width, picture = queries.vectors.shape[1], None
         results = self._results(step, effective_rank(queries.vectors), answers) | self._baseline_results
         if step == 0:

@@ -1,0 +1,1 @@
+"""Learning to name an image's class, or its several classes."""

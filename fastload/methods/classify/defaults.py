@@ -1,0 +1,65 @@
+"""What classifying does where the user has not said. docs/classifying.md lists these values."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastload.models.vit import ViTSettings
+from fastload.training.config import config_files
+from fastload.training.config.config_files import ConfigOptions, merged
+from fastload.weights.weights import Weights
+from fastload.wording import option
+
+RELEASED = "facebook/dinov2-small"
+_MANY_IMAGES = 100_000  # With fewer, mixing slows a pretrained model's learning more than it steadies it.
+_MIXING = {"crops": {"mixup": 0.2, "cutmix": 1.0}}
+_FROM_SCRATCH = {
+    "epochs": 100,
+    "min_steps": 500,
+    "crops": {"randaugment": [2, 7], "scale": [0.16, 1.0]},
+    "optim": {"name": "muon", "base_lr": 4e-3},
+}
+_FINE_TUNING = {"epochs": 10, "min_steps": 100, "crops": {"scale": [0.5, 1.0]}}
+_HEAD_LR = 2e-3
+
+
+def preset_for(options: ConfigOptions, own: Mapping[str, Any], is_multi_label: bool) -> dict[str, Any]:
+    """Mixed labels cannot say that a class is unknown, so images with several classes are never mixed."""
+    mixing = {} if is_multi_label else _MIXING
+    is_from_scratch = not own.get("init") and (own.get("model") or (options.has_small_images and "adapt" not in own))
+    if is_from_scratch and options.has_small_images:
+        name, values = "the preset classify-small", config_files.read_config("classify-small")
+    elif is_from_scratch:
+        name = "the defaults for training from scratch"
+        values = merged(_FROM_SCRATCH, mixing) | {"batch_size": 1024 if options.use_gpus else 64}
+    else:
+        name = "the defaults for fine-tuning" + ("" if own.get("init") else f", with {option('init', RELEASED)}")
+        values = _fine_tuning(options, own.get("adapt"), mixing) | {"init": RELEASED}
+    options.tell(f"No preset was named, so using {name}.")
+    return values | {"batch_size": options.fitting_batch(values["batch_size"])}
+
+
+def _fine_tuning(options: ConfigOptions, adapt: object, mixing: dict[str, Any]) -> dict[str, Any]:
+    if adapt == "head":
+        return {"epochs": 20, "min_steps": 500, "batch_size": 256}
+    if options.samples >= _MANY_IMAGES:
+        return merged(_FINE_TUNING, mixing) | {"batch_size": 512 if options.use_gpus else 32}
+    return _FINE_TUNING | {"batch_size": 64 if options.use_gpus else 16}
+
+
+def for_weights(weights: Weights, adapt: str) -> dict[str, Any]:
+    if adapt == "head":  # A step is one small product, for which nothing is worth gathering, compiling or averaging.
+        compute = {"sharding": "none", "compile": False, "cuda_graphs": False}
+        return {"average": False, "compute": compute, "optim": _rates("adamw", _HEAD_LR)}
+    trained_with = (weights.run_settings or {}).get("optim", {}).get("name")
+    if adapt == "lora":
+        rates = _rates("adamw", 3e-4)
+    elif isinstance(weights.architecture, ViTSettings) or weights.architecture.has_fixed_size():
+        # Strong features need gentle steps (arXiv 2212.06138), and a transformer's more so than a ConvNet's.
+        rates = _rates("muon", 5e-4, 0.8) if trained_with == "muon" else _rates("adamw", 5e-5, 0.8)
+    else:
+        rates = _rates("muon", 2e-3) if trained_with == "muon" else _rates("adamw", 5e-4, 0.9)
+    return {"optim": rates | {"head_lr": _HEAD_LR, "freeze_backbone": 0.1, "clip_grad": 1.0}}
+
+
+def _rates(optimizer: str, peak: float, layerwise_decay: float = 1.0) -> dict[str, Any]:
+    return {"name": optimizer, "peak_lr": peak, "layerwise_decay": layerwise_decay, "weight_decay": [0.05, 0.05]}

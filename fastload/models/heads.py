@@ -1,0 +1,92 @@
+"""What follows a backbone, so that the model gives answers in place of features."""
+
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from fastload.errors import FastloadError
+from fastload.models.registry import architecture_of
+from fastload.settings import Settings
+
+
+class Head(Settings):
+    """A kind of head in one shape. Checkpoints store its fields, and build its layers again from them."""
+
+    classes: tuple[str, ...]
+
+    def build(self) -> nn.Module:
+        """The layers that follow the backbone, with their starting values."""
+        raise NotImplementedError
+
+    def logits(self, backbone: nn.Module, layers: nn.Module, images: Tensor) -> Tensor:
+        """(images, classes), or (images, classes, height, width) for a head that labels pixels."""
+        raise NotImplementedError
+
+
+class ClassHead(Head):
+    width: PositiveInt  # The backbone's vectors have this many values.
+    is_multi_label: bool = False  # If true, each class has a sigmoid of its own, in place of one softmax over all.
+
+    def build(self) -> "Classifier":
+        return Classifier(self.width, len(self.classes))
+
+    def logits(self, backbone: nn.Module, layers: nn.Module, images: Tensor) -> Tensor:
+        """In place of images, it also takes the backbone's vectors of them."""
+        return layers(images if images.ndim == 2 else architecture_of(backbone).vectors(backbone, images))
+
+
+class Classifier(nn.Module):
+    """A linear layer on standardised vectors, so that one learning rate suits every backbone."""
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(width, classes)
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("spread", torch.ones(()))
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return self.linear((vectors - self.centre) / self.spread)
+
+    def standardise_for(self, vectors: Tensor) -> None:
+        """One spread serves all values, since scaling each by its own would amplify those that hardly vary."""
+        self.centre.copy_(vectors.float().mean(0))
+        self.spread.fill_(float((vectors - vectors.float().mean(0)).square().mean().sqrt()) or 1.0)
+
+    def as_linear(self) -> tuple[Tensor, Tensor]:
+        """The weight and the bias of one plain layer that computes the same."""
+        weight = self.linear.weight.detach() / self.spread
+        return weight, self.linear.bias.detach() - weight @ self.centre
+
+
+class Predictor(nn.Module):
+    """From normalised images to logits."""
+
+    def __init__(self, backbone: nn.Module, head_settings: Head) -> None:
+        super().__init__()
+        self.backbone, self.head, self.head_settings = backbone, head_settings.build(), head_settings
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.ndim == 4 and architecture_of(self.backbone).prefers_channels_last():
+            images = images.contiguous(memory_format=torch.channels_last)
+        return self.head_settings.logits(self.backbone, self.head, images)
+
+
+# Checkpoints store these names, so none may change.
+HEADS: dict[str, type[Head]] = {"classes": ClassHead}
+
+
+def entry_for(head: Head) -> dict[str, Any]:
+    [name] = (name for name, kind in HEADS.items() if type(head) is kind)
+    return {name: head.model_dump(mode="json")}
+
+
+def from_entry(entry: dict[str, Any], origin: object) -> Head:
+    [(name, fields)] = entry.items()
+    if name not in HEADS:
+        raise FastloadError(f"{origin} holds a head of the kind {name!r}. Read it with a fastload that has that.")
+    return HEADS[name](**fields)
