@@ -19,7 +19,7 @@ from tests.test_docs import PAGES
 
 SMALL_HEAD = {"head__prototypes": 32, "head__hidden": 32, "head__bottleneck": 16, "crops__local_crops": 1}
 SMALL_VIT = {"model__width": 32, "model__depth": 1, "model__heads": 1}
-SLOW_PAGES = ("distilling.md", "nodes.md", "scientific.md", "sooner.md", "training.md")
+SLOW_PAGES = ("classifying.md", "distilling.md", "nodes.md", "scientific.md", "sooner.md", "training.md")
 
 
 def scripts():
@@ -109,7 +109,7 @@ def provide(path, name):
 
 def small(words):
     """Adds options to `train` and `doctor` that shrink the batch and the model."""
-    if {"distill", "contrastive", "small-images"} & set(words):
+    if {"distill", "contrastive", "small-images", "classify"} & set(words):
         require("timm")
         return [*words, "--batch-size", "8"]
     return [*words, "--batch-size", "8", *settings(**SMALL_HEAD, **({} if "--init" in words else SMALL_VIT))]
