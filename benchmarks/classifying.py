@@ -24,7 +24,9 @@ _NEVER = 10**9
 def _cpu_seconds(*arguments: object) -> tuple[float, str]:
     """Runs Python with one thread, and gives its CPU time and its output."""
     command, before = [sys.executable, *map(str, arguments)], os.times()
-    done = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True, check=False
+    )
     assert done.returncode == 0, done.stderr
     after = os.times()
     return after.children_user + after.children_system - before.children_user - before.children_system, done.stdout
@@ -40,12 +42,16 @@ def preset(work: Path = Path("results/fashion")) -> None:
     data, _ = fashion_mnist.converted(work)
     with tempfile.TemporaryDirectory() as run:
         started = time.monotonic()
-        subprocess.run([sys.executable, "-m", "fastload", "train", data, "--config", "classify-small", "--out", run], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "fastload", "train", data, "--config", "classify-small", "--out", run], check=True
+        )
         reporting.save("classify-small", {"seconds": time.monotonic() - started, "top1": _last_top1(Path(run))})
 
 
 @app.command()
-def race(work: Path = Path("results/fashion"), ours: list[float] | None = None, theirs: list[str] | None = None) -> None:
+def race(
+    work: Path = Path("results/fashion"), ours: list[float] | None = None, theirs: list[str] | None = None
+) -> None:
     """Both cool down, so each length is a run of its own. --ours takes epochs, and --theirs OPTIMISER:RATE:EPOCHS."""
     data, _ = fashion_mnist.converted(work)
     results = {}
@@ -93,7 +99,9 @@ def with_timm(data: Path, optimiser: str, rate: float, epochs: int) -> None:
     crops = {"scale": (0.7, 1.0), "ratio": (0.9, 1.1), "color_jitter": 0, "re_prob": 0.25, "re_mode": "pixel"}
     train.transform, test.transform = create_transform(32, True, **crops), create_transform(32, crop_pct=1.0)
     batches = torch.utils.data.DataLoader(train, 128, shuffle=True, drop_last=True)
-    model = torch.nn.Sequential(ConvNetSettings().build(3), torch.nn.Linear(512, 10)).to(memory_format=torch.channels_last)
+    model = torch.nn.Sequential(ConvNetSettings().build(3), torch.nn.Linear(512, 10)).to(
+        memory_format=torch.channels_last
+    )
     optimizer = create_optimizer_v2(model, optimiser, rate, weight_decay=0.05 if optimiser == "adamw" else 5e-4)
     steps, loss = epochs * len(batches), LabelSmoothingCrossEntropy(0.1)
     schedule = CosineLRScheduler(optimizer, steps, warmup_t=steps // 20, warmup_lr_init=1e-6, t_in_epochs=False)
@@ -118,7 +126,9 @@ def few_labels(run: Path, work: Path = Path("results/fashion"), labels: int = 10
         chosen = [generator.choice(np.flatnonzero(classes == label), labels, replace=False) for label in range(10)]
         with tempfile.TemporaryDirectory() as name:
             scratch = Path(name)
-            fastload.convert([beton[int(number)] for number in np.concatenate(chosen)], out=scratch / "data", quiet=True)
+            fastload.convert(
+                [beton[int(number)] for number in np.concatenate(chosen)], out=scratch / "data", quiet=True
+            )
             (scratch / "data/val.beton").symlink_to((data / "test.beton").absolute())
             options: dict[str, Any] = {"method": "classify", "set": {"seed": seed, "eval.every": _NEVER}}
             plain = fastload.train(scratch / "data", out=scratch / "scratch", **options)

@@ -87,7 +87,13 @@ def documented_keys(page):
 
 
 @pytest.mark.parametrize(
-    ("method", "page"), [("dinov2", "training.md"), ("distill", "distilling.md"), ("contrastive", "sooner.md"), ("classify", "classifying.md")]
+    ("method", "page"),
+    [
+        ("dinov2", "training.md"),
+        ("distill", "distilling.md"),
+        ("contrastive", "sooner.md"),
+        ("classify", "classifying.md"),
+    ],
 )
 def test_every_setting_is_documented(method, page):
     """`crops.*` stands for the table of the recipes' settings, and `ibot_head.*` for the keys of `head`."""

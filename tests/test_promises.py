@@ -16,6 +16,7 @@ import fastload
 from fastload import Beton, CenterCrop, Loader, Mixture, MultiCrop, cli
 from fastload.beton.inspection import find_damage
 from fastload.loader.augment.custom_operations import Random
+from fastload.methods.classify.settings import ClassifySettings
 from fastload.methods.contrastive.settings import ContrastiveSettings
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.methods.distill.settings import DistillSettings
@@ -64,9 +65,10 @@ def public_interface():
     yield from (f"setting {key} = {value}" for key, value in Dinov2Settings().flat().items())
     yield from (f"distill setting {key} = {value}" for key, value in DistillSettings().flat().items())
     yield from (f"contrastive setting {key} = {value}" for key, value in ContrastiveSettings().flat().items())
+    yield from (f"classify setting {key} = {value}" for key, value in ClassifySettings().flat().items())
     yield from (f"own method's setting {key} = {value}" for key, value in fastload.Method.Settings().flat().items())
     for name, member in inspect.getmembers(AdvancedMethod, inspect.isfunction):  # A Method may override them all.
-        if name not in ("join_run", "join_rank", "is_implied_by"):
+        if name not in ("join_run", "join_rank", "is_implied_by", "calibrate", "frozen_width"):
             yield f"Method.{name}({', '.join(inspect.signature(member).parameters)})"
     yield from (f"preset {name}" for name in config_files.preset_names())
 

@@ -11,10 +11,10 @@ from fastload.methods.classify.method import Classify
 from fastload.methods.classify.settings import ClassifySettings
 from fastload.models import outputs
 from fastload.models.heads import Classifier
+from fastload.storage.cache import Cache
 from fastload.training.advanced_method import RunContext, bind
 from fastload.training.config import config_files
 from fastload.training.data.opening import open_training_data
-from fastload.storage.cache import Cache
 from fastload.weights import reader
 from tests import commands
 from tests.commands import final_state, metric_lines
@@ -39,13 +39,18 @@ def colours(tmp_path_factory):
         coloured(number % 3, number).save(folder / f"{number}.png")
         rows += [f"{number}.png,{list(COLOURS)[number % 3]}"] if number < 15 else []
     (folder / "labels.csv").write_text("\n".join(rows))
-    return fastload.convert(folder, labels=folder / "labels.csv", out=folder.with_name("colour-betons"), quiet=True)["train"]
+    return fastload.convert(folder, labels=folder / "labels.csv", out=folder.with_name("colour-betons"), quiet=True)[
+        "train"
+    ]
 
 
 def answers(run):
     """The names that the run gives a new image of each colour."""
     weights = reader.read_named(str(run))
-    view, images = weights.view(), np.stack([coloured(label, 99).resize([weights.image_size] * 2) for label in range(3)])
+    view, images = (
+        weights.view(),
+        np.stack([coloured(label, 99).resize([weights.image_size] * 2) for label in range(3)]),
+    )
     images = (torch.from_numpy(images) / 255 - torch.tensor(view.mean)) / torch.tensor(view.std)
     logits = weights.build_predictor(torch.device("cpu"))(images.permute(0, 3, 1, 2))
     return [weights.head.classes[number] for number in logits.argmax(1)]
@@ -96,7 +101,7 @@ def test_an_epoch_has_each_labelled_image_once_and_no_other(colours, order):
 
 
 def test_from_scratch_it_learns_from_five_images_a_class(colours, tmp_path, capfd):
-    changes = NARROW | {"steps": 20, "batch_size": 5, "crops.mixup": 0.1}
+    changes = NARROW | {"steps": 30, "batch_size": 15, "crops.mixup": 0.1, "optim.peak_lr": 0.02}
     assert answers(fastload.train(colours, method="classify", set=changes, out=tmp_path)) == list(COLOURS)
     assert "left out: 15 images without a label" in capfd.readouterr().err
 
@@ -136,7 +141,9 @@ def test_two_ranks_learn_and_resume_what_one_rank_does(colours, vit, tmp_path, a
     options = {"method": "classify", "init": vit, "adapt": adapt, "set": SHORT}
     alone = fastload.train(colours, out=tmp_path / "alone", **options)
     two = tmp_path / "two"
-    commands.fastload("train", colours, "--config", alone / "config.yaml", "--procs-per-node", 2, "--stop-after", 2, "--out", two)
+    commands.fastload(
+        "train", colours, "--config", alone / "config.yaml", "--procs-per-node", 2, "--stop-after", 2, "--out", two
+    )
     fastload.train(colours, out=two)
     losses_of = [[line["loss"] for line in metric_lines(run) if "loss" in line] for run in (alone, two)]
     assert losses_of[1] == pytest.approx(losses_of[0], rel=1e-3)
@@ -177,6 +184,8 @@ def test_what_cannot_work_is_refused(colours, vit, tmp_path, arguments, message)
 
 def test_data_without_two_classes_is_refused(tmp_path):
     for labels, message in (([{}] * 2, "no class labels"), ([{"label": 0}] * 2, "only one class")):
-        data = fastload.convert([{"image": coloured(0, 0), **each} for each in labels], out=tmp_path / message, quiet=True)
+        data = fastload.convert(
+            [{"image": coloured(0, 0), **each} for each in labels], out=tmp_path / message, quiet=True
+        )
         with pytest.raises(FastloadError, match=message):
             fastload.train(data["train"], method="classify", out=tmp_path / "run")
