@@ -56,6 +56,7 @@ def read(checkpoint: Checkpoint, student: bool = False) -> Weights:
         unusual_resizing(view),
         head=heads.from_entry(description["head"], checkpoint.path) if "head" in description else None,
         run_settings=settings,
+        run_metadata=checkpoint.metadata,
         head_tensors={name: tensor for name, tensor in everything.items() if not name.startswith(prefix)},
         role=role,
         step=checkpoint.step,

@@ -34,6 +34,7 @@ class Weights:
     # The remaining fields are known only where the weights come from a run.
     head: Head | None = None  # It is set for a classifier or a segmenter.
     run_settings: dict[str, Any] | None = None
+    run_metadata: dict[str, Any] = field(default_factory=dict)  # This is all that the checkpoint notes of its run.
     head_tensors: Tensors = field(default_factory=dict)
     role: str = "model"
     step: int | None = None
