@@ -46,6 +46,9 @@ Config = Annotated[
     Option("The settings. Default: a preset for this hardware.", "PRESET|FILE", aliases=("config_file",)),
 ]
 BatchSize = Annotated[int | None, Option("Samples per step, over all ranks.", "GLOBAL", setting="batch_size")]
+CropSize = Annotated[
+    int | None, Option("The side of the crops. Smaller crops keep their proportion.", "PX", lowest=1, highest=4096)
+]
 Optimizer = Annotated[
     str | None, Option("adamw, muon or sgd. Default: the preset's, or adamw.", "NAME", setting="optim.name")
 ]
@@ -110,6 +113,7 @@ def train(
         Option("End after this time, cooled down, in place of a number of epochs.", "N", setting="minutes"),
     ] = None,
     batch_size: BatchSize = None,
+    size: CropSize = None,
     optimizer: Optimizer = None,
     lr: Annotated[float | None, Option("The peak learning rate.", "RATE", setting="optim.peak_lr")] = None,
     augment: Augment = None,
@@ -175,6 +179,7 @@ def doctor(
     config: Config = None,
     set: Assignments = None,
     batch_size: BatchSize = None,
+    size: CropSize = None,
     optimizer: Optimizer = None,
     augment: Augment = None,
     method: MethodName = None,
@@ -243,6 +248,7 @@ def _arguments(given: Mapping[str, Any]) -> "Arguments":
         method=given["method"],
         config=None if config is None else os.fspath(config),
         changes=config_files.with_flags(config_files.nested((given["set"] or {}).items()), flags),
+        size=given["size"] and int(given["size"]),
         out=None if out is None else Path(out),
         cache=Cache(given.get("cache"), given.get("cache_gb")),
         mirror=location_of(mirror) if mirror else None,

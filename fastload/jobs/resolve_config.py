@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from fastload.cluster.launcher import Launch
 from fastload.errors import FastloadError, UsageError
+from fastload.jobs import crop_size
 from fastload.loader.augment.recipes import Recipe
 from fastload.methods import registry
 from fastload.runs import checkpoints, mirror
@@ -43,6 +44,7 @@ class Arguments:
     extend: bool = False
     profile: bool = False
     add_new_data: bool = False
+    size: int | None = None  # Which setting this stands for is known only with the method.
     started_at: float = field(default_factory=monotonic)  # A time budget counts from this time.
 
 
@@ -69,6 +71,8 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
     name = registry.name_of(method)
     if preset and registry.name_in(preset) != name:
         raise UsageError(f"{config} is for the method {registry.name_in(preset)}, not {name}. Leave it out.")
+    if arguments.size:
+        changes = crop_size.with_size(changes, arguments.size, method, config_files.merged(preset, file))
     data = open_training_data(method, arguments.data, arguments.cache)
     out = arguments.out or _default_folder(data, name)
     if arguments.mirror and not arguments.out:
@@ -85,7 +89,7 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
         instead = f'To train on the CPU instead, pass {option("config")}, or set CUDA_VISIBLE_DEVICES="".'
         raise FastloadError(*launch.gpu_problem.splitlines(), instead)
     circumstances = saved, _samples_at_start(data, out), data.betons, launch.world_size, launch.use_gpus, launch.say
-    options = ConfigOptions(config, preset, file, changes, *circumstances)
+    options = ConfigOptions(config, preset, file, changes, *circumstances, arguments.size)
     settings = advanced_copy(method).choose_settings(options)
     _require_crops_to_count(method, settings, options)
     settings = options.with_resolved_crops(settings)
@@ -115,9 +119,10 @@ def _require_crops_to_count(method: Method, settings: RunSettings, options: Conf
         return
     bound = bind(method, RunContext(settings))
     if options.data is None or bound.recipe() == rebind(bound, without).recipe():
+        given_by = f", of which {option('size')} is one" if options.size else ""
         raise UsageError(
-            f"{type(method).__name__} does not use the `crops` settings. Leave them out, or let its `recipe` method "
-            "build on self.settings.crops."
+            f"{type(method).__name__} does not use the `crops` settings{given_by}. Leave them out, or let its `recipe` "
+            "method build on self.settings.crops."
         )
 
 

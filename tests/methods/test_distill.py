@@ -144,7 +144,7 @@ def test_resuming_with_another_teacher_is_refused_but_a_moved_one_is_not(photos,
     [
         ({"student": "resnet188"}, "Did you mean 'resnet18'"),
         ({"student": "resnet18.nobody"}, "timm has no weights for resnet18.nobody"),
-        ({"student": "vits14"}, "patches of 14 px.*such as 42"),
+        ({"student": "vits14"}, "patches of 14 px.*nearest is size=28"),
         ({"student": "inception_v3"}, "cannot take crops of 32 px"),
         ({"student": "vit_tiny_patch16_224", "set": {"size_schedule": [[0.5, 64]]}}, "fixed size cannot follow"),
         ({"teacher": "runs/missing"}, "does not exist"),

@@ -144,7 +144,10 @@ class Forgetful(Architecture):
 
 @pytest.mark.parametrize(
     ("student", "size", "message"),
-    [("forgetful", 16, "keep that object as its `settings`"), ("conv_mixer", 18, "patches of 4 px.*such as 20")],
+    [
+        ("forgetful", 16, "keep that object as its `settings`"),
+        ("conv_mixer", 18, "patches of 4 px.*nearest is size=16"),
+    ],
 )
 def test_mistakes_are_refused_before_training(photos, teacher, tmp_path, monkeypatch, student, size, message):
     monkeypatch.setitem(BACKBONES, "forgetful", Forgetful)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from fastload.errors import UsageError, summary_of
-from fastload.loader.augment.views import sides_of
-from fastload.methods import backbones
-from fastload.methods.contrastive.settings import ContrastiveSettings
+from fastload.loader.augment.views import scaled, sides_of
+from fastload.methods import backbones, patches
+from fastload.methods.contrastive.settings import ContrastiveSettings, Crops
 from fastload.models.architecture import Architecture
 from fastload.wording import option
 
@@ -34,11 +34,14 @@ class Network(nn.Module):
         """Tries the backbone on a blank image of each size that the run has."""
         crops, multiple = settings.crops, self._architecture.size_multiple()
         recipes = [crops, *(crops.resized(size, multiple) for _, size in settings.size_schedule)]
+        fix = f"Choose another {option('size')}, crops.shrink or size_schedule."
         self.backbone.eval()
         for size in [crops.size, *(view.size for recipe in recipes for view in recipe.views())]:
-            fix = "Choose another crops.size, crops.shrink or size_schedule."
-            if any(side % multiple for side in sides_of(size)):
-                raise UsageError(f"{settings.model} has patches of {multiple} px, so it cannot take {size} px. {fix}")
+            if not patches.is_whole(size, multiple):
+                raise UsageError(
+                    f"{settings.model} has patches of {multiple} px, so it cannot take {size} px. "
+                    f"{_size_that_works(crops, multiple) or fix}"
+                )
             try:
                 blank = torch.zeros(1, bands, *sides_of(size))
                 width = self._architecture.vectors_without_layout(self.backbone, blank).shape[1]
@@ -46,6 +49,14 @@ class Network(nn.Module):
                 raise UsageError(f"{settings.model} cannot take {size} px ({summary_of(error)}). {fix}") from None
         self.backbone.train()
         return width
+
+
+def _size_that_works(crops: Crops, patch: int) -> str:
+    """Words the nearest size whose shrunk crops are whole patches too. It is empty if the size is not at fault."""
+    own = crops.largest_size
+    sizes = [size for size in range(patch, 4 * own, patch) if patches.is_whole(scaled(size, crops.shrink, 1), patch)]
+    nearest = min(sizes, key=lambda size: abs(size - own), default=own)
+    return "" if nearest == own else f"With crops.shrink of {crops.shrink}, the nearest is {option('size', nearest)}."
 
 
 def architecture_for(settings: ContrastiveSettings) -> Architecture:

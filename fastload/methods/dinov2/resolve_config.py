@@ -3,6 +3,8 @@
 from typing import Any
 
 from fastload.errors import UsageError
+from fastload.loader.augment.recipes import MultiCrop
+from fastload.loader.augment.views import scaled
 from fastload.methods.dinov2 import continuing, official, schedule
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models import bands
@@ -14,7 +16,8 @@ from fastload.wording import counted, option
 
 
 def resolve_config(options: ConfigOptions) -> Dinov2Settings:
-    preset, own = options.preset, combined(Dinov2Settings, _in_our_terms(options), options.changes)
+    preset, file = options.preset, _in_our_terms(options)
+    own = combined(Dinov2Settings, file, options.changes)
     if isinstance(own.get("model"), str):
         raise UsageError(
             f"DINOv2 trains a ViT, which {option('config')} chooses. To train {own['model']}, add "
@@ -30,8 +33,8 @@ def resolve_config(options: ConfigOptions) -> Dinov2Settings:
         if weights is None and (options.has_small_images or not options.use_gpus):
             options.tell(f"If the model need not be a ViT, {option('config', 'small-images')} learns far sooner.")
     if weights is None:
-        return settings_from(Dinov2Settings, preset, own)
-    settings = settings_from(Dinov2Settings, _suited_to_weights(preset, weights, own, options), own)
+        return _settings(preset, file, own, options)
+    settings = _settings(_suited_to_weights(preset, weights, own, options), file, own, options)
     layouts.require_fit(weights.tensors, settings.backbone, own["init"])
     heads = continuing.shape_of(weights)["heads"]
     if settings.model.heads != heads and not options.saved:  # The tensors' shapes cannot show this.
@@ -41,6 +44,19 @@ def resolve_config(options: ConfigOptions) -> Dinov2Settings:
     options.advise_on_optimizer(settings, weights, own["init"])
     options.mention_other_size(settings.crops.largest_size, weights, own["init"])
     return _for_the_bands(settings, weights, own, options)
+
+
+def _settings(
+    preset: dict[str, Any], file: dict[str, Any], own: dict[str, Any], options: ConfigOptions
+) -> Dinov2Settings:
+    """With --size, the local crops keep their proportion to the global ones, unless --set gives their size too."""
+    if options.size and not config_files.has_key(options.changes, "crops.local_size"):
+        # Without local crops, their earlier size need not suit the patches.
+        trial = settings_from(Dinov2Settings, preset, own, {"crops": {"local_crops": 0}})
+        earlier = config_files.given_crop_size(merged(preset, file)) or MultiCrop().largest_size
+        local_size = scaled(trial.crops.local_size, options.size / earlier, trial.model.patch_size)
+        own = merged(own, {"crops": {"local_size": local_size}})
+    return settings_from(Dinov2Settings, preset, own)
 
 
 def _for_the_bands(

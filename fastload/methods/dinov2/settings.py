@@ -6,7 +6,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from fastload.loader.augment.recipes import MultiCrop
-from fastload.loader.augment.views import sides_of
+from fastload.loader.augment.views import scaled, sides_of
+from fastload.methods import patches
 from fastload.methods.dinov2.head import HeadSettings
 from fastload.methods.dinov2.masking import MaskSettings
 from fastload.methods.dinov2.objective import LossSettings
@@ -47,16 +48,12 @@ class Dinov2Settings(RunSettings):
     @model_validator(mode="after")
     def _crops_are_whole_patches(self) -> Self:
         patch = self.model.patch_size
-        sizes = [("crops.global_size", self.crops.global_size)]
-        if self.crops.local_crops:
-            sizes.append(("crops.local_size", self.crops.local_size))
-        for name, size in sizes + [("each size in size_schedule", size) for _, size in self.size_schedule]:
-            for side in sides_of(size):
-                if side % patch:
-                    raise ValueError(
-                        f"{name} ({side}) must be a multiple of model.patch_size ({patch}), such as "
-                        f"{math.ceil(side / patch) * patch}"
-                    )
+        patches.require_whole_patches("The ViT", patch, self.crops.global_size, self)
+        if self.crops.local_crops and not patches.is_whole(local := self.crops.local_size, patch):
+            raise ValueError(
+                f"crops.local_size ({local}) must be a multiple of model.patch_size ({patch}), such as "
+                f"{scaled(local, 1, patch)}"
+            )
         return self
 
     @model_validator(mode="after")

@@ -1,6 +1,5 @@
 """Trying a teacher and a student on a blank image, which gives their widths and refuses what cannot work."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from fastload.errors import UsageError, summary_of
 from fastload.loader.augment.views import sides_of
+from fastload.methods import patches
 from fastload.methods.distill.settings import DistillSettings
 from fastload.methods.distill.teacher import Teacher
 from fastload.models import outputs, registry
@@ -27,14 +27,8 @@ def widths(backbone: nn.Module, teacher: Teacher, settings: DistillSettings) -> 
         f"teacher {settings.teacher}": teacher.eval(),
     }
     crops, patch = settings.crops, registry.architecture_of(backbone).size_multiple()
+    patches.require_whole_patches(f"The student {settings.student}", patch, crops.size, settings)
     for size in {crops.size, *(crops.resized(size, patch).size for _, size in settings.size_schedule)}:
-        for side in sides_of(size):
-            if side % patch:
-                raise UsageError(
-                    f"The student {settings.student} has patches of {patch} px, so it cannot take crops of {side}. Set "
-                    "crops.size, and any size in size_schedule, to a multiple such as "
-                    f"{math.ceil(side / patch) * patch}."
-                )
         students, teachers = (_widths_of(name, run, size, settings) for name, run in sides.items())
     return (students[0], teachers[0]), (students[1], teachers[1]) if settings.loss.map_weight else None
 
@@ -44,7 +38,7 @@ def _widths_of(name: str, run: _Features, size: int | tuple[int, int], settings:
         vectors, features = run(torch.zeros(1, len(settings.crops.mean), *sides_of(size)))
     except (RuntimeError, AssertionError, ValueError, TypeError) as error:
         raise UsageError(
-            f"The {name} cannot take crops of {size} px ({summary_of(error)}). Choose another crops.size or "
+            f"The {name} cannot take crops of {size} px ({summary_of(error)}). Choose another {option('size')} or "
             "teacher_size. A model of one fixed size cannot follow a size_schedule."
         ) from None
     if not (isinstance(vectors, Tensor) and vectors.ndim == 2):

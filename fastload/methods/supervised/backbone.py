@@ -6,7 +6,7 @@ from torch import nn
 from fastload.beton.pixels import PixelFormat
 from fastload.errors import UsageError, summary_of
 from fastload.loader.augment.views import sides_of
-from fastload.methods import backbones
+from fastload.methods import backbones, patches
 from fastload.methods.supervised.settings import SupervisedSettings
 from fastload.models import lora, outputs
 from fastload.models.architecture import Architecture, VectorsAndGrid
@@ -46,10 +46,9 @@ def blank_features(backbone: nn.Module, settings: SupervisedSettings, bands: int
     """Gives the features of a blank image of `crops.size`, and refuses any size of the run that cannot work."""
     crops, multiple, was_training = settings.crops, architecture_for(settings).size_multiple(), backbone.training
     name, fix = settings.model or settings.init, f"Choose another {option('size')} or size_schedule."
+    patches.require_whole_patches(str(name), multiple, crops.size, settings)
     backbone.eval()
     for size in [*(crops.resized(size, multiple).size for _, size in settings.size_schedule), crops.size]:
-        if any(side % multiple for side in sides_of(size)):
-            raise UsageError(f"{name} has patches of {multiple} px, so it cannot take {size} px. {fix}")
         try:
             features = outputs.features(backbone, torch.zeros(1, bands, *sides_of(size)))
         except (RuntimeError, AssertionError, ValueError) as error:

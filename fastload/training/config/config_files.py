@@ -66,6 +66,7 @@ class ConfigOptions(NamedTuple):
     world_size: int
     use_gpus: bool
     tell: Callable[..., None]
+    size: int | None = None  # This is --size, which `changes` hold too. A method lets its other crops follow it.
 
     @property
     def has_small_images(self) -> bool:
