@@ -3,11 +3,14 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from fastload.errors import FastloadError
+from fastload.models.decoder import Decoder
 from fastload.models.registry import architecture_of
+from fastload.models.scale import Scale
 from fastload.settings import Settings
 
 
@@ -23,6 +26,10 @@ class Head(Settings):
     def logits(self, backbone: nn.Module, layers: nn.Module, images: Tensor) -> Tensor:
         """(images, classes), or (images, classes, height, width) for a head that labels pixels."""
         raise NotImplementedError
+
+    def takes_weights_of(self, other: "Head | None") -> bool:
+        """Whether the other's layers compute the same kind of answer."""
+        return other == self
 
 
 class ClassHead(Head):
@@ -63,6 +70,31 @@ class Classifier(nn.Module):
         return weight, self.linear.bias.detach() - weight @ self.centre
 
 
+class PixelHead(Head):
+    width: PositiveInt  # The backbone's tokens have this many values.
+    bands: PositiveInt
+    decoder_widths: tuple[PositiveInt, ...]
+    # The remaining fields shape no layer. They say how whole images are shown to the model, and how masks look.
+    window: tuple[PositiveInt, PositiveInt]  # It was trained on crops of this height and width.
+    scale: Scale = Scale()
+    colours: tuple[tuple[int, int, int], ...] = ()  # If the training masks had colours, each class has its own here.
+
+    def build(self) -> Decoder:
+        return Decoder(self.width, self.bands, self.decoder_widths, len(self.classes))
+
+    def logits(self, backbone: nn.Module, layers: nn.Module, images: Tensor) -> Tensor:
+        """Images are padded to whole patches with their mean colour, so that the grid lies exactly over them."""
+        architecture, (height, width) = architecture_of(backbone), images.shape[2:]
+        patch = architecture.size_multiple()
+        if height % patch or width % patch:
+            images = F.pad(images, (0, -width % patch, 0, -height % patch))
+        return layers(architecture.features(backbone, images)[1], images)[..., :height, :width]
+
+    def takes_weights_of(self, other: Head | None) -> bool:
+        shaping = {"classes", "width", "bands", "decoder_widths"}
+        return isinstance(other, PixelHead) and other.model_dump(include=shaping) == self.model_dump(include=shaping)
+
+
 class Predictor(nn.Module):
     """From normalised images to logits."""
 
@@ -77,7 +109,7 @@ class Predictor(nn.Module):
 
 
 # Checkpoints store these names, so none may change.
-HEADS: dict[str, type[Head]] = {"classes": ClassHead}
+HEADS: dict[str, type[Head]] = {"classes": ClassHead, "pixels": PixelHead}
 
 
 def entry_for(head: Head) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class SupervisedMethod(AdvancedMethod):
         )
         if self.settings.init:
             weights = reader.read_once(self.settings.init)
-            self.keeps_head = weights.head == model.head_settings
+            self.keeps_head = model.head_settings.takes_weights_of(weights.head)
             if self.keeps_head:
                 model.head.load_state_dict(weights.tensors_of_head)
         return model
