@@ -7,7 +7,7 @@ from fastload.errors import FastloadError
 
 if TYPE_CHECKING:
     from fastload import ops
-    from fastload.api import bench, convert, doctor, embed, evaluate, export, inspect, show, similar, train
+    from fastload.api import bench, convert, doctor, embed, evaluate, export, inspect, predict, show, similar, train
     from fastload.beton.reader import Beton
     from fastload.cluster.launcher import launch
     from fastload.data.mixture import Mixture
@@ -46,6 +46,7 @@ __all__ = [
     "launch",
     "load_model",
     "ops",
+    "predict",
     "show",
     "similar",
     "train",

@@ -1,41 +1,26 @@
 """The table of pairs that `similar` writes and `convert --exclude` reads, also after a spreadsheet has saved it."""
 
-import codecs
 import csv
 import io
-import re
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from fastload.converters.labels import spreadsheets
 from fastload.converters.labels.tables import Table
 from fastload.errors import FastloadError, UsageError
-from fastload.files import NotUnicodeError, as_unicode, decoded
+from fastload.files import NotUnicodeError, decoded
 from fastload.wording import option
 
 HEADINGS = ("first", "second", "similarity")
 DIGITS = 4
-# A spreadsheet leaves such a name alone. It might take any other for a formula, a number or a date.
-_PLAIN_NAME = re.compile(r"\w.*\.[A-Za-z].*|[^\W\d].*/.*", re.DOTALL)
 
 Pair = tuple[str, str, float]
 
 
 def write(path: Path, pairs: Iterable[Pair]) -> None:
-    is_ascii = True
-    with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerow(HEADINGS)
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        for *names, similarity in pairs:
-            cells = [name if _PLAIN_NAME.fullmatch(name) or name[0] == "/" else f"./{name}" for name in map(str, names)]
-            writer.writerow([*map(as_unicode, cells), round(float(similarity), DIGITS)])
-            is_ascii &= "".join(cells).isascii()
-    if not is_ascii:  # Excel reads UTF-8 as such only after a byte-order mark, which other readers trip over.
-        with path.open("rb") as plain:
-            path.unlink()
-            with path.open("wb") as marked:
-                marked.write(codecs.BOM_UTF8)
-                shutil.copyfileobj(plain, marked)
+    cell = spreadsheets.path_cell
+    rows = ((cell(str(first)), cell(str(second)), round(float(score), DIGITS)) for first, second, score in pairs)
+    spreadsheets.write(path, HEADINGS, rows)
 
 
 def read(path: Path) -> dict[str, list[str]]:

@@ -6,6 +6,18 @@ A command imports what it needs only when it runs, so that `fastload --help` is 
 from fastload.api.converting import convert
 from fastload.api.inspecting import bench, inspect
 from fastload.api.training import doctor, train
-from fastload.api.using import embed, evaluate, export, show, similar
+from fastload.api.using import embed, evaluate, export, predict, show, similar
 
-__all__ = ["bench", "convert", "doctor", "embed", "evaluate", "export", "inspect", "show", "similar", "train"]
+__all__ = [
+    "bench",
+    "convert",
+    "doctor",
+    "embed",
+    "evaluate",
+    "export",
+    "inspect",
+    "predict",
+    "show",
+    "similar",
+    "train",
+]

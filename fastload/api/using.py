@@ -16,7 +16,11 @@ Model = Annotated[
     AnyPath, Option("A run, RUN@best, RUN@STEP, a weights file or folder, or a name on Hugging Face or in timm.")
 ]
 Images = Annotated[AnyPath, Option("A folder of images, or a converted folder or beton, local or at a URL.")]
-Size = Annotated[int | None, Option("The model's input size. Default: its own.", "PX")]
+Size = Annotated[
+    int | str | tuple[int, int] | None,
+    Option("The model's input size, such as 224, or 224x448 with the height first. Default: its own.", "PX"),
+]
+Whole = Annotated[bool, Option("Stretch all of each image to that size, in place of cropping its centre.")]
 Split = Annotated[str | None, Option("Which split. Default: train, or all of a plain folder.", "NAME")]
 Heads = Annotated[int | None, Option("Attention heads, if the file does not say.", "N", lowest=1)]
 Precision = Annotated[Literal["fp32", "bf16"], Option("On GPUs bf16 is faster, but exact to only two digits.")]
@@ -31,6 +35,7 @@ def evaluate(
     *,
     against: Annotated[AnyPath | None, Option("Compare with this model on the same queries.", "MODEL")] = None,
     size: Size = None,
+    whole: Whole = False,
     linear: Annotated[bool, Option("Train the linear probe too.")] = False,
     linear_steps: Annotated[int | None, Option("Default: ten passes, at most 12,500 steps.", "N", lowest=1)] = None,
     bank: Annotated[int | None, Option("Training images that vote. Default: all.", "N", lowest=1)] = None,
@@ -48,8 +53,45 @@ def evaluate(
     train, queries = splitting.open_splits(location_of(data), Cache(cache, cache_gb))
     names = [os.fspath(name) for name in (model, *filter(None, [against]))]
     # Both models are read first, so that a mistake in the second shows before any long work.
-    weights = reader.read_all(names, heads=heads, size=size)
+    weights = reader.read_all(names, heads=heads, size=size, whole=whole)
     return protocol.evaluate(names, weights, train, queries, bank, linear, linear_steps)
+
+
+@command
+def predict(
+    model: Model,
+    data: Annotated[
+        AnyPath, Option("An image, a folder of images, or a converted folder or beton, local or at a URL.")
+    ],
+    *,
+    out: Annotated[AnyPath | None, Option("A .csv file.", "PATH", is_required=True)] = None,
+    top: Annotated[
+        int | None,
+        Option(
+            "Give each image at most its N likeliest labels. Default: 1, unless it may have several.", "N", lowest=1
+        ),
+    ] = None,
+    threshold: Annotated[
+        float | None, Option("Give the labels of at least this probability. Default: 0.5 if there may be several.", "P")
+    ] = None,
+    size: Size = None,
+    whole: Whole = False,
+    split: Split = None,
+    precision: Precision = "fp32",
+    cache: CacheDir = None,
+    cache_gb: CacheGb = None,
+) -> Any:
+    """Write a classifier's labels for each image. The same command resumes.
+
+    It returns the path `out`. Without that, it writes nothing and cannot resume, and returns a list of (source, label,
+    probability). An image that gets no label has one entry, with None for both.
+    """
+    from fastload.inference import predicting
+    from fastload.inference.job import ModelOptions, PredictingJob, Wanted
+
+    path, fetched = None if out is None else Path(out), Cache(cache, cache_gb)
+    with PredictingJob.started(ModelOptions(model, size, None, precision, whole), path) as job:
+        return predicting.predict(job, lambda: job.open(data, split, fetched), Wanted(path, top, threshold))
 
 
 @command
@@ -60,6 +102,7 @@ def embed(
     out: Annotated[AnyPath | None, Option("A .npz or .parquet file.", "FILE", is_required=True)] = None,
     patches: Annotated[bool, Option("Write the features of every patch too.")] = False,
     size: Size = None,
+    whole: Whole = False,
     split: Split = None,
     precision: Precision = "fp32",
     heads: Heads = None,
@@ -72,11 +115,11 @@ def embed(
     "embeddings", "sources", "labels" and "classes", and "patches" if asked for.
     """
     from fastload.inference import embedding
-    from fastload.inference.job import Job
+    from fastload.inference.job import Job, ModelOptions
 
     path, fetched = None if out is None else Path(out), Cache(cache, cache_gb)
     embedding.require_writer(path)
-    with Job.started(model, size, heads, precision, path, ".npz", ".parquet") as job:
+    with Job.started(ModelOptions(model, size, heads, precision, whole), path, ".npz", ".parquet") as job:
         return embedding.embed(job, job.open(data, split, fetched), patches, path)
 
 
@@ -102,11 +145,12 @@ def similar(
     """
     from fastload.inference import similar as searching
     from fastload.inference.candidates import WholeImageJob
+    from fastload.inference.job import ModelOptions
 
     if not 0 < threshold <= 1:
         raise UsageError(f"{option('threshold')} is a similarity above 0 and up to 1, such as 0.9, not {threshold!r}.")
     path, fetched = None if out is None else Path(out), Cache(cache, cache_gb)
-    with WholeImageJob.started(model, size, heads, precision, path, ".csv") as job:
+    with WholeImageJob.started(ModelOptions(model, size, heads, precision), path, ".csv") as job:
         own, other = job.open(data, split, fetched), None if to is None else job.open(to, None, fetched)
         return searching.similar(job, own, other, threshold, split, path)
 
@@ -122,6 +166,7 @@ def show(
         int, Option("Images on the map, among which neighbours are sought.", "N", lowest=1, highest=20_000)
     ] = 1000,
     size: Size = None,
+    whole: Whole = False,
     split: Split = None,
     heads: Heads = None,
     cache: CacheDir = None,
@@ -132,9 +177,9 @@ def show(
     It returns `out`, an HTML file.
     """
     from fastload.inference import showing
-    from fastload.inference.job import Job
+    from fastload.inference.job import Job, ModelOptions
 
-    with Job.started(model, size, heads, "fp32", Path(out), ".html", ".htm") as job:
+    with Job.started(ModelOptions(model, size, heads, whole=whole), Path(out), ".html", ".htm") as job:
         showing.show(job, job.open(data, split, Cache(cache, cache_gb)), count, sample, Path(out))
     return Path(out)
 
@@ -147,6 +192,7 @@ def export(
     out: Annotated[AnyPath, Option("A folder for huggingface, a folder or a file for timm, else a file.", "PATH")],
     student: Annotated[bool, Option("Of DINOv2, the student instead of the teacher.")] = False,
     size: Size = None,
+    whole: Whole = False,
     heads: Heads = None,
 ) -> Path:
     """Write a run's backbone for another library. Needs one CPU.
@@ -155,5 +201,5 @@ def export(
     """
     from fastload.weights.export import export_run
 
-    export_run(os.fspath(run), format, Path(out), student, size, heads)
+    export_run(os.fspath(run), format, Path(out), student, size, whole, heads)
     return Path(out)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastload.inference.job import Job
+from fastload.inference.job import Job, ModelOptions
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.models import outputs
 
@@ -21,11 +21,9 @@ _LEAST_LAYOUT_NORM = 0.01  # Below this an image is blank, and its layout would 
 class WholeImageJob(Job):
     """A job whose model sees all of each image, stretched to a square."""
 
-    def __init__(
-        self, model: str, size: int | None, heads: int | None, precision: str, folder: Path, cleanup: ExitStack
-    ) -> None:
-        super().__init__(model, size, heads, precision, folder, cleanup)
-        side = size or min(self.weights.image_size, _USUAL_SIZE)
+    def __init__(self, options: ModelOptions, folder: Path, cleanup: ExitStack) -> None:
+        super().__init__(options, folder, cleanup)
+        side = self.weights.image_size if options.size else min(self.weights.image_size, _USUAL_SIZE)
         self.view = whole_view(side, self.view.mean, self.view.std, self.view.bands)
         # A model without patches may fail on so few pixels, so it keeps its size and gets an enlargement.
         if self.weights.architecture.size_multiple() > 1 and not self.weights.architecture.has_fixed_size():

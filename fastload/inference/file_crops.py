@@ -2,7 +2,7 @@
 
 import functools
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from fastload.converters.errors import BadImageError
 from fastload.converters.raster import EIGHT_BITS, Content, Raster
 from fastload.converters.samples import Samples
 from fastload.converters.source import Item
+from fastload.evaluation.whole_images import WholeImage
 from fastload.inference import large_jpegs
 from fastload.loader.augment.operations.cropping import Placement
 from fastload.loader.augment.recipes import CenterCrop
@@ -46,18 +47,19 @@ def _placement(view: CenterCrop, width: int, height: int) -> Placement:
 class _Decoding(Encoding):
     """Leaves an image at its size, unless it is so large that it must be reduced while it is decoded."""
 
-    view: CenterCrop = field(default_factory=CenterCrop)
+    view: CenterCrop | None = None  # Without one, nothing is reduced.
     always_reduces_jpegs: ClassVar = True
 
     def fitted(self, width: int, height: int) -> tuple[int, int]:
-        if not self.may_reduce(width, height):
+        if not (self.view and self.may_reduce(width, height)):
             return width, height
         place = _placement(self.view, width, height)
         return place.resized_width, place.resized_height
 
     def may_reduce(self, width: int, height: int) -> bool:
         """The converter resizes with the bicubic filter, and before it turns an image upright."""
-        is_alike = self.view.interpolation == "bicubic" and len(set(sides_of(self.view.size))) == 1
+        view = self.view
+        is_alike = view is not None and view.interpolation == "bicubic" and len(set(sides_of(view.size))) == 1
         return is_alike and min(width, height) >= _LARGE_SIDE
 
     def decode_jpeg(self, content: bytes, size: tuple[int, int], shrink: int) -> NDArray[np.uint8]:
@@ -68,11 +70,7 @@ class _Decoding(Encoding):
 
 def crop_of(samples: Samples, item: Item, view: CenterCrop, pixels: PixelFormat) -> Crop | str:
     """Gives the crop, or why the file has none. `pixels` is the format to read it in."""
-    prepared: Prepared | str = ""
-    if pixels.is_native:
-        prepared = prepare_item(samples, item, Encoding(format="raw", pixels=pixels), skips_unreadable=False)
-    if pixels.is_like(RGB) and isinstance(prepared, str):  # A model of native 8-bit RGB takes any other picture too.
-        prepared = _as_picture(samples, item, view, pixels.scaled)
+    prepared = _decoded(samples, item, view, pixels)
     if isinstance(prepared, str):
         return prepared
     width, height = prepared.info.width, prepared.info.height
@@ -84,7 +82,40 @@ def crop_of(samples: Samples, item: Item, view: CenterCrop, pixels: PixelFormat)
     return Crop(resized.narrow(1, place.offset_y, rows).narrow(2, place.offset_x, columns).clone(), prepared.remarks)
 
 
-def _as_picture(samples: Samples, item: Item, view: CenterCrop, scaled: dict[str, Range]) -> Prepared | str:
+def whole_image_of(
+    samples: Samples, item: Item, view: CenterCrop, pixels: PixelFormat
+) -> tuple[WholeImage, tuple[str, ...]] | str:
+    """As `crop_of`, but the image keeps its size and its type. It comes with the remarks."""
+    prepared = _decoded(samples, item, None, pixels)
+    if isinstance(prepared, str):
+        return prepared
+    if pixels.is_like(RGB):
+        values = np.frombuffer(prepared.stored, np.uint8).reshape(prepared.info.height, prepared.info.width, 3)
+        return WholeImage(values, pixels, view), prepared.remarks
+    values, no_data = packing.unpack(prepared.stored)
+    return WholeImage(values, pixels, view, no_data), prepared.remarks
+
+
+def normalised(crops: Tensor, view: CenterCrop, like: Tensor) -> Tensor:
+    """Makes a model's input of a Crop's image or a stack of them, with the device and the type of `like`."""
+    crops = crops.to(like.device)
+    if crops.dtype == torch.uint8:
+        mean, std = (torch.tensor(values, device=like.device)[:, None, None] for values in (view.mean, view.std))
+        crops = (crops / 255 - mean) / std
+    return crops.to(like.dtype)
+
+
+def _decoded(samples: Samples, item: Item, view: CenterCrop | None, pixels: PixelFormat) -> Prepared | str:
+    """With a `view`, a large picture may come already resized for it."""
+    prepared: Prepared | str = ""
+    if pixels.is_native:
+        prepared = prepare_item(samples, item, Encoding(format="raw", pixels=pixels), skips_unreadable=False)
+    if pixels.is_like(RGB) and isinstance(prepared, str):  # A model of native 8-bit RGB takes any other picture too.
+        prepared = _as_picture(samples, item, view, pixels.scaled)
+    return prepared
+
+
+def _as_picture(samples: Samples, item: Item, view: CenterCrop | None, scaled: dict[str, Range]) -> Prepared | str:
     """A deep image of a kind that `scaled` has no range for gets the one that converting it alone would give."""
     read_once = functools.cache(lambda: _content_of(samples, item))
     alone, remarks = replace(samples, splits={"": [item]}, read=lambda _: read_once()), []

@@ -13,6 +13,7 @@ from fastload.beton.pixels import PixelFormat
 from fastload.data import manifest
 from fastload.data.data_set import DataSet
 from fastload.evaluation.features import batches_for, choose
+from fastload.evaluation.whole_images import WholeImage
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.loader.io.image_set import ImageSet
 from fastload.loader.pipeline.requests import Request
@@ -45,6 +46,9 @@ class Inputs(Protocol):
         self, model: nn.Module, view: CenterCrop, size: int, batches: Iterable[Indices]
     ) -> Generator[Crops, None, None]:
         """One result for each of `batches`, which have at most `size` indices."""
+
+    def whole_image(self, index: int, view: CenterCrop) -> WholeImage | str:
+        """One image at its own size, or why it cannot be used."""
 
     def without(self, skipped: Iterable[int]) -> "Inputs": ...
 
@@ -86,6 +90,9 @@ class StoredInputs:
         with closing(batches_for(model, self._images, view, size, (Request(0, each) for each in batches))) as loaded:
             for batch in loaded:
                 yield Crops(batch.images, {})
+
+    def whole_image(self, index: int, view: CenterCrop) -> WholeImage:
+        return WholeImage.stored(self._images, index, view)
 
     def without(self, skipped: Iterable[int]) -> Inputs:
         """Nothing is ever skipped, because a damaged beton is an error."""

@@ -1,4 +1,4 @@
-"""What `embed`, `similar` and `show` share: a model on every GPU, its images, and a place to work."""
+"""What `embed`, `predict`, `similar` and `show` share: a model on every GPU, its images, and a place to work."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 from torch import nn
@@ -22,46 +22,62 @@ from fastload.evaluation.features import batch_size_for, tuned_for_inference
 from fastload.files import exclusive_use, make_output_folder
 from fastload.inference.inputs import Crops, Indices, Inputs, StoredInputs, is_converted
 from fastload.inference.plain_files import PlainFiles
+from fastload.models.architecture import Tensors
 from fastload.storage.cache import Cache
 from fastload.storage.urls import location_of
 from fastload.terminal import say
 from fastload.training.config.settings import DTYPES
 from fastload.weights import reader
+from fastload.weights.sizes import GivenSize
 from fastload.wording import option
 
 Result = TypeVar("Result")
 
 
+class ModelOptions(NamedTuple):
+    """The options of a command that say which model it runs, and how."""
+
+    model: AnyPath
+    size: GivenSize | None
+    heads: int | None
+    precision: str = "fp32"
+    whole: bool = False
+
+
 class Job:
-    def __init__(
-        self, model: str, size: int | None, heads: int | None, precision: str, folder: Path, cleanup: ExitStack
-    ) -> None:
-        self.name, self.folder, self._cleanup, self._precision = model, folder, cleanup, precision
-        self.weights = reader.read_named(model, heads=heads, size=size)
+    def __init__(self, options: ModelOptions, folder: Path, cleanup: ExitStack) -> None:
+        self.name, self.options, self.folder, self._cleanup = os.fspath(options.model), options, folder, cleanup
+        self.weights = reader.read_named(self.name, heads=options.heads, size=options.size, whole=options.whole)
         self.view, self.devices = self.weights.view(), inference_devices()
         cleanup.enter_context(allowing_tf32(False))
 
     @classmethod
     @contextmanager
-    def started(
-        cls, model: AnyPath, size: int | None, heads: int | None, precision: str, out: Path | None, *suffixes: str
-    ) -> Iterator[Self]:
-        """`out` is the file to come, which must have one of the `suffixes`."""
-        with _working_folder(out, suffixes) as folder, ExitStack() as cleanup:
-            yield cls(os.fspath(model), size, heads, precision, folder, cleanup)
+    def started(cls, options: ModelOptions, out: Path | None, *suffixes: str) -> Iterator[Self]:
+        """`out` is what is to come. If there are `suffixes`, it must have one of them."""
+        require_suffix(out, suffixes)
+        with _working_folder(out) as folder, ExitStack() as cleanup:
+            yield cls(options, folder, cleanup)
 
     @cached_property
     def models(self) -> list[nn.Module]:
         """One copy for each device."""
-        return [tuned_for_inference(self.weights.build(each).to(DTYPES[self._precision])) for each in self.devices]
+        return [tuned_for_inference(self._build(each).to(DTYPES[self.options.precision])) for each in self.devices]
+
+    def _build(self, device: torch.device) -> nn.Module:
+        return self.weights.build(device)
+
+    def _tensors(self) -> Tensors:
+        return self.weights.tensors
 
     @cached_property
     def fingerprint(self) -> str:
-        """Hashes all that decides an image's vector, so that only the same work is resumed."""
+        """Hashes all that decides an image's result, so that only the same work is resumed."""
         crc = 0
-        for _, tensor in sorted(self.weights.tensors.items()):
+        for _, tensor in sorted(self._tensors().items()):
             crc = zlib_ng.crc32(tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data, crc)
-        return json.dumps([crc, repr(self.weights.architecture), self.view.model_dump(mode="json"), self._precision])
+        view = self.view.model_dump(mode="json")
+        return json.dumps([crc, repr(self.weights.architecture), view, self.options.precision])
 
     def open(self, name: AnyPath, split: str | None, cache: Cache) -> Inputs:
         data = location_of(name)
@@ -93,8 +109,31 @@ class Job:
                 yield min(start + size, len(indices)), result
 
 
+class PredictingJob(Job):
+    """A job whose models have their head, and so give logits in place of vectors."""
+
+    def _build(self, device: torch.device) -> nn.Module:
+        return self.weights.build_predictor(device)
+
+    def _tensors(self) -> Tensors:
+        return self.weights.tensors | {f"after {name}": tensor for name, tensor in self.weights.head_tensors.items()}
+
+
+class Wanted(NamedTuple):
+    """The options of `predict` that say what to write."""
+
+    out: Path | None
+    top: int | None
+    threshold: float | None
+
+
+def require_suffix(out: Path | None, suffixes: Sequence[str]) -> None:
+    if out and suffixes and out.suffix.lower() not in suffixes:
+        raise UsageError(f"{option('out')} must name a {' or '.join(suffixes)} file, and not {out}.")
+
+
 @contextmanager
-def _working_folder(out: Path | None, suffixes: Sequence[str]) -> Iterator[Path]:
+def _working_folder(out: Path | None) -> Iterator[Path]:
     """Yields a hidden folder beside `out`.
 
     If it holds any work when an error comes, it stays, so that the work can resume.
@@ -103,8 +142,6 @@ def _working_folder(out: Path | None, suffixes: Sequence[str]) -> Iterator[Path]
         with tempfile.TemporaryDirectory(prefix="fastload-") as name:
             yield Path(name)
         return
-    if out.suffix.lower() not in suffixes:
-        raise UsageError(f"{option('out')} must name a {' or '.join(suffixes)} file, and not {out}.")
     if out.exists():
         raise FastloadError(f"{out} already exists. Remove it, or name another {option('out')}.")
     make_output_folder(folder := out.with_name(f".{out.name}.unfinished"))

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.converters.encode.pictures import library_settings
@@ -21,13 +21,15 @@ from fastload.converters.encode.rasters import survey
 from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.labels.names import UnclearLayoutError
 from fastload.converters.labels.options import ONLY_IMAGES, LayoutOptions
+from fastload.converters.raster import Content
 from fastload.converters.samples import Samples, name_hash
 from fastload.converters.source import Item
 from fastload.converters.sources.file_source import Reading
 from fastload.converters.sources.opening import open_source
 from fastload.errors import require_choice
+from fastload.evaluation.whole_images import WholeImage
 from fastload.hardware.budget import usable_cores
-from fastload.inference.file_crops import Crop, crop_of
+from fastload.inference.file_crops import Crop, crop_of, normalised, whole_image_of
 from fastload.inference.file_sizes import size_of
 from fastload.inference.inputs import Crops, Indices, Inputs
 from fastload.loader.augment.recipes import CenterCrop
@@ -98,9 +100,20 @@ class PlainFiles:
                     else:
                         crops.append(result.image)
                         self._pass_on(result.remarks, index)
-                yield Crops(_normalised(torch.stack(crops), view, like) if crops else like.new_empty(0), skipped)
+                yield Crops(normalised(torch.stack(crops), view, like) if crops else like.new_empty(0), skipped)
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def whole_image(self, index: int, view: CenterCrop) -> WholeImage | str:
+        if isinstance(found := whole_image_of(self._samples, self._items[index], view, self.pixels), str):
+            return found
+        image, remarks = found
+        self._pass_on(remarks, index)
+        return image
+
+    def content(self, index: int) -> Content:
+        """The image as its source gives it, which for a file is its bytes."""
+        return self._samples.record(self._items[index]).image
 
     def without(self, skipped: Iterable[int]) -> Inputs:
         gone = set(skipped)
@@ -133,14 +146,6 @@ def _open(path: Path, scratch: Path, cleanup: ExitStack) -> Samples:
             warn(f"{path} is read as images with no {lacking}. `fastload convert` can settle this: {error}")
             reading = reading._replace(layout=simpler)
     return open_source(path, reading, cleanup)
-
-
-def _normalised(crops: Tensor, view: CenterCrop, like: Tensor) -> Tensor:
-    crops = crops.to(like.device)
-    if crops.dtype == torch.uint8:
-        mean, std = (torch.tensor(values, device=like.device)[:, None, None] for values in (view.mean, view.std))
-        crops = (crops / 255 - mean) / std
-    return crops.to(like.dtype)
 
 
 def _pixels_of(samples: Samples, wanted: PixelFormat) -> PixelFormat:

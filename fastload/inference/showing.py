@@ -20,6 +20,7 @@ from fastload.runs import pages
 from fastload.runs.pages import as_text
 from fastload.runs.preview import Display, display_for
 from fastload.terminal import progress, say
+from fastload.weights import sizes
 from fastload.wording import counted
 
 _NEIGHBOURS, _LARGE, _SMALL = 5, 168, 112
@@ -46,8 +47,9 @@ def show(job: Job, inputs: Inputs, count: int, sample_size: int, out: Path) -> N
     sample = _take_sample(job, inputs, display, max(sample_size, count))
     rows = _rows(job, inputs, display, sample, count)
     among = f"{len(sample.indices):,} of the " if len(sample.indices) < len(inputs) else "the "
+    seen = "all" if job.options.whole else "the centre"
     body = (
-        f"<p>The model sees the centre of each image at {job.view.largest_size} px. The map and the neighbours are "
+        f"<p>The model sees {seen} of each image at {sizes.as_given(job.view.size)} px. The map and the neighbours are "
         f"of {among}{counted(len(inputs), 'image')} in {as_text(inputs.name)}.</p><h2>Map</h2><p>The axes are the "
         "two directions in which the vectors vary most. Point at a dot or a picture to see its name.</p>"
         f"{_map(inputs, sample)}<h2>Images</h2><p><b>Components</b>: similar colours mark patches with similar "

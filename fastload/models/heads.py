@@ -43,6 +43,9 @@ class ClassHead(Head):
         """In place of images, it also takes the backbone's vectors of them."""
         return layers(images if images.ndim == 2 else architecture_of(backbone).vectors(backbone, images))
 
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.is_multi_label else logits.softmax(1)
+
 
 class Classifier(nn.Module):
     """A linear layer on standardised vectors, so that one learning rate suits every backbone."""

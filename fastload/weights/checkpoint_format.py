@@ -7,10 +7,12 @@ from torch import nn
 from fastload.beton.pixels import PixelFormat
 from fastload.errors import FastloadError, UsageError, summary_of
 from fastload.loader.augment.recipes import CenterCrop
+from fastload.loader.augment.views import sides_of
 from fastload.models import heads, lora, registry
 from fastload.models.vit import ViTSettings
 from fastload.runs import report
 from fastload.runs.checkpoints import Checkpoint
+from fastload.weights import sizes
 from fastload.weights.descriptions import RESIZING_KEYS, noted, pixels_in, unusual_resizing
 from fastload.weights.weights import Weights
 
@@ -48,7 +50,7 @@ def read(checkpoint: Checkpoint, student: bool = False) -> Weights:
     return Weights(
         architecture,
         lora.merged(tensors) if isinstance(architecture, ViTSettings) else tensors,
-        view.largest_size,
+        sizes.shape_of(*sides_of(view.size)),
         view.resize,
         view.mean,
         view.std,

@@ -55,6 +55,6 @@ def view_fields(description: dict[str, Any], origin: object) -> dict[str, Any]:
     """Reads `view_entries` back, as fields of Weights."""
     if description["version"] > 2:
         raise FastloadError(f"{origin} has version {description['version']}. Upgrade fastload to read it.")
-    sizes = {name: description[name] for name in ("image_size", "resize")}
+    sizes = {"size": description["image_size"], "resize": description["resize"]}
     normalisation = {name: tuple(description[name]) for name in ("mean", "std")}
     return sizes | normalisation | {"resizing": description.get("resizing", {})}

@@ -12,6 +12,7 @@ from fastload.runs import checkpoints
 from fastload.runs.fallback import fallback_of
 from fastload.terminal import say, warn
 from fastload.weights import layouts, onnx_format, reader, single_files, timm_format, transformers_format
+from fastload.weights.sizes import GivenSize
 from fastload.weights.weights import Weights
 from fastload.wording import option
 
@@ -24,10 +25,12 @@ FORMATS: dict[str, Callable[[Weights, Path, Path], list[str]]] = {
 }
 
 
-def export_run(name: str, format: str, out: Path, student: bool, size: int | None, heads: int | None) -> None:
+def export_run(
+    name: str, format: str, out: Path, student: bool, size: GivenSize | None, whole: bool, heads: int | None
+) -> None:
     if format == "onnx":
         onnx_format.require_installed()
-    weights = reader.read_named(name, student=student, heads=heads, size=size)
+    weights = reader.read_named(name, student=student, heads=heads, size=size, whole=whole)
     notes = export(weights, format, out)
     is_dinov2 = (weights.run_settings or {}).get("method", "dinov2") == "dinov2"
     step, total = weights.step, weights.total_steps

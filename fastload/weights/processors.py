@@ -109,7 +109,7 @@ def _geometry(config: Config) -> dict[str, Any]:
     if unmatched:
         return {"unmatched_view": config.quote(unmatched[0])}
     resizing = {"squash": bool(squashed_to), "interpolation": _FILTERS[resample], "rounding": "down"}
-    return {"image_size": side, "resize": resize, "resizing": resizing}
+    return {"size": side, "resize": resize, "resizing": resizing}
 
 
 def _named_sides(size: Any, is_square: bool) -> dict[str, int]:

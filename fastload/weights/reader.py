@@ -7,17 +7,27 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fastload.errors import FastloadError, UsageError, require_integer
+from fastload.loader.augment.views import Shape
 from fastload.runs import checkpoints
 from fastload.runs.fallback import fallback_of
 from fastload.storage.huggingface import Repository
 from fastload.storage.urls import Url, location_of
 from fastload.terminal import warn
-from fastload.weights import checkpoint_format, files, folders, hub, single_files, timm_format, transformers_format
+from fastload.weights import (
+    checkpoint_format,
+    files,
+    folders,
+    hub,
+    single_files,
+    sizes,
+    timm_format,
+    transformers_format,
+)
 from fastload.weights.configs import Config
+from fastload.weights.sizes import GivenSize
 from fastload.weights.weights import Weights
 from fastload.wording import option
 
-_LARGEST_SIZE = 4096
 # Only files of these names are taken for the model that a config.json beside them describes.
 _NAMES_IN_FOLDERS = ("model*.safetensors", "pytorch_model*.bin", "model.pth", "pytorch_model.pth")
 
@@ -34,23 +44,34 @@ class _Memory:
 _remembered: ContextVar[_Memory | None] = ContextVar("remembered weights", default=None)
 
 
-def read_named(name: str, *, student: bool = False, heads: int | None = None, size: int | None = None) -> Weights:
-    """`name` is what a command takes as MODEL. With `size`, the weights are made ready for images of that size."""
-    return read_all([name], student=student, heads=heads, size=size)[0]
+def read_named(
+    name: str, *, student: bool = False, heads: int | None = None, size: GivenSize | None = None, whole: bool = False
+) -> Weights:
+    """`name` is what a command takes as MODEL. With `size`, the weights are made ready for images of that size.
+
+    With `whole`, their view crops nothing.
+    """
+    return read_all([name], student=student, heads=heads, size=size, whole=whole)[0]
 
 
 def read_all(
-    names: Sequence[str], *, student: bool = False, heads: int | None = None, size: int | None = None
+    names: Sequence[str],
+    *,
+    student: bool = False,
+    heads: int | None = None,
+    size: GivenSize | None = None,
+    whole: bool = False,
 ) -> list[Weights]:
     """`heads` is for those of the models that do not record theirs, so it must hold for at least one."""
-    size = None if size is None else require_integer(option("size"), size, 1, _LARGEST_SIZE)
+    shape = None if size is None else sizes.parsed(size)
     heads = None if heads is None else require_integer(option("heads"), heads, 1)
     found = [read_weights(locate(name), student=student, heads=heads) for name in names]
     if heads and not any(getattr(each.architecture, "heads", None) == heads for each in found):
         raise UsageError(
             f"{names[0]} records its own architecture, which {option('heads', heads)} does not fit. Leave it out."
         )
-    return found if size is None else [_at_size(each, size) for each in found]
+    found = found if shape is None else [_at_size(each, shape, whole) for each in found]
+    return [each.seeing_whole_images() for each in found] if whole else found
 
 
 def read_once(name: str, heads: int | None = None) -> Weights:
@@ -95,8 +116,8 @@ def forget() -> None:
     _remembered.set(None)
 
 
-def _at_size(weights: Weights, size: int) -> Weights:
-    if weights.unmatched_view:
+def _at_size(weights: Weights, size: Shape, is_whole: bool) -> Weights:
+    if weights.unmatched_view and not is_whole:
         warn(f"{weights.unmatched_view}. With {option('size')}, the model sees the centre of each image instead.")
     return replace(weights, unmatched_view=None).at_size(size)
 

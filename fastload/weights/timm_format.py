@@ -74,7 +74,7 @@ def _geometry(view: Config, height: int, width: int) -> dict[str, Any]:
         return {"unmatched_view": view.quote(unmatched[0])}
     resizing = {"squash": mode == "squash", "interpolation": interpolation}
     return {
-        "image_size": width,
+        "size": width,
         "resize": math.floor(width / fraction),
         "crop_fraction": fraction,
         "resizing": resizing,

@@ -11,9 +11,11 @@ from torch import nn
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError, UsageError
 from fastload.loader.augment.recipes import CenterCrop
+from fastload.loader.augment.views import Shape, scaled, sides_of
 from fastload.models import bands
 from fastload.models.architecture import Architecture, Tensors
 from fastload.models.heads import Head, Predictor
+from fastload.weights import sizes
 from fastload.wording import counted, option
 
 
@@ -21,7 +23,7 @@ from fastload.wording import counted, option
 class Weights:
     architecture: Architecture
     tensors: Tensors
-    image_size: int  # This is the evaluation view's size. For a run, it is that of the global crops.
+    size: Shape  # This is the evaluation view's size. For a run, it is that of the global crops.
     resize: int | None = None  # This is the evaluation view's short side, where it is not the usual one.
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
@@ -31,22 +33,39 @@ class Weights:
     # If the model's own preprocessing is one that no CenterCrop gives, this quotes the key that makes it so.
     unmatched_view: str | None = None
     trained_size: int | None = None  # It is set where the model's library shows it larger images than training did.
-    # The remaining fields are known only where the weights come from a run.
     head: Head | None = None  # It is set for a classifier or a segmenter.
+    head_tensors: Tensors = field(default_factory=dict)  # Of a run, these are all tensors beside the backbone's.
+    # The remaining fields are known only where the weights come from a run.
     run_settings: dict[str, Any] | None = None
     run_metadata: dict[str, Any] = field(default_factory=dict)  # This is all that the checkpoint notes of its run.
-    head_tensors: Tensors = field(default_factory=dict)
     role: str = "model"
     step: int | None = None
     total_steps: int | None = None
 
     @property
+    def sides(self) -> tuple[int, int]:
+        """The height and the width."""
+        return sides_of(self.size)
+
+    @property
+    def image_size(self) -> int:
+        """The longer side."""
+        return max(self.sides)
+
+    @property
     def short_side(self) -> int:
-        return self.resize or round(self.image_size * 256 / 224)
+        return self.resize or round(min(self.sides) * 256 / 224)
 
     @property
     def has_usual_resize(self) -> bool:
-        return self.short_side == round(self.image_size * 256 / 224)
+        return self.short_side == round(min(self.sides) * 256 / 224)
+
+    def short_side_at(self, size: Shape) -> int:
+        """The `resize` with which a crop of another size is the same fraction of the image."""
+        shorter = min(sides_of(size))
+        if self.crop_fraction:
+            return math.floor(shorter / self.crop_fraction)
+        return max(round(self.short_side * shorter / min(self.sides)), shorter)
 
     @property
     def normalisation(self) -> dict[str, Any]:
@@ -60,7 +79,7 @@ class Weights:
                 f"{self.unmatched_view}, and fastload has no such preprocessing. To show the model the centre of each "
                 f"image instead, with its own normalisation, pass {option('size')}."
             )
-        return CenterCrop(size=self.image_size, resize=self.resize, **self.normalisation, **self.resizing)
+        return CenterCrop(size=self.size, resize=self.resize, **self.normalisation, **self.resizing)
 
     def build(self, device: torch.device) -> nn.Module:
         """Builds the model in fp32, ready for inference."""
@@ -82,24 +101,31 @@ class Weights:
         patch = self.architecture.size_multiple()
         return max(round(size / patch), 1) * patch
 
-    def at_size(self, size: int) -> Self:
+    def at_size(self, size: Shape) -> Self:
         """Gives the weights for images of another size. The crop stays the same fraction of the image."""
-        if size != (nearest := self.nearest_size(size)):
+        patch, (height, width) = self.architecture.size_multiple(), sides_of(size)
+        if size != (nearest := scaled(size, 1, patch)):
             raise UsageError(
-                f"The size must be a multiple of the model's patches of {self.architecture.size_multiple()} px. Pass "
-                f"{option('size', nearest)}."
+                f"The size must be a multiple of the model's patches of {patch} px. Pass "
+                f"{option('size', sizes.as_given(nearest))}."
             )
-        if self.crop_fraction:
-            resize = math.floor(size / self.crop_fraction)
-        else:
-            resize = max(round(self.short_side * size / self.image_size), size)
-        return replace(self, architecture=self.architecture.at_size(size), image_size=size, resize=resize)
+        if height != width and self.architecture.has_fixed_size():
+            raise UsageError(
+                f"The model is {self.architecture}, which is built for squares. Pass {option('size', height)}, and "
+                f"{option('whole', True)} to stretch each image to that."
+            )
+        architecture = self.architecture.at_size(max(height, width))
+        return replace(self, architecture=architecture, size=size, resize=self.short_side_at(size))
+
+    def seeing_whole_images(self) -> Self:
+        """Gives the weights with a view that stretches each image to their size, and crops nothing."""
+        return replace(self, resize=min(self.sides), crop_fraction=None, resizing=self.resizing | {"squash": True})
 
     def as_trained(self) -> Self:
         """Gives the weights with the size at which to train them further."""
         if not self.trained_size:
             return self
-        return replace(self, image_size=self.trained_size, resize=None, crop_fraction=None)
+        return replace(self, size=self.trained_size, resize=None, crop_fraction=None)
 
     def require_band_count(self, count: int, origin: object) -> None:
         """`count` is what the first layer takes."""

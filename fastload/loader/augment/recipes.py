@@ -55,11 +55,11 @@ class Recipe(Settings):
 
     def _refuse_what_would_be_ignored(self) -> None:
         kind = type(self)
-        if callable(self):
-            raise ValueError(f"{kind.__name__}.__call__ is never used. Make it an operation of a View, in `views`")
         ours = next(
             base for base in kind.__mro__ if issubclass(base, Recipe) and base.__module__.startswith("fastload.")
         )
+        if callable(self) and kind is not ours:
+            raise ValueError(f"{kind.__name__}.__call__ is never used. Make it an operation of a View, in `views`")
         # Any code of the subclass, such as a validator, may use its settings. pydantic writes each class a __hash__.
         members = [member for base in set(kind.__mro__) - set(ours.__mro__) for member in vars(base).items()]
         has_code = any(isinstance(code, _CODE) and name != "__hash__" for name, code in members)

@@ -142,8 +142,9 @@ class SupervisedMethod(AdvancedMethod):
 
 def _view_of(weights: Weights, preset: Mapping[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     """The weights keep their normalisation and their share of the image. A preset's size wins over theirs."""
-    size = weights.nearest_size(given_crop_size(dict(preset)) or weights.image_size)
+    of_preset = given_crop_size(dict(preset))
+    size = weights.nearest_size(of_preset) if of_preset else weights.size
     values: dict[str, Any] = {"crops": {"size": size, **weights.normalisation}}
-    if not given_crop_size(dict(preset)):
+    if not of_preset:
         values["eval"] = {"resize": weights.short_side}
     return values
