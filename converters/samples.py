@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Self
 
+from fastload.beton.layout import MultiLabel
 from fastload.converters.raster import Content
 from fastload.converters.source import Item, Record, Source
 
@@ -31,6 +32,7 @@ class Samples:
     classes: list[str]  # A name's index is its class number.
     plan: Plan
     notes: Sequence[str] = ()
+    multi_label: MultiLabel | None = None
 
     def record(self, item: Item) -> Record:
         return found if isinstance(found := self.read(item), Record) else Record(found)

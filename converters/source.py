@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fastload.beton.extra_fields import Mask
 from fastload.beton.layout import Field
 from fastload.converters.raster import Content
+from fastload.data.classes import Label, LabelSet
 
 # Tables and records keep their labels under these names.
 LABEL_KEYS = ("label", "labels", "fine_label", "cls", "class", "target")
@@ -20,7 +21,7 @@ class Item(NamedTuple):
     """A sample, or another file of a source. Millions are held at once, so none holds its image."""
 
     name: str  # This is a unique path within the source, with forward slashes. The order and --val-fraction go by it.
-    label: str | int | None = None  # This is the class's name, or its place among the source's `classes`.
+    label: Label = None  # This is the class's name, its place among the source's `classes`, or a LabelSet.
     size: int = 0  # The size is in bytes, and 0 if it is unknown.
     key: Any = None  # This holds whatever `Source.read` needs to find the item.
     # Items of one group, such as a slide's tiles or a photograph's copies, never lie on both sides of a held-out split.
@@ -32,7 +33,7 @@ class Record(NamedTuple):
     """An image with what is learnt only by reading it."""
 
     image: Content
-    label: int | None = None  # If it is None, the item's label counts.
+    label: int | LabelSet | None = None  # If it is None, the item's label counts.
     # From the images' Encoding, this gives a number or a Blob for each of the source's `fields`.
     encode_fields: Callable[[Any], dict[str, Any]] | None = None
 

@@ -18,6 +18,7 @@ from fastload.converters.encode.rasters.lossless import MisfitError, UnforeseenI
 from fastload.converters.errors import UNREADABLE, BadImageError, Result, UnreadableError, retrying
 from fastload.converters.samples import Samples
 from fastload.converters.source import Item, Record
+from fastload.data.classes import Label
 from fastload.errors import FastloadError
 from fastload.terminal import progress
 from fastload.wording import option
@@ -27,7 +28,7 @@ _CHUNK_BYTES, _CHUNK_ITEMS, _UNKNOWN_BYTES = 1 << 20, 64, 1 << 16
 
 class Hashed(NamedTuple):
     digest: bytes  # It is empty if the sample cannot be read.
-    label: str | int | None
+    label: Label
 
 
 def prepare_item(samples: Samples, item: Item, encoding: Encoding, skips_unreadable: bool) -> Prepared | str:

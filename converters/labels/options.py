@@ -11,6 +11,7 @@ from fastload.wording import option
 
 FOLDER_ROLES = ("split", "class", "any")
 COLUMN_OPTIONS = ("label_columns", "split_column")
+CELL_OPTIONS = ("multi_label", "label_separator", "minus_one_means", "blank_means")
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,14 @@ class LayoutOptions:
     ignore: tuple[str, ...] = ()
     zip_encoding: str | None = None
     masks_are_samples: bool = False
+    multi_label: bool = False  # If false, the labels show whether an image may have several.
+    label_separator: str | None = None  # This may also be "space" or "none".
+    minus_one_means: str | None = None
+    blank_means: str | None = None
+    group: str | None = None  # This is a column's name or a pattern.
     ignores_tables: bool = False
     known_classes: Sequence[str] = ()  # These are the classes of the data set that the images are appended to.
+    joins_multi_label: bool = False  # If true, an image of that data set may have several labels.
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
@@ -33,9 +40,9 @@ class LayoutOptions:
         label_columns, split_column = keywords["label_columns"], keywords["split_column"]
         table = labels is None if labels is None or str(labels).lower() == "none" else Path(labels)
         columns = label_columns.split(",") if isinstance(label_columns, str) else label_columns or ()
-        if columns and table is False:
+        if table is False and (given := [name for name in ("label_columns", *CELL_OPTIONS) if keywords[name]]):
             raise UsageError(
-                f"{option('label_columns')} names labels, and {option('labels', 'none')} keeps none. Leave one out."
+                f"{option(given[0])} is about labels, and {option('labels', 'none')} keeps none. Leave one out."
             )
         roles = () if folders is None else tuple(folders.strip("/").lower().split("/"))
         if not set(roles) <= set(FOLDER_ROLES) or roles.count("split") > 1:
@@ -60,6 +67,7 @@ class LayoutOptions:
             (ignore,) if isinstance(ignore, str) else tuple(map(str, ignore or ())),
             _text_encoding(keywords["zip_encoding"]),
             masks_are_samples=masks is not None,
+            **{name: keywords[name] for name in (*CELL_OPTIONS, "group")},
         )
 
 

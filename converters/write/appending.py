@@ -17,7 +17,7 @@ from fastload.converters.encode.images import Encoding
 from fastload.converters.encode.rasters.eight_bits import ALL_KINDS
 from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.labels.exclusions import EarlierExclusions, LeftOut
-from fastload.converters.labels.names import IMAGE_WORDS, class_name, declared_split, split_named
+from fastload.converters.labels.names import IMAGE_WORDS, class_name, declared_split, original_of, split_named
 from fastload.converters.options import Task
 from fastload.converters.samples import Samples
 from fastload.converters.source import SPLITS, Item
@@ -30,9 +30,10 @@ from fastload.converters.write.source_root import SourceRoot, find_source_root
 from fastload.converters.write.split_writer import SplitWriter
 from fastload.converters.write.stored_samples import stored_samples
 from fastload.data import manifest
-from fastload.data.classes import join_classes, numbered
+from fastload.data.classes import join_classes, name_of_label, names_in, numbered
 from fastload.data.facts import listing_of
 from fastload.data.finding import listed_source, read_manifest
+from fastload.data.groups import slide_of
 from fastload.data.manifest import FieldType, Manifest
 from fastload.errors import FastloadError, UsageError
 from fastload.storage import folders
@@ -56,7 +57,9 @@ class AppendedOutput(Output):
         whole = replace(task, path=self._outer_root.folder) if self._outer_root else task
         super().__init__(task, destination, saved_options.options_for(existing, keywords, whole, place))
         self.path = whole.path
-        self.reading = self.reading._replace(layout=replace(self.options.layout, known_classes=existing.classes))
+        self._is_multi_label = any(part.multi_label for part in existing.parts)
+        layout = replace(self.options.layout, known_classes=existing.classes, joins_multi_label=self._is_multi_label)
+        self.reading = self.reading._replace(layout=layout)
         self._provenance = self._earlier.model_copy(update={"options": self.options.to_remember})
 
     def begin(self) -> bool:
@@ -122,9 +125,8 @@ class AppendedOutput(Output):
         sides = splits.reassigned(samples.splits, self._deduplicator.sides(has_splits))
         if moved := sum(len({*map(id, items)} - {*map(id, samples.splits.get(s, ()))}) for s, items in sides.items()):
             samples = samples.noting(f"{moved:,} go to the split that already has their group, their path or a copy.")
-        samples = replace(samples, splits=sides)
-        highest = max((part.fields["label"].highest for part in self._existing.parts if part.samples), default=-1)
-        known = self._existing.classes or (numbered(highest) if samples.classes else [])
+        samples = self._labelled_alike(replace(samples, splits=sides))
+        known = self._existing.classes or (numbered(self._highest_label) if samples.classes else [])
         # An earlier release may have stored a name in another Unicode form.
         joined, self._class_numbers = join_classes(list(map(class_name, known)), list(map(class_name, samples.classes)))
         self._classes = [*known, *joined[len(known) :]]
@@ -168,6 +170,28 @@ class AppendedOutput(Output):
         is_stuck = not self.destination.permissions.may_replace and manifest.FILE_NAME in self.destination.names()
         return f"Replacing {manifest.FILE_NAME}" if is_stuck else None
 
+    def _labelled_alike(self, samples: Samples) -> Samples:
+        """Whether an image may have several labels is settled by the first labels that the data set got."""
+        if self._is_multi_label:
+            return replace(samples, multi_label=samples.multi_label or ("lists" if samples.classes else None))
+        if not (samples.multi_label and (self._existing.classes or self._highest_label >= 0)):
+            return samples
+        # A Python data set's labels are known only on reading.
+        if several := [i.name for i in samples.items() if self.task.path is None or len(names_in(i.label)) > 1]:
+            raise UsageError(
+                f"{self.destination.place} has one class for each image, and {several[0]} has several labels. Convert "
+                f"all images again with {option('overwrite', True)}, or the new ones to another {option('out')}."
+            )
+        single = {
+            split: [item._replace(label=name_of_label(item.label, ()) or None) for item in items]
+            for split, items in samples.splits.items()
+        }
+        return replace(samples, splits=single, multi_label=None)
+
+    @property
+    def _highest_label(self) -> int:
+        return max((part.fields["label"].highest for part in self._existing.parts if part.samples), default=-1)
+
     def _placed_by_name(self, samples: Samples) -> Samples:
         """A source from elsewhere may be named for a class or a split, or both, as val/cat is.
 
@@ -192,10 +216,12 @@ class AppendedOutput(Output):
         if not folders:
             return samples
         start, read = "".join(f"{folder}/" for folder in folders), samples.read
-        placed = [
-            Item(start + i.name, name if is_class else i.label, i.size, i.key, i.group and start + i.group)
-            for i in items
-        ]
+
+        def group_of(item: Item) -> str | None:
+            is_path = item.group and item.group in (slide_of(item.name), original_of(item.name))
+            return f"{start}{item.group}" if is_path else item.group
+
+        placed = [Item(start + i.name, name if is_class else i.label, i.size, i.key, group_of(i)) for i in items]
         return replace(
             samples,
             splits={split or "train": placed},
@@ -305,10 +331,11 @@ def existing_manifest(place: Location) -> Manifest | None:
                 f"{first.path} and {beton.path} differ in their classes or fields. Move one to another folder."
             )
     catalog = first.intact_catalog()
+    fields = [field for field in first.structure.fields.values() if not (first.multi_label and field.name == "label")]
     return Manifest(
         provenance=catalog.provenance() if catalog else None,
         classes=tuple(first.classes),
         pixels=first.pixels,
-        fields=tuple(map(FieldType.of, first.structure.fields.values())),
+        fields=tuple(map(FieldType.of, all_fields(fields, first.pixels))),
         splits={split: (listing_of(beton, beton.path.name),) for split, beton in betons.items()},
     )

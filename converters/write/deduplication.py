@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from fastload.converters.encode.parallel import Hashed
-from fastload.converters.encode.rasters.tiling import slide_of
 from fastload.converters.labels.names import class_name
 from fastload.converters.source import Item
 from fastload.converters.write.stored_samples import StoredSample
 from fastload.data.classes import name_of_label
+from fastload.data.groups import slide_of
 
 # Samples with equal digests are paired by their whole paths first, and then by ever fewer of their last components.
 _PATH_ENDS = (0, 3, 2, 1)

@@ -15,11 +15,11 @@ from PIL import Image
 from fastload.beton import layout
 from fastload.converters.encode.images import Encoding, Prepared
 from fastload.converters.encode.parallel import prepare_all
-from fastload.converters.encode.rasters.tiling import slide_of
 from fastload.converters.options import Task
 from fastload.converters.samples import Samples
 from fastload.converters.write.deduplication import Deduplicator, endings
 from fastload.converters.write.stored_samples import StoredSample, stored_digest
+from fastload.data.groups import slide_of
 from fastload.data.parts import Part
 from fastload.errors import FastloadError
 from fastload.storage.urls import Location

@@ -20,7 +20,7 @@ from fastload.converters.write import splits
 from fastload.converters.write.destination import Destination
 from fastload.converters.write.split_writer import SplitWriter
 from fastload.converters.write.splits import HoldOut, key_of
-from fastload.data.classes import name_of_label
+from fastload.data.classes import names_in
 from fastload.errors import FastloadError, UsageError
 from fastload.storage.urls import Location
 from fastload.terminal import warn
@@ -203,10 +203,11 @@ def _on_hold_out(rule: HoldOut, train: list[Item], val: list[Item], samples: Sam
     groups = f", in {len(set(map(key_of, val))):,} of {counted(len(keys), 'whole group')}" if keys else ""
     lines = [f"Held out {len(val):,} of {len(everything):,} images as val ({len(val) / len(everything):.1%}){groups}."]
     trained, judged = (
-        {name_of_label(label, samples.classes) for label in {item.label for item in side}} for side in (train, val)
+        {name for label in {item.label for item in side} for name in names_in(label, samples.classes)}
+        for side in (train, val)
     )
-    if unjudged := sorted(trained - judged - {""}):
+    if unjudged := sorted(trained - judged):
         lines.append(f"{counted(len(unjudged), 'class')} got no val image: {examples(unjudged)}.")
-    if untrained := sorted(judged - trained - {""}):
+    if untrained := sorted(judged - trained):
         warn(f"all images of {counted(len(untrained), 'class')} are held out: {examples(untrained)}. Add more of them.")
     return lines

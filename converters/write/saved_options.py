@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fastload.beton.provenance import Provenance, as_given
+from fastload.converters.labels.options import CELL_OPTIONS
 from fastload.converters.options import LAYOUT_KEYWORDS, TILING_KEYWORDS, Options, Task
 from fastload.data.manifest import Manifest
 from fastload.errors import FastloadError, UsageError
@@ -15,17 +16,22 @@ from fastload.wording import option
 
 # All of a data set's images share these. The other options say how a source is laid out, so they may change.
 _FIXED = ("max_side", "quality", "format", "tile", "mpp", "downsample", "val_fraction")
-_ONLY_FOR_PATHS = {*LAYOUT_KEYWORDS, *TILING_KEYWORDS, "bands"} - {"labels"}
-_ABOUT_A_TABLE = {"labels_encoding", "label_columns"}
+_ONLY_FOR_PATHS = {*LAYOUT_KEYWORDS, *TILING_KEYWORDS, "bands"} - {"labels", "multi_label", "group"}
+_ABOUT_A_TABLE = {"labels_encoding", "label_columns", *CELL_OPTIONS}
 
 
 def options_for(existing: Manifest, keywords: Mapping[str, Any], task: Task, place: Location) -> Options:
     """A keyword that is given as an empty string is not reused in this call."""
     earlier = existing.provenance or Provenance(is_complete=False)
-    given = {name for name, value in keywords.items() if value is not None and name != "source"}
+    given = {name for name, value in keywords.items() if value is not None and value is not False and name != "source"}
     given -= {"pixels"} if keywords["pixels"] == "auto" else set()
     emptied = {name for name in given & {*LAYOUT_KEYWORDS, "bands", "band_names"} if keywords[name] in ("", [""])}
     _refuse_conflicts(earlier, {name: keywords[name] for name in _FIXED if name in given}, place)
+    if keywords["group"] and "group" not in earlier.options:
+        raise UsageError(
+            f"{place} was made without {option('group')}, so nothing shows the groups of the images that it holds. "
+            f"Convert all images again, with {option('overwrite', True)} in place of {option('append', True)}."
+        )
     unfit = set() if task.path else _ONLY_FOR_PATHS
     if "labels" in emptied or str(keywords["labels"]).lower() == "none":
         unfit = unfit | _ABOUT_A_TABLE

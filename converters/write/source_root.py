@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastload.converters.encode.digests import digest_of
-from fastload.converters.encode.rasters.tiling import slide_of
 from fastload.converters.file_types import may_be_image
 from fastload.converters.labels.names import class_name, split_named, stem_of
 from fastload.converters.samples import Samples
-from fastload.data.classes import numbered
+from fastload.data.classes import names_said_by, numbered
+from fastload.data.groups import slide_of
 from fastload.data.manifest import Manifest
 from fastload.data.parts import Part
 from fastload.errors import FastloadError
@@ -42,8 +42,12 @@ class SourceRoot(NamedTuple):
         own = replace(samples, splits=kept)
         if samples.classes == numbered(len(samples.classes) - 1):  # Leaving a number out would shift those after it.
             return own
-        of_others = {item.label for item in samples.items()} - {item.label for item in own.items()} - {*known_classes}
+        of_others = _classes_named(samples) - _classes_named(own) - {*known_classes}
         return replace(own, classes=[name for name in samples.classes if name not in of_others])
+
+
+def _classes_named(samples: Samples) -> set[str]:
+    return {name for label in {item.label for item in samples.items()} for name in names_said_by(label)}
 
 
 class _Stored(NamedTuple):

@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
+import numpy as np
+
 from fastload import __version__
+from fastload.beton.layout import ABSENT, PRESENT, UNKNOWN
 from fastload.beton.provenance import Provenance
 from fastload.beton.writer import BetonWriter, Origin
 from fastload.converters.encode.images import Encoding, Prepared
@@ -17,6 +20,7 @@ from fastload.converters.errors import UNREADABLE
 from fastload.converters.samples import Samples
 from fastload.converters.source import Item
 from fastload.converters.write.journal import Journal
+from fastload.data.classes import LabelSet, names_in
 from fastload.errors import FastloadError
 from fastload.terminal import progress
 from fastload.wording import format_duration, option
@@ -59,7 +63,14 @@ class SplitWriter:
     def write(self, workers: int, visible: bool) -> None:
         source = self.samples.source
         fields = source.fields, source.masks, self.encoding.pixels
-        with BetonWriter(self.path, len(self.items), self.classes, *fields, provenance=self.provenance) as writer:
+        with BetonWriter(
+            self.path,
+            len(self.items),
+            self.classes,
+            *fields,
+            provenance=self.provenance,
+            multi_label=self.samples.multi_label,
+        ) as writer:
             # The journal has no values of fields, so a source with fields starts again.
             outcomes = () if source.fields else self.journal.replay()
             # An item that the earlier run skipped is tried again if this run may not skip it.
@@ -118,8 +129,18 @@ class SplitWriter:
     def _may_skip(self, reason: str) -> bool:
         return self.on_error == "skip-unreadable" or (self.on_error == "skip" and not reason.startswith(UNREADABLE))
 
-    def _label(self, item: Item, result: Prepared) -> int:
+    def _label(self, item: Item, result: Prepared) -> int | bytes:
         label = item.label if result.label is None or self.drops_labels else result.label
+        if not (self.samples.multi_label or isinstance(label, LabelSet)):
+            return self._number_of(label)
+        present = names_in(label, self.samples.classes)
+        absent = label.absent if isinstance(label, LabelSet) else None if present else ()
+        vector = np.full(len(self.classes), ABSENT if absent is None else UNKNOWN, np.int8)
+        vector[[self._number_of(name) for name in absent or ()]] = ABSENT
+        vector[[self._number_of(name) for name in present]] = PRESENT
+        return vector.tobytes()
+
+    def _number_of(self, label: str | int | None) -> int:
         own = -1 if label is None else label if isinstance(label, int) else self._numbers[label]
         return self.class_numbers[own] if self.class_numbers and 0 <= own < len(self.class_numbers) else own
 

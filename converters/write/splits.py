@@ -12,11 +12,11 @@ from itertools import chain
 import numpy as np
 
 from fastload.beton.reader import Beton
-from fastload.converters.encode.rasters.tiling import slide_of
 from fastload.converters.file_types import is_image_name
 from fastload.converters.labels.names import IMAGE_WORDS, split_named, words
 from fastload.converters.samples import name_hash
 from fastload.converters.source import SPLITS, Item
+from fastload.data.groups import slide_of
 from fastload.wording import examples
 
 # A folder whose name has only these words tells no sample from another. The sides depend on this set.

@@ -10,8 +10,8 @@ from fastload.beton import layout
 from fastload.beton.reader import Beton, decode_image
 from fastload.beton.writer import Blob
 from fastload.converters.encode.digests import digest_of, with_fields
-from fastload.converters.write.splits import stored_group
-from fastload.data.classes import name_of_label
+from fastload.data.classes import LabelSet, label_vectors, name_of_label
+from fastload.data.groups import stored_groups
 from fastload.data.parts import Part
 
 
@@ -19,7 +19,7 @@ class StoredSample(NamedTuple):
     split: str
     name: str
     group: str | None
-    label: str  # This is the name of its class, if it has one.
+    label: str  # This names its class or its classes, if it has any.
     digest: bytes  # This is of its source if it `is_hashed`, and otherwise of what is stored.
     is_hashed: bool
     part: Part
@@ -30,14 +30,21 @@ def stored_samples(parts: Mapping[str, Sequence[Part]]) -> Iterator[StoredSample
     """Earlier releases stored no digests, so the samples of their parts are read in full."""
     for split, part in [(name, each) for name in parts for each in parts[name]]:
         beton = part.whole()
-        catalog, labels = beton.intact_catalog(), beton.structure.rows["label"]
-        digests = catalog.digests() if catalog else []
-        numbers = labels.tolist() if labels.dtype.kind == "i" else [-1] * len(beton)
-        names = {number: name_of_label(number, beton.classes) for number in set(numbers)}
+        catalog = beton.intact_catalog()
+        digests, groups, labels = catalog.digests() if catalog else [], stored_groups(beton), _label_names(beton)
         for place, name in enumerate(beton.sources()):
             digest = digests[place] if digests else _of_stored(beton, place)
-            group = stored_group(beton, place, name)
-            yield StoredSample(split, name, group, names[numbers[place]], digest, bool(digests), part, place)
+            yield StoredSample(split, name, groups[place], labels[place], digest, bool(digests), part, place)
+
+
+def _label_names(beton: Beton) -> list[str]:
+    if beton.multi_label:
+        classes = np.array(beton.classes, object)
+        return [name_of_label(LabelSet.of(classes[row]), ()) for row in label_vectors(beton) > 0]
+    labels = beton.structure.rows["label"]
+    numbers = labels.tolist() if labels.dtype.kind == "i" else [-1] * len(beton)
+    names = {number: name_of_label(number, beton.classes) for number in set(numbers)}
+    return [names[number] for number in numbers]
 
 
 def stored_digest(

@@ -30,7 +30,24 @@ def convert(
         str | None, Option("The encoding of a table that is not Unicode, such as cp1252.", "NAME")
     ] = None,
     label_columns: Annotated[
-        str | Sequence[str | int] | None, Option("The table's column of labels, or its one-hot columns.", "A,B")
+        str | Sequence[str | int] | None, Option("The table's column of labels, or its columns of 1 and 0.", "A,B")
+    ] = None,
+    multi_label: Annotated[
+        bool, Option("An image may have several labels: from several rows, or from all of COCO's objects.")
+    ] = False,
+    label_separator: Annotated[
+        str | None, Option("What parts the labels in one cell. With none, a cell is one name.", "TEXT|space|none")
+    ] = None,
+    minus_one_means: Annotated[
+        Literal["absent", "present", "unknown"] | None, Option("What -1 says in a class's column.")
+    ] = None,
+    blank_means: Annotated[Literal["absent", "unknown"] | None, Option("What an empty cell of labels says.")] = None,
+    group: Annotated[
+        str | None,
+        Option(
+            "Images that stay in one split: those that share a column's value, or {group} in '{group}_*.png'.",
+            "COLUMN|PATTERN",
+        ),
     ] = None,
     split_column: Annotated[str | None, Option("The table's column that says train, val or test.", "NAME|none")] = None,
     folders: Annotated[str | None, Option("What each level of folders is, as in split/any/class.", "ROLES")] = None,

@@ -1,6 +1,6 @@
 """fastload's own block, just before the allocation table, where FFCV never looks.
 
-    checksums u32[N] for each field with blobs | source ends u64[N] | source bytes | origins | head (JSON) | footer
+    checksums u32[N] for each field with blobs | source ends u64[N] | source bytes | origins | labels | head | footer
 
 Opening reads the footer, the head and the checksums. The rest is read and checked when it is first used.
 """
@@ -18,13 +18,13 @@ from numpy.typing import NDArray
 
 from fastload.beton.extra_fields import Mask
 from fastload.beton.file import File
-from fastload.beton.layout import FOOTER_BYTES, FOOTER_SIZES, MAGIC
+from fastload.beton.layout import FOOTER_BYTES, FOOTER_SIZES, MAGIC, MultiLabel
 from fastload.beton.pixels import PixelFormat
 from fastload.beton.provenance import Provenance
 from fastload.errors import FastloadError
 from fastload.storage.remote_file import RemoteFile
 
-VERSION = 4  # A file is written as the first version that has all that it needs.
+VERSION = 5  # A file is written as the first version that has all that it needs.
 _PIECE_BYTES = 16 << 20
 _NOT_FURTHER = ("classes", "fingerprint", "preamble", "sections", "origins")
 DIGEST_BYTES = 16
@@ -54,21 +54,26 @@ def encode(
     sources: bytes | bytearray,
     further: Mapping[str, Any],
     origins: Origins | None,
+    labels: bytes | bytearray,
 ) -> list[bytes | bytearray]:
-    """`further` is what version 2 adds to the head, `fields`, `checked` and `masks`, and version 3's `pixels`."""
+    """`further` is what version 2 adds to the head, `fields`, `checked` and `masks`, and version 3's `pixels`.
+
+    Version 5 adds `multi_label` there, and then `labels` repeats all samples' labels, so that one read gives them.
+    """
     of_origins = origins.sections() if origins else []
     sections: list[bytes | bytearray] = [
         checksums.astype("<u4").tobytes(),
         source_ends.astype("<u8").tobytes(),
         sources,
         *of_origins,
+        labels,
     ]
     sections_crc = 0
     for section in sections:
         sections_crc = zlib.crc32(section, sections_crc)
     summary = {"classes": list(classes), "fingerprint": fingerprint, "preamble": preamble_crc, "sections": sections_crc}
     head = json.dumps({**summary, **further, **({"origins": list(map(len, of_origins))} if origins else {})}).encode()
-    version = 4 if origins else 3 if "pixels" in further else 2 if further else 1
+    version = 5 if labels else 4 if origins else 3 if "pixels" in further else 2 if further else 1
     head += FOOTER_SIZES.pack(sum(map(len, sections)), len(head), version)
     return [*sections, head + zlib.crc32(head).to_bytes(4, "little") + MAGIC]
 
@@ -131,8 +136,11 @@ class Catalog:
             raise ValueError("its checksums do not fit its fingerprint, so it is damaged or is just being replaced")
         self.has_origins = "origins" in summary
         lengths = summary.get("origins", [0, 0, 0])
+        self.multi_label: MultiLabel | None = summary.get("multi_label")
+        lengths = [*lengths, samples * len(self.classes) if self.multi_label else 0]
         self._paths_end = self._sections.stop - sum(lengths)
-        self._digests, self._groups, self._provenance = pairwise(accumulate(lengths, initial=self._paths_end))
+        spans = pairwise(accumulate(lengths, initial=self._paths_end))
+        self._digests, self._groups, self._provenance, self._labels = spans
 
     @cached_property
     def sections_intact(self) -> bool:
@@ -163,6 +171,10 @@ class Catalog:
             return []
         names = json.loads(content[4 * self._samples :].tobytes())
         return [names[number] for number in content[: 4 * self._samples].view("<u4").tolist()]
+
+    def labels(self) -> NDArray[np.int8]:
+        """Reads the labels of a file that has several for each image, as (samples, classes)."""
+        return self._file.read(*self._labels).view(np.int8).reshape(self._samples, len(self.classes))
 
     def provenance(self) -> Provenance | None:
         text = self._file.read(*self._provenance).tobytes()

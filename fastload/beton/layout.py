@@ -6,7 +6,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,6 +66,17 @@ class Field:
     @property
     def has_blob(self) -> bool:
         return self.kind not in (Kind.FLOAT, Kind.INT)
+
+
+# These say how several labels an image were given. A list names all that its image has, so a class that the data set
+# gains later is absent from that image. Columns say nothing about any other class.
+MultiLabel = Literal["lists", "columns"]
+PRESENT, ABSENT, UNKNOWN = 1, 0, -1
+
+
+def label_field(class_count: int) -> Field:
+    """With several labels an image, the label has PRESENT, ABSENT or UNKNOWN for each class."""
+    return Field("label", Kind.ARRAY, ((class_count,), np.dtype(np.int8)))
 
 
 def parse_field(descriptor: np.void) -> Field:

@@ -16,7 +16,7 @@ from fastload.beton import layout, packing, structure
 from fastload.beton.catalog import Catalog
 from fastload.beton.extra_fields import Mask, unpack_mask
 from fastload.beton.file import REMEDY, File, open_file, open_named_file
-from fastload.beton.layout import Kind
+from fastload.beton.layout import Kind, MultiLabel
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError
 from fastload.storage.cache import Cache
@@ -29,7 +29,8 @@ class Beton:
 
     `beton[i]` is a dict of every field. Images are (height, width, 3) uint8 arrays, and native ones are (height, width,
     bands) in their stored type. Files from `convert` have "image", "label", which is -1 where there is none, and any
-    further fields. Attributes without a docstring are internal.
+    further fields. With several labels an image, "label" has 1, 0, or -1 for unknown, for each of the `classes`.
+    Attributes without a docstring are internal.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -68,6 +69,10 @@ class Beton:
     def classes(self) -> list[str]:
         """Class names by label. Empty for unlabelled data and for FFCV's files, which store no names."""
         return self.structure.catalog.classes if self.structure.catalog else []
+
+    @property
+    def multi_label(self) -> MultiLabel | None:
+        return self.structure.catalog.multi_label if self.structure.catalog else None
 
     @property
     def pixels(self) -> PixelFormat:

@@ -11,7 +11,7 @@ from zlib_ng import zlib_ng
 
 from fastload.beton import catalog, layout
 from fastload.beton.extra_fields import Mask, common_scale
-from fastload.beton.layout import Field, Kind
+from fastload.beton.layout import Field, Kind, MultiLabel
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.beton.provenance import Provenance
 
@@ -58,7 +58,7 @@ class BetonWriter:
     """Writes to `NAME.partial`. The header comes last, and the caller then gives the whole file its name.
 
     Rows are reserved for `capacity` samples, and fewer may be added. The bytes depend only on what is added. With a
-    `provenance`, every sample needs its origin.
+    `provenance`, every sample needs its origin. With `multi_label`, a label is a byte for each class.
     """
 
     def __init__(
@@ -72,13 +72,15 @@ class BetonWriter:
         *,
         page_bytes: int = layout.DEFAULT_PAGE_BYTES,
         provenance: Provenance | None = None,
+        multi_label: MultiLabel | None = None,
     ) -> None:
         self.path = path
         self.partial_path = self.partial_path_of(path)
         self.count = 0
         self._classes, self._masks, self._pixels = list(classes), masks or {}, pixels
         self._page_bytes = page_bytes
-        self._fields = all_fields(further, pixels)
+        self._multi_label, self._labels = multi_label, bytearray()
+        self._fields = all_fields([*further, layout.label_field(len(classes))] if multi_label else further, pixels)
         self._descriptors = layout.describe_fields(self._fields)
         self._rows = np.zeros(capacity, layout.row_type(self._fields))
         self._rows_start = layout.rows_offset(len(self._descriptors))
@@ -111,25 +113,31 @@ class BetonWriter:
         self,
         stored: bytes,
         image: ImageInfo,
-        label: int,
+        label: int | bytes,
         source: str,
         further: Mapping[str, Any] | None = None,
         origin: Origin | None = None,
     ) -> None:
         """`further` has a number or a Blob for each further field."""
         self._drop_leftovers()
-        values = {"label": label, **(further or {})}
+        values = {"label": Blob(label) if isinstance(label, bytes) else label, **(further or {})}
         # FFCV finds a blob by its pointer, so even an empty one takes a byte.
         content = b"".join([stored, *(values[name].content or b"\0" for name in self._blob_names[1:])])
         self._record(image, values, len(content), source, origin)
         self._gather(content, self._end - len(content))
 
-    def adopt(self, image: ImageInfo, label: int, source: str, origin: Origin | None = None) -> bool:
+    def adopt(self, image: ImageInfo, label: int | bytes, source: str, origin: Origin | None = None) -> bool:
         """Like `add`, for a lone image that an interrupted run already wrote. False if it did not reach the disk."""
-        present = os.pread(self._descriptor, image.length, self._place(image.length)[0])
-        if len(present) != image.length or zlib_ng.crc32(present) != image.crc:
+        behind = label if isinstance(label, bytes) else b""
+        length = image.length + len(behind)
+        present = os.pread(self._descriptor, length, self._place(length)[0])
+        if (
+            len(present) != length
+            or zlib_ng.crc32(present[: image.length]) != image.crc
+            or not present.endswith(behind)
+        ):
             return False
-        self._record(image, {"label": label}, image.length, source, origin)
+        self._record(image, {"label": Blob(behind) if behind else label}, length, source, origin)
         return True
 
     def finish(self) -> None:
@@ -144,7 +152,15 @@ class BetonWriter:
         end, source_ends = self._end, self._source_ends[: self.count]
         origins = catalog.Origins(self._digests, self._groups, self._provenance) if self._provenance else None
         for part in catalog.encode(
-            self._classes, fingerprint, preamble_crc, checksums, source_ends, self._sources, further, origins
+            self._classes,
+            fingerprint,
+            preamble_crc,
+            checksums,
+            source_ends,
+            self._sources,
+            further,
+            origins,
+            self._labels,
         ):
             end = self._write(part, end)
         table = np.empty((self.count, len(self._blob_names)), layout.TABLE_ENTRY)
@@ -178,7 +194,8 @@ class BetonWriter:
             scale = common_scale((images["width"], images["height"]), (widths, heights))
             masks[name] = mask._replace(scale=scale, most_bytes=most_bytes)
         names = [field.name for field in self._fields]
-        return {"fields": names, "checked": self._blob_names, "masks": masks, **pixels}
+        labels = {"multi_label": self._multi_label} if self._multi_label else {}
+        return {"fields": names, "checked": self._blob_names, "masks": masks, **pixels, **labels}
 
     def _record(
         self, image: ImageInfo, values: Mapping[str, Any], length: int, source: str, origin: Origin | None
@@ -203,6 +220,8 @@ class BetonWriter:
             self._lengths[number, index], self._checksums[number, index] = blob_length, zlib_ng.crc32(row, crc)
         self._sources += source.encode(errors="surrogateescape")
         self._source_ends[index] = len(self._sources)
+        if self._multi_label:
+            self._labels += values["label"].content
         if origin:
             self._digests += origin.digest
             self._groups.append(origin.group)

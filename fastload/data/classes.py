@@ -1,9 +1,34 @@
-"""Joining lists of classes by name."""
+"""Classes and labels: joining lists of classes by name, and the labels of an image that may have several."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastload.beton.layout import ABSENT, PRESENT, UNKNOWN
+from fastload.beton.reader import Beton
 
 MOST_NUMBERED_CLASSES = 100_000  # Labels beyond this are rather the ids of things than classes.
+
+
+class LabelSet(NamedTuple):
+    """What is known of an image that may have several classes. The names are sorted."""
+
+    present: tuple[str, ...]
+    # It is None for a list, which names all that its image has. Otherwise any class that is in neither is unknown.
+    absent: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, present: Iterable[str], absent: Iterable[str] | None = None) -> Self:
+        return cls(tuple(sorted(set(present))), None if absent is None else tuple(sorted(set(absent))))
+
+    def __str__(self) -> str:
+        return str(list(self.present))
+
+
+Label = str | int | LabelSet | None  # A number is a place among the classes.
 
 
 def join_classes(known: Sequence[str], others: Sequence[str]) -> tuple[list[str], tuple[int, ...] | None]:
@@ -27,11 +52,37 @@ def join_classes(known: Sequence[str], others: Sequence[str]) -> tuple[list[str]
     return classes, tuple(numbers)
 
 
-def name_of_label(label: str | int | None, classes: Sequence[str]) -> str:
+def name_of_label(label: Label, classes: Sequence[str]) -> str:
     """It is empty for an image without a class."""
-    if label is None or isinstance(label, str):
-        return label or ""
-    return "" if label < 0 else classes[label] if label < len(classes) else str(label)
+    return "|".join(names_in(label, classes))
+
+
+def names_in(label: Label, classes: Sequence[str] = ()) -> tuple[str, ...]:
+    """The classes that an image has."""
+    if isinstance(label, LabelSet):
+        return label.present
+    if isinstance(label, int):
+        return () if label < 0 else (classes[label] if label < len(classes) else str(label),)
+    return (label,) if label else ()
+
+
+def names_said_by(label: Label) -> tuple[str, ...]:
+    """The classes that an image has, and those that its label names as absent."""
+    return (*label.present, *(label.absent or ())) if isinstance(label, LabelSet) else names_in(label)
+
+
+def label_vectors(beton: Beton) -> NDArray[np.int8]:
+    """(samples, the beton's own classes) of PRESENT, ABSENT and UNKNOWN. A single class rules out the others."""
+    catalog, rows = beton.intact_catalog(), beton.structure.rows
+    if catalog and catalog.multi_label:
+        return catalog.labels()
+    has_numbers = "label" in beton.structure.fields and rows["label"].dtype.kind == "i"
+    numbers = rows["label"] if has_numbers else np.full(len(beton), -1)
+    labelled = np.flatnonzero(numbers >= 0)
+    vectors = np.full((len(beton), len(beton.classes) or int(numbers.max(initial=-1)) + 1), UNKNOWN, np.int8)
+    vectors[labelled] = ABSENT
+    vectors[labelled, numbers[labelled]] = PRESENT
+    return vectors
 
 
 def numbered(highest_label: int) -> list[str]:

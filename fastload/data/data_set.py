@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fastload.beton.layout import Field
+from fastload.beton.layout import ABSENT, UNKNOWN, Field
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.beton.reader import Beton, position_of
 from fastload.data.classes import join_classes, numbered
@@ -83,6 +83,7 @@ class DataSet:
         self.classes, self._class_numbers = _join_classes(self.sources, first_classes)
         self.pixels = _common_pixels(self.sources)
         self.is_remote = any(part.is_remote for part in self.parts)
+        self.is_multi_label = any(part.facts.multi_label for part in self.parts)
         self.parts_without_checksums = [part for part in self.parts if not part.has_checksums]
         self._last_whole: tuple[Part, Beton] | None = None
 
@@ -92,7 +93,9 @@ class DataSet:
     def __getitem__(self, index: int) -> dict[str, Any]:
         number, place = self._locate_one(index)
         sample = self._whole(number)[place]
-        if isinstance(sample.get("label"), int):
+        if self.is_multi_label:
+            sample["label"] = self.label_vectors(np.array([self.starts[number] + place]))[0]
+        elif isinstance(sample.get("label"), int):
             sample["label"] = int(self.renumbered(np.array([sample["label"]]), np.array([number]))[0])
         return sample
 
@@ -208,6 +211,33 @@ class DataSet:
         table, firsts, counts = self._renumbering
         is_class = (labels >= 0) & (labels < counts[parts])
         return np.where(is_class, table[np.where(is_class, firsts[parts] + labels, 0)], labels)
+
+    def label_vectors(self, indices: Integers) -> NDArray[np.int8]:
+        """(samples, classes) of 1, 0, and -1 for unknown. A class that only other sources have is unknown."""
+        vectors = np.full((len(indices), len(self.classes)), UNKNOWN, np.int8)
+        source_ends = np.cumsum([len(source.parts) for source in self.sources])
+        for number, rows, places in self._by_part(indices):
+            part, source = self.parts[number], int(np.searchsorted(source_ends, number, "right"))
+            own = part.label_vectors[places]
+            if part.facts.multi_label != "columns":
+                of_source = self._class_numbers[source] or range(len(self.sources[source].classes))
+                vectors[np.ix_(rows[(own != UNKNOWN).any(1)], np.array(of_source, np.int64))] = ABSENT
+            vectors[np.ix_(rows, self.renumbered(np.arange(own.shape[1]), np.full(own.shape[1], number)))] = own
+        return vectors
+
+    def groups(self, indices: Integers) -> Integers:
+        """A whole number for each sample, which is equal within a group and unique otherwise. They are not dense."""
+        numbers = np.empty(len(indices), np.int64)
+        for number, rows, places in self._by_part(indices):
+            numbers[rows] = self.parts[number].group_numbers[places]
+        return np.where(numbers < 0, indices, numbers)
+
+    def _by_part(self, indices: Integers) -> Iterator[tuple[int, Integers, Integers]]:
+        """For each part that has some of the samples: its number, which those are, and their places in it."""
+        parts, places = self.locate(indices)
+        for number in np.unique(parts).tolist():
+            rows = np.flatnonzero(parts == number)
+            yield number, rows, places[rows]
 
     @cached_property
     def _placement(self) -> tuple[Integers, Integers]:

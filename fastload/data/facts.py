@@ -10,7 +10,7 @@ from zlib_ng import zlib_ng
 
 from fastload.beton import layout
 from fastload.beton.extra_fields import Mask, common_scale
-from fastload.beton.layout import Field, Kind
+from fastload.beton.layout import Field, Kind, MultiLabel
 from fastload.beton.reader import Beton
 
 PAGE_SAMPLES = 1024  # A part's index is read in pages of this many samples.
@@ -52,10 +52,18 @@ class PartFacts(Stored):
     known_classes: NonNegativeInt = 0  # The data set had this many classes once this part was in it.
     # For each of the part's own class numbers, this is the data set's. It is None if they are the same.
     class_numbers: tuple[NonNegativeInt, ...] | None = None
+    multi_label: MultiLabel | None = None
 
     @property
     def pages(self) -> int:
         return -(-self.samples // PAGE_SAMPLES)
+
+    def own_fields(self, common: Sequence[Field]) -> tuple[Field, ...]:
+        """With several labels an image, the label has a byte for each class that this part knew of."""
+        if not (self.multi_label and self.samples):
+            return tuple(common)
+        label = layout.label_field(self.fields["label"].most_bytes)
+        return tuple(label if field.name == "label" else field for field in common)
 
     def page_spans(self, fields: Sequence[Field], page: int) -> list[tuple[int, int]]:
         """Where the page's rows, its table entries, and the checksums of each field with blobs lie in the file."""
@@ -79,7 +87,14 @@ def page_checksum(contents: Iterable[NDArray[np.uint8]]) -> str:
 def facts_of(beton: Beton) -> PartFacts:
     """Collects the facts that are needed of a beton that stays open."""
     fields = {name: _field_facts(beton, field) for name, field in beton.structure.fields.items() if len(beton)}
-    return PartFacts(file="-", samples=len(beton), size=beton.file.size, fingerprint=beton.fingerprint, fields=fields)
+    return PartFacts(
+        file="-",
+        samples=len(beton),
+        size=beton.file.size,
+        fingerprint=beton.fingerprint,
+        fields=fields,
+        multi_label=beton.multi_label,
+    )
 
 
 def listing_of(beton: Beton, file_name: str) -> PartFacts:

@@ -117,7 +117,7 @@ def _warn_of_denial(file: Location) -> None:
 
 def listed_source(folder: Location, listed: Manifest, split: str, cache: Cache) -> Source:
     fields = tuple(kind.field for kind in listed.fields)
-    parts = tuple(Part(folder / facts.file, facts, fields, cache) for facts in listed.splits[split])
+    parts = tuple(Part(folder / facts.file, facts, facts.own_fields(fields), cache) for facts in listed.splits[split])
     with ThreadPoolExecutor(_PARALLEL_CHECKS) as threads:
         sizes = list((threads.map if isinstance(folder, Url) else map)(folders.size_of, [p.path for p in parts]))
     if missing := [part.facts.file for part, size in zip(parts, sizes, strict=True) if size is None]:

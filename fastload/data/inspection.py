@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from fastload.beton.file import OpenFile
-from fastload.beton.layout import Kind
+from fastload.beton.layout import PRESENT, UNKNOWN, Kind
 from fastload.beton.provenance import Provenance
 from fastload.beton.reader import Beton
 from fastload.beton.remote import open_remote
+from fastload.data.classes import label_vectors
 from fastload.data.data_set import DataSet
 from fastload.data.finding import SPLITS, is_there, read_manifest
 from fastload.errors import FastloadError
@@ -30,6 +31,7 @@ def describe(data: DataSet) -> dict[str, Any]:
         "fingerprint": data.fingerprint,
         "fields": {field.name: "mask" if field.name in masks else field.kind.name.lower() for field in first.fields},
         "classes": data.classes,
+        "multi_label": data.is_multi_label,
         "pixels": data.pixels.model_dump(mode="json"),
     }
     if len(data.parts) == 1:
@@ -47,12 +49,24 @@ def _contents_of(beton: Beton) -> dict[str, Any]:
             counts = {"jpeg": jpeg, "raw": raw} | ({"packed": packed} if packed else {})
             columns = {"width": slots["width"], "height": slots["height"], "bytes": structure.lengths[name]}
             images[name] = counts | {key: _range(column) for key, column in columns.items()}
+        elif name == "label" and beton.multi_label:
+            labels[name] = _several_labels(beton)
         elif field.kind == Kind.INT and (name == "label" or not structure.catalog):
             values, sizes = np.unique(slots, return_counts=True)
             labels[name] = {"unlabelled": int(sizes[values == -1].sum()), "distinct": int((values != -1).sum())}
             if (values != -1).any():
                 labels[name]["per_class"] = _range(sizes[values != -1])
     return {"file": str(beton.path), "page_bytes": structure.page_bytes, "images": images, "labels": labels}
+
+
+def _several_labels(beton: Beton) -> dict[str, Any]:
+    vectors = label_vectors(beton)
+    labelled = vectors[(vectors != UNKNOWN).any(1)]
+    sizes = (labelled == PRESENT).sum(0)
+    summary: dict[str, Any] = {"unlabelled": len(beton) - len(labelled), "distinct": int(np.count_nonzero(sizes))}
+    if sizes.any():
+        summary["per_class"], summary["per_image"] = _range(sizes[sizes > 0]), _range((labelled == PRESENT).sum(1))
+    return summary | {"unknown": int((labelled == UNKNOWN).sum())}
 
 
 def _range(values: Any) -> dict[str, int]:

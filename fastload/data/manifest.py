@@ -24,7 +24,7 @@ from fastload.storage.remote_file import PARALLEL_REQUESTS
 from fastload.storage.urls import Location
 from fastload.wording import examples, option
 
-VERSION = 2
+VERSION = 3  # A list is written as version 2 unless it needs more.
 FILE_NAME = "fastload.json"
 MOST_PARTITIONS = 99_999
 _PARTITION_NAME = re.compile(r"part-(\d{5})-of-(\d{5})\.json")
@@ -57,7 +57,7 @@ class FieldType(Stored):
 
 class Manifest(Stored):
     classes: tuple[str, ...]
-    fields: tuple[FieldType, ...]  # All parts have these.
+    fields: tuple[FieldType, ...]  # All parts have these, but see `PartFacts.own_fields`.
     splits: dict[str, tuple[PartFacts, ...]]
     # These are the first part's. Its statistics stand for all.
     pixels: Annotated[PixelFormat, BeforeValidator(lambda given: PixelFormat.of(**dict(given)))] = RGB
@@ -80,7 +80,8 @@ class Manifest(Stored):
 
     def encode(self) -> bytes:
         content = json.loads(json.dumps(self.model_dump(exclude_defaults=True)))
-        return json.dumps({"version": VERSION, "checksum": _checksum(content), **content}).encode()
+        version = 3 if any(part.multi_label for part in self.parts) else 2
+        return json.dumps({"version": version, "checksum": _checksum(content), **content}).encode()
 
 
 def partition_name(number: int, count: int) -> str:

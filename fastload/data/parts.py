@@ -6,10 +6,15 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fastload.beton.file import File, OpenFile, open_file
 from fastload.beton.layout import Field
 from fastload.beton.reader import Beton
+from fastload.data.classes import label_vectors
 from fastload.data.facts import PartFacts
+from fastload.data.groups import group_numbers
 from fastload.errors import FastloadError
 from fastload.storage.cache import Cache
 from fastload.storage.remote_file import RemoteFile
@@ -40,7 +45,8 @@ class Part:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy opens its file anew, and so does its beton."""
-        return {name: value for name, value in vars(self).items() if name not in ("kept_file", "_sealed_file")}
+        cached = ("kept_file", "_sealed_file", "label_vectors", "group_numbers")
+        return {name: value for name, value in vars(self).items() if name not in cached}
 
     @property
     def is_remote(self) -> bool:
@@ -69,6 +75,14 @@ class Part:
         if beton.fingerprint != self.facts.fingerprint:
             raise self.other_data_error()
         return beton
+
+    @cached_property
+    def label_vectors(self) -> NDArray[np.int8]:
+        return label_vectors(self.whole())
+
+    @cached_property
+    def group_numbers(self) -> NDArray[np.int64]:
+        return group_numbers(self.whole())
 
     def other_data_error(self) -> FastloadError:
         return FastloadError(

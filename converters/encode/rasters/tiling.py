@@ -86,11 +86,6 @@ class _Cut(NamedTuple):
     background: int = 0
 
 
-def slide_of(name: str) -> str:
-    """Gives the slide that a tile was cut from, which the tile's name says."""
-    return name.rpartition("#x=")[0] or name
-
-
 class Tiler:
     def __init__(self, tiling: Tiling, scenes: Scenes, scratch: Scratch, skips_unreadable: bool) -> None:
         self._tiling, self._scenes, self._scratch, self._skips_unreadable = tiling, scenes, scratch, skips_unreadable

@@ -42,9 +42,11 @@ class ImageSet:
         if not images or None in images:
             path = data.indexes[images.index(None)].parts[0].path if images else data
             raise FastloadError(f"{path} holds no images. Make a beton of images with `fastload convert`.")
+        # Then an image's label has a value for each of the data's classes: 1, 0, or -1 where that is unknown.
+        self.is_multi_label = data.is_multi_label and label_field in (None, "label")
         labels = [
             _choose_field(index, "label", label_field or _target_field(index), data, _LABEL_KINDS)
-            for index in data.indexes
+            for index in (() if self.is_multi_label else data.indexes)
         ]
         self.image, self.label = Column(data, images), Column(data, labels) if any(labels) else None
         if self.has_other_labels and None in labels:
@@ -81,13 +83,7 @@ class ImageSet:
     @property
     def has_other_labels(self) -> bool:
         """Such labels are numbers or arrays to predict, not the numbers of classes."""
-        return self.label is not None and self.label.type.kind != Kind.INT
-
-    @property
-    def is_multi_label(self) -> bool:
-        """Then an image's label has a value for each of the data's classes: 1, 0, or -1 where that is unknown."""
-        array = self.label.type.array if self.label else None
-        return array is not None and tuple(array[0]) == (len(self.data.classes),)
+        return self.is_multi_label or (self.label is not None and self.label.type.kind != Kind.INT)
 
     @cached_property
     def class_count(self) -> int:
@@ -127,10 +123,14 @@ class ImageSet:
         return samples["width"], samples["height"]
 
     def labels(self, indices: NDArray[np.int64]) -> NDArray[Any]:
+        if self.is_multi_label:
+            return self.data.label_vectors(indices)
         starts = range(0, max(len(indices), 1), _LOCATED_AT_ONCE)
         return np.concatenate([self.labels_in(self.locate(indices[at : at + _LOCATED_AT_ONCE])) for at in starts])
 
     def labels_in(self, located: Located) -> NDArray[Any]:
+        if self.is_multi_label:  # Binary cross-entropy takes floats.
+            return self.labels(located.indices).astype(np.float32)
         return np.full(len(located), -1, np.int64) if self.label is None else np.asarray(values(self.label, located))
 
     @cached_property

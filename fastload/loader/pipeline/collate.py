@@ -48,7 +48,10 @@ class Collator:
             mix = mixup.draw(self._mixing, self._seed, epoch, sample_keys, self._outputs[0].groups[0])
             for crops in (crops for of_output in rendered for crops in of_output):
                 mixup.mix_crops(crops, mix)
-            if self._images.class_count or self._images.has_other_labels:
+            if self._images.is_multi_label:
+                is_unknown = mixup.mix_labels((labels < 0).float(), 0, mix) > 0
+                labels = mixup.mix_labels(labels, 0, mix).masked_fill(is_unknown, -1)
+            elif self._images.class_count or self._images.has_other_labels:
                 labels = mixup.mix_labels(labels, self._images.class_count, mix)
         images, *others = (self._packed(of_output, own) for of_output in rendered)
         by_field = {output.column.field: crops for output, crops in zip(self._outputs[1:], others, strict=True)}
