@@ -1,4 +1,4 @@
-"""Line charts of a run's metrics, as SVG."""
+"""Line charts of runs' metrics, as SVG."""
 
 import math
 from collections.abc import Sequence
@@ -18,6 +18,12 @@ class Chart(NamedTuple):
     in_percent: bool = False
 
 
+class Curve(NamedTuple):
+    name: str  # A curve without a name has no entry in the legend.
+    colour: str
+    points: Sequence[tuple[float, float]]
+
+
 def _ticks(low: float, high: float) -> list[float]:
     """Round values that enclose the range."""
     rough = (high - low or abs(high) or 1) / 4
@@ -34,20 +40,23 @@ def _range_of(chart: Chart, values: Sequence[float]) -> tuple[float, float]:
     return low - lacking, high
 
 
+def points_of(key: str, lines: Sequence[Line], along: str = "step") -> list[tuple[float, float]]:
+    """The finite values, thinned out to what a chart can show. The last always stays."""
+    points = [(line[along], line[key]) for line in lines if line.get(key) is not None and math.isfinite(line[key])]
+    return points[:: -(len(points) // _MOST_POINTS + 1)][::-1]
+
+
 def draw(chart: Chart, keys: Sequence[str], lines: Sequence[Line]) -> str:
-    series = {
-        key: [
-            (line["step"], line[key])
-            for line in lines
-            if math.isfinite(math.nan if line.get(key) is None else line[key])
-        ]
-        for key in keys
-    }
-    series = {key: points[:: -(len(points) // _MOST_POINTS + 1)][::-1] for key, points in series.items() if points}
-    if not series:
-        return ""
-    values = [value for points in series.values() for _, value in points]
-    xs, ys = _ticks(0, max(lines[-1]["step"], 4)), _ticks(*_range_of(chart, values))
+    """Draws several measures of one run."""
+    series = {key: points for key in keys if (points := points_of(key, lines))}
+    curves = [Curve(key, colour, points) for colour, (key, points) in zip(COLOURS, series.items(), strict=False)]
+    return overlay(chart, curves, lines[-1]["step"]) if curves else ""
+
+
+def overlay(chart: Chart, curves: Sequence[Curve], end: float) -> str:
+    """The horizontal axis goes from 0 to at least `end`. The first curve lies on top."""
+    values = [value for curve in curves for _, value in curve.points]
+    xs, ys = _ticks(0, max(end, 4)), _ticks(*_range_of(chart, values))
 
     def place(step: float, value: float) -> tuple[float, float]:
         x = _LEFT + (_WIDTH - _LEFT - 24) * step / xs[-1]
@@ -63,11 +72,15 @@ def draw(chart: Chart, keys: Sequence[str], lines: Sequence[Line]) -> str:
         y = place(0, value)[1]
         parts.append(f'<path d="M{_LEFT} {y}H{_WIDTH - 24}" stroke="#e9ecef"/>')
         parts.append(f'<text x="{_LEFT - 5}" y="{y + 4}" text-anchor="end">{label(value)}</text>')
-    legend = ""
-    for colour, (key, points) in zip(COLOURS, series.items(), strict=False):
+    for _, colour, points in reversed(curves):
         path = " ".join("{} {}".format(*place(*point)) for point in [points[0], *points])
-        parts.append(f'<path d="M{path}" fill="none" stroke="{colour}" stroke-width="1.6" stroke-linecap="round"/>')
-        legend += f'<small style="color:{colour}">{escape(key)} {label(points[-1][1])}</small> '
+        width = 1.6 if len(points) > 1 else 5  # A lone point is drawn as a dot.
+        parts.append(f'<path d="M{path}" fill="none" stroke="{colour}" stroke-width="{width}" stroke-linecap="round"/>')
+    legend = "".join(
+        f'<small style="color:{colour}">{escape(name)} {label(points[-1][1])}</small> '
+        for name, colour, points in curves
+        if name
+    )
     return (
         f'<div><h2>{escape(chart.title)}</h2><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
         f'aria-label="{escape(chart.title)}">{"".join(parts)}</svg>{legend}</div>'

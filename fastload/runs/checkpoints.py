@@ -1,4 +1,7 @@
-"""A checkpoint is one safetensors file of whole tensors: no pickle, and no trace of the ranks that wrote it."""
+"""A checkpoint is one safetensors file of whole tensors: no pickle, and no trace of the ranks that wrote it.
+
+Finding checkpoints and reading their metadata do not import torch, so that `compare` starts at once.
+"""
 
 import json
 import re
@@ -6,18 +9,19 @@ import shutil
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 from zlib_ng import zlib_ng
 
 from fastload.errors import FastloadError, UsageError
 from fastload.files import plain_path, publish
 from fastload.runs import metrics
 from fastload.runs.scores import Score, best_scores
-from fastload.runs.tensor_files import write_safetensors
 from fastload.terminal import warn
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 VERSION = 3
 _NEWEST_KEPT = 2
@@ -64,8 +68,10 @@ def run_in(folder: Path) -> str | None:
 
 
 def save(
-    run: Path, step: int, tensors: Mapping[str, Tensor], metadata: dict[str, Any], node: int | None = None
+    run: Path, step: int, tensors: Mapping[str, "Tensor"], metadata: dict[str, Any], node: int | None = None
 ) -> None:
+    from fastload.runs.tensor_files import write_safetensors
+
     header = {"fastload": json.dumps({"version": VERSION, "step": step, **metadata}), "crc32": "0" * 8}
     path, partial = path_of(run, step, node), partial_path(run, node)
     # The library writes through a temporary file of its own, which a kill would leave behind for good.
@@ -118,11 +124,11 @@ def _checksum(file: BinaryIO) -> tuple[int, int]:
 
 
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, metadata_only: bool = False) -> None:
         self.path = path
         try:
             with plain_path(path) as name:
-                self._file = safe_open(name, "pt")
+                self._file = safe_open(name, "numpy" if metadata_only else "pt")
             header = self._file.metadata() or {}
             self.metadata: dict[str, Any] = json.loads(header["fastload"])
             self._crc = int(header["crc32"], 16)
@@ -151,11 +157,11 @@ class Checkpoint:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._file.get_slice(name).get_shape())
 
-    def read_all(self, prefix: str) -> dict[str, Tensor]:
+    def read_all(self, prefix: str) -> dict[str, "Tensor"]:
         """The tensors whose names start so, by the rest of their names."""
         return {name.removeprefix(prefix): self.read(name) for name in self.names() if name.startswith(prefix)}
 
-    def read(self, name: str, rows: slice | None = None) -> Tensor:
+    def read(self, name: str, rows: slice | None = None) -> "Tensor":
         tensor: Tensor = self._file.get_tensor(name) if rows is None else self._file.get_slice(name)[rows]
         return tensor
 
@@ -170,25 +176,33 @@ def is_intact(path: Path) -> bool:
 
 
 def kept(run: Path, which: str) -> Checkpoint:
-    """The verified checkpoint that RUN@which names. `which` is "best", "last" or a step."""
-    steps = saved_steps(run)
-    if not steps:
-        raise UsageError(f"{run} holds no checkpoint. Only a run's folder can be followed by @{which}.")
-    choices = f"Name one of the kept steps, {', '.join(map(str, reversed(steps)))}, as in {run}@{steps[0]}."
-    if which == "last":
-        step = steps[0]
-    elif which == "best":
-        if not (best := best_of(run)):
-            raise UsageError(f"No kept step of {run} has been evaluated, so none is known to be the best. {choices}")
-        step = best[0].step
-    elif which.isascii() and which.isdigit() and int(which) in steps:
-        step = int(which)
-    else:
-        raise UsageError(f"{run} has no step {which!r}. {choices} There are also @best and @last.")
+    """The verified checkpoint that RUN@which names."""
+    step = kept_step(run, which)
     try:
         return Checkpoint(path_of(run, step)).verify()
     except DamagedCheckpointError as error:
-        raise FastloadError(f"{error} {choices}") from None
+        raise FastloadError(f"{error} {_choices(run)}") from None
+
+
+def kept_step(run: Path, which: str) -> int:
+    """`which` is "best", "last" or a step."""
+    steps = saved_steps(run)
+    if not steps:
+        raise UsageError(f"{run} holds no checkpoint. Only a run's folder can be followed by @{which}.")
+    if which == "last":
+        return steps[0]
+    if which == "best":
+        if best := best_of(run):
+            return best[0].step
+        raise UsageError(f"No kept step of {run} has been evaluated, so none is known to be the best. {_choices(run)}")
+    if which.isascii() and which.isdigit() and int(which) in steps:
+        return int(which)
+    raise UsageError(f"{run} has no step {which!r}. {_choices(run)} There are also @best and @last.")
+
+
+def _choices(run: Path) -> str:
+    steps = saved_steps(run)
+    return f"Name one of the kept steps, {', '.join(map(str, reversed(steps)))}, as in {run}@{steps[0]}."
 
 
 def newest_intact(run: Path, set_aside: bool = False) -> Checkpoint | None:
