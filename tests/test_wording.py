@@ -130,7 +130,7 @@ def test_another_commands_option_is_given_its_command(monkeypatch):
     def refuse(*arguments):
         raise FastloadError(f"Cut it up with {option('tile', 256)}.", f"Convert it with {option('tile', 256)}.")
 
-    monkeypatch.setattr("fastload.evaluation.splitting.open_splits", refuse)
+    monkeypatch.setattr("fastload.evaluation.splitting.open_queries", refuse)
     with pytest.raises(FastloadError) as raised:
         fastload.evaluate("model", "data")
     assert str(raised.value) == "Cut it up with convert's tile=256.\nConvert it with tile=256."

@@ -29,9 +29,7 @@ Precision = Annotated[Literal["fp32", "bf16"], Option("On GPUs bf16 is faster, b
 @command
 def evaluate(
     model: Model,
-    data: Annotated[
-        AnyPath, Option("A converted folder or its URL, with labels. Without a val or test split, a fifth is held out.")
-    ],
+    data: Annotated[AnyPath, Option("A converted folder, beton or URL, with labels or masks.")],
     *,
     against: Annotated[AnyPath | None, Option("Compare with this model on the same queries.", "MODEL")] = None,
     size: Size = None,
@@ -43,18 +41,19 @@ def evaluate(
     cache: CacheDir = None,
     cache_gb: CacheGb = None,
 ) -> dict[str, Any]:
-    """Measure a frozen backbone by k-NN and a linear probe.
+    """Measure a classifier or a segmenter by its answers, or a backbone by k-NN and a linear probe.
 
     It returns what `fastload eval --json` prints.
     """
     from fastload.evaluation import protocol, splitting
     from fastload.weights import reader
 
-    train, queries = splitting.open_splits(location_of(data), Cache(cache, cache_gb))
+    place, fetched = location_of(data), Cache(cache, cache_gb)
+    queries = splitting.open_queries(place, fetched)  # A mistake in the data's name shows before any download.
     names = [os.fspath(name) for name in (model, *filter(None, [against]))]
-    # Both models are read first, so that a mistake in the second shows before any long work.
     weights = reader.read_all(names, heads=heads, size=size, whole=whole)
-    return protocol.evaluate(names, weights, train, queries, bank, linear, linear_steps)
+    options = protocol.Options(bank, linear, linear_steps, has_other_view=size is not None or whole)
+    return protocol.evaluate(names, weights, queries, lambda: splitting.open_splits(place, fetched), options)
 
 
 @command

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from typer import Exit
 
+from fastload.cli.evaluation_lines import evaluation_lines
 from fastload.errors import FastloadError
 from fastload.wording import counted, format_bytes, option, option_list
 
@@ -144,33 +145,9 @@ def _require_measurements(report: Result) -> None:
         raise Exit(1)
 
 
-def _evaluation_lines(results: Result, given: Given) -> Iterator[str]:
-    if results["held_out"]:
-        yield "There is no val or test split, so a share of the images was held out as queries."
-    queries, bank = counted(results["queries"], "query"), counted(results["bank"], "image")
-    yield f"{queries}, {bank} in the bank. Brackets are 95% intervals."
-    yield from _accuracy_lines(given["model"], results)
-    if given["against"]:
-        yield from _accuracy_lines(given["against"], results["against"])
-        yield from ("", results["verdict"])
-
-
-def _accuracy_lines(model: str, results: Result) -> Iterator[str]:
-    def shown(among: Result, key: str) -> str:
-        low, high = among[f"{key}_interval"]
-        return f"{among[key]:6.1%} ({low:.1%} to {high:.1%})".ljust(24)
-
-    yield from ("", f"{model} at {results['image_size']} px")
-    for k, accuracy in results["knn"].items():
-        yield f"k-NN, k = {k:3}  top-1 {shown(accuracy, 'top1')}  top-5 {shown(accuracy, 'top5')}".rstrip()
-    if "linear" in results:
-        steps = counted(results["linear"]["steps"], "step")
-        yield f"linear probe   top-1 {shown(results, 'linear_top1')}  after {steps}"
-
-
 PRINTERS = {
     "inspect": Printer(_inspect_lines, _require_intact),
     "bench": Printer(_bench_lines),
     "doctor": Printer(_doctor_lines, _require_measurements),
-    "eval": Printer(_evaluation_lines),
+    "eval": Printer(evaluation_lines),
 }

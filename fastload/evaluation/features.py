@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fastload.cluster import exchange
 from fastload.evaluation.devices import device_of, spread
 from fastload.loader.augment.recipes import CenterCrop, Recipe
 from fastload.loader.augment.views import sides_of
@@ -39,7 +40,8 @@ class Chosen(NamedTuple):
     indices: NDArray[np.int64]
 
     def labelled(self) -> "Chosen":
-        return Chosen(self.images, self.indices[self.images.labels(self.indices) >= 0])
+        labels = self.images.labels(self.indices)
+        return Chosen(self.images, self.indices[(labels if labels.ndim == 1 else labels.max(1)) >= 0])
 
 
 class Features(NamedTuple):
@@ -49,6 +51,26 @@ class Features(NamedTuple):
 
 def rank_and_world_size() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def joined(own: Tensor, dim: int = 0) -> Tensor:
+    """Every rank's tensor, concatenated. They may differ in that dimension."""
+    _, world_size = rank_and_world_size()
+    if world_size == 1:
+        return own
+    own = own.movedim(dim, 0)
+    lengths = list(torch.zeros(world_size, 1, dtype=torch.int64, device="cpu"))
+    dist.all_gather(lengths, torch.tensor([len(own)], device="cpu"))
+    padded = own.new_zeros(max(int(max(lengths)), 1), *own.shape[1:])
+    padded[: len(own)] = own
+    parts = [torch.empty_like(padded) for _ in lengths]
+    dist.all_gather(parts, padded)
+    return torch.cat([part[: int(length)] for part, length in zip(parts, lengths, strict=True)]).movedim(0, dim)
+
+
+def from_all_ranks(value: Any) -> list[Any]:
+    """Every rank's small value. Between ranks it travels as JSON."""
+    return exchange.gather(value) if rank_and_world_size()[1] > 1 else [value]
 
 
 def tuned_for_inference(model: nn.Module) -> nn.Module:
@@ -101,9 +123,9 @@ def extract(
     return Features(vectors, torch.from_numpy(chosen.images.labels(own_part(chosen.indices))))
 
 
-def own_part(indices: NDArray[np.int64]) -> NDArray[np.int64]:
+def own_part(rows: NDArray[Any]) -> NDArray[Any]:
     rank, world_size = rank_and_world_size()
-    return indices[rank * len(indices) // world_size : (rank + 1) * len(indices) // world_size]
+    return rows[rank * len(rows) // world_size : (rank + 1) * len(rows) // world_size]
 
 
 @torch.no_grad()

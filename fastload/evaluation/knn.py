@@ -3,35 +3,23 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fastload.evaluation.features import Features, Watcher, rank_and_world_size
-from fastload.evaluation.verdict import Answers
+from fastload.evaluation.features import Features, Watcher, joined, rank_and_world_size
 
 _TEMPERATURE = 0.07
 _QUERY_ROWS, _BANK_ROWS = 1024, 16_384  # Only 64 MB of similarities exist at a time, whatever the data's size.
 
 
 class KnnAnswers(NamedTuple):
-    top1: Answers
-    top5: Answers
+    """For each query, whether its class came first, and whether it was among the first five."""
 
-
-def _joined(own: Tensor, dim: int = 0) -> Tensor:
-    """Every rank's tensor, concatenated. They may differ in that dimension."""
-    _, world_size = rank_and_world_size()
-    if world_size == 1:
-        return own
-    own = own.movedim(dim, 0)
-    lengths = list(torch.zeros(world_size, 1, dtype=torch.int64, device="cpu"))
-    dist.all_gather(lengths, torch.tensor([len(own)], device="cpu"))
-    padded = own.new_zeros(max(int(max(lengths)), 1), *own.shape[1:])
-    padded[: len(own)] = own
-    parts = [torch.empty_like(padded) for _ in lengths]
-    dist.all_gather(parts, padded)
-    return torch.cat([part[: int(length)] for part, length in zip(parts, lengths, strict=True)]).movedim(0, dim)
+    top1: NDArray[np.bool_]
+    top5: NDArray[np.bool_]
 
 
 def _nearest(similarities: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -49,8 +37,8 @@ def knn_answers(
     """
     if (bank.labels < 0).any():
         bank = Features(*(column[bank.labels >= 0] for column in bank))
-    vectors, truths = (_joined(column[queries.labels >= 0]) for column in queries)
-    classes = _joined(bank.labels.unique()).unique()
+    vectors, truths = (joined(column[queries.labels >= 0]) for column in queries)
+    classes = joined(bank.labels.unique()).unique()
     if not len(truths) or not len(classes):
         return {}
     truths, classes, bank_labels = (labels.to(vectors.device) for labels in (truths, classes, bank.labels))
@@ -62,7 +50,7 @@ def knn_answers(
         for part, labels in zip(*(column.split(_BANK_ROWS) for column in (bank.vectors, bank_labels)), strict=True):
             more, more_votes = _nearest(chunk.float() @ part.float().T, labels, max(ks))
             best, votes = _nearest(torch.cat([best, more], 1), torch.cat([votes, more_votes], 1), max(ks))
-        best, votes = _nearest(_joined(best, 1), _joined(votes, 1), max(ks))
+        best, votes = _nearest(joined(best, 1), joined(votes, 1), max(ks))
         weights, columns = (best / _TEMPERATURE).exp(), torch.searchsorted(classes, votes)
         for row, k in enumerate(ks):
             scores = best.new_zeros(len(chunk), len(classes)).scatter_add_(1, columns[:, :k], weights[:, :k])

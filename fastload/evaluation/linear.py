@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fastload.evaluation.devices import device_of, spread
 from fastload.evaluation.features import Chosen, batches_for, blank_image
-from fastload.evaluation.verdict import Answers
 from fastload.loader.augment.recipes import CenterCrop, Recipe, Supervised
 from fastload.loader.io.image_set import ImageSet
 from fastload.loader.order.shuffle import RandomOrder
@@ -71,8 +71,8 @@ def _features(
 @torch.no_grad()
 def linear_probe(
     models: Sequence[nn.Module], train: Chosen, validation: Chosen, view: CenterCrop, steps: int | None
-) -> tuple[Answers, dict[str, Any]]:
-    """The best classifier's answers, and how it was trained. All the images must have labels.
+) -> tuple[NDArray[np.bool_], dict[str, Any]]:
+    """Which queries the best classifier gets right, and how it was trained. All the images must have labels.
 
     The official 12,500 steps of 1,024 images are ten passes over ImageNet. Smaller sets get ten passes too.
     """

@@ -1,96 +1,171 @@
-"""`fastload eval`: the official protocols, on all GPUs of this machine."""
+"""`fastload eval`, on all GPUs of this machine. A head gives its own answers, and a backbone those of k-NN."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
 
-from fastload.evaluation import verdict
+from fastload.data.data_set import DataSet
+from fastload.errors import FastloadError, UsageError
+from fastload.evaluation import splitting
+from fastload.evaluation.contestants import Contestant, contestants_for
 from fastload.evaluation.devices import allowing_tf32, inference_devices
-from fastload.evaluation.features import Chosen, extract, tuned_for_inference
+from fastload.evaluation.features import Chosen, Watcher, choose, extract, tuned_for_inference
+from fastload.evaluation.judgement import NotFinite
 from fastload.evaluation.knn import effective_rank, knn_answers
 from fastload.evaluation.linear import linear_probe
-from fastload.evaluation.splitting import thinned
-from fastload.evaluation.verdict import Answers
-from fastload.loader.augment.recipes import CenterCrop
+from fastload.evaluation.queries import Queries
+from fastload.loader.io.image_set import ImageSet
+from fastload.models.heads import ClassHead, PixelHead
+from fastload.runs import verdict
+from fastload.runs.answers import MEASURES, Answers
 from fastload.terminal import progress
+from fastload.weights import sizes
 from fastload.weights.weights import Weights
+from fastload.wording import option
 
 _KS, _HEADLINE_K = (10, 20, 100, 200), 20
+_NAMES = MEASURES | {"linear_top1": "the linear probe's accuracy"}
+_WAYS = {"top1": "", "knn_top1": " by k-NN", "linear_top1": " by the linear probe"}
 
 
-class _Measured(NamedTuple):
+class Options(NamedTuple):
+    bank: int | None
+    linear: bool
+    linear_steps: int | None
+    has_other_view: bool  # A size was given, or whole images were asked for.
+
+
+@dataclass
+class _Measured:
+    model: Contestant
     results: dict[str, Any]
-    knn: Answers
-    linear: Answers | None
+    answers: dict[str, Answers] = field(default_factory=dict)  # They are by their keys, and the first is the model's.
+
+    def add(self, key: str, answers: Answers) -> None:
+        self.answers[key] = answers
+        self.results |= answers.results(key) | {"queries": answers.count, "groups": len(answers.sizes)}
 
 
 def evaluate(
     names: list[str],
     all_weights: list[Weights],
-    train: Chosen,
-    queries: Chosen,
-    bank: int | None,
-    linear: bool,
-    linear_steps: int | None,
+    queries: DataSet,
+    open_splits: Callable[[], tuple[Chosen, Chosen]],
+    options: Options,
 ) -> dict[str, Any]:
-    """A second model is compared with the first."""
-    for each, weights in zip(names, all_weights, strict=True):
-        weights.view()
-        for images, _ in (train, queries):
-            images.pixels.require_fit_for(weights.pixels, each, images.data)
-    devices, voters = inference_devices(), thinned(train, bank).labelled()
+    """A second model is compared with the first. Where images have to vote, `open_splits` replaces the `queries`."""
+    has_bare_backbone = any(weights.head is None for weights in all_weights)
+    needs_bank = has_bare_backbone or bool(options.bank or options.linear or options.linear_steps)
+    _require_one_task(names, all_weights, needs_bank, options)
+    train, asked = open_splits() if needs_bank else (None, choose(ImageSet(queries)))
+    models, devices = contestants_for(names, all_weights, asked, train), inference_devices()
 
-    def measure(weights: Weights) -> _Measured:
-        copies, view = [tuned_for_inference(weights.build(device)) for device in devices], weights.view()
-        results, knn = _knn(copies, view, voters, queries)
-        if not (linear or linear_steps):
-            return _Measured(results, knn, None)
-        answers, how = linear_probe(copies, train.labelled(), queries.labelled(), view, linear_steps)
-        return _Measured(results | _accuracies(linear_top1=answers) | {"linear": how}, knn, answers)
+    def measure(model: Contestant) -> _Measured:
+        measured = _Measured(model, model.facts())
+        if model.judge:
+            _measure_head(measured, devices)
+        # Against a bare backbone, the bank and the probe are that backbone's means of answering.
+        if train and not (model.judge and has_bare_backbone):
+            _measure_backbone(measured, devices, train, asked, options)
+        return measured
 
     with allowing_tf32(devices[0].type == "cuda"):
-        first, *others = map(measure, all_weights)
-    results = first.results | {"held_out": train.images is queries.images}
+        first, *others = map(measure, models)
+    results = first.results | {"data": str(asked.images.data), "held_out": bool(train and train.images is asked.images)}
     for second in others:
-        results |= _compared(first, second, *names)
+        results |= _compared(first, second)
     return results
 
 
-def _knn(copies: list[nn.Module], view: CenterCrop, bank: Chosen, queries: Chosen) -> tuple[dict[str, Any], Answers]:
+def _require_one_task(names: list[str], all_weights: list[Weights], needs_bank: bool, options: Options) -> None:
+    for name, head in zip(names, (weights.head for weights in all_weights), strict=True):
+        is_segmenter = isinstance(head, PixelHead)
+        if needs_bank and (is_segmenter or (isinstance(head, ClassHead) and head.is_multi_label)):
+            raise UsageError(
+                f"{name} gives {'masks' if is_segmenter else 'an image several classes'}, and k-NN and the linear "
+                f"probe are for one class an image. Leave out {option('bank')} and {option('linear', True)}. To "
+                f"compare with a bare backbone, first train a head on it, with {option('adapt', 'head')}."
+            )
+        if is_segmenter and not all(isinstance(weights.head, PixelHead) for weights in all_weights):
+            raise UsageError(f"Of {' and '.join(names)}, only {name} gives masks. Compare it with another segmenter.")
+        if is_segmenter and options.has_other_view:
+            raise UsageError(
+                f"{name} sees all of each image, through windows of the size that it was trained at. Leave out "
+                f"{option('size')} and {option('whole', True)}."
+            )
+
+
+@contextmanager
+def _showing_progress() -> Iterator[Watcher]:
     with progress(100, passing=True) as show:
+        yield lambda fraction, text: show(round(100 * fraction), text)
 
-        def watch(fraction: float, text: str) -> None:
-            show(round(100 * fraction), text)
 
-        voters, asked = (extract(copies, chosen, view, watch=watch) for chosen in (bank, queries))
-        by_k = knn_answers(voters, asked, _KS, watch)
-    top1, top5 = by_k[_HEADLINE_K]
-    results = {
-        **_accuracies(knn_top1=top1, knn_top5=top5),
-        "knn": {str(k): _accuracies(**answers._asdict()) for k, answers in by_k.items()},
-        "effective_rank": effective_rank(asked.vectors),
-        "bank": len(bank.indices),
-        "queries": len(top1),
-        "image_size": view.size,
+def _measure_head(measured: _Measured, devices: Sequence[torch.device]) -> None:
+    name, weights, judge, _ = measured.model
+    assert judge is not None
+    predictors = [weights.build_predictor(device) for device in devices]
+    for predictor in predictors:
+        tuned_for_inference(predictor.backbone)
+    try:
+        with _showing_progress() as watch:
+            judgement = judge.judge(predictors, watch)
+    except NotFinite:
+        raise FastloadError(f"The outputs of {name} are not finite. Name an earlier checkpoint.") from None
+    measured.add(judgement.key, judgement.answers)
+    measured.results |= judgement.results() | {
+        "per_class_interval": {name: list(figure.interval) for name, figure in judgement.figures.items()},
+        "per_class_images": {name: figure.images for name, figure in judgement.figures.items()},
+        "unknown_classes": judgement.unknown_classes,
+        "classes_left_out": judgement.classes_left_out,
+        "notes": [*measured.results["notes"], *judgement.remarks()],
     }
-    return results, top1
 
 
-def _accuracies(**named: Answers) -> dict[str, Any]:
-    accuracies = {name: float(answers.mean()) for name, answers in named.items()}
-    return accuracies | {f"{name}_interval": list(verdict.interval(answers)) for name, answers in named.items()}
+def _measure_backbone(
+    measured: _Measured, devices: Sequence[torch.device], train: Chosen, asked: Chosen, options: Options
+) -> None:
+    weights, queries = measured.model.weights, Queries(asked.labelled())
+    copies, view = [tuned_for_inference(weights.build(device)) for device in devices], weights.view()
+    bank = splitting.thinned(train, options.bank).labelled()
+    with _showing_progress() as watch:
+        voters, features = (extract(copies, chosen, view, watch=watch) for chosen in (bank, asked))
+        by_k = knn_answers(voters, features, _KS, watch)
+    top1, top5 = map(queries.answers, by_k[_HEADLINE_K])
+    measured.add("knn_top1", top1)
+    measured.results |= top5.results("knn_top5") | {
+        "knn": {
+            str(k): queries.answers(hits.top1).results("top1") | queries.answers(hits.top5).results("top5")
+            for k, hits in by_k.items()
+        },
+        "effective_rank": effective_rank(features.vectors),
+        "bank": len(bank.indices),
+    }
+    del voters, features  # The probe needs their memory.
+    if options.linear or options.linear_steps:
+        is_right, how = linear_probe(copies, train.labelled(), queries.chosen, view, options.linear_steps)
+        measured.add("linear_top1", queries.answers(is_right))
+        measured.results["linear"] = how
 
 
-def _compared(first: _Measured, second: _Measured, name: str, other_name: str) -> dict[str, Any]:
-    against = {"model": other_name, **second.results, **verdict.compare(first.knn, second.knn)._asdict()}
-    sizes = first.results["image_size"], second.results["image_size"]
-    ours, theirs = (
-        f"for {each}" if sizes[0] == sizes[1] else f"for {each} at {size} px"
-        for each, size in zip((name, other_name), sizes, strict=True)
-    )
-    sentences = [verdict.sentence("k-NN accuracy", first.knn, ours, second.knn, theirs)]
-    if first.linear is not None and second.linear is not None:
-        against |= {f"linear_{key}": v for key, v in verdict.compare(first.linear, second.linear)._asdict().items()}
-        measure = "The linear probe's accuracy"
-        sentences.append(verdict.sentence(measure, first.linear, ours, second.linear, theirs))
+def _compared(first: _Measured, second: _Measured) -> dict[str, Any]:
+    """A head meets each way in which a bare backbone answers. Otherwise like meets like."""
+    is_alike = first.answers.keys() == second.answers.keys()
+    pairs = [(ours, theirs) for ours in first.answers for theirs in second.answers if ours == theirs or not is_alike]
+    against, sentences = {"model": second.model.name, **second.results}, []
+    shows_size = first.model.weights.size != second.model.weights.size and "miou" not in first.answers
+
+    def whose(measured: _Measured, key: str) -> str:
+        size = f" at {sizes.as_given(measured.model.weights.size)} px" if shows_size else ""
+        return f"for {measured.model.name}{size}{'' if is_alike else _WAYS[key]}"
+
+    for keys in pairs:
+        ours, theirs = first.answers[keys[0]], second.answers[keys[1]]
+        prefix = "" if keys == pairs[0] else "linear_" if "linear_top1" in keys else "knn_"
+        against |= {prefix + key: value for key, value in verdict.compare(ours, theirs)._asdict().items()}
+        measure = _NAMES[keys[0] if is_alike else "top1"]
+        sentences.append(verdict.sentence(measure, ours, whose(first, keys[0]), theirs, whose(second, keys[1])))
     return {"against": against, "verdict": " ".join(sentences)}

@@ -1,5 +1,6 @@
 """Which images vote and which are asked about. Where the data has no validation split, a fraction is held out."""
 
+from collections.abc import Collection
 from itertools import compress
 
 import numpy as np
@@ -7,7 +8,8 @@ import numpy as np
 from fastload.beton.reader import Beton
 from fastload.converters.source import Item
 from fastload.converters.write.splits import HoldOut, stored_group
-from fastload.data.finding import open_bank_and_queries
+from fastload.data.data_set import DataSet
+from fastload.data.finding import SPLITS, open_bank_and_queries, open_data, open_split, validation_beside
 from fastload.errors import FastloadError
 from fastload.evaluation.features import Chosen, choose
 from fastload.loader.io.image_set import ImageSet
@@ -24,11 +26,41 @@ def open_splits(data: Location, cache: Cache) -> tuple[Chosen, Chosen]:
     bank, queries = open_bank_and_queries(data, cache)
     sets = [ImageSet(bank), *([] if queries is None else [ImageSet(queries.numbered_after(bank.classes))])]
     for images in sets:
+        if images.is_multi_label:
+            raise FastloadError(
+                f"An image of {images.data} may have several classes, and k-NN is for one. Train a head on the "
+                f"backbone, with {option('adapt', 'head')}, and evaluate that."
+            )
         if not images.class_count:
             raise FastloadError(
                 f"{images.data} has no class labels. Convert class folders, or pass {option('labels')} to convert."
             )
     return _held_out(sets[0]) if queries is None else (choose(sets[0]), choose(sets[1]))
+
+
+def open_queries(data: Location, cache: Cache) -> DataSet:
+    """The val or test split, or else all of the data."""
+    whole = open_data(data, cache, _only_held_out_split(data, cache))
+    split = validation_beside(whole.sources[0], cache)
+    return whole if split is None else DataSet([split])
+
+
+def _only_held_out_split(data: Location, cache: Cache) -> str | None:
+    """A folder that was converted for testing may have no train split."""
+    if not data.is_dir():
+        return None
+    found = next((split for split in SPLITS if open_split(data, split, cache)), "train")
+    return None if found == "train" else found
+
+
+def first_parts(data: DataSet) -> list[str]:
+    """For each source, a fingerprint that no appending changes."""
+    return [source.fingerprints[0] for source in data.sources]
+
+
+def has_any_of(data: DataSet, source_fingerprints: Collection[str]) -> bool:
+    """Whether one of its sources is one of those, or has grown from it."""
+    return any(each in source_fingerprints for source in data.sources for each in source.fingerprints)
 
 
 def thinned(train: Chosen, most: int | None) -> Chosen:

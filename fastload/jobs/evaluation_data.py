@@ -3,10 +3,15 @@
 from fastload.data.data_set import DataSet
 from fastload.data.finding import is_there, open_bank_and_queries, open_data, validation_beside
 from fastload.errors import FastloadError, UsageError
+from fastload.evaluation.features import choose
+from fastload.evaluation.judges import require_labels_like
+from fastload.evaluation.queries import class_names, match_classes
+from fastload.evaluation.splitting import first_parts, has_any_of, open_queries
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.betons import images_of
+from fastload.training.data.labelled import LabelledData
 from fastload.training.data.opening import EvaluationData
 from fastload.training.data.training_data import TrainingData
 from fastload.wording import option
@@ -16,7 +21,9 @@ def find_evaluation_data(
     data: TrainingData, named: Location | None, settings: RunSettings, cache: Cache
 ) -> EvaluationData | None:
     """By default, it is the validation splits of the training data."""
-    if named is not None:
+    if named is not None and isinstance(data, LabelledData):
+        found = EvaluationData(_named_queries(data, named, cache))
+    elif named is not None:
         found = _open_named(data, named, cache)
     else:
         sources = data.betons.sources if data.betons else []
@@ -24,13 +31,16 @@ def find_evaluation_data(
         if not splits:
             return None
         found = EvaluationData(DataSet(splits))
+    if isinstance(data, LabelledData):
+        return found if _suits_a_head(found.queries, data, settings, is_named=named is not None) else None
     bank = data.betons if found.bank is None else found.bank
     assert bank is not None
     for each in (bank, found.queries):
         if not images_of(each, settings).class_count:
             if named:
                 raise UsageError(
-                    f"{option('eval_data')} needs class labels, and {each} has none. Name a labelled, converted folder."
+                    f"{option('eval_data')} needs class labels, one for each image, and {each} has none such. Name a "
+                    "labelled, converted folder."
                 )
             return None
     trained_on = data.pixels.only(settings.chosen_bands)
@@ -41,6 +51,28 @@ def find_evaluation_data(
             f"{bank} and {found.queries} have different classes. Convert them together, as train/ and val/."
         )
     return found
+
+
+def _named_queries(data: LabelledData, named: Location, cache: Cache) -> DataSet:
+    """A head needs no bank, so data without a val or test split can serve as a whole."""
+    queries = open_queries(named, cache)
+    if has_any_of(queries, first_parts(data.betons)):
+        raise UsageError(
+            f"{option('eval_data')} names {queries}, whose labels this run learns, and it has no val or test split. "
+            f"Name other images, or convert with {option('val_fraction', 0.1)}."
+        )
+    return queries
+
+
+def _suits_a_head(queries: DataSet, data: LabelledData, settings: RunSettings, is_named: bool) -> bool:
+    """A split without labels, as a competition's test split is, is passed over unless the user named it."""
+    images = images_of(queries, settings)
+    if not (is_named or images.class_count or images.is_multi_label):
+        return False
+    require_labels_like(images, data.images.is_multi_label, "This run's model")
+    images.pixels.require_fit_for(data.pixels.only(settings.chosen_bands), "This run's model", queries)
+    match_classes(class_names(images), data.classes, queries, "this run's model")
+    return is_named or len(choose(images, settings.eval.queries).labelled().indices) > 0
 
 
 def _open_named(data: TrainingData, named: Location, cache: Cache) -> EvaluationData:

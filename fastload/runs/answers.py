@@ -106,8 +106,12 @@ class Answers:
 
 
 def measure_in(line: Mapping[str, Any]) -> str | None:
-    """The key of the measure that judges an evaluation. None if it had no labels."""
-    return next((key for key in MEASURES if key in line), None)
+    """The key of the measure that judges an evaluation. None if it had no labels, or if the line is of none.
+
+    A method without a head may log a `top1` of its own, which judges nothing.
+    """
+    keys = ["knn_top1"] if "effective_rank" in line else MEASURES if "measured_on" in line else []
+    return next((key for key in keys if key in line), None)
 
 
 def with_interval(value: float, low: float, high: float) -> str:

@@ -1,4 +1,7 @@
-"""A run from given weights never stands for a model that scored below them."""
+"""The step that a run stands for, where that is not its last.
+
+A run with a head stands for its best step. Any other from given weights never stands for one that scored below them.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +14,7 @@ from fastload.runs.scores import best_scores
 class Fallback(NamedTuple):
     step: int
     reason: str
+    is_setback: bool = True  # If true, the reason deserves a warning.
 
 
 def starts_from_weights(metadata: Mapping[str, Any]) -> bool:
@@ -18,11 +22,23 @@ def starts_from_weights(metadata: Mapping[str, Any]) -> bool:
 
 
 def fallback_of(run: Path, metadata: Mapping[str, Any]) -> Fallback | None:
-    """The step that the run stands for in place of its last, if its latest evaluation did not beat its start.
+    """None if the run stands for its last step. `metadata` is that of its newest checkpoint."""
+    if "head" in (metadata.get("backbone") or {}):
+        return _best_of_a_head(run) if metadata["evaluation_data"] else None
+    return _no_worse_than_start(run) if starts_from_weights(metadata) else None
 
-    `metadata` is that of any of its checkpoints.
-    """
-    lines = [line for line in metrics.evaluations(run) if "knn_top1" in line] if starts_from_weights(metadata) else []
+
+def _best_of_a_head(run: Path) -> Fallback | None:
+    best = next(iter(checkpoints.best_of(run)), None)
+    if best is None or best.step == checkpoints.saved_steps(run)[0]:
+        return None
+    choice = f"its best step, {best.step:,}" if best.step else "the weights that it started from"
+    reason = f"{run} stands for {choice}, with {best}. For the last weights, name {run}@last."
+    return Fallback(best.step, reason, is_setback=best.step == 0)
+
+
+def _no_worse_than_start(run: Path) -> Fallback | None:
+    lines = [line for line in metrics.evaluations(run) if "knn_top1" in line]
     lines = [line for line in lines if line.get("measured_on") == lines[-1].get("measured_on")]
     if len(lines) < 2 or lines[0]["step"] != 0 or lines[-1]["knn_top1"] > lines[0]["knn_top1"]:
         return None

@@ -19,6 +19,7 @@ TRAINER_KEYS = frozenset(
         "skipped",
         "advice",
         "verdict",
+        "answers",
         "right_answers",
         "measured_on",
         "global_batch",
@@ -34,6 +35,8 @@ TRAINER_KEYS = frozenset(
         "rank_communication",
     }
 )
+# A line with either key has an evaluation's results. The first releases wrote only the second.
+_OF_EVALUATIONS = ("measured_on", "effective_rank")
 
 
 def read(run: Path) -> list[Line]:
@@ -42,7 +45,12 @@ def read(run: Path) -> list[Line]:
 
 def evaluations(run: Path) -> list[Line]:
     """The lines with an evaluation's results. Only those are parsed, since a thread beside the training asks this."""
-    return list(_parsed(text for text in _texts(run) if b'"effective_rank":' in text))
+    marks = [f'"{key}":'.encode() for key in _OF_EVALUATIONS]
+    return list(_parsed(text for text in _texts(run) if any(mark in text for mark in marks)))
+
+
+def is_evaluation(line: Line) -> bool:
+    return any(key in line for key in _OF_EVALUATIONS)
 
 
 def first_step(run: Path) -> int | None:

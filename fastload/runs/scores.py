@@ -1,18 +1,26 @@
-"""Which of a run's evaluations was the best: by k-NN accuracy, or without labels by the features' effective rank."""
+"""Which of a run's evaluations was the best: by its measure, or without labels by the features' effective rank."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from fastload.runs.answers import MEASURES, measure_in
 from fastload.runs.metrics import Line
 
 
 class Score(NamedTuple):
     step: int
     value: float
-    is_accuracy: bool
+    key: str  # The line of the metrics has the value under this.
 
     def __str__(self) -> str:
-        return f"k-NN accuracy {self.value:.1%}" if self.is_accuracy else f"effective rank {self.value:.1f}"
+        return f"{MEASURES[self.key]} {self.value:.1%}" if self.key in MEASURES else f"effective rank {self.value:.1f}"
+
+
+def score_of(evaluation: Line) -> Score | None:
+    """None if the model's outputs were not finite."""
+    key = measure_in(evaluation) or "effective_rank"
+    is_finite = evaluation[key] is not None and evaluation.get("effective_rank", 0) is not None
+    return Score(evaluation["step"], evaluation[key], key) if is_finite else None
 
 
 def best_scores(evaluations: Iterable[Line], among_steps: Collection[int]) -> list[Score]:
@@ -23,10 +31,8 @@ def best_scores(evaluations: Iterable[Line], among_steps: Collection[int]) -> li
     """
     best: dict[object, Score] = {}
     for line in evaluations:
-        if line["step"] in among_steps and line["effective_rank"] is not None:
-            is_accuracy = "knn_top1" in line
-            score = Score(line["step"], line["knn_top1" if is_accuracy else "effective_rank"], is_accuracy)
-            way = line.get("measured_on"), is_accuracy
+        if line["step"] in among_steps and (score := score_of(line)):
+            way = line.get("measured_on"), score.key
             earlier = best.pop(way, score)
             wins = score.value > earlier.value if earlier.step == 0 else score.value >= earlier.value
             best[way] = score if wins else earlier

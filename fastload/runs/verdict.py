@@ -50,6 +50,7 @@ def _chance_of_such_a_lead(leads: NDArray[np.float64]) -> float:
 def sentence(measure: str, first: Answers, of_first: str, second: Answers, of_second: str) -> str:
     """`of_first` and `of_second` say whose answers they are, as "at the start" does."""
     difference, p_value, beyond_noise = compare(first, second)
+    measure = measure if measure.startswith(("k-NN", "mAP", "mIoU")) else measure[0].upper() + measure[1:]
     change = f"{abs(100 * difference):.1f} points {'higher' if difference > 0 else 'lower'}"
     finding = f"that is {change}" if difference else "the difference is zero"
     chance = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"

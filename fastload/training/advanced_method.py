@@ -55,6 +55,7 @@ class AdvancedMethod(Method):
     uses_autocast = True  # If false, all weights are cast to the step's precision, which is faster.
     after_step_changes_weights = True  # If false, the trainer saves the work of looking for such changes.
     needs_labels = False  # If true, the run leaves out the images that have no class.
+    keeps_head = False  # From `build` on, this says whether the starting weights brought a head for these classes.
     calibration_images = 0  # A method that needs labels can have `calibrate` called with at least this many.
 
     # ---- Settings

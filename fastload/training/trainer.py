@@ -1,7 +1,6 @@
 """One rank's run, set up or resumed: its parts, and what the loop asks of them between steps."""
 
 import gc
-import math
 import secrets
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,7 +12,8 @@ import torch
 from fastload.cluster import rank
 from fastload.cluster.supervision.hangs import HangWatch
 from fastload.errors import FastloadError, UsageError
-from fastload.runs import checkpoints, metrics, report
+from fastload.evaluation.splitting import first_parts
+from fastload.runs import checkpoints, metrics
 from fastload.runs.checkpoints import Checkpoint
 from fastload.runs.fallback import starts_from_weights
 from fastload.runs.metrics import Line
@@ -29,11 +29,14 @@ from fastload.training.compilation import regions
 from fastload.training.data.feed import Feed
 from fastload.training.data.labelled import LabelledData
 from fastload.training.data.opening import EvaluationData
+from fastload.training.data.training_data import TrainingData
 from fastload.training.data.vectors import VectorData
 from fastload.training.intervals import Intervals
-from fastload.training.monitoring.closing import NO_GAIN, naming_the_best
+from fastload.training.monitoring.closing import naming_the_best
 from fastload.training.monitoring.evaluator import Evaluator
+from fastload.training.monitoring.head_evaluator import HeadEvaluator
 from fastload.training.monitoring.health import signs_of_divergence
+from fastload.training.monitoring.knn_evaluator import KnnEvaluator
 from fastload.training.monitoring.overview import overview
 from fastload.training.monitoring.recorder import Recorder
 from fastload.training.parallel import balancing, link_timing
@@ -45,7 +48,7 @@ from fastload.training.planning.costs import Costs
 from fastload.training.request import RunRequest
 from fastload.training.train_step import TrainStep
 from fastload.weights import descriptions, reader
-from fastload.wording import format_duration, option, worded
+from fastload.wording import format_duration, option
 
 
 class Trainer:
@@ -63,7 +66,7 @@ class Trainer:
         first_step = checkpoint.step if checkpoint else 0
         self._past = past = compatibility.past_of(request, data, checkpoint)
         self.data = data = past.data.with_settings(past.settings)
-        if checkpoint and not request.add_new_data:
+        if checkpoint:
             evaluation = _as_it_was(evaluation, checkpoint)
         self.settings, order = data.resolve_order(past.settings, topology)
         execution.require_a_sample_each(self.settings, topology)
@@ -96,7 +99,7 @@ class Trainer:
         del costs  # It holds a whole copy of the model.
         self.train_step = TrainStep(method, topology, chosen)
         self._fill_weights(checkpoint)
-        self.evaluator = Evaluator(self.train_step, data, evaluation)
+        self.evaluator = _evaluator_for(self.train_step, data, evaluation)
         advise = self.recorder.advise if topology.leads_node else None
         self.feed = Feed(data, self.train_step.method, self.phases, position, advise)
         self.feed.agree_on_decoder(topology, self.recorder.say)
@@ -146,14 +149,10 @@ class Trainer:
             checkpoints.delete_foreign_start(self.request.out, self._metadata["run"])
         self.checkpointer.copy_best(self.recorder.earlier_evaluations)
         self.checkpointer.update_mirror()
-        if steps and self.evaluator.measures_unlike(self.recorder.earlier_evaluations):
-            self.recorder.advise(
-                "The run was last evaluated on other images or with other settings, so its earlier scores are not "
-                f"compared with those to come. To compare them, give the same {option('eval_data')} and eval.* "
-                "settings as before."
-            )
-        if not any(key.startswith("eval.") for key in past.changes):
-            self.evaluator.reuse_results(self.recorder.earlier_evaluations)
+        evaluations = self.recorder.earlier_evaluations
+        if steps and (advice := self.evaluator.first_advice(evaluations, steps.start)):
+            self.recorder.advise(advice)
+        self.evaluator.reuse_results(evaluations, any(key.startswith("eval.") for key in past.changes))
 
     def owes_evaluation(self) -> bool:
         """Whether the step that the run starts from has an evaluation due that was never finished."""
@@ -173,23 +172,20 @@ class Trainer:
         """Logs the line with the results. False if a stop cut the evaluation short."""
         self.finish_saving()  # An evaluation that fails ends every rank at once.
         self.train_step.release_graph()  # Evaluating needs its memory. The steps that follow capture it again.
-        results = None
+        found, is_last = None, done == self.intervals.total_steps
         try:
             with regions.without_compiling(self.train_step.execution):
-                results, picture = self.evaluator.evaluate(done, self.feed.decoder_to_reuse, self.budget)
-            if results and done == self.intervals.total_steps and self.evaluator.is_no_better_than_start(results):
-                results["verdict"] += worded(f" {NO_GAIN}")
-            if picture and self.checkpointer.is_writer:
-                report.keep_picture(self.checkpointer.path, done, picture)
+                found = self.evaluator.evaluate(done, is_last, self.feed.decoder_to_reuse, self.budget)
+            if found:
+                self.recorder.show(done, found)
         finally:
-            if line or results:
-                self.recorder.log({"step": done, **line, **(results or {})})
-        if results is None:
+            if line or found:
+                self.recorder.log({"step": done, **line, **(found.results if found else {})})
+        if found is None:
             return False
-        self.recorder.say(f"step {done:,}: {self.evaluator.describe(results)}")
-        if not math.isfinite(results["effective_rank"]):
-            raise self._divergence(done, "the backbone's features are not finite")
-        if done == 0 and "knn_top1" in results and starts_from_weights(self._metadata):
+        if found.divergence:
+            raise self._divergence(done, found.divergence)
+        if found.keeps_start and starts_from_weights(self._metadata):
             self.save(0)  # The run stands for these weights unless an evaluation beats them.
         return True
 
@@ -308,6 +304,7 @@ class Trainer:
             "run": checkpoint.metadata["run"] if checkpoint else self.topology.gather(secrets.token_hex(8))[0],
             "data": self.data.fingerprint,
             "data_history": [period._asdict() for period in self.data.periods],
+            "first_parts": first_parts(self.data.betons) if self.data.betons else [],
             "evaluation_data": evaluation and [each and each.source_fingerprints for each in evaluation],
             "settings": self.settings.model_dump(mode="json"),
             "attributes": compatibility.plain_attributes(self.request.method),
@@ -325,6 +322,12 @@ class Trainer:
             "frozen": self.train_step.frozen_checksum,
             "backbone": backbone.description if backbone else None,
         }
+
+
+def _evaluator_for(train_step: TrainStep, data: TrainingData, evaluation: EvaluationData | None) -> Evaluator:
+    if train_step.backbone and (head := train_step.backbone.head):
+        return HeadEvaluator(train_step, head, evaluation, is_frozen=isinstance(data, VectorData))
+    return KnnEvaluator(train_step, data, evaluation)
 
 
 def _as_it_was(evaluation: EvaluationData | None, checkpoint: Checkpoint) -> EvaluationData | None:

@@ -12,7 +12,7 @@ from fastload.runs import checkpoints
 from fastload.runs.fallback import fallback_of
 from fastload.storage.huggingface import Repository
 from fastload.storage.urls import Url, location_of
-from fastload.terminal import warn
+from fastload.terminal import say, warn
 from fastload.weights import (
     checkpoint_format,
     files,
@@ -178,7 +178,7 @@ def find_checkpoint(path: Path) -> checkpoints.Checkpoint:
     if newest := checkpoints.newest_intact(path):
         if fallback := fallback_of(path, newest.metadata):
             if not (_remembered.get() or _Memory()).is_in_a_rank:
-                warn(fallback.reason)
+                (warn if fallback.is_setback else say)(fallback.reason)
             return checkpoints.kept(path, str(fallback.step))
         return newest
     raise FastloadError(

@@ -7,8 +7,10 @@ from PIL import Image
 from scipy.stats import binomtest
 
 import fastload
-from fastload.evaluation import protocol, verdict
+from fastload.evaluation import protocol
 from fastload.evaluation.splitting import open_splits
+from fastload.runs import verdict
+from fastload.runs.answers import Answers
 from fastload.storage.cache import Cache
 from fastload.weights.export import export
 from tests import commands
@@ -20,8 +22,9 @@ from tests.runs.backbones import random_weights
 def test_intervals_and_p_values_are_those_of_scipy(wins, losses, both, neither):
     counts = wins, losses, both, neither
     first, second = np.repeat([True, False, True, False], counts), np.repeat([False, True, True, False], counts)
+    first, second = Answers.of(first), Answers.of(second)
     expected = binomtest(wins + both, sum(counts)).proportion_ci(method="wilson")
-    assert verdict.interval(first) == pytest.approx(tuple(expected), abs=1e-9)
+    assert first.interval() == pytest.approx(tuple(expected), abs=1e-9)
     expected = binomtest(wins, wins + losses).pvalue if wins + losses else 1
     assert verdict.compare(first, second).p_value == pytest.approx(expected, rel=1e-6)
 

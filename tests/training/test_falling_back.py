@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import fastload
 from fastload.evaluation.knn import KnnAnswers
 from fastload.runs import checkpoints
-from fastload.training.monitoring import evaluator
+from fastload.training.monitoring import knn_evaluator
 from fastload.weights import reader
 from tests.commands import metric_lines
 from tests.conftest import DATA
@@ -24,7 +24,7 @@ def train(photos, tmp_path, monkeypatch):
 
     def run(right_answers, out="run", changes=(), **options):
         answers = (np.arange(10) < count for count in right_answers)
-        monkeypatch.setattr(evaluator, "knn_answers", lambda *_: {20: KnnAnswers(*[next(answers)] * 2)})
+        monkeypatch.setattr(knn_evaluator, "knn_answers", lambda *_: {20: KnnAnswers(*[next(answers)] * 2)})
         options = {"init": START, "eval_data": photos} | options
         return fastload.train(photos, set=SMALL | dict(changes), out=tmp_path / out, **options)
 
@@ -70,7 +70,7 @@ def test_only_the_launcher_says_which_step_a_run_stands_for(train, capfd):
 
 def test_without_labels_a_collapse_is_named(train, monkeypatch):
     ranks = iter([31.0, 3.1])
-    monkeypatch.setattr(evaluator, "effective_rank", lambda _: next(ranks))
+    monkeypatch.setattr(knn_evaluator, "effective_rank", lambda _: next(ranks))
     run = train([], changes={"steps": 1}, eval_data=None)
     assert "collapsed" in metric_lines(run)[-1]["verdict"]
 

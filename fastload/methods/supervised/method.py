@@ -28,7 +28,6 @@ class SupervisedMethod(AdvancedMethod):
     settings: SupervisedSettings
     after_step_changes_weights = False
     allows_cuda_graph = True
-    keeps_head = False  # From `build` on, this says whether the weights of `init` brought a head for these classes.
 
     def head_for(self, features: VectorsAndGrid) -> Head:
         """`features` are the backbone's, of one blank image."""

@@ -6,12 +6,6 @@ from typing import Any
 
 from fastload.runs import checkpoints
 from fastload.runs.fallback import fallback_of
-from fastload.wording import option
-
-NO_GAIN = (
-    f"Training has not improved the model. Try more images, a longer run, a lower {option('lr')}, or milder crops, "
-    "which keep what tells the classes apart; report.html shows the crops."
-)
 
 
 def naming_the_best(run: Path, metadata: Mapping[str, Any], last_step: int) -> list[str]:
@@ -25,6 +19,6 @@ def naming_the_best(run: Path, metadata: Mapping[str, Any], last_step: int) -> l
     if best.step != last_step:
         lines.append(f"The best checkpoint is that of step {best.step:,}, with {best}. To use it, name {run}@best.")
     start = next(iter(checkpoints.best_of(run, (0, best.step))), best)
-    if start.step == 0 and start.is_accuracy:  # The features of random weights often have the highest rank.
+    if start.step == 0 and start.key == "knn_top1":  # The features of random weights often have the highest rank.
         lines.append(f"No checkpoint is better than the weights that the run started from, with {start}.")
     return lines

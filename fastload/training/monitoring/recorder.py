@@ -10,11 +10,13 @@ import yaml
 from fastload.files import write_atomically
 from fastload.runs import metrics, report
 from fastload.runs.preview import contact_sheet
+from fastload.runs.scores import score_of
 from fastload.runs.trackers import open_trackers
 from fastload.terminal import printable, say
 from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.checkpoint.checkpointer import Checkpointer
 from fastload.training.data.training_data import TrainingData
+from fastload.training.monitoring.evaluator import Evaluation
 from fastload.training.monitoring.health import Health
 from fastload.training.parallel.topology import Topology
 from fastload.wording import worded
@@ -59,13 +61,15 @@ class Recorder:
             shown = list(map(printable, overview))
             self._report_state = report.ReportState(total_steps, shown, self._method.measure_charts)
             report.begin(run, self._report_state, crops)
+            if not first_step:
+                report.keep_findings(run, None)
             self.write_report()
 
     def _take_up_history(self, first_step: int) -> None:
         """A long run has tens of megabytes of lines, and a job may be waiting, so they go only where they lack."""
         run, topology, is_writer = self._checkpointer.path, self._topology, self._checkpointer.is_writer
         own = metrics.keep_until(run, first_step) if is_writer else []
-        lengths, evaluations = topology.gather(len(own)), [line for line in own if "effective_rank" in line]
+        lengths, evaluations = topology.gather(len(own)), [line for line in own if metrics.is_evaluation(line)]
         sender = lengths.index(max(lengths))
         self.earlier_evaluations = topology.gather(evaluations if topology.rank == sender else None)[sender]
         is_stale = (
@@ -80,7 +84,7 @@ class Recorder:
 
     def has_evaluated(self, step: int) -> bool:
         """Whether that step was evaluated before this start."""
-        return any(line["step"] == step and line["effective_rank"] is not None for line in self.earlier_evaluations)
+        return any(line["step"] == step and score_of(line) for line in self.earlier_evaluations)
 
     def log(self, line: metrics.Line) -> None:
         for warning in self._health.new_warnings(line) if "loss" in line else ():
@@ -94,6 +98,16 @@ class Recorder:
             metrics.append(self._checkpointer.path, line)
             if time.monotonic() - self._reported_at > _REPORT_INTERVAL_S:
                 self.write_report()
+
+    def show(self, step: int, evaluation: Evaluation) -> None:
+        """Shows all of an evaluation but its line."""
+        self.say(f"step {step:,}: {evaluation.summary}", *evaluation.remarks)
+        for text in evaluation.advice:
+            self.advise(text)
+        if evaluation.picture and self._checkpointer.is_writer:
+            report.keep_picture(self._checkpointer.path, step, evaluation.picture)
+        if evaluation.findings and self._checkpointer.is_writer:
+            report.keep_findings(self._checkpointer.path, evaluation.findings)
 
     def note_length(self, total_steps: int) -> None:
         if self._checkpointer.is_writer:

@@ -1,0 +1,116 @@
+"""Judging a classifier from its backbone's vectors. The logits of all queries and classes never exist at once."""
+
+import math
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastload.evaluation import measures
+from fastload.evaluation.features import Watcher, from_all_ranks, joined, own_part, rank_and_world_size
+from fastload.evaluation.judgement import MOST_MISTAKES, Confusion, Judgement, Mistake, NotFinite
+from fastload.evaluation.queries import MatchedClasses, Queries
+from fastload.models.heads import ClassHead, Classifier, Predictor
+
+_LOGITS_AT_ONCE = 1 << 22
+
+
+@torch.no_grad()
+def judge(
+    predictor: Predictor, vectors: Tensor, queries: Queries, classes: MatchedClasses, watch: Watcher
+) -> Judgement:
+    """`vectors` are those of this rank's part of the queries. All ranks must call this, and they get the same."""
+    head, layer = predictor.head_settings, predictor.head
+    assert isinstance(head, ClassHead) and isinstance(layer, Classifier)
+    weight, bias = layer.float().as_linear()
+    if not all(from_all_ranks(all(bool(each.isfinite().all()) for each in (vectors, weight, bias)))):
+        raise NotFinite
+    if head.is_multi_label:
+        return _several_classes(vectors, weight, bias, queries, classes, watch)
+    return _one_class(vectors, weight, bias, queries, classes)
+
+
+def _logits(vectors: Tensor, weight: Tensor, bias: Tensor, queries: Queries) -> Iterator[tuple[Tensor, Tensor]]:
+    """Some rows at a time, with their labels. A rank without queries gets one empty piece."""
+    labels, rows = torch.from_numpy(own_part(queries.labels)), max(_LOGITS_AT_ONCE // len(weight), 1)
+    for part, its_labels in zip(vectors.split(rows), labels.split(rows), strict=True):
+        yield F.linear(part.float(), weight, bias).cpu(), its_labels
+
+
+def _one_class(vectors: Tensor, weight: Tensor, bias: Tensor, queries: Queries, classes: MatchedClasses) -> Judgement:
+    of_model, pieces = torch.from_numpy(classes.of_model), []
+    for logits, labels in _logits(vectors, weight, bias, queries):
+        sureness, best = logits.log_softmax(1).max(1)
+        in_top_five = (of_model[logits.topk(min(5, len(weight)), dim=1).indices] == labels[:, None]).any(1)
+        pieces.append((of_model[best], sureness, in_top_five))
+    given, log_probabilities, is_near = (joined(torch.cat(column)).numpy() for column in zip(*pieces, strict=True))
+    truths, names = queries.labels, classes.names
+    is_right = given == truths
+    further = {"top5": queries.answers(is_near | is_right)} if len(weight) > 5 else {}
+    further["balanced_top1"] = queries.answers(measures.balanced_credits(is_right, truths))
+    wrong = np.flatnonzero(~is_right & (classes.model_numbers[truths] >= 0))
+    mistakes = [
+        Mistake(at, f"labelled {names[truths[at]]}, taken for {names[given[at]]} ({np.exp(log_probabilities[at]):.0%})")
+        for at in wrong[np.argsort(-log_probabilities[wrong], kind="stable")[:MOST_MISTAKES]].tolist()
+    ]
+    cells, counts = np.unique(truths * len(names) + given, return_counts=True)
+    return Judgement(
+        "top1",
+        queries.answers(is_right),
+        classes,
+        measures.recalls(is_right, truths, queries.groups),
+        float(np.bincount(truths).max() / len(truths)),
+        mistakes,
+        Confusion(*np.divmod(cells, len(names)), counts),
+        further,
+    )
+
+
+def _several_classes(
+    vectors: Tensor, weight: Tensor, bias: Tensor, queries: Queries, classes: MatchedClasses, watch: Watcher
+) -> Judgement:
+    """A class's AP needs the scores of all queries, so here the ranks divide the classes."""
+    labels, (rank, world_size) = queries.labels, rank_and_world_size()
+    # A class that the model does not know takes the last row, which gives every image the same score.
+    rows = torch.from_numpy(classes.model_numbers[: labels.shape[1]]).to(weight.device)
+    weight, bias = F.pad(weight, (0, 0, 0, 1))[rows], F.pad(bias, (0, 1))[rows]
+    mistakes = _surest_mistakes(vectors, weight, bias, queries, classes)
+    counting, vectors = np.flatnonzero(labels.max(0) > 0), joined(vectors).float()
+    at_once = min(max(_LOGITS_AT_ONCE // len(labels), 1), math.ceil(len(counting) / world_size))
+    own, changes = [], np.zeros(len(labels))
+    for start in range(0, len(counting), at_once * world_size):
+        watch(start / len(counting), f"precision of {start:,}/{len(counting):,} classes")
+        numbers = counting[start + rank * at_once :][:at_once].tolist()
+        for number, scores in zip(numbers, (weight[numbers] @ vectors.T).cpu().numpy(), strict=True):
+            figure, more = measures.average_precision(scores, labels[:, number], queries.groups)
+            own.append((number, figure))
+            changes += more
+    figures = {number: measures.ClassFigure(*figure) for number, figure in sorted(chain(*from_all_ranks(own)))}
+    changes = joined(torch.from_numpy(changes)[None]).sum(0).numpy() / len(figures)
+    mean = float(np.mean([figure.value for figure in figures.values()]))
+    blind = np.mean([figure.images / np.count_nonzero(labels[:, number] >= 0) for number, figure in figures.items()])
+    answers = queries.answers(measures.pseudo_values(mean, changes))
+    return Judgement("map", answers, classes, figures, float(blind), mistakes)
+
+
+def _surest_mistakes(
+    vectors: Tensor, weight: Tensor, bias: Tensor, queries: Queries, classes: MatchedClasses
+) -> list[Mistake]:
+    """Of each image, the class whose logit lies furthest on the wrong side of zero."""
+    pieces = [
+        (logits * (1 - 2 * labels.float()) * (labels >= 0)).max(1)
+        for logits, labels in _logits(vectors, weight, bias, queries)
+    ]
+    margins, numbers = (joined(torch.cat(column)) for column in zip(*pieces, strict=True))
+    mistakes = []
+    for place in margins.argsort(descending=True, stable=True)[: min(MOST_MISTAKES, int((margins > 0).sum()))].tolist():
+        number, sureness = int(numbers[place]), float(margins[place].sigmoid())
+        name = classes.names[number]
+        if queries.labels[place, number]:
+            mistakes.append(Mistake(place, f"labelled {name}, which is given {1 - sureness:.0%}"))
+        else:
+            mistakes.append(Mistake(place, f"not labelled {name}, which is given {sureness:.0%}"))
+    return mistakes
