@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from fastload.beton.extra_fields import Mask
 from fastload.beton.file import File
 from fastload.beton.layout import FOOTER_BYTES, FOOTER_SIZES, MAGIC, MultiLabel
+from fastload.beton.mask_format import MaskFormat
 from fastload.beton.pixels import PixelFormat
 from fastload.beton.provenance import Provenance
 from fastload.errors import FastloadError
@@ -73,7 +74,8 @@ def encode(
         sections_crc = zlib.crc32(section, sections_crc)
     summary = {"classes": list(classes), "fingerprint": fingerprint, "preamble": preamble_crc, "sections": sections_crc}
     head = json.dumps({**summary, **further, **({"origins": list(map(len, of_origins))} if origins else {})}).encode()
-    version = 5 if labels else 4 if origins else 3 if "pixels" in further else 2 if further else 1
+    needs_fifth = labels or "mask_format" in further
+    version = 5 if needs_fifth else 4 if origins else 3 if "pixels" in further else 2 if further else 1
     head += FOOTER_SIZES.pack(sum(map(len, sections)), len(head), version)
     return [*sections, head + zlib.crc32(head).to_bytes(4, "little") + MAGIC]
 
@@ -119,6 +121,8 @@ class Catalog:
         self._sections = region[-self.size :][:sections_bytes]
         self.field_names: list[str] = summary.get("fields", ["image", "label"])
         self.masks = {name: Mask(*values) for name, values in summary.get("masks", {}).items()}
+        self.mask_format = MaskFormat(**summary["mask_format"]) if "mask_format" in summary else None
+        self.mask_pixels: tuple[int, ...] = tuple(summary.get("mask_pixels", ()))
         self.pixels = PixelFormat.of(**summary.get("pixels", {}))
         # A blob's checksum is the CRC-32 of its bytes followed by its sample's row.
         checked = summary.get("checked", ["image"])

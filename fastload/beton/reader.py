@@ -17,6 +17,7 @@ from fastload.beton.catalog import Catalog
 from fastload.beton.extra_fields import Mask, unpack_mask
 from fastload.beton.file import REMEDY, File, open_file, open_named_file
 from fastload.beton.layout import Kind, MultiLabel
+from fastload.beton.mask_format import MaskFormat
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError
 from fastload.storage.cache import Cache
@@ -73,6 +74,10 @@ class Beton:
     @property
     def multi_label(self) -> MultiLabel | None:
         return self.structure.catalog.multi_label if self.structure.catalog else None
+
+    @property
+    def mask_format(self) -> MaskFormat | None:
+        return self.structure.catalog.mask_format if self.structure.catalog else None
 
     @property
     def pixels(self) -> PixelFormat:

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
 from fastload.beton import catalog, layout
 from fastload.beton.extra_fields import Mask, common_scale
 from fastload.beton.layout import Field, Kind, MultiLabel
+from fastload.beton.mask_format import MASK_FIELD, MaskFormat
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.beton.provenance import Provenance
 
@@ -27,6 +29,8 @@ class Blob(NamedTuple):
     width: int = 0
     height: int = 0
     mode: int = 0
+    # A mask of classes counts the pixels of each, and then the ignored ones.
+    class_pixels: NDArray[np.int64] | None = None
 
 
 class ImageInfo(NamedTuple):
@@ -73,6 +77,7 @@ class BetonWriter:
         page_bytes: int = layout.DEFAULT_PAGE_BYTES,
         provenance: Provenance | None = None,
         multi_label: MultiLabel | None = None,
+        mask_format: MaskFormat | None = None,
     ) -> None:
         self.path = path
         self.partial_path = self.partial_path_of(path)
@@ -89,6 +94,8 @@ class BetonWriter:
         self._lengths = np.zeros((len(self._blob_names), capacity), np.uint32)
         self._checksums = np.zeros_like(self._lengths)
         self._mask_sizes = {name: np.zeros((2, capacity), np.uint16) for name in self._masks}
+        self._mask_format = mask_format
+        self.mask_pixels = np.zeros(len(mask_format.classes) + 1 if mask_format else 0, np.int64)
         self._source_ends = np.zeros(capacity, np.uint64)
         self._sources = bytearray()
         self._provenance, self._digests, self._groups = provenance, bytearray(), list[str | None]()
@@ -195,7 +202,10 @@ class BetonWriter:
             masks[name] = mask._replace(scale=scale, most_bytes=most_bytes)
         names = [field.name for field in self._fields]
         labels = {"multi_label": self._multi_label} if self._multi_label else {}
-        return {"fields": names, "checked": self._blob_names, "masks": masks, **pixels, **labels}
+        further: dict[str, Any] = {"fields": names, "checked": self._blob_names, "masks": masks, **pixels, **labels}
+        if self._mask_format:
+            further |= {"mask_format": self._mask_format.model_dump(), "mask_pixels": self.mask_pixels.tolist()}
+        return further
 
     def _record(
         self, image: ImageInfo, values: Mapping[str, Any], length: int, source: str, origin: Origin | None
@@ -214,6 +224,8 @@ class BetonWriter:
                 pointer += len(value.content) or 1
             if field.name in self._masks:
                 self._mask_sizes[field.name][:, index] = value.width, value.height
+        if self._mask_format:
+            self.mask_pixels += values[MASK_FIELD].class_pixels
         self._rows[index] = tuple(slots)
         row = self._row_bytes[index * self._rows.itemsize : (index + 1) * self._rows.itemsize]
         for number, (blob_length, crc) in enumerate(blobs):

@@ -21,6 +21,7 @@ class Printer(NamedTuple):
 
 
 def _inspect_lines(summary: Result, given: Given) -> list[str]:
+    from fastload.beton.mask_format import describe_shares
     from fastload.beton.pixels import PixelFormat
     from fastload.beton.provenance import as_given
 
@@ -37,6 +38,9 @@ def _inspect_lines(summary: Result, given: Given) -> list[str]:
         + (f": {', '.join(classes[:6])}{', …' if len(classes) > 6 else ''}" if classes else " named"),
     ]
     lines += PixelFormat.of(**summary["pixels"]).table()
+    if masks := summary.get("masks"):
+        shares = describe_shares(masks["classes"], [*masks["pixels"], masks["ignored_pixels"]], most=40)
+        lines.append(f"masks        {counted(len(masks['classes']), 'class')}: {shares}")
     if (made := summary.get("made_with")) and any(made.values()):
         excluded = [f"{option('exclude')} of {counted(made['excluded'], 'image')}"] if made["excluded"] else []
         lines.append("made with    " + " ".join(filter(None, [as_given(made["options"]), *excluded])))

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastload.beton.layout import ABSENT, UNKNOWN, Field
+from fastload.beton.mask_format import MaskFormat
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.beton.reader import Beton, position_of
 from fastload.data.classes import join_classes, numbered
@@ -34,6 +35,7 @@ class Source:
     parts: tuple[Part, ...]
     classes: Sequence[str]
     pixels: PixelFormat
+    mask_format: MaskFormat | None = None
 
     @classmethod
     def of(cls, beton: Beton, cache: Cache, stays_open: bool = True) -> Self:
@@ -41,7 +43,7 @@ class Source:
         held = beton if stays_open or beton.structure.catalog is None else None
         facts = listing_of(beton, beton.path.name) if held is None else facts_of(beton)
         part = Part(beton.path, facts, tuple(beton.structure.fields.values()), cache, held)
-        return cls(beton.path, (part,), beton.classes, beton.pixels)
+        return cls(beton.path, (part,), beton.classes, beton.pixels, beton.mask_format)
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
@@ -134,6 +136,34 @@ class DataSet:
         shares = (weight / sum(self.weights) for weight in self.weights)
         return [share * len(self) / len(source) for share, source in zip(shares, self.sources, strict=True)]
 
+    @cached_property
+    def mask_format(self) -> MaskFormat | None:
+        """It is None unless every source has masks of classes.
+
+        Sources that disagree are refused only here, so that they can still be joined for their images alone.
+        """
+        formats = [(source.path, source.mask_format) for source in self.sources if source.mask_format]
+        if not formats:
+            return None
+        widest_path, widest = max(formats, key=lambda pair: len(pair[1].classes))
+        for path, own in formats:
+            if not own.agrees_with(widest):
+                raise UsageError(
+                    f"{widest_path} has {widest}, and {path} has {own}. Convert them with the same "
+                    f"{option('mask_classes')}, or add one to the other with {option('append', True)}."
+                )
+        return widest if len(formats) == len(self.sources) else None
+
+    @property
+    def mask_pixels(self) -> Integers:
+        """Counts the pixels of each class of `mask_format`, and last the ignored ones."""
+        assert self.mask_format is not None
+        total = np.zeros(len(self.mask_format.classes) + 1, np.int64)
+        for *counts, ignored in (part.facts.mask_pixels for part in self.parts):
+            total[: len(counts)] += counts
+            total[-1] += ignored
+        return total
+
     def pixels_of(self, field: str | None) -> PixelFormat:
         """Gives the pixel format of the field that is chosen as the image. A further picture is always RGB."""
         is_further = field != "image" and any(field in part.facts.fields for part in self.parts[:1])
@@ -159,7 +189,9 @@ class DataSet:
                 return None
             parts = source.parts[: source.fingerprints.index(fingerprint) + 1]
             classes = source.classes[: max(part.facts.known_classes for part in parts)]
-            earlier.append(source if parts == source.parts else replace(source, parts=parts, classes=classes))
+            masks = source.mask_format and source.mask_format.first(len(parts[-1].facts.mask_pixels) - 1)
+            shorter = replace(source, parts=parts, classes=classes, mask_format=masks)
+            earlier.append(source if parts == source.parts else shorter)
         return self if earlier == self.sources else DataSet(earlier, self.weights, self._first_classes)
 
     def numbered_after(self, classes: Sequence[str]) -> "DataSet":

@@ -53,6 +53,8 @@ class PartFacts(Stored):
     # For each of the part's own class numbers, this is the data set's. It is None if they are the same.
     class_numbers: tuple[NonNegativeInt, ...] | None = None
     multi_label: MultiLabel | None = None
+    # These count the pixels of each mask class that the data set had by then, and last the ignored ones.
+    mask_pixels: tuple[NonNegativeInt, ...] = ()
 
     @property
     def pages(self) -> int:
@@ -87,6 +89,7 @@ def page_checksum(contents: Iterable[NDArray[np.uint8]]) -> str:
 def facts_of(beton: Beton) -> PartFacts:
     """Collects the facts that are needed of a beton that stays open."""
     fields = {name: _field_facts(beton, field) for name, field in beton.structure.fields.items() if len(beton)}
+    mask_pixels = beton.structure.catalog.mask_pixels if beton.structure.catalog else ()
     return PartFacts(
         file="-",
         samples=len(beton),
@@ -94,6 +97,7 @@ def facts_of(beton: Beton) -> PartFacts:
         fingerprint=beton.fingerprint,
         fields=fields,
         multi_label=beton.multi_label,
+        mask_pixels=mask_pixels,
     )
 
 

@@ -129,7 +129,7 @@ def listed_source(folder: Location, listed: Manifest, split: str, cache: Cache) 
     for part, size in zip(parts, sizes, strict=True):
         if size != part.facts.size:
             raise part.other_data_error()
-    return Source(folder, parts, listed.classes, listed.pixels)
+    return Source(folder, parts, listed.classes, listed.pixels, listed.mask_format)
 
 
 def validation_beside(source: Source, cache: Cache) -> Source | None:

@@ -34,6 +34,9 @@ def describe(data: DataSet) -> dict[str, Any]:
         "multi_label": data.is_multi_label,
         "pixels": data.pixels.model_dump(mode="json"),
     }
+    if mask_format := data.mask_format:
+        *counts, ignored = data.mask_pixels.tolist()
+        summary["masks"] = mask_format.model_dump(mode="json") | {"pixels": counts, "ignored_pixels": ignored}
     if len(data.parts) == 1:
         return summary | _contents_of(first.whole())
     parts = [{"file": part.facts.file, "samples": len(part), "bytes": part.facts.size} for part in data.parts]

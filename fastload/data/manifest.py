@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import BeforeValidator, NonNegativeInt, model_validator
 
 from fastload.beton.layout import Field, Kind
+from fastload.beton.mask_format import MaskFormat
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.beton.provenance import Provenance
 from fastload.data.classes import join_classes
@@ -65,6 +66,7 @@ class Manifest(Stored):
     conversion: str = ""
     seen: NonNegativeInt = 0  # A partition's machine saw this many images in the whole source.
     provenance: Provenance | None = None  # Version 2 adds this.
+    mask_format: MaskFormat | None = None  # Version 3 adds this.
 
     @model_validator(mode="after")
     def _parts_are_described(self) -> Self:
@@ -80,7 +82,7 @@ class Manifest(Stored):
 
     def encode(self) -> bytes:
         content = json.loads(json.dumps(self.model_dump(exclude_defaults=True)))
-        version = 3 if any(part.multi_label for part in self.parts) else 2
+        version = 3 if self.mask_format or any(part.multi_label for part in self.parts) else 2
         return json.dumps({"version": version, "checksum": _checksum(content), **content}).encode()
 
 
@@ -159,7 +161,8 @@ def join(partitions: Sequence[Manifest], folder: Location) -> Manifest:
                 f"{option('overwrite', True)}, and say which you want with {option('pixels')} and "
                 f"{option('band_names')}."
             )
-        if partition.conversion != first.conversion or (partition.parts and partition.fields != first.fields):
+        is_alike = (partition.fields, partition.mask_format) == (first.fields, first.mask_format)
+        if partition.conversion != first.conversion or (partition.parts and not is_alike):
             raise FastloadError(
                 f"{both} were converted with different options, or from different sources. Convert the wrong one "
                 f"again, with {option('overwrite', True)}."

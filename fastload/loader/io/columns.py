@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
 from fastload.beton import layout
+from fastload.beton.mask_format import MASK_FIELD
 from fastload.beton.reader import Beton, decode_value
 from fastload.data.data_set import DataSet
 from fastload.data.facts import Scale, joined, one_scale
@@ -29,6 +30,8 @@ class Column:
         self.type = _field_of(first, self.field)
         self._facts_in = {part: part.facts.fields[name] for part, name in self.name_in.items()}
         self.facts = joined(list(self._facts_in.values()))
+        # Asking for it refuses sources whose masks number their classes differently.
+        self.mask_format = data.mask_format if self.field == MASK_FIELD else None
         for part, name in self.name_in.items():
             if _signature(part, name) != _signature(first, self.field):
                 raise UsageError(
