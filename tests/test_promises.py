@@ -244,7 +244,7 @@ def test_embeddings_keep_their_arrays_and_columns(beton, tmp_path):
 @pytest.mark.slow
 def test_an_onnx_export_keeps_its_names_and_its_description(tmp_path):
     onnx = require("onnx")
-    written = onnx.load(fastload.export(STORED / "run-2", format="onnx", out=tmp_path / "model.onnx"))
+    written = onnx.load(fastload.export(STORED / "run-2", format="onnx", normalised=True, out=tmp_path / "model.onnx"))
     stored = onnx.load(STORED / "export-1.onnx")
     for part in ("input", "output"):
         assert [(each.name, each.type) for each in getattr(written.graph, part)] == [

@@ -189,16 +189,26 @@ def export(
     *,
     format: Annotated[Literal["huggingface", "dinov2", "timm", "onnx"], Option("What to write it for.")],
     out: Annotated[AnyPath, Option("A folder for huggingface, a folder or a file for timm, else a file.", "PATH")],
-    student: Annotated[bool, Option("Of DINOv2, the student instead of the teacher.")] = False,
+    student: Annotated[bool, Option("The weights that learn, in place of their average or teacher.")] = False,
     size: Size = None,
     whole: Whole = False,
+    patches: Annotated[bool, Option("For onnx: give the features of every patch too.")] = False,
+    normalised: Annotated[bool, Option("For onnx: take normalised images in place of raw pixels.")] = False,
     heads: Heads = None,
 ) -> Path:
-    """Write a run's backbone for another library. Needs one CPU.
+    """Write a model for another library, with its head and its preprocessing. Needs one CPU.
 
     It returns `out`.
     """
-    from fastload.weights.export import export_run
+    from fastload.weights import onnx_format, reader
+    from fastload.weights.export import export_named
+    from fastload.weights.onnx_graph import Interface
 
-    export_run(os.fspath(run), format, Path(out), student, size, whole, heads)
+    name, interface = os.fspath(run), Interface(patches, normalised)
+    if format == "onnx":
+        onnx_format.require_installed()
+    elif unused := [key for key, is_given in interface._asdict().items() if is_given]:
+        raise UsageError(f"{option(unused[0], True)} is for {option('format', 'onnx')}. Leave it out.")
+    weights = reader.read_named(name, student=student, heads=heads, size=size, whole=whole)
+    export_named(name, weights, format, Path(out), interface)
     return Path(out)

@@ -80,7 +80,7 @@ class TimmArchitecture(Architecture):
     def drop_unused(self, module: Any) -> None:
         if self.arguments["num_classes"]:
             module.reset_classifier(0)
-            module.settings = module.settings._with(num_classes=0)  # Unlike `self`, those know its bands.
+            module.settings = module.settings.for_classes(0)  # Unlike `self`, those know its bands.
 
     def has_fixed_size(self) -> bool:
         """Most of timm's transformers take only the size that they were built for."""
@@ -91,6 +91,9 @@ class TimmArchitecture(Architecture):
 
     def for_bands(self, count: int) -> Self:
         return self if count == 3 else self._with(in_chans=count)
+
+    def for_classes(self, count: int) -> Self:
+        return self._with(num_classes=count)
 
     def first_convolutions(self) -> tuple[str, ...]:
         layers = self._default("first_conv") or ()

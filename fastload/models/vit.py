@@ -113,7 +113,7 @@ class ViTSettings(Architecture):
         return scores.softmax(-1).mean(1)[:, 1 + self.registers :]
 
 
-def _resize_matrix(cells: int, grid: int, offset: float, antialias: bool, device: torch.device) -> Tensor:
+def resize_matrix(cells: int, grid: int, offset: float, antialias: bool, device: torch.device) -> Tensor:
     """(cells, grid): bicubic resizing along one axis. As a product, its gradient is fast and deterministic."""
     identity = torch.eye(grid, device=device)[None, None]
     size, scale = (None, ((cells + offset) / grid, 1.0)) if offset else ((cells, grid), None)
@@ -126,8 +126,8 @@ def resize_positions(table: Tensor, rows: int, columns: int, settings: ViTSettin
     if rows == columns == grid:
         return table
     how = grid, settings.position_offset, settings.position_antialias, table.device
-    cells = _resize_matrix(rows, *how) @ table[0, 1:].float().view(grid, -1)
-    cells = _resize_matrix(columns, *how) @ cells.view(rows, grid, -1)
+    cells = resize_matrix(rows, *how) @ table[0, 1:].float().view(grid, -1)
+    cells = resize_matrix(columns, *how) @ cells.view(rows, grid, -1)
     return torch.cat([table[:, :1], cells.view(1, rows * columns, -1).to(table.dtype)], 1)
 
 

@@ -1,9 +1,11 @@
-"""Writing a backbone for transformers, the official code, timm or ONNX."""
+"""Writing a model for transformers, the official code, timm or ONNX."""
 
 import os
 import re
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from fastload.errors import FastloadError, UsageError
@@ -11,8 +13,8 @@ from fastload.files import make_output_folder, publish
 from fastload.runs import checkpoints
 from fastload.runs.fallback import fallback_of
 from fastload.terminal import say, warn
-from fastload.weights import layouts, onnx_format, reader, single_files, timm_format, transformers_format
-from fastload.weights.sizes import GivenSize
+from fastload.weights import classifiers, layouts, onnx_format, single_files, timm_format, transformers_format
+from fastload.weights.onnx_graph import Interface
 from fastload.weights.weights import Weights
 from fastload.wording import option
 
@@ -25,17 +27,15 @@ FORMATS: dict[str, Callable[[Weights, Path, Path], list[str]]] = {
 }
 
 
-def export_run(
-    name: str, format: str, out: Path, student: bool, size: GivenSize | None, whole: bool, heads: int | None
-) -> None:
-    if format == "onnx":
-        onnx_format.require_installed()
-    weights = reader.read_named(name, student=student, heads=heads, size=size, whole=whole)
-    notes = export(weights, format, out)
+def export_named(name: str, weights: Weights, format: str, out: Path, interface: Interface) -> None:
+    """Exports the weights of the MODEL `name`, and tells the user."""
+    notes = export(weights, format, out, interface)
     is_dinov2 = (weights.run_settings or {}).get("method", "dinov2") == "dinov2"
     step, total = weights.step, weights.total_steps
     when = "" if step is None else f", from step {step:,}{f' of {total:,}' if total else ''}"
-    say(f"Wrote the {weights.role if is_dinov2 else 'backbone'} to {out}{when}.", *notes)
+    has_head = weights.head and classifiers.has_place_in(weights, format)
+    what = "model with its head" if has_head else weights.role if is_dinov2 else "backbone"
+    say(f"Wrote the {what} to {out}{when}.", *notes)
     is_chosen_step = re.search(r"@(best|\d+)$", name) and not Path(name).exists()
     if step is not None and total and step < total and not is_chosen_step and not _is_fallback(Path(name), step):
         warn(f"The run is unfinished at that step: {total - step:,} more were planned. `fastload train` resumes it.")
@@ -48,7 +48,7 @@ def _is_fallback(run: Path, step: int) -> bool:
     )
 
 
-def export(weights: Weights, format: str, out: Path) -> list[str]:
+def export(weights: Weights, format: str, out: Path, interface: Interface | None = None) -> list[str]:
     """Returns what the user should know. `out` appears only when it is whole."""
     if not _can_write(weights, format):
         others = " or ".join(option("format", each) for each in FORMATS if _can_write(weights, each))
@@ -60,21 +60,29 @@ def export(weights: Weights, format: str, out: Path) -> list[str]:
     if out.exists() and (format == "onnx" or not (out.is_dir() and not any(out.iterdir()))):
         raise FastloadError(f"{out} already exists. Remove it, or name another {option('out')}.")
     weights.view()  # Every format describes the view, so a model without one is refused.
+    write = partial(onnx_format.write, interface=interface) if format == "onnx" else FORMATS[format]
+    notes = _notes_on_pixels(weights, is_normalised=format != "onnx" or bool(interface and interface.normalised))
+    if weights.head and not classifiers.has_place_in(weights, format):
+        notes.append(f"{format} has no place for this head, so it is left out. {option('format', 'onnx')} keeps it.")
+        weights = replace(weights, head=None)
     make_output_folder(out.parent)
-    partial = out.absolute().with_name(f".partial-{os.getpid()}{out.suffix if out.suffix.isascii() else ''}")
+    unfinished = out.absolute().with_name(f".partial-{os.getpid()}{out.suffix if out.suffix.isascii() else ''}")
     try:
-        notes = FORMATS[format](weights, partial, out)
-        publish(partial, out)
+        usage = write(weights, unfinished, out)
+        publish(unfinished, out)
     finally:
-        shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
-    return notes + _notes_on_pixels(weights)
+        shutil.rmtree(unfinished) if unfinished.is_dir() else unfinished.unlink(missing_ok=True)
+    return usage + notes
 
 
 def _can_write(weights: Weights, format: str) -> bool:
     return format == "onnx" or layouts.has_names(weights, format)
 
 
-def _notes_on_pixels(weights: Weights) -> list[str]:
+def _notes_on_pixels(weights: Weights, is_normalised: bool) -> list[str]:
+    """`is_normalised` says that the model's input is."""
+    if weights.pixels.recipe_bands and not is_normalised:
+        return [f"It takes {weights.pixels}, as they are stored, with NaN for a missing value."]
     if weights.pixels.recipe_bands:
         mean, std = ([float(f"{value:.6g}") for value in values] for values in (weights.mean, weights.std))
         return [f"It takes {weights.pixels}, as (value − mean) / std with mean={mean} and std={std}."]

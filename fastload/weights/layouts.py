@@ -17,8 +17,8 @@ from fastload.errors import FastloadError
 from fastload.models.architecture import Tensors, Translation
 from fastload.models.blocks import NORM_EPS, swiglu_width
 from fastload.models.timm_architecture import TimmArchitecture
-from fastload.models.vit import ViT, ViTSettings, resize_positions
-from fastload.weights import state_dicts
+from fastload.models.vit import ViT, ViTSettings
+from fastload.weights import position_tables, sizes, state_dicts
 from fastload.weights.configs import Config
 from fastload.weights.weights import Weights
 from fastload.wording import counted, option
@@ -89,6 +89,7 @@ _PARTS_IN_TRANSFORMERS = (
     ([".mlp.down_proj."], ".mlp.w3."),
 )
 _NOT_IN_TENSORS = {"heads", "position_offset", "position_antialias"}  # No tensor's shape shows these settings.
+RESIZING_IN_TIMM: dict[str, Any] = {"position_offset": 0.0, "position_antialias": True}
 
 SUPPORTED = (
     "fastload reads DINOv2 backbones under the official names, timm's or transformers', with or without a prefix or a "
@@ -166,7 +167,7 @@ def from_timm(name: str, arguments: Config, tensors: Tensors, origin: object) ->
     if not dinov2 or others not in ({}, {"global_pool": "token"}):
         return None
     heads = arguments.take("num_heads", PositiveInt, _HEADS_IN_TIMM[dinov2[1]])
-    weights = from_state(tensors, origin, heads=heads, position_offset=0.0, position_antialias=True)
+    weights = from_state(tensors, origin, heads=heads, **RESIZING_IN_TIMM)
     _TIMM.require_agreement(arguments, _vit_of(weights))
     arguments.require_as_in_weights("in_chans", band_count(weights.tensors))
     # timm shows the released models at their table's 518 px, where `from_state` has chosen their training's 224.
@@ -320,7 +321,7 @@ def translate(weights: Weights, library: str) -> Translation:
     if translation := weights.architecture.translate(library, weights.tensors):
         return translation
     translator = {"dinov2": _to_official, "timm": _to_timm, "huggingface": _to_transformers}[library]
-    return translator(_vit_of(weights), weights.tensors, weights.image_size)
+    return translator(_vit_of(weights), weights.tensors, weights.sides)
 
 
 def settings_not_in_tensors(weights: Weights) -> dict[str, Any] | None:
@@ -335,14 +336,14 @@ def outer_layers_in_timm(architecture: TimmArchitecture) -> dict[str, Any]:
     return {"first_conv": "patch_embed.proj", "classifier": "head"} if is_vit else architecture.outer_layers()
 
 
-def _to_official(vit: ViTSettings, tensors: Tensors, size: int) -> Translation:
+def _to_official(vit: ViTSettings, tensors: Tensors, sides: tuple[int, int]) -> Translation:
     further = {"ffn_layer": "swiglufused" if vit.ffn == "swiglu" else "mlp", "in_chans": band_count(tensors)}
     config = {"img_size": vit.table_size, **_OFFICIAL.config_of(vit), **further, "init_values": 1.0, "block_chunks": 0}
     return Translation(tensors, config)
 
 
-def _to_timm(vit: ViTSettings, tensors: Tensors, size: int) -> Translation:
-    tensors, note = _with_table_for(size, vit, tensors, "timm")
+def _to_timm(vit: ViTSettings, tensors: Tensors, sides: tuple[int, int]) -> Translation:
+    tensors, note = _with_table_for(sides, vit, tensors, "timm", antialias=True)
     tensors = _TIMM.to_theirs(tensors)
     del tensors["mask_token"]
     if vit.registers:  # Then timm's table has no position for CLS, so that position is added to the token.
@@ -353,15 +354,16 @@ def _to_timm(vit: ViTSettings, tensors: Tensors, size: int) -> Translation:
     name = f"vit_{'giant' if vit.ffn == 'swiglu' else 'small'}_patch14{'_reg4' if vit.registers else ''}_dinov2"
     # The ratio is rounded up, because timm rounds the hidden width down.
     ratio = math.ceil(1e6 * len(tensors["blocks.0.mlp.fc1.bias"]) / vit.width + 0.5) / 1e6
-    arguments = {"img_size": size, **_TIMM.config_of(vit), "mlp_ratio": ratio, "num_classes": 0}
+    arguments = {"img_size": max(sides), **_TIMM.config_of(vit), "mlp_ratio": ratio, "num_classes": 0}
+    arguments |= {} if sides[0] == sides[1] else {"dynamic_img_size": True}
     architecture = TimmArchitecture(name=name, arguments=arguments).for_bands(band_count(tensors))
     return Translation(tensors, architecture.model_dump(), (note,))
 
 
-def _to_transformers(vit: ViTSettings, tensors: Tensors, size: int) -> Translation:
+def _to_transformers(vit: ViTSettings, tensors: Tensors, sides: tuple[int, int]) -> Translation:
     notes: tuple[str, ...] = ()
     if (vit.position_offset, vit.position_antialias) != (0, bool(vit.registers)):
-        tensors, note = _with_table_for(size, vit, tensors, "transformers")
+        tensors, note = _with_table_for(sides, vit, tensors, "transformers", antialias=bool(vit.registers))
         notes = (note,)
     ratio = math.ceil(vit.mlp_ratio)
     config = {
@@ -384,12 +386,13 @@ def _to_transformers(vit: ViTSettings, tensors: Tensors, size: int) -> Translati
     return Translation(result, config, notes)
 
 
-def _with_table_for(size: int, vit: ViTSettings, tensors: Tensors, library: str) -> tuple[Tensors, str]:
-    """Resizes the position table as our ViT does at that size, so that the library need not. It comes with a note."""
-    grid = size // vit.patch_size
-    return tensors | {"pos_embed": resize_positions(tensors["pos_embed"], grid, grid, vit)}, (
-        f"{library} resizes positions in its own way, so the table is stored at the training size: features agree at "
-        f"{size} px, and differ slightly at other sizes."
+def _with_table_for(
+    sides: tuple[int, int], vit: ViTSettings, tensors: Tensors, library: str, antialias: bool
+) -> tuple[Tensors, str]:
+    """Gives the library our ViT's positions at that size. They come with a note."""
+    return tensors | {"pos_embed": position_tables.table_for(sides, tensors["pos_embed"], vit, antialias)}, (
+        f"{library} resizes positions in its own way, so the table is stored for one size: features agree at "
+        f"{sizes.as_given(sides)} px, and differ slightly at other sizes."
     )
 
 

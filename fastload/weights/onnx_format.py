@@ -1,4 +1,4 @@
-"""Writing a backbone as ONNX, and checking the file in onnxruntime."""
+"""Writing a model as ONNX, and checking the file in onnxruntime."""
 
 import importlib.util
 import json
@@ -8,26 +8,19 @@ import warnings
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastload.errors import FastloadError, missing_extra, summary_of
 from fastload.files import publish
-from fastload.models import outputs
-from fastload.weights import descriptions, files
+from fastload.models.heads import ClassHead, PixelHead
+from fastload.weights import classifiers, descriptions, files, sizes
+from fastload.weights.onnx_graph import Graph, Interface
 from fastload.weights.weights import Weights
 from fastload.wording import option
 
 _MOST_EMBEDDED_BYTES = 1_900_000_000  # An ONNX file holds up to 2 GiB. Larger weights go into a file beside it.
-_TOLERANCE = 1e-4  # This is a fraction of the largest value of the vectors.
-
-
-class _Vectors(nn.Module):
-    def __init__(self, backbone: nn.Module) -> None:
-        super().__init__()
-        self.backbone = backbone
-
-    def forward(self, images: Tensor) -> Tensor:
-        return outputs.features(self.backbone, images)[0]  # Our ViT's `vectors` would fix the batch size in the graph.
+# Each is a fraction of that output's largest value.
+_TOLERANCES = {"embeddings": 1e-4, "patches": 1e-4, "logits": classifiers.TOLERANCE}
 
 
 def require_installed() -> None:
@@ -35,11 +28,11 @@ def require_installed() -> None:
         raise missing_extra("Exporting to ONNX", "onnx")
 
 
-def write(weights: Weights, path: Path, out: Path) -> list[str]:
+def write(weights: Weights, path: Path, out: Path, interface: Interface | None = None) -> list[str]:
     """A large model names its file of weights, so both are first written under their final names, in a folder."""
     with tempfile.TemporaryDirectory(prefix=path.name, dir=path.parent) as folder:
         model = Path(folder, out.name)
-        notes = [_write_checked(weights, model)]
+        notes = _write_checked(weights, interface or Interface(), model)
         for beside in set(model.parent.iterdir()) - {model}:
             if (target := out.with_name(beside.name)).exists():
                 raise FastloadError(f"{target} already exists. Remove it, or name another {option('out')}.")
@@ -50,18 +43,19 @@ def write(weights: Weights, path: Path, out: Path) -> list[str]:
 
 
 @torch.no_grad()
-def _write_checked(weights: Weights, path: Path) -> str:
+def _write_checked(weights: Weights, interface: Interface, path: Path) -> list[str]:
     """Returns how to use the file."""
-    backbone, size, bands = weights.build(torch.device("cpu")), weights.image_size, len(weights.mean)
-    images = torch.randn(3, bands, size, size, generator=torch.Generator().manual_seed(0))
+    graph = Graph(weights, interface)
+    given = graph.example(3)
+    expected = graph.results(given)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _Vectors(backbone).eval(),
-                (images[:2],),
-                input_names=["images"],
-                output_names=["embeddings"],
+                graph,
+                (given[:2],),
+                input_names=[graph.input_name],
+                output_names=list(expected),
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
                 dynamo=True,
                 verbose=False,
@@ -72,30 +66,58 @@ def _write_checked(weights: Weights, path: Path) -> str:
             f"torch cannot write this model as ONNX ({reason}). Use {option('format', 'timm')}."
         ) from None
     assert program is not None
-    description = descriptions.view_entries(weights) | descriptions.own_entries(weights)
-    program.model.metadata_props[files.DESCRIPTION_KEY] = json.dumps(description)
+    program.model.metadata_props.update(_metadata(weights, interface))
     for node in program.model.graph.all_nodes():  # Their stack traces would give away the paths of this machine.
         node.metadata_props.clear()
-    program.save(path, external_data=sum(t.nbytes for t in backbone.state_dict().values()) > _MOST_EMBEDDED_BYTES)
-    worst = max(_error_in_onnxruntime(path, batch, outputs.vectors(backbone, batch)) for batch in (images[:1], images))
-    if not worst <= _TOLERANCE:
-        raise FastloadError(
-            f"onnxruntime's features differ from the model's by {worst:.1e} of their size, so nothing was written. "
-            f"Upgrade onnxscript and onnxruntime, or use another {option('format')}."
-        )
-    view = weights.view()
-    sides = "both sides" if view.squash else "the short side"
-    scaling = f", divide by 255, and normalise with mean={list(weights.mean)} and std={list(weights.std)}"
-    return (
-        f"It maps float32 'images' of (batch, {bands}, {size}, {size}) to 'embeddings'. onnxruntime gives our features "
-        f"within {worst:.0e}. Resize {sides} to {weights.short_side} ({view.interpolation}), crop the centre"
-        f"{', and normalise' if weights.pixels.recipe_bands else scaling}."
-    )
+    program.save(path, external_data=sum(t.nbytes for t in graph.state_dict().values()) > _MOST_EMBEDDED_BYTES)
+    worst = _checked_in_onnxruntime(path, graph.input_name, given, expected)
+    kind, shape = str(given.dtype).removeprefix("torch."), ", ".join(map(str, given.shape[1:]))
+    return [
+        f"It maps {kind} {graph.input_name!r} of (batch, {shape}) to {', '.join(map(repr, expected))}. onnxruntime "
+        f"gives our values within {worst:.0e}.",
+        *_preparation(weights, interface),
+    ]
 
 
-def _error_in_onnxruntime(path: Path, images: Tensor, expected: Tensor) -> float:
+def _metadata(weights: Weights, interface: Interface) -> dict[str, str]:
+    description = descriptions.view_entries(weights) | descriptions.own_entries(weights)
+    if not interface.normalised:  # Whoever reads an earlier version would normalise the pixels a second time.
+        description |= {"version": descriptions.VERSION, "input": "pixels"}
+    entries: dict[str, object] = {files.DESCRIPTION_KEY: description}
+    if weights.head:
+        is_multi_label = isinstance(weights.head, ClassHead) and weights.head.is_multi_label
+        entries |= {"classes": weights.head.classes, "is_multi_label": is_multi_label}
+    return {key: json.dumps(value) for key, value in entries.items()}
+
+
+def _checked_in_onnxruntime(path: Path, name: str, given: Tensor, expected: dict[str, Tensor]) -> float:
+    """Returns the largest error, at two batch sizes other than that of the export."""
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    [found] = session.run(None, {"images": images.numpy()})
-    return float((torch.from_numpy(found) - expected).abs().max() / expected.abs().max().clamp(min=1e-12))
+    session, worst = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]), 0.0
+    checked = [output for output in expected if output in _TOLERANCES]
+    for count in (1, len(given)):
+        for output, found in zip(checked, session.run(checked, {name: given[:count].numpy()}), strict=True):
+            error = classifiers.relative_error(torch.from_numpy(found), expected[output][:count])
+            if not error <= _TOLERANCES[output]:
+                raise FastloadError(
+                    f"onnxruntime's {output} differ from the model's by {error:.1e} of their size, so nothing was "
+                    f"written. Upgrade onnxscript and onnxruntime, or use another {option('format')}."
+                )
+            worst = max(worst, error)
+    return worst
+
+
+def _preparation(weights: Weights, interface: Interface) -> list[str]:
+    """Says how an image becomes the model's input."""
+    view, frame = weights.view(), sizes.frame_of(weights.sides, weights.short_side)
+    if isinstance(weights.head, PixelHead):
+        geometry = f"Give it windows of the images {weights.head.scale}, and average the logits where they overlap."
+    else:
+        how = "Stretch each image to" if view.squash else "Resize each image until it just covers"
+        cropping = "" if view.squash and frame == weights.sides else ", and crop the centre"
+        geometry = f"{how} a height of {frame[0]} and a width of {frame[1]} ({view.interpolation}){cropping}."
+    if not interface.normalised:
+        return [geometry, f"It normalises the pixels itself. {option('normalised', True)} writes one that does not."]
+    scaling = f"Divide by 255, and normalise with mean={list(weights.mean)} and std={list(weights.std)}."
+    return [geometry] if weights.pixels.recipe_bands else [geometry, scaling]

@@ -7,8 +7,10 @@ from typing import Any
 from pydantic import FiniteFloat
 
 from fastload.beton.pixels import PixelFormat, Range
+from fastload.weights import sizes
 from fastload.weights.configs import Config, Positive, Side
 from fastload.weights.weights import Weights
+from fastload.wording import option
 
 FILE_NAMES = ("processor_config.json", "preprocessor_config.json")
 _Size = Side | tuple[Side, Side] | dict[str, Side | None]
@@ -97,19 +99,20 @@ def _geometry(config: Config) -> dict[str, Any]:
         unmatched.append("resample")
 
     size = _named_sides(config.take("size", _Size), config.take("default_to_square", bool, True))
-    squashed_to = _side_of_square(size)
-    resize = size["shortest_edge"] if size.keys() == {"shortest_edge"} else squashed_to
+    squashed_to = _sides_in(size)
+    resize = size["shortest_edge"] if size.keys() == {"shortest_edge"} else squashed_to and min(squashed_to)
     crop_size = config.take("crop_size", _Size)
     crops = config.take("do_center_crop", bool, False)
-    side = _side_of_square(_named_sides(crop_size or {}, True)) if crops else squashed_to
+    sides = _sides_in(_named_sides(crop_size or {}, True)) if crops else squashed_to
     if not resize:
         unmatched.append("size")
-    elif not side or side > resize:  # Images would keep their own shapes, or be padded.
+    elif not sides or min(sides) > resize or sizes.frame_of(sides, resize) != (squashed_to or (resize, resize)):
+        # Images would keep their own shapes, be padded, or lose more of one side than of the other.
         unmatched.append("crop_size" if crops else "do_center_crop")
-    if unmatched:
+    if unmatched or not sides:
         return {"unmatched_view": config.quote(unmatched[0])}
     resizing = {"squash": bool(squashed_to), "interpolation": _FILTERS[resample], "rounding": "down"}
-    return {"size": side, "resize": resize, "resizing": resizing}
+    return {"size": sizes.shape_of(*sides), "resize": resize, "resizing": resizing}
 
 
 def _named_sides(size: Any, is_square: bool) -> dict[str, int]:
@@ -120,8 +123,8 @@ def _named_sides(size: Any, is_square: bool) -> dict[str, int]:
     return {"height": size, "width": size} if is_square else {"shortest_edge": size}
 
 
-def _side_of_square(size: dict[str, int]) -> int | None:
-    return size["height"] if size.keys() == {"height", "width"} and size["height"] == size["width"] else None
+def _sides_in(size: dict[str, int]) -> tuple[int, int] | None:
+    return (size["height"], size["width"]) if size.keys() == {"height", "width"} else None
 
 
 def deep_range(pixels: PixelFormat) -> Range | None:
@@ -132,13 +135,13 @@ def deep_range(pixels: PixelFormat) -> Range | None:
 
 def written(weights: Weights) -> dict[str, Any]:
     """Gives the configuration of a processor that takes the images as the files of the training data had them."""
-    side, crop, squashes = weights.short_side, weights.image_size, weights.resizing.get("squash")
+    side, squashes = weights.short_side, weights.resizing.get("squash") or not weights.is_square
     config = {
         "image_processor_type": "BitImageProcessor",
         **{f"do_{step}": True for step in ("convert_rgb", "resize", "center_crop", "rescale", "normalize")},
-        "size": {"height": side, "width": side} if squashes else {"shortest_edge": side},
+        "size": _named_sides(sizes.frame_of(weights.sides, side), True) if squashes else {"shortest_edge": side},
         "resample": _BILINEAR if weights.resizing.get("interpolation") == "bilinear" else _BICUBIC,
-        "crop_size": {"height": crop, "width": crop},
+        "crop_size": _named_sides(weights.sides, True),
         "rescale_factor": 1 / weights.pixels.full_scale,
         "image_mean": weights.mean,
         "image_std": weights.std,
@@ -155,6 +158,16 @@ def written(weights: Weights) -> dict[str, Any]:
         if len(weights.mean) not in (1, 3, 4):  # Only for these counts does transformers find the axis of the bands.
             config["input_data_format"] = "channels_last"
     return config
+
+
+def differences(weights: Weights) -> list[str]:
+    """Says where the processor that `written` describes cannot do as the model's view does."""
+    if weights.is_square or weights.resizing.get("squash"):
+        return []
+    return [
+        "Its processor cannot crop to a shape that is not square, so it stretches an image of another shape, which "
+        f"fastload would crop. With {option('whole', True)}, both stretch it."
+    ]
 
 
 def advice(pixels: PixelFormat) -> list[str]:

@@ -8,19 +8,20 @@ from typing import Any
 from fastload.errors import FastloadError
 from fastload.models.architecture import Tensors
 from fastload.models.timm_architecture import TimmArchitecture
-from fastload.weights import descriptions, files, layouts
+from fastload.weights import classifiers, descriptions, files, layouts
 from fastload.weights.weights import Weights
 
 
 def read(content: files.Content, path: Path, student: bool, heads: int | None) -> Weights:
     """`heads` is for a file that does not say. With `student`, the weights that learn are taken, not their average."""
     fields: dict[str, Any] = {}
+    description = json.loads(content.description or "{}")
     known: dict[str, Any] = {"heads": heads} if heads else {}
-    if content.description:
-        description = json.loads(content.description)
+    if description:
         fields = descriptions.view_fields(description, path) | descriptions.own_fields(description, path)
         if "timm" in description:
-            return Weights(TimmArchitecture(**description["timm"]), dict(content.state), **fields)
+            weights = Weights(TimmArchitecture(**description["timm"]), dict(content.state), **fields)
+            return classifiers.from_timm(weights, content.state, description, path)
         known = description["model"]
     try:
         weights = replace(layouts.from_state(content.state, path, student, **known), **fields)
@@ -33,12 +34,14 @@ def read(content: files.Content, path: Path, student: bool, heads: int | None) -
             "code. If the model is among them, save only its state dict.",
         ) from None
     weights.require_band_count(layouts.band_count(weights.tensors), path)
-    return weights
+    return classifiers.from_timm(weights, content.state, description, path)
 
 
 def write(weights: Weights, tensors: Tensors, path: Path, timm_config: dict[str, Any] | None = None) -> None:
     """Adds what bare tensors would not tell `read`. Those of a ViT are read back as one, and all others by timm."""
     unseen = layouts.settings_not_in_tensors(weights)
+    if unseen and timm_config and not weights.is_square:  # The position table is then made for timm's resizing.
+        unseen |= layouts.RESIZING_IN_TIMM
     model = {"model": unseen} if unseen else {"timm": timm_config}
     description = descriptions.view_entries(weights) | model | descriptions.own_entries(weights)
     files.write(tensors, path, json.dumps(description))

@@ -31,6 +31,11 @@ def shape_of(height: int, width: int) -> Shape:
     return height if height == width else (height, width)
 
 
+def frame_of(sides: tuple[int, int], short_side: int) -> tuple[int, int]:
+    """The height and the width that a CenterCrop of `sides` covers with the image, or stretches it to."""
+    return short_side * sides[0] // min(sides), short_side * sides[1] // min(sides)
+
+
 def as_given(shape: Shape) -> int | str:
     height, width = sides_of(shape)
     return height if height == width else f"{height}x{width}"

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from fastload.models.timm_architecture import TimmArchitecture
-from fastload.weights import descriptions, files, folders, layouts, single_files
+from fastload.weights import classifiers, descriptions, files, folders, layouts, single_files, sizes
 from fastload.weights.configs import Config, Positive, Side
 from fastload.weights.transformers_format import COMMON_KEYS
 from fastload.weights.weights import Weights
@@ -54,19 +54,22 @@ def read(path: Path, config: Config) -> Weights:
     weights.require_band_count(bands, path.parent)
     mean = view.for_each_band("mean", view.take("mean", list[FiniteFloat], weights.mean), weights.pixels)
     std = view.for_each_band("std", view.take("std", list[Positive], weights.std), weights.pixels)
-    weights = replace(weights, mean=mean, std=std, **_geometry(view, height, width))
+    weights = replace(
+        weights, mean=mean, std=std, **_geometry(view, (height, width), weights.architecture.has_fixed_size())
+    )
     view.require("hf_hub_filename", path.name, "pytorch_model.bin")
     for each in (view, config):
         each.refuse_others({*_HARMLESS, *COMMON_KEYS, *descriptions.OWN_KEYS})
-    return weights
+    return classifiers.from_timm(weights, tensors, config.values, config.origin)
 
 
-def _geometry(view: Config, height: int, width: int) -> dict[str, Any]:
+def _geometry(view: Config, sides: tuple[int, int], is_for_squares: bool) -> dict[str, Any]:
     fraction = view.take("crop_pct", Annotated[float, Field(ge=0.25, le=4)], 0.875)
     mode, interpolation = view.take("crop_mode", str, "center"), view.take("interpolation", str, "bicubic")
+    frame = _frame_in_timm(sides, fraction)
     is_matched = {
-        "input_size": height == width,
         "crop_pct": fraction <= 1,  # A larger crop is padded.
+        "input_size": sides[0] == sides[1] or (not is_for_squares and frame == sizes.frame_of(sides, min(frame))),
         "crop_mode": mode in ("center", "squash"),
         "interpolation": interpolation in ("bicubic", "bilinear"),
     }
@@ -74,17 +77,23 @@ def _geometry(view: Config, height: int, width: int) -> dict[str, Any]:
         return {"unmatched_view": view.quote(unmatched[0])}
     resizing = {"squash": mode == "squash", "interpolation": interpolation}
     return {
-        "size": width,
-        "resize": math.floor(width / fraction),
+        "size": sizes.shape_of(*sides),
+        "resize": min(frame),
         "crop_fraction": fraction,
         "resizing": resizing,
     }
+
+
+def _frame_in_timm(sides: tuple[int, int], fraction: float) -> tuple[int, int]:
+    return math.floor(sides[0] / fraction), math.floor(sides[1] / fraction)
 
 
 def write(weights: Weights, path: Path, out: Path) -> list[str]:
     """Writes a file or a folder."""
     tensors, config, notes = layouts.translate(weights, "timm")
     architecture = TimmArchitecture(**config)
+    if weights.head:
+        tensors, architecture = classifiers.to_timm(weights, tensors, architecture)
     if out.suffix in files.SUFFIXES:
         single_files.write(weights, tensors, path, architecture.model_dump())
         call = (
@@ -97,13 +106,14 @@ def write(weights: Weights, path: Path, out: Path) -> list[str]:
 
 
 def _config_of(weights: Weights, architecture: TimmArchitecture) -> dict[str, Any]:
-    arguments, size = dict(architecture.arguments), weights.image_size
-    classes, fraction = arguments.pop("num_classes"), size / weights.short_side
-    if math.floor(size / fraction) < weights.short_side:  # timm rounds down, and the quotient may fall just short.
+    arguments, sides = dict(architecture.arguments), weights.sides
+    classes, fraction = arguments.pop("num_classes"), min(sides) / weights.short_side
+    # timm rounds down, and a quotient may fall just short.
+    if _frame_in_timm(sides, fraction) != sizes.frame_of(sides, weights.short_side):
         fraction = math.nextafter(fraction, 0)
     view = {
-        "input_size": [len(weights.mean), size, size],
-        "fixed_input_size": "img_size" in arguments,
+        "input_size": [len(weights.mean), *sides],
+        "fixed_input_size": "img_size" in arguments and weights.is_square,
         "interpolation": weights.resizing.get("interpolation", "bicubic"),
         "crop_mode": "squash" if weights.resizing.get("squash") else "center",
         "crop_pct": fraction,
@@ -116,4 +126,5 @@ def _config_of(weights: Weights, architecture: TimmArchitecture) -> dict[str, An
     if "in_chans" in arguments:  # timm would take these filters for RGB ones, and replace them.
         layers = layers | {"first_conv": None}
     config = {"architecture": architecture.name, "num_classes": classes, "model_args": arguments}
+    config |= {"label_names": weights.head.classes} if weights.head else {}
     return config | {"pretrained_cfg": view | layers} | descriptions.own_entries(weights)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from fastload.weights import descriptions, folders, layouts, processors
+from fastload.weights import classifiers, descriptions, folders, layouts, processors
 from fastload.weights.configs import Config
 from fastload.weights.weights import Weights
 
@@ -30,18 +30,23 @@ def read(path: Path, whole: Config) -> Weights:
     for key, what in {"auto_map": "run a model's own code", "quantization_config": "read quantised weights"}.items():
         if key in whole:
             raise whole.refusal(key, f"fastload does not {what}. Name a plain DINOv2.")
-    weights = layouts.from_transformers(kind, config, folders.read_tensors(path), path)
+    tensors = folders.read_tensors(path)
+    weights = layouts.from_transformers(kind, config, tensors, path)
     config.refuse_others({*COMMON_KEYS, *layouts.HARMLESS_IN_TRANSFORMERS, *descriptions.OWN_KEYS})
     weights = replace(weights, **descriptions.own_fields(config.values, config.origin))
     weights.require_band_count(layouts.band_count(weights.tensors), path.parent)
     if weights.pixels.recipe_bands:  # The bands' own statistics hold if the processor's file was left behind.
         weights = replace(weights, mean=weights.pixels.mean, std=weights.pixels.std)
+    weights = classifiers.from_transformers(weights, tensors, whole.values, whole.origin)
     return replace(weights, **processors.read(path.parent, weights.pixels))
 
 
 def write(weights: Weights, path: Path, out: Path) -> list[str]:
     tensors, config, notes = layouts.translate(weights, "huggingface")
+    if weights.head:
+        tensors, config = classifiers.to_transformers(weights, tensors, config)
     config = config | descriptions.own_entries(weights)
     folders.write(path, tensors, {folders.CONFIG: config, "preprocessor_config.json": processors.written(weights)})
-    loading = f"Load it with transformers.AutoModel.from_pretrained({str(out)!r})."
-    return [loading, *processors.advice(weights.pixels), *notes]
+    kind = "AutoModelForImageClassification" if weights.head else "AutoModel"
+    loading = f"Load it with transformers.{kind}.from_pretrained({str(out)!r})."
+    return [loading, *processors.advice(weights.pixels), *processors.differences(weights), *notes]

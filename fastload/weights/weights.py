@@ -48,6 +48,10 @@ class Weights:
         return sides_of(self.size)
 
     @property
+    def is_square(self) -> bool:
+        return len(set(self.sides)) == 1
+
+    @property
     def image_size(self) -> int:
         """The longer side."""
         return max(self.sides)

@@ -6,30 +6,52 @@ import pytest
 import torch
 
 import fastload
+from fastload.beton.pixels import PixelFormat
+from fastload.inference.load_model import Model
+from fastload.models import outputs
 from fastload.models.timm_architecture import TimmArchitecture
 from fastload.weights.export import export
+from fastload.weights.onnx_graph import Interface
 from fastload.weights.weights import Weights
 from tests.conftest import DATA, require
+from tests.inference.classifiers import CLASSES, with_random_head
 from tests.runs.backbones import random_weights
 
 
-def student():
-    architecture = TimmArchitecture(name="resnet10t", arguments={"num_classes": 0})
-    return Weights(architecture, architecture.build(3).state_dict(), 28)
+def classifier_of_bands():
+    pixels = PixelFormat.of(bands=("a", "b"), element="uint16", ranges=((0, 900),) * 2, mean=(400, 300), std=(90, 70))
+    architecture = TimmArchitecture(name="test_resnet", arguments={"num_classes": 0}).for_bands(2)
+    weights = Weights(architecture, architecture.build(2).state_dict(), 32, None, pixels.mean, pixels.std, pixels)
+    return with_random_head(weights, is_multi_label=True)
+
+
+def oblong_classifier():
+    return with_random_head(random_weights(registers=1, ffn="swiglu", position_grid=3, depth=1).at_size((14, 28)))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [lambda: random_weights(registers=1, ffn="swiglu", position_grid=3), student])
-def test_onnxruntime_gives_our_features_at_any_batch_size(make, tmp_path):
-    onnxruntime, weights = require("onnxruntime"), make()
-    export(weights, "onnx", tmp_path / "m.onnx")
+@pytest.mark.parametrize("make", [oblong_classifier, classifier_of_bands])
+def test_onnxruntime_gives_our_answers_for_raw_pixels_at_any_batch_size(make, tmp_path):
+    onnxruntime, weights = require("onnxruntime"), make().seeing_whole_images()
+    export(weights, "onnx", tmp_path / "m.onnx", Interface(patches=True))
     assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
     assert fastload.__path__[0].encode() not in (tmp_path / "m.onnx").read_bytes()
-    export(weights, "timm", tmp_path / "m.safetensors")
-    session, ours = onnxruntime.InferenceSession(tmp_path / "m.onnx"), fastload.load_model(tmp_path / "m.safetensors")
-    for images in (torch.randn(1, 3, 28, 28), torch.randn(7, 3, 28, 28)):
-        [found] = session.run(["embeddings"], {"images": images.numpy()})
-        np.testing.assert_allclose(found, ours(images).detach().numpy(), atol=1e-4)
+    session, ours = onnxruntime.InferenceSession(tmp_path / "m.onnx"), Model(weights, torch.device("cpu"))
+    metadata, has_bands = session.get_modelmeta().custom_metadata_map, len(weights.mean) == 2
+    assert [json.loads(metadata[key]) for key in ("classes", "is_multi_label")] == [list(CLASSES), has_bands]
+
+    pixels = np.random.default_rng(0).integers(0, 256, (7, *weights.sides, len(weights.mean)), np.uint8)
+    if has_bands:
+        pixels = np.where(pixels == 7, np.nan, 3.0 * pixels).astype(np.float32)
+    images = torch.stack([ours.recipe(each) for each in pixels])
+    logits, (vectors, grid) = ours(images), outputs.features(ours.backbone, images)
+    expected = logits, logits.sigmoid() if has_bands else logits.softmax(1), vectors, grid
+    found = session.run(["logits", "probabilities", "embeddings", "patches"], {"pixels": pixels})
+    for theirs, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(theirs, wanted.detach(), atol=1e-4)
+    for name in ("images", "pixels"):  # A program that normalises must not get an answer.
+        with pytest.raises(Exception, match=r"pixels|data type"):
+            session.run(None, {name: images.numpy()})
 
 
 def test_an_export_names_its_step_and_an_unfinished_run(tmp_path, capfd):

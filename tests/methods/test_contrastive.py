@@ -72,7 +72,8 @@ def test_it_learns_and_its_export_computes_the_same(labelled, tmp_path):
     assert last["loss"] < 0.8 * first["loss"]
     assert fastload.evaluate(run, labelled, linear_steps=2)["knn_top1"] == pytest.approx(last["knn_top1"])
 
-    path, images = fastload.export(run, format="onnx", out=tmp_path / "model.onnx"), IMAGES[:, :, :20, :20]
+    path = fastload.export(run, format="onnx", normalised=True, out=tmp_path / "model.onnx")
+    images = IMAGES[:, :, :20, :20]
     session = require("onnxruntime").InferenceSession(path)
     theirs = session.run(None, {session.get_inputs()[0].name: images.numpy()})[0]
     torch.testing.assert_close(torch.from_numpy(theirs), fastload.load_model(run)(images), rtol=1e-3, atol=1e-4)

@@ -79,7 +79,8 @@ def test_a_student_of_that_name_is_loaded_evaluated_embedded_and_shown(run, phot
 
 @pytest.mark.slow
 def test_onnx_is_written_and_other_formats_are_refused(run, tmp_path):
-    session = require("onnxruntime").InferenceSession(fastload.export(run, format="onnx", out=tmp_path / "m.onnx"))
+    path = fastload.export(run, format="onnx", normalised=True, out=tmp_path / "m.onnx")
+    session = require("onnxruntime").InferenceSession(path)
     [found] = session.run(["embeddings"], {"images": IMAGES.numpy()})
     np.testing.assert_allclose(found, saved_module(run)(IMAGES).mean((2, 3)), atol=1e-4)
     for format in ("timm", "huggingface", "dinov2"):
