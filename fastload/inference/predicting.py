@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from fastload.errors import UsageError
-from fastload.inference import class_tables
+from fastload.inference import class_tables, mask_folders
 from fastload.inference.inputs import Inputs
 from fastload.inference.job import PredictingJob, Wanted
-from fastload.models.heads import ClassHead, Head
+from fastload.models.heads import ClassHead, Head, PixelHead
 from fastload.wording import option
 
 # A writer refuses what it cannot use of `Wanted`, and only then opens the images. It returns `predict`'s result.
 WRITERS: dict[type[Head], Callable[[PredictingJob, Callable[[], Inputs], Wanted], Any]] = {
     ClassHead: class_tables.predict,
+    PixelHead: mask_folders.predict,
 }
 
 

@@ -11,6 +11,7 @@ from fastload.methods.classify.method import Classify
 from fastload.methods.contrastive.method import Contrastive
 from fastload.methods.dinov2.method import Dinov2
 from fastload.methods.distill.method import Distill
+from fastload.methods.segment.method import Segment
 from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.config.settings import RunSettings
 from fastload.training.method import Method
@@ -21,6 +22,7 @@ BUILT_IN: dict[str, type[AdvancedMethod]] = {
     "distill": Distill,
     "contrastive": Contrastive,
     "classify": Classify,
+    "segment": Segment,
 }
 DEFAULT = "dinov2"
 

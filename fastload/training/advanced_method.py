@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from fastload.beton.mask_format import MaskFormat
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.errors import FastloadError
 from fastload.loader.augment.recipes import CenterCrop
@@ -25,6 +26,7 @@ class LabelCounts(NamedTuple):
     having: Sequence[float]
     known: Sequence[float]
     is_multi_label: bool = False
+    mask_format: MaskFormat | None = None  # Where the labels are masks, this describes them, and pixels are counted.
 
 
 class RunContext(NamedTuple):
@@ -35,7 +37,7 @@ class RunContext(NamedTuple):
     classes: Sequence[str] = ()
     data_pixels: PixelFormat | None = None  # This has all of the data's bands. None stands for RGB.
     earlier_lengths: tuple[int, ...] = ()  # The run had finished at these steps, and was then made longer.
-    label_counts: LabelCounts | None = None  # They are known only to a method that `needs_labels`.
+    label_counts: LabelCounts | None = None  # They are known only to a method that needs labels or masks.
 
 
 class RankContext(NamedTuple):
@@ -56,6 +58,7 @@ class AdvancedMethod(Method):
     after_step_changes_weights = True  # If false, the trainer saves the work of looking for such changes.
     needs_labels = False  # If true, the run leaves out the images that have no class.
     keeps_head = False  # From `build` on, this says whether the starting weights brought a head for these classes.
+    needs_masks = False  # If true, the classes are those of the data's masks, which are among each batch's fields.
     calibration_images = 0  # A method that needs labels can have `calibrate` called with at least this many.
 
     # ---- Settings

@@ -15,6 +15,7 @@ from fastload.training.advanced_method import advanced_copy
 from fastload.training.data.betons import BetonData
 from fastload.training.data.indexed import IndexedData
 from fastload.training.data.labelled import LabelledData
+from fastload.training.data.masked import MaskedData
 from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
 
@@ -49,7 +50,10 @@ def open_training_data(method: Method, names: Sequence[Name], cache: Cache) -> T
 
 
 def _for_method(method: Method, betons: DataSet) -> BetonData:
-    return LabelledData(betons) if advanced_copy(method).needs_labels else BetonData(betons)
+    advanced = advanced_copy(method)
+    if advanced.needs_masks:
+        return MaskedData(betons)
+    return LabelledData(betons) if advanced.needs_labels else BetonData(betons)
 
 
 def open_own_data(method: Method, names: Sequence[Name]) -> IndexedData | None:

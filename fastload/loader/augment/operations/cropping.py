@@ -24,7 +24,7 @@ class Cropping(Operation):
     stream: ClassVar = 0
 
 
-def _put_box(drawing: Drawing, left: Any, top: Any, width: Any, height: Any) -> None:
+def put_box(drawing: Drawing, left: Any, top: Any, width: Any, height: Any) -> None:
     crops = drawing.crops
     crops["left"], crops["top"], crops["right"], crops["bottom"] = left, top, left + width, top + height
     crops["resized_width"], crops["resized_height"] = crops["width"], crops["height"]
@@ -34,7 +34,7 @@ class Resize(Cropping):
     """The whole image, stretched to the view's size. A view without any other crop does this."""
 
     def draw(self, bits: Bits, drawing: Drawing) -> None:
-        _put_box(drawing, 0, 0, drawing.image_widths, drawing.image_heights)
+        put_box(drawing, 0, 0, drawing.image_widths, drawing.image_heights)
 
 
 class RandomResizedCrop(Cropping):
@@ -50,7 +50,7 @@ class RandomResizedCrop(Cropping):
         ranges = np.array([*self.scale, *self.ratio])
         loading.load([draw_boxes])
         draw_boxes(boxes.ctypes.data, boxes.size, ranges.ctypes.data)
-        _put_box(drawing, boxes["left"], boxes["top"], boxes["width"], boxes["height"])
+        put_box(drawing, boxes["left"], boxes["top"], boxes["width"], boxes["height"])
 
 
 @routine
@@ -86,7 +86,7 @@ class RandomCrop(Cropping):
         width, height = drawing.crops["width"], drawing.crops["height"]
         left = below_from(bits[0], drawing.image_widths - width + 1)
         top = below_from(bits[1], drawing.image_heights - height + 1)
-        _put_box(drawing, left, top, width, height)
+        put_box(drawing, left, top, width, height)
 
 
 class Placement(NamedTuple):
@@ -131,7 +131,7 @@ class CenterCrop(Cropping):
 
     def draw(self, bits: Bits, drawing: Drawing) -> None:
         crops, widths, heights = drawing.crops, drawing.image_widths, drawing.image_heights
-        _put_box(drawing, 0, 0, widths, heights)
+        put_box(drawing, 0, 0, widths, heights)
         placement = self.placement(widths, heights, crops["width"], crops["height"], (drawing.height, drawing.width))
         for name, value in placement._asdict().items():
             crops[name] = value

@@ -1,0 +1,11 @@
+# Segments things of up to about 50 pixels, from scratch. Trains on two CPU cores.
+method: segment
+epochs: 16
+min_steps: 1000
+batch_size: 16
+model: convnet
+convnet: {widths: [48, 96, 128, 128], outputs: 128}
+decoder: {widths: [8, 24, 48, 96]}
+crops: {size: 64, scale: [0.8, 1.25], ratio: [0.9, 1.1]}
+optim: {name: muon, peak_lr: 0.005}
+compute: {sharding: none}  # half a million weights are not worth gathering

@@ -1,0 +1,1 @@
+"""Learning to name the class of every pixel."""
