@@ -59,6 +59,7 @@ class Survey(NamedTuple):
 def preset_for(options: ConfigOptions, own: Mapping[str, Any], survey: Survey) -> dict[str, Any]:
     is_small, batch_size = survey.short_side <= _SMALL_SIDE, 16 if options.use_gpus else 4
     largest = _LARGEST_WINDOW if options.use_gpus else _LARGEST_WINDOW_ON_CPUS
+    values: dict[str, Any]
     if own.get("init") or not (own.get("model") or (is_small and "adapt" not in own)):
         name = "the defaults for fine-tuning" + ("" if own.get("init") else f", with {option('init', RELEASED)}")
         weights = reader.read_once(str(own.get("init") or RELEASED)).as_trained()
