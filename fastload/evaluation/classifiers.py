@@ -1,25 +1,97 @@
 """Judging a classifier from its backbone's vectors. The logits of all queries and classes never exist at once."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import closing, nullcontext
 from itertools import chain
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
-from fastload.evaluation import measures
-from fastload.evaluation.features import Watcher, from_all_ranks, joined, own_part, rank_and_world_size
-from fastload.evaluation.judgement import MOST_MISTAKES, Confusion, Judgement, Mistake, NotFinite
-from fastload.evaluation.queries import MatchedClasses, Queries
+from fastload.errors import UsageError
+from fastload.evaluation import feature_maps, measures
+from fastload.evaluation.features import (
+    Chosen,
+    Watcher,
+    batches_for,
+    from_all_ranks,
+    joined,
+    own_part,
+    rank_and_world_size,
+    raw_vectors,
+)
+from fastload.evaluation.judgement import Confusion, Judge, Judgement, Mistake, NotFinite, OnlyOnce
+from fastload.evaluation.queries import MatchedClasses, Queries, class_names, match_classes
+from fastload.loader.augment.recipes import CenterCrop
+from fastload.loader.io.image_set import ImageSet
+from fastload.loader.pipeline.requests import Request
 from fastload.models.heads import ClassHead, Classifier, Predictor
+from fastload.runs.preview import display_for
+from fastload.wording import option
 
+_MOST_MISTAKES, _PICTURE_SIDE = 24, 150
 _LOGITS_AT_ONCE = 1 << 22
 
 
+def has_classes(chosen: Chosen) -> bool:
+    """Whether one of the images is known to have some class."""
+    images, indices = chosen
+    if images.is_multi_label:
+        return bool(images.labels(indices).max(initial=0))
+    return bool(images.class_count and (images.labels(indices) >= 0).any())
+
+
+def require_labels_like(images: ImageSet, is_multi_label: bool, model: object) -> None:
+    if not (images.class_count or images.is_multi_label):
+        raise UsageError(
+            f"{images.data} has no class labels. Convert class folders, or pass {option('labels')} to convert."
+        )
+    if images.is_multi_label != is_multi_label:
+        ours, theirs = ("one class", "several classes")[:: 1 if images.is_multi_label else -1]
+        raise UsageError(
+            f"{model} gives an image {ours}, and {images.data} gives it {theirs}. Name data whose labels were "
+            "converted as those for training were."
+        )
+
+
+class ClassJudge(Judge):
+    def __init__(self, head: ClassHead, chosen: Chosen, view: CenterCrop, model: object) -> None:
+        images = chosen.images
+        require_labels_like(images, head.is_multi_label, model)
+        self.key, self._view = "map" if head.is_multi_label else "top1", view
+        if not has_classes(chosen):
+            raise UsageError(f"None of the queries in {images.data} has a class. Name data with more labels.")
+        self.queries = Queries(chosen.labelled())
+        self._classes = match_classes(class_names(images), head.classes, images.data, model)
+        self._frozen_vectors: Tensor | None = None
+
+    def judge(
+        self, predictors: Sequence[Predictor], watch: Watcher, decoder: str = "auto", frozen: OnlyOnce | None = None
+    ) -> Judgement:
+        vectors = self._frozen_vectors
+        if vectors is None:
+            with (frozen or nullcontext)():
+                backbones = [predictor.backbone for predictor in predictors]
+                vectors = raw_vectors(backbones, self.queries.chosen, self._view, decoder, watch)
+            self._frozen_vectors = vectors if frozen else None
+        return judge_vectors(predictors[0], vectors, self.queries, self._classes, watch)
+
+    def pictures(
+        self, predictor: Predictor, judgement: Judgement, decoder: str, rgb_bands: Sequence[str]
+    ) -> list[Image.Image]:
+        images, indices = self.queries.images, self.queries.indices[[place for place, _ in judgement.mistakes]]
+        if not len(indices):
+            return []
+        with closing(batches_for(predictor, images, self._view, len(indices), [Request(0, indices)], decoder)) as each:
+            crops = next(each).images
+        return feature_maps.photos(crops, display_for(images.pixels, self._view, rgb_bands), _PICTURE_SIDE)
+
+
 @torch.no_grad()
-def judge(
+def judge_vectors(
     predictor: Predictor, vectors: Tensor, queries: Queries, classes: MatchedClasses, watch: Watcher
 ) -> Judgement:
     """`vectors` are those of this rank's part of the queries. All ranks must call this, and they get the same."""
@@ -27,7 +99,7 @@ def judge(
     assert isinstance(head, ClassHead) and isinstance(layer, Classifier)
     weight, bias = layer.float().as_linear()
     if not all(from_all_ranks(all(bool(each.isfinite().all()) for each in (vectors, weight, bias)))):
-        raise NotFinite
+        raise NotFinite("The model's logits are not finite.")
     if head.is_multi_label:
         return _several_classes(vectors, weight, bias, queries, classes, watch)
     return _one_class(vectors, weight, bias, queries, classes)
@@ -54,7 +126,7 @@ def _one_class(vectors: Tensor, weight: Tensor, bias: Tensor, queries: Queries, 
     wrong = np.flatnonzero(~is_right & (classes.model_numbers[truths] >= 0))
     mistakes = [
         Mistake(at, f"labelled {names[truths[at]]}, taken for {names[given[at]]} ({np.exp(log_probabilities[at]):.0%})")
-        for at in wrong[np.argsort(-log_probabilities[wrong], kind="stable")[:MOST_MISTAKES]].tolist()
+        for at in wrong[np.argsort(-log_probabilities[wrong], kind="stable")[:_MOST_MISTAKES]].tolist()
     ]
     cells, counts = np.unique(truths * len(names) + given, return_counts=True)
     return Judgement(
@@ -106,7 +178,9 @@ def _surest_mistakes(
     ]
     margins, numbers = (joined(torch.cat(column)) for column in zip(*pieces, strict=True))
     mistakes = []
-    for place in margins.argsort(descending=True, stable=True)[: min(MOST_MISTAKES, int((margins > 0).sum()))].tolist():
+    for place in margins.argsort(descending=True, stable=True)[
+        : min(_MOST_MISTAKES, int((margins > 0).sum()))
+    ].tolist():
         number, sureness = int(numbers[place]), float(margins[place].sigmoid())
         name = classes.names[number]
         if queries.labels[place, number]:

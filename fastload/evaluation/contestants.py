@@ -8,7 +8,8 @@ from fastload.beton.pixels import PixelFormat
 from fastload.data.data_set import DataSet
 from fastload.errors import UsageError
 from fastload.evaluation.features import Chosen
-from fastload.evaluation.judges import Judge, judge_for
+from fastload.evaluation.judgement import Judge
+from fastload.evaluation.judges import judge_for
 from fastload.evaluation.splitting import has_any_of
 from fastload.models import bands
 from fastload.weights import sizes
@@ -41,6 +42,10 @@ def contestants_for(
             images.pixels.require_fit_for(weights.pixels, name, images.data)
         if weights.head:
             _require_unseen(name, weights, data)
+            if data.parts[0].path.name.startswith("train"):  # A copy that was converted anew cannot be recognised.
+                notes.append(
+                    "The queries are of a train split. If the model has learnt them, its figures are too good."
+                )
         if _was_chosen_on(name, weights, data):
             notes.append(
                 f"Step {weights.step:,} was chosen as the run's best on this same split, so its figures are a "

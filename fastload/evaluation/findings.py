@@ -24,12 +24,12 @@ def findings(judgement: Judgement, queries: Queries, pictures: Sequence[Image.Im
 
 
 def _classes(judgement: Judgement, step: int) -> str:
-    figures = sorted(judgement.figures.items(), key=lambda named: named[1].value)
+    figures, rows = sorted(judgement.per_class.items(), key=lambda numbered: numbered[1].value), ""
     which = "Each class" if len(figures) <= _MOST_CLASSES else f"The worst of {counted(len(figures), 'class')}"
-    rows = "".join(
-        f"<tr><th>{as_text(name)}<td>{figure.images:,}<td>{with_interval(figure.value, *figure.interval)}"
-        for name, figure in figures[:_MOST_CLASSES]
-    )
+    for number, figure in figures[:_MOST_CLASSES]:
+        swatch = f' <span style="color:rgb{judgement.colours[number]}">■</span>' if judgement.colours else ""
+        name, value = as_text(judgement.classes.names[number]), with_interval(figure.value, *figure.interval)
+        rows += f"<tr><th>{name}{swatch}<td>{figure.images:,}<td>{value}"
     heading = f"<tr><th>class<th>images<th>{_OF_A_CLASS[judgement.key]}"
     return f"<h2>{which}, at step {step:,}</h2><table class=classes>{heading}{rows}</table>"
 
@@ -80,7 +80,10 @@ def _mistakes(judgement: Judgement, queries: Queries, pictures: Sequence[Image.I
             "</figcaption></figure>"
         )
     if judgement.key == "miou":
-        title, explanation = "Masks", "Each has the image, its true mask, and the model's, from the worst to the best."
+        title, explanation = (
+            "Masks",
+            "Each has the image, its true mask, and the model's, from the worst to the best. Ignored pixels are white.",
+        )
     else:
-        title, explanation = "The most confident mistakes", "Many of these are often wrong labels."
+        title, explanation = "The most confident mistakes", "These are often wrong labels."
     return f"<h2>{title}</h2><p>{explanation}</p><div class=mistakes>{figures}</div>" if figures else ""

@@ -1,21 +1,27 @@
-"""What comes of asking a model with a head about some queries."""
+"""Asking a model with a head about some queries, in a run or in `fastload eval`, and what comes of it."""
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
+from fastload.errors import FastloadError
+from fastload.evaluation.features import Watcher
 from fastload.evaluation.measures import ClassFigure
-from fastload.evaluation.queries import MatchedClasses
+from fastload.evaluation.queries import MatchedClasses, Queries
+from fastload.models.heads import Predictor
 from fastload.runs.answers import Answers
 from fastload.wording import counted, examples
 
-MOST_MISTAKES = 24
+OnlyOnce = Callable[[], AbstractContextManager[None]]
 
 
-class NotFinite(Exception):
-    """The model's outputs are not all finite. All ranks raise this together."""
+class NotFinite(FastloadError):
+    """The model's outputs are not all finite. From a judge, all ranks raise this together."""
 
 
 class Mistake(NamedTuple):
@@ -41,6 +47,7 @@ class Judgement:
     mistakes: list[Mistake]  # The worst comes first.
     confusion: Confusion | None = None
     further: dict[str, Answers] = field(default_factory=dict)
+    colours: Sequence[tuple[int, int, int]] = ()  # In a mask, each class is drawn in its own.
 
     def results(self) -> dict[str, Any]:
         """What a line of the metrics and `eval --json` both have."""
@@ -78,3 +85,23 @@ class Judgement:
                 f"No query has {examples(names, 5)}, so the figures leave out {counted(len(names), 'class')}."
             )
         return remarks
+
+
+class Judge:
+    key: str  # This names its measure.
+    queries: Queries
+
+    def judge(
+        self, predictors: Sequence[Predictor], watch: Watcher, decoder: str = "auto", frozen: OnlyOnce | None = None
+    ) -> Judgement:
+        """`predictors` are copies of one model, each on its own device. All ranks must call this, and get the same.
+
+        With `frozen`, the backbone is the same in every call, and what is computed only once runs inside it.
+        """
+        raise NotImplementedError
+
+    def pictures(
+        self, predictor: Predictor, judgement: Judgement, decoder: str, rgb_bands: Sequence[str]
+    ) -> list[Image.Image]:
+        """One for each of the mistakes. A rank may call this alone."""
+        raise NotImplementedError

@@ -19,7 +19,7 @@ from fastload.wording import examples
 
 class Queries:
     def __init__(self, chosen: Chosen) -> None:
-        """Every one of the images must have a label."""
+        """Every one of the images must have a label or a mask."""
         self.chosen = chosen
         self.images, self.indices = chosen
         self.name = f"{self.images.data.fingerprint[:8]}-{zlib.crc32(self.indices.astype('<i8').tobytes()):08x}"

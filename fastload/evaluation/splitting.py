@@ -1,15 +1,16 @@
 """Which images vote and which are asked about. Where the data has no validation split, a fraction is held out."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from functools import lru_cache
 from itertools import compress
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fastload.beton.reader import Beton
-from fastload.converters.source import Item
-from fastload.converters.write.splits import HoldOut, stored_group
+from fastload.converters.write.splits import HoldOut
 from fastload.data.data_set import DataSet
 from fastload.data.finding import SPLITS, open_bank_and_queries, open_data, open_split, validation_beside
+from fastload.data.groups import stored_groups
 from fastload.errors import FastloadError
 from fastload.evaluation.features import Chosen, choose
 from fastload.loader.io.image_set import ImageSet
@@ -76,8 +77,8 @@ def thinned(train: Chosen, most: int | None) -> Chosen:
 def _held_out(images: ImageSet) -> tuple[Chosen, Chosen]:
     """The fraction is that which `convert --val-fraction` would take, so a group stays whole."""
     data, candidates = images.data, choose(images, _MOST_CANDIDATES).labelled().indices
-    items = [_as_converted(*data.find(index), index) for index in candidates.tolist()]
-    has_groups, keys = any(item.group for item in items), [item.group or item.name for item in items]
+    groups, keys = zip(*_groups_and_keys(data, candidates), strict=True) if len(candidates) else ((), ())
+    has_groups = any(groups)
     rule = HoldOut(_HELD_OUT_FRACTION)
     is_held_out = np.array(list(map(rule.takes, keys)), bool)
     if flaw := rule.flaw(set(compress(keys, ~is_held_out)), set(compress(keys, is_held_out))):
@@ -95,7 +96,10 @@ def _held_out(images: ImageSet) -> tuple[Chosen, Chosen]:
     return Chosen(images, others), Chosen(images, queries)
 
 
-def _as_converted(beton: Beton, place: int, index: int) -> Item:
-    """FFCV's files store no paths, so their samples are named by their numbers."""
-    name = beton.source(place) or str(index)
-    return Item(name, None, 0, group=stored_group(beton, place, name))
+def _groups_and_keys(data: DataSet, indices: NDArray[np.int64]) -> Iterator[tuple[str | None, str]]:
+    """The key decides a sample's side. FFCV's files store no paths, so their samples are named by their numbers."""
+    groups_in = lru_cache(1)(stored_groups)  # The indices rise, so each beton comes up once.
+    for index in indices.tolist():
+        beton, place = data.find(index)
+        group = groups_in(beton)[place]
+        yield group, group or beton.source(place) or str(index)

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastload.errors import FastloadError
+from fastload.evaluation.judgement import NotFinite
 from fastload.evaluation.whole_images import WholeImage, resized_rows, source_rows
 from fastload.models.heads import PixelHead, Predictor
 
@@ -88,7 +88,7 @@ def _blended_strips(
                 sums[..., each].addcmul_(own, down[:, None] * across)
         final = sums[:, : next_top - top, :width]
         if not final.sum().isfinite():
-            raise FastloadError("The model's logits are not finite. Use an earlier checkpoint, or train it again.")
+            raise NotFinite("The model's logits are not finite. Use an earlier checkpoint, or train it again.")
         yield final
         sums = F.pad(sums[:, next_top - top :], (0, 0, 0, next_top - top))
 

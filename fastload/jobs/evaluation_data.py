@@ -3,15 +3,17 @@
 from fastload.data.data_set import DataSet
 from fastload.data.finding import is_there, open_bank_and_queries, open_data, validation_beside
 from fastload.errors import FastloadError, UsageError
+from fastload.evaluation.classifiers import has_classes, require_labels_like
 from fastload.evaluation.features import choose
-from fastload.evaluation.judges import require_labels_like
 from fastload.evaluation.queries import class_names, match_classes
+from fastload.evaluation.segmenters import has_masks, require_masks
 from fastload.evaluation.splitting import first_parts, has_any_of, open_queries
 from fastload.storage.cache import Cache
 from fastload.storage.urls import Location
 from fastload.training.config.settings import RunSettings
-from fastload.training.data.betons import images_of
+from fastload.training.data.betons import BetonData, images_of
 from fastload.training.data.labelled import LabelledData
+from fastload.training.data.masked import MaskedData
 from fastload.training.data.opening import EvaluationData
 from fastload.training.data.training_data import TrainingData
 from fastload.wording import option
@@ -21,7 +23,7 @@ def find_evaluation_data(
     data: TrainingData, named: Location | None, settings: RunSettings, cache: Cache
 ) -> EvaluationData | None:
     """By default, it is the validation splits of the training data."""
-    if named is not None and isinstance(data, LabelledData):
+    if named is not None and isinstance(data, LabelledData | MaskedData):
         found = EvaluationData(_named_queries(data, named, cache))
     elif named is not None:
         found = _open_named(data, named, cache)
@@ -31,7 +33,7 @@ def find_evaluation_data(
         if not splits:
             return None
         found = EvaluationData(DataSet(splits))
-    if isinstance(data, LabelledData):
+    if isinstance(data, LabelledData | MaskedData):
         return found if _suits_a_head(found.queries, data, settings, is_named=named is not None) else None
     bank = data.betons if found.bank is None else found.bank
     assert bank is not None
@@ -53,7 +55,7 @@ def find_evaluation_data(
     return found
 
 
-def _named_queries(data: LabelledData, named: Location, cache: Cache) -> DataSet:
+def _named_queries(data: BetonData, named: Location, cache: Cache) -> DataSet:
     """A head needs no bank, so data without a val or test split can serve as a whole."""
     queries = open_queries(named, cache)
     if has_any_of(queries, first_parts(data.betons)):
@@ -64,15 +66,19 @@ def _named_queries(data: LabelledData, named: Location, cache: Cache) -> DataSet
     return queries
 
 
-def _suits_a_head(queries: DataSet, data: LabelledData, settings: RunSettings, is_named: bool) -> bool:
+def _suits_a_head(queries: DataSet, data: BetonData, settings: RunSettings, is_named: bool) -> bool:
     """A split without labels, as a competition's test split is, is passed over unless the user named it."""
-    images = images_of(queries, settings)
-    if not (is_named or images.class_count or images.is_multi_label):
+    images, is_segmenter = images_of(queries, settings), isinstance(data, MaskedData)
+    if not (is_named or (has_masks(images) if is_segmenter else has_classes(choose(images, settings.eval.queries)))):
         return False
-    require_labels_like(images, data.images.is_multi_label, "This run's model")
+    if is_segmenter:
+        classes = list(require_masks(images).classes)
+    else:
+        require_labels_like(images, data.images.is_multi_label, "This run's model")
+        classes = class_names(images)
     images.pixels.require_fit_for(data.pixels.only(settings.chosen_bands), "This run's model", queries)
-    match_classes(class_names(images), data.classes, queries, "this run's model")
-    return is_named or len(choose(images, settings.eval.queries).labelled().indices) > 0
+    match_classes(classes, data.classes, queries, "this run's model")
+    return True
 
 
 def _open_named(data: TrainingData, named: Location, cache: Cache) -> EvaluationData:

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from fastload.evaluation.features import Watcher
-from fastload.evaluation.judges import OnlyOnce
+from fastload.evaluation.judgement import OnlyOnce
 from fastload.runs.metrics import Line
 from fastload.training.budget.time_budget import TimeBudget
 from fastload.training.monitoring.watching import Stopped, watching

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from fastload.evaluation.features import Watcher, choose, tuned_for_inference
 from fastload.evaluation.findings import findings
-from fastload.evaluation.judgement import Judgement, NotFinite
-from fastload.evaluation.judges import OnlyOnce, judge_for
+from fastload.evaluation.judgement import Judgement, NotFinite, OnlyOnce
+from fastload.evaluation.judges import judge_for
 from fastload.models.heads import Head
 from fastload.runs import verdict
 from fastload.runs.answers import MEASURES, Answers, with_interval
@@ -20,7 +20,7 @@ from fastload.wording import option, worded
 
 _FURTHER_MEASURES = {"top5": "top-5", "balanced_top1": "balanced"}
 _UNJUDGED = (
-    "There is no labelled val or test split, so nothing judges this run, and it will stand for its last step. Convert "
+    "No val or test split has labels, so nothing judges this run, and it will stand for its last step. Convert "
     f"with a val/ folder or with {option('val_fraction', 0.1)}, or name other labelled images as {option('eval_data')}."
 )
 _NOTHING_LEARNT = (

@@ -9,7 +9,7 @@ from torch import nn
 
 from fastload.evaluation import feature_maps
 from fastload.evaluation.features import Features, Watcher, choose, extract, tuned_for_inference
-from fastload.evaluation.judges import OnlyOnce
+from fastload.evaluation.judgement import OnlyOnce
 from fastload.evaluation.knn import KnnAnswers, effective_rank, knn_answers
 from fastload.evaluation.queries import Queries
 from fastload.loader.augment.recipes import CenterCrop
