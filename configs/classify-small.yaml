@@ -1,6 +1,6 @@
 # Classifies images of about 28 to 32 pixels, such as Fashion-MNIST and CIFAR, from scratch. Trains on two CPU cores.
 method: classify
-epochs: 12
+epochs: 10
 min_steps: 300
 batch_size: 128
 model: convnet

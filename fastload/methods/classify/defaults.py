@@ -35,6 +35,8 @@ def preset_for(options: ConfigOptions, own: Mapping[str, Any], is_multi_label: b
         name = "the defaults for fine-tuning" + ("" if own.get("init") else f", with {option('init', RELEASED)}")
         values = _fine_tuning(options, own.get("adapt"), mixing) | {"init": RELEASED}
     options.tell(f"No preset was named, so using {name}.")
+    if own.get("adapt") == "head":  # Its steps cost so little that few images may all be in each.
+        return values | {"batch_size": min(values["batch_size"], options.samples)}
     return values | {"batch_size": options.fitting_batch(values["batch_size"])}
 
 
