@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fastload.models.vit import ViTSettings
+from fastload.methods.supervised import fine_tuning
+from fastload.methods.supervised.fine_tuning import RELEASED
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions, merged
 from fastload.weights.weights import Weights
 from fastload.wording import option
 
-RELEASED = "facebook/dinov2-small"
 _MANY_IMAGES = 100_000  # With fewer, mixing slows a pretrained model's learning more than it steadies it.
 _MIXING = {"crops": {"mixup": 0.2, "cutmix": 1.0}}
 _FROM_SCRATCH = {
@@ -51,17 +51,5 @@ def _fine_tuning(options: ConfigOptions, adapt: object, mixing: dict[str, Any]) 
 def for_weights(weights: Weights, adapt: str) -> dict[str, Any]:
     if adapt == "head":  # A step is one small product, for which nothing is worth gathering, compiling or averaging.
         compute = {"sharding": "none", "compile": False, "cuda_graphs": False}
-        return {"average": False, "compute": compute, "optim": _rates("adamw", _HEAD_LR)}
-    trained_with = (weights.run_settings or {}).get("optim", {}).get("name")
-    if adapt == "lora":
-        rates = _rates("adamw", 3e-4)
-    elif isinstance(weights.architecture, ViTSettings) or weights.architecture.has_fixed_size():
-        # Strong features need gentle steps (arXiv 2212.06138), and a transformer's more so than a ConvNet's.
-        rates = _rates("muon", 5e-4, 0.8) if trained_with == "muon" else _rates("adamw", 5e-5, 0.8)
-    else:
-        rates = _rates("muon", 2e-3) if trained_with == "muon" else _rates("adamw", 5e-4, 0.9)
-    return {"optim": rates | {"head_lr": _HEAD_LR, "freeze_backbone": 0.1, "clip_grad": 1.0}}
-
-
-def _rates(optimizer: str, peak: float, layerwise_decay: float = 1.0) -> dict[str, Any]:
-    return {"name": optimizer, "peak_lr": peak, "layerwise_decay": layerwise_decay, "weight_decay": [0.05, 0.05]}
+        return {"average": False, "compute": compute, "optim": fine_tuning.rates("adamw", _HEAD_LR)}
+    return {"optim": fine_tuning.optim_for(weights, adapt, _HEAD_LR)}

@@ -13,9 +13,11 @@ from fastload.errors import UsageError
 from fastload.loader.augment.recipes import Recipe
 from fastload.loader.io.image_set import ImageSet
 from fastload.loader.order.shuffle import Order, PagedOrder, RandomOrder
+from fastload.runs.checkpoints import Checkpoint
 from fastload.training.advanced_method import LabelCounts
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.betons import BetonData
+from fastload.training.data.training_data import ResumedData
 from fastload.wording import counted, option
 
 _LABELS_AT_ONCE = 1 << 16
@@ -50,6 +52,15 @@ class LabelledData(BetonData):
         _require_classes(data.images)
         return data
 
+    def resumed(self, checkpoint: Checkpoint, adds_new_data: bool) -> ResumedData:
+        resumed = super().resumed(checkpoint, adds_new_data)
+        if adds_new_data and (gained := len(self.betons.classes) - len(checkpoint.metadata["classes"])) > 0:
+            raise UsageError(
+                f"{self} has gained {counted(gained, 'class')}, which the run's head does not have. Start a new run "
+                f"with {option('out')}, from this one's weights: {option('init', checkpoint.path.parent.parent)}."
+            )
+        return resumed
+
     @property
     def classes(self) -> list[str]:
         return self.betons.classes or numbered(self.images.class_count - 1)
@@ -73,7 +84,7 @@ class LabelledData(BetonData):
         yield from super().describe(recipe, drawn)
         counts = self.label_counts.having
         fewest, most = round(min(filter(None, counts), default=0)), round(max(counts))
-        sizes = counted(most, "image") if fewest == most else f"{fewest:,} to {most:,} images"
+        sizes = ("" if fewest == most else f"{fewest:,} to ") + counted(most, "image")
         several = ", and an image may have several" if self.label_counts.is_multi_label else ""
         yield "labels", f"{counted(len(counts), 'class')} of {sizes} each{several}"
         if left_out := len(self.betons) - len(self):
