@@ -47,7 +47,8 @@ Config = Annotated[
 ]
 BatchSize = Annotated[int | None, Option("Samples per step, over all ranks.", "GLOBAL", setting="batch_size")]
 CropSize = Annotated[
-    int | None, Option("The side of the crops. Smaller crops keep their proportion.", "PX", lowest=1, highest=4096)
+    int | str | tuple[int, int] | None,
+    Option("The crops' side, or their height and width as 224x448. Smaller crops keep their proportion.", "PX"),
 ]
 Optimizer = Annotated[
     str | None, Option("adamw, muon or sgd. Default: the preset's, or adamw.", "NAME", setting="optim.name")
@@ -231,6 +232,7 @@ def _arguments(given: Mapping[str, Any]) -> "Arguments":
     from fastload.storage.cache import Cache
     from fastload.storage.urls import location_of
     from fastload.training.config import config_files
+    from fastload.weights import sizes
 
     data, config, out, mirror = (given.get(name) for name in ("data", "config", "out", "mirror"))
     eval_data, stop_after = given.get("eval_data"), given.get("stop_after")
@@ -248,7 +250,7 @@ def _arguments(given: Mapping[str, Any]) -> "Arguments":
         method=given["method"],
         config=None if config is None else os.fspath(config),
         changes=config_files.with_flags(config_files.nested((given["set"] or {}).items()), flags),
-        size=given["size"] and int(given["size"]),
+        size=None if given["size"] is None else sizes.parsed(given["size"]),
         out=None if out is None else Path(out),
         cache=Cache(given.get("cache"), given.get("cache_gb")),
         mirror=location_of(mirror) if mirror else None,

@@ -11,6 +11,7 @@ from fastload.cluster.launcher import Launch
 from fastload.errors import FastloadError, UsageError
 from fastload.jobs import crop_size
 from fastload.loader.augment.recipes import Recipe
+from fastload.loader.augment.views import Shape
 from fastload.methods import registry
 from fastload.runs import checkpoints, mirror
 from fastload.storage.cache import Cache
@@ -44,7 +45,7 @@ class Arguments:
     extend: bool = False
     profile: bool = False
     add_new_data: bool = False
-    size: int | None = None  # Which setting this stands for is known only with the method.
+    size: Shape | None = None  # Which setting this stands for is known only with the method.
     started_at: float = field(default_factory=monotonic)  # A time budget counts from this time.
 
 

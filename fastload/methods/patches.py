@@ -3,6 +3,7 @@
 from fastload.errors import UsageError
 from fastload.loader.augment.views import Shape, scaled, sides_of
 from fastload.training.config.settings import RunSettings
+from fastload.weights.sizes import as_given
 from fastload.wording import option
 
 
@@ -13,12 +14,10 @@ def is_whole(size: Shape, patch: int) -> bool:
 def require_whole_patches(model: str, patch: int, size: Shape, settings: RunSettings) -> None:
     """Checks `size`, which is that of `crop_size_key`, and the schedule's sizes. It names the nearest that works."""
     if not is_whole(size, patch):
-        nearest = scaled(size, 1, patch)
-        if isinstance(nearest, int):
-            fix = option("size", nearest)
-        else:
-            fix = option("set", {settings.crop_size_key: list(nearest)})
-        raise UsageError(f"{model} has patches of {patch} px, so it cannot take {size} px. The nearest is {fix}.")
+        raise UsageError(
+            f"{model} has patches of {patch} px, so it cannot take {as_given(size)} px. The nearest is "
+            f"{option('size', as_given(scaled(size, 1, patch)))}."
+        )
     for _, side in settings.size_schedule:
         if side % patch:
             raise UsageError(

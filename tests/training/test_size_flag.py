@@ -41,7 +41,7 @@ def resolved(photos, tmp_path):
         ("small-vit", 56, {}, 28, 56),
         ("vits16", 112, {}, 48, None),
         ("vits16", 98, {"model.patch_size": 14}, 42, None),
-        ("tiny", 48, {}, 24, None),
+        ("tiny", (32, 48), {}, 24, None),
         ("small-vit", 56, {"crops.local_size": 7, "eval.resize": 60}, 7, 60),
     ],
 )
@@ -71,10 +71,11 @@ def test_a_size_that_cannot_count_is_refused(resolved, arguments, message):
         resolved(30, **arguments)
 
 
+@pytest.mark.slow
 def test_the_same_size_resumes_and_another_is_refused(photos, tmp_path):
     options = {"method": Own(), "out": tmp_path, "set": {"steps": 2, "batch_size": 4}}
     fastload.train(photos, size=12, stop_after=1, **options)
     with pytest.raises(UsageError, match=r"crops\.size: was 12, is now 16"):
         fastload.train(photos, size=16, **options)
-    fastload.train(photos, size=12, **options)
+    fastload.train(photos, size="12", **options)
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["crops"]["size"] == 12

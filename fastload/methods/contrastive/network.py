@@ -52,11 +52,13 @@ class Network(nn.Module):
 
 
 def _size_that_works(crops: Crops, patch: int) -> str:
-    """Words the nearest size whose shrunk crops are whole patches too. It is empty if the size is not at fault."""
+    """Words the nearest square whose shrunk crops are whole patches too. It is empty where that is no fix."""
     own = crops.largest_size
     sizes = [size for size in range(patch, 4 * own, patch) if patches.is_whole(scaled(size, crops.shrink, 1), patch)]
     nearest = min(sizes, key=lambda size: abs(size - own), default=own)
-    return "" if nearest == own else f"With crops.shrink of {crops.shrink}, the nearest is {option('size', nearest)}."
+    if nearest == own or not isinstance(crops.size, int):
+        return ""
+    return f"With crops.shrink of {crops.shrink}, the nearest is {option('size', nearest)}."
 
 
 def architecture_for(settings: ContrastiveSettings) -> Architecture:

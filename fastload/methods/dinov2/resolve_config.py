@@ -54,7 +54,7 @@ def _settings(
         # Without local crops, their earlier size need not suit the patches.
         trial = settings_from(Dinov2Settings, preset, own, {"crops": {"local_crops": 0}})
         earlier = config_files.given_crop_size(merged(preset, file)) or MultiCrop().largest_size
-        local_size = scaled(trial.crops.local_size, options.size / earlier, trial.model.patch_size)
+        local_size = scaled(trial.crops.local_size, trial.crops.largest_size / earlier, trial.model.patch_size)
         own = merged(own, {"crops": {"local_size": local_size}})
     return settings_from(Dinov2Settings, preset, own)
 

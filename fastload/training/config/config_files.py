@@ -18,6 +18,7 @@ from fastload.errors import UsageError, suggestion
 from fastload.files import NotUnicodeError, decoded
 from fastload.loader.augment import resolving
 from fastload.loader.augment.recipes import Recipe
+from fastload.loader.augment.views import Shape
 from fastload.training.config.settings import RunSettings
 from fastload.training.optim.settings import usual_momentum
 from fastload.weights.weights import Weights
@@ -66,7 +67,7 @@ class ConfigOptions(NamedTuple):
     world_size: int
     use_gpus: bool
     tell: Callable[..., None]
-    size: int | None = None  # This is --size, which `changes` hold too. A method lets its other crops follow it.
+    size: Shape | None = None  # This is --size, which `changes` hold too. A method lets its other crops follow it.
 
     @property
     def has_small_images(self) -> bool:
