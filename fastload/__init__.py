@@ -7,7 +7,20 @@ from fastload.errors import FastloadError
 
 if TYPE_CHECKING:
     from fastload import ops
-    from fastload.api import bench, convert, doctor, embed, evaluate, export, inspect, predict, show, similar, train
+    from fastload.api import (
+        bench,
+        compare,
+        convert,
+        doctor,
+        embed,
+        evaluate,
+        export,
+        inspect,
+        predict,
+        show,
+        similar,
+        train,
+    )
     from fastload.beton.reader import Beton
     from fastload.cluster.launcher import launch
     from fastload.data.mixture import Mixture
@@ -36,6 +49,7 @@ __all__ = [
     "View",
     "Views",
     "bench",
+    "compare",
     "convert",
     "doctor",
     "embed",

@@ -3,6 +3,7 @@
 A command imports what it needs only when it runs, so that `fastload --help` is quick.
 """
 
+from fastload.api.comparing import compare
 from fastload.api.converting import convert
 from fastload.api.inspecting import bench, inspect
 from fastload.api.training import doctor, train
@@ -10,6 +11,7 @@ from fastload.api.using import embed, evaluate, export, predict, show, similar
 
 __all__ = [
     "bench",
+    "compare",
     "convert",
     "doctor",
     "embed",

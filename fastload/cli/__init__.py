@@ -23,6 +23,7 @@ _COMMANDS: dict[str, Callable[..., object]] = {
     "train": api.train,
     "doctor": api.doctor,
     "eval": api.evaluate,
+    "compare": api.compare,
     "predict": api.predict,
     "embed": api.embed,
     "similar": api.similar,

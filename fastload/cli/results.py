@@ -149,9 +149,17 @@ def _require_measurements(report: Result) -> None:
         raise Exit(1)
 
 
+def _comparison_lines(summary: Result, given: Given) -> Iterator[str]:
+    from fastload.runs.comparing.table import terminal_lines
+
+    yield from terminal_lines(summary)
+    yield from ["", f"The page is {given['out']}."] if given["out"] else []
+
+
 PRINTERS = {
     "inspect": Printer(_inspect_lines, _require_intact),
     "bench": Printer(_bench_lines),
     "doctor": Printer(_doctor_lines, _require_measurements),
     "eval": Printer(evaluation_lines),
+    "compare": Printer(_comparison_lines),
 }
