@@ -13,7 +13,8 @@ from fastload.weights.export import export
 from tests import rasters
 from tests.commands import FASTLOAD, finished, free_address, settings, started
 from tests.conftest import require
-from tests.pictures import write_tree
+from tests.inference.classifiers import with_random_head
+from tests.pictures import picture, write_tree
 from tests.runs.backbones import random_weights
 from tests.test_docs import PAGES
 
@@ -66,6 +67,11 @@ def write_model(path):
     export(weights, "huggingface", path)
 
 
+def write_classifier(path):
+    path.parent.mkdir(exist_ok=True)
+    export(with_random_head(random_weights()), "huggingface", path)
+
+
 def write_run(path):
     provide(data := path.parents[1] / "betons/imagenet", "betons/imagenet")
     fastload.train(data, config="tiny", batch_size=8, set={"steps": 2}, out=path)
@@ -97,6 +103,8 @@ STAND_INS = {
     "slides/": write_slides,
     "vitl16_short.yaml": lambda path: path.write_text("train:\n  batch_size_per_gpu: 8\nstudent:\n  block_chunks: 4\n"),
     "runs/imagenet": write_run,
+    "runs/photos-classify": write_classifier,
+    "new.jpg": lambda path: picture(99).save(path),
     **dict.fromkeys(["betons/imagenet", "betons/photos", "betons/scans"], write_converted),
     **dict.fromkeys(["facebook/dinov2-small", "facebook/dinov2-base"], write_model),
 }
@@ -125,7 +133,8 @@ def run(words, folder):
 
 
 def train(words, folder):
-    shutil.rmtree(folder / "runs", ignore_errors=True)
+    if "--init runs/" not in " ".join(words):
+        shutil.rmtree(folder / "runs", ignore_errors=True)
     if words[1:] == [] or words[1].startswith("--"):
         # The line names no data, so it takes the only data set there is.
         provide(folder / "betons/imagenet", "betons/imagenet")

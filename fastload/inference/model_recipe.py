@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,8 @@ from torch import Tensor
 
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.converters.encode.pictures import library_settings
+from fastload.converters.encode.rasters import survey
+from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.raster import Content
 from fastload.converters.samples import Plan, Samples
 from fastload.converters.source import Item, Source
@@ -39,9 +42,19 @@ class ModelRecipe(CenterCrop):
         samples = Samples(source, "", {"": [item]}, source.read, [], Plan(source.name))
         with library_settings():
             crop = crop_of(samples, item, self, self._pixels)
+            if isinstance(crop, str) and (wider := self._format_with_more_bands(samples)):
+                crop = crop_of(samples, item, self, wider)
         if isinstance(crop, str):
             raise FastloadError(f"The model takes {self._pixels}, and cannot use {item.name}: {crop}.")
         return normalised(crop.image, self, torch.empty(0, dtype=torch.float32, device="cpu"))
+
+    def _format_with_more_bands(self, samples: Samples) -> PixelFormat | None:
+        """A model may take only some of the bands that its files have."""
+        if self.bands:
+            with suppress(FastloadError):
+                found = survey.choose(samples, PixelOptions("native"), workers=1, visible=False)
+                return found if set(found.bands) > set(self.bands) else None
+        return None
 
     def __eq__(self, other: object) -> bool:
         return type(other) in (CenterCrop, ModelRecipe) and vars(self) == vars(other)

@@ -19,6 +19,7 @@ from tests.commands import (
     settings,
     started,
 )
+from tests.inference.classifiers import with_random_head
 from tests.methods.test_distill import saved_by_timm
 from tests.pictures import write_tree
 from tests.rasters import scene
@@ -92,7 +93,7 @@ def test_eval_takes_its_answers_from_the_gpu(labelled, tmp_path, reads):
 
 
 def test_using_a_model_on_two_gpus(labelled, tmp_path):
-    export(random_weights(), "dinov2", tmp_path / "m.pth")
+    export(with_random_head(random_weights()), "timm", tmp_path / "m.pth")
     write_tree(tmp_path / "images", [f"{number}.jpg" for number in range(5)])
     script = f"""
 import fastload
@@ -102,6 +103,7 @@ job.batch_size_for, neighbours._QUERY_ROWS["cuda"] = lambda *_: 2, 4
 for number, data in enumerate([{str(labelled)!r}, "images"]):
     print(fastload.embed("m.pth", data, patches=True, precision="bf16")["patches"].shape[1:])
     fastload.show("m.pth", data, out=f"{{number}}.html", count=3)
+assert len(fastload.predict("m.pth", "images", precision="bf16")) == 5
 print(fastload.similar("m.pth", "images"))
 """
     with started([sys.executable, "-c", script], cwd=tmp_path, env=environment(gpus=2)) as processes:
