@@ -41,7 +41,7 @@ def predict(job: PredictingJob, open_inputs: Callable[[], Inputs], wanted: Wante
     counts: Counter[str | None] = Counter()
     with replacing(out, job.folder) as partial:
         spreadsheets.write(partial, _HEADINGS, _cells(rows, counts))
-    commonest = [f"{count:,} {'without a label' if name is None else name}" for name, count in counts.most_common()]
+    commonest = [f"{'no label' if name is None else name} ({count:,})" for name, count in counts.most_common()]
     say(f"Wrote the labels of {counted(len(inputs), 'image')} to {out}: {examples(commonest, 6)}.")
     return out
 

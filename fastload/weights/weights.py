@@ -64,12 +64,9 @@ class Weights:
     def has_usual_resize(self) -> bool:
         return self.short_side == round(min(self.sides) * 256 / 224)
 
-    def short_side_at(self, size: Shape) -> int:
-        """The `resize` with which a crop of another size is the same fraction of the image."""
-        shorter = min(sides_of(size))
-        if self.crop_fraction:
-            return math.floor(shorter / self.crop_fraction)
-        return max(round(self.short_side * shorter / min(self.sides)), shorter)
+    def eval_resize_at(self, longer_side: int) -> int:
+        """The setting eval.resize with which a run's crops are the same fraction of the image as ours."""
+        return round(self.short_side * longer_side / min(self.sides))
 
     @property
     def normalisation(self) -> dict[str, Any]:
@@ -118,8 +115,12 @@ class Weights:
                 f"The model is {self.architecture}, which is built for squares. Pass {option('size', height)}, and "
                 f"{option('whole', True)} to stretch each image to that."
             )
-        architecture = self.architecture.at_size(max(height, width))
-        return replace(self, architecture=architecture, size=size, resize=self.short_side_at(size))
+        architecture, shorter = self.architecture.at_size(max(height, width)), min(height, width)
+        if self.crop_fraction:
+            resize = math.floor(shorter / self.crop_fraction)
+        else:
+            resize = max(round(self.short_side * shorter / min(self.sides)), shorter)
+        return replace(self, architecture=architecture, size=size, resize=resize)
 
     def seeing_whole_images(self) -> Self:
         """Gives the weights with a view that stretches each image to their size, and crops nothing."""

@@ -86,7 +86,8 @@ class Classify(SupervisedMethod):
         crops = self.settings.crops
         if self.settings.adapt != "head":
             return crops
-        return CenterCrop(resize=self.settings.eval.resize, **{key: getattr(crops, key) for key in _OF_THE_VIEW})
+        square = {key: getattr(crops, key) for key in _OF_THE_VIEW} | {"size": crops.largest_size}
+        return self.in_shape_of_crops(CenterCrop(resize=self.settings.eval.resize, **square))
 
     def setup(self) -> None:
         super().setup()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from fastload.beton.pixels import PixelFormat
 from fastload.errors import UsageError
 from fastload.loader.augment.recipes import MultiCrop
-from fastload.loader.augment.views import scaled
+from fastload.loader.augment.views import scaled, sides_of
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models.vit import ViTSettings
 from fastload.training.config.config_files import combined, given_crop_size, merged
@@ -58,7 +58,7 @@ def defaults(preset: dict[str, Any], weights: Weights, own: dict[str, Any], is_n
     global_size, local_size = (
         scaled(shape, size / crops.largest_size, patch) for shape in (crops.global_size, crops.local_size)
     )
-    resize = None if weights.has_usual_resize else weights.short_side_at(global_size)
+    resize = None if weights.has_usual_resize else weights.eval_resize_at(max(sides_of(global_size)))
     crop_values = {"global_size": global_size, "local_size": local_size, **weights.normalisation}
     return merged(values, {"crops": crop_values, "eval": {"resize": resize}})
 

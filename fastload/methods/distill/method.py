@@ -131,7 +131,8 @@ def _at_students_size(preset: dict[str, Any], weights: Weights, saved: dict[str,
 
     A run keeps the size that it began with.
     """
-    size, resize = (saved["crops"]["size"], saved["eval"]["resize"]) if saved else (weights.size, weights.resize)
+    own = weights.image_size, weights.resize and weights.eval_resize_at(weights.image_size)
+    size, resize = (saved["crops"]["size"], saved["eval"]["resize"]) if saved else own
     values = merged(preset, {"crops": {"size": size}, "eval": {"resize": resize}})
     if preset.get("teacher_size", 0) < max(sides_of(size)):
         values.pop("teacher_size", None)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastload.loader.augment.recipes import CenterCrop
+from fastload.loader.augment.views import sides_of
 from fastload.methods import backbones
 from fastload.methods.supervised import backbone
 from fastload.methods.supervised.settings import SupervisedSettings
@@ -70,6 +72,18 @@ class SupervisedMethod(AdvancedMethod):
 
     def backbone(self) -> nn.Module:
         return (self.averaged or self.model).backbone
+
+    def evaluation_view(self) -> CenterCrop:
+        return self.in_shape_of_crops(super().evaluation_view())
+
+    def in_shape_of_crops(self, square: CenterCrop) -> CenterCrop:
+        """`square` has the crops' longer side, with which eval.resize goes. A view's `resize` goes with its shorter."""
+        shorter, longer = sorted(sides := sides_of(self.settings.crops.size))
+        if shorter == longer:
+            return square
+        return square.model_copy(
+            update={"size": sides, "resize": square.resize and round(square.resize * shorter / longer)}
+        )
 
     def describe(self) -> str:
         settings = self.settings
@@ -145,5 +159,5 @@ def _view_of(weights: Weights, preset: Mapping[str, Any], own: dict[str, Any]) -
     size = weights.nearest_size(of_preset) if of_preset else weights.size
     values: dict[str, Any] = {"crops": {"size": size, **weights.normalisation}}
     if not of_preset:
-        values["eval"] = {"resize": weights.short_side}
+        values["eval"] = {"resize": weights.eval_resize_at(weights.image_size)}
     return values
