@@ -44,7 +44,8 @@ def test_no_message_spells_out_a_flag():
     flags = "|".join(name.replace("_", "-") for name in KEYWORDS)
     # Another program's flags follow its name, or have an equals sign.
     raw = re.compile(rf"(?<![\w-])(?<!gdal_translate )(?<!fastload demo )--(no-)?({flags})(?![\w=-])")
-    assert [(file, node.value) for file, node in source_nodes() if is_text(node) and raw.search(node.value)] == []
+    found = [(file, node.value) for file, node in source_nodes() if is_text(node) and raw.search(node.value)]
+    assert found == [("fastload/cluster/slurm.py", "--whole")]  # That one is srun's.
 
 
 def test_every_named_option_exists():

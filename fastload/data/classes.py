@@ -1,7 +1,7 @@
 """Classes and labels: joining lists of classes by name, and the labels of an image that may have several."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -69,6 +69,16 @@ def names_in(label: Label, classes: Sequence[str] = ()) -> tuple[str, ...]:
 def names_said_by(label: Label) -> tuple[str, ...]:
     """The classes that an image has, and those that its label names as absent."""
     return (*label.present, *(label.absent or ())) if isinstance(label, LabelSet) else names_in(label)
+
+
+def vector_of(label: Label, classes: Sequence[str], length: int, number_of: Callable[[str], int]) -> NDArray[np.int8]:
+    """One image's row of `label_vectors`. `classes` name a label that is a number, and `number_of` places a name."""
+    present = names_in(label, classes)
+    absent = label.absent if isinstance(label, LabelSet) else None if present else ()
+    vector = np.full(length, ABSENT if absent is None else UNKNOWN, np.int8)
+    vector[[number_of(name) for name in absent or ()]] = ABSENT
+    vector[[number_of(name) for name in present]] = PRESENT
+    return vector
 
 
 def label_vectors(beton: Beton) -> NDArray[np.int8]:

@@ -26,6 +26,7 @@ from fastload.converters.samples import Samples, name_hash
 from fastload.converters.source import Item
 from fastload.converters.sources.file_source import Reading
 from fastload.converters.sources.opening import open_source
+from fastload.data.classes import vector_of
 from fastload.errors import require_choice
 from fastload.evaluation.whole_images import WholeImage
 from fastload.hardware.budget import usable_cores
@@ -74,6 +75,10 @@ class PlainFiles:
 
     def labels(self, indices: Indices) -> NDArray[np.generic]:
         labels = (self._items[index].label for index in indices.tolist())
+        if self._samples.multi_label:
+            return np.stack(
+                [vector_of(each, self.classes, len(self.classes), self._numbers.__getitem__) for each in labels]
+            )
         return np.array([each if isinstance(each, int) else self._numbers.get(each or "", -1) for each in labels], int)
 
     def fair_sample(self, count: int) -> Indices:

@@ -2,6 +2,7 @@
 
 import colorsys
 from contextlib import closing
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastload.beton.layout import PRESENT
 from fastload.evaluation import feature_maps
 from fastload.files import write_atomically
 from fastload.inference.inputs import Crops, Indices, Inputs
@@ -113,6 +115,8 @@ def _name(inputs: Inputs, index: int) -> str:
 
 def _class_names(inputs: Inputs, indices: Indices) -> list[str]:
     labels, names = inputs.labels(indices), dict(enumerate(inputs.classes)) | {-1: ""}
+    if labels.dtype == np.int8 and labels.shape[1:] == (len(inputs.classes),):  # An image may have several.
+        return ["|".join(compress(inputs.classes, row == PRESENT)) for row in labels]
     return [names.get(label, str(label)) if labels.dtype.kind == "i" and labels.ndim == 1 else "" for label in labels]
 
 

@@ -120,6 +120,16 @@ def test_a_head_alone_computes_each_vector_once_and_is_kept_by_the_next_run(colo
     fastload.train(colours, config=run / "config.yaml", out=run)
 
 
+def test_a_head_on_oblong_crops_is_used_in_the_view_that_it_learnt_from(colours, vit, tmp_path, monkeypatch):
+    seen, vectors = [], outputs.vectors
+    monkeypatch.setattr(outputs, "vectors", lambda model, images: seen.append(images) or vectors(model, images))
+    run = fastload.train(colours, init=vit, adapt="head", set={"steps": 1, "crops.size": [14, 42]}, out=tmp_path)
+    recipe = fastload.load_model(run).recipe
+    assert (recipe.size, recipe.short_side) == ((14, 42), 16)
+    [batch] = fastload.Loader(colours, recipe=recipe, batch_size=30, num_workers=1)
+    assert any(torch.allclose(seen[-1][0], image) for image in batch.images)
+
+
 @pytest.mark.parametrize("adapt", ["full", "lora"])
 def test_the_head_learns_first_and_lower_blocks_more_slowly(colours, vit, tmp_path, adapt):
     """AdamW's first step moves each weight by its rate."""

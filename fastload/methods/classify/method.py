@@ -86,7 +86,7 @@ class Classify(SupervisedMethod):
         crops = self.settings.crops
         if self.settings.adapt != "head":
             return crops
-        square = {key: getattr(crops, key) for key in _OF_THE_VIEW} | {"size": crops.largest_size}
+        square: dict[str, Any] = {key: getattr(crops, key) for key in _OF_THE_VIEW} | {"size": crops.largest_size}
         return self.in_shape_of_crops(CenterCrop(resize=self.settings.eval.resize, **square))
 
     def setup(self) -> None:
