@@ -83,7 +83,7 @@ def _read(dataset: Any, output: Output, schema: Schema, cleanup: ExitStack) -> S
         with saved_options.explaining_folders(options):
             samples = open_source(output.path, output.reading, cleanup)
     else:
-        samples = open_dataset(dataset, options.fields, options.layout, schema, task.partition)
+        samples = open_dataset(dataset, options.fields, output.reading.layout, schema, task.partition, not task.quiet)
     samples = output.own_files(samples)
     scenes = Scenes(samples)
     if options.band_pattern:

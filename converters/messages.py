@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fastload.beton.pixels import RGB, PixelFormat, Range
 from fastload.converters.encode.rasters import slides
 from fastload.converters.samples import Samples
 from fastload.converters.write.split_writer import SplitWriter
+from fastload.data.classes import Label, LabelSet, names_in
 from fastload.storage.urls import Location
 from fastload.wording import counted, examples, format_bytes, option
 
@@ -37,15 +38,34 @@ def _describe_split(samples: Samples, split: str) -> str:
 
 def _on_labels(samples: Samples, is_only_some: bool) -> list[str]:
     items = [item for split in samples.plan.label_origins for item in samples.splits.get(split, ())]
-    labels, lines = {item.label for item in items}, []
+    labels = Counter(item.label for item in items)
+    lines = _on_several_labels(labels, samples.classes, is_only_some) if samples.multi_label and items else []
     if samples.classes and None in labels:
         unlabelled = [item.name for item in items if item.label is None]
         lines.append(
             f"{counted(len(unlabelled), 'image has no class, and gets', 'images have no class, and get')} the label "
             f"-1: {examples(unlabelled)}."
         )
-    if items and not is_only_some and (empty := [name for name in samples.classes if name not in labels]):
+        if samples.multi_label:
+            lines[-1] += f" If an empty cell means that no class is present, pass {option('blank_means', 'absent')}."
+    present = {name for label in labels for name in names_in(label)}
+    if items and not is_only_some and (empty := [name for name in samples.classes if name not in present]):
         lines.append(f"Classes without an image, which keep their numbers: {examples(empty)}.")
+    return lines
+
+
+def _on_several_labels(labels: Counter[Label], classes: Sequence[str], is_only_some: bool) -> list[str]:
+    sizes = {len(names_in(label)) for label in labels if label is not None} or {0}
+    span = str(max(sizes)) if len(sizes) == 1 else f"{min(sizes)} to {max(sizes)}"
+    lines = [f"Several labels an image: each has {span} of {counted(len(classes), 'class')} ({examples(classes)})."]
+    absences = [label.absent if isinstance(label, LabelSet) else None for label in labels if label is not None]
+    if None not in absences and not is_only_some:
+        absent = {name for names in absences for name in names or ()}
+        if always := [name for name in classes if name not in absent]:
+            lines.append(
+                f"Warning: no image is known to lack {examples(always)}, so no model can learn that. If an empty cell "
+                f"means absent, pass {option('blank_means', 'absent')}."
+            )
     return lines
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fastload.beton.extra_fields import Mask
 from fastload.beton.layout import Field
 from fastload.converters.raster import Content
-from fastload.data.classes import Label, LabelSet
+from fastload.data.classes import Label
 
 # Tables and records keep their labels under these names.
 LABEL_KEYS = ("label", "labels", "fine_label", "cls", "class", "target")
@@ -33,7 +33,7 @@ class Record(NamedTuple):
     """An image with what is learnt only by reading it."""
 
     image: Content
-    label: int | LabelSet | None = None  # If it is None, the item's label counts.
+    label: int | None = None  # If it is None, the item's label counts.
     # From the images' Encoding, this gives a number or a Blob for each of the source's `fields`.
     encode_fields: Callable[[Any], dict[str, Any]] | None = None
 

@@ -245,5 +245,8 @@ class Schema:
         forms = self.forms or {}
         found = {name: f"could not be stored, since {form.reason}" for name, form in forms.items() if form.reason}
         if (label := self.stored.get("label")) and label.kind not in _NUMERIC:
-            found["label"] = f'is stored as {label}, so `batch.labels` is -1. Load it with fields=["label"]'
+            found["label"] = (
+                f'is stored as {label}, so `batch.labels` is -1. Load it with fields=["label"], or '
+                "pass multi_label=True if it lists classes"
+            )
         return found

@@ -23,7 +23,6 @@ from fastload.converters.encode.rasters import eight_bits, lossless, native, rea
 from fastload.converters.encode.rasters.resampling import Resampled
 from fastload.converters.errors import BadImageError
 from fastload.converters.raster import EIGHT_BITS, Content, Raster, require_within_limits
-from fastload.data.classes import LabelSet
 from fastload.errors import FastloadError
 from fastload.wording import option
 
@@ -73,7 +72,7 @@ class Prepared(NamedTuple):
     stored: bytes
     info: ImageInfo
     copied: bool
-    label: int | LabelSet | None = None  # It is set if the label came with reading the image.
+    label: int | None = None  # It is set if the label came with reading the image.
     fields: Mapping[str, Blob | float] = {}
     digest: bytes = b""  # This is the hash of the sample as it was read.
     remarks: tuple[str, ...] = ()  # These say what was lost or is doubtful. Each continues "N images ...".

@@ -1,22 +1,22 @@
 """What each table or list says about the images: their splits, their labels, or nothing."""
 
 import enum
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from fastload.converters.labels import columns
+from fastload.converters.labels import columns, label_sets
 from fastload.converters.labels.annotation_files import is_named_for_splits
 from fastload.converters.labels.classes import check_labels
 from fastload.converters.labels.columns import LabelColumns, WhichColumnError
+from fastload.converters.labels.label_sets import Written
 from fastload.converters.labels.matching import Matched, Matcher, split_of_table
 from fastload.converters.labels.names import UnclearLayoutError, ignoring
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.labels.tables import AmbiguousTableError, Table
 from fastload.errors import FastloadError
 from fastload.files import NotUnicodeError
-from fastload.wording import counted, examples
+from fastload.wording import counted, examples, option
 
 
 class Priority(enum.Enum):
@@ -31,6 +31,7 @@ class Annotation:
     priority: Priority
     split_column: int | None
     splits: Sequence[str | None]  # There is one for each row, or none at all.
+    group_column: int | None
     labels: LabelColumns | None
     question: WhichColumnError | None = None  # This says why there are no labels, if they were wanted.
 
@@ -38,20 +39,22 @@ class Annotation:
     def table(self) -> Table:
         return self.matched.table
 
-    def checked_labels(self) -> tuple[dict[int, str], list[str]]:
+    def checked_labels(self, joins_rows: bool) -> tuple[dict[int, Written], list[str]]:
         """Gives the label of each image by its place, and warnings."""
         assert self.labels
-        by_place, lines = dict[int, str](), dict[str, str]()
+        sheet, by_place = self.matched.sheet, dict[int, Written]()
         with blaming(self.table, self.priority):
-            for row, place, label in zip(self.matched.sheet.rows, self.matched.places, self.labels.labels, strict=True):
-                if by_place.setdefault(place, label) != label:
-                    raise ValueError(
-                        f"line {row.line}: {row.cell(self.matched.sheet.path_column)} is labelled both "
-                        f"{by_place[place]!r} and {label!r}, and an image can have only one label. Keep one."
-                    )
-                if label and label not in lines:
-                    lines[label] = f"line {row.line}"
-            warnings = [] if self.labels.classes else check_labels(lines, Counter(by_place.values()))
+            for row, place, label in zip(sheet.rows, self.matched.places, self.labels.labels, strict=True):
+                if (earlier := by_place.setdefault(place, label)) != label:
+                    if not joins_rows:
+                        raise ValueError(
+                            f"line {row.line}: {row.cell(sheet.path_column)} is labelled both {str(earlier)!r} and "
+                            f"{str(label)!r}. Keep one, or pass {option('multi_label', True)} if it has both."
+                        )
+                    by_place[place] = label_sets.joined(earlier, label)
+            lines = zip((f"line {row.line}" for row in sheet.rows), self.labels.labels, strict=True)
+            are_tags = columns.plain_heading(sheet.title(self.labels.columns[0])) == "tags"
+            warnings = [] if self.labels.classes else check_labels(lines, self.labels.are_names_whole, are_tags)
         return by_place, [f"Warning: in {self.table}, {warning}" for warning in warnings]
 
     def meaning(self, use_of_labels: str | None, gives_splits: bool) -> str:
@@ -59,12 +62,15 @@ class Annotation:
         sheet, parts = self.matched.sheet, []
         label_columns = self.labels.columns if self.labels and use_of_labels else []
         if label_columns:
-            kind = "the one-hot columns" if len(label_columns) > 1 else "the column"
+            kind = "the columns" if len(label_columns) > 1 else "the column"
             parts.append(f"{kind} {examples(repr(sheet.title(column)) for column in label_columns)}: {use_of_labels}")
+            parts += self.labels.remarks if self.labels else ()
+        if self.group_column is not None:
+            parts.append(f"the column {sheet.title(self.group_column)!r}: the group")
         if gives_splits:
             where = "its name" if self.split_column is None else f"the column {sheet.title(self.split_column)!r}"
             parts.append(f"{where}: the split")
-        if unused := columns.unused_columns(sheet, [self.split_column, *label_columns]):
+        if unused := columns.unused_columns(sheet, [self.split_column, self.group_column, *label_columns]):
             parts.append(f"unused: {examples(map(repr, unused), 8)}")
         return (
             f"{self.table} names "
@@ -98,20 +104,25 @@ def read_annotation(table: Table, priority: Priority, matcher: Matcher, options:
         column = split_column and split_column.column
         by_name = split_of_table(table)
         splits = split_column.splits if split_column else [by_name] * len(matched.places) if by_name else []
+        group = columns.column_called(matched.sheet, options.group) if options.group else None
+        if options.multi_label and matched.sheet.lists:
+            matched = matched._replace(sheet=matched.sheet._replace(notes=()))
+        unlabelled = Annotation(matched, priority, column, splits, group, None)
         if options.labels is False:
-            return Annotation(matched, priority, column, splits, None)
+            return unlabelled
         try:
-            labels = columns.find_label_columns(matched.sheet, options.label_columns, column)
+            return replace(unlabelled, labels=columns.find_label_columns(matched.sheet, options, [column, group]))
         except WhichColumnError as question:
-            if priority is Priority.NAMED:
+            has_only_groups = group is not None and not columns.unused_columns(matched.sheet, [column, group])
+            if priority is Priority.NAMED and (options.label_columns or not has_only_groups):
                 raise
-            return Annotation(matched, priority, column, splits, None, question)
+            return replace(unlabelled, question=question)
         except ValueError as error:
-            if priority is Priority.NAMED or (priority is Priority.STANDARD and options.labels is True):
+            is_standard = priority is Priority.STANDARD and options.labels is True
+            if priority is Priority.NAMED or is_standard or options.label_columns:
                 raise
             # This matters only if nothing else gives the images their labels.
-            return Annotation(matched, priority, column, splits, None, WhichColumnError(str(error), True))
-        return Annotation(matched, priority, column, splits, labels)
+            return replace(unlabelled, question=WhichColumnError(str(error), True))
 
 
 def _match(table: Table, priority: Priority, matcher: Matcher) -> Matched | None:

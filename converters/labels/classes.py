@@ -3,28 +3,24 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from fastload.converters.labels import label_sets
+from fastload.converters.labels.label_sets import Written
 from fastload.converters.labels.listing import Arrangement, Listing
-from fastload.converters.labels.names import class_name, declared_split
+from fastload.converters.labels.names import class_name, declared_split, whole_number
+from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.source import SPLITS, Item
+from fastload.data.classes import Label, LabelSet, names_in, names_said_by
 from fastload.errors import FastloadError
 from fastload.files import as_unicode
 from fastload.wording import counted, examples, option
 
 # Numbers below this are class numbers however few of them occur, as in a part of ImageNet. Higher ones must be dense.
 _USUAL_MOST_CLASSES = 1000
-_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,15}([.,]0{1,2}|\.0{4,})?|[0-9]([.,][0-9]+)?[eE]\+0?[0-5]")
 _STRAY = re.compile(r"[-\d.,\s]*\d[\d.,\s]*|#?n/?a|nan|null|none|\?|#\w+[!?]", re.IGNORECASE)
 
 Renaming = dict[str, str | None]  # It maps a label as it was written to its class, or to None for no class.
-
-
-def whole_number(label: str) -> int | None:
-    """Also as spreadsheets write it: 3.0 or 3E+00. Not 1.000, which may be a thousand."""
-    text = label.replace("−", "-")
-    number = float(text.replace(",", ".")) if _WHOLE_NUMBER.fullmatch(text) else 0.5
-    return int(number) if number.is_integer() else None
 
 
 def name_classes(
@@ -65,24 +61,21 @@ def by_number(labels: Collection[str], classes: Sequence[str]) -> Renaming:
     return {label: _class_at(number, classes) for label, number in numbers.items()}
 
 
-def arrange_stored_labels(listing: Listing, known_classes: Sequence[str]) -> Arrangement:
+def arrange_stored_labels(listing: Listing, options: LayoutOptions) -> Arrangement:
     """For a format that stores a label with each image. Its numbers are places among the source's classes, if any."""
     splits, origin, meanings = _by_declared_split(listing.items), listing.details.label_origin, listing.details.meanings
-    written = [{str(item.label) for item in items if item.label is not None} for items in splits.values()]
-    forms = {label: class_name(label) for labels in written for label in labels}
-    training = {forms[label] for label in next(filter(None, written), ())}
     classes = list(map(class_name, listing.source.classes))
-    if classes:
-        numbers = {label: whole_number(label) for label in forms.values()}
-        renaming = {text: _class_at(number, classes) for text, number in numbers.items() if number is not None}
-    else:
-        classes, renaming = name_classes(training, forms.values(), known_classes)
-    names = {label: renaming.get(form, form) for label, form in forms.items()}
-    further = sorted(set(filter(None, names.values())).difference(classes))
-    doubts, labelled = {}, [item for items in splits.values() for item in items if item.label is not None]
     try:
-        places = {str(item.label): item.name for item in reversed(labelled)}
-        check_labels(places, Counter(str(item.label) for item in labelled))
+        label_of, remarks = _stored_labels(splits, classes, options)
+        written = [{label_of[item.label] for item in items} for items in splits.values()]
+        said = [{name for label in labels for name in names_said_by(label)} for labels in written]
+        if classes:
+            numbers = {name: whole_number(name) for names in said for name in names}
+            renaming = {name: _class_at(number, classes) for name, number in numbers.items() if number is not None}
+        else:
+            classes, renaming = name_classes(next(filter(None, said), ()), set().union(*said), options.known_classes)
+        final = {stored: label_sets.renamed(label, renaming) or None for stored, label in label_of.items()}
+        further = sorted({name for label in final.values() for name in names_said_by(label)}.difference(classes))
         if listing.source.classes and (numbers_beyond := [name for name in further if name in renaming.values()]):
             raise ValueError(
                 f"they include {numbers_beyond[0]}, and the source names only {counted(len(classes), 'class')}. Mend "
@@ -90,11 +83,24 @@ def arrange_stored_labels(listing: Listing, known_classes: Sequence[str]) -> Arr
             )
     except ValueError as error:
         doubts = dict.fromkeys(splits, f"Cannot use the labels from {origin}: {error}")
-    named = {
-        split: [item._replace(label=names.get(str(item.label))) if item.label is not None else item for item in items]
-        for split, items in splits.items()
-    }
-    return Arrangement(named, origin, classes + further, meanings, meanings, doubts)
+        return Arrangement(splits, origin, classes, meanings, meanings, doubts)
+    named = {split: [item._replace(label=final[item.label]) for item in items] for split, items in splits.items()}
+    with_labels = [*meanings, f"In {origin}, {'; '.join(remarks)}."] if remarks else meanings
+    return Arrangement(named, origin, classes + further, with_labels, meanings)
+
+
+def _stored_labels(
+    splits: Mapping[str, list[Item]], classes: Collection[str], options: LayoutOptions
+) -> tuple[dict[Label, Written], Sequence[str]]:
+    """Reads each distinct label as a table's cell would be read, and gives the remarks on that. Raises ValueError."""
+    items = [item for own in splits.values() for item in own]
+    firsts = {item.label: item.name for item in reversed(items)}
+    known = {label for label in firsts if isinstance(label, LabelSet) or label in classes}
+    cells = {label: "" if label is None else str(label) for label in firsts if label not in known}
+    read = label_sets.from_cells("label", list(cells.values()), [firsts[label] for label in cells], options)
+    label_of: dict[Label, Written] = dict(zip(cells, read.labels, strict=True))
+    check_labels(((item.name, label_of.get(item.label, "")) for item in items), read.are_names_whole)
+    return label_of | {label: label if isinstance(label, LabelSet) else str(label) for label in known}, read.remarks
 
 
 def _by_declared_split(items: Sequence[Item]) -> dict[str, list[Item]]:
@@ -112,19 +118,21 @@ def _class_at(number: int, classes: Sequence[str]) -> str | None:
     return None if number == -1 else classes[number] if 0 <= number < len(classes) else str(number)
 
 
-def check_labels(places: Mapping[str, str], counts: Mapping[str, int]) -> list[str]:
-    """`places` says where each label first stands. Returns warnings, and raises ValueError."""
+def check_labels(labels: Iterable[tuple[str, Written]], are_names_whole: bool, are_tags: bool = False) -> list[str]:
+    """Each label comes after the place where it stands. Returns warnings, and raises ValueError."""
+    places, counts = dict[str, str](), Counter[str]()
+    for place, written in labels:
+        for name in names_in(written):
+            places.setdefault(name, place)
+            counts[name] += 1
     if broken := next((label for label in places if "\n" in label), None):
         raise ValueError(f"the label that ends on {places[broken]} spans several lines. Close its quotes.")
     if garbled := next((label for label in places if as_unicode(label) != label), None):
         raise ValueError(
             f"{places[garbled]} has the label {as_unicode(garbled)!r}, which is not Unicode. Save the labels as UTF-8."
         )
-    if combined := _combination_among(places):
-        raise ValueError(
-            f"{places[combined]} has several labels, {combined[:80]!r}, and an image can have only one. Keep one in "
-            f"each cell, or pass {option('labels', 'none')}."
-        )
+    if not are_names_whole:
+        label_sets.ask_about_lists(places, are_tags)
     others = [label for label in places if whole_number(label) is None]
     fractions = [label for label in others if re.fullmatch(r"-?\d*[.,]\d+([eE][-+]?\d+)?", label)]
     if 2 * len(fractions) > len(places) > sum(counts.values()) / 2:
@@ -146,26 +154,3 @@ def check_labels(places: Mapping[str, str], counts: Mapping[str, int]) -> list[s
         alike[likeness].append(f"{label!r} ({places[label]})")
     doubles = [" and ".join(group) for group in alike.values() if len(group) > 1]
     return [f"these labels look alike, but are kept as different classes: {examples(doubles)}."] if doubles else []
-
-
-def _combination_among(labels: Collection[str]) -> str | None:
-    """Finds a label such as Edema|Mass or [3, 7].
-
-    Other separators also occur in names, as in "sea lion", so most labels that have one must be made of other labels.
-    """
-    if listed := next(
-        (label for label in labels if re.search(r"\w\s*\|\s*\w|^[\[({].*\w.*[,\s].*\w.*[\])}]$", label)), None
-    ):
-        return listed
-    for separator in ";,+ ":
-        pieces = {label: [piece.strip() for piece in label.split(separator)] for label in labels if separator in label}
-        pieces = {label: own for label, own in pieces.items() if whole_number(label) is None}
-        may_be_numbers = separator != ","  # 0,5 is a half.
-        made = [
-            label
-            for label, own in pieces.items()
-            if all(piece in labels or (may_be_numbers and piece.isdecimal()) for piece in own)
-        ]
-        if 2 * len(made) > len(pieces) and (len(made) > 1 or separator in ";,"):
-            return made[0]
-    return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastload.converters.labels.names import class_name
 from fastload.converters.labels.tables import Row, Sheet
-from fastload.wording import counted
+from fastload.wording import counted, option
 
 _KEPT_KEYS = {"images", "annotations", "categories", "id", "file_name", "name", "image_id", "category_id", "area"}
 
@@ -34,13 +34,15 @@ def read(text: str, name: str) -> Sheet:
         ]
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"it looks like COCO's JSON, but {error} is missing or of another type.") from None
-    notes = []
+    notes, any_objects = [], any(areas.values())
     if mixed := sum(len(own) > 1 for own in areas.values()):
         notes.append(
             f"{counted(mixed, 'image has', 'images have')} objects of several categories in {name}. Each gets its "
-            "largest object's, or none where the areas do not decide."
+            "largest object's, or none where the areas do not decide. "
+            f"{option('multi_label', True)} keeps them all."
         )
-    return Sheet(["file_name", "category"], rows, 0, list(categories.values()), notes)
+    lists = {number: areas[image["id"]] for number, image in enumerate(document["images"], 1) if any_objects}
+    return Sheet(["file_name", "category"], rows, 0, list(categories.values()), notes, lists)
 
 
 def _category_names(categories: list[dict[str, Any]]) -> dict[Any, str]:

@@ -7,12 +7,14 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Collection, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
-from fastload.converters.labels.classes import whole_number
-from fastload.converters.labels.names import class_name, declared_split, split_named
+from fastload.converters.labels import label_sets
+from fastload.converters.labels.label_sets import Written, as_label, mark_in
+from fastload.converters.labels.names import declared_split, split_named, whole_number
+from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.labels.tables import Row, Sheet
+from fastload.data.classes import LabelSet
 from fastload.errors import FastloadError
 from fastload.wording import examples, option
 
@@ -30,11 +32,17 @@ class SplitColumn(NamedTuple):
 
 
 class LabelColumns(NamedTuple):
-    columns: list[int]  # There are several if the table is one-hot.
-    labels: list[str]  # There is one for each row, which is "" if the row has none.
+    columns: list[int]  # There are several if each class has its own.
+    labels: list[Written]  # There is one for each row, which is "" if the row has none.
     classes: Sequence[str]  # They are empty unless the table lists its classes.
     is_declared: bool  # If false, this is merely the only column that could hold the labels.
     is_chosen: bool = False  # If true, --label-columns named it.
+    remarks: Sequence[str] = ()
+    are_names_whole: bool = True
+
+    @property
+    def has_sets(self) -> bool:
+        return any(isinstance(label, LabelSet) for label in self.labels)
 
 
 class WhichColumnError(ValueError):
@@ -66,7 +74,19 @@ def column_called(sheet: Sheet, title: str) -> int | None:
     return next((n for n, own in enumerate(titles) if plain_heading(own) == plain_heading(title) != ""), None)
 
 
-def are_categories(cells: Collection[str]) -> bool:
+def columns_called(titles: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    """Finds the columns of --label-columns, where FIRST..LAST is a run of them. Raises WhichColumnError."""
+    sheet, chosen = Sheet(list(titles), [Row(0, list(titles))], 0), list[int]()
+    for title in wanted:
+        names = [title] if title in titles else title.split("..", 1)
+        ends = [column for name in names if (column := column_called(sheet, name.strip())) is not None]
+        if len(ends) < len(names):
+            raise WhichColumnError(f"it has no column {title!r}, only {examples(map(repr, titles), 12)}.", False)
+        chosen += range(min(ends), max(ends) + 1)
+    return list(dict.fromkeys(chosen))
+
+
+def are_categories(cells: Collection[Written]) -> bool:
     """Labels recur, unlike captions, addresses and ids."""
     filled = list(filter(None, cells))
     return 2 <= len(set(filled)) <= len(filled) / 2
@@ -139,21 +159,25 @@ def _splits_in(sheet: Sheet, column: int, order: Sequence[str] = ()) -> SplitCol
     return SplitColumn(column, [meanings.get(cell) for cell in cells])
 
 
-def find_label_columns(sheet: Sheet, wanted: Sequence[str], split_column: int | None) -> LabelColumns:
-    """`wanted` are the columns of --label-columns."""
+def find_label_columns(sheet: Sheet, options: LayoutOptions, taken: Collection[int | None]) -> LabelColumns:
+    """`taken` are the columns of the split and the group."""
+    titles = [sheet.title(column) for column in range(max(len(sheet.heading), *(len(row.cells) for row in sheet.rows)))]
+    chosen = columns_called(titles, options.label_columns)
     if sheet.heading and (spilled := next((row for row in sheet.rows if any(row.cells[len(sheet.heading) :])), None)):
         raise ValueError(
             f"line {spilled.line} has more cells than the heading. Put quotes around a label that holds the separator."
         )
-    if wanted:
-        chosen = [column_called(sheet, title) for title in wanted]
-        if None in chosen:
-            shown = examples((repr(sheet.title(column)) for column in _filled(sheet, ())), 8)
-            raise WhichColumnError(f"it has no column {wanted[chosen.index(None)]!r}, only {shown}.", False)
-        columns = [column for column in chosen if column is not None]
-        found = _one_hot(sheet, columns) if len(columns) > 1 else _labels_in(sheet, columns[0], is_declared=True)
+    if chosen:
+        is_one_class = options.multi_label and all(
+            mark_in(cell) is not None for cell in _cells(sheet, chosen[0]) if cell
+        )
+        found = (
+            _class_columns(sheet, chosen, options)
+            if len(chosen) > 1 or is_one_class
+            else _labels_in(sheet, chosen[0], options, is_declared=True)
+        )
         return found._replace(is_chosen=True)
-    candidates = [column for column in _filled(sheet, [split_column]) if not is_split_heading(sheet.title(column))]
+    candidates = [column for column in _filled(sheet, taken) if not is_split_heading(sheet.title(column))]
     candidates = [column for column in candidates if not _is_row_number(sheet, column, len(candidates))]
     flags = [column for column in candidates if _is_flag(sheet, column)]
     headings = {column: plain_heading(sheet.title(column)) for column in candidates}
@@ -162,21 +186,33 @@ def find_label_columns(sheet: Sheet, wanted: Sequence[str], split_column: int | 
     # A one-hot table may have a class that is called "label" or "target". Then every row must show that it is one.
     is_one_hot = _are_one_hot(sheet, flags, least_share=1 if declared else 0.75)
     if sheet.heading and len(flags) > 1 and flags == candidates and (is_one_hot or not declared):
-        return _one_hot(sheet, flags)
+        try:
+            return _class_columns(sheet, flags, options)
+        except ValueError as error:
+            alone = option("label_columns", sheet.title(flags[0]))
+            raise ValueError(f"{error} To classify by one column alone, name it as with {alone}.") from None
     if len(declared) == 1:
-        return _labels_in(sheet, declared[0], is_declared=True)
+        return _labels_in(sheet, declared[0], options, is_declared=True)
     if len(candidates) == 1 or _is_class_and_box(sheet, candidates):
-        return _labels_in(sheet, candidates[0], is_declared=False)
+        return _labels_in(sheet, candidates[0], options, is_declared=False)
     if not candidates:
         raise WhichColumnError("it has no labels.", False)
     categories = [column for column in declared or candidates if are_categories(_cells(sheet, column))]
-    likely = flags if is_one_hot and not declared else (categories or declared or candidates)[:1]
+    likely = sheet.title((categories or declared or candidates)[0])
+    advice = f"Name the right one, as in {option('label_columns', likely)}"
+    if len(flags) > 1 and not declared:
+        advice += f", or a column for each class, as in {option('label_columns', naming(sheet, flags))}"
     raise WhichColumnError(
         f"any of the columns {examples((repr(sheet.title(c)) for c in declared or candidates), 8)} could hold the "
-        f"labels. Name the right one{', or the one-hot ones' if is_one_hot else ''}, as in "
-        f"{option('label_columns', ','.join(map(sheet.title, likely)))}.",
+        f"labels. {advice}.",
         bool(categories or declared),
     )
+
+
+def naming(sheet: Sheet, columns: Sequence[int]) -> str:
+    """The value of --label-columns that chooses these."""
+    is_run = len(columns) > 3 and not set(_filled(sheet, columns)) & set(range(columns[0], columns[-1]))
+    return f"{sheet.title(columns[0])}..{sheet.title(columns[-1])}" if is_run else ",".join(map(sheet.title, columns))
 
 
 def unused_columns(sheet: Sheet, used: Collection[int | None]) -> list[str]:
@@ -202,17 +238,17 @@ def _is_row_number(sheet: Sheet, column: int, candidates: int) -> bool:
     return column == 0 and candidates > 1 and offsets in ({-1}, {0})
 
 
-@lru_cache(64)
 def _truth(cell: str) -> bool | None:
-    """Reads 1 or 0, also as a word or as a spreadsheet writes it."""
-    number = {"true": 1, "false": 0}.get(cell.lower(), whole_number(cell))
-    return bool(number) if number in (0, 1) else None
+    return None if mark_in(cell) in (None, -1) else bool(mark_in(cell))
 
 
 def _is_flag(sheet: Sheet, column: int) -> bool:
     """A few other values are faults, which are named once the column is read."""
-    counts = Counter(filter(None, _cells(sheet, column)))
-    return sum(count for cell, count in counts.items() if _truth(cell) is not None) >= 0.75 * counts.total()
+    counts = Counter(cell for cell in _cells(sheet, column) if cell.lower() not in label_sets.GAPS)
+    return (
+        bool(counts)
+        and sum(count for cell, count in counts.items() if mark_in(cell) is not None) >= 0.75 * counts.total()
+    )
 
 
 def _are_one_hot(sheet: Sheet, columns: list[int], least_share: float) -> bool:
@@ -228,34 +264,26 @@ def _is_class_and_box(sheet: Sheet, columns: list[int]) -> bool:
     return all(row.cell(column).isdecimal() for row in sheet.rows for column in columns[1:])
 
 
-def _labels_in(sheet: Sheet, column: int, is_declared: bool) -> LabelColumns:
+def _labels_in(sheet: Sheet, column: int, options: LayoutOptions, is_declared: bool) -> LabelColumns:
     cells = _cells(sheet, column)
+    if sheet.lists and options.multi_label:
+        return LabelColumns([column], [LabelSet.of(sheet.lists[row.line]) for row in sheet.rows], sheet.classes, True)
+    if sheet.classes:
+        return LabelColumns([column], list(map(as_label, cells)), sheet.classes, is_declared)
     if plain_heading(sheet.title(column)) == _KAGGLE_HEADING:
         cells = [cell.partition(" ")[0] for cell in cells]
-    elif plain_heading(sheet.title(column)) == "tags":  # Spaces part these, so they are refused like any other list.
-        cells = ["|".join(cell.split()) for cell in cells]
-    labels = {cell: _as_label(cell) for cell in set(cells)}
-    return LabelColumns([column], [labels[cell] for cell in cells], sheet.classes, is_declared)
+    labels, remarks, are_names_whole = label_sets.from_cells(sheet.title(column), cells, _lines(sheet), options)
+    return LabelColumns([column], labels, (), is_declared, remarks=remarks, are_names_whole=are_names_whole)
 
 
-def _as_label(cell: str) -> str:
-    return class_name(cell.replace("\xa0", " ").strip("\0 \u200b"))
+def _class_columns(sheet: Sheet, columns: list[int], options: LayoutOptions) -> LabelColumns:
+    titles = [as_label(sheet.title(column)) for column in columns]
+    if repeated := [title for title, count in Counter(titles).items() if count > 1]:
+        raise ValueError(f"several columns are headed {repeated[0]!r}. Give each class one column.")
+    rows = [[row.cell(column) for column in columns] for row in sheet.rows]
+    labels, remarks, _ = label_sets.from_columns(titles, rows, _lines(sheet), options)
+    return LabelColumns(columns, labels, sorted(titles), is_declared=True, remarks=remarks)
 
 
-def _one_hot(sheet: Sheet, columns: list[int]) -> LabelColumns:
-    titles, labels = {column: _as_label(sheet.title(column)) for column in columns}, []
-    for row in sheet.rows:
-        if odd := [column for column in columns if row.cell(column) and _truth(row.cell(column)) is None]:
-            raise ValueError(
-                f"line {row.line} has {row.cell(odd[0])[:40]!r} in the column {titles[odd[0]]!r}. Several label "
-                f"columns must hold only 0 and 1. Give {option('label_columns')} one column, or only the one-hot ones."
-            )
-        marked = [titles[column] for column in columns if _truth(row.cell(column))]
-        if len(marked) > 1:
-            raise ValueError(
-                f"line {row.line} has several labels ({examples(marked)}), and an image can have only one. For the two "
-                f"classes 0 and 1 of one column, pass {option('label_columns', marked[0])}; or pass "
-                f"{option('labels', 'none')}."
-            )
-        labels.append(marked[0] if marked else "")
-    return LabelColumns(columns, labels, sorted(titles.values()), is_declared=True)
+def _lines(sheet: Sheet) -> list[str]:
+    return [f"line {row.line}" for row in sheet.rows]

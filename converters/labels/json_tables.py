@@ -55,7 +55,7 @@ def _as_record(member: Any) -> dict[str, Any]:
     """A member of a list may also be a path, or a path and its label."""
     if isinstance(member, dict):
         return member
-    return {"path": member[0], "label": member[1:]} if isinstance(member, list) and member else {"path": member}
+    return {"path": member[0], "label": member[1:] or None} if isinstance(member, list) and member else {"path": member}
 
 
 def from_parquet(content: bytes) -> str:

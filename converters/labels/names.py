@@ -27,6 +27,7 @@ IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "photos", "pictures",
 # A numbered folder with one of these words may be a piece of a download.
 PIECE_WORDS = frozenset({"part", "batch", "chunk", "shard", "archive", "download", "volume", "vol", "data", "subset"})
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_A-Za-z]+")
+_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,15}([.,]0{1,2}|\.0{4,})?|[0-9]([.,][0-9]+)?[eE]\+0?[0-5]")
 
 
 class UnclearLayoutError(FastloadError):
@@ -116,6 +117,13 @@ def stem_of(path: str) -> str:
 def class_name(text: str) -> str:
     """Gives one form to a name that Unicode can spell in several ways. Different symbols, such as ² and 2, stay."""
     return unicodedata.normalize("NFC", as_utf8(text))
+
+
+def whole_number(label: str) -> int | None:
+    """Also as spreadsheets write it: 3.0 or 3E+00. Not 1.000, which may be a thousand."""
+    text = label.replace("−", "-")
+    number = float(text.replace(",", ".")) if _WHOLE_NUMBER.fullmatch(text) else 0.5
+    return int(number) if number.is_integer() else None
 
 
 def original_of(path: str) -> str | None:

@@ -10,7 +10,7 @@ from fastload.errors import UsageError
 from fastload.wording import option
 
 FOLDER_ROLES = ("split", "class", "any")
-COLUMN_OPTIONS = ("label_columns", "split_column")
+COLUMN_OPTIONS = ("label_columns", "split_column", "group")
 CELL_OPTIONS = ("multi_label", "label_separator", "minus_one_means", "blank_means")
 
 
@@ -26,7 +26,7 @@ class LayoutOptions:
     zip_encoding: str | None = None
     masks_are_samples: bool = False
     multi_label: bool = False  # If false, the labels show whether an image may have several.
-    label_separator: str | None = None  # This may also be "space" or "none".
+    label_separator: str | None = None  # This may also be "space", "comma" or "none".
     minus_one_means: str | None = None
     blank_means: str | None = None
     group: str | None = None  # This is a column's name or a pattern.
@@ -67,7 +67,11 @@ class LayoutOptions:
             (ignore,) if isinstance(ignore, str) else tuple(map(str, ignore or ())),
             _text_encoding(keywords["zip_encoding"]),
             masks_are_samples=masks is not None,
-            **{name: keywords[name] for name in (*CELL_OPTIONS, "group")},
+            multi_label=bool(keywords["multi_label"]),
+            label_separator="space" if keywords["label_separator"] == " " else keywords["label_separator"] or None,
+            minus_one_means=keywords["minus_one_means"],
+            blank_means=keywords["blank_means"],
+            group=keywords["group"] or None,
         )
 
 

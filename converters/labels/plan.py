@@ -10,9 +10,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fastload.converters.labels import annotation_files, folder_levels, imagenet, masks
+from fastload.converters.labels import annotation_files, folder_levels, groups, imagenet, masks
 from fastload.converters.labels.annotations import Annotation, Priority, read_annotation
 from fastload.converters.labels.classes import arrange_stored_labels
+from fastload.converters.labels.label_sets import Written, kind_of, on_unused_cell_options
 from fastload.converters.labels.listing import Arrangement, Listing, summary_of_files
 from fastload.converters.labels.matching import Matcher
 from fastload.converters.labels.names import (
@@ -51,6 +52,7 @@ def needs_all_names(listing: Listing, options: LayoutOptions, lists_above: Seque
     has_splits_in_names = bool(listing.tree) and all(splits_mentioned(stem_of(item.name)) for item in listing.tree)
     return bool(
         is_named
+        or options.group
         or has_tables
         or has_splits_in_names
         or (not options.masks_are_samples and masks.may_have_masks(listing.tree))
@@ -71,9 +73,15 @@ def make_samples(listing: Listing, options: LayoutOptions, given: GivenTables) -
     if options.labels is False or not images.items:
         labelling = Labelling([None] * len(images.items), [], {}, {}, [])
     else:
-        labelling = Labeller(images.items, splitting.split_of, arrangement, options.known_classes).settle(tables)
+        labelling = Labeller(images.items, splitting.split_of, arrangement, options).settle(tables)
 
-    splits = _samples(images.items, splitting.split_of, labelling.label_of)
+    items, on_groups = images.items, ""
+    if options.group and items:
+        has_column = "group" in listing.details.used_options and any(item.group for item in items)
+        items, on_groups = groups.with_groups(items, options.group, tables, has_column)
+
+    splits = _samples(items, splitting.split_of, labelling.label_of)
+    groups.check_groups(splits, options.group)
     read_names = {table.table.path for table in tables}
     unread = replace(listing, others=[item for item in listing.others if item.name not in read_names])
     if options.labels is True and listing.tree and len(labelling.classes) < 2 and not labelling.uses:
@@ -83,7 +91,7 @@ def make_samples(listing: Listing, options: LayoutOptions, given: GivenTables) -
     meanings = [
         *(arrangement.meanings if uses_own_labels else arrangement.meanings_without_labels),
         *(table.meaning(labelling.uses.get(table), table in splitting.used) for table in tables),
-        *_on_copies(splits),
+        *([on_groups] if on_groups else _on_copies(splits)),
     ]
     unused = [
         f"the field {name!r} of {counted(count, 'sample')}"
@@ -96,13 +104,23 @@ def make_samples(listing: Listing, options: LayoutOptions, given: GivenTables) -
         *splitting.notes,
         *labelling.notes,
         *_on_unused_options(options, listing.details.used_options, tables),
+        *on_unused_cell_options(options, meanings),
         *imagenet.notes_on(splits, bool(options.labels)),
     ]
     plan = Plan(listing.layout, meanings, labelling.origins, [*unused, *summary_of_files(unread.others)])
-    return Samples(listing.source, listing.source.stamp(), splits, listing.source.read, labelling.classes, plan, notes)
+    return Samples(
+        listing.source,
+        listing.source.stamp(),
+        splits,
+        listing.source.read,
+        labelling.classes,
+        plan,
+        notes,
+        kind_of(labelling.label_of, options) if labelling.classes else None,
+    )
 
 
-def _samples(items: list[Item], split_of: list[str], label_of: list[str | None]) -> dict[str, list[Item]]:
+def _samples(items: list[Item], split_of: list[str], label_of: list[Written | None]) -> dict[str, list[Item]]:
     splits: dict[str, list[Item]] = {split: [] for split in SPLITS}
     for item, split, label in zip(items, split_of, label_of, strict=True):
         group = item.group or original_of(item.name)
@@ -131,7 +149,7 @@ def _arranged(listing: Listing, options: LayoutOptions) -> tuple[Arrangement, li
         return arrangement if arrangement.names_splits or options.folders else _by_file_names(arrangement), left_out
     if set(options.folders) - {"any"}:
         raise UsageError(f"{listing.layout} take no splits or classes from folders. Leave out {option('folders')}.")
-    return arrange_stored_labels(listing, options.known_classes), []
+    return arrange_stored_labels(listing, options), []
 
 
 def _by_file_names(arrangement: Arrangement) -> Arrangement:
@@ -237,12 +255,12 @@ def _ask_about_unread_labels(unread: Listing) -> None:
 
 
 def _on_copies(splits: dict[str, list[Item]]) -> list[str]:
-    groups = [item.group for items in splits.values() for item in items if item.group and original_of(item.name)]
-    if len(set(groups)) == len(groups):
+    originals = [item.group for items in splits.values() for item in items if item.group and original_of(item.name)]
+    if len(set(originals)) == len(originals):
         return []
     return [
-        f"{counted(len(groups), 'file is', 'files are')} Roboflow's copies of "
-        f"{counted(len(set(groups)), 'photograph')}, which are never parted."
+        f"{counted(len(originals), 'file is', 'files are')} Roboflow's copies of "
+        f"{counted(len(set(originals)), 'photograph')}, which are never parted."
     ]
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 import posixpath
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -14,8 +14,8 @@ MOST_BYTES = 2 << 30
 
 def as_cell(value: object) -> str:
     """Spells a value from JSON or Parquet as a CSV file would hold it. A list of one is its element."""
-    if isinstance(value, list) and len(value) < 2:
-        return as_cell(value[0] if value else None)
+    if isinstance(value, list) and len(value) == 1:
+        return as_cell(value[0])
     return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value).strip()
 
 
@@ -41,6 +41,8 @@ class Sheet(NamedTuple):
     path_column: int
     classes: Sequence[str] = ()  # They are in the file's own order, if it has one.
     notes: Sequence[str] = ()
+    # Where a row's label stands for several objects, this has the classes of them all, by the row's line.
+    lists: Mapping[int, Collection[str]] = {}
 
     def title(self, column: int) -> str:
         """A column without a heading goes by its number, from 1."""

@@ -94,7 +94,9 @@ class ArrayStackSource(FileSource):
 
     def samples(self) -> Iterator[Item]:
         if len(self.options.label_columns) > 1:
-            raise UsageError(f"{option('label_columns')} names one array here. That array may be one-hot.")
+            raise UsageError(
+                f"{option('label_columns')} names one array here. That array may have a column for each class."
+            )
         arrays = [array for path in self.paths for array in _arrays_in(self.root, path, self.files.scratch)]
         stacks = _image_stacks(arrays)
         class_list = next((array for array in arrays if names.stem_of(array.name) in _CLASS_LISTS), None)
@@ -103,14 +105,16 @@ class ArrayStackSource(FileSource):
             beside = _beside(stack, [array for array in arrays if array is not class_list])
             split_array, declared = _splits_for(stack, beside, self.options.split_column)
             final = {own: names.split_among(stack.path, [each.path for each in stacks], own) for own in set(declared)}
-            beside = [array for array in beside if array is not split_array]
+            groups = next((a for a in beside if _holds_groups(a, stack, self.options.group)), None)
+            beside = [array for array in beside if array is not split_array and array is not groups]
             labels = _labels_for(stack, beside, self.options.label_columns) if self.options.labels else None
             texts = _as_texts(labels) if labels else [None] * len(stack.values)
             size = stack.values[0].nbytes
-            for row, (text, own) in enumerate(zip(texts, declared, strict=True)):
-                yield Item(f"{stack.name}/{row}", text, size, key=(stack.values, row), split=final[own])
+            group_names = _as_texts(groups) if groups else [None] * len(texts)
+            for row, (text, group, own) in enumerate(zip(texts, group_names, declared, strict=True)):
+                yield Item(f"{stack.name}/{row}", text, size, (stack.values, row), group, final[own])
             splits.update(final.values())
-            used |= {array.name for array in (stack, labels, split_array) if array}
+            used |= {array.name for array in (stack, labels, split_array, groups) if array}
             split = f"the splits in {split_array.name}" if split_array else final[None]
             height, width, *bands = stack.values.shape[1:]
             meanings.append(
@@ -244,6 +248,11 @@ def _splits_for(stack: _Array, beside: list[_Array], wanted: str | None) -> tupl
     return None, [None] * len(stack.values)
 
 
+def _holds_groups(array: _Array, stack: _Array, wanted: str | None) -> bool:
+    is_named = wanted is not None and names.without_split(array.title) == names.without_split(wanted)
+    return is_named and len(array.values) == len(stack.values)
+
+
 def _labels_for(stack: _Array, beside: list[_Array], wanted: Sequence[str]) -> _Array | None:
     if wanted:
         declared = [array for array in beside if set(names.without_split(wanted[0])) <= array.words]
@@ -268,12 +277,12 @@ def _labels_for(stack: _Array, beside: list[_Array], wanted: Sequence[str]) -> _
 
 
 def _as_texts(labels: _Array) -> list[str | None]:
-    """Several labels of one image are spelt as a list, which is refused if labels are wanted."""
+    """Several labels of one image are spelt as a list, as a table's cell would have them."""
     rows = np.asarray(labels.values).reshape(len(labels.values), -1)
-    if rows.shape[1] > 1 and rows.dtype.kind in "buif" and np.isin(rows, (0, 1)).all():
-        found = [np.flatnonzero(row).tolist() for row in rows]
-    else:
-        found = rows.tolist()
+    is_one_hot = (
+        rows.shape[1] > 1 and rows.dtype.kind in "buif" and np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all()
+    )
+    found = (rows.argmax(1)[:, None] if is_one_hot else rows).tolist()
     return [str(row) if len(row) > 1 else _as_text(row[0]) if row else None for row in found]
 
 

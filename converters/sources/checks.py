@@ -7,7 +7,6 @@ from PIL import Image
 
 from fastload.converters.raster import Content, Raster
 from fastload.converters.source import Item, Record, Source
-from fastload.data.classes import LabelSet
 from fastload.errors import FastloadError
 
 
@@ -31,7 +30,7 @@ def checked_read(source: Source, item: Item) -> Content | Record:
         problem = f"a {type(image).__name__}. Give an image file's bytes, a Pillow image or an array"
     elif isinstance(image, np.ndarray) and not _has_bands_last(image.shape):
         problem = f"an array of the shape {image.shape}. Give (height, width) or (height, width, bands)"
-    elif not isinstance(label, LabelSet | None) and source.classes and not -1 <= label < len(source.classes):
+    elif label is not None and source.classes and not -1 <= label < len(source.classes):
         problem = f"the label {label}, which is no place in its `classes`. Add that class"
     else:
         return found

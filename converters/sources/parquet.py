@@ -3,15 +3,17 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastload.converters.errors import BadImageError
 from fastload.converters.file_types import MAX_FILE_BYTES
+from fastload.converters.labels import label_sets
 from fastload.converters.labels.columns import (
     LABEL_HEADINGS,
     are_categories,
+    columns_called,
     declared_splits,
     is_split_heading,
     plain_heading,
@@ -25,14 +27,16 @@ from fastload.converters.source import LABEL_KEYS, Details, Item
 from fastload.converters.sources import shards
 from fastload.converters.sources.archive_reader import is_archive_name, stem
 from fastload.converters.sources.file_source import Files, FileSource
+from fastload.data.classes import Label
 from fastload.errors import FastloadError, UsageError
 from fastload.wording import counted, examples, option
 
 
 class _Columns(NamedTuple):
     image: str
-    label: str | None
+    labels: list[str]  # There are several if each class has its own.
     split: str | None
+    group: str | None
     class_names: dict[str, list[str]]  # Hugging Face stores numbers in these columns, and lists their names.
 
 
@@ -60,10 +64,16 @@ class ParquetSource(FileSource):
             try:
                 with (self.root / path).open("rb") as opened, pyarrow.parquet.ParquetFile(opened) as file:
                     columns = _columns(file.schema_arrow, path, self.options)
-                    if columns.label is None and self.options.labels:
+                    if not columns.labels and self.options.labels:
                         _ask_about_categories(file, path, columns)
-                    yield from self._rows(file, path, columns)
-                    others = set(file.schema_arrow.names) - {columns.image, columns.label, columns.split}
+                    labels, remarks = _labels(file, path, columns, self.options)
+                    yield from self._rows(file, path, columns, labels)
+                    others = set(file.schema_arrow.names) - {
+                        columns.image,
+                        *columns.labels,
+                        columns.split,
+                        columns.group,
+                    }
                     unused.update(dict.fromkeys(others, file.metadata.num_rows))
             except (pyarrow.ArrowException, OSError) as error:
                 if getattr(error, "errno", None):
@@ -71,14 +81,19 @@ class ParquetSource(FileSource):
                 raise FastloadError(
                     f"{self.root / path} is not a whole Parquet file ({error}). Download it again."
                 ) from None
-            class_lists.add(tuple(columns.class_names.get(columns.label or "", ())))
-            label_columns |= {repr(columns.label)} if columns.label else set()
+            listed = columns.class_names.get(columns.labels[0], ()) if len(columns.labels) == 1 else columns.labels
+            class_lists.add(tuple(listed))
+            label_columns |= set(map(repr, columns.labels))
+            meanings |= {f"In the columns of classes, {remark}." for remark in remarks}
             meanings |= {f"The column {columns.split!r}: the split."} if columns.split else set()
         if len(class_lists - {()}) > 1:
             raise FastloadError(
                 f"The Parquet files in {self.root} have different class lists. Convert one data set at a time."
             )
-        origin, all_shards = f"the column {examples(sorted(label_columns))}", sorted(self.paths) if own else []
+        origin, all_shards = (
+            f"the column{'s' * (len(label_columns) > 1)} {examples(sorted(label_columns))}",
+            sorted(self.paths) if own else [],
+        )
         self.classes = max(class_lists)
         self.details = Details(origin, sorted(meanings), notes, unused, COLUMN_OPTIONS, all_shards=all_shards)
 
@@ -89,10 +104,10 @@ class ParquetSource(FileSource):
             return item.key.read_bytes()
         raise BadImageError(item.key)
 
-    def _rows(self, file: Any, path: str, columns: _Columns) -> Iterator[Item]:
-        image, label, declared = columns.image, columns.label, _splits(file, path, columns, self.options)
+    def _rows(self, file: Any, path: str, columns: _Columns, labels: Sequence[Label]) -> Iterator[Item]:
+        image, declared = columns.image, _splits(file, path, columns, self.options)
         final = {split: split_among(path, self.paths, split) for split in set(declared)}
-        batches = file.iter_batches(64, columns=[image, *filter(None, [label])])
+        batches = file.iter_batches(64, columns=[image, *filter(None, [columns.group])])
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             cell = row[image] if isinstance(row[image], dict) else {"bytes": row[image]}
             if content := cell.get("bytes"):
@@ -100,16 +115,19 @@ class ParquetSource(FileSource):
             else:
                 size, key = _file_named(cell.get("path"), [(self.root / path).parent, self.root])
             name = f"{path}/{number}/{cell['path']}" if cell.get("path") else f"{path}/{number}"
-            yield Item(name, as_cell(row.get(label)) or None, size, key, split=final[declared[number]])
+            yield Item(
+                name,
+                labels[number] or None,
+                size,
+                key,
+                as_cell(row.get(columns.group)) or None,
+                final[declared[number]],
+            )
 
 
 def _columns(schema: Any, name: str, options: LayoutOptions) -> _Columns:
     features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
-    named = {
-        column: feature["names"]
-        for column, feature in features.items()
-        if isinstance(feature, dict) and "names" in feature
-    }
+    named = {column: names for column, feature in features.items() if (names := _class_names(feature))}
     images = [field.name for field in schema if "binary" in str(field.type) and not str(field.type).startswith("list")]
     if len(images) > 1:  # The others are masks.
         images = [column for column in images if not re.search("label|mask|annotation|seg|target", column)] or images
@@ -120,26 +138,50 @@ def _columns(schema: Any, name: str, options: LayoutOptions) -> _Columns:
     splits = list(filter(is_split_heading, schema.names))
     if options.split_column:
         splits = [] if options.split_column.lower() == "none" else [options.split_column.partition(":")[0]]
-    if len(options.label_columns) > 1 or not {*options.label_columns, *splits} <= set(schema.names):
-        raise UsageError(
-            f"Name one column of {name} for the labels or the split. It has: {examples(schema.names, 12)}."
-        )
-    labels = list(options.label_columns) or [column for column in LABEL_KEYS if column in schema.names][:1]
+    if not set(splits) <= set(schema.names):
+        raise UsageError(f"Name one column of {name} for the split. It has: {examples(schema.names, 12)}.")
+    try:
+        chosen = sorted(schema.names[column] for column in columns_called(schema.names, options.label_columns))
+    except ValueError as error:
+        raise UsageError(f"Cannot use the labels in {name}: {error}") from None
+    group = options.group if options.group in schema.names else None
+    labels = chosen or [column for column in LABEL_KEYS if column in schema.names][:1]
     labels = labels or [column for column in schema.names if plain_heading(column) in LABEL_HEADINGS]
-    labels = labels or [column for column in named if column not in splits]
-    if len(labels) > 1 and options.labels is True:
+    labels = labels or [column for column in named if column not in (*splits, group)]
+    if len(labels) > 1 and options.labels is True and not chosen:
         raise UsageError(
             f"Any of the columns {examples(map(repr, labels), 8)} of {name} could hold the labels. Name one with "
             f"{option('label_columns')}, or pass {option('labels', 'none')}."
         )
-    label = labels[0] if labels and "binary" not in str(schema.field(labels[0]).type) else None
-    return _Columns("image" if "image" in images else images[0], label, splits[0] if splits else None, named)
+    labels = [column for column in chosen or labels[:1] if "binary" not in str(schema.field(column).type)]
+    return _Columns("image" if "image" in images else images[0], labels, splits[0] if splits else None, group, named)
+
+
+def _class_names(feature: Any) -> list[str]:
+    """Hugging Face describes a list of labels as a list of one feature, or as a feature around another."""
+    if isinstance(feature, list):
+        return _class_names(feature[0]) if feature else []
+    return (feature.get("names") or _class_names(feature.get("feature"))) if isinstance(feature, dict) else []
+
+
+def _labels(file: Any, name: str, columns: _Columns, options: LayoutOptions) -> tuple[Sequence[Label], Sequence[str]]:
+    """Gives each row's label, and remarks for the plan. A class with its own column goes by its place among those."""
+    cells = [list(map(as_cell, file.read([column]).column(0).to_pylist())) for column in columns.labels]
+    if len(cells) < 2:
+        return cells[0] if cells else [None] * file.metadata.num_rows, ()
+    rows = list(zip(*cells, strict=True))
+    try:
+        read = label_sets.from_columns(columns.labels, rows, [f"row {n}" for n in range(len(rows))], options)
+    except ValueError as error:
+        raise FastloadError(f"Cannot use the labels in {name}: {error}") from None
+    numbers = {title: str(number) for number, title in enumerate(columns.labels)}
+    return [label_sets.renamed(label, numbers) for label in read.labels], read.remarks
 
 
 def _ask_about_categories(file: Any, name: str, columns: _Columns) -> None:
     """Without a column of labels, one of recurring words may hold them."""
     texts = [f.name for f in file.schema_arrow if "string" in str(f.type) and not f.type.num_fields]
-    for column in (column for column in texts if column != columns.split):
+    for column in (column for column in texts if column not in (columns.split, columns.group)):
         if are_categories(list(map(as_cell, file.read([column]).column(0).to_pylist()))):
             raise UnclearLayoutError(
                 f"The column {column!r} of {name} may hold labels. If it does, pass {option('label_columns', column)}. "

@@ -3,7 +3,7 @@
 import operator
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,20 +15,34 @@ from PIL import Image
 from fastload.beton.pixels import MOST_BANDS
 from fastload.converters.encode import field_types, images
 from fastload.converters.encode.fields import FieldOptions, FieldValues, OutgrownError, Schema
-from fastload.converters.errors import BadImageError
+from fastload.converters.errors import BadImageError, retrying
+from fastload.converters.labels import groups
+from fastload.converters.labels.classes import arrange_stored_labels
+from fastload.converters.labels.label_sets import kind_of, on_unused_cell_options
+from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.options import LayoutOptions
+from fastload.converters.labels.tables import as_cell
 from fastload.converters.partition import Partition
 from fastload.converters.raster import Content
 from fastload.converters.samples import Plan, Samples
 from fastload.converters.source import LABEL_KEYS, Details, Item, Record, Source
+from fastload.converters.sources import python_labels
+from fastload.converters.sources.python_labels import Listed
 from fastload.errors import FastloadError, UsageError, suggestion
+from fastload.terminal import progress
 from fastload.wording import examples
 
 _EXAMPLES = 32  # The fields are chosen from this many samples. A later one that does not fit starts the work again.
+_OWN_OPTIONS = ("labels", "multi_label", "minus_one_means", "group", "known_classes", "joins_multi_label")
 
 
 def open_dataset(
-    dataset: Any, wanted: FieldOptions, layout: LayoutOptions, schema: Schema, partition: Partition | None = None
+    dataset: Any,
+    wanted: FieldOptions,
+    layout: LayoutOptions,
+    schema: Schema,
+    partition: Partition | None = None,
+    visible: bool = False,
 ) -> Samples:
     """`schema` is empty, or what an earlier attempt has learnt."""
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
@@ -37,18 +51,32 @@ def open_dataset(
         )
     if isinstance(layout.labels, Path):
         raise UsageError("A labels file goes with a path. A data set gives its own labels.")
-    if given := [name for name, value in vars(layout).items() if value and name != "labels"]:
+    if given := [name for name, value in vars(layout).items() if value and name not in _OWN_OPTIONS]:
         raise UsageError(f"{given[0]} goes with a path. A data set gives its own samples and labels.")
+    if not len(dataset):
+        raise FastloadError("Found no image: the source is empty.")
+    classes = [str(name) for name in getattr(dataset, "classes", ())] if layout.labels else []
     source = (
         _ImageFolderSource(dataset, bool(layout.labels))
         if _is_plain_image_folder(dataset)
-        else _IndexedSource(dataset, wanted, bool(layout.labels), schema, partition)
+        else _IndexedSource(dataset, wanted, layout, schema, partition, classes, visible)
     )
-    splits = {"train": list(source.samples())}
-    classes = [str(name) for name in getattr(dataset, "classes", ())] if layout.labels else []
-    if not len(dataset):
-        raise FastloadError("Found no image: the source is empty.")
-    return Samples(source, source.stamp(), splits, source.read, classes, Plan(source.name), source.details.notes)
+    items, meanings = list(source.samples()), list[str]()
+    if layout.group and items:
+        items, line = groups.with_groups(items, layout.group, has_column=any(item.group for item in items))
+        meanings.append(line)
+    origins = {}
+    if isinstance(source, _IndexedSource) and source.has_lists:
+        found = arrange_stored_labels(Listing(source, source.name, source.details, items, is_tree=False), layout)
+        if found.doubts:
+            raise FastloadError(found.doubts["train"])
+        items, classes, origins = found.splits.get("train", []), found.classes, {"train": found.label_origin}
+        meanings += found.meanings
+    notes = [*source.details.notes, *on_unused_cell_options(layout, meanings)]
+    plan, kind = Plan(source.name, meanings, origins), kind_of((item.label for item in items), layout)
+    return Samples(
+        source, source.stamp(), {"train": items}, source.read, classes, plan, notes, kind if classes else None
+    )
 
 
 class _ImageFolderSource(Source):
@@ -73,23 +101,36 @@ class _IndexedSource(Source):
     name = "a Python data set"
 
     def __init__(
-        self, dataset: Any, wanted: FieldOptions, keeps_labels: bool, schema: Schema, partition: Partition | None
+        self,
+        dataset: Any,
+        wanted: FieldOptions,
+        layout: LayoutOptions,
+        schema: Schema,
+        partition: Partition | None,
+        classes: Sequence[str],
+        visible: bool,
     ) -> None:
-        self._dataset, self._wanted, self._keeps_labels, self.schema = dataset, wanted, keeps_labels, schema
-        self._partition = partition
+        self._dataset, self._wanted, self._keeps_labels, self.schema = dataset, wanted, bool(layout.labels), schema
+        self.classes = classes
+        self._items = [Item(str(n), key=n) for n in range(len(dataset)) if not partition or partition.takes(str(n))]
+        self.has_lists = False  # If true, the items have the labels, and reading passes over them.
         # A data set need not be thread-safe. Decoding and encoding run outside this lock, and so still in parallel.
         self._lock = threading.Lock()
         firsts = []
         for index in dict.fromkeys(np.linspace(0, len(dataset) - 1, min(len(dataset), _EXAMPLES)).astype(int).tolist()):
             with suppress(BadImageError, OSError):  # The conversion itself will meet this sample again.
                 firsts.append(self._named_values(index))
+        self._read_ahead([values for _, values in firsts], layout, visible)
+        for _, values in firsts if self.has_lists else ():
+            self._take_list(values)
         # A key such as "target" holds a class's number only if it always holds a whole number.
         self._other_targets = {
             name for _, values in firsts for name, value in values.items() if not _may_be_class(value)
         } | set(schema.forms or ())
         for image, values in firsts:
             with suppress(BadImageError, OSError):
-                self._take_class(values)
+                if not self.has_lists:
+                    self._take_class(values)
                 self.schema = self.schema.with_sample(self._open(image, _as_image(image), values)[1])
         self.fields, self.masks, self._warnings = self.schema.fields, self.schema.masks, self.schema.warnings()
         keys = {name for _, values in firsts for name in values} | set(self.schema.forms or ())
@@ -99,14 +140,17 @@ class _IndexedSource(Source):
             raise UsageError(f"The samples have no key {unknown[0]!r}. {suggestion(str(unknown[0]), sorted(keys))}")
 
     def samples(self) -> list[Item]:
-        count, partition = len(self._dataset), self._partition
-        items = [Item(str(n), key=n) for n in range(count) if not partition or partition.takes(str(n))]
-        self.details = Details(notes=self.schema.notes(), overlooked=count - len(items), field_warnings=self._warnings)
-        return items
+        overlooked = len(self._dataset) - len(self._items)
+        self.details = Details(
+            "the samples", notes=self.schema.notes(), overlooked=overlooked, field_warnings=self._warnings
+        )
+        return self._items
 
     def read(self, item: Item) -> Record:
         given_image, values = self._named_values(item.key)
-        image, label = _as_image(given_image), self._take_class(values)
+        if self.has_lists:
+            self._take_list(values)
+        image, label = _as_image(given_image), None if self.has_lists else self._take_class(values)
         sample, found = self._open(given_image, image, values)
         grown = self.schema.with_sample(found)
         if (name := grown.first_change(self.schema)) is not None:
@@ -114,6 +158,50 @@ class _IndexedSource(Source):
         for name, doubt in sample.doubts(found, self.schema, self._wanted).items() if sample else ():
             self._warnings.setdefault(name, doubt)
         return Record(image, label, partial(sample.encode, self.schema) if sample else None)
+
+    def _read_ahead(self, firsts: Sequence[dict[str, Any]], layout: LayoutOptions, visible: bool) -> None:
+        """Groups decide the splits, and lists the classes, so those of all samples are needed before one is written."""
+        keys = {key for values in firsts if (key := python_labels.key_of_list(values))}
+        has_class = any(
+            field_types.is_whole_number(_without_axis(own.get(key))) for own in firsts for key in LABEL_KEYS
+        )
+        lists = [python_labels.as_list(values.get(python_labels.key_of_list(values) or "")) for values in firsts]
+        is_free = (
+            keys and not has_class and keys.isdisjoint(self._wanted.kinds) and all(map(self._wanted.includes, keys))
+        )
+        are_called_labels = keys <= {"label", "labels"}
+        has_names = are_called_labels and any(isinstance(element, str) for each in lists for element in each or ())
+        is_told = layout.multi_label or (layout.joins_multi_label and is_free)
+        may_have_lists = self._keeps_labels and (is_told or (is_free and (self.classes or has_names)))
+        group_key = layout.group if any(layout.group in values for values in firsts) else None
+        if not (may_have_lists or group_key):
+            return
+        lists = [None] * len(self._items)
+        with progress(len(lists), visible=visible, passing=True) as show:
+            for place, item in enumerate(self._items):
+                show(place, f"Reading labels and groups: {place:,}/{len(lists):,} samples")
+                with suppress(BadImageError):  # The conversion itself will meet this sample again.
+                    values = retrying(partial(self._named_values, item.key), item.name)[1]
+                    group: Any = values.get(group_key or "")
+                    self._items[place] = item._replace(
+                        group=as_cell(group.tolist() if hasattr(group, "tolist") else group) or None
+                    )
+                    lists[place] = self._take_list(values) if may_have_lists else None
+        if may_have_lists and (is_told or python_labels.are_classes(lists, self.classes, are_called_labels)):
+            numbers = {name: number for number, name in enumerate(self.classes)}
+            cells = (python_labels.as_cell(listed, numbers) for listed in lists)
+            self.has_lists = True
+            self._items = [item._replace(label=cell) for item, cell in zip(self._items, cells, strict=True)]
+
+    def _take_list(self, values: dict[str, Any]) -> Listed:
+        """Removes the labels from the values, and returns them. A lone one is a list of one."""
+        key = python_labels.key_of_list(values) or next((key for key in LABEL_KEYS if key in values), "")
+        value = values.get(key)
+        listed = python_labels.as_list(value)
+        listed = python_labels.as_list([value]) if listed is None else listed
+        if listed is not None or value is None:
+            values.pop(key, None)
+        return listed
 
     def _named_values(self, index: int) -> tuple[Any, dict[str, Any]]:
         """The sample's image, and all its other values by name."""

@@ -15,7 +15,7 @@ from fastload.converters.labels.options import COLUMN_OPTIONS, LayoutOptions
 from fastload.converters.labels.tables import as_cell
 from fastload.converters.source import LABEL_KEYS, Details, Item
 from fastload.converters.sources.archive_reader import Member
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, UsageError
 from fastload.files import NotUnicodeError, decoded
 from fastload.wording import examples, option
 
@@ -39,7 +39,7 @@ class Shard(NamedTuple):
     def described_in(self, details: Details) -> Details:
         origin = f"the field {examples(map(repr, sorted(self.used_fields)))}"
         return replace(
-            details, label_origin=origin, used_options=COLUMN_OPTIONS if self.used_fields else ["split_column"]
+            details, label_origin=origin, used_options=COLUMN_OPTIONS if self.used_fields else ["split_column", "group"]
         )
 
 
@@ -81,7 +81,7 @@ def group(
         if images:
             image = fields.pop(min(images, key=_distance_from_main_image))
             label_field, label, split = _label_and_split(fields, read, options)
-            found.images.append(image._replace(label=label, split=split))
+            found.images.append(image._replace(label=label, split=split, group=_group(fields, read, options)))
             if label_field:
                 found.used_fields.add(label_field)
                 del fields[label_field]
@@ -155,10 +155,22 @@ def _label_and_split(
         if field in options.label_columns or (not options.label_columns and _LABEL_FIELD.fullmatch(field)):
             return field, _text(fields[field], read, options) or None, split
     for field, record in records.items():
+        if len(options.label_columns) > 1 and not record.keys().isdisjoint(options.label_columns):
+            raise UsageError(f"{option('label_columns')} names one key of {fields[field].name}. It may hold a list.")
         for key in options.label_columns or LABEL_KEYS:
             if isinstance(record.get(key), str | int | list) and (label := as_cell(record[key])):
                 return field, label, split
     return None, None, split
+
+
+def _group(fields: dict[str, Item], read: Read, options: LayoutOptions) -> str | None:
+    """--group may name a field, or a key of the sample's record."""
+    if options.group is None:
+        return None
+    if options.group in fields:
+        return read(fields[options.group]).decode(errors="surrogateescape").strip()
+    records = (_record(read(item)) for field, item in fields.items() if field.endswith("json"))
+    return next((as_cell(record[options.group]) for record in records if options.group in record), None)
 
 
 def _text(item: Item, read: Read, options: LayoutOptions) -> str:

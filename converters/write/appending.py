@@ -176,8 +176,7 @@ class AppendedOutput(Output):
             return replace(samples, multi_label=samples.multi_label or ("lists" if samples.classes else None))
         if not (samples.multi_label and (self._existing.classes or self._highest_label >= 0)):
             return samples
-        # A Python data set's labels are known only on reading.
-        if several := [i.name for i in samples.items() if self.task.path is None or len(names_in(i.label)) > 1]:
+        if several := [i.name for i in samples.items() if len(names_in(i.label)) > 1]:
             raise UsageError(
                 f"{self.destination.place} has one class for each image, and {several[0]} has several labels. Convert "
                 f"all images again with {option('overwrite', True)}, or the new ones to another {option('out')}."

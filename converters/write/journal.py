@@ -10,7 +10,6 @@ from pathlib import Path
 
 from fastload.beton.writer import ImageInfo
 from fastload.converters.encode.images import Prepared
-from fastload.data.classes import LabelSet
 
 _BUFFERED_BYTES = 4096
 
@@ -49,8 +48,7 @@ class Journal:
         if isinstance(outcome, str):
             line = json.dumps(outcome)
         else:  # This is JSON too. For tiny images, `json.dumps` would take a noticeable share of the time.
-            # Only a Python data set gives a LabelSet on reading, and it never resumes.
-            label = "null" if outcome.label is None or isinstance(outcome.label, LabelSet) else outcome.label
+            label = "null" if outcome.label is None else outcome.label
             remarks = json.dumps(outcome.remarks) if outcome.remarks else "[]"
             line = f'[{list(map(int, outcome.info))}, {outcome.copied:d}, {label}, {remarks}, "{outcome.digest.hex()}"]'
         self._buffer += f"{line}\n".encode()

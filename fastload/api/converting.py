@@ -36,7 +36,7 @@ def convert(
         bool, Option("An image may have several labels: from several rows, or from all of COCO's objects.")
     ] = False,
     label_separator: Annotated[
-        str | None, Option("What parts the labels in one cell. With none, a cell is one name.", "TEXT|space|none")
+        str | None, Option("What parts the labels in one cell. With none, a cell is one name.", "TEXT|space|comma|none")
     ] = None,
     minus_one_means: Annotated[
         Literal["absent", "present", "unknown"] | None, Option("What -1 says in a class's column.")

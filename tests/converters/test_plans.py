@@ -340,12 +340,6 @@ UNKNOWN = {
         "--label-columns Smiling",
         {"label_columns": "Smiling"},
     ),
-    "many-hot": Case(
-        flat("train 1", "train 0"),
-        {"_classes.csv": "f,a,b\n0.jpg,1,1\n1.jpg,0,1\n"},
-        "several labels",
-        {"label_columns": "a"},
-    ),
     **{
         f"labels joined by {separator!r}": Case(
             flat(*["train"] * 4),
@@ -353,7 +347,7 @@ UNKNOWN = {
             "line 4 has several labels",
             {"labels": "none"},
         )
-        for separator in ("|", ";", ", ", " ")
+        for separator in (", ", " ")
     },
     "a bad label in the metadata": Case(
         flat(*["train"] * 4),

@@ -65,8 +65,6 @@ def test_parts_number_catalogue_numbers_as_a_whole_conversion_does(tmp_path):
 def test_parquets_columns_of_splits_and_labels(tmp_path):
     table = parquet(image=JPEGS[:3], split=["train", "test", "train"], label=[[1], [0], [0, 1]], kind=["a", "b", "b"])
     source = folder(tmp_path, {"all.parquet": table})
-    with pytest.raises(FastloadError, match=r"several labels, '\[0, 1\]'"):
-        contents(source, tmp_path)
     assert contents(source, tmp_path, label_columns="kind") == {"train": {0: "a", 2: "b"}, "test": {1: "b"}}
 
 
@@ -180,7 +178,7 @@ def test_one_array_for_each_image(tmp_path, name):
     ("arrays", "message"),
     [
         ({"images": IMAGES, "labels": LABELS[:5]}, "5 labels for the 6 images"),
-        ({"images": IMAGES, "labels": np.ones((6, 3))}, "several labels"),
+        ({"images": IMAGES, "labels": np.full((6, 3), 0.5)}, "have fractions"),
         ({"images": np.zeros((6, 9, 9, 9))}, "not clearly a stack"),
         ({"images": IMAGES[0]}, "not clearly a stack"),
         ({"image": np.zeros((13, 32, 32))}, "not clearly a stack"),
