@@ -194,7 +194,7 @@ def find_label_columns(sheet: Sheet, options: LayoutOptions, taken: Collection[i
     if len(declared) == 1:
         return _labels_in(sheet, declared[0], options, is_declared=True)
     if len(candidates) == 1 or _is_class_and_box(sheet, candidates):
-        return _labels_in(sheet, candidates[0], options, is_declared=False)
+        return _labels_in(sheet, candidates[0], options, is_declared=bool(options.label_separator))
     if not candidates:
         raise WhichColumnError("it has no labels.", False)
     categories = [column for column in declared or candidates if are_categories(_cells(sheet, column))]

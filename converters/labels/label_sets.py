@@ -136,7 +136,7 @@ def from_cells(title: str, cells: Sequence[str], places: Sequence[str], options:
     elif separator:
         parted = {cell: cell.split(_SEPARATOR_WORDS.get(separator, separator)) for cell in distinct - {"", *lists}}
         if any(len(names) > 1 for names in parted.values()):
-            said.append(f"{separator!r} parts the labels in a cell ({option('label_separator')})")
+            said.append(f"the labels in a cell are parted by {separator!r} ({option('label_separator')})")
         lists |= parted
     if options.blank_means and "" in distinct:
         said.append(f"an empty cell means {options.blank_means} ({option('blank_means')})")

@@ -11,12 +11,10 @@ from itertools import chain
 
 import numpy as np
 
-from fastload.beton.reader import Beton
 from fastload.converters.file_types import is_image_name
 from fastload.converters.labels.names import IMAGE_WORDS, split_named, words
 from fastload.converters.samples import name_hash
 from fastload.converters.source import SPLITS, Item
-from fastload.data.groups import slide_of
 from fastload.wording import examples
 
 # A folder whose name has only these words tells no sample from another. The sides depend on this set.
@@ -92,14 +90,6 @@ def reassigned(splits: Mapping[str, list[Item]], side_of: Callable[[Item, str], 
         for item in items:
             result[side_of(item, split)].append(item)
     return {split: items for split, items in result.items() if items or split in splits}
-
-
-def stored_group(beton: Beton, place: int, name: str) -> str | None:
-    """Gives the group of a stored sample. Earlier releases stored none, but a tile's name says its slide."""
-    catalog = beton.structure.catalog
-    if catalog and catalog.has_origins:
-        return catalog.groups[place] if catalog.groups else None
-    return None if slide_of(name) == name else slide_of(name)
 
 
 def _end_of(path: str) -> str:

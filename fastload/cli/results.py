@@ -52,7 +52,7 @@ def _inspect_lines(summary: Result, given: Given) -> list[str]:
         per_class = f"; images per class {span(labels['per_class'])}" if labels["distinct"] else ""
         lines.append(f"{name:12} {labels['distinct']:,} distinct, {labels['unlabelled']:,} unlabelled{per_class}")
         if "per_image" in labels:
-            lines.append(f"{'':12} labels per image {span(labels['per_image'])}; {labels['unknown']:,} unknown")
+            lines.append(" " * 13 + f"labels per image {span(labels['per_image'])}; {labels['unknown']:,} unknown")
     for name, images in summary["images"].items():
         stored = f"{images['jpeg']:,} JPEG, {images['raw']:,} raw"
         lines.append(f"{name:12} " + (f"{images['packed']:,} without loss" if "packed" in images else stored))
