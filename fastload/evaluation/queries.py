@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastload.data.classes import join_classes, numbered
+from fastload.data.classes import MOST_NUMBERED_CLASSES, join_classes, numbered
 from fastload.errors import UsageError
 from fastload.evaluation.features import Chosen
 from fastload.loader.io.image_set import ImageSet
@@ -53,7 +53,14 @@ class MatchedClasses(NamedTuple):
 
 
 def class_names(images: ImageSet) -> list[str]:
-    return images.data.classes or numbered(images.class_count - 1)
+    """A class without a name goes by its number."""
+    names, count = images.data.classes, images.class_count
+    if count > max(len(names), MOST_NUMBERED_CLASSES):
+        raise UsageError(
+            f"{images.data} has the label {count - 1:,}, which is too high to be a class's number. Name data whose "
+            "classes are numbered from 0."
+        )
+    return [*names, *map(str, range(len(names), count))]
 
 
 def match_classes(of_data: Sequence[str], of_model: Sequence[str], data: object, model: object) -> MatchedClasses:

@@ -53,6 +53,10 @@ def test_step_0_equals_the_rgb_model(data, vit, tmp_path):
     changes = STILL | {"crops.bands": ["swir", "nir"], "data.rgb_bands": ["nir", "swir", "swir"]}
     adapted = fastload.load_model(fastload.train(data, init=vit, set=changes, out=tmp_path / "b"))
     torch.testing.assert_close(adapted(IMAGES[:, :2]), rgb(IMAGES[:, [1, 0, 0]]))
+    results = fastload.evaluate(tmp_path / "b", data, against=vit)
+    # transformers may place its crop a pixel from where a run does.
+    assert results["against"]["effective_rank"] == pytest.approx(results["effective_rank"], rel=2e-3)
+    assert results["against"]["notes"] == ["It is for RGB, and sees the bands nir, swir, swir as RGB."]
 
 
 def test_further_bands_are_learnt_also_with_lora(run):

@@ -12,6 +12,7 @@ from fastload.training.monitoring import knn_evaluator
 from fastload.weights import reader
 from tests.commands import metric_lines
 from tests.conftest import DATA
+from tests.pictures import write_tree
 
 START = DATA / "stored/run-2/vit.safetensors"
 SMALL = {"steps": 4, "batch_size": 4, "eval.every": 1, "eval.bank": 10, "eval.queries": 10, "optim.freeze_backbone": 0}
@@ -57,6 +58,31 @@ def test_the_start_reaches_a_new_machine_through_the_mirror(train, tmp_path):
     train([5, 4, 4, 4], mirror=tmp_path / "mirror", stop_after=3)
     run = train([3], out="other", mirror=tmp_path / "mirror")
     assert torch.equal(first_layer(run), first_layer(START))
+
+
+def test_a_verdict_survives_appended_data(tmp_path):
+    def convert(count, **options):
+        for split in ("train", "val"):
+            write_tree(
+                tmp_path / "images" / split, [f"{'ab'[number % 2]}/{split}{number}.jpg" for number in range(count)]
+            )
+        return fastload.convert(tmp_path / "images", out=tmp_path / "data", quiet=True, **options)
+
+    options = {"init": START, "set": SMALL | {"steps": 2}, "out": tmp_path / "run"}
+    convert(4)
+    fastload.train(tmp_path / "data", stop_after=1, **options)
+    assert convert(6, append=True).keys() == {"train", "val"}
+    last = metric_lines(fastload.train(tmp_path / "data", add_new_data=True, **options))[-1]
+    assert "at the start. On the same 4 images" in last["verdict"]
+
+
+def test_distilling_says_if_the_student_already_beats_its_teacher(photos, tmp_path, monkeypatch):
+    answers = (np.arange(10) < count for count in (3, 9, 9))
+    monkeypatch.setattr(knn_evaluator, "knn_answers", lambda *_: {20: KnnAnswers(*[next(answers)] * 2)})
+    changes = {"steps": 1, "batch_size": 4, "eval.bank": 10, "eval.queries": 10, "crops.size": 16}
+    run = fastload.train(photos, teacher=START, student="tiny", eval_data=photos, set=changes, out=tmp_path)
+    [advice] = metric_lines(run)[0]["advice"]
+    assert "already beats its teacher" in advice and "60.0 points higher, which is beyond the noise" in advice
 
 
 def test_only_the_launcher_says_which_step_a_run_stands_for(train, capfd):
