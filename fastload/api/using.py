@@ -200,6 +200,7 @@ def export(
 
     It returns `out`.
     """
+    from fastload.models.heads import PixelHead
     from fastload.weights import onnx_format, reader
     from fastload.weights.export import export_named
     from fastload.weights.onnx_graph import Interface
@@ -210,5 +211,7 @@ def export(
     elif unused := [key for key, is_given in interface._asdict().items() if is_given]:
         raise UsageError(f"{option(unused[0], True)} is for {option('format', 'onnx')}. Leave it out.")
     weights = reader.read_named(name, student=student, heads=heads, size=size, whole=whole)
+    if whole and format == "onnx" and isinstance(weights.head, PixelHead):
+        raise UsageError(f"{name} is a segmenter, which crops nothing. Leave out {option('whole', True)}.")
     export_named(name, weights, format, Path(out), interface)
     return Path(out)

@@ -13,7 +13,6 @@ from pydantic import PrivateAttr
 from torch import Tensor
 
 from fastload.beton.pixels import RGB, PixelFormat
-from fastload.converters.encode.pictures import library_settings
 from fastload.converters.encode.rasters import survey
 from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.raster import Content
@@ -22,6 +21,8 @@ from fastload.converters.source import Item, Source
 from fastload.errors import FastloadError, UsageError
 from fastload.inference.file_crops import crop_of, normalised
 from fastload.loader.augment.recipes import CenterCrop
+
+_MOST_CHANNELS = 4  # A picture has up to this many, with its alpha.
 
 
 class ModelRecipe(CenterCrop):
@@ -38,12 +39,11 @@ class ModelRecipe(CenterCrop):
     def __call__(self, image: Any) -> Tensor:
         """Gives (bands, height, width), as `embed` and `predict` show a file to the model."""
         item = Item(os.fspath(image) if isinstance(image, str | os.PathLike) else "the image")
-        source = _OneImage(item, _content_of(image))
+        source = _OneImage(item, _content_of(image, len(self.mean)))
         samples = Samples(source, "", {"": [item]}, source.read, [], Plan(source.name))
-        with library_settings():
-            crop = crop_of(samples, item, self, self._pixels)
-            if isinstance(crop, str) and (wider := self._format_with_more_bands(samples)):
-                crop = crop_of(samples, item, self, wider)
+        crop = crop_of(samples, item, self, self._pixels)
+        if isinstance(crop, str) and (wider := self._format_with_more_bands(samples)):
+            crop = crop_of(samples, item, self, wider)
         if isinstance(crop, str):
             raise FastloadError(f"The model takes {self._pixels}, and cannot use {item.name}: {crop}.")
         return normalised(crop.image, self, torch.empty(0, dtype=torch.float32, device="cpu"))
@@ -76,13 +76,17 @@ class _OneImage(Source):
         return self._content
 
 
-def _content_of(image: Any) -> Content:
+def _content_of(image: Any, bands: int) -> Content:
     if isinstance(image, str | os.PathLike):
         return Path(image).read_bytes()
-    if isinstance(image, bytes | Image.Image) or (isinstance(image, np.ndarray) and image.ndim in (2, 3)):
+    if isinstance(image, bytes | Image.Image):
         return image
+    if isinstance(image, np.ndarray) and image.ndim in (2, 3) and image.size:
+        has_bands_first = image.ndim == 3 and image.shape[0] <= max(bands, _MOST_CHANNELS) < image.shape[2]
+        if not has_bands_first:
+            return image
     found = f"{type(image).__name__}{f' of {tuple(image.shape)}' if hasattr(image, 'shape') else ''}"
     raise UsageError(
-        f"The recipe takes one image, and got a {found}. Give it a path, a file's bytes, a Pillow image, or a NumPy "
-        "array of (height, width) or (height, width, bands)."
+        f"The recipe takes one image, and got this: {found}. Give it a path, a file's bytes, a Pillow image, or a "
+        "NumPy array of (height, width) or (height, width, bands)."
     )

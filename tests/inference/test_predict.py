@@ -84,6 +84,8 @@ def test_one_file_converted_data_and_the_recipe_agree_on_a_whole_oblong_image(cl
     model = fastload.load_model(classifier, size=(14, 42), whole=True)
     for given in (path, str(path), path.read_bytes(), image, np.asarray(image)):
         torch.testing.assert_close(model(model.recipe(given)[None]), expected, atol=1e-4, rtol=0)
+    with pytest.raises(FastloadError, match=r"ndarray of \(3, 37, 60\)"):
+        model.recipe(np.asarray(image).transpose(2, 0, 1))
 
     beton = fastload.convert(path.parent, out=tmp_path / "data", quiet=True)["train"]
     [batch] = fastload.Loader(beton, recipe=model.recipe, batch_size=1, num_workers=1)
