@@ -40,22 +40,19 @@ def to_timm(weights: Weights, tensors: Tensors, architecture: TimmArchitecture) 
     """`tensors` and `architecture` are the backbone's, in timm's terms. A distilled DeiT has two last layers."""
     weight, bias = _as_linear(weights)
     architecture, bands = architecture.for_classes(len(bias)), len(weights.mean)
-    last = {
-        f"{layer}.{name}": values
-        for layer in _layers_in_timm(architecture)
-        for name, values in (("weight", weight), ("bias", bias))
-    }
+    last: Tensors = {}
+    for layer in _layers_in_timm(architecture):
+        last |= {f"{layer}.weight": weight, f"{layer}.bias": bias}
     if isinstance(weights.architecture, ViTSettings):  # Its layer is known, so exporting it does not need timm.
         return tensors | last, architecture
     module = architecture.build(bands).eval()
     images = torch.randn(2, bands, *weights.sides, generator=torch.Generator().manual_seed(0))
     expected, state = weights.build_predictor(torch.device("cpu"))(images), module.state_dict()
     if all(name in state and state[name].numel() == values.numel() for name, values in last.items()):
-        tensors = tensors | {name: values.view_as(state[name]) for name, values in last.items()}  # Some are 1 × 1.
-        if (
-            tensors.keys() >= state.keys()
-            and relative_error(architecture.load(bands, tensors).eval()(images), expected) <= TOLERANCE
-        ):
+        # In some models the layer is a convolution of 1 × 1.
+        tensors = tensors | {name: values.view_as(state[name]) for name, values in last.items()}
+        is_complete = tensors.keys() >= state.keys()
+        if is_complete and relative_error(architecture.load(bands, tensors).eval()(images), expected) <= TOLERANCE:
             return tensors, architecture
     raise UsageError(
         f"The last layer of {architecture} cannot compute this head's logits, so nothing was written. Pass "
@@ -67,8 +64,9 @@ def from_timm(weights: Weights, saved: Tensors, description: dict[str, Any], ori
     """Gives `weights` the head that `description` speaks of, if any. `saved` are all tensors of their file."""
     if (head := _described(description, description.get("label_names"), origin)) is None:
         return weights
-    layers = _layers_in_timm(weights.architecture) if isinstance(weights.architecture, TimmArchitecture) else ["head"]
+    layers = ["head"]  # This is the name in timm's DINOv2, whose backbone has already been read without it.
     if isinstance(weights.architecture, TimmArchitecture):
+        layers = _layers_in_timm(weights.architecture)
         kept = {name: tensor for name, tensor in weights.tensors.items() if name.rpartition(".")[0] not in layers}
         weights = replace(weights, architecture=weights.architecture.for_classes(0), tensors=kept)
     return _with_head(weights, head, saved, layers[0], origin)

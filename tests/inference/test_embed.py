@@ -7,10 +7,10 @@ from PIL import Image, ImageCms, ImageOps
 
 import fastload
 from fastload import FastloadError
-from fastload.inference import job, vectors
+from fastload.inference import job
 from tests import commands
 from tests.conftest import require
-from tests.pictures import picture
+from tests.pictures import picture, write_tree
 
 
 def by_transformers(model, images):
@@ -86,18 +86,11 @@ def test_native_bands_of_a_folder_equal_those_of_its_data_set(tmp_path):
 
 
 @pytest.mark.parametrize("changes", [False, True])
-def test_it_resumes_on_other_devices_unless_the_images_have_changed(model, folder, tmp_path, monkeypatch, changes):
+def test_it_resumes_on_other_devices_unless_the_images_have_changed(
+    model, folder, tmp_path, monkeypatch, seen, changes
+):
     (folder / "cat/00.jpg").write_bytes(b"")
-    monkeypatch.setattr(job, "batch_size_for", lambda *_: 3)
-    features, seen, out = vectors._features, [], tmp_path / "a.npz"
-
-    def counting(model, crops, **options):
-        seen.append(len(crops.images))
-        if len(seen) == 5:
-            raise KeyboardInterrupt
-        return features(model, crops, **options)
-
-    monkeypatch.setattr(vectors, "_features", counting)
+    out = tmp_path / "a.npz"
     with pytest.raises(KeyboardInterrupt):
         fastload.embed(model, folder, out=out)
     with next(tmp_path.glob(".a.npz.unfinished/*/embeddings.f32")).open("ab") as file:
@@ -144,3 +137,11 @@ def test_a_remark_that_names_an_option_of_convert_says_to_convert(model, tmp_pat
     Image.fromarray(np.arange(900, dtype=np.uint16).reshape(30, 30)).save(tmp_path / "deep.png")
     fastload.embed(model, tmp_path)
     assert "To use such an option, convert the images first." in capfd.readouterr().err
+
+
+def test_several_labels_of_a_plain_folder_are_embedded_and_shown(model, tmp_path):
+    folder = write_tree(tmp_path / "images", ["0.jpg", "1.jpg", "2.jpg"])
+    (folder / "labels.csv").write_text("path,label\n0.jpg,ant|owl\n1.jpg,owl\n")
+    found = fastload.embed(model, folder)
+    assert (found["classes"].tolist(), found["labels"].tolist()) == (["ant", "owl"], [[1, 1], [0, 1], [-1, -1]])
+    assert "0.jpg (ant|owl)" in fastload.show(model, folder, out=tmp_path / "page.html").read_text()

@@ -8,7 +8,7 @@ from PIL import Image
 import fastload
 from fastload import FastloadError
 from fastload.beton.pixels import PixelFormat
-from fastload.inference import job, vectors
+from fastload.inference import job
 from fastload.inference.model_recipe import ModelRecipe
 from fastload.weights.export import export
 from tests import rasters
@@ -37,24 +37,15 @@ def by_transformers(model, paths, **sizes):
     return transformers.AutoModelForImageClassification.from_pretrained(model)(**images).logits
 
 
-def test_the_table_resumes_names_a_damaged_file_and_stays_text(classifier, folder, tmp_path, monkeypatch, capfd):
+def test_the_table_resumes_names_a_damaged_file_and_stays_text(classifier, folder, tmp_path, monkeypatch, seen, capfd):
     (folder / "cat/00.jpg").write_bytes(b"")
     picture(5).save(folder / "cat/lossless.png")
-    monkeypatch.setattr(job, "batch_size_for", lambda *_: 3)
-    features, seen, out = vectors._features, [], tmp_path / "labels.csv"
-
-    def counting(model, crops, **options):
-        seen.append(len(crops.images))
-        if len(seen) == 4:
-            raise KeyboardInterrupt
-        return features(model, crops, **options)
-
-    monkeypatch.setattr(vectors, "_features", counting)
+    out = tmp_path / "labels.csv"
     with pytest.raises(KeyboardInterrupt):
         fastload.predict(classifier, folder, out=out)
     monkeypatch.setattr(job, "inference_devices", lambda: [torch.device("cpu")] * 2)
     fastload.predict(classifier, folder, out=out, top=4)
-    assert (sum(seen[5:]), "cat/00.jpg" in capfd.readouterr().err) == (16, True)
+    assert (sum(seen[6:]), "cat/00.jpg" in capfd.readouterr().err) == (13, True)
 
     rows = list(csv.DictReader(out.read_text("utf-8-sig").splitlines()))
     sources = sorted({str(path.relative_to(folder)) for path in folder.glob("*/*")} - {"cat/00.jpg"})
