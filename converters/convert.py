@@ -19,11 +19,12 @@ from fastload.converters.labels.exclusions import LeftOut
 from fastload.converters.options import Options, Task
 from fastload.converters.samples import Samples
 from fastload.converters.scratch import Scratch
-from fastload.converters.sources.opening import open_source
+from fastload.converters.sources.opening import open_source, open_with_masks
 from fastload.converters.sources.python_dataset import open_dataset
 from fastload.converters.write import disk_space, saved_options
 from fastload.converters.write.appending import AppendedOutput, existing_manifest
 from fastload.converters.write.destination import Destination
+from fastload.converters.write.masks import FileMasks, with_classes_of_key
 from fastload.converters.write.output import Output
 from fastload.converters.write.partition_output import PartitionOutput
 from fastload.errors import FastloadError
@@ -78,20 +79,28 @@ def _until_all_samples_fit(source: Any, output: Output, cleanup: ExitStack) -> d
 
 
 def _read(dataset: Any, output: Output, schema: Schema, cleanup: ExitStack) -> Samples:
-    task, options = output.task, output.options
+    task, options, mask_set = output.task, output.options, None
     if output.path:
         with saved_options.explaining_folders(options):
-            samples = open_source(output.path, output.reading, cleanup)
+            if options.masks.place:
+                samples, mask_set = open_with_masks(output.path, output.reading, options.masks, cleanup)
+            else:
+                samples = open_source(output.path, output.reading, cleanup)
     else:
         samples = open_dataset(dataset, options.fields, output.reading.layout, schema, task.partition, not task.quiet)
     samples = output.own_files(samples)
+    if not output.path:
+        return with_classes_of_key(samples, options.masks, task, output.mask_format, output.is_appending)
+    masks = FileMasks(samples, mask_set, options.masks, task, output.mask_format) if mask_set else None
     scenes = Scenes(samples)
     if options.band_pattern:
         samples = replace(samples, read=scenes.read_joined)
-    if options.tiling:
-        tiler = Tiler(options.tiling, scenes, Scratch(output.destination.folder, cleanup), task.skips_unreadable)
-        samples = tiler.cut(samples, task.workers, not task.quiet)
-    return samples
+    if not options.tiling:
+        return masks.beside_images(samples) if masks else samples
+    scratch = Scratch(output.destination.folder, cleanup)
+    tiler = Tiler(options.tiling, scenes, scratch, task.skips_unreadable)
+    samples = tiler.cut(samples, task.workers, not task.quiet)
+    return masks.beside_tiles(samples, tiler, scratch) if masks else samples
 
 
 def _write(samples: Samples, output: Output, pixel_options: PixelOptions) -> dict[str, Location]:
@@ -130,7 +139,7 @@ def _write(samples: Samples, output: Output, pixel_options: PixelOptions) -> dic
 
 def _on_what_is_kept(samples: Samples, output: Output) -> str:
     kept = f"The converted files are kept in {output.destination.folder}"
-    if samples.source.stamp() == samples.stamp and not samples.source.fields:
+    if samples.source.stamp() == samples.stamp and not samples.fields:
         return f"{kept}, and the same command uploads them."
     by_hand = " To save that, upload each *.beton.partial there with another tool, without its last extension."
     return f"{kept}. Nothing shows that the source is unchanged, so the same call converts it again." + (

@@ -14,7 +14,8 @@ from fastload.converters.encode.rasters.band_files import parse_pattern
 from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.encode.rasters.tiling import Tiling
 from fastload.converters.labels.exclusions import Exclusion
-from fastload.converters.labels.options import LayoutOptions
+from fastload.converters.labels.options import CELL_OPTIONS, LayoutOptions
+from fastload.converters.masks.options import MaskOptions
 from fastload.converters.partition import Partition
 from fastload.converters.sources import registry
 from fastload.errors import UsageError, require_integer
@@ -97,6 +98,7 @@ class Options:
     band_names: tuple[str, ...]
     tiling: Tiling | None
     fields: FieldOptions
+    masks: MaskOptions
     val_fraction: float | None
     exclusion: Exclusion | None
     to_remember: dict[str, Any]  # The data set stores these keywords.
@@ -116,8 +118,12 @@ class Options:
             )
         if task.path is None and (bands is not None or tiling):
             raise UsageError("bands and tile go with a path. A data set joins or cuts its own images.")
+        masks = MaskOptions.of(keywords, task.path)
+        # Beside masks, folders are cities or patients more often than classes, so labels are stored only on request.
+        wants_labels = not masks.place or any(keywords[name] for name in ("labels", "folders", "label_columns", *CELL_OPTIONS))
         options = cls(
-            layout=LayoutOptions.of(keywords),
+            layout=LayoutOptions.of(keywords if wants_labels else {**keywords, "labels": "none"}),
+            masks=masks,
             encoding=_encoding(keywords),
             pixel_options=_with_bands_in_mind(pixel_options, bands is not None, has_pixel_format),
             band_pattern=None if bands is None else parse_pattern(bands),
@@ -159,6 +165,7 @@ class Options:
             "zip_encoding": layout.zip_encoding,
             "masks": "none" if layout.masks_are_samples else None,
         }
+        values |= self.masks.as_stored(task.path)
         if tiling:
             downsample = None if tiling.downsample == 1 else tiling.downsample
             given = tiling.side, tiling.microns_per_pixel, downsample, tiling.least_foreground

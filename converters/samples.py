@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Self
 
-from fastload.beton.layout import MultiLabel
+from fastload.beton.extra_fields import Mask
+from fastload.beton.layout import Field, Kind, MultiLabel
+from fastload.beton.mask_format import MASK_FIELD, MaskFormat
 from fastload.converters.raster import Content
 from fastload.converters.source import Item, Record, Source
 
@@ -33,6 +35,19 @@ class Samples:
     plan: Plan
     notes: Sequence[str] = ()
     multi_label: MultiLabel | None = None
+    # If the field "mask" holds classes, these say what its numbers mean and how they are stored.
+    mask_format: MaskFormat | None = None
+    class_mask: Mask | None = None
+    unpaired: Sequence[tuple[str, str]] = ()  # These images and masks lack each other. Each comes with the reason.
+
+    @property
+    def fields(self) -> Sequence[Field]:
+        is_added = self.class_mask and MASK_FIELD not in self.source.masks
+        return [*self.source.fields, Field(MASK_FIELD, Kind.BYTES)] if is_added else self.source.fields
+
+    @property
+    def masks(self) -> Mapping[str, Mask]:
+        return {**self.source.masks, MASK_FIELD: self.class_mask} if self.class_mask else self.source.masks
 
     def record(self, item: Item) -> Record:
         return found if isinstance(found := self.read(item), Record) else Record(found)

@@ -64,7 +64,7 @@ def prepare_item(samples: Samples, item: Item, encoding: Encoding, skips_unreada
 def prepare_all(
     samples: Samples, items: Iterable[Item], encoding: Encoding, workers: int, skips_unreadable: bool
 ) -> Generator[Prepared | str, None, None]:
-    return _in_order(lambda item: prepare_item(samples, item, encoding, skips_unreadable), items, workers)
+    return in_order(lambda item: prepare_item(samples, item, encoding, skips_unreadable), items, workers)
 
 
 def hash_all(
@@ -88,7 +88,7 @@ def hash_all(
             return Hashed(b"", item.label)
 
     found = []
-    results = _in_order(hash_one, items, workers)
+    results = in_order(hash_one, items, workers)
     with closing(results), progress(len(items), visible=visible, passing=True) as show:
         for done, hashed in enumerate(results, 1):
             found.append(hashed)
@@ -104,7 +104,7 @@ def _encoded_fields(record: Record, encoding: Encoding) -> dict[str, Any]:
         return record.encode_fields(encoding)
 
 
-def _in_order(work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result, None, None]:
+def in_order(work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result, None, None]:
     pool = ThreadPoolExecutor(workers, "fastload-convert")
     in_flight: deque[Future[list[Result]]] = deque()
     try:

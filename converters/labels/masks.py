@@ -18,7 +18,7 @@ from fastload.converters.labels.names import (
 from fastload.converters.source import Item
 from fastload.wording import option
 
-_MASK_WORDS = frozenset(
+MASK_WORDS = frozenset(
     {"mask", "masks", "label", "labels", "annotation", "annotations", "ann", "anno", "gt", "groundtruth", "truth"}
     | {"seg", "segs", "segmentation", "segmentations", "trimap", "trimaps", "manual", "semantic", "instance"}
 )
@@ -41,7 +41,7 @@ def find_masks(images: list[Item]) -> Masks:
     found = Masks([], [])
     for folder, partners, are_certain in _folders_beside_images(folders):
         own = _below(folders, [folder])
-        is_named = _has_mask_word(posixpath.basename(folder))
+        is_named = has_mask_word(posixpath.basename(folder))
         are_paired = _most_are_paired(own, _below(folders, partners))
         if are_certain and is_named and are_paired:
             found.files.extend(own)
@@ -63,7 +63,7 @@ def find_masks(images: list[Item]) -> Masks:
 def may_have_masks(images: list[Item]) -> bool:
     """Whether `find_masks` would compare the names of files, which takes all of them."""
     has_candidates = any(_folders_beside_images(_by_folder(images))) or bool(_common_endings(images))
-    return has_candidates or any(_has_mask_word(stem_of(i.name)) for i in images)
+    return has_candidates or any(has_mask_word(stem_of(i.name)) for i in images)
 
 
 def _by_folder(images: list[Item]) -> Folders:
@@ -95,15 +95,15 @@ def _folders_beside_images(folders: Folders) -> Iterator[tuple[str, list[str], b
     for parent, names in sorted(children.items()):
         of_images = [name for name in sorted(names) if _is_folder_of_images(name)]
         for name in sorted(names.difference(of_images)):
-            if _has_mask_word(name):
-                bare = [word for word in words(name) if word not in _MASK_WORDS]
+            if has_mask_word(name):
+                bare = [word for word in words(name) if word not in MASK_WORDS]
                 partners = of_images or [other for other in names if split_named(other) or words(other) == bare]
                 partners = partners or (["."] if parent in folders and len(names) == 1 else [])
             else:  # Depth maps and thumbnails lie beside a folder that is called just "images", too.
                 partners = [other for other in of_images if set(words(other)) <= IMAGE_WORDS and not split_named(name)]
             are_certain = bool(partners)
-            if not partners and _has_mask_word(name) and len(names) <= _MOST_SIBLINGS:
-                partners = [other for other in names if "mask" not in other.lower() and not _has_mask_word(other)]
+            if not partners and has_mask_word(name) and len(names) <= _MOST_SIBLINGS:
+                partners = [other for other in names if "mask" not in other.lower() and not has_mask_word(other)]
             if partners:
                 yield posixpath.join(parent, name), [posixpath.join(parent, other) for other in partners], are_certain
 
@@ -113,17 +113,17 @@ def _are_lossless(files: list[Item]) -> bool:
 
 
 def _is_folder_of_images(name: str) -> bool:
-    return not IMAGE_WORDS.isdisjoint(words(name)) and "mask" not in name.lower() and not _has_mask_word(name)
+    return not IMAGE_WORDS.isdisjoint(words(name)) and "mask" not in name.lower() and not has_mask_word(name)
 
 
-def _has_mask_word(name: str) -> bool:
-    return bool(_MAY_HAVE_MASK_WORD.search(name.lower())) and not _MASK_WORDS.isdisjoint(words(name))
+def has_mask_word(name: str) -> bool:
+    return bool(_MAY_HAVE_MASK_WORD.search(name.lower())) and not MASK_WORDS.isdisjoint(words(name))
 
 
 def _subject(item: Item) -> tuple[str, ...]:
     """The words of a file's name that its image and its mask share. Cityscapes calls its images leftImg8bit."""
     own = words(stem_of(item.name).replace("leftImg8bit", ""))
-    return tuple(word for word in own if not (word in _MASK_WORDS or word in IMAGE_WORDS or word in SPLIT_WORDS))
+    return tuple(word for word in own if not (word in MASK_WORDS or word in IMAGE_WORDS or word in SPLIT_WORDS))
 
 
 def _partners(masks: Iterable[Item], images: Iterable[Item]) -> list[tuple[str, ...]]:
@@ -144,10 +144,10 @@ def _named_as_masks(files: list[Item]) -> list[Item]:
     start = files[0].name.rfind("/") + 1
     if not _MAY_HAVE_MASK_WORD.search("/".join([item.name[start:] for item in files]).lower()):
         return []
-    masks = [item for item in files if _has_mask_word(item.name[start:])]
+    masks = [item for item in files if has_mask_word(item.name[start:])]
     if not masks:
         return []
-    images = [item for item in files if not _has_mask_word(item.name[start:])]
+    images = [item for item in files if not has_mask_word(item.name[start:])]
     partners = _partners(masks, images)
     if 2 * len(partners) <= len(masks):
         return []

@@ -12,6 +12,8 @@ from fastload.converters.encode.rasters import band_files
 from fastload.converters.labels import annotation_files, imagenet, plan
 from fastload.converters.labels.listing import Ignored, Listing, summary_of_files
 from fastload.converters.labels.tables import Table
+from fastload.converters.masks.finding import MaskFinder, MaskSet, held_out_by_masks
+from fastload.converters.masks.options import MaskOptions
 from fastload.converters.samples import Samples
 from fastload.converters.source import Item
 from fastload.converters.sources import checks, registry, sidecars, webdataset
@@ -22,10 +24,26 @@ from fastload.wording import counted, examples, option
 
 
 def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Samples:
+    listing, root = _listed(path, reading, cleanup)
+    return _planned(_with_joined_bands(listing, reading), path, root, reading)
+
+
+def open_with_masks(path: Path, reading: Reading, options: MaskOptions, cleanup: ExitStack) -> tuple[Samples, MaskSet]:
+    """The samples are the images that have a mask."""
+    reading = reading._replace(partition=None)  # An image and its mask would fall to different partitions.
+    listing, root = _listed(path, reading, cleanup)
+    finder = MaskFinder(path, root, options, reading.layout)
+    found = finder.set_aside(listing, lambda place: _listed(place, reading._replace(cuts_tiles=False), cleanup)[0])
+    listing, masks = finder.paired(_with_joined_bands(found.rest, reading), found)
+    samples = held_out_by_masks(_planned(listing, path, root, reading), masks)
+    return replace(samples, unpaired=masks.unpaired), masks
+
+
+def _listed(path: Path, reading: Reading, cleanup: ExitStack) -> tuple[Listing, Path]:
+    """Also gives the folder that the files' names count from."""
     if not path.exists():
         raise FastloadError(f"{path} does not exist. Name a folder of images, an archive, or Parquet or NumPy files.")
     root = imagenet.images_folder(path) if path.is_dir() else path.parent
-    lists_above = [Table.on_disk(file, root) for file in imagenet.labels_above(root)]
     with progress(None, visible=not reading.quiet, passing=True) as show:
         counter = itertools.count(1)
 
@@ -37,7 +55,7 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Samples:
         reading = reading._replace(partition=None) if reading.band_pattern else reading
         listing = _list(Files(path, root, reading, cleanup, count_one))
         is_partial = listing.details.overlooked or listing.details.all_shards
-        if is_partial and plan.needs_all_names(listing, reading.layout, lists_above):
+        if is_partial and plan.needs_all_names(listing, reading.layout, _lists_above(root)):
             reading.tell("Tables or masks must be matched to the images, so this part lists the whole source.")
             listing = _list(Files(path, root, reading._replace(partition=None), cleanup, count_one))
     if path.is_dir() and root != path:
@@ -46,11 +64,18 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Samples:
     listing = _without_sidecars(listing)
     if not (listing.items or listing.details.all_shards):
         raise _no_image(path, listing.others, reading)
-    listing = _with_joined_bands(listing, reading)
+    return listing, root
+
+
+def _lists_above(root: Path) -> list[Table]:
+    return [Table.on_disk(file, root) for file in imagenet.labels_above(root)]
+
+
+def _planned(listing: Listing, path: Path, root: Path, reading: Reading) -> Samples:
     named = _named_table(listing, root, reading)
     is_outer = named and Path(named.name).is_file() and (path.is_file() or named.folder.startswith(".."))
     beside = _beside_outer_table(named, root, reading) if is_outer and named else []
-    samples = plan.make_samples(listing, reading.layout, plan.GivenTables(named, beside, lists_above))
+    samples = plan.make_samples(listing, reading.layout, plan.GivenTables(named, beside, _lists_above(root)))
     return replace(samples, read=partial(checks.checked_read, samples.source))
 
 

@@ -119,6 +119,7 @@ class Destination:
 
     def list_skipped(self, writers: list[SplitWriter], name: str, earlier_lines: Iterable[str] = ()) -> Location:
         skipped = sorted(entry for writer in writers for entry in writer.skipped)
+        skipped += writers[0].samples.unpaired if writers else ()
         lines = [*earlier_lines, *(printable(f"{file}: {reason}") for file, reason in skipped)]
         file, content = self.place / name, "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
         if not content and self.permissions.may_delete:

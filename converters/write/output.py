@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from fastload.beton.mask_format import MaskFormat
 from fastload.beton.pixels import PixelFormat
 from fastload.beton.provenance import Provenance
 from fastload.converters.encode.images import Encoding
@@ -33,6 +34,8 @@ class Output:
     lock_name, skipped_name = ".lock", "skipped.txt"
     name_suffix = ""  # This follows the split in the names of the files.
     is_only_some = False  # If true, the images are only some of the data set's, so a split may get none of them.
+    is_appending = False
+    mask_format: MaskFormat | None = None  # This is that of the data set which the images join.
 
     def __init__(self, task: Task, destination: Destination, options: Options) -> None:
         self.task, self.destination, self.options = task, destination, options

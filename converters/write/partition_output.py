@@ -95,13 +95,15 @@ class PartitionOutput(Output):
         destination, own_list = self.destination, f"{self._name}.json"
         self._require_mostly_usable(writers, _HARMLESS_SKIPS)
         filled = [writer for writer in writers if writer.kept]
+        written = writers[0].samples if writers else self._samples
         own = Manifest(
             classes=tuple(self._samples.classes if self.options.keeps_labels else ()),
-            fields=tuple(map(FieldType.of, all_fields(self._samples.source.fields, pixels))),
+            fields=tuple(map(FieldType.of, all_fields(written.fields, pixels))),
             pixels=pixels,
             splits={writer.split: (facts_of_written(writer, writer.path.name),) for writer in filled},
             conversion=self._digest(),
             seen=self._seen,
+            mask_format=written.mask_format,
             provenance=self._provenance,
         )
         # While it is overwritten, a partition counts as missing. So the lists go first, the joined one foremost.

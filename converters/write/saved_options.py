@@ -7,6 +7,7 @@ from typing import Any
 
 from fastload.beton.provenance import Provenance, as_given
 from fastload.converters.labels.options import CELL_OPTIONS
+from fastload.converters.masks.options import FILE_KEYWORDS, MASK_KEYWORDS, paths_again
 from fastload.converters.options import LAYOUT_KEYWORDS, TILING_KEYWORDS, Options, Task
 from fastload.data.manifest import Manifest
 from fastload.errors import FastloadError, UsageError
@@ -16,7 +17,7 @@ from fastload.wording import option
 
 # All of a data set's images share these. The other options say how a source is laid out, so they may change.
 _FIXED = ("max_side", "quality", "format", "tile", "mpp", "downsample", "val_fraction")
-_ONLY_FOR_PATHS = {*LAYOUT_KEYWORDS, *TILING_KEYWORDS, "bands"} - {"labels", "multi_label", "minus_one_means", "group"}
+_ONLY_FOR_PATHS = {*LAYOUT_KEYWORDS, *TILING_KEYWORDS, *FILE_KEYWORDS, "bands"} - {"labels", "multi_label", "minus_one_means", "group"}
 _ABOUT_A_TABLE = {"labels_encoding", "label_columns", *CELL_OPTIONS}
 
 
@@ -25,7 +26,7 @@ def options_for(existing: Manifest, keywords: Mapping[str, Any], task: Task, pla
     earlier = existing.provenance or Provenance(is_complete=False)
     given = {name for name, value in keywords.items() if value is not None and value is not False and name != "source"}
     given -= {"pixels"} if keywords["pixels"] == "auto" else set()
-    emptied = {name for name in given & {*LAYOUT_KEYWORDS, "bands", "band_names"} if keywords[name] in ("", [""])}
+    emptied = {name for name in given & {*LAYOUT_KEYWORDS, *MASK_KEYWORDS, "bands", "band_names"} if keywords[name] in ("", [""])}
     _refuse_conflicts(earlier, {name: keywords[name] for name in _FIXED if name in given}, place)
     if keywords["group"] and "group" not in earlier.options:
         raise UsageError(
@@ -38,7 +39,7 @@ def options_for(existing: Manifest, keywords: Mapping[str, Any], task: Task, pla
     reused: dict[str, Any] = {name: value for name, value in earlier.options.items() if name not in given | unfit}
     if (table := reused.get("labels", "none")) != "none":
         reused["labels"] = _table_again(table, task, place)
-    reused = {name: value for name, value in reused.items() if value is not None}
+    reused = {name: value for name, value in reused.items() if value is not None} | paths_again(reused, task.path, place)
     options = Options.of({**keywords, **dict.fromkeys(emptied), **reused}, task, has_pixel_format=True)
     if reused:
         task.tell(f"Reusing what {place} was made with: {as_given(reused)}.")

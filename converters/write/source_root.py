@@ -81,7 +81,8 @@ def _samples_of(parts: Sequence[Part], classes: set[str]) -> Iterator[list[_Stor
     for part in filled[:: len(filled) // _MOST_PARTS + 1]:
         beton = part.whole()
         catalog = beton.intact_catalog()
-        digests = catalog.digests() if catalog else []
+        # The digest of an image with a mask covers both, so no file has it.
+        digests = catalog.digests() if catalog and not catalog.mask_format else []
         names = [beton.source(place) or "" for place in range(min(len(beton), _FILES_PER_PART))]
         files = [_Stored(slide_of(n), digests[p] if digests and slide_of(n) == n else b"") for p, n in enumerate(names)]
         # The folder of one split or class may have been appended from anywhere, so what lies around it means nothing.

@@ -49,6 +49,7 @@ class SplitWriter:
     resumed: int = 0
     skipped: list[tuple[str, str]] = field(default_factory=list)  # Each pair is a name and a reason.
     remarks: dict[str, tuple[int, str]] = field(default_factory=dict)  # Each has its count and its first image.
+    mask_pixels: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.classes = self.classes or self.samples.classes
@@ -61,8 +62,7 @@ class SplitWriter:
         self._numbers = {name: number for number, name in enumerate(self.samples.classes)}
 
     def write(self, workers: int, visible: bool) -> None:
-        source = self.samples.source
-        fields = source.fields, source.masks, self.encoding.pixels
+        fields = self.samples.fields, self.samples.masks, self.encoding.pixels
         with BetonWriter(
             self.path,
             len(self.items),
@@ -70,9 +70,10 @@ class SplitWriter:
             *fields,
             provenance=self.provenance,
             multi_label=self.samples.multi_label,
+            mask_format=self.samples.mask_format,
         ) as writer:
             # The journal has no values of fields, so a source with fields starts again.
-            outcomes = () if source.fields else self.journal.replay()
+            outcomes = () if self.samples.fields else self.journal.replay()
             # An item that the earlier run skipped is tried again if this run may not skip it.
             for item, outcome in zip(self.items, outcomes, strict=False):
                 if isinstance(outcome, str):
@@ -91,6 +92,7 @@ class SplitWriter:
             finally:
                 self.journal.flush()
             writer.finish()
+            self.mask_pixels = writer.mask_pixels.tolist()
 
     def prepare(self, items: Iterable[Item], workers: int) -> Generator[Prepared | str, None, None]:
         return prepare_all(self.samples, items, self.encoding, workers, self.on_error == "skip-unreadable")

@@ -51,7 +51,24 @@ def convert(
     ] = None,
     split_column: Annotated[str | None, Option("The table's column that says train, val or test.", "NAME|none")] = None,
     folders: Annotated[str | None, Option("What each level of folders is, as in split/any/class.", "ROLES")] = None,
-    masks: Annotated[str | None, Option("With none, files that look like masks are samples.", "none")] = None,
+    masks: Annotated[
+        AnyPath | None,
+        Option("The images' masks: a folder, or COCO's JSON. With none, files that look like masks are samples.", "DIR|FILE.json|none"),
+    ] = None,
+    mask_classes: Annotated[
+        AnyPath | Sequence[str] | Mapping[int | str, str] | None,
+        Option("Name the masks' values or colours: a table, or a list as in sky,road or 0=sky,255=road.", "FILE|A,B"),
+    ] = None,
+    mask_ignored: Annotated[
+        str | int | Sequence[str | int] | None,
+        Option("The masks' values, colours or classes that do not count.", "A,B|none"),
+    ] = None,
+    mask_threshold: Annotated[
+        int | None, Option("In blurred masks of two classes, the least grey of the object.", "N")
+    ] = None,
+    mask_orientation: Annotated[
+        Literal["upright", "stored"] | None, Option("How masks lie on images that have an EXIF orientation.")
+    ] = None,
     ignore: Annotated[
         str | Sequence[AnyPath] | None,
         Option("Files or folders to leave unread. Several may be given.", "PATTERN", repeats=True),

@@ -28,6 +28,7 @@ from fastload.converters.raster import ALPHA, EIGHT_BITS, Raster, Scene
 from fastload.converters.samples import Samples
 from fastload.converters.scratch import Scratch, Span
 from fastload.converters.source import Item
+from fastload.data.groups import slide_of
 from fastload.errors import UsageError, require_integer
 from fastload.terminal import progress
 from fastload.wording import counted, option
@@ -81,6 +82,15 @@ class _WaitingTile(NamedTuple):
     like: Raster  # This is the scene, without its values.
 
 
+class Cover(NamedTuple):
+    """How tiles were laid over one upright slide or scene."""
+
+    width: int
+    height: int
+    reduction: float
+    is_slide: bool
+
+
 class _Cut(NamedTuple):
     tiles: list[Item]
     background: int = 0
@@ -90,6 +100,8 @@ class Tiler:
     def __init__(self, tiling: Tiling, scenes: Scenes, scratch: Scratch, skips_unreadable: bool) -> None:
         self._tiling, self._scenes, self._scratch, self._skips_unreadable = tiling, scenes, scratch, skips_unreadable
         self._slides, self._keeping = slides.Slides(), threading.Lock()
+        self.side = tiling.side
+        self.covers: dict[str, Cover] = {}
 
     def cut(self, samples: Samples, workers: int, visible: bool) -> Samples:
         """A file that gives no tile stays as an item, so that it is listed with its reason."""
@@ -113,6 +125,20 @@ class Tiler:
             f"{counted(background, 'more is', 'more are')} background and left out; {option('min_foreground', 0)} "
             "keeps them."
         )
+
+    def pixels_under(self, tile: Item) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Gives the rows and the columns of the whole image that lie under the middles of a tile's pixels."""
+        cover, (x, y) = self.covers[slide_of(tile.name)], tile.name.rpartition("#x=")[2].split(",y=")
+        middles = np.arange(self.side) + 0.5
+
+        def along(start: int, side: int) -> NDArray[np.intp]:
+            if cover.is_slide:
+                return np.minimum(start + middles * cover.reduction, side - 1).astype(np.intp)
+            # A scene is first reduced to a whole number of pixels, and then cut.
+            step = side / math.floor(side / cover.reduction)
+            return ((round(start / cover.reduction) + middles) * step).astype(np.intp)
+
+        return along(int(y), cover.height), along(int(x), cover.width)
 
     def _read(self, item: Item) -> Raster:
         if isinstance(item.key, str):
@@ -148,11 +174,11 @@ class Tiler:
         with reading_errors(), ExitStack() as cleanup:
             path = self._scenes.path_of(item)
             if path and slides.is_slide(path):
-                found: list[tuple[int, int, object]] = list(self._tiles_of_slide(path))
+                found: list[tuple[int, int, object]] = list(self._tiles_of_slide(item.name, path))
             elif item.name.lower().endswith(slides.SUFFIXES):
                 raise BadImageError("a slide must be a file of its own; unpack the archive")
             else:
-                found = list(self._tiles_of_scene(self._scenes.open(item, cleanup)))
+                found = list(self._tiles_of_scene(item.name, self._scenes.open(item, cleanup)))
         tiles = [Item(f"{item.name}#x={x},y={y}", item.label, 0, key) for x, y, key in found if key]
         return _Cut(tiles, len(found) - len(tiles))
 
@@ -177,9 +203,10 @@ class Tiler:
             raise BadImageError(f"{width}×{height} is smaller than a tile")
         return reduction, across, down
 
-    def _tiles_of_slide(self, path: Path) -> Iterator[tuple[int, int, _SlideTile | None]]:
+    def _tiles_of_slide(self, name: str, path: Path) -> Iterator[tuple[int, int, _SlideTile | None]]:
         slide = self._slides.opened(path)
         reduction, across, down = self._grid(slide.width, slide.height, slide.microns_per_pixel)
+        self.covers[name] = Cover(slide.width, slide.height, reduction, is_slide=True)
         span, looks = self._tiling.side * reduction, min(_LOOKS_PER_SIDE, self._tiling.side)
         for first_row in range(0, down, _TILES_PER_LOOK):
             for first_column in range(0, across, _TILES_PER_LOOK):
@@ -193,8 +220,9 @@ class Tiler:
                     x, y = round((first_column + column) * span), round((first_row + row) * span)
                     yield x, y, _SlideTile(path, x, y, reduction) if share >= self._tiling.least_foreground else None
 
-    def _tiles_of_scene(self, scene: Scene) -> Iterator[tuple[int, int, _WaitingTile | None]]:
+    def _tiles_of_scene(self, name: str, scene: Scene) -> Iterator[tuple[int, int, _WaitingTile | None]]:
         side, (reduction, across, down) = self._tiling.side, self._grid(scene.width, scene.height, 0)
+        self.covers[name] = Cover(scene.width, scene.height, reduction, is_slide=False)
         reduced = Resampled(scene, math.floor(scene.width / reduction), math.floor(scene.height / reduction))
         for top in range(0, down * side, side):
             row = reduced.rows(top, top + side)

@@ -1,0 +1,1 @@
+"""`--masks`: finding each image's mask, learning what its values mean, and storing it as class numbers."""
