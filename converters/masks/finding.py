@@ -66,7 +66,7 @@ class MaskFinder:
         folder = self._folder_in(listing)
         own = listing if folder is not None else list_files(self._place)
         # The files of an outer folder go by their whole paths, and those of the source as its images do.
-        start = "" if own is listing else f"{self._place.as_posix()}/"
+        start = "" if own is listing else f"{own.details.folder or self._place}/"
         inside = f"{folder}/" if folder else ""
         files = [item for item in own.tree if item.name.startswith(inside)]
         is_shared = own is listing and len(files) == len(listing.tree)
@@ -82,7 +82,7 @@ class MaskFinder:
         table, used = self._class_table(listing, tables)
         if not self._options.classes:
             table = class_tables.of_public_set(masks, table)
-        gone = used | ({item.name for item in files} if own is listing else set())
+        gone = used | ({item.name for item in files} if own is listing else {path_within(self._place, self._root) or ""})
         if own is listing and not is_shared:
             gone |= {item.name for item in listing.others if item.name.startswith(inside)}
 
@@ -106,7 +106,9 @@ class MaskFinder:
         name = self._source.resolve().name
         is_outside = self._place.exists() and not path_within(self._place, self._source)
         top = f"{name}/" if is_outside and declared_split(name) else ""
-        pairs = pairing.pair([top + item.name for item in listing.items], found.names)
+        images = [top + item.name for item in listing.items]
+        is_one_pair = self._source.is_file() and self._place.is_file() and len(images) == len(found.names) == 1
+        pairs = dict(zip(images, found.names, strict=True)) if is_one_pair and not found.is_drawn else pairing.pair(images, found.names)
         names = {image.removeprefix(top): mask for image, mask in pairs.items()}
         if not names:
             raise UsageError(

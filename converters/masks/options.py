@@ -35,7 +35,7 @@ class MaskOptions:
         if not source and (unfit := ["masks"] * bool(place) + [name for name in given if name in FILE_KEYWORDS]):
             raise UsageError(f'{unfit[0]} goes with a path. A data set gives its masks under the key "mask".')
         is_table = isinstance(classes, os.PathLike) or (
-            isinstance(classes, str) and (Path(classes[:255]).is_file() or not {",", "="} & set(classes))
+            isinstance(classes, str) and (os.path.isfile(classes) or not {",", "="} & set(classes))  # noqa: PTH113
         )
         return cls(
             place,
