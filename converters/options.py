@@ -120,7 +120,9 @@ class Options:
             raise UsageError("bands and tile go with a path. A data set joins or cuts its own images.")
         masks = MaskOptions.of(keywords, task.path)
         # Beside masks, folders are cities or patients more often than classes, so labels are stored only on request.
-        wants_labels = not masks.place or any(keywords[name] for name in ("labels", "folders", "label_columns", *CELL_OPTIONS))
+        wants_labels = not masks.place or any(
+            keywords[name] for name in ("labels", "folders", "label_columns", *CELL_OPTIONS)
+        )
         options = cls(
             layout=LayoutOptions.of(keywords if wants_labels else {**keywords, "labels": "none"}),
             masks=masks,

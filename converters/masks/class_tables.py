@@ -35,9 +35,7 @@ _HEADINGS = {
     "blue": ("b", "blue"),
 }
 _LABELMAP_LINE = re.compile(r"([^:]+):\s*(\d+\s*,\s*\d+\s*,\s*\d+)\s*(:.*)?")
-_FORMS = (
-    "Give it the headings value,name or name,r,g,b, or lines such as road:128,64,128, or only a name on each line."
-)
+_FORMS = "Give it the headings value,name or name,r,g,b, or lines such as road:128,64,128, or only a name on each line."
 
 
 class MaskClass(NamedTuple):

@@ -47,7 +47,9 @@ def read(table: Table) -> Document:
         names, objects = category_names(document["categories"]), defaultdict(list)
         for annotation in document["annotations"]:
             if "segments_info" in annotation:
-                raise ValueError("it is panoptic, and has no outlines. Name the file of instances, or a folder of masks.")
+                raise ValueError(
+                    "it is panoptic, and has no outlines. Name the file of instances, or a folder of masks."
+                )
             if annotation["category_id"] not in names:
                 raise ValueError(f"an object has the category {annotation['category_id']!r}, which it does not list.")
             objects[annotation["image_id"]].append((names[annotation["category_id"]], annotation.get("segmentation")))
@@ -59,7 +61,10 @@ def read(table: Table) -> Document:
         if objects and not any(outline for own in objects.values() for _, outline in own):
             raise ValueError("its objects have only boxes. Export it again, for segmentation.")
         drawings = [
-            (str(image["file_name"]).replace("\\", "/"), Drawing(int(image["width"]), int(image["height"]), objects[key]))
+            (
+                str(image["file_name"]).replace("\\", "/"),
+                Drawing(int(image["width"]), int(image["height"]), objects[key]),
+            )
             for key, image in images.items()
         ]
     except (KeyError, TypeError, AttributeError) as error:

@@ -4,7 +4,7 @@ import io
 import posixpath
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +13,8 @@ import numpy as np
 
 from fastload.converters.file_types import is_image_name
 from fastload.converters.labels.listing import Ignored, Listing
-from fastload.converters.labels.masks import MASK_WORDS, has_mask_word
-from fastload.converters.labels.names import declared_split, stem_of, without_split, words
+from fastload.converters.labels.masks import MASK_WORDS, find_masks, has_mask_word
+from fastload.converters.labels.names import UnclearLayoutError, declared_split, stem_of, without_split, words
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.labels.tables import Table
 from fastload.converters.masks import class_tables, coco, pairing
@@ -82,7 +82,9 @@ class MaskFinder:
         table, used = self._class_table(listing, tables)
         if not self._options.classes:
             table = class_tables.of_public_set(masks, table)
-        gone = used | ({item.name for item in files} if own is listing else {path_within(self._place, self._root) or ""})
+        gone = used | (
+            {item.name for item in files} if own is listing else {path_within(self._place, self._root) or ""}
+        )
         if own is listing and not is_shared:
             gone |= {item.name for item in listing.others if item.name.startswith(inside)}
 
@@ -102,13 +104,18 @@ class MaskFinder:
 
     def paired(self, listing: Listing, found: Found) -> tuple[Listing, MaskSet]:
         """Leaves out the images that have no mask. Taking them for background would teach what nobody has said."""
+        listing = _without_other_masks(listing)
         # The source's own name may be that of a split, which tells its masks from another split's.
         name = self._source.resolve().name
         is_outside = self._place.exists() and not path_within(self._place, self._source)
         top = f"{name}/" if is_outside and declared_split(name) else ""
         images = [top + item.name for item in listing.items]
         is_one_pair = self._source.is_file() and self._place.is_file() and len(images) == len(found.names) == 1
-        pairs = dict(zip(images, found.names, strict=True)) if is_one_pair and not found.is_drawn else pairing.pair(images, found.names)
+        pairs = (
+            dict(zip(images, found.names, strict=True))
+            if is_one_pair and not found.is_drawn
+            else pairing.pair(images, found.names)
+        )
         names = {image.removeprefix(top): mask for image, mask in pairs.items()}
         if not names:
             raise UsageError(
@@ -202,7 +209,11 @@ class MaskFinder:
             near = [listing.table(item, named.encoding) for item in listing.others if item.name.endswith(".json")]
         ignored, by_split = Ignored(self._layout.ignore), {_split_of(named.path): named}
         for table in sorted(near, key=lambda table: len(table.file_name)):
-            if _split_of(named.path) and without_split(table.path) == without_split(named.path) and not ignored(table.path):
+            if (
+                _split_of(named.path)
+                and without_split(table.path) == without_split(named.path)
+                and not ignored(table.path)
+            ):
                 by_split.setdefault(_split_of(table.path), table)
         return [table for split, table in by_split.items() if split and table is not named]
 
@@ -243,6 +254,15 @@ def _of_one_kind(files: list[Item]) -> list[Item]:
     """Cityscapes keeps each image's colours and instances beside its classes."""
     of_classes = [item for item in files if item.name.endswith(class_tables.CITYSCAPES_ENDING)]
     return of_classes or [item for item in files if is_image_name(item.name) or item.name.endswith(".npy")]
+
+
+def _without_other_masks(listing: Listing) -> Listing:
+    """VOC keeps masks of objects beside those of classes. A doubtful file stays, since pairing will show what it is."""
+    with suppress(UnclearLayoutError):
+        if others := find_masks(listing.tree).files:
+            note = f"Left out {counted(len(others), 'mask')} of another kind, such as {others[0].name}."
+            return _without(listing, {item.name for item in others}).noting(note)
+    return listing
 
 
 def _lists_of_other_tasks(listing: Listing) -> set[str]:

@@ -119,7 +119,9 @@ class LegendMaker:
             self._ask(lowest, "It is below 0")
         white = max(self._found - ignored, default=0)
         is_doubtful = white in WHITES and white in unnamed and not self._has_colours
-        return ignored | {white} if is_doubtful and self._is_ignored(white, self._found - ignored - {white}) else ignored
+        return (
+            ignored | {white} if is_doubtful and self._is_ignored(white, self._found - ignored - {white}) else ignored
+        )
 
     def _is_ignored(self, white: int, others: set[int]) -> bool:
         """Beside class numbers, white marks what is ignored. Beside only black, it is the object."""

@@ -78,7 +78,9 @@ def _tiff(file: IO[bytes], name: str, threshold: int | None) -> MaskImage:
     page = series.keyframe
     if not threshold and any(part in getattr(page.compression, "name", "") for part in _LOSSY_COMPRESSIONS):
         raise _blurred(name, f"TIFF with {page.compression.name} compression")
-    is_stack = series.size > page.size or any(s.keyframe.size == page.size and not s.keyframe.is_mask for s in all_series[1:])
+    is_stack = series.size > page.size or any(
+        s.keyframe.size == page.size and not s.keyframe.is_mask for s in all_series[1:]
+    )
     if is_stack or (page.samplesperpixel > 1 and page.photometric == tifffile.PHOTOMETRIC.MINISBLACK):
         raise BadImageError("it has several pages or bands; save it as one band of class numbers")
     no_data = tiff_metadata.no_data_of(page)

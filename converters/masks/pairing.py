@@ -35,8 +35,12 @@ def _pair_by(
     all_images, all_masks = everything or (images, masks)
     if not (images and masks):
         return {}
-    recurs = len({*map(name_of_image, all_images)}) < len(all_images) or len({*map(name_of_mask, all_masks)}) < len(all_masks)
-    of_images, of_masks = ({f for path in side for f in _folders(posixpath.dirname(path))} for side in (all_images, all_masks))
+    recurs = len({*map(name_of_image, all_images)}) < len(all_images) or len({*map(name_of_mask, all_masks)}) < len(
+        all_masks
+    )
+    of_images, of_masks = (
+        {f for path in side for f in _folders(posixpath.dirname(path))} for side in (all_images, all_masks)
+    )
     shared = of_images & of_masks if recurs else set()
     alike = defaultdict[Hashable, tuple[list[str], list[str]]](lambda: ([], []))
     for side, (paths, name_of) in enumerate([(images, name_of_image), (masks, name_of_mask)]):

@@ -30,7 +30,8 @@ def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Samples:
 
 def open_with_masks(path: Path, reading: Reading, options: MaskOptions, cleanup: ExitStack) -> tuple[Samples, MaskSet]:
     """The samples are the images that have a mask."""
-    reading = reading._replace(partition=None)  # An image and its mask would fall to different partitions.
+    # An image and its mask would fall to different partitions. The plan need not look for masks again.
+    reading = reading._replace(partition=None, layout=replace(reading.layout, masks_are_samples=True))
     listing, root = _listed(path, reading, cleanup)
     finder = MaskFinder(path, root, options, reading.layout)
     found = finder.set_aside(listing, lambda place: _listed(place, reading._replace(cuts_tiles=False), cleanup)[0])

@@ -41,7 +41,9 @@ from fastload.wording import counted, examples, option
 class FileMasks:
     """The masks of `--masks`. It is made from the whole files, before they are joined or cut."""
 
-    def __init__(self, samples: Samples, masks: MaskSet, options: MaskOptions, task: Task, known: MaskFormat | None) -> None:
+    def __init__(
+        self, samples: Samples, masks: MaskSet, options: MaskOptions, task: Task, known: MaskFormat | None
+    ) -> None:
         self._files, self._masks, self._orientation = samples, masks, options.orientation
         self._task = task
         _require_classes_for_parts(masks.table, task)

@@ -26,7 +26,11 @@ def options_for(existing: Manifest, keywords: Mapping[str, Any], task: Task, pla
     earlier = existing.provenance or Provenance(is_complete=False)
     given = {name for name, value in keywords.items() if value is not None and value is not False and name != "source"}
     given -= {"pixels"} if keywords["pixels"] == "auto" else set()
-    emptied = {name for name in given & {*LAYOUT_KEYWORDS, *MASK_KEYWORDS, "bands", "band_names"} if keywords[name] in ("", [""])}
+    emptied = {
+        name
+        for name in given & {*LAYOUT_KEYWORDS, *MASK_KEYWORDS, "bands", "band_names"}
+        if keywords[name] in ("", [""])
+    }
     _refuse_conflicts(earlier, {name: keywords[name] for name in _FIXED if name in given}, place)
     if keywords["group"] and "group" not in earlier.options:
         raise UsageError(
@@ -39,7 +43,9 @@ def options_for(existing: Manifest, keywords: Mapping[str, Any], task: Task, pla
     reused: dict[str, Any] = {name: value for name, value in earlier.options.items() if name not in given | unfit}
     if (table := reused.get("labels", "none")) != "none":
         reused["labels"] = _table_again(table, task, place)
-    reused = {name: value for name, value in reused.items() if value is not None} | paths_again(reused, task.path, place)
+    reused = {name: value for name, value in reused.items() if value is not None} | paths_again(
+        reused, task.path, place
+    )
     options = Options.of({**keywords, **dict.fromkeys(emptied), **reused}, task, has_pixel_format=True)
     if reused:
         task.tell(f"Reusing what {place} was made with: {as_given(reused)}.")

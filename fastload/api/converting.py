@@ -53,7 +53,10 @@ def convert(
     folders: Annotated[str | None, Option("What each level of folders is, as in split/any/class.", "ROLES")] = None,
     masks: Annotated[
         AnyPath | None,
-        Option("The images' masks: a folder, or COCO's JSON. With none, files that look like masks are samples.", "DIR|FILE.json|none"),
+        Option(
+            "The images' masks: a folder, or COCO's JSON. With none, files that look like masks are samples.",
+            "DIR|FILE.json|none",
+        ),
     ] = None,
     mask_classes: Annotated[
         AnyPath | Sequence[str] | Mapping[int | str, str] | None,

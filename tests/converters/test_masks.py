@@ -17,6 +17,7 @@ from fastload.data.finding import open_data
 from fastload.errors import FastloadError
 from fastload.storage.cache import Cache
 from tests import rasters
+from tests.conftest import require
 from tests.converters.packing import folder, zipped
 from tests.converters.stored import names_in, samples_in
 from tests.pictures import encoded
@@ -188,7 +189,9 @@ def test_cityscapes_has_the_train_ids_of_torchvision(convert):
         files[f"gtFine/{split}/{city}_gtFine_polygons.json"] = b"{}"
     out = convert(files, "gtFine")
     assert masks_in(out, "val") == [np.array([each.train_id for each in Cityscapes.classes])[ids].tolist()]
-    assert data_in(out).mask_format.classes == tuple(each.name for each in Cityscapes.classes if not each.ignore_in_eval)
+    assert data_in(out).mask_format.classes == tuple(
+        each.name for each in Cityscapes.classes if not each.ignore_in_eval
+    )
 
 
 def test_voc_is_read_from_an_archive_with_the_splits_for_segmenting(tmp_path):
@@ -257,18 +260,25 @@ def test_a_shrunk_mask_is_pillows_nearest(convert):
 def test_tiles_of_native_bands_have_the_masks_under_them(convert, downsample):
     classes = np.kron(np.random.default_rng(0).integers(0, 5, (7, 9)), np.ones((9, 9))).astype(np.uint8)
     bands = np.dstack([1000 * (classes.astype(np.uint16) + 1)] * 5)
-    files = {"images/a.tif": tif(bands, photometric="minisblack", planarconfig="contig"), "masks/a.tif": tif(classes, rowsperstrip=5)}
+    files = {
+        "images/a.tif": tif(bands, photometric="minisblack", planarconfig="contig"),
+        "masks/a.tif": tif(classes, rowsperstrip=5),
+    }
     samples = samples_in(convert(files, tile=8, downsample=downsample))
     assert len(samples) == {1: 70, 3: 6}[downsample]
     for name, sample in samples:
         x, y = (int(number) // downsample for number in name.partition("#x=")[2].split(",y="))
-        assert sample["mask"].tolist() == classes[downsample // 2 :: downsample, downsample // 2 :: downsample][y : y + 8, x : x + 8].tolist()
+        assert (
+            sample["mask"].tolist()
+            == classes[downsample // 2 :: downsample, downsample // 2 :: downsample][y : y + 8, x : x + 8].tolist()
+        )
         assert np.abs(sample["image"][..., 0] / 1000 - 1 - sample["mask"]).mean() < 0.5
 
 
 def test_a_slides_tiles_have_the_masks_under_them(tmp_path):
+    require("openslide")
     classes = np.kron(np.random.default_rng(0).integers(0, 5, (16, 24)), np.ones((32, 32))).astype(np.uint8)
-    (tmp_path / "a.svs").write_bytes(rasters.slide(0)[0])
+    (tmp_path / "a.svs").write_bytes(rasters.slide(0))
     (tmp_path / "truth.tif").write_bytes(tif(classes, tile=(64, 64)))
     options = {"tile": 64, "downsample": 4, "min_foreground": 0}
     fastload.convert(tmp_path / "a.svs", out=tmp_path / "out", masks=tmp_path / "truth.tif", **options)
@@ -335,6 +345,7 @@ def test_a_data_sets_masks_change_only_on_request(tmp_path, mask, options, class
     assert (mask_format and mask_format.classes, masks_in(tmp_path)) == (classes, [expected.tolist()] * 2)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 def test_outlines_have_the_pixels_of_pycocotools():
     random = np.random.default_rng(0)
     for _ in range(150):
@@ -360,7 +371,9 @@ def test_cocos_files_give_masks_classes_and_splits(convert):
     small, large = [[2, 0, 4, 0, 4, 2, 2, 2]], {"size": [6, 8], "counts": [0, 36, 12]}
     files = {f"images/{n}.jpg": PHOTO for n in range(5)}
     cut_short = {"size": [6, 8], "counts": [0, 36]}
-    files["ann/instances_train.json"] = coco_file([0, 1, 2, 4], (0, 3, small), (0, 90, large), (2, 3, []), (4, 3, cut_short))
+    files["ann/instances_train.json"] = coco_file(
+        [0, 1, 2, 4], (0, 3, small), (0, 90, large), (2, 3, []), (4, 3, cut_short)
+    )
     files["ann/instances_val.json"] = coco_file([3], (3, 3, large))
     out = convert(files, "ann/instances_train.json")
     expected = np.zeros((6, 8), int)
