@@ -131,7 +131,9 @@ def _write(samples: Samples, output: Output, pixel_options: PixelOptions) -> dic
             raise
     listing = output.destination.place / output.skipped_name
     for writer, size in zip(writers, sizes, strict=True):
-        task.tell(messages.describe_file(writer, files.get(writer.split), size, listing))
+        task.tell(
+            messages.describe_file(writer, files.get(writer.split), size, listing), *messages.describe_masks(writer)
+        )
     for warning in messages.final_warnings(samples, writers):
         warn(f"{warning}.")
     return files

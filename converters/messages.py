@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from fastload.beton.mask_format import describe_shares
 from fastload.beton.pixels import RGB, PixelFormat, Range
 from fastload.converters.encode.rasters import slides
 from fastload.converters.samples import Samples
@@ -111,11 +112,23 @@ def describe_file(writer: SplitWriter, file: Location | None, size: int, listing
     )
 
 
+def describe_masks(writer: SplitWriter) -> list[str]:
+    mask_format = writer.samples.mask_format
+    return (
+        [f"  Its masks' pixels: {describe_shares(mask_format.classes, writer.mask_pixels)}."]
+        if mask_format and writer.kept
+        else []
+    )
+
+
 def final_warnings(samples: Samples, writers: list[SplitWriter]) -> Iterator[str]:
     """Even a quiet conversion shows these."""
     yield from (f"the key {key!r} {warning}" for key, warning in samples.source.details.field_warnings.items())
     for remark in dict.fromkeys(remark for writer in writers for remark in writer.remarks):
         counts, names = zip(*(writer.remarks[remark] for writer in writers if remark in writer.remarks), strict=True)
         yield f"images such as {names[0]} ({sum(counts):,} in all) {remark}"
+    if unfit := [(name, why) for writer in writers for name, why in writer.skipped if why.startswith("its mask ")]:
+        named = examples(f"{name} ({why})" for name, why in sorted(unfit))
+        yield f"{counted(len(unfit), 'image was', 'images were')} skipped for a mask's fault: {named}"
     reasons = Counter(reason for writer in writers for _, reason in writer.skipped if "pip install" in reason)
     yield from (f"{counted(count, 'file was', 'files were')} skipped. {reason}" for reason, count in reasons.items())

@@ -7,6 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import fastload
 from fastload.weights.export import export
@@ -87,7 +88,15 @@ def write_slides(folder):
     write_files(folder, {f"{n}.svs": rasters.slide(n) for n in range(10)})
 
 
+def write_streets(folder):
+    write_tree(folder, [f"images/{number}.jpg" for number in range(12)])
+    (folder / "masks").mkdir()
+    for file in (folder / "images").iterdir():
+        Image.open(file).convert("L").point(lambda grey: grey % 3).save(folder / "masks" / f"{file.stem}.png")
+
+
 STAND_INS = {
+    "streets/": write_streets,
     "imagenet/": lambda path: write_photos(path, ("train", "val")),
     "photos/": write_photos,
     "new/": lambda path: write_tree(path, [f"cat/new-{number}.jpg" for number in range(4)]),

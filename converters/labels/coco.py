@@ -22,7 +22,7 @@ def read(text: str, name: str) -> Sheet:
     try:
         # The outlines are most of the file. Dropping them while parsing saves gigabytes.
         document = json.loads(text, object_hook=lambda record: {key: record[key] for key in record.keys() & _KEPT_KEYS})
-        categories = _category_names(document["categories"])
+        categories = category_names(document["categories"])
         # For each image and category, this holds the area of the largest object.
         areas: dict[Any, dict[str, float]] = defaultdict(dict)
         for annotation in document.get("annotations", ()):
@@ -45,7 +45,7 @@ def read(text: str, name: str) -> Sheet:
     return Sheet(["file_name", "category"], rows, 0, list(categories.values()), notes, lists)
 
 
-def _category_names(categories: list[dict[str, Any]]) -> dict[Any, str]:
+def category_names(categories: list[dict[str, Any]]) -> dict[Any, str]:
     """Names the categories, in the order of their ids. Two categories with one name stay two classes."""
     ordered = sorted(categories, key=lambda category: category["id"])
     names = {category["id"]: class_name(str(category.get("name") or category["id"]).strip()) for category in ordered}

@@ -50,8 +50,6 @@ class LayoutOptions:
                 f"{option('folders')} says of each level of folders whether it is the split, a class or any other, as "
                 f"in split/class or any/class, not {folders!r}."
             )
-        if masks is not None and masks.lower() != "none":
-            raise UsageError(f"{option('masks')} takes only none, which makes every image a sample, and not {masks!r}.")
         _, colon, order = (split_column or "").partition(":")
         if colon and not set(order.split(",")) <= set(SPLITS):
             raise UsageError(
@@ -66,7 +64,7 @@ class LayoutOptions:
             roles,
             (ignore,) if isinstance(ignore, str) else tuple(map(str, ignore or ())),
             _text_encoding(keywords["zip_encoding"]),
-            masks_are_samples=masks is not None,
+            masks_are_samples=isinstance(masks, str) and masks.lower() == "none",
             multi_label=bool(keywords["multi_label"]),
             label_separator="space" if keywords["label_separator"] == " " else keywords["label_separator"] or None,
             minus_one_means=keywords["minus_one_means"],

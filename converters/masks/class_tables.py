@@ -114,6 +114,11 @@ def _classes_in(text: str) -> list[MaskClass]:
         raise ValueError(f"it has none. {_FORMS}")
     is_labelmap = any(_LABELMAP_LINE.fullmatch(line) for _, line in lines)
     classes = []
+    if not is_labelmap:  # A name's place is its value, so a heading or a gap would shift all that follow.
+        if any("".join(words(lines[0][1])) in _HEADINGS[role] for role in ("name", "value")):
+            raise ValueError(f"it has only the heading {lines[0][1]!r}. {_FORMS}")
+        if lines[-1][0] - lines[0][0] >= len(lines):
+            raise ValueError("a line among its names has none. Remove that line, or give it a name.")
     for number, line in lines:
         if found := _LABELMAP_LINE.fullmatch(line):
             classes.append(MaskClass(found[1].strip(), None, _colour(found[2], number)))

@@ -76,5 +76,5 @@ def turn_of_mask(mask: Frame, image: Frame, orientation: str | None, name: str) 
         pixel = np.hypot(*np.subtract(image.corners[1], image.corners[0])) / image.size[0]
         # This allows for one file that counts from a pixel's centre, where the other counts from its corner.
         if np.abs(np.subtract(mask.corners, image.corners)).max() > 0.75 * pixel:
-            raise BadImageError("its georeference is not the image's; reproject it onto the image's grid")
+            raise BadImageError("its georeference is not the image's; warp it to that grid")
     return fitting[0]

@@ -1,6 +1,5 @@
 """Which mask belongs to which image, by their paths alone."""
 
-import os
 import posixpath
 import re
 from collections import defaultdict
@@ -83,8 +82,9 @@ def _unless_generic(word: re.Match[str]) -> str:
 
 def _without_ending(paths: Collection[str]) -> Naming:
     """All of a side's names may end in the same word, as in 21_training.tif and 21_manual1.gif."""
-    common = os.path.commonprefix([_stem(path)[::-1] for path in paths])[::-1] if len(paths) > 1 else ""
-    ending = found[0] if (found := re.search(r"[_.\- ][A-Za-z].*", common)) else ""
+    stems = list(map(_stem, paths))
+    endings = (stems[0][word.start() :] for word in re.finditer(r"[_.\- ][A-Za-z]", stems[0]) if len(stems) > 1)
+    ending = next((each for each in endings if all(stem.endswith(each) for stem in stems)), "")
     return lambda path: _stem(path).removesuffix(ending)
 
 

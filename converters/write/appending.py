@@ -45,6 +45,7 @@ from fastload.wording import counted, examples, option
 
 class AppendedOutput(Output):
     name_suffix, is_only_some = "-new", True
+    is_appending = True
 
     def __init__(self, task: Task, destination: Destination, keywords: Mapping[str, Any], existing: Manifest) -> None:
         place, cache = destination.place, Cache(limit_gb=0)
@@ -56,7 +57,7 @@ class AppendedOutput(Output):
         self._outer_root = self._root if self._root and self._root.inner else None
         whole = replace(task, path=self._outer_root.folder) if self._outer_root else task
         super().__init__(task, destination, saved_options.options_for(existing, keywords, whole, place))
-        self.path = whole.path
+        self.path, self.mask_format = whole.path, existing.mask_format
         self._is_multi_label = any(part.multi_label for part in existing.parts)
         layout = replace(self.options.layout, known_classes=existing.classes, joins_multi_label=self._is_multi_label)
         self.reading = self.reading._replace(layout=layout)
@@ -93,7 +94,7 @@ class AppendedOutput(Output):
         self._require_same_fields(samples)
         samples = samples if self._root else self._placed_by_name(samples)
         items = list(samples.items())
-        self._names = {item.name for item in chain(items, left_out.items)}
+        self._names = {item.name for item in chain(items, left_out.items)} | dict(samples.unpaired).keys()
         self._deduplicator = deduplicator = Deduplicator(items, self._hashed(samples, items, encoding), samples.classes)
         deduplicator.look_through(stored_samples(self._parts), {*self._provenance.excluded} - {*self._earlier.excluded})
         known = len(items) - len(deduplicator.new)
@@ -153,7 +154,16 @@ class AppendedOutput(Output):
             parts[writer.split] = (*earlier, facts.model_copy(update={"file": name}))
             destination.keep_uploaded({name: writer})
             files[writer.split] = destination.publish(writer, name)
-        changes = {"classes": tuple(self._classes), "splits": parts, "pixels": pixels} if files else {}
+        changes = (
+            {
+                "classes": tuple(self._classes),
+                "splits": parts,
+                "pixels": pixels,
+                "mask_format": writers[0].samples.mask_format,
+            }
+            if files
+            else {}
+        )
         if changes or self._provenance != self._earlier:
             self.check_place()  # Object storage has no lock that keeps another conversion out.
             self._result = self._existing.model_copy(update=changes | {"provenance": self._provenance})
@@ -296,7 +306,7 @@ class AppendedOutput(Output):
         theirs, ours = (
             [(field, own[field.name][:2] if field.name in own else None) for field in fields]
             for fields, own in (
-                (all_fields(samples.source.fields, self._existing.pixels), samples.source.masks),
+                (all_fields(samples.fields, self._existing.pixels), samples.masks),
                 ([f.field for f in self._existing.fields], masks),
             )
         )
@@ -325,7 +335,11 @@ def existing_manifest(place: Location) -> Manifest | None:
                 f"{beton.path} was written by FFCV, which stores no paths, so nothing shows which images it holds. "
                 f"Convert the new ones to another {option('out')}, and train on both."
             )
-        if (beton.classes, beton.structure.fields) != (first.classes, first.structure.fields):
+        if (beton.classes, beton.mask_format, beton.structure.fields) != (
+            first.classes,
+            first.mask_format,
+            first.structure.fields,
+        ):
             raise FastloadError(
                 f"{first.path} and {beton.path} differ in their classes or fields. Move one to another folder."
             )
@@ -335,6 +349,7 @@ def existing_manifest(place: Location) -> Manifest | None:
         provenance=catalog.provenance() if catalog else None,
         classes=tuple(first.classes),
         pixels=first.pixels,
+        mask_format=first.mask_format,
         fields=tuple(map(FieldType.of, all_fields(fields, first.pixels))),
         splits={split: (listing_of(beton, beton.path.name),) for split, beton in betons.items()},
     )

@@ -18,7 +18,6 @@ from fastload.converters.encode.parallel import in_order
 from fastload.converters.encode.rasters.band_files import BandFiles
 from fastload.converters.encode.rasters.reading import TIFF_SIGNATURES
 from fastload.converters.encode.rasters.tiling import Tiler
-from fastload.data.groups import slide_of
 from fastload.converters.errors import BadImageError, retrying
 from fastload.converters.labels.tables import Table
 from fastload.converters.masks import class_tables, values
@@ -33,6 +32,7 @@ from fastload.converters.raster import Content, turned
 from fastload.converters.samples import Samples
 from fastload.converters.scratch import Scratch, Span
 from fastload.converters.source import Item, Record
+from fastload.data.groups import slide_of
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import warn
 from fastload.wording import counted, examples, option

@@ -17,7 +17,12 @@ from fastload.wording import option
 
 # All of a data set's images share these. The other options say how a source is laid out, so they may change.
 _FIXED = ("max_side", "quality", "format", "tile", "mpp", "downsample", "val_fraction")
-_ONLY_FOR_PATHS = {*LAYOUT_KEYWORDS, *TILING_KEYWORDS, *FILE_KEYWORDS, "bands"} - {"labels", "multi_label", "minus_one_means", "group"}
+_ONLY_FOR_PATHS = {*LAYOUT_KEYWORDS, *TILING_KEYWORDS, *FILE_KEYWORDS, "bands"} - {
+    "labels",
+    "multi_label",
+    "minus_one_means",
+    "group",
+}
 _ABOUT_A_TABLE = {"labels_encoding", "label_columns", *CELL_OPTIONS}
 
 

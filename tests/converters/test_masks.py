@@ -87,7 +87,8 @@ FORMS = {
         pairs(png(255 * BINARY, VOCS_PALETTE)), {"mask_classes": "a,b"}, ("a", "b"), 255 * BINARY,
     ),
     "JPEG": (
-        pairs(png(255 * BINARY, format="JPEG"), suffix=".jpg"), {"mask_threshold": 128}, ("background", "object"), BINARY,
+        pairs(png(255 * BINARY, format="JPEG"), suffix=".jpg"), {"mask_threshold": 128},
+        ("background", "object"), BINARY,
     ),
     "greys": (pairs(png(100 * CLASSES)), {}, ("0", "100", "200"), CLASSES),
     "white as a class": (
@@ -165,6 +166,9 @@ QUESTIONS = {
     "values without headings": (
         pairs(png(CLASSES)) | {"t.txt": b"1 roof\n2 road\n0 sky\n"}, {"mask_classes": "t.txt"}, "line 1 is '1 roof'",
     ),
+    "names under a heading": (
+        pairs(png(CLASSES)) | {"t.csv": b"Class\na\nb\nc\n"}, {"mask_classes": "t.csv"}, "only the heading 'Class'",
+    ),
     "a part without classes": (pairs(png(CLASSES)), {"part": "1/2"}, "--mask-classes"),
     "no masks": (pairs(png(CLASSES)), {"masks": None, "mask_ignored": 0}, "--mask-ignored goes with --masks"),
     "a missing mask": (pairs(png(CLASSES)) | {"images/7.jpg": PHOTO}, {"on_error": "fail"}, "7.jpg: it has no mask"),
@@ -217,7 +221,7 @@ def test_what_is_left_out_is_named_by_file(convert, capsys):
     assert len(masks_in(out)) == 4
     assert (out / "skipped.txt").read_text().splitlines() == [
         "images/3.jpg: its mask masks/3.png: it is 8×4, and the image 8×6",
-        "images/far.tif: its mask masks/far.tif: its georeference is not the image's; reproject it onto the image's grid",
+        "images/far.tif: its mask masks/far.tif: its georeference is not the image's; warp it to that grid",
         "images/7.jpg: it has no mask",
         "masks/8.png: it is a mask without an image",
     ]
@@ -243,7 +247,7 @@ def test_a_mask_is_turned_with_its_image_or_the_user_is_asked(convert, orientati
     for given, mask in forms.items():
         files = {"images/0.png": png(COLOURS[CLASSES], exif=exif), "masks/0.png": mask}
         if given and orientation < 5:
-            with pytest.raises(FastloadError, match="images/0.png is turned .* --mask-orientation upright"):
+            with pytest.raises(FastloadError, match=r"images/0.png is turned .* --mask-orientation upright"):
                 convert(files, overwrite=True)
         [(_, sample)] = samples_in(convert(files, overwrite=True, mask_orientation=given if orientation < 5 else None))
         assert (sample["mask"].tolist(), sample["image"].tolist()) == (upright.tolist(), COLOURS[upright].tolist())
