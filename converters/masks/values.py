@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fastload.beton.mask_format import Colour
 from fastload.converters.errors import BadImageError
+from fastload.wording import counted
 
 FIRST_COLOUR = 1 << 24  # Any other colour is this plus 0xRRGGBB.
 TRANSPARENT, NOT_A_NUMBER = 2 * FIRST_COLOUR, 2 * FIRST_COLOUR + 1
@@ -24,7 +25,9 @@ def of_pixels(pixels: NDArray[Any]) -> Values:
     if pixels.ndim == 2 or pixels.shape[2] == 1:
         return _whole_numbers(pixels.reshape(pixels.shape[:2]))
     if pixels.dtype != np.uint8 or pixels.shape[2] > 4:
-        raise BadImageError(f"it has {pixels.shape[2]} bands of {pixels.dtype}; save it as one band of class numbers")
+        raise BadImageError(
+            f"it has {counted(pixels.shape[2], 'band')} of {pixels.dtype}; save it as one band of classes"
+        )
     values = pixels[..., 0].astype(np.int32)
     if pixels.shape[2] >= 3:
         red, green, blue = (pixels[..., channel].astype(np.int32) for channel in range(3))
