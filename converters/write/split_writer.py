@@ -8,10 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
-import numpy as np
-
 from fastload import __version__
-from fastload.beton.layout import ABSENT, PRESENT, UNKNOWN
 from fastload.beton.provenance import Provenance
 from fastload.beton.writer import BetonWriter, Origin
 from fastload.converters.encode.images import Encoding, Prepared
@@ -20,7 +17,7 @@ from fastload.converters.errors import UNREADABLE
 from fastload.converters.samples import Samples
 from fastload.converters.source import Item
 from fastload.converters.write.journal import Journal
-from fastload.data.classes import LabelSet, names_in
+from fastload.data.classes import LabelSet, vector_of
 from fastload.errors import FastloadError
 from fastload.terminal import progress
 from fastload.wording import format_duration, option
@@ -135,12 +132,7 @@ class SplitWriter:
         label = item.label if result.label is None or self.drops_labels else result.label
         if not (self.samples.multi_label or isinstance(label, LabelSet)):
             return self._number_of(label)
-        present = names_in(label, self.samples.classes)
-        absent = label.absent if isinstance(label, LabelSet) else None if present else ()
-        vector = np.full(len(self.classes), ABSENT if absent is None else UNKNOWN, np.int8)
-        vector[[self._number_of(name) for name in absent or ()]] = ABSENT
-        vector[[self._number_of(name) for name in present]] = PRESENT
-        return vector.tobytes()
+        return vector_of(label, self.samples.classes, len(self.classes), self._number_of).tobytes()
 
     def _number_of(self, label: str | int | None) -> int:
         own = -1 if label is None else label if isinstance(label, int) else self._numbers[label]
