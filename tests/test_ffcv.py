@@ -56,11 +56,11 @@ def test_ffcv_reads_every_part(tmp_path):
     assert np.array_equal(crops[labels.argsort()], [np.asarray(image) for image, _ in images])
 
 
-def test_ffcv_reads_further_fields(tmp_path):
+def test_ffcv_reads_several_labels_and_further_fields(tmp_path):
     samples = [
         {
             "image": picture(n, 12, 8),
-            "label": n,
+            "label": [n, 9],
             "target": picture(n, 24, 16),
             "mask": np.arange(96, dtype=np.int16).reshape(8, 12) * n,
             "weight": n / 4,
@@ -69,15 +69,16 @@ def test_ffcv_reads_further_fields(tmp_path):
         }
         for n in range(9)
     ]
-    with_ffcv("read_further", tmp_path / "read.pt", convert(samples, out=tmp_path, quiet=True)["train"])
+    with_ffcv("read_further", tmp_path / "read.pt", convert(samples, out=tmp_path, multi_label=True)["train"])
     results = torch.load(tmp_path / "read.pt", weights_only=False)
-    assert sorted(result["label"].item() for result in results) == sorted([*range(9)] * 2)
+    assert sorted(result["label"].argmax() for result in results) == sorted([*range(9)] * 2)
     for result in results:
         image, label, target, mask, weight, tags, text = (value[0] for value in result.values())
-        sample = samples[label.item()]
+        sample = samples[label.argmax()]
+        assert label.tolist() == [int(number in sample["label"]) for number in range(10)]
         assert mean_error(image, sample["image"]) == mean_error(target, sample["target"]) == 0
         assert zlib.decompressobj().decompress(mask[4:].tobytes()) == sample["mask"].tobytes()
-        assert (weight.item(), tags.tolist()) == (sample["weight"], [label.item(), 1, 2])
+        assert (weight.item(), tags.tolist()) == (sample["weight"], [label.argmax(), 1, 2])
         assert json.loads(text.tobytes().partition(b"\0")[0]) == sample["text"]
 
 

@@ -104,7 +104,8 @@ def read_annotation(table: Table, priority: Priority, matcher: Matcher, options:
         column = split_column and split_column.column
         by_name = split_of_table(table)
         splits = split_column.splits if split_column else [by_name] * len(matched.places) if by_name else []
-        group = columns.column_called(matched.sheet, options.group) if options.group else None
+        may_be_column = options.group and "{group}" not in options.group
+        group = columns.column_called(matched.sheet, str(options.group)) if may_be_column else None
         if options.multi_label and matched.sheet.lists:
             matched = matched._replace(sheet=matched.sheet._replace(notes=()))
         unlabelled = Annotation(matched, priority, column, splits, group, None)

@@ -168,12 +168,9 @@ def find_label_columns(sheet: Sheet, options: LayoutOptions, taken: Collection[i
             f"line {spilled.line} has more cells than the heading. Put quotes around a label that holds the separator."
         )
     if chosen:
-        is_one_class = options.multi_label and all(
-            mark_in(cell) is not None for cell in _cells(sheet, chosen[0]) if cell
-        )
         found = (
             _class_columns(sheet, chosen, options)
-            if len(chosen) > 1 or is_one_class
+            if chosen[1:]
             else _labels_in(sheet, chosen[0], options, is_declared=True)
         )
         return found._replace(is_chosen=True)

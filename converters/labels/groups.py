@@ -17,10 +17,11 @@ _PATTERN_EXAMPLE = "{group}_*.png"
 
 
 def group_named(cell: str) -> str | None:
-    """A spreadsheet may save patient 007 as 7 or 7.0, and images that are appended then must still join that group."""
+    """A spreadsheet may save patient 007 as 7 or 7.0, or 1001 as 1,001. Appended images must still find the group."""
     if cell.lower() in GAPS:
         return None
-    number = whole_number(cell)
+    is_in_thousands = re.fullmatch(r"\d{1,3}([.,'\s]\d{3})+", cell)
+    number = whole_number(re.sub(r"\D", "", cell) if is_in_thousands else cell)
     return as_label(cell) if number is None else str(number)
 
 

@@ -27,6 +27,7 @@ _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _ELEMENT = re.compile(rf"{_QUOTED}|-?\d+(?:\.\d*)?|True|False|true|false|None|null|nan")
 # NumPy parts the elements with spaces alone, and pandas saves its arrays so.
 _LITERAL_LIST = re.compile(rf"[\[({{]\s*(?:(?:{_ELEMENT.pattern})(?:\s*,\s*|\s+|(?=[\])}}])))+[\])}}]|\[\s*\]")
+_PIECE_OF_A_LIST = re.compile(r"""^\[|\[\s*['"]|['"]\s*\]""")
 
 
 class ReadLabels(NamedTuple):
@@ -106,7 +107,8 @@ def _marks(
 
 def from_cells(title: str, cells: Sequence[str], places: Sequence[str], options: LayoutOptions) -> ReadLabels:
     """Reads one column. Without --label-separator, only brackets, | and ; make a list, since names have the others."""
-    distinct = set(cells)
+    cleaned = {cell: as_label(cell) for cell in set(cells)}
+    cells, distinct = [cleaned[cell] for cell in cells], set(cleaned.values())
     if all(mark_in(cell) is not None or not cell for cell in distinct) and (
         options.minus_one_means or options.blank_means
     ):
@@ -115,20 +117,21 @@ def from_cells(title: str, cells: Sequence[str], places: Sequence[str], options:
             ["" if marks[cell] == UNKNOWN else str(marks[cell]) for cell in cells], list(remarks.values())
         )
     lists = {} if options.label_separator == "none" else _bracketed(distinct)
+    if lists and (broken := set(filter(_PIECE_OF_A_LIST.search, distinct - lists.keys()))):
+        raise ValueError(f"{_first_of(broken, cells, places)}, which is no whole list like the others. Mend that cell.")
     numbers = [elements for cell, elements in lists.items() if not re.search(r"""['"]""", cell)]
     are_all_numbers = len(numbers) == len(distinct - {""})
     if len(numbers) == len(lists) and _are_vectors(numbers, are_all_numbers):
         width = len(next(iter(lists.values())))
         rows = [lists.get(cell, [""] * width) for cell in cells]
         vectors = from_columns(list(map(str, range(width))), rows, places, options)
-        labels = (label if cell in lists else as_label(cell) for cell, label in zip(cells, vectors.labels, strict=True))
+        labels = (label if cell in lists else cell for cell, label in zip(cells, vectors.labels, strict=True))
         return vectors._replace(labels=list(labels))
 
     if doubt := _doubt_about_numbers(
         numbers, are_all_numbers and not (options.multi_label or options.joins_multi_label)
     ):
-        place, cell = next((place, cell) for place, cell in zip(places, cells, strict=True) if cell in lists)
-        raise ValueError(f"{place} has {cell[:80]!r}, and {doubt}, or pass {option('labels', 'none')}.")
+        raise ValueError(f"{_first_of(lists, cells, places)}, and {doubt}, or pass {option('labels', 'none')}.")
 
     separator, said = options.label_separator or (None if lists else _plain_separator(distinct)), []
     if separator == "none":
@@ -141,8 +144,12 @@ def from_cells(title: str, cells: Sequence[str], places: Sequence[str], options:
     if options.blank_means and "" in distinct:
         said.append(f"an empty cell means {options.blank_means} ({option('blank_means')})")
         lists |= {"": []} if options.blank_means == "absent" else {}
-    label_of = {cell: _label_of(lists[cell]) if cell in lists else as_label(cell) for cell in distinct}
+    label_of = {cell: _label_of(lists[cell]) if cell in lists else cell for cell in distinct}
     return ReadLabels([label_of[cell] for cell in cells], said, are_names_whole=bool(separator or lists.keys() - {""}))
+
+
+def _first_of(wanted: Collection[str], cells: Sequence[str], places: Sequence[str]) -> str:
+    return next(f"{place} has {cell[:80]!r}" for place, cell in zip(places, cells, strict=True) if cell in wanted)
 
 
 def _label_of(names: Sequence[str]) -> Written:
@@ -161,7 +168,7 @@ def _bracketed(cells: Collection[str]) -> dict[str, list[str]]:
     bare = {
         cell: cell[1:-1].split(",")
         for cell in cells
-        if cell not in literal and re.fullmatch(r"\[[^\[\]{}'\"]+\]|\{[^\[\]{}:'\"]+\}", cell)
+        if cell not in literal and "..." not in cell and re.fullmatch(r"\[[^\[\]{}'\"]+\]|\{[^\[\]{}:'\"]+\}", cell)
     }
     return literal | bare if literal or any(len(names) > 1 for names in bare.values()) else {}
 
@@ -235,7 +242,11 @@ def _combination(labels: Collection[str], separator: str) -> str | None:
     may_be_numbers = separator != ","  # 0,5 is a half.
 
     def is_label(piece: str) -> bool:
-        return piece in labels or (piece.isdecimal() and may_be_numbers) or (do_move and counts[piece] > 1)
+        return (
+            piece in labels
+            or (piece.removeprefix("-").isdecimal() and may_be_numbers)
+            or (do_move and counts[piece] > 1)
+        )
 
     made = [label for label, own in pieces.items() if all(map(is_label, own))]
     return made[0] if 2 * len(made) > len(pieces) and (len(made) > 1 or separator in ";,") else None

@@ -27,7 +27,7 @@ IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "photos", "pictures",
 # A numbered folder with one of these words may be a piece of a download.
 PIECE_WORDS = frozenset({"part", "batch", "chunk", "shard", "archive", "download", "volume", "vol", "data", "subset"})
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W\d_A-Za-z]+")
-_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,15}([.,]0{1,2}|\.0{4,})?|[0-9]([.,][0-9]+)?[eE]\+0?[0-5]")
+_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,15}([.,]0{1,2}|\.0{4,})?|[0-9]([.,][0-9]+)?[eE]\+0?[0-5]|0[eE]-0?[0-5]")
 
 
 class UnclearLayoutError(FastloadError):

@@ -56,6 +56,8 @@ def open_dataset(
     if not len(dataset):
         raise FastloadError("Found no image: the source is empty.")
     classes = [str(name) for name in getattr(dataset, "classes", ())] if layout.labels else []
+    if layout.labels and layout.joins_multi_label:
+        classes = classes or list(layout.known_classes)
     source = (
         _ImageFolderSource(dataset, bool(layout.labels))
         if _is_plain_image_folder(dataset)
@@ -171,7 +173,7 @@ class _IndexedSource(Source):
         )
         are_called_labels = keys <= {"label", "labels"}
         has_names = are_called_labels and any(isinstance(element, str) for each in lists for element in each or ())
-        is_told = layout.multi_label or (layout.joins_multi_label and is_free)
+        is_told = layout.multi_label or (layout.joins_multi_label and (is_free or has_class))
         may_have_lists = self._keeps_labels and (is_told or (is_free and (self.classes or has_names)))
         group_key = layout.group if any(layout.group in values for values in firsts) else None
         if not (may_have_lists or group_key):

@@ -71,13 +71,13 @@ def options_for(existing: Manifest, keywords: Mapping[str, Any], task: Task, pla
 
 @contextmanager
 def explaining_folders(options: Options) -> Iterator[None]:
-    """An error about --folders would puzzle a user who has not given it."""
+    """An error about --folders or --group would puzzle a user who has not given it."""
     try:
         yield
     except FastloadError as error:
-        if "folders" in options.reused and "folders" in error.options:
-            advice = f"To read this source without it, pass {option('folders', '')}."
-            raise type(error)(*error.lines, f"The data set remembers {option('folders')}. {advice}") from None
+        for name in {"folders", "group"} & options.reused & set(error.options):
+            advice = f"To read this source without it, pass {option(name, '')}."
+            raise type(error)(*error.lines, f"The data set remembers {option(name)}. {advice}") from None
         raise
 
 

@@ -35,7 +35,8 @@ def _inspect_lines(summary: Result, given: Given) -> list[str]:
         f"fingerprint  {summary['fingerprint']}",
         "fields       " + ", ".join(f"{name} ({kind})" for name, kind in summary["fields"].items()),
         f"classes      {len(classes):,}"
-        + (f": {', '.join(classes[:6])}{', …' if len(classes) > 6 else ''}" if classes else " named"),
+        + (f": {', '.join(classes[:6])}{', …' if len(classes) > 6 else ''}" if classes else " named")
+        + ("; an image may have several" if summary["multi_label"] else ""),
     ]
     lines += PixelFormat.of(**summary["pixels"]).table()
     if masks := summary.get("masks"):

@@ -158,6 +158,13 @@ def test_a_python_data_sets_lists(tmp_path, dataset):
     assert loaded(tmp_path) == ([A, B, C], VECTORS)
 
 
+def test_an_appended_python_data_set_numbers_the_known_classes(tmp_path):
+    convert(Named(zip(IMAGES, HAS[:3], strict=False)), out=tmp_path)
+    convert([(IMAGES[3], 2)], out=tmp_path, append=True)
+    convert(list(zip(IMAGES[4:], VECTORS[4:], strict=False)), out=tmp_path, append=True)
+    assert loaded(tmp_path) == ([A, B, C], VECTORS)
+
+
 def test_values_to_predict_stay_what_they_are(tmp_path):
     """They have the shape of several labels, and only the last sample shows that they are none."""
     dataset = Named([(IMAGES[0], [0.0, 1.0, 1.0])] * 98 + [(IMAGES[0], [0.0, 0.5, 1.0]), (IMAGES[0], [0.0] * 3)])
@@ -193,6 +200,7 @@ def test_what_minus_one_and_an_empty_cell_mean(tmp_path, options, vectors):
         (FORMS["rows"][0], {}, "line 4: 1.jpg is labelled both.*--multi-label"),
         (table("label", ["[0.9 0.1]", "[0.1 0.9]"]), {}, "have fractions"),
         (table("label", ["[3 4 9 9]", "[0 0 5 7]"]), {}, "all lists are as long.*--multi-label"),
+        (table("label", ["['a' 'b']", "['a' ... 'c']"]), {}, "line 3.*no whole list"),
         (table("a,a", ["1,1", "0,1"]), {}, "several columns are headed 'a'"),
         (CHEXPERT, {"labels": "none", "multi_label": True}, "--multi-label is about labels"),
     ],
@@ -200,6 +208,25 @@ def test_what_minus_one_and_an_empty_cell_mean(tmp_path, options, vectors):
 def test_what_cannot_be_known_is_asked(tmp_path, files, options, message):
     with pytest.raises(FastloadError, match=message):
         convert(folder(tmp_path, files), out=tmp_path / "out", **options)
+
+
+def test_chexpert_and_celeba_as_they_are_downloaded(tmp_path):
+    paths = [f"{split}/patient{n}/study1/view1.jpg" for n, split in enumerate(["train"] * 3 + ["valid"])]
+    rows = [
+        f"CheXpert/{path},F,{cells}" for path, cells in zip(paths, ["1.0,", ",-1.0", ",1.0", "0.0,1.0"], strict=True)
+    ]
+    tables = {
+        name: "\n".join(["Path,Sex,No Finding,Mass", *own]).encode()
+        for name, own in (("train.csv", rows[:3]), ("valid.csv", rows[3:]))
+    }
+    options = {"label_columns": "No Finding..Mass", "minus_one_means": "unknown", "blank_means": "absent"}
+    found = converted(tmp_path / "a", dict(zip(paths, IMAGES, strict=False)) | tables, group="{group}/*/*", **options)
+    assert found == (["Mass", "No Finding"], [[0, 1], [-1, 0], [1, 0]])
+    assert Beton(tmp_path / "a/out/val.beton")[0]["label"].tolist() == [1, 0]
+    files = {f"{number}.jpg": IMAGES[number] for number in range(3)}
+    files["list_attr.txt"] = b"3\r\n5_o_Clock Young \r\n0.jpg -1 -1\r\n1.jpg  1  1\r\n2.jpg -1  1\r\n"
+    found = converted(tmp_path / "b", files, labels="list_attr.txt", minus_one_means="absent")
+    assert found == (["5_o_Clock", "Young"], [[0, 0], [1, 1], [0, 1]])
 
 
 def test_spaces_part_tags_when_told(tmp_path):

@@ -106,6 +106,20 @@ def test_from_scratch_it_learns_from_five_images_a_class(colours, tmp_path, capf
     assert "left out: 15 images without a label" in capfd.readouterr().err
 
 
+def test_it_learns_several_labels_an_image_and_passes_over_unknown_ones(vit, tmp_path):
+    """Each class lights one channel. Red is unknown in most images that have it, so as absent it would be lost."""
+    has, rows = [[n & 1, n >> 1 & 1, n >> 2 & 1] for n in range(24)], ["file,red,green,blue"]
+    (source := tmp_path / "in").mkdir()
+    for number, (red, green, blue) in enumerate(has):
+        Image.new("RGB", (28, 28), tuple(40 + number + 160 * own for own in has[number])).save(source / f"{number}.png")
+        rows.append(f"{number}.png,{'' if red and number >= 8 else red},{green},{blue}")
+    (source / "labels.csv").write_text("\n".join(rows))
+    data = fastload.convert(source, out=tmp_path / "data", quiet=True)["train"]
+    run = fastload.train(data, init=vit, adapt="head", lr=0.02, set={"steps": 60}, out=tmp_path / "run")
+    found = {(int(path.partition(".")[0]), label) for path, label, _ in fastload.predict(run, data) if label}
+    assert found == {(n, name) for n, own in enumerate(has) for name, mark in zip(COLOURS, own, strict=True) if mark}
+
+
 def test_a_head_alone_computes_each_vector_once_and_is_kept_by_the_next_run(colours, vit, tmp_path, monkeypatch):
     seen, vectors = [], outputs.vectors
     monkeypatch.setattr(outputs, "vectors", lambda model, images: seen.append(images) or vectors(model, images))
