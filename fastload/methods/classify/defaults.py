@@ -24,7 +24,7 @@ _HEAD_LR = 2e-3
 
 def preset_for(options: ConfigOptions, own: Mapping[str, Any], is_multi_label: bool) -> dict[str, Any]:
     """Mixed labels cannot say that a class is unknown, so images with several classes are never mixed."""
-    mixing = {} if is_multi_label else _MIXING
+    mixing, is_head_alone = {} if is_multi_label else _MIXING, own.get("adapt") == "head"
     is_from_scratch = not own.get("init") and (own.get("model") or (options.has_small_images and "adapt" not in own))
     if is_from_scratch and options.has_small_images:
         name, values = "the preset classify-small", config_files.read_config("classify-small")
@@ -33,16 +33,21 @@ def preset_for(options: ConfigOptions, own: Mapping[str, Any], is_multi_label: b
         values = merged(_FROM_SCRATCH, mixing) | {"batch_size": 1024 if options.use_gpus else 64}
     else:
         name = "the defaults for fine-tuning" + ("" if own.get("init") else f", with {option('init', RELEASED)}")
-        values = _fine_tuning(options, own.get("adapt"), mixing) | {"init": RELEASED}
+        values = _head_alone(options.samples, is_multi_label) if is_head_alone else _fine_tuning(options, mixing)
+        values["init"] = RELEASED
     options.tell(f"No preset was named, so using {name}.")
-    if own.get("adapt") == "head":  # Its steps cost so little that few images may all be in each.
+    if is_head_alone:  # Its steps cost so little that few images may all be in each.
         return values | {"batch_size": min(values["batch_size"], options.samples)}
     return values | {"batch_size": options.fitting_batch(values["batch_size"])}
 
 
-def _fine_tuning(options: ConfigOptions, adapt: object, mixing: dict[str, Any]) -> dict[str, Any]:
-    if adapt == "head":
-        return {"epochs": 20, "min_steps": 500, "batch_size": 256}
+def _head_alone(samples: int, is_multi_label: bool) -> dict[str, Any]:
+    """A linear layer can fit few images exactly, and is then worse on others. So it stops early, with no smoothing."""
+    values = {"epochs": 20, "min_steps": min(max(samples // 2, 50), 500), "batch_size": 256}
+    return values | ({} if is_multi_label else {"loss": {"smoothing": 0}})
+
+
+def _fine_tuning(options: ConfigOptions, mixing: dict[str, Any]) -> dict[str, Any]:
     if options.samples >= _MANY_IMAGES:
         return merged(_FINE_TUNING, mixing) | {"batch_size": 512 if options.use_gpus else 32}
     return _FINE_TUNING | {"batch_size": 64 if options.use_gpus else 16}
