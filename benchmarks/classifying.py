@@ -116,20 +116,22 @@ def with_timm(data: Path, optimiser: str, rate: float, epochs: int) -> None:
 
 
 @app.command()
-def few_labels(run: Path, work: Path = Path("results/fashion"), labels: int = 10, seeds: int = 3) -> None:
-    """RUN was trained on Fashion-MNIST without labels. Each seed draws other images to label."""
-    data, _ = fashion_mnist.converted(work)
+def few_labels(run: Path, data: Path, labels: int = 10, seeds: int = 3) -> None:
+    """RUN was trained on DATA without its labels. Each seed draws other images to label, of the first 5,000."""
     beton, results = fastload.Beton(data / "train.beton"), []
+    queries = next(path for path in (data / "val.beton", data / "test.beton") if path.exists())
     classes = np.array([beton[number]["label"] for number in range(5000)])
     for seed in range(seeds):
         generator = np.random.default_rng(seed)
-        chosen = [generator.choice(np.flatnonzero(classes == label), labels, replace=False) for label in range(10)]
+        chosen = [
+            generator.choice(np.flatnonzero(classes == label), labels, replace=False) for label in np.unique(classes)
+        ]
         with tempfile.TemporaryDirectory() as name:
             scratch = Path(name)
             fastload.convert(
                 [beton[int(number)] for number in np.concatenate(chosen)], out=scratch / "data", quiet=True
             )
-            (scratch / "data/val.beton").symlink_to((data / "test.beton").absolute())
+            (scratch / "data/val.beton").symlink_to(queries.absolute())
             options: dict[str, Any] = {"method": "classify", "set": {"seed": seed, "eval.every": _NEVER}}
             plain = fastload.train(scratch / "data", out=scratch / "scratch", **options)
             for adapt in ("head", "full"):

@@ -19,7 +19,7 @@ _FROM_SCRATCH = {
     "optim": {"name": "muon", "base_lr": 4e-3},
 }
 _FINE_TUNING = {"epochs": 10, "min_steps": 100, "crops": {"scale": [0.5, 1.0]}}
-_HEAD_LR = 2e-3
+_LR_OF_A_HEAD_ALONE, _LR_OF_A_HEAD = 2e-3, 4e-4
 
 
 def preset_for(options: ConfigOptions, own: Mapping[str, Any], is_multi_label: bool) -> dict[str, Any]:
@@ -48,6 +48,10 @@ def _head_alone(samples: int, is_multi_label: bool) -> dict[str, Any]:
 
 
 def _fine_tuning(options: ConfigOptions, mixing: dict[str, Any]) -> dict[str, Any]:
+    if options.has_small_images:  # Crops as bold as those of photographs would leave too little of them.
+        small = config_files.read_config("classify-small")
+        crops = {key: value for key, value in small["crops"].items() if key != "size"}
+        return _FINE_TUNING | {"crops": crops, "min_steps": small["min_steps"], "batch_size": small["batch_size"]}
     if options.samples >= _MANY_IMAGES:
         return merged(_FINE_TUNING, mixing) | {"batch_size": 512 if options.use_gpus else 32}
     return _FINE_TUNING | {"batch_size": 64 if options.use_gpus else 16}
@@ -56,5 +60,5 @@ def _fine_tuning(options: ConfigOptions, mixing: dict[str, Any]) -> dict[str, An
 def for_weights(weights: Weights, adapt: str) -> dict[str, Any]:
     if adapt == "head":  # A step is one small product, for which nothing is worth gathering, compiling or averaging.
         compute = {"sharding": "none", "compile": False, "cuda_graphs": False}
-        return {"average": False, "compute": compute, "optim": fine_tuning.rates("adamw", _HEAD_LR)}
-    return {"optim": fine_tuning.optim_for(weights, adapt, _HEAD_LR)}
+        return {"average": False, "compute": compute, "optim": fine_tuning.rates("adamw", _LR_OF_A_HEAD_ALONE)}
+    return {"optim": fine_tuning.optim_for(weights, adapt, _LR_OF_A_HEAD)}

@@ -17,7 +17,7 @@ def optim_for(weights: Weights, adapt: str, head_lr: float) -> dict[str, Any]:
         # Strong features need gentle steps (arXiv 2212.06138), and a transformer's more so than a ConvNet's.
         usual = rates("muon", 5e-4, 0.8) if trained_with == "muon" else rates("adamw", 5e-5, 0.8)
     else:
-        usual = rates("muon", 2e-3) if trained_with == "muon" else rates("adamw", 5e-4, 0.9)
+        usual = rates("muon", 5e-3) if trained_with == "muon" else rates("adamw", 5e-4, 0.9)
     return usual | {"head_lr": head_lr, "freeze_backbone": 0.1, "clip_grad": 1.0}
 
 
