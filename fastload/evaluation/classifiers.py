@@ -98,7 +98,8 @@ def judge_vectors(
     head, layer = predictor.head_settings, predictor.head
     assert isinstance(head, ClassHead) and isinstance(layer, Classifier)
     weight, bias = layer.float().as_linear()
-    if not all(from_all_ranks(all(bool(each.isfinite().all()) for each in (vectors, weight, bias)))):
+    total = sum(float(each.sum(dtype=torch.float32)) for each in (vectors, weight, bias))
+    if not all(from_all_ranks(math.isfinite(total))):
         raise NotFinite("The model's logits are not finite.")
     if head.is_multi_label:
         return _several_classes(vectors, weight, bias, queries, classes, watch)

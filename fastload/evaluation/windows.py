@@ -87,7 +87,7 @@ def _blended_strips(
             for each, across, own in zip(columns, column_weights[start:], logits, strict=False):
                 sums[..., each].addcmul_(own, down[:, None] * across)
         final = sums[:, : next_top - top, :width]
-        if not final.sum().isfinite():
+        if not math.isfinite(final.sum()):
             raise NotFinite("The model's logits are not finite. Use an earlier checkpoint, or train it again.")
         yield final
         sums = F.pad(sums[:, next_top - top :], (0, 0, 0, next_top - top))
