@@ -85,5 +85,5 @@ def _mistakes(judgement: Judgement, queries: Queries, pictures: Sequence[Image.I
             "Each has the image, its true mask, and the model's, from the worst to the best. Ignored pixels are white.",
         )
     else:
-        title, explanation = "The most confident mistakes", "These are often wrong labels."
+        title, explanation = "The most confident mistakes", "Once the model is good, these are often wrong labels."
     return f"<h2>{title}</h2><p>{explanation}</p><div class=mistakes>{figures}</div>" if figures else ""

@@ -129,13 +129,13 @@ class MaskJudge(Judge):
         ]
 
     def _overlaid(self, photo: Image.Image, mask: NDArray[Any]) -> Image.Image:
-        """Ignored pixels are white."""
+        """The photo turns grey, so that its own colours do not pass for a class. Ignored pixels are white."""
         rows, columns = (
             ((np.arange(small) + 0.5) * large / small).astype(int)
             for small, large in zip(photo.size[::-1], mask.shape, strict=True)
         )
         colours = np.array([*self._colours, (255, 255, 255)], np.uint8)[mask[np.ix_(rows, columns)]]
-        return Image.blend(photo, Image.fromarray(colours), _OPACITY)
+        return Image.blend(photo.convert("L").convert("RGB"), Image.fromarray(colours), _OPACITY)
 
 
 def _cells_of(truth: NDArray[Any], given: NDArray[Any], classes: int) -> Counter[int]:

@@ -21,7 +21,7 @@ from tests.commands import (
 )
 from tests.inference.classifiers import with_random_head
 from tests.methods.test_distill import saved_by_timm
-from tests.pictures import write_tree
+from tests.pictures import picture, write_beton, write_tree
 from tests.rasters import scene
 from tests.rehearsal.stand_in import environment
 from tests.runs.backbones import random_weights
@@ -95,6 +95,7 @@ def test_eval_takes_its_answers_from_the_gpu(labelled, tmp_path, reads):
 def test_using_a_model_on_two_gpus(labelled, tmp_path):
     export(with_random_head(random_weights()), "timm", tmp_path / "m.pth")
     write_tree(tmp_path / "images", [f"{number}.jpg" for number in range(5)])
+    write_beton(tmp_path / "val.beton", [picture(0)] * 5, [0, 1, 0, 0, 1], ["cat", "007"])
     script = f"""
 import fastload
 from fastload.inference import job, neighbours, similar
@@ -104,6 +105,7 @@ for number, data in enumerate([{str(labelled)!r}, "images"]):
     print(fastload.embed("m.pth", data, patches=True, precision="bf16")["patches"].shape[1:])
     fastload.show("m.pth", data, out=f"{{number}}.html", count=3)
 assert len(fastload.predict("m.pth", "images", precision="bf16")) == 5
+assert fastload.evaluate("m.pth", "val.beton")["per_class"] == {{"cat": 1, "007": 0}}
 print(fastload.similar("m.pth", "images"))
 """
     with started([sys.executable, "-c", script], cwd=tmp_path, env=environment(gpus=2)) as processes:
