@@ -4,8 +4,8 @@ epochs: 16
 min_steps: 1000
 batch_size: 16
 model: convnet
-convnet: {widths: [48, 96, 128, 128], outputs: 128}
-decoder: {widths: [8, 24, 48, 96]}
+convnet: {widths: [32, 64, 128]}
+decoder: {widths: [16, 24, 48, 96]}
 crops: {size: 64, scale: [0.8, 1.25], ratio: [0.9, 1.1]}
-optim: {name: muon, peak_lr: 0.005}
+optim: {name: muon, peak_lr: 0.01}
 compute: {sharding: none}  # half a million weights are not worth gathering

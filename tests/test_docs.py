@@ -93,6 +93,7 @@ def documented_keys(page):
         ("distill", "distilling.md"),
         ("contrastive", "sooner.md"),
         ("classify", "classifying.md"),
+        ("segment", "segmenting.md"),
     ],
 )
 def test_every_setting_is_documented(method, page):

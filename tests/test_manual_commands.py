@@ -21,7 +21,15 @@ from tests.test_docs import PAGES
 
 SMALL_HEAD = {"head__prototypes": 32, "head__hidden": 32, "head__bottleneck": 16, "crops__local_crops": 1}
 SMALL_VIT = {"model__width": 32, "model__depth": 1, "model__heads": 1}
-SLOW_PAGES = ("classifying.md", "distilling.md", "nodes.md", "scientific.md", "sooner.md", "training.md")
+SLOW_PAGES = (
+    "segmenting.md",
+    "classifying.md",
+    "distilling.md",
+    "nodes.md",
+    "scientific.md",
+    "sooner.md",
+    "training.md",
+)
 
 
 def scripts():
@@ -95,8 +103,14 @@ def write_streets(folder):
         Image.open(file).convert("L").point(lambda grey: grey % 3).save(folder / "masks" / f"{file.stem}.png")
 
 
+def write_converted_streets(path):
+    write_streets(source := path.parent.with_name(path.name))
+    fastload.convert(source, masks=source / "masks", out=path, quiet=True)
+
+
 STAND_INS = {
     "streets/": write_streets,
+    "betons/streets": write_converted_streets,
     "imagenet/": lambda path: write_photos(path, ("train", "val")),
     "photos/": write_photos,
     "new/": lambda path: write_tree(path, [f"cat/new-{number}.jpg" for number in range(4)]),
@@ -126,7 +140,7 @@ def provide(path, name):
 
 def small(words):
     """Adds options to `train` and `doctor` that shrink the batch and the model."""
-    if {"distill", "contrastive", "small-images", "classify"} & set(words):
+    if {"distill", "contrastive", "small-images", "classify", "segment"} & set(words):
         require("timm")
         return [*words, "--batch-size", "8"]
     return [*words, "--batch-size", "8", *settings(**SMALL_HEAD, **({} if "--init" in words else SMALL_VIT))]

@@ -20,6 +20,7 @@ from fastload.methods.classify.settings import ClassifySettings
 from fastload.methods.contrastive.settings import ContrastiveSettings
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.methods.distill.settings import DistillSettings
+from fastload.methods.segment.settings import SegmentSettings
 from fastload.settings import Settings
 from fastload.training.advanced_method import AdvancedMethod
 from fastload.training.config import config_files
@@ -66,6 +67,7 @@ def public_interface():
     yield from (f"distill setting {key} = {value}" for key, value in DistillSettings().flat().items())
     yield from (f"contrastive setting {key} = {value}" for key, value in ContrastiveSettings().flat().items())
     yield from (f"classify setting {key} = {value}" for key, value in ClassifySettings().flat().items())
+    yield from (f"segment setting {key} = {value}" for key, value in SegmentSettings().flat().items())
     yield from (f"own method's setting {key} = {value}" for key, value in fastload.Method.Settings().flat().items())
     for name, member in inspect.getmembers(AdvancedMethod, inspect.isfunction):  # A Method may override them all.
         if name not in ("join_run", "join_rank", "is_implied_by", "calibrate", "frozen_width"):

@@ -63,7 +63,7 @@ def predict(
         AnyPath, Option("An image, a folder of images, or a converted folder or beton, local or at a URL.")
     ],
     *,
-    out: Annotated[AnyPath | None, Option("A .csv file.", "PATH", is_required=True)] = None,
+    out: Annotated[AnyPath | None, Option("A .csv file, or a folder for masks.", "PATH", is_required=True)] = None,
     top: Annotated[
         int | None,
         Option(
@@ -80,10 +80,10 @@ def predict(
     cache: CacheDir = None,
     cache_gb: CacheGb = None,
 ) -> Any:
-    """Write a classifier's labels for each image. The same command resumes.
+    """Write a classifier's labels, or a segmenter's mask, for each image. The same command resumes.
 
     It returns the path `out`. Without that, it writes nothing and cannot resume, and returns a list of (source, label,
-    probability). An image that gets no label has one entry, with None for both.
+    probability). An image that gets no label has one entry, with None for both. A segmenter's list has (source, mask).
     """
     from fastload.inference import predicting
     from fastload.inference.job import ModelOptions, PredictingJob, Wanted

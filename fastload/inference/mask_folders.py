@@ -32,7 +32,7 @@ from fastload.wording import counted, format_duration, option
 Mask = NDArray[np.integer]
 Result = TypeVar("Result")
 
-CLASSES_FILE = "classes.csv"
+CLASSES_FILE = "class_dict.csv"  # `convert --masks` finds a table of this name by itself.
 _VERSION = 1  # Unfinished work of another version is done again.
 _THREADS = {"cpu": 1, "cuda": 2}  # While a GPU works on one image, another is decoded or written.
 _PNG, _GEOTIFF = ".png", ".tif"

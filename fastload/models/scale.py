@@ -7,6 +7,9 @@ from pydantic import PositiveFloat, PositiveInt
 
 from fastload.settings import Settings
 
+# A narrower image counts as if it had this proportion. Otherwise a sliver would be enlarged beyond any memory.
+_MOST_PROPORTION = 32
+
 
 class Scale(Settings):
     # A photograph shows the same things whatever its size, so its shorter side is brought to this length.
@@ -21,6 +24,7 @@ class Scale(Settings):
 
     def seen_size(self, height: Any, width: Any) -> tuple[Any, Any]:
         """Takes and gives whole numbers, or arrays of them."""
-        factor = self.short_side / np.minimum(height, width) if self.short_side else self.zoom
+        shorter = np.maximum(np.minimum(height, width), np.maximum(height, width) / _MOST_PROPORTION)
+        factor = self.short_side / shorter if self.short_side else self.zoom
         seen_height, seen_width = (np.maximum(np.rint(side * factor), 1).astype(int) for side in (height, width))
         return seen_height, seen_width

@@ -59,6 +59,10 @@ def test_strips_are_the_rows_of_the_whole_computation(size, scale, monkeypatch):
     assert (windows.mask_of(model, image) == expected.argmax(0).numpy()).mean() > 0.999
 
 
+def test_a_sliver_is_not_enlarged_without_bound():
+    assert Scale(short_side=512).seen_size(1, 60_000) == (1, 32 * 512)
+
+
 def test_windows_that_disagree_leave_no_seam():
     grey = WholeImage(np.zeros((96, 500, 3), np.uint8), RGB, VIEW)
     along = logits_of(Pointwise(window=(96, 96), offset=1.0), grey)[0, 0]

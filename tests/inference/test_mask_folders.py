@@ -81,9 +81,12 @@ def test_an_interrupted_command_goes_on_to_a_folder_of_palette_pngs(use_model, p
         with Image.open(out / name) as mask:
             assert mask.mode == "P" and np.array_equal(mask, truth(seed=seed))
             assert np.array_equal(mask.convert("RGB"), np.array(COLOURS)[truth(seed=seed)])
-    rows = list(csv.reader((out / "classes.csv").read_text("utf-8-sig").splitlines()))
+    rows = list(csv.reader((out / "class_dict.csv").read_text("utf-8-sig").splitlines()))
     assert rows[0][:2] == ["value", "class"] and rows[3] == ["2", "水", "0", "0", "255"]
     assert len(list(out.rglob("*"))) == 5
+    (photos / "broken.png").unlink()
+    again = fastload.Beton(fastload.convert(photos, masks=out, out=tmp_path / "betons", quiet=True)["train"])
+    assert (again.mask_format.classes, again.mask_format.colours) == (("road", "tree", "水"), COLOURS)
 
 
 def test_unfinished_masks_of_another_model_are_not_kept(use_model, photos, tmp_path, monkeypatch):

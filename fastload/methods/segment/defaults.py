@@ -22,6 +22,7 @@ _SMALL_SIDE = 128
 _LARGEST_WINDOW, _LARGEST_WINDOW_ON_CPUS = 512, 224
 _MOST_GROWTH = 2.3  # A backbone is shown windows of up to this many times the side that it was trained at.
 _USUAL_STRIDE = 32
+_LONGEST_RESIZE = 16_384
 _FROM_SCRATCH: dict[str, Any] = {
     "epochs": 100,
     "min_steps": 2000,
@@ -120,6 +121,13 @@ def _sign_of_a_pixel_size(settings: SegmentSettings, options: ConfigOptions, sur
     if options.pixels(settings).is_native or survey.are_tiffs:
         return "these are scientific images"
     return "these are square tiles of one size" if survey.are_tiles else None
+
+
+def resize_for_view(settings: SegmentSettings, survey: Survey) -> int:
+    """With this eval.resize, the central crop that `embed` and `model.recipe` take is a typical image's window."""
+    shorter, longer = sorted(sides_of(settings.crops.size))
+    seen, _ = settings.crops.image_scale.seen_size(survey.short_side, survey.short_side)
+    return min(max(round(seen * longer / shorter), longer), _LONGEST_RESIZE)
 
 
 def windows_in_an_image(settings: SegmentSettings, survey: Survey) -> float:

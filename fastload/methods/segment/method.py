@@ -18,7 +18,7 @@ from fastload.methods.supervised.method import SupervisedMethod
 from fastload.models.architecture import VectorsAndGrid
 from fastload.models.heads import PixelHead, Predictor
 from fastload.runs.charts import Chart
-from fastload.training.config.config_files import ConfigOptions
+from fastload.training.config.config_files import ConfigOptions, has_key, merged
 from fastload.training.method import Group, MicroStep
 from fastload.weights.weights import Weights
 
@@ -99,9 +99,11 @@ class Segment(SupervisedMethod):
     def choose_settings(self, options: ConfigOptions) -> SegmentSettings:
         settings = super().choose_settings(options)
         assert isinstance(settings, SegmentSettings) and options.data is not None
-        survey = Survey.of(options.data)
+        survey, own = Survey.of(options.data), merged(options.file, options.changes)
         settings = defaults.with_scale(settings, options, survey)
-        if options.preset or not _LENGTHS.isdisjoint(options.file | options.changes):
+        if not has_key(own, "eval.resize"):
+            settings = settings.changed({"eval.resize": defaults.resize_for_view(settings, survey)})
+        if options.preset or not _LENGTHS.isdisjoint(own):
             return settings
         epochs = round(settings.epochs * defaults.windows_in_an_image(settings, survey))
         return settings.changed({"epochs": float(epochs)})

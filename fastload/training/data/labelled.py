@@ -54,11 +54,8 @@ class LabelledData(BetonData):
 
     def resumed(self, checkpoint: Checkpoint, adds_new_data: bool) -> ResumedData:
         resumed = super().resumed(checkpoint, adds_new_data)
-        if adds_new_data and (gained := len(self.betons.classes) - len(checkpoint.metadata["classes"])) > 0:
-            raise UsageError(
-                f"{self} has gained {counted(gained, 'class')}, which the run's head does not have. Start a new run "
-                f"with {option('out')}, from this one's weights: {option('init', checkpoint.path.parent.parent)}."
-            )
+        if adds_new_data:
+            require_no_new_classes(self.betons.classes, checkpoint, self)
         return resumed
 
     @property
@@ -115,6 +112,14 @@ class _AmongSome(Order):
 
     def window(self, epoch: int, position: int) -> int | None:
         return self.inner.window(epoch, position)
+
+
+def require_no_new_classes(classes: Sequence[str], checkpoint: Checkpoint, data: BetonData) -> None:
+    if (gained := len(classes) - len(checkpoint.metadata["classes"])) > 0:
+        raise UsageError(
+            f"{data} has gained {counted(gained, 'class')}, which the run's head does not have. Start a new run "
+            f"with {option('out')}, from this one's weights: {option('init', checkpoint.path.parent.parent)}."
+        )
 
 
 def _labels_in_blocks(images: ImageSet) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:

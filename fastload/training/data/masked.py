@@ -8,9 +8,12 @@ from fastload.beton.mask_format import MASK_FIELD, describe_shares
 from fastload.data.data_set import DataSet
 from fastload.errors import UsageError
 from fastload.loader.augment.recipes import Recipe
+from fastload.runs.checkpoints import Checkpoint
 from fastload.training.advanced_method import LabelCounts
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.betons import BetonData
+from fastload.training.data.labelled import require_no_new_classes
+from fastload.training.data.training_data import ResumedData
 from fastload.wording import counted, option
 
 
@@ -34,6 +37,11 @@ class MaskedData(BetonData):
 
     def with_settings(self, settings: RunSettings) -> Self:
         return super().with_settings(settings.changed({"data.fields": (MASK_FIELD, *settings.data.fields)}))
+
+    def resumed(self, checkpoint: Checkpoint, adds_new_data: bool) -> ResumedData:
+        resumed = super().resumed(checkpoint, adds_new_data)
+        require_no_new_classes(resumed.data.classes, checkpoint, self)
+        return resumed
 
     @property
     def classes(self) -> list[str]:
