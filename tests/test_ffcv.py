@@ -62,14 +62,16 @@ def test_ffcv_reads_several_labels_and_further_fields(tmp_path):
             "image": picture(n, 12, 8),
             "label": [n, 9],
             "target": picture(n, 24, 16),
-            "mask": np.arange(96, dtype=np.int16).reshape(8, 12) * n,
+            "mask": np.arange(96, dtype=np.int16).reshape(8, 12) % (n + 1),
             "weight": n / 4,
             "a_rather_long_name_for_tags": np.float32([n, 1, 2]),
             "text": "猫" * n,
         }
         for n in range(9)
     ]
-    with_ffcv("read_further", tmp_path / "read.pt", convert(samples, out=tmp_path, multi_label=True)["train"])
+    file = convert(samples, out=tmp_path, multi_label=True)["train"]
+    assert len(Beton(file).mask_format.classes) == 9
+    with_ffcv("read_further", tmp_path / "read.pt", file)
     results = torch.load(tmp_path / "read.pt", weights_only=False)
     assert sorted(result["label"].argmax() for result in results) == sorted([*range(9)] * 2)
     for result in results:

@@ -3,7 +3,7 @@
 import io
 import posixpath
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -37,12 +37,14 @@ class MaskSet(NamedTuple):
     open: Callable[[str, ExitStack], MaskImage]  # It takes a mask's path.
     table: ClassTable | None
     is_drawn: bool  # If true, the masks are drawn from outlines, so they hold only the table's values.
+    splits: Mapping[str, str | None]  # Each image's path has the split that its mask's path names.
     unpaired: Sequence[tuple[str, str]]  # Each pair is the path of an image or a mask, and what it lacks.
 
 
 class Found(NamedTuple):
     rest: Listing  # This is the source without the masks and what belongs to them.
-    names: Collection[str]
+    # Each mask's name is under the end of its path that tells whose it is.
+    names: Mapping[str, str]
     open: Callable[[str, ExitStack], MaskImage]
     table: ClassTable | None
     is_drawn: bool = False
@@ -100,7 +102,8 @@ class MaskFinder:
         rest = _without(listing, gone | _lists_of_other_tasks(listing))
         if not rest.items:
             raise UsageError(f"{self._source} holds only masks. Name the images as the source.")
-        return Found(rest, masks, open_file, table)
+        top = "" if own is listing else f"{self._place.resolve().name}/"
+        return Found(rest, {top + item.name: name for name, item in masks.items()}, open_file, table)
 
     def paired(self, listing: Listing, found: Found) -> tuple[Listing, MaskSet]:
         """Leaves out the images that have no mask. Taking them for background would teach what nobody has said."""
@@ -116,17 +119,18 @@ class MaskFinder:
             if is_one_pair and not found.is_drawn
             else pairing.pair(images, found.names)
         )
-        names = {image.removeprefix(top): mask for image, mask in pairs.items()}
+        names = {image.removeprefix(top): found.names[mask] for image, mask in pairs.items()}
+        splits = {image.removeprefix(top): _split_of(posixpath.dirname(mask)) for image, mask in pairs.items()}
         if not names:
             raise UsageError(
-                f"No mask in {self._place} is named after an image: the first is {min(found.names)}, and the first "
-                f"image is {min(item.name for item in listing.items)}. Name them alike, as 17.jpg and 17.png or "
-                "17_mask.png."
+                f"No mask in {self._place} is named after an image: the first is {min(found.names.values())}, and "
+                f"the first image is {min(item.name for item in listing.items)}. Name them alike, as 17.jpg and 17.png "
+                "or 17_mask.png."
             )
         bare = {item.name for item in listing.items} - names.keys()
-        lone = set(found.names) - set(names.values())
+        lone = set(found.names.values()) - set(names.values())
         unpaired = [*((name, NO_MASK) for name in sorted(bare)), *((name, NO_IMAGE) for name in sorted(lone))]
-        masks = MaskSet(str(self._place), names, found.open, found.table, found.is_drawn, unpaired)
+        masks = MaskSet(str(self._place), names, found.open, found.table, found.is_drawn, splits, unpaired)
         return _without(listing, bare), masks
 
     def _folder_in(self, listing: Listing) -> str | None:
@@ -191,14 +195,17 @@ class MaskFinder:
             documents |= {table: coco.read(table) for table in self._of_other_splits(named, listing)}
         classes = list(dict.fromkeys([coco.BACKGROUND, *(name for d in documents.values() for name in d.categories)]))
         drawings: dict[str, coco.Drawing] = {}
+        names = {}
         for table, document in documents.items():
+            top = "/".join(Path(table.name).absolute().parts[-2:])
             for image, drawing in document.drawings:
                 if drawings.setdefault(f"{table.name}/{image}", drawing) is not drawing:
                     raise UsageError(f"{table} lists the image {image} twice. Export it again.")
+                names[f"{top}/{image}"] = f"{table.name}/{image}"
         entries = [class_tables.MaskClass(name, value) for value, name in enumerate(classes)]
         named_classes = ClassTable(f"the categories of {examples(documents)}", entries)
         rest = _without(listing, {table.path for table in documents})
-        return Found(rest, drawings, lambda name, _: coco.draw(drawings[name], classes), named_classes, is_drawn=True)
+        return Found(rest, names, lambda name, _: coco.draw(drawings[name], classes), named_classes, is_drawn=True)
 
     def _of_other_splits(self, named: Table, listing: Listing) -> list[Table]:
         """Finds instances_val.json beside instances_train.json, and val/coco.json beside train/coco.json."""
@@ -220,7 +227,7 @@ class MaskFinder:
 
 def held_out_by_masks(samples: Samples, masks: MaskSet) -> Samples:
     """The images may lie in one folder, while their masks lie in train/ and val/, or in train.json and val.json."""
-    split_of = {image: _split_of(posixpath.dirname(mask)) for image, mask in masks.names.items()}
+    split_of = masks.splits
     if len(set(split_of.values()) - {None}) < 2:
         return samples
     sides: dict[str, list[Item]] = {split: [] for split in SPLITS}

@@ -53,10 +53,13 @@ class LegendMaker:
     ) -> None:
         """`ignored` is what `--mask-ignored` lists, and `known` is the format of the data set that is appended to."""
         self._survey, self._table, self._given_ignored, self._known = survey, table, ignored, known
+        # Without a table, a class is named by its value, also one that the data set has already.
+        self._known_by_value = {values.parsed(name): name for name in self._known_classes}
+        self._knows_colours = table is None and any(name.startswith("#") for name in self._known_classes)
         self._is_by_colour = self._goes_by_colour()
         self._tally = survey.by_colour if self._is_by_colour else survey.by_index
         self._found = set(self._tally.masks)
-        self._has_colours = any(map(values.is_colour, self._found))
+        self._has_colours = self._knows_colours or any(map(values.is_colour, self._found))
 
     def make(self) -> Legend:
         self._require_one_palette()
@@ -80,7 +83,7 @@ class LegendMaker:
     def _goes_by_colour(self) -> bool:
         """Programs that shrink PNGs give each file a palette of its own, so only its colours still mean anything."""
         survey = self._survey
-        if self._table and all(each.value is None for each in self._table.classes):
+        if self._knows_colours or (self._table and all(each.value is None for each in self._table.classes)):
             return True
         are_grey = bool(survey.palette) and not any(map(values.is_colour, survey.palette.values()))
         is_shrunk = are_grey and (survey.has_plain_masks or survey.palette_conflict is not None)
@@ -111,7 +114,7 @@ class LegendMaker:
         if self._given_ignored is not None:
             return ignored.union(*(self._values_called(text, classes) for text in self._given_ignored))
         ignored |= {value for value, each in classes.items() if each.name.strip("_").lower() in _NAMES_OF_IGNORED}
-        unnamed = self._found - classes.keys() - ignored - set(map(values.parsed, self._known_classes))
+        unnamed = self._found - classes.keys() - ignored - self._known_by_value.keys()
         if 0 in unnamed & self._survey.no_data:  # Programs copy that mark from the image, even where 0 is background.
             self._ask(0, "The file marks it as no data, but it may be the background")
         ignored |= unnamed & self._survey.no_data
@@ -150,7 +153,7 @@ class LegendMaker:
         known = self._known_classes
         if found <= {0, *WHITES} and len(found) <= 2 and (known == _BINARY or (not known and max(found, default=0))):
             return {value: MaskClass(_BINARY[bool(value)]) for value in sorted({0, *found})}
-        if any(values.parsed(name) is None for name in known):
+        if None in self._known_by_value or (known and self._has_colours != self._knows_colours):
             raise UnclearMasksError(
                 f"The data set has {self._known}, and nothing says which of them these masks' values are. Name them "
                 f"with {option('mask_classes')}."
@@ -160,7 +163,9 @@ class LegendMaker:
         elif len(found) > 2:
             self._require_sharp(found)
         return {
-            value: MaskClass(self._spelled(value), colour=value if self._has_colours else None)
+            value: MaskClass(
+                self._known_by_value.get(value) or self._spelled(value), colour=value if self._has_colours else None
+            )
             for value in sorted(found)
         }
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from fastload.converters.file_types import is_image_name
 from fastload.converters.labels.masks import MASK_WORDS
-from fastload.converters.labels.names import IMAGE_WORDS, class_name, declared_split, stem_of, words
+from fastload.converters.labels.names import IMAGE_WORDS, class_name, declared_split, stem_of, without_split
 from fastload.converters.masks.options import UnclearMasksError
 from fastload.wording import option
 
@@ -92,7 +92,8 @@ def _without_ending(paths: Collection[str]) -> Naming:
 def _folders(path: str) -> tuple[Hashable, ...]:
     """Reduces each folder's name to what tells it from its siblings, so that train_masks fits training."""
     bare = (
-        declared_split(name) or tuple(word for word in words(name) if word not in MASK_WORDS | IMAGE_WORDS)
+        part
         for name in path.split("/")
+        for part in (declared_split(name), tuple(w for w in without_split(name) if w not in MASK_WORDS | IMAGE_WORDS))
     )
     return tuple(dict.fromkeys(filter(None, bare)))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import tarfile
 
 import numpy as np
 import pytest
@@ -10,14 +11,14 @@ from PIL import Image, ImageOps
 from pycocotools import mask as coco_masks
 
 import fastload
-from fastload.beton.mask_format import default_colour
+from fastload.beton.mask_format import MaskFormat, default_colour
 from fastload.cli.results import _inspect_lines
 from fastload.converters.masks import coco
 from fastload.data.finding import open_data
 from fastload.errors import FastloadError
 from fastload.storage.cache import Cache
 from tests import rasters
-from tests.conftest import require
+from tests.conftest import DATA, require
 from tests.converters.packing import folder, zipped
 from tests.converters.stored import names_in, samples_in
 from tests.pictures import encoded
@@ -120,6 +121,11 @@ FORMS = {
     "ADE20K": (
         {"images/training/ADE_train_00000001.jpg": PHOTO, "annotations/training/ADE_train_00000001.png": png(CLASSES)},
         {"masks": "annotations"}, tuple(map(str, range(1, 151))), CLASSES - 1,
+    ),
+    "ADE20K's names": (
+        {"images/ADE_val_00000001.jpg": PHOTO, "masks/ADE_val_00000001.png": png(CLASSES)}
+        | {"objectInfo150.txt": b"Idx\tRatio\tTrain\tVal\tName\n1\t0.15\t9\t3\twall\n2\t0.1\t6\t2\thouse, home\n"},
+        {}, ("wall", "house, home"), CLASSES - 1,
     ),
     "0 ignored": (pairs(png(CLASSES)), {"mask_ignored": 0}, ("1", "2"), CLASSES - 1),
     "no data": (
@@ -306,6 +312,40 @@ def test_appending_keeps_the_numbers_and_adds_classes(convert, tmp_path):
     elsewhere = folder(tmp_path / "new", pairs(png(CLASSES), start=9))
     with pytest.raises(FastloadError, match="nothing says which of them"):
         fastload.convert(elsewhere, out=out, append=True)
+
+
+def test_appended_colours_keep_their_classes_however_they_are_saved(convert, tmp_path):
+    colours = np.array([[0, 0, 0], [255, 255, 255], [200, 30, 30]], np.uint8)
+    out = convert(pairs(png(colours[CLASSES])))
+    for n, mask in enumerate([png(255 * BINARY), png(BINARY, colours[[0, 2]])], 1):
+        fastload.convert(folder(tmp_path / str(n), pairs(mask, start=n)), out=out, append=True)
+    assert masks_in(out) == [CLASSES.tolist(), BINARY.tolist(), (2 * BINARY).tolist()]
+    numbered = convert(pairs(png(CLASSES)), out="numbered")
+    with pytest.raises(FastloadError, match="nothing says which of them"):
+        fastload.convert(
+            tmp_path / "2/in", out=numbered, append=True, masks=folder(tmp_path / "3", {"2.png": png(colours[CLASSES])})
+        )
+
+
+def test_only_folders_from_the_masks_own_down_tell_whose_they_are(tmp_path):
+    places = {"train/test_a": CLASSES, "train/test_b": BINARY, "val/test_a": 2 * BINARY}
+    source = folder(tmp_path, {f"{place}/1.jpg": PHOTO for place in places})
+    masks = folder(tmp_path / "val", {f"{place}/1.png": png(mask) for place, mask in places.items()})
+    fastload.convert(source, out=(out := tmp_path / "out"), masks=masks, folders="split/any")
+    assert masks_in(out) + masks_in(out, "val") == [mask.tolist() for mask in places.values()]
+
+
+def test_stored_masks_of_catalog_5_and_lists_of_parts_version_3_open(tmp_path):
+    """A second part has added the class "road"."""
+    with tarfile.open(DATA / "stored/masks-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    data = data_in(tmp_path / "masks")
+    assert data.mask_format == MaskFormat(classes=NAMED, colours=COLOURS.tolist(), ignored=255)
+    assert (masks_in(tmp_path / "masks"), data.mask_pixels.tolist()) == (
+        [BINARY.tolist(), WITH_VOID.tolist()],
+        [40, 32, 12, 12],
+    )
+    assert fastload.Beton(tmp_path / "masks/train.beton").mask_format.classes == NAMED[:2]
 
 
 def test_parts_hold_what_one_conversion_does(convert):
