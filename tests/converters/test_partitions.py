@@ -90,7 +90,7 @@ def test_a_lost_replaced_or_edited_file_is_named(tmp_path):
     second.unlink()
     with pytest.raises(FastloadError, match=f"lacks {second.name}"):
         Loader(out)
-    for edit, message in [({"classes": ["a"]}, "was edited"), ({"version": 3}, "Upgrade fastload")]:
+    for edit, message in [({"classes": ["a"]}, "was edited"), ({"version": 99}, "Upgrade fastload")]:
         (out / "fastload.json").write_text(json.dumps(listing | edit))
         with pytest.raises(FastloadError, match=message):
             Loader(out)
