@@ -428,3 +428,12 @@ def test_cocos_files_give_masks_classes_and_splits(convert):
         "an object has only a box, and would count as background",
         "an object's run lengths do not cover 8×6",
     ]
+
+
+@pytest.mark.parametrize("tile", [None, 8])
+def test_joined_bands_take_their_masks_from_an_archive(tmp_path, tile):
+    classes = np.tile(CLASSES, (2, 1))[:8]
+    bands = {f"{n}_{band}.tif": tif(1000 + classes.astype(np.uint16)) for n in (1, 2) for band in ("red", "nir")}
+    (archive := tmp_path / "truth.zip").write_bytes(zipped({"1.png": png(classes), "2.png": png(2 - classes)}))
+    fastload.convert(folder(tmp_path, bands), out=tmp_path / "out", masks=archive, bands="*_{band}.tif", tile=tile)
+    assert masks_in(tmp_path / "out") == [classes.tolist(), (2 - classes).tolist()]
