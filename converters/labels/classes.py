@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from fastload.converters.labels import label_sets
+from fastload.converters.labels import cell_lists, label_sets
 from fastload.converters.labels.label_sets import Written
 from fastload.converters.labels.listing import Arrangement, Listing
 from fastload.converters.labels.names import class_name, declared_split, whole_number
@@ -97,7 +97,7 @@ def _stored_labels(
     firsts = {item.label: item.name for item in reversed(items)}
     known = {label for label in firsts if isinstance(label, LabelSet) or label in classes}
     cells = {label: "" if label is None else str(label) for label in firsts if label not in known}
-    read = label_sets.from_cells("label", list(cells.values()), [firsts[label] for label in cells], options)
+    read = cell_lists.from_cells("label", list(cells.values()), [firsts[label] for label in cells], options)
     label_of: dict[Label, Written] = dict(zip(cells, read.labels, strict=True))
     check_labels(((item.name, label_of.get(item.label, "")) for item in items), read.are_names_whole)
     return label_of | {label: label if isinstance(label, LabelSet) else str(label) for label in known}, read.remarks
@@ -132,7 +132,7 @@ def check_labels(labels: Iterable[tuple[str, Written]], are_names_whole: bool, a
             f"{places[garbled]} has the label {as_unicode(garbled)!r}, which is not Unicode. Save the labels as UTF-8."
         )
     if not are_names_whole:
-        label_sets.ask_about_lists(places, are_tags)
+        cell_lists.ask_about_lists(places, are_tags)
     others = [label for label in places if whole_number(label) is None]
     fractions = [label for label in others if re.fullmatch(r"-?\d*[.,]\d+([eE][-+]?\d+)?", label)]
     if 2 * len(fractions) > len(places) > sum(counts.values()) / 2:

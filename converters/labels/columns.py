@@ -9,8 +9,9 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from fastload.converters.labels import label_sets
-from fastload.converters.labels.label_sets import Written, as_label, mark_in
+from fastload.converters.labels import cell_lists, class_columns
+from fastload.converters.labels.class_columns import mark_in
+from fastload.converters.labels.label_sets import GAPS, ReadLabels, Written, as_label
 from fastload.converters.labels.names import declared_split, split_named, whole_number
 from fastload.converters.labels.options import LayoutOptions
 from fastload.converters.labels.tables import Row, Sheet
@@ -241,7 +242,7 @@ def _truth(cell: str) -> bool | None:
 
 def _is_flag(sheet: Sheet, column: int) -> bool:
     """A few other values are faults, which are named once the column is read."""
-    counts = Counter(cell for cell in _cells(sheet, column) if cell.lower() not in label_sets.GAPS)
+    counts = Counter(cell for cell in _cells(sheet, column) if cell.lower() not in GAPS)
     return (
         bool(counts)
         and sum(count for cell, count in counts.items() if mark_in(cell) is not None) >= 0.75 * counts.total()
@@ -269,7 +270,13 @@ def _labels_in(sheet: Sheet, column: int, options: LayoutOptions, is_declared: b
         return LabelColumns([column], list(map(as_label, cells)), sheet.classes, is_declared)
     if plain_heading(sheet.title(column)) == _KAGGLE_HEADING:
         cells = [cell.partition(" ")[0] for cell in cells]
-    labels, remarks, are_names_whole = label_sets.from_cells(sheet.title(column), cells, _lines(sheet), options)
+    try:
+        labels, remarks, are_names_whole = cell_lists.from_cells(sheet.title(column), cells, _lines(sheet), options)
+    except ValueError:
+        if is_declared:
+            raise
+        # The column may hold captions or boxes, and go unused. If it is used, its lists are refused then.
+        labels, remarks, are_names_whole = ReadLabels(list(map(as_label, cells)), are_names_whole=False)
     return LabelColumns([column], labels, (), is_declared, remarks=remarks, are_names_whole=are_names_whole)
 
 
@@ -278,7 +285,7 @@ def _class_columns(sheet: Sheet, columns: list[int], options: LayoutOptions) -> 
     if repeated := [title for title, count in Counter(titles).items() if count > 1]:
         raise ValueError(f"several columns are headed {repeated[0]!r}. Give each class one column.")
     rows = [[row.cell(column) for column in columns] for row in sheet.rows]
-    labels, remarks, _ = label_sets.from_columns(titles, rows, _lines(sheet), options)
+    labels, remarks, _ = class_columns.from_columns(titles, rows, _lines(sheet), options)
     return LabelColumns(columns, labels, sorted(titles), is_declared=True, remarks=remarks)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fastload.converters.errors import BadImageError
 from fastload.converters.file_types import MAX_FILE_BYTES
-from fastload.converters.labels import label_sets
+from fastload.converters.labels import class_columns, label_sets
 from fastload.converters.labels.columns import (
     LABEL_HEADINGS,
     are_categories,
@@ -171,7 +171,7 @@ def _labels(file: Any, name: str, columns: _Columns, options: LayoutOptions) -> 
         return cells[0] if cells else [None] * file.metadata.num_rows, ()
     rows = list(zip(*cells, strict=True))
     try:
-        read = label_sets.from_columns(columns.labels, rows, [f"row {n}" for n in range(len(rows))], options)
+        read = class_columns.from_columns(columns.labels, rows, [f"row {n}" for n in range(len(rows))], options)
     except ValueError as error:
         raise FastloadError(f"Cannot use the labels in {name}: {error}") from None
     numbers = {title: str(number) for number, title in enumerate(columns.labels)}

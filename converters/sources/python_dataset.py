@@ -21,13 +21,12 @@ from fastload.converters.labels.classes import arrange_stored_labels
 from fastload.converters.labels.label_sets import kind_of, on_unused_cell_options
 from fastload.converters.labels.listing import Listing
 from fastload.converters.labels.options import LayoutOptions
-from fastload.converters.labels.tables import as_cell
 from fastload.converters.partition import Partition
 from fastload.converters.raster import Content
 from fastload.converters.samples import Plan, Samples
 from fastload.converters.source import LABEL_KEYS, Details, Item, Record, Source
 from fastload.converters.sources import python_labels
-from fastload.converters.sources.python_labels import Listed
+from fastload.converters.sources.python_labels import Listed, without_axis
 from fastload.errors import FastloadError, UsageError, suggestion
 from fastload.terminal import progress
 from fastload.wording import examples
@@ -116,6 +115,7 @@ class _IndexedSource(Source):
         self.classes = classes
         self._items = [Item(str(n), key=n) for n in range(len(dataset)) if not partition or partition.takes(str(n))]
         self.has_lists = False  # If true, the items have the labels, and reading passes over them.
+        self._unread = set[int]()  # Reading ahead has failed on these samples.
         # A data set need not be thread-safe. Decoding and encoding run outside this lock, and so still in parallel.
         self._lock = threading.Lock()
         firsts = []
@@ -124,7 +124,7 @@ class _IndexedSource(Source):
                 firsts.append(self._named_values(index))
         self._read_ahead([values for _, values in firsts], layout, visible)
         for _, values in firsts if self.has_lists else ():
-            self._take_list(values)
+            python_labels.take_list(values)
         # A key such as "target" holds a class's number only if it always holds a whole number.
         self._other_targets = {
             name for _, values in firsts for name, value in values.items() if not _may_be_class(value)
@@ -150,8 +150,10 @@ class _IndexedSource(Source):
 
     def read(self, item: Item) -> Record:
         given_image, values = self._named_values(item.key)
+        if item.key in self._unread:
+            raise BadImageError("the data set failed on it at first, so its labels and its group are unknown")
         if self.has_lists:
-            self._take_list(values)
+            python_labels.take_list(values)
         image, label = _as_image(given_image), None if self.has_lists else self._take_class(values)
         sample, found = self._open(given_image, image, values)
         grown = self.schema.with_sample(found)
@@ -163,47 +165,27 @@ class _IndexedSource(Source):
 
     def _read_ahead(self, firsts: Sequence[dict[str, Any]], layout: LayoutOptions, visible: bool) -> None:
         """Groups decide the splits, and lists the classes, so those of all samples are needed before one is written."""
-        keys = {key for values in firsts if (key := python_labels.key_of_list(values))}
-        has_class = any(
-            field_types.is_whole_number(_without_axis(own.get(key))) for own in firsts for key in LABEL_KEYS
-        )
-        lists = [python_labels.as_list(values.get(python_labels.key_of_list(values) or "")) for values in firsts]
-        is_free = (
-            keys and not has_class and keys.isdisjoint(self._wanted.kinds) and all(map(self._wanted.includes, keys))
-        )
-        are_called_labels = keys <= {"label", "labels"}
-        has_names = are_called_labels and any(isinstance(element, str) for each in lists for element in each or ())
-        is_told = layout.multi_label or (layout.joins_multi_label and (is_free or has_class))
-        may_have_lists = self._keeps_labels and (is_told or (is_free and (self.classes or has_names)))
+        use = python_labels.use_of_lists(firsts, self._wanted, self.classes, layout) if self._keeps_labels else None
         group_key = layout.group if any(layout.group in values for values in firsts) else None
-        if not (may_have_lists or group_key):
+        if not (use or group_key):
             return
-        lists = [None] * len(self._items)
+        lists: list[Listed] = [None] * len(self._items)
         with progress(len(lists), visible=visible, passing=True) as show:
             for place, item in enumerate(self._items):
                 show(place, f"Reading labels and groups: {place:,}/{len(lists):,} samples")
-                with suppress(BadImageError):  # The conversion itself will meet this sample again.
+                try:
                     values = retrying(partial(self._named_values, item.key), item.name)[1]
-                    group: Any = values.get(group_key or "")
-                    self._items[place] = item._replace(
-                        group=as_cell(group.tolist() if hasattr(group, "tolist") else group) or None
-                    )
-                    lists[place] = self._take_list(values) if may_have_lists else None
-        if may_have_lists and (is_told or python_labels.are_classes(lists, self.classes, are_called_labels)):
+                except (BadImageError, OSError):  # The conversion itself will meet this sample again.
+                    self._unread.add(item.key)
+                    continue
+                if group_key:
+                    self._items[place] = item._replace(group=python_labels.as_group(values.get(group_key)))
+                lists[place] = python_labels.take_list(values) if use else None
+        if use and (use.is_certain or python_labels.are_classes(lists, self.classes, use.are_called_labels)):
             numbers = {name: number for number, name in enumerate(self.classes)}
-            cells = (python_labels.as_cell(listed, numbers) for listed in lists)
+            cells = (python_labels.spelt(listed, numbers) for listed in lists)
             self.has_lists = True
             self._items = [item._replace(label=cell) for item, cell in zip(self._items, cells, strict=True)]
-
-    def _take_list(self, values: dict[str, Any]) -> Listed:
-        """Removes the labels from the values, and returns them. A lone one is a list of one."""
-        key = python_labels.key_of_list(values) or next((key for key in LABEL_KEYS if key in values), "")
-        value = values.get(key)
-        listed = python_labels.as_list(value)
-        listed = python_labels.as_list([value]) if listed is None else listed
-        if listed is not None or value is None:
-            values.pop(key, None)
-        return listed
 
     def _named_values(self, index: int) -> tuple[Any, dict[str, Any]]:
         """The sample's image, and all its other values by name."""
@@ -248,7 +230,7 @@ class _IndexedSource(Source):
         if name is None or not _may_be_class(values[name]):
             return -1
         label = values.pop(name)
-        return -1 if label is None else operator.index(_without_axis(label))
+        return -1 if label is None else operator.index(without_axis(label))
 
     def _open(
         self, given: Any, image: Any, values: dict[str, Any]
@@ -267,12 +249,7 @@ class _IndexedSource(Source):
 
 
 def _may_be_class(value: Any) -> bool:
-    return value is None or field_types.is_whole_number(_without_axis(value))
-
-
-def _without_axis(value: Any) -> Any:
-    """Some data sets, such as MedMNIST's, give a class as an array of one number."""
-    return value[0] if getattr(value, "shape", None) == (1,) else value
+    return value is None or field_types.is_whole_number(without_axis(value))
 
 
 def _may_be_label(value: Any) -> bool:

@@ -201,6 +201,7 @@ def test_what_minus_one_and_an_empty_cell_mean(tmp_path, options, vectors):
         (table("label", ["[0.9 0.1]", "[0.1 0.9]"]), {}, "have fractions"),
         (table("label", ["[3 4 9 9]", "[0 0 5 7]"]), {}, "all lists are as long.*--multi-label"),
         (table("label", ["['a' 'b']", "['a' ... 'c']"]), {}, "line 3.*no whole list"),
+        (table("label", ["[0 1]", "[0 1]"]), {"multi_label": True}, "both classes or only the second"),
         (table("a,a", ["1,1", "0,1"]), {}, "several columns are headed 'a'"),
         (CHEXPERT, {"labels": "none", "multi_label": True}, "--multi-label is about labels"),
     ],
@@ -253,6 +254,11 @@ def test_spaces_part_tags_when_told(tmp_path):
 def test_single_classes_stay_single(tmp_path, files, options, classes):
     beton = Beton(convert(folder(tmp_path, files), out=tmp_path / "out", **options)["train"])
     assert (beton.classes, type(beton[0]["label"])) == (classes, int)
+
+
+def test_lists_in_a_table_that_gives_no_labels_stop_nothing(tmp_path):
+    files = table("bbox", ["[0.5 0.1]", "[0.2 0.9]"], "objects.csv")
+    assert Beton(convert(folder(tmp_path, files), out=tmp_path / "out")["train"]).classes == []
 
 
 def test_an_option_without_effect_is_named(tmp_path, capsys):
