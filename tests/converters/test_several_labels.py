@@ -14,6 +14,7 @@ from fastload import Beton, CenterCrop, FastloadError, Loader, Supervised, conve
 from fastload.beton.inspection import find_damage
 from fastload.beton.writer import BetonWriter
 from fastload.data.finding import open_data
+from fastload.loader.io.image_set import ImageSet
 from fastload.storage.cache import Cache
 from tests.conftest import require
 from tests.converters.packing import folder, tar
@@ -53,14 +54,12 @@ def parquet(features=None, **columns):
 
 
 def loaded(*places):
-    """The classes, and the loader's labels in the order of IMAGES."""
-    loader = Loader(list(places), recipe=CenterCrop(size=8), batch_size=8, order="sequential", drop_last=False)
-    [batch], data = loader, open_data(list(places), Cache())
-    assert [data[index]["label"].tolist() for index in range(len(data))] == batch.labels.tolist()
+    """The classes, and the labels in the order of IMAGES."""
+    data = open_data(list(places), Cache())
+    labels = ImageSet(data).labels(np.arange(len(data))).tolist()
+    assert [data[index]["label"].tolist() for index in range(len(data))] == labels
     stored = (beton.stored_bytes("image", place).tobytes() for beton, place in map(data.find, range(len(data))))
-    return loader.classes, [
-        labels for _, labels in sorted(zip(map(IMAGES.index, stored), batch.labels.tolist(), strict=True))
-    ]
+    return data.classes, [own for _, own in sorted(zip(map(IMAGES.index, stored), labels, strict=True))]
 
 
 def converted(tmp_path, files, **options):
@@ -309,7 +308,11 @@ def test_a_data_set_says_nothing_about_anothers_classes(tmp_path):
     convert(folder(tmp_path / "b", {"c/2.jpg": IMAGES[2], "b/3.jpg": IMAGES[3]}), out=tmp_path / "single")
     convert(IMAGES[4:5], out=tmp_path / "none")
     expected = [[1, 1, -1], [0, 1, -1], [-1, 0, 1], [-1, 1, 0], [-1, -1, -1]]
-    assert loaded(*(tmp_path / name for name in ("several", "single", "none"))) == (["a", "b", "c"], expected)
+    places = [tmp_path / name for name in ("several", "single", "none")]
+    assert loaded(*places) == (["a", "b", "c"], expected)
+    [batch] = loader = Loader(places, recipe=CenterCrop(size=8), batch_size=5)
+    assert batch.labels.dtype == torch.float32
+    assert batch.labels.tolist() == [loader.beton[index]["label"].tolist() for index in batch.indices]
 
 
 def test_mixing_never_blends_an_unknown_label(tmp_path):
