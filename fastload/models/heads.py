@@ -90,8 +90,9 @@ class PixelHead(Head):
         architecture, (height, width) = architecture_of(backbone), images.shape[2:]
         patch = architecture.size_multiple()
         if height % patch or width % patch:
-            images = F.pad(images, (0, -width % patch, 0, -height % patch))
-        return layers(architecture.features(backbone, images)[1], images)[..., :height, :width]
+            padded = F.pad(images, (0, -width % patch, 0, -height % patch))
+            return self.logits(backbone, layers, padded)[..., :height, :width]
+        return layers(architecture.features(backbone, images)[1], images)
 
     def takes_weights_of(self, other: Head | None) -> bool:
         shaping = {"classes", "width", "bands", "decoder_widths"}

@@ -98,3 +98,4 @@ def test_logits_that_are_not_finite_give_no_mask():
 def test_the_head_gives_logits_for_every_pixel_of_any_size(architecture):
     model = Predictor(architecture.build(5), head(bands=5))
     assert model(torch.zeros(2, 5, 31, 45)).shape == (2, 3, 31, 45)
+    assert model(torch.zeros(1, 5, 28, 28))._base is None  # FSDP warns of a module that returns a view.

@@ -124,6 +124,7 @@ def test_what_a_rotation_shows_is_ignored(scenes):
     assert (masks[:, -1, 0] == 255).float().mean() > 0.5
 
 
+@pytest.mark.slow
 def test_from_scratch_it_draws_thin_lines_in_images_of_another_size(scenes, tmp_path):
     changes = NARROW | {"steps": 40, "batch_size": 8, "crops.zoom": 1, "optim.peak_lr": 0.03, "crops.cutmix": 1}
     run = fastload.train(scenes, method="segment", set=changes, out=tmp_path / "run")
@@ -140,6 +141,7 @@ def test_from_scratch_it_draws_thin_lines_in_images_of_another_size(scenes, tmp_
     assert (after.head.window, after.head.scale) == ((20, 20), before.head.scale)
 
 
+@pytest.mark.slow
 def test_a_step_does_not_depend_on_how_its_batch_is_split(scenes, vit, tmp_path):
     def losses_with(micro_batch):
         changes = {"steps": 3, "batch_size": 7, "log_every": 1, "compute.micro_batch": micro_batch}
@@ -180,6 +182,7 @@ def test_the_scale_suits_the_data_and_outlasts_appending(scenes, vit, tmp_path, 
     assert chosen(photos, init=str(vit)).crops == settings.crops and settings.eval.resize == 126
 
 
+@pytest.mark.slow
 def test_a_run_cannot_gain_a_class(tmp_path):
     data, run = converted(tmp_path, [(24, 24)] * 4), tmp_path / "run"
     fastload.train(data, method="segment", set=NARROW | {"steps": 3}, stop_after=1, out=run)

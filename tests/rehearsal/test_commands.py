@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -95,6 +97,7 @@ def test_eval_takes_its_answers_from_the_gpu(labelled, tmp_path, reads):
 def test_using_a_model_on_two_gpus(labelled, tmp_path):
     export(with_random_head(random_weights()), "timm", tmp_path / "m.pth")
     write_tree(tmp_path / "images", [f"{number}.jpg" for number in range(5)])
+    shutil.unpack_archive(Path(__file__).parents[1] / "data/stored/segmenter-1.tar.xz", tmp_path / "segmenter")
     write_beton(tmp_path / "val.beton", [picture(0)] * 5, [0, 1, 0, 0, 1], ["cat", "007"])
     script = f"""
 import fastload
@@ -105,6 +108,7 @@ for number, data in enumerate([{str(labelled)!r}, "images"]):
     print(fastload.embed("m.pth", data, patches=True, precision="bf16")["patches"].shape[1:])
     fastload.show("m.pth", data, out=f"{{number}}.html", count=3)
 assert len(fastload.predict("m.pth", "images", precision="bf16")) == 5
+assert len(fastload.predict("segmenter/run", "images", precision="bf16")) == 5
 assert fastload.evaluate("m.pth", "val.beton")["per_class"] == {{"cat": 1, "007": 0}}
 print(fastload.similar("m.pth", "images"))
 """

@@ -53,21 +53,25 @@ class Survey(NamedTuple):
         return int(np.median(np.minimum(self.heights, self.widths)))
 
     @property
+    def are_small(self) -> bool:
+        return self.short_side <= _SMALL_SIDE
+
+    @property
     def are_tiles(self) -> bool:
         return len(np.union1d(self.heights, self.widths)) == 1
 
 
 def preset_for(options: ConfigOptions, own: Mapping[str, Any], survey: Survey) -> dict[str, Any]:
-    is_small, batch_size = survey.short_side <= _SMALL_SIDE, 16 if options.use_gpus else 4
+    batch_size = 16 if options.use_gpus else 4
     largest = _LARGEST_WINDOW if options.use_gpus else _LARGEST_WINDOW_ON_CPUS
     values: dict[str, Any]
-    if own.get("init") or not (own.get("model") or (is_small and "adapt" not in own)):
+    if own.get("init") or not (own.get("model") or (survey.are_small and "adapt" not in own)):
         name = "the defaults for fine-tuning" + ("" if own.get("init") else f", with {option('init', RELEASED)}")
         weights = reader.read_once(str(own.get("init") or RELEASED)).as_trained()
         size = max(min(survey.short_side, largest, round(_MOST_GROWTH * weights.image_size)), weights.image_size)
         crops = {} if isinstance(weights.head, PixelHead) else {"size": size}
         values = _FINE_TUNING | {"init": RELEASED, "batch_size": batch_size, "crops": crops}
-    elif is_small and own.get("model", "convnet") == "convnet":
+    elif survey.are_small and own.get("model", "convnet") == "convnet":
         name, values = "the preset segment-small", config_files.read_config("segment-small")
     else:
         name = "the defaults for training from scratch"

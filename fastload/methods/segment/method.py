@@ -103,7 +103,7 @@ class Segment(SupervisedMethod):
         settings = defaults.with_scale(settings, options, survey)
         if not has_key(own, "eval.resize"):
             settings = settings.changed({"eval.resize": defaults.resize_for_view(settings, survey)})
-        if options.preset or not _LENGTHS.isdisjoint(own):
+        if options.preset or survey.are_small or not _LENGTHS.isdisjoint(own):
             return settings
         epochs = round(settings.epochs * defaults.windows_in_an_image(settings, survey))
         return settings.changed({"epochs": float(epochs)})
