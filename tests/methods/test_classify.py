@@ -1,3 +1,6 @@
+import gzip
+import tarfile
+
 import numpy as np
 import pytest
 import torch
@@ -18,7 +21,7 @@ from fastload.training.data.opening import open_training_data
 from fastload.weights import reader
 from tests import commands
 from tests.commands import final_state, metric_lines
-from tests.conftest import require
+from tests.conftest import DATA, require
 
 NARROW = {"convnet.widths": [8, 16], "convnet.outputs": 8, "crops.size": 16}
 SHORT = {"steps": 4, "batch_size": 7, "log_every": 1, "eval.every": 4}
@@ -172,6 +175,34 @@ def test_two_ranks_learn_and_resume_what_one_rank_does(colours, vit, tmp_path, a
     losses_of = [[line["loss"] for line in metric_lines(run) if "loss" in line] for run in (alone, two)]
     assert losses_of[1] == pytest.approx(losses_of[0], rel=1e-3)
     torch.testing.assert_close(final_state(two), final_state(alone), rtol=1e-2, atol=1e-3)
+
+
+def test_a_stored_run_computes_the_same_and_resumes(tmp_path):
+    (beton := tmp_path / "train.beton").write_bytes(gzip.decompress((DATA / "stored/catalog-1.beton.gz").read_bytes()))
+    with tarfile.open(DATA / "stored/classifier-1.tar.xz") as archive:
+        archive.extractall(tmp_path)
+    stored = np.load(tmp_path / "logits.npz")
+    logits = fastload.load_model(tmp_path / "run")(torch.from_numpy(stored["images"]))
+    torch.testing.assert_close(logits, torch.from_numpy(stored["logits"]), rtol=1e-4, atol=1e-5)
+    assert metric_lines(fastload.train(beton, out=tmp_path / "run"))[-1]["step"] == 3
+
+
+def test_a_run_takes_in_new_images_but_no_new_class(tmp_path):
+    def append(*names):
+        for name in names:
+            (path := tmp_path / "images" / name).parent.mkdir(parents=True, exist_ok=True)
+            coloured(list(COLOURS).index(path.parent.name), int(path.stem)).save(path)
+        fastload.convert(tmp_path / "images", out=tmp_path / "data", append=True, quiet=True)
+
+    options = {"method": "classify", "set": NARROW | {"steps": 3, "batch_size": 2}, "out": tmp_path / "run"}
+    append("red/0.png", "green/1.png")
+    fastload.train(tmp_path / "data", stop_after=1, **options)
+    append("red/2.png")
+    fastload.train(tmp_path / "data", stop_after=2, add_new_data=True, **options)
+    append("blue/3.png")
+    with pytest.raises(FastloadError, match="has gained 1 class"):
+        fastload.train(tmp_path / "data", add_new_data=True, **options)
+    assert fastload.load_model(fastload.train(tmp_path / "data", **options)).classes == ["green", "red"]
 
 
 def test_ffcvs_recipe_has_its_rates_and_sizes():

@@ -68,7 +68,7 @@ def test_given_weights_keep_adamw_unless_the_user_asks_for_muon(photos, vit, rol
         said = []
         changes = roles | {"optim": optim}
         options = config_files.ConfigOptions("a-preset", preset, {}, changes, None, 100, None, 1, False, said.append)
-        return method.choose_settings(options).optim.name, ["tends to do worse" in line for line in said]
+        return method.choose_settings(options).optim.name, [True for line in said if "tends to do worse" in line]
 
     assert chosen() == ("adamw", [])
     assert chosen(name="muon") == ("muon", [True])

@@ -126,7 +126,7 @@ def test_only_the_same_queries_and_measure_are_paired():
     assert (rows["runs/old"]["value"], rows["runs/old"]["interval"]) == (0.9, None)
     page = Path("page.html").read_text()
     assert page.count(", by step</h2>") == 5 and page.partition("</svg>")[0].count('fill="none"') == 2
-    assert "4 sets of queries" in text and "--against OTHER" in text and "runs/old: An earlier release" in text
+    assert "4 sets of queries" in text and "`fastload eval` with" in text and "runs/old: An earlier release" in text
 
 
 def test_a_name_means_the_step_that_it_means_elsewhere():
