@@ -20,7 +20,7 @@ from fastload.runs.metrics import Line
 from fastload.training.advanced_method import RunContext, bind
 from fastload.training.budget.time_budget import TimeBudget
 from fastload.training.budget.timed_intervals import TimedIntervals
-from fastload.training.checkpoint import compatibility, snapshot_writer, state_dict
+from fastload.training.checkpoint import compatibility, initial_weights, snapshot_writer, state_dict
 from fastload.training.checkpoint.checkpointer import Checkpointer
 from fastload.training.checkpoint.snapshot_writer import SnapshotWriter
 from fastload.training.checks import method_mistakes, schedules
@@ -63,6 +63,8 @@ class Trainer:
         # A model's branch on Hugging Face may move between the starts of two nodes, or of two jobs.
         saved_commits = checkpoint.metadata.get("hub_commits", {}) if checkpoint else {}
         reader.use_hub_commits(topology.gather(request.hub_commits)[0] | saved_commits)
+        if checkpoint and not request.origins:
+            initial_weights.do_without(request.settings, checkpoint)
         first_step = checkpoint.step if checkpoint else 0
         self._past = past = compatibility.past_of(request, data, checkpoint)
         self.data = data = past.data.with_settings(past.settings)
@@ -313,6 +315,7 @@ class Trainer:
             "total_steps": self.intervals.total_steps,
             **(self.budget.fixed_metadata() if self.budget else {}),
             "earlier_lengths": self._past.earlier_lengths,
+            **({"keeps_head": True} if self.train_step.method.keeps_head else {}),
             "origins": self._past.origins,
             **({"hub_commits": commits} if (commits := reader.hub_commits()) else {}),
             **({"data_commits": of_data} if self.data.betons and (of_data := self.data.betons.hub_commits) else {}),

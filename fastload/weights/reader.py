@@ -1,6 +1,6 @@
 """From a MODEL's name to its weights: a run or one of its steps, a file, a library's folder, or a model of the hub."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -34,10 +34,11 @@ _NAMES_IN_FOLDERS = ("model*.safetensors", "pytorch_model*.bin", "model.pth", "p
 
 @dataclass
 class _Memory:
-    """Both are by a MODEL's name. Only the models of Hugging Face have a commit."""
+    """The tables are by a MODEL's name. Only the models of Hugging Face have a commit."""
 
     weights: dict[str, Weights] = field(default_factory=dict)
     commits: dict[str, str] = field(default_factory=dict)
+    stand_ins: dict[str, Callable[[], Weights]] = field(default_factory=dict)
     is_in_a_rank: bool = False
 
 
@@ -81,8 +82,14 @@ def read_once(name: str, heads: int | None = None) -> Weights:
     """
     memory = _remembered.get() or _Memory()
     if name not in memory.weights:
-        memory.weights[name] = read_weights(locate(name, memory.commits), heads=heads)
+        other = memory.stand_ins.get(name)
+        memory.weights[name] = other() if other else read_weights(locate(name, memory.commits), heads=heads)
     return memory.weights[name]
+
+
+def stand_in(name: str, read: Callable[[], Weights]) -> None:
+    """Inside `remembering`, has `read_once` call `read` for that name, which then need not exist."""
+    (_remembered.get() or _Memory()).stand_ins[name] = read
 
 
 def hub_commits() -> dict[str, str]:

@@ -94,6 +94,15 @@ def test_a_pretrained_student_keeps_its_size_or_the_user_is_told(photos, vit, tm
         assert (f"trained at {theirs.size} px" in capfd.readouterr().err) == bool(size)
 
 
+def test_a_run_resumes_without_the_weights_that_its_student_began_from(photos, vit, tmp_path):
+    student = shutil.copytree(vit, tmp_path / "student")
+    fastload.train(
+        photos, teacher=vit, student=student, set=SHORT | {"crops.size": 28}, stop_after=1, out=tmp_path / "run"
+    )
+    shutil.rmtree(student)
+    assert metric_lines(fastload.train(photos, stop_after=2, out=tmp_path / "run"))[-1]["step"] == 2
+
+
 def test_a_pretrained_student_starts_from_its_weights(photos, tmp_path):
     theirs = saved_by_timm("test_convnext", tmp_path / "student", mean=(0.1, 0.5, 0.7))
     saved_by_timm("test_vit", tmp_path / "teacher")

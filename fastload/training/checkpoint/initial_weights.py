@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch import Tensor
 from fastload.errors import UsageError
 from fastload.runs.checkpoints import Checkpoint
 from fastload.training.config.settings import RunSettings
+from fastload.weights import checkpoint_format, reader
+from fastload.weights.weights import Weights
 from fastload.wording import option
 
 Origins = dict[str, str | None]  # For each setting that can name weights to start from, their hash or None.
@@ -44,3 +47,16 @@ def continued(given: Origins, settings: RunSettings, checkpoint: Checkpoint) -> 
             f"{option('config')}.",
         )
     return recorded
+
+
+def do_without(settings: RunSettings, checkpoint: Checkpoint) -> None:
+    """A resumed run needs only the shape of the weights that it began from, and its checkpoint has that too."""
+    name = getattr(settings, settings.origin_key) if settings.origin_key else None
+    if not name or name in (getattr(settings, key) for key in settings.weight_keys if key != settings.origin_key):
+        return  # A student may have begun as its own teacher, whose values are needed.
+
+    def read() -> Weights:
+        weights = checkpoint_format.read(checkpoint)
+        return weights if checkpoint.metadata.get("keeps_head") else replace(weights, head=None)
+
+    reader.stand_in(name, read)
