@@ -74,15 +74,15 @@ def drawn(seed: int) -> tuple[Image.Image, Image.Image]:
 
 
 def _brain_slices() -> Iterator[Sample]:
-    """Coronal slices of one brain, with the atlas's regions joined into large ones. Two slabs are held out."""
+    """Coronal slices of one brain, with the atlas's regions joined into large ones. Every fourth slab is held out."""
     import nibabel
 
     scan, atlas = (np.asarray(nibabel.load(_MRICRON / f"{name}.nii.gz").dataobj) for name in ("ch2", "aal"))
     classes = np.zeros(256, np.uint8)
     classes[1:91], classes[71:77], classes[77:79], classes[91:117] = 1, 2, 3, 4
     for number in np.flatnonzero(atlas.any((0, 2))):
-        if 1 < number % 20 < 18:  # Neighbouring slices are nearly alike, so 4 mm lie between two slabs.
-            split = "val" if number // 20 in (3, 5) else "train"
+        if 0 < number % 10 < 9:  # Neighbouring slices are nearly alike, so two slices lie between two slabs.
+            split = "val" if number // 10 % 4 == 2 else "train"
             yield split, *(Image.fromarray(np.rot90(each)) for each in (scan[:, number], classes[atlas[:, number]]))
 
 

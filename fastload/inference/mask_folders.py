@@ -114,9 +114,8 @@ def _for_each_mask(
             return []
         mask = windows.mask_of(model, image)
         for top in range(0, len(mask), _ROWS_AT_ONCE):
-            mask[top : top + _ROWS_AT_ONCE][image.is_blank(range(top, top + _ROWS_AT_ONCE))] = mask_files.unknown_in(
-                mask
-            )
+            strip = mask[top : top + _ROWS_AT_ONCE]
+            strip[image.is_blank(range(top, top + len(strip)))] = mask_files.unknown_in(mask)
         return [use(index, mask)]
 
     def work(place: int, numbers: range) -> Generator[list[Result], None, None]:

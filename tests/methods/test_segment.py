@@ -20,6 +20,7 @@ from fastload.methods.segment.settings import SegmentSettings
 from fastload.models.scale import Scale
 from fastload.storage.cache import Cache
 from fastload.training.advanced_method import RunContext, bind
+from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions
 from fastload.training.data.opening import open_training_data
 from fastload.weights import reader
@@ -61,12 +62,11 @@ def scenes(tmp_path_factory):
     return converted(tmp_path_factory.mktemp("scenes"), [(24, 24)] * 16)
 
 
-def chosen(data, use_gpus=False, **changes):
-    """The settings of a run without a preset."""
+def chosen(data, preset=None, **changes):
+    """The settings that a run on a CPU would have."""
     betons = open_training_data(Segment(), [data], Cache()).betons
-    return Segment().choose_settings(
-        ConfigOptions(None, {}, {}, changes, None, len(betons), betons, 1, use_gpus, print)
-    )
+    options = ConfigOptions(None, preset or {}, {}, changes, None, len(betons), betons, 1, False, print)
+    return Segment().choose_settings(options)
 
 
 def test_the_loss_is_torchs_cross_entropy_and_the_dice_loss_of_each_images_classes():
@@ -180,6 +180,12 @@ def test_the_scale_suits_the_data_and_outlasts_appending(scenes, vit, tmp_path, 
             Image.fromarray(np.roll(content, ord(name), 0)).save(tmp_path / f"photos/{kind}/{name}.png")
     fastload.convert(tmp_path / "photos/images", masks=tmp_path / "photos/masks", out=photos, append=True, quiet=True)
     assert chosen(photos, init=str(vit)).crops == settings.crops and settings.eval.resize == 126
+
+
+def test_the_small_preset_takes_another_backbone(scenes, vit):
+    preset = config_files.read_config("segment-small")
+    assert chosen(scenes, preset, init=str(vit)).crops.size == 63
+    assert chosen(scenes, preset, model="tiny").decoder.widths == tuple(preset["decoder"]["widths"])
 
 
 @pytest.mark.slow

@@ -138,6 +138,8 @@ class SupervisedMethod(AdvancedMethod):
             suited = combined(self.Settings, suited, self.for_weights(weights, own.get("adapt", "full")))
         elif own.get("model"):
             suited = {"init": None}
+        if init or own.get("model", "convnet") != "convnet":  # A preset's ConvNet has then been replaced.
+            preset = {key: value for key, value in preset.items() if key != "convnet"}
         settings: Any = settings_from(self.Settings, preset, suited, own)
         pixels = options.pixels(settings)
         if weights:
