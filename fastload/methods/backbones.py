@@ -33,7 +33,13 @@ def architecture_named(name: str, role: str) -> Architecture:
 
 
 def names_weights(name: str) -> bool:
-    return name not in own_names() and (Path(name).exists() or any(sign in name for sign in "/.@"))
+    """For an option that takes an architecture or weights."""
+    return name not in own_names() and (Path(name).exists() or is_written_like_weights(name))
+
+
+def is_written_like_weights(name: str) -> bool:
+    """Where only an architecture is taken, a folder of the same name, such as the run's own, does not matter."""
+    return any(sign in name for sign in "/.@")
 
 
 def own_names() -> list[str]:

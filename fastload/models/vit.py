@@ -42,6 +42,9 @@ class ViTSettings(Architecture):
             raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
         return self
 
+    def __str__(self) -> str:
+        return f"a ViT of width {self.width}, depth {self.depth} and patch {self.patch_size}"
+
     @property
     def table_size(self) -> int:
         """The side of the images for which the position table needs no resizing."""

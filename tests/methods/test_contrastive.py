@@ -91,7 +91,9 @@ def test_unequal_shards_learn_what_one_rank_does(photos, tmp_path):
 
 
 @pytest.mark.parametrize("model", ["test_resnet", "tiny"])
-def test_other_backbones_get_a_head_and_export_to_timm(photos, tmp_path, model):
+def test_other_backbones_get_a_head_and_export_to_timm(photos, tmp_path, model, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / model).mkdir()  # A folder of that name is not taken for weights.
     changes = {"steps": 1, "batch_size": 4, "head.hidden": 16}
     run = fastload.train(photos, method="contrastive", model=model, set=changes, out=tmp_path / "run")
     assert any(name.startswith("student.head.") for name in final_state(run))

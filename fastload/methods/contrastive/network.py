@@ -62,7 +62,7 @@ def _size_that_works(crops: Crops, patch: int) -> str:
 
 
 def architecture_for(settings: ContrastiveSettings) -> Architecture:
-    if backbones.names_weights(settings.model):
+    if backbones.is_written_like_weights(settings.model):
         raise UsageError(
             f"{option('model')} names an architecture, which starts from scratch, and {settings.model} names weights. "
             f"To adapt those with DINOv2's method, pass {option('init', settings.model)}."

@@ -21,7 +21,7 @@ def architecture_for(settings: SupervisedSettings) -> Architecture:
         named = reader.read_once(settings.init).architecture
     else:
         assert settings.model is not None
-        if backbones.names_weights(settings.model):
+        if backbones.is_written_like_weights(settings.model):
             raise UsageError(
                 f"{option('model')} names an architecture, which starts from scratch, and {settings.model} names "
                 f"weights. To start from those, pass {option('init', settings.model)} in its place."
