@@ -78,7 +78,9 @@ def test_signals_to_every_process_spare_the_helpers_until_the_run_is_saved(tmp_p
         wait_until(lambda: len(metric_lines(tmp_path)) > 2)
         for number in (signal.SIGUSR1, signal.SIGTERM):
             os.killpg(job[0].pid, number)
-        [(_, log)] = finished(job, 138)
+        # Two signals that are sent at once may be handled in either order, and the first gives the status.
+        [(_, log)] = finished(job, job[0].wait(240))
+        assert job[0].returncode == (138 if "Stopping on SIGUSR1" in log else 143), log
     assert not any(word in log for word in ("Error", "Traceback", "resource_tracker")), log
     assert_last_step_is_saved(tmp_path)
 

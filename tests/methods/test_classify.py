@@ -42,9 +42,8 @@ def colours(tmp_path_factory):
         coloured(number % 3, number).save(folder / f"{number}.png")
         rows += [f"{number}.png,{list(COLOURS)[number % 3]}"] if number < 15 else []
     (folder / "labels.csv").write_text("\n".join(rows))
-    return fastload.convert(folder, labels=folder / "labels.csv", out=folder.with_name("colour-betons"), quiet=True)[
-        "train"
-    ]
+    out = tmp_path_factory.mktemp("colour-betons")
+    return fastload.convert(folder, labels=folder / "labels.csv", out=out, quiet=True)["train"]
 
 
 def answers(run):
