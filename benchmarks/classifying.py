@@ -55,13 +55,13 @@ def race(
     """Both cool down, so each length is a run of its own. --ours takes epochs, and --theirs OPTIMISER:RATE:EPOCHS."""
     data, _ = fashion_mnist.converted(work)
     results = {}
-    for epochs in ours or (1, 2):
+    for epochs in ours or (1, 1.5, 2, 3):
         with tempfile.TemporaryDirectory() as run:
             options = "--config", "classify-small", "--epochs", epochs, "--set", f"eval.every={_NEVER}", "--out", run
             seconds, _ = _cpu_seconds("-m", "fastload", "train", data, *options)
             results[f"fastload:{epochs}"] = {"cpu_s": seconds, "top1": _last_top1(Path(run))}
         print(results, flush=True)
-    for choice in theirs or ("adamw:0.002:2", "adamw:0.002:4", "sgd:0.03:4"):
+    for choice in theirs or ("adamw:0.002:3", "adamw:0.002:5", "sgd:0.03:3"):
         seconds, output = _cpu_seconds("-m", "benchmarks.classifying", "with-timm", data, *choice.split(":"))
         results[f"timm:{choice}"] = {"cpu_s": seconds, "top1": float(output)}
         print(results, flush=True)

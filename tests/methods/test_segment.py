@@ -211,6 +211,19 @@ def test_a_stored_segmenter_gives_the_same_logits(tmp_path):
     assert (head.window, head.scale) == ((16, 16), Scale(short_side=20))
 
 
+@pytest.mark.slow
+def test_a_segmenter_in_onnx_gives_the_same_logits(tmp_path):
+    onnxruntime = require("onnxruntime")
+    with tarfile.open(STORED / "segmenter-1.tar.xz") as archive:
+        archive.extractall(tmp_path)
+    fastload.export(tmp_path / "run", format="onnx", out=tmp_path / "model.onnx")
+    image, model = scene(0, 20, 20)[0][:16, :16], fastload.load_model(tmp_path / "run")
+    [logits] = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["logits"], {"pixels": image[None]})
+    normalised = (image / 255 - model.recipe.mean) / model.recipe.std
+    expected = model(torch.from_numpy(normalised).float().permute(2, 0, 1)[None])
+    torch.testing.assert_close(torch.from_numpy(logits), expected, rtol=1e-3, atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("crops", "message"),
     [

@@ -15,5 +15,6 @@ def labelled(tmp_path_factory):
     """A converted folder with a training and a validation split."""
     folder = tmp_path_factory.mktemp("labelled")
     for split, seeds in (("train", range(40)), ("val", range(40, 54))):
-        write_beton(folder / f"{split}.beton", [encoded(picture(seed, 64, 48)) for seed in seeds], classes=list("abc"))
+        images = [encoded(picture(seed, 64, 48)) for seed in seeds]
+        write_beton(folder / f"{split}.beton", images, classes=list("abcdefg"))
     return folder

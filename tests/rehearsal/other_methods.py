@@ -6,6 +6,7 @@ from pathlib import Path
 import fastload
 from fastload.weights.export import export
 from tests.methods.own import Own
+from tests.methods.test_segment import converted
 from tests.runs.backbones import random_weights
 
 
@@ -28,6 +29,11 @@ if __name__ == "__main__":
     fastload.train(data, **distilling, procs_per_node=2, out=folder / "distilled")
     fastload.train(data, init=vit, adapt="lora", set=short, procs_per_node=1, out=folder / "adapted")
     fastload.train(data, config="small-images", set=short, procs_per_node=1, out=folder / "contrasted")
+    mixing = short | {"crops.mixup": 0.2, "crops.cutmix": 1}
+    fastload.train(data, method="classify", init=vit, set=mixing, procs_per_node=2, out=folder / "classifier")
+    fastload.train(data, init=vit, adapt="head", set={"steps": 3}, procs_per_node=1, out=folder / "head")
+    scenes = converted(folder / "scenes", [(24, 24)] * 24, val_fraction=0.3)
+    fastload.train(scenes, config="segment-small", size=16, set=short, procs_per_node=1, out=folder / "segmenter")
     fastload.train(method=Own(), procs_per_node=1, out=folder / "own")
     with_dropout = {"dropout": 0.1, "compute.compile": False}
     fastload.train(method=ReadsItsLoss(), set=with_dropout, procs_per_node=1, out=folder / "uncaptured")

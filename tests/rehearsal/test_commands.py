@@ -144,9 +144,10 @@ def test_the_other_methods(labelled, tmp_path):
     command = [sys.executable, "-m", "tests.rehearsal.other_methods", labelled, tmp_path]
     with started(command, env=environment(gpus=2)) as processes:
         [(_, log)] = finished(processes)
-    steps = ["eager, one CUDA graph"] * 3 + ["compiled", "eager"]
+    steps = ["eager, one CUDA graph"] * 4 + ["eager", "eager, one CUDA graph", "compiled", "eager"]
     assert re.findall(r"on cuda, bf16, (.*), \w+ sharding", log) == steps
-    assert log.count("Finished") == 5
+    assert log.count("Finished") == len(steps)
     [warning] = re.findall("Warning: the step runs.*", log)
     assert "without a CUDA graph" in warning and re.search(r"in other_methods.py:\d+, the step waits", warning)
     assert {"knn_top1", "knn_top1_teacher"} <= metric_lines(tmp_path / "distilled")[-1].keys()
+    assert "top1" in metric_lines(tmp_path / "classifier")[-1] and "miou" in metric_lines(tmp_path / "segmenter")[-1]
