@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from fastload.converters import messages
+from fastload.converters.encode.cutting import cut_files
 from fastload.converters.encode.fields import OutgrownError, Schema
 from fastload.converters.encode.pictures import library_settings
 from fastload.converters.encode.rasters.lossless import UnforeseenImageError
 from fastload.converters.encode.rasters.scenes import Scenes
 from fastload.converters.encode.rasters.survey import PixelOptions
-from fastload.converters.encode.rasters.tiling import Tiler
+from fastload.converters.encode.rasters.tiling import MOST_AT_ONCE, Tiler
 from fastload.converters.errors import UnreadableError
 from fastload.converters.labels.exclusions import LeftOut
 from fastload.converters.options import Options, Task
@@ -98,8 +99,8 @@ def _read(dataset: Any, output: Output, schema: Schema, cleanup: ExitStack) -> S
     if not options.tiling:
         return masks.beside_images(samples) if masks else samples
     scratch = Scratch(output.destination.folder, cleanup)
-    tiler = Tiler(options.tiling, scenes, scratch, task.skips_unreadable)
-    samples = tiler.cut(samples, task.workers, not task.quiet)
+    tiler = Tiler(options.tiling, scenes, scratch)
+    samples = cut_files(samples, tiler, min(task.workers, MOST_AT_ONCE), task.skips_unreadable, not task.quiet)
     return masks.beside_tiles(samples, tiler, scratch) if masks else samples
 
 

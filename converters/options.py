@@ -40,6 +40,7 @@ LAYOUT_KEYWORDS = (
     "masks",
 )
 TILING_KEYWORDS = ("tile", "mpp", "downsample", "min_foreground")
+CUTTING_KEYWORDS = ("every", "slices")
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,8 @@ class Options:
     band_pattern: re.Pattern[str] | None
     band_names: tuple[str, ...]
     tiling: Tiling | None
+    every: float | None
+    slices: int | None
     fields: FieldOptions
     masks: MaskOptions
     val_fraction: float | None
@@ -118,6 +121,8 @@ class Options:
             )
         if task.path is None and (bands is not None or tiling):
             raise UsageError("bands and tile go with a path. A data set joins or cuts its own images.")
+        if task.path is None and (name := next((n for n in CUTTING_KEYWORDS if keywords[n] is not None), None)):
+            raise UsageError(f"{option(name)} goes with a path. A data set gives its own images.")
         masks = MaskOptions.of(keywords, task.path)
         # Beside masks, folders are cities or patients more often than classes, so labels are stored only on request.
         wants_labels = not masks.place or any(
@@ -131,12 +136,18 @@ class Options:
             band_pattern=None if bands is None else parse_pattern(bands),
             band_names=pixel_options.band_names,
             tiling=tiling,
+            every=keywords["every"],
+            slices=_whole_number(keywords, "slices", 100_000),
             fields=FieldOptions.of(fields),
             val_fraction=val_fraction and float(val_fraction),
             exclusion=_exclusion(keywords["exclude"], task),
             to_remember={},
         )
         return replace(options, to_remember=options._as_stored(keywords, task))
+
+    @property
+    def cuts_files(self) -> bool:
+        return bool(self.tiling or self.every or self.slices)
 
     @property
     def keeps_labels(self) -> bool:
@@ -152,6 +163,8 @@ class Options:
             "pixels": None if keywords["pixels"] == "auto" else keywords["pixels"],
             "bands": keywords["bands"],
             "band_names": list(self.band_names) or None,
+            "every": self.every,
+            "slices": self.slices,
             "val_fraction": self.val_fraction,
             "labels": _table_name(layout.labels, task.path),
             "labels_encoding": layout.labels_encoding,

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import tempfile
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -34,6 +35,7 @@ class Scratch:
     def __init__(self, folder: Path, cleanup: ExitStack) -> None:
         self._folder, self._cleanup = folder, cleanup
         self._file: IO[bytes] | None = None
+        self._keeping = threading.Lock()
 
     def reserve(self, size: int, what: str) -> str:
         """Checks that there is room, and returns a sentence for the user."""
@@ -46,12 +48,14 @@ class Scratch:
         return f"{sentence}."
 
     def keep(self, content: bytes) -> Span:
-        if self._file is None:
-            make_output_folder(self._folder)
-            self._file = self._cleanup.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
-        offset = self._file.tell()
-        self._file.write(content)
-        self._file.flush()
+        """Any thread may call it."""
+        with self._keeping:
+            if self._file is None:
+                make_output_folder(self._folder)
+                self._file = self._cleanup.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
+            offset = self._file.tell()
+            self._file.write(content)
+            self._file.flush()
         return Span("", offset, len(content))
 
     def copy_of(self, content: IO[bytes]) -> Path:

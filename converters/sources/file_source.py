@@ -56,7 +56,7 @@ class Reading(NamedTuple):
     partition: Partition | None = None  # The listing may leave out what is not this partition's.
     band_pattern: re.Pattern[str] | None = None
     band_names: tuple[str, ...] = ()
-    cuts_tiles: bool = False
+    takes_any_file: bool = False  # If true, a path that is one file is taken whatever its name, since it will be cut.
 
     def tell(self, text: str) -> None:
         if not self.quiet:

@@ -37,7 +37,7 @@ class SingleImageSource(FileSource):
 
     @classmethod
     def find(cls, files: Files) -> list[str]:
-        return [files.path.name] if files.reading.cuts_tiles or is_image_name(files.path.name) else []
+        return [files.path.name] if files.reading.takes_any_file or is_image_name(files.path.name) else []
 
     def samples(self) -> list[Item]:
         self.details = Details(folder=self.root)

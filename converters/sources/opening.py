@@ -34,7 +34,7 @@ def open_with_masks(path: Path, reading: Reading, options: MaskOptions, cleanup:
     reading = reading._replace(partition=None, layout=replace(reading.layout, masks_are_samples=True))
     listing, root = _listed(path, reading, cleanup)
     finder = MaskFinder(path, root, options, reading.layout)
-    found = finder.set_aside(listing, lambda place: _listed(place, reading._replace(cuts_tiles=False), cleanup)[0])
+    found = finder.set_aside(listing, lambda place: _listed(place, reading._replace(takes_any_file=False), cleanup)[0])
     listing, masks = finder.paired(_with_joined_bands(found.rest, reading), found)
     samples = held_out_by_masks(_planned(listing, path, root, reading), masks)
     return replace(samples, unpaired=masks.unpaired), masks

@@ -33,7 +33,7 @@ from fastload.data import manifest
 from fastload.data.classes import join_classes, name_of_label, names_in, numbered
 from fastload.data.facts import listing_of
 from fastload.data.finding import listed_source, read_manifest
-from fastload.data.groups import slide_of
+from fastload.data.groups import file_of
 from fastload.data.manifest import FieldType, Manifest
 from fastload.errors import FastloadError, UsageError
 from fastload.storage import folders
@@ -227,7 +227,7 @@ class AppendedOutput(Output):
         start, read = "".join(f"{folder}/" for folder in folders), samples.read
 
         def group_of(item: Item) -> str | None:
-            is_path = item.group and item.group in (slide_of(item.name), original_of(item.name))
+            is_path = item.group and item.group in (file_of(item.name), original_of(item.name))
             return f"{start}{item.group}" if is_path else item.group
 
         placed = [Item(start + i.name, name if is_class else i.label, i.size, i.key, group_of(i)) for i in items]

@@ -12,7 +12,7 @@ from fastload.converters.labels.names import class_name
 from fastload.converters.source import Item
 from fastload.converters.write.stored_samples import StoredSample
 from fastload.data.classes import name_of_label
-from fastload.data.groups import slide_of
+from fastload.data.groups import file_of
 
 # Samples with equal digests are paired by their whole paths first, and then by ever fewer of their last components.
 _PATH_ENDS = (0, 3, 2, 1)
@@ -79,9 +79,9 @@ class Deduplicator:
         self._digests |= {p: digest for p, digest in other_digests.items() if digest in self._copies}
         for components in _PATH_ENDS:
             self._pair_by(list(self.new), slice(-components, None))
-        # Blank tiles are alike in all slides, so a slide is stored under another name only if all of its tiles are.
-        slides = {slide_of(self.items[p].name) for p in self.new if not self._unpaired.get(self._digests[p])}
-        self._pair_by([p for p in self.new if slide_of(self.items[p].name) not in slides], slice(0))
+        # Blank tiles are alike in all slides, so a file is stored under another name only if all of its pieces are.
+        files = {file_of(self.items[p].name) for p in self.new if not self._unpaired.get(self._digests[p])}
+        self._pair_by([p for p in self.new if file_of(self.items[p].name) not in files], slice(0))
 
     def leave_out(self, is_excluded: Callable[[Item, bytes], bool]) -> int:
         gone = [place for place in self.new if is_excluded(self.items[place], self._hashed[place].digest)]

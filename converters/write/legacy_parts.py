@@ -19,7 +19,7 @@ from fastload.converters.options import Task
 from fastload.converters.samples import Samples
 from fastload.converters.write.deduplication import Deduplicator, endings
 from fastload.converters.write.stored_samples import StoredSample, stored_digest
-from fastload.data.groups import slide_of
+from fastload.data.groups import file_of
 from fastload.data.parts import Part
 from fastload.errors import FastloadError
 from fastload.storage.urls import Location
@@ -88,7 +88,7 @@ def _doubtful(deduplicator: Deduplicator, forms: dict[int, _Form]) -> list[str]:
     opened = lru_cache(8)(Part.whole)
 
     def may_be_stored(name: str, form: _Form, old: StoredSample) -> bool:
-        file, other = slide_of(name), slide_of(old.name)
+        file, other = file_of(name), file_of(old.name)
         if file not in endings(other) and other not in endings(file):
             return False
         if (file, other) != (name, old.name):  # Tiles have one size at every resolution, so that proves nothing.
@@ -102,4 +102,4 @@ def _doubtful(deduplicator: Deduplicator, forms: dict[int, _Form]) -> list[str]:
 
 
 def _file_of(name: str) -> str:
-    return slide_of(name).rpartition("/")[2]
+    return file_of(name).rpartition("/")[2]

@@ -32,7 +32,7 @@ from fastload.converters.raster import Content, turned
 from fastload.converters.samples import Samples
 from fastload.converters.scratch import Scratch, Span
 from fastload.converters.source import Item, Record
-from fastload.data.groups import slide_of
+from fastload.data.groups import file_of
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import warn
 from fastload.wording import counted, examples, option
@@ -65,7 +65,7 @@ class FileMasks:
         tiles = defaultdict[str, list[Item]](list)
         for tile in samples.items():
             if not isinstance(tile.key, str):
-                tiles[slide_of(tile.name)].append(tile)
+                tiles[file_of(tile.name)].append(tile)
         scenes = [item for item in self._files.items() if item.name in tiles]
         waiting: dict[str, Span] = {}
         problems: dict[str, str] = {}
@@ -87,7 +87,7 @@ class FileMasks:
             return _blob(unpack_mask(scratch.read(waiting[name]), stored), self._legend.format)
 
         def read(item: Item) -> Record:
-            if problem := problems.get(slide_of(item.name)):
+            if problem := problems.get(file_of(item.name)):
                 raise BadImageError(problem)
             return _with_mask(samples.record(item), partial(blob_of, item.name))
 

@@ -40,7 +40,7 @@ class Output:
     def __init__(self, task: Task, destination: Destination, options: Options) -> None:
         self.task, self.destination, self.options = task, destination, options
         self.path = task.path  # This is what is opened. It is None for a Python data set.
-        folder, rasters = destination.folder, (options.band_pattern, options.band_names, options.tiling is not None)
+        folder, rasters = destination.folder, (options.band_pattern, options.band_names, options.cuts_files)
         self.reading = Reading(options.layout, folder, task.skips_unreadable, task.quiet, task.partition, *rasters)
         self._provenance = Provenance(options=options.to_remember)
 

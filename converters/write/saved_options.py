@@ -8,7 +8,7 @@ from typing import Any
 from fastload.beton.provenance import Provenance, as_given
 from fastload.converters.labels.options import CELL_OPTIONS
 from fastload.converters.masks.options import FILE_KEYWORDS, MASK_KEYWORDS, paths_again
-from fastload.converters.options import LAYOUT_KEYWORDS, TILING_KEYWORDS, Options, Task
+from fastload.converters.options import CUTTING_KEYWORDS, LAYOUT_KEYWORDS, TILING_KEYWORDS, Options, Task
 from fastload.data.manifest import Manifest
 from fastload.errors import FastloadError, UsageError
 from fastload.storage.urls import Location
@@ -16,8 +16,8 @@ from fastload.terminal import warn
 from fastload.wording import option
 
 # All of a data set's images share these. The other options say how a source is laid out, so they may change.
-_FIXED = ("max_side", "quality", "format", "tile", "mpp", "downsample", "val_fraction")
-_ONLY_FOR_PATHS = {*LAYOUT_KEYWORDS, *TILING_KEYWORDS, *FILE_KEYWORDS, "bands"} - {
+_FIXED = ("max_side", "quality", "format", "tile", "mpp", "downsample", *CUTTING_KEYWORDS, "val_fraction")
+_ONLY_FOR_PATHS = {*LAYOUT_KEYWORDS, *TILING_KEYWORDS, *CUTTING_KEYWORDS, *FILE_KEYWORDS, "bands"} - {
     "labels",
     "multi_label",
     "minus_one_means",

@@ -17,7 +17,7 @@ from fastload.converters.file_types import may_be_image
 from fastload.converters.labels.names import class_name, split_named, stem_of
 from fastload.converters.samples import Samples
 from fastload.data.classes import names_said_by, numbered
-from fastload.data.groups import slide_of
+from fastload.data.groups import file_of
 from fastload.data.manifest import Manifest
 from fastload.data.parts import Part
 from fastload.errors import FastloadError
@@ -84,7 +84,7 @@ def _samples_of(parts: Sequence[Part], classes: set[str]) -> Iterator[list[_Stor
         # The digest of an image with a mask covers both, so no file has it.
         digests = catalog.digests() if catalog and not catalog.mask_format else []
         names = [beton.source(place) or "" for place in range(min(len(beton), _FILES_PER_PART))]
-        files = [_Stored(slide_of(n), digests[p] if digests and slide_of(n) == n else b"") for p, n in enumerate(names)]
+        files = [_Stored(file_of(n), digests[p] if digests and file_of(n) == n else b"") for p, n in enumerate(names)]
         # The folder of one split or class may have been appended from anywhere, so what lies around it means nothing.
         tops = {name.partition("/")[0] for name in names}
         if not (_APPENDED_PART.fullmatch(part.path.name) and len(tops) == 1 and _is_split_or_class(min(tops), classes)):

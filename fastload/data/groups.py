@@ -1,6 +1,7 @@
 """Groups: samples that must never lie on both sides of a split, such as a slide's tiles or a patient's images."""
 
 import hashlib
+import re
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,18 +9,19 @@ from numpy.typing import NDArray
 from fastload.beton.reader import Beton
 
 _FIRST_GROUP = 1 << 62  # No sample has an index this high, so a sample without a group can go by its index.
+_PLACE = re.compile(r"#[a-z]+=[\d.]+(,[a-z]+=[\d.]+)*$")
 
 
-def slide_of(name: str) -> str:
-    """Gives the slide that a tile was cut from, which the tile's name says."""
-    return name.rpartition("#x=")[0] or name
+def file_of(name: str) -> str:
+    """Gives the file that a tile, a frame or a slice was cut from, which its name says. Other names stay."""
+    return _PLACE.sub("", name) if "#" in name else name
 
 
 def stored_groups(beton: Beton) -> list[str | None]:
     """Gives each sample's group. Earlier releases stored none, but a tile's name says its slide."""
     catalog = beton.intact_catalog()
     if catalog and not catalog.has_origins:
-        return [None if slide_of(name) == name else slide_of(name) for name in beton.sources()]
+        return [None if file_of(name) == name else file_of(name) for name in beton.sources()]
     return (catalog and catalog.groups) or [None] * len(beton)
 
 

@@ -5,12 +5,9 @@ a time, and its tiles wait in scratch space.
 """
 
 import math
-import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,22 +16,21 @@ from numpy.typing import NDArray
 
 from fastload.beton import packing
 from fastload.beton.pixels import COLOURS
+from fastload.converters.encode.cutting import Cut, Cutter
 from fastload.converters.encode.images import reading_errors
 from fastload.converters.encode.rasters import slides
 from fastload.converters.encode.rasters.resampling import Resampled
 from fastload.converters.encode.rasters.scenes import Scenes
-from fastload.converters.errors import UNREADABLE, BadImageError, UnreadableError, retrying
+from fastload.converters.errors import BadImageError
 from fastload.converters.raster import ALPHA, EIGHT_BITS, Raster, Scene
-from fastload.converters.samples import Samples
 from fastload.converters.scratch import Scratch, Span
 from fastload.converters.source import Item
-from fastload.data.groups import slide_of
+from fastload.data.groups import file_of
 from fastload.errors import UsageError, require_integer
-from fastload.terminal import progress
 from fastload.wording import counted, option
 
 MOST_SIDE, MOST_TILES = 1_000_000, 5_000_000  # These are the limits of one slide or scene.
-_MOST_AT_ONCE = 4  # Each holds a row of tiles in memory.
+MOST_AT_ONCE = 4  # Each file that is being cut holds a row of tiles in memory.
 _LOOKS_PER_SIDE = 16  # A slide's background is judged from this many pixels along a tile's side.
 _TILES_PER_LOOK = 64
 # Of 8-bit RGB, the background is bright with little colour, as glass is, or it is black.
@@ -91,44 +87,26 @@ class Cover(NamedTuple):
     is_slide: bool
 
 
-class _Cut(NamedTuple):
-    tiles: list[Item]
-    background: int = 0
+class Tiler(Cutter):
+    activity = "Cutting tiles"
 
-
-class Tiler:
-    def __init__(self, tiling: Tiling, scenes: Scenes, scratch: Scratch, skips_unreadable: bool) -> None:
-        self._tiling, self._scenes, self._scratch, self._skips_unreadable = tiling, scenes, scratch, skips_unreadable
-        self._slides, self._keeping = slides.Slides(), threading.Lock()
+    def __init__(self, tiling: Tiling, scenes: Scenes, scratch: Scratch) -> None:
+        super().__init__()
+        self._tiling, self._scenes, self._scratch = tiling, scenes, scratch
+        self._slides = slides.Slides()
         self.side = tiling.side
         self.covers: dict[str, Cover] = {}
 
-    def cut(self, samples: Samples, workers: int, visible: bool) -> Samples:
-        """A file that gives no tile stays as an item, so that it is listed with its reason."""
-        done = background = tile_count = 0
-        splits: dict[str, list[Item]] = {}
-        total, threads = sum(map(len, samples.splits.values())), ThreadPoolExecutor(min(workers, _MOST_AT_ONCE))
-        try:
-            with progress(total, visible=visible, passing=True) as show:
-                for name, items in samples.splits.items():
-                    splits[name] = tiles = []
-                    for item, cut in zip(items, threads.map(self._cut_or_explain, items), strict=True):
-                        group = item.group or item.name
-                        tiles += [tile._replace(group=group) for tile in cut.tiles]
-                        done, background = done + 1, background + cut.background
-                        tile_count += sum(not isinstance(tile.key, str) for tile in cut.tiles)
-                        show(done, f"Cutting tiles: {done:,}/{total:,} files")
-        finally:
-            threads.shutdown(cancel_futures=True)
-        return replace(samples, splits=splits, read=self._read).noting(
-            f"Cut {counted(total, 'file')} into {counted(tile_count, 'tile')} of {self._tiling.side} px. "
-            f"{counted(background, 'more is', 'more are')} background and left out; {option('min_foreground', 0)} "
+    def summary(self, files: int, pieces: int, left_out: int) -> str:
+        return (
+            f"Cut {counted(files, 'file')} into {counted(pieces, 'tile')} of {self.side} px. "
+            f"{counted(left_out, 'more is', 'more are')} background and left out; {option('min_foreground', 0)} "
             "keeps them."
         )
 
     def pixels_under(self, tile: Item) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """Gives the rows and the columns of the whole image that lie under the middles of a tile's pixels."""
-        cover, (x, y) = self.covers[slide_of(tile.name)], tile.name.rpartition("#x=")[2].split(",y=")
+        cover, (x, y) = self.covers[file_of(tile.name)], tile.name.rpartition("#x=")[2].split(",y=")
         middles = np.arange(self.side) + 0.5
 
         def along(start: int, side: int) -> NDArray[np.intp]:
@@ -140,12 +118,10 @@ class Tiler:
 
         return along(int(y), cover.height), along(int(x), cover.width)
 
-    def _read(self, item: Item) -> Raster:
-        if isinstance(item.key, str):
-            raise BadImageError(item.key)
-        if isinstance(item.key, _WaitingTile):
-            return replace(item.key.like, values=packing.unpack(self._scratch.read(item.key.span)).values)
-        path, left, top, reduction = item.key
+    def read(self, key: _WaitingTile | _SlideTile) -> Raster:
+        if isinstance(key, _WaitingTile):
+            return replace(key.like, values=packing.unpack(self._scratch.read(key.span)).values)
+        path, left, top, reduction = key
         span = self._tiling.side * reduction
 
         def read(slide: slides.Slide) -> Raster:
@@ -158,20 +134,8 @@ class Tiler:
                 self._slides.opened.cache_clear()
                 return read(self._slides.opened.__wrapped__(path))
 
-    def _cut_or_explain(self, item: Item) -> _Cut:
-        try:
-            cut = retrying(partial(self._cut, item), item.name)
-        except BadImageError as error:
-            return _Cut([item._replace(size=0, key=str(error))])
-        except UnreadableError as error:
-            if not self._skips_unreadable or error.filename != str(self._scenes.path_of(item)):
-                raise
-            return _Cut([item._replace(size=0, key=f"{UNREADABLE}: {error.strerror}")])
-        reason = f"all its tiles are background; lower {option('min_foreground')}"
-        return cut if cut.tiles else cut._replace(tiles=[item._replace(size=0, key=reason)])
-
-    def _cut(self, item: Item) -> _Cut:
-        with reading_errors(), ExitStack() as cleanup:
+    def cut(self, item: Item) -> Cut:
+        with ExitStack() as cleanup:
             path = self._scenes.path_of(item)
             if path and slides.is_slide(path):
                 found: list[tuple[int, int, object]] = list(self._tiles_of_slide(item.name, path))
@@ -179,8 +143,9 @@ class Tiler:
                 raise BadImageError("a slide must be a file of its own; unpack the archive")
             else:
                 found = list(self._tiles_of_scene(item.name, self._scenes.open(item, cleanup)))
-        tiles = [Item(f"{item.name}#x={x},y={y}", item.label, 0, key) for x, y, key in found if key]
-        return _Cut(tiles, len(found) - len(tiles))
+        tiles = {f"x={x},y={y}": key for x, y, key in found if key}
+        problem = "" if tiles else f"all its tiles are background; lower {option('min_foreground')}"
+        return Cut(tiles, len(found) - len(tiles), problem)
 
     def _grid(self, width: int, height: int, microns_per_pixel: float) -> tuple[float, int, int]:
         """The reduction, and the tiles across and down. What is left at the right and the bottom is not used."""
@@ -230,9 +195,7 @@ class Tiler:
             for left in range(0, across * side, side):
                 tile, key = replace(row, values=row.values[:, left : left + side]), None
                 if _is_foreground(tile).mean() >= self._tiling.least_foreground:
-                    packed = packing.pack(tile.values, tile.no_data)
-                    with self._keeping:
-                        key = _WaitingTile(self._scratch.keep(packed), like)
+                    key = _WaitingTile(self._scratch.keep(packing.pack(tile.values, tile.no_data)), like)
                 yield round(left * reduction), round(top * reduction), key
 
 
