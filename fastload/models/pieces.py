@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastload.hardware import products
-from fastload.models.blocks import blocks_in
+from fastload.models.blocks import LINEAR_LAYERS, Rotations, bias_of, blocks_in
 from fastload.models.drop_path import Groups
 
 _ELEMENTS, _FEWEST_ROWS = 1 << 19, 1024
@@ -29,23 +29,30 @@ def apply_for_inference(model: nn.Module | None) -> None:
     """Also takes the fastest matrix products. A model that learns gets those from `recomputing.slim_blocks`."""
     apply(model)
     for module in nn.ModuleList(blocks_in(model)).modules():
-        if type(module) is nn.Linear:
-            module.forward = partial(_linear, module)  # type: ignore[method-assign]
+        if type(module) in LINEAR_LAYERS:
+            module.forward = partial(_linear, module)
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    return products.linear(x, layer.weight, layer.bias)
+    return products.linear(x, layer.weight, bias_of(layer))
 
 
-def _attend(attend: Callable[[Tensor, Groups], Tensor], most_rows: int, x: Tensor, groups: Groups) -> Tensor:
+def _attend(
+    attend: Callable[[Tensor, Groups, Rotations], Tensor],
+    most_rows: int,
+    x: Tensor,
+    groups: Groups,
+    rotations: Rotations,
+) -> Tensor:
     if len(x) <= most_rows:
-        return attend(x, groups)
-    pieces = []  # Each piece is some whole crops of one group, given as (crops, tokens).
-    for crops, tokens in groups:
+        return attend(x, groups, rotations)
+    pieces = []  # Each piece is some whole crops of one group, given as (crops, tokens, that group's rotation).
+    for group, (crops, tokens) in enumerate(groups):
         count = min(math.ceil(crops * tokens / most_rows), crops)
-        pieces += [((crops + number) // count, tokens) for number in range(count)]
-    parts = x.split([crops * tokens for crops, tokens in pieces])
-    return torch.cat([attend(part, (piece,)) for part, piece in zip(parts, pieces, strict=True)])
+        rotation = None if rotations is None else (rotations[group],)
+        pieces += [((crops + number) // count, tokens, rotation) for number in range(count)]
+    parts = zip(x.split([crops * tokens for crops, tokens, _ in pieces]), pieces, strict=True)
+    return torch.cat([attend(part, ((crops, tokens),), rotation) for part, (crops, tokens, rotation) in parts])
 
 
 def _feed(feed: Callable[[Tensor], Tensor], most_rows: int, x: Tensor) -> Tensor:

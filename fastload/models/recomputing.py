@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from fastload.hardware import products
-from fastload.models.blocks import Gate, LayerScale, blocks_in
+from fastload.models.blocks import LINEAR_LAYERS, Gate, LayerScale, bias_of, blocks_in
 
 
 def keep_only_products(model: nn.Module) -> None:
@@ -47,8 +47,8 @@ def slim_blocks(model: nn.Module) -> None:
     for module in nn.ModuleList(blocks_in(model)).modules():
         if type(module) in (nn.LayerNorm, nn.GELU, Gate):
             module.forward = partial(slim.cheap, module.forward)
-        elif type(module) is nn.Linear:
-            module.forward = partial(slim.linear, module)  # type: ignore[method-assign]
+        elif type(module) in LINEAR_LAYERS:
+            module.forward = partial(slim.linear, module)
         elif type(module) is LayerScale:
             module.forward = partial(slim.scale, module)  # type: ignore[method-assign]
 
@@ -65,7 +65,7 @@ class _Product(NamedTuple):
 
     x: Tensor
     weight: Tensor
-    bias: Tensor
+    bias: Tensor | None
     redo_x: _Redo
 
 
@@ -81,13 +81,14 @@ class _SlimLayers:
 
     def linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
         note = self._take_note(x)
-        product = _Product(x, layer.weight, layer.bias, note if isinstance(note, _Redo) else _Redo(torch.detach, x))
+        product = _Product(x, layer.weight, bias_of(layer), note if isinstance(note, _Redo) else _Redo(torch.detach, x))
         self._latest = _ScaledLinear.apply(None, None, *product), product
         return self._latest[0]
 
     def scale(self, layer: LayerScale, y: Tensor) -> Tensor:
         note = self._take_note(y)
-        if not isinstance(note, _Product) or y.dtype == torch.float16:  # In fp16, gamma × weight would underflow.
+        # In fp16, gamma × weight would underflow.
+        if not isinstance(note, _Product) or note.bias is None or y.dtype == torch.float16:
             return y * layer.gamma
         return _ScaledLinear.apply(y.detach(), layer.gamma, *note)
 
@@ -101,7 +102,7 @@ class _ScaledLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, y: Tensor | None, gamma: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor, redo_x: _Redo
+        ctx: Any, y: Tensor | None, gamma: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, redo_x: _Redo
     ) -> Tensor:
         ctx.redo = redo_x.function
         ctx.save_for_backward(gamma, weight, bias, redo_x.argument.detach())
@@ -113,7 +114,10 @@ class _ScaledLinear(torch.autograd.Function):
         if not any(ctx.needs_input_grad[place] for place in (1, 3, 4)):  # Gamma, the weight and the bias are frozen.
             scaled = weight if gamma is None else weight * gamma[:, None]
             return None, None, products.input_gradient(grad, scaled), None, None, None
-        weight_grad, bias_grad = products.weight_gradient(grad, ctx.redo(argument)), grad.sum(0)
+        weight_grad = products.weight_gradient(grad, ctx.redo(argument))
+        if bias is None:
+            return None, None, products.input_gradient(grad, weight), weight_grad, None, None
+        bias_grad = grad.sum(0)
         if gamma is None:
             return None, None, products.input_gradient(grad, weight), weight_grad, bias_grad, None
         # This is Σ grad × y over the rows, with y written out as x @ weight.T + bias.

@@ -1,5 +1,6 @@
-"""DINOv2's vision transformer, with the official parameter names."""
+"""DINOv2's vision transformer, with the official parameter names. With rotary positions it is DINOv3's."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
@@ -11,16 +12,19 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from fastload.models import rotary
 from fastload.models.architecture import Architecture, Tensors
-from fastload.models.blocks import NORM_EPS, Block
+from fastload.models.blocks import Block, QkvBias, Rotations
 from fastload.models.drop_path import Groups, KeptCrops, Subset, draw_kept_crops
 from fastload.models.initial import generator_for, uniform_for_inputs
+from fastload.transfer import upload
 
 
 class ViTSettings(Architecture):
-    """The one declaration of our ViT's shape. weights/layouts.py has its names in other libraries."""
+    """The one declaration of our ViT's shape. weights/layouts/ has its names in other libraries."""
 
-    only_for_training: ClassVar[set[str]] = {"drop_path", "layerscale"}  # All other fields go with a model's weights.
+    # All other fields go with a model's weights.
+    only_for_training: ClassVar[set[str]] = {"drop_path", "layerscale", "rotary_rescale"}
 
     width: PositiveInt = 1024
     depth: PositiveInt = 24
@@ -35,6 +39,12 @@ class ViTSettings(Architecture):
     position_grid: PositiveInt | None = None
     position_offset: float = Field(default=0.1, ge=0, lt=1)
     position_antialias: bool = False
+    positions: Literal["table", "rotary"] = "table"
+    # The remaining fields are for rotary positions alone, and their defaults are DINOv3's.
+    rotary_base: float = Field(default=100.0, gt=1)
+    rotary_rescale: float = Field(default=2.0, ge=1)
+    rotary_norm_eps: PositiveFloat = 1e-5
+    rotary_qkv_bias: QkvBias = "qv"
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -42,8 +52,35 @@ class ViTSettings(Architecture):
             raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
         return self
 
+    @model_validator(mode="after")
+    def _fields_suit_the_positions(self) -> Self:
+        if self.is_rotary and self.width % (4 * self.heads):
+            raise ValueError(
+                f"rotary positions turn pairs of channels along two axes, so width ({self.width}) must be a multiple "
+                f"of 4 × heads ({4 * self.heads})"
+            )
+        unused, needed = ("position_", "table") if self.is_rotary else ("rotary_", "rotary")
+        for name, field in type(self).model_fields.items():
+            if name.startswith(unused) and getattr(self, name) != field.default:
+                default = json.dumps(field.default)
+                raise ValueError(f"{name} is only for positions={needed}. Leave it out, or set it to {default}")
+        return self
+
     def __str__(self) -> str:
-        return f"a ViT of width {self.width}, depth {self.depth} and patch {self.patch_size}"
+        kind = "rotary ViT" if self.is_rotary else "ViT"
+        return f"a {kind} of width {self.width}, depth {self.depth} and patch {self.patch_size}"
+
+    @property
+    def is_rotary(self) -> bool:
+        return self.positions == "rotary"
+
+    @property
+    def norm_eps(self) -> float:
+        return self.rotary_norm_eps if self.is_rotary else 1e-6
+
+    @property
+    def qkv_bias(self) -> QkvBias:
+        return self.rotary_qkv_bias if self.is_rotary else "qkv"
 
     @property
     def table_size(self) -> int:
@@ -61,7 +98,8 @@ class ViTSettings(Architecture):
             return torch.full(shape, self.layerscale)
         if "norm" in name:
             return torch.ones(shape)
-        deviation = 1e-6 if name.endswith(("cls_token", "register_tokens")) else 0.02
+        # Without a table, nothing else would tell CLS from the registers, so DINOv3 starts them larger.
+        deviation = 1e-6 if name.endswith(("cls_token", "register_tokens")) and not self.is_rotary else 0.02
         return torch.empty(shape).normal_(std=deviation, generator=generator)
 
     def build(self, bands: int) -> "ViT":
@@ -88,6 +126,8 @@ class ViTSettings(Architecture):
 
     def at_size(self, size: int) -> Self:
         """A table that has a size keeps it, since the model resizes it for other images."""
+        if self.is_rotary:
+            return self
         return self.model_copy(update={"position_grid": self.position_grid or max(size // self.patch_size, 1)})
 
     def first_convolutions(self) -> tuple[str, ...]:
@@ -112,7 +152,9 @@ class ViTSettings(Architecture):
         with module.blocks[-1].attn.qkv.register_forward_hook(lambda _, __, output: pieces.append(output)):
             module([images])
         qkv = torch.cat(pieces).float().unflatten(0, (len(images), -1)).unflatten(2, (3, self.heads, -1))
-        scores = torch.einsum("ihd,ithd->iht", qkv[:, 0, 0], qkv[:, :, 1]) / math.sqrt(qkv.shape[-1])
+        rotations = module.rotations([images])[-1]
+        keys = rotations[0].apply(qkv[:, :, 1]) if rotations else qkv[:, :, 1]  # The query of CLS does not turn.
+        scores = torch.einsum("ihd,ithd->iht", qkv[:, 0, 0], keys) / math.sqrt(qkv.shape[-1])
         return scores.softmax(-1).mean(1)[:, 1 + self.registers :]
 
 
@@ -160,16 +202,19 @@ class ViT(nn.Module):
 
     def __init__(self, settings: ViTSettings, bands: int = 3) -> None:
         super().__init__()
-        assert settings.position_grid is not None
-        self.settings, width = settings, settings.width
+        self.settings, width, grid = settings, settings.width, settings.position_grid
+        assert grid or settings.is_rotary
         self.cls_token = nn.Parameter(torch.empty(1, 1, width))
-        self.pos_embed = nn.Parameter(torch.empty(1, 1 + settings.position_grid**2, width))
+        self.pos_embed = nn.Parameter(torch.empty(1, 1 + grid**2, width)) if grid else None
         self.register_tokens = nn.Parameter(torch.empty(1, settings.registers, width)) if settings.registers else None
         self.mask_token = nn.Parameter(torch.empty(1, width))
         self.patch_embed = PatchEmbedding(bands, settings.patch_size, width)
         hidden = int(width * settings.mlp_ratio)
-        self.blocks = nn.ModuleList(Block(width, settings.heads, hidden, settings.ffn) for _ in range(settings.depth))
-        self.norm = nn.LayerNorm(width, eps=NORM_EPS)
+        self.blocks = nn.ModuleList(
+            Block(width, settings.heads, hidden, settings.ffn, settings.qkv_bias, settings.norm_eps)
+            for _ in range(settings.depth)
+        )
+        self.norm = nn.LayerNorm(width, eps=settings.norm_eps)
 
     def forward(
         self,
@@ -178,11 +223,12 @@ class ViT(nn.Module):
         masks: Tensor | None = None,
         patches: Tensor | None = None,
         kept: KeptCrops | None = None,
+        position_scales: Tensor | None = None,
     ) -> Tensor:
         """The CLS feature of every crop, then the features of `patches`, as (rows, width).
 
         crops: batches of (crops, bands, size, size). `masks` (crops, patches) and `patches`, which indexes them flat,
-        belong to the first. `kept` is from `draw_drop_path`.
+        belong to the first. `kept` is from `draw_drop_path`, and `position_scales` from `draw_position_scales`.
         """
         groups = self._groups(crops)
         x, wanted = self.embed(crops, masks, patches)
@@ -190,8 +236,9 @@ class ViT(nn.Module):
         if kept is not None:
             subsets = kept.subsets(groups)
             pairs = list(zip(subsets[::2], subsets[1::2], strict=True))
-        for depth, (block, pair) in enumerate(zip(self.blocks, pairs, strict=True), 1):
-            x = block(x, groups, pair, wanted if depth == len(self.blocks) else None)
+        layers = zip(self.blocks, pairs, self.rotations(crops, position_scales), strict=True)
+        for depth, (block, pair, rotations) in enumerate(layers, 1):
+            x = block(x, groups, pair, wanted if depth == len(self.blocks) else None, rotations)
         return self.norm(x)
 
     def draw_drop_path(
@@ -204,12 +251,31 @@ class ViT(nn.Module):
         rate, branches = self.settings.drop_path, 2 * len(self.blocks)
         return draw_kept_crops(self._groups(crops), flags, rate, branches, seed, crops[0].device)
 
+    def draw_position_scales(self, crops: Sequence[Tensor], seed: int) -> Tensor | None:
+        """For each batch of `crops` and each block, a factor for the rotary coordinates. All its images share it."""
+        settings = self.settings
+        if not settings.is_rotary or settings.rotary_rescale == 1:
+            return None
+        return upload(rotary.draw_scales(settings.depth, len(crops), settings.rotary_rescale, seed), crops[0].device)
+
+    def rotations(self, crops: Sequence[Tensor], scales: Tensor | None = None) -> Sequence[Rotations]:
+        """Those of each block. They are made anew for each call, since a buffer would be rounded with the weights."""
+        settings, blocks = self.settings, len(self.blocks)
+        if not settings.is_rotary:
+            return [None] * blocks
+        prefix, head_width, by_group = 1 + settings.registers, settings.width // settings.heads, []
+        for group, images in enumerate(crops):
+            rows, columns = (side // settings.patch_size for side in images.shape[2:])
+            angles = rotary.angles(rows, columns, prefix, head_width, settings.rotary_base, images.device)
+            by_group.append(rotary.rotations(angles, None if scales is None else scales[group], blocks))
+        return list(zip(*by_group, strict=True))
+
     def tokens_of_last_blocks(self, images: Tensor, count: int = 1) -> list[Tensor]:
         """All tokens (CLS, registers, patches) of the last `count` blocks, each through the final norm."""
         tokens = self._tokens(images, None)
         x, outputs = tokens.flatten(0, 1), []
-        for depth, block in enumerate(self.blocks):
-            x = block(x, self._groups([images]))
+        for depth, (block, rotations) in enumerate(zip(self.blocks, self.rotations([images]), strict=True)):
+            x = block(x, self._groups([images]), None, None, rotations)
             if depth >= len(self.blocks) - count:
                 outputs.append(self.norm(x).view_as(tokens))
         return outputs
@@ -235,9 +301,12 @@ class ViT(nn.Module):
     def _tokens(self, images: Tensor, masks: Tensor | None) -> Tensor:
         """(crops, tokens, width)."""
         patches = self.patch_embed(images.to(self.cls_token.dtype))
-        positions = resize_positions(self.pos_embed, patches.shape[1], patches.shape[2], self.settings)
-        patches = patches.flatten(1, 2)
+        rows, columns = patches.shape[1:3]
+        cls_token, patches = self.cls_token, patches.flatten(1, 2)
         if masks is not None:
             patches = torch.where(masks[..., None], self.mask_token, patches)
-        prefix = [self.cls_token + positions[:, :1], *([] if self.register_tokens is None else [self.register_tokens])]
-        return torch.cat([*(token.expand(patches.shape[0], -1, -1) for token in prefix), patches + positions[:, 1:]], 1)
+        if self.pos_embed is not None:
+            positions = resize_positions(self.pos_embed, rows, columns, self.settings)
+            cls_token, patches = cls_token + positions[:, :1], patches + positions[:, 1:]
+        prefix = [cls_token, *([] if self.register_tokens is None else [self.register_tokens])]
+        return torch.cat([*(token.expand(patches.shape[0], -1, -1) for token in prefix), patches], 1)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fastload.errors import FastloadError
 from fastload.models.architecture import Tensors, Translation
-from fastload.models.blocks import NORM_EPS, swiglu_width
+from fastload.models.blocks import swiglu_width
 from fastload.models.timm_architecture import TimmArchitecture
 from fastload.models.vit import ViT, ViTSettings
 from fastload.weights import position_tables, sizes, state_dicts
@@ -194,7 +194,7 @@ def from_transformers(kind: str, config: Config, tensors: Tensors, origin: objec
     }
     vit = _vit_of(weights := from_state(tensors, origin, **known))
     config.require("hidden_act", "gelu", "gelu_python")
-    config.require("layer_norm_eps", NORM_EPS)
+    config.require("layer_norm_eps", vit.norm_eps)
     config.require("pruned_heads", {})
     config.require("head_dim", vit.width // vit.heads)
     config.require("interpolate_offset", vit.position_offset)
@@ -374,7 +374,7 @@ def _to_transformers(vit: ViTSettings, tensors: Tensors, sides: tuple[int, int])
         "mlp_ratio": ratio,
         "use_swiglu_ffn": vit.ffn == "swiglu",
         "hidden_act": "gelu",
-        "layer_norm_eps": NORM_EPS,
+        "layer_norm_eps": vit.norm_eps,
         "image_size": math.isqrt(tensors["pos_embed"].shape[1] - 1) * vit.patch_size,
         "num_channels": band_count(tensors),
     }

@@ -56,7 +56,8 @@ def _bytes_per_image(settings: Dinov2Settings, execution: Execution) -> float:
         saved = 1.0
     else:  # See models/recomputing.py.
         hidden = model.mlp_ratio * (1 if model.ffn == "mlp" else 2)
-        saved = (hidden + (9 if execution.precision == "fp16" else 7)) * (1 - model.drop_path)
+        turned = 2 if model.is_rotary and not execution.compiled else 0  # A compiled block turns q and k again.
+        saved = (hidden + turned + (9 if execution.precision == "fp16" else 7)) * (1 - model.drop_path)
     activations = tokens * model.width * itemsize * (model.depth * saved + made)
     masked = _masked_patches(settings)
     patch_logits = masked * settings.patch_head.prototypes

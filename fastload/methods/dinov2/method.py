@@ -95,7 +95,10 @@ class Dinov2(AdvancedMethod):
         seed = derive_key(settings.seed, "drop path", step, slots.start)
         kept = self.model.backbone.draw_drop_path(flat_views(global_crops, local_crops), seed, is_real)
         temperature = torch.full((), self.schedule(step)["teacher_temperature"], device=self.device)
-        return Crops(global_crops, local_crops, masks, temperature, kept, padding)
+        # All ranks and micro-batches of a step draw the same scales.
+        scales_seed = derive_key(settings.seed, "position scales", step)
+        scales = self.model.backbone.draw_position_scales(flat_views(global_crops, local_crops), scales_seed)
+        return Crops(global_crops, local_crops, masks, temperature, kept, padding, scales)
 
     def weighted_loss(self, batch: Crops, micro_step: MicroStep) -> tuple[Tensor, Tensor]:
         return self.objective.loss(self.model, self.averaged, batch, micro_step.share)

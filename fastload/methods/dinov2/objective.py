@@ -41,6 +41,7 @@ class Crops(NamedTuple):
     teacher_temperature: Tensor
     kept: KeptCrops | None = None  # This is the student's drop path.
     padding: int = 0  # This many last images of each view are blank. They count for nothing, and keep shapes fixed.
+    position_scales: Tensor | None = None  # These multiply the student's rotary coordinates.
 
 
 class Objective:
@@ -70,7 +71,9 @@ class Objective:
 
         with torch.no_grad():
             teachers, centres = self._teach(teacher, crops[0], masks, shares, temperature)
-        cls, heads = student(crops, masks.patches, masks=masks.cells, kept=batch.kept)
+        cls, heads = student(
+            crops, masks.patches, masks=masks.cells, kept=batch.kept, position_scales=batch.position_scales
+        )
         with torch.no_grad():
             terms, grads, others = self._cross_entropies(heads, teachers, centres, shares, masks.weights, temperature)
         total = losses.with_gradients(terms.sum(), [tensor for head in heads for tensor in head], grads)
