@@ -231,7 +231,7 @@ def test_a_run_with_each_nodes_own_state_resumes(beton, tmp_path):
 
 
 def test_embeddings_keep_their_arrays_and_columns(beton, tmp_path):
-    """fastload does not read these files, so the promise is that it goes on writing the same ones."""
+    """Other programs read these files, so what the first version had stays as it was."""
     parquet = require("pyarrow.parquet")
     for name in ("embeddings-1.npz", "embeddings-1.parquet"):
         fastload.embed(STORED / "run-2/vit.safetensors", beton, out=tmp_path / name, patches=True)
@@ -240,7 +240,8 @@ def test_embeddings_keep_their_arrays_and_columns(beton, tmp_path):
         assert (written[name].dtype, written[name].shape) == (stored.dtype, stored.shape)
         assert written[name] == pytest.approx(stored, abs=0.02)
     written, stored = (parquet.read_schema(folder / "embeddings-1.parquet") for folder in (tmp_path, STORED))
-    assert written.equals(stored, check_metadata=True)
+    assert list(written)[: len(stored)] == list(stored)
+    assert written.metadata[b"classes"] == stored.metadata[b"classes"]
 
 
 @pytest.mark.slow

@@ -67,28 +67,29 @@ def prepare_all(
     return in_order(lambda item: prepare_item(samples, item, encoding, skips_unreadable), items, workers)
 
 
-def hash_all(
-    samples: Samples, items: Sequence[Item], encoding: Encoding, workers: int, skips_unreadable: bool, visible: bool
-) -> list[Hashed]:
-    """Gives the digests that converting would give, without converting the images."""
+def hash_item(samples: Samples, item: Item, encoding: Encoding, skips_unreadable: bool) -> Hashed:
+    """Gives the digest that converting would give, without converting the image."""
 
-    def attempt(item: Item) -> Hashed:
+    def attempt() -> Hashed:
         if isinstance(item.key, BandFiles) and item.key.files:
             return Hashed(digest_of_files(samples.source, item.key), item.label)
         record = samples.record(item)
         digest = with_fields(digest_of(record.image), _encoded_fields(record, encoding))
         return Hashed(digest, item.label if record.label is None else record.label)
 
-    def hash_one(item: Item) -> Hashed:
-        try:
-            return attempt(item) if skips_unreadable else retrying(lambda: attempt(item), item.name)
-        except UnreadableError:
-            raise
-        except (BadImageError, OSError, MemoryError):  # Converting it will report the reason.
-            return Hashed(b"", item.label)
+    try:
+        return attempt() if skips_unreadable else retrying(attempt, item.name)
+    except UnreadableError:
+        raise
+    except (BadImageError, OSError, MemoryError):  # Converting it will report the reason.
+        return Hashed(b"", item.label)
 
+
+def hash_all(
+    samples: Samples, items: Sequence[Item], encoding: Encoding, workers: int, skips_unreadable: bool, visible: bool
+) -> list[Hashed]:
     found = []
-    results = in_order(hash_one, items, workers)
+    results = in_order(lambda item: hash_item(samples, item, encoding, skips_unreadable), items, workers)
     with closing(results), progress(len(items), visible=visible, passing=True) as show:
         for done, hashed in enumerate(results, 1):
             found.append(hashed)

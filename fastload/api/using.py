@@ -99,6 +99,7 @@ def embed(
     data: Images,
     *,
     out: Annotated[AnyPath | None, Option("A .npz or .parquet file.", "FILE", is_required=True)] = None,
+    append: Annotated[bool, Option("Add the images that the file lacks, and compute no others.")] = False,
     patches: Annotated[bool, Option("Write the features of every patch too.")] = False,
     size: Size = None,
     whole: Whole = False,
@@ -113,12 +114,16 @@ def embed(
     It returns the path `out`. Without that, it writes nothing and cannot resume, and returns a dict of the arrays
     "embeddings", "sources", "labels" and "classes", and "patches" if asked for.
     """
-    from fastload.inference import embedding
+    from fastload.inference.embeddings import embedding, writing
     from fastload.inference.job import Job, ModelOptions
 
     path, fetched = None if out is None else Path(out), Cache(cache, cache_gb)
-    embedding.require_writer(path)
-    with Job.started(ModelOptions(model, size, heads, precision, whole), path, ".npz", ".parquet") as job:
+    writing.require_library(path)
+    if append and path is None:
+        raise UsageError(f"{option('append', True)} adds to a file. Name it with {option('out')}.")
+    with Job.started(
+        ModelOptions(model, size, heads, precision, whole), path, *writing.SUFFIXES, appends=append
+    ) as job:
         return embedding.embed(job, job.open(data, split, fetched), patches, path)
 
 

@@ -168,6 +168,10 @@ class Catalog:
         """Reads the hash of each sample's source. The list is empty in a file without origins."""
         return self._file.read(*self._digests).view(f"V{DIGEST_BYTES}").tolist()
 
+    def digest_array(self) -> NDArray[np.uint8]:
+        """The same as (samples, DIGEST_BYTES), which takes a quarter of the memory."""
+        return self._file.read(*self._digests).reshape(-1, DIGEST_BYTES)
+
     @cached_property
     def groups(self) -> list[str | None]:
         """Each sample's group. The list is empty if no sample has one."""

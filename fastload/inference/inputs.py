@@ -3,13 +3,16 @@
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from xxhash import xxh3_128_digest
 
+from fastload.beton.catalog import DIGEST_BYTES
 from fastload.beton.pixels import PixelFormat
+from fastload.beton.reader import Beton
 from fastload.data import manifest
 from fastload.data.data_set import DataSet
 from fastload.evaluation.features import batches_for, choose
@@ -19,6 +22,8 @@ from fastload.loader.io.image_set import ImageSet
 from fastload.loader.pipeline.requests import Request
 
 Indices = NDArray[np.int64]
+Digests = NDArray[np.uint8]  # The shape is (images, DIGEST_BYTES).
+_OPTIONS_THAT_CHANGE_PIXELS = ("max_side", "quality", "format")
 
 
 class Crops(NamedTuple):
@@ -33,6 +38,13 @@ class Inputs(Protocol):
     pixels: PixelFormat
 
     def __len__(self) -> int: ...
+
+    @property
+    def conversion(self) -> dict[str, Any]:
+        """What was done to the sources' pixels, in terms for a message."""
+
+    def digests(self, indices: Indices) -> Digests:
+        """The hashes of the images' sources, as `convert` stores them. One that cannot be read has zeros."""
 
     def source(self, index: int) -> str: ...
 
@@ -64,6 +76,35 @@ class StoredInputs:
 
     def __len__(self) -> int:
         return len(self._images)
+
+    @property
+    def conversion(self) -> dict[str, Any]:
+        catalog = self._images.data.parts[0].whole().intact_catalog()
+        options = provenance.options if catalog and (provenance := catalog.provenance()) else {}
+        return {
+            "storage": "betons",
+            "bands": list(self.pixels.bands),
+            **{name: options.get(name, "as by default") for name in _OPTIONS_THAT_CHANGE_PIXELS},
+            **{f"the {kind} range": list(scale) for kind, scale in self.pixels.scaled.items()},
+        }
+
+    def digests(self, indices: Indices) -> Digests:
+        digests = np.empty((len(indices), DIGEST_BYTES), np.uint8)
+        for rows, beton, places in self._by_beton(indices):
+            if (catalog := beton.intact_catalog()) and catalog.has_origins:
+                digests[rows] = catalog.digest_array()[places]
+            else:  # FFCV's files and our earliest ones hold no hashes, so an image is known by its file and its place.
+                hashes = b"".join(xxh3_128_digest(f"{beton.fingerprint} {place}".encode()) for place in places.tolist())
+                digests[rows] = np.frombuffer(hashes, np.uint8).reshape(-1, DIGEST_BYTES)
+        return digests
+
+    def _by_beton(self, indices: Indices) -> Iterator[tuple[Indices, Beton, Indices]]:
+        """For each beton that has some of the images: which of `indices` those are, itself, and their places in it."""
+        parts, places = self._images.data.locate(indices)
+        order = np.argsort(parts, kind="stable")
+        numbers, starts = np.unique(parts[order], return_index=True)
+        for number, rows in zip(numbers.tolist(), np.split(order, starts[1:]), strict=False):
+            yield rows, self._images.data.parts[number].whole(), places[rows]
 
     def sizes(self, indices: Indices) -> NDArray[np.int64]:
         widths, heights = self._images.sizes(self._images.locate(indices))

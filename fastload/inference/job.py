@@ -12,7 +12,7 @@ from typing import NamedTuple, Self, TypeVar
 
 import torch
 from torch import nn
-from zlib_ng import zlib_ng
+from xxhash import xxh3_128
 
 from fastload.arguments import AnyPath
 from fastload.data.finding import open_data
@@ -53,10 +53,10 @@ class Job:
 
     @classmethod
     @contextmanager
-    def started(cls, options: ModelOptions, out: Path | None, *suffixes: str) -> Iterator[Self]:
-        """`out` is what is to come. If there are `suffixes`, it must have one of them."""
+    def started(cls, options: ModelOptions, out: Path | None, *suffixes: str, appends: bool = False) -> Iterator[Self]:
+        """`out` is what is to come, and exists only if the job `appends`. It must have one of any `suffixes`."""
         require_suffix(out, suffixes)
-        with _working_folder(out) as folder, ExitStack() as cleanup:
+        with _working_folder(out, appends) as folder, ExitStack() as cleanup:
             yield cls(options, folder, cleanup)
 
     @cached_property
@@ -70,14 +70,24 @@ class Job:
     def _tensors(self) -> Tensors:
         return self.weights.tensors
 
+    @property
+    def rgb_bands(self) -> list[str]:
+        """The bands that the model's run showed as red, green and blue, if it named any."""
+        return list((self.weights.run_settings or {}).get("data", {}).get("rgb_bands", ()))
+
+    @cached_property
+    def weights_hash(self) -> str:
+        """Files of `embed` store it, so it must stay the same in every release."""
+        digest = xxh3_128()
+        for _, tensor in sorted(self._tensors().items()):
+            digest.update(tensor.detach().float().reshape(-1).contiguous().numpy().data)
+        return digest.hexdigest()
+
     @cached_property
     def fingerprint(self) -> str:
-        """Hashes all that decides an image's result, so that only the same work is resumed."""
-        crc = 0
-        for _, tensor in sorted(self._tensors().items()):
-            crc = zlib_ng.crc32(tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data, crc)
+        """Holds all that decides an image's result, so that only the same work is resumed."""
         view = self.view.model_dump(mode="json")
-        return json.dumps([crc, repr(self.weights.architecture), view, self.options.precision])
+        return json.dumps([self.weights_hash, repr(self.weights.architecture), view, self.options.precision])
 
     def open(self, name: AnyPath, split: str | None, cache: Cache) -> Inputs:
         data = location_of(name)
@@ -133,7 +143,7 @@ def require_suffix(out: Path | None, suffixes: Sequence[str]) -> None:
 
 
 @contextmanager
-def _working_folder(out: Path | None) -> Iterator[Path]:
+def _working_folder(out: Path | None, appends: bool = False) -> Iterator[Path]:
     """Yields a hidden folder beside `out`.
 
     If it holds any work when an error comes, it stays, so that the work can resume.
@@ -142,14 +152,16 @@ def _working_folder(out: Path | None) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="fastload-") as name:
             yield Path(name)
         return
-    if out.exists():
+    if out.exists() and not appends:
         raise FastloadError(f"{out} already exists. Remove it, or name another {option('out')}.")
     make_output_folder(folder := out.with_name(f".{out.name}.unfinished"))
     with exclusive_use(folder, "command"):
+        is_done = False
         try:
             yield folder
+            is_done = True
         finally:
-            if out.exists() or not any(folder.glob("*/progress.json")):
+            if is_done or (out.exists() and not appends) or not any(folder.glob("*/progress.json")):
                 shutil.rmtree(folder, ignore_errors=True)
             else:
                 say(f"The work so far is kept in {folder}. The same command resumes it.")

@@ -6,16 +6,21 @@ import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from itertools import chain, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from fastload.beton.catalog import DIGEST_BYTES
 from fastload.beton.pixels import RGB, PixelFormat
+from fastload.converters.encode.images import Encoding
+from fastload.converters.encode.parallel import hash_all, hash_item
 from fastload.converters.encode.pictures import library_settings
 from fastload.converters.encode.rasters import survey
 from fastload.converters.encode.rasters.survey import PixelOptions
@@ -32,7 +37,7 @@ from fastload.evaluation.whole_images import WholeImage
 from fastload.hardware.budget import usable_cores
 from fastload.inference.file_crops import Crop, crop_of, normalised, whole_image_of
 from fastload.inference.file_sizes import size_of
-from fastload.inference.inputs import Crops, Indices, Inputs
+from fastload.inference.inputs import Crops, Digests, Indices, Inputs
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.terminal import say, warn
 from fastload.wording import option, options_in
@@ -44,6 +49,8 @@ class PlainFiles:
         self.classes: Sequence[str] = samples.classes
         self._numbers = {name: number for number, name in enumerate(samples.classes)}
         self._remarks: set[str] = set()
+        # An image is hashed when it is first read. Until then, its digest is zeros.
+        self._digests = np.zeros((len(items), DIGEST_BYTES), np.uint8)
         digest = hashlib.sha256(repr((samples.stamp, pixels)).encode())
         for item in items:
             digest.update(repr((item.name, item.size)).encode())
@@ -63,6 +70,17 @@ class PlainFiles:
 
     def __len__(self) -> int:
         return len(self._items)
+
+    @property
+    def conversion(self) -> dict[str, Any]:
+        return {"storage": "plain files"}
+
+    def digests(self, indices: Indices) -> Digests:
+        unread = indices[~self._digests[indices].any(1)].tolist()
+        items, workers = [self._items[index] for index in unread], max(round(usable_cores()), 1)
+        for index, hashed in zip(unread, hash_all(self._samples, items, Encoding(), workers, False, True), strict=True):
+            self._digests[index] = list(hashed.digest) or 0
+        return self._digests[indices]
 
     def sizes(self, indices: Indices) -> NDArray[np.int64]:
         return np.array([size_of(self._samples, self._items[index]) for index in indices.tolist()], np.int64)
@@ -92,8 +110,7 @@ class PlainFiles:
         pool = ThreadPoolExecutor(workers, "fastload-crop")
 
         def started(indices: Indices) -> list[tuple[int, Future[Crop | str]]]:
-            work = partial(crop_of, self._samples, view=view, pixels=self.pixels)
-            return [(index, pool.submit(work, self._items[index])) for index in indices.tolist()]
+            return [(index, pool.submit(self._crop, index, view)) for index in indices.tolist()]
 
         try:
             # The workers have the next batch in hand while the model works on this one.
@@ -109,6 +126,17 @@ class PlainFiles:
         finally:
             pool.shutdown(cancel_futures=True)
 
+    def _crop(self, index: int, view: CenterCrop) -> Crop | str:
+        """One read serves both the image's digest and its crop."""
+        samples, item = self._samples, self._items[index]
+        if not self._digests[index].any():
+            read_once = cache(partial(samples.read, item))
+            sharing = replace(samples, read=lambda _: read_once())
+            # A picture that has failed to load is read anew, since Pillow would not fail on it a second time.
+            if digest := hash_item(sharing, item, Encoding(), skips_unreadable=False).digest:
+                self._digests[index], samples = list(digest), sharing
+        return crop_of(samples, item, view, self.pixels)
+
     def whole_image(self, index: int, view: CenterCrop) -> WholeImage | str:
         if isinstance(found := whole_image_of(self._samples, self._items[index], view, self.pixels), str):
             return found
@@ -121,9 +149,12 @@ class PlainFiles:
         return self._samples.record(self._items[index]).image
 
     def without(self, skipped: Iterable[int]) -> Inputs:
-        gone = set(skipped)
-        kept = [item for index, item in enumerate(self._items) if index not in gone]
-        return PlainFiles(self._samples, kept, self.name, self.pixels) if gone else self
+        if not (gone := set(skipped)):
+            return self
+        kept = [index for index in range(len(self)) if index not in gone]
+        fewer = PlainFiles(self._samples, [self._items[index] for index in kept], self.name, self.pixels)
+        fewer._digests = self._digests[kept]
+        return fewer
 
     def apart_from(self, other: "PlainFiles") -> Inputs:
         """Leaves out the very files that `other` has too, as when its folder lies inside this one."""

@@ -44,8 +44,7 @@ class _Sample(NamedTuple):
 
 
 def show(job: Job, inputs: Inputs, count: int, sample_size: int, out: Path) -> None:
-    rgb_bands = (job.weights.run_settings or {}).get("data", {}).get("rgb_bands", ())
-    display = display_for(inputs.pixels, job.view, rgb_bands)
+    display = display_for(inputs.pixels, job.view, job.rgb_bands)
     sample = _take_sample(job, inputs, display, max(sample_size, count))
     rows = _rows(job, inputs, display, sample, count)
     among = f"{len(sample.indices):,} of the " if len(sample.indices) < len(inputs) else "the "
