@@ -35,6 +35,11 @@ class Destination:
     def __init__(self, place: Location, cache_dir: str | os.PathLike[str] | None, task: str, quiet: bool) -> None:
         """Conversions to one place that run side by side differ in `task`."""
         self.place = writable(place, option("out"))
+        if manifest.is_selection(place):
+            raise FastloadError(
+                f"{place} holds a selection, which converting would destroy. Add images to its base and select again, "
+                f"or name another {option('out')}."
+            )
         self.permissions, self._quiet = folders.Permissions(), quiet
         self._uploaded: set[str] = set()
         if isinstance(place, Url):

@@ -50,7 +50,7 @@ def inspect(
     if made := inspection.provenance_of(location_of(file), data):
         summary["made_with"] = {"options": made.options, "excluded": len(made.excluded)}
     if verify:
-        files = inspection.files_in(location_of(file))
+        files = inspection.files_in(location_of(file), data)
         problems = (problem for each in files for problem in _damage_in(inspection.open_to_verify(*each)))
         summary |= {"verified": [str(path) for path, _ in files], "problems": list(islice(problems, _MOST_PROBLEMS))}
     if preview and not summary.get("problems"):

@@ -38,6 +38,8 @@ def _inspect_lines(summary: Result, given: Given) -> list[str]:
         + (f": {', '.join(classes[:6])}{', …' if len(classes) > 6 else ''}" if classes else " named")
         + ("; an image may have several" if summary["multi_label"] else ""),
     ]
+    if base := summary.get("base"):
+        lines.insert(1, f"selection    of the {counted(base['samples'], 'sample')} in {base['file']}")
     lines += PixelFormat.of(**summary["pixels"]).table()
     if masks := summary.get("masks"):
         shares = describe_shares(masks["classes"], [*masks["pixels"], masks["ignored_pixels"]], most=40)

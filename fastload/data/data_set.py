@@ -1,6 +1,7 @@
 """An ordered list of betons that is used as one. Its indices count through its sources and their parts."""
 
 import hashlib
+import json
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -29,13 +30,15 @@ Numbers = tuple[int, ...] | None  # These map one list's class numbers to anothe
 
 @dataclass(frozen=True)
 class Source:
-    """One split of a converted folder, or a lone beton."""
+    """One split of a converted folder or of a selection, or a lone beton."""
 
     path: Location  # This is the beton if it is a lone one, and otherwise the folder.
     parts: tuple[Part, ...]
     classes: Sequence[str]
     pixels: PixelFormat
     mask_format: MaskFormat | None = None
+    base: "Source | None" = None  # A selection was made from this.
+    drops_classes: bool = False  # If true, it is a selection of only some of the base's classes.
 
     @classmethod
     def of(cls, beton: Beton, cache: Cache, stays_open: bool = True) -> Self:
@@ -48,13 +51,31 @@ class Source:
     def __len__(self) -> int:
         return sum(map(len, self.parts))
 
+    @property
+    def is_lone(self) -> bool:
+        return self.path == self.parts[0].path
+
     @cached_property
     def fingerprints(self) -> list[str]:
         """Lists the fingerprint of the first part alone, of the first two, and so on.
 
-        Appending adds to this list, and changes no earlier entry.
+        Appending adds to this list, and changes no earlier entry. A selection never grows, so it has only one.
         """
+        if not self.drops_classes and all(part.kept is None for part in self.parts):
+            return self.beton_fingerprints
+        kept = (hashlib.sha256(part.kept or b"").hexdigest() for part in self.parts)
+        classes = json.dumps(list(self.classes) if self.drops_classes else None)
+        return [_digest("selection", self.beton_fingerprints[-1], *kept, classes)]
+
+    @property
+    def beton_fingerprints(self) -> list[str]:
+        """Lists the `fingerprints` of the whole betons, which for a selection are its base's."""
         return list(accumulate((part.facts.fingerprint for part in self.parts), _digest))
+
+    @property
+    def class_names(self) -> list[str]:
+        """Classes without names go by their numbers."""
+        return list(self.classes) or numbered(self.highest_label)
 
     @property
     def highest_label(self) -> int:
@@ -68,6 +89,17 @@ class Source:
             ),
             default=-1,
         )
+
+    def as_it_was(self, fingerprint: str) -> "Source | None":
+        """Leaves out the parts that were appended since it had that fingerprint. None if it never had it."""
+        if fingerprint == self.fingerprints[-1]:
+            return self
+        if fingerprint not in self.fingerprints:
+            return None
+        parts = self.parts[: self.fingerprints.index(fingerprint) + 1]
+        classes = self.classes[: max(part.facts.known_classes for part in parts)]
+        masks = self.mask_format and self.mask_format.first(len(parts[-1].facts.mask_pixels) - 1)
+        return replace(self, parts=parts, classes=classes, mask_format=masks)
 
 
 class DataSet:
@@ -96,7 +128,7 @@ class DataSet:
         number, place = self._locate_one(index)
         sample = self._whole(number)[place]
         if self.is_multi_label:
-            sample["label"] = self.label_vectors(np.array([self.starts[number] + place]))[0]
+            sample["label"] = self.label_vectors(np.array([position_of(index, len(self))]))[0]
         elif isinstance(sample.get("label"), int):
             sample["label"] = int(self.renumbered(np.array([sample["label"]]), np.array([number]))[0])
         return sample
@@ -111,7 +143,7 @@ class DataSet:
     @property
     def hub_commits(self) -> list[str]:
         """Those at which its sources on Hugging Face are read."""
-        paths = (source.path for source in self.sources)
+        paths = ((source.base or source).path for source in self.sources)
         return [path.repository.commit() for path in paths if isinstance(path, Url) and path.repository]
 
     @property
@@ -185,13 +217,9 @@ class DataSet:
             return None
         earlier = []
         for source, fingerprint in zip(self.sources, source_fingerprints, strict=True):
-            if fingerprint not in source.fingerprints:
+            if (shorter := source.as_it_was(fingerprint)) is None:
                 return None
-            parts = source.parts[: source.fingerprints.index(fingerprint) + 1]
-            classes = source.classes[: max(part.facts.known_classes for part in parts)]
-            masks = source.mask_format and source.mask_format.first(len(parts[-1].facts.mask_pixels) - 1)
-            shorter = replace(source, parts=parts, classes=classes, mask_format=masks)
-            earlier.append(source if parts == source.parts else shorter)
+            earlier.append(shorter)
         return self if earlier == self.sources else DataSet(earlier, self.weights, self._first_classes)
 
     def numbered_after(self, classes: Sequence[str]) -> "DataSet":
@@ -208,11 +236,18 @@ class DataSet:
         return np.concatenate([start + np.arange(share) for start, share in zip(self.starts, shares, strict=False)])
 
     def locate(self, indices: Integers) -> tuple[Integers, Integers]:
-        """The number of each sample's part, and its place in that part."""
+        """The number of each sample's part, and its place in that part's beton."""
         if len(self.parts) == 1:
-            return np.zeros(len(indices), np.int64), indices
-        parts = np.searchsorted(self.starts, indices, "right") - 1
-        return parts, indices - self.starts[parts]
+            parts, places = np.zeros(len(indices), np.int64), indices
+        else:
+            parts = np.searchsorted(self.starts, indices, "right") - 1
+            places = indices - self.starts[parts]
+        if self._kept_places is None:
+            return parts, places
+        table, firsts = self._kept_places
+        rows, places = np.flatnonzero(firsts[parts] >= 0), places.astype(np.int64)
+        places[rows] = table[firsts[parts[rows]] + places[rows]]
+        return parts, places
 
     def entries(
         self, parts: Integers, places: Integers, cancel: threading.Event | None = None
@@ -254,7 +289,8 @@ class DataSet:
             if part.facts.multi_label != "columns":
                 of_source = self._class_numbers[source] or range(len(self.sources[source].classes))
                 vectors[np.ix_(rows[(own != UNKNOWN).any(1)], np.array(of_source, np.int64))] = ABSENT
-            vectors[np.ix_(rows, self.renumbered(np.arange(own.shape[1]), np.full(own.shape[1], number)))] = own
+            columns = self.renumbered(np.arange(own.shape[1]), np.full(own.shape[1], number))
+            vectors[np.ix_(rows, columns[columns >= 0])] = own[:, columns >= 0]
         return vectors
 
     def groups(self, indices: Integers) -> Integers:
@@ -272,6 +308,18 @@ class DataSet:
             yield number, rows, places[rows]
 
     @cached_property
+    def _kept_places(self) -> tuple[NDArray[np.unsignedinteger[Any]], Integers] | None:
+        """One table of all places that selections keep, and where each part's begin there, or -1 for a whole part."""
+        selected = [number for number, part in enumerate(self.parts) if part.kept is not None]
+        if not selected:
+            return None
+        element = np.min_scalar_type(max(part.facts.samples for part in self.parts))
+        table = np.concatenate([self.parts[number].places().astype(element) for number in selected])
+        firsts = np.full(len(self.parts), -1)
+        firsts[selected] = np.cumsum([0, *(len(self.parts[number]) for number in selected[:-1])])
+        return table, firsts
+
+    @cached_property
     def _placement(self) -> tuple[Integers, Integers]:
         places = {part: (n, k) for n, index in enumerate(self.indexes) for k, part in enumerate(index.parts)}
         index_of_part, within_index = np.array([places.get(part, (0, 0)) for part in self.parts]).T
@@ -286,7 +334,9 @@ class DataSet:
         for number, (source, outer) in enumerate(zip(self.sources, self._class_numbers, strict=True)):
             for inner in (part.facts.class_numbers for part in source.parts):
                 if (number, inner) not in spans:
-                    own = [outer[each] for each in inner] if outer and inner else outer or inner or ()
+                    own = outer or inner or ()
+                    if outer and inner:
+                        own = tuple(outer[each] if each >= 0 else -1 for each in inner)
                     spans[number, inner] = len(table), len(own)
                     table += own
                 of_parts.append(spans[number, inner])

@@ -51,6 +51,7 @@ class PartFacts(Stored):
     page_checksums: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]*$")] = ""
     known_classes: NonNegativeInt = 0  # The data set had this many classes once this part was in it.
     # For each of the part's own class numbers, this is the data set's. It is None if they are the same.
+    # A selection that is opened puts -1 here for a class that it drops.
     class_numbers: tuple[NonNegativeInt, ...] | None = None
     multi_label: MultiLabel | None = None
     # These count the pixels of each mask class that the data set had by then, and last the ignored ones.

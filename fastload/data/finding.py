@@ -1,4 +1,4 @@
-"""Opening the data that a user names: a beton, a converted folder, a URL of either, a list, or a mixture."""
+"""Opening the data that a user names: a beton, a converted folder, a selection, their URLs, a list, or a mixture."""
 
 import functools
 import os
@@ -14,6 +14,7 @@ from fastload.data.data_set import DataSet, Source
 from fastload.data.manifest import Manifest
 from fastload.data.mixture import Mixture
 from fastload.data.parts import Part
+from fastload.data.selection import Selection
 from fastload.errors import FastloadError, UsageError, require_choice
 from fastload.storage import folders
 from fastload.storage.cache import Cache
@@ -56,13 +57,50 @@ def open_data(data: Any, cache: Cache, split: str | None = None) -> DataSet:
 
 
 def read_manifest(folder: Location) -> Manifest | None:
-    """None for a folder of plain betons. If partitions of `convert --part` are missing, it raises."""
-    return _read_list(folder) or _joined_partitions(folder)
+    """None for plain betons and for a selection. If partitions of `convert --part` are missing, it raises."""
+    listed = _read_list(folder)
+    return None if isinstance(listed, Selection) else listed or _joined_partitions(folder)
 
 
 def open_split(folder: Location, split: str, cache: Cache, stays_open: bool = True) -> Source | None:
-    listed, file = _read_list(folder), folder / f"{split}.beton"
-    if listed is None and is_there(file):
+    if not isinstance(listed := _read_list(folder), Selection):
+        return _open_stored_split(folder, listed, split, cache, stays_open)
+    if split not in listed.splits:
+        return None
+    return listed.splits[split].applied_to(_open_base(folder, listed, split, cache, stays_open), folder)
+
+
+def _open_base(folder: Location, selection: Selection, split: str, cache: Cache, stays_open: bool) -> Source:
+    """Opens that split as it was when the selection was made, at the first of the named places that has it."""
+    problems = []
+    for place in selection.places_of_base(folder):
+        found = None
+        try:
+            if place.is_dir() and not isinstance(listed := _read_list(place), Selection):
+                found = _open_stored_split(place, listed, split, cache, stays_open)
+            elif not place.is_dir() and place.exists():
+                found = Source.of(Beton.over(open_file(place, cache)), cache, stays_open)
+        except (FastloadError, OSError) as error:
+            problems.append(f"  {place} cannot be used: {error}")
+            continue
+        if found is None:
+            problems.append(f"  {place} is missing, or holds no betons of a {split} split.")
+        elif (base := found.as_it_was(selection.splits[split].fingerprint)) is None:
+            problems.append(f"  {place} has another {split} split than was selected from, as after converting again.")
+        else:
+            return base
+    raise FastloadError(
+        f"{folder} is a selection, and the data set that holds its images was not found.",
+        *problems,
+        f'If that has moved, write its path or URL as "base" at the top of {folder / manifest.FILE_NAME}. If it was '
+        "replaced, put the old one back, or run `fastload select` again.",
+    )
+
+
+def _open_stored_split(
+    folder: Location, listed: Manifest | None, split: str, cache: Cache, stays_open: bool
+) -> Source | None:
+    if listed is None and is_there(file := folder / f"{split}.beton"):
         return Source.of(Beton.over(open_file(file, cache)), cache, stays_open)
     listed = listed or _joined_partitions(folder)
     return listed_source(folder, listed, split, cache) if listed and listed.splits.get(split) else None
@@ -88,9 +126,9 @@ def _is_beside_a_shared_link(file: Location) -> bool:
     return False
 
 
-def _read_list(folder: Location) -> Manifest | None:
+def _read_list(folder: Location) -> Manifest | Selection | None:
     try:
-        return manifest.read(file := folder / manifest.FILE_NAME)
+        return manifest.read_any(file := folder / manifest.FILE_NAME)
     except AccessDeniedError:
         # If the train split cannot be read either, it is the credentials that are wrong.
         if file.name in folders.visible_names_in(folder) or not (folder / "train.beton").exists():
@@ -135,7 +173,7 @@ def listed_source(folder: Location, listed: Manifest, split: str, cache: Cache) 
 def validation_beside(source: Source, cache: Cache) -> Source | None:
     """The validation split of a train split's folder, or failing that its test split."""
     folder = source.path
-    if source.path == source.parts[0].path:
+    if source.is_lone:
         if source.path.name != "train.beton":
             return None
         folder = source.path.parent
@@ -179,7 +217,7 @@ def _open_source(name: Any, cache: Cache, split: str | None, stays_open: bool) -
 
 def _no_such_split(folder: Location, split: str | None) -> FastloadError:
     require_finished(folder)
-    listed = read_manifest(folder)
+    listed = _read_list(folder) or _joined_partitions(folder)
     betons = [name for name in folders.names_in(folder) if name.endswith(".beton")]
     splits = list(listed.splits) if listed else [name.removesuffix(".beton") for name in betons]
     if splits and (split or listed):

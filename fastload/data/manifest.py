@@ -1,6 +1,7 @@
 """The list of a converted folder's parts. docs/formats.md describes it.
 
-A folder without one is a data set of one part for each split: `train.beton`, `val.beton` and `test.beton`.
+A folder without one is a data set of one part for each split: `train.beton`, `val.beton` and `test.beton`. A selection
+lies in a file of the same name, so that a release which knows no selections refuses it by its version.
 """
 
 import hashlib
@@ -11,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import BeforeValidator, NonNegativeInt, model_validator
+from pydantic import BeforeValidator, NonNegativeInt, ValidationError, model_validator
 
 from fastload.beton.layout import Field, Kind
 from fastload.beton.mask_format import MaskFormat
@@ -19,13 +20,14 @@ from fastload.beton.pixels import RGB, PixelFormat
 from fastload.beton.provenance import Provenance
 from fastload.data.classes import join_classes
 from fastload.data.facts import PartFacts, Stored
+from fastload.data.selection import Selection
 from fastload.errors import FastloadError
 from fastload.storage import folders
 from fastload.storage.remote_file import PARALLEL_REQUESTS
 from fastload.storage.urls import Location
 from fastload.wording import examples, option
 
-VERSION = 3  # A list is written as version 2 unless it needs more.
+VERSION = 4  # A list is written as version 2 unless it needs 3. A selection has version 4.
 FILE_NAME = "fastload.json"
 MOST_PARTITIONS = 99_999
 _PARTITION_NAME = re.compile(r"part-(\d{5})-of-(\d{5})\.json")
@@ -102,7 +104,27 @@ def missing_partitions(present: set[int], count: int) -> list[int]:
     return [number for number in range(1, count + 1) if number not in present]
 
 
+def encode_selection(selection: Selection) -> bytes:
+    """The base comes first and on lines of its own, since users may edit it. The checksum leaves it out."""
+    content = json.loads(json.dumps(selection.model_dump(exclude_defaults=True, exclude={"base"})))
+    head = {"version": 4, "base": selection.base, "checksum": _checksum(content)}
+    return json.dumps(head | content, indent=1).encode()
+
+
+def is_selection(folder: Location) -> bool:
+    """A list beside betons is not read, so a conversion can replace one that is damaged."""
+    names = folders.visible_names_in(folder)
+    is_alone = FILE_NAME in names and not any(name.endswith(".beton") for name in names)
+    return is_alone and isinstance(read_any(folder / FILE_NAME), Selection)
+
+
 def read(file: Location) -> Manifest | None:
+    if isinstance(listed := read_any(file), Selection):
+        raise FastloadError(f"{file.parent} is a selection, which has no parts of its own. Name its base.")
+    return listed
+
+
+def read_any(file: Location) -> Manifest | Selection | None:
     if (text := folders.read_if_present(file)) is None:
         return None
     try:
@@ -110,9 +132,15 @@ def read(file: Location) -> Manifest | None:
         version, checksum = content.pop("version"), content.pop("checksum")
         if version > VERSION:
             raise FastloadError(f"{file} has version {version}. Upgrade fastload to read it.")
+        base = {"base": content.pop("base", None)} if version == 4 else {}
         if checksum != _checksum(content):
             raise FastloadError(f"{file} was edited or is damaged: it fails its checksum. {_RESTORE}")
-        return Manifest.model_validate(content)
+        return _selection_in(file, content | base) if base else Manifest.model_validate(content)
+    except json.JSONDecodeError as error:
+        raise FastloadError(
+            f"{file} is damaged, or is not a list of parts that fastload wrote: line {error.lineno} is not JSON. Mend "
+            f"that line if you have edited it. Otherwise, {_RESTORE.lower()}"
+        ) from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise FastloadError(f"{file} is damaged, or is not a list of parts that fastload wrote. {_RESTORE}") from None
 
@@ -181,6 +209,15 @@ def join(partitions: Sequence[Manifest], folder: Location) -> Manifest:
             renumbered = {"class_numbers": numbers[id(partition.classes)], "known_classes": len(classes)}
             splits.setdefault(split, []).extend(part.model_copy(update=renumbered) for part in parts)
     return first.model_copy(update={"classes": tuple(classes), "splits": {k: tuple(v) for k, v in splits.items()}})
+
+
+def _selection_in(file: Location, content: dict[str, Any]) -> Selection:
+    try:
+        return Selection.model_validate(content)
+    except ValidationError as error:
+        if error.errors()[0]["loc"][0] == "base":
+            raise FastloadError(f'In {file}, "base" must be a path or a URL, or a list of these. Mend it.') from None
+        raise
 
 
 def _checksum(content: dict[str, Any]) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastload.beton.file import File, OpenFile, open_file
-from fastload.beton.layout import Field
+from fastload.beton.layout import Field, Kind
 from fastload.beton.reader import Beton
 from fastload.data.classes import label_vectors
 from fastload.data.facts import PartFacts
@@ -35,13 +35,22 @@ class Part:
     fields: tuple[Field, ...]
     cache: Cache
     beton: Beton | None = None
+    kept: bytes | None = None  # In a selection, this has a bit for each of the beton's samples. None keeps them all.
 
     def __post_init__(self) -> None:
         self.absolute_path = self.path.absolute()
         self.has_checksums = self.beton is None or self.beton.structure.catalog is not None
+        self._length = self.facts.samples if self.kept is None else int.from_bytes(self.kept).bit_count()
 
     def __len__(self) -> int:
-        return self.facts.samples
+        """Counts the samples that belong to the data set."""
+        return self._length
+
+    def places(self) -> NDArray[np.int64]:
+        """Lists the places of those samples in the beton, in rising order."""
+        if self.kept is None:
+            return np.arange(self.facts.samples)
+        return np.flatnonzero(np.unpackbits(np.frombuffer(self.kept, np.uint8), bitorder="little"))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy opens its file anew, and so does its beton."""
@@ -51,6 +60,14 @@ class Part:
     @property
     def is_remote(self) -> bool:
         return isinstance(self.path, Url)
+
+    @property
+    def label_field(self) -> str | None:
+        """Names the field of class labels. In FFCV's files, that is known only if just one has whole numbers."""
+        if self.has_checksums:
+            return "label"
+        names = [field.name for field in self.fields if field.kind == Kind.INT]
+        return names[0] if len(names) == 1 else None
 
     @cached_property
     def kept_file(self) -> File | None:

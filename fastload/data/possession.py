@@ -35,7 +35,7 @@ def _chosen_parts(data: DataSet) -> list[int]:
 
 
 def _checksums(data: DataSet, number: int) -> bytes:
-    places = np.arange(min(len(data.parts[number]), _SAMPLES_OF_A_PART))
+    places = np.arange(min(data.parts[number].facts.samples, _SAMPLES_OF_A_PART))
     [(_, _, entries)] = data.entries(np.full(len(places), number), places)
     assert entries.checksums is not None
     return b"".join(checksums.astype("<u4").tobytes() for checksums in entries.checksums.values())

@@ -55,13 +55,14 @@ def _only_held_out_split(data: Location, cache: Cache) -> str | None:
 
 
 def first_parts(data: DataSet) -> list[str]:
-    """For each source, a fingerprint that no appending changes."""
-    return [source.fingerprints[0] for source in data.sources]
+    """For each source, a fingerprint that neither appending nor selecting changes."""
+    return [source.beton_fingerprints[0] for source in data.sources]
 
 
 def has_any_of(data: DataSet, source_fingerprints: Collection[str]) -> bool:
-    """Whether one of its sources is one of those, or has grown from it."""
-    return any(each in source_fingerprints for source in data.sources for each in source.fingerprints)
+    """Whether one of its sources is one of those, or has grown or was selected from it."""
+    own = (each for source in data.sources for each in (*source.fingerprints, *source.beton_fingerprints))
+    return any(each in source_fingerprints for each in own)
 
 
 def thinned(train: Chosen, most: int | None) -> Chosen:
@@ -102,4 +103,4 @@ def _groups_and_keys(data: DataSet, indices: NDArray[np.int64]) -> Iterator[tupl
     for index in indices.tolist():
         beton, place = data.find(index)
         group = groups_in(beton)[place]
-        yield group, group or beton.source(place) or str(index)
+        yield group, group or beton.source(place) or str(place)

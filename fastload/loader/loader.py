@@ -33,8 +33,8 @@ class Loader(AsDataLoader):
     Lightning, Fabric and accelerate take it as it is.
 
     Args:
-        path: a beton from `convert` or from FFCV, a folder that `convert` wrote, a URL of either, a list of
-            these, or a `Mixture`.
+        path: a beton from `convert` or from FFCV, a folder that `convert` or `select` wrote, a URL of either,
+            a list of these, or a `Mixture`.
         recipe: `MultiCrop()` (the default), `Supervised()`, `CenterCrop()` or `Views(...)`.
         batch_size: the samples in one rank's batch.
         seed: it decides the order and the augmentation.
@@ -118,10 +118,11 @@ class Loader(AsDataLoader):
     def beton(self) -> Beton | DataSet:
         """The data as single samples.
 
-        It is a Beton, or for several parts an object with a Beton's public attributes.
+        It is a Beton, or for several parts or a selection an object with a Beton's public attributes.
         """
         first, *others = self._runner.data.parts
-        return self._runner.data if others or first.beton is None else first.beton
+        is_one_beton = not others and self._runner.data.sources[0].base is None
+        return first.beton if is_one_beton and first.beton is not None else self._runner.data
 
     @property
     def classes(self) -> list[str]:

@@ -81,10 +81,12 @@ class Column:
         """Finds the first picture below that size, and returns its sample's name, its width and its height."""
         for part, facts in self._facts_in.items():
             if facts.least_width < width or facts.least_height < height:
-                beton = part.whole()
+                beton, places = part.whole(), part.places()
                 slots = beton.structure.rows[self.name_in[part]]
-                place = int(((slots["width"] < width) | (slots["height"] < height)).argmax())
-                return beton.name_sample(place), int(slots["width"][place]), int(slots["height"][place])
+                small = places[((slots["width"] < width) | (slots["height"] < height))[places]]
+                if len(small):  # A selection may have dropped them all.
+                    place = int(small[0])
+                    return beton.name_sample(place), int(slots["width"][place]), int(slots["height"][place])
         return None
 
     def memory_error(self) -> FastloadError:

@@ -17,6 +17,8 @@ from fastload.loader.native.pool import FUNCTIONS, address_of
 from fastload.storage.remote_file import PARALLEL_REQUESTS, REQUEST_BYTES, RemoteFile, results_of
 
 _PADDING_BYTES = 64  # A gap of this size holds no other sample.
+# This many bytes of samples that a selection has dropped are fetched along, since a further request would cost more.
+_MOST_DROPPED_BYTES = 8 << 10
 
 
 class Fetcher:
@@ -41,7 +43,8 @@ class Fetcher:
         rows = rows[np.lexsort((blobs["pointer"][rows], parts[rows]))]
         wanted, parts, indices = blobs[rows], parts[rows], indices[rows]
         is_due = rows < len(located) * len(located.samples)
-        ranges = [slice(*span) for span in _ranges(wanted, parts, indices) if is_due[slice(*span)].any()]
+        spans = _ranges(wanted, parts, indices, self._data.locate(indices)[1])
+        ranges = [slice(*span) for span in spans if is_due[slice(*span)].any()]
         tasks = [
             self._threads.submit(self._fetch_range, wanted[span], int(parts[span.start]), indices[span], owners)
             for span in ranges
@@ -98,14 +101,17 @@ def locate_and_fetch(images: ImageSet, indices: NDArray[np.int64]) -> Located:
     return located
 
 
-def _ranges(blobs: NDArray[np.void], parts: NDArray[np.int64], indices: NDArray[np.int64]) -> list[tuple[int, int]]:
-    """The rows of the blobs, which are in file order, that each request brings. None brings another sample's bytes."""
+def _ranges(
+    blobs: NDArray[np.void], parts: NDArray[np.int64], indices: NDArray[np.int64], places: NDArray[np.int64]
+) -> list[tuple[int, int]]:
+    """The rows of the blobs, which are in file order, that each request brings. None brings another rank's samples."""
     if not len(blobs):
         return []
     starts = blobs["pointer"]
     gaps = starts[1:] - starts[:-1] - blobs["length"][:-1]
     # Between neighbours there may be the rest of a page, or fields that were not asked for.
-    are_neighbours = (np.abs(np.diff(indices)) <= 1) & (gaps < REQUEST_BYTES // 8)
+    widest_gaps = np.where(np.abs(np.diff(places)) <= 1, REQUEST_BYTES // 8, _MOST_DROPPED_BYTES)
+    are_neighbours = (np.abs(np.diff(indices)) <= 1) & (gaps < widest_gaps)
     begins_run = np.r_[True, (parts[1:] != parts[:-1]) | ~(are_neighbours | (gaps <= _PADDING_BYTES))]
     run_starts = starts[np.flatnonzero(begins_run)][np.cumsum(begins_run) - 1]
     begins_request = begins_run | np.r_[False, np.diff((starts - run_starts) // REQUEST_BYTES) != 0]

@@ -67,7 +67,7 @@ def _by_offset(images: ImageSet, parts: Sequence[Part]) -> NDArray[np.int64] | N
     by_offset, first = None, 0
     for part in parts:
         if part.beton is not None and len(part) and not part.has_checksums:
-            pointers = part.beton.structure.rows[images.image.name_in[part]]["pointer"]
+            pointers = part.beton.structure.rows[images.image.name_in[part]]["pointer"][part.places()]
             if not (pointers[1:] > pointers[:-1]).all():
                 by_offset = np.arange(sum(map(len, parts))) if by_offset is None else by_offset
                 by_offset[first : first + len(part)] = first + np.argsort(pointers, kind="stable")
