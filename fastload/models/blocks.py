@@ -4,7 +4,7 @@ These are plain modules that call their children, so hooks fire and layers can b
 recomputing are applied from outside.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -36,7 +36,9 @@ def bias_of(layer: nn.Linear) -> Tensor | None:
     return torch.cat([of_queries, torch.zeros_like(of_queries), of_values])
 
 
-LINEAR_LAYERS = (nn.Linear, QkvWithoutKeyBias)  # These compute F.linear(x, layer.weight, bias_of(layer)).
+def is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    """Whether it computes F.linear(x, module.weight, bias_of(module)). Another subclass may compute anything."""
+    return type(module) in (nn.Linear, QkvWithoutKeyBias)
 
 
 class Attention(nn.Module):

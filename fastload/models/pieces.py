@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastload.hardware import products
-from fastload.models.blocks import LINEAR_LAYERS, Rotations, bias_of, blocks_in
+from fastload.models.blocks import Rotations, bias_of, blocks_in, is_plain_linear
 from fastload.models.drop_path import Groups
 
 _ELEMENTS, _FEWEST_ROWS = 1 << 19, 1024
@@ -29,8 +29,8 @@ def apply_for_inference(model: nn.Module | None) -> None:
     """Also takes the fastest matrix products. A model that learns gets those from `recomputing.slim_blocks`."""
     apply(model)
     for module in nn.ModuleList(blocks_in(model)).modules():
-        if type(module) in LINEAR_LAYERS:
-            module.forward = partial(_linear, module)
+        if is_plain_linear(module):
+            module.forward = partial(_linear, module)  # type: ignore[method-assign]
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from fastload.hardware import products
-from fastload.models.blocks import LINEAR_LAYERS, Gate, LayerScale, bias_of, blocks_in
+from fastload.models.blocks import Gate, LayerScale, bias_of, blocks_in, is_plain_linear
 
 
 def keep_only_products(model: nn.Module) -> None:
@@ -47,8 +47,8 @@ def slim_blocks(model: nn.Module) -> None:
     for module in nn.ModuleList(blocks_in(model)).modules():
         if type(module) in (nn.LayerNorm, nn.GELU, Gate):
             module.forward = partial(slim.cheap, module.forward)
-        elif type(module) in LINEAR_LAYERS:
-            module.forward = partial(slim.linear, module)
+        elif is_plain_linear(module):
+            module.forward = partial(slim.linear, module)  # type: ignore[method-assign]
         elif type(module) is LayerScale:
             module.forward = partial(slim.scale, module)  # type: ignore[method-assign]
 

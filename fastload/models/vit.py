@@ -302,7 +302,8 @@ class ViT(nn.Module):
         """(crops, tokens, width)."""
         patches = self.patch_embed(images.to(self.cls_token.dtype))
         rows, columns = patches.shape[1:3]
-        cls_token, patches = self.cls_token, patches.flatten(1, 2)
+        cls_token: Tensor = self.cls_token
+        patches = patches.flatten(1, 2)
         if masks is not None:
             patches = torch.where(masks[..., None], self.mask_token, patches)
         if self.pos_embed is not None:

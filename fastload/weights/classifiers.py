@@ -24,7 +24,9 @@ _IN_TRANSFORMERS = "classifier"
 
 def has_place_in(weights: Weights, format: str) -> bool:
     """Whether that format can hold the model's head."""
-    has_layer = format == "timm" or (format == "huggingface" and isinstance(weights.architecture, ViTSettings))
+    # transformers has a classifier for DINOv2, and none for DINOv3.
+    is_dinov2 = isinstance(weights.architecture, ViTSettings) and not weights.architecture.is_rotary
+    has_layer = format == "timm" or (format == "huggingface" and is_dinov2)
     return format == "onnx" or (has_layer and isinstance(weights.head, ClassHead))
 
 
@@ -64,7 +66,7 @@ def from_timm(weights: Weights, saved: Tensors, description: dict[str, Any], ori
     """Gives `weights` the head that `description` speaks of, if any. `saved` are all tensors of their file."""
     if (head := _described(description, description.get("label_names"), origin)) is None:
         return weights
-    layers = ["head"]  # This is the name in timm's DINOv2, whose backbone has already been read without it.
+    layers = ["head"]  # This is the name in timm's DINOv2 and DINOv3, whose backbone has already been read without it.
     if isinstance(weights.architecture, TimmArchitecture):
         layers = _layers_in_timm(weights.architecture)
         kept = {name: tensor for name, tensor in weights.tensors.items() if name.rpartition(".")[0] not in layers}

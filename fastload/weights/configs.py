@@ -68,6 +68,10 @@ class Config:
             raise self.refusal(key, f"The model takes {pixels}. Give one value, or one for each band.")
         return tuple(values) * (len(pixels.bands) // len(values))
 
+    def pass_over(self, keys: Collection[str]) -> None:
+        """For keys that change no feature, whatever their values."""
+        self._seen.update(keys)
+
     def refuse_others(self, harmless: Collection[str]) -> None:
         """Keys that start with an underscore are the libraries' own bookkeeping."""
         for key in self.values:

@@ -12,7 +12,8 @@ from fastload.weights.weights import Weights
 
 HEAD_KEY = "fastload_head"
 OWN_KEYS = ("pixel_format", "training", HEAD_KEY)
-VERSION = 3
+# These are versions of the description. A reader takes all up to the last.
+WITH_RESIZING, WITH_HEAD_OR_SHAPE, WITH_ROTARY_POSITIONS = 2, 3, 4
 RESIZING_KEYS = ("squash", "interpolation", "rounding")
 
 
@@ -61,13 +62,13 @@ def view_entries(weights: Weights) -> dict[str, Any]:
     """
     view = {"image_size": weights.size, "resize": weights.short_side, "mean": weights.mean, "std": weights.std}
     resizing = unusual_resizing(weights.view())
-    version = VERSION if weights.head or not weights.is_square else 2 if resizing else 1
+    version = WITH_HEAD_OR_SHAPE if weights.head or not weights.is_square else WITH_RESIZING if resizing else 1
     return {"version": version, **view} | ({"resizing": resizing} if resizing else {})
 
 
 def view_fields(description: dict[str, Any], origin: object) -> dict[str, Any]:
     """Reads `view_entries` back, as fields of Weights."""
-    if description["version"] > VERSION:
+    if description["version"] > WITH_ROTARY_POSITIONS:
         raise FastloadError(f"{origin} has version {description['version']}. Upgrade fastload to read it.")
     geometry = {"size": sizes.parsed(description["image_size"]), "resize": description["resize"]}
     normalisation = {name: tuple(description[name]) for name in ("mean", "std")}

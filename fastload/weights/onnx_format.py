@@ -82,7 +82,7 @@ def _write_checked(weights: Weights, interface: Interface, path: Path) -> list[s
 def _metadata(weights: Weights, interface: Interface) -> dict[str, str]:
     description = descriptions.view_entries(weights) | descriptions.own_entries(weights)
     if not interface.normalised:  # Whoever reads an earlier version would normalise the pixels a second time.
-        description |= {"version": descriptions.VERSION, "input": "pixels"}
+        description |= {"version": descriptions.WITH_HEAD_OR_SHAPE, "input": "pixels"}
     entries: dict[str, object] = {files.DESCRIPTION_KEY: description}
     if weights.head:
         is_multi_label = isinstance(weights.head, ClassHead) and weights.head.is_multi_label

@@ -199,6 +199,8 @@ def read_weights(path: Path, *, student: bool = False, heads: int | None = None)
     weights = _read_file(path, student, heads) if path.is_file() else _read_folder(path, student)
     if student and weights.role != "student":
         raise UsageError(f"{path} holds one model, and no student beside it. Leave {option('student')} out.")
+    if weights.note and not (_remembered.get() or _Memory()).is_in_a_rank:
+        say(weights.note)
     return weights
 
 

@@ -39,11 +39,11 @@ def read(content: files.Content, path: Path, student: bool, heads: int | None) -
 
 def write(weights: Weights, tensors: Tensors, path: Path, timm_config: dict[str, Any] | None = None) -> None:
     """Adds what bare tensors would not tell `read`. Those of a ViT are read back as one, and all others by timm."""
-    unseen = layouts.settings_not_in_tensors(weights)
-    if unseen and timm_config and not weights.is_square:  # The position table is then made for timm's resizing.
-        unseen |= layouts.RESIZING_IN_TIMM
+    unseen = layouts.settings_not_in_tensors(weights, has_names_of_timm=bool(timm_config))
     model = {"model": unseen} if unseen else {"timm": timm_config}
     description = descriptions.view_entries(weights) | model | descriptions.own_entries(weights)
+    if unseen and "positions" in unseen:
+        description["version"] = descriptions.WITH_ROTARY_POSITIONS
     files.write(tensors, path, json.dumps(description))
 
 

@@ -1,4 +1,4 @@
-"""A model as timm saves it. A DINOv2 becomes fastload's own ViT, and timm builds any other."""
+"""A model as timm saves it. A DINOv2 or a DINOv3 becomes fastload's own ViT, and timm builds any other."""
 
 import math
 import re
@@ -39,7 +39,7 @@ def read(path: Path, config: Config) -> Weights:
     fields = descriptions.own_fields(config.values, config.origin)
 
     tensors = folders.read_tensors(path)
-    if weights := layouts.from_timm(name, given, tensors, path):
+    if weights := layouts.from_timm(name, given, tensors, path, is_from_a_run="training" in config):
         bands = layouts.band_count(weights.tensors)
     else:
         classes = config.take("num_classes", NonNegativeInt, view.take("num_classes", NonNegativeInt, 0))

@@ -29,12 +29,12 @@ def read(path: Path, whole: Config) -> Weights:
     kind = layouts.type_in_transformers(config, path.parent)
     for key, what in {"auto_map": "run a model's own code", "quantization_config": "read quantised weights"}.items():
         if key in whole:
-            raise whole.refusal(key, f"fastload does not {what}. Name a plain DINOv2.")
+            raise whole.refusal(key, f"fastload does not {what}. Name a plain DINOv2 or DINOv3.")
     tensors = folders.read_tensors(path)
-    weights = layouts.from_transformers(kind, config, tensors, path)
-    config.refuse_others({*COMMON_KEYS, *layouts.HARMLESS_IN_TRANSFORMERS, *descriptions.OWN_KEYS})
+    weights, bands = layouts.from_transformers(kind, config, tensors, path)
+    config.refuse_others({*COMMON_KEYS, *descriptions.OWN_KEYS})
     weights = replace(weights, **descriptions.own_fields(config.values, config.origin))
-    weights.require_band_count(layouts.band_count(weights.tensors), path.parent)
+    weights.require_band_count(bands, path.parent)
     if weights.pixels.recipe_bands:  # The bands' own statistics hold if the processor's file was left behind.
         weights = replace(weights, mean=weights.pixels.mean, std=weights.pixels.std)
     weights = classifiers.from_transformers(weights, tensors, whole.values, whole.origin)

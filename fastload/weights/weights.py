@@ -33,6 +33,7 @@ class Weights:
     # If the model's own preprocessing is one that no CenterCrop gives, this quotes the key that makes it so.
     unmatched_view: str | None = None
     trained_size: int | None = None  # It is set where the model's library shows it larger images than training did.
+    note: str | None = None  # The user is told this once, as the model is read.
     head: Head | None = None  # It is set for a classifier or a segmenter.
     head_tensors: Tensors = field(default_factory=dict)  # Of a run, these are all tensors beside the backbone's.
     # The remaining fields are known only where the weights come from a run.

@@ -29,8 +29,13 @@ def oblong_classifier():
     return with_random_head(random_weights(registers=1, ffn="swiglu", position_grid=3, depth=1).at_size((14, 28)))
 
 
+def rotary_classifier():
+    weights = random_weights(registers=1, positions="rotary", position_grid=None, depth=1)
+    return with_random_head(weights.at_size((14, 28)))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [oblong_classifier, classifier_of_bands])
+@pytest.mark.parametrize("make", [oblong_classifier, rotary_classifier, classifier_of_bands])
 def test_onnxruntime_gives_our_answers_for_raw_pixels_at_any_batch_size(make, tmp_path):
     onnxruntime, weights = require("onnxruntime"), make().seeing_whole_images()
     export(weights, "onnx", tmp_path / "m.onnx", Interface(patches=True))

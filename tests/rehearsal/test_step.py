@@ -52,6 +52,7 @@ def test_the_fast_step_is_few_launches_gathers_once_and_needs_little_memory():
 def test_eager_steps_never_wait_and_keep_within_the_estimate():
     cases = [
         ["vitb16", [], 32, 1, "fp16", False],
+        ["vits16-rotary", [], 32, 8, "bf16", False],
         ["vitl14-reg", [], 16, 8, "bf16", False],
         ["vitl16", ["compute.activation_checkpointing=true"], 64, 8, "bf16", False],
         ["vitg14", [], 2, 1, "bf16", False],

@@ -38,7 +38,11 @@ def compile_with(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "assignments", [["loss.centering=centering", "batch_size=11"], ["separate_ibot_head=true", "batch_size=3"]]
+    "assignments",
+    [
+        ["loss.centering=centering", "batch_size=11"],
+        ["separate_ibot_head=true", "batch_size=3", "model.positions=rotary"],
+    ],
 )
 def test_uneven_micro_batches_are_padded_without_recompiling_or_changing_the_step(photos, compile_with, assignments):
     compile_with("eager")

@@ -80,6 +80,14 @@ def test_dinov2_with_moving_schedules_new_sizes_and_evaluations(photos, tmp_path
 
 
 @pytest.mark.slow
+def test_rotary_positions_are_rescaled_anew_in_each_replay(photos, tmp_path, replays):
+    assert_graph_changes_nothing(
+        tmp_path, photos, config="tiny", set=DINOV2 | {"model.positions": "rotary", "steps": 3}
+    )
+    assert len(replays) == 2
+
+
+@pytest.mark.slow
 def test_distilling_into_a_network_with_batch_norm(photos, tmp_path, replays):
     require("timm")
     export(random_weights(), "huggingface", tmp_path / "teacher")

@@ -29,7 +29,7 @@ def randomised(model, seed=0):
 
 
 def saved_by_timm(folder, name, **arguments):
-    model = randomised(require("timm").create_model(name, num_classes=0, **arguments))
+    model = randomised(require("timm").create_model(name, **{"num_classes": 0} | arguments))
     require("timm.models._hub").save_for_hf(model, folder, model_args=arguments, safe_serialization=True)
     return model
 
@@ -38,3 +38,15 @@ def transformers_model(seed, **options):
     transformers = require("transformers")
     shape = {"hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 3, "image_size": 28}
     return randomised(transformers.Dinov2Model(transformers.Dinov2Config(**shape, **options)), seed)
+
+
+def dinov3_of_transformers(folder, **options):
+    transformers = require("transformers")
+    shape = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 3}
+    shape |= {"patch_size": 7, "image_size": 28, "num_register_tokens": 4}
+    model = randomised(transformers.DINOv3ViTModel(transformers.DINOv3ViTConfig(**shape | options)))
+    for module in model.modules():  # With small gains, attention would be nearly uniform, and hide the positions.
+        if isinstance(module, torch.nn.LayerNorm):
+            module.weight.data += 1
+    model.save_pretrained(folder)
+    return model

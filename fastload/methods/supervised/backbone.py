@@ -72,8 +72,8 @@ def blocks_above(backbone: nn.Module) -> dict[str, int]:
 def _add_low_rank_terms(backbone: nn.Module, settings: SupervisedSettings) -> None:
     if not isinstance(backbone, ViT):
         raise UsageError(
-            f"{option('adapt', 'lora')} is for DINOv2's ViT, and {settings.init} is {backbone.settings}. Pass "
-            f"{option('adapt', 'full')} or {option('adapt', 'head')}."
+            f"{option('adapt', 'lora')} is for the ViTs of DINOv2 and DINOv3, and {settings.init} is "
+            f"{backbone.settings}. Pass {option('adapt', 'full')} or {option('adapt', 'head')}."
         )
     lora.apply(backbone, settings.lora_rank)
     for name, parameter in backbone.named_parameters():
