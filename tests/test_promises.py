@@ -191,6 +191,20 @@ def test_mirror_version_1_resumes_with_its_history_of_data(with_parts):
     assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(with_parts["last_loss"], rel=1e-3)
 
 
+def test_a_selection_and_a_run_that_changed_to_it(tmp_path, monkeypatch):
+    """The selection "some" has two classes of "base", which has grown since. "run" changed its data at step 1."""
+    with tarfile.open(STORED / "selection-4.tar.xz") as archive:
+        archive.extractall(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    expected = json.loads((STORED / "selection-4.json").read_text())
+    for split in ("train", "val"):
+        [batch] = loader = Loader("some", recipe=CenterCrop(size=8), split=split)
+        held = {loader.beton.source(index): loader.classes[label] for index, label in enumerate(batch.labels.tolist())}
+        assert held == expected[split]
+    run = fastload.train(["some", "base"], out="run", procs_per_node=1)
+    assert commands.metric_lines(run)[-1]["loss"] == pytest.approx(expected["last_loss"], rel=1e-3)
+
+
 def test_catalog_version_3_and_a_run_on_its_bands(tmp_path, monkeypatch):
     """The data set "native" has compressed and plain samples of five bands, and "scaled" was brought to 8 bits."""
     with tarfile.open(STORED / "bands-1.tar.xz") as archive:

@@ -137,6 +137,9 @@ def train(
         bool, Option(f"Let a finished run go on, to more {option('epochs')} or {option('minutes')}.")
     ] = False,
     add_new_data: Annotated[bool, Option("On resuming, take in what was appended to the data.")] = False,
+    change_data: Annotated[
+        bool, Option(f"On resuming, go on with these data sets and {option('weights')} in place of the run's.")
+    ] = False,
     cache: CacheDir = None,
     cache_gb: CacheGb = None,
     mirror: Annotated[AnyPath | None, Option("Copy checkpoints there, and resume from there.", "URL")] = None,
@@ -257,5 +260,5 @@ def _arguments(given: Mapping[str, Any]) -> "Arguments":
         eval_data=location_of(eval_data) if eval_data else None,
         stop_after=stop_after and int(stop_after),
         started_at=started_at.get(),
-        **{name: bool(given.get(name)) for name in ("extend", "profile", "add_new_data")},
+        **{name: bool(given.get(name)) for name in ("extend", "profile", "add_new_data", "change_data")},
     )

@@ -45,6 +45,7 @@ class Arguments:
     extend: bool = False
     profile: bool = False
     add_new_data: bool = False
+    change_data: bool = False
     size: Shape | None = None  # Which setting this stands for is known only with the method.
     started_at: float = field(default_factory=monotonic)  # A time budget counts from this time.
 
@@ -84,6 +85,8 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
         require_same_method(registry.name_in(saved), name, out)
     if saved and config is None:
         launch.say(f"No {option('config')} was given, so continuing with the settings of {out}.")
+        if arguments.change_data and len(arguments.data) == 1 < len(saved.get("data", {}).get("weights", ())):
+            saved = config_files.merged(saved, {"data": {"weights": []}})  # The run leaves its mixture.
         settings = config_files.settings_from(method.Settings, saved, changes)
         return Resolved(method, settings, data.with_settings(settings), out)
     if config is None and launch.gpu_problem and name in registry.BUILT_IN:  # A CPU's default would be another run.

@@ -60,12 +60,14 @@ def _resolve_and_run(launch: Launch, arguments: Arguments) -> Path:
         option("stop_after"): arguments.stop_after,
         option("extend"): arguments.extend,
         option("add_new_data"): arguments.add_new_data,
+        option("change_data"): arguments.change_data,
         option("mirror"): arguments.mirror is not None,
         **settings.alike_on_all_nodes(),
     }
     handed = DataHandle(arguments.data, data, evaluation)
     del data, evaluation  # Each rank opens its own.
-    options = arguments.stop_after, arguments.extend, arguments.profile, arguments.add_new_data, arguments.mirror
+    flags = arguments.extend, arguments.profile, arguments.add_new_data, arguments.change_data
+    options = arguments.stop_after, *flags, arguments.mirror
     origins = given_origins(method, settings, arguments, out)
     hub_commits = reader.hub_commits()
     if not launch.is_a_rank:  # Other processes read the weights for themselves.

@@ -176,13 +176,16 @@ class Loader(AsDataLoader):
         """Gives the place after the last batch handed out, as a few plain values that are the same on every rank."""
         return self._runner.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any], *, add_new_data: bool = False) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, add_new_data: bool = False, change_data: bool = False
+    ) -> None:
         """The next loop continues from `state`. The number of ranks and the batch size may differ.
 
         If parts have been appended since, the loader goes on without them. With `add_new_data`, it starts the next
-        epoch with them instead.
+        epoch with them instead. With `change_data`, the state may be of other data sets or weights; this loader's then
+        start with the next epoch.
         """
-        self._runner.load_state_dict(state, add_new_data)
+        self._runner.load_state_dict(state, add_new_data, change_data)
 
     def stats(self) -> dict[str, Any]:
         """Gives the seconds spent so far in reading, decoding, rendering and waiting, and what was tuned and why.

@@ -21,6 +21,7 @@ class RunRequest:
     extend: bool = False
     profile: bool = False
     add_new_data: bool = False
+    change_data: bool = False
     mirror: Location | None = None
     snapshot: Snapshot | None = None
     origins: Origins = field(default_factory=dict)  # These are only those that this start names.

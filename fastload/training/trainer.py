@@ -26,6 +26,7 @@ from fastload.training.checkpoint.snapshot_writer import SnapshotWriter
 from fastload.training.checks import method_mistakes, schedules
 from fastload.training.checks.reuse import unless_passed
 from fastload.training.compilation import regions
+from fastload.training.data import history
 from fastload.training.data.feed import Feed
 from fastload.training.data.labelled import LabelledData
 from fastload.training.data.opening import EvaluationData
@@ -125,6 +126,11 @@ class Trainer:
     def begin(self) -> None:
         """Introduces the run, and opens its records."""
         past, steps = self._past, self.intervals.steps
+        if past.data_is_changed and steps.start == self.intervals.total_steps:
+            raise UsageError(
+                f"{self.request.out} has ended, so no step would use other data. Pass {option('extend', True)} and "
+                f"more {option('minutes' if self.budget else 'epochs')} too."
+            )
         if steps:
             self.recorder.say(*self._overview)
         if self.budget:
@@ -143,7 +149,8 @@ class Trainer:
             schedules.unfinished_stages(self.settings, self.intervals.total_steps) if steps and not self.budget else ()
         ):
             self.recorder.advise(text)
-        if past.is_newly_extended:  # Only checkpoints hold a run's history, and config.yaml must not be ahead of it.
+        # Only checkpoints hold a run's history, and config.yaml must not be ahead of it.
+        if past.is_newly_extended or past.data_is_changed:
             self.save(steps.start)
             self.finish_saving()
         self.recorder.start(steps.start, self._known_length(steps.start), self._overview, self._metadata, self._cleanup)
@@ -302,11 +309,14 @@ class Trainer:
 
     def _checkpoint_metadata(self, checkpoint: Checkpoint | None, evaluation: EvaluationData | None) -> dict[str, Any]:
         backbone = self.train_step.backbone
+        # What the run has learnt from earlier data still cannot test it.
+        learnt = checkpoint.metadata.get("first_parts", []) if checkpoint else []
+        learnt = [*learnt, *(first_parts(self.data.betons) if self.data.betons else [])]
         return {
             "run": checkpoint.metadata["run"] if checkpoint else self.topology.gather(secrets.token_hex(8))[0],
             "data": self.data.fingerprint,
-            "data_history": [period._asdict() for period in self.data.periods],
-            "first_parts": first_parts(self.data.betons) if self.data.betons else [],
+            **history.as_metadata(self.data.periods),
+            "first_parts": list(dict.fromkeys(learnt)),
             "evaluation_data": evaluation and [each and each.source_fingerprints for each in evaluation],
             "settings": self.settings.model_dump(mode="json"),
             "attributes": compatibility.plain_attributes(self.request.method),

@@ -99,44 +99,30 @@ class EpochRunner:
         self._trainers_first_epoch, self._epoch_was_named = cursor.epoch - count, True
 
     def state_dict(self) -> dict[str, Any]:
-        cursor, is_joined = self._cursors.current, len(self.data.sources) > 1 or self.data.weights
+        cursor, (first, *others) = self._cursors.current, self.data.sources
+        is_plain = not (others or self.data.weights or first.base) and self.data.classes == list(first.classes)
         return {
             "version": STATE_VERSION,
             "data": self.data.fingerprint,
-            # One source needs neither key. torch.distributed.checkpoint could not load a stored state that lacks them.
-            **({"sources": self.data.source_fingerprints, "classes": list(self.data.classes)} if is_joined else {}),
+            # One converted data set has neither key: torch.distributed.checkpoint could not load a stored state of it.
+            **({} if is_plain else {"sources": self.data.source_fingerprints, "classes": list(self.data.classes)}),
             **self._identity(),
             "epoch": cursor.epoch,
             "position": cursor.position,
             "paged": epochs.layout_of(cursor.order or self._order()),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any], add_new_data: bool = False) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], add_new_data: bool = False, change_data: bool = False) -> None:
         if isinstance(state, Mapping) and state.get("version", 1) not in range(1, STATE_VERSION + 1):
             raise FastloadError(f"This loader state has version {state['version']!r}. Upgrade fastload to read it.")
         if not isinstance(state, Mapping) or not state.keys() >= _STATE_KEYS:
             raise UsageError("That is not a loader state. Pass what Loader.state_dict() returned.")
-        saved = self._all_data.as_it_was(state.get("sources", [state["data"]]))
-        ours = {"data": (saved or self._all_data).fingerprint, "weights": None, **self._identity()}
-        for name, value in ours.items():
-            if saved is None or state.get(name) != value:
-                raise UsageError(
-                    f"This state was saved with {name} {state.get(name)!r}, and this loader has {value!r}. "
-                    f"Use the same {name}, or start at an epoch with set_epoch()."
-                )
-        assert saved is not None
-        cursor = Cursor(
-            require_integer("The state's epoch", state["epoch"], 0),
-            require_integer("The state's position", state["position"], 0, len(saved)),
-        )
-        if (added := len(self._all_data) - len(saved)) and add_new_data:
-            saved, cursor = self._all_data, Cursor(cursor.epoch + bool(cursor.position))
-        elif added and self.ranks.rank == 0:
-            log.warn(
-                f"{str(saved)!r} has gained {counted(added, 'image')} since this state was saved, and they are left "
-                "out. To take them in, pass add_new_data=True to load_state_dict."
-            )
-        data = saved.numbered_after(state.get("classes", ()))
+        given = self._all_data
+        if change_data and (state["data"], state.get("weights")) != (given.fingerprint, list(given.weights) or None):
+            _require_saved_with(state, {"seed": self._options.seed})
+            data, cursor = given.numbered_after(self._classes_of(state)), _epoch_after(_cursor_in(state))
+        else:
+            data, cursor = self._continued(state, add_new_data)
         if (data.fingerprint, data.classes) != (self.data.fingerprint, self.data.classes):
             self.close()
             self.data = data
@@ -169,6 +155,39 @@ class EpochRunner:
         loop = self._run_epoch(first_step)
         self._generators.add(loop)
         return loop
+
+    def _continued(self, state: Mapping[str, Any], add_new_data: bool) -> tuple[DataSet, Cursor]:
+        """Gives the data and the place to go on from, for a state of this loader's data, which may have grown."""
+        saved = self._all_data.as_it_was(state.get("sources", [state["data"]]))
+        ours = {"data": (saved or self._all_data).fingerprint, "weights": None, **self._identity()}
+        _require_saved_with(state, ours)
+        if saved is None:
+            raise UsageError("That is not a loader state. Pass what Loader.state_dict() returned.")
+        cursor = _cursor_in(state, len(saved))
+        if (added := len(self._all_data) - len(saved)) and add_new_data:
+            saved, cursor = self._all_data, _epoch_after(cursor)
+        elif added and self.ranks.rank == 0:
+            log.warn(
+                f"{str(saved)!r} has gained {counted(added, 'image')} since this state was saved, and they are left "
+                "out. To take them in, pass add_new_data=True to load_state_dict."
+            )
+        return saved.numbered_after(state.get("classes", ())), cursor
+
+    def _classes_of(self, state: Mapping[str, Any]) -> Sequence[str]:
+        """A state of one data set names no classes. They are known if that, or a selection of it, is still in use."""
+        if "classes" in state:
+            return list(state["classes"])
+        for source in self._all_data.sources:
+            for candidate in (source, source.base or source):
+                if (earlier := candidate.as_it_was(state["data"])) is not None:
+                    return earlier.classes
+        if self._all_data.classes:
+            raise UsageError(
+                f"This state is of a data set that {self._all_data} does not include, and names no classes, so labels "
+                'might change their meaning. Pass state | {"classes": names}, with the earlier `loader.classes`, or '
+                "with [] if no label is used."
+            )
+        return ()
 
     def _open(self) -> None:
         self._images = ImageSet(self.data, *self._options.fields)
@@ -252,6 +271,26 @@ class EpochRunner:
     def _requests(self, cursor: Cursor, steps: Steps) -> Iterator[Request]:
         order, rank = cursor.order or self._order(), self.ranks.rank
         return (_request(order, cursor.epoch, steps.positions_of_rank(n, rank), steps.count) for n in range(len(steps)))
+
+
+def _require_saved_with(state: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+    for name, value in ours.items():
+        if state.get(name) != value:
+            change = " To go on with this loader's, pass change_data=True." if name in ("data", "weights") else ""
+            raise UsageError(
+                f"This state was saved with {name} {state.get(name)!r}, and this loader has {value!r}. "
+                f"Use the same {name}, or start at an epoch with set_epoch().{change}"
+            )
+
+
+def _cursor_in(state: Mapping[str, Any], samples: int = 2**63 - 1) -> Cursor:
+    epoch = require_integer("The state's epoch", state["epoch"], 0)
+    return Cursor(epoch, require_integer("The state's position", state["position"], 0, samples))
+
+
+def _epoch_after(cursor: Cursor) -> Cursor:
+    """Other data begins with an epoch. One that has not begun yet will do."""
+    return Cursor(cursor.epoch + bool(cursor.position))
 
 
 def _request(order: Order, epoch: int, positions: range, count: int) -> Request:

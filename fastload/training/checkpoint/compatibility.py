@@ -16,6 +16,7 @@ from fastload.wording import counted, option
 _LENGTH = ("epochs", "min_steps", "steps", "minutes")
 # These say how a run is computed and watched, not what it computes.
 _FREE = ("compute.", "eval.", "trackers", "log_", "checkpoint_", "data.num_workers", "data.decoder")
+_OF_THE_DATA = ("data.weights", "data.order", "data.shuffle_window_mb")  # These may change along with the data.
 
 
 class Past(NamedTuple):
@@ -29,41 +30,48 @@ class Past(NamedTuple):
     is_newly_extended: bool = False
     news_of_data: str = ""
     data_has_grown: bool = False
+    data_is_changed: bool = False
 
 
 def past_of(request: RunRequest, data: TrainingData, checkpoint: Checkpoint | None) -> Past:
     if checkpoint is None:
-        if request.extend:
+        if request.extend or request.change_data:
+            purpose, flag = ("to extend", "extend") if request.extend else ("whose data could change", "change_data")
             raise UsageError(
-                f"{request.out} holds no run to extend. Name its folder with {option('out')}, or leave out "
-                f"{option('extend', True)}."
+                f"{request.out} holds no run {purpose}. Name its folder with {option('out')}, or leave out "
+                f"{option(flag, True)}."
             )
         return Past(data, request.settings, request.origins, {})
     try:
-        data, news, has_grown = data.resumed(checkpoint, request.add_new_data)
+        if request.change_data:
+            data, news, has_grown, is_changed = data.replacing_that_of(checkpoint, request.settings)
+        else:
+            data, news, has_grown, is_changed = data.resumed(checkpoint, request.add_new_data)
         _require_same_attributes(request.method, checkpoint)
         run_origins = initial_weights.continued(request.origins, request.settings, checkpoint)
-        settings, changes, extends = _continued(request.settings, checkpoint, data.periods[0].samples, request.extend)
+        settings, changes, extends = _continued(
+            request.settings, checkpoint, data.periods[0].samples, request.extend, is_changed
+        )
     except UsageError as error:
         if request.mirror is None:
             raise
         advice = f"{request.mirror} fills an empty {option('out')}, so a new run needs a new {option('mirror')} too."
         raise UsageError(*error.lines, advice) from None
     lengths = (*checkpoint.metadata["earlier_lengths"], *([checkpoint.step] if extends else []))
-    return Past(data, settings, run_origins, changes, lengths, extends, news, has_grown)
+    return Past(data, settings, run_origins, changes, lengths, extends, news, has_grown, is_changed)
 
 
 def _continued(
-    settings: RunSettings, checkpoint: Checkpoint, samples: int, extend: bool
+    settings: RunSettings, checkpoint: Checkpoint, samples: int, extend: bool, has_other_data: bool
 ) -> tuple[RunSettings, dict[str, str], bool]:
     """The settings, the harmless changes, and whether this start extends the run. Any other change is refused."""
     run, values = checkpoint.path.parent.parent, checkpoint.metadata["settings"]
     # The first checkpoints name no method. The launcher of a node that holds one has compared that.
     require_same_method(values.get("method", settings.method), settings.method, run)
     saved = type(settings)(**values)
-    if settings.data.order == "auto":
+    if settings.data.order == "auto" and not has_other_data:
         settings = settings.changed({"data.order": saved.data.order})
-    if settings.data.shuffle_window_mb is None:
+    if settings.data.shuffle_window_mb is None and not has_other_data:
         settings = settings.changed({"data.shuffle_window_mb": saved.data.shuffle_window_mb})
 
     # Of a run with a time budget, only the checkpoint knows the steps.
@@ -78,6 +86,8 @@ def _continued(
 
     before, now = saved.flat(), settings.flat()
     changed = [key for key in now if now[key] != before[key] and key not in (*settings.weight_keys, "method")]
+    if has_other_data:  # The news of the data and the overview tell of these.
+        changed = [key for key in changed if key not in _OF_THE_DATA]
     changes = {key: f"  {key}: was {before[key]}, is now {now[key]}" for key in changed}
     refused = [key for key in changed if not key.startswith(_FREE) and not (extends and key in _LENGTH)]
     if refused:
@@ -86,6 +96,8 @@ def _continued(
             end = "its end" if saved.minutes else f"step {old_steps:,}"
             finish = "" if can_extend else f"let it reach {end} first, and then "
             advice = f"To make the run longer, {finish}pass {option('extend', True)}."
+        elif refused == ["data.weights"]:
+            advice += f" To go on with the new weights, pass {option('change_data', True)}."
         elif settings.minutes and not saved.minutes:
             advice = f"The run was not timed, so only {option('epochs')} can make it longer. {advice}"
         elif extend and not is_longer:

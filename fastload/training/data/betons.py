@@ -1,7 +1,6 @@
 """Training on the images of betons."""
 
 import copy
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -15,6 +14,7 @@ from fastload.data.data_set import DataSet
 from fastload.data.finding import data_name
 from fastload.data.mixture import checked_weights
 from fastload.data.possession import private_digest
+from fastload.errors import UsageError
 from fastload.loader.augment import resolving
 from fastload.loader.augment.recipes import Recipe
 from fastload.loader.batch import Batch
@@ -33,6 +33,7 @@ from fastload.training.data.micro_batches import on_device
 from fastload.training.data.training_data import Advise, BatchLoader, ResumedData, TrainingData
 from fastload.training.method import Method
 from fastload.training.parallel.topology import Topology
+from fastload.weights.descriptions import pixels_in
 from fastload.wording import counted, option
 
 _MOST_LISTED_SOURCES = 10
@@ -79,7 +80,7 @@ class BetonData(TrainingData):
 
     @cached_property
     def periods(self) -> list[DataPeriod]:
-        return [DataPeriod(0, 0, len(self), self.betons.source_fingerprints)]
+        return [DataPeriod(0, 0, len(self), self.betons.source_fingerprints, self.betons.weights)]
 
     def resumed(self, checkpoint: Checkpoint, adds_new_data: bool) -> ResumedData:
         """A run keeps its images until it is told to take in those that were appended."""
@@ -87,7 +88,7 @@ class BetonData(TrainingData):
         betons, news = present.as_it_was(fingerprints), ""
         if betons is None:
             order = ", or on the same in another order" if len(fingerprints) > 1 else ""
-            raise history.other_data_error(checkpoint, f"{present}{order}")
+            raise history.other_data_error(checkpoint, f"{present}{order}", may_change=True)
         periods = periods or type(self)(betons).periods
         if added := len(present) - len(betons):
             classes = len(present.classes) - len(betons.classes)
@@ -95,20 +96,44 @@ class BetonData(TrainingData):
                 f" and {counted(classes, 'class')}" if classes else ""
             )
             if adds_new_data:
-                epoch = periods[-1].epochs_done(checkpoint.step, checkpoint.metadata["settings"]["batch_size"])
-                periods.append(DataPeriod(checkpoint.step, math.ceil(epoch), len(self), present.source_fingerprints))
-                betons = present
                 news += f". They are used from step {checkpoint.step + 1:,} on, which begins a new epoch."
-            else:
-                news += (
-                    f". The run goes on without them; {option('add_new_data', True)} takes them in from the next step."
-                )
-        if betons.classes:
-            # A class that one source has gained must not renumber those of the sources after it.
+                return ResumedData(self._following(periods, checkpoint), news, has_grown=True)
+            news += f". The run goes on without them; {option('add_new_data', True)} takes them in from the next step."
+        return ResumedData(self._in_run(betons, periods, checkpoint), news, has_grown=bool(added))
+
+    def replacing_that_of(self, checkpoint: Checkpoint, settings: RunSettings) -> ResumedData:
+        """The command that has changed a run's data must also resume it."""
+        present, (periods, fingerprints) = self.betons, history.saved_in(checkpoint)
+        if (present.source_fingerprints, present.weights) == (fingerprints, tuple(history.weights_in(checkpoint))):
+            return self.resumed(checkpoint, adds_new_data=False)
+        if not periods:
+            raise UsageError(
+                f"{checkpoint.path} is from a release that did not note the size of the data. Resume the run on its "
+                f"own data for a step, and then pass {option('change_data', True)}."
+            )
+        _require_same_pixels(present, settings, checkpoint)
+        weights = f", with the weights {', '.join(f'{each:g}' for each in present.weights)}" if present.weights else ""
+        news = f"From step {checkpoint.step + 1:,} on, which begins a new epoch, the run trains on {present}{weights}."
+        return ResumedData(self._following(periods, checkpoint), news, is_changed=True)
+
+    def _following(self, periods: Sequence[DataPeriod], checkpoint: Checkpoint) -> Self:
+        """Gives all of this data, for the steps after the checkpoint."""
+        present = self.betons
+        periods = history.followed_by(periods, checkpoint, len(self), present.source_fingerprints, present.weights)
+        data = self._in_run(present, periods, checkpoint)
+        data._require_labels_of(checkpoint)
+        return data
+
+    def _in_run(self, betons: DataSet, periods: list[DataPeriod], checkpoint: Checkpoint) -> Self:
+        """Whatever classes the sources have gained or lost, the run's keep their numbers."""
+        if betons.classes or len(periods) > 1:
             betons = betons.numbered_after(checkpoint.metadata.get("classes", ()))
         data = type(self)(betons)
         data.periods = periods
-        return ResumedData(data, news, has_grown=bool(added))
+        return data
+
+    def _require_labels_of(self, checkpoint: Checkpoint) -> None:
+        """Raises if the run's head cannot learn this data's labels. Without a head, any will do."""
 
     def describe(self, recipe: Recipe, drawn: int | None) -> Iterator[tuple[str, str]]:
         sources = self.betons.sources
@@ -167,6 +192,21 @@ class _BetonLoader(Pipeline):
         return (
             f"{stats['decoder']} decoder, {stats['renderer']} renderer, starting with "
             f"{counted(stats['num_workers'], 'worker')} a rank"
+        )
+
+
+def _require_same_pixels(data: DataSet, settings: RunSettings, checkpoint: Checkpoint) -> None:
+    """The statistics of native images count too, since they normalise what the model sees."""
+    run, saved = checkpoint.path.parent.parent, pixels_in(checkpoint.metadata, checkpoint.path)
+    given = data.pixels_of(settings.data.image_field)
+    given.require_fit_for(saved, run, data)
+    if not (chosen := given.only(settings.chosen_bands)).is_like(saved):
+        raise UsageError(f"{run} takes {saved}, and {data} holds {chosen}. Convert it as the run's data was.")
+    if (chosen.ranges, chosen.mean, chosen.std) != (saved.ranges, saved.mean, saved.std):
+        raise UsageError(
+            f"The first data set's band statistics normalise all images, and those of {data.path} are not the run's. "
+            f"Name the run's first data set first, or a selection of it. Or start a new run with {option('out')}, from "
+            f"this one's weights: {option('init', run)}."
         )
 
 

@@ -13,12 +13,12 @@ from fastload.errors import UsageError
 from fastload.loader.augment.recipes import Recipe
 from fastload.loader.io.image_set import ImageSet
 from fastload.loader.order.shuffle import Order, PagedOrder, RandomOrder
+from fastload.models import heads
 from fastload.runs.checkpoints import Checkpoint
 from fastload.training.advanced_method import LabelCounts
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.betons import BetonData
-from fastload.training.data.training_data import ResumedData
-from fastload.wording import counted, option
+from fastload.wording import counted, examples, option
 
 _LABELS_AT_ONCE = 1 << 16
 _MOST_NAMED_CLASSES = 5
@@ -52,11 +52,13 @@ class LabelledData(BetonData):
         _require_classes(data.images)
         return data
 
-    def resumed(self, checkpoint: Checkpoint, adds_new_data: bool) -> ResumedData:
-        resumed = super().resumed(checkpoint, adds_new_data)
-        if adds_new_data:
-            require_no_new_classes(self.betons.classes, checkpoint, self)
-        return resumed
+    def _require_labels_of(self, checkpoint: Checkpoint) -> None:
+        require_no_new_classes(self.betons.classes, checkpoint, self)
+        entry = (checkpoint.metadata.get("backbone") or {}).get("head")
+        head = entry and heads.from_entry(entry, checkpoint.path)
+        if isinstance(head, heads.ClassHead) and head.is_multi_label != self.betons.is_multi_label:
+            kinds = ("several classes", "one class") if self.betons.is_multi_label else ("one class", "several classes")
+            raise other_head_error(f"{self} has {kinds[0]} an image, and the run's head is for {kinds[1]}", checkpoint)
 
     @property
     def classes(self) -> list[str]:
@@ -115,11 +117,17 @@ class _AmongSome(Order):
 
 
 def require_no_new_classes(classes: Sequence[str], checkpoint: Checkpoint, data: BetonData) -> None:
-    if (gained := len(classes) - len(checkpoint.metadata["classes"])) > 0:
-        raise UsageError(
-            f"{data} has gained {counted(gained, 'class')}, which the run's head does not have. Start a new run "
-            f"with {option('out')}, from this one's weights: {option('init', checkpoint.path.parent.parent)}."
-        )
+    """`classes` begin with the run's own."""
+    if gained := classes[len(checkpoint.metadata["classes"]) :]:
+        problem = f"{data} has gained {counted(len(gained), 'class')}, which the run's head does not have"
+        raise other_head_error(f"{problem}: {examples(gained)}", checkpoint)
+
+
+def other_head_error(problem: str, checkpoint: Checkpoint) -> UsageError:
+    return UsageError(
+        f"{problem}. Start a new run with {option('out')}, from this one's weights: "
+        f"{option('init', checkpoint.path.parent.parent)}."
+    )
 
 
 def _labels_in_blocks(images: ImageSet) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:

@@ -12,9 +12,9 @@ from fastload.runs.checkpoints import Checkpoint
 from fastload.training.advanced_method import LabelCounts
 from fastload.training.config.settings import RunSettings
 from fastload.training.data.betons import BetonData
-from fastload.training.data.labelled import require_no_new_classes
+from fastload.training.data.labelled import other_head_error, require_no_new_classes
 from fastload.training.data.training_data import ResumedData
-from fastload.wording import counted, option
+from fastload.wording import counted, examples, option
 
 
 class MaskedData(BetonData):
@@ -42,6 +42,13 @@ class MaskedData(BetonData):
         resumed = super().resumed(checkpoint, adds_new_data)
         require_no_new_classes(resumed.data.classes, checkpoint, self)
         return resumed
+
+    def _require_labels_of(self, checkpoint: Checkpoint) -> None:
+        """Masks are not renumbered, so each class must have the number that it has in the head."""
+        if self.classes[: len(saved := checkpoint.metadata["classes"])] != saved:
+            problem = f"{self} has {self.mask_format}, and the run's head has {examples(saved, 8)}"
+            raise other_head_error(problem, checkpoint)
+        require_no_new_classes(self.classes, checkpoint, self)
 
     @property
     def classes(self) -> list[str]:

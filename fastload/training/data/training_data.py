@@ -9,6 +9,7 @@ import torch
 
 from fastload.beton.pixels import RGB, PixelFormat
 from fastload.data.data_set import DataSet
+from fastload.errors import UsageError
 from fastload.loader.augment.recipes import Recipe
 from fastload.loader.io.image_set import ImageSet
 from fastload.loader.order.shuffle import Order
@@ -19,6 +20,7 @@ from fastload.training.config.settings import RunSettings
 from fastload.training.data.history import DataPeriod
 from fastload.training.method import Method
 from fastload.training.parallel.topology import Topology
+from fastload.wording import option
 
 Advise = Callable[[str], None]
 
@@ -44,6 +46,7 @@ class ResumedData(NamedTuple):
     data: "TrainingData"
     news: str = ""  # This tells the user of appended images, or of how little could be compared.
     has_grown: bool = False
+    is_changed: bool = False  # If true, this start replaces the run's data or its weights.
 
 
 class TrainingData(ABC):
@@ -102,6 +105,12 @@ class TrainingData(ABC):
     @abstractmethod
     def resumed(self, checkpoint: Checkpoint, adds_new_data: bool) -> ResumedData:
         """What the checkpoint's run goes on with. Raises if that run was on other data."""
+
+    def replacing_that_of(self, checkpoint: Checkpoint, settings: RunSettings) -> ResumedData:
+        """The checkpoint's run goes on with this data, whatever it had. Raises if its model cannot take that."""
+        raise UsageError(
+            f"{option('change_data')} is for converted data, and this method has a data set of its own. Leave it out."
+        )
 
     def describe(self, recipe: Recipe, drawn: int | None) -> Iterator[tuple[str, str]]:
         """Further lines for the overview, each with its heading. The run draws `drawn` samples, if that is known."""
