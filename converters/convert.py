@@ -22,6 +22,8 @@ from fastload.converters.samples import Samples
 from fastload.converters.scratch import Scratch
 from fastload.converters.sources.opening import open_source, open_with_masks
 from fastload.converters.sources.python_dataset import open_dataset
+from fastload.converters.volumes.finding import on_forgotten_slices, with_volumes
+from fastload.converters.volumes.slicing import sliced
 from fastload.converters.write import disk_space, saved_options
 from fastload.converters.write.appending import AppendedOutput, existing_manifest
 from fastload.converters.write.destination import Destination
@@ -89,7 +91,13 @@ def _read(dataset: Any, output: Output, schema: Schema, cleanup: ExitStack) -> S
                 samples = open_source(output.path, output.reading, cleanup)
     else:
         samples = open_dataset(dataset, options.fields, output.reading.layout, schema, task.partition, not task.quiet)
+    if options.slices:
+        samples = with_volumes(samples, task, must_have_some="slices" not in options.reused)
+    elif not options.band_pattern:
+        samples = samples.noting(*on_forgotten_slices(samples))
     samples = output.own_files(samples)
+    if options.slices:
+        samples = sliced(samples, options.slices, Scratch(output.destination.folder, cleanup), task)
     if not output.path:
         return with_classes_of_key(samples, options.masks, task, output.mask_format, output.is_appending)
     masks = FileMasks(samples, mask_set, options.masks, task, output.mask_format) if mask_set else None

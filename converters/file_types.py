@@ -31,11 +31,15 @@ def may_be_image(name: str, head: Callable[[], bytes]) -> bool:
     """
     if os.path.splitext(name)[1].lower() not in _COMPANIONS and name.upper() not in ("LICENSE", "README"):  # noqa: PTH122
         return True
-    return has_image_signature(head())
+    return is_nifti_name(name) or has_image_signature(head())
 
 
 def is_image_name(name: str) -> bool:
     return bool(_IMAGE_SUFFIX.search(name))
+
+
+def is_nifti_name(name: str) -> bool:
+    return name.lower().endswith((".nii", ".nii.gz"))
 
 
 def has_image_signature(start: bytes) -> bool:

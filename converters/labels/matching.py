@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fastload.converters.file_types import is_image_name
 from fastload.converters.labels import imagenet, parsing
 from fastload.converters.labels.names import declared_split, split_named, splits_mentioned
-from fastload.converters.labels.path_index import PathIndex
+from fastload.converters.labels.path_index import FolderIndex, PathIndex
 from fastload.converters.labels.tables import AmbiguousTableError, Row, Sheet, Table
 from fastload.converters.source import Item
 from fastload.wording import counted, examples
@@ -43,11 +43,13 @@ def split_of_table(table: Table) -> str | None:
 
 
 class Matcher:
-    def __init__(self, splits: dict[str, list[Item]]) -> None:
+    def __init__(self, splits: dict[str, list[Item]], names_folders: bool = False) -> None:
+        """With `names_folders`, a row may also name a folder, such as a patient's, and is then about all its files."""
         self._splits = splits
         self.items = [item for items in splits.values() for item in items]
         self.split_of = [split for split, items in splits.items() for _ in items]
         self._index = PathIndex(self.items)
+        self._folders = FolderIndex(self.items) if names_folders else None
 
     def match(self, table: Table, is_expected: bool) -> Matched | None:
         """Gives None for a table that is not about these images, unless it `is_expected` to be. Raises ValueError."""
@@ -71,8 +73,9 @@ class Matcher:
                     4 * len(sheet.rows) > min(map(len, self._splits.values())),
                 )
             if found:
-                rows.append(row)
-                places.append(found[0])
+                own = self._folders_called(row.cell(sheet.path_column)).get(found[0], found)
+                rows += [row] * len(own)
+                places += own
             else:
                 unmatched.append(row)
         if not rows and is_expected:
@@ -85,8 +88,13 @@ class Matcher:
         start = table.read()[: 1 << 16].decode("latin-1")
         return any(self._find(word, table) for word in re.findall(r'[^\s",;|]+', start) if is_image_name(word))
 
+    def _folders_called(self, path: str) -> dict[int, list[int]]:
+        return self._folders.find(path) if self._folders else {}
+
     def _find(self, path: str, table: Table) -> Sequence[int]:
-        """A path may be relative to the table's own folder."""
+        """A path may be relative to the table's own folder. A folder that it names is given as its first file."""
+        if folders := self._folders_called(path):  # The patient 17 is not meant to be some series' 17.dcm.
+            return list(folders)
         if table.folder and path:
             joined = posixpath.normpath(posixpath.join(table.folder, path.replace("\\", "/")))
             if not joined.startswith("..") and (found := self._index.find(joined)):

@@ -10,6 +10,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection
 
+from fastload.converters.file_types import is_nifti_name
 from fastload.errors import FastloadError
 from fastload.wording import as_utf8, option
 
@@ -111,7 +112,7 @@ def are_numbered_alike(names: Collection[str]) -> bool:
 
 
 def stem_of(path: str) -> str:
-    return posixpath.splitext(posixpath.basename(path))[0]
+    return posixpath.splitext(posixpath.basename(path.removesuffix(".gz") if is_nifti_name(path) else path))[0]
 
 
 def class_name(text: str) -> str:

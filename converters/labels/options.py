@@ -30,6 +30,7 @@ class LayoutOptions:
     minus_one_means: str | None = None
     blank_means: str | None = None
     group: str | None = None  # This is a column's name or a pattern.
+    has_volumes: bool = False  # If true, NIfTI files are samples, and a table's row may name a folder of files.
     ignores_tables: bool = False
     known_classes: Sequence[str] = ()  # These are the classes of the data set that the images are appended to.
     joins_multi_label: bool = False  # If true, an image of that data set may have several labels.
@@ -70,6 +71,7 @@ class LayoutOptions:
             minus_one_means=keywords["minus_one_means"],
             blank_means=keywords["blank_means"],
             group=keywords["group"] or None,
+            has_volumes=keywords["slices"] is not None,
         )
 
 

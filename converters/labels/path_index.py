@@ -2,13 +2,14 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
 from fastload.converters.source import Item
 
-_EXTENSION = re.compile(r"\.\w{1,4}$")
+_EXTENSION = re.compile(r"\.(nii\.gz|\w{1,4})$")
 
 
 def path_parts(path: str) -> list[str]:
@@ -26,6 +27,29 @@ def _without_extension(path: str) -> str:
 def _without_zeros(path: str) -> str:
     """A spreadsheet saves the id 00007 as 7."""
     return re.sub(r"(^|/)0+(?=\d+$)", r"\1", _without_extension(path))
+
+
+class FolderIndex:
+    """Finds the files of a folder by any end of its path. The letter case and a number's leading zeros do not count."""
+
+    def __init__(self, items: Sequence[Item]) -> None:
+        inside = defaultdict[tuple[str, ...], list[int]](list)
+        for place, item in enumerate(items):
+            folders = tuple(item.name.split("/")[:-1])
+            for depth in range(1, len(folders) + 1):
+                inside[folders[:depth]].append(place)
+        self._by_end = defaultdict[str, dict[int, list[int]]](dict)
+        for folder, places in inside.items():
+            for start in range(len(folder)):  # Of two nested folders of one name, the outer one comes first, and stays.
+                self._by_end[self._key("/".join(folder[start:]))].setdefault(places[0], places)
+
+    def find(self, path: str) -> dict[int, list[int]]:
+        """For each folder that fits, gives the places of all files below it, under the first of those places."""
+        return self._by_end.get(self._key(path), {})
+
+    @staticmethod
+    def _key(path: str) -> str:
+        return "/".join(re.sub(r"^0+(?=\d+$)", "", part).casefold() for part in path_parts(path))
 
 
 class PathIndex:

@@ -63,7 +63,7 @@ def make_samples(listing: Listing, options: LayoutOptions, given: GivenTables) -
     listing = replace(listing, others=[]) if options.ignores_tables else listing
     listing = listing if options.masks_are_samples else _without_masks(listing)
     arrangement, left_out = _arranged(listing, options)
-    images = Matcher(arrangement.splits)
+    images = Matcher(arrangement.splits, names_folders=options.has_volumes)
     tables = _read_tables(listing, images, options, given)
     _require_decoded_names(listing, options, arrangement, tables)
     splitting = settle_splits(images, tables)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from fastload.converters.encode.rasters import band_files
+from fastload.converters.file_types import is_nifti_name
 from fastload.converters.labels import annotation_files, imagenet, plan
 from fastload.converters.labels.listing import Ignored, Listing, summary_of_files
 from fastload.converters.labels.tables import Table
@@ -21,6 +22,8 @@ from fastload.converters.sources.file_source import Files, Reading
 from fastload.errors import FastloadError, UsageError
 from fastload.terminal import progress
 from fastload.wording import counted, examples, option
+
+_ON_NIFTI = f"Convert them to slices, with {option('slices', 16)} or {option('slices', 'all')}."
 
 
 def open_source(path: Path, reading: Reading, cleanup: ExitStack) -> Samples:
@@ -53,7 +56,7 @@ def _listed(path: Path, reading: Reading, cleanup: ExitStack) -> tuple[Listing, 
                 show(0, f"Listing {path}: {counted(count, 'file')} so far")
 
         # The files of one sample would fall to different partitions.
-        reading = reading._replace(partition=None) if reading.band_pattern else reading
+        reading = reading._replace(partition=None) if reading.band_pattern or reading.layout.has_volumes else reading
         listing = _list(Files(path, root, reading, cleanup, count_one))
         is_partial = listing.details.overlooked or listing.details.all_shards
         if is_partial and plan.needs_all_names(listing, reading.layout, _lists_above(root)):
@@ -62,7 +65,7 @@ def _listed(path: Path, reading: Reading, cleanup: ExitStack) -> tuple[Listing, 
     if path.is_dir() and root != path:
         listing = replace(listing, layout=f"Kaggle's ImageNet, with the images under {root.relative_to(path)}")
         listing = listing.noting("Of the files outside that folder, only a list of validation labels is read.")
-    listing = _without_sidecars(listing)
+    listing = _without_sidecars(listing if reading.layout.has_volumes else _without_nifti(listing))
     if not (listing.items or listing.details.all_shards):
         raise _no_image(path, listing.others, reading)
     return listing, root
@@ -94,9 +97,20 @@ def _list(files: Files) -> Listing:
 
 
 def _no_image(path: Path, others: Sequence[Item], reading: Reading) -> FastloadError:
+    if volumes := [item.name for item in others if is_nifti_name(item.name)]:
+        return FastloadError(f"Found no 2-D image in {path}, but volumes: {examples(volumes)}. {_ON_NIFTI}")
     found = f", only other files: {examples(summary_of_files(others), 5)}" if others else ": it has none"
     hint = f" that {option('ignore')} leaves" if reading.layout.ignore else ""
     return FastloadError(f"Found no image{hint} in {path}{found}. Name a folder or an archive of images.")
+
+
+def _without_nifti(listing: Listing) -> Listing:
+    if not (volumes := [item for item in listing.tree if is_nifti_name(item.name)]):
+        return listing
+    images = [item for item in listing.tree if not is_nifti_name(item.name)]
+    return replace(listing, items=images, others=[*listing.others, *volumes]).noting(
+        f"{counted(len(volumes), 'NIfTI file is', 'NIfTI files are')} left out. {_ON_NIFTI}"
+    )
 
 
 def _without_sidecars(listing: Listing) -> Listing:

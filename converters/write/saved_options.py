@@ -84,7 +84,7 @@ def explaining_folders(options: Options) -> Iterator[None]:
 def _refuse_conflicts(earlier: Provenance, given: Mapping[str, Any], place: Location) -> None:
     for name, value in given.items():
         if name in earlier.options:
-            if value == earlier.options[name]:
+            if value in (earlier.options[name], str(earlier.options[name])):  # A flag may give a number as text.
                 continue
             how = f"with {as_given({name: earlier.options[name]})}"
         # A data set may begin to hold out images at any time, and `--downsample 1` changes nothing.

@@ -107,7 +107,10 @@ def convert(
         float | None, Option("The least share of a tile that is not background. Default: 0.25.", "F")
     ] = None,
     every: Annotated[float | None, Option("Take a frame from each video this often.", "SECONDS")] = None,
-    slices: Annotated[int | None, Option("Take this many slices from each volume.", "N")] = None,
+    slices: Annotated[
+        int | str | None,
+        Option("Take this many evenly spaced slices of each DICOM series, NIfTI volume or TIFF stack.", "N|all"),
+    ] = None,
     workers: Annotated[int | None, Option("Threads. Default: all usable cores.", "N")] = None,
     on_error: Annotated[Literal["skip", "fail", "skip-unreadable"], Option("What an unusable image does.")] = "skip",
     overwrite: Annotated[bool, Option("Replace an earlier output, once the new one is whole.")] = False,

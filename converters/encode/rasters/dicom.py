@@ -1,6 +1,7 @@
 """DICOM through pydicom: the values in their modality's units, such as Hounsfield's."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,28 +19,41 @@ def is_dicom(content: bytes) -> bool:
 
 def read(content: bytes) -> Raster:
     """The frames of a file are further bands."""
+    header = parse(content)
+    all_frames = int(header.get("NumberOfFrames") or 1)
+    frames = all_frames if all_frames * (1 if _is_grey(header) else 3) <= MOST_BANDS else 1
+    return replace(read_frames(header, range(frames)), pages_left_out=all_frames - frames)
+
+
+def parse(content: bytes) -> Any:
     with needing_extra("DICOM", "dicom"):
         import pydicom
-        from pydicom import pixels
     header = pydicom.dcmread(io.BytesIO(content))
-    if not {"PixelData", "FloatPixelData", "DoubleFloatPixelData"} & set(header.dir()):
+    if not any(keyword in header for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise BadImageError("a DICOM file without an image, such as a report or a directory")
-    photometric, all_frames = header.PhotometricInterpretation, int(header.get("NumberOfFrames") or 1)
-    is_grey = photometric.startswith("MONOCHROME")
-    samples = 1 if is_grey else 3
-    frames = all_frames if all_frames * samples <= MOST_BANDS else 1
-    require_within_limits(header.Columns, header.Rows, frames * samples, 8 if is_grey else 2)
-    stored = [pixels.pixel_array(header, index=frame) for frame in range(frames)]
+    return header
+
+
+def read_frames(header: Any, frames: Sequence[int]) -> Raster:
+    """Gives those frames of a parsed file as bands."""
+    from pydicom import pixels
+
+    is_grey = _is_grey(header)
+    require_within_limits(header.Columns, header.Rows, len(frames) * (1 if is_grey else 3), 8 if is_grey else 2)
+    stored = [pixels.pixel_array(header, index=frame) for frame in frames]
     if is_grey:
-        return replace(_grey(header, stored), pages_left_out=all_frames - frames)
-    is_palette = photometric == "PALETTE COLOR"
+        return _grey(header, frames, stored)
+    is_palette = header.PhotometricInterpretation == "PALETTE COLOR"
     values = np.dstack([pixels.apply_color_lut(frame, header)[..., :3] if is_palette else frame for frame in stored])
-    names, bits = (*COLOURS, *numbered_bands(3 * frames)[3:]), 0 if is_palette else header.BitsStored
-    return Raster.of(values, names, bits, pages_left_out=all_frames - frames)
+    return Raster.of(values, (*COLOURS, *numbered_bands(3 * len(frames))[3:]), 0 if is_palette else header.BitsStored)
 
 
-def _grey(header: Any, stored: list[NDArray[Any]]) -> Raster:
-    values = np.dstack([_in_units(frame, header, number) for number, frame in enumerate(stored)])
+def _is_grey(header: Any) -> bool:
+    return header.PhotometricInterpretation.startswith("MONOCHROME")
+
+
+def _grey(header: Any, frames: Sequence[int], stored: list[NDArray[Any]]) -> Raster:
+    values = np.dstack([_in_units(own, header, frame) for frame, own in zip(frames, stored, strict=True)])
     # A slope makes every value a float64. The narrowest type that holds them all exactly is kept.
     for element in (stored[0].dtype, np.int16, np.int32, np.float32) if values.dtype == np.float64 else ():
         with np.errstate(invalid="ignore"):
@@ -90,7 +104,7 @@ def _rescales(scaling: Any) -> bool:
 
 def _scaling_of(header: Any, frame: int) -> Any:
     """An enhanced file keeps the slope and the intercept with each frame, or in a group that all frames share."""
-    per_frame = list(header.get("PerFrameFunctionalGroupsSequence", ()))[frame : frame + 1]
+    per_frame = header.get("PerFrameFunctionalGroupsSequence", ())[frame : frame + 1]
     for group in (*per_frame, *header.get("SharedFunctionalGroupsSequence", ())):
         if group.get("PixelValueTransformationSequence"):
             return group.PixelValueTransformationSequence[0]

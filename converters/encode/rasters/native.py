@@ -91,7 +91,7 @@ def require_all_pages(raster: Raster) -> None:
     if raster.pages_left_out:
         raise MisfitError(
             f"its pages or frames cannot be bands, as they differ in size or type, or make more than {MOST_BANDS}; "
-            f"save them as files of their own, or keep only the first with {option('pixels', 'rgb8')}"
+            f"make them samples with {option('slices', 'all')}, or keep only the first with {option('pixels', 'rgb8')}"
         )
 
 

@@ -27,22 +27,36 @@ _PILLOWS_COMPRESSIONS = {
     COMPRESSION[name] for name in ("NONE", "LZW", "ADOBE_DEFLATE", "DEFLATE", "PACKBITS", "JPEG", "OJPEG")
 }
 _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
-_ORIENTATION, _PROFILE = 274, 34675
+ORIENTATION, _PROFILE = 274, 34675
+
+
+def open_tiff(file: IO[bytes]) -> Any:
+    """Gives tifffile's reader, which has at least one series."""
+    try:
+        # The pages of an OME-TIFF may lie in other files, which are samples of their own.
+        tiff = tifffile.TiffFile(file, _multifile=False)
+        if _is_stack_of_single_writes(tiff):
+            file.seek(0)
+            tiff = tifffile.TiffFile(file, _multifile=False, is_shaped=False)
+    except (tifffile.TiffFileError, IndexError) as error:
+        raise BadImageError(f"a damaged TIFF ({error})") from None
+    if not tiff.series:
+        raise BadImageError("a damaged TIFF (it has no page)")
+    return tiff
+
+
+def _is_stack_of_single_writes(tiff: Any) -> bool:
+    """tifffile notes each page that it appends as an image of its own. Without those notes, they are one stack."""
+    are_alike = len({(series.shape, series.dtype, len(series)) for series in tiff.series}) == 1
+    return tiff.is_shaped and len(tiff.series) > 1 and are_alike and len(tiff.series[0].shape) == 2
 
 
 class Tiff:
     """The file's first image at its full resolution. The pages of a stack are further bands."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        try:
-            # The pages of an OME-TIFF may lie in other files, which are samples of their own.
-            self._tiff = tifffile.TiffFile(file, _multifile=False)
-            if self._is_stack_of_single_writes():
-                file.seek(0)
-                self._tiff = tifffile.TiffFile(file, _multifile=False, is_shaped=False)
-            self._series: Any = self._tiff.series[0]
-        except (tifffile.TiffFileError, IndexError) as error:
-            raise BadImageError(f"a damaged TIFF ({error})") from None
+        self._tiff = open_tiff(file)
+        self._series: Any = self._tiff.series[0]
         self._first: Any = self._series.keyframe
         self.width, self.height = self._first.imagewidth, self._first.imagelength
         self._samples = self._first.samplesperpixel
@@ -55,19 +69,13 @@ class Tiff:
         self._calibration = tiff_metadata.calibration_of(self._first, self._pages * self._samples)
         self._planes, self._mask = Planes(self._series, self._pages, self._no_data), self._find_mask()
         self._bands = self._band_names()
-        self.turn = UPRIGHT.get(self._first.tags.valueof(_ORIENTATION))
+        self.turn = UPRIGHT.get(self._first.tags.valueof(ORIENTATION))
 
     def _find_mask(self) -> Planes | None:
         """GDAL's mask is a further image of the same size, which is zero where there is no data."""
         masks = (series for series in self._tiff.series[1:] if series.keyframe.is_mask)
         whole = next((series for series in masks if series.keyframe.shaped[2:4] == (self.height, self.width)), None)
         return None if whole is None else Planes(whole, 1, math.nan)
-
-    def _is_stack_of_single_writes(self) -> bool:
-        """tifffile notes each page that it appends as an image of its own. Without those notes, they are one stack."""
-        all_series = self._tiff.series
-        are_alike = len({(series.shape, series.dtype, len(series)) for series in all_series}) == 1
-        return self._tiff.is_shaped and len(all_series) > 1 and are_alike and len(all_series[0].shape) == 2
 
     @property
     def needs_colour_conversion(self) -> bool:
@@ -138,7 +146,7 @@ class Tiff:
         page, no_data = self._first, self._no_data
         bits = page.bitspersample if isinstance(page.bitspersample, int) else 8  # tifffile widens 5-6-5 bits to 8.
         if page.photometric == PHOTOMETRIC.MINISWHITE and values.dtype.kind != "b":
-            white = {"u": 2**bits - 1, "i": -1, "f": 1}[values.dtype.kind]
+            white = tiff_metadata.white_of(values.dtype, bits)
             values = np.where(np.array(self._bands) == ALPHA, values, white - values)
             no_data = no_data if math.isnan(no_data) else float(white - values.dtype.type(no_data))
         return Raster.of(

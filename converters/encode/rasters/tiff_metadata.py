@@ -44,17 +44,31 @@ def page_order(series: Any, pages: int) -> NDArray[np.intp]:
 def band_names(series: Any, pages: int) -> list[str]:
     """They follow `page_order`, and may be too few. Where a channel recurs in a stack, its names are numbered."""
     page, channels = series.keyframe, _stack_of(series, pages).get("C", 1)
-    if page.parent.is_ome:
-        first_image = page.description.partition("</Image>")[0]
-        names = [html.unescape(name) for name in re.findall(r'<(?:\w+:)?Channel\b[^>]*?\sName="([^"]*)"', first_image)]
-    elif page.parent.is_imagej and channels > 1:
-        names = _imagej_channels(page.parent.imagej_metadata.get("Labels", []), channels)
-    else:
+    if not (page.parent.is_ome or (page.parent.is_imagej and channels > 1)):
         return [name for _, name in sorted(_gdal_items(page, "description").items())]
-    names = [name.strip() for name in names]
+    names = channel_names(series, channels)
     if len(names) == channels < pages and all(names):
         return [f"{name}.{number}" for number in range(1, pages // channels + 1) for name in names]
     return names
+
+
+def channel_names(series: Any, channels: int, image: int = 0) -> list[str]:
+    """They may be too few. `image` is the series' place in the file."""
+    if series.parent.is_ome:
+        names = re.findall(r'<(?:\w+:)?Channel\b[^>]*?\sName="([^"]*)"', ome_image(series, image))
+        return [html.unescape(name).strip() for name in names]
+    labels = (series.parent.imagej_metadata or {}).get("Labels", [])
+    return _imagej_channels(labels, channels) if channels > 1 else []
+
+
+def ome_image(series: Any, image: int) -> str:
+    """Gives the part of an OME-TIFF's XML that describes one of its images."""
+    return "".join(re.split(r"</(?:\w+:)?Image>", series.parent.ome_metadata)[image : image + 1])
+
+
+def white_of(element: np.dtype[Any], bits: int) -> int:
+    """Where white is stored as zero, a value's brightness is this minus the value."""
+    return {"u": 2**bits - 1, "i": -1, "f": 1}[element.kind]
 
 
 def _imagej_channels(labels: list[str], channels: int) -> list[str]:

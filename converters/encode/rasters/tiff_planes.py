@@ -28,8 +28,8 @@ class Planes:
     def rows(self, top: int, bottom: int) -> NDArray[Any]:
         """(rows, width, bands)."""
         pages = [self._series[number] for number in range(min(self._pages, len(self._series)))]
-        self._require_whole(pages)
-        self._require_codecs()
+        require_whole(pages, self._first)
+        require_codecs(self._first)
         is_lerc = self._first.compression == COMPRESSION.LERC
         if (bottom - top == self._height and not is_lerc) or len(pages) < self._pages:
             planes = self._all_planes()[:, top:bottom]
@@ -37,25 +37,6 @@ class Planes:
             earlier, self._decoded = self._decoded, {}
             planes = np.concatenate([self._planes_of(each, top, bottom, earlier) for each in pages])
         return planes.transpose(1, 2, 0)
-
-    def _require_whole(self, pages: list[Any]) -> None:
-        """tifffile fills what is missing with zeros."""
-        if None in pages:
-            raise BadImageError("some of its pages are missing, or lie in other files")
-        for page in pages:
-            ends = np.add(page.dataoffsets, page.databytecounts)
-            if len(ends) < math.prod(self._first.chunked) or ends.max() > self._file.filehandle.size:
-                raise BadImageError("a TIFF that is truncated")
-
-    def _require_codecs(self) -> None:
-        """tifffile's own error for a missing codec could not be told from one for a damaged file."""
-        page = self._first
-        if page.compression not in _BUILT_IN_COMPRESSIONS:
-            import_codecs(f"a TIFF with {getattr(page.compression, 'name', page.compression)} compression")
-        if page.predictor not in (PREDICTOR.NONE, PREDICTOR.HORIZONTAL):
-            import_codecs("a TIFF with a predictor for floats")
-        if page.bitspersample not in (1, 8, 16, 32, 64):
-            import_codecs(f"a TIFF of {page.bitspersample} bits")
 
     def _all_planes(self) -> NDArray[Any]:
         """(bands, height, width)."""
@@ -115,3 +96,23 @@ class Planes:
         else:
             values = np.where(is_valid, values, values.dtype.type(self._fill))
         return values.reshape(1, -1, width, samples)
+
+
+def require_whole(pages: list[Any], first: Any) -> None:
+    """tifffile fills what is missing with zeros. `first` is the page that describes them all."""
+    if None in pages:
+        raise BadImageError("some of its pages are missing, or lie in other files")
+    for page in pages:
+        ends = np.add(page.dataoffsets, page.databytecounts)
+        if len(ends) < math.prod(first.chunked) or ends.max() > first.parent.filehandle.size:
+            raise BadImageError("a TIFF that is truncated")
+
+
+def require_codecs(page: Any) -> None:
+    """tifffile's own error for a missing codec could not be told from one for a damaged file."""
+    if page.compression not in _BUILT_IN_COMPRESSIONS:
+        import_codecs(f"a TIFF with {getattr(page.compression, 'name', page.compression)} compression")
+    if page.predictor not in (PREDICTOR.NONE, PREDICTOR.HORIZONTAL):
+        import_codecs("a TIFF with a predictor for floats")
+    if page.bitspersample not in (1, 8, 16, 32, 64):
+        import_codecs(f"a TIFF of {page.bitspersample} bits")
