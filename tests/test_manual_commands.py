@@ -163,6 +163,10 @@ def train(words, folder):
         provide(folder / "betons/imagenet", "betons/imagenet")
     if "--extend" in words:
         run(small([*(word for word in words if word != "--extend"), "--epochs", "1"]), folder)
+    if "--change-data" in words:
+        fastload.train(folder / words[1], out=folder / "runs/photos", config="tiny", batch_size=8, stop_after=1)
+        run([*words, "--stop-after", "2"], folder)
+        return
     run([*small(words), "--stop-after", "4" if "--extend" in words else "1"], folder)
 
 

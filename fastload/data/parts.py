@@ -46,11 +46,15 @@ class Part:
         """Counts the samples that belong to the data set."""
         return self._length
 
+    def is_kept(self) -> NDArray[np.bool_]:
+        """Says for each sample of the beton whether it belongs to the data set."""
+        if self.kept is None:
+            return np.ones(self.facts.samples, bool)
+        return np.unpackbits(np.frombuffer(self.kept, np.uint8), count=self.facts.samples, bitorder="little").view(bool)
+
     def places(self) -> NDArray[np.int64]:
         """Lists the places of those samples in the beton, in rising order."""
-        if self.kept is None:
-            return np.arange(self.facts.samples)
-        return np.flatnonzero(np.unpackbits(np.frombuffer(self.kept, np.uint8), bitorder="little"))
+        return np.flatnonzero(self.is_kept())
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy opens its file anew, and so does its beton."""

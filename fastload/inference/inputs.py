@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -117,7 +118,10 @@ class StoredInputs:
     def sources(self) -> Iterator[str]:
         data = self._images.data
         for part, start in zip(data.parts, data.starts.tolist(), strict=False):
-            yield from part.whole().sources() if part.has_checksums else (f"#{start + n}" for n in range(len(part)))
+            if not part.has_checksums:
+                yield from (f"#{start + number}" for number in range(len(part)))
+            elif len(part):
+                yield from compress(part.whole().sources(), part.is_kept())
 
     def labels(self, indices: Indices) -> NDArray[np.generic]:
         return self._images.labels(indices)

@@ -15,8 +15,10 @@ from fastload.data.finding import open_data
 from fastload.data.selecting import in_classes, write_selection
 from fastload.storage.cache import Cache
 from fastload.storage.urls import location_of
+from fastload.weights.export import export
 from tests.converters.packing import files_in
 from tests.pictures import encoded, picture, write_beton, write_tree
+from tests.runs.backbones import random_weights
 from tests.web import Site
 
 RECIPE = MultiCrop(global_size=16, local_size=8, local_crops=1)
@@ -126,6 +128,13 @@ def test_it_stays_as_it_was_when_its_base_grows(tmp_path):
     some = select(base, range(11), tmp_path / "some", classes=["a", "d"])
     for split in ("train", "val"):
         assert held(some, split) == [pair for pair in held(base, split) if pair[1] in "ad"]
+
+
+def test_embed_names_and_labels_the_kept_images(chosen, just_those, tmp_path):
+    export(random_weights(), "huggingface", model := tmp_path / "model")
+    ours, theirs = (np.load(fastload.embed(model, data, out=f"{data}.npz")) for data in (chosen, just_those))
+    assert ours["sources"].tolist() == [f"folder/{number}.jpg" for number in KEPT]
+    assert all(np.array_equal(ours[name], theirs[name]) for name in ("embeddings", "labels"))
 
 
 def test_classes_keep_their_columns_of_several_labels(tmp_path):
