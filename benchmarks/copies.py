@@ -34,11 +34,18 @@ def _by_cosine(model: str, folder: Path, label: str) -> Listed:
     return {(names[0][row], names[1][column]): float(cosines[row, column]) for row, column in places}
 
 
-def _by_similar(model: str, folder: Path, label: str, options: dict[str, Any]) -> Listed:
+def _by_similar(model: str | Path, folder: Path, label: str, options: dict[str, Any]) -> Listed:
     if not (out := folder / f"{label}.csv").exists():
         fastload.similar(model, folder / "firsts", to=folder / "seconds", out=out, **options)
     with out.open() as file:
         return {(row["first"], row["second"]): float(row["similarity"]) for row in csv.DictReader(file)}
+
+
+def _embedded(model: str, folder: Path, label: str) -> Path:
+    """One file with the vectors of both sides, as `similar --to` needs it."""
+    for side in ("firsts", "seconds"):
+        out: Path = fastload.embed(model, folder / side, out=folder / f"{label}.npz", append=True)
+    return out
 
 
 def _rows(cases: list[tuple[str, bool, str, str]], listed: Listed) -> list[dict[str, Any]]:
@@ -65,23 +72,30 @@ def main(
     threshold: float | None = None,
     size: int | None = None,
     cosine: Annotated[bool, typer.Option(help="Pair by the cosine of the vectors of `embed` instead.")] = False,
+    saved: Annotated[bool, typer.Option(help="Give `similar` a file of `embed` in place of the model.")] = False,
+    count: Annotated[int | None, typer.Option(min=5, help="Use only this many photographs.")] = None,
     work: Annotated[Path | None, typer.Option(help="Keep the images and results of these IMAGES here.")] = None,
 ) -> None:
-    paths = datasets.jpegs_in(images)[half::2]
+    paths = datasets.jpegs_in(images)[half::2][:count]
     options = {name: value for name, value in {"threshold": threshold, "size": size}.items() if value is not None}
     label = hashlib.sha256(repr((model, options)).encode()).hexdigest()[:8]
     with tempfile.TemporaryDirectory() as scratch:
-        folder = (work or Path(scratch)) / f"half-{half}"
+        folder = (work or Path(scratch)) / f"half-{half}-of-{len(paths)}"
         if not (listing := folder / "cases.json").exists():
             listing.write_text(json.dumps(copy_cases.write(paths, folder)))
         cases = json.loads(listing.read_text())
-        listed = _by_cosine(model, folder, label) if cosine else _by_similar(model, folder, label, options)
+        if cosine:
+            listed = _by_cosine(model, folder, label)
+        elif saved:
+            listed = _by_similar(_embedded(model, folder, label), folder, f"{label}-saved", options)
+        else:
+            listed = _by_similar(model, folder, label, options)
     rows = _rows(cases, listed)
     print(f"Pairs listed, of {len(paths)} of each kind, and their highest score:")
     for row in rows:
         highest = f"{row['highest']:.3f}" if row["listed"] else ""
         print(f"{'copy' if row['is_copy'] else 'near miss':10} {row['kind']:50} {row['listed']:7,} {highest}")
-    reporting.save("copies", {"model": model, "half": half, "cosine": cosine, **options, "rows": rows})
+    reporting.save("copies", {"model": model, "half": half, "cosine": cosine, "saved": saved, **options, "rows": rows})
 
 
 if __name__ == "__main__":

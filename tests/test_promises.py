@@ -258,6 +258,14 @@ def test_embeddings_keep_their_arrays_and_columns(beton, tmp_path):
     assert written.metadata[b"classes"] == stored.metadata[b"classes"]
 
 
+@pytest.mark.parametrize("name", ["embeddings-2.npz", "embeddings-2.parquet"])
+def test_stored_embeddings_still_know_their_model_and_their_images(beton, tmp_path, capfd, name):
+    require("pyarrow")
+    out = shutil.copy(STORED / name, tmp_path)
+    fastload.embed(STORED / "run-2/vit.safetensors", beton, out=out, append=True)
+    assert "already has all" in capfd.readouterr().err
+
+
 @pytest.mark.slow
 def test_an_onnx_export_keeps_its_names_and_its_description(tmp_path):
     onnx = require("onnx")

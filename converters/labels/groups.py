@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from fastload.converters.labels.annotations import Annotation
 from fastload.converters.labels.label_sets import GAPS, as_label
@@ -55,6 +55,17 @@ def with_groups(
     )
 
 
+def groups_in_paths(wanted: str, paths: Iterable[str]) -> list[str | None]:
+    """Gives each path the group that a pattern finds in it, where there are no columns to name."""
+    if not _is_pattern(wanted):
+        raise UsageError(
+            f"{option('group', wanted)} is no pattern for the paths, such as {_PATTERN_EXAMPLE}. To group by a column "
+            "of a table, pass it to convert, and use the converted data."
+        )
+    pattern = _as_pattern(wanted, ())
+    return [_matched(pattern, path) for path in paths]
+
+
 def check_groups(splits: Mapping[str, Sequence[Item]], wanted: str | None) -> None:
     """The source's own splits are never changed, since results on them may have to be comparable with others'."""
     members = defaultdict[str, dict[str, str]](dict)
@@ -92,12 +103,16 @@ def _from_tables(items: Sequence[Item], tables: Sequence[Annotation]) -> list[st
     return groups
 
 
+def _is_pattern(wanted: str) -> bool:
+    return "{group}" in wanted or bool(re.search(r"[(\[\\]", wanted))
+
+
 def _as_pattern(wanted: str, tables: Sequence[Annotation]) -> re.Pattern[str]:
     if "{group}" in wanted:
         pieces = re.split(r"(\{group\}|\*\*|[*?])", wanted.lstrip("/"))
         start = "^" if wanted.startswith("/") else "(?:^|/)"
         return re.compile(start + "".join(_WILDCARDS.get(piece) or re.escape(piece) for piece in pieces) + "$")
-    if not re.search(r"[(\[\\]", wanted):
+    if not _is_pattern(wanted):
         titles = (repr(title) for table in tables for title in table.matched.sheet.heading if title)
         found = f" Its tables have {shown}." if (shown := examples(dict.fromkeys(titles), 12)) else ""
         raise UsageError(

@@ -15,6 +15,7 @@ from fastload.wording import option
 Model = Annotated[
     AnyPath, Option("A run, RUN@best, RUN@STEP, a weights file or folder, or a name on Hugging Face or in timm.")
 ]
+ModelOrVectors = Annotated[AnyPath, Option("A model as for eval, or a .npz or .parquet file that embed has written.")]
 Images = Annotated[AnyPath, Option("A folder of images, or a converted folder or beton, local or at a URL.")]
 Size = Annotated[
     int | str | tuple[int, int] | None,
@@ -95,11 +96,13 @@ def predict(
 
 @command
 def embed(
-    model: Model,
+    model: ModelOrVectors,
     data: Images,
     *,
     out: Annotated[AnyPath | None, Option("A .npz or .parquet file.", "FILE", is_required=True)] = None,
     append: Annotated[bool, Option("Add the images that the file lacks, and compute no others.")] = False,
+    pool: Annotated[bool, Option("Write one mean vector for each video, patient or other group.")] = False,
+    group: Annotated[str | None, Option("Pool by this pattern in the paths, such as {group}/*.", "PATTERN")] = None,
     patches: Annotated[bool, Option("Write the features of every patch too.")] = False,
     size: Size = None,
     whole: Whole = False,
@@ -112,24 +115,37 @@ def embed(
     """Write each image's vector, source and label. The same command resumes.
 
     It returns the path `out`. Without that, it writes nothing and cannot resume, and returns a dict of the arrays
-    "embeddings", "sources", "labels" and "classes", and "patches" if asked for.
+    "embeddings", "sources", "labels" and "classes", and "patches" if asked for. Pooled groups have "counts" too.
     """
-    from fastload.inference.embeddings import embedding, writing
+    from fastload.inference.embeddings import embedding, pooling, saved_job, writing
     from fastload.inference.job import Job, ModelOptions
 
     path, fetched = None if out is None else Path(out), Cache(cache, cache_gb)
+    options = ModelOptions(model, size, heads, precision, whole)
     writing.require_library(path)
+    if pool:
+        if patches or append:
+            unused = option("patches" if patches else "append", True)
+            raise UsageError(
+                f"{option('pool', True)} cannot be combined with {unused}. Embed the single images with that, and then "
+                "pool them, with their file in place of the model."
+            )
+        with saved_job.started(Job, options, path, *writing.SUFFIXES) as job:
+            return pooling.pool(job, job.open(data, split, fetched), group, path)
+    if group or saved_job.names_a_file(options):
+        given = option("group", group) if group else "A file of vectors in place of a model"
+        raise UsageError(f"{given} is for {option('pool', True)}. Add that, for one vector a group.")
     if append and path is None:
         raise UsageError(f"{option('append', True)} adds to a file. Name it with {option('out')}.")
-    with Job.started(
-        ModelOptions(model, size, heads, precision, whole), path, *writing.SUFFIXES, appends=append
-    ) as job:
+    if append and path and path.is_symlink():
+        path = path.resolve()  # Otherwise the longer file would take the link's place, on the link's disk.
+    with Job.started(options, path, *writing.SUFFIXES, appends=append) as job:
         return embedding.embed(job, job.open(data, split, fetched), patches, path)
 
 
 @command
 def similar(
-    model: Model,
+    model: ModelOrVectors,
     data: Images,
     *,
     out: Annotated[AnyPath | None, Option("The table of pairs.", "FILE.csv", is_required=True)] = None,
@@ -149,19 +165,20 @@ def similar(
     """
     from fastload.inference import similar as searching
     from fastload.inference.candidates import WholeImageJob
+    from fastload.inference.embeddings import saved_job
     from fastload.inference.job import ModelOptions
 
     if not 0 < threshold <= 1:
         raise UsageError(f"{option('threshold')} is a similarity above 0 and up to 1, such as 0.9, not {threshold!r}.")
     path, fetched = None if out is None else Path(out), Cache(cache, cache_gb)
-    with WholeImageJob.started(ModelOptions(model, size, heads, precision), path, ".csv") as job:
+    with saved_job.started(WholeImageJob, ModelOptions(model, size, heads, precision), path, ".csv") as job:
         own, other = job.open(data, split, fetched), None if to is None else job.open(to, None, fetched)
         return searching.similar(job, own, other, threshold, split, path)
 
 
 @command
 def show(
-    model: Model,
+    model: ModelOrVectors,
     data: Images,
     *,
     out: Annotated[AnyPath, Option("The page.", "FILE.html")],
@@ -181,9 +198,10 @@ def show(
     It returns `out`, an HTML file.
     """
     from fastload.inference import showing
+    from fastload.inference.embeddings import saved_job
     from fastload.inference.job import Job, ModelOptions
 
-    with Job.started(ModelOptions(model, size, heads, whole=whole), Path(out), ".html", ".htm") as job:
+    with saved_job.started(Job, ModelOptions(model, size, heads, whole=whole), Path(out), ".html", ".htm") as job:
         showing.show(job, job.open(data, split, Cache(cache, cache_gb)), count, sample, Path(out))
     return Path(out)
 

@@ -13,7 +13,7 @@ from fastload.loader.augment.recipes import CenterCrop
 from fastload.models import outputs
 
 # Even a thumbnail has this much detail, so it looks to the model as its original does.
-_USUAL_SIZE = 56
+USUAL_SIZE = 56
 _LAYOUT_SIDE = 8
 _LEAST_LAYOUT_NORM = 0.01  # Below this an image is blank, and its layout would be only rounding errors.
 
@@ -23,7 +23,7 @@ class WholeImageJob(Job):
 
     def __init__(self, options: ModelOptions, folder: Path, cleanup: ExitStack) -> None:
         super().__init__(options, folder, cleanup)
-        side = self.weights.image_size if options.size else min(self.weights.image_size, _USUAL_SIZE)
+        side = self.weights.image_size if options.size else min(self.weights.image_size, USUAL_SIZE)
         self.view = whole_view(side, self.view.mean, self.view.std, self.view.bands)
         # A model without patches may fail on so few pixels, so it keeps its size and gets an enlargement.
         if self.weights.architecture.size_multiple() > 1 and not self.weights.architecture.has_fixed_size():
@@ -51,10 +51,10 @@ class _WithLayout(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         resized = F.interpolate(images.float(), self._size, mode="bicubic").to(images.dtype)
         vectors = F.normalize(outputs.vectors(self.model, resized).float())
-        return torch.cat([vectors, _layout(images.float())], 1)
+        return torch.cat([vectors, layout_of(images.float())], 1)
 
 
-def _layout(images: Tensor) -> Tensor:
+def layout_of(images: Tensor) -> Tensor:
     """Says where an image is bright and where dark. Mirroring the image does not change it."""
     grey = F.adaptive_avg_pool2d(images.mean(1), _LAYOUT_SIDE)
     left, right = (grey - grey.mean((1, 2), keepdim=True)).chunk(2, dim=2)

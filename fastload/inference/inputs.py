@@ -16,6 +16,8 @@ from fastload.beton.pixels import PixelFormat
 from fastload.beton.reader import Beton
 from fastload.data import manifest
 from fastload.data.data_set import DataSet
+from fastload.data.groups import stored_groups
+from fastload.errors import FastloadError
 from fastload.evaluation.features import batches_for, choose
 from fastload.evaluation.whole_images import WholeImage
 from fastload.loader.augment.recipes import CenterCrop
@@ -24,6 +26,7 @@ from fastload.loader.pipeline.requests import Request
 
 Indices = NDArray[np.int64]
 Digests = NDArray[np.uint8]  # The shape is (images, DIGEST_BYTES).
+_IMAGES_AT_ONCE = 64
 _OPTIONS_THAT_CHANGE_PIXELS = ("max_side", "quality", "format")
 
 
@@ -46,6 +49,9 @@ class Inputs(Protocol):
 
     def digests(self, indices: Indices) -> Digests:
         """The hashes of the images' sources, as `convert` stores them. One that cannot be read has zeros."""
+
+    def groups(self) -> list[str | None]:
+        """Each image's video, patient or other group."""
 
     def source(self, index: int) -> str: ...
 
@@ -99,6 +105,12 @@ class StoredInputs:
                 digests[rows] = np.frombuffer(hashes, np.uint8).reshape(-1, DIGEST_BYTES)
         return digests
 
+    def groups(self) -> list[str | None]:
+        groups = np.empty(len(self), object)
+        for rows, beton, places in self._by_beton(np.arange(len(self))):
+            groups[rows] = np.array(stored_groups(beton), object)[places]
+        return list(groups)
+
     def _by_beton(self, indices: Indices) -> Iterator[tuple[Indices, Beton, Indices]]:
         """For each beton that has some of the images: which of `indices` those are, itself, and their places in it."""
         parts, places = self._images.data.locate(indices)
@@ -142,6 +154,23 @@ class StoredInputs:
     def without(self, skipped: Iterable[int]) -> Inputs:
         """Nothing is ever skipped, because a damaged beton is an error."""
         return self
+
+
+def crops_without_model(inputs: Inputs, view: CenterCrop, indices: Indices) -> Generator[Crops, None, None]:
+    """Reads the images in small batches, on the CPU."""
+    on_the_cpu = nn.LayerNorm(1)  # Crops come on the device, and in the type, of a module's parameters.
+    batches = (indices[start : start + _IMAGES_AT_ONCE] for start in range(0, len(indices), _IMAGES_AT_ONCE))
+    if len(indices):
+        yield from inputs.crops(on_the_cpu, view, _IMAGES_AT_ONCE, batches)
+
+
+def require_none_skipped(inputs: Inputs, crops: Crops) -> None:
+    """For images that are known to have been usable."""
+    for index, reason in crops.skipped.items():
+        raise FastloadError(
+            f"{inputs.source(index)} in {inputs.name} could be read before, but not now: {reason}. Run the command "
+            "again when the images no longer change."
+        )
 
 
 def is_converted(path: Path) -> bool:

@@ -15,6 +15,7 @@ from torch import nn
 from xxhash import xxh3_128
 
 from fastload.arguments import AnyPath
+from fastload.beton.pixels import PixelFormat
 from fastload.data.finding import open_data
 from fastload.errors import FastloadError, UsageError
 from fastload.evaluation.devices import allowing_tf32, inference_devices, spread
@@ -56,7 +57,7 @@ class Job:
     def started(cls, options: ModelOptions, out: Path | None, *suffixes: str, appends: bool = False) -> Iterator[Self]:
         """`out` is what is to come, and exists only if the job `appends`. It must have one of any `suffixes`."""
         require_suffix(out, suffixes)
-        with _working_folder(out, appends) as folder, ExitStack() as cleanup:
+        with working_folder(out, appends) as folder, ExitStack() as cleanup:
             yield cls(options, folder, cleanup)
 
     @cached_property
@@ -90,16 +91,7 @@ class Job:
         return json.dumps([self.weights_hash, repr(self.weights.architecture), view, self.options.precision])
 
     def open(self, name: AnyPath, split: str | None, cache: Cache) -> Inputs:
-        data = location_of(name)
-        inputs: Inputs
-        if isinstance(data, Path) and not is_converted(data):
-            inputs = PlainFiles.open(data, split, self.weights.pixels, self.folder, self._cleanup)
-        else:
-            inputs = StoredInputs(open_data(data, cache, split), str(data))
-        if not len(inputs):
-            raise FastloadError(f"{data} holds no images. Name a folder that has some.")
-        inputs.pixels.require_fit_for(self.weights.pixels, self.name, data)
-        return inputs
+        return open_inputs(name, split, cache, self.name, self.weights.pixels, self.folder, self._cleanup)
 
     def run(
         self, function: Callable[[nn.Module, Crops], Result], inputs: Inputs, indices: Sequence[int] | Indices
@@ -137,13 +129,29 @@ class Wanted(NamedTuple):
     threshold: float | None
 
 
+def open_inputs(
+    name: AnyPath, split: str | None, cache: Cache, model: str, pixels: PixelFormat, scratch: Path, cleanup: ExitStack
+) -> Inputs:
+    """Opens images for the model of that name, which takes those `pixels`."""
+    data = location_of(name)
+    inputs: Inputs
+    if isinstance(data, Path) and not is_converted(data):
+        inputs = PlainFiles.open(data, split, pixels, scratch, cleanup)
+    else:
+        inputs = StoredInputs(open_data(data, cache, split), str(data))
+    if not len(inputs):
+        raise FastloadError(f"{data} holds no images. Name a folder that has some.")
+    inputs.pixels.require_fit_for(pixels, model, data)
+    return inputs
+
+
 def require_suffix(out: Path | None, suffixes: Sequence[str]) -> None:
     if out and suffixes and out.suffix.lower() not in suffixes:
         raise UsageError(f"{option('out')} must name a {' or '.join(suffixes)} file, and not {out}.")
 
 
 @contextmanager
-def _working_folder(out: Path | None, appends: bool = False) -> Iterator[Path]:
+def working_folder(out: Path | None, appends: bool = False) -> Iterator[Path]:
     """Yields a hidden folder beside `out`.
 
     If it holds any work when an error comes, it stays, so that the work can resume.

@@ -7,17 +7,15 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
 
-from fastload.errors import FastloadError
 from fastload.evaluation.devices import spread
 from fastload.inference.candidates import whole_view
-from fastload.inference.inputs import Indices, Inputs
+from fastload.inference.inputs import Indices, Inputs, crops_without_model, require_none_skipped
 from fastload.inference.pixel_agreement import SIDE, agreement
 from fastload.loader.augment.recipes import IMAGENET, CenterCrop
 from fastload.terminal import progress
 
-_IMAGES_AT_ONCE, _PAIRS_AT_ONCE = 64, {"cpu": 64, "cuda": 1024}
+_PAIRS_AT_ONCE = {"cpu": 64, "cuda": 1024}
 
 
 class Miniatures:
@@ -29,16 +27,11 @@ class Miniatures:
         # RGB is normalised alike for every model, so that a pair's similarity does not depend on the model.
         mean, std = (model_view.mean, model_view.std) if model_view.bands else (IMAGENET["mean"], IMAGENET["std"])
         view = whole_view(SIDE, mean, std, model_view.bands)
-        spans = [slice(start, start + _IMAGES_AT_ONCE) for start in range(0, count, _IMAGES_AT_ONCE)]
-        on_the_cpu = nn.LayerNorm(1)  # Crops come on the device, and in the type, of a module's parameters.
-        loaded = inputs.crops(on_the_cpu, view, _IMAGES_AT_ONCE, (self._indices[span] for span in spans))
+        loaded, span = crops_without_model(inputs, view, self._indices), slice(0, 0)
         with path.open("wb") as file, closing(loaded), progress(count, passing=True) as show:
-            for span, crops in zip(spans, loaded, strict=True):
-                for index, reason in crops.skipped.items():
-                    raise FastloadError(
-                        f"{inputs.source(index)} in {inputs.name} could be read before, but not now: {reason}. Run "
-                        "the command again when the images no longer change."
-                    )
+            for crops in loaded:
+                require_none_skipped(inputs, crops)
+                span = slice(span.stop, span.stop + len(crops.images))
                 self._sizes[span] = inputs.sizes(self._indices[span])
                 show(span.start, f"reading the images that have a candidate: {span.start:,}/{count:,}")
                 file.write(crops.images.half().contiguous().numpy().data)

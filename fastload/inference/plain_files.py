@@ -82,6 +82,9 @@ class PlainFiles:
             self._digests[index] = list(hashed.digest) or 0
         return self._digests[indices]
 
+    def groups(self) -> list[str | None]:
+        return [item.group for item in self._items]
+
     def sizes(self, indices: Indices) -> NDArray[np.int64]:
         return np.array([size_of(self._samples, self._items[index]) for index in indices.tolist()], np.int64)
 

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from fastload.beton.layout import PRESENT
 from fastload.evaluation import feature_maps
 from fastload.files import write_atomically
+from fastload.inference.embeddings.saved_job import SavedJob
 from fastload.inference.inputs import Crops, Indices, Inputs
 from fastload.inference.job import Job
 from fastload.inference.vectors import report_skipped
+from fastload.loader.augment.views import sides_of
 from fastload.models import outputs
 from fastload.runs import pages
 from fastload.runs.pages import as_text
@@ -35,40 +37,65 @@ svg{width:100%;background:#f8f9fa}small{margin-right:12px;overflow-wrap:anywhere
 """
 
 
-class _Sample(NamedTuple):
-    """Its images are in a random order, so that the first few are a fair sample too."""
+_ON_THE_MODELS_PICTURES = (
+    "<b>Components</b>: similar colours mark patches with similar features. <b>Attention</b>, of a DINOv2 ViT: the "
+    "bright patches are those that its last block uses for the image's vector. "
+)
 
+
+class _Sample(NamedTuple):
     indices: Indices
     vectors: Tensor
     thumbnails: list[bytes]  # These are JPEGs.
 
+    def shuffled(self) -> "_Sample":
+        """In a random order, the first few images are a fair sample too."""
+        order = np.random.default_rng(0).permutation(len(self.indices))
+        return _Sample(self.indices[order], self.vectors[order], [self.thumbnails[place] for place in order])
 
-def show(job: Job, inputs: Inputs, count: int, sample_size: int, out: Path) -> None:
+
+def show(job: Job | SavedJob, inputs: Inputs, count: int, sample_size: int, out: Path) -> None:
     display = display_for(inputs.pixels, job.view, job.rgb_bands)
-    sample = _take_sample(job, inputs, display, max(sample_size, count))
-    rows = _rows(job, inputs, display, sample, count)
+    chosen = inputs.fair_sample(max(sample_size, count))
+    if isinstance(job, SavedJob):
+        sample = _saved_sample(job, inputs, display, chosen).shuffled()
+        jpegs = _photos(job, inputs, display, sample.indices[:count], _LARGE)
+        pictures, legend = [_figure(jpeg, "Image", "Image") for jpeg in jpegs], ""
+    else:
+        sample = _computed_sample(job, inputs, display, chosen).shuffled()
+        pictures, legend = _models_pictures(job, inputs, display, sample.indices[:count]), _ON_THE_MODELS_PICTURES
     among = f"{len(sample.indices):,} of the " if len(sample.indices) < len(inputs) else "the "
-    seen = "all" if job.options.whole else "the centre"
+    seen = "all" if job.view.squash and job.view.short_side == min(sides_of(job.view.size)) else "the centre"
     body = (
         f"<p>The model sees {seen} of each image at {sizes.as_given(job.view.size)} px. The map and the neighbours are "
         f"of {among}{counted(len(inputs), 'image')} in {as_text(inputs.name)}.</p><h2>Map</h2><p>The axes are the "
         "two directions in which the vectors vary most. Point at a dot or a picture to see its name.</p>"
-        f"{_map(inputs, sample)}<h2>Images</h2><p><b>Components</b>: similar colours mark patches with similar "
-        "features. <b>Attention</b>, of a DINOv2 ViT: the bright patches are those that its last block uses for "
-        f"the image's vector. The nearest other images follow, each with its cosine.</p>{rows}"
+        f"{_map(inputs, sample)}<h2>Images</h2><p>{legend}The nearest other images follow, each with its cosine.</p>"
+        f"{_rows(inputs, sample, pictures)}"
     )
     write_atomically(out, pages.page(f"What {job.name} sees", _STYLE, body))
     say(f"Wrote {out}. Open it in a browser.")
 
 
-def _take_sample(job: Job, inputs: Inputs, display: Display, most: int) -> _Sample:
+def _saved_sample(job: SavedJob, inputs: Inputs, display: Display, indices: Indices) -> _Sample:
+    kept, rows = job.file.usable(inputs, indices)
+    vectors = F.normalize(torch.from_numpy(job.file.array("embeddings").take(rows)), dim=1)
+    return _Sample(kept, vectors, _photos(job, inputs, display, kept, _SMALL))
+
+
+def _photos(job: SavedJob, inputs: Inputs, display: Display, indices: Indices, side: int) -> list[bytes]:
+    batches = job.images(inputs, indices, job.view)
+    return [pages.as_jpeg(photo) for images in batches for photo in feature_maps.photos(images, display, side)]
+
+
+def _computed_sample(job: Job, inputs: Inputs, display: Display, indices: Indices) -> _Sample:
     def look(model: nn.Module, crops: Crops) -> tuple[list[Tensor], list[bytes], dict[int, str]]:
         if not len(crops.images):
             return [], [], crops.skipped
         thumbnails = [pages.as_jpeg(photo) for photo in feature_maps.photos(crops.images, display, _SMALL)]
         return list(F.normalize(outputs.vectors(model, crops.images), dim=1).cpu()), thumbnails, crops.skipped
 
-    indices, vectors, thumbnails, skipped = inputs.fair_sample(most), [], [], dict[int, str]()
+    vectors, thumbnails, skipped = [], [], dict[int, str]()
     with progress(len(indices), passing=True) as update, closing(job.run(look, inputs, indices)) as results:
         for done, (more_vectors, more_thumbnails, more_skipped) in results:
             vectors += more_vectors
@@ -76,12 +103,10 @@ def _take_sample(job: Job, inputs: Inputs, display: Display, most: int) -> _Samp
             skipped |= more_skipped
             update(done, f"{done:,}/{len(indices):,} images")
     report_skipped(inputs, skipped, len(indices))
-    order = np.random.default_rng(0).permutation(len(vectors))
-    kept = indices[~np.isin(indices, list(skipped))]
-    return _Sample(kept[order], torch.stack(vectors)[order], [thumbnails[place] for place in order])
+    return _Sample(indices[~np.isin(indices, list(skipped))], torch.stack(vectors), thumbnails)
 
 
-def _rows(job: Job, inputs: Inputs, display: Display, sample: _Sample, count: int) -> str:
+def _models_pictures(job: Job, inputs: Inputs, display: Display, indices: Indices) -> list[str]:
     def look(model: nn.Module, crops: Crops) -> list[str]:
         rows = []
         for image, photo in zip(crops.images, feature_maps.photos(crops.images, display, _LARGE), strict=True):
@@ -89,8 +114,12 @@ def _rows(job: Job, inputs: Inputs, display: Display, sample: _Sample, count: in
             rows.append("".join(_figure(pages.as_jpeg(each), name, name) for name, each in pictures.items()))
         return rows
 
-    own = [row for _, rows in job.run(look, inputs, sample.indices[:count]) for row in rows]
-    cosines, places = feature_maps.nearest_others(sample.vectors, count, _NEIGHBOURS)
+    return [row for _, rows in job.run(look, inputs, indices) for row in rows]
+
+
+def _rows(inputs: Inputs, sample: _Sample, own: list[str]) -> str:
+    """`own` has the pictures of each of the sample's first images. Its neighbours follow them."""
+    cosines, places = feature_maps.nearest_others(sample.vectors, len(own), _NEIGHBOURS)
     parts = []
     for index, pictures, its_cosines, its_places in zip(sample.indices, own, cosines, places.tolist(), strict=False):
         neighbours = "".join(

@@ -13,6 +13,7 @@ from fastload.errors import FastloadError, UsageError
 from fastload.files import replacing
 from fastload.inference import neighbours, originals, vectors
 from fastload.inference.candidates import WholeImageJob
+from fastload.inference.embeddings.saved_job import SavedJob
 from fastload.inference.inputs import Indices, Inputs
 from fastload.inference.job import Job
 from fastload.inference.miniatures import Miniatures, similarities
@@ -27,7 +28,12 @@ _ROUNDING = 1e-5  # The similarity of two equal images is 1 only up to this.
 
 
 def similar(
-    job: WholeImageJob, own: Inputs, other: Inputs | None, threshold: float, split: str | None, out: Path | None
+    job: WholeImageJob | SavedJob,
+    own: Inputs,
+    other: Inputs | None,
+    threshold: float,
+    split: str | None,
+    out: Path | None,
 ) -> Path | list[pair_tables.Pair]:
     """Without `out`, it returns the table's rows. `split` is what `own` was opened with."""
     if isinstance(own, PlainFiles) and isinstance(other, PlainFiles):
@@ -38,8 +44,8 @@ def similar(
             f"{own.name} and {other.name} are the same images. To search within them, leave out {option('to')}."
         )
     is_exact = neighbours.is_exact(len(own), None if other is None else len(other), job.devices)
-    firsts = vectors.compute(job, own, "data", for_cosines=True)
-    seconds = firsts if other is None else vectors.compute(job, other, "other", for_cosines=True)
+    firsts = _candidate_vectors(job, own, "data")
+    seconds = firsts if other is None else _candidate_vectors(job, other, "other")
     searched = firsts.arrays["embeddings"], seconds.arrays["embeddings"], threshold - _CANDIDATE_MARGIN
     pairs = _collected(neighbours.exact(*searched, job.devices) if is_exact else neighbours.indexed(*searched))
     if len(pairs.first) and other is None:
@@ -59,6 +65,12 @@ def similar(
     return out
 
 
+def _candidate_vectors(job: WholeImageJob | SavedJob, inputs: Inputs, name: str) -> vectors.Embedded:
+    if isinstance(job, SavedJob):
+        return job.with_layouts(inputs, name)
+    return vectors.compute(job, inputs, name, for_cosines=True)
+
+
 def _collected(search: Iterator[Found]) -> Pairs:
     parts, count = [], 0
     with progress(100, passing=True) as show:
@@ -67,20 +79,20 @@ def _collected(search: Iterator[Found]) -> Pairs:
             if (count := count + len(pairs.first)) > _MOST_PAIRS:
                 raise FastloadError(
                     f"There are more than {_MOST_PAIRS:,} pairs to compare. Raise {option('threshold')}, or search a "
-                    "part of the images at a time. The vectors are kept."
+                    "part of the images at a time."
                 )
             show(round(100 * fraction), f"searching: {fraction:.0%}, {counted(count, 'candidate')} so far")
     return _joined(parts)
 
 
-def _copies_between(candidates: Pairs, job: Job, firsts: Inputs, seconds: Inputs, threshold: float) -> Pairs:
+def _copies_between(candidates: Pairs, job: Job | SavedJob, firsts: Inputs, seconds: Inputs, threshold: float) -> Pairs:
     first, second, _ = candidates
     ours = Miniatures(firsts, first, job.view, job.folder / "data.f16")
     theirs = Miniatures(seconds, second, job.view, job.folder / "other.f16")
     return _sorted(_reaching(threshold, Pairs(first, second, similarities(ours, first, theirs, second, job.devices))))
 
 
-def _copies_within(candidates: Pairs, job: Job, inputs: Inputs, threshold: float) -> Pairs:
+def _copies_within(candidates: Pairs, job: Job | SavedJob, inputs: Inputs, threshold: float) -> Pairs:
     indices = np.union1d(candidates.first, candidates.second)
     images = Miniatures(inputs, indices, job.view, job.folder / "data.f16")
     by_rank = indices[np.argsort(-images.sizes(indices).prod(1), kind="stable")]

@@ -1,5 +1,6 @@
 """Computing the vectors of all images into files. After an interruption, the work goes on where it stopped."""
 
+import io
 import json
 import math
 import os
@@ -79,7 +80,7 @@ class Rows(NamedTuple):
         (path, offset), row_bytes = self._place, self.row_bytes
         block = np.empty((len(indices), *self.row_shape), np.float32)
         run_starts = np.flatnonzero(np.diff(indices, prepend=-2) != 1).tolist()
-        with path.open("rb") as file:
+        with io.BufferedReader(io.FileIO(path), row_bytes) as file:
             for start, stop in pairwise([*run_starts, len(indices)]):
                 file.seek(offset + int(indices[start]) * row_bytes)
                 if file.readinto(block[start:stop].data) < (stop - start) * row_bytes:

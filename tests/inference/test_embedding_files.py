@@ -2,16 +2,19 @@
 
 import json
 import os
+import re
 import shutil
-from pathlib import Path
+from itertools import chain
 
 import numpy as np
 import pytest
+from PIL import Image, ImageOps
 from xxhash import xxh3_128_digest
 
 import fastload
 from fastload import FastloadError
 from fastload.data.finding import open_data
+from fastload.data.selecting import write_selection
 from fastload.inference import vectors
 from fastload.inference.embeddings import embedding, writing
 from fastload.inference.embeddings.reading import EmbeddingFile
@@ -19,11 +22,11 @@ from fastload.inference.inputs import StoredInputs
 from fastload.inference.job import ModelOptions
 from fastload.storage.cache import Cache
 from fastload.weights.export import export
-from tests.conftest import require
+from tests.conftest import DATA, require
 from tests.pictures import picture, write_tree
 from tests.runs.backbones import random_weights
 
-STORED = Path(__file__).parents[1] / "data/stored"
+STORED = DATA / "stored"
 FORMATS = pytest.mark.parametrize("name", ["a.npz", "a.parquet"])
 
 
@@ -180,6 +183,95 @@ def test_appended_data_is_named_until_it_is_embedded(model, folder, tmp_path, co
     out.unlink()
     np.testing.assert_allclose(rows.read(0, 99), expected, atol=1e-5)
     np.testing.assert_allclose(first.read(0, 99), expected[:20], atol=1e-5)
+
+
+def test_a_selection_finds_its_rows_in_the_file_of_its_base(model, folder, tmp_path):
+    fastload.convert(folder, out=tmp_path / "betons", quiet=True)
+    whole = np.load(out := fastload.embed(model, tmp_path / "betons", out=tmp_path / "a.npz"))
+    for name, kept in {"scattered": [1, 2, 7, 19], "adjacent": [4, 5, 6]}.items():
+        write_selection(open_data(tmp_path / "betons", Cache()), np.array(kept), tmp_path / name)
+        inputs, arrays = EmbeddingFile(out, tmp_path).vectors_of(stored(tmp_path / name))
+        assert list(inputs.sources()) == whole["sources"][kept].tolist()
+        np.testing.assert_array_equal(arrays["embeddings"].read(0, 99), whole["embeddings"][kept])
+
+
+@pytest.mark.slow
+def test_similar_takes_a_file_in_place_of_the_model(model, folder, tmp_path, computed):
+    other = tmp_path / "other"
+    other.mkdir()
+    ImageOps.mirror(Image.open(folder / "cat/3.jpg")).save(other / "mirrored.png")
+    shutil.copy(folder / "猫/1.jpg", folder / "猫/copy.jpg")
+    (folder / "cat/broken.jpg").write_bytes(b"\xff\xd8")
+    out = fastload.embed(model, folder, out=tmp_path / "a.npz")
+    with pytest.raises(FastloadError, match=r"no vector for 1 of 1 image in .*other, such as mirrored\.png"):
+        fastload.similar(out, folder, to=other)
+    with pytest.raises(FastloadError, match="size=56 is for a model"):
+        fastload.similar(out, folder, size=56)
+    fastload.embed(model, other, out=out, append=True)
+    computed.clear()
+    assert [pair[:2] for pair in fastload.similar(out, folder)] == [("猫/1.jpg", "猫/copy.jpg")]
+    assert [pair[:2] for pair in fastload.similar(out, folder, to=other)] == [("cat/3.jpg", "mirrored.png")]
+    assert not computed
+
+
+def test_show_finds_the_same_neighbours_in_a_file_as_with_the_model(model, folder, tmp_path):
+    (folder / "cat/broken.jpg").write_bytes(b"\xff\xd8")
+    saved = fastload.embed(model, folder, out=tmp_path / "vectors.npz")
+    pages = [fastload.show(each, folder, out=tmp_path / f"{each.stem}.html").read_text() for each in (model, saved)]
+    neighbours = [re.findall(r'title="([^"]+)"><figcaption>(-?[\d.]+)<', page) for page in pages]
+    assert len(neighbours[0]) == 20 * 5
+    assert neighbours[0] == neighbours[1]
+    assert (pages[1].count("<figure>"), pages[1].count("<circle")) == (20 * 6, 20)
+
+
+@FORMATS
+def test_pooling_gives_each_groups_mean_count_and_label(model, tmp_path, capfd, monkeypatch, name):
+    monkeypatch.setattr(writing, "_BLOCK_BYTES", 2500)
+    members = {
+        "alone.jpg": ["ill/alone.jpg"],
+        "ann": ["ill/ann_0.jpg", "ill/ann_1.jpg", "ill/ann_2.jpg"],
+        "bob": ["ill/bob_0.jpg", "well/bob_1.jpg"],
+        "cy": ["well/cy_0.jpg"],
+    }
+    folder, pattern = write_tree(tmp_path / "scans", [*chain(*members.values())]), "{group}_*.jpg"
+    (folder / "well/cy_broken.jpg").write_bytes(b"\xff\xd8")
+    single = arrays_in(saved := fastload.embed(model, folder, out=tmp_path / "single.npz"))
+    vector_of = dict(zip(single["sources"], single["embeddings"], strict=True))
+    means = [np.mean([vector_of[path] for path in members[key]], 0) for key in ("ann", "bob", "cy", "alone.jpg")]
+    fastload.convert(folder, out=tmp_path / "betons", group=pattern, quiet=True)
+    for pooled in (
+        arrays_in(fastload.embed(model, folder, out=tmp_path / name, pool=True, group=pattern)),
+        fastload.embed(saved, tmp_path / "betons", pool=True),
+    ):
+        assert pooled["sources"].tolist() == ["ann", "bob", "cy", "ill/alone.jpg"]
+        assert (pooled["counts"].tolist(), pooled["labels"].tolist()) == ([3, 2, 1, 1], [0, -1, 1, 0])
+        np.testing.assert_allclose(pooled["embeddings"], means, atol=1e-6)
+    log = capfd.readouterr().err
+    assert (log.count("so those get none: bob"), log.count("each gets a row: ill/alone.jpg")) == (2, 2)
+    with pytest.raises(FastloadError, match="a row for each group"):
+        fastload.similar(tmp_path / name, folder)
+
+
+def test_a_group_has_every_label_of_its_images(model, tmp_path):
+    folder = write_tree(tmp_path / "images", ["a_0.jpg", "a_1.jpg", "a_2.jpg", "b_0.jpg"])
+    (folder / "labels.csv").write_text("path,label\na_0.jpg,ant|owl\na_1.jpg,bee\nb_0.jpg,owl\n")
+    assert fastload.embed(model, folder, pool=True, group="{group}_*")["labels"].tolist() == [[1, 1, 1], [0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pool": True}, "No image has a group"),
+        ({"pool": True, "group": "{group}.png"}, "fits the end of no path"),
+        ({"pool": True, "group": "patient"}, "pass it to convert"),
+        ({"pool": True, "append": True}, "cannot be combined"),
+        ({"group": "{group}/*"}, "is for pool=True"),
+    ],
+)
+def test_mistakes_in_pooling_show_before_anything_is_computed(model, folder, tmp_path, computed, options, message):
+    with pytest.raises(FastloadError, match=message):
+        fastload.embed(model, folder, out=tmp_path / "a.npz", **options)
+    assert (computed, list(tmp_path.iterdir())) == ([], [folder])
 
 
 @FORMATS

@@ -37,7 +37,7 @@ def append(job: Job, inputs: Inputs, patches: bool, out: Path) -> None:
     classes, earlier_labels, own_labels = _joined_labels(old, old_labels, inputs)
     # Each image's vector is in one of the old rows, or else among the computed ones, which count on from those.
     origins = find(old.digests, digests)
-    old_arrays = {name: old.array(name) for name in ("embeddings", "patches") if name in old.columns}
+    old_arrays: dict[str, Rows] = {name: old.array(name) for name in old.columns if name in ("embeddings", "patches")}
     computed, skipped = vectors.compute_some(job, inputs, np.flatnonzero(origins < 0), "data", patches=patches)
     vectors.report_skipped(inputs, skipped, len(inputs))
     images = np.setdiff1d(everything, list(skipped), assume_unique=True)

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import nn
 
 from fastload.beton.catalog import DIGEST_BYTES
 from fastload.beton.pixels import PixelFormat
@@ -20,12 +19,12 @@ from fastload.inference.embeddings import writing
 from fastload.inference.embeddings.containers import Npz, Parquet
 from fastload.inference.embeddings.description import VERSION, Description
 from fastload.inference.embeddings.writing import Blocks
-from fastload.inference.inputs import Digests, Indices, Inputs
+from fastload.inference.inputs import Digests, Indices, Inputs, crops_without_model
 from fastload.inference.vectors import Embedded, HeldFile, Rows, Stretch, report_skipped, require_space
 from fastload.loader.augment.recipes import CenterCrop
 from fastload.wording import counted, examples, option
 
-_TRIED_AT_ONCE, _MOST_NAMED = 16, 3
+_MOST_NAMED = 3
 
 
 class EmbeddingFile:
@@ -84,14 +83,11 @@ class EmbeddingFile:
         rows = self.rows_of(inputs, indices)
         lacking, skipped = indices[rows < 0], dict[int, str]()
         # `embed` gives a broken file no row, and only decoding it tells that from a new image.
-        batches = writing.blocks_of(lacking, _TRIED_AT_ONCE)
-        on_the_cpu = nn.LayerNorm(1)  # Crops come on the device, and in the type, of a module's parameters.
-        if len(lacking):
-            with closing(inputs.crops(on_the_cpu, self.view, _TRIED_AT_ONCE, batches)) as tried:
-                for crops in tried:
-                    skipped |= crops.skipped
-                    if len(crops.images):
-                        raise self._lacking_error(inputs, np.setdiff1d(lacking, list(skipped)), len(indices))
+        with closing(crops_without_model(inputs, self.view, lacking)) as tried:
+            for crops in tried:
+                skipped |= crops.skipped
+                if len(crops.images):
+                    raise self._lacking_error(inputs, np.setdiff1d(lacking, list(skipped)), len(indices))
         report_skipped(inputs, skipped, len(indices))
         return indices[rows >= 0], rows[rows >= 0]
 
@@ -144,7 +140,7 @@ class EmbeddingFile:
         advice = f"Add them with `fastload embed`, the model {self.description.model}, "
         advice += f"{option('out', self.path)} and {option('append', True)}."
         if len(lacking) == sought:
-            advice = f"It was made from {examples(self.description.places)}. Name that data, or embed this."
+            advice = f"It was made from {examples(self.description.places)}. Name that data, or make a file for this."
         return FastloadError(
             f"{self.path} has no vector for {len(lacking):,} of {counted(sought, 'image')} in {inputs.name}, such as "
             f"{named}. {advice}"
