@@ -72,7 +72,9 @@ def write_selection(
 
 def require_room(out: Location, overwrite: bool) -> None:
     """A list in a folder of betons would hide them, so even `overwrite` replaces only a selection."""
-    names = folders.names_in(writable(out, option("out")))
+    if not writable(out, option("out")).is_dir() and (isinstance(out, Url) or out.exists()):
+        raise UsageError(f"A selection is a folder, and {out} is a file's name. Name a folder with {option('out')}.")
+    names = folders.names_in(out)
     has_list = manifest.FILE_NAME in names
     if any(".beton" in name for name in names) or (has_list and not manifest.is_selection(out)):
         raise FastloadError(f"{out} holds a converted data set. Name another folder with {option('out')}.")

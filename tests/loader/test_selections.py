@@ -208,6 +208,7 @@ def test_nothing_is_written_over(base, chosen, tmp_path):
             convert(photos, out=chosen, **options)
     for indices, out, overwrite, complaint in [
         ([0], base, True, "holds a converted data set"),
+        ([0], base / "val.beton", True, "is a folder"),
         ([0], chosen, False, "overwrite=True"),
         ([], chosen, True, "No image"),
         ([60], chosen, True, "has 60 images"),

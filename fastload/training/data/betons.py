@@ -99,7 +99,10 @@ class BetonData(TrainingData):
                 news += f". They are used from step {checkpoint.step + 1:,} on, which begins a new epoch."
                 return ResumedData(self._following(periods, checkpoint), news, has_grown=True)
             news += f". The run goes on without them; {option('add_new_data', True)} takes them in from the next step."
-        return ResumedData(self._in_run(betons, periods, checkpoint), news, has_grown=bool(added))
+        data = self._in_run(betons, periods, checkpoint)
+        if adds_new_data:  # Another split alone may have brought a class.
+            data._require_labels_of(checkpoint)
+        return ResumedData(data, news, has_grown=bool(added))
 
     def replacing_that_of(self, checkpoint: Checkpoint, settings: RunSettings) -> ResumedData:
         """The command that has changed a run's data must also resume it."""
