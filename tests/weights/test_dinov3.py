@@ -9,7 +9,7 @@ import fastload
 from fastload import FastloadError
 from fastload.weights.export import export
 from fastload.weights.reader import read_weights
-from tests.conftest import require
+from tests.conftest import DATA, require
 from tests.runs.backbones import random_weights, tokens
 from tests.weights.saving import dinov3_of_transformers, edit, randomised, saved_by_timm
 
@@ -158,6 +158,11 @@ def test_exports_give_our_tokens_in_both_libraries_and_are_read_back(tmp_path, s
         read = read_weights(path)
         assert_same_tokens(read, lambda batch: tokens(weights, batch))
         assert (read.size, read.architecture.qkv_bias) == (weights.size, weights.architecture.qkv_bias)
+
+
+def test_a_stored_file_of_version_4_gives_what_timm_computed_from_it():
+    found = fastload.load_model(DATA / "stored/export-4.safetensors")(torch.linspace(-1, 1, 96).view(1, 3, 4, 8))
+    np.testing.assert_allclose(found.detach(), EXPECTED, atol=1e-3)
 
 
 def test_formats_that_cannot_hold_the_model_are_refused(tmp_path):
