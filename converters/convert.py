@@ -16,6 +16,7 @@ from fastload.converters.encode.rasters.scenes import Scenes
 from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.encode.rasters.tiling import MOST_AT_ONCE, Tiler
 from fastload.converters.errors import UnreadableError
+from fastload.converters.file_types import is_video_name
 from fastload.converters.labels.exclusions import LeftOut
 from fastload.converters.options import Options, Task
 from fastload.converters.samples import Samples
@@ -30,7 +31,7 @@ from fastload.converters.write.destination import Destination
 from fastload.converters.write.masks import FileMasks, with_classes_of_key
 from fastload.converters.write.output import Output
 from fastload.converters.write.partition_output import PartitionOutput
-from fastload.errors import FastloadError
+from fastload.errors import FastloadError, missing_extra
 from fastload.files import exclusive_use, make_output_folder
 from fastload.storage.urls import Location, location_of
 from fastload.terminal import warn
@@ -100,6 +101,7 @@ def _read(dataset: Any, output: Output, schema: Schema, cleanup: ExitStack) -> S
         samples = sliced(samples, options.slices, Scratch(output.destination.folder, cleanup), task)
     if not output.path:
         return with_classes_of_key(samples, options.masks, task, output.mask_format, output.is_appending)
+    samples = _with_frames(samples, output, cleanup)
     masks = FileMasks(samples, mask_set, options.masks, task, output.mask_format) if mask_set else None
     scenes = Scenes(samples)
     if options.band_pattern:
@@ -110,6 +112,23 @@ def _read(dataset: Any, output: Output, schema: Schema, cleanup: ExitStack) -> S
     tiler = Tiler(options.tiling, scenes, scratch)
     samples = cut_files(samples, tiler, min(task.workers, MOST_AT_ONCE), task.skips_unreadable, not task.quiet)
     return masks.beside_tiles(samples, tiler, scratch) if masks else samples
+
+
+def _with_frames(samples: Samples, output: Output, cleanup: ExitStack) -> Samples:
+    task, options = output.task, output.options
+    if options.sampling is None:
+        return samples
+    if not any(is_video_name(item.name) for item in samples.items()):
+        if not (task.partition or "every" in options.reused):
+            warn(f"{option('every')} was not used, since the source has no video that is a file of its own.")
+        return samples
+    try:
+        from fastload.converters.encode.videos.cutter import VideoCutter
+    except ImportError:
+        raise missing_extra("Reading videos", "video") from None
+    scratch, is_lossless = Scratch(output.destination.folder, cleanup), options.pixel_options.pixels == "native"
+    cutter = VideoCutter(samples, options.sampling, options.encoding, is_lossless, scratch, task.workers)
+    return cut_files(samples, cutter, task.workers, task.skips_unreadable, not task.quiet)
 
 
 def _write(samples: Samples, output: Output, pixel_options: PixelOptions) -> dict[str, Location]:

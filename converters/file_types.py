@@ -5,11 +5,16 @@ import re
 from collections.abc import Callable
 
 _JUNK = {"thumbs.db", "desktop.ini", "__macosx", "lost+found", "@eadir"}
+VIDEO_SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts"),
+    *(".wmv", ".asf", ".flv", ".ogv", ".mxf"),
+)
 # Files with these suffixes commonly lie beside images. Any other file is tried as an image, whatever its name.
 _COMPANIONS = {
     *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".cls", ".html", ".pdf", ".xmp"),
     *(".py", ".sh", ".ipynb", ".log", ".mat", ".npy", ".beton", ".partial", ".journal", ".zip", ".tar", ".gz"),
-    *(".mp4", ".mov", ".avi", ".mkv", ".aae", ".tgz", ".parquet", ".pt", ".pth", ".pkl", ".npz", ".h5", ".db"),
+    *VIDEO_SUFFIXES,
+    *(".aae", ".tgz", ".parquet", ".pt", ".pth", ".pkl", ".npz", ".h5", ".db"),
     *(".xlsx", ".xls", ".ods", ".docx", ".lst", ".list"),
 }
 _IMAGE_SUFFIX = re.compile(
@@ -40,6 +45,15 @@ def is_image_name(name: str) -> bool:
 
 def is_nifti_name(name: str) -> bool:
     return name.lower().endswith((".nii", ".nii.gz"))
+
+
+def is_video_name(name: str) -> bool:
+    return name.lower().endswith(VIDEO_SUFFIXES)
+
+
+def is_sample_name(name: str) -> bool:
+    """Whether a table that has this text in a cell means a file by it."""
+    return is_image_name(name) or is_video_name(name) or is_nifti_name(name)
 
 
 def has_image_signature(start: bytes) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from fastload.beton.mask_format import describe_shares
 from fastload.beton.pixels import RGB, PixelFormat, Range
 from fastload.converters.encode.rasters import slides
+from fastload.converters.file_types import is_video_name
 from fastload.converters.samples import Samples
 from fastload.converters.write.split_writer import SplitWriter
 from fastload.data.classes import Label, LabelSet, names_in
@@ -130,5 +131,8 @@ def final_warnings(samples: Samples, writers: list[SplitWriter]) -> Iterator[str
     if unfit := [(name, why) for writer in writers for name, why in writer.skipped if why.startswith("its mask ")]:
         named = examples(f"{name} ({why})" for name, why in sorted(unfit))
         yield f"{counted(len(unfit), 'image was', 'images were')} skipped for a mask's fault: {named}"
+    if videos := [(name, why) for writer in writers for name, why in writer.skipped if is_video_name(name)]:
+        named = examples(f"{name} ({why})" for name, why in sorted(videos))
+        yield f"{counted(len(videos), 'video')} could not be read in full: {named}"
     reasons = Counter(reason for writer in writers for _, reason in writer.skipped if "pip install" in reason)
     yield from (f"{counted(count, 'file was', 'files were')} skipped. {reason}" for reason, count in reasons.items())

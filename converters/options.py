@@ -13,6 +13,7 @@ from fastload.converters.encode.images import Encoding
 from fastload.converters.encode.rasters.band_files import parse_pattern
 from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.encode.rasters.tiling import Tiling
+from fastload.converters.encode.videos.options import Sampling
 from fastload.converters.labels.exclusions import Exclusion
 from fastload.converters.labels.options import CELL_OPTIONS, LayoutOptions
 from fastload.converters.masks.options import MaskOptions
@@ -40,7 +41,7 @@ LAYOUT_KEYWORDS = (
     "masks",
 )
 TILING_KEYWORDS = ("tile", "mpp", "downsample", "min_foreground")
-CUTTING_KEYWORDS = ("every", "slices")
+CUTTING_KEYWORDS = ("every", "min_change", "slices")
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Options:
     band_pattern: re.Pattern[str] | None
     band_names: tuple[str, ...]
     tiling: Tiling | None
-    every: float | None
+    sampling: Sampling | None
     slices: int | str | None  # The text is "all".
     fields: FieldOptions
     masks: MaskOptions
@@ -124,6 +125,12 @@ class Options:
         if task.path is None and (name := next((n for n in CUTTING_KEYWORDS if keywords[n] is not None), None)):
             raise UsageError(f"{option(name)} goes with a path. A data set gives its own images.")
         masks = MaskOptions.of(keywords, task.path)
+        sampling = Sampling.of(keywords["every"], keywords["min_change"])
+        misfits = {"tile": tiling, "bands": bands, "masks": masks.place}
+        if sampling and (misfit := next(filter(misfits.get, misfits), None)):
+            raise UsageError(
+                f"{option('every')} does not go with {option(misfit)}. Convert the videos apart, without it."
+            )
         # Beside masks, folders are cities or patients more often than classes, so labels are stored only on request.
         wants_labels = not masks.place or any(
             keywords[name] for name in ("labels", "folders", "label_columns", *CELL_OPTIONS)
@@ -136,7 +143,7 @@ class Options:
             band_pattern=None if bands is None else parse_pattern(bands),
             band_names=pixel_options.band_names,
             tiling=tiling,
-            every=keywords["every"],
+            sampling=sampling,
             slices=_slices(keywords, has_masks=bool(masks.place)),
             fields=FieldOptions.of(fields),
             val_fraction=val_fraction and float(val_fraction),
@@ -147,7 +154,7 @@ class Options:
 
     @property
     def cuts_files(self) -> bool:
-        return bool(self.tiling or self.every or self.slices)
+        return bool(self.tiling or self.sampling or self.slices)
 
     @property
     def keeps_labels(self) -> bool:
@@ -163,7 +170,8 @@ class Options:
             "pixels": None if keywords["pixels"] == "auto" else keywords["pixels"],
             "bands": keywords["bands"],
             "band_names": list(self.band_names) or None,
-            "every": self.every,
+            "every": self.sampling and self.sampling.every_s,
+            "min_change": self.sampling and self.sampling.least_change,
             "slices": self.slices,
             "val_fraction": self.val_fraction,
             "labels": _table_name(layout.labels, task.path),

@@ -95,6 +95,19 @@ class Raster:
         return present & (np.abs(self.values) < packing.LARGEST_VALUE) if self.values.dtype.kind == "f" else present
 
 
+class FinishedJpeg(bytes):
+    """A JPEG that this conversion has made at the wanted size and quality. It is stored as it is, without a check."""
+
+    width: int
+    height: int
+    digest: bytes  # This is the hash of what it was made from.
+
+    def __new__(cls, content: bytes, width: int, height: int, digest: bytes) -> Self:
+        jpeg = super().__new__(cls, content)
+        jpeg.width, jpeg.height, jpeg.digest = width, height, digest
+        return jpeg
+
+
 Content = bytes | Image.Image | NDArray[Any] | Raster  # An array is (height, width) or (height, width, bands).
 
 

@@ -15,7 +15,7 @@ from fastload.beton.writer import Blob
 from fastload.converters.encode.images import reading_errors
 from fastload.converters.encode.pictures import loaded
 from fastload.converters.encode.rasters.band_files import BandFiles
-from fastload.converters.raster import Content, Raster, require_within_limits
+from fastload.converters.raster import Content, FinishedJpeg, Raster, require_within_limits
 from fastload.converters.source import Record, Source
 
 # These change what a Pillow image shows, though its values stay the same.
@@ -30,6 +30,8 @@ def digest_of_files(source: Source, joined: BandFiles) -> bytes:
 
 def digest_of(content: Content) -> bytes:
     """A file is hashed as it is. An array, a tile or a Pillow image is hashed by its shape, its type and its values."""
+    if isinstance(content, FinishedJpeg):
+        return content.digest
     if isinstance(content, bytes):
         return xxh3_128_digest(content)
     if isinstance(content, Image.Image):

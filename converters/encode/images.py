@@ -22,7 +22,7 @@ from fastload.converters.encode.pictures import open_image, turn_of
 from fastload.converters.encode.rasters import eight_bits, lossless, native, reading
 from fastload.converters.encode.rasters.resampling import Resampled
 from fastload.converters.errors import BadImageError
-from fastload.converters.raster import EIGHT_BITS, Content, Raster, require_within_limits
+from fastload.converters.raster import EIGHT_BITS, Content, FinishedJpeg, Raster, require_within_limits
 from fastload.errors import FastloadError
 from fastload.wording import option
 
@@ -52,6 +52,18 @@ class Encoding:
     def asks_for_pictures(self) -> bool:
         """`--format` and `--quality` say how to store pictures, so whoever gives one has chosen pictures."""
         return bool(self.format or self.quality)
+
+    @property
+    def jpeg_quality(self) -> int:
+        return self.quality or _DEFAULT_QUALITY
+
+    @property
+    def jpeg_chroma(self) -> str:
+        return "444" if self.jpeg_quality > 90 else "420"
+
+    def stores_raw(self, width: int, height: int) -> bool:
+        """Whether a picture of this size that has to be encoded is stored raw."""
+        return self.format == "raw" or (not self.asks_for_pictures and width * height <= _RAW_UP_TO_PIXELS)
 
     def fitted(self, width: int, height: int) -> tuple[int, int]:
         scale = min(self.max_side / max(width, height), 1) if self.max_side else 1
@@ -113,6 +125,8 @@ def prepare(content: Content, encoding: Encoding) -> Prepared:
 def _prepare(content: Content, encoding: Encoding) -> Prepared:
     if encoding.pixels.is_native:
         return _prepare_native(content, encoding)
+    if isinstance(content, FinishedJpeg):
+        return Prepared(content, ImageInfo.of(content, layout.JPEG, content.width, content.height), copied=False)
     if isinstance(content, bytes) and (prepared := _prepare_plain_jpeg(content, encoding)):
         return prepared
     raster = reading.read(content)
@@ -255,11 +269,9 @@ def _shrink(size: tuple[int, int], fitted: tuple[int, int]) -> int:
 
 def _encode(pixels: NDArray[np.uint8], encoding: Encoding) -> Prepared:
     height, width, _ = pixels.shape
-    tiny = encoding.format is None and encoding.quality is None and width * height <= _RAW_UP_TO_PIXELS
-    if encoding.format == "raw" or tiny:
+    if encoding.stores_raw(width, height):
         mode, stored = layout.RAW, pixels.tobytes()
     else:
-        quality = encoding.quality or _DEFAULT_QUALITY
-        chroma = "444" if quality > 90 else "420"
+        quality, chroma = encoding.jpeg_quality, encoding.jpeg_chroma
         mode, stored = layout.JPEG, simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, "RGB", chroma, False)
     return Prepared(stored, ImageInfo.of(stored, mode, width, height), copied=False)

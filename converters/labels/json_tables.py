@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from fastload.converters.file_types import is_image_name
+from fastload.converters.file_types import is_sample_name
 from fastload.converters.labels.columns import plain_heading
 from fastload.converters.labels.names import declared_split
 from fastload.converters.labels.tables import Row, as_cell
@@ -43,11 +43,11 @@ def _records_in(document: Any) -> list[Any]:
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
     if by_split := {key: members for key, members in lists.items() if declared_split(key)}:
         return [_as_record(member) | {"split": key} for key, members in by_split.items() for member in members]
-    if all(map(is_image_name, document)):
+    if all(map(is_sample_name, document)):
         return [{"path": path} | (own if isinstance(own, dict) else {"label": own}) for path, own in document.items()]
     inner = [members for key, members in lists.items() if key in ("images", "data", "samples", "labels")]
     # Otherwise the document is JSON Lines with one line.
-    is_one_record = any(isinstance(value, str) and is_image_name(value) for value in document.values())
+    is_one_record = any(isinstance(value, str) and is_sample_name(value) for value in document.values())
     return list(map(_as_record, inner[0])) if len(inner) == 1 and not is_one_record else [document]
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fastload.converters.file_types import is_image_name
+from fastload.converters.file_types import is_sample_name
 from fastload.converters.labels import imagenet, parsing
 from fastload.converters.labels.names import declared_split, split_named, splits_mentioned
 from fastload.converters.labels.path_index import FolderIndex, PathIndex
@@ -86,7 +86,7 @@ class Matcher:
     def is_mentioned_in(self, table: Table) -> bool:
         """Whether a table that cannot be parsed has the file name of an image near its start."""
         start = table.read()[: 1 << 16].decode("latin-1")
-        return any(self._find(word, table) for word in re.findall(r'[^\s",;|]+', start) if is_image_name(word))
+        return any(self._find(word, table) for word in re.findall(r'[^\s",;|]+', start) if is_sample_name(word))
 
     def _folders_called(self, path: str) -> dict[int, list[int]]:
         return self._folders.find(path) if self._folders else {}

@@ -6,7 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
-from fastload.converters.file_types import is_image_name
+from fastload.converters.file_types import is_sample_name
 from fastload.converters.labels import coco, json_tables
 from fastload.converters.labels.columns import LABEL_HEADINGS, is_index_heading, plain_heading
 from fastload.converters.labels.tables import AmbiguousTableError, Row, Sheet, Table
@@ -136,7 +136,7 @@ def _with_heading(rows: list[Row], path_column: int, names_an_image: NamesAnImag
     def is_data(row: Row) -> bool:
         path = row.cell(path_column)
         is_id = bool(re.search(r"\d", path)) and len(row.cells) == width > 1
-        return is_image_name(path) or (is_id and not has_known_heading(row))
+        return is_sample_name(path) or (is_id and not has_known_heading(row))
 
     def has_known_heading(row: Row) -> bool:
         return not LABEL_HEADINGS.isdisjoint(map(plain_heading, row.cells))

@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fastload.converters.file_types import is_video_name
 from fastload.converters.labels import annotation_files, folder_levels, groups, imagenet, masks
 from fastload.converters.labels.annotations import Annotation, Priority, read_annotation
 from fastload.converters.labels.classes import arrange_stored_labels
@@ -131,7 +132,7 @@ def _samples(items: list[Item], split_of: list[str], label_of: list[Written | No
 
 
 def _without_masks(listing: Listing) -> Listing:
-    found = masks.find_masks(listing.tree)
+    found = masks.find_masks([item for item in listing.tree if not is_video_name(item.name)])
     if not found.files:
         return listing
     names = {item.name for item in found.files}

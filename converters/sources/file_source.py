@@ -57,6 +57,7 @@ class Reading(NamedTuple):
     band_pattern: re.Pattern[str] | None = None
     band_names: tuple[str, ...] = ()
     takes_any_file: bool = False  # If true, a path that is one file is taken whatever its name, since it will be cut.
+    takes_videos: bool = False
 
     def tell(self, text: str) -> None:
         if not self.quiet:
@@ -75,7 +76,13 @@ class Files:
         self.folder = None  # If the path is one file, that is the only one of `others`.
         if path.is_dir():
             self.folder = FolderReader(
-                root, reading.output, count_one, reading.skips_unreadable, reading.partition, self.ignored
+                root,
+                reading.output,
+                count_one,
+                reading.skips_unreadable,
+                reading.partition,
+                self.ignored,
+                reading.takes_videos,
             )
         # A file counts as an image unless its name is known to be something else's.
         self.images = self.folder.files if self.folder else []

@@ -9,7 +9,14 @@ from functools import partial
 from pathlib import Path
 
 from fastload.converters.errors import UNREADABLE, BadImageError, Result, retrying
-from fastload.converters.file_types import HEAD_BYTES, MAX_FILE_BYTES, is_image_name, is_junk, may_be_image
+from fastload.converters.file_types import (
+    HEAD_BYTES,
+    MAX_FILE_BYTES,
+    is_image_name,
+    is_junk,
+    is_video_name,
+    may_be_image,
+)
 from fastload.converters.partition import Partition
 from fastload.converters.source import Item
 from fastload.wording import examples, option
@@ -28,6 +35,7 @@ class FolderReader:
         skips_unreadable: bool,
         partition: Partition | None,
         ignored: Callable[[str], bool],
+        takes_videos: bool,
     ) -> None:
         """With a `partition`, it keeps only as many of other partitions' images as show the splits and classes."""
         self.root, self._count_one, self._skips_unreadable = root, count_one, skips_unreadable
@@ -37,7 +45,7 @@ class FolderReader:
         self.folders: list[str] = []
         self.notes: list[str] = []
         self._changes, self._partition, self.overlooked = 0, partition, 0
-        self._ignored = ignored
+        self._ignored, self._takes_videos = ignored, takes_videos
         self._walk()
         self.stamp = str(self._changes)
         if lost := [item.name for item in self.files if item.key and item.name in self.folders]:
@@ -123,7 +131,7 @@ class FolderReader:
             (links if entry.is_symlink() else pending).append(name)
         elif not entry.is_file():  # Opening a pipe or a device could block for ever.
             self.others.append(Item(name, None, 0, "it is not a plain file"))
-        elif may_be_image(entry.name, partial(_head, entry.path)):
+        elif (self._takes_videos and is_video_name(name)) or may_be_image(entry.name, partial(_head, entry.path)):
             self.files.append(Item(name, None, status.st_size))
             self._changes = zlib.crc32(status.st_mtime_ns.to_bytes(16, signed=True), self._changes)
         else:

@@ -1,6 +1,6 @@
 """Images that are files of their own: a folder of them, or just one."""
 
-from fastload.converters.file_types import is_image_name
+from fastload.converters.file_types import is_image_name, is_video_name
 from fastload.converters.source import Details, Item
 from fastload.converters.sources.archive_reader import is_archive_name
 from fastload.converters.sources.file_source import Files, FileSource
@@ -40,6 +40,7 @@ class SingleImageSource(FileSource):
         return [files.path.name] if files.reading.takes_any_file or is_image_name(files.path.name) else []
 
     def samples(self) -> list[Item]:
+        self.name = "one video" if is_video_name(self.files.path.name) else self.name
         self.details = Details(folder=self.root)
         return self.files.others
 

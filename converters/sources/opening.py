@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from fastload.converters.encode.rasters import band_files
-from fastload.converters.file_types import is_nifti_name
+from fastload.converters.file_types import is_nifti_name, is_video_name
 from fastload.converters.labels import annotation_files, imagenet, plan
 from fastload.converters.labels.listing import Ignored, Listing, summary_of_files
 from fastload.converters.labels.tables import Table
@@ -68,7 +68,7 @@ def _listed(path: Path, reading: Reading, cleanup: ExitStack) -> tuple[Listing, 
     listing = _without_sidecars(listing if reading.layout.has_volumes else _without_nifti(listing))
     if not (listing.items or listing.details.all_shards):
         raise _no_image(path, listing.others, reading)
-    return listing, root
+    return listing.noting(*_on_unused_videos(listing.others, reading)), root
 
 
 def _lists_above(root: Path) -> list[Table]:
@@ -101,7 +101,17 @@ def _no_image(path: Path, others: Sequence[Item], reading: Reading) -> FastloadE
         return FastloadError(f"Found no 2-D image in {path}, but volumes: {examples(volumes)}. {_ON_NIFTI}")
     found = f", only other files: {examples(summary_of_files(others), 5)}" if others else ": it has none"
     hint = f" that {option('ignore')} leaves" if reading.layout.ignore else ""
-    return FastloadError(f"Found no image{hint} in {path}{found}. Name a folder or an archive of images.")
+    [advice] = _on_unused_videos(others, reading) or ["Name a folder or an archive of images."]
+    return FastloadError(f"Found no image{hint} in {path}{found}. {advice}")
+
+
+def _on_unused_videos(others: Sequence[Item], reading: Reading) -> list[str]:
+    if not (names := [item.name for item in others if is_video_name(item.name)]):
+        return []
+    advice = f"`fastload convert` with {option('every', 1)} takes a frame a second."
+    if reading.takes_videos:
+        advice = "Videos are read only as files of their own, apart from archives and shards. Unpack or move them."
+    return [f"Left out {counted(len(names), 'video')}: {examples(names)}. {advice}"]
 
 
 def _without_nifti(listing: Listing) -> Listing:

@@ -1,5 +1,6 @@
 """The sources that a path may be. The first that finds its files there is used."""
 
+from fastload.converters.file_types import is_video_name
 from fastload.converters.sources import archive_reader
 from fastload.converters.sources.archives import ArchiveSource
 from fastload.converters.sources.arrays import ArrayFolderSource, ArrayStackSource
@@ -22,5 +23,5 @@ SOURCES: list[type[FileSource]] = [
 
 def without_suffix(name: str) -> str:
     """The output's folder is named after the source."""
-    name = archive_reader.stem(name)
+    name = name.rpartition(".")[0] if is_video_name(name) else archive_reader.stem(name)
     return name.removesuffix(next((each for kind in SOURCES for each in kind.suffixes if name.endswith(each)), ""))

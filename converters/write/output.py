@@ -40,8 +40,17 @@ class Output:
     def __init__(self, task: Task, destination: Destination, options: Options) -> None:
         self.task, self.destination, self.options = task, destination, options
         self.path = task.path  # This is what is opened. It is None for a Python data set.
-        folder, rasters = destination.folder, (options.band_pattern, options.band_names, options.cuts_files)
-        self.reading = Reading(options.layout, folder, task.skips_unreadable, task.quiet, task.partition, *rasters)
+        self.reading = Reading(
+            options.layout,
+            destination.folder,
+            task.skips_unreadable,
+            task.quiet,
+            task.partition,
+            options.band_pattern,
+            options.band_names,
+            takes_any_file=options.cuts_files,
+            takes_videos=options.sampling is not None,
+        )
         self._provenance = Provenance(options=options.to_remember)
 
     def begin(self) -> bool:

@@ -17,6 +17,7 @@ from fastload.wording import option
 
 # All of a data set's images share these. The other options say how a source is laid out, so they may change.
 _FIXED = ("max_side", "quality", "format", "tile", "mpp", "downsample", *CUTTING_KEYWORDS, "val_fraction")
+_MAY_BE_ADDED = ("val_fraction", "every", "min_change")
 _ONLY_FOR_PATHS = {*LAYOUT_KEYWORDS, *TILING_KEYWORDS, *CUTTING_KEYWORDS, *FILE_KEYWORDS, "bands"} - {
     "labels",
     "multi_label",
@@ -87,8 +88,8 @@ def _refuse_conflicts(earlier: Provenance, given: Mapping[str, Any], place: Loca
             if value in (earlier.options[name], str(earlier.options[name])):  # A flag may give a number as text.
                 continue
             how = f"with {as_given({name: earlier.options[name]})}"
-        # A data set may begin to hold out images at any time, and `--downsample 1` changes nothing.
-        elif name == "val_fraction" or (name, value) == ("downsample", 1) or not earlier.is_complete:
+        # A data set may begin to hold out images or to take videos at any time, and `--downsample 1` changes nothing.
+        elif name in _MAY_BE_ADDED or (name, value) == ("downsample", 1) or not earlier.is_complete:
             continue
         else:
             how = f"without {option(name)}"

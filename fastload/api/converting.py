@@ -13,7 +13,7 @@ def convert(
     source: Annotated[
         AnyPath | Any,
         Option(
-            "A folder, a tar or zip archive, or WebDataset, Parquet, NumPy or IDX files.",
+            "A folder, a video, a tar or zip archive, or WebDataset, Parquet, NumPy or IDX files.",
             python_help="The path of a folder, archive or shards, or an indexed data set of images, tuples or dicts.",
         ),
     ],
@@ -107,6 +107,10 @@ def convert(
         float | None, Option("The least share of a tile that is not background. Default: 0.25.", "F")
     ] = None,
     every: Annotated[float | None, Option("Take a frame from each video this often.", "SECONDS")] = None,
+    min_change: Annotated[
+        float | None,
+        Option("Leave out frames that differ from the last by fewer levels. 0 keeps all. Default: 10.", "LEVELS"),
+    ] = None,
     slices: Annotated[
         int | str | None,
         Option("Take this many evenly spaced slices of each DICOM series, NIfTI volume or TIFF stack.", "N|all"),
