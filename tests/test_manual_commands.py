@@ -14,6 +14,7 @@ from fastload.weights.export import export
 from tests import rasters
 from tests.commands import FASTLOAD, finished, free_address, settings, started
 from tests.conftest import require
+from tests.converters.videos import write_video
 from tests.inference.classifiers import with_random_head
 from tests.pictures import picture, write_tree
 from tests.runs.backbones import random_weights
@@ -96,6 +97,14 @@ def write_slides(folder):
     write_files(folder, {f"{n}.svs": rasters.slide(n) for n in range(10)})
 
 
+def write_clips(folder):
+    if not shutil.which("ffmpeg"):
+        pytest.skip("needs the ffmpeg program")
+    first = write_video(folder / "0.mp4")
+    for number in range(1, 24):
+        shutil.copy(first, folder / f"{number}.mp4")
+
+
 def write_streets(folder):
     write_tree(folder, [f"images/{number}.jpg" for number in range(12)])
     (folder / "masks").mkdir()
@@ -124,6 +133,7 @@ STAND_INS = {
     ),
     "scans/": write_dicoms,
     "slides/": write_slides,
+    "clips/": write_clips,
     "vitl16_short.yaml": lambda path: path.write_text("train:\n  batch_size_per_gpu: 8\nstudent:\n  block_chunks: 4\n"),
     "runs/imagenet": write_run,
     "runs/photos-classify": write_classifier,

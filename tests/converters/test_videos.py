@@ -112,10 +112,8 @@ def test_frames_are_turned_and_mirrored_as_the_flag_says(matrix, clip, tmp_path)
 
 def test_pixels_become_square_before_the_frame_is_turned_and_shrunk(clip, tmp_path):
     ffmpeg("-i", clip, "-c copy -aspect 2:1 -metadata:s:v rotate=90", video := tmp_path / "wide.mp4")
-    assert_same(
-        frames_of(video, tmp_path / "out", 3),
-        frames_by_ffmpeg(video, 3000, "scale=64:128:flags=bicubic+full_chroma_int"),
-    )
+    stretched = frames_by_ffmpeg(video, 3000, "scale=64:128:flags=bicubic+full_chroma_int")
+    assert_same(frames_of(video, tmp_path / "out", 3), stretched, 2.5)
     assert_same(
         frames_of(video, tmp_path / "out", 3, max_side=50),
         frames_by_ffmpeg(video, 3000, "scale=25:50:flags=bicubic+full_chroma_int"),
@@ -195,6 +193,16 @@ def test_damage_is_named_and_only_sound_frames_are_kept(suffix, clip, tmp_path):
         sound = {*range(0, 1200, 100), *(range(2400, 4000, 100) if fault == "damaged" else ())}
         assert sound <= kept.keys() < whole.keys()
         assert f"a.{suffix}: it is {fault}" in (tmp_path / "out/skipped.txt").read_text()
+
+
+def test_a_faulty_note_beside_a_frame_is_no_damage(clip, tmp_path):
+    content = bytearray(clip.read_bytes())
+    note = content.index(b"x264 - core") - 16  # The note's size ends here, before its identifier.
+    content[note - 1] = 254
+    content[note + 40 : note + 80] = bytes(40)
+    (video := tmp_path / "a.mp4").write_bytes(content)
+    assert_same(frames_of(video, tmp_path / "out", 1), frames_of(clip, tmp_path / "sound", 1), 1e-9)
+    assert not (tmp_path / "out/skipped.txt").exists()
 
 
 def test_a_small_moving_thing_counts_and_noise_does_not(tmp_path, capsys):

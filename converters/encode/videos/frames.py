@@ -52,7 +52,7 @@ class Scalers(threading.local):
         # A frame that is resized gets colours for each of its pixels. At its own size, swscale has a much faster way.
         flags = Interpolation.BICUBIC | (Interpolation.FULL_CHR_H_INT if width != frame.width else 0)
         rgb = self._to_rgb.reformat(frame, width, height, "rgba", interpolation=flags, threads=1)
-        pixels = np.frombuffer(rgb.planes[0], np.uint32).reshape(height, -1)[:, :width]
+        pixels = np.frombuffer(memoryview(rgb.planes[0]), np.uint32).reshape(height, -1)[:, :width]
         if turn is not None:
             pixels = np.ascontiguousarray(turned(pixels, turn))
         return pixels.view(np.uint8).reshape(*((width, height) if turn in SWAPS_SIDES else (height, width)), 4)
@@ -67,7 +67,7 @@ def digest_of_frame(frame: av.VideoFrame, pixel_aspect: float) -> bytes:
         pixel_bits = sum(-(-each.bits // 8) * 8 for each in form.components if each.plane == number)
         # Each row is padded, with bytes that may hold anything.
         row_bytes = plane.width * (pixel_bits if form.is_planar else form.padded_bits_per_pixel) // 8
-        rows = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)
+        rows = np.frombuffer(memoryview(plane), np.uint8).reshape(plane.height, -1)
         digest.update(np.ascontiguousarray(rows[:, :row_bytes]).data)
     return digest.digest()
 
