@@ -98,7 +98,7 @@ def _read(dataset: Any, output: Output, schema: Schema, cleanup: ExitStack) -> S
         samples = samples.noting(*on_forgotten_slices(samples))
     samples = output.own_files(samples)
     if options.slices:
-        samples = sliced(samples, options.slices, Scratch(output.destination.folder, cleanup), task)
+        samples, mask_set = sliced(samples, options.slices, Scratch(output.destination.folder, cleanup), task, mask_set)
     if not output.path:
         return with_classes_of_key(samples, options.masks, task, output.mask_format, output.is_appending)
     samples = _with_frames(samples, output, cleanup)

@@ -144,7 +144,7 @@ class Options:
             band_names=pixel_options.band_names,
             tiling=tiling,
             sampling=sampling,
-            slices=_slices(keywords, has_masks=bool(masks.place)),
+            slices=_slices(keywords),
             fields=FieldOptions.of(fields),
             val_fraction=val_fraction and float(val_fraction),
             exclusion=_exclusion(keywords["exclude"], task),
@@ -200,15 +200,10 @@ def _whole_number(keywords: Mapping[str, Any], name: str, highest: int) -> int |
     return None if keywords[name] is None else require_integer(option(name), keywords[name], 1, highest)
 
 
-def _slices(keywords: Mapping[str, Any], has_masks: bool) -> int | str | None:
+def _slices(keywords: Mapping[str, Any]) -> int | str | None:
     if (given := keywords["slices"]) is None:
         return None
-    if has_masks:
-        raise UsageError(
-            f"{option('masks')} does not go with {option('slices')}, since volumes of labels are not read. Save the "
-            "slices and their masks as 2-D files, or leave it out to convert only the scans."
-        )
-    if other := next((name for name in ("bands", "tile") if keywords[name] is not None), None):
+    if other := next((name for name in ("bands", "tile", "mask_threshold") if keywords[name] is not None), None):
         raise UsageError(f"{option(other)} does not go with {option('slices')}. Leave one out.")
     if (text := str(given).lower()) != "all" and not re.fullmatch(r"[1-9][0-9]{0,8}", text):
         raise UsageError(f"{option('slices')} takes a whole number from 1 up, or all, not {given!r}.")

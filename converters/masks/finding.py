@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
-from fastload.converters.file_types import is_image_name
+from fastload.converters.file_types import is_image_name, is_nifti_name
 from fastload.converters.labels.listing import Ignored, Listing
 from fastload.converters.labels.masks import MASK_WORDS, find_masks, has_mask_word
 from fastload.converters.labels.names import UnclearLayoutError, declared_split, stem_of, without_split, words
@@ -27,6 +27,7 @@ from fastload.errors import UsageError
 from fastload.wording import counted, examples, option
 
 NO_MASK, NO_IMAGE = "it has no mask", "it is a mask without an image"
+OpenBytes = Callable[[str, ExitStack], IO[bytes]]
 
 
 class MaskSet(NamedTuple):
@@ -39,6 +40,7 @@ class MaskSet(NamedTuple):
     is_drawn: bool  # If true, the masks are drawn from outlines, so they hold only the table's values.
     splits: Mapping[str, str | None]  # Each image's path has the split that its mask's path names.
     unpaired: Sequence[tuple[str, str]]  # Each pair is the path of an image or a mask, and what it lacks.
+    open_bytes: OpenBytes | None = None  # This is for a mask that is a volume. Drawn masks have no files.
 
 
 class Found(NamedTuple):
@@ -48,6 +50,7 @@ class Found(NamedTuple):
     open: Callable[[str, ExitStack], MaskImage]
     table: ClassTable | None
     is_drawn: bool = False
+    open_bytes: OpenBytes | None = None
 
 
 class MaskFinder:
@@ -90,20 +93,25 @@ class MaskFinder:
         if own is listing and not is_shared:
             gone |= {item.name for item in listing.others if item.name.startswith(inside)}
 
-        def open_file(name: str, cleanup: ExitStack) -> MaskImage:
+        def open_bytes(name: str, cleanup: ExitStack) -> IO[bytes]:
             item, on_disk = masks[name], own.details.folder
-            if on_disk and item.key is None and not name.endswith(".npy"):
-                return open_mask(cleanup.enter_context((on_disk / item.name).open("rb")), name, self._options.threshold)
-            if isinstance(content := own.source.read(item), np.ndarray):
-                return MaskImage.of_array(content)
+            if on_disk and item.key is None:
+                return cleanup.enter_context((on_disk / item.name).open("rb"))
+            content = own.source.read(item)
             assert isinstance(content, bytes)
-            return open_mask(io.BytesIO(content), name, self._options.threshold)
+            return io.BytesIO(content)
+
+        def open_file(name: str, cleanup: ExitStack) -> MaskImage:
+            if name.endswith(".npy") and isinstance(content := own.source.read(masks[name]), np.ndarray):
+                return MaskImage.of_array(content)
+            return open_mask(open_bytes(name, cleanup), name, self._options.threshold)
 
         rest = _without(listing, gone | _lists_of_other_tasks(listing))
         if not rest.items:
             raise UsageError(f"{self._source} holds only masks. Name the images as the source.")
         top = "" if own is listing else f"{self._place.resolve().name}/"
-        return Found(rest, {top + item.name: name for name, item in masks.items()}, open_file, table)
+        names = {top + item.name: name for name, item in masks.items()}
+        return Found(rest, names, open_file, table, open_bytes=open_bytes)
 
     def paired(self, listing: Listing, found: Found) -> tuple[Listing, MaskSet]:
         """Leaves out the images that have no mask. Taking them for background would teach what nobody has said."""
@@ -130,7 +138,9 @@ class MaskFinder:
         bare = {item.name for item in listing.items} - names.keys()
         lone = set(found.names.values()) - set(names.values())
         unpaired = [*((name, NO_MASK) for name in sorted(bare)), *((name, NO_IMAGE) for name in sorted(lone))]
-        masks = MaskSet(str(self._place), names, found.open, found.table, found.is_drawn, splits, unpaired)
+        masks = MaskSet(
+            str(self._place), names, found.open, found.table, found.is_drawn, splits, unpaired, found.open_bytes
+        )
         return _without(listing, bare), masks
 
     def _folder_in(self, listing: Listing) -> str | None:
@@ -260,7 +270,7 @@ def _among_images(files: list[Item], start: int) -> list[Item]:
 def _of_one_kind(files: list[Item]) -> list[Item]:
     """Cityscapes keeps each image's colours and instances beside its classes."""
     of_classes = [item for item in files if item.name.endswith(class_tables.CITYSCAPES_ENDING)]
-    return of_classes or [item for item in files if is_image_name(item.name) or item.name.endswith(".npy")]
+    return of_classes or [i for i in files if is_image_name(i.name) or is_nifti_name(i.name) or i.name.endswith(".npy")]
 
 
 def _without_other_masks(listing: Listing) -> Listing:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable
 from functools import lru_cache
 
-from fastload.converters.file_types import is_image_name
+from fastload.converters.file_types import is_image_name, is_nifti_name
 from fastload.converters.labels.masks import MASK_WORDS
 from fastload.converters.labels.names import IMAGE_WORDS, class_name, declared_split, stem_of, without_split
 from fastload.converters.masks.options import UnclearMasksError
@@ -65,6 +65,8 @@ def _pair_by(
 
 def _stem(path: str) -> str:
     """A mask may keep its image's extension, as in 17.jpg.png."""
+    if is_nifti_name(path):  # nnU-Net numbers a scan's channels, and not its mask.
+        return class_name(stem_of(path).removesuffix("_0000"))
     stem = stem_of(path) if is_image_name(path) or path.endswith(".npy") else posixpath.basename(path)
     return class_name(stem_of(stem) if is_image_name(stem) else stem)
 

@@ -68,6 +68,14 @@ def parsed(text: str) -> int | None:
     return int(found[1]) if (found := re.fullmatch(r"([-+]?\d{1,7})(\.0*)?", text)) else _WORDS.get(text.lower())
 
 
+def resized(values: NDArray[Any], width: int, height: int) -> NDArray[Any]:
+    """Each new pixel gets the value under its middle."""
+    if values.shape[:2] == (height, width):
+        return values
+    sides = zip(values.shape[:2], (height, width), strict=True)
+    return values[np.ix_(*((2 * np.arange(new) + 1) * old // (2 * new) for old, new in sides))]
+
+
 def runs_of(values: Values) -> tuple[Values, NDArray[np.intp]]:
     """Gives the value and the length of each run. Masks are flat, so working on runs is far cheaper than on pixels."""
     flat = values.ravel()

@@ -82,6 +82,11 @@ class View(NamedTuple):
         across = _axis_to_cut(shape, spacings, nearest.index(_Z))
         return cls(across, nearest, is_backwards, tuple(spacings.tolist()))
 
+    @property
+    def plane(self) -> int:
+        """This is the axis of space that the slices lie across."""
+        return self.nearest[self.across]
+
     def chosen(self, count: int, wanted: int | None) -> list[tuple[int, int]]:
         """Gives each slice's number, which rises towards the head, the back or the left, and its index in the array."""
         is_backwards = self.is_backwards[self.across]
@@ -89,7 +94,7 @@ class View(NamedTuple):
 
     def upright(self, raster: Raster) -> Raster:
         """`raster` has the array's other two axes, in their order."""
-        down, right = (self.nearest.index(axis) for axis in _DOWN_AND_RIGHT[self.nearest[self.across]])
+        down, right = (self.nearest.index(axis) for axis in _DOWN_AND_RIGHT[self.plane])
         values = raster.values if down < right else raster.values.swapaxes(0, 1)
         # The head is at the top, so z alone runs against the picture.
         if self.is_backwards[down] != (self.nearest[down] == _Z):
@@ -111,6 +116,4 @@ def _axis_to_cut(shape: Sequence[int], spacings: NDArray[np.float64], axial: int
 
 def spans_space(steps: NDArray[np.float64]) -> bool:
     """Whether these are three real directions, and none lies nearly in the plane of the others."""
-    if not np.isfinite(steps).all():
-        return False
     return bool(abs(np.linalg.det(steps)) > 0.1 * math.prod(np.linalg.norm(steps, axis=1)))

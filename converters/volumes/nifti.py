@@ -21,6 +21,7 @@ from fastload.errors import missing_extra
 _TO_DICOMS_SPACE = np.array([-1, -1, 1])  # NIfTI's x runs to the patient's right, and its y to the front.
 _SILENT = logging.Logger("fastload.nifti", logging.CRITICAL + 1)  # nibabel would print each trifle that it mends.
 _BYTES_AT_ONCE = 1 << 22
+_SAME_VOXEL = 0.25  # Two grids are one if no corner differs by this share of a voxel.
 
 
 class Nifti:
@@ -42,16 +43,41 @@ class Nifti:
         self._volume_bytes = math.prod(self._shape) * self._bands * header.get_data_dtype().itemsize
         if self._volume_bytes > geometry.MOST_VOLUME_BYTES:
             raise BadImageError(f"a volume is above the limit of {geometry.MOST_VOLUME_BYTES >> 30} GiB; cut it up")
-        steps = _steps_of(header)
-        self.has_orientation = steps is not None
-        if steps is None:  # The first axis then runs to the right, and the second down.
+        self._affine = _affine_of(header)
+        self.has_orientation = self._affine is not None
+        if self._affine is None:  # The first axis then runs to the right, and the second down.
             sizes = [size if 0 < size < math.inf else 1 for size in header["pixdim"][1:4].tolist()]
             self._view = View(2, (0, 1, 2), (False, False, False), tuple(sizes))
         else:
-            self._view = View.of(self._shape, steps)
+            self._view = View.of(self._shape, self._affine[:3])
 
-    def slices(self, wanted: int | None) -> Iterator[Slice]:
-        view, depth = self._view, self._shape[self._view.across]
+    def require_grid_of(self, scan: "Nifti") -> None:
+        """A volume of labels must have the scan's voxels, though it may store them in another order."""
+        if self._volumes * self._bands > 1:
+            raise BadImageError("it has several volumes; save it as one volume of class numbers")
+        if self._size() != scan._size():
+            raise BadImageError(f"it has {self._size()} voxels, and the scan {scan._size()}")
+        is_alike = self.has_orientation == scan.has_orientation and self._view.plane == scan._view.plane
+        if not is_alike or np.abs(self._corners() - scan._corners()).max() > _SAME_VOXEL * min(scan._view.spacings):
+            raise BadImageError("its affine puts it elsewhere than the scan; resample it to that grid")
+
+    def _size(self) -> str:
+        """Words the numbers of voxels along x, y and z."""
+        return " × ".join(str(self._shape[axis]) for axis in np.argsort(self._view.nearest))
+
+    def _corners(self) -> NDArray[np.float64]:
+        """Gives the places of the voxels at the corners, in an order that does not depend on the file's."""
+        if self._affine is None:
+            return np.zeros(3)
+        view = self._view
+        ends = [(n - 1, 0) if back else (0, n - 1) for n, back in zip(self._shape, view.is_backwards, strict=True)]
+        indices = np.stack(np.meshgrid(*ends, indexing="ij"), 3).transpose(*np.argsort(view.nearest), 3)
+        return indices @ self._affine[:3] + self._affine[3]
+
+    def slices(self, wanted: int | None, stretches: bool = True) -> Iterator[Slice]:
+        """Without `stretches`, pixels stay as oblong as the voxels are, and no values are mixed."""
+        view = self._view if stretches else self._view._replace(spacings=(1, 1, 1))
+        depth = self._shape[view.across]
         start = max(self._header.get_data_offset(), self._header.single_vox_offset)
         for volume in geometry.chosen_volumes(self._volumes, depth, wanted):
             self._stream.seek(start + volume * self._volume_bytes)
@@ -94,14 +120,17 @@ def _read_header(stream: IO[bytes]) -> Any:
     raise BadImageError("it has no header of a .nii file")
 
 
-def _steps_of(header: Any) -> NDArray[np.float64] | None:
-    """The sform counts before the qform, as in nibabel. It gives None if neither is valid."""
+def _affine_of(header: Any) -> NDArray[np.float64] | None:
+    """Its rows are the step along each axis, and then the first voxel's place.
+
+    The sform counts before the qform, as in nibabel. It gives None if neither is valid.
+    """
     affines = [header.get_sform(coded=True)[0]]
     with suppress(ValueError):  # The quaternion may be no rotation.
         affines.append(header.get_qform(coded=True)[0])
-    given = (affine[:3, :3].T * _TO_DICOMS_SPACE for affine in affines if affine is not None)
-    valid = list(filter(geometry.spans_space, given))
-    if len({np.linalg.det(steps) > 0 for steps in valid}) > 1:
+    given = (affine[:3].T * _TO_DICOMS_SPACE for affine in affines if affine is not None)
+    valid = [affine for affine in given if np.isfinite(affine).all() and geometry.spans_space(affine[:3])]
+    if len({np.linalg.det(affine[:3]) > 0 for affine in valid}) > 1:
         raise BadImageError(
             "its sform and its qform disagree on left and right; copy the right one over the other, as with "
             "`fslorient -copysform2qform`"

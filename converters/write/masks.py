@@ -102,9 +102,7 @@ class FileMasks:
         with self._upright(name, frame) as mask:
             width, height = frame.upright_size
             fitted_width, fitted_height = encoding.fitted(width, height)
-            own = mask.rows(0, height)
-            if (fitted_width, fitted_height) != (width, height):
-                own = own[np.ix_(_nearest(height, fitted_height), _nearest(width, fitted_width))]
+            own = values.resized(mask.rows(0, height), fitted_width, fitted_height)
             return _blob(self._legend.apply(own, mask.palette), self._legend.format)
 
     def _cut(self, scene: Item, tiles: list[Item], tiler: Tiler) -> Iterator[bytes]:
@@ -258,8 +256,3 @@ def _blob(numbers: NDArray[Any], mask_format: MaskFormat) -> Blob:
     run_numbers, lengths = values.runs_of(numbers)
     pixels = np.bincount(np.minimum(run_numbers.astype(np.intp), count), lengths, count + 1).astype(np.int64)
     return Blob(pack_mask(numbers), width, height, class_pixels=pixels)
-
-
-def _nearest(side: int, fitted: int) -> NDArray[np.intp]:
-    """For each pixel of the smaller side, this is the one under its middle."""
-    return (2 * np.arange(fitted) + 1) * side // (2 * fitted)

@@ -113,6 +113,30 @@ def test_volumes_of_labels_beside_the_scans_are_no_samples(tmp_path):
     assert names_in(tmp_path / "out") == {"train": [f"imagesTr/liver_{n}.nii.gz#slice=1" for n in range(2)]}
 
 
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_a_volume_of_labels_is_sliced_as_its_scan_whatever_its_axis_order(tmp_path, is_inside):
+    body, spacing = anatomy((5, 8, 6)), (4, 1, 2)
+    classes = (body // 1000).astype("u1").repeat(2, 0)[:5]
+    scan = stored_as(body, (2, 1, 0), (1,), spacing)
+    values, steps, origin = stored_as(classes, (1, 0, 2), (0, 2), spacing)
+    masks = {"good": nifti(values, steps, origin), "4d": nifti(values.astype("f4"), steps, origin)}
+    masks |= {"shifted": nifti(values, steps, origin + 1), "small": nifti(values[1:], steps, origin)}
+    files = {f"labelsTr/{name}.nii.gz": content for name, content in masks.items()}
+    files |= {f"imagesTr/{name}_0000.nii.gz": nifti(*scan) for name in masks}
+    files["imagesTr/4d_0000.nii.gz"] = nifti(np.stack([scan[0]] * 2, 3), *scan[1:])
+    root = write_files(tmp_path / "in", files)
+    source, names = root if is_inside else root / "imagesTr", "air,liver,tumour"
+    convert(source, out=tmp_path / "out", slices=2, masks=root / "labelsTr", mask_classes=names)
+    found = samples_in(tmp_path / "out")
+    assert len(found) == 6
+    for name, sample in found:
+        assert sample["image"].shape == (8, 12, 1)
+        assert np.array_equal(sample["mask"].squeeze(), classes[int(name[-1])].repeat(2, 1))
+    skipped = (tmp_path / "out/skipped.txt").read_text()
+    assert "shifted.nii.gz: its affine puts it elsewhere" in skipped
+    assert "small.nii.gz: it has 6 × 7 × 5 voxels, and the scan 6 × 8 × 5" in skipped
+
+
 def test_without_slices_files_stay_samples_and_pages_bands(tmp_path, capsys):
     made = convert(write_files(tmp_path / "ct", scans([1], "a")), out=tmp_path / "a")
     assert sorted(Beton(made["train"]).sources()) == ["a1/IM0", "a1/IM1", "a1/IM2"]
@@ -133,7 +157,12 @@ def test_without_slices_files_stay_samples_and_pages_bands(tmp_path, capsys):
         ("nifti", {"slices": 0}, "from 1 up, or all"),
         ("nifti", {"slices": "some"}, "from 1 up, or all"),
         ("nifti", {"slices": 2, "tile": 8}, "--tile does not go with --slices"),
-        ("nifti", {"slices": 2, "masks": "nifti"}, "volumes of labels are not read"),
+        ("nifti", {"slices": 2, "bands": "{band}.tif"}, "--bands does not go with --slices"),
+        (
+            "dicom",
+            {"slices": 2, "masks": "masks", "labels": "none", "ignore": "*.csv"},
+            "only NIfTI volumes can have masks",
+        ),
         ("flat", {"slices": 2}, "has no DICOM scan, NIfTI file or TIFF stack"),
         ("dicom", {"slices": 2}, "Files of one DICOM series have different labels"),
     ],
@@ -141,6 +170,7 @@ def test_without_slices_files_stay_samples_and_pages_bands(tmp_path, capsys):
 def test_refusals(tmp_path, monkeypatch, source, options, message):
     files = {"nifti/a.nii.gz": nifti(*volume(0)), "flat/a.tif": tiff(anatomy((8, 8)))}
     files |= series(*volume(0), prefix="dicom/IM") | {"dicom/labels.csv": b"file,label\nIM0,a\nIM1,b\nIM2,a\n"}
+    files["masks/IM0.tif"] = tiff(np.zeros((8, 8), "u1"))
     monkeypatch.chdir(write_files(tmp_path, files))
     with pytest.raises(FastloadError, match=message):
         convert(source, **options)
