@@ -11,7 +11,7 @@ from PIL import Image
 
 import fastload
 from fastload.weights.export import export
-from tests import rasters
+from tests import rasters, volumes
 from tests.commands import FASTLOAD, finished, free_address, settings, started
 from tests.conftest import require
 from tests.converters.videos import write_video
@@ -92,6 +92,19 @@ def write_dicoms(folder):
     write_files(folder, {f"{n}.dcm": rasters.dicom(rasters.scene(n, white=400)[..., 0]) for n in range(4)})
 
 
+def write_series(folder):
+    require("pydicom")
+    for patient in range(8):
+        scan = volumes.stored_as(volumes.anatomy(seed=patient))
+        volumes.write_files(folder, volumes.series(*scan, prefix=f"p{patient}-", PatientID=str(patient)))
+
+
+def write_livers(folder):
+    require("nibabel")
+    for name, values in (("imagesTr", volumes.anatomy()), ("labelsTr", volumes.anatomy().repeat(2, 1)[:, :8] % 3)):
+        volumes.write_files(folder.parent, {f"{name}/liver_0.nii.gz": volumes.nifti(*volumes.stored_as(values))})
+
+
 def write_slides(folder):
     require("openslide")
     write_files(folder, {f"{n}.svs": rasters.slide(n) for n in range(10)})
@@ -132,6 +145,8 @@ STAND_INS = {
         path, {f"r0{n}-ch{band}sk1fk1fl1.tiff": rasters.tiff(rasters.scene(n)) for n in range(3) for band in (1, 2)}
     ),
     "scans/": write_dicoms,
+    "ct/": write_series,
+    "liver/imagesTr": write_livers,
     "slides/": write_slides,
     "clips/": write_clips,
     "vitl16_short.yaml": lambda path: path.write_text("train:\n  batch_size_per_gpu: 8\nstudent:\n  block_chunks: 4\n"),
