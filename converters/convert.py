@@ -94,7 +94,7 @@ def _read(dataset: Any, output: Output, schema: Schema, cleanup: ExitStack) -> S
         samples = open_dataset(dataset, options.fields, output.reading.layout, schema, task.partition, not task.quiet)
     if options.slices:
         samples = with_volumes(samples, task, must_have_some="slices" not in options.reused)
-    elif not options.band_pattern:
+    elif not (options.band_pattern or options.tiling):
         samples = samples.noting(*on_forgotten_slices(samples))
     samples = output.own_files(samples)
     if options.slices:

@@ -1,6 +1,6 @@
 """Images that are files of their own: a folder of them, or just one."""
 
-from fastload.converters.file_types import is_image_name, is_video_name
+from fastload.converters.file_types import is_image_name, is_nifti_name, is_video_name
 from fastload.converters.source import Details, Item
 from fastload.converters.sources.archive_reader import is_archive_name
 from fastload.converters.sources.file_source import Files, FileSource
@@ -37,7 +37,8 @@ class SingleImageSource(FileSource):
 
     @classmethod
     def find(cls, files: Files) -> list[str]:
-        return [files.path.name] if files.reading.takes_any_file or is_image_name(files.path.name) else []
+        name = files.path.name
+        return [name] if files.reading.takes_any_file or is_image_name(name) or is_nifti_name(name) else []
 
     def samples(self) -> list[Item]:
         self.name = "one video" if is_video_name(self.files.path.name) else self.name

@@ -26,10 +26,11 @@ class Stacks:
 
     def __init__(self, file: IO[bytes]) -> None:
         tiff = open_tiff(file)
+        if _has_lost_pages(tiff):
+            raise BadImageError("a TIFF that is truncated")
         size = tiff.series[0].keyframe.size
         # Outside OME, smaller pages are thumbnails or levels of a pyramid.
         self._all = [s for s in tiff.series if not s.keyframe.is_mask and (tiff.is_ome or s.keyframe.size >= size)]
-        self._promised_pages = (tiff.imagej_metadata or {}).get("images", 1)
 
     @property
     def is_one_picture(self) -> bool:
@@ -37,8 +38,6 @@ class Stacks:
 
     def slices(self, wanted: int | None) -> Iterator[Slice]:
         all_pages = [_page_numbers(series) for series in self._all]
-        if self._promised_pages > sum(pages.size for pages in all_pages):
-            raise BadImageError("a TIFF that is truncated")
         first, is_one = 0, sum(map(len, all_pages)) == 1
         for image, (series, pages) in enumerate(zip(self._all, all_pages, strict=True)):
             count, depth, channels = pages.shape
@@ -48,6 +47,14 @@ class Stacks:
                     raster = _picture(series, pages[volume, number].tolist(), bands)
                     yield Slice(None if is_one else first + volume, number, _upright(raster, series, *pixel_size))
             first += count
+
+
+def _has_lost_pages(tiff: Any) -> bool:
+    """Each page points to the next, and the last to zero. tifffile stops silently at one that points to nothing."""
+    if (tiff.imagej_metadata or {}).get("images", 1) > tiff.series[0].size // tiff.series[0].keyframe.size:
+        return True  # ImageJ says how many there should be.
+    tiff.filehandle.seek(tiff.pages.next_page_offset)
+    return tiff.filehandle.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize)
 
 
 def _axes_of_pages(series: Any) -> list[str]:

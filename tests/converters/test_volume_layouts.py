@@ -137,6 +137,14 @@ def test_a_volume_of_labels_is_sliced_as_its_scan_whatever_its_axis_order(tmp_pa
     assert "small.nii.gz: it has 6 × 7 × 5 voxels, and the scan 6 × 8 × 5" in skipped
 
 
+def test_one_scan_takes_one_mask_of_any_name(tmp_path):
+    scan, mask = volume(0), stored_as(np.ones((3, 8, 8), "u1"), spacing=(3, 1, 1))
+    write_files(tmp_path, {"t1.nii.gz": nifti(*scan), "atlas.nii.gz": nifti(*mask)})
+    convert(tmp_path / "t1.nii.gz", out=tmp_path / "out", slices=1, masks=tmp_path / "atlas.nii.gz", mask_classes="a,b")
+    [(name, sample)] = samples_in(tmp_path / "out")
+    assert (name, sample["mask"].sum()) == ("t1.nii.gz#slice=1", 64)
+
+
 def test_without_slices_files_stay_samples_and_pages_bands(tmp_path, capsys):
     made = convert(write_files(tmp_path / "ct", scans([1], "a")), out=tmp_path / "a")
     assert sorted(Beton(made["train"]).sources()) == ["a1/IM0", "a1/IM1", "a1/IM2"]

@@ -215,13 +215,16 @@ def test_hyperstacks_in_any_order_give_channels_as_bands(sliced, tmp_path):
         "fiji.tif": tiff(HYPERSTACK, **imagej),
         "big.tif": tiff(HYPERSTACK, truncate=True, byteorder=">", **imagej),
     }
-    found = sliced(files | {"cut.tif": files["fiji.tif"][:4000]}, slices=2)
+    pages = tiff(HYPERSTACK[0, :, 0], metadata=None, compression="deflate")
+    cut = {"cut.tif": files["fiji.tif"][:4000], "cut-big.tif": files["big.tif"][:4000], "cut-pages.tif": pages[:1200]}
+    found = sliced(files | cut, slices=2)
     assert found.keys() == files.keys()
     for pictures in found.values():
         assert list(pictures) == [f"volume={time},slice={depth}" for time in (0, 1) for depth in (1, 3)]
         assert np.array_equal(stack(pictures), np.moveaxis(HYPERSTACK[:, [1, 3]], 2, 4).reshape(4, 8, 10, 3))
     assert list(Beton(tmp_path / "out/train.beton").pixels.bands) == CHANNELS
-    assert "cut.tif" in (tmp_path / "out/skipped.txt").read_text()
+    skipped = (tmp_path / "out/skipped.txt").read_text().splitlines()
+    assert sorted(skipped) == sorted(f"{name}: a TIFF that is truncated" for name in cut)
 
 
 def test_plain_pages_and_stage_positions_are_sliced_and_unnamed_axes_refused(sliced, tmp_path):
