@@ -108,9 +108,7 @@ class Trainer:
         self.centres = [student.backbone.cls_token.new_zeros(settings.head.prototypes) for _ in range(2)]
         groups: dict[object, list[nn.Parameter]] = {}
         for name, parameter in student.named_parameters():
-            kind = group_of(
-                name, settings.model.depth, settings.optim.layerwise_decay, settings.optim.patch_embed_lr_multiplier
-            )
+            kind = group_of(name, parameter.shape, settings.encoder, settings.optim)
             groups.setdefault(kind, []).append(parameter)
         self.on_gpu = student.backbone.cls_token.is_cuda
         self.optimizer = torch.optim.AdamW(

@@ -1,7 +1,7 @@
 """The base of all settings: frozen, validated, and strict about unknown keys."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -47,8 +47,10 @@ class Settings(BaseModel):
     @classmethod
     def dotted_keys(cls) -> Iterator[str]:
         for name, field in cls.model_fields.items():
-            if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
-                yield from (f"{name}.{key}" for key in field.annotation.dotted_keys())
+            # A section may also be given as a name.
+            kind = get_args(field.annotation)[0] if get_args(field.annotation)[1:] == (str,) else field.annotation
+            if isinstance(kind, type) and issubclass(kind, Settings):
+                yield from (f"{name}.{key}" for key in kind.dotted_keys())
             else:
                 yield name
 

@@ -168,7 +168,12 @@ def small(words):
     if {"distill", "contrastive", "small-images", "classify", "segment"} & set(words):
         require("timm")
         return [*words, "--batch-size", "8"]
-    return [*words, "--batch-size", "8", *settings(**SMALL_HEAD, **({} if "--init" in words else SMALL_VIT))]
+    return [
+        *words,
+        "--batch-size",
+        "8",
+        *settings(**SMALL_HEAD, **({} if {"--init", "--model"} & set(words) else SMALL_VIT)),
+    ]
 
 
 def run(words, folder):

@@ -56,6 +56,8 @@ class AdvancedMethod(Method):
 
     uses_autocast = True  # If false, all weights are cast to the step's precision, which is faster.
     after_step_changes_weights = True  # If false, the trainer saves the work of looking for such changes.
+    # If true, `averaged` keeps running statistics of its own. Otherwise its buffers are copies of the model's.
+    average_has_own_buffers = False
     needs_labels = False  # If true, the run leaves out the images that have no class.
     keeps_head = False  # From `build` on, this says whether the starting weights brought a head for these classes.
     needs_masks = False  # If true, the classes are those of the data's masks, which are among each batch's fields.

@@ -63,7 +63,8 @@ class TrainStep:
         self._gradients = GradBuckets(weights, ReplicaSum(topology, across), messages)
         overlaps = self.merges.overlap > 0
         self._local_sgd = LocalSgd(weights.master, summing, overlaps) if summing and self.is_local else None
-        self._running_statistics = RunningStatistics(self.trained.module)
+        gathering = [method.model, *([method.averaged] if method.average_has_own_buffers else [])]
+        self._running_statistics = RunningStatistics(*gathering)
         self._momentum = 1.0  # This is the product over the steps since the average last moved.
         self._is_in_a_step = False
         # It is called once, before the first step waits for the other nodes. No graph captures that step.
@@ -222,7 +223,7 @@ class TrainStep:
         averaged.moving.master.lerp_(self.trained.moving.master, 1 - self._momentum)
         averaged.moving.refresh()
         self._momentum = 1.0
-        if self._has_buffers:
+        if self._has_buffers and not self.method.average_has_own_buffers:
             for ours, theirs in zip(averaged.module.buffers(), self.trained.module.buffers(), strict=True):
                 ours.copy_(theirs)
 

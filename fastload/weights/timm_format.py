@@ -15,7 +15,7 @@ from fastload.weights.transformers_format import COMMON_KEYS
 from fastload.weights.weights import Weights
 
 # These would make timm read other files or build no classifier. They say nothing about an architecture.
-_FACTORY_ARGUMENTS = re.compile(r"pretrained.*|checkpoint_path|cache_dir|features_only|device|dtype")
+FACTORY_ARGUMENTS = re.compile(r"pretrained.*|checkpoint_path|cache_dir|features_only|device|dtype")
 # timm builds a model from `model_args` alone. These keys only describe the model, its classes and its origin, or a
 # second view that timm's own preprocessing does not use unless it is asked to.
 _HARMLESS = {
@@ -31,7 +31,7 @@ def read(path: Path, config: Config) -> Weights:
     name, given = config.take("architecture", str), config.section("model_args")
     if not re.fullmatch(r"[\w.-]+", name):  # timm would take anything else for another place to load from.
         raise config.refusal("architecture", "That is not the name of one of timm's architectures.")
-    if refused := next(filter(_FACTORY_ARGUMENTS.fullmatch, given.values), None):
+    if refused := next(filter(FACTORY_ARGUMENTS.fullmatch, given.values), None):
         raise given.refusal(refused, "That is no argument of an architecture. Remove it.")
     arguments = config.take("model_args", dict[str, Any], {})
     view = config.section("pretrained_cfg") if "pretrained_cfg" in config else config  # Old files have no section.

@@ -169,9 +169,7 @@ def test_what_cannot_be_used_is_refused_before_training(photos, vit, tmp_path, o
     assert not (tmp_path / "run").exists()
 
 
-def test_a_convolutional_model_is_no_start_for_dinov2_and_no_export_for_it(photos, tmp_path):
+def test_a_convolutional_model_has_no_export_for_transformers(tmp_path):
     saved_by_timm("test_resnet", tmp_path / "resnet")
-    with pytest.raises(FastloadError, match="needs a DINOv2 ViT"):
-        fastload.train(photos, init=tmp_path / "resnet", out=tmp_path / "run")
     with pytest.raises(FastloadError, match='Pass format="timm"'):
         fastload.export(tmp_path / "resnet", format="huggingface", out=tmp_path / "out")

@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastload.beton.pixels import PixelFormat
 from fastload.errors import UsageError
 from fastload.loader.augment.recipes import MultiCrop
 from fastload.loader.augment.views import scaled, sides_of
+from fastload.methods.dinov2.network import Network
 from fastload.methods.dinov2.settings import Dinov2Settings
+from fastload.models.timm_architecture import TimmArchitecture
 from fastload.models.vit import ViTSettings
 from fastload.training.config.config_files import combined, given_crop_size, merged
 from fastload.weights import reader
@@ -39,18 +41,20 @@ KEPT_FROM_A_RUN = ("head", "separate_ibot_head", "ibot_head", "crops")
 def defaults(preset: dict[str, Any], weights: Weights, own: dict[str, Any], is_named: bool) -> dict[str, Any]:
     """The preset, changed to suit the weights. One that `is_named` by the user keeps its own heads and crops."""
     values = combined(Dinov2Settings, preset, _SCHEDULE, {"model": shape_of(weights)})
+    run = weights.run_settings or {}
+    is_from_dinov2 = "separate_ibot_head" in run  # Other methods' runs have a `head` too.
     if own.get("adapt") == "lora":
         values = merged(values, _FOR_LORA)
     if is_named:
         crops = Dinov2Settings(**preset).crops
-    elif (run := weights.run_settings) and "head" in run:  # The weights come from a run of DINOv2.
+    elif is_from_dinov2:
         values = merged(values, {key: run[key] for key in KEPT_FROM_A_RUN})
         if not run["separate_ibot_head"]:
             del values["ibot_head"]  # It follows `head` again.
         crops = MultiCrop(**run["crops"])
     else:
         crops = MultiCrop()
-    size = crops.largest_size if is_named or "head" in (weights.run_settings or {}) else weights.image_size
+    size = crops.largest_size if is_named or is_from_dinov2 else weights.image_size
     if not is_named and (wanted := given_crop_size(own)):
         size = wanted
 
@@ -70,21 +74,27 @@ def shape_of(weights: Weights) -> dict[str, Any]:
 
 def read_backbone(name: str, heads: int | None) -> Weights:
     weights = reader.read_once(name, heads)
-    if not isinstance(weights.architecture, ViTSettings):
+    if not isinstance(weights.architecture, ViTSettings | TimmArchitecture):
         raise UsageError(
-            f"{name} is {weights.architecture}, and {option('init')} needs a DINOv2 ViT. Other models can be the "
-            f"teacher or the student of {option('method', 'distill')}."
+            f"{name} is {weights.architecture}, and {option('init')} needs a DINOv2 ViT or a model of timm. Other "
+            f"models can be the teacher or the student of {option('method', 'distill')}."
         )
     return weights.as_trained()
 
 
-def initial_tensors(settings: Dinov2Settings, network: nn.Module, pixels: PixelFormat) -> dict[str, Tensor]:
-    """Gives the tensors to start from, by the network's names. A run's head is kept if all of it still fits."""
+def weights_of(settings: Dinov2Settings) -> Weights:
     assert settings.init is not None
-    weights = read_backbone(settings.init, settings.model.heads)
-    tensors = {f"backbone.{name}": each for name, each in weights.tensors_for(pixels, settings.data.rgb_bands).items()}
+    return read_backbone(settings.init, getattr(settings.model, "heads", None))
+
+
+def initial_tensors(settings: Dinov2Settings, network: Network, pixels: PixelFormat) -> dict[str, Tensor]:
+    """Gives what to fill the network's empty parameters with, by name. A run's head is kept if all of it still fits."""
+    weights, tensors = weights_of(settings), {}
+    if next(network.backbone.parameters()).is_meta:
+        given = weights.tensors_for(pixels, settings.data.rgb_bands)
+        tensors = {f"backbone.{name}": each for name, each in given.items()}
     shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
-    for head in ("dino_head.", "ibot_head."):
+    for head in ("dino_head.", "ibot_head.", "mask_token"):
         saved = {name: tensor for name, tensor in weights.head_tensors.items() if name.startswith(head)}
         wanted = {name: shape for name, shape in shapes.items() if name.startswith(head)}
         if wanted == {name: tensor.shape for name, tensor in saved.items()}:

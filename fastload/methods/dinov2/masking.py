@@ -33,6 +33,11 @@ class Masks(NamedTuple):
     weights: Tensor  # Each is 1 ÷ the number of masked cells in its crop, or 0 for padding.
 
     @classmethod
+    def empty(cls, device: torch.device) -> "Masks":
+        """For a backbone without tokens. The patch loss is then a sum over no rows."""
+        return cls(*(torch.empty(0, dtype=kind, device=device) for kind in (torch.bool, torch.int64, torch.float32)))
+
+    @classmethod
     def pack(cls, cells: Tensor, capacity: int, device: torch.device) -> "Masks":
         """Packs masks of the shape (2, batch, patches), which are on the CPU."""
         cells = cells.flatten(0, 1)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fastload.loader.augment.recipes import Recipe
 from fastload.loader.augment.resolving import resolve_recipe
 from fastload.methods.dinov2 import continuing, cost, masking, network, schedule
+from fastload.methods.dinov2.masking import Masks
 from fastload.methods.dinov2.network import Network
 from fastload.methods.dinov2.objective import MEASURES, TERMS, Crops, Objective, flat_views
 from fastload.methods.dinov2.resolve_config import resolve_config
@@ -32,6 +33,7 @@ class Dinov2(AdvancedMethod):
     Settings = Dinov2Settings
     settings: Dinov2Settings
     keeps_average = True
+    average_has_own_buffers = True
     uses_autocast = False
     after_step_changes_weights = False
     allows_cuda_graph = True
@@ -43,21 +45,20 @@ class Dinov2(AdvancedMethod):
 
     def build(self) -> Network:
         settings = self.settings
-        with torch.device("meta"):
-            ibot_head = settings.ibot_head if settings.separate_ibot_head else None
-            model = Network(settings.backbone, settings.head, ibot_head, settings.band_count)
+        backbone: Any = settings.encoder.build(settings.init, self.pixel_format, settings)
+        ibot_head = settings.ibot_head if settings.separate_ibot_head else None
         if settings.adapt == "lora":
-            lora.apply(model.backbone, settings.lora_rank)
+            lora.apply(backbone, settings.lora_rank)
             # Frozen filters would never see the bands that RGB weights lack.
-            model.backbone.patch_embed.requires_grad_(bool(settings.crops.bands))
-        return model
+            backbone.patch_embed.requires_grad_(bool(settings.crops.bands))
+        return Network(settings.encoder, backbone, settings.head, ibot_head)
 
     def initial_value(self, name: str, shape: torch.Size) -> Tensor:
         # Each given tensor is handed over once, so that the memory of --init is free when the run starts.
         given = self._given_tensors.pop(lora.plain_name(name), None)
         if given is not None:
             return given
-        return network.initial_value(name, shape, self.settings.model, self.settings.seed, self.settings.band_count)
+        return network.initial_value(name, shape, self.settings.encoder, self.settings.seed)
 
     @cached_property
     def _given_tensors(self) -> dict[str, Tensor]:
@@ -66,46 +67,55 @@ class Dinov2(AdvancedMethod):
     def origin_tensors(self) -> dict[str, Tensor] | None:
         if not self.settings.init:
             return None
-        weights = continuing.read_backbone(self.settings.init, self.settings.model.heads)
+        weights = continuing.weights_of(self.settings)
         return {**weights.tensors, **weights.head_tensors}
 
     def setup(self) -> None:
         prototypes = self.settings.head.prototypes, self.settings.patch_head.prototypes
         self.objective = Objective(self.settings.loss, prototypes, self.device, self.sum_over_ranks)
+        for side in (self.model, self.averaged):
+            side.encoder.setup(side.backbone, self.execution)
 
     def state(self) -> dict[str, Tensor]:
         return dict(zip(("centre.cls", "centre.patches"), self.objective.centres, strict=True))
 
     def stacks(self, model: Any) -> list[list[nn.Module]]:
-        return [list(model.backbone.blocks), *([head] for head in model.heads)]
+        return [model.encoder.blocks(model.backbone), *([head] for head in model.heads)]
 
     def size_multiple(self) -> int:
-        return self.settings.model.patch_size
+        return self.settings.encoder.patch_size
 
     def prepare(self, batch: Any, micro_step: MicroStep) -> Crops:
-        """A compiled step has fixed shapes, and micro-batches may differ by an image, so there it pads them."""
+        """A compiled step has fixed shapes, and micro-batches may differ by an image, so there it pads them.
+
+        Blank images would count in batch norm's statistics, so a backbone with that is compiled for both lengths.
+        """
         settings, (step, slots, longest, _) = self.settings, micro_step
-        padding = longest - len(slots) if self.execution.compiled else 0
+        encoder, backbone = self.model.encoder, self.model.backbone
+        padding = longest - len(slots) if self.execution.compiled and not encoder.has_batch_norm else 0
         global_crops, local_crops = (_padded(views, padding) for views in batch.images)
-        rows, columns = (side // settings.model.patch_size for side in global_crops.shape[-2:])
-        cells = masking.draw_masks(settings.masks, (rows, columns), settings.seed, step, settings.batch_size, slots)
-        capacity = masking.capacity(settings.masks, (rows, columns), settings.batch_size, longest)
-        masks = masking.Masks.pack(_padded(cells, padding), capacity, self.device)
+        crops = flat_views(global_crops, local_crops)
+        masks = self._masks(global_crops, micro_step, padding) if encoder.has_tokens else Masks.empty(self.device)
         is_real = np.arange(len(slots) + padding) < len(slots)
         seed = derive_key(settings.seed, "drop path", step, slots.start)
-        kept = self.model.backbone.draw_drop_path(flat_views(global_crops, local_crops), seed, is_real)
+        kept = encoder.draw_drop_path(backbone, crops, seed, is_real)
         temperature = torch.full((), self.schedule(step)["teacher_temperature"], device=self.device)
         # All ranks and micro-batches of a step draw the same scales.
-        scales_seed = derive_key(settings.seed, "position scales", step)
-        scales = self.model.backbone.draw_position_scales(flat_views(global_crops, local_crops), scales_seed)
+        scales = encoder.draw_position_scales(backbone, crops, derive_key(settings.seed, "position scales", step))
         return Crops(global_crops, local_crops, masks, temperature, kept, padding, scales)
+
+    def _masks(self, global_crops: Tensor, micro_step: MicroStep, padding: int) -> Masks:
+        settings, (step, slots, longest, _) = self.settings, micro_step
+        rows, columns = (side // self.model.encoder.patch_size for side in global_crops.shape[-2:])
+        cells = masking.draw_masks(settings.masks, (rows, columns), settings.seed, step, settings.batch_size, slots)
+        capacity = masking.capacity(settings.masks, (rows, columns), settings.batch_size, longest)
+        return Masks.pack(_padded(cells, padding), capacity, self.device)
 
     def weighted_loss(self, batch: Crops, micro_step: MicroStep) -> tuple[Tensor, Tensor]:
         return self.objective.loss(self.model, self.averaged, batch, micro_step.share)
 
     def group(self, name: str, shape: torch.Size) -> Group:
-        optim = self.settings.optim
-        return network.group_of(name, self.settings.model.depth, optim.layerwise_decay, optim.patch_embed_lr_multiplier)
+        return network.group_of(name, shape, self.settings.encoder, self.settings.optim)
 
     def schedule(self, step: int) -> dict[str, float]:
         settings = self.settings
@@ -115,13 +125,17 @@ class Dinov2(AdvancedMethod):
         self.objective.move_centres(statistics)
 
     def describe(self) -> str:
-        model, init = self.settings.model, self.settings.init
+        encoder, init = self.settings.encoder, self.settings.init
         origin = f" from {init}" if init else ""
-        return f"ViT of width {model.width}, depth {model.depth} and patch {model.patch_size}{origin}, with heads"
+        without = "" if encoder.has_tokens else ", and no patch loss since it has no tokens to mask"
+        return f"{encoder}{origin}, with heads{without}"
 
     def summarise(self, measures: dict[str, float]) -> dict[str, float]:
         prototypes_used = math.exp(measures.pop("batch_entropy"))
-        return {"loss": sum(measures[term] for term in TERMS), **measures, "prototypes_used": prototypes_used}
+        loss = sum(measures[term] for term in TERMS)
+        if not self.settings.encoder.has_tokens:
+            del measures["ibot"]
+        return {"loss": loss, **measures, "prototypes_used": prototypes_used}
 
     def warnings(self, line: Mapping[str, Any]) -> dict[str, str]:
         """Looks for the two ways in which training collapses (Caron et al., 2021, arXiv 2104.14294, section 5.3)."""
@@ -153,18 +167,15 @@ class Dinov2(AdvancedMethod):
     def regions(self) -> list[tuple[object, str]]:
         found: list[tuple[object, str]] = [(self.objective, name) for name in self.objective.REGIONS]
         for side in (self.model, self.averaged):
-            found += [
-                (side.backbone, "embed"),
-                *((module, "forward") for module in (*side.backbone.blocks, *side.heads)),
-            ]
+            modules = (*side.encoder.blocks(side.backbone), *side.heads)
+            found += [*side.encoder.regions(side.backbone), *((module, "forward") for module in modules)]
         return found
 
     def stand_in(self) -> Dinov2Settings:
-        """The run's own weights would prove little: at first a layer scale of 1e-5 hides what the blocks compute."""
+        """The run's own weights would prove little, since at first their branches count for almost nothing."""
         changes = {
             "init": None,
-            "model.depth": min(self.settings.model.depth, 2),
-            "model.layerscale": 0.5,
+            **self.settings.encoder.stand_in(),
             "loss.koleo_weight": 1e-6,  # Its gradient jumps where rounding changes a nearest neighbour.
             "optim.freeze_backbone": 0.0,
             "optim.freeze_last_layer_steps": 0,
@@ -174,6 +185,8 @@ class Dinov2(AdvancedMethod):
         return self.settings.changed(changes)
 
     def smaller_models(self) -> Iterator[tuple[str, Dinov2Settings]]:
+        if isinstance(self.settings.model, str):  # A preset would not replace a model of timm.
+            return
         crops = {f"crops.{name}": getattr(self.settings.crops, name) for name in ("mean", "std", "bands")}
         for preset in ("vitl14", "vitb14", "vits14", "tiny"):
             smaller = Dinov2Settings(**config_files.read_config(preset)).changed(crops)

@@ -95,8 +95,9 @@ class Objective:
         _, heads = teacher([crops], masks.patches)
         projections = _cls_and_patches(heads, len(crops))
         if self.settings.centering == "sinkhorn_knopp":
-            counted = _counted_rows(shares, masks.weights)
-            return heads, targets.sinkhorn_knopp_centres(projections, counted, temperature, self._sum_over_ranks)
+            kinds = 2 if len(masks.patches) else 1
+            balanced, counted = projections[:kinds], _counted_rows(shares, masks.weights)[:kinds]
+            return heads, targets.sinkhorn_knopp_centres(balanced, counted, temperature, self._sum_over_ranks)
         self._teacher_prototypes = [projection.prototypes for projection in projections]
         return heads, self.centres
 
@@ -124,7 +125,7 @@ class Objective:
             teacher_cls, teacher_patches, centres[0], temperature, shares, mask_weights, cls_rows, self.settings
         )
         cls_targets = losses.Targets(partial(torch.index_select, plan.table, 0), plan.table_rows)
-        of_patches = partial(targets.distributions, teacher_patches.prototypes, centres[1], temperature)
+        of_patches = partial(targets.distributions, teacher_patches.prototypes, centres[-1], temperature)
         patch_targets = losses.Targets(of_patches, teacher_patches.features)
 
         cross_entropy = partial(

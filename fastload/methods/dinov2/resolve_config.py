@@ -5,9 +5,12 @@ from typing import Any
 from fastload.errors import UsageError
 from fastload.loader.augment.recipes import MultiCrop
 from fastload.loader.augment.views import scaled
-from fastload.methods.dinov2 import continuing, official, schedule
+from fastload.methods import backbones
+from fastload.methods.dinov2 import continuing, official, schedule, timm_config
 from fastload.methods.dinov2.settings import Dinov2Settings
 from fastload.models import bands
+from fastload.models.timm_architecture import TimmArchitecture
+from fastload.models.vit import ViTSettings
 from fastload.training.config import config_files
 from fastload.training.config.config_files import ConfigOptions, combined, merged, settings_from
 from fastload.weights import layouts
@@ -18,32 +21,47 @@ from fastload.wording import counted, option
 def resolve_config(options: ConfigOptions) -> Dinov2Settings:
     preset, file = options.preset, _in_our_terms(options)
     own = combined(Dinov2Settings, file, options.changes)
-    if isinstance(own.get("model"), str):
-        raise UsageError(
-            f"DINOv2 trains a ViT, which {option('config')} chooses. To train {own['model']}, add "
-            f"{option('method', 'contrastive')}."
-        )
     weights = None
     if own.get("init"):
         heads = own["model"].get("heads") if isinstance(own.get("model"), dict) else None
         weights = continuing.read_backbone(str(own["init"]), heads)
+    of_timm = timm_config.named_model(own, weights, file)
     if options.config is None:
         name, preset = _default_preset(options, has_weights=weights is not None)
         options.tell(f"No {option('config')} was given, so using {name}.")
-        if weights is None and (options.has_small_images or not options.use_gpus):
+        if not (weights or of_timm) and (options.has_small_images or not options.use_gpus):
             options.tell(f"If the model need not be a ViT, {option('config', 'small-images')} learns far sooner.")
-    if weights is None:
-        return _settings(preset, file, own, options)
-    settings = _settings(_suited_to_weights(preset, weights, own, options), file, own, options)
-    layouts.require_fit(weights.tensors, settings.backbone, own["init"])
+    if weights:
+        preset = _suited_to_weights(preset, weights, of_timm, own, options)
+    elif of_timm:
+        preset = timm_config.suited(preset, of_timm, own)
+    settings = _settings(preset, file, own, options)
+    if weights:
+        _require_same_vit(settings, weights, options)
+        options.advise_on_optimizer(settings, weights, own["init"])
+        options.mention_other_size(settings.crops.largest_size, weights, own["init"])
+        settings = _for_the_bands(settings, weights, own, options)
+    if of_timm:
+        timm_config.refuse_unused_patch_loss(settings, options)
+        _require_exportable(options.with_resolved_crops(settings), options)
+    return settings
+
+
+def _require_same_vit(settings: Dinov2Settings, weights: Weights, options: ConfigOptions) -> None:
+    if not isinstance(settings.model, ViTSettings):  # timm says so itself, as it loads them.
+        return
+    layouts.require_fit(weights.tensors, settings.model.at_size(settings.crops.largest_size), settings.init)
     heads = continuing.shape_of(weights)["heads"]
     if settings.model.heads != heads and not options.saved:  # The tensors' shapes cannot show this.
         raise UsageError(
-            f"{own['init']} has {counted(heads, 'head')}, and model.heads is {settings.model.heads}. Leave it out."
+            f"{settings.init} has {counted(heads, 'head')}, and model.heads is {settings.model.heads}. Leave it out."
         )
-    options.advise_on_optimizer(settings, weights, own["init"])
-    options.mention_other_size(settings.crops.largest_size, weights, own["init"])
-    return _for_the_bands(settings, weights, own, options)
+
+
+def _require_exportable(settings: Dinov2Settings, options: ConfigOptions) -> None:
+    """It also shows that the backbone, with our faster layers in it, computes what timm's does."""
+    backbone = settings.encoder.build(settings.init, options.pixels(settings).only(settings.crops.bands), settings)
+    backbones.require_exportable(backbone, str(settings.encoder), settings.crops)
 
 
 def _settings(
@@ -54,7 +72,7 @@ def _settings(
         # Without local crops, their earlier size need not suit the patches.
         trial = settings_from(Dinov2Settings, preset, own, {"crops": {"local_crops": 0}})
         earlier = config_files.given_crop_size(merged(preset, file)) or MultiCrop().largest_size
-        local_size = scaled(trial.crops.local_size, trial.crops.largest_size / earlier, trial.model.patch_size)
+        local_size = scaled(trial.crops.local_size, trial.crops.largest_size / earlier, trial.encoder.patch_size)
         own = merged(own, {"crops": {"local_size": local_size}})
     return settings_from(Dinov2Settings, preset, own)
 
@@ -71,7 +89,7 @@ def _for_the_bands(
     if "patch_embed_lr_multiplier" in (own.get("optim") or {}):
         return settings
     # The first layer has the further bands to learn from nothing, so it learns as fast as the last.
-    multiplier = settings.optim.layerwise_decay ** -(settings.model.depth + 1)
+    multiplier = settings.optim.layerwise_decay ** -(settings.encoder.depth + 1)
     return settings.changed({"optim.patch_embed_lr_multiplier": multiplier})
 
 
@@ -85,10 +103,15 @@ def _in_our_terms(options: ConfigOptions) -> dict[str, Any]:
 
 
 def _suited_to_weights(
-    preset: dict[str, Any], weights: Weights, own: dict[str, Any], options: ConfigOptions
+    preset: dict[str, Any],
+    weights: Weights,
+    of_timm: TimmArchitecture | None,
+    own: dict[str, Any],
+    options: ConfigOptions,
 ) -> dict[str, Any]:
     is_named = bool(options.preset)
     values = continuing.defaults(preset, weights, own, is_named)
+    values = timm_config.suited(values, of_timm, own) if of_timm else values
     if saved := options.saved:  # The run keeps what it began with, even where these defaults have changed since.
         kept = {} if is_named else {key: saved[key] for key in continuing.KEPT_FROM_A_RUN if key in saved}
         values = merged(values, kept)

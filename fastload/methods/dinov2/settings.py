@@ -1,13 +1,14 @@
 """The settings of DINOv2. The defaults are the official ImageNet-1k recipe for ViT-L/16."""
 
-import math
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from fastload.loader.augment.recipes import MultiCrop
-from fastload.loader.augment.views import scaled, sides_of
+from fastload.loader.augment.views import scaled
 from fastload.methods import patches
+from fastload.methods.dinov2.encoders.choosing import encoder_for, require_timm_model
+from fastload.methods.dinov2.encoders.encoder import Encoder
 from fastload.methods.dinov2.head import HeadSettings
 from fastload.methods.dinov2.masking import MaskSettings
 from fastload.methods.dinov2.objective import LossSettings
@@ -29,7 +30,8 @@ class Dinov2Settings(RunSettings):
     init: str | None = None  # The backbone starts from these weights.
     adapt: Literal["full", "lora"] = "full"
     lora_rank: PositiveInt = 64
-    model: ViTSettings = Field(default_factory=ViTSettings)
+    model: ViTSettings | str = Field(default_factory=ViTSettings)  # This is our ViT's shape, or a name in timm.
+    timm: dict[str, JsonValue] = Field(default_factory=dict)  # These are further arguments of timm.create_model.
     head: HeadSettings = Field(default_factory=HeadSettings)
     separate_ibot_head: bool = False
     ibot_head: HeadSettings = Field(default_factory=HeadSettings)
@@ -45,13 +47,29 @@ class Dinov2Settings(RunSettings):
         head, ibot_head = values.get("head", {}), values.get("ibot_head", {})
         return values | {"ibot_head": head | ibot_head} if type(head) is type(ibot_head) is dict else values
 
+    @field_validator("model", mode="before")
+    @classmethod
+    def _section_is_our_vit(cls, model: Any) -> Any:
+        """Otherwise a mistake in the section would also be reported as a name that is no string."""
+        return ViTSettings(**model) if isinstance(model, dict) else model
+
+    @model_validator(mode="after")
+    def _model_can_be_trained(self) -> Self:
+        if isinstance(self.model, str):
+            require_timm_model(self.model, self.timm)
+            if self.adapt == "lora":
+                raise ValueError(f"{option('adapt', 'lora')} is for DINOv2's own ViT, not {self.encoder}. Leave it out")
+        elif self.timm:
+            raise ValueError(f"The settings under `timm` need a model of timm, which {option('model')} names")
+        return self
+
     @model_validator(mode="after")
     def _crops_are_whole_patches(self) -> Self:
-        patch = self.model.patch_size
+        patch = self.encoder.patch_size
         patches.require_whole_patches("The ViT", patch, self.crops.global_size, self)
         if self.crops.local_crops and not patches.is_whole(local := self.crops.local_size, patch):
             raise ValueError(
-                f"crops.local_size ({local}) must be a multiple of model.patch_size ({patch}), such as "
+                f"crops.local_size ({local}) must be a multiple of the ViT's patch_size ({patch}), such as "
                 f"{scaled(local, 1, patch)}"
             )
         return self
@@ -68,12 +86,9 @@ class Dinov2Settings(RunSettings):
     def band_count(self) -> int:
         return len(self.crops.mean)
 
-    def patches_in(self, size: int | tuple[int, int]) -> int:
-        return math.prod(side // self.model.patch_size for side in sides_of(size))
-
     @property
-    def backbone(self) -> ViTSettings:
-        return self.model.at_size(self.crops.largest_size)
+    def encoder(self) -> Encoder:
+        return encoder_for(self.model, self.timm, self.crops.largest_size, self.band_count)
 
     @property
     def patch_head(self) -> HeadSettings:

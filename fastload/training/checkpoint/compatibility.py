@@ -85,10 +85,11 @@ def _continued(
     extends = extend and can_extend
 
     before, now = saved.flat(), settings.flat()
-    changed = [key for key in now if now[key] != before[key] and key not in (*settings.weight_keys, "method")]
+    compared = [key for key in now | before if key not in (*settings.weight_keys, "method")]
+    changed = [key for key in compared if now.get(key, "unset") != before.get(key, "unset")]
     if has_other_data:  # The news of the data and the overview tell of these.
         changed = [key for key in changed if key not in _OF_THE_DATA]
-    changes = {key: f"  {key}: was {before[key]}, is now {now[key]}" for key in changed}
+    changes = {key: f"  {key}: was {before.get(key, 'unset')}, is now {now.get(key, 'unset')}" for key in changed}
     refused = [key for key in changed if not key.startswith(_FREE) and not (extends and key in _LENGTH)]
     if refused:
         advice = f"Restore those settings to resume, or start a new run with {option('out')}."

@@ -9,10 +9,9 @@ from fastload.training.parallel.flat_layout import copy_back, joined
 class RunningStatistics:
     """They are averaged over the ranks after every step. So all hold the same ones, and any rank can save them."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.tensors = [
-            buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))
-        ]
+    def __init__(self, *models: nn.Module) -> None:
+        buffers = (named for model in models for named in model.named_buffers())
+        self.tensors = [buffer for name, buffer in buffers if name.endswith(("running_mean", "running_var"))]
         self._before: Tensor | None = None
 
     def before_step(self) -> None:

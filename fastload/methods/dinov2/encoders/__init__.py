@@ -1,0 +1,1 @@
+"""The kinds of backbone that DINOv2's method can train."""
