@@ -4,12 +4,14 @@ On a GPU it runs under bf16 autocast, with torch's fused AdamW.
 """
 
 import copy
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from fastload.methods.dinov2.head import HeadSettings
 from fastload.methods.dinov2.network import group_of
 from fastload.methods.dinov2.settings import Dinov2Settings
 
@@ -47,10 +49,24 @@ class Block(nn.Module):
         return x
 
 
+def head(width: int, shape: HeadSettings) -> nn.Module:
+    layers = (
+        nn.Linear(width, shape.hidden),
+        nn.Linear(shape.hidden, shape.hidden),
+        nn.Linear(shape.hidden, shape.bottleneck),
+    )
+    prototypes = torch.randn(shape.prototypes, shape.bottleneck)
+    return _holder(
+        mlp=nn.Sequential(layers[0], nn.GELU(), layers[1], nn.GELU(), layers[2]),
+        last_layer=_holder(weight_g=torch.ones(shape.prototypes, 1), weight_v=prototypes),
+    )
+
+
 class Network(nn.Module):
     def __init__(self, settings: Dinov2Settings) -> None:
         super().__init__()
-        model, head, width = settings.model, settings.head, settings.model.width
+        model: Any = settings.model
+        width = model.width
         self.grid = settings.crops.largest_size // model.patch_size
         self.backbone = _holder(
             cls_token=torch.empty(1, 1, width),
@@ -60,17 +76,7 @@ class Network(nn.Module):
             blocks=nn.ModuleList(Block(width, model.heads) for _ in range(model.depth)),
             norm=nn.LayerNorm(width, 1e-6),
         )
-        layers = (
-            nn.Linear(width, head.hidden),
-            nn.Linear(head.hidden, head.hidden),
-            nn.Linear(head.hidden, head.bottleneck),
-        )
-        self.dino_head = _holder(
-            mlp=nn.Sequential(layers[0], nn.GELU(), layers[1], nn.GELU(), layers[2]),
-            last_layer=_holder(
-                weight_g=torch.empty(head.prototypes, 1), weight_v=torch.empty(head.prototypes, head.bottleneck)
-            ),
-        )
+        self.dino_head = head(width, settings.head)
 
     def tokens(self, images: Tensor, masks: Tensor | None = None, drop_path: float = 0.0) -> Tensor:
         vit = self.backbone
@@ -105,18 +111,19 @@ def _koleo(x: Tensor) -> Tensor:
 class Trainer:
     def __init__(self, settings: Dinov2Settings, student: Network) -> None:
         self.settings, self.student, self.teacher = settings, student, copy.deepcopy(student).requires_grad_(False)
-        self.centres = [student.backbone.cls_token.new_zeros(settings.head.prototypes) for _ in range(2)]
+        any_weight = next(student.parameters())
+        self.centres = [any_weight.new_zeros(settings.head.prototypes) for _ in range(2)]
         groups: dict[object, list[nn.Parameter]] = {}
         for name, parameter in student.named_parameters():
             kind = group_of(name, parameter.shape, settings.encoder, settings.optim)
             groups.setdefault(kind, []).append(parameter)
-        self.on_gpu = student.backbone.cls_token.is_cuda
+        self.on_gpu = any_weight.is_cuda
         self.optimizer = torch.optim.AdamW(
             [{"params": group, "kind": kind} for kind, group in groups.items()], fused=self.on_gpu or None
         )
 
     def loss(self, global_crops: Tensor, local_crops: Tensor, masks: Tensor, values: dict[str, float]) -> Tensor:
-        views, drop_path = len(local_crops), self.settings.model.drop_path
+        views, drop_path = len(local_crops), getattr(self.settings.model, "drop_path", 0.0)
         with torch.no_grad():
             tokens = self.teacher.tokens(global_crops.flatten(0, 1))
             logits = self.teacher.logits(tokens[:, 0], tokens[:, 1:][masks])

@@ -1,4 +1,4 @@
-"""A training step beside plainer versions of it: python -m benchmarks.step [cpu|gpu|host]
+"""A training step beside plainer versions of it: python -m benchmarks.step [cpu|gpu|host|timm]
 
 `cpu` and `gpu` measure time and peak memory. `host` rehearses the GPU step on the tests' stand-in, which computes
 nothing, and so counts launches and measures the host's part alone. Contenders take turns, each in its own process.
@@ -89,8 +89,8 @@ def gpu_workers(preset: str, images: int, cleanup: ExitStack) -> dict[str, Worke
 
 def _with_fewer_speedups(ours: Contender) -> dict[str, Contender]:
     return {
-        "compiled, no graph": ours._replace(changes={"compute": {"cuda_graphs": False}}),
-        "eager, no graph": ours._replace(changes={"compute": {"compile": False, "cuda_graphs": False}}),
+        "compiled, no graph": ours._replace(changes={**ours.changes, "compute": {"cuda_graphs": False}}),
+        "eager, no graph": ours._replace(changes={**ours.changes, "compute": {"compile": False, "cuda_graphs": False}}),
     }
 
 
@@ -138,18 +138,31 @@ def gpu(preset: str = "vitb16", images: int = 128, rounds: int = 3) -> None:
 
 
 @app.command()
-def host(rounds: int = 9) -> None:
-    """ViT-S/14 with 64 images a rank, on one shard and on eight."""
+def timm(rounds: int = 5, images: int = 8, on_gpu: bool = False) -> None:
+    """timm's ViT-S/16 and ResNet-50 under DINOv2's method, beside a plain loop around timm's own forward pass."""
+    results = {}
+    for model in ("vit_small_patch16_224", "resnet50"):
+        ours = Contender("gpu" if on_gpu else "cpu", "vits16", images, changes={"model": model})
+        with ExitStack() as cleanup:
+            workers = {"plain": Worker(ours._replace(is_plain=True), cleanup), "fastload": Worker(ours, cleanup)}
+            results[model] = compare_on_gpu(workers, rounds) if on_gpu else compare(workers, rounds, steps=1)
+    _publish("step-timm-gpu" if on_gpu else "step-timm", results)
+
+
+@app.command()
+def host(rounds: int = 9, model: str = "") -> None:
+    """ViT-S/14, or that model of timm, with 64 images a rank, on one shard and on eight."""
     from tests.rehearsal import stand_in
 
     results = {}
     for shards in (1, 8):
         ours = Contender("stand-in", "vits14", 64, shards=shards)
+        ours = ours._replace(preset="vits16", changes={"model": model}) if model else ours
         with ExitStack() as cleanup:
             contenders = {**_with_fewer_speedups(ours), "fastload": ours}
             workers = {name: Worker(one, cleanup, stand_in.environment()) for name, one in contenders.items()}
             results[f"{shards} shard(s)"] = compare(workers, rounds, steps=5)
-    _publish("step-host", results)
+    _publish(f"step-host-{model}" if model else "step-host", results)
 
 
 if __name__ == "__main__":

@@ -63,13 +63,19 @@ class Workload:
     def plain_step(self) -> Callable[[], object]:
         """The same step in plain PyTorch."""
         settings, images = self.settings, self._contender.images
-        student = plain_dinov2.Network(settings)
-        student.load_state_dict({n: self._method.initial_value(n, p.shape) for n, p in student.named_parameters()})
+        student: plain_dinov2.Network
+        if isinstance(settings.model, str):
+            from benchmarks import plain_timm
+
+            student = plain_timm.Network(settings)
+        else:
+            student = plain_dinov2.Network(settings)
+            student.load_state_dict({n: self._method.initial_value(n, p.shape) for n, p in student.named_parameters()})
         trainer = plain_dinov2.Trainer(settings, student.to(self._device))
-        cells = masking.draw_masks(settings.masks, student.grid, 0, 0, settings.batch_size, range(images))
-        capacity = masking.capacity(settings.masks, student.grid, settings.batch_size, images)
-        masks = masking.Masks.pack(cells, capacity, self._device)
-        return partial(trainer.step, *self._crops, masks.cells, self._method.schedule(_STEP))
+        cells = torch.zeros(2, images, 0, dtype=torch.bool)
+        if settings.encoder.has_tokens:
+            cells = masking.draw_masks(settings.masks, student.grid, 0, 0, settings.batch_size, range(images))
+        return partial(trainer.step, *self._crops, cells.flatten(0, 1).to(self._device), self._method.schedule(_STEP))
 
     def _micro_batches(self, train_step: TrainStep) -> Iterator[MicroBatch]:
         """Drawing the masks and the drop path is a part of every step."""

@@ -70,6 +70,6 @@ def _as_ours(layer: Any) -> Any:
 
 def normalise_by_batch(layer: Any, x: Tensor) -> Tensor:
     """A BatchNorm2d's forward pass in training. Its weights may be in 16 bits, while its statistics are in fp32."""
-    running = (layer.running_mean, layer.running_var) if layer.track_running_stats else (None, None)
-    x = F.batch_norm(x, *running, layer.weight.float(), layer.bias.float(), True, layer.momentum, layer.eps)
+    mean, variance = (layer.running_mean, layer.running_var) if layer.track_running_stats else (None, None)
+    x = F.batch_norm(x, mean, variance, layer.weight.float(), layer.bias.float(), True, layer.momentum, layer.eps)
     return layer.act(x) if hasattr(layer, "act") else x  # timm's BatchNormAct2d holds the activation that follows it.

@@ -141,13 +141,19 @@ def test_a_vit_has_the_losses_and_gradients_of_timms_own_forward_pass(options):
     assert_literal(learner("model=vit_tiny_patch16_224", *SMALL_VIT, *options.split()), dynamic_img_size=True)
 
 
+# The activation is smooth, since a rounding error that flips one ReLU would move all gradients below it.
+CONVNET = ["timm.act_layer=silu", "crops.global_size=64", "crops.local_size=48"]
+
+
 @pytest.mark.parametrize("model", ["test_resnet", "test_convnext2"])
 def test_a_convnet_has_the_losses_and_gradients_of_plain_dino(model):
-    """The activation is smooth, since a rounding error that flips one ReLU would move all gradients below it."""
-    train_step = learner(f"model={model}", "timm.act_layer=silu", "crops.global_size=64", "crops.local_size=48")
-    student, teacher = assert_literal(train_step)
-    if model != "test_resnet":
-        return
+    train_step = learner(f"model={model}", *CONVNET, "compute.activation_checkpointing=true")
+    assert_literal(train_step)
+    assert all(getattr(layer, "track_running_stats", True) for layer in train_step.method.model.modules())
+
+
+def test_student_and_teacher_each_gather_their_own_statistics_from_the_global_crops():
+    student, teacher = assert_literal(train_step := learner("model=test_resnet", *CONVNET))
     # The literal teacher has seen only global crops. The literal student has then also seen local ones.
     train_step.update(*train_step.accumulate_gradients(iter([batch := batch_for(train_step)]), 1), 0)
     student.backbone.bn1.reset_running_stats()
@@ -226,6 +232,19 @@ def test_a_resnet_goes_on_from_its_weights_resumes_exactly_and_is_exported(label
     exported = timm.create_model(f"local-dir:{tmp_path / 'exported'}", pretrained=True)
     assert exported.pretrained_cfg["mean"] == [0.1, 0.2, 0.3]
     assert torch.equal(exported.bn1.running_var, final_state(run)["teacher.backbone.bn1.running_var"])
+
+
+@pytest.mark.slow
+def test_sharded_ranks_learn_what_replicas_do(photos, tmp_path):
+    changes = SHORT | {"steps": 2, "compute.micro_batch": 2, "compute.wire": "fp32", "timm.act_layer": "silu"}
+    changes |= {"optim.name": "sgd", "optim.peak_lr": 0.01, "crops.global_size": 64, "crops.local_size": 48}
+    runs = [
+        fastload.train(
+            photos, model="test_resnet", config="tiny", set=changes, procs_per_node=2, sharding=way, out=tmp_path / way
+        )
+        for way in ("hybrid", "none")
+    ]
+    torch.testing.assert_close(*map(final_state, runs), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.slow

@@ -51,6 +51,8 @@ class Dinov2Settings(RunSettings):
     @classmethod
     def _section_is_our_vit(cls, model: Any) -> Any:
         """Otherwise a mistake in the section would also be reported as a name that is no string."""
+        if not isinstance(model, dict | str | ViTSettings):
+            raise ValueError("this is a section, as in model.KEY=VALUE, or the name of a model of timm")
         return ViTSettings(**model) if isinstance(model, dict) else model
 
     @model_validator(mode="after")

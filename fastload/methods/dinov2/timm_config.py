@@ -14,7 +14,11 @@ from fastload.training.config.config_files import ConfigOptions, combined, has_k
 from fastload.weights.weights import Weights
 from fastload.wording import option
 
-_NO_PATCH_LOSS = {"masks": {"probability": 0.0}, "loss": {"ibot_weight": 0.0}, "separate_ibot_head": False}
+_NO_PATCH_LOSS: dict[str, Any] = {
+    "masks": {"probability": 0.0},
+    "loss": {"ibot_weight": 0.0},
+    "separate_ibot_head": False,
+}
 _PATCH_LOSS_KEYS = ("masks.probability", "masks.ratio", "loss.ibot_weight", "separate_ibot_head")
 # The slower first layers and the rising decay steady a ViT. A preset's own values win over these.
 _FOR_A_NEW_CONVNET = {"optim": {"layerwise_decay": 1.0, "patch_embed_lr_multiplier": 1.0, "weight_decay": [0.05, 0.05]}}

@@ -152,7 +152,8 @@ def _on_each_size(
     norms = _batch_norms(module)
     for norm in norms:
         norm.track_running_stats = False
-    of_local_crops = forward(features[1])
-    for norm in norms:
-        norm.track_running_stats = True
-    return of_global_crops, of_local_crops
+    try:
+        return of_global_crops, forward(features[1])
+    finally:  # A block that runs again for the backward pass is ended early, by an exception.
+        for norm in norms:
+            norm.track_running_stats = True
