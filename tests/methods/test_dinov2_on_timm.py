@@ -17,7 +17,8 @@ from fastload.loader.augment.views import sides_of
 from fastload.training.config.settings import Execution
 from fastload.training.data.micro_batches import MicroBatch
 from fastload.training.method import MicroStep
-from tests.commands import final_state, metric_lines
+from tests import commands
+from tests.commands import final_state, metric_lines, settings
 from tests.conftest import DATA, require
 from tests.methods.test_distill import saved_by_timm
 from tests.rasters import scene
@@ -236,14 +237,10 @@ def test_a_resnet_goes_on_from_its_weights_resumes_exactly_and_is_exported(label
 
 @pytest.mark.slow
 def test_sharded_ranks_learn_what_replicas_do(photos, tmp_path):
-    changes = SHORT | {"steps": 2, "compute.micro_batch": 2, "compute.wire": "fp32", "timm.act_layer": "silu"}
-    changes |= {"optim.name": "sgd", "optim.peak_lr": 0.01, "crops.global_size": 64, "crops.local_size": 48}
-    runs = [
-        fastload.train(
-            photos, model="test_resnet", config="tiny", set=changes, procs_per_node=2, sharding=way, out=tmp_path / way
-        )
-        for way in ("hybrid", "none")
-    ]
+    changes = settings(steps=2, compute__micro_batch=2, compute__wire="fp32", timm__act_layer="silu")
+    train = ["train", photos, "--config", "tiny", "--model", "test_resnet", "--size", 64, "--batch-size", 8, *changes]
+    for run in (runs := [tmp_path / "hybrid", tmp_path / "none"]):
+        commands.fastload(*train, "--optimizer", "sgd", "--procs-per-node", 2, "--sharding", run.name, "--out", run)
     torch.testing.assert_close(*map(final_state, runs), rtol=1e-3, atol=1e-4)
 
 

@@ -21,7 +21,6 @@ from fastload.models.timm_architecture import TimmArchitecture
 from fastload.models.timm_layers import normalise_by_batch
 from fastload.training.config.settings import Execution
 
-_MARGIN = 1.25
 _OUTPUTS_IN_FLIGHT = 4  # A layer's backward pass holds a few tensors of its output's size that nothing saves.
 
 
@@ -92,9 +91,9 @@ class TimmConvNet(TimmEncoder):
                 before_block = so_far
             if layer in blocks or not list(layer.children()):
                 results[result] = result.numel()
-        # The first block's count includes the stem, which is never computed again.
-        kept = of_blocks + 2 * largest_block if is_checkpointed else sum(results.values())
-        return _MARGIN * (kept + _OUTPUTS_IN_FLIGHT * max(results.values()))
+        # With checkpoints, one block at a time is whole. The first block's count includes the stem.
+        kept = of_blocks + largest_block if is_checkpointed else sum(results.values())
+        return kept + _OUTPUTS_IN_FLIGHT * max(results.values())
 
     def _calls(self, size: Shape) -> list[tuple[nn.Module, Tensor]]:
         """Each layer with its result for one crop, in the order in which they end. Nothing is computed."""

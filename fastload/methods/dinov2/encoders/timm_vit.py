@@ -1,5 +1,6 @@
 """timm's VisionTransformer, with the crops of all sizes packed into one matrix as in our own ViT."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +31,9 @@ class TimmViT(TimmEncoder):
         self.width, self.patch_size = vit.num_features, vit.patch_embed.patch_size[0]
         self._prefix, self._pools_cls = vit.num_prefix_tokens, vit.global_pool == "token"
         self._drop_path = architecture.arguments.get("drop_path_rate", 0.0)
-        matrices = [parameter for parameter in vit.blocks[0].mlp.parameters() if parameter.ndim == 2]
+        block = vit.blocks[0]
+        self._has_usual_layers = type(block.mlp.act) is nn.GELU and type(block.norm1).__name__ == "LayerNorm"
+        matrices = [parameter for parameter in block.mlp.parameters() if parameter.ndim == 2]
         weights = sum(matrix.numel() for matrix in matrices)
         like_ours = ViTSettings(
             width=self.width,
@@ -98,11 +101,11 @@ class TimmViT(TimmEncoder):
 
     def activations(self, size: Shape, execution: Execution, is_checkpointed: bool) -> float:
         values = self._like_ours.activations(size, execution, is_checkpointed)
-        if execution.compiled or is_checkpointed:
+        if execution.compiled or is_checkpointed or self._has_usual_layers:
             return values
-        # Eagerly, an activation or a norm of timm's own is kept, where ours would be computed again.
-        tokens = self._prefix + np.prod([side // self.patch_size for side in sides_of(size)])
-        return values + float(tokens * self.width * self.depth * (self._like_ours.shape.mlp_ratio + 2))
+        # An eager block keeps the results of other activations and norms, where it would compute ours again.
+        tokens = self._prefix + math.prod(side // self.patch_size for side in sides_of(size))
+        return values + tokens * self.width * self.depth * (self._like_ours.shape.mlp_ratio + 2)
 
     def _groups(self, crops: Sequence[Tensor]) -> Groups:
         size = self.patch_size
