@@ -83,11 +83,10 @@ def search(counts: str = "30000,100000,1000000", most_exact: int = 100_000) -> N
     for count in map(int, counts.split(",")):
         with tempfile.TemporaryDirectory() as scratch:
             rows, planted = _drawn_vectors(Path(scratch, "vectors"), count)
-            searches = {"indexed": neighbours.indexed(rows, rows, 0.95)}
-            if count <= most_exact:
-                searches["exact"] = neighbours.exact(rows, rows, 0.95, [torch.device("cpu")])
-            for name, found in searches.items():
+            for name, limit in ({"by cells": 0} | ({"exact": count**2} if count <= most_exact else {})).items():
+                neighbours.MOST_EXACT_COMPARISONS["cpu"], devices = limit, [torch.device("cpu")]
                 started = time.perf_counter()
+                found = neighbours.search(*neighbours.prepared(rows, None, devices), 0.95, devices)
                 pairs = {tuple(pair) for _, some in found for pair in np.column_stack(some[:2]).tolist()}
                 row = {"vectors": count, "search": name, "seconds": time.perf_counter() - started}
                 peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000

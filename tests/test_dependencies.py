@@ -14,7 +14,6 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 MODULES = {
     "azure-identity": "azure",
     "backports-zstd": "backports",
-    "faiss-cpu": "faiss",
     "google-auth": "google",
     "openslide-python": "openslide",
     "pillow": "PIL",

@@ -5,7 +5,6 @@ import sys
 import pytest
 
 import fastload
-from fastload.inference import neighbours
 from fastload.weights.export import export
 from tests.runs.backbones import random_weights
 
@@ -14,7 +13,6 @@ from tests.runs.backbones import random_weights
     ("module", "extra", "use"),
     [
         ("onnxscript", "onnx", lambda data: fastload.export("vit", format="onnx", out="vit.onnx")),
-        ("faiss", "search", lambda data: fastload.similar("vit", data)),
         ("pyarrow", "parquet", lambda data: fastload.embed("vit", data, out="vectors.parquet")),
         ("timm", "timm", lambda data: fastload.train(data, teacher="vit", student="resnet18")),
         ("wandb", "wandb", lambda data: fastload.train(data, set={"trackers": ["wandb"]})),
@@ -25,6 +23,5 @@ def test_the_error_names_the_extra_and_its_packages(module, extra, use, photos, 
     monkeypatch.chdir(tmp_path)
     export(random_weights(), "huggingface", tmp_path / "vit")
     monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.setitem(neighbours.MOST_EXACT_COMPARISONS, "cpu", 0)
     with pytest.raises(fastload.FastloadError, match=rf'pip install "\.\[{extra}\]".* pip install .*{module}'):
         use(photos)

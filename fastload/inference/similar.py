@@ -43,17 +43,17 @@ def similar(
         raise UsageError(
             f"{own.name} and {other.name} are the same images. To search within them, leave out {option('to')}."
         )
-    is_exact = neighbours.is_exact(len(own), None if other is None else len(other), job.devices)
     firsts = _candidate_vectors(job, own, "data")
     seconds = firsts if other is None else _candidate_vectors(job, other, "other")
-    searched = firsts.arrays["embeddings"], seconds.arrays["embeddings"], threshold - _CANDIDATE_MARGIN
-    pairs = _collected(neighbours.exact(*searched, job.devices) if is_exact else neighbours.indexed(*searched))
+    others = None if other is None else seconds.arrays["embeddings"]
+    bank, queries = neighbours.prepared(firsts.arrays["embeddings"], others, job.devices)
+    pairs = _collected(neighbours.search(bank, queries, threshold - _CANDIDATE_MARGIN, job.devices))
     if len(pairs.first) and other is None:
         pairs = _copies_within(pairs, job, firsts.inputs, threshold)
     elif len(pairs.first):
         pairs = _copies_between(pairs, job, firsts.inputs, seconds.inputs, threshold)
     rows = _named(pairs, firsts.inputs, seconds.inputs)
-    _summarise(pairs, firsts.inputs, seconds.inputs, threshold, split, is_exact)
+    _summarise(pairs, firsts.inputs, seconds.inputs, threshold, split, is_exact=bank.cells is None)
     if out is None:
         return list(rows)
     with replacing(out, job.folder) as partial:
@@ -147,5 +147,5 @@ def _summarise(
     say(
         f"{counted(len(pairs.first), 'pair')} with a similarity of at least {threshold:g}: {repeats:,} of the "
         f"{counted(len(seconds), 'image')} in {seconds.name} resemble{'s' * (repeats == 1)} {where}."
-        + ("" if is_exact else " So many images are searched with an index, which may miss a few pairs.")
+        + ("" if is_exact else " So many images are searched by cells, which may miss a few pairs.")
     )

@@ -30,28 +30,33 @@ def converted_names(source, out, **options):
 
 
 @pytest.mark.parametrize("is_one_set", [True, False])
-@pytest.mark.parametrize("search", ["exact", "indexed"])
+@pytest.mark.parametrize("search", ["exact", "by cells"])
 def test_the_pairs_are_those_of_scikit_learn(tmp_path, monkeypatch, search, is_one_set):
-    require("faiss")
-    for name, value in {"_QUERY_ROWS": {"cpu": 170}, "_BANK_ROWS": 130, "_INDEX_BYTES": 500 * 32}.items():
+    for name, value in {"_QUERY_ROWS": {"cpu": 70}, "_BANK_ROWS": 130, "_BLOCK_BYTES": 500 * 4 * 32}.items():
         monkeypatch.setattr(neighbours, name, value)
+    if search == "by cells":
+        monkeypatch.setitem(neighbours.MOST_EXACT_COMPARISONS, "cpu", 0)
+        monkeypatch.setitem(neighbours._FEWEST_COMPARISONS_BY_CELLS, "cpu", 0)
     random = np.random.default_rng(0)
     vectors = random.normal(size=(600, 32))[random.integers(600, size=1800)] + 0.15 * random.normal(size=(1800, 32))
     first, second = (vectors, vectors) if is_one_set else (vectors[:1100], vectors[1100:])
-    bank = stored(tmp_path / "a", first)
-    arguments = bank, bank if is_one_set else stored(tmp_path / "b", second), 0.97
-    results = getattr(neighbours, search)(*arguments, *[[torch.device("cpu")] * 2] * (search == "exact"))
+    devices, others = [torch.device("cpu")] * 2, None if is_one_set else stored(tmp_path / "b", second)
+    bank, queries = neighbours.prepared(stored(tmp_path / "a", first), others, devices)
+    assert (bank.cells is None) == (search == "exact")
+    results = neighbours.search(bank, queries, 0.97, devices)
     found = [(int(a), int(b), cosine) for _, pairs in results for a, b, cosine in zip(*pairs, strict=True)]
     cosines = require("sklearn.metrics.pairwise").cosine_similarity(first, second)
-    expected = {(a, b) for a, b in np.argwhere(cosines >= 0.97 - 1e-6).tolist() if a < b or not is_one_set}
+    expected = {
+        (a, b) for a, b in np.argwhere(cosines >= 0.97 - neighbours.ROUNDING).tolist() if a < b or not is_one_set
+    }
     assert len(expected) > 500
     assert sorted(pair[:2] for pair in found) == sorted(expected)
     assert max(abs(cosine - cosines[a, b]) for a, b, cosine in found) < 1e-5
 
 
 def test_of_many_copies_all_but_the_first_are_listed_and_the_table_stays_small(tmp_path):
-    copies = stored(tmp_path / "a", np.ones((300, 7)))
-    [(_, pairs)] = neighbours.exact(copies, copies, 1.0, [torch.device("cpu")])
+    copies = neighbours.Points.all_of(stored(tmp_path / "a", np.ones((300, 7))))
+    [(_, pairs)] = neighbours.search(copies, copies, 1.0, [torch.device("cpu")])
     assert (set(pairs.second), np.bincount(pairs.second).max()) == (set(range(1, 300)), neighbours.MOST_PARTNERS)
 
 
