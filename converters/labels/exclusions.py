@@ -40,24 +40,14 @@ class EarlierExclusions:
 
 class Exclusion:
     def __init__(self, table: Path) -> None:
-        self._table, self._columns = table, pair_tables.read(table)
+        self._list = NameList(table, "exclude")
 
     def apply(self, samples: Samples, path: Path | None, source_name: str) -> tuple[Samples, LeftOut]:
-        """Leaves out the second image of each pair.
-
-        The first images are left out instead only where the table shows that the source is their set alone.
-        """
-        if not any(self._columns.values()):
-            return samples.noting(f"{self._table} lists no image, so none is left out."), LeftOut()
-        heading, matches = self._best_column(samples, path, source_name)
-        if unclear := [cell for cell, names in matches.items() if len(names) > 1]:
-            raise FastloadError(
-                f"In {self._table}, {unclear[0]!r} fits several images. Give its whole path in the source."
-            )
-        gone = {name for names in matches.values() for name in names}
+        if self._list.is_empty:
+            return samples.noting(f"{self._list.table} lists no image, so none is left out."), LeftOut()
+        gone, unknown, where = self._list.match([item.name for item in samples.items()], path, source_name)
         kept = {name: [item for item in items if item.name not in gone] for name, items in samples.splits.items()}
-        where = f"the column {heading!r} of {self._table}" if heading else self._table
-        if unknown := [cell for cell in self._columns[heading] if cell not in matches]:
+        if unknown:
             warn(f"No image fits {counted(len(unknown), 'name')} in {where}: {examples(map(repr, unknown))}.")
         absent = ("/".join(_parts(cell)) for cell in unknown if not cell.startswith("/"))
         return (
@@ -65,12 +55,43 @@ class Exclusion:
             LeftOut(tuple(item for item in samples.items() if item.name in gone), tuple(absent)),
         )
 
-    def _best_column(self, samples: Samples, path: Path | None, source_name: str) -> tuple[str, dict[str, set[str]]]:
+
+class Matched(NamedTuple):
+    names: set[str]  # These are the images that the list names.
+    unknown: list[str]  # These cells fit no image.
+    where: str  # This says in words which column of which file was read.
+
+
+class NameList:
+    """A list of images, or a table of pairs, that was given with the option `keyword`. `select` takes them too."""
+
+    def __init__(self, table: Path, keyword: str) -> None:
+        self.table, self._keyword, self._columns = table, keyword, pair_tables.read(table, keyword)
+        self.is_empty = not any(self._columns.values())
+
+    def match(self, names: list[str], path: Path | None, source_name: str) -> Matched:
+        """Of a table, it takes the second image of each pair.
+
+        The first images are taken instead only where the table shows that the source is their set alone.
+        """
+        if self.is_empty:
+            return Matched(set(), [], str(self.table))
+        heading, matches = self._best_column(names, path, source_name)
+        if unclear := [cell for cell, fitting in matches.items() if len(fitting) > 1]:
+            raise FastloadError(
+                f"In {self.table}, {unclear[0]!r} fits several images. Give its whole path in the source."
+            )
+        return Matched(
+            {name for fitting in matches.values() for name in fitting},
+            [cell for cell in self._columns[heading] if cell not in matches],
+            f"the column {heading!r} of {self.table}" if heading else str(self.table),
+        )
+
+    def _best_column(self, names: list[str], path: Path | None, source_name: str) -> tuple[str, dict[str, set[str]]]:
         """Finds the column to use, and returns its heading and the images that it names.
 
         The ways to read a cell are tried from the surest to the loosest, and the first that fits decides the column.
         """
-        names = [item.name for item in samples.items()]
         # `similar` may put a set's path before each name. That is the source's own, or that of its converted folder.
         is_source = cache(lambda folder: path is not None and os.path.realpath(folder) == os.path.realpath(path))
 
@@ -83,15 +104,15 @@ class Exclusion:
             prefixes = {_prefix(*next(iter(found.items()))) for found in fitting.values()}
             if way.is_prefix is has_its_name and len(prefixes) > 1:
                 raise FastloadError(
-                    f"In {self._table}, the names in both columns fit {source_name}, though they are of two different "
+                    f"In {self.table}, the names in both columns fit {source_name}, though they are of two different "
                     "sets. Delete the column of the other set."
                 )
             for heading, matches in fitting.items():
                 if heading == "first" and any(map(way.paths, self._columns.get("second", ()))):
                     raise FastloadError(
-                        f"{source_name} has images of the column 'first' in {self._table}, but none of 'second'. If "
-                        f"those copies are already removed, leave out {option('exclude')}. To leave out the 'first' "
-                        "images, delete the column 'second'."
+                        f"{source_name} has images of the column 'first' in {self.table}, but none of 'second'. If "
+                        f"those copies are already removed, leave out {option(self._keyword)}. If the 'first' images "
+                        "are meant, delete the column 'second'."
                     )
                 for other_way in ways:
                     if rest := [cell for cell in self._columns[heading] if cell not in matches]:
@@ -99,7 +120,7 @@ class Exclusion:
                 return heading, matches
         shown = examples(repr(cells[0][:80]) for cells in self._columns.values() if cells)
         raise FastloadError(
-            f"None of the names in {self._table}, such as {shown}, is an image of the source. Pass a table that "
+            f"None of the names in {self.table}, such as {shown}, is an image of the source. Pass a table that "
             "`fastload similar` wrote for these images, or a file that lists their paths within the source."
         )
 

@@ -23,10 +23,15 @@ def write(path: Path, pairs: Iterable[Pair]) -> None:
     spreadsheets.write(path, HEADINGS, rows)
 
 
-def read(path: Path) -> dict[str, list[str]]:
-    """The names in each column that the table has, with "second" before "first". A plain list is one column."""
+def read(path: Path, keyword: str) -> dict[str, list[str]]:
+    """The names in each column that the table has, with "second" before "first". A plain list is one column.
+
+    `keyword` is the option that gave the table.
+    """
     if not path.is_file():
-        raise UsageError(f"{option('exclude', path)} is not a file. Name a table that `fastload similar` wrote.")
+        raise UsageError(
+            f"{option(keyword, path)} is not a file. Name a table that `fastload similar` wrote, or a list of paths."
+        )
     content = Table.on_disk(path, path.parent).read()
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise FastloadError(f"{path} is a spreadsheet or an archive. Save the table as CSV.")
