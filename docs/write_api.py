@@ -21,7 +21,9 @@ A command's keywords are its flags, and a recipe's `**settings` are in [Recipes]
 A wrong value in any call raises `FastloadError`."""
 # Each section has its names, in the order in which one meets them.
 SECTIONS = {
-    "Commands": "convert inspect bench train doctor evaluate compare predict embed similar show export load_model",
+    "Commands": (
+        "convert inspect bench train doctor evaluate compare predict embed similar show select export load_model"
+    ),
     "Loading": "Loader Batch Beton Mixture RankAwareSampler ffcv_order",
     "Recipes": "MultiCrop Supervised CenterCrop Views View Recipe",
     "Operations": "ops",

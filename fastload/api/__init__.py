@@ -6,6 +6,7 @@ A command imports what it needs only when it runs, so that `fastload --help` is 
 from fastload.api.comparing import compare
 from fastload.api.converting import convert
 from fastload.api.inspecting import bench, inspect
+from fastload.api.selecting import select
 from fastload.api.training import doctor, train
 from fastload.api.using import embed, evaluate, export, predict, show, similar
 
@@ -19,6 +20,7 @@ __all__ = [
     "export",
     "inspect",
     "predict",
+    "select",
     "show",
     "similar",
     "train",

@@ -28,6 +28,7 @@ _COMMANDS: dict[str, Callable[..., object]] = {
     "embed": api.embed,
     "similar": api.similar,
     "show": api.show,
+    "select": api.select,
     "export": api.export,
     "demo": demo,
 }

@@ -111,7 +111,7 @@ def _models_pictures(job: Job, inputs: Inputs, display: Display, indices: Indice
         rows = []
         for image, photo in zip(crops.images, feature_maps.photos(crops.images, display, _LARGE), strict=True):
             pictures = {"Image": photo} | feature_maps.look_at(model, image, _LARGE)
-            rows.append("".join(_figure(pages.as_jpeg(each), name, name) for name, each in pictures.items()))
+            rows.append("".join(pages.figure(pages.as_jpeg(each), name, name) for name, each in pictures.items()))
         return rows
 
     return [row for _, rows in job.run(look, inputs, indices) for row in rows]
@@ -123,16 +123,11 @@ def _rows(inputs: Inputs, sample: _Sample, own: list[str]) -> str:
     parts = []
     for index, pictures, its_cosines, its_places in zip(sample.indices, own, cosines, places.tolist(), strict=False):
         neighbours = "".join(
-            _figure(sample.thumbnails[place], _name(inputs, sample.indices[place]), f"{cosine:.2f}")
+            pages.figure(sample.thumbnails[place], _name(inputs, sample.indices[place]), f"{cosine:.2f}")
             for cosine, place in zip(its_cosines, its_places, strict=True)
         )
         parts.append(f"<h3>{as_text(_name(inputs, index))}</h3><div class=row>{pictures}{neighbours}</div>")
     return "".join(parts)
-
-
-def _figure(jpeg: bytes, name: str, caption: str) -> str:
-    image = f'<img src="{pages.data_url(jpeg)}" alt="{as_text(name)}" title="{as_text(name)}">'
-    return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"
 
 
 def _name(inputs: Inputs, index: int) -> str:

@@ -30,6 +30,12 @@ def data_url(jpeg: bytes) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
 
 
+def figure(jpeg: bytes, name: str, caption: str) -> str:
+    """The name shows when one points at the picture."""
+    image = f'<img src="{data_url(jpeg)}" alt="{as_text(name)}" title="{as_text(name)}">'
+    return f"<figure>{image}<figcaption>{as_text(caption)}</figcaption></figure>"
+
+
 def page(title: str, style: str, body: str, refreshes: bool = False) -> str:
     refresh = '<meta http-equiv="refresh" content="60">' if refreshes else ""
     return (

@@ -1,9 +1,10 @@
-"""The page of `show` and a run's report, in a real browser."""
+"""The pages of `show` and `select`, and a run's report, in a real browser."""
 
 import shutil
 
 import pytest
 import torch
+from PIL import Image
 
 import fastload
 from fastload.converters.synthetic import write_patterns
@@ -44,6 +45,18 @@ def test_show(browser, model, folder, tmp_path):
     row = page.locator("h3:text-is('猫/copy.jpg') + .row")
     assert row.locator("figcaption").all_inner_texts()[:4] == ["Image", "Components", "Attention", "1.00"]
     assert row.locator("img").nth(3).get_attribute("title") == "猫/3.jpg"
+
+
+def test_select(browser, model, tmp_path):
+    (folder := tmp_path / "images" / HOSTILE).mkdir(parents=True)
+    for side in (40, 50, 60):
+        Image.new("RGB", (side, side), "teal").save(folder / f"{side}.png")
+    fastload.convert(folder.parent, out=tmp_path / "data", quiet=True)
+    out = fastload.select(tmp_path / "data", out=tmp_path / "a", model=model, dedupe=0.99)
+    page = opened(browser, out / "selection.html")
+    assert page.locator("h3").first.inner_text() == "Cluster 0: kept 1 of 3"
+    assert page.locator(".pair").last.locator("figcaption").all_inner_texts() == ["2 copies", "1.000"]
+    assert page.locator(".pair img").first.get_attribute("title") == f"{HOSTILE}/60.png, 60 × 60"
 
 
 @pytest.mark.slow

@@ -111,6 +111,10 @@ assert len(fastload.predict("m.pth", "images", precision="bf16")) == 5
 assert len(fastload.predict("segmenter/run", "images", precision="bf16")) == 5
 assert fastload.evaluate("m.pth", "val.beton")["per_class"] == {{"cat": 1, "007": 0}}
 print(fastload.similar("m.pth", "images"))
+from fastload.selection import duplicates
+duplicates._MOST_AT_ONCE = 16
+neighbours.MOST_EXACT_COMPARISONS["cuda"] = neighbours._FEWEST_COMPARISONS_BY_CELLS["cuda"] = 0
+fastload.select({str(labelled)!r}, out="selected", model="m.pth", dedupe=0.9, not_like="images", balance=3)
 """
     with started([sys.executable, "-c", script], cwd=tmp_path, env=environment(gpus=2)) as processes:
         assert finished(processes)[0][0].split("\n") == ["(4, 4, 48)", "(4, 4, 48)", "[]", ""]

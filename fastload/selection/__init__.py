@@ -1,0 +1,1 @@
+"""`fastload select`: choosing the images to train on, by lists, by classes and by their vectors."""
