@@ -106,6 +106,8 @@ def describe_file(writer: SplitWriter, file: Location | None, size: int, listing
     if file is None:
         return f"{writer.split}: no usable image{skipped}"
     classes = counted(len(writer.classes), "class") if writer.classes else "no class names"
+    if (mask_format := writer.samples.mask_format) and not writer.classes:
+        classes = counted(len(mask_format.classes), "mask class")
     resumed = f"; resumed after {writer.resumed:,}" if writer.resumed else ""
     return (
         f"{file}: {counted(writer.kept, 'image')} ({writer.copied:,} copied, {writer.kept - writer.copied:,} "

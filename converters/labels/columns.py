@@ -185,10 +185,11 @@ def find_label_columns(sheet: Sheet, options: LayoutOptions, taken: Collection[i
     is_one_hot = _are_one_hot(sheet, flags, least_share=1 if declared else 0.75)
     if sheet.heading and len(flags) > 1 and flags == candidates and (is_one_hot or not declared):
         try:
-            return _class_columns(sheet, flags, options)
+            found = _class_columns(sheet, flags, options)
         except ValueError as error:
             alone = option("label_columns", sheet.title(flags[0]))
             raise ValueError(f"{error} To classify by one column alone, name it as with {alone}.") from None
+        return found._replace(remarks=[*found.remarks, *_on_empty_columns(sheet)])
     if len(declared) == 1:
         return _labels_in(sheet, declared[0], options, is_declared=True)
     if len(candidates) == 1 or _is_class_and_box(sheet, candidates):
@@ -225,6 +226,14 @@ def _filled(sheet: Sheet, taken: Collection[int | None]) -> list[int]:
     columns = range(max(len(row.cells) for row in sheet.rows))
     free = (column for column in columns if column != sheet.path_column and column not in taken)
     return [column for column in free if any(row.cell(column) for row in sheet.rows)]
+
+
+def _on_empty_columns(sheet: Sheet) -> list[str]:
+    """Beside columns of classes, an empty one may be a class that no image has, or room for notes."""
+    titles = (sheet.title(column) for column in range(len(sheet.heading or ())) if not any(_cells(sheet, column)))
+    if empty := [repr(title) for title in titles if title]:
+        return [f"an empty column is no class unless {option('label_columns')} names it: {examples(empty)}"]
+    return []
 
 
 def _is_row_number(sheet: Sheet, column: int, candidates: int) -> bool:

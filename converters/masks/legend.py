@@ -68,10 +68,13 @@ class LegendMaker:
         if self._table is None:
             classes = self._named_by_values(self._found - ignored, ignored)
         elif unknown := self._found - classes.keys() - ignored:
+            if unknown == {len(classes)} and classes.keys() == set(range(len(classes))):
+                fix = f"Names count from 0, so 0 is now {classes[0].name!r}. If 0 is the background, put that first."
+            else:
+                fix = "Blends along edges come from smoothing or from JPEG; export such masks again."
             raise UnclearMasksError(
-                f"The masks hold what {self._table.origin} does not name: {self._whereabouts(unknown)}. Name it in a "
-                f"table for {option('mask_classes')}, or pass {self._ignoring(unknown)}. Blends along edges come from "
-                "smoothing or from JPEG; export such masks again."
+                f"The masks hold what {self._table.origin} does not name: {self._whereabouts(unknown)}. {fix} "
+                f"Otherwise name it with {option('mask_classes')}, or pass {self._ignoring(unknown)}."
             )
         classes = {value: each for value, each in classes.items() if value not in ignored}
         mask_format = self._format(classes.values())

@@ -102,6 +102,8 @@ class PixelFormat(BaseModel):
         """Refuses data of this format for a model that wants another. Bands are matched by name."""
         if type(self) is not type(wanted):
             fix = f"Convert the data with {option('pixels', wanted.convert_option)}."
+            if len(wanted.bands) > len(self.bands):
+                fix = f"Give it images that have those bands, converted with {option('pixels', wanted.convert_option)}."
         elif lacking := [band for band in wanted.bands if band not in self.bands]:
             fix = (
                 f"It lacks {', '.join(lacking)}. If it has them under other names, convert it with "

@@ -122,7 +122,10 @@ class MaskJudge(Judge):
         is_true = overlaps.truths > 0
         places, which, classes = np.unique(overlaps.queries[is_true], return_inverse=True, return_counts=True)
         means = np.bincount(which, (overlaps.intersections / overlaps.unions)[is_true]) / classes
-        ranks = np.unique(np.array(_SHOWN_PERCENTILES) * (len(places) - 1) // 100)
+        # Among few queries, two percentiles would be the same image, so the later one moves on to the next.
+        ranks = np.array(_SHOWN_PERCENTILES) * (len(places) - 1) // 100
+        in_turn = np.arange(len(ranks))
+        ranks = np.unique(np.minimum(np.maximum.accumulate(ranks - in_turn) + in_turn, len(places) - 1))
         return [
             Mistake(int(places[at]), f"mean IoU of its classes {means[at]:.0%}")
             for at in np.argsort(means, kind="stable")[ranks]

@@ -40,7 +40,7 @@ def predict(job: PredictingJob, open_inputs: Callable[[], Inputs], wanted: Wante
         return list(rows)
     counts: Counter[str | None] = Counter()
     with replacing(out, job.folder) as partial:
-        spreadsheets.write(partial, _HEADINGS, _cells(rows, counts))
+        spreadsheets.write(partial, _HEADINGS, _cells(rows, counts, only_likeliest=not head.is_multi_label))
     commonest = [f"{'no label' if name is None else name} ({count:,})" for name, count in counts.most_common()]
     say(f"Wrote the labels of {counted(len(inputs), 'image')} to {out}: {examples(commonest, 6)}.")
     return out
@@ -60,10 +60,13 @@ def _rows(sources: Iterator[str], logits: vectors.Rows, head: ClassHead, top: in
                 yield source, head.classes[number], float(probability)
 
 
-def _cells(rows: Iterable[Row], counts: Counter[str | None]) -> Iterator[Row]:
+def _cells(rows: Iterable[Row], counts: Counter[str | None], only_likeliest: bool) -> Iterator[Row]:
     """Words the rows for a spreadsheet, and counts their labels on the way."""
+    previous = None
     for source, label, probability in rows:
-        counts[label] += 1
+        if source != previous or not only_likeliest:
+            counts[label] += 1
+        previous = source
         yield (
             spreadsheets.path_cell(source),
             label and spreadsheets.label_cell(label),

@@ -60,7 +60,7 @@ def show(job: Job | SavedJob, inputs: Inputs, count: int, sample_size: int, out:
     if isinstance(job, SavedJob):
         sample = _saved_sample(job, inputs, display, chosen).shuffled()
         jpegs = _photos(job, inputs, display, sample.indices[:count], _LARGE)
-        pictures, legend = [_figure(jpeg, "Image", "Image") for jpeg in jpegs], ""
+        pictures, legend = [pages.figure(jpeg, "Image", "Image") for jpeg in jpegs], ""
     else:
         sample = _computed_sample(job, inputs, display, chosen).shuffled()
         pictures, legend = _models_pictures(job, inputs, display, sample.indices[:count]), _ON_THE_MODELS_PICTURES

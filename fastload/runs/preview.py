@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from fastload.beton.layout import Kind
+from fastload.beton.mask_format import MASK_FIELD, MaskFormat
 from fastload.beton.pixels import RGB, Bands, PixelFormat, Rgb8
 from fastload.data.data_set import DataSet
 from fastload.loader.augment.recipes import Recipe
@@ -41,7 +42,10 @@ def contact_sheet(images: ImageSet, recipe: Recipe, rows: int = 6, rgb_bands: Se
     of_pictures = Display(RGB, for_further_pictures(recipe), ())
     for name in drawable_fields(images.data, images.fields):
         crops = _groups(batch.fields[name])[0][:1]
-        large += _coloured(crops) if images.fields[name].facts.mask else of_pictures.of_crops(crops)
+        if name == MASK_FIELD and (mask_format := images.data.mask_format):
+            large += _in_class_colours(crops, mask_format)
+        else:
+            large += _coloured(crops) if images.fields[name].facts.mask else of_pictures.of_crops(crops)
 
     step, half = _CELL + _GAP, (_CELL + _GAP) // 2
     first_small, small_cells = (1 + len(large)) * step, len(small) + display.single_bands
@@ -111,6 +115,12 @@ def drawable_fields(data: DataSet, names: Iterable[str]) -> list[str]:
 
 def _groups(crops: Any) -> list[Tensor]:
     return [group for group in crops if len(group)] if isinstance(crops, tuple) else [crops[None]]
+
+
+def _in_class_colours(masks: Tensor, mask_format: MaskFormat) -> list[NDArray[np.uint8]]:
+    """Ignored pixels are white, as they are in the report."""
+    numbers, colours = masks.numpy(), np.array([*mask_format.colours, (255, 255, 255)], np.uint8)
+    return list(colours[np.where((numbers >= 0) & (numbers < len(mask_format.colours)), numbers, -1)])
 
 
 def _coloured(masks: Tensor) -> list[NDArray[np.uint8]]:

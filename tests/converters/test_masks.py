@@ -162,6 +162,7 @@ QUESTIONS = {
         pairs(png(COLOURS[CLASSES]), png(COLOURS[CLASSES] // 2)) | {"labelmap.txt": LABELMAP},
         {}, r"labelmap.txt does not name: #404040 \(in masks/1.png\), #640f0f",
     ),
+    "no name for the background": (pairs(png(CLASSES)), {"mask_classes": "road,roof"}, "0 is now 'road'. If 0 is the"),
     "0 as no data": (pairs(tif(CLASSES, 0), suffix=".tif"), {}, "no data, but it may be the background"),
     "only alpha": (pairs(png(np.dstack([0 * BLURRED] * 3 + [BLURRED]))), {}, "masks/0.png: it is partly transparent"),
     "one class": (pairs(png(0 * CLASSES)), {}, "1 class"),

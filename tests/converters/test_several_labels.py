@@ -260,6 +260,13 @@ def test_lists_in_a_table_that_gives_no_labels_stop_nothing(tmp_path):
     assert Beton(convert(folder(tmp_path, files), out=tmp_path / "out")["train"]).classes == []
 
 
+def test_an_empty_column_is_named_and_can_be_made_a_class(tmp_path, capsys):
+    source = folder(tmp_path, table(f"{COLUMNS},yak", [f"{cells}," for cells in marked()]))
+    assert "yak" not in Beton(convert(source, out=tmp_path / "out")["train"]).classes
+    assert "no class unless --label-columns names it: 'yak'" in capsys.readouterr().err
+    assert "yak" in Beton(convert(source, out=tmp_path / "all", label_columns=f"{COLUMNS},yak")["train"]).classes
+
+
 def test_an_option_without_effect_is_named(tmp_path, capsys):
     converted(tmp_path, table("label", spelt("|")), minus_one_means="absent")
     assert "--minus-one-means was not used" in capsys.readouterr().err

@@ -213,6 +213,8 @@ def test_ffcvs_recipe_has_its_rates_and_sizes():
         expected = np.interp(epoch, [0, 2, 88], [1.7e-4, 1.7, 0])
         rates = method.schedule(int(epoch * 312))
         assert rates["lr"] == rates["head_lr"] == pytest.approx(expected, abs=2e-3)
+    smaller = settings.model_copy(update={"batch_size": 256})
+    assert bind(Classify(), RunContext(smaller, 880)).schedule(20)["lr"] == pytest.approx(1.7 / 16, abs=1e-3)
     assert {step: recipe.size for step, recipe in method.recipes().items()} == {0: 160, 71 * 312: 192}
     assert method.evaluation_view().size / method.evaluation_view().short_side == pytest.approx(0.875, abs=2e-3)
 

@@ -236,3 +236,21 @@ def test_it_does_not_import_torch():
     write_run(Path("a"), {10: first(100)})
     code = "import sys, fastload; fastload.compare('a', out='a.html'); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_each_run_keeps_the_name_of_its_data_and_long_fractions_are_rounded():
+    write_run(Path("a"), {10: first(150)}, settings={"mean": [0.123456789], "rate": 0.100001})
+    write_run(Path("b"), {10: first(140)}, settings={"mean": [0.5], "rate": 0.100002})
+    summary = fastload.compare("a", "b")
+    for row, name in zip(summary["runs"], ("grey", "colour"), strict=True):
+        row["data"] = name
+    columns, _, _ = table.tables(summary)
+    assert columns["data"] == ["grey (ffffffff)", "colour (ffffffff)"]
+    assert (columns["mean "], columns["rate "]) == (["[0.1235]", "[0.5]"], ["0.100001", "0.100002"])
+
+
+def test_a_run_beyond_the_colours_is_named_in_a_chart_of_its_own():
+    for number in range(9):
+        write_run(Path(f"runs/{number}"), {10: first(150 - number)}, queries="other" if number == 8 else "val", kept=[])
+    fastload.compare("runs", out="page.html")
+    assert "runs/8 71%</small>" in Path("page.html").read_text()

@@ -162,7 +162,8 @@ def test_exports_give_our_tokens_in_both_libraries_and_are_read_back(tmp_path, s
 
 def test_a_stored_file_of_version_4_gives_what_timm_computed_from_it():
     found = fastload.load_model(DATA / "stored/export-4.safetensors")(torch.linspace(-1, 1, 96).view(1, 3, 4, 8))
-    np.testing.assert_allclose(found.detach(), EXPECTED, atol=1e-3)
+    expected = [[-0.0956, 0.1377, 0.0424, -0.0103, -0.6214, 0.2304, 0.2349, 0.3665]]
+    np.testing.assert_allclose(found.detach(), expected, atol=1e-3)
 
 
 def test_formats_that_cannot_hold_the_model_are_refused(tmp_path):

@@ -27,15 +27,14 @@ h2{overflow-wrap:anywhere}
 .charts{display:grid;grid-template-columns:repeat(auto-fill,minmax(min(380px,100%),1fr));gap:0 24px}
 svg text{font-size:11px;fill:#495057}small{margin-right:10px;display:inline-block;overflow-wrap:anywhere}
 .table{overflow-x:auto;margin:16px 0}table{border-collapse:collapse;font-variant-numeric:tabular-nums}
-td,th{padding:3px 16px 3px 0;text-align:left;white-space:nowrap;border-bottom:1px solid #e9ecef}
-i{display:inline-block;width:14px;height:4px;margin:0 6px 3px 0}
+td,th{padding:3px 16px 3px 0;text-align:left;vertical-align:top;border-bottom:1px solid #e9ecef}
+td:first-child{white-space:nowrap}i{display:inline-block;width:14px;height:4px;margin:0 6px 3px 0}
 .verdict{font-size:17px;border-left:4px solid #1971c2;padding-left:12px}
 """
 
 
 class _Drawn(NamedTuple):
     record: RunRecord
-    label: str
     colour: str
 
 
@@ -60,6 +59,7 @@ def write(out: Path, summary: Summary, sets: Sequence[Sequence[Entry]]) -> None:
         *(f"<p class=verdict>{as_text(text)}</p>" for text in summary["verdicts"][:findings]),
         _table(map(as_text, columns), rows),
         f"<p>{as_text(explanation)}</p><p>{'<br>'.join(map(as_text, summary['notes']))}</p>",
+        "<p>A legend gives each curve's last value, which need not be that of the step in the table.</p>",
         f"<div class=charts>{''.join([*_charts_of_measures(runs), *_charts_of_training(runs)])}</div>",
     ]
     if settings:
@@ -73,12 +73,7 @@ def _with_colours(records: Sequence[RunRecord]) -> list[_Drawn]:
     """Several steps of one run share its colour and its curves."""
     folders = list(dict.fromkeys(record.folder.resolve() for record in records))
     colours = dict(zip(folders, _COLOURS, strict=False))
-    return [
-        _Drawn(record, printable(record.folder), colour)
-        if (colour := colours.get(record.folder.resolve()))
-        else _Drawn(record, "", _FAINT)
-        for record in records
-    ]
+    return [_Drawn(record, colours.get(record.folder.resolve(), _FAINT)) for record in records]
 
 
 def _table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
@@ -130,10 +125,12 @@ def _charts_of_training(runs: Sequence[_Drawn]) -> Iterator[str]:
 
 
 def _chart(chart: Chart, key: str, lines: Mapping[_Drawn, Sequence[Line]], along: str = "step") -> str:
-    curves = {
-        run.record.folder.resolve(): Curve(run.label, run.colour, points)
-        for run, each in lines.items()
-        if (points := charts.points_of(key, each, along))
-    }
+    """A run without a colour borrows one that this chart does not use. Only the coloured ones are in the legend."""
+    spare = (colour for colour in _COLOURS if all(run.colour != colour for run in lines))
+    curves: dict[Path, Curve] = {}
+    for run, each in lines.items():
+        if (folder := run.record.folder.resolve()) not in curves and (points := charts.points_of(key, each, along)):
+            colour = next(spare, _FAINT) if run.colour == _FAINT else run.colour
+            curves[folder] = Curve("" if colour == _FAINT else printable(run.record.folder), colour, points)
     end = max((curve.points[-1][0] for curve in curves.values()), default=0)
     return charts.overlay(chart, list(curves.values()), end) if curves else ""

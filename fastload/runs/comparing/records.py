@@ -16,7 +16,7 @@ from fastload.runs.metrics import Line
 from fastload.runs.scores import score_of
 from fastload.storage.urls import Url, location_of
 from fastload.terminal import warn
-from fastload.wording import examples, option
+from fastload.wording import examples
 
 ELAPSED = "elapsed seconds"  # This key is added to each line. It counts training, without evaluating and saving.
 
@@ -80,7 +80,7 @@ def read_all(names: Sequence[AnyPath]) -> tuple[list[RunRecord], list[str]]:
     if not records:
         raise UsageError(
             f"There is no run in {examples(strays) or 'an empty list'}. Name folders that `fastload train` has "
-            f"written. To compare other models, run `fastload eval` with {option('against')}."
+            "written. To compare other models, run `fastload eval MODEL --against OTHER`."
         )
     return list(records.values()), notes + ([f"Left out, for holding no run: {', '.join(strays)}."] if strays else [])
 

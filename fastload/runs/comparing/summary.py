@@ -6,13 +6,13 @@ from typing import Any
 from fastload.runs.answers import MEASURES
 from fastload.runs.comparing.pairing import POWER, Entry, name_of_measure
 from fastload.runs.comparing.records import ELAPSED, RunRecord
-from fastload.wording import counted, examples, option, worded
+from fastload.wording import counted, examples
 
 Summary = dict[str, Any]
 Row = dict[str, Any]
 
 MEASURE_NAMES = MEASURES | {"effective_rank": "effective rank"}
-_HOW_TO_PAIR = f"`fastload eval` with {option('against')} measures two runs on the same queries, and tests them."
+_HOW_TO_PAIR = "`fastload eval RUN --against OTHER` measures two runs on the same queries, and tests them."
 
 
 def summarise(sets: Sequence[Sequence[Entry]], notes: Sequence[str]) -> Summary:
@@ -126,6 +126,6 @@ def _on_unpaired_runs(sets: Sequence[Sequence[Entry]]) -> Iterator[str]:
             "compared. Runs are paired if they have the same evaluation data, labels and `eval.queries`."
         )
     if len(sets) > 1:
-        yield worded(_HOW_TO_PAIR)
+        yield _HOW_TO_PAIR
     elif len(sets[0]) == 1:
         yield "There is only one run. Name another, or another step of this one, as RUN@STEP."

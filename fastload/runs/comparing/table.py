@@ -24,10 +24,7 @@ def tables(summary: Summary) -> tuple[Columns, Columns, list[str]]:
     facts = _facts(rows)
     alike = {name: cells[0] for name, cells in facts.items() if len(set(cells)) == 1}
     differing = {name: cells for name, cells in facts.items() if name not in alike}
-    settings = {
-        key: [_setting(row["settings"][key]) if key in row["settings"] else "" for row in rows]
-        for key in summary["differing"]
-    }
+    settings = {key: _cells_of_setting(key, rows) for key in summary["differing"]}
     fits = sum(map(_width, settings, settings.values())) <= _WIDEST_SETTINGS
     table = {
         "": [str(number) for number in range(1, len(rows) + 1)],
@@ -44,14 +41,15 @@ def tables(summary: Summary) -> tuple[Columns, Columns, list[str]]:
 
 
 def _facts(rows: Sequence[Row]) -> Columns:
-    """Data is told apart by its fingerprint, since the same data may have two names, and other data the same."""
+    """The fingerprint is shown where the same data has two names, or where other data has the same name."""
     names = {row["data_fingerprint"]: row["data"] for row in reversed(rows) if row["data"]}
+    known = {(row["data_fingerprint"], row["data"]) for row in rows if row["data_fingerprint"] and row["data"]}
 
     def data(row: Row) -> str:
         if (fingerprint := row["data_fingerprint"]) is None:
             return row["data"] or ""
-        name = names.get(fingerprint)
-        is_ambiguous = sum(other == name for key, other in names.items() if key) > 1
+        name = row["data"] or names.get(fingerprint)
+        is_ambiguous = name and any((key == fingerprint) != (other == name) for key, other in known)
         return f"{name} ({fingerprint[:8]})" if is_ambiguous else name or fingerprint[:8]
 
     return {
@@ -94,6 +92,21 @@ def _step(row: Row) -> str:
     is_unfinished = not row["finished"] and (row["total_steps"] or row["minutes"])
     states = {"unfinished": is_unfinished, "timed": row["minutes"], "extended": row["extended_at"]}
     return ", ".join([f"{row['step']:,}{total}", *(word for word, holds in states.items() if holds)])
+
+
+def _cells_of_setting(key: str, rows: Sequence[Row]) -> list[str]:
+    """Long fractions, such as a measured mean, are rounded unless that would hide a difference."""
+    exact, rounded = (
+        [_setting(shown(row["settings"][key])) if key in row["settings"] else "" for row in rows]
+        for shown in (lambda value: value, _rounded)
+    )
+    return rounded if len(set(rounded)) == len(set(exact)) else exact
+
+
+def _rounded(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return list(map(_rounded, value))
+    return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
 def _setting(value: object) -> str:

@@ -46,7 +46,8 @@ def overview(
 def _model(train_step: TrainStep) -> str:
     moving, fixed = train_step.trained.moving.count, train_step.trained.fixed.count
     text = f"{train_step.method.describe()}; {(moving + fixed) / 1e6:,.1f} M parameters"
-    return f"{text}, of which {moving / 1e6:,.1f} M learn" if fixed > 0.01 * moving else text
+    learning = f"{moving / 1e6:,.1f} M" if moving >= 1e5 else f"{moving:,}"
+    return f"{text}, of which {learning} learn" if fixed > 0.01 * moving else text
 
 
 def _ranks(train_step: TrainStep, place_of: Callable[[int], str]) -> str:

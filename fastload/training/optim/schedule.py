@@ -31,7 +31,8 @@ def learning_rate(
     `lengths` are the lengths that the run has had, the present one last. An extension warms up again, from the rate
     of nearly 0 at which the run had ended to the rate of the longer run.
     """
-    peak = optim.base_lr * math.sqrt(global_batch / 1024) if optim.peak_lr is None else optim.peak_lr
+    scale = global_batch / 1024 if optim.lr_scaling == "linear" else math.sqrt(global_batch / 1024)
+    peak = optim.base_lr * scale if optim.peak_lr is None else optim.peak_lr
     warmup, total = length_of(optim.warmup_steps, optim.warmup, lengths[0]), lengths[-1]
     if step < warmup:
         return ramp(0, peak, step, warmup)

@@ -1,7 +1,7 @@
 """The `optim` settings."""
 
 from dataclasses import fields
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, field_validator, model_validator
 
@@ -19,7 +19,8 @@ def usual_momentum(optimizer: Any) -> float:
 
 class OptimSettings(Settings):
     name: str = "adamw"
-    base_lr: NonNegativeFloat = 4e-3  # This is the peak for a global batch of 1,024. It scales with the square root.
+    base_lr: NonNegativeFloat = 4e-3  # This is the peak for a global batch of 1,024.
+    lr_scaling: Literal["sqrt", "linear"] = "sqrt"  # This says how `base_lr` follows the batch. SGD needs linear.
     peak_lr: NonNegativeFloat | None = None  # If given, this is the peak itself.
     final_lr: NonNegativeFloat = 1e-6
     warmup: Share = 0.1
