@@ -89,7 +89,7 @@ class Fates:
                 likeness: tuple[str | None, float | None] = None, None
                 if partner >= 0:
                     likeness = (
-                        spreadsheets.path_cell(names[Fate(fate)][partner]),
+                        spreadsheets.path_cell(names[Fate(int(fate))][partner]),
                         round(float(cosine), pair_tables.DIGITS),
                     )
                 yield spreadsheets.path_cell(source), *words[fate], *likeness, int(cluster) if cluster >= 0 else None
