@@ -122,13 +122,9 @@ class MaskJudge(Judge):
         is_true = overlaps.truths > 0
         places, which, classes = np.unique(overlaps.queries[is_true], return_inverse=True, return_counts=True)
         means = np.bincount(which, (overlaps.intersections / overlaps.unions)[is_true]) / classes
-        # Among few queries, two percentiles would be the same image, so the later one moves on to the next.
-        ranks = np.array(_SHOWN_PERCENTILES) * (len(places) - 1) // 100
-        in_turn = np.arange(len(ranks))
-        ranks = np.unique(np.minimum(np.maximum.accumulate(ranks - in_turn) + in_turn, len(places) - 1))
         return [
             Mistake(int(places[at]), f"mean IoU of its classes {means[at]:.0%}")
-            for at in np.argsort(means, kind="stable")[ranks]
+            for at in np.argsort(means, kind="stable")[shown_ranks(len(places))]
         ]
 
     def _overlaid(self, photo: Image.Image, mask: NDArray[Any]) -> Image.Image:
@@ -170,3 +166,11 @@ def _overlaps_of(place: int, confusion: Confusion) -> Integers:
         for classes, pixels in ((truths, counts), (answers, counts), (truths, counts * (truths == answers)))
     )
     return np.column_stack([np.full(len(present), place), present, both, true + given - both, true]).astype(np.int64)
+
+
+def shown_ranks(queries: int) -> list[int]:
+    """Among few queries, two percentiles would be the same image, so the later one moves on to the next."""
+    ranks = [-1]
+    for percentile in _SHOWN_PERCENTILES:
+        ranks.append(max(percentile * (queries - 1) // 100, ranks[-1] + 1))
+    return [rank for rank in ranks[1:] if rank < queries]

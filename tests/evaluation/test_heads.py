@@ -15,6 +15,7 @@ from fastload.cli.evaluation_lines import evaluation_lines
 from fastload.evaluation import classifiers, findings, protocol
 from fastload.evaluation.judgement import Confusion, Judgement
 from fastload.evaluation.queries import match_classes
+from fastload.evaluation.segmenters import shown_ranks
 from fastload.evaluation.whole_images import WholeImage
 from fastload.evaluation.windows import mask_of
 from fastload.models import outputs
@@ -185,6 +186,13 @@ def test_several_labels_on_two_ranks(tmp_path):
     assert (results["map_interval"], results["classes_left_out"]) == (pytest.approx(line["map_interval"]), ["none"])
     with pytest.raises(FastloadError, match="first train a head"):
         fastload.evaluate(run, data, against=BACKBONE)
+
+
+@pytest.mark.parametrize(
+    ("queries", "ranks"), [(0, []), (3, [0, 1, 2]), (21, [0, 1, 2, 5, 10, 20]), (1001, [0, 10, 50, 250, 500, 1000])]
+)
+def test_the_report_shows_six_different_masks_from_the_worst_to_the_best(queries, ranks):
+    assert shown_ranks(queries) == ranks
 
 
 @pytest.mark.slow

@@ -99,3 +99,25 @@ def test_the_preview_shows_the_settings_and_the_fields(tmp_path):
     assert mean_error(target, flipped) < 3 and np.array_equal(mask.any(2), sample["mask"][::-1])
     _, log = commands.fastload("inspect", tmp_path, "--preview", tmp_path / "a.png", "--set", "crops.size=9", status=2)
     assert "crops.size" in log and "--recipe" in log
+
+
+def test_the_preview_draws_each_class_in_its_own_colour(tmp_path):
+    colours = np.zeros((144, 144, 3), np.uint8)
+    colours[:40], colours[100:, :50] = (0, 90, 200), (250, 120, 0)
+    for kind, image in (("images", picture(0, 144, 144)), ("masks", Image.fromarray(colours))):
+        (tmp_path / kind).mkdir()
+        image.save(tmp_path / kind / "a.png")
+    classes = "#000000=ground,#005ac8=sky,#fa7800=roof"
+    commands.fastload(
+        "convert",
+        tmp_path / "images",
+        "--masks",
+        tmp_path / "masks",
+        "--mask-classes",
+        classes,
+        "--out",
+        tmp_path / "data",
+    )
+    changes = commands.settings(crops__size=144, crops__resize_crops=False, crops__flip_probability=0)
+    commands.fastload("inspect", tmp_path / "data", "--preview", tmp_path / "a.png", "--recipe", "supervised", *changes)
+    assert np.array_equal(np.asarray(Image.open(tmp_path / "a.png"))[:, -144:], colours)
