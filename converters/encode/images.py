@@ -125,7 +125,7 @@ def prepare(content: Content, encoding: Encoding) -> Prepared:
 def _prepare(content: Content, encoding: Encoding) -> Prepared:
     if encoding.pixels.is_native:
         return _prepare_native(content, encoding)
-    if isinstance(content, FinishedJpeg):
+    if isinstance(content, FinishedJpeg) and max(content.width, content.height) <= (encoding.max_side or math.inf):
         return Prepared(content, ImageInfo.of(content, layout.JPEG, content.width, content.height), copied=False)
     if isinstance(content, bytes) and (prepared := _prepare_plain_jpeg(content, encoding)):
         return prepared

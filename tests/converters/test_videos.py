@@ -1,6 +1,7 @@
 """`convert --every`, with the ffmpeg program as the oracle."""
 
 import io
+import re
 import shutil
 import struct
 import sys
@@ -110,14 +111,25 @@ def test_frames_are_turned_and_mirrored_as_the_flag_says(matrix, clip, tmp_path)
     assert_same(frames_of(video, tmp_path / "out", 3), frames_by_ffmpeg(video, 3000))
 
 
-def test_pixels_become_square_before_the_frame_is_turned_and_shrunk(clip, tmp_path):
+def test_pixels_become_square_before_the_frame_is_turned_and_shrunk(tmp_path):
+    # Versions of FFmpeg disagree on where subsampled colours lie when they resize, so this clip has them in full.
+    clip = write_video(tmp_path / "clip.mp4", H264.replace("yuv420p", "yuv444p"))
     ffmpeg("-i", clip, "-c copy -aspect 2:1 -metadata:s:v rotate=90", video := tmp_path / "wide.mp4")
     stretched = frames_by_ffmpeg(video, 3000, "scale=64:128:flags=bicubic+full_chroma_int")
-    assert_same(frames_of(video, tmp_path / "out", 3), stretched, 2.5)
+    assert_same(frames_of(video, tmp_path / "out", 3), stretched)
     assert_same(
         frames_of(video, tmp_path / "out", 3, max_side=50),
         frames_by_ffmpeg(video, 3000, "scale=25:50:flags=bicubic+full_chroma_int"),
     )
+
+
+def test_the_advice_for_large_frames_gives_the_size_of_shrunk_ones(tmp_path, capsys):
+    frames = np.random.default_rng(0).integers(256, size=(3, 1080, 1920, 3), dtype=np.uint8)
+    video = write_video(tmp_path / "large.mp4", "-c:v mjpeg -q:v 2", frames)
+    convert(video, out=tmp_path / "large", every=0.1)
+    [advised_kb] = re.findall(r"the output would be about ([\d.]+) kB", capsys.readouterr().err)
+    shrunk = Beton(convert(video, out=tmp_path / "small", every=0.1, max_side=512)["train"])
+    assert 0.5 < 1000 * float(advised_kb) / sum(len(shrunk.stored_bytes("image", n)) for n in range(3)) < 2
 
 
 @pytest.mark.parametrize(
