@@ -58,7 +58,8 @@ def test_eager_steps_never_wait_and_keep_within_the_estimate():
         ["vitg14", [], 2, 1, "bf16", False],
         ["vits16", [], 32, 8, "fp32", False],
         ["vits16", ["model=resnet18"], 64, 8, "bf16", False, True],
-        ["vits16", ["model=vit_small_patch16_224", "timm.depth=4"], 64, 8, "bf16", False, True],
+        ["vits16", ["model=convnextv2_atto", "head.prototypes=256"], 128, 1, "bf16", False],
+        ["vits16", ["model=vit_small_patch16_224", "timm.depth=8"], 64, 8, "bf16", False, True],
         ["vits16", ["optim.name=muon"], 32, 4, "bf16", False],
     ]
     for counts in (found := probe("steps", json.dumps(cases))):

@@ -90,10 +90,13 @@ class TimmConvNet(TimmEncoder):
                 of_blocks, largest_block = of_blocks + result.numel(), max(largest_block, so_far - before_block)
                 before_block = so_far
             if layer in blocks or not list(layer.children()):
-                results[result] = result.numel()
+                # ConvNeXt V2's response norm also keeps a product of its result's size.
+                results[result] = result.numel() * (2 if type(layer).__name__ == "GlobalResponseNorm" else 1)
         # With checkpoints, one block at a time is whole. The first block's count includes the stem.
-        kept = of_blocks + largest_block if is_checkpointed else sum(results.values())
-        return kept + _OUTPUTS_IN_FLIGHT * max(results.values())
+        if is_checkpointed:
+            return of_blocks + largest_block + _OUTPUTS_IN_FLIGHT * max(results.values())
+        # The largest results are the first layers', and the backward pass has freed most others when it gets there.
+        return sum(results.values()) + _OUTPUTS_IN_FLIGHT / 2 * max(results.values())
 
     def _calls(self, size: Shape) -> list[tuple[nn.Module, Tensor]]:
         """Each layer with its result for one crop, in the order in which they end. Nothing is computed."""
