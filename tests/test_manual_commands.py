@@ -19,6 +19,7 @@ from tests.inference.classifiers import with_random_head
 from tests.pictures import picture, write_tree
 from tests.runs.backbones import random_weights
 from tests.test_docs import PAGES
+from tests.weights.saving import dinov3_of_transformers
 
 SMALL_HEAD = {"head__prototypes": 32, "head__hidden": 32, "head__bottleneck": 16, "crops__local_crops": 1}
 SMALL_VIT = {"model__width": 32, "model__depth": 1, "model__heads": 1}
@@ -114,7 +115,7 @@ def write_clips(folder):
     if not shutil.which("ffmpeg"):
         pytest.skip("needs the ffmpeg program")
     first = write_video(folder / "0.mp4")
-    for number in range(1, 24):
+    for number in range(1, 40):
         shutil.copy(first, folder / f"{number}.mp4")
 
 
@@ -153,6 +154,7 @@ STAND_INS = {
     "runs/imagenet": write_run,
     "runs/photos-classify": write_classifier,
     "new.jpg": lambda path: picture(99).save(path),
+    "facebook/dinov3-vits16-pretrain-lvd1689m": dinov3_of_transformers,
     **dict.fromkeys(["betons/imagenet", "betons/photos", "betons/scans"], write_converted),
     **dict.fromkeys(["facebook/dinov2-small", "facebook/dinov2-base"], write_model),
 }

@@ -42,8 +42,9 @@ def is_text(node):
 
 def test_no_message_spells_out_a_flag():
     flags = "|".join(name.replace("_", "-") for name in KEYWORDS)
-    # Another program's flags follow its name, or have an equals sign.
-    raw = re.compile(rf"(?<![\w-])(?<!gdal_translate )(?<!fastload demo )--(no-)?({flags})(?![\w=-])")
+    # A whole command line has flags in any message. They follow the program's name, or have an equals sign.
+    in_no_command = "(?<!gdal_translate )(?<!fastload demo )(?<!fastload eval MODEL )"
+    raw = re.compile(rf"(?<![\w-]){in_no_command}--(no-)?({flags})(?![\w=-])")
     found = [(file, node.value) for file, node in source_nodes() if is_text(node) and raw.search(node.value)]
     assert found == [("fastload/cluster/slurm.py", "--whole")]  # That one is srun's.
 

@@ -74,7 +74,7 @@ def cut_files(samples: Samples, cutter: Cutter, at_once: int, skips_unreadable: 
         cleanup.callback(threads.shutdown, cancel_futures=True)
         cleanup.callback(cutter.stopped.set)
         cuts = threads.map(partial(_cut_or_explain, samples, cutter, skips_unreadable), files)
-        show(0, f"{cutter.activity}: 0/{len(files):,} files")
+        show(0, cutter.activity)
         for done, (file, cut) in enumerate(zip(files, cuts, strict=True), 1):
             replacements[id(file)] = _items_of(file, cut, cutter)
             piece_count, left_out = piece_count + len(cut.pieces), left_out + cut.left_out

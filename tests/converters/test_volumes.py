@@ -216,7 +216,8 @@ def test_hyperstacks_in_any_order_give_channels_as_bands(sliced, tmp_path):
         "big.tif": tiff(HYPERSTACK, truncate=True, byteorder=">", **imagej),
     }
     pages = tiff(HYPERSTACK[0, :, 0], metadata=None, compression="deflate")
-    cut = {"cut.tif": files["fiji.tif"][:4000], "cut-big.tif": files["big.tif"][:4000], "cut-pages.tif": pages[:1200]}
+    cut = {"cut.tif": files["fiji.tif"][:4000], "cut-big.tif": files["big.tif"][:4000]}
+    cut["cut-pages.tif"] = pages[: tifffile.TiffFile(io.BytesIO(pages)).pages[3].offset]  # Three whole pages are left.
     found = sliced(files | cut, slices=2)
     assert found.keys() == files.keys()
     for pictures in found.values():

@@ -126,7 +126,7 @@ def test_only_the_same_queries_and_measure_are_paired():
     assert (rows["runs/old"]["value"], rows["runs/old"]["interval"]) == (0.9, None)
     page = Path("page.html").read_text()
     assert page.count(", by step</h2>") == 5 and page.partition("</svg>")[0].count('fill="none"') == 2
-    assert "4 sets of queries" in text and "`fastload eval` with" in text and "runs/old: An earlier release" in text
+    assert "4 sets of queries" in text and "--against OTHER" in text and "runs/old: An earlier release" in text
 
 
 def test_a_name_means_the_step_that_it_means_elsewhere():
@@ -241,7 +241,7 @@ def test_it_does_not_import_torch():
 def test_each_run_keeps_the_name_of_its_data_and_long_fractions_are_rounded():
     write_run(Path("a"), {10: first(150)}, settings={"mean": [0.123456789], "rate": 0.100001})
     write_run(Path("b"), {10: first(140)}, settings={"mean": [0.5], "rate": 0.100002})
-    summary = fastload.compare("a", "b")
+    summary = fastload.compare(["a", "b"])
     for row, name in zip(summary["runs"], ("grey", "colour"), strict=True):
         row["data"] = name
     columns, _, _ = table.tables(summary)

@@ -60,7 +60,7 @@ def test_a_step_skips_an_overflow_and_otherwise_is_that_of_muon_and_adamw(librar
     hidden = [name for name in theirs if name.endswith(HIDDEN)]
     muon = torch.optim.Muon if library == "torch" else partial(timm.optim.Muon, ns_coefficients="original")
     others = [
-        {"params": [theirs[name]], "weight_decay": 0.5 * train_step.method.group(name, None).decays}
+        {"params": [theirs[name]], "weight_decay": 0.5 * train_step.method.group(name, ours[name].shape).decays}
         for name in theirs.keys() - hidden
     ]
     twins = [

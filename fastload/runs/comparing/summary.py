@@ -12,7 +12,7 @@ Summary = dict[str, Any]
 Row = dict[str, Any]
 
 MEASURE_NAMES = MEASURES | {"effective_rank": "effective rank"}
-_HOW_TO_PAIR = "`fastload eval RUN --against OTHER` measures two runs on the same queries, and tests them."
+_HOW_TO_PAIR = "`fastload eval MODEL --against OTHER` measures two runs on the same queries, and tests them."
 
 
 def summarise(sets: Sequence[Sequence[Entry]], notes: Sequence[str]) -> Summary:
