@@ -26,7 +26,7 @@ from fastload.training.data.opening import Name, open_training_data
 from fastload.training.data.training_data import TrainingData
 from fastload.training.method import Method
 from fastload.weights import reader
-from fastload.wording import option
+from fastload.wording import counted, option
 
 
 @dataclass(frozen=True)
@@ -83,10 +83,10 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
     saved, changes = _saved_settings(out), changes | {"method": name}
     if saved:
         require_same_method(registry.name_in(saved), name, out)
+    if arguments.change_data and not any("weights" in each.get("data", {}) for each in (file, changes)):
+        changes = config_files.merged(changes, _weights_that_stay(saved, len(arguments.data), out))
     if saved and config is None:
         launch.say(f"No {option('config')} was given, so continuing with the settings of {out}.")
-        if arguments.change_data and len(arguments.data) == 1 < len(saved.get("data", {}).get("weights", ())):
-            saved = config_files.merged(saved, {"data": {"weights": []}})  # The run leaves its mixture.
         settings = config_files.settings_from(method.Settings, saved, changes)
         return Resolved(method, settings, data.with_settings(settings), out)
     if config is None and launch.gpu_problem and name in registry.BUILT_IN:  # A CPU's default would be another run.
@@ -98,6 +98,19 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
     _require_crops_to_count(method, settings, options)
     settings = options.with_resolved_crops(settings)
     return Resolved(method, settings, data.with_settings(settings), out)
+
+
+def _weights_that_stay(saved: dict[str, Any], sources: int, out: Path) -> dict[str, Any]:
+    """The settings with which a run that changes its data keeps its mixture's weights, also under a preset."""
+    if not (weights := saved.get("data", {}).get("weights")):
+        return {}
+    if sources not in (1, len(weights)):
+        raise UsageError(
+            f"{out} has the weights {', '.join(f'{each:g}' for each in weights)}, which do not fit "
+            f"{counted(sources, 'data set')}. Give each one a weight with {option('weights')}, or take them as a plain "
+            f"list with {option('set', {'data.weights': []})}."
+        )
+    return {"data": {"weights": list(weights) if sources == len(weights) else []}}
 
 
 def given_origins(method: Method, settings: RunSettings, arguments: Arguments, out: Path) -> Origins:

@@ -55,6 +55,18 @@ def test_a_run_changes_its_weights_and_its_sources_on_request(base, some, tmp_pa
         steps_of(base, run, change_data=True)
 
 
+@pytest.mark.parametrize("config", [None, "tiny"])
+def test_the_weights_stay_until_others_are_given(base, some, tmp_path, config):
+    other, options = beton_of(tmp_path / "other", range(48, 60)), {"out": tmp_path / "run", "stop_after": 1}
+    options |= {"batch_size": 4, "set": {"steps": 4}}
+    fastload.train([base, other], weights=[9, 1], config="tiny", **options)
+    options |= {"config": config, "change_data": True}
+    with pytest.raises(FastloadError, match="has the weights 9, 1, which do not fit 3 data sets"):
+        fastload.train([base, other, beton_of(tmp_path / "third", range(4))], **options)
+    run = fastload.train([some, other], **options)
+    assert Checkpoint(max(run.glob("checkpoints/*.safetensors"))).metadata["data_weights"] == [[9, 1], [9, 1]]
+
+
 def test_other_pixels_are_refused(base, tmp_path):
     def bands(seed):
         arrays = np.random.default_rng(seed).integers(0, 4000, (8, 8, 8, 3), np.uint16)

@@ -144,7 +144,8 @@ class BetonData(TrainingData):
             for source, passes in zip(sources, self.betons.passes_per_epoch, strict=True):
                 size = f"{counted(len(source), 'image')}, {passes * len(source) / len(self.betons):.1%} of each batch"
                 seen = f"each seen {passes:,.2f}× an epoch"
-                seen += f" and {passes * drawn / len(self):,.2f}× in the run" if drawn else ""
+                if drawn and len(self.periods) == 1:  # Earlier periods had other shares.
+                    seen += f" and {passes * drawn / len(self):,.2f}× in the run"
                 yield "", f"{source.path}: {size}, {seen}"
         if text := resolving.describe(resolving.resolve_recipe(recipe, self.pixels), self.pixels):
             yield "pixels", text
