@@ -188,7 +188,7 @@ def test_timms_dinov2_learns_exactly_as_our_vit_does():
 
 def test_a_convnets_rates_fall_block_by_block():
     method = dinov2(
-        from_set("model=test_convnext2", "optim.layerwise_decay=0.5", "optim.patch_embed_lr_multiplier=0.1")
+        from_set("model=test_convnext2", *CONVNET, "optim.layerwise_decay=0.5", "optim.patch_embed_lr_multiplier=0.1")
     )
     names = ("stem.0.weight", "stem.1.weight", "stages.0.blocks.0.gamma", "stages.3.downsample.1.weight")
     names += ("stages.3.blocks.0.conv_dw.weight", "head.norm.weight")
@@ -209,7 +209,8 @@ def test_batch_norm_sees_no_padding_and_keeps_its_statistics_in_fp32():
 def test_a_convnets_arithmetic_is_what_torch_counts():
     with FlopCounterMode(display=False) as counter:
         timm.create_model("test_convnext2", num_classes=0)(torch.zeros(1, 3, 64, 32))
-    assert from_set("model=test_convnext2").encoder.flops((64, 32), is_student=True) == counter.get_total_flops()
+    encoder = from_set("model=test_convnext2", *CONVNET).encoder
+    assert encoder.flops((64, 32), is_student=True) == counter.get_total_flops()
 
 
 @pytest.mark.slow
@@ -279,6 +280,9 @@ def test_a_stored_run_computes_the_same_and_resumes(tmp_path):
         ({"model": "test_efficientnet"}, "of the class EfficientNet.*contrastive"),
         ({"model": "deit_tiny_distilled_patch16_224", "set": {"timm.depth": 1}}, "VisionTransformerDistilled"),
         ({"model": "vit_base_patch16_rpn_224", "set": {"timm.depth": 1}}, "has a ResPostBlock"),
+        ({"model": "vit_small_patch16_dinov3", "set": {"timm.depth": 1}}, "vits16-rotary"),
+        ({"model": "test_convnext"}, "at least 32 px, and the smallest would have 16"),
+        ({"model": "test_convnext", "size": 64, "set": {"size_schedule": [[0, 48], [0.5, 64]]}}, "would have 24"),
         ({"model": "resnet81"}, "timm has no model resnet81. Did you mean"),
         ({"model": "resnet18.a1_in1k"}, "names weights"),
         ({"model": "vits16"}, 'Pass config="vits16"'),

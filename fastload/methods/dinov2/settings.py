@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from fastload.loader.augment.recipes import MultiCrop
-from fastload.loader.augment.views import scaled
+from fastload.loader.augment.views import scaled, sides_of
 from fastload.methods import patches
 from fastload.methods.dinov2.encoders.choosing import encoder_for, require_timm_model
 from fastload.methods.dinov2.encoders.encoder import Encoder
@@ -74,6 +74,17 @@ class Dinov2Settings(RunSettings):
                 f"crops.local_size ({local}) must be a multiple of the ViT's patch_size ({patch}), such as "
                 f"{scaled(local, 1, patch)}"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _crops_are_large_enough(self) -> Self:
+        least, patch = self.encoder.smallest_side, self.encoder.patch_size
+        for crops in [self.crops, *(self.crops.resized(size, patch) for _, size in self.size_schedule)]:
+            if (side := min(min(sides_of(size)) for views, size in crops.view_groups() if views)) < least:
+                raise ValueError(
+                    f"{self.encoder} needs crops of at least {least} px, and the smallest would have {side}. Raise "
+                    f"{option('size')}, crops.local_size or the sizes of size_schedule"
+                )
         return self
 
     @model_validator(mode="after")

@@ -39,7 +39,10 @@ def _timm_encoder(as_json: str) -> Encoder:
     architecture = TimmArchitecture.model_validate_json(as_json)
     family = type(skeleton_of(architecture)).__name__
     if family not in _FAMILIES:
-        raise refusal(architecture, f"it is of the class {family}")
+        ours = f", but {option('config', 'vits16-rotary')} trains DINOv3's architecture" * (
+            "dinov3" in architecture.name
+        )
+        raise refusal(architecture, f"it is of the class {family}{ours}")
     return _FAMILIES[family](architecture)
 
 

@@ -24,6 +24,7 @@ class Encoder(ABC):
     width: int  # A crop's vector has this many values.
     depth: int  # This counts the blocks.
     patch_size: int  # The sides of crops are multiples of this.
+    smallest_side = 1  # A smaller crop would shrink to nothing on its way through the layers.
     has_batch_norm = False
 
     # ---- The module

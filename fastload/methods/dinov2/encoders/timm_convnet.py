@@ -120,6 +120,10 @@ class TimmResNet(TimmConvNet):
 
 
 class TimmConvNeXt(TimmConvNet):
+    def __init__(self, architecture: TimmArchitecture) -> None:
+        super().__init__(architecture)
+        self.smallest_side = skeleton_of(architecture).feature_info[-1]["reduction"]  # Its strides have no padding.
+
     def stem(self, backbone: Any) -> list[nn.Module]:
         return [backbone.stem]
 
