@@ -41,6 +41,11 @@ def read(path: Path, keyword: str) -> dict[str, list[str]]:
             lines = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
             for cells in lines:
                 headings = [cell.strip().casefold() for cell in cells]
+                if {"source", "fate"} <= set(headings):
+                    raise FastloadError(
+                        f"{path} is a selection's table, which lists kept and dropped images alike. Save the `source` "
+                        f"of those that you mean for {option(keyword)} in a file, one on each line."
+                    )
                 if columns := {name: headings.index(name) for name in ("second", "first") if name in headings}:
                     rows = list(lines)
                     return {name: _cells(rows, column) for name, column in columns.items()}

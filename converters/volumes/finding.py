@@ -62,7 +62,7 @@ def with_volumes(samples: Samples, task: Task, must_have_some: bool) -> Samples:
         raise UsageError(f"{option('slices')} takes the files of a folder or an archive, not {samples.plan.layout}.")
     look_at = partial(_look_at, samples, task.skips_unreadable)
     splits: dict[str, list[Item]] = {}
-    left_out = defaultdict[str, list[str]](list)
+    left_out, patients = defaultdict[str, list[str]](list), set[str]()
     done, total = 0, sum(map(len, samples.splits.values()))
     with progress(total, visible=not task.quiet, passing=True) as show:
         for split, files in samples.splits.items():
@@ -81,6 +81,7 @@ def with_volumes(samples: Samples, task: Task, must_have_some: bool) -> Samples:
                 originals, copies = _without_copies(samples, headers)
                 items.append(_item_of(originals))
                 left_out["copies of other files"] += copies
+            patients |= {patient for _, patient, _, group in series if patient and not group}
             splits[split] = items
     check_groups(splits, None)
     notes = [
@@ -88,6 +89,11 @@ def with_volumes(samples: Samples, task: Task, must_have_some: bool) -> Samples:
         for kind, names in left_out.items()
         if names
     ]
+    if patients:
+        notes.append(
+            f"By their headers, the DICOM files are of {counted(len(patients), 'patient')}. If anonymising gave "
+            f"several the same ID, tell them apart by their paths, with {option('group')}."
+        )
     if must_have_some and not any(isinstance(item.key, Volume) for items in splits.values() for item in items):
         raise UsageError(
             f"{task.path} has no DICOM scan, NIfTI file or TIFF stack. Leave out {option('slices')}.", *notes

@@ -1,5 +1,6 @@
 """A whole conversion's output: one beton for each split. Appending and `--part` each change some of its steps."""
 
+import posixpath
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 from fastload.beton.mask_format import MaskFormat
 from fastload.beton.pixels import PixelFormat
 from fastload.beton.provenance import Provenance
+from fastload.converters.encode.cutting import Problem
 from fastload.converters.encode.images import Encoding
 from fastload.converters.encode.parallel import Hashed, hash_all
 from fastload.converters.encode.rasters import survey
@@ -201,17 +203,43 @@ class Output:
             raise FastloadError(
                 f"Only {kept:,} of {kept + len(skipped):,} files tried for {losing[0].split} are usable images, so "
                 f"nothing was written. Found: {examples(reasons)}. {listing} lists the files; mend them, move them "
-                "away, or change the option that is named."
+                "away, or change any option that is named."
             )
+
+
+def _warn_of_divided_folders(train: list[Item], val: list[Item]) -> None:
+    """A folder of videos or volumes may be one patient's or one camera's, unless it is the only one of its label."""
+
+    def folders(items: list[Item]) -> set[tuple[str, Any]]:
+        of_files = (item for item in items if item.group and item.name.startswith(f"{item.group}#"))
+        return {(posixpath.dirname(item.group or "") or ".", item.label) for item in of_files}
+
+    trained, judged = folders(train), folders(val)
+    folders_of_label = Counter(label for _, label in trained | judged)
+    if divided := sorted({folder for folder, label in trained & judged if folders_of_label[label] > 1}):
+        warn(
+            f"each file is a group of its own, so both train and val have files of {counted(len(divided), 'folder')}: "
+            f"{examples(divided)}. If a folder is one patient or one scene, keep it whole with "
+            f"{option('group', '{group}/*')}."
+        )
 
 
 def _on_hold_out(rule: HoldOut, train: list[Item], val: list[Item], samples: Samples) -> list[str]:
     """Refuses an empty side, and otherwise says what was held out."""
-    everything = [*train, *val]
+    train, val = ([item for item in side if not isinstance(item.key, Problem)] for side in (train, val))
+    if not (everything := [*train, *val]):
+        return []  # Every file is damaged, and a later step says how.
     keys = set(map(key_of, everything)) if not (train and val) or any(item.group for item in val) else set()
     if not (train and val):
-        what = counted(len(keys), "group" if any(item.group for item in everything) else "image")
-        raise UsageError(f"{option('val_fraction', rule.fraction)} of {what} leaves a split empty. {rule.advice(keys)}")
+        has_groups = any(item.group for item in everything)
+        what, advice = counted(len(keys), "group" if has_groups else "image"), rule.advice(keys)
+        if has_groups and len(keys) == 1:
+            advice = (
+                f"All images are of {min(keys)}, and a video, a volume or a patient is never divided. Add others, or "
+                f"leave it out. If anonymising gave several patients one ID, tell them apart with {option('group')}."
+            )
+        raise UsageError(f"{option('val_fraction', rule.fraction)} of {what} leaves a split empty. {advice}")
+    _warn_of_divided_folders(train, val)
     groups = f", in {len(set(map(key_of, val))):,} of {counted(len(keys), 'whole group')}" if keys else ""
     lines = [f"Held out {len(val):,} of {len(everything):,} images as val ({len(val) / len(everything):.1%}){groups}."]
     trained, judged = (

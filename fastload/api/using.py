@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from fastload.api.declaration import Option, command
 from fastload.api.shared_options import CacheDir, CacheGb
 from fastload.arguments import AnyPath
-from fastload.errors import UsageError
+from fastload.errors import FastloadError, UsageError
 from fastload.storage.cache import Cache
 from fastload.storage.urls import location_of
 from fastload.wording import option
@@ -137,6 +137,11 @@ def embed(
         raise UsageError(f"{given} is for {option('pool', True)}. Add that, for one vector a group.")
     if append and path is None:
         raise UsageError(f"{option('append', True)} adds to a file. Name it with {option('out')}.")
+    if path and path.exists() and not append:
+        raise FastloadError(
+            f"{path} already exists. Add to it with {option('append', True)}, remove it, or name another "
+            f"{option('out')}."
+        )
     if append and path and path.is_symlink():
         path = path.resolve()  # Otherwise the longer file would take the link's place, on the link's disk.
     with Job.started(options, path, *writing.SUFFIXES, appends=append) as job:

@@ -16,6 +16,7 @@ from fastload.data.selecting import in_classes, require_room, write_selection
 from fastload.errors import FastloadError, UsageError
 from fastload.evaluation.devices import allowing_tf32, inference_devices
 from fastload.files import make_output_folder, publish
+from fastload.inference.embeddings import writing
 from fastload.inference.inputs import Indices, Inputs, StoredInputs
 from fastload.inference.job import working_folder
 from fastload.inference.neighbours import Points
@@ -60,6 +61,8 @@ def select(
     cache: Cache,
 ) -> None:
     _require_room(out, overwrite)
+    if model is not None and Path(model).suffix.lower() in writing.SUFFIXES:
+        raise UsageError(f"{model} holds vectors, and is no model. Pass {option('vectors', model)} instead.")
     data = open_data(place, cache)
     if not len(data):
         raise FastloadError(f"{place} holds no images. Name a data set that has some.")
@@ -115,7 +118,8 @@ def _is_listed(listed: NameList, inputs: Inputs, place: Location) -> NDArray[np.
     if unknown:
         raise FastloadError(
             f"No training image of {place} fits {counted(len(unknown), 'name')} in {where}: "
-            f"{examples(map(repr, unknown))}. Correct or delete {'it' if len(unknown) == 1 else 'them'}."
+            f"{examples(map(repr, unknown))}. Correct or delete {'it' if len(unknown) == 1 else 'them'}. Only the "
+            "train split is thinned, so in place of an image of another split, name its copy in train."
         )
     return np.fromiter((name in found for name in names), bool)
 

@@ -9,7 +9,7 @@ import tifffile
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from fastload import Beton, convert
+from fastload import Beton, FastloadError, convert
 from fastload.converters.volumes.nifti import Nifti
 from tests.conftest import require
 from tests.converters.stored import samples_in
@@ -242,3 +242,25 @@ def test_plain_pages_and_stage_positions_are_sliced_and_unnamed_axes_refused(sli
     assert np.array_equal(stack(found["wells.ome.tif"]), planes.reshape(10, 8, 10))
     assert stack(found["tall.tif"]).shape == stack(found["tall.ome.tif"]).shape == (5, 16, 10)
     assert "what.tif: nothing says what the axes" in (tmp_path / "out/skipped.txt").read_text()
+
+
+def test_one_id_for_all_patients_is_named(sliced, capsys):
+    files = {}
+    for patient in range(4):
+        files |= series(*stored_as(anatomy(seed=patient)), prefix=f"p{patient}/IM", PatientID="ANON")
+    with pytest.raises(FastloadError, match="gave several patients one ID"):
+        sliced(files, 2, labels="none", val_fraction=0.4)
+    sliced(files, 2, labels="none")
+    assert "are of 1 patient" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "is_doubtful"),
+    [({"labels": "none"}, True), ({"labels": "none", "group": "{group}/*"}, False), ({}, False)],
+)
+def test_folders_that_lie_on_both_sides_are_named_unless_they_are_classes(sliced, capsys, options, is_doubtful):
+    scan = nifti(*stored_as(BODY))
+    files = {f"p{patient}/{kind}.nii.gz": scan for patient in range(8) for kind in ("t1", "t2", "flair")}
+    sliced(files | {"p0/cut.nii.gz": scan[:400]}, 1, val_fraction=0.4, **options)
+    log = capsys.readouterr().err
+    assert ("both train and val have files of" in log) == is_doubtful and " of 24 images as val" in log

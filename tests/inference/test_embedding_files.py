@@ -137,7 +137,7 @@ def test_appending_refuses_vectors_of_another_kind(model, folder, tmp_path):
         ({"whole": True}, "squash False in place of True"),
         ({"precision": "bf16"}, "fp32.*not bf16"),
         ({"patches": True}, "no features of patches"),
-        ({"data": tmp_path / "betons"}, "plain files in place of betons"),
+        ({"data": tmp_path / "betons"}, "'plain files' in place of 'betons'"),
         ({"out": None}, "adds to a file"),
     ]:
         with pytest.raises(FastloadError, match=message):

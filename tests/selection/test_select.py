@@ -128,6 +128,7 @@ def test_mistakes_are_named_and_write_nothing(made, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "typo.txt").write_text("train/cat/1.jpg\ntrain/cat/77.jpg\n")
     (tmp_path / "empty.txt").touch()
+    (tmp_path / "selection.csv").write_text("source,fate,reason\ntrain/cat/1.jpg,dropped,balance\n")
     fastload.embed(write_model(tmp_path / "other", 0.9), made / "data/val.beton", out="other.npz")
     file, before = made / "vectors.npz", set(tmp_path.iterdir())
     for options, message in [
@@ -139,6 +140,8 @@ def test_mistakes_are_named_and_write_nothing(made, tmp_path, monkeypatch):
         ({"classes": ""}, "names no class"),
         ({"drop": "typo.txt"}, "fits 1 name in typo.txt: 'train/cat/77.jpg'"),
         ({"keep": "absent.txt"}, 'keep="absent.txt" is not a file'),
+        ({"keep": "selection.csv"}, "kept and dropped images alike"),
+        ({"balance": 3, "model": file}, "holds vectors, and is no model"),
         ({"keep": "empty.txt"}, "leaves no image"),
         ({"balance": 3, "vectors": "other.npz"}, "no vector for 26 of 26"),
         ({"balance": 3, "vectors": file, "model": "other"}, "other weights"),

@@ -151,4 +151,4 @@ def _problem(timeline: Timeline, damaged: list[int], frames: int) -> str:
         faults.append(f"it is damaged, first at {max(timeline.times_ms[inner[0]], 0) / 1000:.1f} s")
     if not faults:
         return "" if frames else "none of its frames can be decoded"
-    return f"{', and '.join(faults)}; {counted(frames, 'sound frame was', 'sound frames were')} kept"
+    return f"{', and '.join(faults)}; {counted(frames, 'intact frame was', 'intact frames were')} kept"

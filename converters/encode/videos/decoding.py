@@ -150,7 +150,7 @@ def _codec_of(stream: VideoStream, threads: int) -> VideoCodecContext:
     codec = stream.codec_context
     codec.thread_count, codec.thread_type = threads, "AUTO"
     # "explode" makes a decoder report what it would paint over. That of H.264 marks such frames anyway, and with
-    # "explode" it would also refuse the faulty notes that some cameras put beside sound frames.
+    # "explode" it would also refuse the faulty notes that some cameras put beside intact frames.
     checks = "crccheck" if codec.name == "h264" else "crccheck+explode"
     codec.options = {"err_detect": checks, "max_pixels": str(_MOST_PIXELS)}
     return codec

@@ -82,4 +82,4 @@ class Description(BaseModel):
 def _differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
     """Words the keys that both have, with other values."""
     keys = (key for key in ours if key in theirs and ours[key] != theirs[key])
-    return ", ".join(f"{key} {ours[key]} in place of {theirs[key]}" for key in keys)
+    return ", ".join(f"{key} {ours[key]!r} in place of {theirs[key]!r}" for key in keys)
