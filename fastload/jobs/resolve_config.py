@@ -83,7 +83,7 @@ def resolve(arguments: Arguments, launch: Launch) -> Resolved:
     saved, changes = _saved_settings(out), changes | {"method": name}
     if saved:
         require_same_method(registry.name_in(saved), name, out)
-    if arguments.change_data and not any("weights" in each.get("data", {}) for each in (file, changes)):
+    if saved and arguments.change_data and not any("weights" in each.get("data", {}) for each in (file, changes)):
         changes = config_files.merged(changes, _weights_that_stay(saved, len(arguments.data), out))
     if saved and config is None:
         launch.say(f"No {option('config')} was given, so continuing with the settings of {out}.")
