@@ -1,6 +1,5 @@
 """A whole conversion's output: one beton for each split. Appending and `--part` each change some of its steps."""
 
-import posixpath
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -100,6 +99,8 @@ class Output:
                 f"{option('val_fraction')} splits a train split, but this source has: {', '.join(samples.splits)}. "
                 "Leave it out."
             )
+        if not (self.options.layout.group or self.task.append):  # An append goes by the data set's own groups.
+            splits.require_clear_groups(samples.splits["train"])
         rule = HoldOut(fraction)
         sides = splits.reassigned(
             {"train": samples.splits["train"]}, lambda item, _: "val" if rule.takes(key_of(item)) else "train"
@@ -207,23 +208,6 @@ class Output:
             )
 
 
-def _warn_of_divided_folders(train: list[Item], val: list[Item]) -> None:
-    """A folder of videos or volumes may be one patient's or one camera's, unless it is the only one of its label."""
-
-    def folders(items: list[Item]) -> set[tuple[str, Any]]:
-        of_files = (item for item in items if item.group and item.name.startswith(f"{item.group}#"))
-        return {(posixpath.dirname(item.group or "") or ".", item.label) for item in of_files}
-
-    trained, judged = folders(train), folders(val)
-    folders_of_label = Counter(label for _, label in trained | judged)
-    if divided := sorted({folder for folder, label in trained & judged if folders_of_label[label] > 1}):
-        warn(
-            f"each file is a group of its own, so both train and val have files of {counted(len(divided), 'folder')}: "
-            f"{examples(divided)}. If a folder is one patient or one scene, keep it whole with "
-            f"{option('group', '{group}/*')}."
-        )
-
-
 def _on_hold_out(rule: HoldOut, train: list[Item], val: list[Item], samples: Samples) -> list[str]:
     """Refuses an empty side, and otherwise says what was held out."""
     train, val = ([item for item in side if not isinstance(item.key, Problem)] for side in (train, val))
@@ -239,7 +223,6 @@ def _on_hold_out(rule: HoldOut, train: list[Item], val: list[Item], samples: Sam
                 f"leave it out. If anonymising gave several patients one ID, tell them apart with {option('group')}."
             )
         raise UsageError(f"{option('val_fraction', rule.fraction)} of {what} leaves a split empty. {advice}")
-    _warn_of_divided_folders(train, val)
     groups = f", in {len(set(map(key_of, val))):,} of {counted(len(keys), 'whole group')}" if keys else ""
     lines = [f"Held out {len(val):,} of {len(everything):,} images as val ({len(val) / len(everything):.1%}){groups}."]
     trained, judged = (

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import posixpath
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -15,7 +16,8 @@ from fastload.converters.file_types import is_image_name
 from fastload.converters.labels.names import IMAGE_WORDS, split_named, words
 from fastload.converters.samples import name_hash
 from fastload.converters.source import SPLITS, Item
-from fastload.wording import examples
+from fastload.errors import UsageError
+from fastload.wording import counted, examples, option
 
 # A folder whose name has only these words tells no sample from another. The sides depend on this set.
 _GENERIC_WORDS = IMAGE_WORDS | {"data", "scans", "slices", "dicom", "png", "tif", "tiff"}
@@ -77,6 +79,20 @@ class HoldOut:
         text = unicodedata.normalize("NFC", _end_of(key))
         digest = hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=6, person=b"val").digest()
         return int.from_bytes(digest) / 2**48
+
+
+def require_clear_groups(items: Iterable[Item]) -> None:
+    """Videos, volumes and slides that share a folder may be of one patient, unless the folder holds a whole class."""
+    files = {(item.group, item.label) for item in items if item.group and item.name.startswith(f"{item.group}#")}
+    files_in = Counter((posixpath.dirname(file) or ".", label) for file, label in files)
+    folders_of = Counter(label for _, label in files_in)
+    unclear = sorted({folder for (folder, label), count in files_in.items() if count > 1 and folders_of[label] > 1})
+    if unclear:
+        raise UsageError(
+            f"{option('val_fraction')} could divide {counted(len(unclear), 'folder')} with several videos, volumes or "
+            f"slides: {examples(unclear)}. If a folder is one patient or one scene, pass "
+            f"{option('group', '{group}/*')}. If each file stands alone, pass {option('group', '(.+)')}."
+        )
 
 
 def key_of(item: Item) -> str:

@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 from fastload import Beton, FastloadError, convert
 from fastload.converters.volumes.nifti import Nifti
 from tests.conftest import require
-from tests.converters.stored import samples_in
+from tests.converters.stored import names_in, samples_in
 from tests.rasters import dicom, tiff
 from tests.volumes import anatomy, enhanced, nifti, series, stored_as, write_files
 
@@ -254,13 +254,19 @@ def test_one_id_for_all_patients_is_named(sliced, capsys):
     assert "are of 1 patient" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("options", "is_doubtful"),
-    [({"labels": "none"}, True), ({"labels": "none", "group": "{group}/*"}, False), ({}, False)],
-)
-def test_folders_that_lie_on_both_sides_are_named_unless_they_are_classes(sliced, capsys, options, is_doubtful):
+def test_holding_out_asks_whether_a_folder_is_a_patient(sliced, tmp_path, capsys):
     scan = nifti(*stored_as(BODY))
     files = {f"p{patient}/{kind}.nii.gz": scan for patient in range(8) for kind in ("t1", "t2", "flair")}
-    sliced(files | {"p0/cut.nii.gz": scan[:400]}, 1, val_fraction=0.4, **options)
-    log = capsys.readouterr().err
-    assert ("both train and val have files of" in log) == is_doubtful and " of 24 images as val" in log
+    files["p0/cut.nii.gz"] = scan[:400]
+    with pytest.raises(FastloadError, match="could divide 8 folders"):
+        sliced(files, 1, val_fraction=0.4, labels="none")
+
+    def divided_folders(**options):
+        sliced(files, 1, val_fraction=0.4, overwrite=True, **options)
+        assert " of 24 images as val" in capsys.readouterr().err
+        train, val = ({name.partition("/")[0] for name in names} for names in names_in(tmp_path / "out").values())
+        return train & val
+
+    assert not divided_folders(labels="none", group="{group}/*")
+    assert divided_folders(labels="none", group="(.+)")
+    assert divided_folders()  # The folders are classes here.
