@@ -174,7 +174,7 @@ def run_spawned(local_rank: int, assignment: Assignment) -> None:
     die_with_parent()  # torch has asked for SIGINT, which would pass for a Ctrl-C.
     _leave_signals_to_launcher(assignment)
     _this_rank.assignment, _this_rank.local_rank, work = assignment, local_rank, assignment.work
-    faulthandler.register(STACK_SIGNAL, all_threads=True)
+    _print_stacks_on_faults()
     threading.Thread(target=_beat, args=(local_rank, assignment), name="fastload-heartbeat", daemon=True).start()
     rank, world_size = assignment.rank_of(local_rank), sum(assignment.node_sizes)
     set_rank_variables(rank, world_size, local_rank, work.ranks_per_node, assignment.interface)
@@ -201,6 +201,14 @@ def run_spawned(local_rank: int, assignment: Assignment) -> None:
         with suppress(OSError):
             sys.stdout.flush()
         os._exit(1)  # A normal exit would wait for collectives that will never finish.
+
+
+def _print_stacks_on_faults() -> None:
+    """Prints each thread's stack when native code crashes, and when the launcher asks a stuck rank for them."""
+    faulthandler.enable()
+    # NCCL aborts every rank whose peer has died, and their stacks would bury the cause.
+    signal.signal(signal.SIGABRT, signal.SIG_DFL)
+    faulthandler.register(STACK_SIGNAL, all_threads=True)
 
 
 def _leave_signals_to_launcher(assignment: Assignment) -> None:

@@ -115,6 +115,19 @@ def test_an_exception_is_reported_with_its_rank(reporter):
         assert re.search(r"Rank 1 on node 0 .* failed:.*KeyError: 'mine'", finished(processes, 1)[0][1], re.S)
 
 
+def test_a_crash_in_native_code_shows_where_the_rank_was(tmp_path):
+    (script := tmp_path / "crashing.py").write_text(
+        "import ctypes, resource, fastload\n"
+        "def read_nowhere():\n"
+        "    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+        "    ctypes.string_at(0)\n"
+        "if __name__ == '__main__':\n"
+        "    fastload.launch(read_nowhere)\n"
+    )
+    with started([sys.executable, script]) as processes:
+        assert re.search(r"line 4 in read_nowhere.*Rank 0 .* was killed by SIGSEGV", finished(processes, 1)[0][1], re.S)
+
+
 def test_an_abort_while_python_shuts_down_does_not_fail_a_finished_job(tmp_path):
     (script := tmp_path / "late.py").write_text(
         "import atexit, os, resource, fastload\n"

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pytest
 import torch
@@ -75,11 +75,12 @@ def test_a_signal_during_an_outage_saves_without_waiting_for_its_end(bucket, url
     run = tmp_path / "run"
     # By then, the steps have used up what was read ahead.
     scheduler = threading.Timer(1.5, os.kill, (os.getpid(), signal.SIGUSR1))
+    first_failure = threading.Lock()
 
     def fail_after_three_steps(_):
         if len(metric_lines(run)) <= 3:
             return None
-        with suppress(RuntimeError):  # A timer starts only once.
+        if first_failure.acquire(blocking=False):  # The proxy answers in several threads.
             scheduler.start()
         return 503
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -80,16 +81,18 @@ class FlatParams:
     def whole(self, name: str, rows: Tensor) -> Tensor:
         """Gathers a whole tensor from each rank's rows of that parameter, or of anything shaped like it.
 
-        All ranks of the shard group must call it.
+        All ranks of the shard group must call it. DTensor's `full_tensor` is not safe here, because its collective is
+        a coalesced one. gloo's threads note each finished collective's name in one string, without a lock. The names
+        of the coalesced ones are long enough to lie on the heap, so two in a row can crash the rank.
         """
         if not self._is_sharded(name):
             return rows
-        sharded = self.parameters[name]
-        assert isinstance(sharded, DTensor)
-        spread = DTensor.from_local(
-            rows, sharded.device_mesh, sharded.placements, shape=sharded.shape, stride=sharded.stride()
-        )
-        return spread.full_tensor()
+        length, shards = self.whole_shapes[name][0], self.topology.shards
+        padded = rows.new_zeros(shards, math.ceil(length / shards), *rows.shape[1:])
+        own = padded[self.topology.shard_number]
+        own[: len(rows)] = rows
+        dist.all_gather(list(padded), own, group=self.topology.shard_group)
+        return padded.flatten(0, 1)[:length]
 
     def _is_sharded(self, name: str) -> bool:
         shape = self.whole_shapes[name]
