@@ -1,4 +1,3 @@
-import gc
 import gzip
 import os
 import re
@@ -13,7 +12,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests import buckets, fork_server, web
+from tests import buckets, fork_server, garbage, web
 from tests.hosts import joined_hosts
 from tests.pictures import encoded, picture, write_beton
 from tests.skipping import OTHER_HARDWARE, pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401 (hooks)
@@ -33,6 +32,7 @@ torch.set_num_threads(1)
 # Inductor would otherwise build and load a program for each kind of vector that the CPU may have.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 fork_server.fork_ranks()
+garbage.take_charge()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background inherits it ignored.
 
 if not torch.cuda.is_available():
@@ -45,6 +45,7 @@ def require(module):
 
 
 def pytest_runtest_setup(item):
+    garbage.set_survivors_aside()
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip(f"{OTHER_HARDWARE}: a CUDA device")
 
@@ -52,10 +53,6 @@ def pytest_runtest_setup(item):
 def pytest_collection_modifyitems(items):
     """The longest come first, so that no worker is left with one when the others have finished."""
     items.sort(key=lambda item: [not item.get_closest_marker(name) for name in ("timeout", "slow")])
-
-
-def pytest_collection_finish():
-    gc.freeze()  # The collector need not go through all that was imported, each time that it runs.
 
 
 @pytest.fixture

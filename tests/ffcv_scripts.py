@@ -1,5 +1,6 @@
 """Real FFCV, run as `python -m tests.ffcv_scripts FUNCTION ARGUMENTS`: any error would hang it in pytest's process."""
 
+import itertools
 import sys
 
 import ffcv
@@ -14,16 +15,21 @@ import fastload
 from tests.pictures import picture
 
 
+def _crops_and_labels(path, order, os_cache):
+    """FFCV compiles its pipeline anew for each loader, which takes seconds."""
+    pipelines = {"image": [CenterCropRGBImageDecoder((48, 48), 1)], "label": [IntDecoder()]}
+    loader = ffcv.Loader(path, 5, 1, os_cache, order, seed=0, pipelines=pipelines, drop_last=False)
+    batches = [(torch.tensor(images), torch.tensor(labels)[:, 0]) for images, labels in loader]
+    return [torch.cat(column) for column in zip(*batches, strict=True)]
+
+
 def read(out, *paths):
-    results = {}
-    for path in paths:
-        for order in OrderOption:
-            for os_cache in (True, False):
-                pipelines = {"image": [CenterCropRGBImageDecoder((48, 48), 1)], "label": [IntDecoder()]}
-                loader = ffcv.Loader(path, 5, 1, os_cache, order, seed=0, pipelines=pipelines, drop_last=False)
-                batches = [(torch.tensor(images), torch.tensor(labels)[:, 0]) for images, labels in loader]
-                results[path, order.name, os_cache] = [torch.cat(column) for column in zip(*batches, strict=True)]
-    torch.save(results, out)
+    torch.save([_crops_and_labels(path, OrderOption.RANDOM, True) for path in paths], out)
+
+
+def read_in_every_way(out, *paths):
+    ways = itertools.product(paths, OrderOption, (True, False))
+    torch.save([(path, *_crops_and_labels(path, order, os_cache)) for path, order, os_cache in ways], out)
 
 
 def read_further(out, path):

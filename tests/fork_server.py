@@ -19,6 +19,7 @@ import multiprocessing.util
 import os
 import pkgutil
 import re
+import resource
 import runpy
 import signal
 import socket
@@ -29,6 +30,8 @@ import threading
 import time
 import types
 from pathlib import Path
+
+from tests import garbage
 
 # Libraries read these variables as they load, so each set of values has its own template.
 READ_AT_IMPORT = re.compile(r"LANG|LC_|LD_|NUMBA_|OMP_|PYTHON|STAND_IN_LAGS|(TORCH|TRITON)(?!.*_CACHE_DIR)")
@@ -44,7 +47,7 @@ _spawn_fresh = multiprocessing.util.spawnv_passfds
 
 
 class Popen(subprocess.Popen):
-    """Forks `python SCRIPT`, `python -m` and `python -c`, also behind `env`, `setsid` and `ip netns exec`.
+    """Forks `python SCRIPT`, `python -m` and `python -c`, also behind `env`, `setsid`, `prlimit` and `ip netns exec`.
 
     Any other command runs as usual.
     """
@@ -87,6 +90,8 @@ def _parse(command, environment):
                 request["network"] = name
             case ["setsid", *command]:
                 request["has_own_session"] = True
+            case ["prlimit", limit, *command] if limit.startswith("--fsize="):
+                request["largest_file"] = int(limit.removeprefix("--fsize="))
             case ["env", assignment, *rest] if "=" in assignment:
                 environment.update([assignment.split("=", 1)])
                 command = ["env", *rest]
@@ -141,6 +146,7 @@ def _start_template(environment):
 def main(descriptor):
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # Signals to a process group spare templates.
     Path("/proc/self/comm").write_text(NAME)
+    gc.set_threshold(garbage.NEW_OBJECTS_PER_COLLECTION)
     _import_everything()
     gc.freeze()  # Otherwise each collection would copy all of the template's pages.
     request, received = _serve(socket.socket(fileno=descriptor))
@@ -206,11 +212,13 @@ def _serve(connection):
 
 
 def _settle(request):
-    """Gives this process the session and the network that its own template must have too."""
+    """Gives this process the session, the limit and the network that its own template must have too."""
     if request.get("has_own_session"):
         os.setsid()
     if request.get("has_own_group"):
         os.setpgid(0, 0)
+    if largest := request.get("largest_file"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest, largest))
     if name := request.get("network"):  # `ip netns exec` does the same. /sys then shows that network's devices.
         with Path("/run/netns", name).open() as namespace:
             _call("setns", namespace.fileno(), 0)

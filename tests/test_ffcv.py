@@ -35,10 +35,10 @@ def test_ffcv_reads_our_files_in_every_order_and_cache_mode(tmp_path):
     raw = [picture(number, 48, 48) for number in range(23)]
     raw[11] = raw[11].resize((192, 192), 0)
     paths.append(str(write_beton(tmp_path / "raw.beton", raw, range(23), page_bytes=1 << 14)))
-    with_ffcv("read", tmp_path / "read.pt", *paths)
+    with_ffcv("read_in_every_way", tmp_path / "read.pt", *paths)
     results = torch.load(tmp_path / "read.pt")
     assert len(results) == 12
-    for (path, _, _), (images, labels) in results.items():
+    for path, images, labels in results:
         ours = {sample["label"]: sample["image"] for sample in Beton(path)}
         assert sorted(labels.tolist()) == list(range(23))
         for image, label in zip(images, labels.tolist(), strict=True):
@@ -51,8 +51,7 @@ def test_ffcv_reads_every_part(tmp_path):
     files = [convert(images[:20], out=tmp_path, part=(number, 2))["train"] for number in (1, 2)]
     files.append(convert(images, out=tmp_path, append=True)["train"])
     with_ffcv("read", tmp_path / "read.pt", *files)
-    results = torch.load(tmp_path / "read.pt")
-    crops, labels = map(torch.cat, zip(*(results[str(file), "RANDOM", True] for file in files), strict=True))
+    crops, labels = map(torch.cat, zip(*torch.load(tmp_path / "read.pt"), strict=True))
     assert np.array_equal(crops[labels.argsort()], [np.asarray(image) for image, _ in images])
 
 

@@ -35,21 +35,20 @@ def train_and_list_collectives(photos, out):
     print(*{event.name for event in profiler.events() if "c10d" in event.name})
 
 
-def output_of(function, ranks, *arguments, root):
-    with started(
-        [sys.executable, __file__, function.__name__, ranks, *arguments], env={"PYTHONPATH": str(root)}
-    ) as job:
+def output_of(function, ranks, *arguments):
+    command = [sys.executable, "-m", "tests.training.test_gathering", function.__name__, ranks, *arguments]
+    with started(command) as job:
         return finished(job)[0][0]
 
 
 @pytest.mark.slow
-def test_shards_of_any_length_make_the_whole_tensor(pytestconfig):
-    output_of(gather_uneven_shards, 3, root=pytestconfig.rootpath)
+def test_shards_of_any_length_make_the_whole_tensor():
+    output_of(gather_uneven_shards, 3)
 
 
 @pytest.mark.slow
-def test_a_sharded_run_uses_no_coalesced_collective_since_gloo_can_crash_after_one(photos, tmp_path, pytestconfig):
-    collectives = output_of(train_and_list_collectives, 2, photos, tmp_path, root=pytestconfig.rootpath).split()
+def test_a_sharded_run_uses_no_coalesced_collective_since_gloo_can_crash_after_one(photos, tmp_path):
+    collectives = output_of(train_and_list_collectives, 2, photos, tmp_path).split()
     assert list(tmp_path.glob("checkpoints/*"))
     assert [name for name in collectives if "allgather" in name]
     assert not [name for name in collectives if "coalesced" in name]

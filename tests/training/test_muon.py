@@ -121,6 +121,6 @@ def test_the_momentum_is_the_optimizers_own_unless_it_was_chosen():
 
 
 @pytest.mark.slow
-def test_all_ranks_get_the_bits_of_a_single_one_even_where_nodes_round_differently(pytestconfig):
-    with started([sys.executable, muon_layouts.__file__], env={"PYTHONPATH": str(pytestconfig.rootpath)}) as ranks:
+def test_all_ranks_get_the_bits_of_a_single_one_even_where_nodes_round_differently():
+    with started([sys.executable, "-m", muon_layouts.__name__]) as ranks:
         finished(ranks, status=0)
