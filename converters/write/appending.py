@@ -17,6 +17,7 @@ from fastload.converters.encode.images import Encoding
 from fastload.converters.encode.rasters.eight_bits import ALL_KINDS
 from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.labels.exclusions import EarlierExclusions, LeftOut
+from fastload.converters.labels.groups import EACH_FOLDER
 from fastload.converters.labels.names import IMAGE_WORDS, class_name, declared_split, original_of, split_named
 from fastload.converters.options import Task
 from fastload.converters.samples import Samples
@@ -33,7 +34,7 @@ from fastload.data import manifest
 from fastload.data.classes import join_classes, name_of_label, names_in, numbered
 from fastload.data.facts import listing_of
 from fastload.data.finding import listed_source, read_manifest
-from fastload.data.groups import file_of
+from fastload.data.groups import file_of, folder_of, shared_folders
 from fastload.data.manifest import FieldType, Manifest
 from fastload.errors import FastloadError, UsageError
 from fastload.storage import folders
@@ -288,6 +289,13 @@ class AppendedOutput(Output):
                 f"folder that holds the folders of their classes, or name a table with {option('labels')}. To store "
                 f"them without a class, pass {option('labels', 'none')}."
             )
+
+    def _require_clear_groups(self, files: set[tuple[str, str]]) -> None:
+        """A new file may share its folder with stored ones, whose groups can no longer be changed."""
+        everything = files | self._deduplicator.stored_files
+        if folders := shared_folders(everything) & {folder_of(file) for file, _ in files}:
+            again = f"{option('group', EACH_FOLDER)}, and {option('overwrite', True)} for {option('append', True)}"
+            raise splits.shared_folders_error(folders, f"convert all files again with {again}")
 
     def _holds_out(self, samples: Samples) -> bool:
         """A remembered fraction gives way to a source that has a val split of its own."""

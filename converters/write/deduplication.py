@@ -12,7 +12,7 @@ from fastload.converters.labels.names import class_name
 from fastload.converters.source import Item
 from fastload.converters.write.stored_samples import StoredSample
 from fastload.data.classes import name_of_label
-from fastload.data.groups import file_of
+from fastload.data.groups import file_of, is_grouped_by_file
 
 # Samples with equal digests are paired by their whole paths first, and then by ever fewer of their last components.
 _PATH_ENDS = (0, 3, 2, 1)
@@ -47,6 +47,8 @@ class Deduplicator:
         self.relabelled: list[str] = []
         self.stored_though_excluded: list[str] = []
         self.has_unhashed = False
+        # These are the stored videos, volumes and slides that are groups of their own, each with its label.
+        self.stored_files: set[tuple[str, str]] = set()
         self._unpaired: dict[bytes, list[StoredSample]] = defaultdict(list)
         self._digests = {place: each.digest for place, each in enumerate(hashed)}
         # These samples are stored under longer paths, so the source is a copy of an inner folder.
@@ -70,6 +72,8 @@ class Deduplicator:
                 self._paths[sample.name].add(sample.split)
             if sample.group:
                 self._groups.add(sample.group, sample.split)
+                if is_grouped_by_file(sample.name, sample.group):
+                    self.stored_files.add((sample.group, class_name(sample.label)))
             if unwanted and (sample.name, sample.digest) in unwanted:
                 self.stored_though_excluded.append(sample.name)
         self.pair({})

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from fastload.beton.provenance import Provenance, as_given
+from fastload.converters.labels.groups import EACH_FILE
 from fastload.converters.labels.options import CELL_OPTIONS
 from fastload.converters.masks.options import FILE_KEYWORDS, MASK_KEYWORDS, paths_again
 from fastload.converters.options import CUTTING_KEYWORDS, LAYOUT_KEYWORDS, TILING_KEYWORDS, Options, Task
@@ -38,7 +39,8 @@ def options_for(existing: Manifest, keywords: Mapping[str, Any], task: Task, pla
         if keywords[name] in ("", [""])
     }
     _refuse_conflicts(earlier, {name: keywords[name] for name in _FIXED if name in given}, place)
-    if keywords["group"] and "group" not in earlier.options:
+    # That each file stands alone can be said at any time, since it asks nothing of the stored images.
+    if keywords["group"] and keywords["group"] != EACH_FILE and "group" not in earlier.options:
         raise UsageError(
             f"{place} was made without {option('group')}, so nothing shows the groups of the images that it holds. "
             f"Convert all images again, with {option('overwrite', True)} in place of {option('append', True)}."

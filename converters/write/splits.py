@@ -2,10 +2,9 @@
 
 import hashlib
 import math
-import posixpath
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
@@ -13,9 +12,12 @@ from itertools import chain
 import numpy as np
 
 from fastload.converters.file_types import is_image_name
-from fastload.converters.labels.names import IMAGE_WORDS, split_named, words
+from fastload.converters.labels.groups import EACH_FILE
+from fastload.converters.labels.names import IMAGE_WORDS, class_name, split_named, words
 from fastload.converters.samples import name_hash
 from fastload.converters.source import SPLITS, Item
+from fastload.data.classes import name_of_label
+from fastload.data.groups import is_grouped_by_file
 from fastload.errors import UsageError
 from fastload.wording import counted, examples, option
 
@@ -81,18 +83,18 @@ class HoldOut:
         return int.from_bytes(digest) / 2**48
 
 
-def require_clear_groups(items: Iterable[Item]) -> None:
-    """Videos, volumes and slides that share a folder may be of one patient, unless the folder holds a whole class."""
-    files = {(item.group, item.label) for item in items if item.group and item.name.startswith(f"{item.group}#")}
-    files_in = Counter((posixpath.dirname(file) or ".", label) for file, label in files)
-    folders_of = Counter(label for _, label in files_in)
-    unclear = sorted({folder for (folder, label), count in files_in.items() if count > 1 and folders_of[label] > 1})
-    if unclear:
-        raise UsageError(
-            f"{option('val_fraction')} could divide {counted(len(unclear), 'folder')} with several videos, volumes or "
-            f"slides: {examples(unclear)}. If a folder is one patient or one scene, pass "
-            f"{option('group', '{group}/*')}. If each file stands alone, pass {option('group', '(.+)')}."
-        )
+def files_as_groups(items: Iterable[Item], classes: Sequence[str]) -> set[tuple[str, str]]:
+    """Gives each video, volume or slide that is a group of its own, with the name of its label."""
+    labelled = {(item.group or "", item.label) for item in items if is_grouped_by_file(item.name, item.group)}
+    return {(file, class_name(name_of_label(label, classes))) for file, label in labelled}
+
+
+def shared_folders_error(folders: Collection[str], if_one_patient: str) -> UsageError:
+    return UsageError(
+        f"{option('val_fraction')} could divide {counted(len(folders), 'folder')} with several videos, volumes or "
+        f"slides: {examples(sorted(folders))}. If a folder is one patient or one scene, {if_one_patient}. If each "
+        f"file stands alone, pass {option('group', EACH_FILE)}."
+    )
 
 
 def key_of(item: Item) -> str:

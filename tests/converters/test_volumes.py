@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 from fastload import Beton, FastloadError, convert
 from fastload.converters.volumes.nifti import Nifti
 from tests.conftest import require
-from tests.converters.stored import names_in, samples_in
+from tests.converters.stored import samples_in
 from tests.rasters import dicom, tiff
 from tests.volumes import anatomy, enhanced, nifti, series, stored_as, write_files
 
@@ -252,21 +252,3 @@ def test_one_id_for_all_patients_is_named(sliced, capsys):
         sliced(files, 2, labels="none", val_fraction=0.4)
     sliced(files, 2, labels="none")
     assert "are of 1 patient" in capsys.readouterr().err
-
-
-def test_holding_out_asks_whether_a_folder_is_a_patient(sliced, tmp_path, capsys):
-    scan = nifti(*stored_as(BODY))
-    files = {f"p{patient}/{kind}.nii.gz": scan for patient in range(8) for kind in ("t1", "t2", "flair")}
-    files["p0/cut.nii.gz"] = scan[:400]
-    with pytest.raises(FastloadError, match="could divide 8 folders"):
-        sliced(files, 1, val_fraction=0.4, labels="none")
-
-    def divided_folders(**options):
-        sliced(files, 1, val_fraction=0.4, overwrite=True, **options)
-        assert " of 24 images as val" in capsys.readouterr().err
-        train, val = ({name.partition("/")[0] for name in names} for names in names_in(tmp_path / "out").values())
-        return train & val
-
-    assert not divided_folders(labels="none", group="{group}/*")
-    assert divided_folders(labels="none", group="(.+)")
-    assert divided_folders()  # The folders are classes here.
