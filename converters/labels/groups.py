@@ -12,8 +12,6 @@ from fastload.errors import FastloadError, UsageError
 from fastload.terminal import warn
 from fastload.wording import counted, examples, option
 
-EACH_FILE, EACH_FOLDER = "(.+)", "{group}/*"  # These are the two patterns that messages suggest.
-
 _WILDCARDS = {"{group}": "([^/]+?)", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 _PATTERN_EXAMPLE = "{group}_*.png"
 

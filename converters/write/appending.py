@@ -10,23 +10,23 @@ from typing import Any
 
 from fastload.beton.file import open_file, require_finished
 from fastload.beton.pixels import PixelFormat, Rgb8
-from fastload.beton.provenance import Provenance
+from fastload.beton.provenance import Provenance, as_given
 from fastload.beton.reader import Beton
 from fastload.beton.writer import all_fields
 from fastload.converters.encode.images import Encoding
 from fastload.converters.encode.rasters.eight_bits import ALL_KINDS
 from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.labels.exclusions import EarlierExclusions, LeftOut
-from fastload.converters.labels.groups import EACH_FOLDER
 from fastload.converters.labels.names import IMAGE_WORDS, class_name, declared_split, original_of, split_named
 from fastload.converters.options import Task
 from fastload.converters.samples import Samples
 from fastload.converters.source import SPLITS, Item
-from fastload.converters.write import saved_options, splits
+from fastload.converters.write import saved_options, shared_folders, splits
 from fastload.converters.write.deduplication import Deduplicator
 from fastload.converters.write.destination import Destination, facts_of_written
 from fastload.converters.write.legacy_parts import compare_as_stored
 from fastload.converters.write.output import Output
+from fastload.converters.write.shared_folders import LabelledFile
 from fastload.converters.write.source_root import SourceRoot, find_source_root
 from fastload.converters.write.split_writer import SplitWriter
 from fastload.converters.write.stored_samples import stored_samples
@@ -34,7 +34,7 @@ from fastload.data import manifest
 from fastload.data.classes import join_classes, name_of_label, names_in, numbered
 from fastload.data.facts import listing_of
 from fastload.data.finding import listed_source, read_manifest
-from fastload.data.groups import file_of, folder_of, shared_folders
+from fastload.data.groups import file_of
 from fastload.data.manifest import FieldType, Manifest
 from fastload.errors import FastloadError, UsageError
 from fastload.storage import folders
@@ -290,12 +290,17 @@ class AppendedOutput(Output):
                 f"them without a class, pass {option('labels', 'none')}."
             )
 
-    def _require_clear_groups(self, files: set[tuple[str, str]]) -> None:
+    def _require_clear_groups(self, files: set[LabelledFile]) -> None:
         """A new file may share its folder with stored ones, whose groups can no longer be changed."""
-        everything = files | self._deduplicator.stored_files
-        if folders := shared_folders(everything) & {folder_of(file) for file, _ in files}:
-            again = f"{option('group', EACH_FOLDER)}, and {option('overwrite', True)} for {option('append', True)}"
-            raise splits.shared_folders_error(folders, f"convert all files again with {again}")
+        shared = shared_folders.in_shared_folders(files | self._deduplicator.stored_files)
+        if of_new := {file: shared[file] for file, _ in files if file in shared}:
+            raise UsageError(
+                f"{option('val_fraction')} could divide {shared_folders.describe(of_new)}. If each file stands alone, "
+                f"pass {option('group', shared_folders.EACH_FILE)}.",
+                f"If a folder is one patient or one scene, {self.destination.place} must be made anew. Gather the "
+                f"earlier files and the new ones in one source, and convert it to another {option('out')} with "
+                f"{as_given(self.options.to_remember)} {shared_folders.group_for(of_new)}.",
+            )
 
     def _holds_out(self, samples: Samples) -> bool:
         """A remembered fraction gives way to a source that has a val split of its own."""

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fastload.converters.encode.parallel import Hashed
 from fastload.converters.labels.names import class_name
 from fastload.converters.source import Item
+from fastload.converters.write.shared_folders import LabelledFile, is_grouped_by_file
 from fastload.converters.write.stored_samples import StoredSample
 from fastload.data.classes import name_of_label
-from fastload.data.groups import file_of, is_grouped_by_file
+from fastload.data.groups import file_of
 
 # Samples with equal digests are paired by their whole paths first, and then by ever fewer of their last components.
 _PATH_ENDS = (0, 3, 2, 1)
@@ -48,7 +49,7 @@ class Deduplicator:
         self.stored_though_excluded: list[str] = []
         self.has_unhashed = False
         # These are the stored videos, volumes and slides that are groups of their own, each with its label.
-        self.stored_files: set[tuple[str, str]] = set()
+        self.stored_files: set[LabelledFile] = set()
         self._unpaired: dict[bytes, list[StoredSample]] = defaultdict(list)
         self._digests = {place: each.digest for place, each in enumerate(hashed)}
         # These samples are stored under longer paths, so the source is a copy of an inner folder.

@@ -14,17 +14,16 @@ from fastload.converters.encode.parallel import Hashed, hash_all
 from fastload.converters.encode.rasters import survey
 from fastload.converters.encode.rasters.survey import PixelOptions
 from fastload.converters.labels.exclusions import LeftOut
-from fastload.converters.labels.groups import EACH_FOLDER
 from fastload.converters.options import Options, Task
 from fastload.converters.samples import Samples
 from fastload.converters.source import SPLITS, Item
 from fastload.converters.sources.file_source import Reading
-from fastload.converters.write import splits
+from fastload.converters.write import shared_folders, splits
 from fastload.converters.write.destination import Destination
+from fastload.converters.write.shared_folders import LabelledFile
 from fastload.converters.write.split_writer import SplitWriter
 from fastload.converters.write.splits import HoldOut, key_of
 from fastload.data.classes import names_in
-from fastload.data.groups import shared_folders
 from fastload.errors import FastloadError, UsageError
 from fastload.storage.urls import Location
 from fastload.terminal import warn
@@ -102,7 +101,7 @@ class Output:
                 "Leave it out."
             )
         if not self.options.layout.group:
-            self._require_clear_groups(splits.files_as_groups(samples.splits["train"], samples.classes))
+            self._require_clear_groups(shared_folders.files_cut_into(samples.splits["train"], samples.classes))
         rule = HoldOut(fraction)
         sides = splits.reassigned(
             {"train": samples.splits["train"]}, lambda item, _: "val" if rule.takes(key_of(item)) else "train"
@@ -187,9 +186,9 @@ class Output:
     def _hashed(self, samples: Samples, items: Sequence[Item], encoding: Encoding) -> list[Hashed]:
         return hash_all(samples, items, encoding, self.task.workers, self.task.skips_unreadable, not self.task.quiet)
 
-    def _require_clear_groups(self, files: set[tuple[str, str]]) -> None:
-        if folders := shared_folders(files):
-            raise splits.shared_folders_error(folders, f"pass {option('group', EACH_FOLDER)}")
+    def _require_clear_groups(self, files: set[LabelledFile]) -> None:
+        if shared := shared_folders.in_shared_folders(files):
+            raise UsageError(f"{option('val_fraction')} {shared_folders.question(shared)}")
 
     def _holds_out(self, samples: Samples) -> bool:
         return True

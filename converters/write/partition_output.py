@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import replace
+from pathlib import PurePosixPath
 
 from fastload.beton.file import is_unfinished
 from fastload.beton.pixels import PixelFormat
@@ -12,6 +13,7 @@ from fastload.converters.samples import Samples
 from fastload.converters.source import SPLITS
 from fastload.converters.write.destination import Destination, facts_of_written
 from fastload.converters.write.output import Output
+from fastload.converters.write.shared_folders import LabelledFile, with_label_names
 from fastload.converters.write.split_writer import SplitWriter
 from fastload.data import manifest
 from fastload.data.manifest import FieldType, Manifest
@@ -59,6 +61,13 @@ class PartitionOutput(Output):
         takes = self._partition.takes
         own = {split: [item for item in items if takes(item.name)] for split, items in samples.splits.items()}
         return replace(samples, splits=own)
+
+    def _require_clear_groups(self, files: set[LabelledFile]) -> None:
+        """A folder's files go to several partitions, so each looks at all files of the kinds that it cuts."""
+        kinds = {PurePosixPath(file).suffix.lower() for file, _ in files}
+        listed = self._samples.splits.get("train", ()) if kinds else ()
+        alike = {(item.name, item.label) for item in listed if PurePosixPath(item.name).suffix.lower() in kinds}
+        super()._require_clear_groups(with_label_names(alike, self._samples.classes))
 
     def _holds_out(self, samples: Samples) -> bool:
         """A partition of whole shards may have none of the train split."""

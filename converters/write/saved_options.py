@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from fastload.beton.provenance import Provenance, as_given
-from fastload.converters.labels.groups import EACH_FILE
 from fastload.converters.labels.options import CELL_OPTIONS
 from fastload.converters.masks.options import FILE_KEYWORDS, MASK_KEYWORDS, paths_again
 from fastload.converters.options import CUTTING_KEYWORDS, LAYOUT_KEYWORDS, TILING_KEYWORDS, Options, Task
+from fastload.converters.write.shared_folders import EACH_FILE
 from fastload.data.manifest import Manifest
 from fastload.errors import FastloadError, UsageError
 from fastload.storage.urls import Location
@@ -80,6 +80,11 @@ def explaining_folders(options: Options) -> Iterator[None]:
     except FastloadError as error:
         for name in {"folders", "group"} & options.reused & set(error.options):
             advice = f"To read this source without it, pass {option(name, '')}."
+            if name == "group":
+                advice = (
+                    "If this source is one group's own folder, append the folder above it. Only if its images belong "
+                    f"to no stored group, pass {option(name, '')}, since they may then go to any split."
+                )
             raise type(error)(*error.lines, f"The data set remembers {option(name)}. {advice}") from None
         raise
 

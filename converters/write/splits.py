@@ -4,7 +4,7 @@ import hashlib
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
@@ -12,14 +12,10 @@ from itertools import chain
 import numpy as np
 
 from fastload.converters.file_types import is_image_name
-from fastload.converters.labels.groups import EACH_FILE
-from fastload.converters.labels.names import IMAGE_WORDS, class_name, split_named, words
+from fastload.converters.labels.names import IMAGE_WORDS, split_named, words
 from fastload.converters.samples import name_hash
 from fastload.converters.source import SPLITS, Item
-from fastload.data.classes import name_of_label
-from fastload.data.groups import is_grouped_by_file
-from fastload.errors import UsageError
-from fastload.wording import counted, examples, option
+from fastload.wording import examples
 
 # A folder whose name has only these words tells no sample from another. The sides depend on this set.
 _GENERIC_WORDS = IMAGE_WORDS | {"data", "scans", "slices", "dicom", "png", "tif", "tiff"}
@@ -81,20 +77,6 @@ class HoldOut:
         text = unicodedata.normalize("NFC", _end_of(key))
         digest = hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=6, person=b"val").digest()
         return int.from_bytes(digest) / 2**48
-
-
-def files_as_groups(items: Iterable[Item], classes: Sequence[str]) -> set[tuple[str, str]]:
-    """Gives each video, volume or slide that is a group of its own, with the name of its label."""
-    labelled = {(item.group or "", item.label) for item in items if is_grouped_by_file(item.name, item.group)}
-    return {(file, class_name(name_of_label(label, classes))) for file, label in labelled}
-
-
-def shared_folders_error(folders: Collection[str], if_one_patient: str) -> UsageError:
-    return UsageError(
-        f"{option('val_fraction')} could divide {counted(len(folders), 'folder')} with several videos, volumes or "
-        f"slides: {examples(sorted(folders))}. If a folder is one patient or one scene, {if_one_patient}. If each "
-        f"file stands alone, pass {option('group', EACH_FILE)}."
-    )
 
 
 def key_of(item: Item) -> str:

@@ -1,10 +1,7 @@
 """Groups: samples that must never lie on both sides of a split, such as a slide's tiles or a patient's images."""
 
 import hashlib
-import posixpath
 import re
-from collections import Counter
-from collections.abc import Collection, Hashable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,26 +15,6 @@ _PLACE = re.compile(r"#[a-z]+=[\d.]+(,[a-z]+=[\d.]+)*$")
 def file_of(name: str) -> str:
     """Gives the file that a tile, a frame or a slice was cut from, which its name says. Other names stay."""
     return _PLACE.sub("", name) if "#" in name else name
-
-
-def is_grouped_by_file(name: str, group: str | None) -> bool:
-    """Whether a sample was cut from a video, a volume or a slide, and that file is all of its group."""
-    return group is not None and name.startswith(f"{group}#")
-
-
-def folder_of(file: str) -> str:
-    return posixpath.dirname(file) or "."
-
-
-def shared_folders(files: Collection[tuple[str, Hashable]]) -> set[str]:
-    """Picks the folders whose videos, volumes or slides may be of one patient or scene. Each file comes with its label.
-
-    Such a folder has several files, and is not simply where all files of its labels lie.
-    """
-    files_in = Counter(map(folder_of, {file for file, _ in files}))
-    places = {(folder_of(file), label) for file, label in files}
-    folders_with = Counter(label for _, label in places)
-    return {folder for folder, label in places if files_in[folder] > 1 and folders_with[label] > 1}
 
 
 def stored_groups(beton: Beton) -> list[str | None]:

@@ -3,16 +3,16 @@
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import compress
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastload.beton.reader import Beton
+from fastload.converters.write.shared_folders import in_shared_folders, is_grouped_by_file, question
 from fastload.converters.write.splits import HoldOut
 from fastload.data.data_set import DataSet
 from fastload.data.finding import SPLITS, open_bank_and_queries, open_data, open_split, validation_beside
-from fastload.data.groups import folder_of, is_grouped_by_file, shared_folders, stored_groups
+from fastload.data.groups import stored_groups
 from fastload.errors import FastloadError
 from fastload.evaluation.features import Chosen, choose
 from fastload.loader.io.image_set import ImageSet
@@ -22,12 +22,6 @@ from fastload.wording import option
 
 _HELD_OUT_FRACTION = 0.2
 _MOST_CANDIDATES = 250_000  # The fraction is taken from at most this many images, which gives 50,000 queries.
-
-
-class _Origin(NamedTuple):
-    group: str | None
-    key: str  # This is the group, or else the sample's own name.
-    may_join_folder: bool  # The group is the file that the sample was cut from, and the user has not chosen that.
 
 
 def open_splits(data: Location, cache: Cache) -> tuple[Chosen, Chosen]:
@@ -86,8 +80,9 @@ def thinned(train: Chosen, most: int | None) -> Chosen:
 def _held_out(images: ImageSet) -> tuple[Chosen, Chosen]:
     """The fraction is that which `convert --val-fraction` would take, so a group stays whole."""
     data, candidates = images.data, choose(images, _MOST_CANDIDATES).labelled().indices
-    groups, keys = zip(*_groups_and_keys(images, candidates), strict=True) if len(candidates) else ((), ())
-    has_groups = any(groups)
+    groups, keys = zip(*_groups_and_keys(data, candidates), strict=True) if len(candidates) else ((), ())
+    if has_groups := any(groups):
+        _require_clear_groups(images, candidates)
     rule = HoldOut(_HELD_OUT_FRACTION)
     is_held_out = np.array(list(map(rule.takes, keys)), bool)
     if flaw := rule.flaw(set(compress(keys, ~is_held_out)), set(compress(keys, is_held_out))):
@@ -105,29 +100,30 @@ def _held_out(images: ImageSet) -> tuple[Chosen, Chosen]:
     return Chosen(images, others), Chosen(images, queries)
 
 
-def _groups_and_keys(images: ImageSet, indices: NDArray[np.int64]) -> list[tuple[str | None, str]]:
-    """The key decides a sample's side. Where `convert` would ask whether a folder is a patient, it stays whole."""
-    origins = list(_origins(images.data, indices))
-    labels = images.labels(indices).tolist()
-    files = {(origin.key, label) for origin, label in zip(origins, labels, strict=True) if origin.may_join_folder}
-    folders = shared_folders(files)
-    return [
-        (group, folder_of(key) if may_join_folder and folder_of(key) in folders else key)
-        for group, key, may_join_folder in origins
-    ]
-
-
-def _origins(data: DataSet, indices: NDArray[np.int64]) -> Iterator[_Origin]:
-    """FFCV's files store no paths, so their samples are named by their numbers."""
-    # The indices rise, so each beton comes up once.
-    groups_in, has_given_groups = lru_cache(1)(stored_groups), lru_cache(1)(_has_given_groups)
-    for index in indices.tolist():
-        beton, place = data.find(index)
-        group, name = groups_in(beton)[place], beton.source(place) or str(place)
-        yield _Origin(group, group or name, is_grouped_by_file(name, group) and not has_given_groups(beton))
+def _require_clear_groups(images: ImageSet, indices: NDArray[np.int64]) -> None:
+    """Asks what `convert --val-fraction` would have asked."""
+    groups_in, has_given_groups, files = lru_cache(1)(stored_groups), lru_cache(1)(_has_given_groups), set()
+    for index, label in zip(indices.tolist(), images.labels(indices).tolist(), strict=True):
+        beton, place = images.data.find(index)
+        group = groups_in(beton)[place]
+        if group and not has_given_groups(beton) and is_grouped_by_file(beton.source(place) or "", group):
+            files.add((group, label))
+    if shared := in_shared_folders(files):
+        raise FastloadError(
+            f"{images.data} has no val or test split, and holding one out {question(shared, 'convert it again with')}"
+        )
 
 
 def _has_given_groups(beton: Beton) -> bool:
     catalog = beton.intact_catalog()
     provenance = catalog.provenance() if catalog else None
     return provenance is not None and "group" in provenance.options
+
+
+def _groups_and_keys(data: DataSet, indices: NDArray[np.int64]) -> Iterator[tuple[str | None, str]]:
+    """The key decides a sample's side. FFCV's files store no paths, so their samples are named by their numbers."""
+    groups_in = lru_cache(1)(stored_groups)  # The indices rise, so each beton comes up once.
+    for index in indices.tolist():
+        beton, place = data.find(index)
+        group = groups_in(beton)[place]
+        yield group, group or beton.source(place) or str(place)

@@ -1,5 +1,7 @@
 """Scans that share a folder may be of one patient, so no hold-out divides them unless the user says that it may."""
 
+import re
+
 import pytest
 
 from fastload import FastloadError, convert
@@ -65,7 +67,7 @@ def test_appending_asks_once_a_new_scan_joins_a_stored_one(add, tmp_path):
     add(scans_of(range(8), ["t1"]), val_fraction=0.5, labels="none")
     assert not add(scans_of([8], ["t1"]), append=True)
     before = names_in(tmp_path / "out")
-    with pytest.raises(FastloadError, match=r"could divide 8 folders.*convert all files again"):
+    with pytest.raises(FastloadError, match=r"(?s)divide 8 folders.*--slices 1 --val-fraction 0.5 --group"):
         add(scans_of(range(8), ["t2"]), append=True)
     assert names_in(tmp_path / "out") == before
     assert add([], append=True, group="(.+)")
@@ -78,12 +80,55 @@ def test_appending_to_the_folders_of_classes_asks_nothing(add):
     assert add(scans_of(range(4), ["dwi"]), append=True)
 
 
-@pytest.mark.parametrize(("options", "is_divided"), [({}, False), ({"group": "(.+)"}, True)])
-def test_eval_keeps_a_folder_whole_unless_each_file_was_said_to_stand_alone(add, tmp_path, options, is_divided):
-    paths = [f"{label}/{label}-{path}" for label in ("sick", "well") for path in scans_of(range(8))]
-    add(paths, folders="class", **options)
-    voters, queries = (
-        folders_of(beton.source(place) for beton, place in map(images.data.find, indices.tolist()))
-        for images, indices in open_splits(tmp_path / "out", Cache())
-    )
-    assert queries and bool(voters & queries) == is_divided
+@pytest.mark.parametrize(
+    ("layouts", "pattern"),
+    [
+        (["{kind}"], "{group}/*"),
+        (["{kind}/scan"], "{group}/*/*"),
+        (["{kind}", "later/{kind}"], "/*/{group}/**"),
+    ],
+)
+def test_the_suggested_pattern_keeps_patients_whole_at_any_depth(add, tmp_path, layouts, pattern):
+    scans = [layout.format(kind=kind) for layout in layouts for kind in KINDS[:2]]
+    paths = [f"{('sick', 'well')[n % 2]}/p{n}/{scan}.nii.gz" for n in range(12) for scan in scans]
+    with pytest.raises(FastloadError, match=f"could divide 12 folders.* --group '{re.escape(pattern)}'"):
+        add(paths, val_fraction=0.5, folders="class")
+    add([], val_fraction=0.5, folders="class", group=pattern)
+    train, val = ({name.split("/")[1] for name in names} for names in names_in(tmp_path / "out").values())
+    assert train and val and not train & val
+
+
+def test_every_part_asks_though_it_has_at_most_one_scan_of_a_patient(add, tmp_path):
+    options = {"val_fraction": 0.4, "labels": "none"}
+    with pytest.raises(FastloadError, match="could divide 8 folders"):
+        add(scans_of(range(8)), part=(1, 6), **options)
+    for number in range(2, 7):
+        with pytest.raises(FastloadError, match="could divide 8 folders"):
+            add([], part=(number, 6), **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"), [({}, "could divide 1 folder.*the top folder"), ({"group": "{group}/*"}, "folder above it")]
+)
+def test_a_patients_folder_from_elsewhere_is_not_appended_as_a_stranger(add, tmp_path, options, advice):
+    add(scans_of(range(8), ["t1"]), val_fraction=0.5, labels="none", **options)
+    source = write_files(tmp_path / "away/deeper/p3", {"t2.nii.gz": nifti(*stored_as(anatomy(seed=99)))})
+    with pytest.raises(FastloadError, match=advice):
+        convert(source, out=tmp_path / "out", append=True)
+
+
+def test_eval_asks_before_it_holds_out_and_goes_by_the_answer(add, tmp_path):
+    def divided_folders():
+        voters, queries = (
+            folders_of(beton.source(place) for beton, place in map(images.data.find, indices.tolist()))
+            for images, indices in open_splits(tmp_path / "out", Cache())
+        )
+        return voters & queries
+
+    add([f"{label}/{label}-{path}" for label in ("sick", "well") for path in scans_of(range(8))], folders="class")
+    with pytest.raises(FastloadError, match="holding one out could divide 16 folders"):
+        divided_folders()
+    add([], folders="class", group="{group}/*", overwrite=True)
+    assert not divided_folders()
+    add([], folders="class", group="(.+)", overwrite=True)
+    assert divided_folders()
