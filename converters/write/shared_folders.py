@@ -5,13 +5,12 @@ from collections.abc import Collection, Iterable, Sequence
 
 from fastload.converters.labels.names import class_name
 from fastload.converters.source import Item
-from fastload.data.classes import LabelSet, name_of_label
+from fastload.data.classes import Label, name_of_label
 from fastload.wording import counted, examples, option
 
 EACH_FILE = "(.+)"  # As a pattern for `--group`, this says that each file stands alone.
 
-_Label = str | int | LabelSet | None
-LabelledFile = tuple[str, _Label]
+LabelledFile = tuple[str, Label]
 _Folder = tuple[str, ...]
 
 
@@ -38,7 +37,7 @@ def in_shared_folders(files: Collection[LabelledFile]) -> dict[str, str]:
     """
     folders = {file: tuple(file.split("/")[:-1]) for file, _ in files}
     files_under = Counter(folder[:depth] for folder in folders.values() for depth in range(len(folder) + 1))
-    of_label = defaultdict[_Label, set[_Folder]](set)
+    of_label = defaultdict[Label, set[_Folder]](set)
     for file, label in files:
         of_label[label].add(folders[file])
     common_depth = {label: _common_depth(own) for label, own in of_label.items() if len(own) > 1}
