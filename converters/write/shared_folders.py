@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from statistics import median
 
 from fastload.converters.labels.names import class_name
 from fastload.converters.source import Item
@@ -35,6 +36,8 @@ def in_shared_folders(files: Collection[LabelledFile]) -> dict[str, str]:
     The folder that holds all files of a label says nothing. One that lies just inside it is in doubt if it has several
     files, however deep they lie in it, as with a folder for each session.
     """
+    if _may_be_patients(Counter(label for _, label in files)):
+        files = [(file, None) for file, _ in files]
     folders = {file: tuple(file.split("/")[:-1]) for file, _ in files}
     files_under = Counter(folder[:depth] for folder in folders.values() for depth in range(len(folder) + 1))
     of_label = defaultdict[Label, set[_Folder]](set)
@@ -43,6 +46,11 @@ def in_shared_folders(files: Collection[LabelledFile]) -> dict[str, str]:
     common_depth = {label: _common_depth(own) for label, own in of_label.items() if len(own) > 1}
     inner = {file: folders[file][: common_depth[label] + 1] for file, label in files if label in common_depth}
     return {file: "/".join(folder) for file, folder in inner.items() if files_under[folder] > 1}
+
+
+def _may_be_patients(files_of_label: Counter[Label]) -> bool:
+    """Top folders are read as classes. Many with a few files each may be patients, so their labels settle nothing."""
+    return len(files_of_label) > median(files_of_label.values() or [0])
 
 
 def _common_depth(folders: Iterable[_Folder]) -> int:

@@ -45,12 +45,17 @@ def test_holding_out_asks_whether_a_folder_is_a_patient(add, append):
     again = {"val_fraction": 0.4, "overwrite": True}
     assert not add([], labels="none", group="{group}/*", **again)
     assert add([], labels="none", group="(.+)", **again)
-    assert add([], **again)  # The folders are classes here.
+
+
+def test_many_small_folders_are_asked_about_though_they_are_read_as_classes(add):
+    with pytest.raises(FastloadError, match="could divide 8 folders"):
+        add(scans_of(range(8)), val_fraction=0.4)
+    assert not add([], val_fraction=0.4, group="{group}/*")
 
 
 def test_a_damaged_scan_is_not_counted_in_the_share(add, tmp_path, capsys):
     write_files(tmp_path / "in", {"p0/cut.nii.gz": nifti(*stored_as(anatomy()))[:400]})
-    add(scans_of(range(8)), val_fraction=0.4)
+    add(scans_of(range(8)), val_fraction=0.4, group="(.+)")
     assert " of 24 images as val" in capsys.readouterr().err
 
 
@@ -76,7 +81,7 @@ def test_appending_asks_once_a_new_scan_joins_a_stored_one(add, tmp_path):
 
 
 def test_appending_to_the_folders_of_classes_asks_nothing(add):
-    add(scans_of(range(4)), val_fraction=0.4)
+    assert add(scans_of(range(4), "abcdef"), val_fraction=0.4)
     assert add(scans_of(range(4), ["dwi"]), append=True)
 
 
