@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -81,6 +82,18 @@ def test_a_fault_ends_every_process_and_names_the_culprit(hosts, photos, tmp_pat
             assert re.search(f"Error: {message}", log), log
 
 
+def suspended_between_merges(rank, run):
+    """Leaves the rank suspended if the step that it is taking is the second of three.
+
+    A rank that dies within a merge may leave only one node with that step. The other then takes its optimiser's state.
+    """
+    rank.suspend()
+    wait_until(lambda: rank.status() == psutil.STATUS_STOPPED)
+    if not (is_between := steps_done(run) % 3 == 1):
+        rank.resume()
+    return is_between
+
+
 @pytest.mark.parametrize("options", [[], ["--sync-every", 3]], ids=["exact", "local steps"])
 def test_restarts_and_a_stop_leave_the_unbroken_runs_weights(hosts, photos, tmp_path, options):
     arguments = ["train", photos, *ENDLESS, *options, "--max-restarts", 1, *settings(optim__warmup_steps=0)]
@@ -88,6 +101,9 @@ def test_restarts_and_a_stop_leave_the_unbroken_runs_weights(hosts, photos, tmp_
     with started(*host_commands(hosts, arguments, [broken] * 2)) as nodes:
         wait_until(lambda: steps_done(broken) > 12)
         victim = ranks_of(nodes[0])[0]
+        if options:
+            wait_until(lambda: suspended_between_merges(victim, broken))
+            time.sleep(0.5)  # The other node may be behind, and must have kept the last merge too.
         victim.kill()
         victim.wait(60)
         reached = steps_done(broken)
